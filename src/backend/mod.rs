@@ -1,0 +1,5 @@
+//! Connections to the machines.
+
+mod dial;
+
+pub use dial::Dialer;

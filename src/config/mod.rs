@@ -1,0 +1,153 @@
+//! The settings of one proxy, as read from its TOML file.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub http_listen: Option<SocketAddr>,
+    /// The database name that clients connect to.
+    pub database: String,
+    /// Worker threads. Each has its own share of every pool.
+    pub threads: usize,
+    /// The superuser that keeps the catalog and settles prepared transactions.
+    pub control: Credentials,
+    /// The first is home.
+    pub machines: Vec<Machine>,
+    pub users: Vec<User>,
+    pub tables: Vec<TableRule>,
+    pub tls: Option<Tls>,
+    pub pool: Pool,
+    pub limits: Limits,
+}
+
+/// A password. It has no `Display`, and its `Debug` hides it.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Credentials {
+    pub user: String,
+    pub password: Option<Secret>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub name: String,
+    pub address: Address,
+}
+
+/// Where a machine is. It parses from, and prints as, a `postgres://` URL with no credentials.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+    pub database: String,
+    pub ssl_mode: SslMode,
+    /// Trusted roots for `verify-full`; the system's when absent.
+    pub ssl_root_cert: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SslMode {
+    Disable,
+    Prefer,
+    Require,
+    VerifyFull,
+}
+
+#[derive(Clone, Debug)]
+pub struct User {
+    pub name: String,
+    /// Absent only where the file says `trust = true`.
+    pub password: Option<Secret>,
+    /// The role and password used on the machines; the user's own by default.
+    pub on_machines: Credentials,
+    pub admin: bool,
+    /// Connections to each machine, over all threads.
+    pub pool_size: u32,
+    /// Whether a statement may go to more than one machine.
+    pub fan_out: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct TableRule {
+    /// As written in SQL: optionally qualified and quoted.
+    pub name: String,
+    /// The shard key's column, or none for a reference table.
+    pub key: Option<String>,
+}
+
+/// TLS towards clients.
+#[derive(Clone, Debug)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub require: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub wait_timeout: Duration,
+    pub connect_timeout: Duration,
+    pub idle_timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub max_clients: usize,
+    /// Bytes of one protocol message, in either direction, and of one COPY row.
+    pub max_message_size: usize,
+    /// Levels of parentheses, brackets and CASE in one statement.
+    pub max_nesting_depth: usize,
+    /// Bytes of prepared statements, portals and replayed settings that one client may hold.
+    pub max_session_size: usize,
+    /// Bytes of rows that the proxy may hold for one statement.
+    pub max_gather_size: usize,
+    /// The same, for all statements at once.
+    pub max_total_gather_size: usize,
+    /// Bytes of cached plans, over all threads.
+    pub plan_cache_size: usize,
+    pub login_timeout: Duration,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self {
+            wait_timeout: Duration::from_secs(30),
+            connect_timeout: Duration::from_secs(5),
+            idle_timeout: Duration::from_secs(600),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        const MIB: usize = 1 << 20;
+        Self {
+            max_clients: 20_000,
+            max_message_size: 256 * MIB,
+            max_nesting_depth: 500,
+            max_session_size: 512 * MIB,
+            max_gather_size: 256 * MIB,
+            max_total_gather_size: 1024 * MIB,
+            plan_cache_size: 32 * MIB,
+            login_timeout: Duration::from_secs(30),
+        }
+    }
+}

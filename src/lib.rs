@@ -1,0 +1,7 @@
+//! Keyway, a Postgres proxy that shards by key.
+
+mod backend;
+mod config;
+mod error;
+mod placement;
+mod wire;

@@ -1,0 +1,112 @@
+//! The lookup table from logical shard to machine.
+
+use crate::error::{Error, Result};
+
+pub const SHARDS: usize = 4096;
+pub const MAX_MACHINES: usize = 128;
+
+/// A machine's position in the snapshot's list.
+pub type MachineId = usize;
+pub const HOME: MachineId = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shard(u16);
+
+impl Shard {
+    pub(super) fn from_hash(hash: u64) -> Self {
+        Self((hash % SHARDS as u64) as u16)
+    }
+
+    pub fn number(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShardMap {
+    owners: Box<[u8]>,
+    machines: usize,
+}
+
+impl ShardMap {
+    /// Equal, contiguous runs of shards: the map of a new cluster.
+    pub fn even(machines: usize) -> Result<Self> {
+        Self::new((0..SHARDS).map(|shard| shard * machines / SHARDS), machines)
+    }
+
+    pub fn new(owners: impl IntoIterator<Item = MachineId>, machines: usize) -> Result<Self> {
+        let known = |owner: &MachineId| *owner < machines;
+        let owners: Box<[u8]> = owners.into_iter().take_while(known).map(|owner| owner as u8).collect();
+        if owners.len() != SHARDS || machines > MAX_MACHINES {
+            return Err(Error::internal("the shard map doesn't give every shard a known machine"));
+        }
+        Ok(Self { owners, machines })
+    }
+
+    pub fn owner(&self, shard: Shard) -> MachineId {
+        MachineId::from(self.owners[shard.number()])
+    }
+
+    /// Each shard's owner, in shard order.
+    pub fn owners(&self) -> impl Iterator<Item = MachineId> + '_ {
+        self.owners.iter().map(|&owner| MachineId::from(owner))
+    }
+
+    pub fn machines(&self) -> MachineSet {
+        MachineSet(u128::MAX >> (MAX_MACHINES - self.machines))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MachineSet(u128);
+
+impl MachineSet {
+    pub const EMPTY: Self = Self(0);
+
+    pub fn only(machine: MachineId) -> Self {
+        Self(1 << machine)
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn intersection(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    pub fn contains(self, machine: MachineId) -> bool {
+        self.0 >> machine & 1 == 1
+    }
+
+    pub fn len(self) -> usize {
+        self.0.count_ones() as usize
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn first(self) -> Option<MachineId> {
+        self.iter().next()
+    }
+
+    /// In machine order, home first.
+    pub fn iter(mut self) -> impl Iterator<Item = MachineId> {
+        std::iter::from_fn(move || {
+            let next = (self.0 != 0).then(|| self.0.trailing_zeros() as MachineId);
+            self.0 &= self.0.wrapping_sub(1);
+            next
+        })
+    }
+}
+
+impl FromIterator<MachineId> for MachineSet {
+    fn from_iter<I: IntoIterator<Item = MachineId>>(machines: I) -> Self {
+        machines.into_iter().map(Self::only).fold(Self::EMPTY, Self::union)
+    }
+}

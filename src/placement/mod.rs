@@ -1,0 +1,9 @@
+//! Where a row lives: `key -> logical shard -> machine`, and what is known of each table.
+
+mod hash;
+mod key;
+mod map;
+pub mod schema;
+
+pub use key::{Key, KeyKind, KeyValue};
+pub use map::{HOME, MAX_MACHINES, MachineId, MachineSet, SHARDS, Shard, ShardMap};

@@ -1,0 +1,229 @@
+//! The database's objects as the planner sees them. Read from home's `pg_catalog` as JSON.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::KeyKind;
+
+#[derive(Debug, Default)]
+pub struct Schema {
+    /// By bare name; those of one name differ in schema.
+    relations: HashMap<String, Vec<Arc<Relation>>>,
+    user: Definitions,
+    builtin: Arc<Definitions>,
+}
+
+/// The JSON form of a set of objects.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Objects {
+    pub relations: Vec<Relation>,
+    pub functions: Vec<Function>,
+    pub types: Vec<Type>,
+    pub collations: Vec<Collation>,
+}
+
+/// Functions, types and collations, indexed. Postgres's own are loaded once and shared.
+#[derive(Debug, Default)]
+pub struct Definitions {
+    functions: HashMap<String, Vec<Function>>,
+    types: HashMap<u32, Type>,
+    collations: HashMap<u32, Collation>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Relation {
+    pub schema: String,
+    pub name: String,
+    pub placement: Placement,
+    /// In `SELECT *` order.
+    pub columns: Vec<Column>,
+    /// Positions in `columns`.
+    #[serde(default)]
+    pub primary_key: Vec<usize>,
+    /// Home's estimate of its own rows; negative when never analyzed.
+    #[serde(default)]
+    pub rows: f64,
+    /// Features that a rewritten statement would treat differently.
+    #[serde(default)]
+    pub traits: Vec<Trait>,
+}
+
+#[derive(Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    /// Also materialized views, sequences and foreign tables.
+    Plain,
+    Reference,
+    /// The key is a position in `columns`.
+    Sharded {
+        key: usize,
+    },
+    /// The query, with every name outside `pg_catalog` qualified.
+    View {
+        definition: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Trait {
+    RowSecurity,
+    /// The user's own, as are the next; on the table or any partition of it.
+    RowTriggers,
+    StatementTriggers,
+    /// Rewrite rules other than a view's own.
+    Rules,
+    /// Another table's foreign key points at it.
+    Referenced,
+    /// A trigger or a foreign key's action may carry a write on to a reference table.
+    ReachesReference,
+    SecurityInvoker,
+    SecurityBarrier,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub type_oid: u32,
+    /// Set when equality on this column is equality of keys: an integer, a uuid, or text with a
+    /// deterministic collation, or a domain over one.
+    #[serde(default)]
+    pub key_kind: Option<KeyKind>,
+    /// SQL for the value that an INSERT gives the column when it is left out; its domain's if it
+    /// has none of its own.
+    #[serde(default)]
+    pub default: Option<String>,
+    #[serde(default)]
+    pub generated: Option<Generated>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Generated {
+    IdentityAlways,
+    IdentityByDefault,
+    Expression,
+}
+
+/// One overload. The planner doesn't resolve argument types, so it assumes the worst of a name.
+#[derive(Debug, Deserialize)]
+pub struct Function {
+    pub schema: String,
+    pub name: String,
+    #[serde(default)]
+    pub aggregate: bool,
+    #[serde(default)]
+    pub volatile: bool,
+    #[serde(default)]
+    pub returns_set: bool,
+    /// Names of the columns that it gives in FROM: its OUT parameters or its result type's
+    /// attributes. Empty for an unnamed scalar; absent when they depend on the call.
+    #[serde(default)]
+    pub columns: Option<Vec<String>>,
+    /// The body, for functions in SQL or a procedural language, outside extensions.
+    #[serde(default)]
+    pub source: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Type {
+    pub oid: u32,
+    /// Qualified and quoted, as in `pg_catalog.int4` or `public."Mood"`.
+    pub name: String,
+    /// The OID of the array type over it, or 0.
+    #[serde(default)]
+    pub array: u32,
+    pub form: TypeForm,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum TypeForm {
+    /// A base, enum or built-in range type with binary send and receive functions, whose binary
+    /// form means the same on every machine (so not `regclass` and its kin).
+    Scalar,
+    Array,
+    Composite,
+    Pseudo,
+    Other,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Collation {
+    pub oid: u32,
+    /// Qualified and quoted.
+    pub name: String,
+    /// Whether it orders UTF-8 text as its bytes.
+    #[serde(default)]
+    pub bytewise: bool,
+    #[serde(default)]
+    pub deterministic: bool,
+}
+
+impl From<Objects> for Definitions {
+    fn from(objects: Objects) -> Self {
+        let mut functions: HashMap<String, Vec<Function>> = HashMap::new();
+        for function in objects.functions {
+            functions.entry(function.name.clone()).or_default().push(function);
+        }
+        Self {
+            functions,
+            types: objects.types.into_iter().map(|item| (item.oid, item)).collect(),
+            collations: objects.collations.into_iter().map(|item| (item.oid, item)).collect(),
+        }
+    }
+}
+
+impl Schema {
+    pub fn new(mut user: Objects, builtin: Arc<Definitions>) -> Self {
+        let mut relations: HashMap<String, Vec<Arc<Relation>>> = HashMap::new();
+        for relation in std::mem::take(&mut user.relations) {
+            relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
+        }
+        Self { relations, user: user.into(), builtin }
+    }
+
+    pub fn builtin(&self) -> &Arc<Definitions> {
+        &self.builtin
+    }
+
+    /// The relations of this name, in any schema.
+    pub fn relations_named(&self, name: &str) -> &[Arc<Relation>] {
+        self.relations.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn relation(&self, schema: &str, name: &str) -> Option<&Arc<Relation>> {
+        self.relations_named(name).iter().find(|relation| relation.schema == schema)
+    }
+
+    pub fn functions_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Function> + use<'a> {
+        [&self.user, &*self.builtin].map(|known| known.functions.get(name)).into_iter().flatten().flatten()
+    }
+
+    pub fn type_of(&self, oid: u32) -> Option<&Type> {
+        self.builtin.types.get(&oid).or_else(|| self.user.types.get(&oid))
+    }
+
+    pub fn user_types(&self) -> impl Iterator<Item = &Type> {
+        self.user.types.values()
+    }
+
+    pub fn collation(&self, oid: u32) -> Option<&Collation> {
+        self.builtin.collations.get(&oid).or_else(|| self.user.collations.get(&oid))
+    }
+}
+
+impl Relation {
+    pub fn has(&self, wanted: Trait) -> bool {
+        self.traits.contains(&wanted)
+    }
+
+    /// The shard key's position and kind.
+    pub fn key(&self) -> Option<(usize, KeyKind)> {
+        let Placement::Sharded { key } = self.placement else { return None };
+        Some((key, self.columns.get(key)?.key_kind?))
+    }
+}

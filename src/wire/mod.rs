@@ -1,0 +1,3 @@
+//! The Postgres protocol as bytes: frames, the few messages that Keyway looks inside, and COPY data.
+
+pub mod oid;
