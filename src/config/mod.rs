@@ -1,5 +1,7 @@
 //! The settings of one proxy, as read from its TOML file.
 
+mod address;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
