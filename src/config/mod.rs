@@ -1,11 +1,19 @@
 //! The settings of one proxy, as read from its TOML file.
 
 mod address;
+mod file;
+mod load;
+#[cfg(test)]
+mod tests;
+mod value;
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
+
+pub use load::MAX_MACHINES;
+pub use value::listen_address;
 
 #[derive(Clone, Debug)]
 pub struct Config {

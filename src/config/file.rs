@@ -1,0 +1,99 @@
+//! The file as it is written. A value that is checked against others keeps its place in the text.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::value::{Interval, Listen, Name, SecretSource, Size};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub listen: Option<Listen>,
+    pub http_listen: Option<Listen>,
+    pub database: Option<Name>,
+    pub threads: Option<Spanned<NonZeroU32>>,
+    pub control: Option<Control>,
+    #[serde(default)]
+    pub machines: Vec<Machine>,
+    #[serde(default)]
+    pub users: Vec<User>,
+    #[serde(default)]
+    pub tables: Vec<Table>,
+    pub tls: Option<Tls>,
+    #[serde(default)]
+    pub pool: Pool,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [control] section")]
+pub struct Control {
+    pub user: Name,
+    pub password: Option<Spanned<SecretSource>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[machines]] section")]
+pub struct Machine {
+    pub name: Spanned<Name>,
+    pub url: Spanned<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[users]] section")]
+pub struct User {
+    pub name: Spanned<Name>,
+    pub password: Option<Spanned<SecretSource>>,
+    #[serde(default)]
+    pub trust: bool,
+    #[serde(default)]
+    pub admin: bool,
+    pub machine_user: Option<Name>,
+    pub machine_password: Option<Spanned<SecretSource>>,
+    pub pool_size: Option<NonZeroU32>,
+    pub fan_out: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[tables]] section")]
+pub struct Table {
+    pub name: Spanned<String>,
+    pub key: Option<Name>,
+    #[serde(default)]
+    pub reference: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [tls] section")]
+pub struct Tls {
+    pub certificate: Spanned<PathBuf>,
+    pub key: Spanned<PathBuf>,
+    #[serde(default)]
+    pub require: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [pool] section")]
+pub struct Pool {
+    pub size: Option<NonZeroU32>,
+    pub wait_timeout: Option<Interval>,
+    pub connect_timeout: Option<Interval>,
+    pub idle_timeout: Option<Interval>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [limits] section")]
+pub struct Limits {
+    pub max_clients: Option<NonZeroU32>,
+    pub max_message_size: Option<Spanned<Size>>,
+    pub max_nesting_depth: Option<NonZeroU32>,
+    pub max_session_size: Option<Size>,
+    pub max_gather_size: Option<Size>,
+    pub max_total_gather_size: Option<Size>,
+    pub plan_cache_size: Option<Size>,
+    pub login_timeout: Option<Interval>,
+}
