@@ -1,7 +1,10 @@
 //! Keyway, a Postgres proxy that shards by key.
 
 mod backend;
+pub mod cli;
 mod config;
+mod dev;
 mod error;
 mod placement;
+mod standins;
 mod wire;

@@ -1,0 +1,146 @@
+//! The command line.
+
+use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+
+use crate::config::{Config, listen_address};
+use crate::dev;
+use crate::standins::{Server, status};
+
+#[derive(Parser)]
+#[command(name = "keyway", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start Postgres servers on this computer, and the proxy in front of them
+    Dev(dev::Options),
+    /// Run the proxy
+    Serve {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Accept clients here, instead of at the file's `listen`
+        #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+        listen: Option<SocketAddr>,
+        /// Serve metrics and health here, instead of at the file's `http_listen`
+        #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+        http_listen: Option<SocketAddr>,
+    },
+    /// Show the machines and tables; exit with 1 if something is down
+    Status {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+struct ConfigFile {
+    /// The config file [default: ./keyway.toml, else ./.keyway/keyway.toml]
+    #[arg(long = "config", short = 'c', value_name = "FILE", env = "KEYWAY_CONFIG")]
+    path: Option<PathBuf>,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config> {
+        let usual = || ["keyway.toml", ".keyway/keyway.toml"].map(Path::new).into_iter().find(|path| path.exists());
+        let path = self.path.as_deref().or_else(usual).context(
+            "there is no ./keyway.toml or ./.keyway/keyway.toml\n\
+             hint: Name a config file with --config, or start a local cluster with `keyway dev`.",
+        )?;
+        Ok(Config::load(path)?)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging();
+    raise_open_file_limit();
+    // The proxy starts worker threads of its own; this one only waits.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.context("cannot start the runtime").and_then(|runtime| runtime.block_on(run(cli.command)));
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Dev(options) => dev::run(options, stop_signal()?).await?,
+        Command::Serve { config, listen, http_listen } => {
+            let mut config = config.load()?;
+            config.listen = listen.unwrap_or(config.listen);
+            config.http_listen = http_listen.or(config.http_listen);
+            serve(config).await?;
+        }
+        Command::Status { config, json } => {
+            if !status::print(&config.load()?, json).await? {
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let mut stop = std::pin::pin!(stop_signal()?);
+    let server = tokio::select! {
+        server = Server::start(config) => server?,
+        () = &mut stop => return Ok(()),
+    };
+    stop.await;
+    server.stop().await;
+    Ok(())
+}
+
+/// Catches SIGINT and SIGTERM from this call on, not only from the first poll.
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        tracing::info!("stopping");
+    })
+}
+
+fn start_logging() {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("KEYWAY_LOG");
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
+
+/// Every client takes a descriptor, and the usual soft limit is 1,024.
+fn raise_open_file_limit() {
+    /// macOS reports no hard limit, yet refuses more than this.
+    const OPEN_MAX: nix::libc::rlim_t = 10_240;
+    let raised = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(soft, hard)| {
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
+            .or_else(|_| setrlimit(Resource::RLIMIT_NOFILE, soft.max(OPEN_MAX), hard))
+    });
+    if let Err(cause) = raised {
+        tracing::warn!("cannot raise the limit on open files: {cause}");
+    }
+}

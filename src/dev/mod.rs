@@ -1,0 +1,163 @@
+//! `keyway dev`: real Postgres servers on this computer, with the proxy in front of them.
+
+mod account;
+mod folder;
+mod install;
+mod machine;
+mod postgres;
+mod sample;
+
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use self::account::Account;
+use self::folder::Folder;
+use self::machine::Machine;
+use self::postgres::Postgres;
+use crate::config::{Config, MAX_MACHINES, Secret};
+use crate::standins::Server;
+
+const DATABASE: &str = "keyway";
+const SUPERUSER: &str = "postgres";
+const DEFAULT_MACHINES: u16 = 4;
+/// How many servers are created or started at once.
+const AT_ONCE: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many Postgres servers to run [default: 4, or as many as DIR has]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<u16>::new().range(1..=MAX_MACHINES as u64))]
+    machines: Option<u16>,
+    /// The proxy's port; the servers take the next N [default: 6432, or as last time]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// The port for metrics and health [default: 9432, or a free one]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    http_port: Option<u16>,
+    /// Where the data, the servers' logs and keyway.toml are kept
+    #[arg(long, default_value = ".keyway")]
+    dir: PathBuf,
+    /// The password of a new cluster's user `postgres` [default: random]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    password: Option<String>,
+    /// Run only the Postgres servers
+    #[arg(long)]
+    no_proxy: bool,
+    /// Create a small shop to try queries on
+    #[arg(long, conflicts_with = "no_proxy")]
+    sample: bool,
+}
+
+/// What has to be stopped, however far starting got.
+#[derive(Default)]
+struct Cluster {
+    machines: Vec<Machine>,
+    proxy: Option<Server>,
+}
+
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
+    let folder = Folder::lock(&options.dir)?;
+    let mut cluster = Cluster::default();
+    let outcome = tokio::select! {
+        outcome = async {
+            cluster.start(&options, &folder).await?;
+            std::future::pending().await
+        } => outcome,
+        () = stop => Ok(()),
+    };
+    // The proxy goes first, so that it can finish its commits.
+    if let Some(proxy) = cluster.proxy {
+        proxy.stop().await;
+    }
+    let stopped: Result<()> = join_all(cluster.machines.iter().map(Machine::stop)).await.into_iter().collect();
+    outcome.and(stopped)
+}
+
+impl Cluster {
+    async fn start(&mut self, options: &Options, folder: &Folder) -> Result<()> {
+        let count = folder.machine_count(options.machines)?;
+        let plan = folder.plan(options, count)?;
+        let postgres = Postgres::find_or_install(folder.postgres_version()).await?;
+        let account = Account::choose(&folder.data(1))?;
+        let machine = |n| Machine::new(folder, n, plan.listen.port() + n, postgres.clone(), account);
+        self.machines = (1..=count).map(machine).collect();
+
+        // We hold the folder's lock, so a server that is running in it was left by an earlier run.
+        join_all(self.machines.iter().map(Machine::stop)).await.into_iter().collect::<Result<()>>()?;
+        if !options.no_proxy {
+            check_free(plan.listen, "the proxy", "--port")?;
+        }
+        for machine in &self.machines {
+            check_free(machine.address(), &format!("machine {}", machine.name), "--port")?;
+        }
+        let config = folder.save(plan, options, count)?;
+
+        let password = config.control.password.as_ref().map(Secret::expose).unwrap_or_default();
+        let starts = stream::iter(&self.machines).map(|machine| machine.start(&config.control.user, password));
+        starts.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        if !options.no_proxy {
+            self.proxy = Some(Server::start(config.clone()).await?);
+        }
+        if options.sample {
+            sample::load(&proxy_url(&config)?).await.context("cannot create the sample shop")?;
+        }
+        let greeting = self.greeting(&config, folder, options.sample)?;
+        // A closed stdout is no reason to stop the cluster.
+        io::stdout().write_all(greeting.as_bytes()).ok();
+        Ok(())
+    }
+
+    fn greeting(&self, config: &Config, folder: &Folder, sample: bool) -> Result<String> {
+        let mut lines = Vec::new();
+        if self.proxy.is_some() {
+            lines.push(format!("Keyway is ready. Connect with:\n\n    psql {}\n", proxy_url(config)?));
+            lines.extend(config.http_listen.map(|address| format!("metrics   http://{address}/metrics")));
+        } else {
+            lines.push(
+                "The machines are ready. Start the proxy with `keyway serve --config` and the file below.\n".into(),
+            );
+        }
+        for machine in &self.machines {
+            let url = url(&config.control.user, config.control.password.as_ref(), machine.address(), DATABASE);
+            // Where the proxy's URL is shown, it is the only one, so that scripts can pick it out.
+            let place = if self.proxy.is_some() { machine.address().to_string() } else { url };
+            lines.push(format!("{:<9} {place}", machine.name));
+        }
+        lines.push(format!("config    {}\n", folder.config_path().display()));
+        if sample {
+            lines.push(sample::QUERIES.to_owned());
+        }
+        lines.push("Press Ctrl-C to stop.\n".into());
+        Ok(lines.join("\n"))
+    }
+}
+
+fn check_free(address: SocketAddr, purpose: &str, option: &str) -> Result<()> {
+    TcpListener::bind(address).map(drop).map_err(|cause| {
+        anyhow!("cannot use port {} for {purpose}: {cause}\nhint: Choose another with {option}.", address.port())
+    })
+}
+
+fn proxy_url(config: &Config) -> Result<String> {
+    let user = config.users.iter().find(|user| user.admin).or(config.users.first());
+    let user = user.context("the config file has no users")?;
+    let mut address = config.listen;
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(url(&user.name, user.password.as_ref(), address, &config.database))
+}
+
+fn url(user: &str, password: Option<&Secret>, address: SocketAddr, database: &str) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    let escape = |text| utf8_percent_encode(text, ESCAPED);
+    let password = password.map(|password| format!(":{}", escape(password.expose()))).unwrap_or_default();
+    format!("postgres://{}{password}@{address}/{}", escape(user), escape(database))
+}
