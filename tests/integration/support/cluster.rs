@@ -1,0 +1,252 @@
+//! One test's databases and proxy.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures::future::join_all;
+use tokio_postgres::Client;
+
+use super::{Login, Machines, PASSWORD, PATIENCE, Proxy, SUPERUSER, Scratch, Script, rows, run, value};
+
+pub struct Cluster {
+    /// The proxy's process: its pid, its output, `kill` and `restart`.
+    pub server: Proxy,
+    pub machines: Arc<Machines>,
+    /// The same name on the proxy, the machines and the oracle.
+    pub database: String,
+    oracle: Arc<Machines>,
+    folder: Scratch,
+    _databases: Databases,
+}
+
+#[derive(Default)]
+pub struct Builder {
+    settings: String,
+    sections: String,
+    url_options: String,
+    env: Vec<(String, String)>,
+    roles: Vec<String>,
+    machines: Option<Arc<Machines>>,
+}
+
+impl Builder {
+    /// Adds a top-level line, such as `threads = 2`, to the config file.
+    pub fn setting(mut self, line: &str) -> Self {
+        self.settings += &format!("{line}\n");
+        self
+    }
+
+    /// Adds whole sections to the config file.
+    pub fn config(mut self, sections: &str) -> Self {
+        self.sections += &format!("{sections}\n");
+        self
+    }
+
+    /// One backend connection for each machine, so that every client meets what the last one left.
+    pub fn one_connection(self) -> Self {
+        self.setting("threads = 1").config("[pool]\nsize = 1")
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Creates a login role on the machines and the oracle. Tests share roles, so must not alter them.
+    pub fn role(mut self, name: &str) -> Self {
+        self.roles.push(name.into());
+        self
+    }
+
+    /// Adds a user to the proxy, with a role of its own. `keys` are more lines of its section.
+    pub fn user(self, name: &str, keys: &str) -> Self {
+        self.role(name).config(&format!("[[users]]\nname = \"{name}\"\npassword = \"{PASSWORD}\"\n{keys}"))
+    }
+
+    /// Appends to each machine's URL, as in `?sslmode=require`.
+    pub fn url_options(self, options: &str) -> Self {
+        Self { url_options: options.into(), ..self }
+    }
+
+    /// Uses these machines, from [`Machines::private`], instead of the shared four.
+    pub fn machines(self, machines: Arc<Machines>) -> Self {
+        Self { machines: Some(machines), ..self }
+    }
+
+    pub async fn start(self) -> Cluster {
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        let database = format!("test_{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let oracle = Machines::oracle().await;
+        let machines = match &self.machines {
+            Some(machines) => machines.clone(),
+            None => Machines::shared().await,
+        };
+        let servers = (0..machines.count).map(|index| machines.login(index)).chain([oracle.login(0)]);
+        let databases = Databases::create(servers.collect(), &database, &self.roles).await;
+        let folder = Scratch::create();
+        let config = folder.write("keyway.toml", self.config_text(&machines, &database));
+        let server = Proxy::start(&config, &database, self.env).await;
+        Cluster { server, machines, database, oracle, folder, _databases: databases }
+    }
+
+    fn config_text(&self, machines: &Machines, database: &str) -> String {
+        let Self { settings, sections, url_options, .. } = self;
+        // Two threads, so that a test means the same on any computer, and covers what threads share.
+        let threads = if settings.contains("threads") { "" } else { "threads = 2\n" };
+        let mut text = format!(
+            "database = \"{database}\"\n{threads}{settings}\n\
+             [control]\nuser = \"{SUPERUSER}\"\npassword = \"{PASSWORD}\"\n\n\
+             [[users]]\nname = \"{SUPERUSER}\"\npassword = \"{PASSWORD}\"\nadmin = true\n\n"
+        );
+        for index in 0..machines.count {
+            let url = format!("postgres://127.0.0.1:{}/{database}{url_options}", machines.port(index));
+            text += &format!("[[machines]]\nname = \"m{}\"\nurl = \"{url}\"\n\n", index + 1);
+        }
+        text + sections
+    }
+}
+
+impl Cluster {
+    pub async fn new() -> Self {
+        Self::builder().start().await
+    }
+
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub fn config_path(&self) -> PathBuf {
+        self.folder.path().join("keyway.toml")
+    }
+
+    /// Another proxy in front of the same databases.
+    pub async fn another_proxy(&self, env: &[(&str, &str)]) -> Proxy {
+        let env = env.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        Proxy::start(&self.config_path(), &self.database, env).await
+    }
+
+    pub fn proxy_login(&self) -> Login {
+        self.server.login()
+    }
+
+    pub fn oracle_login(&self) -> Login {
+        self.oracle.login(0).database(&self.database)
+    }
+
+    pub fn machine_login(&self, index: usize) -> Login {
+        self.machines.login(index).database(&self.database)
+    }
+
+    pub async fn proxy(&self) -> Client {
+        self.proxy_login().connect().await
+    }
+
+    pub async fn oracle(&self) -> Client {
+        self.oracle_login().connect().await
+    }
+
+    /// Straight to a machine. Home is 0.
+    pub async fn machine(&self, index: usize) -> Client {
+        self.machine_login(index).connect().await
+    }
+
+    /// Runs SQL, which must succeed, on the oracle and through the proxy.
+    pub async fn both(&self, sql: &str) {
+        run(&self.oracle().await, sql).await;
+        run(&self.proxy().await, sql).await;
+    }
+
+    /// Declares a sharded table, and creates it on both sides.
+    pub async fn sharded(&self, table: &str, key: &str, columns: &str) {
+        run(&self.proxy().await, &format!("SELECT keyway.shard_table('{table}', '{key}')")).await;
+        self.both(&format!("CREATE TABLE {table} ({columns})")).await;
+    }
+
+    /// Declares a reference table, and creates it on both sides.
+    pub async fn reference(&self, table: &str, columns: &str) {
+        run(&self.proxy().await, &format!("SELECT keyway.reference_table('{table}')")).await;
+        self.both(&format!("CREATE TABLE {table} ({columns})")).await;
+    }
+
+    /// For each of the first `N` machines, the least positive integer key that it owns.
+    pub async fn keys<const N: usize>(&self) -> [i64; N] {
+        let owner = format!("(hashint8extended(k, 4096) & 4095) * {} / 4096", self.machines.count);
+        let query = format!("SELECT min(k) FROM generate_series(1::int8, 1000) k GROUP BY {owner} ORDER BY {owner}");
+        let keys = rows(&self.oracle().await, &query).await;
+        std::array::from_fn(|index| keys[index].parse().unwrap())
+    }
+
+    /// The single value that a query gives on each machine.
+    pub async fn on_machines(&self, query: &str) -> Vec<String> {
+        join_all((0..self.machines.count).map(async |index| value(&self.machine(index).await, query).await)).await
+    }
+
+    /// Plays a script in a new session on each side, and returns the transcript, which must be the same.
+    pub async fn same(&self, script: Script) -> Vec<String> {
+        self.same_with(&[], script).await
+    }
+
+    /// The same, with startup parameters.
+    pub async fn same_with(&self, parameters: &[(&str, &str)], script: Script) -> Vec<String> {
+        let expected = self.oracle_login().raw_with(parameters).await.play(&script).await;
+        let mut proxy = self.proxy_login().raw_with(parameters).await;
+        let actual = proxy.play(&script).await;
+        if let Some(at) = (0..expected.len().max(actual.len())).find(|&at| expected.get(at) != actual.get(at)) {
+            let near = |lines: &[String]| lines[at.saturating_sub(12)..lines.len().min(at + 6)].join("\n    ");
+            panic!(
+                "line {at} differs: Postgres has {:?}, the proxy {:?}\nPostgres:\n    {}\nproxy:\n    {}\n\
+                 the proxy's last error: {:?}",
+                expected.get(at),
+                actual.get(at),
+                near(&expected),
+                near(&actual),
+                proxy.last_error
+            );
+        }
+        actual
+    }
+}
+
+/// A database of one name on several servers. Each takes megabytes, so they go when their test ends.
+struct Databases {
+    servers: Vec<Login>,
+    name: String,
+}
+
+impl Databases {
+    async fn create(servers: Vec<Login>, name: &str, roles: &[String]) -> Self {
+        let create = async |server: &Login| {
+            let client = server.connect().await;
+            run(&client, &format!("CREATE DATABASE {name} TEMPLATE template0")).await;
+            for role in roles {
+                let create = format!("CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'");
+                let tolerate = "EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL";
+                run(&client, &format!("DO $$ BEGIN {create}; {tolerate}; END $$")).await;
+            }
+        };
+        join_all(servers.iter().map(create)).await;
+        Self { servers, name: name.into() }
+    }
+
+    async fn remove(&self, server: &Login) -> Result<(), tokio_postgres::Error> {
+        let inside = server.clone().database(&self.name).try_connect().await?;
+        let prepared = "SELECT format('ROLLBACK PREPARED %L', gid) FROM pg_prepared_xacts WHERE database = $1";
+        for rollback in inside.query(prepared, &[&self.name]).await? {
+            inside.batch_execute(rollback.get(0)).await?;
+        }
+        drop(inside);
+        server.try_connect().await?.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name)).await
+    }
+}
+
+impl Drop for Databases {
+    fn drop(&mut self) {
+        // Failures are ignored, since a test may have crashed its machines.
+        let remove = async || {
+            tokio::time::timeout(PATIENCE, join_all(self.servers.iter().map(|server| self.remove(server)))).await.ok()
+        };
+        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::scope(|scope| drop(scope.spawn(|| runtime().block_on(remove()))));
+    }
+}

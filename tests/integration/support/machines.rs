@@ -1,0 +1,121 @@
+//! Postgres servers, run by `keyway dev --no-proxy`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::unistd::Uid;
+use tokio::process::Command;
+use tokio::sync::OnceCell;
+
+use super::{Login, PASSWORD, Ports, Process, Scratch, keyway, run};
+
+/// Numbered from 0, which is home and is named `m1`.
+pub struct Machines {
+    pub count: usize,
+    // Fields are dropped in order: the servers stop before their ports and folder go.
+    _dev: Process,
+    ports: Ports,
+    folder: Scratch,
+}
+
+impl Machines {
+    pub async fn oracle() -> Arc<Self> {
+        static ORACLE: OnceCell<Arc<Machines>> = OnceCell::const_new();
+        ORACLE.get_or_init(|| Self::launch(1)).await.clone()
+    }
+
+    pub async fn shared() -> Arc<Self> {
+        static SHARED: OnceCell<Arc<Machines>> = OnceCell::const_new();
+        SHARED.get_or_init(|| Self::private(4)).await.clone()
+    }
+
+    /// Up to five servers that a test may crash or reconfigure.
+    pub async fn private(count: usize) -> Arc<Self> {
+        // The oracle goes first and alone, as it may have to install Postgres.
+        Self::oracle().await;
+        Self::launch(count).await
+    }
+
+    async fn launch(count: usize) -> Arc<Self> {
+        assert!(count <= 5, "a block of ports has room for five machines");
+        let (ports, folder) = (Ports::claim(), Scratch::create());
+        let mut dev = keyway();
+        dev.args(["dev", "--no-proxy", "--password", PASSWORD, "--machines", &count.to_string()]);
+        dev.args(["--port", &ports.first.to_string(), "--http-port", &ports.http().to_string()]);
+        let dev = Process::spawn(dev.arg("--dir").arg(folder.path())).ready().await;
+        let machines = Self { count, _dev: dev, ports, folder };
+        for index in 0..count {
+            // Tests kill processes, never the computer, so nothing needs to reach the disk.
+            machines.configure(index, &[("fsync", "off")]).await;
+        }
+        Arc::new(machines)
+    }
+
+    pub fn port(&self, index: usize) -> u16 {
+        assert!(index < self.count);
+        self.ports.first + 1 + index as u16
+    }
+
+    /// As the superuser, to a database that no test uses.
+    pub fn login(&self, index: usize) -> Login {
+        Login::superuser(self.port(index), "postgres")
+    }
+
+    pub fn data(&self, index: usize) -> PathBuf {
+        self.folder.path().join(format!("m{}", index + 1))
+    }
+
+    pub fn pid(&self, index: usize) -> u32 {
+        let text = fs::read_to_string(self.data(index).join("postmaster.pid")).unwrap();
+        text.lines().next().unwrap().parse().unwrap()
+    }
+
+    /// Puts a file among the data, for the server alone to read.
+    pub fn write(&self, index: usize, name: &str, contents: &str) {
+        let (owner, path) = (fs::metadata(self.data(index)).unwrap(), self.data(index).join(name));
+        fs::write(&path, contents).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
+        chown(&path, Some(owner.uid()), None).unwrap();
+    }
+
+    /// Changes settings and asks for a reload. Call `restart` to be sure that they hold.
+    pub async fn configure(&self, index: usize, settings: &[(&str, &str)]) {
+        let client = self.login(index).connect().await;
+        for (name, value) in settings {
+            run(&client, &format!("ALTER SYSTEM SET {name} = '{value}'")).await;
+        }
+        run(&client, "SELECT pg_reload_conf()").await;
+    }
+
+    /// Ends the server with no checkpoint, so that it next starts through crash recovery.
+    pub async fn crash(&self, index: usize) {
+        Self::pg_ctl(&self.data(index), &["stop", "--mode=immediate"]).await;
+    }
+
+    pub async fn start(&self, index: usize) {
+        Self::pg_ctl(&self.data(index), &["start"]).await;
+    }
+
+    pub async fn restart(&self, index: usize) {
+        Self::pg_ctl(&self.data(index), &["restart", "--mode=fast"]).await;
+    }
+
+    pub async fn pg_ctl(data: &Path, arguments: &[&str]) {
+        let mut command = Command::new(postgres_program("pg_ctl").await);
+        command.args(arguments).arg("--pgdata").arg(data).arg("--log").arg(data.with_extension("log"));
+        if Uid::effective().is_root() {
+            let owner = fs::metadata(data).unwrap();
+            command.uid(owner.uid()).gid(owner.gid());
+        }
+        let output = command.current_dir("/").env("LC_ALL", "C").output().await.unwrap();
+        assert!(output.status.success(), "pg_ctl {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+/// A program of the same Postgres that `keyway dev` found.
+pub async fn postgres_program(name: &str) -> PathBuf {
+    let started_as = fs::read_to_string(Machines::oracle().await.data(0).join("postmaster.opts")).unwrap();
+    Path::new(started_as.trim_end()).with_file_name(name)
+}

@@ -1,0 +1,24 @@
+//! The harness that the tests and the benchmarks share.
+//!
+//! Four machines and the oracle start once, when first needed. A [`Cluster`] is one test's own database on each of
+//! them, with its own proxy. Everything is stopped and deleted when this process ends, however it ends.
+
+mod cluster;
+mod login;
+mod machines;
+mod ports;
+mod process;
+mod proxy;
+mod raw;
+mod script;
+mod sql;
+
+pub use cluster::{Builder, Cluster};
+pub use login::{Login, PASSWORD, SUPERUSER};
+pub use machines::{Machines, postgres_program};
+pub use ports::Ports;
+pub use process::{PATIENCE, Process, Scratch, keyway, wait_until};
+pub use proxy::Proxy;
+pub use raw::Raw;
+pub use script::{Format, Script};
+pub use sql::{eventually, failure, rows, run, sqlstate, value};

@@ -1,0 +1,61 @@
+//! One `keyway serve`.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+
+use nix::sys::signal::Signal;
+
+use super::{Login, Ports, Process, keyway};
+
+pub struct Proxy {
+    pub process: Process,
+    /// The environment of the next start.
+    pub env: Vec<(String, String)>,
+    config: PathBuf,
+    database: String,
+    ports: Ports,
+}
+
+impl Proxy {
+    pub(super) async fn start(config: &Path, database: &str, env: Vec<(String, String)>) -> Self {
+        let ports = Ports::claim();
+        let process = serve(config, &ports, &env).await;
+        Self { process, env, config: config.into(), database: database.into(), ports }
+    }
+
+    pub fn login(&self) -> Login {
+        Login::superuser(self.ports.first, &self.database)
+    }
+
+    pub fn http_port(&self) -> u16 {
+        self.ports.http()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
+    pub async fn kill(&mut self) -> ExitStatus {
+        self.process.stop(Signal::SIGKILL).await
+    }
+
+    /// Kills it if it is running, and starts it on the same ports.
+    pub async fn restart(&mut self) {
+        self.kill().await;
+        self.process = serve(&self.config, &self.ports, &self.env).await;
+    }
+}
+
+impl Drop for Proxy {
+    /// An orderly stop could wait for the test's own clients.
+    fn drop(&mut self) {
+        self.process.signal(Signal::SIGKILL);
+    }
+}
+
+async fn serve(config: &Path, ports: &Ports, env: &[(String, String)]) -> Process {
+    let mut serve = keyway();
+    serve.arg("serve").arg("--config").arg(config).envs(env.iter().cloned());
+    serve.arg(format!("--listen=127.0.0.1:{}", ports.first)).arg(format!("--http-listen=127.0.0.1:{}", ports.http()));
+    Process::spawn(&mut serve).listening(ports.first).await
+}
