@@ -2,4 +2,4 @@
 
 mod dial;
 
-pub use dial::Dialer;
+pub use dial::{Dialer, Stream};

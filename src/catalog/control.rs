@@ -1,0 +1,194 @@
+//! Connections as the control role.
+//!
+//! Each has a deadline, at which it is closed. That bounds every query on it, even to a machine that
+//! has stopped answering, and no caller has to abandon a query halfway.
+
+use std::future::{pending, poll_fn};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio_postgres::{AsyncMessage, Client, Connection, NoTls, tls::NoTlsStream};
+
+use crate::backend::{Dialer, Stream};
+use crate::config::Credentials;
+use crate::error::{Error, Result, code, field};
+
+const POOL_SIZE: usize = 4;
+
+/// Overrides whatever the server, database or role sets. A server doesn't otherwise notice that a
+/// connection was closed while its query waits.
+const SETTINGS: &str = "-c search_path=pg_catalog,pg_temp -c default_transaction_isolation=read\\ committed \
+    -c default_transaction_read_only=off -c lock_timeout=0 -c idle_session_timeout=0 -c jit=off \
+    -c idle_in_transaction_session_timeout=120s -c statement_timeout=120s -c standard_conforming_strings=on \
+    -c client_connection_check_interval=1s";
+
+/// A socket is served by the runtime that opened it. These are shared between threads, so they get
+/// a runtime that is never busy with clients and never stops.
+static RUNTIME: LazyLock<std::io::Result<Runtime>> =
+    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).thread_name("keyway-control").enable_all().build());
+
+pub struct Link {
+    client: Client,
+    deadline: watch::Sender<Option<Instant>>,
+    /// Signalled by each notification, and when the connection ends.
+    pub(super) wake: Arc<Notify>,
+}
+
+impl Link {
+    pub(super) async fn open(dialer: &Arc<Dialer>, credentials: &Credentials, limit: Duration) -> Result<Self> {
+        let mut config = tokio_postgres::Config::new();
+        config.user(&credentials.user).dbname(&dialer.address.database).application_name("keyway control");
+        // The dialer has already negotiated TLS.
+        config.ssl_mode(tokio_postgres::config::SslMode::Disable).options(SETTINGS);
+        if let Some(password) = &credentials.password {
+            config.password(password.expose());
+        }
+        let runtime = RUNTIME.as_ref().map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
+        let dialer = Arc::clone(dialer);
+        let opening = runtime.spawn(async move {
+            let stream = dialer.dial().await?;
+            let login = async { config.connect_raw(stream, NoTls).await.map_err(|cause| login_error(&dialer, cause)) };
+            let (client, connection) = dialer.in_time(login).await?;
+            let (deadline, expiry) = watch::channel(Some(Instant::now() + limit));
+            let wake = Arc::new(Notify::new());
+            tokio::spawn(drive(connection, expiry, Arc::clone(&wake)));
+            Ok(Self { client, deadline, wake })
+        });
+        opening.await.map_err(|cause| Error::internal(cause.to_string()))?
+    }
+
+    pub(super) fn close_at(&self, deadline: Option<Instant>) {
+        self.deadline.send_replace(deadline);
+    }
+}
+
+impl Deref for Link {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for Link {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+fn login_error(dialer: &Dialer, cause: tokio_postgres::Error) -> Error {
+    let error = Error::from(cause);
+    let message = format!("cannot log in to machine \"{}\" as the control role: {}", dialer.name, error.message());
+    error.with(field::MESSAGE, message)
+}
+
+async fn drive(
+    mut connection: Connection<Stream, NoTlsStream>,
+    mut expiry: watch::Receiver<Option<Instant>>,
+    wake: Arc<Notify>,
+) {
+    let mut owned = true;
+    loop {
+        // Once its link is dropped, a connection gets a moment to say goodbye.
+        let deadline = if owned { *expiry.borrow_and_update() } else { Some(Instant::now() + Duration::from_secs(1)) };
+        let expired = async {
+            match deadline {
+                Some(deadline) => sleep_until(deadline).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            changed = expiry.changed(), if owned => owned = changed.is_ok(),
+            () = expired => break,
+            message = poll_fn(|context| connection.poll_message(context)) => match message {
+                Some(Ok(AsyncMessage::Notification(_))) => wake.notify_one(),
+                Some(Ok(_)) => {}
+                Some(Err(_)) | None => break,
+            },
+        }
+    }
+    drop(connection);
+    wake.notify_one();
+}
+
+/// A few connections to one machine. A failure to connect is returned at once, never retried.
+pub(super) struct Pool {
+    idle: Mutex<Vec<Link>>,
+    places: Arc<Semaphore>,
+}
+
+impl Pool {
+    pub fn new() -> Self {
+        Self { idle: Mutex::default(), places: Arc::new(Semaphore::new(POOL_SIZE)) }
+    }
+
+    /// Gives nothing if `limit` passes first.
+    pub async fn lease(
+        self: &Arc<Self>,
+        limit: Duration,
+        connect: impl Future<Output = Result<Link>>,
+    ) -> Option<Result<Lease>> {
+        let deadline = Instant::now() + limit;
+        let leasing = async {
+            let place = Arc::clone(&self.places).acquire_owned().await;
+            let place = place.map_err(|cause| Error::internal(cause.to_string()))?;
+            let link = match self.take_idle() {
+                Some(link) => link,
+                None => connect.await?,
+            };
+            link.close_at(Some(deadline));
+            Ok(Lease { link: Some(link), pool: Arc::clone(self), _place: place })
+        };
+        timeout_at(deadline, leasing).await.ok()
+    }
+
+    fn take_idle(&self) -> Option<Link> {
+        let mut idle = self.idle.lock();
+        std::iter::from_fn(|| idle.pop()).find(|link| !link.is_closed())
+    }
+}
+
+/// A pooled connection, returned when dropped.
+pub struct Lease {
+    link: Option<Link>,
+    pool: Arc<Pool>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Deref for Lease {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        self.link.as_ref().expect("a lease holds its link until it is dropped")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(link) = self.link.take() {
+            link.close_at(None);
+            self.pool.idle.lock().push(link);
+        }
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let Some(reported) = error.as_db_error() else {
+            let cause = std::error::Error::source(&error);
+            let message = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+            let lost = error.is_closed() || cause.is_some_and(|cause| cause.is::<std::io::Error>());
+            return Self::new(if lost { code::CONNECTION_FAILURE } else { code::INTERNAL }, message);
+        };
+        [(field::DETAIL, reported.detail()), (field::HINT, reported.hint())]
+            .into_iter()
+            .filter_map(|(tag, text)| Some((tag, text?)))
+            .fold(Self::new(reported.code().code(), reported.message()), |error, (tag, text)| error.with(tag, text))
+    }
+}

@@ -1,0 +1,122 @@
+//! Setting up a new cluster.
+//!
+//! Home is written first and marked ready last. After a crash in between, the next start finds the
+//! cluster's name and secret on home, knows the machines that carry them as its own, and goes on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_postgres::Transaction;
+use tracing::{info, warn};
+
+use super::control::Link;
+use super::members::{FORMAT, Identity};
+use super::{preflight, routines, rules};
+use crate::backend::Dialer;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::placement::{HOME, MachineId, SHARDS, ShardMap};
+
+/// How long a start may wait for other proxies' starts and for locks.
+pub const LIMIT: Duration = Duration::from_secs(120);
+
+struct Founding<'a> {
+    config: &'a Config,
+    cluster: String,
+    secret: Vec<u8>,
+    map: ShardMap,
+}
+
+pub async fn new_cluster(config: &Config) -> Result<()> {
+    let map = ShardMap::even(config.machines.len())?;
+    let mut links = Vec::new();
+    for machine in &config.machines {
+        let dialer = Arc::new(Dialer::new(&machine.name, &machine.address, config.pool.connect_timeout)?);
+        links.push(Link::open(&dialer, &config.control, LIMIT).await?);
+    }
+    let home = links.first().ok_or_else(|| Error::internal("a cluster needs a machine"))?;
+    let (cluster, secret) = match Identity::read(&config.machines[HOME].name, home).await? {
+        Some(begun) => (begun.cluster, home.query_one("SELECT key FROM keyway.secret", &[]).await?.try_get(0)?),
+        None => (format!("{:016x}", rand::random::<u64>()), rand::random::<[u8; 64]>().to_vec()),
+    };
+    let founding = Founding { config, cluster, secret, map };
+    founding.check(&links).await?;
+
+    for (machine, link) in links.iter_mut().enumerate() {
+        let transaction = link.transaction().await?;
+        founding.enroll(machine, &transaction).await?;
+        transaction.commit().await?;
+    }
+    rules::change_everywhere(&mut links, &[], "UPDATE keyway.cluster SET ready = true").await?;
+    info!(cluster = founding.cluster, machines = links.len(), "set up a new cluster");
+    Ok(())
+}
+
+impl Founding<'_> {
+    /// Nothing is written until every machine has passed.
+    async fn check(&self, links: &[Link]) -> Result<()> {
+        let token = rand::random();
+        for (machine, link) in self.config.machines.iter().zip(links) {
+            preflight::check_settings(&machine.name, link).await?;
+            preflight::check_distinct(&machine.name, link, token).await?;
+            match Identity::read(&machine.name, link).await? {
+                Some(other) if other.cluster != self.cluster => return Err(other.mismatch(&machine.name)),
+                _ => {}
+            }
+        }
+        let locale = preflight::locale(&links[HOME]).await?;
+        let tables = preflight::tables(&links[HOME]).await?;
+        for (machine, link) in self.config.machines.iter().zip(links).skip(1) {
+            preflight::check_locale(&machine.name, link, &locale).await?;
+            preflight::check_no_rows(&machine.name, link).await?;
+            let present = preflight::tables(link).await?;
+            if let Some(table) = tables.iter().find(|table| !present.contains(table)) {
+                warn!(machine = machine.name, table, "a machine lacks a table that home has; DDL on it will fail");
+            }
+        }
+        Ok(())
+    }
+
+    async fn enroll(&self, machine: MachineId, transaction: &Transaction<'_>) -> Result<()> {
+        let name = &self.config.machines[machine].name;
+        transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
+        if Identity::read(name, transaction.client()).await?.is_none() {
+            transaction.batch_execute(include_str!("sql/format.sql")).await?;
+            transaction.execute("INSERT INTO keyway.secret (key) VALUES ($1)", &[&self.secret]).await?;
+        }
+        // An earlier attempt may have had other machines, so what it wrote is replaced.
+        transaction.batch_execute("DELETE FROM keyway.identity").await?;
+        let (slot, slots) = (machine as i32, self.config.machines.len() as i32);
+        let identity = "INSERT INTO keyway.identity
+                            (format, cluster, machine_name, sequence_slot, sequence_slots, machine_id, is_home)
+                        VALUES ($1, $2, $3, $4::int, $5, $4 + 1, $4 = 0)";
+        transaction.execute(identity, &[&FORMAT, &self.cluster, name, &slot, &slots]).await?;
+        routines::sync(transaction).await?;
+        transaction.execute("SELECT keyway.own_shards($1)", &[&ownership(&self.map, machine)]).await?;
+        if machine == HOME { self.record_map(transaction).await } else { Ok(()) }
+    }
+
+    async fn record_map(&self, home: &Transaction<'_>) -> Result<()> {
+        let reset = "TRUNCATE keyway.shard, keyway.machine, keyway.cluster RESTART IDENTITY;
+                     INSERT INTO keyway.cluster (ready, epoch, revision) VALUES (false, 1, 0)";
+        home.batch_execute(reset).await?;
+        for (slot, machine) in (0_i32..).zip(&self.config.machines) {
+            let entry =
+                "INSERT INTO keyway.machine (name, address, sequence_slot, is_home) VALUES ($1, $2, $3::int, $3 = 0)";
+            home.execute(entry, &[&machine.name, &machine.address.to_string(), &slot]).await?;
+        }
+        let owners: Vec<i32> = self.map.owners().map(|owner| owner as i32 + 1).collect();
+        let shards = "INSERT INTO keyway.shard SELECT n - 1, id FROM unnest($1::int[]) WITH ORDINALITY s (id, n)";
+        home.execute(shards, &[&owners]).await?;
+        Ok(())
+    }
+}
+
+/// One bit for each shard, in the order of Postgres's `get_bit`.
+fn ownership(map: &ShardMap, machine: MachineId) -> Vec<u8> {
+    let mut bitmap = vec![0; SHARDS / 8];
+    for (shard, owner) in map.owners().enumerate() {
+        bitmap[shard / 8] |= u8::from(owner == machine) << (shard % 8);
+    }
+    bitmap
+}

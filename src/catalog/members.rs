@@ -1,0 +1,178 @@
+//! The machines of the cluster: matching the catalog's list with the settings', and making sure
+//! that an address leads to the machine that it should.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio_postgres::Client;
+
+use super::control::{Lease, Link, Pool};
+use crate::backend::Dialer;
+use crate::config::{self, Config, Credentials};
+use crate::error::{Error, Result, code};
+
+/// The version of `sql/format.sql`.
+pub(super) const FORMAT: i32 = 1;
+
+#[derive(Clone)]
+pub struct Machine {
+    /// Stable for the life of the cluster, unlike a position in a snapshot.
+    pub id: i32,
+    pub dialer: Arc<Dialer>,
+    cluster: Arc<str>,
+    credentials: Arc<Credentials>,
+    pool: Arc<Pool>,
+}
+
+impl Machine {
+    /// A pooled connection as the control role, which is closed if it is kept beyond `limit`.
+    pub async fn control(&self, limit: Duration) -> Result<Lease> {
+        let lease = self.pool.lease(limit, self.connect(limit)).await;
+        lease.unwrap_or_else(|| Err(self.dialer.unreachable(format!("no answer in {limit:?}"))))
+    }
+
+    /// A connection of one's own. Recovery trusts what a machine says, so each is checked first.
+    pub(super) async fn connect(&self, limit: Duration) -> Result<Link> {
+        let link = Link::open(&self.dialer, &self.credentials, limit).await?;
+        let name = &self.dialer.name;
+        match Identity::read(name, &link).await? {
+            Some(found) if *found.cluster == *self.cluster && found.machine_id == self.id => Ok(link),
+            Some(found) => Err(found.mismatch(name)),
+            None => Err(misconfigured(format!("the database given for machine \"{name}\" is not part of any cluster"))),
+        }
+    }
+}
+
+/// What a database says it is.
+pub(super) struct Identity {
+    pub cluster: String,
+    machine_id: i32,
+    pub machine_name: String,
+    pub is_home: bool,
+}
+
+impl Identity {
+    pub async fn read(name: &str, client: &Client) -> Result<Option<Self>> {
+        if !client.query_one("SELECT to_regclass('keyway.identity') IS NOT NULL", &[]).await?.try_get::<_, bool>(0)? {
+            return Ok(None);
+        }
+        let row = client.query_one("SELECT * FROM keyway.identity", &[]).await?;
+        let format: i32 = row.try_get("format")?;
+        if format != FORMAT {
+            let message = format!("machine \"{name}\" has catalog format {format}, and this Keyway reads {FORMAT}");
+            return Err(Error::new(code::WRONG_STATE, message).hint("Upgrade Keyway."));
+        }
+        Ok(Some(Self {
+            cluster: row.try_get("cluster")?,
+            machine_id: row.try_get("machine_id")?,
+            machine_name: row.try_get("machine_name")?,
+            is_home: row.try_get("is_home")?,
+        }))
+    }
+
+    pub fn mismatch(&self, name: &str) -> Error {
+        let Self { machine_name, cluster, .. } = self;
+        misconfigured(format!(
+            "the database given for machine \"{name}\" is machine \"{machine_name}\" of cluster {cluster}"
+        ))
+    }
+}
+
+fn misconfigured(message: String) -> Error {
+    Error::new(code::CONFIG_FILE, message).hint("Check the machines' names and URLs in the configuration.")
+}
+
+pub(super) fn home_dialer(config: &Config) -> Result<Arc<Dialer>> {
+    let home = config.machines.first().ok_or_else(|| misconfigured("no machine is configured".into()))?;
+    Dialer::new(&home.name, &home.address, config.pool.connect_timeout).map(Arc::new)
+}
+
+/// False too for an installation that was cut short.
+pub(super) async fn is_installed(home: &Client) -> Result<bool> {
+    let row = home.query_one("SELECT to_regclass('keyway.cluster') IS NOT NULL", &[]).await?;
+    Ok(row.try_get(0)? && home.query_opt("SELECT FROM keyway.cluster WHERE NOT ready", &[]).await?.is_none())
+}
+
+/// Turns the catalog's rows into machines, keeping each one's pool from snapshot to snapshot.
+pub struct Members {
+    pub cluster: String,
+    configured: Vec<config::Machine>,
+    credentials: Arc<Credentials>,
+    connect_timeout: Duration,
+    known: Mutex<Vec<Machine>>,
+}
+
+/// A machine's id, name and address.
+pub(super) type Entry = (i32, String, String);
+
+/// The entries as JSON, home first.
+pub(super) const ENTRIES: &str =
+    "SELECT json_agg(json_build_array(id, name, address) ORDER BY is_home DESC, id)::text FROM keyway.machine";
+
+impl Members {
+    /// The cluster's name and machines, read without changing anything.
+    pub async fn inspect(config: &Config) -> Result<(String, Vec<Machine>)> {
+        let home = Link::open(&home_dialer(config)?, &config.control, super::CONTROL_LIMIT).await?;
+        if !is_installed(&home).await? {
+            let error = Error::new(code::WRONG_STATE, "the cluster has not been set up");
+            return Err(error.hint("Run keyway serve once to set it up."));
+        }
+        let members = Self::read(config, &home).await?;
+        let machines = members.list(&home).await?;
+        Ok((members.cluster, machines))
+    }
+
+    pub(super) async fn read(config: &Config, home: &Client) -> Result<Self> {
+        let name = &home_dialer(config)?.name;
+        let identity = Identity::read(name, home).await?.ok_or_else(|| Error::internal("the catalog is missing"))?;
+        if identity.machine_name != *name {
+            return Err(identity.mismatch(name));
+        }
+        if !identity.is_home {
+            return Err(misconfigured(format!("machine \"{name}\" is listed first, but is not the cluster's home")));
+        }
+        let members = Self {
+            cluster: identity.cluster,
+            configured: config.machines.clone(),
+            credentials: Arc::new(config.control.clone()),
+            connect_timeout: config.pool.connect_timeout,
+            known: Mutex::default(),
+        };
+        let listed = members.list(home).await?;
+        match config.machines.iter().find(|wanted| listed.iter().all(|machine| machine.dialer.name != wanted.name)) {
+            Some(stranger) => Err(misconfigured(format!("machine \"{}\" is not part of this cluster", stranger.name))
+                .hint("A cluster's machines are those that it was first started with.")),
+            None => Ok(members),
+        }
+    }
+
+    pub(super) async fn list(&self, home: &Client) -> Result<Vec<Machine>> {
+        self.resolve(super::snapshot::parse(home.query_one(ENTRIES, &[]).await?.try_get(0)?)?)
+    }
+
+    pub(super) fn resolve(&self, entries: Vec<Entry>) -> Result<Vec<Machine>> {
+        let mut known = self.known.lock();
+        let machine = |entry: Entry| match known.iter().find(|machine| machine.id == entry.0) {
+            Some(machine) => Ok(machine.clone()),
+            None => self.machine(entry),
+        };
+        *known = entries.into_iter().map(machine).collect::<Result<_>>()?;
+        Ok(known.clone())
+    }
+
+    /// The settings' address wins, since proxies may reach one machine by different routes.
+    fn machine(&self, (id, name, stored): Entry) -> Result<Machine> {
+        let address = match self.configured.iter().find(|machine| machine.name == name) {
+            Some(machine) => machine.address.clone(),
+            None => stored.parse().map_err(|cause| misconfigured(format!("machine \"{name}\": {cause}")))?,
+        };
+        Ok(Machine {
+            id,
+            dialer: Arc::new(Dialer::new(&name, &address, self.connect_timeout)?),
+            cluster: self.cluster.as_str().into(),
+            credentials: Arc::clone(&self.credentials),
+            pool: Arc::new(Pool::new()),
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! The cluster's durable state, kept in schema `keyway` on the machines, and this proxy's view of it.
+//!
+//! Most of the work is done by the SQL in `sql/`, which the proxy calls inside its clients' own
+//! transactions. This side installs that SQL, and reads what it keeps into immutable snapshots.
+
+mod control;
+mod install;
+mod members;
+mod preflight;
+mod refresh;
+mod routines;
+mod rules;
+mod snapshot;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tracing::warn;
+
+use crate::config::Config;
+use crate::error::{Error, Result, code};
+use crate::placement::{HOME, MachineId};
+pub use control::Lease;
+use control::Link;
+pub use members::{Machine, Members};
+pub use snapshot::Snapshot;
+
+/// How long one use of a control connection may take, unless its user says otherwise.
+const CONTROL_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct Catalog {
+    pub cluster: String,
+    /// This process, among the proxies of the cluster.
+    pub proxy: String,
+    members: Members,
+    admins: Vec<String>,
+    current: ArcSwap<Snapshot>,
+    version: AtomicU64,
+    /// Held from reading home to swapping, so that an older snapshot can't replace a newer one.
+    refreshing: tokio::sync::Mutex<()>,
+    /// Machines that were down at the start, and have yet to get this proxy's functions and admins.
+    unsynced: Mutex<Vec<Machine>>,
+}
+
+impl Catalog {
+    /// Installs the catalog on a new cluster or opens an existing one, and applies the settings'
+    /// admins and table rules.
+    pub async fn open(config: &Config) -> Result<Arc<Self>> {
+        let admins: Vec<String> =
+            config.users.iter().filter(|user| user.admin).map(|user| user.on_machines.user.clone()).collect();
+        // Proxies start one at a time. The lock ends with this connection, even in a crash.
+        let home = Link::open(&members::home_dialer(config)?, &config.control, install::LIMIT).await?;
+        home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
+        if !members::is_installed(&home).await? {
+            install::new_cluster(config).await?;
+        }
+        let members = Members::read(config, &home).await?;
+        let machines = members.list(&home).await?;
+
+        let mut unsynced = Vec::new();
+        let outcomes = join_all(machines.iter().map(|machine| sync(machine, &admins))).await;
+        for (position, (machine, outcome)) in machines.iter().zip(outcomes).enumerate() {
+            match outcome {
+                Err(error) if position != HOME && is_outage(&error) => {
+                    warn!(machine = machine.dialer.name, "starting without a machine: {}", error.message());
+                    unsynced.push(machine.clone());
+                }
+                outcome => outcome?,
+            }
+        }
+        rules::apply(&config.tables, &machines).await?;
+
+        let snapshot = refresh::load(&members, &home, None).await?;
+        Ok(Arc::new(Self {
+            cluster: members.cluster.clone(),
+            proxy: format!("{:016x}", rand::random::<u64>()),
+            members,
+            admins,
+            version: AtomicU64::new(snapshot.version),
+            current: ArcSwap::from_pointee(snapshot),
+            refreshing: tokio::sync::Mutex::new(()),
+            unsynced: Mutex::new(unsynced),
+        }))
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.current.load_full()
+    }
+
+    /// The current snapshot's version, for the price of one load.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    /// A connection as the control role. Leave no transaction open on it.
+    pub async fn control(&self, machine: MachineId) -> Result<Lease> {
+        let machine = self.snapshot().machines.get(machine).cloned();
+        machine.ok_or_else(|| Error::internal("no such machine"))?.control(CONTROL_LIMIT).await
+    }
+}
+
+async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {
+    let mut link = machine.connect(install::LIMIT).await?;
+    let transaction = link.transaction().await?;
+    preflight::check_settings(&machine.dialer.name, transaction.client()).await?;
+    routines::sync(&transaction).await?;
+    routines::sync_admins(&transaction, admins).await?;
+    Ok(transaction.commit().await?)
+}
+
+/// Whether the machine is down, starting or full, as opposed to set up wrongly.
+fn is_outage(error: &Error) -> bool {
+    [code::CANNOT_CONNECT, code::CONNECTION_FAILURE, code::TOO_MANY_CONNECTIONS].contains(&error.code())
+        || error.code().starts_with("57P")
+}

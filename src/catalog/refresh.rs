@@ -1,0 +1,157 @@
+//! Reading snapshots, and noticing when a new one is due.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::{sleep, timeout};
+use tokio_postgres::{Client, Row};
+use tracing::{debug, info, warn};
+
+use super::control::Link;
+use super::members::{ENTRIES, Machine, Members};
+use super::snapshot::{Snapshot, Stamp, UserTypes, parse};
+use super::{CONTROL_LIMIT, Catalog};
+use crate::error::Result;
+use crate::placement::schema::{Objects, Schema};
+use crate::placement::{HOME, ShardMap};
+
+const POLL: Duration = Duration::from_secs(1);
+
+/// The pause after a notification before looking again at machines that had yet to commit.
+const CATCH_UP: Duration = Duration::from_millis(20);
+
+/// How long a machine other than home may hold up a refresh.
+const TYPES_LIMIT: Duration = Duration::from_secs(2);
+
+const STAMP: &str = "epoch, revision, keyway.schema_version()";
+
+impl Catalog {
+    /// Makes the current snapshot at least as new as all that had committed before the call.
+    pub async fn refresh(&self) -> Result<()> {
+        let _turn = self.refreshing.lock().await;
+        let current = self.snapshot();
+        let home = self.control(HOME).await?;
+        let stamp = read_stamp(&home.query_typed_one(&format!("SELECT {STAMP} FROM keyway.cluster"), &[]).await?)?;
+        if stamp == current.stamp && !join_all(lagging(&current).map(has_moved)).await.contains(&true) {
+            return Ok(());
+        }
+        let snapshot = load(&self.members, &home, Some(&current)).await?;
+        let version = snapshot.version;
+        // In this order, whoever sees the new version gets the new snapshot.
+        self.current.store(Arc::new(snapshot));
+        self.version.store(version, Ordering::Release);
+        Ok(())
+    }
+
+    /// Keeps the snapshot current, for ever. While home is down the last one stays in use.
+    pub async fn watch(&self) {
+        tokio::join!(self.follow_home(), self.sync_latecomers());
+    }
+
+    async fn follow_home(&self) {
+        let mut listener: Option<Link> = None;
+        let mut failing = false;
+        let mut pause = POLL;
+        loop {
+            if listener.as_ref().is_none_or(|link| link.is_closed()) {
+                listener = self.listen().await.ok();
+            }
+            let before = self.version();
+            let outcome = self.refresh().await;
+            match &outcome {
+                Err(error) if !failing => warn!("cannot read the catalog; keeping the last copy: {}", error.message()),
+                Ok(()) if failing => info!("the catalog can be read again"),
+                _ => {}
+            }
+            failing = outcome.is_err();
+            let catching_up = self.version() != before && lagging(&self.snapshot()).next().is_some();
+            pause = if catching_up { CATCH_UP } else { POLL.min(pause * 2) };
+            match &listener {
+                Some(link) => drop(timeout(pause, link.wake.notified()).await),
+                None => sleep(pause).await,
+            }
+        }
+    }
+
+    async fn listen(&self) -> Result<Link> {
+        let link = self.snapshot().machines[HOME].connect(CONTROL_LIMIT).await?;
+        link.batch_execute("LISTEN keyway_catalog").await?;
+        link.close_at(None);
+        Ok(link)
+    }
+
+    async fn sync_latecomers(&self) {
+        let mut waiting = std::mem::take(&mut *self.unsynced.lock());
+        while !waiting.is_empty() {
+            sleep(POLL).await;
+            let mut outcomes =
+                join_all(waiting.iter().map(|machine| super::sync(machine, &self.admins))).await.into_iter();
+            waiting.retain(|machine| {
+                let failure = outcomes.next().and_then(Result::err);
+                match &failure {
+                    Some(error) if super::is_outage(error) => {}
+                    Some(error) => warn!(machine = machine.dialer.name, "cannot use a machine: {error}"),
+                    None => info!(machine = machine.dialer.name, "a machine is back"),
+                }
+                failure.is_some()
+            });
+        }
+    }
+}
+
+/// The machines whose types were read before they had committed all that home had.
+fn lagging(snapshot: &Snapshot) -> impl Iterator<Item = (&Machine, Option<i64>)> {
+    let versions = snapshot.types.iter().map(|types| types.schema_version);
+    snapshot.machines.iter().zip(versions).skip(1).filter(|(_, seen)| *seen < Some(snapshot.stamp.schema_version))
+}
+
+async fn has_moved((machine, seen): (&Machine, Option<i64>)) -> bool {
+    let Ok(client) = machine.control(TYPES_LIMIT).await else { return false };
+    let row = client.query_typed_one("SELECT keyway.schema_version()", &[]).await;
+    row.and_then(|row| row.try_get(0)).is_ok_and(|version| Some(version) != seen)
+}
+
+fn read_stamp(row: &Row) -> Result<Stamp> {
+    Ok(Stamp { epoch: row.try_get(0)?, revision: row.try_get(1)?, schema_version: row.try_get(2)? })
+}
+
+pub(super) async fn load(members: &Members, home: &Client, previous: Option<&Snapshot>) -> Result<Snapshot> {
+    let builtin = match previous {
+        Some(previous) => Arc::clone(previous.schema.builtin()),
+        None => {
+            let row = home.query_typed_one("SELECT keyway.describe_builtin()", &[]).await?;
+            Arc::new(parse::<Objects>(row.try_get(0)?)?.into())
+        }
+    };
+    // One statement, so that all of it is from one moment.
+    let query = format!(
+        "SELECT {STAMP}, ({ENTRIES}), ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number), keyway.describe()
+         FROM keyway.cluster"
+    );
+    let row = home.query_typed_one(&query, &[]).await?;
+    let machines = members.resolve(parse(row.try_get(3)?)?)?;
+    let position = |id: i32| machines.iter().position(|machine| machine.id == id);
+    let map = ShardMap::new(row.try_get::<_, Vec<i32>>(4)?.into_iter().map_while(position), machines.len())?;
+    let schema = Schema::new(parse(row.try_get(5)?)?, builtin);
+
+    // Home's OIDs need no translation.
+    let mut types = vec![Arc::default()];
+    types.extend(join_all(machines.iter().skip(1).map(|machine| latest_types(machine, previous))).await);
+    Ok(Snapshot::new(read_stamp(&row)?, map, schema, machines, types))
+}
+
+async fn latest_types(machine: &Machine, previous: Option<&Snapshot>) -> Arc<UserTypes> {
+    read_types(machine).await.map(Arc::new).unwrap_or_else(|error| {
+        debug!(machine = machine.dialer.name, "keeping a machine's last known types: {}", error.message());
+        let mut known = previous.into_iter().flat_map(|previous| previous.machines.iter().zip(&previous.types));
+        known.find(|(other, _)| other.id == machine.id).map(|(_, types)| Arc::clone(types)).unwrap_or_default()
+    })
+}
+
+async fn read_types(machine: &Machine) -> Result<UserTypes> {
+    let client = machine.control(TYPES_LIMIT).await?;
+    let row = client.query_typed_one("SELECT keyway.schema_version(), keyway.user_types()", &[]).await?;
+    Ok(UserTypes { schema_version: Some(row.try_get(0)?), by_name: parse(row.try_get(1)?)? })
+}

@@ -1,0 +1,109 @@
+//! The cluster at one moment: its machines, its map and its schema. Never changed, only replaced.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::de::DeserializeOwned;
+
+use super::members::Machine;
+use crate::error::{Error, Result};
+use crate::placement::schema::Schema;
+use crate::placement::{MachineId, ShardMap};
+use crate::wire::oid::FIRST_USER;
+
+pub struct Snapshot {
+    /// Unique in the process.
+    pub version: u64,
+    pub epoch: i64,
+    pub map: ShardMap,
+    pub schema: Schema,
+    /// Home first.
+    pub machines: Vec<Machine>,
+    pub(super) stamp: Stamp,
+    /// By machine, as are the next.
+    pub(super) types: Vec<Arc<UserTypes>>,
+    translations: Vec<Translation>,
+}
+
+/// Home's counters, one of which moves with every change to the catalog or the schema.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stamp {
+    pub epoch: i64,
+    pub revision: i64,
+    pub schema_version: i64,
+}
+
+/// One machine's types, as `keyway.user_types` gives them.
+#[derive(Default)]
+pub(super) struct UserTypes {
+    /// The machine's own when these were read; none if it has never answered.
+    pub schema_version: Option<i64>,
+    /// A type's OID, and that of the array over it.
+    pub by_name: HashMap<String, [u32; 2]>,
+}
+
+#[derive(Default)]
+struct Translation {
+    to_home: foldhash::HashMap<u32, u32>,
+    from_home: foldhash::HashMap<u32, u32>,
+}
+
+impl Snapshot {
+    pub(super) fn new(
+        stamp: Stamp,
+        map: ShardMap,
+        schema: Schema,
+        machines: Vec<Machine>,
+        types: Vec<Arc<UserTypes>>,
+    ) -> Self {
+        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
+        let version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
+        let translations = types.iter().map(|types| Translation::new(&schema, types)).collect();
+        Self { version, epoch: stamp.epoch, map, schema, machines, stamp, types, translations }
+    }
+
+    /// The OID by which clients know a type that has `oid` on `machine`.
+    pub fn oid_at_home(&self, machine: MachineId, oid: u32) -> u32 {
+        translate(self.translations.get(machine).map(|known| &known.to_home), oid)
+    }
+
+    pub fn oid_on(&self, machine: MachineId, home_oid: u32) -> u32 {
+        translate(self.translations.get(machine).map(|known| &known.from_home), home_oid)
+    }
+
+    /// The view from inside a transaction that has changed the schema, given what `keyway.describe`
+    /// says in it on home and `keyway.user_types` on the other machines.
+    pub fn with_uncommitted(&self, describe_json: &str, user_types_json: &[(MachineId, String)]) -> Result<Self> {
+        let schema = Schema::new(parse(describe_json)?, Arc::clone(self.schema.builtin()));
+        let mut types = self.types.clone();
+        for (machine, json) in user_types_json {
+            if let Some(known) = types.get_mut(*machine) {
+                *known = Arc::new(UserTypes { schema_version: None, by_name: parse(json)? });
+            }
+        }
+        Ok(Self::new(self.stamp, self.map.clone(), schema, self.machines.clone(), types))
+    }
+}
+
+fn translate(table: Option<&foldhash::HashMap<u32, u32>>, oid: u32) -> u32 {
+    table.filter(|_| oid >= FIRST_USER).and_then(|table| table.get(&oid)).copied().unwrap_or(oid)
+}
+
+impl Translation {
+    fn new(home: &Schema, machine: &UserTypes) -> Self {
+        let mut translation = Self::default();
+        for known in home.user_types() {
+            let Some(&there) = machine.by_name.get(&known.name) else { continue };
+            for (home_oid, oid) in [known.oid, known.array].into_iter().zip(there) {
+                translation.to_home.insert(oid, home_oid);
+                translation.from_home.insert(home_oid, oid);
+            }
+        }
+        translation
+    }
+}
+
+pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|cause| Error::internal(format!("cannot read the catalog: {cause}")))
+}

@@ -1,0 +1,53 @@
+-- Who may use what, and the settings that a client's session must not change. Runs last.
+
+DO $$
+DECLARE
+    grantee text;
+    routine text;
+BEGIN
+    -- Default privileges may have given other roles a share of whatever the control role creates.
+    FOR grantee IN
+        SELECT 'PUBLIC'
+        UNION SELECT a.grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl) a
+        WHERE a.grantee <> 0 AND pg_get_userbyid(a.grantee) <> current_user
+    LOOP
+        EXECUTE format('REVOKE ALL ON SCHEMA keyway FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA keyway FROM %1$s; '
+                       'REVOKE ALL ON ALL SEQUENCES IN SCHEMA keyway FROM %1$s; '
+                       'REVOKE ALL ON ALL FUNCTIONS IN SCHEMA keyway FROM %1$s', grantee);
+    END LOOP;
+
+    -- These print or read values and names that must mean the same on every machine.
+    FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe'] LOOP
+        EXECUTE format('ALTER FUNCTION keyway.%I SET DateStyle = ISO, YMD SET IntervalStyle = postgres SET TimeZone = UTC '
+                       'SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = "C" SET xmloption = content '
+                       'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
+    END LOOP;
+
+    -- These query the system catalogs, where compiling a plan takes longer than running it.
+    FOREACH routine IN ARRAY ARRAY['reconcile', 'align_sequences', 'take_changes', 'apply_changes', 'describe',
+                                   'describe_builtin', 'user_types'] LOOP
+        EXECUTE format('ALTER FUNCTION keyway.%I SET jit = off SET max_parallel_workers_per_gather = 0 '
+                       'SET quote_all_identifiers = off', routine);
+    END LOOP;
+
+    IF to_regproc('keyway.owned_shards') IS NOT NULL THEN
+        GRANT EXECUTE ON FUNCTION keyway.owned_shards TO PUBLIC;
+    END IF;
+END $$;
+
+GRANT USAGE ON SCHEMA keyway TO PUBLIC;
+GRANT SELECT ON keyway.shards, keyway.machines, keyway.tables, keyway.moves TO PUBLIC;
+
+-- For users.
+GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.plain_table,
+    keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
+
+-- For the proxy, on its users' connections.
+GRANT EXECUTE ON FUNCTION keyway.admit, keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
+    keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
+    keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide TO PUBLIC;
+
+-- Called by those above, or by guards, with the user's rights.
+GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.set_rule, keyway.shard_on_path,
+    keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
+    keyway.apply_statement TO PUBLIC;

@@ -1,0 +1,110 @@
+-- Refusing what no machine could enforce, or compute, from its own rows.
+
+CREATE OR REPLACE FUNCTION keyway.check_inheritance() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(format('table %s must have the same rule as its parent %s', t.relation::regclass,
+                                 i.inhparent::regclass),
+                          'Declare the rule on the topmost table only; keyway.plain_table drops a child''s own.')
+    FROM pg_inherits i
+    JOIN keyway.user_relation t ON t.relation = i.inhrelid
+    LEFT JOIN keyway.binding parent ON parent.relation::oid = i.inhparent
+    LEFT JOIN keyway.binding child ON child.relation::oid = i.inhrelid
+    LEFT JOIN keyway.rule own ON (own.schema_name, own.table_name) = (t.schema_name, t.table_name)
+    WHERE (parent.kind, parent.key_columns) IS DISTINCT FROM (child.kind, child.key_columns)
+       OR own.kind IS NOT NULL AND (own.kind, own.key_columns) IS DISTINCT FROM (child.kind, child.key_columns);
+END $$;
+
+-- Whether the column's default, or that of the table it is a partition of, never repeats.
+CREATE OR REPLACE FUNCTION keyway.has_unique_default(target regclass, column_number smallint) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (
+        SELECT FROM pg_attribute own
+        JOIN pg_attribute a ON a.attrelid IN (target, pg_partition_root(target)) AND a.attname = own.attname
+        JOIN pg_type t ON t.oid = a.atttypid
+        LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
+        WHERE (own.attrelid, own.attnum) = (target, column_number) AND a.attgenerated = ''
+          AND (a.attidentity <> '' OR pg_get_expr(CASE a.attgenerated WHEN '' THEN coalesce(d.adbin, t.typdefaultbin) END, 0)
+               ~ '(nextval|gen_random_uuid|uuid_generate_v[147][a-z]*|uuid_?v[47])[(]'))
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.check_unique_constraints() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(
+        format('%s %s of sharded table %s does not include its shard key "%s"',
+               CASE WHEN i.indisexclusion THEN 'exclusion constraint' ELSE 'unique constraint' END,
+               i.indexrelid::regclass, b.relation, b.key_columns[1]),
+        'Each machine checks only its own rows. Add the key to the constraint, compared by equality, '
+        'or give a unique column a default from a sequence or a random uuid.')
+    FROM keyway.binding b JOIN pg_index i ON i.indrelid = b.relation
+    WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND NOT EXISTS (
+        SELECT FROM generate_series(0, i.indnkeyatts - 1) place
+        WHERE CASE
+            WHEN i.indisexclusion AND NOT EXISTS (
+                SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
+                WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=') THEN false
+            WHEN i.indkey[place] = b.key_numbers[1] THEN keyway.is_deterministic(i.indcollation[place])
+            ELSE keyway.has_unique_default(b.relation, i.indkey[place]) END);
+END $$;
+
+-- A plain table's foreign key to a sharded one is left to its guard, which keeps the table empty.
+CREATE OR REPLACE FUNCTION keyway.check_foreign_keys() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(
+        format('foreign key "%s" from %s table %s to %s table %s would span machines', c.conname,
+               source.kind, source.relation, coalesce(target.kind, 'plain'), c.confrelid::regclass),
+        CASE WHEN source.kind = 'reference' THEN format('Make %s a reference table first.', c.confrelid::regclass)
+             WHEN target.kind IS NULL THEN format('Declare a rule for %s first: shard it by the referenced column, '
+                                                  'or make it a reference table.', c.confrelid::regclass)
+             ELSE format('Make it match shard key "%s" with shard key "%s", or make %s a reference table.',
+                         source.key_columns[1], target.key_columns[1], target.relation) END)
+    FROM pg_constraint c
+    JOIN keyway.binding source ON source.relation::oid = c.conrelid
+    LEFT JOIN keyway.binding target ON target.relation::oid = c.confrelid
+    WHERE c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference' AND NOT EXISTS (
+        SELECT FROM unnest(c.conkey, c.confkey) pair (own, other)
+        WHERE (own, other) = (source.key_numbers[1], target.key_numbers[1]) AND source.key_kinds = target.key_kinds);
+END $$;
+
+-- The tables that a policy or a view's rule reads, through any views.
+CREATE OR REPLACE FUNCTION keyway.tables_read(class regclass, object oid) RETURNS SETOF oid
+LANGUAGE sql STABLE ROWS 2 AS $$
+    WITH RECURSIVE seen (relation) AS (
+        SELECT refobjid FROM pg_depend WHERE (classid, objid, refclassid) = (class, object, 'pg_class'::regclass)
+        UNION
+        SELECT d.refobjid FROM seen
+        JOIN pg_class v ON v.oid = relation AND v.relkind = 'v'
+        JOIN pg_rewrite r ON r.ev_class = v.oid AND r.ev_type = '1'
+        JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass))
+    SELECT oid FROM seen JOIN pg_class ON oid = relation WHERE relkind IN ('r', 'p', 'm', 'f')
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.check_hidden_reads() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(
+        format('policy "%s" on table %s reads table %s, whose rows may be on another machine',
+               p.polname, p.polrelid::regclass, other::regclass),
+        format('Make %s a reference table, or test only the row''s own columns and settings.', other::regclass))
+    FROM pg_policy p
+    CROSS JOIN keyway.tables_read('pg_policy', p.oid) other
+    LEFT JOIN keyway.binding own ON own.relation::oid = p.polrelid
+    LEFT JOIN keyway.binding theirs ON theirs.relation::oid = other
+    WHERE other <> p.polrelid AND (theirs.kind = 'sharded' OR theirs.kind IS NULL AND own.kind IS NOT NULL);
+
+    PERFORM keyway.refuse(format('materialized view %s reads sharded table %s', v.oid::regclass, b.relation),
+                          'Use a view, or a table that you fill with INSERT.')
+    FROM pg_class v JOIN pg_rewrite r ON r.ev_class = v.oid
+    CROSS JOIN keyway.tables_read('pg_rewrite', r.oid) other
+    JOIN keyway.binding b ON b.relation::oid = other AND b.kind = 'sharded'
+    WHERE v.relkind = 'm';
+END $$;
+
+-- The table's owner applies shipped rows to the copies, and they must arrive unchanged.
+CREATE OR REPLACE FUNCTION keyway.check_reference_tables() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(
+        format('reference table %s cannot have %s', b.relation,
+               CASE WHEN c.relforcerowsecurity THEN 'forced row-level security' ELSE 'rewrite rules' END),
+        CASE WHEN c.relforcerowsecurity THEN 'Enable row-level security without FORCE.' ELSE 'Use a trigger.' END)
+    FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation
+    WHERE b.kind = 'reference' AND (c.relforcerowsecurity OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid));
+END $$;

@@ -1,0 +1,185 @@
+-- The schema as JSON, in the form of `placement::schema::Objects`. Postgres's own objects are
+-- those with OIDs below 16384.
+
+CREATE OR REPLACE VIEW keyway.lasting_schema AS
+SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp_)';
+
+CREATE OR REPLACE FUNCTION keyway.function_source(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN p.prosqlbody IS NULL THEN p.prosrc ELSE pg_get_function_sqlbody(p.oid) END
+    WHERE p.oid >= 16384 AND p.pronamespace <> 'keyway'::regnamespace
+      AND p.prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_object(
+        'schema', n.nspname, 'name', p.proname, 'aggregate', p.prokind = 'a', 'volatile', p.provolatile = 'v',
+        'returns_set', p.proretset,
+        'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_source(p) END,
+        'columns', CASE
+            WHEN t.typtype = 'c' THEN ARRAY(
+                SELECT attname::text FROM pg_attribute
+                WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+            WHEN cardinality(outputs.names) > 1 THEN ARRAY(
+                SELECT coalesce(nullif(name, ''), 'column' || place) FROM unnest(outputs.names) WITH ORDINALITY o (name, place))
+            WHEN t.typname IN ('record', 'anyelement', 'anynonarray', 'anycompatible', 'anycompatiblenonarray')
+                 OR t.typtype = 'd' AND t.typcategory = 'C' THEN NULL
+            ELSE array_remove(outputs.names, '') END)), '[]')
+    FROM pg_proc p
+    JOIN keyway.lasting_schema n ON n.oid = p.pronamespace
+    JOIN pg_type t ON t.oid = p.prorettype
+    CROSS JOIN LATERAL (SELECT ARRAY(
+        SELECT coalesce(name, '') FROM unnest(p.proargmodes, p.proargnames) a (mode, name) WHERE mode IN ('o', 'b', 't'))
+    ) outputs (names)
+    WHERE (p.oid < 16384) = builtin AND (n.nspname <> 'keyway' OR has_function_privilege('public', p.oid, 'EXECUTE'))
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.describe_types(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_object(
+        'oid', t.oid::bigint, 'name', format('%I.%I', n.nspname, t.typname), 'array', t.typarray::bigint,
+        'form', CASE
+            WHEN t.typtype = 'p' THEN 'pseudo'
+            WHEN t.typtype = 'c' THEN 'composite'
+            WHEN t.typtype = 'b' AND t.typinput = 'array_in'::regproc THEN 'array'
+            WHEN t.typsend = 0 OR t.typreceive = 0 OR builtin AND t.typname ~ '^(reg|pg_(node|nd|dep|mcv|brin))' THEN 'other'
+            WHEN t.typtype IN ('b', 'e') OR builtin AND t.typtype IN ('r', 'm') THEN 'scalar'
+            ELSE 'other' END)), '[]')
+    FROM pg_type t JOIN keyway.lasting_schema n ON n.oid = t.typnamespace
+    WHERE (t.oid < 16384) = builtin AND n.nspname <> 'keyway'
+$$;
+
+-- Some C libraries' C.UTF-8 misplaces characters, so a sample from every length of encoding decides.
+CREATE OR REPLACE FUNCTION keyway.sorts_bytewise(collation_oid oid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    agrees boolean;
+BEGIN
+    EXECUTE format('SELECT array_agg(s ORDER BY s COLLATE %s) = array_agg(s ORDER BY s COLLATE "C") '
+                   'FROM (SELECT chr(a) || chr(b) FROM unnest($1) a, unnest($1) b) sample (s)', collation_oid::regcollation)
+    INTO agrees
+    USING ARRAY[1, 32, 45, 48, 65, 90, 95, 97, 127, 128, 201, 233, 255, 256, 769, 888, 2047, 2048, 8364, 20013,
+                55295, 57344, 65533, 65535, 65536, 128512, 131072, 917505, 1114111];
+    RETURN agrees;
+EXCEPTION WHEN OTHERS THEN
+    -- The system no longer has this locale.
+    RETURN false;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.describe_collations(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_object(
+        'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.collname), 'deterministic', c.collisdeterministic,
+        'bytewise', CASE
+            WHEN provider = 'b' OR provider = 'c' AND locale IN ('C', 'POSIX') THEN true
+            WHEN provider = 'c' AND locale ~* '^C[.]UTF-?8$' THEN keyway.sorts_bytewise(c.oid)
+            ELSE false END)), '[]')
+    FROM pg_collation c
+    JOIN keyway.lasting_schema n ON n.oid = c.collnamespace
+    JOIN pg_database d ON d.datname = current_database() AND c.collencoding IN (-1, d.encoding)
+    CROSS JOIN LATERAL (SELECT CASE c.collprovider WHEN 'd' THEN d.datlocprovider ELSE c.collprovider END,
+                               CASE c.collprovider WHEN 'd' THEN d.datcollate ELSE c.collcollate END) l (provider, locale)
+    WHERE (c.oid < 16384) = builtin
+$$;
+
+-- The relations where a write may lead to a write to a reference table. A function is taken to
+-- write every table and call every function that its text names, and anything if it builds SQL.
+CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF oid LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE reference AS (
+        SELECT relation::oid FROM keyway.binding WHERE kind = 'reference'
+    ), body AS MATERIALIZED (
+        SELECT oid, source, regexp_split_to_array(source, '[^[:alnum:]_]+') AS words
+        FROM (SELECT p.oid, lower(keyway.function_source(p)) AS source FROM pg_proc p
+              WHERE p.oid >= 16384 AND p.provolatile = 'v' AND p.pronamespace <> 'keyway'::regnamespace) f
+        WHERE EXISTS (SELECT FROM reference)
+    ), named AS MATERIALIZED (
+        SELECT oid, lower(relname::text COLLATE "default") AS name, true AS is_table FROM pg_class
+        WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v')
+        UNION ALL
+        SELECT oid, lower(proname::text COLLATE "default"), false FROM pg_proc WHERE oid >= 16384
+    ), mention AS (
+        SELECT b.oid, b.words, n.oid AS other, n.is_table
+        FROM body b CROSS JOIN unnest(b.words) word JOIN named n ON n.name = word COLLATE "default"
+        UNION ALL
+        SELECT b.oid, b.words, n.oid, n.is_table
+        FROM named n JOIN body b ON strpos(b.source COLLATE "C", replace(n.name, '"', '""') COLLATE "C") > 0
+        WHERE n.name ~ '[^[:alnum:]_]'
+    ), leads (origin, target) AS MATERIALIZED (
+        SELECT oid, other FROM mention WHERE NOT is_table OR words && '{insert,update,delete,merge}'
+        UNION SELECT oid, (SELECT min(relation) FROM reference) FROM body WHERE 'execute' = ANY (words)
+        UNION SELECT tgrelid, tgfoid FROM keyway.user_trigger
+        UNION SELECT confrelid, conrelid FROM pg_constraint
+              WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
+        UNION SELECT inhparent, inhrelid FROM pg_inherits
+        UNION SELECT r.ev_class, d.refobjid FROM pg_rewrite r
+              JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
+              WHERE r.ev_class >= 16384
+    ), reaching (object) AS (
+        SELECT origin FROM leads JOIN reference ON relation = target
+        UNION SELECT origin FROM leads JOIN reaching ON object = target)
+    SELECT object FROM reaching
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE listed AS MATERIALIZED (
+        SELECT c.*, n.nspname FROM pg_class c JOIN keyway.lasting_schema n ON n.oid = c.relnamespace
+        WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f', 'm', 'S', 'v')
+          AND (n.nspname <> 'keyway' OR c.relkind = 'v' AND has_table_privilege('public', c.oid, 'SELECT'))
+    ), shape AS MATERIALIZED (
+        SELECT a.attrelid AS oid, array_agg(a.attnum ORDER BY a.attnum) AS numbers, json_agg(json_build_object(
+            'name', a.attname, 'type_oid', a.atttypid::bigint,
+            'key_kind', CASE WHEN k.kind <> 'text' OR keyway.is_deterministic(a.attcollation) THEN k.kind END,
+            -- A default names no column, and printing it without its table takes no lock.
+            'default', CASE a.attgenerated WHEN '' THEN pg_get_expr(coalesce(d.adbin, t.typdefaultbin), 0) END,
+            'generated', CASE WHEN a.attgenerated <> '' THEN 'expression' WHEN a.attidentity = 'a' THEN 'identity_always'
+                              WHEN a.attidentity = 'd' THEN 'identity_by_default' END) ORDER BY a.attnum) AS columns
+        FROM listed c
+        JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+        JOIN pg_type t ON t.oid = a.atttypid
+        LEFT JOIN keyway.key_type k ON k.type = a.atttypid
+        LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
+        GROUP BY a.attrelid
+    ), inherited (oid, trait) AS (
+        SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
+        UNION SELECT confrelid, 'referenced' FROM pg_constraint WHERE contype = 'f'
+        UNION SELECT inhparent, trait FROM inherited JOIN pg_inherits ON inhrelid = oid
+    ), traits AS MATERIALIZED (
+        SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
+            TABLE inherited
+            UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
+            UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
+            UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid
+            UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions)
+                      WHERE CASE WHEN option_name IN ('security_invoker', 'security_barrier') THEN option_value::boolean END
+        ) every GROUP BY oid)
+    SELECT coalesce(json_agg(json_build_object(
+        'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples,
+        'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
+        'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
+                             WHERE k.conrelid = c.oid AND k.contype = 'p'),
+        'placement', CASE
+            WHEN b.kind = 'sharded' THEN json_build_object(
+                'sharded', json_build_object('key', array_position(s.numbers, b.key_numbers[1]) - 1))
+            WHEN c.relkind = 'v' AND c.nspname <> 'keyway' THEN json_build_object(
+                'view', json_build_object('definition', coalesce(rtrim(pg_get_viewdef(c.oid), ';'), '')))
+            ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
+    FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
+    LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.describe() RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT json_build_object('relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
+                             'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false))::text
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.describe_builtin() RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT json_build_object('functions', keyway.describe_functions(true), 'types', keyway.describe_types(true),
+                             'collations', keyway.describe_collations(true))::text
+$$;
+
+-- Each user type's name, with its OID and its array type's on this machine.
+CREATE OR REPLACE FUNCTION keyway.user_types() RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(json_object_agg(format('%I.%I', n.nspname, t.typname), ARRAY[t.oid::bigint, t.typarray::bigint]), '{}')::text
+    FROM pg_type t JOIN keyway.lasting_schema n ON n.oid = t.typnamespace
+    WHERE t.oid >= 16384 AND n.nspname <> 'keyway' AND (t.typtype <> 'b' OR t.typinput <> 'array_in'::regproc)
+$$;

@@ -1,0 +1,172 @@
+-- The triggers that keep each row on the machine where it belongs.
+
+CREATE OR REPLACE FUNCTION keyway.reject_misplaced_row() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    key name := (SELECT key_columns[1] FROM keyway.binding WHERE relation = TG_RELID);
+    is_null boolean;
+BEGIN
+    EXECUTE format('SELECT ($1).%I IS NULL', key) INTO is_null USING NEW;
+    IF is_null THEN
+        RAISE not_null_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key,
+            MESSAGE = format('null value in column "%s" of relation "%s" violates not-null constraint', key, TG_TABLE_NAME),
+            HINT = 'The column is the table''s shard key, so every row needs a value for it.';
+    END IF;
+    RAISE check_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key,
+        MESSAGE = format('new row for relation "%s" does not belong on machine "%s"', TG_TABLE_NAME,
+                         (SELECT machine_name FROM keyway.identity)),
+        HINT = format('Its shard key "%s" belongs to another machine. A trigger, function or UPDATE must keep '
+                      'to the key that it ran for; write other keys in statements of their own.', key);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.reject_write_off_home() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A change to a reference row cascades to this copy of the table too, and finds it empty.
+    IF TG_OP = 'INSERT' OR NOT keyway.is_applying()
+       OR NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = TG_RELID AND contype = 'f') THEN
+        PERFORM keyway.refuse(format('plain table %s can be written only on the home machine', TG_RELID::regclass),
+            'A trigger or function that runs for a sharded row cannot write to it. '
+            'Shard it by the same key, or write to it in a statement of its own.');
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.reject_write_without_rule() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM keyway.refuse(
+        format('table %s has a foreign key to a sharded table, but is not sharded', TG_RELID::regclass),
+        'Shard it by the foreign key''s column with keyway.shard_table, or drop the foreign key.');
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.reject_unshipped_write() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT (CASE WHEN keyway.at_home() THEN keyway.is_on('keyway.shipping')
+                 ELSE keyway.is_applying() AND pg_trigger_depth() = 1 END) THEN
+        PERFORM keyway.refuse(
+            format('this write to reference table %s would not reach its other copies', TG_RELID::regclass),
+            'Write to it through Keyway, in an INSERT, UPDATE, DELETE or COPY of its own.');
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Each guard, with %1$s for its table and %2$s for the test of a misplaced row. A move writes
+-- foreign rows as a replica, so the shard guard alone doesn't fire then.
+CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
+    ('keyway_shard_guard'::name, 'shard', false,
+     'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
+    ('keyway_home_guard', 'stay empty', true,
+     'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_write_off_home()'),
+    ('keyway_rule_guard', 'await rule', true,
+     'BEFORE INSERT ON %1$s EXECUTE FUNCTION keyway.reject_write_without_rule()'),
+    ('keyway_copy_guard', 'copy', true,
+     'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_unshipped_write()'),
+    ('keyway_capture_insert', 'capture', true, 'AFTER INSERT ON %1$s FOR EACH ROW '
+     'WHEN (keyway.mark_change(NEW.tableoid, NULL, NEW.ctid)) EXECUTE FUNCTION keyway.capture_change()'),
+    ('keyway_capture_update', 'capture', true, 'AFTER UPDATE ON %1$s FOR EACH ROW '
+     'WHEN (keyway.mark_change(OLD.tableoid, OLD.ctid, NEW.ctid)) EXECUTE FUNCTION keyway.capture_change()'),
+    ('keyway_capture_delete', 'capture', true, 'AFTER DELETE ON %1$s FOR EACH ROW '
+     'WHEN (keyway.mark_change(OLD.tableoid, OLD.ctid, NULL)) EXECUTE FUNCTION keyway.capture_change()');
+
+CREATE OR REPLACE VIEW keyway.user_trigger AS
+SELECT * FROM pg_trigger WHERE NOT tgisinternal AND tgname NOT IN (SELECT name FROM keyway.guard);
+
+CREATE OR REPLACE FUNCTION keyway.misplaced_test(target regclass) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('get_bit(keyway.owned_shards(), %s(new.%I, ''4096'') & ''4095''::int8) IS DISTINCT FROM 1',
+                  k.hash, a.attname)
+    FROM keyway.binding b
+    JOIN pg_attribute a ON a.attrelid = b.relation AND a.attnum = b.key_numbers[1]
+    JOIN keyway.key_type k ON k.type = a.atttypid
+    WHERE b.relation = target
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.drop_shard_guard(target regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgname = 'keyway_shard_guard') THEN
+        EXECUTE format('DROP TRIGGER keyway_shard_guard ON %s', target);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.lift_guard_on_path(written text, path name[]) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target regclass := keyway.find_table(written, path);
+BEGIN
+    IF EXISTS (SELECT FROM keyway.binding WHERE relation = target AND kind = 'sharded') THEN
+        PERFORM keyway.require_owner(target);
+        PERFORM keyway.drop_shard_guard(member) FROM keyway.family(target) member;
+    END IF;
+END $$;
+
+-- Postgres won't change the type of a column that a trigger's WHEN reads.
+CREATE OR REPLACE FUNCTION keyway.lift_guard(name text) RETURNS void LANGUAGE sql
+RETURN keyway.lift_guard_on_path(name, current_schemas(false));
+
+-- A guard vouches for the rows already there too.
+CREATE OR REPLACE FUNCTION keyway.check_rows(target regclass, duty text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF duty = 'shard' AND keyway.has_row(target, keyway.misplaced_test(target)) THEN
+        PERFORM keyway.refuse(format('this change would leave rows of table %s on the wrong machine', target),
+                              'Create a table with the new key, then copy the rows in.');
+    ELSIF duty = 'stay empty' AND keyway.has_row(target) THEN
+        PERFORM keyway.refuse(format('plain table %s would have rows outside the home machine', target),
+                              'Create the table empty, then fill it with INSERT.');
+    ELSIF duty = 'await rule' AND keyway.has_row(target) THEN
+        PERFORM keyway.refuse(format('plain table %s cannot have a foreign key to a sharded table', target),
+                              'Shard both tables by the columns of the foreign key, or drop it.');
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.install_guards(home boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    item record;
+BEGIN
+    FOR item IN
+        WITH awaiting AS (
+            SELECT conrelid FROM pg_constraint JOIN keyway.binding ON relation = confrelid AND kind = 'sharded'
+        ), wanted AS (
+            SELECT t.relation, g.*
+            FROM keyway.user_relation t
+            LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
+            CROSS JOIN unnest(CASE
+                WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN ARRAY['shard'] END
+                WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture']
+                WHEN b.kind = 'reference' THEN ARRAY['copy']
+                WHEN t.relation IN (SELECT conrelid FROM awaiting) THEN ARRAY['await rule']
+                WHEN NOT home THEN ARRAY['stay empty'] END) d (duty)
+            JOIN keyway.guard g USING (duty)
+            WHERE t.relkind IN ('r', 'p')
+        ), present AS (
+            SELECT tgrelid AS relation, tgname AS name, tgenabled FROM pg_trigger
+            WHERE tgname IN (SELECT name FROM keyway.guard))
+        SELECT relation::regclass, name, duty, always, definition, tgenabled
+        FROM wanted FULL JOIN present USING (relation, name)
+        WHERE duty IS NULL OR tgenabled IS DISTINCT FROM (CASE WHEN always THEN 'A' ELSE 'O' END)::"char"
+        ORDER BY relation::regclass::text, name
+    LOOP
+        IF item.duty IS NULL THEN
+            EXECUTE format('DROP TRIGGER %I ON %s', item.name, item.relation);
+            CONTINUE;
+        END IF;
+        IF item.tgenabled IS NULL THEN
+            PERFORM keyway.check_rows(item.relation, item.duty);
+            EXECUTE format('CREATE TRIGGER %I ', item.name)
+                || format(item.definition, item.relation, keyway.misplaced_test(item.relation));
+        END IF;
+        IF item.always OR item.tgenabled IS NOT NULL THEN
+            PERFORM keyway.switch_trigger(item.relation, item.name, CASE WHEN item.always THEN 'A' ELSE 'O' END);
+        END IF;
+    END LOOP;
+END $$;
+
+-- `state` is as in pg_trigger.tgenabled.
+CREATE OR REPLACE FUNCTION keyway.switch_trigger(target regclass, trigger_name name, state text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('ALTER TABLE ONLY %s %s TRIGGER %I', target, CASE state
+        WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END,
+        trigger_name);
+END $$;

@@ -1,0 +1,48 @@
+-- A machine's place in the cluster, and the connections that it admits.
+
+-- The bitmap is a constant in a function so that guards read no table, and replacing it locks
+-- none. PL/pgSQL keeps it compiled between statements; an SQL function would be parsed for each.
+CREATE OR REPLACE FUNCTION keyway.own_shards(bitmap bytea) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format(
+        'CREATE OR REPLACE FUNCTION keyway.owned_shards() RETURNS bytea LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE AS %L',
+        format('BEGIN RETURN %L::pg_catalog.bytea; END', chr(92) || 'x' || encode(bitmap, 'hex')));
+    GRANT EXECUTE ON FUNCTION keyway.owned_shards() TO PUBLIC;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.microseconds(moment timestamptz) RETURNS bigint LANGUAGE sql STABLE
+RETURN (extract(epoch FROM moment) * 1000000)::bigint;
+
+CREATE OR REPLACE FUNCTION keyway.admit(cluster text, machine text, proxy text, epoch bigint) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    me keyway.identity := (SELECT i FROM keyway.identity i);
+    oldest bigint;
+    born timestamptz := (SELECT backend_start FROM pg_stat_get_activity(pg_backend_pid()));
+BEGIN
+    IF (me.cluster, me.machine_name) IS DISTINCT FROM (cluster, machine) THEN
+        PERFORM keyway.refuse(
+            format('expected machine "%s" of cluster %s, but reached machine "%s" of cluster %s',
+                   machine, cluster, me.machine_name, me.cluster),
+            'Check the machine''s URL in the configuration.', '08004');
+    END IF;
+    -- A barrier updates this row, so it either sees this connection or is seen by it.
+    SELECT required INTO oldest FROM keyway.epoch FOR SHARE;
+    IF (epoch >= oldest) IS NOT TRUE THEN
+        PERFORM keyway.refuse(format('machine "%s" requires map epoch %s, not %s', machine, oldest, epoch),
+                              'The proxy must read the shard map again.', '55000');
+    END IF;
+    -- The first label stays: a client can't change it by calling again.
+    INSERT INTO keyway.backend VALUES (pg_backend_pid(), born, left(proxy, 64), epoch) ON CONFLICT DO NOTHING;
+
+    IF current_setting('transaction_isolation') = 'read committed' THEN
+        -- The list of backends must be newer than the rows, or a newcomer would look dead.
+        PERFORM pg_stat_clear_snapshot();
+        DELETE FROM keyway.backend WHERE ctid = ANY (ARRAY(
+            SELECT b.ctid FROM keyway.backend b
+            WHERE (b.pid, b.started) NOT IN (
+                SELECT a.pid, a.backend_start FROM pg_stat_get_activity(NULL) a WHERE a.backend_start IS NOT NULL)
+            FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN keyway.microseconds(born);
+END $$;

@@ -1,0 +1,103 @@
+-- Declaring where a table's rows live. `reconcile` makes the declarations take effect.
+
+CREATE OR REPLACE FUNCTION keyway.lock_schema() RETURNS void LANGUAGE sql
+RETURN pg_advisory_xact_lock_shared(1801812343, 1);
+
+CREATE OR REPLACE FUNCTION keyway.lock_rules() RETURNS void LANGUAGE sql
+RETURN pg_advisory_xact_lock(1801812343, 1);
+
+-- The schema and table that a name means on a search path, whether or not the table exists.
+CREATE OR REPLACE FUNCTION keyway.locate(written text, path name[], OUT schema_name name, OUT table_name name)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    parts name[] := parse_ident(written);
+    wanted name := parts[cardinality(parts)];
+BEGIN
+    IF parts IS NULL OR cardinality(parts) > 3 OR (cardinality(parts) = 3 AND parts[1] <> current_database()) THEN
+        PERFORM keyway.refuse(format('%L is not the name of a table', written),
+                              'Write it as in SQL: orders, shop.orders or "Orders".', '42602');
+    END IF;
+    table_name := wanted;
+    schema_name := coalesce(parts[cardinality(parts) - 1], (
+        SELECT s.name FROM unnest(path) WITH ORDINALITY s (name, place)
+        ORDER BY EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                         WHERE n.nspname = s.name AND c.relname = wanted) DESC,
+                 EXISTS (SELECT FROM keyway.rule r WHERE r.schema_name = s.name AND r.table_name = wanted) DESC,
+                 s.place
+        LIMIT 1));
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.find_table(written text, path name[]) RETURNS regclass LANGUAGE sql STABLE AS $$
+    SELECT c.oid::regclass FROM keyway.locate(written, path) l
+    JOIN pg_namespace n ON n.nspname = l.schema_name
+    JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = l.table_name
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.key_columns(key text) RETURNS name[] LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF regexp_replace(key, '"[^"]*"', '', 'g') LIKE '%,%' THEN
+        PERFORM keyway.refuse('a shard key of several columns is not supported', 'Shard by one column.');
+    ELSIF cardinality(parse_ident(key)) IS DISTINCT FROM 1 THEN
+        PERFORM keyway.refuse(format('%L is not the name of a column', key),
+                              'Write it as in SQL, without the table: user_id or "userId".', '42602');
+    END IF;
+    RETURN parse_ident(key);
+END $$;
+
+-- `new_kind` is 'plain' when the rule is to be dropped.
+CREATE OR REPLACE FUNCTION keyway.has_rule(written text, path name[], new_kind text, key text) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(r.kind, 'plain') = new_kind AND (new_kind <> 'sharded' OR r.key_columns = keyway.key_columns(key))
+    FROM keyway.locate(written, path) LEFT JOIN keyway.rule r USING (schema_name, table_name)
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.set_rule(written text, path name[], new_kind text, key text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target record;
+    existing regclass;
+BEGIN
+    IF NOT EXISTS (SELECT FROM keyway.admin WHERE role_name IN (session_user, keyway.caller()))
+       AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = keyway.caller() AND rolsuper) THEN
+        PERFORM keyway.refuse('permission denied to change a table''s rule',
+                              'Connect as a user that has admin = true in Keyway''s configuration.', '42501');
+    END IF;
+    IF NOT keyway.is_on('keyway.everywhere') THEN
+        PERFORM keyway.refuse('a rule must change on every machine at once',
+                              'Call this function through Keyway, in a SELECT of its own.');
+    END IF;
+    SELECT * INTO target FROM keyway.locate(written, path);
+    IF target.schema_name IS NULL THEN
+        PERFORM keyway.refuse('no schema has been selected for the rule', 'Qualify the table''s name.', '3F000');
+    END IF;
+    IF keyway.has_rule(written, path, new_kind, key) THEN
+        RETURN;
+    END IF;
+    IF keyway.at_home() THEN
+        PERFORM keyway.lock_rules();
+    END IF;
+
+    DELETE FROM keyway.rule WHERE schema_name = target.schema_name AND table_name = target.table_name;
+    IF new_kind = 'plain' THEN
+        RETURN;
+    END IF;
+    existing := keyway.find_table(written, path);
+    IF target.schema_name IN ('keyway', 'information_schema') OR starts_with(target.schema_name, 'pg_')
+       OR existing IS NOT NULL
+          AND NOT EXISTS (SELECT FROM keyway.user_relation WHERE relation = existing AND relkind IN ('r', 'p')) THEN
+        PERFORM keyway.refuse(format('%I.%I is not an ordinary table', target.schema_name, target.table_name),
+            'Views, sequences, and foreign, temporary, system and extension tables cannot have a rule.', '42809');
+    END IF;
+    INSERT INTO keyway.rule VALUES (target.schema_name, target.table_name, new_kind,
+                                    CASE new_kind WHEN 'sharded' THEN keyway.key_columns(key) ELSE '{}' END);
+END $$;
+
+-- These bodies are bound when created, so the caller's search path decides only what `name` means.
+CREATE OR REPLACE FUNCTION keyway.shard_table(name text, key text) RETURNS void LANGUAGE sql
+RETURN keyway.set_rule(name, current_schemas(false), 'sharded', key);
+
+CREATE OR REPLACE FUNCTION keyway.reference_table(name text) RETURNS void LANGUAGE sql
+RETURN keyway.set_rule(name, current_schemas(false), 'reference', NULL);
+
+CREATE OR REPLACE FUNCTION keyway.plain_table(name text) RETURNS void LANGUAGE sql
+RETURN keyway.set_rule(name, current_schemas(false), 'plain', NULL);

@@ -1,0 +1,225 @@
+-- Sequences. One that only home needs counts there as usual and is parked elsewhere. Any other is
+-- interleaved: each machine steps over the values of all the others.
+
+-- The first value from `start` on, in the sequence's direction, that is this machine's to give.
+CREATE OR REPLACE FUNCTION keyway.own_value(state keyway.sequence, start numeric) RETURNS numeric
+LANGUAGE sql STABLE AS $$
+    SELECT start + stride * mod(mod(sequence_slot - turn, sequence_slots) + sequence_slots, sequence_slots)
+    FROM keyway.identity,
+         LATERAL (SELECT sign(state.step::numeric) * state.grain) s (stride),
+         LATERAL (SELECT floor((start - state.origin)::numeric(60, 25) / stride)) t (turn)
+$$;
+
+-- `next` is the value that one Postgres would give next.
+CREATE OR REPLACE FUNCTION keyway.read_sequence(target regclass, step bigint,
+    OUT last numeric, OUT called boolean, OUT next numeric) LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('SELECT last_value, is_called FROM %s', target) INTO last, called;
+    next := last + CASE WHEN called THEN step ELSE 0 END;
+END $$;
+
+-- Where an interleaved sequence must go to give only its own values, none before `bound`. Null if
+-- it is there already.
+CREATE OR REPLACE FUNCTION keyway.aligned_position(state keyway.sequence, bound numeric) RETURNS numeric
+LANGUAGE plpgsql AS $$
+DECLARE
+    direction numeric := sign(state.step::numeric);
+    here record;
+    coming numeric;
+BEGIN
+    SELECT * INTO here FROM keyway.read_sequence(state.relation, state.step);
+    coming := here.last + CASE WHEN here.called THEN state.increment ELSE 0 END;
+    IF keyway.own_value(state, coming) = coming AND coalesce((coming - bound) * direction >= 0, true) THEN
+        RETURN NULL;
+    END IF;
+    RETURN keyway.own_value(state, direction * greatest(here.next * direction, bound * direction));
+END $$;
+
+-- A value beyond the sequence's range leaves it used up.
+CREATE OR REPLACE FUNCTION keyway.move_sequence(target regclass, next numeric) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    PERFORM setval(target, least(greatest(next, seqmin), seqmax)::bigint, next NOT BETWEEN seqmin AND seqmax)
+    FROM pg_sequence WHERE seqrelid = target;
+END $$;
+
+-- Also locks out nextval until the transaction ends, so what is read afterwards stays true.
+CREATE OR REPLACE FUNCTION keyway.set_increment(target regclass, increment bigint, cycles boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('ALTER SEQUENCE %s INCREMENT BY %s %s CYCLE', target, increment, CASE WHEN NOT cycles THEN 'NO' END);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.remember_sequence(state keyway.sequence) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    state.filenode := pg_relation_filenode(state.relation);
+    DELETE FROM keyway.sequence WHERE relation = state.relation;
+    INSERT INTO keyway.sequence SELECT (state).*;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.forget_dropped_sequences() RETURNS void LANGUAGE sql AS $$
+    DELETE FROM keyway.sequence WHERE NOT EXISTS (SELECT FROM pg_sequence WHERE seqrelid = relation)
+$$;
+
+-- On home: settles each sequence that is new or was altered, and returns orders for the others.
+CREATE OR REPLACE FUNCTION keyway.lead_sequences() RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    slots integer := (SELECT sequence_slots FROM keyway.identity);
+    item record;
+    state keyway.sequence;
+    here record;
+    regrouped boolean;
+    orders jsonb[] := '{}';
+BEGIN
+    FOR item IN
+        WITH owned AS (
+            SELECT objid FROM pg_depend
+            WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass AND deptype IN ('a', 'i')
+              AND refobjsubid > 0 AND refobjid NOT IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded')
+        ), shared AS (
+            SELECT d.refobjid FROM keyway.binding b
+            JOIN pg_attrdef a ON a.adrelid = b.relation
+            JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_attrdef'::regclass, a.oid, 'pg_class'::regclass)
+            WHERE b.kind = 'sharded'
+        ), wanted AS MATERIALIZED (
+            SELECT t.relation, t.relfilenode, q.seqincrement, q.seqcycle,
+                   t.relation NOT IN (SELECT * FROM owned) OR t.relation IN (SELECT * FROM shared) AS interleaved
+            FROM keyway.user_relation t JOIN pg_sequence q ON q.seqrelid = t.relation)
+        SELECT w.*, s AS known, coalesce(s.interleaved, false) AS was_interleaved,
+               CASE w.seqincrement WHEN s.increment THEN s.step ELSE w.seqincrement END AS step
+        FROM wanted w LEFT JOIN keyway.sequence s ON s.relation::oid = w.relation
+        WHERE (w.interleaved, w.seqincrement, w.relfilenode) IS DISTINCT FROM (s.interleaved, s.increment, s.filenode)
+        ORDER BY w.relation
+    LOOP
+        state := item.known;
+        state.relation := item.relation;
+        state.increment := item.step * CASE WHEN item.interleaved THEN slots ELSE 1 END;
+        IF item.interleaved OR item.was_interleaved THEN
+            PERFORM keyway.set_increment(state.relation, state.increment, item.seqcycle);
+        END IF;
+        SELECT * INTO here FROM keyway.read_sequence(state.relation, item.step);
+        -- Home doesn't know how far the others have counted. While a new step is a multiple of the
+        -- grain, every machine can keep its share of the values, and none can repeat.
+        regrouped := NOT item.was_interleaved OR item.step <> state.step
+            AND (NOT here.called OR mod(item.step, state.grain) <> 0 OR (item.step > 0) <> (state.step > 0));
+        IF regrouped THEN
+            state.grain := abs(item.step::numeric);
+        END IF;
+        IF regrouped OR NOT here.called THEN
+            state.origin := here.next;
+        END IF;
+        state.step := item.step;
+        state.interleaved := item.interleaved;
+        IF state.interleaved THEN
+            PERFORM keyway.move_sequence(state.relation, keyway.aligned_position(state, NULL));
+        END IF;
+        PERFORM keyway.remember_sequence(state);
+        orders := orders || jsonb_build_object('name', state.relation::text, 'state', to_jsonb(state) - 'relation',
+                                               'next', here.next, 'cycles', item.seqcycle, 'regrouped', regrouped);
+    END LOOP;
+    RETURN to_jsonb(orders);
+END $$;
+
+-- Makes the next step overflow. Moving it to its end instead would make a lower MAXVALUE fail here.
+CREATE OR REPLACE FUNCTION keyway.park_sequence(state keyway.sequence) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    state.increment := CASE WHEN state.step > 0 THEN 9223372036854775807 ELSE -9223372036854775807 END;
+    PERFORM keyway.set_increment(state.relation, state.increment, false);
+    PERFORM setval(state.relation, CASE WHEN state.step > 0 THEN least(greatest(seqstart, 1), seqmax)
+                                        ELSE greatest(least(seqstart, -2), seqmin) END)
+    FROM pg_sequence WHERE seqrelid = state.relation;
+    PERFORM keyway.remember_sequence(state);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.follow_sequences(orders jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    item record;
+    state keyway.sequence;
+    was_interleaved boolean;
+    here record;
+BEGIN
+    FOR item IN
+        SELECT * FROM jsonb_to_recordset(orders) o (name text, state jsonb, next numeric, cycles boolean, regrouped boolean)
+    LOOP
+        state := jsonb_populate_record(NULL::keyway.sequence, item.state);
+        state.relation := to_regclass(item.name);
+        CONTINUE WHEN state.relation IS NULL;
+        IF NOT state.interleaved THEN
+            PERFORM keyway.park_sequence(state);
+            CONTINUE;
+        END IF;
+        PERFORM keyway.set_increment(state.relation, state.increment, item.cycles);
+        was_interleaved := (SELECT interleaved FROM keyway.sequence WHERE relation = state.relation);
+        SELECT * INTO here FROM keyway.read_sequence(state.relation, state.step);
+        IF was_interleaved IS NULL AND here.called THEN
+            PERFORM keyway.refuse(format('new sequence %s would give the same values on several machines', item.name),
+                'Add the column with no default, create the sequence, then fill the column with UPDATE.');
+        ELSIF was_interleaved AND item.regrouped AND here.called
+              AND (here.last - item.next) * sign(state.step::numeric) >= 0 THEN
+            PERFORM keyway.refuse(format('sequence %s could repeat values with this increment', item.name),
+                'Add RESTART WITH a value beyond all that are in use.');
+        END IF;
+        PERFORM keyway.move_sequence(state.relation, CASE WHEN was_interleaved
+            THEN keyway.aligned_position(state, item.next) ELSE keyway.own_value(state, item.next) END);
+        PERFORM keyway.remember_sequence(state);
+    END LOOP;
+END $$;
+
+-- This ALTER only locks. One that gave the sequence a new file would be undone by a rollback, which
+-- the client's setval is not.
+CREATE OR REPLACE FUNCTION keyway.align_sequence(state keyway.sequence, bound numeric) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF keyway.aligned_position(state, bound) IS NOT NULL THEN
+        EXECUTE format('ALTER SEQUENCE %s OWNER TO %s', state.relation,
+                       (SELECT relowner::regrole FROM pg_class WHERE oid = state.relation));
+        PERFORM keyway.move_sequence(state.relation, keyway.aligned_position(state, bound));
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.align_sequences(from_home text) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    touched oid[];
+    state keyway.sequence;
+    bounds jsonb := '{}';
+BEGIN
+    IF from_home IS NOT NULL OR NOT keyway.at_home() THEN
+        PERFORM keyway.align_sequence(s, bound.value::numeric)
+        FROM jsonb_each_text(keyway.unseal('align', from_home)) bound
+        JOIN keyway.sequence s ON s.relation = to_regclass(bound.key) AND s.interleaved;
+        RETURN NULL;
+    END IF;
+    -- setval keeps its lock, which tells which sequences to look at. With no such lock, it ran in
+    -- an earlier transaction, and any may have changed.
+    SELECT array_agg(relation) INTO touched FROM pg_locks JOIN pg_sequence ON seqrelid = relation
+    WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock';
+    FOR state IN
+        SELECT s.* FROM keyway.sequence s JOIN pg_sequence ON seqrelid = s.relation
+        WHERE s.interleaved AND (touched IS NULL OR s.relation::oid = ANY (touched)) ORDER BY s.relation
+    LOOP
+        bounds := bounds || jsonb_build_object(state.relation::text, (keyway.read_sequence(state.relation, state.step)).next);
+        PERFORM keyway.align_sequence(state, NULL);
+    END LOOP;
+    RETURN keyway.seal('align', bounds);
+END $$;
+
+-- An INSERT needs no privilege on an identity column's sequence, so neither does this.
+CREATE OR REPLACE FUNCTION keyway.next_identity(relation regclass, column_name name) RETURNS bigint
+LANGUAGE plpgsql STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    source regclass;
+BEGIN
+    IF NOT has_any_column_privilege(keyway.caller(), relation, 'INSERT') THEN
+        RAISE insufficient_privilege USING MESSAGE = format('permission denied for table %s',
+                                                            (SELECT relname FROM pg_class WHERE oid = relation));
+    END IF;
+    SELECT d.objid INTO source FROM pg_attribute a
+    JOIN pg_depend d ON (d.refclassid, d.refobjid, d.refobjsubid) = ('pg_class'::regclass, a.attrelid, a.attnum)
+    JOIN pg_sequence ON seqrelid = d.objid AND d.classid = 'pg_class'::regclass AND d.deptype = 'i'
+    WHERE a.attrelid = coalesce(pg_partition_root(relation), relation) AND a.attname = column_name;
+    IF source IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('column "%s" of table %s is not an identity column', column_name, relation);
+    END IF;
+    RETURN nextval(source);
+END $$;
