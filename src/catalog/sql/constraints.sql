@@ -108,3 +108,24 @@ BEGIN
     FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation
     WHERE b.kind = 'reference' AND (c.relforcerowsecurity OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid));
 END $$;
+
+-- Before Postgres 18, an AFTER trigger that a cascade sets off runs as whoever ran the outer
+-- statement. On a copy that is the reference table's owner, whose rights it must not gain.
+CREATE OR REPLACE FUNCTION keyway.check_cascades() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(
+        format('trigger "%s" on table %s would run as the owner of reference table %s', t.tgname, c.oid::regclass,
+               r.oid::regclass),
+        'A foreign key''s action leads from one table to the other. Give them the same owner.')
+    FROM (WITH RECURSIVE reached (origin, relation) AS (
+              SELECT relation::oid, relation::oid FROM keyway.binding WHERE kind = 'reference'
+              UNION
+              SELECT origin, conrelid FROM reached JOIN pg_constraint ON confrelid = relation
+              WHERE (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
+                AND conrelid NOT IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'reference'))
+          TABLE reached) cascade
+    JOIN keyway.user_trigger t ON t.tgrelid = cascade.relation AND t.tgtype & 2 = 0 AND t.tgtype & 24 <> 0
+    JOIN pg_class c ON c.oid = cascade.relation
+    JOIN pg_class r ON r.oid = cascade.origin
+    WHERE NOT pg_has_role(c.relowner, r.relowner, 'USAGE');
+END $$;

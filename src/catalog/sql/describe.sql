@@ -164,10 +164,29 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
     LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
 $$;
 
+-- Escapes all but ASCII where the session's encoding would change it or reject it.
+CREATE OR REPLACE FUNCTION keyway.portable(document json) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    result text := document::text;
+    point integer;
+BEGIN
+    IF current_setting('client_encoding') = 'UTF8' THEN
+        RETURN result;
+    END IF;
+    FOR point IN SELECT DISTINCT ascii(m[1]) FROM regexp_matches(result, '[^[:ascii:]]', 'g') m LOOP
+        result := replace(result, chr(point), (
+            SELECT string_agg(chr(92) || 'u' || lpad(to_hex(unit), 4, '0'), '')
+            FROM unnest(CASE WHEN point < 65536 THEN ARRAY[point]
+                             ELSE ARRAY[55232 + (point >> 10), 56320 + (point & 1023)] END) unit));
+    END LOOP;
+    RETURN result;
+END $$;
+
 CREATE OR REPLACE FUNCTION keyway.describe() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT json_build_object('relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
-                             'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false))::text
+    SELECT keyway.portable(json_build_object(
+        'relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
+        'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false)))
 $$;
 
 CREATE OR REPLACE FUNCTION keyway.describe_builtin() RETURNS text
@@ -179,7 +198,8 @@ $$;
 -- Each user type's name, with its OID and its array type's on this machine.
 CREATE OR REPLACE FUNCTION keyway.user_types() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT coalesce(json_object_agg(format('%I.%I', n.nspname, t.typname), ARRAY[t.oid::bigint, t.typarray::bigint]), '{}')::text
+    SELECT keyway.portable(coalesce(
+        json_object_agg(format('%I.%I', n.nspname, t.typname), ARRAY[t.oid::bigint, t.typarray::bigint]), '{}'))
     FROM pg_type t JOIN keyway.lasting_schema n ON n.oid = t.typnamespace
     WHERE t.oid >= 16384 AND n.nspname <> 'keyway' AND (t.typtype <> 'b' OR t.typinput <> 'array_in'::regproc)
 $$;

@@ -11,11 +11,14 @@ BEGIN
     IF from_home IS NOT NULL OR NOT home THEN
         orders := keyway.unseal('reconcile', from_home);
     END IF;
+    -- Home's lock is released while its holder is still prepared elsewhere. This waits for it here.
+    PERFORM CASE WHEN NOT home AND keyway.is_on('keyway.rules_changed') THEN keyway.lock_rules()
+                 ELSE keyway.lock_schema() END;
     PERFORM keyway.follow_renames();
     released := keyway.bind_rules();
     IF home THEN
         PERFORM keyway.check_inheritance(), keyway.check_unique_constraints(), keyway.check_foreign_keys(),
-                keyway.check_hidden_reads(), keyway.check_reference_tables();
+                keyway.check_hidden_reads(), keyway.check_reference_tables(), keyway.check_cascades();
     END IF;
     PERFORM keyway.install_guards(home);
     PERFORM keyway.forget_dropped_sequences();

@@ -73,12 +73,14 @@ BEGIN
     IF keyway.has_rule(written, path, new_kind, key) THEN
         RETURN;
     END IF;
+    -- The other machines lock in `reconcile`, so that all lock after home.
     IF keyway.at_home() THEN
         PERFORM keyway.lock_rules();
     END IF;
+    SET LOCAL keyway.rules_changed = on;
 
-    DELETE FROM keyway.rule WHERE schema_name = target.schema_name AND table_name = target.table_name;
     IF new_kind = 'plain' THEN
+        DELETE FROM keyway.rule WHERE schema_name = target.schema_name AND table_name = target.table_name;
         RETURN;
     END IF;
     existing := keyway.find_table(written, path);
@@ -89,7 +91,8 @@ BEGIN
             'Views, sequences, and foreign, temporary, system and extension tables cannot have a rule.', '42809');
     END IF;
     INSERT INTO keyway.rule VALUES (target.schema_name, target.table_name, new_kind,
-                                    CASE new_kind WHEN 'sharded' THEN keyway.key_columns(key) ELSE '{}' END);
+                                    CASE new_kind WHEN 'sharded' THEN keyway.key_columns(key) ELSE '{}' END)
+    ON CONFLICT (schema_name, table_name) DO UPDATE SET kind = excluded.kind, key_columns = excluded.key_columns;
 END $$;
 
 -- These bodies are bound when created, so the caller's search path decides only what `name` means.
