@@ -2,4 +2,7 @@
 
 pub mod support;
 
+mod catalog;
+mod deadlock;
 mod dev;
+mod recovery;
