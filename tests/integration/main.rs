@@ -2,4 +2,18 @@
 
 pub mod support;
 
+mod cancel;
+mod copy;
+mod ddl;
 mod dev;
+mod fixtures;
+mod limits;
+mod login;
+mod outages;
+mod pgbench;
+mod placement;
+mod protocol;
+mod settings;
+mod tls;
+mod transactions;
+mod writes;

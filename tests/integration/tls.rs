@@ -1,0 +1,110 @@
+//! TLS towards clients and towards machines.
+
+use std::path::{Path, PathBuf};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use crate::support::*;
+
+struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    root: PathBuf,
+    folder: Scratch,
+}
+
+impl Authority {
+    fn new(name: &str) -> Self {
+        let mut parameters = CertificateParams::default();
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        parameters.distinguished_name.push(DnType::CommonName, name);
+        let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
+        let folder = Scratch::create();
+        Self { root: folder.write("root.pem", issuer.pem()), issuer, folder }
+    }
+
+    /// A certificate and its key, as PEM.
+    fn issue(&self, host: &str) -> (String, String) {
+        let key = KeyPair::generate().unwrap();
+        let certificate = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &self.issuer).unwrap();
+        (certificate.pem(), key.serialize_pem())
+    }
+
+    fn tls_section(&self, require: bool) -> String {
+        let (certificate, key) = self.issue("127.0.0.1");
+        let (certificate, key) = (self.folder.write("server.crt", certificate), self.folder.write("server.key", key));
+        format!("[tls]\ncertificate = {certificate:?}\nkey = {key:?}\nrequire = {require}")
+    }
+
+    async fn certify(&self, machines: &Machines, index: usize, host: &str) {
+        let (certificate, key) = self.issue(host);
+        machines.write(index, "server.crt", &certificate);
+        machines.write(index, "server.key", &key);
+        machines.configure(index, &[("ssl", "on")]).await;
+        machines.restart(index).await;
+    }
+}
+
+/// The length of a long row read by psql, or psql's complaint.
+async fn psql(cluster: &Cluster, mode: &str, root: &Path) -> Result<usize, String> {
+    let mut psql = cluster.proxy_login().tool("psql").await;
+    psql.env("PGSSLMODE", mode).env("PGSSLROOTCERT", root).args(["-XAtc", "SELECT repeat('x', 1000000)"]);
+    let output = psql.output().await.unwrap();
+    let length = output.stdout.trim_ascii().len();
+    if output.status.success() { Ok(length) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }
+}
+
+#[tokio::test]
+async fn clients_can_verify_the_proxy() {
+    let (ours, another) = (Authority::new("ours"), Authority::new("another"));
+    let cluster = Cluster::builder().config(&ours.tls_section(false)).start().await;
+    assert_eq!(psql(&cluster, "verify-full", &ours.root).await, Ok(1_000_000));
+    assert!(psql(&cluster, "verify-full", &another.root).await.unwrap_err().contains("certificate verify failed"));
+    assert_eq!(psql(&cluster, "disable", &ours.root).await, Ok(1_000_000));
+}
+
+#[tokio::test]
+async fn required_tls_turns_plain_clients_away_before_any_password() {
+    let authority = Authority::new("ours");
+    let cluster = Cluster::builder().config(&authority.tls_section(true)).start().await;
+    assert_eq!(psql(&cluster, "verify-full", &authority.root).await, Ok(1_000_000));
+    let login = cluster.proxy_login();
+    assert_eq!(Raw::open(login.port).await.log_in(&login, &[]).await, ["Error 28000"]);
+}
+
+#[tokio::test]
+async fn a_proxy_with_no_certificate_declines_tls() {
+    let (cluster, authority) = (Cluster::new().await, Authority::new("unused"));
+    assert_eq!(psql(&cluster, "prefer", &authority.root).await, Ok(1_000_000));
+    assert!(psql(&cluster, "require", &authority.root).await.unwrap_err().contains("does not support SSL"));
+}
+
+#[tokio::test]
+async fn machines_are_verified() {
+    let (ours, another) = (Authority::new("ours"), Authority::new("another"));
+    let machines = Machines::private(2).await;
+    for index in 0..2 {
+        ours.certify(&machines, index, "127.0.0.1").await;
+    }
+    let options = format!("?sslmode=verify-full&sslrootcert={}", ours.root.display());
+    let cluster = Cluster::builder().machines(machines.clone()).url_options(&options).start().await;
+    cluster.sharded("items", "id", "id bigint").await;
+    let client = cluster.proxy().await;
+    let [_, b] = cluster.keys().await;
+    let count = format!("SELECT count(*) FROM items WHERE id = {b}");
+    assert_eq!(value(&client, &count).await, "0");
+    let others_encrypted = "SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) \
+                            WHERE datname = current_database() AND backend_type = 'client backend' \
+                            AND pid <> pg_backend_pid()";
+    assert_eq!(cluster.on_machines(others_encrypted).await, ["t", "t"]);
+
+    for (authority, host) in [(&another, "127.0.0.1"), (&ours, "elsewhere.invalid")] {
+        authority.certify(&machines, 1, host).await;
+        let names_the_cause = async || format!("{:?}", failure(&client, &count).await).contains("certificate");
+        wait_until("the certificate is refused", names_the_cause).await;
+    }
+    machines.configure(1, &[("ssl", "off")]).await;
+    machines.restart(1).await;
+    wait_until("plain text is refused", async || failure(&client, &count).await.message().contains("TLS")).await;
+    ours.certify(&machines, 1, "127.0.0.1").await;
+    eventually(&client, &count, "0").await;
+}
