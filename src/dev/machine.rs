@@ -120,10 +120,14 @@ impl Machine {
     /// Builds the data beside its place and then moves it in, so that an interrupted run leaves no half-made server.
     async fn create(&self, password: &str) -> Result<()> {
         tracing::info!("creating machine {} in {}", self.name, self.data.display());
-        let draft = self.data.with_extension("draft");
-        if draft.exists() {
-            fs::remove_dir_all(&draft).with_context(|| format!("cannot remove {}", draft.display()))?;
+        // Each draft has a new name, because an interrupted initdb may still be emptying its own.
+        let prefix = format!("{}.draft-", self.name);
+        for entry in fs::read_dir(self.data.with_file_name("."))?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                fs::remove_dir_all(entry.path()).ok();
+            }
         }
+        let draft = self.data.with_file_name(format!("{prefix}{:08x}", rand::random::<u32>()));
         DirBuilder::new().mode(0o700).create(&draft)?;
         self.account.give(&draft)?;
         let entrance = self.account.entrance(&draft).await?;
