@@ -2,7 +2,21 @@
 
 pub mod support;
 
+mod cancel;
 mod catalog;
+mod copy;
+mod ddl;
 mod deadlock;
 mod dev;
+mod fixtures;
+mod limits;
+mod login;
+mod outages;
+mod pgbench;
+mod placement;
+mod protocol;
 mod recovery;
+mod settings;
+mod tls;
+mod transactions;
+mod writes;
