@@ -3,13 +3,14 @@
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::process::Command;
 
 use crate::support::{Cluster, Machines, keyway};
 
 /// Whether it succeeded, and what it printed.
 async fn status(cluster: &Cluster, options: &[&str]) -> (bool, String) {
-    let output =
-        keyway().arg("status").arg("--config").arg(cluster.config_path()).args(options).output().await.unwrap();
+    let mut command = Command::from(keyway());
+    let output = command.arg("status").arg("--config").arg(cluster.config_path()).args(options).output().await.unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap())
 }
 
