@@ -125,7 +125,7 @@ pub(super) async fn load(members: &Members, home: &Client, previous: Option<&Sna
             Arc::new(parse::<Objects>(row.try_get(0)?)?.into())
         }
     };
-    // One statement, so that all of it is from one moment.
+    // One statement, so that nothing in it is older than the stamp.
     let query = format!(
         "SELECT {STAMP}, ({ENTRIES}), ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number), keyway.describe()
          FROM keyway.cluster"

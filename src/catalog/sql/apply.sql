@@ -153,11 +153,11 @@ BEGIN
 END $$;
 
 -- The triggers whose work home has done already when a table's rows are shipped: its users' own,
--- and those of its foreign keys, on either side.
+-- those of its foreign keys, on either side, and those of its deferrable unique constraints.
 CREATE OR REPLACE FUNCTION keyway.triggers_run_at_home(tables regclass[])
 RETURNS TABLE (target regclass, trigger_name name, state text) LANGUAGE sql STABLE AS $$
     SELECT tgrelid::regclass, tgname, tgenabled::text FROM keyway.user_trigger WHERE tgrelid = ANY (tables::oid[])
     UNION ALL
     SELECT tgrelid::regclass, tgname, tgenabled::text FROM pg_constraint c JOIN pg_trigger ON tgconstraint = c.oid
-    WHERE c.contype = 'f' AND c.conrelid = ANY (tables::oid[])
+    WHERE tgisinternal AND c.conrelid = ANY (tables::oid[])
 $$;

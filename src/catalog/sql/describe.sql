@@ -183,11 +183,29 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.describe() RETURNS text
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT keyway.portable(json_build_object(
-        'relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
-        'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false)))
-$$;
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    document json;
+BEGIN
+    FOR attempt IN 1 .. 5 LOOP
+        BEGIN
+            SELECT json_build_object('relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
+                                     'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false))
+            INTO document;
+            -- Printing a view locks its tables. Rolling back releases them, so that a transaction
+            -- that asks doesn't hold up everyone else's DDL until it ends.
+            RAISE SQLSTATE 'KW000';
+        EXCEPTION
+            WHEN SQLSTATE 'KW000' THEN
+                RETURN keyway.portable(document);
+            -- Something was dropped between being listed and being printed.
+            WHEN internal_error OR undefined_table OR undefined_column OR undefined_function OR undefined_object THEN
+                IF attempt = 5 THEN
+                    RAISE;
+                END IF;
+        END;
+    END LOOP;
+END $$;
 
 CREATE OR REPLACE FUNCTION keyway.describe_builtin() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -46,6 +46,16 @@ async fn a_table_with_no_primary_key_keeps_its_duplicates() {
 }
 
 #[tokio::test]
+async fn rows_may_swap_the_values_of_a_deferrable_key() {
+    let cluster = Cluster::new().await;
+    cluster.reference("r", "id int PRIMARY KEY DEFERRABLE, name text").await;
+    let client = cluster.proxy().await;
+    run_each(&client, &["INSERT INTO r VALUES (1, 'a'), (2, 'b')", "UPDATE r SET id = 3 - id"]).await;
+    assert_eq!(sqlstate(&client, "UPDATE r SET id = 1").await, "23505");
+    assert_eq!(cluster.on_machines("SELECT name FROM r WHERE id = 1").await, ["b"; 4]);
+}
+
+#[tokio::test]
 async fn a_write_larger_than_one_batch_arrives() {
     let cluster = Cluster::new().await;
     cluster.reference("r", "id int PRIMARY KEY, filler text").await;

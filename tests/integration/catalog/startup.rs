@@ -99,6 +99,7 @@ async fn a_machine_that_was_down_at_the_start_gets_the_new_functions_later() {
         run(&cluster.machine(index).await, "DROP VIEW keyway.moves; UPDATE keyway.identity SET routines = 'older'")
             .await;
     }
+    cluster.server.kill().await;
     machines.crash(1).await;
     cluster.server.restart().await;
     assert_eq!(value(&cluster.proxy().await, "SELECT count(*) FROM keyway.moves").await, "0");
