@@ -3,5 +3,6 @@
 mod backend;
 mod config;
 mod error;
+mod merge;
 mod placement;
 mod wire;
