@@ -3,3 +3,5 @@
 pub mod support;
 
 mod dev;
+mod differential;
+mod random;

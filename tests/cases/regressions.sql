@@ -1,0 +1,1 @@
+-- Statements that once got a wrong answer. Paste a line from the report of the random test, and shorten it if you can.
