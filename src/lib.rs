@@ -5,6 +5,7 @@ pub mod cli;
 mod config;
 mod dev;
 mod error;
+mod merge;
 mod placement;
 mod standins;
 mod wire;

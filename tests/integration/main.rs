@@ -17,3 +17,5 @@ mod settings;
 mod tls;
 mod transactions;
 mod writes;
+mod differential;
+mod random;
