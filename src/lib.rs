@@ -1,6 +1,8 @@
 //! Keyway, a Postgres proxy that shards by key.
 
+mod admin;
 mod backend;
+mod catalog;
 pub mod cli;
 mod config;
 mod dev;
@@ -8,4 +10,5 @@ mod error;
 mod merge;
 mod placement;
 mod standins;
+mod txn;
 mod wire;

@@ -3,8 +3,10 @@
 pub mod support;
 
 mod cancel;
+mod catalog;
 mod copy;
 mod ddl;
+mod deadlock;
 mod dev;
 mod fixtures;
 mod limits;
@@ -13,6 +15,7 @@ mod outages;
 mod pgbench;
 mod placement;
 mod protocol;
+mod recovery;
 mod settings;
 mod tls;
 mod transactions;
