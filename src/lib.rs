@@ -7,6 +7,7 @@ pub mod cli;
 mod config;
 mod dev;
 mod error;
+mod merge;
 mod placement;
 mod standins;
 mod txn;
