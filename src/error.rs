@@ -6,7 +6,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The SQLSTATEs that Keyway raises or reacts to.
 pub mod code {
-    pub const WARNING: &str = "01000";
     pub const CANNOT_CONNECT: &str = "08001";
     pub const CONNECTION_FAILURE: &str = "08006";
     pub const OUTCOME_UNKNOWN: &str = "08007";
@@ -27,6 +26,8 @@ pub mod code {
     pub const UNKNOWN_SAVEPOINT: &str = "3B001";
     pub const UNKNOWN_DATABASE: &str = "3D000";
     pub const TRANSACTION_ROLLBACK: &str = "40000";
+    pub const DEADLOCK: &str = "40P01";
+    pub const UNDEFINED_PARAMETER: &str = "42P02";
     pub const NO_PRIVILEGE: &str = "42501";
     pub const SYNTAX_ERROR: &str = "42601";
     pub const DUPLICATE_PORTAL: &str = "42P03";

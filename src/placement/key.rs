@@ -44,6 +44,17 @@ impl Key<'_> {
     }
 }
 
+/// As the key's type would read it.
+impl std::fmt::Display for Key<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Key::Integer(value) => write!(f, "{value}"),
+            Key::Text(text) => f.write_str(&String::from_utf8_lossy(text)),
+            Key::Uuid(uuid) => write!(f, "{:032x}", u128::from_be_bytes(*uuid)),
+        }
+    }
+}
+
 impl KeyKind {
     pub fn of_type(type_oid: u32) -> Option<Self> {
         match type_oid {

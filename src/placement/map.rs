@@ -91,6 +91,16 @@ impl MachineSet {
         self.0 == 0
     }
 
+    /// The position of a member among the members.
+    pub fn rank(self, machine: MachineId) -> usize {
+        (self.0 & ((1 << machine) - 1)).count_ones() as usize
+    }
+
+    /// Where no machine has the rows, any can say so.
+    pub fn or_home(self) -> Self {
+        if self.is_empty() { Self::only(HOME) } else { self }
+    }
+
     pub fn first(self) -> Option<MachineId> {
         self.iter().next()
     }

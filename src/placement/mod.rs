@@ -6,4 +6,4 @@ mod map;
 pub mod schema;
 
 pub use key::{Key, KeyKind, KeyValue};
-pub use map::{HOME, MAX_MACHINES, MachineId, MachineSet, SHARDS, Shard, ShardMap};
+pub use map::{HOME, MachineId, MachineSet, SHARDS, Shard, ShardMap};

@@ -30,7 +30,7 @@ pub struct Objects {
 pub struct Definitions {
     functions: HashMap<String, Vec<Function>>,
     types: HashMap<u32, Type>,
-    collations: HashMap<u32, Collation>,
+    collations: HashMap<String, Collation>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -137,6 +137,8 @@ pub struct Type {
     #[serde(default)]
     pub array: u32,
     pub form: TypeForm,
+    #[serde(default)]
+    pub collatable: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -153,7 +155,6 @@ pub enum TypeForm {
 
 #[derive(Debug, Deserialize)]
 pub struct Collation {
-    pub oid: u32,
     /// Qualified and quoted.
     pub name: String,
     /// Whether it orders UTF-8 text as its bytes.
@@ -172,7 +173,7 @@ impl From<Objects> for Definitions {
         Self {
             functions,
             types: objects.types.into_iter().map(|item| (item.oid, item)).collect(),
-            collations: objects.collations.into_iter().map(|item| (item.oid, item)).collect(),
+            collations: objects.collations.into_iter().map(|item| (item.name.clone(), item)).collect(),
         }
     }
 }
@@ -211,8 +212,9 @@ impl Schema {
         self.user.types.values()
     }
 
-    pub fn collation(&self, oid: u32) -> Option<&Collation> {
-        self.builtin.collations.get(&oid).or_else(|| self.user.collations.get(&oid))
+    /// By the name that `pg_collation_for` gives. A user's own is found only if that is qualified.
+    pub fn collation(&self, name: &str) -> Option<&Collation> {
+        self.builtin.collations.get(&format!("pg_catalog.{name}")).or_else(|| self.user.collations.get(name))
     }
 }
 

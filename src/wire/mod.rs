@@ -1,5 +1,13 @@
 //! The Postgres protocol as bytes: frames, the few messages that Keyway looks inside, and COPY data.
 
+pub mod array;
 pub mod copy;
+mod link;
 pub mod oid;
+mod reader;
+pub mod request;
+pub mod response;
 pub mod row;
+
+pub use link::{Frame, Link, put_body, put_frame};
+pub use reader::Reader;

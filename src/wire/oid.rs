@@ -27,6 +27,9 @@ pub const TIMESTAMP: u32 = 1114;
 pub const TIMESTAMPTZ: u32 = 1184;
 pub const INTERVAL: u32 = 1186;
 pub const NUMERIC: u32 = 1700;
+pub const RECORD: u32 = 2249;
+pub const VOID: u32 = 2278;
+pub const RECORD_ARRAY: u32 = 2287;
 pub const UUID: u32 = 2950;
 pub const UUID_ARRAY: u32 = 2951;
 

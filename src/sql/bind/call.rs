@@ -1,0 +1,177 @@
+//! Calls of functions, aggregates and window functions.
+
+use std::ops::Range;
+
+use sqlparser::ast;
+
+use super::{Binder, ident, object_name, unsupported};
+use crate::error::Result;
+use crate::sql::print::sort_suffix;
+use crate::sql::quote;
+use crate::sql::tree::{Call, Expr, Kind, Template};
+use crate::sql::walk::Node;
+
+impl Binder<'_> {
+    /// A call in FROM.
+    pub(super) fn plain_call(&mut self, name: &ast::ObjectName, args: &[ast::FunctionArg]) -> Result<Expr> {
+        let (mut call, mut template) = self.open_call(name, false, args)?;
+        template.text(")");
+        // Here its rows are a table's, not extra rows of a select list.
+        call.facts.returns_set = false;
+        Ok(Expr::new(Kind::Call(Box::new(Call { template: template.parts, ..call })), template.args))
+    }
+
+    pub(super) fn call(&mut self, function: &ast::Function) -> Result<Expr> {
+        let list = match &function.args {
+            ast::FunctionArguments::List(list) => list,
+            ast::FunctionArguments::Subquery(query) if object_name(&function.name) == ["array"] => {
+                return Ok(Expr::template("ARRAY?", [Expr::leaf(Kind::Subquery(self.subquery(query)?))]));
+            }
+            _ => return Err(unsupported("this function call")),
+        };
+        let distinct = list.duplicate_treatment == Some(ast::DuplicateTreatment::Distinct);
+        let (mut call, mut template) = self.open_call(&function.name, distinct, &list.args)?;
+        for clause in &list.clauses {
+            let ast::FunctionArgumentClause::OrderBy(keys) = clause else {
+                return Err(unsupported("this function call"));
+            };
+            self.order_by(&mut template, keys)?;
+        }
+        template.text(")");
+        if !function.within_group.is_empty() {
+            self.order_by(template.text(" WITHIN GROUP ("), &function.within_group)?;
+            template.text(")");
+        }
+        call.ordered = !list.clauses.is_empty() || !function.within_group.is_empty();
+        if let Some(filter) = &function.filter {
+            call.filter = Some(template.args.len());
+            template.text(" FILTER (WHERE ").arg(self.expr(filter)?).text(")");
+        }
+        if let Some(window) = &function.over {
+            call.partition = Some(self.window(&mut template, window)?);
+        }
+        let expr = Expr::new(Kind::Call(Box::new(Call { template: template.parts, ..call })), template.args);
+        if expr.is_aggregate() {
+            // Such an aggregate groups the query that its columns come from.
+            let (used, own) = (Node::Expr(&expr).free_rels(), self.scopes.last().map_or(&[][..], |scope| &scope.rels));
+            if !used.is_empty() && !own.iter().any(|rel| used.contains(rel)) {
+                return Err(unsupported("an aggregate over only the columns of an outer query"));
+            }
+        }
+        Ok(expr)
+    }
+
+    /// A call up to the end of its arguments.
+    fn open_call(
+        &mut self,
+        name: &ast::ObjectName,
+        distinct: bool,
+        args: &[ast::FunctionArg],
+    ) -> Result<(Call, Template)> {
+        let mut parts = object_name(name);
+        let mut template = Template::default();
+        for (index, part) in name.0.iter().filter_map(ast::ObjectNamePart::as_ident).enumerate() {
+            let spelled = if part.quote_style.is_some() { quote::name(&part.value) } else { ident(part) };
+            template.text(if index == 0 { "" } else { "." }).text(&spelled);
+        }
+        template.text(if distinct { "(DISTINCT " } else { "(" });
+        for (index, arg) in args.iter().enumerate() {
+            self.argument(template.text(if index == 0 { "" } else { ", " }), arg, parts == ["row"])?;
+        }
+        let call = Call {
+            facts: self.names.facts(&parts),
+            name: parts.pop().unwrap_or_default(),
+            template: Vec::new(),
+            arguments: template.args.len(),
+            distinct,
+            ordered: false,
+            filter: None,
+            partition: None,
+        };
+        Ok((call, template))
+    }
+
+    fn argument(&mut self, template: &mut Template, arg: &ast::FunctionArg, in_row: bool) -> Result<()> {
+        use ast::{FunctionArg, FunctionArgExpr};
+        let value = match arg {
+            FunctionArg::Unnamed(value) => value,
+            FunctionArg::Named { name, arg, .. }
+            | FunctionArg::ExprNamed { name: ast::Expr::Identifier(name), arg, .. } => {
+                template.text(&quote::name(&ident(name))).text(" => ");
+                arg
+            }
+            FunctionArg::ExprNamed { .. } => return Err(unsupported("this argument")),
+        };
+        match value {
+            FunctionArgExpr::Expr(expr) => template.arg(self.expr(expr)?),
+            FunctionArgExpr::Wildcard => template.text("*"),
+            FunctionArgExpr::QualifiedWildcard(name) if in_row => {
+                let table = self.visible_table(&object_name(name)).filter(|table| !table.open);
+                for (index, (_, column)) in table.ok_or_else(|| unsupported("this row"))?.columns.iter().enumerate() {
+                    template.text(if index == 0 { "" } else { ", " }).arg(column.clone());
+                }
+                template
+            }
+            FunctionArgExpr::QualifiedWildcard(name) => template.arg(self.whole_row(name)),
+            FunctionArgExpr::WildcardWithOptions(_) => return Err(unsupported("this argument")),
+        };
+        Ok(())
+    }
+
+    fn order_by(&mut self, template: &mut Template, keys: &[ast::OrderByExpr]) -> Result<()> {
+        for (index, key) in keys.iter().enumerate() {
+            let expr = self.expr(&key.expr)?;
+            let sort = self.sort(expr, &key.options);
+            let suffix = sort_suffix(sort.descending, sort.nulls_first, sort.using.as_deref());
+            template.text(if index == 0 { " ORDER BY " } else { ", " }).arg(sort.expr).text(&suffix);
+        }
+        Ok(())
+    }
+
+    /// Writes the window out in full, and gives the operands that it partitions by.
+    fn window(&mut self, template: &mut Template, window: &ast::WindowType) -> Result<Range<usize>> {
+        let spec = self.whole_window(window)?;
+        let start = template.text(" OVER (").args.len();
+        for (index, key) in spec.partition_by.iter().enumerate() {
+            template.text(if index == 0 { "PARTITION BY " } else { ", " }).arg(self.expr(key)?);
+        }
+        let partition = start..template.args.len();
+        self.order_by(template, &spec.order_by)?;
+        match spec.window_frame {
+            Some(ast::WindowFrame { start_bound: ast::WindowFrameBound::Preceding(Some(hidden)), .. }) => {
+                template.text(" ").arg(self.expr(&hidden)?);
+            }
+            Some(_) => return Err(unsupported("this window frame")),
+            None => {}
+        }
+        template.text(")");
+        Ok(partition)
+    }
+
+    fn whole_window(&self, window: &ast::WindowType) -> Result<ast::WindowSpec> {
+        let named = |name: &ast::Ident| ast::WindowSpec {
+            window_name: Some(name.clone()),
+            partition_by: Vec::new(),
+            order_by: Vec::new(),
+            window_frame: None,
+        };
+        let mut spec = match window {
+            ast::WindowType::WindowSpec(spec) => spec.clone(),
+            ast::WindowType::NamedWindow(name) => named(name),
+        };
+        // A definition can only build on earlier ones.
+        for ast::NamedWindowDefinition(name, base) in self.scopes.last().iter().flat_map(|scope| &scope.windows).rev() {
+            if spec.window_name.as_ref().is_some_and(|wanted| ident(wanted) == ident(name)) {
+                let base = match base {
+                    ast::NamedWindowExpr::WindowSpec(base) => base.clone(),
+                    ast::NamedWindowExpr::NamedWindow(name) => named(name),
+                };
+                spec.window_name = base.window_name;
+                spec.partition_by.extend(base.partition_by);
+                spec.order_by.extend(base.order_by);
+                spec.window_frame = spec.window_frame.or(base.window_frame);
+            }
+        }
+        if spec.window_name.is_some() { Err(unsupported("an undefined window")) } else { Ok(spec) }
+    }
+}

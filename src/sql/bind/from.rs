@@ -1,0 +1,291 @@
+//! FROM: tables, views, subqueries, functions and joins.
+
+use sqlparser::ast;
+
+use super::query::rename;
+use super::scope::{self, Columns, Scope, Visible};
+use super::{Binder, Bound, ident, object_name, unsupported};
+use crate::error::Result;
+use crate::placement::schema::Placement;
+use crate::sql::quote;
+use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Named, RelColumn, Source, Table, Template};
+
+fn named(name: &str) -> RelColumn {
+    RelColumn { name: name.to_owned(), ..RelColumn::default() }
+}
+
+impl Binder<'_> {
+    /// Binds a FROM list, adding what it makes visible to `scope`.
+    pub(super) fn tables(&mut self, list: &[ast::TableWithJoins], scope: &mut Scope) -> Result<Vec<From>> {
+        let mut bound = Vec::new();
+        for item in list {
+            let (from, visible) = self.joins(item, scope)?;
+            scope.extend(visible);
+            bound.push(from);
+        }
+        Ok(bound)
+    }
+
+    /// `before` is what LATERAL can see.
+    fn joins(&mut self, item: &ast::TableWithJoins, before: &Scope) -> Result<(From, Scope)> {
+        use ast::JoinOperator as Operator;
+        let (mut left, mut scope) = self.factor(&item.relation, before)?;
+        for join in &item.joins {
+            let (kind, constraint) = match &join.join_operator {
+                Operator::Join(on) | Operator::Inner(on) | Operator::CrossJoin(on) => (JoinKind::Inner, on),
+                Operator::Left(on) | Operator::LeftOuter(on) => (JoinKind::Left, on),
+                Operator::Right(on) | Operator::RightOuter(on) => (JoinKind::Right, on),
+                Operator::FullOuter(on) => (JoinKind::Full, on),
+                _ => return Err(unsupported("this kind of join")),
+            };
+            let (right, right_scope) = self.factor(&join.relation, &before.with(&scope))?;
+            let on = self.join_condition(kind, constraint, &mut scope, right_scope)?;
+            left = From::Join(Box::new(Join { kind, left, right, on }));
+        }
+        Ok((left, scope))
+    }
+
+    /// Also makes `left` the scope of the whole join.
+    fn join_condition(
+        &mut self,
+        kind: JoinKind,
+        constraint: &ast::JoinConstraint,
+        left: &mut Scope,
+        mut right: Scope,
+    ) -> Result<Vec<Expr>> {
+        let names: Vec<String> = match constraint {
+            ast::JoinConstraint::On(condition) => {
+                left.extend(right);
+                return self.within(left.clone(), |binder| binder.conjuncts(Some(condition)));
+            }
+            ast::JoinConstraint::Using(names) | ast::JoinConstraint::UsingAlias(names, _) => {
+                names.iter().flat_map(object_name).collect()
+            }
+            ast::JoinConstraint::Natural if left.open.is_empty() && right.open.is_empty() => {
+                let common = left.columns.iter().filter(|(name, _)| scope::find(&right.columns, name).is_some());
+                common.map(|(name, _)| name.clone()).collect()
+            }
+            ast::JoinConstraint::Natural => return Err(unsupported("a NATURAL join with unknown columns")),
+            ast::JoinConstraint::None => Vec::new(),
+        };
+        let (mut on, mut merged) = (Vec::new(), Columns::new());
+        for name in names {
+            let sides = [self.take_column(left, &name)?, self.take_column(&mut right, &name)?];
+            on.push(Expr::new(Kind::Equals, sides.to_vec()));
+            merged.push((name, self.merged_column(kind, sides)));
+        }
+        left.extend(right);
+        if let ast::JoinConstraint::UsingAlias(_, alias) = constraint {
+            left.tables.push(Visible {
+                name: ident(alias),
+                schema: None,
+                rel: None,
+                columns: merged.clone(),
+                open: false,
+            });
+        }
+        left.columns.splice(..0, merged);
+        Ok(on)
+    }
+
+    fn take_column(&mut self, side: &mut Scope, name: &str) -> Result<Expr> {
+        match side.columns.iter().position(|(own, _)| own == name) {
+            Some(index) => Ok(side.columns.remove(index).1),
+            None => {
+                let outer = std::mem::take(&mut self.scopes);
+                let column = self.within(side.clone(), |binder| Ok(binder.column(&[name.to_owned()])));
+                self.scopes = outer;
+                column
+            }
+        }
+    }
+
+    /// The one column that USING shows for two.
+    fn merged_column(&self, kind: JoinKind, mut sides: [Expr; 2]) -> Expr {
+        if kind == JoinKind::Right {
+            sides.reverse();
+        }
+        let [first, second] = sides.each_ref().map(|side| self.describe(String::new(), side));
+        match sides {
+            _ if kind == JoinKind::Full => Expr::template("COALESCE(?, ?)", sides),
+            [shown, _] if first.type_oid.is_some() && first.type_oid == second.type_oid => shown,
+            _ if first.key_kind.is_some() && first.key_kind == second.key_kind => Expr::new(Kind::Common, sides.into()),
+            _ => Expr::template("CASE WHEN true THEN ? ELSE ? END", sides),
+        }
+    }
+
+    pub(super) fn factor(&mut self, factor: &ast::TableFactor, before: &Scope) -> Result<(From, Scope)> {
+        use ast::TableFactor as Factor;
+        let (table, scope) = match factor {
+            Factor::Table { name, alias, args: Some(ast::TableFunctionArgs { args, .. }), with_ordinality, .. }
+            | Factor::Function { name, args, with_ordinality, alias, .. } => {
+                self.function(name, args, *with_ordinality, alias.as_ref(), before)?
+            }
+            Factor::Table { name, alias, .. } => match self.cte(&object_name(name), alias.as_ref())? {
+                Some(cte) => cte,
+                None => self.stored(factor)?,
+            },
+            Factor::Derived { lateral, subquery, alias, .. } => {
+                let visible = if *lateral { before.clone() } else { Scope::default() };
+                let Bound { query, columns, open } = self.within(visible, |binder| binder.query(subquery))?;
+                let source = Source::Derived { query: Box::new(query), lateral: *lateral };
+                self.table(source, "subquery", alias.as_ref(), columns, open)?
+            }
+            Factor::NestedJoin { table_with_joins, alias } => {
+                let (from, mut scope) = self.joins(table_with_joins, before)?;
+                if let Some(alias) = alias {
+                    scope.columns.iter_mut().zip(&alias.columns).for_each(|(column, new)| column.0 = ident(&new.name));
+                    let (columns, open) = (scope.columns.clone(), !scope.open.is_empty());
+                    scope.tables = vec![Visible { name: ident(&alias.name), schema: None, rel: None, columns, open }];
+                }
+                return Ok((from, scope));
+            }
+            _ => return Err(unsupported("this kind of table expression")),
+        };
+        Ok((From::Table(table), scope))
+    }
+
+    fn table(
+        &mut self,
+        source: Source,
+        default_name: &str,
+        alias: Option<&ast::TableAlias>,
+        columns: Vec<RelColumn>,
+        open: bool,
+    ) -> Result<(Table, Scope)> {
+        let name = alias.map_or_else(|| default_name.to_owned(), |alias| ident(&alias.name));
+        let mut shown = columns.clone();
+        rename(&mut shown, alias);
+        if shown.len() > columns.len() && !matches!(source, Source::Function { .. }) {
+            return Err(unsupported("an alias for columns that Keyway doesn't know"));
+        }
+        // A stored table is printed with its own column names.
+        let rel = self.add_rel(&name, if matches!(source, Source::Named(_)) { columns } else { shown.clone() })?;
+        Ok((Table { rel, source }, Scope::of_table(name, rel, shown.into_iter().map(|column| column.name), open)))
+    }
+
+    fn cte(&mut self, name: &[String], alias: Option<&ast::TableAlias>) -> Result<Option<(Table, Scope)>> {
+        let [name] = name else { return Ok(None) };
+        let Some(item) = self.with.iter_mut().rfind(|item| item.name == *name) else { return Ok(None) };
+        let (rel, columns, open) =
+            item.definition.clone().ok_or_else(|| unsupported("a CTE used before it is defined"))?;
+        item.used = true;
+        let source = match &item.inline {
+            Some(query) => Source::Derived { query: Box::new(query.clone()), lateral: false },
+            None => Source::Cte(rel),
+        };
+        self.table(source, name, alias, columns, open).map(Some)
+    }
+
+    /// A table or view, even where a CTE has its name.
+    pub(super) fn stored(&mut self, factor: &ast::TableFactor) -> Result<(Table, Scope)> {
+        let ast::TableFactor::Table { name, alias, sample, inheritance, .. } = factor else {
+            return Err(unsupported("this target"));
+        };
+        let sample = match sample {
+            Some(ast::TableSampleKind::AfterTableAlias(sample)) => {
+                self.optional(sample.quantity.as_ref().map(|q| &q.value))?
+            }
+            Some(_) => return Err(unsupported("this TABLESAMPLE")),
+            None => None,
+        };
+        self.relation(name, alias.as_ref(), matches!(inheritance, Some(ast::TableInheritance::Only { .. })), sample)
+    }
+
+    pub(super) fn relation(
+        &mut self,
+        name: &ast::ObjectName,
+        alias: Option<&ast::TableAlias>,
+        only: bool,
+        sample: Option<Expr>,
+    ) -> Result<(Table, Scope)> {
+        let mut parts = object_name(name);
+        let relation = self.names.relation(&parts).cloned();
+        let (mut columns, mut view) = (Vec::new(), None);
+        if let Some(relation) = &relation {
+            parts = vec![relation.schema.clone(), relation.name.clone()];
+            columns.extend(relation.columns.iter().map(|column| RelColumn {
+                name: column.name.clone(),
+                type_oid: Some(column.type_oid),
+                key_kind: column.key_kind,
+            }));
+            if let Placement::View { definition } = &relation.placement {
+                view = self.view_body(definition)?;
+            }
+        }
+        let sql = format!("{}{}", if only { "ONLY " } else { "" }, quote::qualified(&parts));
+        let (name, open) = (parts.pop().unwrap_or_default(), relation.is_none());
+        let source = Source::Named(Box::new(Named { sql, relation, view, sample }));
+        let (table, mut scope) = self.table(source, &name, alias, columns, open)?;
+        scope.tables[0].schema = parts.pop().filter(|_| alias.is_none());
+        Ok((table, scope))
+    }
+
+    /// A view of plain tables alone is itself plain, whatever its SQL.
+    fn view_body(&mut self, definition: &str) -> Result<Option<crate::sql::tree::Query>> {
+        let reach = self.names.reach_of_code(definition);
+        (reach.sharded.is_some() || reach.reference).then(|| self.view(definition)).transpose()
+    }
+
+    fn function(
+        &mut self,
+        name: &ast::ObjectName,
+        args: &[ast::FunctionArg],
+        ordinality: bool,
+        alias: Option<&ast::TableAlias>,
+        before: &Scope,
+    ) -> Result<(Table, Scope)> {
+        let call = self.within(before.clone(), |binder| binder.plain_call(name, args))?;
+        let parts = object_name(name);
+        let function_name = parts.last().cloned().unwrap_or_default();
+        let table_name = alias.map_or_else(|| function_name.clone(), |alias| ident(&alias.name));
+        let overloads = self.names.functions(&parts);
+        let agreed = overloads.first().filter(|first| overloads.iter().all(|other| other.columns == first.columns));
+        let listed = alias.map_or(&[][..], |alias| &alias.columns);
+        let defined = listed.iter().any(|column| column.data_type.is_some());
+        let mut columns = match agreed.and_then(|function| function.columns.as_deref()) {
+            _ if defined => Some(Vec::new()),
+            _ if function_name == "unnest" && args.len() > 1 => Some(vec![named("unnest"); args.len()]),
+            _ if function_name == "unnest" => Some(vec![named(&table_name)]),
+            Some([]) => Some(vec![named(&table_name)]),
+            Some(names) => Some(names.iter().map(|name| named(name)).collect()),
+            None => None,
+        };
+        let open = columns.is_none();
+        if let Some(columns) = &mut columns {
+            columns.extend(ordinality.then(|| named("ordinality")));
+        }
+        let source = Source::Function { call, ordinality, columns: String::new() };
+        let (mut table, scope) = self.table(source, &function_name, alias, columns.unwrap_or_default(), open)?;
+        // The rel's alias and column names may not be the client's, so the known ones are listed.
+        let mut list = Template::default();
+        for (index, column) in self.shared.rels.0[table.rel].columns.iter().enumerate() {
+            list.text(if index == 0 { " (" } else { ", " }).text(&quote::name(&column.name));
+            if let Some(data_type) = listed.get(index).and_then(|column| column.data_type.as_ref()) {
+                list.text(" ").verbatim(self.text, self.type_tokens(data_type)?);
+            }
+        }
+        if let Source::Function { columns, .. } = &mut table.source
+            && !scope.columns.is_empty()
+        {
+            *columns = list.text(")").parts.concat();
+        }
+        // Over composites `unnest` gives their fields, which only a column list tells us of.
+        if function_name == "unnest" && listed.is_empty() && self.mentions_composite_array(&table) {
+            self.unprintable("unnest of composite values without a list of columns");
+            return Ok((table.clone(), Scope { open: vec![table.rel], columns: Vec::new(), ..scope }));
+        }
+        Ok((table, scope))
+    }
+
+    fn mentions_composite_array(&self, table: &Table) -> bool {
+        use crate::placement::schema::TypeForm;
+        crate::sql::walk::Node::Table(table).any_expr(|expr| {
+            let column_type = self.describe(String::new(), expr).type_oid;
+            self.names
+                .schema
+                .user_types()
+                .any(|known| known.form == TypeForm::Composite && Some(known.array) == column_type)
+        })
+    }
+}

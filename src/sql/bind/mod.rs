@@ -1,0 +1,147 @@
+//! Resolves the names in sqlparser's tree by Postgres's rules of scope, giving a `Tree`.
+//!
+//! The binder doesn't validate. Whatever it can't resolve is either marked, so that the statement
+//! is only ever sent as written, or refused; Postgres is then asked for its own error first.
+
+mod call;
+mod expr;
+mod from;
+mod query;
+mod scope;
+mod write;
+
+use std::ops::Range;
+
+use sqlparser::ast;
+
+use self::scope::Scope;
+use super::names::Names;
+use super::text::Text;
+use super::tree::{Query, RelColumn, RelId, Rels, Tree};
+use super::{hide, parse, quote};
+use crate::error::{Error, Result, code};
+
+/// Views over views multiply.
+const MAX_RELS: usize = 20_000;
+
+pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
+    let mut shared = Shared { max_depth, ..Shared::default() };
+    let query = Binder::new(text, names, &mut shared, 0).whole()?.query;
+    let Shared { rels, unprintable, structural_literals, .. } = shared;
+    Ok(Tree { query, rels, unprintable, structural_literals })
+}
+
+/// What a statement shares with the views that it reads.
+#[derive(Default)]
+struct Shared {
+    rels: Rels,
+    unprintable: Option<String>,
+    structural_literals: Vec<(usize, Box<str>)>,
+    max_depth: usize,
+}
+
+/// A query and what its result looks like from outside.
+struct Bound {
+    query: Query,
+    columns: Vec<RelColumn>,
+    /// It has more columns than are known.
+    open: bool,
+}
+
+/// A CTE in scope.
+struct WithItem {
+    name: String,
+    /// Absent until it is defined.
+    definition: Option<(RelId, Vec<RelColumn>, bool)>,
+    /// Set when its one use reads it as a subquery, so that conditions reach into it.
+    inline: Option<Query>,
+    used: bool,
+}
+
+struct Binder<'a> {
+    text: &'a Text<'a>,
+    names: Names<'a>,
+    shared: &'a mut Shared,
+    scopes: Vec<Scope>,
+    with: Vec<WithItem>,
+    view_depth: usize,
+    /// For each token, how many literals come before it.
+    literals_before: Vec<u32>,
+}
+
+fn unsupported(what: &str) -> Error {
+    Error::refusal(
+        format!("{what} is not supported with sharded or reference tables"),
+        "Write the statement another way.",
+    )
+}
+
+fn ident(ident: &ast::Ident) -> String {
+    if ident.quote_style.is_some() { ident.value.clone() } else { quote::unquote_name(&ident.value) }
+}
+
+fn object_name(name: &ast::ObjectName) -> Vec<String> {
+    name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(ident).collect()
+}
+
+/// The tokens that a name stands in for, if it is a marker.
+fn hidden(name: &ast::ObjectName) -> Option<Range<usize>> {
+    hide::hidden_range(&name.0.first()?.as_ident().filter(|first| first.quote_style.is_none())?.value)
+}
+
+impl<'a> Binder<'a> {
+    fn new(text: &'a Text<'a>, names: Names<'a>, shared: &'a mut Shared, view_depth: usize) -> Self {
+        let count = |seen: &mut u32, token: &super::lex::Token| {
+            Some(std::mem::replace(seen, *seen + u32::from(token.is_literal())))
+        };
+        let literals_before = text.tokens.iter().scan(0, count).collect();
+        Self { text, names, shared, scopes: Vec::new(), with: Vec::new(), view_depth, literals_before }
+    }
+
+    fn whole(&mut self) -> Result<Bound> {
+        for name in
+            (0..self.text.len()).filter(|&at| self.text.at(at).ends_with('"')).filter_map(|at| self.text.name(at))
+        {
+            if name.contains([hide::MARK, expr::HOLE]) {
+                return Err(unsupported("a name with a control character"));
+            }
+            if name.contains('"') {
+                self.unprintable("a name with a double quote");
+            }
+        }
+        self.statement(&parse::parse(self.text, self.shared.max_depth)?)
+    }
+
+    fn view(&mut self, definition: &str) -> Result<Query> {
+        if self.view_depth > 100 {
+            return Err(Error::new(code::TOO_COMPLEX, "views are nested too deeply"));
+        }
+        let (text, names) = (Text::new(definition, true), Names { path: &[], temporary: &[], ..self.names });
+        Ok(Binder::new(&text, names, self.shared, self.view_depth + 1).whole()?.query)
+    }
+
+    fn unprintable(&mut self, why: &str) {
+        self.shared.unprintable.get_or_insert_with(|| why.to_owned());
+    }
+
+    /// `columns` may repeat a name; the rel's own are unique, so that each can be referred to.
+    fn add_rel(&mut self, alias: &str, mut columns: Vec<RelColumn>) -> Result<RelId> {
+        if self.shared.rels.0.len() >= MAX_RELS {
+            return Err(Error::new(code::TOO_COMPLEX, "the statement reads too many tables and subqueries"));
+        }
+        let mut seen = std::collections::HashSet::new();
+        for (index, column) in columns.iter_mut().enumerate() {
+            if !seen.insert(column.name.clone()) {
+                column.name = format!("column#{index}");
+            }
+        }
+        Ok(self.shared.rels.add(alias, columns))
+    }
+
+    fn within<T>(&mut self, scope: Scope, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.scopes.push(scope);
+        let bound = bind(self);
+        self.scopes.pop();
+        bound
+    }
+}

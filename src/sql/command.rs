@@ -1,0 +1,320 @@
+//! Tells what kind of statement a text is, from its tokens alone.
+
+use std::ops::Range;
+
+use super::copy::Copy;
+use super::lex::{Kind, Lexer};
+use super::text::Text;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    Empty,
+    /// SELECT, INSERT and the rest of what the planner routes.
+    Query,
+    Transaction(Control),
+    Set(Set),
+    DiscardAll,
+    /// One prepared statement, or all.
+    Deallocate(Option<String>),
+    /// DDL. It runs on every machine in one transaction.
+    Define(Definition),
+    /// It runs on every machine and changes no definition.
+    Lock,
+    /// The same, but it may be unable to run in a transaction.
+    Maintain,
+    IndexConcurrently {
+        table: Vec<String>,
+        name: Option<String>,
+    },
+    /// It runs on home alone. `pins` says that it leaves state in that connection.
+    Home {
+        pins: bool,
+    },
+    /// Any machine would give the same answer.
+    Anywhere,
+    Do {
+        code: String,
+    },
+    Call,
+    Copy(Copy),
+    Explain(Explain),
+    Declare {
+        name: String,
+        hold: bool,
+        query: Range<usize>,
+    },
+    /// FETCH, MOVE or CLOSE.
+    UseCursor {
+        name: String,
+    },
+    CloseAll,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Control {
+    Begin { modes: Modes, tag: &'static str },
+    Commit { chain: bool },
+    Rollback { chain: bool },
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Modes {
+    /// In our own spelling, each after a space.
+    pub sql: String,
+    /// Whether they choose SERIALIZABLE, if they choose a level.
+    pub serializable: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Set {
+    /// SET or RESET. `resets` says that they return to their values at login.
+    Settings {
+        names: Vec<String>,
+        local: bool,
+        resets: bool,
+    },
+    ResetAll,
+    Transaction(Modes),
+    Constraints,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Definition {
+    /// The table of an ALTER TABLE.
+    pub alters: Option<Vec<String>>,
+    pub fills: Option<Fill>,
+    /// A plain TRUNCATE leaves definitions as they are.
+    pub truncates_only: bool,
+}
+
+/// CREATE ... AS or REFRESH, with data.
+#[derive(Clone, Debug)]
+pub struct Fill {
+    /// The statement's bytes, without WITH DATA.
+    pub definition: Range<usize>,
+    /// For a table, its name and the bytes of its query.
+    pub table: Option<(Vec<String>, Range<usize>)>,
+}
+
+impl Command {
+    /// Whether it may run in a transaction that has failed.
+    pub fn ends_failure(&self) -> bool {
+        use Control::{Commit, Rollback, RollbackTo};
+        matches!(self, Self::Empty | Self::Transaction(Commit { .. } | Rollback { .. } | RollbackTo(_)))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Explain {
+    pub route: bool,
+    pub analyze: bool,
+    /// Its output is plain text, so headings can go between the machines' plans.
+    pub plain_text: bool,
+    pub statement: Range<usize>,
+}
+
+const QUERY_STARTS: &[&str] = &["select", "insert", "update", "delete", "with", "values", "merge", "table", "("];
+
+/// Whether the planner routes it. Looks at the first token only.
+pub fn is_query(sql: &[u8]) -> bool {
+    let first = Lexer::new(sql, true).map(|token| &sql[token.range()]).find(|text| *text != b";");
+    first.is_some_and(|first| QUERY_STARTS.iter().any(|start| first.eq_ignore_ascii_case(start.as_bytes())))
+}
+
+/// What is malformed is classed `Anywhere`, for Postgres to report.
+pub fn classify(text: &Text<'_>) -> Result<Command> {
+    let refuse = |what: &str, hint: &str| Err(Error::refusal(format!("{what} is not supported through Keyway"), hint));
+    if text.is_any(0, QUERY_STARTS) {
+        return Ok(Command::Query);
+    }
+    if text.after_any(0, &["prepare transaction", "commit prepared", "rollback prepared"]).is_some() {
+        return refuse("a client's own two-phase commit", "Use COMMIT; it is atomic across machines.");
+    }
+    let command = match text.at(0).to_ascii_lowercase().as_str() {
+        "" => Some(Command::Empty),
+        "begin" | "start" | "commit" | "end" | "rollback" | "abort" | "savepoint" | "release" => {
+            control(text).map(Command::Transaction)
+        }
+        "set" if text.after(1, "transaction snapshot").is_some() => {
+            return refuse("SET TRANSACTION SNAPSHOT", "A snapshot belongs to one machine. Use one connection.");
+        }
+        "set" | "reset" => setting(text).map(Command::Set),
+        "discard" if text.is(1, "all") && text.len() == 2 => Some(Command::DiscardAll),
+        "deallocate" => match text.len() - 1 {
+            last if last != text.skip(1, &["prepare"]).min(last) || last == 0 => None,
+            last if text.is(last, "all") => Some(Command::Deallocate(None)),
+            last => text.name(last).map(|name| Command::Deallocate(Some(name))),
+        },
+        "prepare" | "execute" => return refuse("SQL-level PREPARE", "Use your driver's prepared statements."),
+        "listen" => return refuse("LISTEN", "Listen on a connection straight to the home machine."),
+        "create" | "alter" | "drop" if on_whole_server(text) => {
+            return refuse(&text.slice(0..2).to_ascii_uppercase(), "Run it on each machine.");
+        }
+        "create" | "alter" | "drop" | "comment" | "grant" | "revoke" | "truncate" | "security" | "reassign"
+        | "import" | "refresh" => Some(definition(text)),
+        "lock" => Some(Command::Lock),
+        "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => Some(Command::Maintain),
+        "notify" | "unlisten" | "discard" => Some(Command::Home { pins: false }),
+        "load" => Some(Command::Home { pins: true }),
+        "do" => {
+            let body =
+                (1..text.len()).find(|&at| text.kind(at) == Some(Kind::String) && !text.follows(at, &["language"]));
+            match body.and_then(|at| text.string(at)) {
+                Some(code) => Some(Command::Do { code }),
+                None => return refuse("this DO block", "Put its code in dollar quotes."),
+            }
+        }
+        "call" => Some(Command::Call),
+        "copy" => match Copy::read(text) {
+            Some(copy) => Some(Command::Copy(copy)),
+            None => return refuse("this form of COPY", "Use COPY table FROM STDIN (options) or COPY table TO STDOUT."),
+        },
+        "explain" => Some(Command::Explain(explain(text))),
+        "declare" => text.name(1).zip(text.find(2, "for")).map(|(name, at)| Command::Declare {
+            name,
+            hold: text.after(at - 2, "with hold").is_some(),
+            query: text.span(at + 1..text.len()),
+        }),
+        "close" if text.is(1, "all") => Some(Command::CloseAll),
+        "fetch" | "move" | "close" => text.name(text.len() - 1).map(|name| Command::UseCursor { name }),
+        _ => None,
+    };
+    Ok(command.unwrap_or(Command::Anywhere))
+}
+
+fn on_whole_server(text: &Text<'_>) -> bool {
+    text.is_any(1, &["system", "subscription"]) || (!text.is(0, "alter") && text.is_any(1, &["database", "tablespace"]))
+}
+
+fn control(text: &Text<'_>) -> Option<Control> {
+    let last_name = |at: usize| {
+        text.name(text.skip(at, &["savepoint"]).min(text.len() - 1).max(at))
+            .filter(|_| text.len() <= text.skip(at, &["savepoint"]) + 1)
+    };
+    let rest = text.skip(1, &["work", "transaction"]);
+    let ending = || {
+        let end = text.skip(rest, &["and chain", "and no chain"]);
+        (end == text.len()).then_some(end == rest + 2)
+    };
+    Some(match text.at(0).to_ascii_lowercase().as_str() {
+        "begin" => Control::Begin { modes: modes(text, rest)?, tag: "BEGIN" },
+        "start" => Control::Begin { modes: modes(text, text.after(1, "transaction")?)?, tag: "START TRANSACTION" },
+        "commit" | "end" => Control::Commit { chain: ending()? },
+        "rollback" if text.is(rest, "to") => Control::RollbackTo(last_name(rest + 1)?),
+        "rollback" | "abort" => Control::Rollback { chain: ending()? },
+        "savepoint" => Control::Savepoint(text.name(1).filter(|_| text.len() == 2)?),
+        _ => Control::Release(last_name(1)?),
+    })
+}
+
+fn modes(text: &Text<'_>, mut at: usize) -> Option<Modes> {
+    const MODES: &[&str] = &[
+        "isolation level serializable",
+        "isolation level repeatable read",
+        "isolation level read committed",
+        "isolation level read uncommitted",
+        "read only",
+        "read write",
+        "deferrable",
+        "not deferrable",
+    ];
+    let mut modes = Modes::default();
+    while at < text.len() {
+        at = if modes.sql.is_empty() { at } else { text.skip(at, &[","]) };
+        let (mode, end) = MODES.iter().find_map(|mode| Some((mode, text.after(at, mode)?)))?;
+        if mode.starts_with("isolation") {
+            modes.serializable = Some(mode.ends_with("serializable"));
+        }
+        modes.sql.extend([" ", mode]);
+        at = end;
+    }
+    Some(modes)
+}
+
+fn setting(text: &Text<'_>) -> Option<Set> {
+    const PHRASES: &[(&str, &[&str])] = &[
+        ("time zone", &["timezone"]),
+        ("session authorization", &["session_authorization", "role"]),
+        ("xml option", &["xmloption"]),
+        (
+            "session characteristics",
+            &["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"],
+        ),
+    ];
+    let phrase = |at: usize| PHRASES.iter().find(|(phrase, _)| text.after(at, phrase).is_some());
+    let has_scope = text.is_any(1, &["local", "session"]) && phrase(1).is_none() && !text.is(2, ".");
+    let at = 1 + usize::from(has_scope);
+    let names: Vec<String> = match phrase(at) {
+        Some((_, names)) => names.iter().map(|&name| name.to_owned()).collect(),
+        None => vec![text.qualified_name(at)?.0.join(".").to_ascii_lowercase()],
+    };
+    let last = text.len() - 1;
+    let names = match names[0].as_str() {
+        "all" => return Some(Set::ResetAll),
+        "constraints" => return Some(Set::Constraints),
+        "transaction" => return Some(Set::Transaction(modes(text, at + 1).unwrap_or_default())),
+        "transaction_isolation" => {
+            let serializable = Some(text.at(last).to_ascii_lowercase().contains("serializable"));
+            return Some(Set::Transaction(Modes { sql: String::new(), serializable }));
+        }
+        "transaction_read_only" | "transaction_deferrable" => return Some(Set::Transaction(Modes::default())),
+        "names" => vec!["client_encoding".to_owned()],
+        "schema" => vec!["search_path".to_owned()],
+        "session_authorization" => vec!["session_authorization".to_owned(), "role".to_owned()],
+        _ => names,
+    };
+    let resets = text.is(0, "reset") || text.is(last, "default") || text.after(last.max(1) - 1, "zone local").is_some();
+    Some(Set::Settings { names, local: has_scope && text.is(1, "local"), resets })
+}
+
+fn definition(text: &Text<'_>) -> Command {
+    let creates = text.is(0, "create");
+    let object = text.skip(text.skip(1, &["or replace"]), &["global", "local"]);
+    if creates && (text.is_any(object, &["temp", "temporary"]) || text.mentions("pg_temp")) {
+        return Command::Home { pins: true };
+    }
+    let object = text.skip(object, &["unique", "unlogged"]);
+    if creates && text.after(object, "index concurrently").is_some() {
+        let table = text.find(object, "on").and_then(|on| text.qualified_name(text.skip(on + 1, &["only"])));
+        let name = Some(text.skip(object + 2, &["if not exists"]))
+            .filter(|&at| !text.is(at, "on"))
+            .and_then(|at| text.name(at));
+        return table.map_or(Command::Anywhere, |(table, _)| Command::IndexConcurrently { table, name });
+    }
+    let detaches = text.is(0, "alter") && text.is(text.len() - 1, "concurrently");
+    if text.after(0, "drop index concurrently").is_some() || detaches {
+        return Command::Maintain;
+    }
+    let altered = text.after(0, "alter table").map(|at| text.skip(text.skip(at, &["if exists"]), &["only"]));
+    let fills = text.is(0, "refresh")
+        || (creates
+            && text.after_any(object, &["table", "materialized view"]).is_some()
+            && text.find(object, "as").is_some());
+    let has_no_data = text.after(text.len().max(3) - 3, "with no data").is_some();
+    let end = text.len() - if text.after(text.len().max(2) - 2, "with data").is_some() { 2 } else { 0 };
+    let table = text.after(object, "table").and_then(|at| text.qualified_name(text.skip(at, &["if not exists"])));
+    let table = table.zip(text.find(object, "as")).map(|((name, _), at)| (name, text.span(at + 1..end)));
+    Command::Define(Definition {
+        alters: altered.and_then(|at| text.qualified_name(at)).map(|(name, _)| name),
+        fills: (fills && !has_no_data).then(|| Fill { definition: text.span(0..end), table }),
+        truncates_only: text.is(0, "truncate") && !text.mentions("restart"),
+    })
+}
+
+fn explain(text: &Text<'_>) -> Explain {
+    let listed = text.is(1, "(") && !text.is_any(2, QUERY_STARTS);
+    let start = if listed { text.step(1) } else { text.skip(text.skip(1, &["analyze", "analyse"]), &["verbose"]) };
+    let is_on = |words: &[&str]| {
+        (1..start).any(|at| text.is_any(at, words) && !text.is_any(at + 1, &["false", "off", "0", "'false'", "'off'"]))
+    };
+    Explain {
+        route: is_on(&["route"]),
+        analyze: is_on(&["analyze", "analyse", "\"analyze\""]),
+        plain_text: !(1..start).any(|at| text.is(at, "format") && !text.is_any(at + 1, &["text", "'text'"])),
+        statement: text.span(start..text.len()),
+    }
+}

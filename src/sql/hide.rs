@@ -1,0 +1,419 @@
+//! Gives sqlparser tokens that it reads as Postgres would.
+//!
+//! Literals, type names and the clauses that it can't read are replaced by markers, each naming the
+//! range of tokens that it hides. The binder restores them from the client's own text, so that
+//! nothing of theirs passes through sqlparser's printer.
+
+use std::ops::Range;
+
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Token, Word};
+
+use super::lex::Kind;
+use super::text::Text;
+
+pub const MARK: char = '\u{1}';
+
+/// The words with a meaning in Postgres's queries. sqlparser's other keywords are ordinary names there.
+const KEYWORDS: &str = "all and any array as asc at between both by case cast collate conflict constraint cross cube \
+    default delete desc distinct do else end escape except exists extract false fetch filter first for from full \
+    group grouping having ilike in inner insert intersect into is join last lateral leading left like limit matched \
+    materialized merge natural next normalized not nothing null nulls offset on only or order ordinality outer over \
+    overlaps overlay overriding partition placing position recursive returning right rollup row rows select set sets \
+    similar some source substring system target then ties time to trailing trim true union unknown update user using \
+    value values when where window with within zone";
+
+/// Keywords after which an operand, not an operator, comes.
+const BEFORE_OPERAND: &[&str] = &[
+    "select",
+    "where",
+    "and",
+    "or",
+    "not",
+    "when",
+    "then",
+    "else",
+    "case",
+    "on",
+    "by",
+    "having",
+    "between",
+    "like",
+    "ilike",
+    "from",
+    "distinct",
+    "all",
+    "limit",
+    "offset",
+    "returning",
+    "zone",
+    "(",
+    "[",
+    ",",
+    ":",
+];
+
+const VALUE_WORDS: &[&str] = &[
+    "current_date",
+    "current_time",
+    "current_timestamp",
+    "localtime",
+    "localtimestamp",
+    "current_user",
+    "current_role",
+    "session_user",
+    "system_user",
+    "current_catalog",
+    "current_schema",
+    "user",
+];
+
+const INTERVAL_FIELDS: &[&str] = &["year", "month", "day", "hour", "minute", "second"];
+
+fn marker(range: Range<usize>) -> String {
+    format!("{MARK}{}:{}{MARK}", range.start, range.end)
+}
+
+/// The tokens that a marker hides.
+pub fn hidden_range(marker: &str) -> Option<Range<usize>> {
+    let (start, end) = marker.strip_prefix(MARK)?.strip_suffix(MARK)?.split_once(':')?;
+    Some(start.parse().ok()?..end.parse().ok()?)
+}
+
+fn is_keyword(word: &str) -> bool {
+    static SORTED: std::sync::LazyLock<Vec<&str>> = std::sync::LazyLock::new(|| KEYWORDS.split(' ').collect());
+    SORTED.binary_search_by(|keyword| keyword.bytes().cmp(word.bytes().map(|byte| byte.to_ascii_lowercase()))).is_ok()
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Inside {
+    #[default]
+    Other,
+    Cast,
+    Window,
+    ColumnDefinitions,
+}
+
+/// What is known within one pair of parentheses.
+#[derive(Default)]
+struct Level {
+    inside: Inside,
+    in_window_clause: bool,
+    in_assignments: bool,
+    /// Locking clauses. Postgres takes them before LIMIT too, sqlparser only after it.
+    deferred: Vec<Token>,
+}
+
+struct Hider<'a> {
+    text: &'a Text<'a>,
+    out: Vec<Token>,
+    level: Level,
+    enclosing: Vec<Level>,
+}
+
+pub fn tokens(text: &Text<'_>) -> Vec<Token> {
+    let mut hider = Hider { text, out: Vec::with_capacity(text.len()), level: Level::default(), enclosing: Vec::new() };
+    let mut at = 0;
+    while at < text.len() {
+        at = hider.next(at);
+    }
+    hider.out.append(&mut hider.level.deferred);
+    hider.out
+}
+
+fn plain_word(value: String) -> Token {
+    Token::Word(Word { value, quote_style: None, keyword: Keyword::NoKeyword })
+}
+
+impl Hider<'_> {
+    fn keywords(&mut self, phrase: &str) {
+        self.out.extend(phrase.split(' ').map(Token::make_keyword));
+    }
+
+    fn value(&mut self, range: Range<usize>) -> usize {
+        self.out.push(Token::Placeholder(marker(range.clone())));
+        range.end
+    }
+
+    fn name(&mut self, range: Range<usize>) -> usize {
+        self.out.push(plain_word(marker(range.clone())));
+        range.end
+    }
+
+    /// An operator with the precedence that Postgres gives all but the standard few.
+    fn operator(&mut self, range: Range<usize>) -> usize {
+        self.out.push(Token::CustomBinaryOperator(marker(range.clone())));
+        range.end
+    }
+
+    /// A prefix is shown as a binary operator with nothing on its left.
+    fn prefix(&mut self, range: Range<usize>) -> usize {
+        self.value(0..0);
+        self.operator(range)
+    }
+
+    /// Hiding a subquery would hide the tables that it reads.
+    fn has_subquery(&self, range: Range<usize>) -> bool {
+        range.into_iter().any(|at| self.text.is_any(at, &["select", "table"]))
+    }
+
+    /// Translates the tokens at `at`, and gives the position after them.
+    fn next(&mut self, at: usize) -> usize {
+        let text = self.text;
+        match text.tokens[at].kind {
+            Kind::OtherString if text.is(at + 1, "uescape") => self.value(at..(at + 3).min(text.len())),
+            Kind::Number | Kind::String | Kind::OtherString | Kind::Parameter => self.value(at..at + 1),
+            Kind::Operator => self.symbol(at),
+            Kind::Punctuation | Kind::Unterminated => self.punctuation(at),
+            Kind::Word | Kind::QuotedName => self.word(at),
+        }
+    }
+
+    fn symbol(&mut self, at: usize) -> usize {
+        let text = self.text;
+        let quantified = text.is_any(at + 1, &["any", "some", "all"]) && text.is(at + 2, "(");
+        self.out.push(match text.at(at) {
+            "=" if !(quantified && text.is(at + 1, "all")) => Token::Eq,
+            _ if quantified => return self.operator(at..at + 2),
+            "<>" | "!=" => Token::Neq,
+            "<" => Token::Lt,
+            ">" => Token::Gt,
+            "<=" => Token::LtEq,
+            ">=" => Token::GtEq,
+            "+" => Token::Plus,
+            "-" => Token::Minus,
+            "*" => Token::Mul,
+            "/" => Token::Div,
+            "%" => Token::Mod,
+            "^" => Token::Caret,
+            "=>" => Token::RArrow,
+            _ if at == 0 || text.follows(at, BEFORE_OPERAND) || text.kind(at - 1) == Some(Kind::Operator) => {
+                return self.prefix(at..at + 1);
+            }
+            _ => return self.operator(at..at + 1),
+        });
+        at + 1
+    }
+
+    fn punctuation(&mut self, at: usize) -> usize {
+        let token = match self.text.at(at) {
+            "(" => {
+                let level = Level { inside: self.inside(at), ..Level::default() };
+                self.enclosing.push(std::mem::replace(&mut self.level, level));
+                Token::LParen
+            }
+            ")" => {
+                self.out.append(&mut self.level.deferred);
+                self.level = self.enclosing.pop().unwrap_or_default();
+                Token::RParen
+            }
+            "::" => {
+                self.out.push(Token::DoubleColon);
+                return self.type_name(at + 1);
+            }
+            "[" => Token::LBracket,
+            "]" => Token::RBracket,
+            "," => Token::Comma,
+            "." => Token::Period,
+            ":" => Token::Colon,
+            ":=" => Token::RArrow,
+            _ => Token::Char('?'),
+        };
+        self.out.push(token);
+        at + 1
+    }
+
+    fn inside(&self, open: usize) -> Inside {
+        let text = self.text;
+        let is_name = |at: usize| text.name(at).is_some() && !is_keyword(text.at(at));
+        if text.follows(open, &["cast"]) {
+            Inside::Cast
+        } else if text.follows(open, &["over"]) || (self.level.in_window_clause && text.follows(open, &["as"])) {
+            Inside::Window
+        } else if open > 1 && is_name(open - 1) && text.follows(open - 1, &["as", ")"]) && is_name(open + 2) {
+            Inside::ColumnDefinitions
+        } else {
+            Inside::Other
+        }
+    }
+
+    fn type_name(&mut self, at: usize) -> usize {
+        let text = self.text;
+        let Some(mut end) = self.base_type_end(at) else { return at };
+        end = text.skip(end, &["array"]);
+        while text.is(end, "[") {
+            end = text.step(end);
+        }
+        self.name(at..end)
+    }
+
+    fn base_type_end(&self, at: usize) -> Option<usize> {
+        let text = self.text;
+        if let Some(end) = text.after(at, "interval") {
+            return Some(self.skip_interval_fields(text.skip_parentheses(end)));
+        }
+        if let Some(end) = text.after_any(at, &["time", "timestamp"]) {
+            return Some(text.skip(text.skip_parentheses(end), &["with time zone", "without time zone"]));
+        }
+        let strings = ["national character", "national char", "character", "char", "nchar", "bit"];
+        let end = match text.after_any(at, &strings) {
+            Some(end) => text.skip(end, &["varying"]),
+            None => text.after(at, "double precision").or_else(|| Some(text.qualified_name(at)?.1))?,
+        };
+        Some(text.skip_parentheses(end))
+    }
+
+    fn skip_interval_fields(&self, at: usize) -> usize {
+        let text = self.text;
+        let Some(end) = text.after_any(at, INTERVAL_FIELDS) else { return at };
+        text.skip_parentheses(if text.is(end, "to") { text.skip(end + 1, INTERVAL_FIELDS) } else { end })
+    }
+
+    fn word(&mut self, at: usize) -> usize {
+        let text = self.text;
+        let word = text.at(at);
+        let is_label = text.follows(at, &["."])
+            || (text.follows(at, &["as"]) && !text.is_any(at, &["materialized", "not"]))
+            || (self.level.inside == Inside::ColumnDefinitions && text.follows(at, &["(", ","]));
+        if !is_label && let Some(end) = self.assignment_target(at).or_else(|| self.special(at)) {
+            return end;
+        }
+        self.out.push(match text.name(at) {
+            Some(name) if text.kind(at) == Some(Kind::QuotedName) => Token::make_word(&name, Some('"')),
+            _ if is_keyword(word) && !is_label => Token::make_keyword(word),
+            _ => plain_word(word.to_owned()),
+        });
+        let type_follows = match self.level.inside {
+            Inside::Cast => !is_label && text.is(at, "as"),
+            Inside::ColumnDefinitions => text.follows(at, &["(", ","]),
+            _ => false,
+        };
+        if type_follows { self.type_name(at + 1) } else { at + 1 }
+    }
+
+    /// `a[1] =` or `a.b =` in a SET list.
+    fn assignment_target(&mut self, at: usize) -> Option<usize> {
+        let text = self.text;
+        if !self.level.in_assignments || !text.follows(at, &["set", ","]) || !text.is_any(at + 1, &["[", "."]) {
+            return None;
+        }
+        let in_target = |&part: &usize| text.is_any(part, &["[", "."]) || text.follows(part, &["."]);
+        let end = text.level(at + 1).find(|part| !in_target(part)).filter(|&end| text.is(end, "="))?;
+        (!self.has_subquery(at..end)).then(|| self.name(at..end))
+    }
+
+    fn special(&mut self, at: usize) -> Option<usize> {
+        let text = self.text;
+        match text.at(at).to_ascii_lowercase().as_str() {
+            "table" => {
+                self.keywords("SELECT");
+                self.out.push(Token::Mul);
+                self.keywords("FROM");
+            }
+            "isnull" => self.keywords("IS NULL"),
+            "notnull" => self.keywords("IS NOT NULL"),
+            "asymmetric" => {}
+            "variadic" | "symmetric" => return Some(self.prefix(at..at + 1)),
+            "like" | "ilike" | "not" => {
+                let end = text.after_any(text.skip(at, &["not"]), &["like", "ilike"])?;
+                return text.after_any(end, &["any (", "some (", "all ("]).map(|_| self.operator(at..end + 1));
+            }
+            "operator" if text.is(at + 1, "(") => {
+                return Some(self.operator(at..text.skip(text.step(at + 1), &["any", "some", "all"])));
+            }
+            "nfc" | "nfd" | "nfkc" | "nfkd" if text.follows(at, &[","]) && text.is(at + 1, ")") => {
+                return Some(self.value(at..at + 1));
+            }
+            "default" if !text.is(at + 1, "values") => return Some(self.value(at..at + 1)),
+            "for" => return self.locking_clause(at),
+            "conflict" if text.follows(at, &["on"]) => return self.conflict_target(at + 1),
+            "rows" | "range" | "groups" if self.level.inside == Inside::Window => return self.window_frame(at),
+            "tablesample" => {
+                let mut end = text.skip_parentheses(text.qualified_name(at + 1)?.1);
+                end = text.after(end, "repeatable").map_or(end, |open| text.skip_parentheses(open));
+                (!self.has_subquery(at..end)).then_some(())?;
+                self.out.extend([Token::make_keyword("TABLESAMPLE"), Token::LParen]);
+                self.value(at..end);
+                self.out.push(Token::RParen);
+                return Some(end);
+            }
+            word => {
+                self.note_clause(at, word);
+                return self.constant(at, word);
+            }
+        }
+        Some(at + 1)
+    }
+
+    fn note_clause(&mut self, at: usize, word: &str) {
+        match word {
+            "window" => self.level.in_window_clause = true,
+            "set" => self.level.in_assignments = true,
+            "from" if self.text.follows(at, &["distinct"]) => {}
+            "from" | "where" => self.level.in_assignments = false,
+            "returning" | "on" => {
+                self.level.in_assignments = false;
+                self.out.append(&mut self.level.deferred);
+            }
+            _ => {}
+        }
+    }
+
+    /// `CURRENT_DATE` and its kin, or a string behind a type's name.
+    fn constant(&mut self, at: usize, word: &str) -> Option<usize> {
+        let text = self.text;
+        if VALUE_WORDS.contains(&word) && !text.follows(at, &["overriding"]) {
+            return Some(self.value(at..text.skip_parentheses(at + 1)));
+        }
+        if is_keyword(word) && word != "time" {
+            return None;
+        }
+        let end = self.base_type_end(at).filter(|&end| text.kind(end) == Some(Kind::String))? + 1;
+        Some(self.value(at..if word == "interval" { self.skip_interval_fields(end) } else { end }))
+    }
+
+    fn locking_clause(&mut self, at: usize) -> Option<usize> {
+        let text = self.text;
+        if let Some(end) = text.after(at, "for read only") {
+            return Some(end);
+        }
+        let mut end = text.after_any(at + 1, &["update", "no key update", "share", "key share"])?;
+        if text.is(end, "of") {
+            end = text.qualified_name(end + 1)?.1;
+            while text.is(end, ",") {
+                end = text.qualified_name(end + 1)?.1;
+            }
+        }
+        end = text.skip(end, &["nowait", "skip locked"]);
+        self.level.deferred.extend(["FOR", "UPDATE", "OF"].map(Token::make_keyword));
+        self.level.deferred.push(plain_word(marker(at..end)));
+        Some(end)
+    }
+
+    fn conflict_target(&mut self, at: usize) -> Option<usize> {
+        let end = self.text.find(at, "do").filter(|&end| end > at)?;
+        self.keywords("CONFLICT ON CONSTRAINT");
+        Some(self.name(at..end))
+    }
+
+    fn window_frame(&mut self, at: usize) -> Option<usize> {
+        let text = self.text;
+        if text.follows(at, &["by", ","]) || text.kind(at - 1) == Some(Kind::Operator) {
+            return None;
+        }
+        let end = text.step(text.level(at).last()?);
+        (!self.has_subquery(at..end)).then_some(())?;
+        self.keywords("ROWS");
+        self.value(at..end);
+        self.keywords("PRECEDING");
+        Some(end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn keywords_are_sorted_for_their_search() {
+        assert!(super::KEYWORDS.split(' ').is_sorted());
+    }
+}

@@ -1,0 +1,221 @@
+//! What a name stands for in one session, and what calling a function may touch.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::text::Text;
+use crate::placement::schema::{Function, Placement, Relation, Schema, Trait};
+
+#[derive(Clone, Copy)]
+pub struct Names<'a> {
+    pub schema: &'a Schema,
+    /// The schemas that the session really searches, in order.
+    pub path: &'a [String],
+    pub temporary: &'a [Arc<Relation>],
+}
+
+/// The worst that holds of any function of a name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Facts {
+    pub aggregate: bool,
+    pub volatile: bool,
+    pub returns_set: bool,
+    /// Every function of the name is Postgres's own.
+    pub builtin: bool,
+    /// It uses something that only home has.
+    pub home: bool,
+}
+
+/// What a piece of SQL or a function's body may touch, judged by the names in it. A name that only
+/// looks like a table's counts too, which errs towards refusing.
+#[derive(Clone, Debug, Default)]
+pub struct Reach {
+    /// A sharded table that it names.
+    pub sharded: Option<String>,
+    pub reference: bool,
+    pub plain: bool,
+    /// It runs SQL that is put together at run time.
+    pub dynamic: bool,
+    /// It holds DDL.
+    pub defines: bool,
+    /// It reads or writes the rows of a table, as opposed to only naming one.
+    pub uses_rows: bool,
+    pub volatile: bool,
+    /// It may leave a setting changed.
+    pub settings: bool,
+    /// It may take a lock that outlasts the transaction.
+    pub session_locks: bool,
+    /// A function that may touch sharded tables out of the planner's sight.
+    pub opaque_function: Option<String>,
+    /// A function that may write to a reference table.
+    pub function_writes_reference: bool,
+    pub sets_sequence: bool,
+    pub reads_last_value: bool,
+    pub changes_rules: bool,
+    /// A function of the catalog's that only the proxy may call.
+    pub internal_function: Option<String>,
+}
+
+impl Reach {
+    pub fn touches_sharded(&self) -> bool {
+        self.sharded.is_some() || self.opaque_function.is_some()
+    }
+}
+
+const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
+const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
+
+impl<'a> Names<'a> {
+    pub fn relation(&self, name: &[String]) -> Option<&'a Arc<Relation>> {
+        let temporary = |name: &String| self.temporary.iter().find(|relation| relation.name == *name);
+        match name {
+            [name] => {
+                temporary(name).or_else(|| self.path.iter().find_map(|schema| self.schema.relation(schema, name)))
+            }
+            [.., schema, name] if schema == "pg_temp" => temporary(name),
+            [.., schema, name] => self.schema.relation(schema, name),
+            [] => None,
+        }
+    }
+
+    pub fn functions(&self, name: &[String]) -> Vec<&'a Function> {
+        let Some((name, qualifiers)) = name.split_last() else { return Vec::new() };
+        let visible = |function: &&Function| match qualifiers.last() {
+            Some(schema) => function.schema == *schema,
+            None => function.schema == "pg_catalog" || self.path.contains(&function.schema),
+        };
+        self.schema.functions_named(name).filter(visible).collect()
+    }
+
+    pub fn facts(&self, name: &[String]) -> Facts {
+        let functions = self.functions(name);
+        let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
+        functions.iter().for_each(|function| scan.function(function));
+        Facts {
+            aggregate: functions.iter().any(|function| function.aggregate),
+            volatile: scan.reach.volatile,
+            returns_set: functions.iter().any(|function| function.returns_set),
+            builtin: functions.iter().all(|function| function.schema == "pg_catalog"),
+            home: scan.reach.plain || scan.reach.function_writes_reference,
+        }
+    }
+
+    pub fn reach(&self, text: &Text<'_>) -> Reach {
+        let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
+        scan.names(text, Some(self));
+        scan.reach
+    }
+
+    /// The reach of procedural code, such as a DO block's.
+    pub fn reach_of_code(&self, code: &str) -> Reach {
+        let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
+        scan.code(code);
+        scan.reach
+    }
+}
+
+struct Scan<'a> {
+    schema: &'a Schema,
+    /// Views and functions already entered, by address.
+    seen: HashSet<usize>,
+    reach: Reach,
+}
+
+impl Scan<'_> {
+    /// Function bodies resolve names when they run, so without `names` every schema counts.
+    fn names(&mut self, text: &Text<'_>, names: Option<&Names<'_>>) {
+        for at in 0..text.len() {
+            let Some(name) = text.name(at) else { continue };
+            if text.is(at, "uescape") {
+                self.reach.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
+            }
+            for relation in self.schema.relations_named(&name) {
+                self.relation(relation);
+            }
+            if !text.is(at + 1, "(") {
+                continue;
+            }
+            let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
+            let functions = match names {
+                Some(names) => names.functions(&qualifier.into_iter().chain([name]).collect::<Vec<_>>()),
+                None => self.schema.functions_named(&name).collect(),
+            };
+            functions.into_iter().for_each(|function| self.function(function));
+        }
+    }
+
+    fn relation(&mut self, relation: &Relation) {
+        match &relation.placement {
+            Placement::Plain => {
+                self.reach.plain = true;
+                self.reach.reference |= relation.has(Trait::ReachesReference);
+            }
+            Placement::Reference => self.reach.reference = true,
+            Placement::Sharded { .. } => drop(self.reach.sharded.get_or_insert_with(|| relation.name.clone())),
+            Placement::View { .. } if relation.schema == "keyway" => self.reach.plain = true,
+            Placement::View { definition } => {
+                if self.seen.insert(std::ptr::from_ref(relation).addr()) {
+                    self.names(&Text::new(definition, true), None);
+                }
+            }
+        }
+    }
+
+    fn code(&mut self, code: &str) {
+        let text = Text::new(code, true);
+        self.names(&text, None);
+        let starts = [";", "begin", "then", "else", "loop"];
+        for at in 0..text.len() {
+            self.reach.dynamic |= text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]);
+            let starts_statement = at == 0 || text.follows(at, &starts);
+            self.reach.defines |= starts_statement
+                && text.is_any(at, &["create", "alter", "drop", "grant", "revoke", "comment", "truncate"]);
+            if text.is_any(at, &["from", "join", "into", "update"])
+                && let Some((name, _)) = text.qualified_name(text.skip(at + 1, &["only"]))
+            {
+                self.reach.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
+            }
+            self.reach.settings |= text.is_any(at, &["set", "reset"]) && starts_statement;
+        }
+    }
+
+    fn function(&mut self, function: &Function) {
+        let (reach, name) = (&mut self.reach, function.name.as_str());
+        reach.volatile |= function.volatile;
+        if function.schema == "keyway" {
+            reach.plain = true;
+            match name {
+                "shard_table" | "reference_table" | "plain_table" => reach.changes_rules = true,
+                "shard_of" | "checksum" => {}
+                _ => reach.internal_function = Some(name.to_owned()),
+            }
+        } else if let Some(source) = &function.source {
+            if self.seen.insert(std::ptr::from_ref(function).addr()) {
+                self.enter(function, source);
+            }
+        } else {
+            reach.plain |= HOME_ONLY.iter().any(|prefix| name.starts_with(prefix));
+            reach.session_locks |= name.contains("_advisory_lock");
+            reach.settings |= name == "set_config";
+            reach.sets_sequence |= name == "setval";
+            reach.reads_last_value |= matches!(name, "currval" | "lastval");
+            if RUNS_SQL.iter().any(|prefix| name.starts_with(prefix)) {
+                reach.opaque_function = Some(name.to_owned());
+            }
+        }
+    }
+
+    fn enter(&mut self, function: &Function, source: &str) {
+        let (sharded, reference) = (self.reach.sharded.take(), std::mem::take(&mut self.reach.reference));
+        let (dynamic, changed_rules) = (std::mem::take(&mut self.reach.dynamic), self.reach.changes_rules);
+        self.code(source);
+        let reach = &mut self.reach;
+        if reach.sharded.is_some() || reach.dynamic || reach.changes_rules && !changed_rules {
+            reach.opaque_function = Some(function.name.clone());
+        }
+        let text = Text::new(source, true);
+        let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
+        reach.function_writes_reference |= reach.reference && writes;
+        (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
+    }
+}

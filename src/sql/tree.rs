@@ -1,0 +1,573 @@
+//! A statement with every name resolved.
+//!
+//! Each table in FROM has an id that is unique in the statement, and a column is an id and a
+//! position. A part of the tree therefore means the same wherever it is moved. Only what placement
+//! depends on has a form of its own; all else is a template around its operands.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::constant::{Cast, Constant};
+use super::names::Facts;
+use super::text::Text;
+use crate::placement::KeyKind;
+use crate::placement::schema::{Placement, Relation};
+
+pub type RelId = usize;
+
+#[derive(Clone, Debug)]
+pub struct Tree {
+    pub query: Query,
+    pub rels: Rels,
+    /// Why the tree can't be printed back faithfully, if it can't.
+    pub unprintable: Option<String>,
+    /// The literals whose values shaped the tree, such as the 1 of `GROUP BY 1`.
+    pub structural_literals: Vec<(usize, Box<str>)>,
+}
+
+/// The names and columns behind each `RelId`.
+#[derive(Clone, Debug, Default)]
+pub struct Rels(pub Vec<Rel>);
+
+#[derive(Clone, Debug)]
+pub struct Rel {
+    pub alias: String,
+    pub columns: Vec<RelColumn>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RelColumn {
+    pub name: String,
+    pub type_oid: Option<u32>,
+    pub key_kind: Option<KeyKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ColumnRef {
+    pub rel: RelId,
+    pub index: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Query {
+    pub with: Vec<Cte>,
+    pub body: Body,
+    pub order_by: Vec<Sort>,
+    pub limit: Option<Expr>,
+    pub offset: Option<Expr>,
+    pub with_ties: bool,
+    pub locks: Vec<Lock>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cte {
+    /// Gives its name and its columns' names.
+    pub rel: RelId,
+    pub query: Query,
+    pub recursive: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    Select(Box<Select>),
+    /// `UNION ALL` and the like.
+    Set {
+        operator: &'static str,
+        left: Box<Query>,
+        right: Box<Query>,
+    },
+    Values(Vec<Vec<Expr>>),
+    Write(Box<Write>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Select {
+    /// Empty for plain DISTINCT.
+    pub distinct_on: Option<Vec<Expr>>,
+    pub items: Vec<Expr>,
+    pub from: Vec<From>,
+    /// The conjuncts of WHERE.
+    pub filter: Vec<Expr>,
+    pub group_by: Vec<Expr>,
+    pub having: Option<Expr>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sort {
+    pub expr: Expr,
+    pub descending: bool,
+    pub nulls_first: Option<bool>,
+    pub using: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lock {
+    pub strength: String,
+    pub of: Vec<RelId>,
+    pub wait: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum From {
+    Table(Table),
+    Join(Box<Join>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Join {
+    pub kind: JoinKind,
+    pub left: From,
+    pub right: From,
+    pub on: Vec<Expr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JoinKind {
+    Inner,
+    Left,
+    Right,
+    Full,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    pub rel: RelId,
+    pub source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Named(Box<Named>),
+    Derived {
+        query: Box<Query>,
+        lateral: bool,
+    },
+    /// `columns` is the parenthesized list as the client gave it, or empty.
+    Function {
+        call: Expr,
+        ordinality: bool,
+        columns: String,
+    },
+    Cte(RelId),
+    /// The rows of an earlier step, which fill these of the rel's columns.
+    Input {
+        step: usize,
+        columns: Vec<usize>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Named {
+    /// As SQL, with ONLY if it had one.
+    pub sql: String,
+    /// Absent for system catalogs, and for names that Postgres will reject.
+    pub relation: Option<Arc<Relation>>,
+    pub view: Option<Query>,
+    pub sample: Option<Expr>,
+}
+
+impl PartialEq for Named {
+    fn eq(&self, other: &Self) -> bool {
+        self.sql == other.sql
+    }
+}
+
+/// INSERT, UPDATE, DELETE or MERGE.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    pub target: Table,
+    pub action: Action,
+    /// FROM or USING; MERGE's source.
+    pub from: Vec<From>,
+    /// WHERE; MERGE's ON.
+    pub filter: Vec<Expr>,
+    pub returning: Vec<Expr>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Insert(Insert),
+    Update(Vec<Assignment>),
+    Delete,
+    Merge(Vec<MergeClause>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Insert {
+    /// Positions in the target, one for each column of the source.
+    pub columns: Vec<usize>,
+    pub overriding: &'static str,
+    /// `DEFAULT VALUES` is one row of no values.
+    pub source: Query,
+    pub conflict: Option<Conflict>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conflict {
+    pub target: Option<Expr>,
+    /// The bare columns in the target, when it is a list.
+    pub columns: Option<Vec<usize>>,
+    pub excluded: RelId,
+    /// Empty for DO NOTHING.
+    pub set: Vec<Assignment>,
+    pub filter: Vec<Expr>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    pub columns: Vec<usize>,
+    /// The left side, when it is not one whole column.
+    pub target: Option<Expr>,
+    pub value: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MergeClause {
+    pub when: When,
+    pub condition: Vec<Expr>,
+    /// Absent for DO NOTHING.
+    pub action: Option<Action>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    Matched,
+    NotMatched,
+    NotMatchedBySource,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Expr {
+    pub kind: Kind,
+    pub args: Vec<Expr>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    Column(ColumnRef),
+    WholeRow(RelId),
+    /// An item of the select list, in ORDER BY, GROUP BY or DISTINCT ON.
+    Output(usize),
+    Constant(Box<Constant>),
+    Default,
+    And,
+    Or,
+    Equals,
+    /// The first operand is among the others.
+    In,
+    /// `= ANY (array)`.
+    EqualsAny,
+    Row,
+    Array,
+    /// A cast to a type that a key may have.
+    Cast(Cast, String),
+    Negate,
+    /// The first operand in the type common to both, which are keys of one kind: a column of USING.
+    Common,
+    Call(Box<Call>),
+    Subquery(Box<Query>),
+    Exists(Box<Query>),
+    /// The operand is among the query's rows.
+    InQuery(Box<Query>),
+    /// ROLLUP, CUBE or GROUPING SETS, as a template.
+    Sets(Vec<String>),
+    /// Text before, between and after the operands.
+    Template(Vec<String>),
+    /// The operand, cast to the type that a step gives one of its columns.
+    CastLike {
+        step: usize,
+        column: usize,
+    },
+}
+
+/// A function call. Its operands are its arguments, then all the expressions in its clauses.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub name: String,
+    pub facts: Facts,
+    pub template: Vec<String>,
+    pub arguments: usize,
+    pub distinct: bool,
+    /// It has ORDER BY or WITHIN GROUP.
+    pub ordered: bool,
+    pub filter: Option<usize>,
+    /// With OVER, the operands that it partitions by.
+    pub partition: Option<Range<usize>>,
+}
+
+impl Rels {
+    /// Adds a rel under an alias that no other has.
+    pub fn add(&mut self, alias: &str, columns: Vec<RelColumn>) -> RelId {
+        let id = self.0.len();
+        // Past a hundred rels, searching for a clash costs more than a suffix does.
+        let taken = id > 100 || self.0.iter().any(|rel| rel.alias == alias);
+        let alias = if taken { format!("{}#{id}", &alias[..alias.floor_char_boundary(40)]) } else { alias.to_owned() };
+        self.0.push(Rel { alias, columns });
+        id
+    }
+
+    pub fn column(&self, column: ColumnRef) -> &RelColumn {
+        &self.0[column.rel].columns[column.index]
+    }
+
+    /// The column that an expression is, with its kind, when it could be a shard key.
+    pub fn key_column(&self, expr: &Expr) -> Option<(ColumnRef, KeyKind)> {
+        match &expr.kind {
+            Kind::Column(column) => Some((*column, self.column(*column).key_kind?)),
+            Kind::Common => self.key_column(&expr.args[0]),
+            // Within a kind, a cast keeps the value or fails.
+            Kind::Cast(cast, _) if !cast.array => self.key_column(&expr.args[0]).filter(|(_, kind)| *kind == cast.kind),
+            _ => None,
+        }
+    }
+}
+
+impl Query {
+    pub fn new(body: Body) -> Self {
+        Self { with: vec![], body, order_by: vec![], limit: None, offset: None, with_ties: false, locks: vec![] }
+    }
+
+    pub fn select_from(items: Vec<Expr>, table: Table, filter: Vec<Expr>) -> Self {
+        Self::new(Body::Select(Box::new(Select { items, from: vec![From::Table(table)], filter, ..Select::default() })))
+    }
+
+    pub fn select(&self) -> Option<&Select> {
+        if let Body::Select(select) = &self.body { Some(select) } else { None }
+    }
+
+    pub fn select_mut(&mut self) -> Option<&mut Select> {
+        if let Body::Select(select) = &mut self.body { Some(select) } else { None }
+    }
+
+    pub fn write(&self) -> Option<&Write> {
+        if let Body::Write(write) = &self.body { Some(write) } else { None }
+    }
+
+    /// FROM, or a write's USING or source.
+    pub fn from(&self) -> &[From] {
+        match &self.body {
+            Body::Select(select) => &select.from,
+            Body::Write(write) => &write.from,
+            _ => &[],
+        }
+    }
+
+    pub fn filter(&self) -> &[Expr] {
+        match &self.body {
+            Body::Select(select) => &select.filter,
+            Body::Write(write) => &write.filter,
+            _ => &[],
+        }
+    }
+
+    pub fn width(&self) -> usize {
+        match &self.body {
+            Body::Select(select) => select.items.len(),
+            Body::Set { left, .. } => left.width(),
+            Body::Values(rows) => rows.first().map_or(0, Vec::len),
+            Body::Write(write) => write.returning.len(),
+        }
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.limit.is_some() || self.offset.is_some()
+    }
+
+    /// Moves the query out, leaving an empty one.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(Body::Values(Vec::new())))
+    }
+}
+
+impl Select {
+    /// The select-list item that an ordinal stands for; any other expression itself.
+    pub fn resolve<'a>(&'a self, expr: &'a Expr) -> &'a Expr {
+        if let Kind::Output(index) = expr.kind { self.items.get(index).unwrap_or(expr) } else { expr }
+    }
+
+    pub fn has_grouping_sets(&self) -> bool {
+        self.group_by.iter().any(|key| matches!(key.kind, Kind::Sets(_)))
+    }
+}
+
+impl Table {
+    pub fn derived(rel: RelId, query: Query) -> Self {
+        Self { rel, source: Source::Derived { query: Box::new(query), lateral: false } }
+    }
+
+    pub fn named(&self) -> Option<&Named> {
+        if let Source::Named(named) = &self.source { Some(named) } else { None }
+    }
+
+    pub fn relation(&self) -> Option<&Arc<Relation>> {
+        self.named()?.relation.as_ref()
+    }
+
+    /// The query behind a subquery or a view.
+    pub fn query(&self) -> Option<&Query> {
+        match &self.source {
+            Source::Derived { query, .. } => Some(query),
+            Source::Named(named) => named.view.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The key column of a sharded table.
+    pub fn key(&self) -> Option<(ColumnRef, KeyKind)> {
+        self.relation()?.key().map(|(index, kind)| (ColumnRef { rel: self.rel, index }, kind))
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.relation().is_some_and(|relation| matches!(relation.placement, Placement::Sharded { .. }))
+    }
+
+    pub fn is_reference(&self) -> bool {
+        self.relation().is_some_and(|relation| relation.placement == Placement::Reference)
+    }
+
+    /// Whether its rows are on home alone.
+    pub fn is_plain(&self) -> bool {
+        self.named().is_some_and(|named| named.view.is_none()) && !self.is_sharded() && !self.is_reference()
+    }
+}
+
+impl Expr {
+    pub fn new(kind: Kind, args: Vec<Expr>) -> Self {
+        Self { kind, args }
+    }
+
+    pub fn leaf(kind: Kind) -> Self {
+        Self::new(kind, Vec::new())
+    }
+
+    pub fn column(rel: RelId, index: usize) -> Self {
+        Self::leaf(Kind::Column(ColumnRef { rel, index }))
+    }
+
+    pub fn sql(text: impl Into<String>) -> Self {
+        Self::leaf(Kind::Template(vec![text.into()]))
+    }
+
+    /// An expression from our own SQL, with a `?` for each operand.
+    pub fn template(pattern: &str, args: impl Into<Vec<Expr>>) -> Self {
+        Self::new(Kind::Template(pattern.split('?').map(str::to_owned).collect()), args.into())
+    }
+
+    /// The client's own text for some tokens, with its parameters as operands.
+    pub(super) fn verbatim(text: &Text<'_>, tokens: Range<usize>) -> Self {
+        let mut template = Template::default();
+        template.verbatim(text, tokens);
+        template.finish()
+    }
+
+    pub fn call(&self) -> Option<&Call> {
+        if let Kind::Call(call) = &self.kind { Some(call) } else { None }
+    }
+
+    /// The two sides of an equality, both ways round.
+    pub fn equated(&self) -> Vec<(&Expr, &Expr)> {
+        match (&self.kind, &self.args[..]) {
+            (Kind::Equals, [left, right]) => vec![(left, right), (right, left)],
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn is_aggregate(&self) -> bool {
+        self.call().is_some_and(|call| call.facts.aggregate && call.partition.is_none())
+    }
+
+    pub fn subquery(&self) -> Option<&Query> {
+        match &self.kind {
+            Kind::Subquery(query) | Kind::Exists(query) | Kind::InQuery(query) => Some(query),
+            _ => None,
+        }
+    }
+
+    pub fn subquery_mut(&mut self) -> Option<&mut Query> {
+        match &mut self.kind {
+            Kind::Subquery(query) | Kind::Exists(query) | Kind::InQuery(query) => Some(query),
+            _ => None,
+        }
+    }
+
+    /// A literal or parameter with its casts and sign folded in.
+    pub fn constant(&self) -> Option<Constant> {
+        match &self.kind {
+            Kind::Constant(constant) => Some((**constant).clone()),
+            Kind::Negate => self.args[0].constant().map(|inner| Constant { negated: !inner.negated, ..inner }),
+            Kind::Cast(cast, _) => {
+                let inner = self.args[0].constant().filter(|inner| inner.cast.is_none_or(|own| own == *cast))?;
+                Some(Constant { cast: Some(*cast), ..inner })
+            }
+            _ => None,
+        }
+    }
+
+    /// Splits a condition at its ANDs, and an equality of rows into its columns'.
+    pub fn into_conjuncts(self) -> Vec<Expr> {
+        let is_row_of_plain = |side: &Expr| {
+            side.kind == Kind::Row
+                && side.args.iter().all(|arg| matches!(arg.kind, Kind::Column(_) | Kind::Constant(_)))
+        };
+        match self.kind {
+            Kind::And => self.args.into_iter().flat_map(Expr::into_conjuncts).collect(),
+            Kind::Equals
+                if self.args.iter().all(is_row_of_plain) && self.args[0].args.len() == self.args[1].args.len() =>
+            {
+                let pairs = self.args[0].args.iter().zip(&self.args[1].args);
+                pairs.map(|(left, right)| Expr::new(Kind::Equals, vec![left.clone(), right.clone()])).collect()
+            }
+            _ => vec![self],
+        }
+    }
+}
+
+/// Builds a template from left to right.
+pub struct Template {
+    pub parts: Vec<String>,
+    pub args: Vec<Expr>,
+}
+
+impl Default for Template {
+    fn default() -> Self {
+        Self { parts: vec![String::new()], args: Vec::new() }
+    }
+}
+
+impl Template {
+    pub fn text(&mut self, text: &str) -> &mut Self {
+        if let Some(last) = self.parts.last_mut() {
+            last.push_str(text);
+        }
+        self
+    }
+
+    pub fn arg(&mut self, arg: Expr) -> &mut Self {
+        self.args.push(arg);
+        self.parts.push(String::new());
+        self
+    }
+
+    /// Comments and spacing are dropped, so that equal expressions compare equal.
+    pub(super) fn verbatim(&mut self, text: &Text<'_>, tokens: Range<usize>) {
+        use super::constant::Origin;
+        use super::lex::Kind as Lexed;
+        for at in tokens.clone() {
+            if at > tokens.start {
+                self.text(" ");
+            }
+            match text.kind(at) {
+                Some(Lexed::Parameter) => {
+                    let index = text.at(at)[1..].parse().map_or(usize::MAX, |number: usize| number.wrapping_sub(1));
+                    self.arg(Expr::leaf(Kind::Constant(Box::new(Constant::new(Origin::Parameter(index))))))
+                }
+                Some(Lexed::Word) => self.text(&text.at(at).to_ascii_lowercase()),
+                _ => self.text(text.at(at)),
+            };
+        }
+    }
+
+    pub fn finish(self) -> Expr {
+        Expr::new(Kind::Template(self.parts), self.args)
+    }
+}

@@ -1,0 +1,257 @@
+//! Visiting the parts of a tree, and the questions that are answered by doing so.
+
+use std::collections::BTreeSet;
+
+use super::names::Facts;
+use super::tree::{Action, Body, Expr, From, Kind, Query, RelId, Source, Table};
+
+#[derive(Clone, Copy)]
+pub enum Node<'a> {
+    Query(&'a Query),
+    Table(&'a Table),
+    Expr(&'a Expr),
+}
+
+pub enum NodeMut<'a> {
+    Query(&'a mut Query),
+    Table(&'a mut Table),
+    Expr(&'a mut Expr),
+}
+
+/// Defines a node's children once, for shared and for unique references.
+macro_rules! children {
+    ($node:ident $(, $mut:tt)?) => {
+        impl<'a> $node<'a> {
+            /// Passes on the nodes directly below this one.
+            pub fn children(self, each: &mut dyn FnMut($node<'a>)) {
+                match self {
+                    Self::Query(query) => Self::of_query(query, each),
+                    Self::Table(table) => match &$($mut)? table.source {
+                        Source::Named(named) => {
+                            let named = &$($mut)? **named;
+                            (&$($mut)? named.view).into_iter().for_each(|view| each(Self::Query(view)));
+                            Self::of_list(&$($mut)? named.sample, each);
+                        }
+                        Source::Derived { query, .. } => each(Self::Query(query)),
+                        Source::Function { call, .. } => each(Self::Expr(call)),
+                        Source::Cte(_) | Source::Input { .. } => {}
+                    },
+                    Self::Expr(Expr { kind, args }) => {
+                        Self::of_list(args, each);
+                        if let Kind::Subquery(query) | Kind::Exists(query) | Kind::InQuery(query) = kind {
+                            each(Self::Query(query));
+                        }
+                    }
+                }
+            }
+
+            fn of_list(list: impl IntoIterator<Item = &'a $($mut)? Expr>, each: &mut dyn FnMut($node<'a>)) {
+                list.into_iter().for_each(|expr| each(Self::Expr(expr)));
+            }
+
+            pub fn of_from(from: &'a $($mut)? From, each: &mut dyn FnMut($node<'a>)) {
+                match from {
+                    From::Table(table) => each(Self::Table(table)),
+                    From::Join(join) => {
+                        let join = &$($mut)? **join;
+                        Self::of_from(&$($mut)? join.left, each);
+                        Self::of_from(&$($mut)? join.right, each);
+                        Self::of_list(&$($mut)? join.on, each);
+                    }
+                }
+            }
+
+            pub fn of_action(action: &'a $($mut)? Action, each: &mut dyn FnMut($node<'a>)) {
+                let set = match action {
+                    Action::Insert(insert) => {
+                        each(Self::Query(&$($mut)? insert.source));
+                        let Some(conflict) = &$($mut)? insert.conflict else { return };
+                        Self::of_list(&$($mut)? conflict.target, each);
+                        Self::of_list(&$($mut)? conflict.filter, each);
+                        &$($mut)? conflict.set
+                    }
+                    Action::Update(set) => set,
+                    Action::Delete => return,
+                    Action::Merge(clauses) => {
+                        for clause in clauses {
+                            Self::of_list(&$($mut)? clause.condition, each);
+                            (&$($mut)? clause.action).into_iter().for_each(|action| Self::of_action(action, each));
+                        }
+                        return;
+                    }
+                };
+                for assignment in set {
+                    Self::of_list(&$($mut)? assignment.target, each);
+                    each(Self::Expr(&$($mut)? assignment.value));
+                }
+            }
+
+            fn of_query(query: &'a $($mut)? Query, each: &mut dyn FnMut($node<'a>)) {
+                (&$($mut)? query.with).into_iter().for_each(|cte| each(Self::Query(&$($mut)? cte.query)));
+                match &$($mut)? query.body {
+                    Body::Select(select) => {
+                        let select = &$($mut)? **select;
+                        (&$($mut)? select.from).into_iter().for_each(|from| Self::of_from(from, each));
+                        Self::of_list(&$($mut)? select.filter, each);
+                        Self::of_list(&$($mut)? select.items, each);
+                        Self::of_list(&$($mut)? select.group_by, each);
+                        Self::of_list(&$($mut)? select.having, each);
+                        Self::of_list((&$($mut)? select.distinct_on).into_iter().flatten(), each);
+                    }
+                    Body::Set { left, right, .. } => [left, right].into_iter().for_each(|side| each(Self::Query(side))),
+                    Body::Values(rows) => Self::of_list(rows.into_iter().flatten(), each),
+                    Body::Write(write) => {
+                        let write = &$($mut)? **write;
+                        each(Self::Table(&$($mut)? write.target));
+                        (&$($mut)? write.from).into_iter().for_each(|from| Self::of_from(from, each));
+                        Self::of_list(&$($mut)? write.filter, each);
+                        Self::of_action(&$($mut)? write.action, each);
+                        Self::of_list(&$($mut)? write.returning, each);
+                    }
+                }
+                (&$($mut)? query.order_by).into_iter().for_each(|sort| each(Self::Expr(&$($mut)? sort.expr)));
+                Self::of_list(&$($mut)? query.limit, each);
+                Self::of_list(&$($mut)? query.offset, each);
+            }
+        }
+    };
+}
+
+children!(Node);
+children!(NodeMut, mut);
+
+impl NodeMut<'_> {
+    /// Visits this node and, wherever `visit` answers true, those below.
+    pub fn walk(mut self, visit: &mut dyn FnMut(&mut NodeMut<'_>) -> bool) {
+        if visit(&mut self) {
+            self.children(&mut |child| child.walk(visit));
+        }
+    }
+
+    /// Replaces each outermost expression for which `replacement` has one.
+    pub fn replace(self, replacement: &mut dyn FnMut(&Expr) -> Option<Expr>) {
+        self.walk(&mut |node| {
+            let NodeMut::Expr(expr) = node else { return true };
+            replacement(expr).map(|new| **expr = new).is_none()
+        });
+    }
+}
+
+impl<'a> Node<'a> {
+    /// Visits this node and, wherever `visit` answers true, those below.
+    pub fn walk(self, visit: &mut dyn FnMut(Node<'a>) -> bool) {
+        if visit(self) {
+            self.children(&mut |child| child.walk(visit));
+        }
+    }
+
+    pub fn any(self, mut wanted: impl FnMut(Node<'a>) -> bool) -> bool {
+        let mut found = false;
+        self.walk(&mut |node| {
+            found = found || wanted(node);
+            !found
+        });
+        found
+    }
+
+    pub fn any_table(self, mut wanted: impl FnMut(&'a Table) -> bool) -> bool {
+        self.any(|node| matches!(node, Node::Table(table) if wanted(table)))
+    }
+
+    pub fn any_expr(self, mut wanted: impl FnMut(&'a Expr) -> bool) -> bool {
+        self.any(|node| matches!(node, Node::Expr(expr) if wanted(expr)))
+    }
+
+    pub fn any_call(self, wanted: impl Fn(&Facts) -> bool) -> bool {
+        self.any_expr(|expr| expr.call().is_some_and(|call| wanted(&call.facts)))
+    }
+
+    pub fn has_sharded(self) -> bool {
+        self.any_table(Table::is_sharded)
+    }
+
+    pub fn is_volatile(self) -> bool {
+        self.any_call(|facts| facts.volatile)
+            || self.any_table(|table| table.named().is_some_and(|n| n.sample.is_some()))
+    }
+
+    pub fn needs_home(self) -> bool {
+        self.any_table(Table::is_plain) || self.any_call(|facts| facts.home)
+    }
+
+    pub fn has_locks(self) -> bool {
+        self.any(|node| matches!(node, Node::Query(query) if !query.locks.is_empty()))
+    }
+
+    /// The tables and CTEs that it uses but doesn't define.
+    pub fn free_rels(self) -> BTreeSet<RelId> {
+        let (mut used, mut defined) = (BTreeSet::new(), BTreeSet::new());
+        self.walk(&mut |node| {
+            match node {
+                Node::Query(query) => {
+                    defined.extend(query.with.iter().map(|cte| cte.rel));
+                    if let Some(Action::Insert(insert)) = query.write().map(|write| &write.action) {
+                        defined.extend(insert.conflict.as_ref().map(|conflict| conflict.excluded));
+                    }
+                }
+                Node::Table(table) => {
+                    defined.insert(table.rel);
+                    if let Source::Cte(cte) = table.source {
+                        used.insert(cte);
+                    }
+                }
+                Node::Expr(Expr { kind: Kind::Column(column), .. }) => drop(used.insert(column.rel)),
+                Node::Expr(Expr { kind: Kind::WholeRow(rel), .. }) => drop(used.insert(*rel)),
+                Node::Expr(_) => {}
+            }
+            true
+        });
+        &used - &defined
+    }
+
+    /// Whether it can be evaluated by itself.
+    pub fn is_closed(self) -> bool {
+        self.free_rels().is_empty()
+    }
+}
+
+impl From {
+    pub fn tables(&self) -> Vec<&Table> {
+        let mut tables = Vec::new();
+        Node::of_from(self, &mut |node| tables.extend(if let Node::Table(table) = node { Some(table) } else { None }));
+        tables
+    }
+}
+
+impl Query {
+    /// This query's own expressions at any depth, without those of the queries inside it.
+    pub fn own_exprs(&self) -> Vec<&Expr> {
+        let mut found = Vec::new();
+        Node::Query(self).children(&mut |child| {
+            child.walk(&mut |node| {
+                let Node::Expr(expr) = node else { return false };
+                found.push(expr);
+                true
+            });
+        });
+        found
+    }
+
+    pub fn is_aggregated(&self) -> bool {
+        self.select().is_some_and(|select| {
+            !select.group_by.is_empty()
+                || select.having.is_some()
+                || self.own_exprs().into_iter().any(Expr::is_aggregate)
+        })
+    }
+
+    /// What each window function partitions by.
+    pub fn partitions(&self) -> Vec<&[Expr]> {
+        self.own_exprs().into_iter().filter_map(|expr| expr.args.get(expr.call()?.partition.clone()?)).collect()
+    }
+
+    /// Whether a function in the select list gives several rows for one.
+    pub fn expands_rows(&self) -> bool {
+        self.own_exprs().into_iter().any(|expr| expr.call().is_some_and(|call| call.facts.returns_set))
+    }
+}
