@@ -1,0 +1,437 @@
+//! Turns one table or subquery into a step, with as few rows and columns as the query allows.
+
+use std::ptr;
+
+use super::{Planner, cannot, is_values};
+use crate::error::{Error, Result};
+use crate::placement::schema::Trait;
+use crate::plan::keys::{self, Keys};
+use crate::plan::locality::{is_spread, needs_one_evaluation};
+use crate::sql::tree::{Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelColumn, RelId, Source, Table};
+use crate::sql::walk::{Node, NodeMut};
+
+/// Rough guesses that only order the tables.
+const UNANALYZED_ROWS: f64 = 1000.0;
+const ROWS_PER_KEY: f64 = 5.0;
+
+/// A condition that discards a table's rows.
+#[derive(Clone, Copy)]
+struct Condition<'q> {
+    expr: &'q Expr,
+    /// It is applied above an outer join that may pad the table with NULLs.
+    padded: bool,
+}
+
+/// A table in FROM, at any depth of correlated subqueries.
+struct Leaf<'q> {
+    table: &'q Table,
+    conditions: Vec<Condition<'q>>,
+    locked: bool,
+}
+
+/// A closed query inside an expression, or an operand of a set operation.
+struct Inner<'q> {
+    query: &'q Query,
+    within: Option<&'q Expr>,
+    is_conjunct: bool,
+}
+
+#[derive(Default)]
+struct Parts<'q> {
+    leaves: Vec<Leaf<'q>>,
+    inner: Vec<Inner<'q>>,
+}
+
+impl<'q> Parts<'q> {
+    fn of(query: &'q Query) -> Self {
+        let mut parts = Self::default();
+        parts.query(query);
+        parts
+    }
+
+    fn query(&mut self, query: &'q Query) {
+        let conditions: Vec<Condition<'q>> = match &query.body {
+            // MERGE's ON doesn't discard the source's rows.
+            Body::Write(write) if matches!(write.action, crate::sql::tree::Action::Merge(_)) => Vec::new(),
+            _ => query.filter().iter().map(|expr| Condition { expr, padded: false }).collect(),
+        };
+        query.from().iter().for_each(|from| self.from(query, from, conditions.clone()));
+        Node::Query(query).children(&mut |child| match child {
+            Node::Expr(expr) => self.expr(expr, query.filter().iter().any(|conjunct| ptr::eq(conjunct, expr))),
+            Node::Query(rows) if query.write().is_some() && is_values(rows) => self.query(rows),
+            Node::Query(inner) => self.inner(Inner { query: inner, within: None, is_conjunct: false }),
+            Node::Table(_) => {}
+        });
+    }
+
+    fn inner(&mut self, inner: Inner<'q>) {
+        if Node::Query(inner.query).is_closed() { self.inner.push(inner) } else { self.query(inner.query) }
+    }
+
+    fn expr(&mut self, expr: &'q Expr, is_conjunct: bool) {
+        expr.args.iter().for_each(|arg| self.expr(arg, false));
+        if let Some(query) = expr.subquery() {
+            self.inner(Inner { query, within: Some(expr), is_conjunct });
+        }
+    }
+
+    fn from(&mut self, query: &'q Query, from: &'q From, conditions: Vec<Condition<'q>>) {
+        let join = match from {
+            From::Join(join) => join,
+            From::Table(table) => {
+                let locked = query.locks.iter().any(|lock| lock.of.is_empty() || lock.of.contains(&table.rel));
+                return match &table.source {
+                    _ if Node::Table(table).is_closed() => self.leaves.push(Leaf { table, conditions, locked }),
+                    Source::Derived { query, .. } => self.query(query),
+                    Source::Function { call, .. } => self.expr(call, false),
+                    _ => {}
+                };
+            }
+        };
+        for (side, kept_by) in [(&join.left, JoinKind::Left), (&join.right, JoinKind::Right)] {
+            let padded = join.kind != JoinKind::Inner && join.kind != kept_by;
+            let above =
+                conditions.iter().map(|condition| Condition { padded: condition.padded || padded, ..*condition });
+            let own = join.on.iter().filter(|_| join.kind != kept_by && join.kind != JoinKind::Full);
+            self.from(query, side, above.chain(own.map(|expr| Condition { expr, padded: false })).collect());
+        }
+    }
+
+    fn leaf_of(&self, expr: &Expr) -> Option<(&Leaf<'q>, ColumnRef)> {
+        let Kind::Column(column) = expr.kind else { return None };
+        self.leaves.iter().find(|leaf| leaf.table.rel == column.rel).map(|leaf| (leaf, column))
+    }
+}
+
+/// Whether it is never true for a row of NULLs.
+fn is_strict(condition: &Expr) -> bool {
+    let is_column = |expr: &Expr| matches!(expr.kind, Kind::Column(_));
+    match condition.kind {
+        Kind::Equals => condition.args.iter().any(is_column),
+        Kind::In | Kind::EqualsAny | Kind::InQuery(_) => is_column(&condition.args[0]),
+        _ => false,
+    }
+}
+
+impl<'q> Leaf<'q> {
+    /// The conditions that can be applied to the table alone, on any machine.
+    fn own_conditions(&self) -> impl Iterator<Item = Condition<'q>> {
+        self.conditions.iter().copied().filter(|condition| {
+            let node = Node::Expr(condition.expr);
+            (!condition.padded || is_strict(condition.expr))
+                && node.free_rels().into_iter().eq([self.table.rel])
+                && !node.has_sharded()
+                && !needs_one_evaluation(node)
+        })
+    }
+
+    /// Its columns that must equal a column of a table whose values are at hand.
+    fn matches<'p>(&self, parts: &'p Parts<'q>) -> Vec<(&'q Expr, &'p Leaf<'q>, ColumnRef)> {
+        let pairs = self.conditions.iter().flat_map(|condition| condition.expr.equated());
+        let at_hand = |other: &Leaf<'_>| match other.table.source {
+            Source::Input { .. } => true,
+            _ => {
+                other.table.is_reference()
+                    && !Node::Table(other.table).is_volatile()
+                    && other.own_conditions().next().is_some()
+            }
+        };
+        pairs
+            .filter(|(own, _)| matches!(own.kind, Kind::Column(column) if column.rel == self.table.rel))
+            .filter_map(|(own, other)| parts.leaf_of(other).map(|(leaf, column)| (own, leaf, column)))
+            .filter(|(_, other, _)| at_hand(other))
+            .collect()
+    }
+}
+
+fn stands_in_the_way(node: Node<'_>) -> bool {
+    node.has_sharded() || needs_one_evaluation(node)
+}
+
+fn find_query<'q>(within: &'q mut Query, address: *const Query) -> Option<&'q mut Query> {
+    fn search<'q>(node: NodeMut<'q>, address: *const Query, found: &mut Option<&'q mut Query>) {
+        match node {
+            NodeMut::Query(query) if ptr::eq(query, address) => *found = Some(query),
+            node => node.children(&mut |child| search(child, address, found)),
+        }
+    }
+    let mut found = None;
+    search(NodeMut::Query(within), address, &mut found);
+    found
+}
+
+fn set_source(query: &mut Query, rel: RelId, source: &Source) {
+    NodeMut::Query(query).walk(&mut |node| match node {
+        NodeMut::Table(table) if table.rel == rel => {
+            table.source = source.clone();
+            false
+        }
+        _ => true,
+    });
+}
+
+impl Planner {
+    pub(super) fn estimate(&self, query: &Query) -> f64 {
+        let parts = Parts::of(query);
+        let operands =
+            parts.inner.iter().filter(|inner| inner.within.is_none()).map(|inner| self.estimate(inner.query));
+        let rows = parts.leaves.iter().map(|leaf| self.estimate_leaf(leaf, &parts)).chain(operands).fold(1.0, f64::max);
+        match query.select() {
+            _ if query.limit.is_some() => rows.min(100.0),
+            Some(select) if query.is_aggregated() => {
+                if select.group_by.is_empty() {
+                    1.0
+                } else {
+                    rows / 10.0
+                }
+            }
+            _ => rows,
+        }
+    }
+
+    fn estimate_table(&self, table: &Table) -> f64 {
+        let copies = if table.is_sharded() { self.machines as f64 } else { 1.0 };
+        match (&table.source, table.query(), table.relation()) {
+            (Source::Input { step, .. }, ..) => self.notes[*step].rows,
+            (_, Some(query), _) => self.estimate(query),
+            (.., Some(relation)) if relation.rows > 0.0 => relation.rows * copies,
+            _ => UNANALYZED_ROWS * copies,
+        }
+    }
+
+    fn estimate_leaf(&self, leaf: &Leaf<'_>, parts: &Parts<'_>) -> f64 {
+        let mut rows = self.estimate_table(leaf.table);
+        for Condition { expr, .. } in leaf.own_conditions() {
+            let alone = || Query::select_from(vec![], leaf.table.clone(), vec![expr.clone()]);
+            rows = match &expr.kind {
+                Kind::InQuery(list) => rows.min(self.estimate(list) * ROWS_PER_KEY),
+                _ if leaf.table.is_sharded() && keys::demand(&self.rels, &alone()) != Keys::All => {
+                    rows.min(ROWS_PER_KEY)
+                }
+                Kind::Equals | Kind::In | Kind::EqualsAny => rows / 20.0,
+                _ => rows / 3.0,
+            };
+        }
+        let matched = leaf.matches(parts).into_iter().filter(|(_, other, _)| !other.table.is_reference());
+        matched.map(|(_, other, _)| self.estimate_table(other.table) * ROWS_PER_KEY).fold(rows, f64::min)
+    }
+
+    /// Localizes the closed queries inside this one that the machines can't run as part of it.
+    pub(super) fn localize_inner_queries(&mut self, query: &mut Query) -> Result<()> {
+        let mut changed: Vec<*const Query> = Vec::new();
+        while let Some((rel, mut inner)) = self.next_unspread_table(query)? {
+            self.localize(&mut inner)?;
+            set_source(query, rel, &Table::derived(rel, inner).source);
+            Node::Query(query)
+                .any_table(|table| table.rel == rel && table.query().map(|inner| changed.push(inner)).is_some());
+        }
+        let is_set = matches!(query.body, Body::Set { .. });
+        let obstacles = Parts::of(query).inner.into_iter().filter(|inner| {
+            let may_be_tied = matches!(inner.within, Some(Expr { kind: Kind::InQuery(_), .. }));
+            Node::Query(inner.query).has_sharded() && (is_set || !may_be_tied || !is_spread(&self.rels, inner.query))
+        });
+        let obstacles: Vec<Inner<'_>> = obstacles.collect();
+        let obstacles: Vec<_> =
+            obstacles.into_iter().map(|inner| (ptr::from_ref(inner.query), self.narrowed(&inner, None))).collect();
+        for (address, mut inner) in obstacles {
+            self.localize(&mut inner)?;
+            find_query(query, address).into_iter().for_each(|place| *place = inner.take());
+            changed.push(address);
+        }
+        // If more is to be pushed down, the machines should get these results, not their makings.
+        if Node::Query(query).has_sharded() {
+            for address in changed {
+                find_query(query, address).into_iter().for_each(|inner| self.materialize(inner));
+            }
+            self.flatten_inputs(query);
+        }
+        Ok(())
+    }
+
+    /// Has a subquery in FROM that only reads a step be that step, so that its values are at hand.
+    fn flatten_inputs(&self, query: &mut Query) {
+        NodeMut::Query(query).walk(&mut |node| {
+            if let NodeMut::Table(table) = node
+                && let Source::Derived { query, .. } = &table.source
+                && let Some(step) = self.whole_input(query)
+            {
+                table.source = Source::Input { step, columns: (0..query.width()).collect() };
+            }
+            true
+        });
+    }
+
+    /// A subquery or view in FROM that isn't spread, with the conditions that can go inside it.
+    fn next_unspread_table(&mut self, query: &Query) -> Result<Option<(RelId, Query)>> {
+        let parts = Parts::of(query);
+        let unspread = |inner: &&Query| Node::Query(inner).has_sharded() && !is_spread(&self.rels, inner);
+        let Some((leaf, inner)) =
+            parts.leaves.iter().find_map(|leaf| Some((leaf, leaf.table.query().filter(unspread)?)))
+        else {
+            return Ok(None);
+        };
+        if leaf.locked {
+            return Err(cannot("FOR UPDATE or FOR SHARE on this subquery"));
+        }
+        if let Some(view) = leaf.table.relation() {
+            // Taken apart, a view reads its tables as the user and not as its owner.
+            let secured = |table: &Table| table.relation().is_some_and(|table| table.has(Trait::RowSecurity));
+            if !view.has(Trait::SecurityInvoker) && Node::Query(inner).any_table(secured) {
+                return Err(Error::refusal(
+                    format!(
+                        "view \"{}\" combines rows across machines from a table with row-level security",
+                        view.name
+                    ),
+                    "Set security_invoker on the view, or restrict it to one key.",
+                ));
+            }
+            self.checks_privileges = true;
+        }
+        let mut inner = inner.clone();
+        leaf.own_conditions().for_each(|condition| push_inside(&mut inner, leaf.table.rel, condition.expr));
+        Ok(Some((leaf.table.rel, inner)))
+    }
+
+    /// An inner query cut down to what its place needs of it.
+    fn narrowed(&mut self, inner: &Inner<'_>, parts: Option<&Parts<'_>>) -> Query {
+        let Some(within) = inner.within else { return inner.query.clone() };
+        if !matches!(within.kind, Kind::Exists(_) | Kind::InQuery(_)) {
+            return inner.query.clone();
+        }
+        let mut rows = inner.query.clone();
+        let is_bare = !rows.is_aggregated() && !rows.expands_rows() && rows.order_by.is_empty() && !rows.is_limited();
+        let may_change =
+            is_bare && rows.locks.is_empty() && rows.select().is_some_and(|select| select.distinct_on.is_none());
+        let subject = within.args.first().zip(parts).and_then(|(subject, parts)| parts.leaf_of(subject));
+        let known = subject.filter(|(leaf, _)| inner.is_conjunct && matches!(leaf.table.source, Source::Input { .. }));
+        let Some(select) = rows.select_mut().filter(|_| may_change) else { return rows };
+        if matches!(within.kind, Kind::Exists(_)) {
+            select.items = vec![Expr::sql("true")];
+            rows.limit = Some(Expr::sql("1"));
+        } else if select.items.iter().all(|item| matches!(item.kind, Kind::Column(_))) {
+            if let (Some((leaf, column)), [item]) = (known, &select.items[..]) {
+                select.filter.push(self.among_values_of(item, leaf, column));
+            }
+            select.distinct_on = Some(Vec::new());
+        }
+        rows
+    }
+
+    /// `subject IN (SELECT column FROM other)`.
+    fn among_values_of(&mut self, subject: &Expr, other: &Leaf<'_>, column: ColumnRef) -> Expr {
+        let columns = self.rels.0[column.rel].columns.clone();
+        let rel = self.rels.add("known", columns);
+        let conditions = other.own_conditions().filter(|_| other.table.is_reference()).map(|own| own.expr.clone());
+        let table = Table { rel, source: other.table.source.clone() };
+        let mut values = Query::select_from(vec![Expr::column(column.rel, column.index)], table, conditions.collect());
+        NodeMut::Query(&mut values).replace(&mut |expr| match expr.kind {
+            Kind::Column(own) if own.rel == column.rel => Some(Expr::column(rel, own.index)),
+            Kind::WholeRow(own) if own == column.rel => Some(Expr::leaf(Kind::WholeRow(rel))),
+            _ => None,
+        });
+        Expr::new(Kind::InQuery(Box::new(values)), vec![subject.clone()])
+    }
+
+    /// Gives false when nothing is left to gather.
+    pub(super) fn gather_smallest(&mut self, query: &mut Query) -> Result<bool> {
+        let parts = Parts::of(query);
+        let by_size = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0);
+        let leaves = parts.leaves.iter().enumerate().filter(|(_, leaf)| stands_in_the_way(Node::Table(leaf.table)));
+        let leaf = leaves
+            .map(|(at, leaf)| (self.estimate_leaf(leaf, &parts) + if leaf.locked { f64::MAX / 2.0 } else { 0.0 }, at));
+        let inner = parts.inner.iter().enumerate().filter(|(_, inner)| stands_in_the_way(Node::Query(inner.query)));
+        let inner = inner.map(|(at, inner)| (self.estimate(inner.query), at));
+        match (leaf.min_by(by_size), inner.min_by(by_size)) {
+            (leaf, Some((rows, at))) if leaf.is_none_or(|(other, _)| rows <= other) => {
+                let (address, mut rows) =
+                    (ptr::from_ref(parts.inner[at].query), self.narrowed(&parts.inner[at], Some(&parts)));
+                self.localize(&mut rows)?;
+                self.materialize(&mut rows);
+                find_query(query, address).into_iter().for_each(|place| *place = rows.take());
+            }
+            (Some((_, at)), _) => {
+                let leaf = &parts.leaves[at];
+                if leaf.locked && Node::Table(leaf.table).any_table(|table| table.named().is_some()) {
+                    return Err(cannot("FOR UPDATE or FOR SHARE on a join that isn't co-located"));
+                }
+                let mut filter: Vec<Expr> = leaf.own_conditions().map(|condition| condition.expr.clone()).collect();
+                for (own, other, column) in leaf.matches(&parts) {
+                    filter.push(self.among_values_of(own, other, column));
+                }
+                let applied = leaf.own_conditions().filter(|condition| !condition.padded);
+                let applied: Vec<*const Expr> = applied.map(|condition| ptr::from_ref(condition.expr)).collect();
+                let table = leaf.table.clone();
+                NodeMut::Query(query)
+                    .replace(&mut |expr| applied.contains(&ptr::from_ref(expr)).then(|| Expr::sql("true")));
+                self.gather_table(query, table, filter)?;
+            }
+            (None, _) => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn gather_table(&mut self, query: &mut Query, table: Table, filter: Vec<Expr>) -> Result<()> {
+        let rel = table.rel;
+        NodeMut::Query(query).walk(&mut |node| {
+            if let NodeMut::Query(inner) = node {
+                super::partial::group_by_dependent_columns(inner);
+            }
+            true
+        });
+        let (mut columns, mut whole_row) = (std::collections::BTreeSet::new(), false);
+        Node::Query(query).any_expr(|expr| {
+            match expr.kind {
+                Kind::Column(column) if column.rel == rel => drop(columns.insert(column.index)),
+                Kind::WholeRow(own) => whole_row |= own == rel,
+                _ => {}
+            }
+            false
+        });
+        let width = self.rels.0[rel].columns.len();
+        if whole_row && table.named().is_none() {
+            columns.extend(0..width);
+        }
+        let mut items: Vec<Expr> = columns.iter().map(|&index| Expr::column(rel, index)).collect();
+        if whole_row && table.named().is_some() {
+            // A stored table's row has a type of its own, so it travels as one value.
+            self.rels.0[rel].columns.push(RelColumn { name: "whole row".to_owned(), ..RelColumn::default() });
+            NodeMut::Query(query)
+                .replace(&mut |expr| (expr.kind == Kind::WholeRow(rel)).then(|| Expr::column(rel, width)));
+            columns.insert(width);
+            items.push(Expr::leaf(Kind::WholeRow(rel)));
+        }
+        let step = self.add_step(Query::select_from(items, table, filter));
+        set_source(query, rel, &Source::Input { step, columns: columns.into_iter().collect() });
+        Ok(())
+    }
+}
+
+/// Copies a condition on a subquery's columns into it, where filtering first changes nothing.
+fn push_inside(query: &mut Query, rel: RelId, condition: &Expr) {
+    let Some(select) = query.select() else { return };
+    if query.is_limited()
+        || !query.partitions().is_empty()
+        || select.distinct_on.is_some()
+        || select.has_grouping_sets()
+    {
+        return;
+    }
+    let is_aggregated = query.is_aggregated();
+    let passes = |item: &&Expr| {
+        matches!(item.kind, Kind::Column(_))
+            && (!is_aggregated || select.group_by.iter().any(|key| select.resolve(key) == *item))
+    };
+    let mut inside = condition.clone();
+    NodeMut::Expr(&mut inside).replace(&mut |expr| match expr.kind {
+        Kind::Column(column) if column.rel == rel => select.items.get(column.index).filter(passes).cloned(),
+        _ => None,
+    });
+    let node = Node::Expr(&inside);
+    // Grouping merges values that are equal but print differently, which only equality can't tell apart.
+    if !node.free_rels().contains(&rel)
+        && !node.any_expr(|part| part.subquery().is_some())
+        && (!is_aggregated || is_strict(condition))
+    {
+        query.select_mut().into_iter().for_each(|select| select.filter.push(inside.clone()));
+    }
+}

@@ -1,0 +1,159 @@
+//! INSERT into a sharded table, with each row sent to its own machine.
+
+use super::write::{as_key, write_of};
+use super::{Planner, Trust, cannot, keep_constant};
+use crate::error::{Error, Result};
+use crate::placement::KeyKind;
+use crate::placement::schema::Relation;
+use crate::plan::keys::listed_rows;
+use crate::plan::steps::{InsertRow, Routing, RowKey, StepSql};
+use crate::plan::{Keys, Place};
+use crate::sql::names::Facts;
+use crate::sql::print::{Printer, Sql};
+use crate::sql::quote;
+use crate::sql::tree::{Action, Body, Call, ColumnRef, Expr, Insert, Kind, Query, Sort};
+
+/// SQL for what a column gets when it is given no value.
+pub fn default_sql(table: &Relation, column: usize) -> String {
+    let column = &table.columns[column];
+    match (&column.default, column.generated) {
+        (Some(default), _) => default.clone(),
+        (None, Some(_)) => {
+            let name = quote::qualified(&[&table.schema, &table.name]);
+            format!("keyway.next_identity({}, {})", quote::literal(&name), quote::literal(&column.name))
+        }
+        (None, None) => "NULL".to_owned(),
+    }
+}
+
+pub(super) fn default_of(table: &Relation, column: usize) -> Expr {
+    let sql = default_sql(table, column);
+    if sql == "NULL" {
+        return Expr::leaf(Kind::Constant(Box::new(crate::sql::constant::Constant::new(
+            crate::sql::constant::Origin::Null,
+        ))));
+    }
+    let call = Call {
+        name: String::new(),
+        facts: Facts { volatile: true, ..Facts::default() },
+        template: vec![format!("({sql})")],
+        arguments: 0,
+        distinct: false,
+        ordered: false,
+        filter: None,
+        partition: None,
+    };
+    Expr::leaf(Kind::Call(Box::new(call)))
+}
+
+fn insert_of(query: &mut Query) -> Result<&mut Insert> {
+    if let Action::Insert(insert) = &mut write_of(query)?.action {
+        Ok(insert)
+    } else {
+        Err(Error::internal("an INSERT was expected"))
+    }
+}
+
+impl Planner {
+    pub(super) fn insert(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
+        let target = write_of(&mut query)?.target.clone();
+        let insert = insert_of(&mut query)?;
+        let position = insert.columns.iter().position(|&column| column == key.index).unwrap_or(insert.columns.len());
+        let (is_listed, is_given) = (listed_rows(insert).is_some(), position < insert.columns.len());
+        let is_default = |row: &Vec<Expr>| row.get(position).is_none_or(|value| value.kind == Kind::Default);
+        let defaults = !is_given || listed_rows(insert).is_some_and(|rows| rows.iter().any(is_default));
+        let table =
+            target.relation().filter(|_| !insert.overriding.contains("USER") && (target.is_sharded() || !defaults));
+        let table =
+            table.ok_or_else(|| cannot("an INSERT with OVERRIDING USER VALUE, or into a view without its key,"))?;
+        // The key's default is evaluated first, and then given as a value.
+        let default = default_of(table, key.index);
+        if defaults && table.columns[key.index].generated.is_some() {
+            insert.overriding = " OVERRIDING SYSTEM VALUE";
+        }
+        insert.columns.extend((!is_given).then_some(key.index));
+        match &mut insert.source.body {
+            Body::Values(rows) if is_listed => {
+                for row in rows.iter_mut().filter(|row| is_default(row)) {
+                    row.splice(position..row.len().min(position + 1), [default.clone()]);
+                }
+                self.insert_rows(query, key, position, kind)
+            }
+            _ => self.insert_selected(query, position, default, kind),
+        }
+    }
+
+    fn insert_selected(&mut self, mut query: Query, position: usize, default: Expr, kind: KeyKind) -> Result<usize> {
+        let insert = insert_of(&mut query)?;
+        let (width, given) =
+            (insert.source.width(), insert.source.select().map(|select| select.items.clone()).unwrap_or_default());
+        let (rel, table) = self.subquery_table(insert.source.take());
+        let mut values: Vec<Expr> =
+            (0..width).map(|index| keep_constant(given.get(index), Expr::column(rel, index))).collect();
+        values.extend((position == width).then_some(default));
+        values[position] = as_key(values[position].clone(), kind);
+        let step = self.step_for(Query::select_from(values.clone(), table, vec![]))?;
+        let input = self.input(step, values.len());
+        let routing = Routing { step, rel: input.rel, column: position, kind, prunes: true, required: true };
+        let items =
+            values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
+        insert.source = Query::select_from(items.collect(), input, vec![]);
+        self.routed_write(query, routing)
+    }
+
+    fn insert_rows(&mut self, mut query: Query, key: ColumnRef, position: usize, kind: KeyKind) -> Result<usize> {
+        let trusts = self.trust == Trust::Constants;
+        let mut computed = Vec::new();
+        if let Body::Values(rows) = &mut insert_of(&mut query)?.source.body {
+            for value in
+                rows.iter_mut().map(|row| &mut row[position]).filter(|value| !trusts || value.constant().is_none())
+            {
+                let expr = std::mem::replace(value, Expr::leaf(Kind::Default));
+                computed.push(vec![as_key(expr, kind), Expr::sql(computed.len().to_string())]);
+            }
+        }
+        let computed_by = (!computed.is_empty()).then(|| self.compute_keys(computed)).transpose()?;
+        self.gather_all(&mut query)?;
+        let write = write_of(&mut query)?;
+        let Action::Insert(insert) = &write.action else { return Err(Error::internal("an INSERT was expected")) };
+        let returns_key = insert.conflict.is_some() && !write.returning.is_empty();
+        let mut with_key = write.clone();
+        with_key.returning.extend(returns_key.then(|| as_key(Expr::column(key.rel, key.index), kind)));
+        let print = |part: &dyn Fn(&mut Printer<'_>)| -> Sql {
+            let mut printer = Printer::new(&self.rels);
+            part(&mut printer);
+            printer.sql
+        };
+        let row = |values: &Vec<Expr>| InsertRow {
+            before: print(&|out| {
+                _ = out.text("(").exprs("", &values[..position]).text(if position > 0 { ", " } else { "" })
+            }),
+            key: match values[position].constant() {
+                Some(constant) => RowKey::Constant(constant, print(&|out| _ = out.expr(&values[position]))),
+                None => RowKey::Computed,
+            },
+            after: print(&|out| _ = out.exprs(", ", &values[position + 1..]).text(")")),
+        };
+        let rows: Vec<InsertRow> = listed_rows(insert).unwrap_or_default().iter().map(row).collect();
+        let head = print(&|out| _ = out.insert_head(write, insert).text("VALUES "));
+        let tail = print(&|out| _ = out.insert_tail(&with_key, insert));
+        for row in &rows {
+            self.trusted.extend(if let RowKey::Constant(constant, _) = &row.key {
+                Some((kind, constant.clone()))
+            } else {
+                None
+            });
+        }
+        let step = self.add_step_as(&query, StepSql::Rows { head, rows, tail, kind, computed_by, returns_key });
+        self.steps[step].place = Place::Owners(Keys::All);
+        Ok(step)
+    }
+
+    /// `rows` are pairs of a key and its number.
+    fn compute_keys(&mut self, rows: Vec<Vec<Expr>>) -> Result<usize> {
+        let (rel, table) = self.subquery_table(Query::new(Body::Values(rows)));
+        let mut keys = Query::select_from(vec![Expr::column(rel, 0)], table, vec![]);
+        keys.order_by = vec![Sort { expr: Expr::column(rel, 1), descending: false, nulls_first: None, using: None }];
+        self.step_for(keys)
+    }
+}

@@ -1,0 +1,267 @@
+//! Plans any statement as steps, by taking the sharded tables out of it.
+//!
+//! To *localize* a query is to rewrite it so that one machine can run it: whatever the machines can
+//! do on their own rows becomes a step, and the query reads that step's rows instead. `split` does so
+//! for a SELECT whose joins are co-located. Until they are, `gather` turns its smallest table into a
+//! step, and the rows of that one narrow the next.
+
+mod gather;
+mod insert;
+mod partial;
+mod routing;
+mod split;
+mod write;
+
+pub use insert::default_sql;
+
+use super::Access;
+use super::keys;
+use super::locality::is_spread;
+use super::route::writes;
+use super::steps::{Pipeline, Place, Step, StepSql};
+use crate::error::{Error, Result};
+use crate::placement::KeyKind;
+use crate::sql::constant::Constant;
+use crate::sql::print;
+use crate::sql::tree::{Body, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::walk::{Node, NodeMut};
+
+/// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Trust {
+    Constants,
+    Nothing,
+}
+
+struct Planner {
+    rels: Rels,
+    trust: Trust,
+    machines: usize,
+    steps: Vec<Step>,
+    notes: Vec<Notes>,
+    trusted: Vec<(KeyKind, Constant)>,
+    checks_privileges: bool,
+}
+
+/// What planning remembers of a step.
+#[derive(Default)]
+struct Notes {
+    rows: f64,
+    uses: Vec<String>,
+    changes: Option<String>,
+    /// It carries on the change that an earlier step began.
+    continues: bool,
+}
+
+pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
+    let Tree { mut query, rels, unprintable, .. } = tree;
+    if let Some(why) = unprintable {
+        return Err(Error::refusal(
+            format!("this statement needs several machines, and can't be rewritten for them because of {why}"),
+            "Name the columns, or restrict each sharded table to one key.",
+        ));
+    }
+    let (steps, notes, trusted) = (Vec::new(), Vec::new(), Vec::new());
+    let mut planner = Planner { rels, trust, machines, steps, notes, trusted, checks_privileges: false };
+    if query.write().is_some() {
+        planner.write(query)?;
+    } else {
+        planner.localize(&mut query)?;
+        if planner
+            .whole_input(&query)
+            .is_none_or(|step| step + 1 != planner.steps.len() || planner.notes[step].changes.is_some())
+        {
+            planner.add_step(query);
+        }
+    }
+    let order = planner.order()?;
+    let Planner { steps, trusted, checks_privileges, .. } = planner;
+    Ok(Pipeline { steps, order, trusted, checks_privileges })
+}
+
+fn cannot(cause: &str) -> Error {
+    Error::refusal(format!("Keyway can't run {cause} across machines"), "Restrict each sharded table to one key.")
+}
+
+fn numbered(width: usize) -> Vec<RelColumn> {
+    (1..=width).map(|number| RelColumn { name: format!("c{number}"), ..RelColumn::default() }).collect()
+}
+
+/// A bare literal takes its type from where the query stands, so it is not moved into a step.
+fn keep_constant(original: Option<&Expr>, moved: Expr) -> Expr {
+    original.filter(|item| matches!(item.kind, Kind::Constant(_))).cloned().unwrap_or(moved)
+}
+
+impl Planner {
+    fn add_step(&mut self, mut query: Query) -> usize {
+        if let Some(select) = query.select_mut().filter(|select| select.items.is_empty()) {
+            select.items.push(Expr::sql("true"));
+        }
+        let sql = print::query(&self.rels, &query);
+        self.add_step_as(&query, StepSql::Whole(sql))
+    }
+
+    fn add_step_as(&mut self, query: &Query, sql: StepSql) -> usize {
+        let (node, access) = (Node::Query(query), Access::of(query));
+        let place = match () {
+            () if node.has_sharded() => Place::Owners(keys::demand(&self.rels, query)),
+            () if node.needs_home() || access > Access::Reads => Place::Home,
+            () => Place::Anywhere,
+        };
+        let probe = match query.write() {
+            Some(write) => write::returning_as_select(write),
+            None => Some(query.clone()),
+        };
+        let mut notes = Notes { rows: self.estimate(query), ..Notes::default() };
+        node.any_table(|table| {
+            notes.uses.extend(table.relation().map(|relation| format!("{}.{}", relation.schema, relation.name)));
+            false
+        });
+        notes.changes = query.write().and(notes.uses.first().cloned());
+        let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
+        self.steps.push(Step { sql, place, access, routings, verb: None, probe });
+        self.notes.push(notes);
+        self.steps.len() - 1
+    }
+
+    /// A new table over all of a step's columns.
+    fn input(&mut self, step: usize, width: usize) -> Table {
+        let rel = self.rels.add(&format!("step{}", step + 1), numbered(width));
+        Table { rel, source: Source::Input { step, columns: (0..width).collect() } }
+    }
+
+    /// The table of a query that only picks columns from one step.
+    fn only_reads_input<'q>(&self, query: &'q Query) -> Option<&'q Table> {
+        let select = query.select()?;
+        let [From::Table(table @ Table { source: Source::Input { .. }, .. })] = &select.from[..] else { return None };
+        let picks = select.items.iter().all(|item| matches!(item.kind, Kind::Column(_) | Kind::Constant(_)));
+        (picks && *query == Query::select_from(select.items.clone(), table.clone(), vec![])).then_some(table)
+    }
+
+    /// The step whose rows the query gives unchanged.
+    fn whole_input(&self, query: &Query) -> Option<usize> {
+        let Table { rel, source: Source::Input { step, columns } } = self.only_reads_input(query)? else { return None };
+        let same = query.select()?.items.iter().cloned().eq(columns.iter().map(|&index| Expr::column(*rel, index)));
+        (same && !columns.is_empty()).then_some(*step)
+    }
+
+    /// Makes a step of a closed query that is spread or local, and has it read that step instead.
+    fn materialize(&mut self, query: &mut Query) {
+        if self.only_reads_input(query).is_some() {
+            return;
+        }
+        let (width, items) = (query.width(), query.select().map(|select| select.items.clone()).unwrap_or_default());
+        let step = self.add_step(query.take());
+        let input = self.input(step, width);
+        let items = (0..width).map(|index| keep_constant(items.get(index), Expr::column(input.rel, index))).collect();
+        *query = Query::select_from(items, input, vec![]);
+    }
+
+    /// The step that gives a closed query's rows.
+    fn step_for(&mut self, mut query: Query) -> Result<usize> {
+        if !self.runs_whole(&query) {
+            self.localize(&mut query)?;
+        }
+        Ok(self.whole_input(&query).unwrap_or_else(|| self.add_step(query)))
+    }
+
+    /// Whether it can be a step as it stands.
+    fn runs_whole(&mut self, query: &Query) -> bool {
+        let node = Node::Query(query);
+        if !node.is_closed() || node.needs_home() || writes(query).next().is_some() {
+            return false;
+        }
+        if is_spread(&self.rels, query) {
+            return true;
+        }
+        let keys = keys::demand(&self.rels, query);
+        let single = keys.single().filter(|_| self.trust == Trust::Constants);
+        single.map(|(kind, constant)| self.trusted.push((kind, constant.clone()))).is_some()
+    }
+
+    fn localize(&mut self, query: &mut Query) -> Result<()> {
+        if !Node::Query(query).has_sharded() && writes(query).next().is_none() {
+            return Ok(());
+        }
+        if self.runs_whole(query) {
+            self.materialize(query);
+            return Ok(());
+        }
+        self.hoist_ctes(query)?;
+        split::narrow_set_operands(query);
+        self.reduce(query, |planner, query| planner.split(query))
+    }
+
+    /// Gathers parts of the query until none of it is sharded, or `done` has dealt with the rest.
+    fn reduce(&mut self, query: &mut Query, mut done: impl FnMut(&mut Self, &mut Query) -> bool) -> Result<()> {
+        self.localize_inner_queries(query)?;
+        while Node::Query(query).has_sharded() && !done(self, query) {
+            if !self.gather_smallest(query)? {
+                return Err(cannot("this statement"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a step of each CTE that stands alone, so that it is evaluated once for all its uses.
+    fn hoist_ctes(&mut self, query: &mut Query) -> Result<()> {
+        let mut at = 0;
+        while let Some(cte) = query.with.get(at) {
+            // A recursive one may be endless, with a LIMIT outside it.
+            if cte.recursive || !Node::Query(&cte.query).is_closed() {
+                if cte.query.write().is_some() {
+                    return Err(cannot("a data-modifying CTE that reads a recursive one"));
+                }
+                at += 1;
+                continue;
+            }
+            let cte = query.with.remove(at);
+            let width = cte.query.width();
+            let step = if cte.query.write().is_some() { self.write(cte.query)? } else { self.step_for(cte.query)? };
+            NodeMut::Query(query).walk(&mut |node| {
+                if let NodeMut::Table(table) = node
+                    && table.source == Source::Cte(cte.rel)
+                {
+                    table.source = Source::Input { step, columns: (0..width).collect() };
+                }
+                true
+            });
+        }
+        Ok(())
+    }
+
+    /// A new rel for a query's columns, and a table that reads it.
+    fn subquery_table(&mut self, query: Query) -> (RelId, Table) {
+        let mut columns = numbered(query.width());
+        for (column, item) in columns.iter_mut().zip(query.select().map_or(&[][..], |select| &select.items)) {
+            column.key_kind = self.rels.key_column(item).map(|(_, kind)| kind);
+        }
+        let rel = self.rels.add("rows", columns);
+        (rel, Table::derived(rel, query))
+    }
+
+    fn order(&self) -> Result<Vec<usize>> {
+        let mut follows_write: Vec<bool> = Vec::new();
+        for (step, notes) in self.steps.iter().zip(&self.notes) {
+            let reads_late = step.inputs().any(|(input, _)| follows_write[input]);
+            follows_write.push(reads_late || notes.changes.is_some());
+        }
+        let mut order: Vec<usize> = (0..self.steps.len()).collect();
+        order.sort_by_key(|&step| follows_write[step] || step + 1 == self.steps.len());
+        let mut changed: Vec<&String> = Vec::new();
+        for notes in order.iter().map(|&step| &self.notes[step]) {
+            if let Some(table) = notes.uses.iter().find(|table| changed.contains(table) && !notes.continues) {
+                return Err(Error::refusal(
+                    format!("this statement would see its own changes to {table}, which Postgres hides from it"),
+                    "Split it into several statements in one transaction.",
+                ));
+            }
+            changed.extend(&notes.changes);
+        }
+        Ok(order)
+    }
+}
+
+fn is_values(query: &Query) -> bool {
+    matches!(query.body, Body::Values(_))
+}

@@ -1,0 +1,152 @@
+//! Cuts a SELECT over spread rows in two: what the machines do, and what finishes it.
+
+use super::{Planner, keep_constant, numbered, partial};
+use crate::plan::aggregate::rows_needed;
+use crate::plan::locality::Locality;
+use crate::sql::tree::{Body, Expr, From, Kind, Query, RelId, Select, Sort, Source, Table};
+use crate::sql::walk::{Node, NodeMut};
+
+/// The two halves. `finish` has no FROM yet, and reads `pushed`'s columns as those of one rel.
+pub(super) struct Halves {
+    pub pushed: Query,
+    pub finish: Query,
+}
+
+/// The select list of the pushed half, as it is built up.
+pub(super) struct Pushed {
+    pub step: usize,
+    pub rel: RelId,
+    pub items: Vec<Expr>,
+}
+
+impl Pushed {
+    pub fn position(&mut self, expr: &Expr) -> usize {
+        self.items.iter().position(|item| item == expr).unwrap_or_else(|| {
+            self.items.push(expr.clone());
+            self.items.len() - 1
+        })
+    }
+
+    /// The column in which the finishing half finds the expression.
+    pub fn column(&mut self, expr: &Expr) -> Expr {
+        Expr::column(self.rel, self.position(expr))
+    }
+}
+
+/// Moves FROM, WHERE and the locks to a query of their own.
+pub(super) fn take_rows(query: &mut Query) -> Option<Query> {
+    let select = query.select_mut()?;
+    let rows = Select {
+        from: std::mem::take(&mut select.from),
+        filter: std::mem::take(&mut select.filter),
+        ..Select::default()
+    };
+    Some(Query { locks: std::mem::take(&mut query.locks), ..Query::new(Body::Select(Box::new(rows))) })
+}
+
+impl Planner {
+    /// Gives false, and changes nothing, if the query's rows aren't spread.
+    pub(super) fn split(&mut self, query: &mut Query) -> bool {
+        let Some(locality) = Locality::of_rows(&self.rels, query).filter(|_| query.select().is_some()) else {
+            return false;
+        };
+        let (groups_are_local, windows_are_local) =
+            (locality.groups_are_local(query), locality.windows_are_local(query));
+        let (step, distinct_is_local) = (self.steps.len(), locality.distinct_is_local(query));
+        let rel = self.rels.add(&format!("step{}", step + 1), Vec::new());
+        let ways: [&dyn Fn(&mut Pushed) -> Option<Halves>; 3] = [
+            &|pushed| (groups_are_local && windows_are_local).then(|| first_rows(query, distinct_is_local, pushed))?,
+            &|pushed| query.is_aggregated().then(|| partial::aggregates(query, groups_are_local, pushed))?,
+            &|pushed| columns(query, pushed),
+        ];
+        let chosen = ways.into_iter().find_map(|way| {
+            let mut list = Pushed { step, rel, items: Vec::new() };
+            let mut halves = way(&mut list)?;
+            halves.pushed.select_mut()?.items = list.items;
+            self.are_sound(query, &halves, rel).then_some(halves)
+        });
+        let Some(Halves { pushed, mut finish }) = chosen else { return false };
+        let width = pushed.width();
+        self.rels.0[rel].columns = numbered(width);
+        self.add_step(pushed);
+        let input = Table { rel, source: Source::Input { step, columns: (0..width).collect() } };
+        finish.select_mut().into_iter().for_each(|select| select.from = vec![From::Table(input.clone())]);
+        *query = finish;
+        true
+    }
+
+    fn are_sound(&self, whole: &Query, Halves { pushed, finish }: &Halves, rel: RelId) -> bool {
+        let outer = Node::Query(whole).free_rels();
+        Node::Query(pushed).is_closed()
+            && Locality::of_rows(&self.rels, pushed).is_some_and(|mut locality| locality.can_evaluate(pushed))
+            && !Node::Query(finish).has_sharded()
+            && Node::Query(finish).free_rels().iter().all(|free| *free == rel || outer.contains(free))
+    }
+}
+
+/// The machines give whole result rows, each no more than the LIMIT can use.
+fn first_rows(query: &Query, distinct_is_local: bool, list: &mut Pushed) -> Option<Halves> {
+    let select = query.select()?;
+    let is_sort_key = |index| query.order_by.iter().any(|sort| sort.expr.kind == Kind::Output(index));
+    let extra_calls = |(index, item)| Node::Expr(item).is_volatile() && !is_sort_key(index);
+    if query.expands_rows() || (query.is_limited() && select.items.iter().enumerate().any(extra_calls)) {
+        return None;
+    }
+    list.items.clone_from(&select.items);
+    let (rel, width) = (list.rel, select.items.len());
+    let mut moved = |key: &Expr| match if let Kind::Output(index) = key.kind { index } else { list.position(key) } {
+        index if index < width => Expr::leaf(Kind::Output(index)),
+        index => Expr::column(rel, index),
+    };
+    let order_by = query.order_by.iter().map(|sort| Sort { expr: moved(&sort.expr), ..sort.clone() }).collect();
+    let distinct_on =
+        select.distinct_on.as_ref().filter(|_| !distinct_is_local).map(|keys| keys.iter().map(moved).collect());
+    let items =
+        select.items.iter().enumerate().map(|(index, item)| keep_constant(Some(item), Expr::column(rel, index)));
+    let body = Body::Select(Box::new(Select { distinct_on, items: items.collect(), ..Select::default() }));
+    let finish = Query { body, order_by, locks: Vec::new(), ..query.clone() };
+    let mut pushed = Query { with: Vec::new(), limit: rows_needed(query), offset: None, ..query.clone() };
+    if pushed.limit.is_none() && select.distinct_on.is_none() {
+        pushed.order_by.clear();
+    }
+    Some(Halves { pushed, finish })
+}
+
+/// The machines give the columns of the rows that pass WHERE.
+fn columns(query: &Query, list: &mut Pushed) -> Option<Halves> {
+    let mut finish = query.clone();
+    partial::group_by_dependent_columns(&mut finish);
+    let tables: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();
+    let pushed = take_rows(&mut finish)?;
+    // The whole row of a subquery has no type that could travel, so it is left, and the split fails.
+    NodeMut::Query(&mut finish).replace(&mut |expr| {
+        let is_own = match expr.kind {
+            Kind::Column(column) => tables.iter().any(|table| table.rel == column.rel),
+            Kind::WholeRow(rel) => tables.iter().any(|table| table.rel == rel && table.named().is_some()),
+            _ => false,
+        };
+        is_own.then(|| list.column(expr))
+    });
+    Some(Halves { pushed, finish })
+}
+
+/// Has the operands of a set operation drop the rows that it would drop anyway.
+pub(super) fn narrow_set_operands(query: &mut Query) {
+    let (limit, order_by) = (rows_needed(query).filter(|_| !query.with_ties), query.order_by.clone());
+    let Body::Set { operator, left, right } = &mut query.body else { return };
+    for side in [left, right] {
+        // DISTINCT and ORDER BY would make a bare literal text, and compare in the operand's own type.
+        let is_plain = !side.is_limited() && side.order_by.is_empty() && side.locks.is_empty();
+        let Some(select) = side.select_mut().filter(|select| is_plain && select.distinct_on.is_none()) else {
+            continue;
+        };
+        if !select.items.iter().all(|item| matches!(item.kind, Kind::Column(_))) || select.items.is_empty() {
+            continue;
+        }
+        if !operator.ends_with("ALL") {
+            select.distinct_on = Some(Vec::new());
+        } else if *operator == "UNION ALL" && order_by.is_empty() {
+            side.limit.clone_from(&limit);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! UPDATE, DELETE and MERGE across machines.
+
+use super::{Planner, cannot, keep_constant};
+use crate::error::{Error, Result};
+use crate::placement::KeyKind;
+use crate::placement::schema::{Generated, Trait};
+use crate::plan::keys::{key_change, key_position, target_key};
+use crate::plan::locality::is_spread;
+use crate::plan::route::fires_once;
+use crate::plan::steps::Routing;
+use crate::sql::tree::{
+    Action, Assignment, Body, ColumnRef, Expr, From, Insert, Kind, Query, RelColumn, Select, Source, When, Write,
+};
+use crate::sql::walk::Node;
+
+pub(super) fn as_key(expr: Expr, kind: KeyKind) -> Expr {
+    Expr::template(&format!("CAST(? AS {})", kind.type_name()), [expr])
+}
+
+pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
+    let from = [From::Table(write.target.clone())].into_iter().chain(write.from.iter().cloned()).collect();
+    let select = Select { items: write.returning.clone(), from, ..Select::default() };
+    (!write.returning.is_empty()).then(|| Query::new(Body::Select(Box::new(select))))
+}
+
+pub(super) fn write_of(query: &mut Query) -> Result<&mut Write> {
+    if let Body::Write(write) = &mut query.body { Ok(write) } else { Err(Error::internal("a write was expected")) }
+}
+
+impl Planner {
+    /// Gives the step whose rows and count are the write's.
+    pub(super) fn write(&mut self, mut query: Query) -> Result<usize> {
+        self.hoist_ctes(&mut query)?;
+        let write = write_of(&mut query)?;
+        let Some((key, kind)) = target_key(&self.rels, &write.target) else {
+            self.reduce(&mut query, |_, _| false)?;
+            return Ok(self.add_step(query));
+        };
+        let (fires_once, action) = (fires_once(write), write.action.clone());
+        let step = match action {
+            _ if is_spread(&self.rels, &query) => self.add_step(query),
+            Action::Insert(_) => self.insert(query, key, kind)?,
+            Action::Merge(_) => self.merge(query, key, kind)?,
+            Action::Update(set) if key_change(&set, key, &[key.rel]).is_some() => {
+                self.move_rows(query, &set, key, kind)?
+            }
+            Action::Update(_) | Action::Delete => self.in_place(query)?,
+        };
+        fires_once.map(|()| step)
+    }
+
+    fn in_place(&mut self, mut query: Query) -> Result<usize> {
+        self.reduce(&mut query, |planner, query| is_spread(&planner.rels, query))?;
+        Ok(self.add_step(query))
+    }
+
+    /// Gathers all that a write reads besides its target.
+    pub(super) fn gather_all(&mut self, query: &mut Query) -> Result<()> {
+        self.localize_inner_queries(query)?;
+        while self.gather_smallest(query)? {}
+        let mut elsewhere = false;
+        Node::Query(query).children(&mut |child| {
+            let is_target =
+                matches!(child, Node::Table(table) if query.write().is_some_and(|write| write.target.rel == table.rel));
+            elsewhere |= !is_target && (child.has_sharded() || child.needs_home());
+        });
+        if elsewhere { Err(cannot("a write that calls a function which needs the home machine")) } else { Ok(()) }
+    }
+
+    /// An UPDATE of the key is a DELETE that returns the new rows, and an INSERT of them.
+    fn move_rows(&mut self, mut query: Query, set: &[Assignment], key: ColumnRef, kind: KeyKind) -> Result<usize> {
+        let write = write_of(&mut query)?;
+        let (target, returning) = (write.target.clone(), std::mem::take(&mut write.returning));
+        let table = target
+            .relation()
+            .filter(|_| target.is_sharded())
+            .ok_or_else(|| cannot("an UPDATE of a view's shard key"))?;
+        let differences = [
+            (Trait::Referenced, "a foreign key points at it"),
+            (Trait::RowTriggers, "it has triggers"),
+            (Trait::RowSecurity, "it has row-level security"),
+        ];
+        if let Some((_, why)) = differences.into_iter().find(|(feature, _)| table.has(*feature)) {
+            return Err(Error::refusal(
+                format!("a row of \"{}\" can't move to another machine, because {why}", table.name),
+                "Insert a row with the new key and delete the old one.",
+            ));
+        }
+        let foreign = |expr: &Expr| Node::Expr(expr).free_rels().into_iter().any(|rel| rel != target.rel);
+        if set.iter().any(|assignment| assignment.target.is_some()) || returning.iter().any(foreign) {
+            return Err(cannot("this form of UPDATE of the shard key"));
+        }
+        let stored = |&index: &usize| table.columns[index].generated != Some(Generated::Expression);
+        let columns: Vec<usize> = (0..table.columns.len()).filter(stored).collect();
+        let new_value = |&index: &usize| {
+            let value = match set.iter().find(|assignment| assignment.columns == [index]) {
+                Some(Assignment { value: Expr { kind: Kind::Default, .. }, .. }) => {
+                    super::insert::default_of(table, index)
+                }
+                Some(assignment) => assignment.value.clone(),
+                None => Expr::column(target.rel, index),
+            };
+            if index == key.index { as_key(value, kind) } else { value }
+        };
+        let values: Vec<Expr> = columns.iter().map(new_value).collect();
+        (write.action, write.returning) = (Action::Delete, values.clone());
+        let deleted = self.in_place(query)?;
+
+        let input = self.input(deleted, values.len());
+        let items =
+            values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
+        let column = columns.iter().position(|&index| index == key.index).unwrap_or_default();
+        let routing = Routing { step: deleted, rel: input.rel, column, kind, prunes: true, required: true };
+        let source = Query::select_from(items.collect(), input, vec![]);
+        let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
+        let write =
+            Write { target: target.clone(), action: Action::Insert(insert), from: vec![], filter: vec![], returning };
+        let step = self.routed_write(Query::new(Body::Write(Box::new(write))), routing)?;
+        (self.checks_privileges, self.notes[step].continues, self.steps[step].verb) = (true, true, Some("UPDATE"));
+        Ok(step)
+    }
+
+    /// A write of which each machine gets its own rows of an input.
+    pub(super) fn routed_write(&mut self, mut query: Query, routing: Routing) -> Result<usize> {
+        self.gather_all(&mut query)?;
+        let step = self.add_step(query);
+        self.steps[step].place = crate::plan::Place::Owners(crate::plan::Keys::All);
+        self.steps[step].routings = vec![routing];
+        Ok(step)
+    }
+
+    fn merge(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
+        let write = write_of(&mut query)?;
+        let (Action::Merge(clauses), [From::Table(source)]) = (&write.action, &mut write.from[..]) else {
+            return Err(cannot("MERGE from a join that isn't a subquery"));
+        };
+        let of_source = |expr: &Expr| {
+            let node = Node::Expr(expr);
+            node.free_rels().into_iter().all(|rel| rel == source.rel) && !node.is_volatile() && !node.has_sharded()
+        };
+        let joined = (write.filter.iter().flat_map(Expr::equated))
+            .find(|(own, other)| own.kind == Kind::Column(key) && of_source(other))
+            .map(|(_, other)| other.clone());
+        for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {
+            if let Action::Insert(insert @ Insert { source: Query { body: Body::Values(rows), .. }, .. }) = action
+                && (joined.is_none() || key_position(insert, key).map(|at| &rows[0][at]) != joined.as_ref())
+            {
+                return Err(Error::refusal(
+                    "a MERGE that inserts into a sharded table must match on the shard key, and insert that same value",
+                    "Add the key to ON, or use INSERT ... ON CONFLICT.",
+                ));
+            }
+        }
+        let Some(joined) = joined else {
+            self.gather_all(&mut query)?;
+            return Ok(self.add_step(query));
+        };
+        let (rel, prunes) = (source.rel, clauses.iter().all(|clause| clause.when != When::NotMatchedBySource));
+        let column = self.rels.0[rel].columns.len();
+        let items = (0..column).map(|index| Expr::column(rel, index)).chain([as_key(joined, kind)]).collect();
+        let step = self.step_for(Query::select_from(items, source.clone(), vec![]))?;
+        self.rels.0[rel].columns.push(RelColumn { name: "shard key".to_owned(), ..RelColumn::default() });
+        source.source = Source::Input { step, columns: (0..=column).collect() };
+        self.routed_write(query, Routing { step, rel, column, kind, prunes, required: true })
+    }
+}

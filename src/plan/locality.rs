@@ -1,0 +1,344 @@
+//! Whether the machines can each run a query on their own rows.
+//!
+//! A query is *spread* when the machines' results, put together, are its result. A column is *tied*
+//! when each of its non-null values, taken as a key, belongs to the machine that produced it. Every
+//! scan of a sharded table starts a free *group*. An equality of two tied columns can hold only within
+//! a machine, so it attaches one group to another. A query is spread when one free group is left, and
+//! nothing in it (LIMIT, grouping, windows) looks across keys. With none left, any machine that asks
+//! gets the whole answer: so it is with reference tables, and with a subquery tied to its outer row.
+
+use std::collections::HashMap;
+
+use super::keys::{key_change, key_position, target_key};
+use crate::placement::KeyKind;
+use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table, Write};
+use crate::sql::walk::Node;
+
+type Group = usize;
+
+#[derive(Clone, Copy)]
+struct Tie {
+    group: Group,
+    kind: KeyKind,
+    /// NULLs may come from every machine.
+    nullable: bool,
+}
+
+#[derive(Clone, Default)]
+struct Outcome {
+    free: Option<Group>,
+    outputs: Vec<Option<Tie>>,
+}
+
+pub struct Locality<'a> {
+    rels: &'a Rels,
+    ties: HashMap<ColumnRef, Tie>,
+    /// What each group is attached to; itself when nothing.
+    attached: Vec<Group>,
+    ctes: HashMap<RelId, Outcome>,
+}
+
+/// Whether machines might each evaluate it differently, or one of them not at all.
+pub fn needs_one_evaluation(node: Node<'_>) -> bool {
+    let depends_on_row_order = |node: Node<'_>| match node {
+        Node::Query(query) => {
+            query.is_limited()
+                || query.select().and_then(|select| select.distinct_on.as_ref()).is_some_and(|on| !on.is_empty())
+        }
+        Node::Expr(expr) => expr.call().is_some_and(|call| call.partition.is_some()),
+        Node::Table(_) => false,
+    };
+    node.needs_home() || node.is_volatile() || node.has_locks() || node.any(depends_on_row_order)
+}
+
+pub fn is_spread(rels: &Rels, query: &Query) -> bool {
+    let mut locality = Locality::new(rels);
+    match query.write() {
+        Some(write) => locality.with(query).and_then(|()| locality.write(query, write)).is_some(),
+        None => locality.query(query).is_some_and(|outcome| outcome.free.is_some()),
+    }
+}
+
+impl<'a> Locality<'a> {
+    fn new(rels: &'a Rels) -> Self {
+        Self { rels, ties: HashMap::new(), attached: Vec::new(), ctes: HashMap::new() }
+    }
+
+    /// Succeeds when the rows that pass the FROM and WHERE of a SELECT, UPDATE or DELETE are spread.
+    pub fn of_rows(rels: &'a Rels, query: &Query) -> Option<Self> {
+        let mut locality = Self::new(rels);
+        locality.with(query)?;
+        let free = match &query.body {
+            Body::Select(select) => locality.core(None, &select.from, &select.filter)?,
+            Body::Write(write) => locality.core(Some(&write.target), &write.from, &write.filter)?,
+            _ => return None,
+        };
+        free.map(|_| locality)
+    }
+
+    /// The kind of key that the expression is tied as.
+    pub fn tied_kind(&self, expr: &Expr) -> Option<KeyKind> {
+        self.tie(expr).map(|tie| tie.kind)
+    }
+
+    fn tie(&self, expr: &Expr) -> Option<Tie> {
+        self.ties.get(&self.rels.key_column(expr)?.0).copied()
+    }
+
+    fn new_group(&mut self) -> Group {
+        self.attached.push(self.attached.len());
+        self.attached.len() - 1
+    }
+
+    fn root(&self, mut group: Group) -> Group {
+        while self.attached[group] != group {
+            group = self.attached[group];
+        }
+        group
+    }
+
+    fn keeps_keys_apart(&self, query: &Query, keys: &[Expr]) -> bool {
+        let resolve = |key| query.select().map_or(key, |select| select.resolve(key));
+        keys.iter().any(|key| self.tie(resolve(key)).is_some_and(|tie| !tie.nullable))
+    }
+
+    /// Whether all the rows of each group are on one machine.
+    pub fn groups_are_local(&self, query: &Query) -> bool {
+        !query.is_aggregated() || query.select().is_some_and(|select| self.keeps_keys_apart(query, &select.group_by))
+    }
+
+    pub fn windows_are_local(&self, query: &Query) -> bool {
+        query.partitions().into_iter().all(|keys| self.keeps_keys_apart(query, keys))
+    }
+
+    pub fn distinct_is_local(&self, query: &Query) -> bool {
+        query.select().is_none_or(|select| match select.distinct_on.as_deref() {
+            None => true,
+            Some([]) => self.keeps_keys_apart(query, &select.items),
+            Some(keys) => self.keeps_keys_apart(query, keys),
+        })
+    }
+
+    /// Whether the machines can evaluate the rest of the query's expressions too.
+    pub fn can_evaluate(&mut self, query: &Query) -> bool {
+        let checked = query.filter().as_ptr_range();
+        let in_joins: Vec<*const Expr> = join_conditions(query).into_iter().map(std::ptr::from_ref).collect();
+        let mut possible = true;
+        Node::Query(query).children(&mut |child| {
+            if let Node::Expr(expr) = child
+                && !checked.contains(&std::ptr::from_ref(expr))
+                && !in_joins.contains(&std::ptr::from_ref(expr))
+            {
+                possible = possible && self.expr(expr, false).is_some();
+            }
+        });
+        possible
+    }
+
+    fn with(&mut self, query: &Query) -> Option<()> {
+        for cte in &query.with {
+            let node = Node::Query(&cte.query);
+            if cte.query.write().is_some() || (cte.recursive && (node.has_sharded() || needs_one_evaluation(node))) {
+                return None;
+            }
+            let outcome = if cte.recursive { Outcome::default() } else { self.subquery(&cte.query)? };
+            self.ctes.insert(cte.rel, outcome);
+        }
+        Some(())
+    }
+
+    fn subquery(&mut self, query: &Query) -> Option<Outcome> {
+        let node = Node::Query(query);
+        if !node.has_sharded() && node.is_closed() {
+            return (!needs_one_evaluation(node)).then(Outcome::default);
+        }
+        self.query(query)
+    }
+
+    fn query(&mut self, query: &Query) -> Option<Outcome> {
+        self.with(query)?;
+        let outcome = match &query.body {
+            Body::Select(select) => {
+                let free = self.core(None, &select.from, &select.filter)?;
+                let local =
+                    self.groups_are_local(query) && self.windows_are_local(query) && self.distinct_is_local(query);
+                (free.is_none() || local).then_some(())?;
+                let blurred = |tie: Tie| Tie { nullable: tie.nullable || select.has_grouping_sets(), ..tie };
+                Outcome { free, outputs: select.items.iter().map(|item| self.tie(item).map(blurred)).collect() }
+            }
+            Body::Set { operator, left, right } => self.set(operator, left, right)?,
+            Body::Values(_) => Outcome::default(),
+            Body::Write(_) => return None,
+        };
+        // A subquery's order is kept in practice, and aggregates over one rely on it.
+        let looks_across = query.is_limited() || !query.order_by.is_empty();
+        (self.can_evaluate(query) && !(outcome.free.is_some() && looks_across)).then_some(outcome)
+    }
+
+    fn set(&mut self, operator: &str, left: &Query, right: &Query) -> Option<Outcome> {
+        let (left, right) = (self.subquery(left)?, self.subquery(right)?);
+        if left.free.is_none() && right.free.is_none() {
+            return Some(Outcome::default());
+        }
+        left.free.and(right.free)?;
+        let group = self.new_group();
+        let both = |(a, b): (&Option<Tie>, &Option<Tie>)| {
+            let (a, b) = a.zip(*b).filter(|(a, b)| a.kind == b.kind)?;
+            Some(Tie { group, kind: a.kind, nullable: a.nullable || b.nullable })
+        };
+        let outputs: Vec<Option<Tie>> = left.outputs.iter().zip(&right.outputs).map(both).collect();
+        let duplicates_are_local = outputs.iter().flatten().any(|tie| !tie.nullable);
+        (operator == "UNION ALL" || duplicates_are_local).then_some(Outcome { free: Some(group), outputs })
+    }
+
+    /// Fails if more than one group stays free.
+    fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) -> Option<Option<Group>> {
+        let mut free = match target {
+            Some(table) => self.table(table)?,
+            None => Vec::new(),
+        };
+        for from in from {
+            free.extend(self.from(from)?);
+        }
+        self.conditions(filter, &mut free)?;
+        (free.len() <= 1).then(|| free.pop())
+    }
+
+    fn table(&mut self, table: &Table) -> Option<Vec<Group>> {
+        let node = Node::Table(table);
+        let outcome = match (&table.source, table.key(), table.query()) {
+            (_, Some((key, kind)), _) => {
+                let group = self.new_group();
+                self.ties.insert(key, Tie { group, kind, nullable: false });
+                return Some(vec![group]);
+            }
+            (Source::Cte(cte), ..) => {
+                // Each use of a CTE is a scan of its own.
+                let mut outcome = self.ctes.get(cte)?.clone();
+                if outcome.free.is_some() {
+                    let group = self.new_group();
+                    outcome.free = Some(group);
+                    outcome.outputs.iter_mut().flatten().for_each(|tie| tie.group = group);
+                }
+                outcome
+            }
+            (.., Some(query)) if node.has_sharded() || !node.is_volatile() => self.subquery(query)?,
+            (Source::Function { call, .. }, ..) if !node.is_volatile() => {
+                self.expr(call, false).map(|()| Outcome::default())?
+            }
+            _ if table.is_sharded() || needs_one_evaluation(node) => return None,
+            _ => Outcome::default(),
+        };
+        for (index, tie) in outcome.outputs.into_iter().enumerate() {
+            self.ties.extend(tie.map(|tie| (ColumnRef { rel: table.rel, index }, tie)));
+        }
+        Some(outcome.free.into_iter().collect())
+    }
+
+    /// Gives the free groups. Those of an inner join may still be attached by a later condition.
+    fn from(&mut self, from: &From) -> Option<Vec<Group>> {
+        let join = match from {
+            From::Table(table) => return self.table(table),
+            From::Join(join) => join,
+        };
+        let (mut kept, mut padded) = (self.from(&join.left)?, self.from(&join.right)?);
+        let padded_side = match join.kind {
+            JoinKind::Inner => {
+                kept.append(&mut padded);
+                return self.conditions(&join.on, &mut kept).map(|()| kept);
+            }
+            JoinKind::Left => &join.right,
+            JoinKind::Right => {
+                std::mem::swap(&mut kept, &mut padded);
+                &join.left
+            }
+            JoinKind::Full if kept.len() == padded.len() && kept.len() <= 1 => from,
+            JoinKind::Full => return None,
+        };
+        // A machine pads a row that finds no match there, so all its matches must be there.
+        let padded_groups = padded.clone();
+        self.conditions(&join.on, &mut padded)?;
+        let sides_meet = kept.iter().zip(padded_groups).all(|(&kept, padded)| self.root(padded) == kept);
+        (padded.is_empty() && (join.kind != JoinKind::Full || sides_meet)).then_some(())?;
+        let rels: Vec<RelId> = padded_side.tables().into_iter().map(|table| table.rel).collect();
+        self.ties.iter_mut().filter(|(column, _)| rels.contains(&column.rel)).for_each(|(_, tie)| tie.nullable = true);
+        Some(kept)
+    }
+
+    /// Attaches those of `free` that the conjuncts tie to another group.
+    fn conditions(&mut self, conjuncts: &[Expr], free: &mut Vec<Group>) -> Option<()> {
+        for conjunct in conjuncts.iter().filter(|conjunct| conjunct.kind == Kind::Equals) {
+            let Some((a, b)) = self.tie(&conjunct.args[0]).zip(self.tie(&conjunct.args[1])) else { continue };
+            let roots = [self.root(a.group), self.root(b.group)];
+            if a.kind == b.kind
+                && roots[0] != roots[1]
+                && let Some(at) = free.iter().rposition(|group| roots.contains(group))
+            {
+                let group = free.remove(at);
+                self.attached[group] = roots[usize::from(roots[0] == group)];
+            }
+        }
+        conjuncts.iter().try_for_each(|conjunct| self.expr(conjunct, true))
+    }
+
+    /// Succeeds when a machine can evaluate it for its own rows. In a conjunct, NULL is as good as false.
+    fn expr(&mut self, expr: &Expr, is_conjunct: bool) -> Option<()> {
+        if expr.call().is_some_and(|call| call.facts.home) {
+            return None;
+        }
+        expr.args.iter().try_for_each(|arg| self.expr(arg, false))?;
+        let Some(query) = expr.subquery() else { return Some(()) };
+        let outcome = self.subquery(query)?;
+        if outcome.free.is_none() {
+            return Some(());
+        }
+        let (Kind::InQuery(_), [subject]) = (&expr.kind, &expr.args[..]) else { return None };
+        let subjects = if subject.kind == Kind::Row { &subject.args[..] } else { &expr.args[..] };
+        let meets = |(subject, output): (&Expr, &Option<Tie>)| {
+            let pair = self.tie(subject).zip(*output);
+            pair.is_some_and(|(a, b)| a.kind == b.kind && (is_conjunct || !(a.nullable || b.nullable)))
+        };
+        subjects.iter().zip(&outcome.outputs).any(meets).then_some(())
+    }
+
+    fn write(&mut self, query: &Query, write: &Write) -> Option<()> {
+        let key = target_key(self.rels, &write.target);
+        match &write.action {
+            Action::Insert(insert) => {
+                let (key, kind) = key?;
+                let source = self.query(&insert.source).filter(|source| source.free.is_some())?;
+                source.outputs.get(key_position(insert, key)?)?.filter(|tie| tie.kind == kind)?;
+                self.table(&write.target)?;
+            }
+            Action::Merge(clauses) => {
+                let (key, kind) = key?;
+                let (mut target, source) = (self.table(&write.target)?, self.from(write.from.first()?)?);
+                self.conditions(&write.filter, &mut target)?;
+                (target.is_empty() && source.len() == 1).then_some(())?;
+                for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {
+                    let Action::Insert(insert) = action else { continue };
+                    let Body::Values(rows) = &insert.source.body else { return None };
+                    self.tied_kind(rows.first()?.get(key_position(insert, key)?)?).filter(|own| *own == kind)?;
+                    self.query(&insert.source)?;
+                }
+            }
+            Action::Update(set) if key.is_some_and(|(key, _)| key_change(set, key, &[key.rel]).is_some()) => {
+                return None;
+            }
+            Action::Update(_) | Action::Delete => {
+                Node::Table(&write.target).has_sharded().then_some(())?;
+                self.core(Some(&write.target), &write.from, &write.filter)??;
+            }
+        }
+        self.can_evaluate(query).then_some(())
+    }
+}
+
+/// The conjuncts of every ON in the query's own FROM.
+fn join_conditions(query: &Query) -> Vec<&Expr> {
+    let mut found = Vec::new();
+    for from in query.from() {
+        Node::of_from(from, &mut |node| found.extend(if let Node::Expr(expr) = node { Some(expr) } else { None }));
+    }
+    found
+}

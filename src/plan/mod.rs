@@ -1,0 +1,20 @@
+//! From a statement and a snapshot to a plan that is plain data.
+//!
+//! Planning has two stages. A [`Route`] depends only on a statement's shape, and says which keys it
+//! needs. When those lie on one machine, or every machine can run the statement as written, that is
+//! all. Otherwise the statement's exact text is planned as a [`Merge`], in which the proxy combines
+//! the rows, and as a [`Pipeline`] of steps that a Postgres finishes.
+
+mod aggregate;
+mod finish;
+mod keys;
+mod locality;
+mod merge;
+mod route;
+mod steps;
+
+pub use finish::{Trust, default_sql, pipeline};
+pub use keys::Keys;
+pub use merge::{Merge, Order, Part, merge};
+pub use route::{Access, Route, route};
+pub use steps::{InsertRow, Pipeline, Place, RowKey, Step, StepSql};

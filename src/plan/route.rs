@@ -1,0 +1,259 @@
+//! The first stage of planning: all that the keyed path needs, cached by a statement's shape.
+
+use super::keys::{self, Keys, key_change, target_key};
+use super::locality;
+use crate::error::{Error, Result, code};
+use crate::placement::schema::Trait;
+use crate::placement::{HOME, MachineSet, ShardMap};
+use crate::sql::bind::bind;
+use crate::sql::constant::{Constant, Origin, Values};
+use crate::sql::lex::Kind as Lexed;
+use crate::sql::names::{Names, Reach};
+use crate::sql::text::Text;
+use crate::sql::tree::{Action, Expr, Query, Rels, Tree, Write};
+use crate::sql::walk::Node;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Reads,
+    /// Only the machine can tell whether it wrote.
+    MayWrite,
+    Writes,
+}
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub keys: Keys,
+    pub needs_home: bool,
+    /// On several machines, each can run the client's own text.
+    pub as_written: bool,
+    pub access: Access,
+    /// It may write to a reference table, whose changes must be shipped from home.
+    pub ships: bool,
+    pub reach: Reach,
+    pub config_calls: Vec<ConfigCall>,
+    /// The plan holds only for statements with these literals.
+    pub structural_literals: Vec<(usize, Box<str>)>,
+    /// A parameter is used twice, so its type may not be the one that its use as a key suggests.
+    pub reuses_parameters: bool,
+}
+
+/// A call of `set_config`.
+#[derive(Clone, Debug)]
+pub struct ConfigCall {
+    pub name: Constant,
+    pub local: Constant,
+}
+
+impl Access {
+    pub(super) fn of(query: &Query) -> Self {
+        let node = Node::Query(query);
+        if writes(query).next().is_some() {
+            Self::Writes
+        } else if node.is_volatile() || node.has_locks() {
+            Self::MayWrite
+        } else {
+            Self::Reads
+        }
+    }
+}
+
+impl Route {
+    /// For a DO block or a CALL, which runs on home.
+    pub fn of_code(reach: Reach) -> Result<Self> {
+        check_functions(&reach)?;
+        if reach.sharded.is_some() || reach.dynamic || reach.defines || reach.changes_rules {
+            return Err(Error::refusal(
+                "this code uses sharded tables, builds SQL at run time, or mixes DDL with rows, and would reach only one machine",
+                "Send its statements from the client.",
+            ));
+        }
+        let ships = reach.reference || reach.function_writes_reference;
+        Ok(Self { needs_home: true, access: Access::MayWrite, ships, ..unparsed(&Text::new("", true), reach) })
+    }
+
+    /// Where it must run. Empty when any machine will do.
+    pub fn machines(&self, values: &Values<'_>, map: &ShardMap) -> MachineSet {
+        let home = if self.needs_home { MachineSet::only(HOME) } else { MachineSet::EMPTY };
+        self.keys.machines(values, map).union(home)
+    }
+
+    /// Whether it needs more than to be forwarded.
+    pub fn has_effects(&self) -> bool {
+        let Reach { settings, session_locks, sets_sequence, reads_last_value, changes_rules, .. } = self.reach;
+        self.ships || settings || session_locks || sets_sequence || reads_last_value || changes_rules
+    }
+}
+
+/// Writes stand only at the top of a statement and in its WITH.
+pub(super) fn writes(query: &Query) -> impl Iterator<Item = &Write> {
+    query.with.iter().map(|cte| &cte.query).chain([query]).filter_map(Query::write)
+}
+
+fn check_functions(reach: &Reach) -> Result<()> {
+    if let Some(function) = &reach.internal_function {
+        return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
+    }
+    reach.opaque_function.as_ref().map_or(Ok(()), |function| {
+        Err(Error::refusal(
+            format!("function \"{function}\" may use sharded tables, and would see only one machine's rows"),
+            "Send its statements from the client, or put them in a view.",
+        ))
+    })
+}
+
+pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Route> {
+    let reach = names.reach(text);
+    check_functions(&reach)?;
+    if text.level(0).any(|at| text.is(at, "into") && !text.follows(at, &["insert", "merge", "as", "."])) {
+        return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
+    }
+    let must_parse = reach.sharded.is_some() || text.mentions("set_config");
+    let tree = match must_parse || reach.reference {
+        true => {
+            bind(text, names, max_depth).map(Some).or_else(|error| if must_parse { Err(error) } else { Ok(None) })?
+        }
+        false => None,
+    };
+    match tree {
+        Some(tree) => analyzed(text, tree, reach),
+        None => Ok(unparsed(text, reach)),
+    }
+}
+
+/// Home has every row of the tables that aren't sharded.
+fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
+    let may_write = ["insert", "update", "delete", "merge", "share"].into_iter().any(|word| text.mentions(word));
+    let may_read = text.mentions("from") || text.mentions("table");
+    Route {
+        keys: Keys::NONE,
+        needs_home: may_write
+            || may_read
+            || reach.plain
+            || reach.volatile && !reach.reads_last_value
+            || asks_about_server(text),
+        as_written: false,
+        access: if may_write || reach.volatile { Access::MayWrite } else { Access::Reads },
+        ships: (may_write && reach.reference) || reach.function_writes_reference,
+        reach,
+        config_calls: Vec::new(),
+        structural_literals: Vec::new(),
+        reuses_parameters: false,
+    }
+}
+
+/// OIDs and the like differ between machines, and clients see home's.
+fn asks_about_server(text: &Text<'_>) -> bool {
+    let telling =
+        |name: &String| ["pg_", "reg", "to_reg", "inet_", "format_type"].iter().any(|start| name.starts_with(start));
+    (0..text.len()).filter_map(|at| text.name(at)).any(|name| telling(&name))
+}
+
+fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
+    let Tree { query, rels, structural_literals, .. } = tree;
+    let node = Node::Query(&query);
+    writes(&query).try_for_each(|write| check_write(&rels, write))?;
+    let ships = reach.function_writes_reference || writes(&query).any(writes_reference);
+    let access = Access::of(&query);
+    let mut parameters: Vec<&str> =
+        (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
+    parameters.sort_unstable();
+    Ok(Route {
+        keys: keys::demand(&rels, &query),
+        needs_home: ships
+            || node.needs_home()
+            || !node.has_sharded() && (access > Access::Reads || asks_about_server(text)),
+        as_written: !ships
+            && locality::is_spread(&rels, &query)
+            && writes(&query).all(|write| fires_once(write).is_ok()),
+        access,
+        ships,
+        reach,
+        config_calls: config_calls(&query)?,
+        structural_literals,
+        reuses_parameters: parameters.windows(2).any(|pair| pair[0] == pair[1]),
+    })
+}
+
+fn writes_reference(write: &Write) -> bool {
+    let target = Node::Table(&write.target);
+    let reaches =
+        |table: &crate::sql::tree::Table| table.relation().is_some_and(|table| table.has(Trait::ReachesReference));
+    !target.has_sharded() && target.any_table(|table| table.is_reference() || reaches(table))
+}
+
+/// Refuses a write on several machines where each would fire what should fire once.
+pub(super) fn fires_once(write: &Write) -> Result<()> {
+    match write.target.relation() {
+        Some(table) if table.has(Trait::StatementTriggers) => Err(Error::refusal(
+            format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name),
+            "Write one key at a time, or use a row-level trigger.",
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn check_write(rels: &Rels, write: &Write) -> Result<()> {
+    let Some(table) = write.target.relation().filter(|_| Node::Table(&write.target).has_sharded()) else {
+        return Ok(());
+    };
+    let refuse = |cause: &str, hint: &str| Err(Error::refusal(format!("{cause} of \"{}\"", table.name), hint));
+    let is_view = write.target.query().is_some();
+    if table.has(Trait::Rules) || (is_view && table.has(Trait::RowTriggers)) {
+        return refuse("Keyway can't follow the rules or INSTEAD OF triggers", "Write to the tables themselves.");
+    }
+    let Some((key, _)) = target_key(rels, &write.target) else {
+        return refuse("the shard key is not a column", "Write to the sharded table itself.");
+    };
+    match &write.action {
+        Action::Insert(insert) => {
+            let Some(conflict) = &insert.conflict else { return Ok(()) };
+            if conflict.columns.as_ref().is_some_and(|columns| !columns.contains(&key.index)) {
+                return refuse(
+                    "ON CONFLICT must name the shard key",
+                    "A conflict on other columns may lie on another machine.",
+                );
+            }
+            // An ORM's upsert repeats the row's own key, as a constant.
+            let repeats = |value: &Expr| {
+                let given = keys::listed_rows(insert).zip(keys::key_position(insert, key));
+                value.constant().is_some() && given.is_some_and(|(rows, _)| rows.len() == 1)
+            };
+            if key_change(&conflict.set, key, &[key.rel, conflict.excluded])
+                .is_some_and(|change| !repeats(&change.value))
+            {
+                return refuse("ON CONFLICT can't change the shard key", "Use a separate UPDATE.");
+            }
+        }
+        Action::Merge(clauses) => {
+            let changes =
+                |action: &Action| matches!(action, Action::Update(set) if key_change(set, key, &[key.rel]).is_some());
+            if clauses.iter().filter_map(|clause| clause.action.as_ref()).any(changes) {
+                return refuse("MERGE can't change the shard key", "Use a separate UPDATE.");
+            }
+        }
+        Action::Update(_) | Action::Delete => {}
+    }
+    Ok(())
+}
+
+fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {
+    let mut calls = Vec::new();
+    let unreadable = Node::Query(query).any_expr(|expr| {
+        let (Some("set_config"), [name, _, local]) = (expr.call().map(|call| call.name.as_str()), &expr.args[..])
+        else {
+            return false;
+        };
+        let word = ["true", "false"].into_iter().find(|word| *local == Expr::sql(*word));
+        let word = word.map(|word| Constant::new(Origin::Literal { text: format!("'{word}'").into(), position: None }));
+        let call = name.constant().zip(word.or_else(|| local.constant()));
+        call.map(|(name, local)| calls.push(ConfigCall { name, local })).is_none()
+    });
+    if unreadable {
+        return Err(Error::refusal(
+            "Keyway can't tell which setting this set_config changes",
+            "Give its first and last arguments as literals or parameters.",
+        ));
+    }
+    Ok(calls)
+}

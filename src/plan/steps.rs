@@ -1,0 +1,126 @@
+//! A statement as a series of steps, each of which may read the rows of earlier ones.
+
+use super::{Access, Keys};
+use crate::placement::KeyKind;
+use crate::sql::constant::Constant;
+use crate::sql::print::{Piece, Sql};
+use crate::sql::tree::RelId;
+
+#[derive(Clone, Debug)]
+pub struct Pipeline {
+    /// The last one's rows are the statement's.
+    pub steps: Vec<Step>,
+    /// The order to run them in: reads first, as one statement's writes are hidden from its reads.
+    pub order: Vec<usize>,
+    /// The plan holds only if each of these can be read as a key.
+    pub trusted: Vec<(KeyKind, Constant)>,
+    /// The steps need other privileges than the statement does, so its own must be checked.
+    pub checks_privileges: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub sql: StepSql,
+    pub place: Place,
+    pub access: Access,
+    pub routings: Vec<Routing>,
+    /// What the client's command tag says, where the step's own would differ.
+    pub verb: Option<&'static str>,
+    /// A query with the same columns, which is safe to run with `LIMIT 0`. Absent if it gives no rows.
+    pub probe: Option<Sql>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Place {
+    /// The machines that hold these keys.
+    Owners(Keys),
+    Home,
+    Anywhere,
+}
+
+#[derive(Clone, Debug)]
+pub enum StepSql {
+    Whole(Sql),
+    /// An INSERT of which each machine gets its own rows.
+    Rows {
+        head: Sql,
+        rows: Vec<InsertRow>,
+        tail: Sql,
+        kind: KeyKind,
+        /// The step that evaluates the keys which aren't constants.
+        computed_by: Option<usize>,
+        /// RETURNING ends with an added column, the key, since rows may be skipped.
+        returns_key: bool,
+    },
+}
+
+/// A row of VALUES, around its key.
+#[derive(Clone, Debug)]
+pub struct InsertRow {
+    pub before: Sql,
+    pub key: RowKey,
+    pub after: Sql,
+}
+
+#[derive(Clone, Debug)]
+pub enum RowKey {
+    Constant(Constant, Sql),
+    /// The next of the computed keys.
+    Computed,
+}
+
+/// Says that a machine needs only those rows of an input whose key it owns.
+#[derive(Clone, Debug)]
+pub struct Routing {
+    pub step: usize,
+    pub rel: RelId,
+    pub column: usize,
+    pub kind: KeyKind,
+    /// A machine that gets no rows has nothing to do.
+    pub prunes: bool,
+    /// Without it the step would be wrong, not only slower.
+    pub required: bool,
+}
+
+impl std::fmt::Display for StepSql {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Whole(sql) => write!(f, "{sql}"),
+            Self::Rows { head, rows, tail, .. } => write!(f, "{head}<each machine's own of {} rows>{tail}", rows.len()),
+        }
+    }
+}
+
+impl Pipeline {
+    /// Whether it is only an INSERT whose rows are dealt out as the client gave them.
+    pub fn is_split_insert(&self) -> bool {
+        matches!(&self.steps[..], [only] if matches!(only.sql, StepSql::Rows { .. }))
+    }
+
+    pub fn summary(&self) -> String {
+        match self.steps.len() {
+            _ if self.is_split_insert() => "rows split by key".to_owned(),
+            1 => "1 step".to_owned(),
+            steps => format!("{steps} steps"),
+        }
+    }
+}
+
+impl Step {
+    /// The steps whose rows it reads, each with the table that they stand as.
+    pub fn inputs(&self) -> impl Iterator<Item = (usize, Option<RelId>)> {
+        let (parts, computed_by): (Vec<&Sql>, _) = match &self.sql {
+            StepSql::Whole(sql) => (vec![sql], None),
+            StepSql::Rows { head, rows, tail, computed_by, .. } => {
+                (rows.iter().flat_map(|row| [&row.before, &row.after]).chain([head, tail]).collect(), *computed_by)
+            }
+        };
+        let input =
+            |piece: &Piece| if let Piece::Input { step, rel } = *piece { Some((step, Some(rel))) } else { None };
+        parts.into_iter().flat_map(|sql| &sql.0).filter_map(input).chain(computed_by.map(|step| (step, None)))
+    }
+
+    pub fn routing_note(&self) -> String {
+        self.routings.iter().map(|routing| format!(", by the keys from step {}", routing.step + 1)).collect()
+    }
+}
