@@ -1,5 +1,14 @@
 //! Connections to the machines.
 
+mod conn;
 mod dial;
+mod login;
+mod pool;
+mod prepared;
+mod settings;
 
-pub use dial::{Dialer, Stream};
+pub use conn::{Conn, Reply, Reported};
+pub use dial::{Dialer, Stream, crypto, tune};
+pub use pool::{Admission, Lease, Pools};
+pub use prepared::StatementKey;
+pub use settings::Settings;

@@ -37,6 +37,7 @@ $$;
 CREATE OR REPLACE FUNCTION keyway.describe_types(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
         'oid', t.oid::bigint, 'name', format('%I.%I', n.nspname, t.typname), 'array', t.typarray::bigint,
+        'collatable', t.typcollation <> 0,
         'form', CASE
             WHEN t.typtype = 'p' THEN 'pseudo'
             WHEN t.typtype = 'c' THEN 'composite'
@@ -66,7 +67,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION keyway.describe_collations(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
-        'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.collname), 'deterministic', c.collisdeterministic,
+        'name', format('%I.%I', n.nspname, c.collname), 'deterministic', c.collisdeterministic,
         'bytewise', CASE
             WHEN provider = 'b' OR provider = 'c' AND locale IN ('C', 'POSIX') THEN true
             WHEN provider = 'c' AND locale ~* '^C[.]UTF-?8$' THEN keyway.sorts_bytewise(c.oid)

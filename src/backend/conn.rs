@@ -1,0 +1,336 @@
+//! One connection to a machine. All changes to its state happen here.
+//!
+//! It carries one request at a time, and every request ends in ReadyForQuery. A request may start
+//! with statements of our own, such as BEGIN, whose replies are dropped. They are sent without a Sync,
+//! so if one fails the machine skips the rest instead of running it outside the transaction.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::{BufMut, Bytes, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::prepared::{Name, Prepared, StatementKey};
+use super::{Dialer, Settings, Stream};
+use crate::error::{Error, Result, code, field};
+use crate::wire::request::{self, Value};
+use crate::wire::response::Tag;
+use crate::wire::{Frame, Link, Reader, put_body, row};
+
+/// The settings that a server reports to its client by itself.
+pub type Reported = BTreeMap<String, String>;
+
+const IDLE_BUFFER: usize = 256 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Ready,
+    /// A request is being put together, and has no Sync or Query yet.
+    Composing,
+    Working,
+    CopyingIn,
+    /// The request has failed, and only its ReadyForQuery is still to come.
+    Failed,
+    Broken,
+}
+
+pub struct Conn {
+    pub link: Link<Stream>,
+    pub dialer: Arc<Dialer>,
+    pub pid: i32,
+    pub(super) cancel_key: Bytes,
+    /// The backend's start in microseconds, which tells it from a later one with the same pid.
+    pub started: i64,
+    /// The map epoch under which the machine admitted it.
+    pub epoch: i64,
+    /// Absent when they may have been changed in ways that we can't see.
+    pub settings: Option<Arc<Settings>>,
+    pub reported: Arc<Reported>,
+    phase: Phase,
+    in_transaction: bool,
+    /// How many of our own statements are still to be answered before the request proper.
+    hidden: u32,
+    /// Among them is the BEGIN.
+    opening: bool,
+    /// The request ends in a Query, which a machine skips along with the rest, until it gets a Sync.
+    simple: bool,
+    prepared: Prepared,
+    /// The statement that the request uses, and whether the machine is yet to confirm its Parse.
+    in_use: Option<(StatementKey, bool)>,
+}
+
+/// All that one of our own statements gave.
+#[derive(Default)]
+pub struct Reply {
+    pub rows: Vec<Bytes>,
+    pub tag: Tag,
+    pub notices: Vec<Bytes>,
+}
+
+impl Reply {
+    pub fn add(&mut self, frame: Frame) {
+        match frame.tag {
+            b'D' => self.rows.push(frame.body),
+            b'C' => self.tag = Tag(frame.body),
+            b'N' => self.notices.push(frame.body),
+            _ => {}
+        }
+    }
+
+    pub fn text(&self, row: usize, column: usize) -> Option<&str> {
+        str::from_utf8(row::fields(self.rows.get(row)?).nth(column)??).ok()
+    }
+}
+
+impl Conn {
+    /// A connection whose startup message is about to be sent.
+    pub(super) fn new(link: Link<Stream>, dialer: Arc<Dialer>, epoch: i64) -> Self {
+        Self {
+            link,
+            dialer,
+            pid: 0,
+            cancel_key: Bytes::new(),
+            started: 0,
+            epoch,
+            settings: Some(Arc::default()),
+            reported: Arc::default(),
+            phase: Phase::Working,
+            in_transaction: false,
+            hidden: 0,
+            opening: false,
+            simple: false,
+            prepared: Prepared::default(),
+            in_use: None,
+        }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.phase == Phase::Broken
+    }
+
+    /// Whether a ReadyForQuery is still to come.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.phase, Phase::Working | Phase::CopyingIn | Phase::Failed)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.phase == Phase::Failed
+    }
+
+    pub fn is_working(&self) -> bool {
+        matches!(self.phase, Phase::Working | Phase::CopyingIn)
+    }
+
+    /// Whether the statements that put it in its transaction have yet to succeed.
+    pub fn is_opening(&self) -> bool {
+        self.opening
+    }
+
+    /// Whether another client could have it.
+    pub fn is_clean(&self) -> bool {
+        self.phase == Phase::Ready && !self.in_transaction
+    }
+
+    /// A machine says nothing to an idle connection, except that it is ending it. No system call is
+    /// made unless the socket is known to be readable.
+    pub(super) fn is_alive(&mut self) -> bool {
+        self.link.unread() == 0 && self.link.poll_fill(&mut Context::from_waker(Waker::noop())).is_pending()
+    }
+
+    pub(super) fn rest(&mut self) {
+        self.link.shrink(IDLE_BUFFER);
+    }
+
+    pub fn abandon(&mut self) {
+        self.phase = Phase::Broken;
+    }
+
+    /// The buffer for the messages of the next request.
+    pub fn request(&mut self) -> &mut BytesMut {
+        if self.phase == Phase::Ready {
+            self.phase = Phase::Composing;
+            self.prepared.close_evicted(&mut self.link.output);
+        }
+        &mut self.link.output
+    }
+
+    /// Puts a statement of our own ahead of the next request.
+    pub fn precede(&mut self, sql: &str) {
+        self.statement(sql, &[], false);
+        self.hidden += 1;
+    }
+
+    pub fn begin(&mut self, sql: &str) {
+        self.precede(sql);
+        self.opening = true;
+    }
+
+    fn statement(&mut self, sql: &str, values: &[Value<'_>], binary: bool) {
+        let out = self.request();
+        request::parse(out, b"", sql.as_bytes(), &[]);
+        request::bind(out, b"", b"", values, &[binary]);
+        request::execute(out, b"", 0);
+    }
+
+    /// Adds the statement's Parse to the request, unless the machine already has it.
+    pub fn prepare(&mut self, key: StatementKey, sql: &[u8], types: impl FnOnce() -> request::Types) -> Name {
+        let known = self.prepared.get(key);
+        let name = known.unwrap_or_else(|| self.prepared.add(key, sql.len()));
+        if known.is_none() {
+            request::parse(self.request(), name.as_bytes(), sql, &types());
+        }
+        self.in_use = Some((key, known.is_none()));
+        name
+    }
+
+    fn submit(&mut self, simple: bool) {
+        if self.phase == Phase::Composing {
+            (self.phase, self.simple) = (Phase::Working, simple);
+        }
+    }
+
+    pub fn sync(&mut self) {
+        request::sync(self.request());
+        self.submit(false);
+    }
+
+    pub fn query(&mut self, sql: &[u8]) {
+        request::query(self.request(), sql);
+        self.submit(true);
+    }
+
+    pub fn call(&mut self, sql: &str, values: &[Value<'_>], binary: bool) {
+        self.statement(sql, values, binary);
+        self.sync();
+    }
+
+    /// Ends the data of a COPY, as complete or as abandoned.
+    pub fn end_copy(&mut self, complete: bool) {
+        if self.phase == Phase::CopyingIn {
+            let (tag, body): (u8, &[u8]) = if complete { (b'c', b"") } else { (b'f', b"the statement failed\0") };
+            put_body(&mut self.link.output, tag, body);
+            self.phase = Phase::Working;
+        }
+    }
+
+    /// The next reply to the request proper. An ErrorResponse comes as an error, and ReadyForQuery last.
+    pub fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame>> {
+        while self.phase != Phase::Broken {
+            if let Some(frame) = self.link.take().inspect_err(|_| self.abandon())? {
+                match self.accept(frame)? {
+                    Some(frame) => return Poll::Ready(Ok(frame)),
+                    None => continue,
+                }
+            }
+            // Reading goes on while writing waits, or two full buffers would stop both sides.
+            if let Poll::Ready(Err(cause)) = self.link.poll_flush(cx) {
+                return Poll::Ready(Err(self.lose(&cause.to_string())));
+            }
+            ready!(self.link.poll_fill(cx)).map_err(|cause| self.lose(&cause.to_string()))?;
+        }
+        Poll::Ready(Err(self.lose("it had already failed")))
+    }
+
+    fn accept(&mut self, frame: Frame) -> Result<Option<Frame>> {
+        match frame.tag {
+            b'E' => return Err(self.fail(&frame.body)),
+            b'Z' => {
+                (self.phase, self.hidden, self.in_use) = (Phase::Ready, 0, None);
+                self.in_transaction = frame.body != b"I"[..];
+            }
+            b'S' => {
+                let mut reader = Reader(&frame.body);
+                let [name, value] =
+                    [reader.string()?, reader.string()?].map(|text| String::from_utf8_lossy(text).into_owned());
+                Arc::make_mut(&mut self.reported).insert(name, value);
+                self.settings = None;
+                return Ok(None);
+            }
+            b'3' | b'A' => return Ok(None),
+            tag if self.hidden > 0 => {
+                self.hidden -= u32::from(tag == b'C');
+                self.opening &= self.hidden > 0;
+                return Ok(None);
+            }
+            b'1' => self.in_use.iter_mut().for_each(|(_, unconfirmed)| *unconfirmed = false),
+            b'G' => self.phase = Phase::CopyingIn,
+            _ => {}
+        }
+        Ok(Some(frame))
+    }
+
+    fn fail(&mut self, body: &[u8]) -> Error {
+        let error = Error::from_body(body);
+        if body.split(|&byte| byte == 0).any(|field| field == b"VFATAL" || field == b"VPANIC") {
+            return self.lose(error.message()).detail(format!("The machine's SQLSTATE was {}.", error.code()));
+        }
+        if std::mem::take(&mut self.hidden) > 0 && self.simple {
+            request::sync(&mut self.link.output);
+        }
+        if let Some((key, unconfirmed)) = self.in_use.take()
+            && (unconfirmed || error.get(field::ROUTINE) == Some("RevalidateCachedQuery"))
+        {
+            self.prepared.remove(key);
+        }
+        self.phase = Phase::Failed;
+        error
+    }
+
+    fn lose(&mut self, cause: &str) -> Error {
+        self.abandon();
+        Error::new(
+            code::CONNECTION_FAILURE,
+            format!("lost the connection to machine \"{}\": {cause}", self.dialer.name),
+        )
+    }
+
+    /// Reads to the end of the request, even past an error.
+    pub async fn finish(&mut self) -> Result<Reply> {
+        let (mut reply, mut failure) = (Reply::default(), None);
+        loop {
+            match poll_fn(|cx| self.poll_reply(cx)).await {
+                Ok(frame) => reply.add(frame),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+            if !self.is_busy() {
+                return failure.map_or(Ok(reply), Err);
+            }
+        }
+    }
+
+    pub async fn run(&mut self, sql: &str) -> Result<Reply> {
+        self.query(sql.as_bytes());
+        self.finish().await
+    }
+
+    /// Throws away the rest of the request's replies.
+    pub async fn drain(&mut self) {
+        while self.is_busy() {
+            self.end_copy(false);
+            let _ = poll_fn(|cx| self.poll_reply(cx)).await;
+        }
+    }
+
+    /// Asks the machine to cancel the request. Postgres signals the backend before it closes the
+    /// cancelling connection, so once this returns, the signal can't hit a later request.
+    pub async fn cancel(&mut self) {
+        let mut message = BytesMut::new();
+        message.put_u32(12 + self.cancel_key.len() as u32);
+        message.put_u32(80_877_102);
+        message.put_i32(self.pid);
+        message.put_slice(&self.cancel_key);
+        let dialer = &self.dialer;
+        let delivery = dialer.in_time(async {
+            let mut stream = dialer.dial().await?;
+            stream.write_all(&message).await.map_err(|cause| dialer.unreachable(cause))?;
+            let _ = stream.flush().await;
+            let _ = stream.read_u8().await;
+            Ok(())
+        });
+        if delivery.await.is_err() {
+            self.abandon();
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Opening a connection: startup, authentication, and admission to the cluster.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use pgwire::api::auth::md5pass::hash_md5_password;
+use pgwire::api::auth::sasl::SCRAM_SHA_256_METHOD;
+use pgwire::api::auth::sasl::scram::ScramClientAuth;
+use pgwire::messages::Message;
+use pgwire::messages::startup::{Password, SASLInitialResponse, SASLResponse, Startup};
+
+use super::{Admission, Conn, Dialer};
+use crate::config::Credentials;
+use crate::error::{Error, Result, code};
+use crate::sql::quote;
+use crate::wire::{Frame, Link, Reader};
+
+const AUTHENTICATION_OK: u32 = 0;
+const CLEARTEXT: u32 = 3;
+const MD5: u32 = 5;
+const SASL: u32 = 10;
+
+pub async fn connect(
+    dialer: &Arc<Dialer>,
+    role: &Credentials,
+    admission: &Admission<'_>,
+    max_frame: usize,
+) -> Result<Conn> {
+    let link = Link::new(dialer.dial().await?, &[], max_frame);
+    let mut conn = Conn::new(link, Arc::clone(dialer), admission.epoch);
+    dialer.in_time(start(&mut conn, role, admission)).await.map_err(|error| match error.code() {
+        code::CONNECTION_FAILURE => {
+            let cause = error.message().split_once("\": ").map_or(error.message(), |(_, cause)| cause);
+            Error::new(
+                code::CANNOT_CONNECT,
+                format!("machine \"{}\" refused role \"{}\": {cause}", dialer.name, role.user),
+            )
+        }
+        _ => error,
+    })?;
+    Ok(conn)
+}
+
+async fn start(conn: &mut Conn, role: &Credentials, admission: &Admission<'_>) -> Result<()> {
+    let mut startup = Startup::new();
+    (startup.protocol_number_major, startup.protocol_number_minor) = (3, 0);
+    let parameters =
+        [("user", role.user.as_str()), ("database", &conn.dialer.address.database), ("client_encoding", "UTF8")];
+    startup.parameters.extend(parameters.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    send(conn, &startup)?;
+    authenticate(conn, role).await?;
+    while conn.is_busy() {
+        if let Frame { tag: b'K', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
+            conn.pid = Reader(&body).u32()? as i32;
+            conn.cancel_key = Bytes::copy_from_slice(&body[4..]);
+        }
+    }
+    let [cluster, machine, proxy] = [admission.cluster, &conn.dialer.name, admission.proxy].map(quote::literal);
+    // The role's own defaults must not get in the way of registering.
+    let admit = format!(
+        "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = off; \
+         SET LOCAL statement_timeout = 0; SELECT keyway.admit({cluster}, {machine}, {proxy}, {}); COMMIT",
+        admission.epoch
+    );
+    let reply = conn.run(&admit).await?;
+    conn.started = reply.text(0, 0).and_then(|start| start.parse().ok()).unwrap_or_default();
+    conn.settings = Some(Arc::default());
+    Ok(())
+}
+
+fn send(conn: &mut Conn, message: &impl Message) -> Result<()> {
+    message.encode(&mut conn.link.output).map_err(|cause| conn.dialer.unreachable(cause))
+}
+
+/// The next Authentication message's kind and data.
+async fn challenge(conn: &mut Conn) -> Result<(u32, Bytes)> {
+    loop {
+        if let Frame { tag: b'R', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
+            return Ok((Reader(&body).u32()?, body.slice(4..)));
+        }
+    }
+}
+
+async fn authenticate(conn: &mut Conn, role: &Credentials) -> Result<()> {
+    let dialer = Arc::clone(&conn.dialer);
+    let (method, data) = challenge(conn).await?;
+    let password = match &role.password {
+        _ if method == AUTHENTICATION_OK => return Ok(()),
+        Some(password) => password.expose(),
+        None => return Err(dialer.unreachable(format!("it wants a password for role \"{}\"", role.user))),
+    };
+    match method {
+        CLEARTEXT => send(conn, &Password::new(password.to_owned())),
+        MD5 => send(conn, &Password::new(hash_md5_password(&role.user, password, &data))),
+        SASL => {
+            let failed = |cause| dialer.unreachable(cause);
+            let (first, scram) =
+                ScramClientAuth::new(String::new(), password.to_owned()).build_client_first().map_err(failed)?;
+            send(conn, &SASLInitialResponse::new(SCRAM_SHA_256_METHOD.to_owned(), Some(first.into())))?;
+            let (last, scram) = scram.build_client_final(&challenge(conn).await?.1).map_err(failed)?;
+            send(conn, &SASLResponse::new(last.into()))?;
+            scram.verify_server_final(&challenge(conn).await?.1).map_err(failed)
+        }
+        _ => Err(dialer.unreachable("it asks for a kind of authentication other than a password")),
+    }
+}

@@ -1,0 +1,139 @@
+//! Committing on several machines at once.
+//!
+//! One writer, the decider, never prepares: its own COMMIT, which holds a decision row, is the moment
+//! at which the whole transaction commits. Whatever fails afterwards, recovery finds that row and
+//! finishes the others; whatever fails before, it finds none and rolls them back.
+
+use bytes::Bytes;
+use futures::future::join_all;
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::id::CommitId;
+use super::transaction::{CLEAN_UP_LIMIT, Member};
+use super::{Transaction, recovery};
+use crate::backend::Reply;
+use crate::catalog::Snapshot;
+use crate::error::{Error, Result, code};
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::Access;
+use crate::sql::quote;
+
+fn unknown_outcome(cause: &Error) -> Error {
+    Error::new(code::OUTCOME_UNKNOWN, format!("the transaction may or may not have committed: {}", cause.message()))
+        .hint("It is whole or absent. Check before you run it again.")
+}
+
+/// In a failed transaction COMMIT and PREPARE answer ROLLBACK, with no error.
+fn expect_tag(reply: Reply, tag: &str) -> Result<Reply> {
+    if reply.tag.text() == tag { Ok(reply) } else { Err(rolled_back()) }
+}
+
+fn rolled_back() -> Error {
+    Error::new(code::TRANSACTION_ROLLBACK, "the transaction was rolled back on all machines").hint("Run it again.")
+}
+
+impl Transaction {
+    /// The error for a lost reply to a statement that was to commit by itself.
+    pub fn in_doubt(&self, cause: Error) -> Error {
+        let lost =
+            self.members.iter().any(|member| member.lease.conn.is_broken() && member.access > Some(Access::Reads));
+        if lost && cause.code() == code::CONNECTION_FAILURE { unknown_outcome(&cause) } else { cause }
+    }
+
+    /// Gives the machines' notices. The members stay until `end`; after an error, roll back.
+    pub async fn commit(&mut self, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
+        let writers = if self.members.len() > 1 { self.writers().await? } else { self.machines() };
+        // Home is first, so it decides whenever it wrote. It alone may hold what can't be prepared.
+        let Some(decider) = writers.first() else { return Ok(self.commit_readers(self.machines()).await) };
+        let others = writers.minus(MachineSet::only(decider));
+        let mut notices = if others.is_empty() {
+            let reply = self.conn(decider)?.run("COMMIT").await.map_err(|cause| self.in_doubt(cause))?;
+            expect_tag(reply, "COMMIT")?.notices
+        } else {
+            self.two_phase(decider, others, snapshot).await?
+        };
+        // Readers go last: one may hold a lock that guards the writes, or a NOTIFY about them.
+        notices.extend(self.commit_readers(self.machines().minus(writers)).await);
+        Ok(notices)
+    }
+
+    /// A SELECT can write and an UPDATE may not, so a machine is asked unless it is known.
+    async fn writers(&mut self) -> Result<MachineSet> {
+        let unsure = self.members.iter_mut().filter(|member| member.access == Some(Access::MayWrite));
+        let ask = async |member: &mut Member| {
+            let reply = member.lease.conn.run("SELECT pg_catalog.pg_current_xact_id_if_assigned()").await?;
+            member.access = Some(if reply.text(0, 0).is_some() { Access::Writes } else { Access::Reads });
+            Ok(())
+        };
+        join_all(unsure.map(ask)).await.into_iter().collect::<Result<()>>()?;
+        Ok(self
+            .members
+            .iter()
+            .filter(|member| member.access == Some(Access::Writes))
+            .map(|member| member.machine)
+            .collect())
+    }
+
+    async fn commit_readers(&mut self, readers: MachineSet) -> Vec<Bytes> {
+        if readers.is_empty() {
+            return Vec::new();
+        }
+        let replies = timeout(CLEAN_UP_LIMIT, self.each(readers, |_| "COMMIT".to_owned())).await;
+        replies.into_iter().flatten().flatten().flat_map(|reply| reply.notices).collect()
+    }
+
+    async fn each(&mut self, machines: MachineSet, sql: impl Fn(MachineId) -> String) -> Vec<Result<Reply>> {
+        let requests = self.conns(machines).map(|(machine, conn)| {
+            conn.query(sql(machine).as_bytes());
+            conn.finish()
+        });
+        join_all(requests).await
+    }
+
+    async fn two_phase(&mut self, decider: MachineId, others: MachineSet, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
+        metrics::counter!("keyway_two_phase_commits_total").increment(1);
+        let catalog = std::sync::Arc::clone(&self.catalog);
+        let conn = self.conn(decider)?;
+        let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
+        let named = |command: &str, machine: MachineId| {
+            format!("{command} {}", quote::literal(&id.prepared_name(snapshot.machines[machine].id)))
+        };
+        // The row goes in before anything is prepared. Recovery, which can see only prepared
+        // transactions, then always meets it, and waits for its fate.
+        conn.run(&format!("SELECT keyway.decide({})", quote::literal(id.decision()))).await?;
+
+        let replies = self.each(others, |machine| named("PREPARE TRANSACTION", machine)).await;
+        let replies: Vec<Result<Reply>> =
+            replies.into_iter().map(|reply| expect_tag(reply?, "PREPARE TRANSACTION")).collect();
+        let prepared: MachineSet =
+            others.iter().zip(&replies).filter(|(_, reply)| reply.is_ok()).map(|(machine, _)| machine).collect();
+        let conn = self.conn(decider)?;
+        let outcome = match replies.into_iter().collect::<Result<Vec<Reply>>>() {
+            Err(cause) => conn.run("ROLLBACK").await.and(Err(cause.clone())).or(Err(cause)),
+            Ok(replies) => match conn.run("COMMIT").await {
+                Ok(last) => expect_tag(last, "COMMIT")
+                    .map(|last| replies.into_iter().chain([last]).flat_map(|reply| reply.notices).collect()),
+                // Only the decision row can say what became of it.
+                Err(cause) if conn.is_broken() => {
+                    return match timeout(CLEAN_UP_LIMIT, recovery::settle(&catalog, &id)).await {
+                        Ok(Ok(true)) => Ok(Vec::new()),
+                        Ok(Ok(false)) => Err(rolled_back().detail(cause.message())),
+                        _ => Err(unknown_outcome(&cause)),
+                    };
+                }
+                Err(cause) => Err(cause),
+            },
+        };
+
+        let command = if outcome.is_ok() { "COMMIT PREPARED" } else { "ROLLBACK PREPARED" };
+        let finished = timeout(CLEAN_UP_LIMIT, self.each(prepared, |machine| named(command, machine))).await;
+        if !finished.is_ok_and(|replies| replies.iter().all(Result::is_ok)) {
+            // The control role can finish what this one can't, say after SET LOCAL ROLE.
+            if !timeout(CLEAN_UP_LIMIT, recovery::settle(&catalog, &id)).await.is_ok_and(|settled| settled.is_ok()) {
+                warn!(commit = id.decision(), "left a decided commit for recovery to finish");
+            }
+        }
+        outcome
+    }
+}

@@ -1,0 +1,348 @@
+//! One client's transaction: which machines take part, and what a late joiner must catch up on.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+
+use super::deadlock::{Deadlocks, Watch};
+use crate::backend::{Admission, Conn, Lease, Pools, Settings};
+use crate::catalog::{Catalog, Snapshot};
+use crate::error::{Error, Result, code};
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::Access;
+use crate::sql::command::Modes;
+use crate::sql::quote;
+
+/// Most abandoned requests end sooner by themselves than a cancel could end them.
+const GRACE: Duration = Duration::from_millis(20);
+const CANCEL_ATTEMPTS: u32 = 5;
+const CANCEL_WAIT: Duration = Duration::from_secs(1);
+/// For a step whose outcome no longer matters to the client.
+pub(super) const CLEAN_UP_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Machines that take part each commit their own statement.
+    Idle,
+    /// Opened by the proxy, for statements that must succeed or fail together.
+    Implicit,
+    Block,
+    Failed,
+}
+
+pub(super) struct Member {
+    pub machine: MachineId,
+    pub lease: Lease,
+    /// Absent while it has run none of the client's queries.
+    pub access: Option<Access>,
+}
+
+enum Entry {
+    Savepoint(String),
+    Statement(String),
+}
+
+pub struct Transaction {
+    pub(super) catalog: Arc<Catalog>,
+    pub pools: Rc<Pools>,
+    deadlocks: Arc<Deadlocks>,
+    /// The session's, as of the transaction's start.
+    pub settings: Arc<Settings>,
+    state: State,
+    /// Counts the transactions that have ended.
+    pub serial: u64,
+    pub modes: Modes,
+    log: Vec<Entry>,
+    /// In machine order.
+    pub(super) members: Vec<Member>,
+    permit: Option<OwnedSemaphorePermit>,
+    watch: Option<Watch>,
+    /// Whether home's connection holds state of this session, and so stays with it.
+    pub pins: bool,
+    pinned: Option<Lease>,
+}
+
+impl Transaction {
+    pub fn new(catalog: Arc<Catalog>, pools: Rc<Pools>, deadlocks: Arc<Deadlocks>, settings: Arc<Settings>) -> Self {
+        Self {
+            catalog,
+            pools,
+            deadlocks,
+            settings,
+            state: State::Idle,
+            serial: 0,
+            modes: Modes::default(),
+            log: Vec::new(),
+            members: Vec::new(),
+            permit: None,
+            watch: None,
+            pins: false,
+            pinned: None,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn machines(&self) -> MachineSet {
+        self.members.iter().map(|member| member.machine).collect()
+    }
+
+    /// Those that have run the client's queries.
+    pub fn used(&self) -> MachineSet {
+        self.members.iter().filter(|member| member.access.is_some()).map(|member| member.machine).collect()
+    }
+
+    pub fn has_only_written_on_one_machine(&self) -> bool {
+        self.state != State::Idle && matches!(&self.members[..], [only] if only.access == Some(Access::Writes))
+    }
+
+    pub fn may_have_written(&self) -> bool {
+        self.members.iter().any(|member| member.access > Some(Access::Reads))
+    }
+
+    pub fn conn(&mut self, machine: MachineId) -> Result<&mut Conn> {
+        let member = self.members.iter_mut().find(|member| member.machine == machine);
+        member
+            .map(|member| &mut *member.lease.conn)
+            .ok_or_else(|| Error::new(code::UNKNOWN_PORTAL, "the portal's transaction has ended"))
+    }
+
+    pub fn conns(&mut self, machines: MachineSet) -> impl Iterator<Item = (MachineId, &mut Conn)> {
+        let chosen = self.members.iter_mut().filter(move |member| machines.contains(member.machine));
+        chosen.map(|member| (member.machine, &mut *member.lease.conn))
+    }
+
+    pub fn note_access(&mut self, machines: MachineSet, access: Access) {
+        for member in self.members.iter_mut().filter(|member| machines.contains(member.machine)) {
+            member.access = member.access.max(Some(access));
+        }
+    }
+
+    pub fn is_deadlock_victim(&self) -> bool {
+        self.watch.as_ref().is_some_and(Watch::is_victim)
+    }
+
+    pub fn open(&mut self, state: State) {
+        if self.state == State::Idle {
+            self.release();
+        }
+        if self.state != State::Block {
+            self.state = state;
+        }
+    }
+
+    /// Has the machines take part. Their BEGIN goes out with their first request.
+    pub async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot) -> Result<()> {
+        if self.state == State::Idle && self.machines() != machines {
+            self.release();
+        }
+        let missing = machines.minus(self.machines());
+        let Some(first) = missing.first() else { return Ok(()) };
+        if self.state == State::Idle && missing.len() == 1 && !self.pins {
+            let lease = self.lease(first, snapshot).await?;
+            self.members.push(Member { machine: first, lease, access: None });
+            return Ok(());
+        }
+        Box::pin(self.grow(machines, missing, snapshot)).await
+    }
+
+    async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
+        let admission = Admission { cluster: &self.catalog.cluster, proxy: &self.catalog.proxy, epoch: snapshot.epoch };
+        self.pools.lease(machine, &snapshot.machines[machine].dialer, &admission, &self.settings).await
+    }
+
+    async fn grow(&mut self, wanted: MachineSet, mut missing: MachineSet, snapshot: &Snapshot) -> Result<()> {
+        // All that an unused member did is in the log, and keeping it would make two machines of one.
+        self.dismiss(|member| member.access.is_none() && !wanted.contains(member.machine)).await;
+        if self.permit.is_none() {
+            self.permit = Some(self.pools.permit().await?);
+        }
+        let mut leases = Vec::new();
+        if missing.contains(HOME)
+            && let Some(mut lease) = self.pinned.take()
+        {
+            if lease.conn.settings.as_ref() != Some(&self.settings) {
+                lease.conn.adopt(&self.settings).await?;
+            }
+            leases.push((HOME, lease));
+            missing = missing.minus(MachineSet::only(HOME));
+        }
+        let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot))).await;
+        let outcome = fresh.map(|fresh| leases.extend(missing.iter().zip(fresh)));
+        for (machine, mut lease) in leases {
+            self.catch_up(&mut lease.conn);
+            self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
+            self.members.push(Member { machine, lease, access: None });
+        }
+        self.members.sort_by_key(|member| member.machine);
+        self.watch_for_deadlocks();
+        outcome
+    }
+
+    fn watch_for_deadlocks(&mut self) {
+        if self.members.len() > 1 && self.watch.is_none() {
+            let watch = self.watch.insert(self.deadlocks.watch());
+            self.members.iter().for_each(|member| watch.joined(member.machine, member.lease.conn.pid));
+        }
+    }
+
+    fn catch_up(&self, conn: &mut Conn) {
+        if self.state != State::Idle {
+            conn.begin(&format!("BEGIN{}", self.modes.sql));
+        }
+        for entry in &self.log {
+            match entry {
+                Entry::Savepoint(name) => conn.precede(&format!("SAVEPOINT {}", quote::name(name))),
+                Entry::Statement(sql) => conn.precede(sql),
+            }
+        }
+    }
+
+    /// Rolls these members back and lets them go.
+    async fn dismiss(&mut self, chosen: impl Fn(&Member) -> bool) {
+        let mut leaving: Vec<Member> = self.members.extract_if(.., |member| chosen(member)).collect();
+        if !leaving.is_empty() {
+            // A watch can't forget a backend, and this one is about to serve someone else.
+            self.watch = None;
+        }
+        let open = leaving.iter_mut().map(|member| &mut member.lease.conn).filter(|conn| !conn.is_clean());
+        let _ = timeout(CLEAN_UP_LIMIT, join_all(open.map(|conn| conn.run("ROLLBACK")))).await;
+        leaving.into_iter().for_each(|member| self.let_go(member));
+        self.watch_for_deadlocks();
+    }
+
+    fn let_go(&mut self, mut member: Member) {
+        if self.pins && member.machine == HOME {
+            member.lease.detach();
+            self.pinned = Some(member.lease);
+        } else {
+            member.lease.release();
+        }
+    }
+
+    /// Lets the members go. A connection that is still in a transaction is closed.
+    pub fn release(&mut self) {
+        self.watch = None;
+        while let Some(member) = self.members.pop() {
+            self.let_go(member);
+        }
+        self.permit = None;
+    }
+
+    /// Whether the connection that holds the session's temporary tables and locks is gone.
+    pub fn lost_session_state(&self) -> bool {
+        self.pinned.as_ref().is_some_and(|lease| !lease.conn.is_clean())
+    }
+
+    /// Closes the session's own connection, having first freed what it holds.
+    pub async fn unpin(&mut self) {
+        self.release();
+        if let Some(mut lease) = self.pinned.take() {
+            let _ = timeout(CLEAN_UP_LIMIT, lease.conn.run("DISCARD ALL")).await;
+        }
+        self.pins = false;
+    }
+
+    pub fn end(&mut self) {
+        self.release();
+        self.log.clear();
+        (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
+    }
+
+    pub async fn roll_back(&mut self) {
+        self.dismiss(|_| true).await;
+        self.end();
+    }
+
+    /// Has machines that join later run the statement too.
+    pub fn record(&mut self, sql: String) {
+        if self.state != State::Idle {
+            self.log.push(Entry::Statement(sql));
+        }
+    }
+
+    pub fn log_size(&self) -> usize {
+        self.log.iter().map(|(Entry::Savepoint(text) | Entry::Statement(text))| text.len() + size_of::<Entry>()).sum()
+    }
+
+    async fn on_all(&mut self, command: &str, savepoint: &str) -> Result<()> {
+        let sql = format!("{command} {}", quote::name(savepoint));
+        join_all(self.members.iter_mut().map(|member| member.lease.conn.run(&sql)))
+            .await
+            .into_iter()
+            .try_for_each(|reply| reply.map(drop))
+    }
+
+    fn find_savepoint(&self, name: &str) -> Result<usize> {
+        let found = self.log.iter().rposition(|entry| matches!(entry, Entry::Savepoint(own) if own == name));
+        found.ok_or_else(|| Error::new(code::UNKNOWN_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
+    }
+
+    pub async fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.on_all("SAVEPOINT", name).await?;
+        self.log.push(Entry::Savepoint(name.to_owned()));
+        Ok(())
+    }
+
+    pub async fn release_savepoint(&mut self, name: &str) -> Result<()> {
+        let at = self.find_savepoint(name)?;
+        self.log.extract_if(at.., |entry| matches!(entry, Entry::Savepoint(_))).for_each(drop);
+        self.on_all("RELEASE SAVEPOINT", name).await
+    }
+
+    pub async fn roll_back_to(&mut self, name: &str) -> Result<()> {
+        self.log.truncate(self.find_savepoint(name)? + 1);
+        self.on_all("ROLLBACK TO SAVEPOINT", name).await?;
+        self.state = State::Block;
+        Ok(())
+    }
+
+    pub async fn cancel(&mut self) {
+        let working = self.members.iter_mut().map(|member| &mut member.lease.conn).filter(|conn| conn.is_working());
+        join_all(working.map(|conn| conn.cancel())).await;
+    }
+
+    /// Ends every request that is under way.
+    pub async fn quiesce(&mut self) {
+        for attempt in 0..=CANCEL_ATTEMPTS {
+            let drained = join_all(self.members.iter_mut().map(|member| member.lease.conn.drain()));
+            if timeout(if attempt == 0 { GRACE } else { CANCEL_WAIT }, drained).await.is_ok() {
+                return;
+            }
+            // A backend ignores a cancel that comes before it has read the request, so it is repeated.
+            self.cancel().await;
+        }
+        let busy = self.members.iter_mut().map(|member| &mut member.lease.conn).filter(|conn| conn.is_busy());
+        busy.for_each(|conn| conn.abandon());
+    }
+
+    /// After an error. As in Postgres, what can no longer commit gives up its locks at once.
+    pub async fn fail(&mut self) {
+        self.quiesce().await;
+        if matches!(self.state, State::Idle | State::Implicit) {
+            return self.roll_back().await;
+        }
+        self.state = State::Failed;
+        self.dismiss(|member| member.lease.conn.is_opening()).await;
+        let savepoint = self
+            .log
+            .iter()
+            .rev()
+            .find_map(|entry| if let Entry::Savepoint(name) = entry { Some(name.clone()) } else { None });
+        if let Some(name) = savepoint
+            && self.on_all("ROLLBACK TO SAVEPOINT", &name).await.is_ok()
+        {
+            return;
+        }
+        // With a machine's part lost, no savepoint can bring the transaction back.
+        self.dismiss(|_| true).await;
+        self.release();
+        self.log.clear();
+    }
+}
