@@ -12,9 +12,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
+use crate::admin::status;
 use crate::config::{Config, listen_address};
 use crate::dev;
-use crate::standins::{Server, status};
+use crate::server::Server;
 
 #[derive(Parser)]
 #[command(name = "keyway", version, about)]

@@ -22,7 +22,7 @@ use self::folder::Folder;
 use self::machine::Machine;
 use self::postgres::Postgres;
 use crate::config::{Config, MAX_MACHINES, Secret};
-use crate::standins::Server;
+use crate::server::Server;
 
 const DATABASE: &str = "keyway";
 const SUPERUSER: &str = "postgres";

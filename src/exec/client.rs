@@ -1,0 +1,216 @@
+//! The client's end of a statement: its replies, and its ways of interrupting.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
+
+use bytes::BytesMut;
+use futures::task::AtomicWaker;
+use pgwire::tokio::server::MaybeTls;
+
+use crate::error::{Error, Result, code};
+use crate::wire::copy::Encoder;
+use crate::wire::request::Formats;
+use crate::wire::response::{self, Field, Severity};
+use crate::wire::{Frame, Link, put_body, put_frame, row};
+
+/// Past this many unsent bytes, nothing more is read from the machines.
+const HIGH_WATER: usize = 64 * 1024;
+/// How far ahead of the running statement the client's messages are read.
+const READ_AHEAD: usize = 16 * 1024;
+const IDLE_BUFFER: usize = 8 * 1024;
+
+/// Set by a cancel request. The session itself acts on it, while it still holds the connections, so
+/// a late one can't reach another client's statement.
+#[derive(Default)]
+pub struct CancelSignal {
+    raised: AtomicBool,
+    waker: AtomicWaker,
+}
+
+impl CancelSignal {
+    pub fn raise(&self) {
+        self.raised.store(true, Ordering::Release);
+        self.waker.wake();
+    }
+
+    fn take(&self) -> bool {
+        self.raised.load(Ordering::Acquire) && self.raised.swap(false, Ordering::AcqRel)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Interrupt {
+    Cancel,
+    Gone,
+}
+
+impl From<Interrupt> for Error {
+    fn from(interrupt: Interrupt) -> Self {
+        match interrupt {
+            Interrupt::Cancel => Self::new(code::CANCELED, "canceling statement due to user request"),
+            Interrupt::Gone => Self::new(code::CONNECTION_FAILURE, "the client has gone"),
+        }
+    }
+}
+
+pub struct Client {
+    pub link: Link<MaybeTls>,
+    signal: Arc<CancelSignal>,
+    /// Replies held back until a machine has accepted the statement, in this order.
+    pub owes_parse: bool,
+    pub owes_bind: bool,
+    owed_description: BytesMut,
+    /// Set while rows go out as the data of a COPY.
+    pub(super) copy_encoder: Option<Box<Encoder>>,
+    /// The Sync after the running statement has been read, and is yet to be answered.
+    pub took_sync: bool,
+    /// It has sent all that it will.
+    ended: bool,
+}
+
+impl Client {
+    pub fn new(link: Link<MaybeTls>, signal: Arc<CancelSignal>) -> Self {
+        let owed_description = BytesMut::new();
+        Self {
+            link,
+            signal,
+            owes_parse: false,
+            owes_bind: false,
+            owed_description,
+            copy_encoder: None,
+            took_sync: false,
+            ended: false,
+        }
+    }
+
+    pub fn send(&mut self, tag: u8, body: &[u8]) {
+        put_body(&mut self.link.output, tag, body);
+    }
+
+    pub fn acknowledge_parse(&mut self) {
+        if std::mem::take(&mut self.owes_parse) {
+            self.send(b'1', &[]);
+        }
+    }
+
+    pub fn acknowledge(&mut self) {
+        self.acknowledge_parse();
+        if std::mem::take(&mut self.owes_bind) {
+            self.send(b'2', &[]);
+        }
+        if !self.owed_description.is_empty() {
+            self.link.output.extend_from_slice(&std::mem::take(&mut self.owed_description));
+        }
+    }
+
+    /// `None` stands for a statement that gives no rows.
+    pub fn owe_description(&mut self, fields: Option<&[Field]>, formats: Formats<'_>) {
+        match fields {
+            Some(fields) => response::row_description(&mut self.owed_description, fields, formats),
+            None => put_body(&mut self.owed_description, b'n', &[]),
+        }
+    }
+
+    pub fn report(&mut self, severity: Severity, error: &Error) {
+        response::report(&mut self.link.output, severity, error);
+    }
+
+    pub fn forget_debts(&mut self) {
+        (self.owes_parse, self.owes_bind, self.copy_encoder) = (false, false, None);
+        self.owed_description.clear();
+    }
+
+    /// Sends a row, or as many of its first columns as `shown` says.
+    pub(super) fn row(&mut self, body: &[u8], shown: Option<usize>) {
+        match (&self.copy_encoder, shown) {
+            (None, None) => self.send(b'D', body),
+            (None, Some(columns)) => put_frame(&mut self.link.output, b'D', |out| row::put_prefix(out, body, columns)),
+            (Some(encoder), None) => put_frame(&mut self.link.output, b'd', |out| encoder.encode(body, out)),
+            (Some(_), Some(columns)) => {
+                let mut cut = BytesMut::with_capacity(body.len());
+                row::put_prefix(&mut cut, body, columns);
+                self.row(&cut, None);
+            }
+        }
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.link.output.len() > HIGH_WATER
+    }
+
+    /// For use while waiting on something else. Also sends what has been written so far.
+    pub(super) fn poll_interrupt(&mut self, cx: &mut Context<'_>) -> Poll<Interrupt> {
+        self.signal.waker.register(cx.waker());
+        if self.signal.take() {
+            return Poll::Ready(Interrupt::Cancel);
+        }
+        if let Poll::Ready(Err(_)) = self.link.poll_flush(cx) {
+            return Poll::Ready(Interrupt::Gone);
+        }
+        while !self.ended
+            && self.link.unread() < READ_AHEAD
+            && let Poll::Ready(read) = self.link.poll_fill(cx)
+        {
+            self.ended = read.is_err();
+        }
+        // A client that said goodbye, or sent more, before closing still wants its statement run.
+        if self.ended && self.link.unread() == 0 { Poll::Ready(Interrupt::Gone) } else { Poll::Pending }
+    }
+
+    /// Runs a future that may be dropped at any point, unless the client interrupts.
+    pub(super) async fn unless_interrupted<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending => self.poll_interrupt(cx).map(|interrupt| Err(interrupt.into())),
+            done => done,
+        })
+        .await
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        poll_fn(|cx| self.link.poll_flush(cx)).await.map_err(|_| Interrupt::Gone.into())
+    }
+
+    /// Reads more, having sent all that was written. Gives false at the end of the stream.
+    pub(super) fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        if self.ended || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
+            return Poll::Ready(false);
+        }
+        self.link.shrink(IDLE_BUFFER);
+        self.link.poll_fill(cx).map(|read| read.is_ok())
+    }
+
+    /// The next message between statements; `None` when the client has gone.
+    pub async fn next_message(&mut self) -> Result<Option<Frame>> {
+        if self.is_congested() {
+            self.flush().await?;
+        }
+        loop {
+            if let Some(frame) = self.link.take()? {
+                return Ok(Some(frame));
+            }
+            if !poll_fn(|cx| self.poll_more(cx)).await {
+                return Ok(None);
+            }
+            // Nothing was running, so a cancel that came meanwhile has nothing to stop.
+            self.signal.take();
+        }
+    }
+
+    /// Takes the next message if it is a Sync. A client must send that or a Flush before it may wait
+    /// for replies, so waiting for the message delays nothing.
+    pub async fn take_sync(&mut self) -> Result<bool> {
+        loop {
+            match self.link.next_tag() {
+                Some(b'S') if self.link.take()?.is_some() => {
+                    self.took_sync = true;
+                    return Ok(true);
+                }
+                Some(b'S') | None if poll_fn(|cx| self.poll_more(cx)).await => {}
+                _ => return Ok(false),
+            }
+        }
+    }
+}

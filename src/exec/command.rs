@@ -1,0 +1,306 @@
+//! Utility statements, and the client's transaction commands.
+
+use std::sync::Arc;
+
+use super::statement::{Call, Fetch, Outcome};
+use super::{Executor, failed_transaction};
+use crate::error::{Error, Result, code};
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::{Access, Route};
+use crate::sql::command::{self, Command, Control};
+use crate::sql::shape;
+use crate::sql::text::Text;
+use crate::txn::State;
+use crate::wire::response::{Severity, Tag};
+
+#[derive(Clone, Copy)]
+pub(super) struct SqlCursor {
+    pub machine: MachineId,
+    /// It outlives its transaction, in the session's own connection.
+    pub held: bool,
+}
+
+pub(super) fn several_commands() -> Error {
+    Error::new(code::SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement")
+}
+
+impl Executor {
+    pub(super) fn classify(&self, text: &Text<'_>) -> Result<Command> {
+        if text.mentions(";") && shape::statements(text.sql.as_bytes(), text.standard_strings).len() > 1 {
+            return Err(several_commands());
+        }
+        command::classify(text)
+    }
+
+    /// Postgres parses a whole query before it runs any of it. Rolling back gives the same effect,
+    /// unless the query commits on the way, so only then, or for a plain typo, is a machine asked.
+    pub async fn check_syntax(&mut self, sql: &[u8], statements: &[std::ops::Range<usize>]) -> Result<()> {
+        let is_suspect = |(index, range): (usize, &std::ops::Range<usize>)| {
+            let text = (!command::is_query(&sql[range.clone()]))
+                .then(|| Text::from_bytes(&sql[range.clone()], self.standard_strings()));
+            text.and_then(Result::ok).is_some_and(|text| match command::classify(&text) {
+                Ok(Command::Transaction(Control::Commit { .. })) => index + 1 < statements.len(),
+                other => matches!(other, Ok(Command::Anywhere)) && !text.is(0, "show"),
+            })
+        };
+        if self.txn.state() != State::Idle || !statements.iter().enumerate().any(is_suspect) {
+            return Ok(());
+        }
+        let context = self.context().await?;
+        let machine = self.join_any(&context).await?;
+        match self.describe_on(machine, sql, &[], &context).await {
+            Err(error) if error.get(crate::error::field::ROUTINE) != Some("exec_parse_message") => Err(error),
+            _ => {
+                self.txn.quiesce().await;
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) async fn command(&mut self, call: Call<'_>) -> Result<Outcome> {
+        let text = Text::from_bytes(&call.statement.sql, self.standard_strings())?;
+        let command = self.classify(&text)?;
+        if self.txn.state() == State::Failed && !command.ends_failure() {
+            return Err(failed_transaction());
+        }
+        if call.fetch == Fetch::Nothing {
+            return self.defer(call).await;
+        }
+        // In the extended protocol, the first statement of a batch may still be one that needs no transaction.
+        let may_stand_alone =
+            matches!(command, Command::Maintain | Command::IndexConcurrently { .. } | Command::DiscardAll);
+        if !call.last && !may_stand_alone && !matches!(command, Command::Transaction(_)) {
+            self.open_transaction();
+        }
+        let tag = match command {
+            Command::Copy(copy) => return self.copy(call, &copy).await,
+            Command::Explain(explain) => return self.explain(call, &explain).await,
+            Command::Declare { name, hold, query } => return self.declare(call, name, hold, query).await,
+            Command::UseCursor { name } => return self.use_cursor(call, &name, text.is(0, "close")).await,
+            Command::Do { code } => return self.run_code(call, &text, Some(&code)).await,
+            Command::Call => return self.run_code(call, &text, None).await,
+            Command::Home { pins } => return self.on_home(call, &text, pins).await,
+            Command::Anywhere | Command::Query => {
+                let context = self.context().await?;
+                let machine = self.join_any(&context).await?;
+                return self.direct(call, machine, &context).await;
+            }
+            command => {
+                self.promise_no_rows(call);
+                match command {
+                    Command::Transaction(control) => self.control(control).await?,
+                    Command::Set(set) => self.set(set, text.sql).await?,
+                    Command::DiscardAll => {
+                        return self.discard_all().await.map(|()| Outcome::Deallocate(None, Tag::new("DISCARD ALL")));
+                    }
+                    Command::Deallocate(None) => return Ok(Outcome::Deallocate(None, Tag::new("DEALLOCATE ALL"))),
+                    Command::Deallocate(name) => return Ok(Outcome::Deallocate(name, Tag::new("DEALLOCATE"))),
+                    Command::Define(definition) => self.define(call, &text, &definition).await?,
+                    Command::Lock | Command::Maintain => self.maintain(&text).await?,
+                    Command::IndexConcurrently { table, name } => {
+                        self.index_concurrently(&text, &table, name.as_deref()).await?
+                    }
+                    Command::CloseAll => self.close_cursors().await?,
+                    _ => return Ok(Outcome::Empty),
+                }
+            }
+        };
+        Ok(Outcome::Done(tag))
+    }
+
+    pub(super) fn promise_no_rows(&mut self, call: Call<'_>) {
+        if call.describe && call.arguments.is_some() {
+            self.client.owe_description(None, Default::default());
+        }
+        self.client.acknowledge();
+    }
+
+    fn warn(&mut self, code: &str, message: &str) {
+        self.client.report(Severity::Warning, &Error::new(code, message));
+    }
+
+    async fn control(&mut self, control: Control) -> Result<Tag> {
+        let state = self.txn.state();
+        let in_block = matches!(state, State::Block | State::Failed);
+        let needs_block = |what: &str| match in_block {
+            true => Ok(()),
+            false => Err(Error::new(code::NO_TRANSACTION, format!("{what} can only be used in transaction blocks"))),
+        };
+        let tag = match control {
+            Control::Begin { modes, tag } => {
+                if in_block {
+                    self.warn(code::ACTIVE_TRANSACTION, "there is already a transaction in progress");
+                }
+                self.txn.open(State::Block);
+                if !modes.sql.is_empty() {
+                    self.follow(self.txn.machines(), &format!("SET TRANSACTION{}", modes.sql), &[]).await?;
+                    self.txn.modes.sql += &modes.sql;
+                    self.txn.modes.serializable = modes.serializable.or(self.txn.modes.serializable);
+                }
+                tag
+            }
+            Control::Commit { chain } | Control::Rollback { chain } => {
+                let commits = matches!(control, Control::Commit { .. });
+                if chain {
+                    needs_block(if commits { "COMMIT AND CHAIN" } else { "ROLLBACK AND CHAIN" })?;
+                } else if !in_block {
+                    self.warn(code::NO_TRANSACTION, "there is no transaction in progress");
+                }
+                let modes = self.txn.modes.clone();
+                let commits = commits && state != State::Failed;
+                if commits {
+                    self.commit().await?
+                } else {
+                    self.roll_back().await
+                }
+                if chain {
+                    self.txn.open(State::Block);
+                    self.txn.modes = modes;
+                }
+                if commits { "COMMIT" } else { "ROLLBACK" }
+            }
+            Control::Savepoint(name) => {
+                needs_block("SAVEPOINT")?;
+                self.txn.savepoint(&name).await?;
+                self.check_session_size(0)?;
+                "SAVEPOINT"
+            }
+            Control::Release(name) => {
+                needs_block("RELEASE SAVEPOINT")?;
+                self.txn.release_savepoint(&name).await?;
+                "RELEASE"
+            }
+            Control::RollbackTo(name) => {
+                needs_block("ROLLBACK TO SAVEPOINT")?;
+                self.txn.roll_back_to(&name).await?;
+                self.context.take_if(|context| context.private);
+                if self.changes.any_setting {
+                    self.tell_as_on_machines()?;
+                }
+                "ROLLBACK"
+            }
+        };
+        Ok(Tag::new(tag))
+    }
+
+    pub async fn roll_back(&mut self) {
+        self.txn.roll_back().await;
+        self.forget_transaction();
+    }
+
+    /// Once begun, a commit runs to its end whatever the client does.
+    pub(super) async fn commit(&mut self) -> Result<()> {
+        let catalog = Arc::clone(&self.worker.cluster.catalog);
+        let (snapshot, changed_schema) = (catalog.snapshot(), self.changes.schema);
+        let committed = async {
+            if changed_schema {
+                self.lead_then_follow(self.txn.machines(), "SELECT keyway.announce()").await?;
+                self.txn.note_access(self.txn.machines(), Access::Writes);
+            }
+            if self.txn.state() == State::Idle { Ok(Vec::new()) } else { self.txn.commit(&snapshot).await }
+        };
+        match committed.await {
+            Ok(notices) => notices.iter().for_each(|notice| self.client.send(b'N', notice)),
+            Err(error) => {
+                let error = self.blame_deadlock(error);
+                self.txn.quiesce().await;
+                self.roll_back().await;
+                return Err(error);
+            }
+        }
+        // The commit stands, so what fails from here on must not be reported as its failure.
+        if let Err(error) = self.keep_settings().await {
+            self.fatal = Some(error);
+        }
+        self.txn.end();
+        if changed_schema && let Err(error) = catalog.refresh().await {
+            tracing::warn!("cannot read the schema after a change: {}", error.message());
+        }
+        self.forget_transaction();
+        Ok(())
+    }
+
+    async fn on_home(&mut self, call: Call<'_>, text: &Text<'_>, pins: bool) -> Result<Outcome> {
+        let context = self.context().await?;
+        if pins && text.is(0, "create") && text.find(1, "as").is_some() && context.names().reach(text).touches_sharded()
+        {
+            return Err(Error::refusal(
+                "a temporary table or view can't be defined by a query on sharded tables",
+                "Create the temporary table first, and fill it with INSERT ... SELECT.",
+            ));
+        }
+        self.txn.pins |= pins;
+        self.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
+        if self.txn.pins {
+            (self.changes.context, self.context) = (true, None);
+        }
+        self.direct(call, HOME, &context).await
+    }
+
+    /// DO or CALL, whose statements the planner never sees.
+    async fn run_code(&mut self, call: Call<'_>, text: &Text<'_>, block: Option<&str>) -> Result<Outcome> {
+        let context = self.context().await?;
+        let reach = block.map_or_else(|| context.names().reach(text), |code| context.names().reach_of_code(code));
+        if reach.defines && !reach.uses_rows && !reach.dynamic && reach.opaque_function.is_none() {
+            self.promise_no_rows(call);
+            return self.define(call, text, &command::Definition::default()).await.map(Outcome::Done);
+        }
+        let route = Route::of_code(reach)?;
+        if route.has_effects() {
+            self.open_transaction();
+        }
+        let home = MachineSet::only(HOME);
+        self.before_effects(&route, &context).await?;
+        self.enlist(home, route.access, &context).await?;
+        let outcome = self.direct(call, HOME, &context).await?;
+        self.after_effects(&route, None, home, &context).await.map(|()| outcome)
+    }
+
+    async fn declare(
+        &mut self,
+        call: Call<'_>,
+        name: String,
+        held: bool,
+        query: std::ops::Range<usize>,
+    ) -> Result<Outcome> {
+        let inner = call.statement.inner(query);
+        let (machine, outcome) = self
+            .with_job(Call { statement: &inner, ..call }, async |executor, job, machines| {
+                let machines = if held { machines.union(MachineSet::only(HOME)) } else { machines };
+                if machines.len() > 1 || job.route.has_effects() {
+                    return Err(Error::refusal(
+                        "a SQL cursor must read from one machine, and one WITH HOLD from the home machine",
+                        "Use your driver's fetch size, which works on any query.",
+                    ));
+                }
+                executor.txn.pins |= held;
+                let machine = executor.enlist_one(machines, job.route.access, job.context).await?;
+                Ok((machine, executor.direct(call, machine, job.context).await?))
+            })
+            .await?;
+        self.cursors.insert(name, SqlCursor { machine, held });
+        Ok(outcome)
+    }
+
+    async fn use_cursor(&mut self, call: Call<'_>, name: &str, closes: bool) -> Result<Outcome> {
+        let context = self.context().await?;
+        // A function may have opened it, on the machine where that ran.
+        let machine = match self.cursors.get(name) {
+            Some(cursor) => self.join_one(cursor.machine, &context).await?,
+            None => self.join_any(&context).await?,
+        };
+        let outcome = self.direct(call, machine, &context).await?;
+        if closes {
+            self.cursors.remove(name);
+        }
+        Ok(outcome)
+    }
+
+    async fn close_cursors(&mut self) -> Result<Tag> {
+        let machines = self.cursors.drain().map(|(_, cursor)| cursor.machine).collect();
+        let snapshot = self.worker.cluster.catalog.snapshot();
+        self.join(machines, &snapshot).await?;
+        self.follow(machines, "CLOSE ALL", &[]).await?;
+        Ok(Tag::new("CLOSE CURSOR ALL"))
+    }
+}

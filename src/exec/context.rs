@@ -1,0 +1,126 @@
+//! All that a plan depends on besides the statement.
+
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
+
+use serde::Deserialize;
+
+use super::Executor;
+use crate::backend::Reported;
+use crate::catalog::Snapshot;
+use crate::error::{Error, Result};
+use crate::placement::schema::Relation;
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::sql::names::Names;
+
+/// Postgres leaves out of the search path the schemas that are missing or forbidden, so it is asked.
+const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
+    'path', pg_catalog.current_schemas(false), \
+    'isolation', pg_catalog.current_setting('default_transaction_isolation'), \
+    'fan_out', coalesce(nullif(pg_catalog.current_setting('keyway.fan_out', true), ''), 'on')::boolean, \
+    'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
+        'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
+            FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
+        FROM pg_catalog.pg_class c WHERE pg_catalog.pg_my_temp_schema() <> 0 \
+        AND relnamespace = pg_catalog.pg_my_temp_schema() AND relkind IN ('r', 'p', 'v', 'S')))";
+
+#[derive(Deserialize)]
+struct Environment {
+    path: Vec<String>,
+    isolation: String,
+    fan_out: bool,
+    temporary: Vec<Relation>,
+}
+
+pub struct Context {
+    /// Equal for contexts in which every statement means the same.
+    pub id: u64,
+    pub snapshot: Arc<Snapshot>,
+    /// The catalog's version when this was made.
+    version: u64,
+    /// It shows what only the current transaction can see.
+    pub private: bool,
+    path: Vec<String>,
+    pub temporary: Vec<Arc<Relation>>,
+    pub standard_strings: bool,
+    pub default_isolation: String,
+    pub fan_out: bool,
+    pub reported: Arc<Reported>,
+}
+
+impl Context {
+    pub fn names(&self) -> Names<'_> {
+        Names { schema: &self.snapshot.schema, path: &self.path, temporary: &self.temporary }
+    }
+}
+
+pub(super) fn has_standard_strings(reported: &Reported) -> bool {
+    reported.get("standard_conforming_strings").is_none_or(|value| value == "on")
+}
+
+impl Executor {
+    pub(super) async fn context(&mut self) -> Result<Rc<Context>> {
+        let version = self.worker.cluster.catalog.version();
+        if let Some(context) = self.context.as_ref().filter(|context| context.version == version) {
+            return Ok(Rc::clone(context));
+        }
+        let context = Box::pin(self.load_context()).await?;
+        Ok(Rc::clone(self.context.insert(context)))
+    }
+
+    async fn load_context(&mut self) -> Result<Rc<Context>> {
+        let mut snapshot = self.worker.cluster.catalog.snapshot();
+        let version = snapshot.version;
+        let key = (self.user.name.clone(), Arc::clone(&self.txn.settings), version);
+        let private = self.changes.schema || self.changes.context;
+        let shared = !private && !self.txn.pins;
+        if let Some(context) = self.worker.contexts.get(&key).filter(|_| shared) {
+            return Ok(context);
+        }
+        if self.changes.schema {
+            snapshot = Arc::new(self.uncommitted(&snapshot).await?);
+        }
+        let machine = self.join_somewhere(&snapshot).await?;
+        let reply = self.ask(machine, ENVIRONMENT, &[]).await?;
+        let json = reply.text(0, 0).unwrap_or_default();
+        let environment: Environment =
+            serde_json::from_str(json).map_err(|cause| Error::internal(cause.to_string()))?;
+        let reported = Arc::clone(&self.txn.conn(machine)?.reported);
+
+        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let relevant: Vec<_> = reported.iter().filter(|(name, _)| *name != "application_name").collect();
+        let context = Context {
+            id: KEY.hash_one((snapshot.version, json, relevant)),
+            snapshot,
+            version,
+            private,
+            path: environment.path,
+            temporary: environment.temporary.into_iter().map(Arc::new).collect(),
+            standard_strings: has_standard_strings(&reported),
+            default_isolation: environment.isolation,
+            fan_out: environment.fan_out && self.user.fan_out,
+            reported,
+        };
+        if !shared {
+            return Ok(Rc::new(context));
+        }
+        // Each context keeps its snapshot alive, so those of older ones go together.
+        if self.worker.contexts_version.replace(version) != version {
+            self.worker.contexts.clear();
+        }
+        let size = key.1.size() + json.len() + 2048;
+        Ok(self.worker.contexts.insert(key, context, size))
+    }
+
+    /// The schema as this transaction has changed it.
+    async fn uncommitted(&mut self, snapshot: &Snapshot) -> Result<Snapshot> {
+        let others = snapshot.map.machines().minus(MachineSet::only(HOME));
+        self.join(snapshot.map.machines(), snapshot).await?;
+        let objects = self.ask(HOME, "SELECT keyway.describe()", &[]).await?;
+        let replies = self.ask_each(others, "SELECT keyway.user_types()", &[]).await?;
+        let text = |reply: &crate::backend::Reply| reply.text(0, 0).unwrap_or_default().to_owned();
+        let types: Vec<(MachineId, String)> = others.iter().zip(replies.iter().map(text)).collect();
+        snapshot.with_uncommitted(&text(&objects), &types)
+    }
+}

@@ -1,0 +1,150 @@
+//! COPY, and COPY TO in particular.
+
+use super::statement::{Call, Fetch, Job, Outcome};
+use super::{Context, Executor};
+use crate::error::{Error, Result};
+use crate::placement::{HOME, MachineSet};
+use crate::plan::Access;
+use crate::sql::copy::{Copy, Subject};
+use crate::sql::quote;
+use crate::wire::copy::{Encoder, Format};
+use crate::wire::request::Arguments;
+use crate::wire::response::Tag;
+
+/// Postgres sends the signature, flags and an empty extension along with the first row.
+const BINARY_HEADER: usize = 19;
+pub(super) const BINARY_TRAILER: &[u8] = &[0xff, 0xff];
+
+fn needs_client() -> Error {
+    Error::refusal(
+        "COPY with a file or program on the server would see one machine's rows",
+        "Use STDIN or STDOUT, as psql's \\copy does.",
+    )
+}
+
+impl Executor {
+    pub(super) async fn copy(&mut self, call: Call<'_>, copy: &Copy) -> Result<Outcome> {
+        self.promise_no_rows(call);
+        // It has no parameters, so the machines get it in the simple protocol.
+        let call = Call { arguments: None, describe: false, fetch: Fetch::All, ..call };
+        let name = match &copy.subject {
+            Subject::Table(name) => name,
+            Subject::Query(query) => {
+                let inner = call.statement.inner(query.clone());
+                let inner = Call { statement: &inner, ..call };
+                return self
+                    .with_job(inner, async |executor, job, machines| {
+                        executor.copy_query(call, copy, job, machines).await
+                    })
+                    .await;
+            }
+        };
+        let context = self.context().await?;
+        let table = context.names().relation(name).cloned();
+        let is_sharded = table.as_ref().is_some_and(|table| table.key().is_some());
+        if is_sharded && !copy.with_client {
+            return Err(needs_client());
+        }
+        if copy.inward {
+            return self.copy_in(call, copy, table.as_deref(), &context).await.map(Outcome::Done);
+        }
+        if is_sharded {
+            return self.copy_table(call, copy, &context).await.map(Outcome::Done);
+        }
+        self.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
+        self.direct(call, HOME, &context).await
+    }
+
+    /// Each row comes in a message of its own, so the machines' can be interleaved. All but the first
+    /// machine's header is dropped.
+    async fn copy_table(&mut self, call: Call<'_>, copy: &Copy, context: &Context) -> Result<Tag> {
+        let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
+        let binary = matches!(dialect.format, Format::Binary);
+        self.open_transaction();
+        self.enlist(all, Access::Reads, context).await?;
+        self.txn.conns(all).for_each(|(_, conn)| conn.query(&call.statement.sql));
+        let (mut busy, mut begun, mut responded, mut tag) = (all, MachineSet::EMPTY, false, Tag::default());
+        while !busy.is_empty() {
+            let (machine, frame) = self.next(busy).await?;
+            match frame.tag {
+                b'H' if !std::mem::replace(&mut responded, true) => self.client.send(b'H', &frame.body),
+                b'd' => {
+                    let header = match () {
+                        () if begun.contains(machine) => 0,
+                        () if binary => BINARY_HEADER.min(frame.body.len()),
+                        () => usize::from(dialect.header) * frame.body.len(),
+                    };
+                    let (skipped, rest) = (if begun.is_empty() { 0 } else { header }, &frame.body[header..]);
+                    let end = if binary && rest == BINARY_TRAILER { header } else { frame.body.len() };
+                    begun = begun.union(MachineSet::only(machine));
+                    if skipped < end {
+                        self.client.send(b'd', &frame.body[skipped..end]);
+                    }
+                }
+                b'C' => tag = tag.plus(&Tag(frame.body)),
+                b'Z' => busy = busy.minus(MachineSet::only(machine)),
+                _ => {}
+            }
+        }
+        self.end_copy_out(binary);
+        Ok(tag)
+    }
+
+    fn end_copy_out(&mut self, binary: bool) {
+        if binary {
+            self.client.send(b'd', BINARY_TRAILER);
+        }
+        self.client.send(b'c', &[]);
+    }
+
+    /// The query runs as any other, and the proxy writes its rows in COPY's format.
+    async fn copy_query(
+        &mut self,
+        call: Call<'_>,
+        copy: &Copy,
+        job: &Job<'_>,
+        machines: MachineSet,
+    ) -> Result<Outcome> {
+        if machines.len() <= 1 {
+            return self.indirect(&Job { call, ..*job }, machines).await;
+        }
+        if !copy.with_client {
+            return Err(needs_client());
+        }
+        let (dialect, description) = (copy.dialect()?, self.description(job.call.statement, job.context).await?);
+        let Some(fields) = &description.fields else {
+            return Err(Error::refusal("COPY query must have a RETURNING clause", "Add one."));
+        };
+        let names: Vec<String> = fields.iter().map(|field| String::from_utf8_lossy(&field.name).into_owned()).collect();
+        // A machine checks the options and writes the header, for a query of no rows.
+        let columns: Vec<String> = names.iter().map(|name| format!("NULL AS {}", quote::name(name))).collect();
+        let (machine, binary) = (self.join_any(job.context).await?, matches!(dialect.format, Format::Binary));
+        self.txn
+            .conn(machine)?
+            .query(format!("COPY (SELECT {} WHERE false) {}", columns.join(", "), copy.tail).as_bytes());
+        loop {
+            let (_, frame) = self
+                .next(MachineSet::only(machine))
+                .await
+                .map_err(|error| error.without(crate::error::field::POSITION))?;
+            match frame.tag {
+                b'd' if binary => {
+                    self.client.send(b'd', frame.body.strip_suffix(BINARY_TRAILER).unwrap_or(&frame.body))
+                }
+                b'H' | b'd' => self.client.send(frame.tag, &frame.body),
+                b'Z' => break,
+                _ => {}
+            }
+        }
+        let quoted = names.iter().map(|name| copy.forces("force_quote", name)).collect();
+        self.client.copy_encoder = Some(Box::new(Encoder::new(dialect, quoted)));
+        let arguments = Arguments::default().with_results(binary);
+        let values = crate::sql::constant::Values { arguments: &arguments, ..job.values };
+        let outcome = self
+            .indirect(&Job { call: Call { arguments: Some(&arguments), ..job.call }, values, ..*job }, machines)
+            .await?;
+        self.client.copy_encoder = None;
+        self.end_copy_out(binary);
+        Ok(if let Outcome::Done(tag) = outcome { Outcome::Done(Tag::counted("COPY", tag.rows())) } else { outcome })
+    }
+}

@@ -1,0 +1,253 @@
+//! Statements for every machine: DDL, rule changes and maintenance.
+//!
+//! DDL is sent as written. What it did is then read from `pg_catalog` by `keyway.reconcile`, in the same
+//! transaction, which guards new tables and refuses what can't hold across machines.
+
+use std::collections::BTreeSet;
+
+use super::machines::on_machine;
+use super::statement::{Call, Fetch, Job, Outcome};
+use super::{Context, Executor, Statement};
+use crate::error::{Error, Result};
+use crate::placement::schema::Placement;
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::Access;
+use crate::sql::command::{Definition, Fill};
+use crate::sql::quote;
+use crate::sql::text::Text;
+use crate::txn::State;
+use crate::wire::request::Value;
+use crate::wire::response::Tag;
+
+fn others(context: &Context) -> MachineSet {
+    context.snapshot.map.machines().minus(MachineSet::only(HOME))
+}
+
+/// Whether the statement is about temporary tables, which only home has.
+fn is_temporary(text: &Text<'_>, context: &Context) -> Result<bool> {
+    let names = context.names();
+    let mentioned = (0..text.len())
+        .filter(|&at| !text.follows(at, &["."]))
+        .filter_map(|at| names.relation(&text.qualified_name(at)?.0));
+    let (temporary, lasting): (Vec<_>, Vec<_>) = mentioned.partition(|relation| relation.schema == "pg_temp");
+    let creates_lasting = text.is(0, "create") && !(1..4).any(|at| text.is_any(at, &["index", "trigger"]));
+    if !temporary.is_empty() && (creates_lasting || !lasting.is_empty()) {
+        return Err(Error::refusal("this statement mixes temporary and lasting objects", "Use a statement for each."));
+    }
+    Ok(!temporary.is_empty())
+}
+
+impl Executor {
+    /// A context for statements that read no names unless there are temporary tables. Within a
+    /// migration, loading the real one would read the whole schema after each statement.
+    async fn rough_context(&mut self, exact: bool) -> Result<std::rc::Rc<Context>> {
+        match self.changes.earlier.clone().filter(|_| !exact && !self.txn.pins) {
+            Some(context) => Ok(context),
+            None => self.context().await,
+        }
+    }
+
+    async fn join_all(&mut self, context: &Context) -> Result<MachineSet> {
+        let all = context.snapshot.map.machines();
+        self.join(all, &context.snapshot).await?;
+        self.txn.note_access(all, Access::MayWrite);
+        Ok(all)
+    }
+
+    async fn reconcile(&mut self, context: &Context) -> Result<()> {
+        self.changes.schema = true;
+        self.changes.earlier = self.context.take().or(self.changes.earlier.take());
+        self.on_home_then_others("keyway.reconcile", context).await
+    }
+
+    async fn on_home_alone(&mut self, text: &Text<'_>, context: &Context) -> Result<Tag> {
+        self.enlist(MachineSet::only(HOME), Access::MayWrite, context).await?;
+        (self.changes.context, self.context) = (true, None);
+        Ok(self.ask(HOME, text.sql, &[]).await?.tag)
+    }
+
+    pub(super) async fn define(&mut self, call: Call<'_>, text: &Text<'_>, definition: &Definition) -> Result<Tag> {
+        self.open_transaction();
+        let rewrites = definition.alters.is_some() && (text.mentions("add") || text.mentions("type"));
+        let context = self.rough_context(rewrites || definition.fills.is_some()).await?;
+        if self.txn.pins && is_temporary(text, &context)? {
+            return self.on_home_alone(text, &context).await;
+        }
+        let all = self.join_all(&context).await?;
+        if definition.truncates_only {
+            return Ok(self.lead_then_follow(all, text.sql).await?.tag);
+        }
+        self.txn.conn(HOME)?.precede("SELECT keyway.lock_schema()");
+        if let Some(fill) = &definition.fills {
+            return self.fill(call, text, fill, &context).await;
+        }
+        let altered = definition.alters.as_ref().filter(|_| rewrites).and_then(|name| context.names().relation(name));
+        let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
+        // Postgres won't change the type of a column that a trigger's condition reads.
+        if altered.is_some_and(|table| table.key().is_some()) && text.mentions("type") {
+            self.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
+        }
+        let tag = self.lead_then_follow(all, text.sql).await?.tag;
+        self.reconcile(&context).await?;
+        if altered.is_some_and(|table| table.placement == Placement::Reference) {
+            self.repair_copies(&name, &context).await?;
+        }
+        Ok(tag)
+    }
+
+    /// A new column's default, such as `now()`, may have given each copy other values.
+    async fn repair_copies(&mut self, table: &str, context: &Context) -> Result<()> {
+        let sums =
+            self.ask_each(context.snapshot.map.machines(), "SELECT keyway.checksum($1)", &[Value::text(table)]).await?;
+        if sums.iter().any(|sum| sum.rows != sums[0].rows) {
+            self.ask(HOME, "SELECT keyway.ship_table($1)", &[Value::text(table)]).await?;
+            self.ship(context).await?;
+        }
+        Ok(())
+    }
+
+    /// CREATE ... AS and REFRESH. A table is made empty and then filled by an INSERT, which puts each
+    /// row where its rule says. A materialized view has its rows on home.
+    async fn fill(&mut self, call: Call<'_>, text: &Text<'_>, fill: &Fill, context: &Context) -> Result<Tag> {
+        let empty = format!("{} WITH NO DATA", &text.sql[fill.definition.clone()]);
+        let Some((table, query)) = &fill.table else {
+            let tag = self.ask(HOME, text.sql, &[]).await?.tag;
+            if text.is(0, "create") {
+                self.follow(others(context), &empty, &[]).await?;
+                self.reconcile(context).await?;
+            }
+            return Ok(tag);
+        };
+        let existed = context.names().relation(table).is_some() && text.find(0, "if not exists").is_some();
+        let tag = self.lead_then_follow(context.snapshot.map.machines(), &empty).await?.tag;
+        if existed {
+            return Ok(tag);
+        }
+        self.reconcile(context).await?;
+        let insert = format!("INSERT INTO {} {}", quote::qualified(table), &text.sql[query.clone()]);
+        let statement = Statement::unnamed(insert.into(), Default::default());
+        let call = Call { statement: &statement, arguments: None, describe: false, fetch: Fetch::All, ..call };
+        match Box::pin(self.execute(call)).await? {
+            Outcome::Done(inserted) => Ok(Tag::counted("SELECT", inserted.rows())),
+            _ => Ok(tag),
+        }
+    }
+
+    /// A query that calls `keyway.shard_table` or its kin runs on every machine.
+    pub(super) async fn change_rules(&mut self, job: &Job<'_>) -> Result<Outcome> {
+        let (context, call) = (job.context, Call { fetch: Fetch::All, ..job.call });
+        if !self.user.admin {
+            return Err(Error::new(crate::error::code::NO_PRIVILEGE, "only an admin may change table rules")
+                .hint("Set admin = true for the user."));
+        }
+        if job.route.reach.sharded.is_some() && job.route.keys != crate::plan::Keys::NONE {
+            return Err(Error::refusal(
+                "a statement that changes rules can't also read sharded tables",
+                "Use a statement for each.",
+            ));
+        }
+        let all = self.join_all(context).await?;
+        self.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = on"));
+        let outcome = self.direct(call, HOME, context).await?;
+        for machine in others(context).iter() {
+            self.send_as_written(call, machine, b"", Fetch::All, context)?;
+        }
+        self.muted = others(context);
+        self.replies(others(context)).await?;
+        self.muted = MachineSet::EMPTY;
+        self.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
+        self.reconcile(context).await.map(|()| outcome)
+    }
+
+    /// LOCK, VACUUM and the like. No transaction is opened, so Postgres decides whether one is needed.
+    pub(super) async fn maintain(&mut self, text: &Text<'_>) -> Result<Tag> {
+        let context = self.rough_context(false).await?;
+        if self.txn.pins && is_temporary(text, &context)? {
+            return self.on_home_alone(text, &context).await;
+        }
+        let all = self.join_all(&context).await?;
+        // Home goes last, so that a drop that fails midway can be run again with IF EXISTS.
+        if text.is_any(0, &["drop", "alter"]) && self.txn.state() == State::Idle {
+            self.follow(others(&context), text.sql, &[]).await?;
+            let tag = self.ask(HOME, text.sql, &[]).await?.tag;
+            return self.reconcile_alone(&context).await.map(|()| tag);
+        }
+        let tag = self.lead_then_follow(all, text.sql).await?.tag;
+        // The planner orders joins by home's row counts.
+        if (text.mentions("analyze") || text.mentions("analyse")) && self.txn.state() == State::Idle {
+            self.open_transaction();
+            self.join_all(&context).await?;
+            self.changes.schema = true;
+        }
+        Ok(tag)
+    }
+
+    async fn reconcile_alone(&mut self, context: &Context) -> Result<()> {
+        self.open_transaction();
+        self.reconcile(context).await
+    }
+
+    /// Each machine's indexes on the table, with whether they are valid.
+    async fn indexes(&mut self, table: &str, machines: MachineSet) -> Result<Vec<BTreeSet<(String, bool)>>> {
+        let sql = "SELECT indexrelid::pg_catalog.regclass::text, indisvalid FROM pg_catalog.pg_index \
+                   WHERE indrelid = pg_catalog.to_regclass($1)";
+        let replies = self.ask_each(machines, sql, &[Value::text(table)]).await?;
+        let index =
+            |reply: &crate::backend::Reply, row| Some((reply.text(row, 0)?.to_owned(), reply.text(row, 1)? == "t"));
+        Ok(replies.iter().map(|reply| (0..reply.rows.len()).filter_map(|row| index(reply, row)).collect()).collect())
+    }
+
+    async fn drop_index(&mut self, machine: MachineId, index: &str) -> Result<()> {
+        self.follow(MachineSet::only(machine), &format!("DROP INDEX CONCURRENTLY IF EXISTS {index}"), &[]).await
+    }
+
+    /// It can't be rolled back, so a failure drops what was built, and a rerun drops what that missed.
+    pub(super) async fn index_concurrently(
+        &mut self,
+        text: &Text<'_>,
+        table: &[String],
+        name: Option<&str>,
+    ) -> Result<Tag> {
+        let context = self.context().await?;
+        if self.txn.state() != State::Idle || (self.txn.pins && is_temporary(text, &context)?) {
+            return self.on_home_alone(text, &context).await;
+        }
+        let (all, table) = (self.join_all(&context).await?, quote::qualified(table));
+        let mut before = self.indexes(&table, all).await?;
+        let is_named = |index: &str| {
+            name.is_some()
+                && Text::new(index, true).qualified_name(0).and_then(|(mut parts, _)| parts.pop()).as_deref() == name
+        };
+        if !before.iter().all(|own| own.iter().any(|(index, valid)| *valid && is_named(index))) {
+            for (machine, own) in all.iter().zip(&mut before) {
+                for (index, _) in own.extract_if(.., |(index, _)| is_named(index)).collect::<Vec<_>>() {
+                    self.drop_index(machine, &index).await?;
+                }
+            }
+        }
+        let built = async {
+            let home = context.snapshot.machines[HOME].dialer.name.as_str();
+            let blame = |error: Error| if error.code().starts_with("42") { error } else { on_machine(error, home) };
+            self.ask(HOME, text.sql, &[]).await.map_err(blame)?;
+            self.follow(others(&context), text.sql, &[]).await?;
+            self.reconcile_alone(&context).await
+        };
+        let Err(error) = built.await else { return Ok(Tag::new("CREATE INDEX")) };
+        self.txn.quiesce().await;
+        self.roll_back().await;
+        for (machine, before) in all.iter().zip(before) {
+            let undone = async {
+                self.join_one(machine, &context).await?;
+                let now = self.indexes(&table, MachineSet::only(machine)).await?.pop().unwrap_or_default();
+                for (index, _) in now.iter().filter(|(index, _)| before.iter().all(|(old, _)| old != index)) {
+                    self.drop_index(machine, index).await?;
+                }
+                Ok::<(), Error>(())
+            };
+            if undone.await.is_err() {
+                self.txn.quiesce().await;
+            }
+        }
+        Err(error)
+    }
+}

@@ -1,0 +1,94 @@
+//! What a query on one machine must bring about on the others.
+
+use super::{Context, Executor};
+use crate::error::{Error, Result};
+use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineSet};
+use crate::plan::{Access, Route};
+use crate::sql::constant::Values;
+use crate::wire::request::Value;
+use crate::wire::row;
+
+impl Executor {
+    pub(super) async fn before_effects(&mut self, route: &Route, context: &Context) -> Result<()> {
+        // On a pooled connection, they could give another client's value.
+        if route.reach.reads_last_value && !self.txn.has_only_written_on_one_machine() {
+            return Err(Error::refusal(
+                "currval and lastval work only in a transaction that has written on exactly one machine",
+                "Use INSERT ... RETURNING.",
+            ));
+        }
+        self.txn.pins |= route.reach.session_locks;
+        if route.ships {
+            self.start_shipping(context).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn after_effects(
+        &mut self,
+        route: &Route,
+        values: Option<&Values<'_>>,
+        ran_on: MachineSet,
+        context: &Context,
+    ) -> Result<()> {
+        if route.ships {
+            self.ship(context).await?;
+        }
+        if route.reach.sets_sequence {
+            self.on_home_then_others("keyway.align_sequences", context).await?;
+        }
+        if route.reach.settings {
+            let machine = ran_on.first().or(self.txn.used().first()).unwrap_or(HOME);
+            for call in values.iter().flat_map(|values| route.config_calls.iter().map(move |call| (call, *values))) {
+                if let (KeyValue::Key(Key::Text(name)), Some(local)) =
+                    (call.0.name.key(KeyKind::Text, &call.1), call.0.local.truth(&call.1))
+                {
+                    self.spread_setting(&String::from_utf8_lossy(&name).to_ascii_lowercase(), local, machine).await?;
+                }
+            }
+            // A function's own SET can't be followed, but it must not reach the next client.
+            if route.config_calls.is_empty() {
+                self.txn.conns(self.txn.machines()).for_each(|(_, conn)| conn.settings = None);
+            }
+        }
+        Ok(())
+    }
+
+    /// From here home records what changes in reference tables.
+    pub(super) async fn start_shipping(&mut self, context: &Context) -> Result<()> {
+        self.join_one(HOME, context).await?;
+        self.txn.conn(HOME)?.precede("SET LOCAL keyway.shipping = on");
+        Ok(())
+    }
+
+    /// Applies home's recorded changes to the other copies. Rows are shipped, not the statement, so
+    /// `now()` and serial values agree.
+    pub(super) async fn ship(&mut self, context: &Context) -> Result<()> {
+        let (home, all) = (MachineSet::only(HOME), context.snapshot.map.machines());
+        self.txn.conn(HOME)?.call("SELECT keyway.take_changes()", &[], false);
+        loop {
+            match self.next(home).await?.1 {
+                frame if frame.tag == b'D' => {
+                    self.join(all, &context.snapshot).await?;
+                    self.txn.note_access(all, Access::Writes);
+                    let batch = Value { bytes: row::fields(&frame.body).next().flatten(), binary: false };
+                    self.muted = all.minus(home);
+                    self.ask_each(all.minus(home), "SELECT keyway.apply_changes($1)", &[batch]).await?;
+                    self.muted = MachineSet::EMPTY;
+                }
+                frame if frame.tag == b'Z' => return Ok(()),
+                _ => {}
+            }
+        }
+    }
+
+    /// Calls a catalog function on home, then on the others with home's answer.
+    pub(super) async fn on_home_then_others(&mut self, function: &str, context: &Context) -> Result<()> {
+        let (all, sql) = (context.snapshot.map.machines(), format!("SELECT {function}($1)"));
+        self.join(all, &context.snapshot).await?;
+        self.txn.note_access(all, Access::MayWrite);
+        let reply = self.ask(HOME, &sql, &[Value::NULL]).await?;
+        let answer = reply.text(0, 0).map_or(Value::NULL, Value::text);
+        self.follow(all.minus(MachineSet::only(HOME)), &sql, &[answer]).await
+    }
+}

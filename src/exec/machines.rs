@@ -1,0 +1,170 @@
+//! Getting hold of machines, and waiting for them while minding the client.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use super::Executor;
+use super::client::Interrupt;
+use super::context::Context;
+use crate::backend::Reply;
+use crate::catalog::Snapshot;
+use crate::error::{Error, Result, code};
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::Access;
+use crate::txn::State;
+use crate::wire::Frame;
+use crate::wire::request::Value;
+
+impl Executor {
+    pub(super) async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot) -> Result<()> {
+        self.client.unless_interrupted(self.txn.join(machines, snapshot)).await
+    }
+
+    pub(super) async fn join_one(&mut self, machine: MachineId, context: &Context) -> Result<MachineId> {
+        self.join(MachineSet::only(machine), &context.snapshot).await.map(|()| machine)
+    }
+
+    pub(super) async fn join_any(&mut self, context: &Context) -> Result<MachineId> {
+        self.join_somewhere(&context.snapshot).await
+    }
+
+    /// For work that any machine can do: one that takes part already, or the first that answers.
+    pub(super) async fn join_somewhere(&mut self, snapshot: &Snapshot) -> Result<MachineId> {
+        if self.txn.pins {
+            return self.join(MachineSet::only(HOME), snapshot).await.map(|()| HOME);
+        }
+        if let Some(machine) = self.txn.used().first().or(self.txn.machines().first()) {
+            return Ok(machine);
+        }
+        let mut machines: Vec<MachineId> = snapshot.map.machines().iter().collect();
+        machines.sort_by_key(|&machine| self.txn.pools.seems_down(machine));
+        let mut first_failure = None;
+        for machine in machines {
+            match self.join(MachineSet::only(machine), snapshot).await {
+                Err(error) if error.code() == code::CANNOT_CONNECT => first_failure = first_failure.or(Some(error)),
+                outcome => return outcome.map(|()| machine),
+            }
+        }
+        Err(first_failure.unwrap_or_else(|| Error::internal("the cluster has no machines")))
+    }
+
+    /// Joins the machines for one of the client's statements.
+    pub(super) async fn enlist(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<()> {
+        if machines.union(self.txn.used()).len() > 1
+            && self.txn.state() != State::Idle
+            && !self.changes.schema
+            && self.txn.modes.serializable.unwrap_or(context.default_isolation == "serializable")
+        {
+            return Err(Error::refusal(
+                "a SERIALIZABLE transaction can't span machines",
+                "Keep it to one key, or use REPEATABLE READ.",
+            ));
+        }
+        self.join(machines, &context.snapshot).await?;
+        self.txn.note_access(machines, access);
+        Ok(())
+    }
+
+    /// Makes the statement part of a transaction that the session will end.
+    pub(super) fn open_transaction(&mut self) {
+        if self.txn.state() == State::Idle {
+            self.txn.open(State::Implicit);
+        }
+    }
+
+    /// The next reply from any of these machines, all of which must be busy. Notices go to the client.
+    pub(super) async fn next(&mut self, from: MachineSet) -> Result<(MachineId, Frame)> {
+        loop {
+            let event = poll_fn(|cx| {
+                if self.client.is_congested()
+                    && let Poll::Ready(interrupt) = self.client.poll_interrupt(cx)
+                {
+                    return Poll::Ready(Err(interrupt));
+                }
+                if self.client.is_congested() {
+                    return Poll::Pending;
+                }
+                for (machine, conn) in self.txn.conns(from) {
+                    if let Poll::Ready(reply) = conn.poll_reply(cx) {
+                        return Poll::Ready(Ok((machine, reply)));
+                    }
+                }
+                self.client.poll_interrupt(cx).map(Err)
+            });
+            match event.await {
+                Ok((machine, Ok(Frame { tag: b'N', body }))) if !self.muted.contains(machine) => {
+                    self.client.send(b'N', &body)
+                }
+                Ok((_, Ok(Frame { tag: b'N', .. }))) => {}
+                Ok((machine, reply)) => return reply.map(|frame| (machine, frame)),
+                // A statement that commits by itself may finish anyway, and the client must know if it did.
+                Err(Interrupt::Cancel) if self.txn.state() == State::Idle && self.txn.may_have_written() => {
+                    Box::pin(self.txn.cancel()).await;
+                }
+                Err(interrupt) => return Err(interrupt.into()),
+            }
+        }
+    }
+
+    /// Waits until the client has taken enough of its rows.
+    pub(super) async fn relieve(&mut self) -> Result<()> {
+        poll_fn(|cx| match self.client.poll_interrupt(cx) {
+            Poll::Pending if !self.client.is_congested() => Poll::Ready(Ok(())),
+            waiting => waiting.map(|interrupt| Err(interrupt.into())),
+        })
+        .await
+    }
+
+    /// Each machine's whole reply to the request that it was sent, in machine order.
+    pub(super) async fn replies(&mut self, machines: MachineSet) -> Result<Vec<Reply>> {
+        let (mut replies, mut busy): (Vec<Reply>, _) = (machines.iter().map(|_| Reply::default()).collect(), machines);
+        while !busy.is_empty() {
+            let (machine, frame) = self.next(busy).await?;
+            if frame.tag == b'Z' {
+                busy = busy.minus(MachineSet::only(machine));
+            }
+            replies[machines.rank(machine)].add(frame);
+        }
+        Ok(replies)
+    }
+
+    /// Runs a statement with a small result on machines that have joined.
+    pub(super) async fn ask_each(
+        &mut self,
+        machines: MachineSet,
+        sql: &str,
+        values: &[Value<'_>],
+    ) -> Result<Vec<Reply>> {
+        self.txn.conns(machines).for_each(|(_, conn)| conn.call(sql, values, false));
+        self.replies(machines).await
+    }
+
+    pub(super) async fn ask(&mut self, machine: MachineId, sql: &str, values: &[Value<'_>]) -> Result<Reply> {
+        Ok(self.ask_each(MachineSet::only(machine), sql, values).await?.pop().unwrap_or_default())
+    }
+
+    /// Runs a client's statement on one machine and then on the rest, whose notices would repeat
+    /// the first's. Two such statements queue on the first machine instead of deadlocking across them.
+    pub(super) async fn lead_then_follow(&mut self, machines: MachineSet, sql: &str) -> Result<Reply> {
+        let Some(leader) = machines.first() else { return Ok(Reply::default()) };
+        let reply = self.ask(leader, sql, &[]).await?;
+        self.follow(machines.minus(MachineSet::only(leader)), sql, &[]).await?;
+        Ok(reply)
+    }
+
+    /// An error names its machine, since the leader had none.
+    pub(super) async fn follow(&mut self, machines: MachineSet, sql: &str, values: &[Value<'_>]) -> Result<()> {
+        self.muted = machines;
+        let outcome = self.ask_each(machines, sql, values).await;
+        self.muted = MachineSet::EMPTY;
+        outcome.map(drop).map_err(|error| match self.txn.conns(machines).find(|(_, conn)| conn.has_failed()) {
+            Some((_, conn)) => on_machine(error, &conn.dialer.name),
+            None => error,
+        })
+    }
+}
+
+pub(super) fn on_machine(error: Error, machine: &str) -> Error {
+    let message = format!("{} (on machine \"{machine}\")", error.message());
+    error.with(crate::error::field::MESSAGE, message)
+}

@@ -1,0 +1,273 @@
+//! Carries out one client's statements.
+//!
+//! A keyed query takes `execute`, `route` and `direct`, and makes one write each way. A query for
+//! several machines goes on to `spread`, which runs it as written, as a merge (`stream`) or in `steps`.
+//! Utility statements start in `command`. Any error may simply be returned: `fail` then ends whatever
+//! is under way on the machines.
+
+mod budget;
+mod client;
+mod command;
+mod context;
+mod copy_in;
+mod copy_out;
+mod ddl;
+mod direct;
+mod effects;
+mod explain;
+mod machines;
+mod oids;
+mod prepare;
+mod render;
+mod settings;
+mod spread;
+mod statement;
+mod steps;
+mod stream;
+mod worker;
+
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use client::{CancelSignal, Client};
+use context::Context;
+pub use statement::{Call, Fetch, Outcome, Statement};
+use statement::{Job, Routed};
+pub use stream::Cursor;
+pub use worker::{Cluster, Worker};
+
+use crate::backend::{Reported, Settings};
+use crate::config::User;
+use crate::error::{Error, Result, code};
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::{self, Access};
+use crate::sql::command::is_query;
+use crate::sql::constant::Values;
+use crate::sql::text::Text;
+use crate::txn::{State, Transaction};
+use crate::wire::oid;
+use crate::wire::request::Arguments;
+
+pub struct Executor {
+    pub worker: Rc<Worker>,
+    pub client: Client,
+    pub txn: Transaction,
+    user: Arc<User>,
+    /// What RESET returns to.
+    login_settings: Arc<Settings>,
+    /// The reported settings as the client knows them.
+    told: Arc<Reported>,
+    context: Option<Rc<Context>>,
+    changes: Changes,
+    /// The machine of each SQL cursor.
+    cursors: HashMap<String, command::SqlCursor>,
+    portals_opened: u64,
+    /// Machines whose notices would repeat another's.
+    muted: MachineSet,
+    /// Changes to `told` that the client has yet to be sent.
+    owed_status: Vec<(String, String)>,
+    /// Why the session can't go on.
+    fatal: Option<Error>,
+}
+
+/// What the current transaction has changed besides rows.
+#[derive(Default)]
+struct Changes {
+    schema: bool,
+    /// A context from before the latest change to the schema.
+    earlier: Option<Rc<Context>>,
+    /// Something that names are resolved by.
+    context: bool,
+    /// Any setting, even for the transaction alone.
+    any_setting: bool,
+    /// What the client had been told before that.
+    told: Option<Arc<Reported>>,
+    /// Settings that may outlast it.
+    settings: BTreeSet<String>,
+}
+
+fn failed_transaction() -> Error {
+    Error::new(
+        code::FAILED_TRANSACTION,
+        "current transaction is aborted, commands ignored until end of transaction block",
+    )
+}
+
+impl Executor {
+    pub fn new(worker: Rc<Worker>, client: Client, user: Arc<User>, settings: Settings) -> Self {
+        let (cluster, login_settings) = (&worker.cluster, Arc::new(settings));
+        let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
+        let txn = Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings));
+        Self {
+            worker,
+            client,
+            txn,
+            user,
+            login_settings,
+            told: Arc::default(),
+            context: None,
+            changes: Changes::default(),
+            cursors: HashMap::new(),
+            portals_opened: 0,
+            muted: MachineSet::EMPTY,
+            owed_status: Vec::new(),
+            fatal: None,
+        }
+    }
+
+    pub fn standard_strings(&self) -> bool {
+        context::has_standard_strings(&self.told)
+    }
+
+    pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
+        if !is_query(&call.statement.sql) {
+            return Box::pin(self.command(call)).await;
+        }
+        if self.txn.state() == State::Failed {
+            return Err(failed_transaction());
+        }
+        if !call.last {
+            self.open_transaction();
+        }
+        self.with_job(call, async |executor, job, machines| {
+            let Job { call, context, route, .. } = *job;
+            if machines.len() > 1 || route.has_effects() || call.fetch == Fetch::Nothing {
+                return Box::pin(executor.indirect(job, machines)).await;
+            }
+            let machine = executor.enlist_one(machines, route.access, context).await?;
+            executor.direct(call, machine, context).await
+        })
+        .await
+    }
+
+    /// Routes a query and passes it, with its machines, to `run`.
+    async fn with_job<T>(
+        &mut self,
+        call: Call<'_>,
+        run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
+    ) -> Result<T> {
+        let (statement, context) = (call.statement, self.context().await?);
+        let Routed { route, literals } = match self.route(statement, &context) {
+            Ok(routed) => routed,
+            Err(refusal) => return Err(Box::pin(self.postgres_error_or(refusal, statement)).await),
+        };
+        let none = Arguments::default();
+        let arguments = call.arguments.unwrap_or(&none);
+        // Untyped, a parameter has the key's type only if it is text and has no other use.
+        let is_unclear = |(index, value): (usize, crate::wire::request::Value<'_>)| {
+            (value.binary || route.reuses_parameters)
+                && statement.declared.get(index).is_none_or(|&oid| oid == oid::UNSPECIFIED)
+        };
+        let mut description = None;
+        if statement.description.borrow().is_some() || arguments.values().enumerate().any(is_unclear) {
+            description = Some(self.description(statement, &context).await?);
+        }
+        let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
+        let values = Values {
+            sql: &statement.sql,
+            literals: &literals,
+            standard_strings: context.standard_strings,
+            arguments,
+            types,
+        };
+        let machines = route.machines(&values, &context.snapshot.map);
+        run(self, &Job { call, context: &context, route: &route, values }, machines).await
+    }
+
+    fn route(&self, statement: &Statement, context: &Context) -> Result<Routed> {
+        if let Some((_, routed)) = statement.routed.borrow().as_ref().filter(|(id, _)| *id == context.id) {
+            return Ok(routed.clone());
+        }
+        let (sql, mut shape) = (&statement.sql, self.worker.shape.borrow_mut());
+        shape.scan(context.id, sql, context.standard_strings);
+        if shape.several {
+            return Err(command::several_commands());
+        }
+        let literals = shape.literals.iter().copied().collect();
+        let agrees = |(position, text): &(usize, Box<str>)| sql[shape.literals[*position].range()] == *text.as_bytes();
+        let route =
+            match self.worker.routes.get(&shape.key[..]).filter(|route| route.structural_literals.iter().all(agrees)) {
+                Some(route) => route,
+                None => {
+                    let text = Text::from_bytes(sql, context.standard_strings)?;
+                    let route =
+                        plan::route(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+                    self.worker.routes.insert(shape.key[..].into(), route, sql.len() + 64 * text.len())
+                }
+            };
+        shape.shrink();
+        let routed = Routed { route, literals };
+        if statement.digest.is_some() {
+            *statement.routed.borrow_mut() = Some((context.id, routed.clone()));
+        }
+        Ok(routed)
+    }
+
+    /// An invalid statement gets Postgres's own error, not a refusal.
+    async fn postgres_error_or(&mut self, refusal: Error, statement: &Statement) -> Error {
+        if refusal.code() != code::NOT_SUPPORTED {
+            return refusal;
+        }
+        self.validate(&statement.inner(0..statement.sql.len())).await.err().unwrap_or(refusal)
+    }
+
+    /// Joins the one machine in `machines`, or any if it is empty.
+    async fn enlist_one(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<MachineId> {
+        let machine = match machines.first() {
+            Some(machine) => machine,
+            None => Box::pin(self.join_any(context)).await?,
+        };
+        self.enlist(MachineSet::only(machine), access, context).await.map(|()| machine)
+    }
+
+    /// Ends the client's implicit transaction, if that is all it has.
+    pub async fn end_batch(&mut self) -> Result<()> {
+        match self.txn.state() {
+            State::Idle if !self.changes.any_setting && !self.changes.context => self.txn.end(),
+            State::Idle | State::Implicit => Box::pin(self.commit()).await?,
+            State::Block | State::Failed => {}
+        }
+        Ok(())
+    }
+
+    /// The detector ends its victim's wait with a cancel.
+    fn blame_deadlock(&self, error: Error) -> Error {
+        if error.code() != code::CANCELED || !self.txn.is_deadlock_victim() {
+            return error;
+        }
+        Error::new(code::DEADLOCK, "deadlock detected")
+            .detail("Transactions on several machines were waiting for each other.")
+    }
+
+    /// A session that has lost state which the client relies on must end, as a lost backend would.
+    pub fn check_alive(&mut self) -> Result<()> {
+        if self.txn.lost_session_state() {
+            return Err(Error::new(
+                code::CONNECTION_FAILURE,
+                "the session's temporary tables and locks were lost with the home machine",
+            ));
+        }
+        self.fatal.take().map_or(Ok(()), Err)
+    }
+
+    /// Cleans up after an error, and gives what the client should be told.
+    pub async fn fail(&mut self, error: Error) -> Error {
+        let mut error = self.blame_deadlock(error);
+        if self.txn.state() == State::Idle {
+            error = self.txn.in_doubt(error);
+        }
+        metrics::counter!("keyway_errors_total", "class" => error.code().chars().take(2).collect::<String>())
+            .increment(1);
+        self.client.forget_debts();
+        self.muted = MachineSet::EMPTY;
+        self.txn.fail().await;
+        match self.txn.state() {
+            State::Idle => self.forget_transaction(),
+            _ if self.changes.any_setting && self.txn.machines().is_empty() => self.tell_as_before(),
+            _ if self.changes.any_setting => drop(self.tell_as_on_machines()),
+            _ => {}
+        }
+        error
+    }
+}

@@ -1,0 +1,180 @@
+//! Turns a step's SQL into one machine's request. Earlier steps' rows go along as array parameters,
+//! one for each column, since a temporary table would keep the transaction from being prepared.
+
+use std::fmt::Write;
+
+use bytes::Bytes;
+
+use super::oids;
+use crate::backend::Conn;
+use crate::catalog::Snapshot;
+use crate::error::{Error, Result, code};
+use crate::placement::schema::TypeForm;
+use crate::placement::{KeyKind, MachineId};
+use crate::sql::print::{Piece, Sql};
+use crate::sql::tree::RelId;
+use crate::wire::array::ArrayBuilder;
+use crate::wire::request::{self, Arguments, Value};
+use crate::wire::{oid, row};
+
+/// One column of a step's result.
+#[derive(Clone, Debug)]
+pub(super) struct Column {
+    pub type_oid: u32,
+    pub type_name: String,
+    /// As SQL, if it has one.
+    pub collation: Option<String>,
+    /// The array type that it travels in, if it travels in binary. Other types go as text.
+    binary_array: Option<u32>,
+}
+
+impl Column {
+    /// Gives `None` for a type that no parameter can have.
+    pub fn new(type_oid: u32, snapshot: &Snapshot) -> Option<Self> {
+        let known = snapshot
+            .schema
+            .type_of(type_oid)
+            .filter(|known| known.form != TypeForm::Pseudo || type_oid == oid::VOID)?;
+        let is_portable = known.form == TypeForm::Scalar && type_oid < oid::FIRST_USER && known.array != 0;
+        Some(Self {
+            type_oid,
+            type_name: known.name.clone(),
+            collation: None,
+            binary_array: is_portable.then_some(known.array),
+        })
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.binary_array.is_some()
+    }
+
+    pub fn key_kind(&self) -> Option<KeyKind> {
+        KeyKind::of_type(self.type_oid)
+    }
+}
+
+/// A step's rows as one array for each column.
+pub(super) fn arrays<'r>(columns: &[Column], rows: impl Iterator<Item = &'r Bytes>) -> Vec<Bytes> {
+    let builder = |column: &Column| ArrayBuilder::new(if column.is_binary() { column.type_oid } else { oid::TEXT });
+    let mut builders: Vec<ArrayBuilder> = columns.iter().map(builder).collect();
+    for body in rows {
+        builders.iter_mut().zip(row::fields(body)).for_each(|(builder, field)| builder.push(field));
+    }
+    builders.into_iter().map(|builder| builder.finish().freeze()).collect()
+}
+
+enum Parameter {
+    Client(usize),
+    Input { step: usize, rel: RelId, column: usize },
+}
+
+/// SQL with its parameters numbered afresh, since each must be used.
+pub(super) struct Rendered<'a> {
+    pub sql: String,
+    parameters: Vec<Parameter>,
+    types: Vec<u32>,
+    /// For each of the client's parameters, its new number.
+    numbers: Vec<Option<usize>>,
+    client_types: &'a [u32],
+    columns: &'a [Vec<Column>],
+}
+
+/// How a request ends.
+#[derive(Clone, Copy)]
+pub(super) struct Finish<'a> {
+    pub portal: &'a [u8],
+    pub binary: &'a [bool],
+    pub execute: bool,
+}
+
+impl<'a> Rendered<'a> {
+    pub fn new(prefix: &str, client_types: &'a [u32], columns: &'a [Vec<Column>]) -> Self {
+        let numbers = vec![None; client_types.len()];
+        Self { sql: prefix.to_owned(), parameters: Vec::new(), types: Vec::new(), numbers, client_types, columns }
+    }
+
+    pub fn types(&self) -> &[u32] {
+        &self.types
+    }
+
+    fn parameter(&mut self, parameter: Parameter, type_oid: u32) -> usize {
+        self.parameters.push(parameter);
+        self.types.push(type_oid);
+        self.types.len()
+    }
+
+    pub fn add(&mut self, sql: &Sql) -> Result<()> {
+        let missing = || Error::new(code::UNDEFINED_PARAMETER, "a parameter of the statement was not given");
+        for piece in &sql.0 {
+            match *piece {
+                Piece::Text(ref text) => self.sql.push_str(text),
+                Piece::Parameter(index) => {
+                    let known = *self.numbers.get(index).ok_or_else(missing)?;
+                    let number =
+                        known.unwrap_or_else(|| self.parameter(Parameter::Client(index), self.client_types[index]));
+                    self.numbers[index] = Some(number);
+                    let _ = write!(self.sql, "${number}");
+                }
+                Piece::TypeOf { step, column } => self.sql.push_str(&self.columns[step][column].type_name),
+                Piece::Input { step, rel } => self.input(step, rel),
+            }
+        }
+        if self.types.len() > usize::from(u16::MAX) {
+            return Err(Error::new(
+                code::LIMIT_EXCEEDED,
+                "the statement would need more than 65535 parameters on a machine",
+            ));
+        }
+        Ok(())
+    }
+
+    /// `unnest` loses collations, and would flatten arrays, which therefore come as text.
+    fn input(&mut self, step: usize, rel: RelId) {
+        let (mut values, mut sources, mut names) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, column) in self.columns[step].iter().enumerate() {
+            let array_oid = column.binary_array.unwrap_or(oid::TEXT_ARRAY);
+            let number = self.parameter(Parameter::Input { step, rel, column: index }, array_oid);
+            let value = if column.is_binary() {
+                format!("c{index}")
+            } else {
+                format!("CAST(c{index} AS {})", column.type_name)
+            };
+            let collation = column.collation.as_ref().filter(|name| *name != super::prepare::DEFAULT_COLLATION);
+            values.push(collation.map_or(value.clone(), |name| format!("{value} COLLATE {name}")));
+            sources.push(format!("pg_catalog.unnest(${number})"));
+            names.push(format!("c{index}"));
+        }
+        let [values, sources, names] = [values, sources, names].map(|list| list.join(", "));
+        let _ = write!(self.sql, "(SELECT {values} FROM ROWS FROM ({sources}) AS t ({names}))");
+    }
+
+    /// With no `arguments`, or where `input` has no arrays, parameters are NULL.
+    pub fn send<'i>(
+        &self,
+        (machine, conn): (MachineId, &mut Conn),
+        snapshot: &Snapshot,
+        arguments: Option<&Arguments>,
+        input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
+        finish: Finish<'_>,
+    ) {
+        let given = self.parameters.iter().zip(&self.types).map(|(parameter, &type_oid)| match *parameter {
+            Parameter::Client(index) => {
+                let value = arguments.and_then(|arguments| arguments.get(index)).unwrap_or(Value::NULL);
+                (value, oids::parameter(value, type_oid, machine, snapshot))
+            }
+            Parameter::Input { step, rel, column } => {
+                (Value { bytes: input(step, rel).map(|arrays| &arrays[column][..]), binary: true }, None)
+            }
+        });
+        let given: Vec<_> = given.collect();
+        let values: Vec<Value<'_>> =
+            given.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
+        let out = conn.request();
+        request::parse(out, b"", self.sql.as_bytes(), &oids::on_machine(&self.types, machine, snapshot));
+        request::bind(out, finish.portal, b"", &values, finish.binary);
+        if finish.execute {
+            request::execute(out, finish.portal, 0);
+        }
+        conn.sync();
+    }
+}

@@ -1,0 +1,192 @@
+//! Settings that follow the client from machine to machine.
+//!
+//! A change runs on the transaction's machines and is logged for those that join later, so Postgres
+//! itself decides what ROLLBACK and SET LOCAL undo. What is left after COMMIT is read back.
+
+use std::sync::Arc;
+
+use super::Executor;
+use crate::backend::{Reported, Settings};
+use crate::error::{Error, Result, code};
+use crate::placement::{MachineId, MachineSet};
+use crate::sql::command::Set;
+use crate::sql::quote;
+use crate::txn::State;
+use crate::wire::response::{self, Tag};
+
+/// Most changes made for each transaction, such as a tenant's id, mean nothing to a plan.
+fn affects_plans(name: &str) -> bool {
+    name.starts_with("keyway.") || !(name.contains('.') || name.ends_with("_timeout") || name == "application_name")
+}
+
+/// Keys are hashed, and SQL is read, as UTF-8. With SQL_ASCII, Postgres converts nothing.
+fn check_encoding(reported: &Reported) -> Result<()> {
+    match reported.get("client_encoding").map(String::as_str) {
+        None | Some("UTF8" | "SQL_ASCII") => Ok(()),
+        Some(other) => Err(Error::refusal(format!("client encoding {other} is not supported"), "Use UTF8.")),
+    }
+}
+
+impl Executor {
+    /// Checks the settings that the client logged in with, and reports the server's.
+    pub async fn start(&mut self) -> Result<()> {
+        let context = self.context().await;
+        self.txn.release();
+        self.tell(Arc::clone(&context?.reported))
+    }
+
+    fn tell(&mut self, reported: Arc<Reported>) -> Result<()> {
+        check_encoding(&reported)?;
+        for (name, value) in reported.iter().filter(|(name, value)| self.told.get(*name) != Some(value)) {
+            self.owed_status.push((name.clone(), value.clone()));
+        }
+        self.told = reported;
+        Ok(())
+    }
+
+    /// Postgres reports changed settings just before ReadyForQuery.
+    pub fn report_settings(&mut self) {
+        let last_of_each: Reported = self.owed_status.drain(..).collect();
+        for (name, value) in last_of_each {
+            response::parameter_status(&mut self.client.link.output, &name, &value);
+        }
+    }
+
+    pub(super) fn tell_as_on_machines(&mut self) -> Result<()> {
+        let reported = self.txn.conns(self.txn.machines()).next().map(|(_, conn)| Arc::clone(&conn.reported));
+        reported.map_or(Ok(()), |reported| self.tell(reported))
+    }
+
+    /// After a rollback.
+    pub(super) fn tell_as_before(&mut self) {
+        if let Some(before) = self.changes.told.take() {
+            let _ = self.tell(before);
+        }
+    }
+
+    fn note_setting(&mut self, name: &str, local: bool) -> Result<()> {
+        self.changes.any_setting = true;
+        self.changes.told.get_or_insert_with(|| Arc::clone(&self.told));
+        if affects_plans(name) {
+            (self.changes.context, self.context) = (true, None);
+        }
+        // The seed can be set but not read.
+        if !local && name != "seed" {
+            self.changes.settings.insert(name.to_owned());
+        }
+        self.check_session_size(0)
+    }
+
+    pub fn check_session_size(&self, statements: usize) -> Result<()> {
+        let limit = self.worker.cluster.config.limits.max_session_size;
+        if statements + self.txn.settings.size() + self.txn.log_size() > limit {
+            return Err(Error::new(
+                code::LIMIT_EXCEEDED,
+                "this session holds too many prepared statements, portals or settings",
+            )
+            .hint("Close statements that are no longer needed, or raise limits.max_session_size."));
+        }
+        Ok(())
+    }
+
+    /// Runs a statement on every machine of the transaction, those yet to join too.
+    async fn everywhere_in_transaction(&mut self, sql: &str) -> Result<Tag> {
+        let snapshot = self.worker.cluster.catalog.snapshot();
+        self.join_somewhere(&snapshot).await?;
+        let reply = self.lead_then_follow(self.txn.machines(), sql).await?;
+        self.txn.record(sql.to_owned());
+        Ok(reply.tag)
+    }
+
+    pub(super) async fn set(&mut self, set: Set, sql: &str) -> Result<Tag> {
+        // Alone, SET LOCAL only warns. Anything else gets a transaction, in case it must be refused.
+        if matches!(set, Set::Settings { local: false, .. } | Set::ResetAll) {
+            self.open_transaction();
+        }
+        let tag = self.everywhere_in_transaction(sql).await?;
+        let (names, local, resets): (Vec<String>, bool, bool) = match set {
+            Set::Settings { names, local, resets } => (names, local, resets),
+            Set::ResetAll => {
+                let names =
+                    self.txn.settings.0.keys().chain(self.login_settings.0.keys()).chain(&self.changes.settings);
+                let is_reset = |name: &&String| !matches!(name.as_str(), "role" | "session_authorization");
+                (names.filter(is_reset).cloned().chain(["search_path".to_owned()]).collect(), false, true)
+            }
+            Set::Transaction(modes) => {
+                self.txn.modes.serializable = modes.serializable.or(self.txn.modes.serializable);
+                return self.check_session_size(0).map(|()| tag);
+            }
+            Set::Constraints => return self.check_session_size(0).map(|()| tag),
+        };
+        // The machine knows nothing of the settings that the client logged in with.
+        let restored = |name: &str| resets && names.iter().any(|own| own == name);
+        if self.login_settings.0.keys().any(|name| restored(name)) {
+            self.everywhere_in_transaction(&self.login_settings.sql(restored, local)).await?;
+        }
+        names.iter().try_for_each(|name| self.note_setting(name, local))?;
+        self.tell_as_on_machines().map(|()| tag)
+    }
+
+    /// Carries a `set_config` that ran on one machine to the rest of the transaction.
+    pub(super) async fn spread_setting(&mut self, name: &str, local: bool, ran_on: MachineId) -> Result<()> {
+        let settings = self.read_settings(std::iter::once(name), ran_on).await?;
+        let sql = settings.sql(|_| true, local);
+        self.follow(self.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
+        self.txn.record(sql);
+        self.note_setting(name, local)?;
+        self.tell_as_on_machines()
+    }
+
+    async fn read_settings(
+        &mut self,
+        names: impl Iterator<Item = &str> + Clone,
+        machine: MachineId,
+    ) -> Result<Settings> {
+        let calls = names.clone().map(|name| format!("(pg_catalog.current_setting({}, true))", quote::literal(name)));
+        let reply = self.txn.conn(machine)?.run(&format!("VALUES {}", calls.collect::<Vec<_>>().join(", "))).await?;
+        let values =
+            names.enumerate().filter_map(|(row, name)| Some((name.to_owned(), reply.text(row, 0)?.to_owned())));
+        Ok(Settings(values.collect()))
+    }
+
+    /// After COMMIT, while the machines are still at hand. An error here means that the session's
+    /// settings are no longer known.
+    pub(super) async fn keep_settings(&mut self) -> Result<()> {
+        let names = std::mem::take(&mut self.changes.settings);
+        let machines = self.txn.machines();
+        let alive = self.txn.conns(machines).find(|(_, conn)| conn.is_clean()).map(|(machine, _)| machine);
+        if !names.is_empty() {
+            self.txn.conns(machines).for_each(|(_, conn)| conn.settings = None);
+            let machine = alive.ok_or_else(|| {
+                Error::new(code::CONNECTION_FAILURE, "the session's settings were lost with a machine")
+            })?;
+            let mut settings = Settings::clone(&self.txn.settings);
+            settings.0.extend(self.read_settings(names.iter().map(String::as_str), machine).await?.0);
+            self.txn.settings = Arc::new(settings);
+        }
+        if self.changes.told.take().is_some() {
+            self.tell_as_on_machines()?;
+        }
+        Ok(())
+    }
+
+    /// Drops what only the ended transaction knew.
+    pub(super) fn forget_transaction(&mut self) {
+        self.tell_as_before();
+        let changes = std::mem::take(&mut self.changes);
+        if changes.context || changes.schema || self.context.as_ref().is_some_and(|context| context.private) {
+            self.context = None;
+        }
+        self.cursors.retain(|_, cursor| cursor.held);
+    }
+
+    pub(super) async fn discard_all(&mut self) -> Result<()> {
+        if self.txn.state() != State::Idle {
+            return Err(Error::new(code::ACTIVE_TRANSACTION, "DISCARD ALL cannot run inside a transaction block"));
+        }
+        self.txn.unpin().await;
+        self.cursors.clear();
+        (self.txn.settings, self.context) = (Arc::clone(&self.login_settings), None);
+        self.start().await
+    }
+}

@@ -1,0 +1,169 @@
+//! Queries that need more than forwarding: several machines, or work before and after.
+
+use super::budget::Budget;
+use super::prepare::{Plan, Prepared, TypedMerge, count};
+use super::render::{Finish, Rendered};
+use super::statement::{Call, Fetch, Job, Outcome};
+use super::stream::{Source, Stream};
+use super::{Executor, oids};
+use crate::error::{Error, Result};
+use crate::merge::Groups;
+use crate::placement::MachineSet;
+use crate::plan::Access;
+use crate::sql::constant::Values;
+
+impl Executor {
+    pub(super) async fn indirect(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        let Job { call, context, route, .. } = *job;
+        if call.fetch == Fetch::Nothing && (route.access == Access::Writes || route.has_effects()) {
+            return self.defer(call).await;
+        }
+        // A plain read needs no transaction, which saves it a round trip.
+        if route.access > Access::Reads
+            || route.has_effects()
+            || call.fetch != Fetch::All
+            || context.default_isolation != "read committed"
+        {
+            self.open_transaction();
+        }
+        if route.reach.changes_rules {
+            return self.change_rules(job).await;
+        }
+        self.before_effects(route, context).await?;
+        let outcome = if machines.len() > 1 {
+            self.spread(job, machines).await?
+        } else {
+            let machine = self.enlist_one(machines, route.access, context).await?;
+            self.direct(call, machine, context).await?
+        };
+        self.after_effects(route, Some(&job.values), machines, context).await?;
+        Ok(outcome)
+    }
+
+    /// Answers a Bind without starting anything.
+    pub(super) async fn defer(&mut self, call: Call<'_>) -> Result<Outcome> {
+        let description = match call.statement.described() {
+            Some(description) => description,
+            None => self.validate(call.statement).await?,
+        };
+        self.owe_description(call, &description)?;
+        self.client.acknowledge();
+        Ok(Outcome::Deferred)
+    }
+
+    pub(super) fn owe_description(
+        &mut self,
+        call: Call<'_>,
+        description: &super::statement::Description,
+    ) -> Result<()> {
+        self.client.acknowledge_parse();
+        description.check(call.arguments)?;
+        if call.describe && (call.arguments.is_some() || description.fields.is_some()) {
+            let formats = call.arguments.map(|arguments| arguments.results()).unwrap_or_default();
+            self.client.owe_description(description.fields.as_deref(), formats);
+        }
+        Ok(())
+    }
+
+    /// Joins several machines for a query, if the session may use several.
+    pub(super) async fn enlist_many(&mut self, machines: MachineSet, access: Access, job: &Job<'_>) -> Result<()> {
+        if machines.len() > 1 && !job.context.fan_out {
+            return Err(Error::refusal(
+                format!("this statement needs {} machines, and fan-outs are off for this session", machines.len()),
+                "Add a condition on the shard key. The settings are keyway.fan_out and the user's fan_out.",
+            ));
+        }
+        // A machine where a write finds no rows needn't be prepared, and only it can tell.
+        self.enlist(machines, access.min(Access::MayWrite), job.context).await
+    }
+
+    pub(super) fn stream(&self, machines: MachineSet, portal: Vec<u8>, job: &Job<'_>) -> Stream {
+        Stream::new(machines, portal, &job.context.snapshot, Budget::new(&self.worker.cluster))
+    }
+
+    async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        if job.route.as_written {
+            return self.as_written(job, machines).await;
+        }
+        let prepared = self.prepare(job).await?;
+        self.owe_description(job.call, &prepared.description)?;
+        let values = Values { types: &prepared.description.parameters, ..job.values };
+        let job = &Job { values, ..*job };
+        let stream = match &prepared.plan {
+            Plan::Merge(merge) => self.merge(job, &prepared, merge).await?,
+            Plan::Steps(pipeline, columns) => self.steps(job, &prepared, pipeline, columns, None).await?,
+        };
+        self.deliver(stream, job.call.fetch).await
+    }
+
+    async fn as_written(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        self.worker.counters.merge.increment(1);
+        let (call, is_write) = (job.call, job.route.access == Access::Writes);
+        self.enlist_many(machines, job.route.access, job).await?;
+        let portal = if is_write { Vec::new() } else { self.portal_for(call) };
+        let fetch = if portal.is_empty() { Fetch::All } else { Fetch::Nothing };
+        for machine in machines.iter() {
+            self.send_as_written(call, machine, &portal, fetch, job.context)?;
+        }
+        let mut stream = self.stream(machines, portal, job);
+        (stream.as_written, stream.is_write) = (Some(job.values.arguments.clone()), is_write);
+        (stream.describes, stream.is_simple) = (call.describe, call.arguments.is_none());
+        if let Some(known) = call.statement.described() {
+            stream.translated =
+                oids::Columns::of(known.column_types(), job.values.arguments.results(), &job.context.snapshot);
+        }
+        self.complete_write(&mut stream, call.fetch).await?;
+        self.deliver(stream, call.fetch).await
+    }
+
+    /// A write runs to its end at the first Execute, however few rows that asks for.
+    pub(super) async fn complete_write(&mut self, stream: &mut Stream, fetch: Fetch) -> Result<()> {
+        if stream.is_write && fetch != Fetch::All && matches!(stream.source, Source::AnyOrder) {
+            stream.source = Source::Held(self.collect(stream).await?.into_iter().map(|(_, row)| row).collect());
+        }
+        Ok(())
+    }
+
+    async fn merge(&mut self, job: &Job<'_>, prepared: &Prepared, merge: &TypedMerge) -> Result<Stream> {
+        self.worker.counters.merge.increment(1);
+        let (plan, snapshot, formats) = (&merge.plan, &job.context.snapshot, job.values.arguments.results());
+        let machines = plan.keys.machines(&job.values, &snapshot.map).or_home();
+        self.enlist_many(machines, job.route.access, job).await?;
+        let portal = if merge.groups.is_some() { Vec::new() } else { self.portal_for(job.call) };
+        let binary: Vec<bool> =
+            plan.shown_as.iter().map(|shown| shown.is_none_or(|column| formats.is_binary(column))).collect();
+        let mut rendered = Rendered::new("", job.values.types, &[]);
+        rendered.add(&plan.sql)?;
+        let finish = Finish { portal: &portal, binary: &binary, execute: portal.is_empty() };
+        self.txn
+            .conns(machines)
+            .for_each(|conn| rendered.send(conn, snapshot, job.call.arguments, |_, _| None, finish));
+
+        let mut stream = self.stream(machines, portal, job);
+        let shown = prepared.description.column_types().count();
+        stream.shown = Some(shown).filter(|&shown| merge.groups.is_some() || shown < binary.len());
+        stream.remaining = count(plan.limit.as_ref(), &job.values).flatten();
+        stream.skip = count(plan.offset.as_ref(), &job.values).flatten().unwrap_or(0);
+        let Some((keys, outputs)) = &merge.groups else {
+            stream.translated = oids::Columns::of(prepared.description.column_types(), formats, snapshot);
+            if !merge.order.is_empty() {
+                stream.source = Source::sorted(machines, merge.order.clone(), plan.distinct);
+            }
+            return Ok(stream);
+        };
+        let outputs = outputs
+            .iter()
+            .enumerate()
+            .map(|(index, combine)| (combine.clone(), index >= shown || formats.is_binary(index)));
+        let (mut groups, mut rows) = (Groups::new(keys.clone(), outputs.collect()), 0);
+        while let Some((_, row)) = self.pull(&mut stream, machines).await? {
+            let before = groups.size();
+            groups.add(&row)?;
+            stream.budget.spend(groups.size().saturating_sub(before), 0)?;
+            rows += 1;
+        }
+        self.worker.counters.gathered_rows.increment(rows);
+        stream.source = Source::Held(groups.finish(&merge.order)?.into());
+        Ok(stream)
+    }
+}

@@ -1,0 +1,259 @@
+//! A client's statement, one execution of it, and what Postgres says of its types.
+
+use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::context::Context;
+use super::stream::Cursor;
+use super::worker::TextKey;
+use super::{Executor, explain};
+use crate::error::{Error, Result, code, field};
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::Route;
+use crate::sql::command::{self, Command};
+use crate::sql::constant::Values;
+use crate::sql::lex::Token;
+use crate::sql::text::Text;
+use crate::txn::State;
+use crate::wire::request::{self, Arguments, Object, Types};
+use crate::wire::response::{self, Field, Tag};
+
+pub struct Statement {
+    pub sql: Bytes,
+    pub declared: Types,
+    /// Set for a named statement, which is prepared on each connection that runs it.
+    pub(super) digest: Option<u128>,
+    /// Each of these is kept with the id of the context that it holds in.
+    pub(super) description: RefCell<Option<(u64, Rc<Description>)>>,
+    pub(super) routed: RefCell<Option<(u64, Routed)>>,
+}
+
+/// With home's type OIDs.
+#[derive(Debug, Default)]
+pub struct Description {
+    pub parameters: Vec<u32>,
+    pub fields: Option<Vec<Field>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Routed {
+    pub route: Rc<Route>,
+    pub literals: SmallVec<[Token; 4]>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub statement: &'a Statement,
+    /// Absent in the simple protocol.
+    pub arguments: Option<&'a Arguments>,
+    /// The client wants a RowDescription or NoData.
+    pub describe: bool,
+    pub fetch: Fetch,
+    /// Nothing follows it before the client's implicit transaction ends.
+    pub last: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fetch {
+    /// Bound, and not yet executed.
+    Nothing,
+    Rows(u32),
+    All,
+}
+
+/// The session sends the tag, after any commit that the statement's success depends on.
+pub enum Outcome {
+    Done(Tag),
+    Empty,
+    Suspended(Box<Cursor>),
+    /// Bound, with nothing started on any machine.
+    Deferred,
+    /// One prepared statement, or all, are to be dropped.
+    Deallocate(Option<String>, Tag),
+}
+
+/// A call and all that was worked out about it.
+pub(super) struct Job<'a> {
+    pub call: Call<'a>,
+    pub context: &'a Context,
+    pub route: &'a Route,
+    pub values: Values<'a>,
+}
+
+impl Statement {
+    pub fn unnamed(sql: Bytes, declared: Types) -> Self {
+        Self { sql, declared, digest: None, description: RefCell::default(), routed: RefCell::default() }
+    }
+
+    pub fn named(sql: &[u8], declared: Types) -> Self {
+        // Keyed, so that no client can make its statement pass for another's.
+        static KEYS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+        let [high, low] = KEYS.each_ref().map(|key| u128::from(key.hash_one((sql, &declared))));
+        Self { digest: Some(high << 64 | low), ..Self::unnamed(Bytes::copy_from_slice(sql), declared) }
+    }
+
+    pub fn size(&self) -> usize {
+        let described = self.described().map_or(0, |description| description.size());
+        size_of::<Self>() + self.sql.len() + described
+    }
+
+    pub fn described(&self) -> Option<Rc<Description>> {
+        self.description.borrow().as_ref().map(|(_, description)| Rc::clone(description))
+    }
+
+    /// A statement inside this one, such as an EXPLAIN's.
+    pub(super) fn inner(&self, bytes: std::ops::Range<usize>) -> Self {
+        let types =
+            self.described().map_or_else(|| self.declared.clone(), |known| Types::from_slice(&known.parameters));
+        Self::unnamed(self.sql.slice(bytes), types)
+    }
+
+    pub(super) fn text_key(&self, context: &Context) -> TextKey {
+        TextKey { context: context.id, sql: self.sql.clone(), types: self.declared.clone() }
+    }
+}
+
+impl TextKey {
+    /// A key that doesn't keep the client's read buffer alive.
+    pub fn owned(&self) -> Self {
+        Self { sql: Bytes::copy_from_slice(&self.sql), ..self.clone() }
+    }
+}
+
+impl Description {
+    fn size(&self) -> usize {
+        self.parameters.len() * 4
+            + self.fields.iter().flatten().map(|field| field.name.len() + size_of::<Field>()).sum::<usize>()
+    }
+
+    pub(super) fn column_types(&self) -> impl Iterator<Item = u32> {
+        self.fields.iter().flatten().map(|field| field.type_oid)
+    }
+
+    /// The errors that Postgres gives at Bind.
+    pub(super) fn check(&self, arguments: Option<&Arguments>) -> Result<()> {
+        let (given, wanted) = (arguments.map_or(0, Arguments::count), self.parameters.len());
+        match arguments {
+            None if wanted > 0 => Err(Error::new(code::UNDEFINED_PARAMETER, "there is no parameter $1")),
+            _ if given != wanted => Err(Error::protocol(format!(
+                "bind message supplies {given} parameters, but prepared statement requires {wanted}"
+            ))),
+            _ => arguments.map_or(Ok(()), |arguments| arguments.results().check(self.column_types().count())),
+        }
+    }
+}
+
+impl Fetch {
+    pub(super) fn max_rows(self) -> u32 {
+        if let Self::Rows(rows) = self { rows } else { 0 }
+    }
+}
+
+impl Executor {
+    /// Has a machine check the statement, as a client's Parse does, and keeps what it says.
+    pub async fn validate(&mut self, statement: &Statement) -> Result<Rc<Description>> {
+        let (id, description) = self.describe_afresh(statement).await?;
+        let description = Rc::new(description);
+        *statement.description.borrow_mut() = Some((id, Rc::clone(&description)));
+        Ok(description)
+    }
+
+    async fn describe_afresh(&mut self, statement: &Statement) -> Result<(u64, Description)> {
+        let mut command = Command::Query;
+        if !command::is_query(&statement.sql) {
+            command = self.classify(&Text::from_bytes(&statement.sql, self.standard_strings())?)?;
+        }
+        if self.txn.state() == State::Failed && !command.ends_failure() {
+            return Err(super::failed_transaction());
+        }
+        // Asking a machine would take its snapshot, ahead of SET TRANSACTION.
+        if let Command::Empty
+        | Command::Transaction(_)
+        | Command::Set(_)
+        | Command::DiscardAll
+        | Command::Deallocate(_) = command
+        {
+            return Ok((0, Description { parameters: statement.declared.to_vec(), fields: None }));
+        }
+        let context = self.context().await?;
+        let (sql, machine) = match &command {
+            Command::Explain(explain) if explain.route => (&statement.sql[explain.statement.clone()], None),
+            Command::UseCursor { name } => (&statement.sql[..], self.cursors.get(name).map(|cursor| cursor.machine)),
+            _ => (&statement.sql[..], None),
+        };
+        let machine = match machine {
+            Some(machine) => self.join_one(machine, &context).await?,
+            None => self.join_any(&context).await?,
+        };
+        let mut description = self.describe_on(machine, sql, &statement.declared, &context).await?;
+        if matches!(command, Command::Explain(explain) if explain.route) {
+            description.fields = Some(explain::route_fields());
+        }
+        if self.txn.state() == State::Idle {
+            self.txn.release();
+        }
+        Ok((context.id, description))
+    }
+
+    pub(super) async fn describe_on(
+        &mut self,
+        machine: MachineId,
+        sql: &[u8],
+        types: &[u32],
+        context: &Context,
+    ) -> Result<Description> {
+        let snapshot = &context.snapshot;
+        let conn = self.txn.conn(machine)?;
+        request::parse(conn.request(), b"", sql, &super::oids::on_machine(types, machine, snapshot));
+        request::describe(conn.request(), Object::Statement, b"");
+        conn.sync();
+        let mut description = Description::default();
+        loop {
+            let (_, frame) = self.next(MachineSet::only(machine)).await?;
+            match frame.tag {
+                b't' => description.parameters = response::read_parameter_types(&frame.body)?,
+                b'T' => description.fields = Some(Field::read_all(&frame.body)?),
+                b'Z' => break,
+                _ => {}
+            }
+        }
+        description.parameters.iter_mut().for_each(|oid| *oid = snapshot.oid_at_home(machine, *oid));
+        for field in description.fields.iter_mut().flatten().filter(|_| machine != HOME) {
+            field.type_oid = snapshot.oid_at_home(machine, field.type_oid);
+            // On home, this machine's OID for the table would name another or none.
+            (field.table, field.column) = (0, 0);
+        }
+        Ok(description)
+    }
+
+    /// The statement's description in this context, from a machine only if none is at hand.
+    pub(super) async fn description(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
+        let earlier = statement.description.borrow().clone();
+        if let Some((_, description)) = earlier.as_ref().filter(|(id, _)| *id == context.id) {
+            return Ok(Rc::clone(description));
+        }
+        // Once described, its parameters keep their types.
+        let fixed = statement.inner(0..statement.sql.len());
+        let key = fixed.text_key(context);
+        let description = match self.worker.descriptions.get(&key) {
+            Some(description) => description,
+            None => {
+                let (_, description) = Box::pin(self.describe_afresh(&fixed)).await?;
+                let size = key.sql.len() + description.size();
+                self.worker.descriptions.insert(key.owned(), description, size)
+            }
+        };
+        // The client would decode the new rows by the old description.
+        if earlier.is_some_and(|(_, earlier)| !earlier.column_types().eq(description.column_types())) {
+            let error = Error::new(code::NOT_SUPPORTED, "cached plan must not change result type");
+            return Err(error.with(field::ROUTINE, "RevalidateCachedQuery"));
+        }
+        *statement.description.borrow_mut() = Some((context.id, Rc::clone(&description)));
+        Ok(description)
+    }
+}

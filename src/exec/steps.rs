@@ -1,0 +1,303 @@
+//! Runs a pipeline: each step's rows are gathered for the later ones, and the last one's are the client's.
+
+use std::collections::{HashMap, VecDeque};
+
+use bytes::Bytes;
+
+use super::budget::Budget;
+use super::explain::Explaining;
+use super::prepare::Prepared;
+use super::render::{self, Column, Finish, Rendered};
+use super::statement::{Call, Fetch, Job};
+use super::stream::{Source, Stream};
+use super::{Executor, oids};
+use crate::error::{Error, Result, code};
+use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
+use crate::plan::{Access, InsertRow, Pipeline, Place, RowKey, Step, StepSql};
+use crate::sql::constant::Values;
+use crate::sql::quote;
+use crate::sql::tree::RelId;
+use crate::wire::row;
+
+/// What the steps so far have given.
+struct Gathered<'a> {
+    columns: &'a [Vec<Column>],
+    rows: Vec<Vec<Bytes>>,
+}
+
+/// A step made ready for its machines.
+struct Dispatch<'a> {
+    machines: MachineSet,
+    inputs: HashMap<usize, Vec<Bytes>>,
+    routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
+    /// For a split INSERT, each row's key and machine.
+    keys: Vec<(KeyValue<'a>, MachineId)>,
+}
+
+/// A row with no key goes to home, which rejects it as Postgres would.
+fn owner(value: &KeyValue<'_>, map: &ShardMap) -> MachineId {
+    if let KeyValue::Key(key) = value { map.owner(key.shard()) } else { HOME }
+}
+
+fn key_in(body: &[u8], column: usize, kind: KeyKind) -> KeyValue<'_> {
+    row::fields(body).nth(column).flatten().map_or(KeyValue::Null, |bytes| kind.read_binary(bytes))
+}
+
+/// The machines that a step may need, before its inputs narrow them.
+pub(super) fn candidates(step: &Step, values: &Values<'_>, map: &ShardMap) -> MachineSet {
+    match (&step.place, &step.sql) {
+        (_, StepSql::Rows { rows, kind, computed_by: None, .. }) => {
+            row_keys(rows, *kind, values, &[]).map(|key| owner(&key, map)).collect()
+        }
+        (Place::Owners(keys), _) => keys.machines(values, map),
+        (Place::Home, _) => MachineSet::only(HOME),
+        (Place::Anywhere, _) => MachineSet::EMPTY,
+    }
+}
+
+fn row_keys<'a>(
+    rows: &'a [InsertRow],
+    kind: KeyKind,
+    values: &Values<'a>,
+    computed: &'a [Bytes],
+) -> impl Iterator<Item = KeyValue<'a>> {
+    let mut computed = computed.iter();
+    rows.iter().map(move |row| match &row.key {
+        RowKey::Constant(constant, _) => constant.key(kind, values),
+        RowKey::Computed => computed.next().map_or(KeyValue::Null, |body| key_in(body, 0, kind)),
+    })
+}
+
+impl<'a> Dispatch<'a> {
+    fn new(step: &'a Step, gathered: &'a Gathered<'_>, job: &Job<'a>) -> Self {
+        let snapshot = &job.context.snapshot;
+        let mut dispatch = Self {
+            machines: candidates(step, &job.values, &snapshot.map),
+            inputs: HashMap::new(),
+            routed: HashMap::new(),
+            keys: Vec::new(),
+        };
+        if let StepSql::Rows { rows, kind, computed_by, .. } = &step.sql {
+            let computed = computed_by.map_or(&[][..], |step| &gathered.rows[step]);
+            dispatch.keys = row_keys(rows, *kind, &job.values, computed)
+                .map(|key| (key.clone(), owner(&key, &snapshot.map)))
+                .collect();
+            dispatch.machines = dispatch.keys.iter().map(|(_, machine)| *machine).collect();
+        }
+        let mut shares = Vec::new();
+        for routing in &step.routings {
+            let column = &gathered.columns[routing.step][routing.column];
+            let is_exact = column
+                .collation
+                .as_ref()
+                .is_none_or(|name| snapshot.schema.collation(name).is_some_and(|own| own.deterministic));
+            if column.key_kind() == Some(routing.kind) && (is_exact || routing.required) {
+                let rows = &gathered.rows[routing.step];
+                let owners: Vec<MachineId> =
+                    rows.iter().map(|body| owner(&key_in(body, routing.column, routing.kind), &snapshot.map)).collect();
+                if routing.prunes {
+                    dispatch.machines = dispatch.machines.intersection(owners.iter().copied().collect());
+                }
+                shares.push((routing, owners));
+            }
+        }
+        dispatch.machines =
+            if matches!(step.place, Place::Owners(_)) { dispatch.machines.or_home() } else { dispatch.machines };
+        for (routing, owners) in &shares {
+            for machine in dispatch.machines.iter() {
+                let own = gathered.rows[routing.step].iter().zip(owners).filter(|(_, owner)| **owner == machine);
+                dispatch.routed.insert(
+                    (routing.rel, machine),
+                    render::arrays(&gathered.columns[routing.step], own.map(|(body, _)| body)),
+                );
+            }
+        }
+        for (input, _) in step.inputs().filter(|(_, rel)| shares.iter().all(|(routing, _)| Some(routing.rel) != *rel)) {
+            dispatch
+                .inputs
+                .entry(input)
+                .or_insert_with(|| render::arrays(&gathered.columns[input], gathered.rows[input].iter()));
+        }
+        dispatch
+    }
+
+    fn render(&self, step: &Step, machine: MachineId, rendered: &mut Rendered<'_>) -> Result<()> {
+        let (head, rows, tail, kind) = match &step.sql {
+            StepSql::Whole(sql) => return rendered.add(sql),
+            StepSql::Rows { head, rows, tail, kind, .. } => (head, rows, tail, kind),
+        };
+        rendered.add(head)?;
+        for (index, (row, (key, _))) in
+            rows.iter().zip(&self.keys).filter(|(_, (_, owner))| *owner == machine).enumerate()
+        {
+            rendered.sql.push_str(if index == 0 { "" } else { ", " });
+            rendered.add(&row.before)?;
+            match (&row.key, key) {
+                (RowKey::Constant(_, sql), _) => rendered.add(sql)?,
+                (RowKey::Computed, KeyValue::Key(key)) => {
+                    rendered.sql += &format!("CAST({} AS {})", quote::literal(&key.to_string()), kind.type_name())
+                }
+                (RowKey::Computed, _) => rendered.sql.push_str("NULL"),
+            }
+            rendered.add(&row.after)?;
+        }
+        rendered.add(tail)
+    }
+
+    /// Puts a split INSERT's RETURNING rows in the order of its VALUES. Each machine keeps the order
+    /// of its own, and where rows may have been skipped, the key in `key_column` tells which were.
+    fn in_listed_order(&self, rows: Vec<(MachineId, Bytes)>, key_column: Option<(usize, KeyKind)>) -> VecDeque<Bytes> {
+        let mut queues: HashMap<MachineId, VecDeque<Bytes>> = HashMap::new();
+        rows.into_iter().for_each(|(machine, body)| queues.entry(machine).or_default().push_back(body));
+        let next = |(key, machine): &(KeyValue<'_>, MachineId)| {
+            queues
+                .get_mut(machine)?
+                .pop_front_if(|body| key_column.is_none_or(|(column, kind)| key_in(body, column, kind) == *key))
+        };
+        let mut ordered: VecDeque<Bytes> = self.keys.iter().filter_map(next).collect();
+        ordered.extend(queues.into_values().flatten());
+        ordered
+    }
+}
+
+impl Executor {
+    pub(super) async fn steps(
+        &mut self,
+        job: &Job<'_>,
+        prepared: &Prepared,
+        pipeline: &Pipeline,
+        columns: &[Vec<Column>],
+        mut explaining: Option<&mut Explaining>,
+    ) -> Result<Stream> {
+        let counters = &self.worker.counters;
+        if pipeline.is_split_insert() { &counters.merge } else { &counters.finish }.increment(1);
+        if pipeline.checks_privileges {
+            self.check_privileges(job).await?;
+        }
+        let mut gathered = Gathered { columns, rows: vec![Vec::new(); pipeline.steps.len()] };
+        let mut budget = Budget::new(&self.worker.cluster);
+        for &index in &pipeline.order {
+            let (step, is_last) = (&pipeline.steps[index], index + 1 == pipeline.steps.len());
+            let mut dispatch = Dispatch::new(step, &gathered, job);
+            if dispatch.machines.is_empty() {
+                dispatch.machines = MachineSet::only(self.join_any(job.context).await?);
+            }
+            self.enlist_many(dispatch.machines, step.access, job).await?;
+            if let Some(explaining) = &mut explaining {
+                self.send_step(
+                    step,
+                    &dispatch,
+                    &gathered,
+                    job,
+                    &explaining.prefix,
+                    Finish { portal: b"", binary: &[], execute: true },
+                )?;
+                explaining.add(index, dispatch.machines, self.replies(dispatch.machines).await?, job.context);
+                if is_last || !explaining.analyze {
+                    continue;
+                }
+            }
+            let is_write = step.access == Access::Writes;
+            let portal = if is_last && !is_write { self.portal_for(job.call) } else { Vec::new() };
+            let mut binary: Vec<bool> = columns[index].iter().map(Column::is_binary).collect();
+            let shown = prepared.description.column_types().count();
+            let returns_key = matches!(step.sql, StepSql::Rows { returns_key: true, .. });
+            if is_last {
+                binary.extend((0..shown).map(|column| job.values.arguments.results().is_binary(column)));
+            }
+            let key_column = if let StepSql::Rows { kind, returns_key: true, .. } = step.sql {
+                Some((binary.len(), kind))
+            } else {
+                None
+            };
+            binary.extend(returns_key.then_some(true));
+            self.send_step(
+                step,
+                &dispatch,
+                &gathered,
+                job,
+                "",
+                Finish { portal: &portal, binary: &binary, execute: portal.is_empty() },
+            )?;
+
+            let mut stream = Stream::new(dispatch.machines, portal, &job.context.snapshot, budget);
+            (stream.step, stream.is_last, stream.is_write, stream.verb) = (index, is_last, is_write, step.verb);
+            if is_last {
+                stream.shown = Some(shown).filter(|&shown| returns_key || shown == 0);
+                stream.translated = oids::Columns::of(
+                    prepared.description.column_types(),
+                    job.values.arguments.results(),
+                    &job.context.snapshot,
+                );
+            }
+            if is_last && dispatch.keys.is_empty() {
+                self.complete_write(&mut stream, job.call.fetch).await?;
+                return Ok(stream);
+            }
+            let rows = self.collect(&mut stream).await.map_err(|error| lacking_privileges(error, pipeline))?;
+            let rows = if dispatch.keys.is_empty() {
+                rows.into_iter().map(|(_, body)| body).collect()
+            } else {
+                dispatch.in_listed_order(rows, key_column)
+            };
+            if is_last {
+                stream.source = Source::Held(rows);
+                return Ok(stream);
+            }
+            (gathered.rows[index], budget) = (rows.into(), stream.budget);
+        }
+        Ok(Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, budget))
+    }
+
+    fn send_step(
+        &mut self,
+        step: &Step,
+        dispatch: &Dispatch<'_>,
+        gathered: &Gathered<'_>,
+        job: &Job<'_>,
+        prefix: &str,
+        finish: Finish<'_>,
+    ) -> Result<()> {
+        for machine in dispatch.machines.iter() {
+            let mut rendered = Rendered::new(prefix, job.values.types, gathered.columns);
+            dispatch.render(step, machine, &mut rendered)?;
+            let input = |step, rel| {
+                dispatch.routed.get(&(rel, machine)).or_else(|| dispatch.inputs.get(&step)).map(Vec::as_slice)
+            };
+            rendered.send((machine, self.txn.conn(machine)?), &job.context.snapshot, job.call.arguments, input, finish);
+        }
+        Ok(())
+    }
+
+    /// EXPLAIN checks a statement's privileges without running it.
+    async fn check_privileges(&mut self, job: &Job<'_>) -> Result<()> {
+        let machine = if job.route.needs_home {
+            self.join_one(HOME, job.context).await?
+        } else {
+            self.join_any(job.context).await?
+        };
+        let sql = [b"EXPLAIN ", &job.call.statement.sql[..]].concat();
+        let statement = super::Statement::unnamed(sql.into(), job.values.types.into());
+        let arguments = job.values.arguments.with_results(false);
+        let call = Call {
+            statement: &statement,
+            arguments: Some(&arguments),
+            describe: false,
+            fetch: Fetch::All,
+            last: false,
+        };
+        self.send_as_written(call, machine, b"", Fetch::All, job.context)?;
+        self.replies(MachineSet::only(machine)).await.map(drop)
+    }
+}
+
+/// The user may run the statement, but not the steps that stand in for it.
+fn lacking_privileges(error: Error, pipeline: &Pipeline) -> Error {
+    if !pipeline.checks_privileges || error.code() != code::NO_PRIVILEGE {
+        return error;
+    }
+    Error::refusal(
+        format!("across machines this statement needs more privileges: {}", error.message()),
+        "Grant them, or restrict the statement to one key.",
+    )
+}

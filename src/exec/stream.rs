@@ -1,0 +1,284 @@
+//! Rows from several machines as one result, read no faster than the client takes them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::budget::{Budget, ROW_OVERHEAD};
+use super::statement::{Fetch, Outcome};
+use super::{Executor, oids};
+use crate::catalog::Snapshot;
+use crate::error::{Error, Result, field};
+use crate::merge::{KWay, SortKey};
+use crate::placement::{MachineId, MachineSet};
+use crate::txn::State;
+use crate::wire::request::{self, Arguments, Object};
+use crate::wire::response::Tag;
+
+/// The most that a machine is asked for at a time, for a portal that may be suspended.
+const MAX_BATCH: u32 = 1000;
+
+/// A portal with rows left.
+pub enum Cursor {
+    Direct { machine: MachineId, portal: Vec<u8>, columns: oids::Columns },
+    Spread(Stream),
+}
+
+pub struct Stream {
+    snapshot: Arc<Snapshot>,
+    portal: Vec<u8>,
+    machines: MachineSet,
+    /// Those with a request under way, and those whose portal has rows that weren't asked for yet.
+    busy: MachineSet,
+    paused: MachineSet,
+    /// Rows read ahead, by the machine's rank.
+    queues: Vec<VecDeque<Bytes>>,
+    batch: u32,
+    pub(super) budget: Budget,
+    /// For errors about the budget.
+    pub(super) step: usize,
+    pub(super) source: Source,
+    pub(super) skip: u64,
+    pub(super) remaining: Option<u64>,
+    /// How many columns the client sees, where there are more.
+    pub(super) shown: Option<usize>,
+    pub(super) translated: oids::Columns,
+    /// The client's own statement and arguments are running, so descriptions and positions are its own.
+    pub(super) as_written: Option<Arguments>,
+    pub(super) describes: bool,
+    /// The client speaks the simple protocol, which has no NoData.
+    pub(super) is_simple: bool,
+    /// The sum of the machines' tags.
+    pub(super) tag: Tag,
+    pub(super) verb: Option<&'static str>,
+    pub(super) is_write: bool,
+    /// Its rows go to the client, who is owed replies once a machine has accepted it.
+    pub(super) is_last: bool,
+}
+
+pub(super) enum Source {
+    AnyOrder,
+    Sorted { heap: KWay, hungry: MachineSet, previous: Option<Option<Vec<u8>>> },
+    Held(VecDeque<Bytes>),
+}
+
+impl Source {
+    /// With `distinct`, a row whose keys equal the previous row's is dropped.
+    pub fn sorted(machines: MachineSet, keys: Vec<SortKey>, distinct: bool) -> Self {
+        Self::Sorted { heap: KWay::new(machines.len(), keys), hungry: machines, previous: distinct.then_some(None) }
+    }
+}
+
+impl Stream {
+    /// For machines that have been sent their requests. A named portal is bound but not yet executed.
+    pub(super) fn new(machines: MachineSet, portal: Vec<u8>, snapshot: &Arc<Snapshot>, budget: Budget) -> Self {
+        Self {
+            snapshot: Arc::clone(snapshot),
+            machines,
+            busy: machines,
+            paused: if portal.is_empty() { MachineSet::EMPTY } else { machines },
+            portal,
+            queues: vec![VecDeque::new(); machines.len()],
+            batch: 0,
+            budget,
+            step: 0,
+            source: Source::AnyOrder,
+            skip: 0,
+            remaining: None,
+            shown: None,
+            translated: oids::Columns::default(),
+            as_written: None,
+            describes: false,
+            is_simple: false,
+            tag: Tag::default(),
+            verb: None,
+            is_write: false,
+            is_last: true,
+        }
+    }
+}
+
+impl Executor {
+    /// Reads one reply from one of the busy machines, and gives it if it is a row.
+    async fn read(&mut self, stream: &mut Stream, from: MachineSet) -> Result<Option<(MachineId, Bytes)>> {
+        let rewritten = stream.as_written.is_none();
+        let (machine, frame) =
+            self.next(from).await.map_err(|error| if rewritten { error.without(field::POSITION) } else { error })?;
+        let only = MachineSet::only(machine);
+        match frame.tag {
+            b'D' if stream.translated.affect(machine) => {
+                return Ok(Some((
+                    machine,
+                    stream.translated.translate(&frame.body, machine, &stream.snapshot).freeze(),
+                )));
+            }
+            b'D' => return Ok(Some((machine, frame.body))),
+            b'1' if stream.is_last => self.client.acknowledge_parse(),
+            b'2' if stream.is_last => self.client.acknowledge(),
+            b'T' if std::mem::take(&mut stream.describes) => {
+                let formats = stream.as_written.as_ref().map(Arguments::results).unwrap_or_default();
+                self.relay_description(&frame.body, machine, &mut stream.translated, formats, &stream.snapshot)?;
+            }
+            b'n' if std::mem::take(&mut stream.describes) && !stream.is_simple => self.client.send(b'n', &[]),
+            b'C' => (stream.tag, stream.paused) = (stream.tag.plus(&Tag(frame.body)), stream.paused.minus(only)),
+            b'Z' => stream.busy = stream.busy.minus(only),
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    /// The next row of any of these machines; `None` when they have no more.
+    pub(super) async fn pull(&mut self, stream: &mut Stream, wanted: MachineSet) -> Result<Option<(MachineId, Bytes)>> {
+        loop {
+            if !stream.portal.is_empty() {
+                for machine in wanted.iter() {
+                    if let Some(row) = stream.queues[stream.machines.rank(machine)].pop_front() {
+                        stream.budget.refund(row.len() + ROW_OVERHEAD);
+                        return Ok(Some((machine, row)));
+                    }
+                }
+                for machine in wanted.intersection(stream.paused).minus(stream.busy).iter() {
+                    let conn = self.txn.conn(machine)?;
+                    request::execute(conn.request(), &stream.portal, stream.batch);
+                    conn.sync();
+                    stream.busy = stream.busy.union(MachineSet::only(machine));
+                }
+            }
+            let from = wanted.intersection(stream.busy);
+            if from.is_empty() {
+                return Ok(None);
+            }
+            if let Some(row) = self.read(stream, from).await? {
+                return Ok(Some(row));
+            }
+        }
+    }
+
+    /// Every row, counted against the statement's budget.
+    pub(super) async fn collect(&mut self, stream: &mut Stream) -> Result<Vec<(MachineId, Bytes)>> {
+        let mut rows = Vec::new();
+        while let Some((machine, row)) = self.pull(stream, stream.machines).await? {
+            stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
+            rows.push((machine, row));
+        }
+        self.worker.counters.gathered_rows.increment(rows.len() as u64);
+        Ok(rows)
+    }
+
+    async fn next_row(&mut self, stream: &mut Stream) -> Result<Option<Bytes>> {
+        loop {
+            let hungry = match &mut stream.source {
+                Source::AnyOrder => return Ok(self.pull(stream, stream.machines).await?.map(|(_, row)| row)),
+                Source::Held(rows) => return Ok(rows.pop_front()),
+                Source::Sorted { hungry, .. } => *hungry,
+            };
+            let pulled = if hungry.is_empty() { None } else { self.pull(stream, hungry).await? };
+            let Source::Sorted { heap, hungry, previous } = &mut stream.source else { continue };
+            if let Some((machine, row)) = pulled {
+                heap.push(stream.machines.rank(machine), row)?;
+                *hungry = hungry.minus(MachineSet::only(machine));
+                if !hungry.is_empty() {
+                    continue;
+                }
+            }
+            // Every machine now has its least row in the heap, or has no more.
+            let Some((rank, row)) = heap.pop() else { return Ok(None) };
+            *hungry = stream.machines.iter().nth(rank).map_or(MachineSet::EMPTY, MachineSet::only);
+            match previous {
+                Some(Some(key)) if key == heap.last_key() => {}
+                Some(key) => {
+                    *key = Some(heap.last_key().to_vec());
+                    return Ok(Some(row));
+                }
+                None => return Ok(Some(row)),
+            }
+        }
+    }
+
+    /// Reads the machines' requests to their ends, so that other statements can use the connections.
+    async fn park(&mut self, stream: &mut Stream, keep_rows: bool) -> Result<()> {
+        while !stream.busy.is_empty() {
+            if let Some((machine, row)) = self.read(stream, stream.busy).await?.filter(|_| keep_rows) {
+                stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
+                stream.queues[stream.machines.rank(machine)].push_back(row);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the client the rows that it asked for.
+    pub(super) async fn deliver(&mut self, mut stream: Stream, fetch: Fetch) -> Result<Outcome> {
+        let wanted = match fetch {
+            Fetch::Nothing => 0,
+            Fetch::Rows(rows) => u64::from(rows),
+            Fetch::All => u64::MAX,
+        };
+        // One machine is asked for exactly what the client wants, so that it evaluates no more.
+        stream.batch = fetch.max_rows().min(if stream.machines.len() > 1 { MAX_BATCH } else { u32::MAX });
+        if matches!(stream.source, Source::Held(_)) {
+            self.client.acknowledge();
+        }
+        let mut sent = 0;
+        while sent < wanted && stream.remaining != Some(0) {
+            let Some(row) = self.next_row(&mut stream).await? else { break };
+            if stream.skip > 0 {
+                stream.skip -= 1;
+                continue;
+            }
+            self.client.row(&row, stream.shown);
+            (sent, stream.remaining) = (sent + 1, stream.remaining.map(|rows| rows - 1));
+            if self.client.is_congested() {
+                self.relieve().await?;
+            }
+        }
+        // Outside a transaction the portal ends with this batch, so nothing is kept for later.
+        self.park(&mut stream, sent == wanted && self.txn.state() != State::Idle).await?;
+        self.client.acknowledge();
+        if sent == wanted {
+            return Ok(Outcome::Suspended(Box::new(Cursor::Spread(stream))));
+        }
+        let tag = match (stream.is_write, stream.verb) {
+            (false, _) => Tag::counted("SELECT", sent),
+            (true, Some(verb)) => Tag::counted(verb, stream.tag.rows()),
+            (true, None) => stream.tag.clone(),
+        };
+        self.close(&Cursor::Spread(stream));
+        Ok(Outcome::Done(tag))
+    }
+
+    pub async fn resume(&mut self, mut cursor: Box<Cursor>, fetch: Fetch) -> Result<Outcome> {
+        if self.txn.state() == State::Failed {
+            return Err(super::failed_transaction());
+        }
+        let (machine, portal, columns) = match &mut *cursor {
+            Cursor::Direct { machine, portal, columns } => (*machine, portal, columns),
+            Cursor::Spread(_) => {
+                let Cursor::Spread(stream) = *cursor else { return Err(Error::internal("a stream was expected")) };
+                return self.deliver(stream, fetch).await;
+            }
+        };
+        let context = self.context().await?;
+        let conn = self.txn.conn(machine)?;
+        request::execute(conn.request(), portal, fetch.max_rows());
+        conn.sync();
+        match self.relay(machine, columns, request::Formats::default(), &context.snapshot).await? {
+            Some(outcome) => {
+                self.close(&cursor);
+                Ok(outcome)
+            }
+            None => Ok(Outcome::Suspended(cursor)),
+        }
+    }
+
+    /// Closes the machines' portals, along with their next request.
+    pub fn close(&mut self, cursor: &Cursor) {
+        let (machines, portal) = match cursor {
+            Cursor::Direct { machine, portal, .. } => (MachineSet::only(*machine), portal),
+            Cursor::Spread(stream) => (stream.machines, &stream.portal),
+        };
+        for (_, conn) in self.txn.conns(machines).filter(|_| !portal.is_empty()) {
+            request::close(conn.request(), Object::Portal, portal);
+        }
+    }
+}

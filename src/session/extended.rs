@@ -1,0 +1,284 @@
+//! The extended protocol.
+//!
+//! Which machine a statement needs is known only at Bind, so the usual run of Parse, Bind, Describe,
+//! Execute and Sync is held until it is whole, and goes to that machine as one request. Any other
+//! message first *settles* what is held, so that replies and errors keep their order.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::Session;
+use crate::error::{Error, Result, code};
+use crate::exec::{Call, Cursor, Fetch, Outcome, Statement};
+use crate::wire::Reader;
+use crate::wire::request::{Arguments, Bind, Formats, Object, Parse};
+use crate::wire::response::{self, Tag};
+
+pub(super) enum Pending {
+    Nothing,
+    /// The unnamed statement, which no machine has seen.
+    Parse,
+    /// A portal, and perhaps the unnamed statement before it.
+    Bind {
+        portal: Bytes,
+        describe: bool,
+    },
+}
+
+pub(super) struct Portal {
+    statement: Rc<Statement>,
+    arguments: Arguments,
+    /// It ends with this transaction.
+    transaction: u64,
+    progress: Progress,
+}
+
+enum Progress {
+    Unstarted,
+    Open(Box<Cursor>),
+    Done(Tag),
+}
+
+impl Portal {
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.arguments.size() + self.statement.sql.len()
+    }
+}
+
+fn quoted(name: &[u8]) -> String {
+    format!("\"{}\"", String::from_utf8_lossy(name))
+}
+
+impl Session {
+    pub(super) async fn extended(&mut self, tag: u8, body: Bytes) -> Result<()> {
+        match tag {
+            b'P' => self.parse(body).await,
+            b'B' => self.bind(body).await,
+            b'E' => self.execute(body).await,
+            b'D' => match (Object::read(&body), &mut self.pending) {
+                (Ok((Object::Portal, name)), Pending::Bind { portal, describe: describe @ false })
+                    if portal == name =>
+                {
+                    *describe = true;
+                    Ok(())
+                }
+                _ => Box::pin(self.describe(body)).await,
+            },
+            b'C' => self.settle().await.and_then(|()| self.close_object(&body)),
+            _ => self.settle().await,
+        }
+    }
+
+    pub(super) async fn sync(&mut self) -> Result<()> {
+        self.settle().await?;
+        self.exec.end_batch().await
+    }
+
+    pub(super) async fn settle(&mut self) -> Result<()> {
+        match std::mem::replace(&mut self.pending, Pending::Nothing) {
+            Pending::Nothing => {}
+            Pending::Parse => {
+                Box::pin(self.exec.validate(&*self.statement_named(b"")?)).await?;
+                self.exec.client.acknowledge();
+            }
+            Pending::Bind { portal, describe } => {
+                Box::pin(self.run_portal(&portal, describe, Fetch::Nothing, false)).await?
+            }
+        }
+        Ok(())
+    }
+
+    fn statement_named(&self, name: &[u8]) -> Result<Rc<Statement>> {
+        let found = match name {
+            [] => self.unnamed_statement.as_ref(),
+            _ => self.statements.get(name).map(|(statement, _)| statement),
+        };
+        found.cloned().ok_or_else(|| {
+            let which = if name.is_empty() {
+                "unnamed prepared statement".to_owned()
+            } else {
+                format!("prepared statement {}", quoted(name))
+            };
+            Error::new(code::UNKNOWN_STATEMENT, format!("{which} does not exist"))
+        })
+    }
+
+    pub(super) fn drop_statement(&mut self, name: &[u8]) {
+        match name {
+            [] => self.unnamed_statement = None,
+            _ => self.statement_bytes -= self.statements.remove(name).map_or(0, |(_, size)| size),
+        }
+    }
+
+    pub(super) fn drop_portals(&mut self) {
+        (self.unnamed_portal, self.portal_bytes) = (None, 0);
+        if !self.portals.is_empty() {
+            self.portals = Default::default();
+        }
+    }
+
+    fn take_portal(&mut self, name: &[u8]) -> Result<Portal> {
+        let portal = match name {
+            [] => self.unnamed_portal.take(),
+            _ => self.portals.remove(name).inspect(|portal| self.portal_bytes -= portal.size()),
+        };
+        let current = portal.filter(|portal| portal.transaction == self.exec.txn.serial);
+        current.ok_or_else(|| Error::new(code::UNKNOWN_PORTAL, format!("portal {} does not exist", quoted(name))))
+    }
+
+    fn keep_portal(&mut self, name: &[u8], portal: Portal) {
+        if name.is_empty() {
+            self.unnamed_portal = Some(portal);
+        } else {
+            self.portal_bytes += portal.size();
+            self.portals.insert(Bytes::copy_from_slice(name), portal);
+        }
+    }
+
+    fn close_portal(&mut self, name: &[u8]) {
+        let exists = if name.is_empty() { self.unnamed_portal.is_some() } else { self.portals.contains_key(name) };
+        if exists && let Ok(Portal { progress: Progress::Open(cursor), .. }) = self.take_portal(name) {
+            self.exec.close(&cursor);
+        }
+    }
+
+    async fn parse(&mut self, body: Bytes) -> Result<()> {
+        self.settle().await?;
+        let Parse { name, sql, types } = Parse::read(&body)?;
+        if name.is_empty() {
+            self.unnamed_statement = Some(Rc::new(Statement::unnamed(sql, types)));
+            (self.pending, self.exec.client.owes_parse) = (Pending::Parse, true);
+            return Ok(());
+        }
+        let statement = Statement::named(&sql, types);
+        Box::pin(self.exec.validate(&statement)).await?;
+        if self.statements.contains_key(&name) {
+            return Err(Error::new(
+                code::DUPLICATE_STATEMENT,
+                format!("prepared statement {} already exists", quoted(&name)),
+            ));
+        }
+        let size = statement.size() + name.len();
+        self.exec.check_session_size(self.statement_bytes + self.portal_bytes + size)?;
+        self.statement_bytes += size;
+        self.statements.insert(Bytes::copy_from_slice(&name), (Rc::new(statement), size));
+        self.exec.client.send(b'1', &[]);
+        Ok(())
+    }
+
+    async fn bind(&mut self, body: Bytes) -> Result<()> {
+        let bind = Bind::read(&body);
+        if !(matches!(self.pending, Pending::Parse)
+            && bind.as_ref().is_ok_and(|bind| bind.statement.is_empty() && bind.portal.is_empty()))
+        {
+            self.settle().await?;
+        }
+        let Bind { portal: name, statement, mut arguments } = bind?;
+        let statement = self.statement_named(&statement)?;
+        if !name.is_empty() {
+            if self.portals.get(&name).is_some_and(|portal| portal.transaction == self.exec.txn.serial) {
+                return Err(Error::new(code::DUPLICATE_PORTAL, format!("cursor {} already exists", quoted(&name))));
+            }
+            self.exec
+                .check_session_size(self.statement_bytes + self.portal_bytes + body.len() + statement.sql.len())?;
+            // A slice would keep the whole read buffer alive for as long as the portal lives.
+            arguments = arguments.owned();
+        }
+        self.close_portal(&name);
+        self.keep_portal(
+            &name,
+            Portal { statement, arguments, transaction: self.exec.txn.serial, progress: Progress::Unstarted },
+        );
+        (self.pending, self.exec.client.owes_bind) = (Pending::Bind { portal: name, describe: false }, true);
+        Ok(())
+    }
+
+    async fn describe(&mut self, body: Bytes) -> Result<()> {
+        self.settle().await?;
+        let (object, name) = Object::read(&body)?;
+        let (statement, arguments) = match object {
+            Object::Statement => (self.statement_named(name)?, None),
+            Object::Portal => {
+                let portal = self.take_portal(name)?;
+                let found = (Rc::clone(&portal.statement), Some(portal.arguments.clone()));
+                self.keep_portal(name, portal);
+                found
+            }
+        };
+        let description = match statement.described() {
+            Some(description) => description,
+            None => self.exec.validate(&statement).await?,
+        };
+        let client = &mut self.exec.client;
+        if object == Object::Statement {
+            response::parameter_description(&mut client.link.output, &description.parameters);
+        }
+        client.owe_description(
+            description.fields.as_deref(),
+            arguments.as_ref().map_or(Formats::default(), Arguments::results),
+        );
+        client.acknowledge();
+        Ok(())
+    }
+
+    fn close_object(&mut self, body: &[u8]) -> Result<()> {
+        match Object::read(body)? {
+            (Object::Statement, name) => self.drop_statement(name),
+            (Object::Portal, name) => self.close_portal(name),
+        }
+        self.exec.client.send(b'3', &[]);
+        Ok(())
+    }
+
+    async fn execute(&mut self, body: Bytes) -> Result<()> {
+        let mut reader = Reader(&body);
+        let request = reader.string().and_then(|name| Ok((name, reader.u32()? as i32)));
+        let describe = match (&self.pending, &request) {
+            (Pending::Bind { portal, describe }, Ok((name, _))) if portal == name => *describe,
+            _ => self.settle().await.map(|()| false)?,
+        };
+        let (name, max_rows) = request?;
+        self.pending = Pending::Nothing;
+        let fetch = if max_rows > 0 { Fetch::Rows(max_rows as u32) } else { Fetch::All };
+        let last = self.exec.client.take_sync().await?;
+        self.run_portal(name, describe, fetch, last).await
+    }
+
+    async fn run_portal(&mut self, name: &[u8], describe: bool, fetch: Fetch, last: bool) -> Result<()> {
+        let mut portal = self.take_portal(name)?;
+        let outcome = match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
+            Progress::Unstarted => {
+                self.exec
+                    .execute(Call {
+                        statement: &portal.statement,
+                        arguments: Some(&portal.arguments),
+                        describe,
+                        fetch,
+                        last,
+                    })
+                    .await?
+            }
+            Progress::Open(cursor) => Box::pin(self.exec.resume(cursor, fetch)).await?,
+            Progress::Done(tag) if tag.text().starts_with("SELECT") => Outcome::Done(Tag::counted("SELECT", 0)),
+            Progress::Done(_) => {
+                return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))));
+            }
+        };
+        // A COPY takes the Sync for one of its own, which it ignores.
+        if self.exec.client.took_sync {
+            self.exec.end_batch().await?;
+        }
+        if let Outcome::Done(tag) = &outcome {
+            portal.progress = Progress::Done(tag.clone());
+        }
+        if let Some(cursor) = self.complete(outcome)? {
+            portal.progress = Progress::Open(cursor);
+            if fetch != Fetch::Nothing {
+                self.exec.client.send(b's', &[]);
+            }
+        }
+        self.keep_portal(name, portal);
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! From a new socket to a session: TLS, the startup message and SCRAM, by way of pgwire.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures::{SinkExt, StreamExt};
+use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramServerAuth, gen_salted_password};
+use pgwire::api::auth::sasl::{SCRAM_SHA_256_METHOD, SCRAM_SHA_256_PLUS_METHOD};
+use pgwire::api::auth::{Password, protocol_negotiation};
+use pgwire::api::{ClientInfo, PgWireConnectionState};
+use pgwire::error::PgWireError;
+use pgwire::messages::startup::{Authentication, PasswordMessageFamily, Startup};
+use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend};
+use pgwire::tokio::server::{MaybeTls, PgWireMessageServerCodec, negotiate_tls};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::codec::Framed;
+use tracing::{debug, warn};
+
+use super::cancel::{CancelKey, Cancels};
+use super::startup;
+use crate::backend::{self, Settings};
+use crate::config::{Config, Tls, User};
+use crate::error::{Error, Result, code};
+use crate::exec::{CancelSignal, Client, Executor, Worker};
+use crate::wire::Link;
+use crate::wire::response::Severity;
+
+type Socket = Framed<MaybeTls, PgWireMessageServerCodec<()>>;
+
+/// Connections beyond `max_clients` that may still say what they want: cancel requests must get through.
+const DOORWAY: usize = 1000;
+
+/// Lets clients in. Shared by all threads.
+pub struct Gate {
+    config: Arc<Config>,
+    tls: Option<TlsAcceptor>,
+    scram: ScramServerAuth,
+    users: HashMap<String, (Arc<User>, Option<Password>)>,
+    /// Gives an unknown name a steady salt, so that it looks like a known one.
+    salts: RandomState,
+    cancels: Cancels,
+    connections: AtomicUsize,
+    sessions: AtomicUsize,
+}
+
+/// A connection's place in the counts, given up when it is dropped.
+pub(super) struct Seat {
+    gate: Arc<Gate>,
+    is_session: bool,
+    key: Option<CancelKey>,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.gate.connections.fetch_sub(1, Ordering::Relaxed);
+        self.key.iter().for_each(|key| self.gate.cancels.forget(*key));
+        if self.is_session {
+            metrics::gauge!("keyway_clients").set((self.gate.sessions.fetch_sub(1, Ordering::Relaxed) - 1) as f64);
+        }
+    }
+}
+
+fn broken(cause: impl std::fmt::Display) -> Error {
+    Error::protocol(format!("invalid login: {cause}"))
+}
+
+fn acceptor(tls: &Tls, scram: &mut ScramServerAuth) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
+    let pem = std::fs::read(&tls.certificate)?;
+    let chain = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?;
+    let builder =
+        rustls::ServerConfig::builder_with_provider(backend::crypto()).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_no_client_auth().with_single_cert(chain, PrivateKeyDer::from_pem_file(&tls.key)?)?;
+    config.alpn_protocols = vec![b"postgresql".to_vec()];
+    if let Err(cause) = scram.configure_certificate(&pem) {
+        warn!("channel binding is off for this certificate: {cause}");
+    }
+    Ok(TlsAcceptor::from(Arc::new(config)))
+}
+
+impl Gate {
+    pub fn new(config: &Arc<Config>) -> Result<Self> {
+        let mut scram = ScramServerAuth::new();
+        let tls = config.tls.as_ref().map(|tls| {
+            acceptor(tls, &mut scram).map_err(|cause| {
+                let (certificate, key) = (tls.certificate.display(), tls.key.display());
+                Error::new(code::CONFIG_FILE, format!("cannot use certificate {certificate} with key {key}: {cause}"))
+            })
+        });
+        let (tls, salts) = (tls.transpose()?, RandomState::new());
+        let user = |user: &User| {
+            let salt = Self::salt(&salts, &user.name);
+            let salted =
+                user.password.as_ref().map(|password| gen_salted_password(password.expose(), &salt, SCRAM_ITERATIONS));
+            (user.name.clone(), (Arc::new(user.clone()), salted.map(|salted| Password::new(Some(salt), salted))))
+        };
+        let users = config.users.iter().map(user).collect();
+        let (connections, sessions) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        Ok(Self {
+            config: Arc::clone(config),
+            tls,
+            scram,
+            users,
+            salts,
+            cancels: Cancels::default(),
+            connections,
+            sessions,
+        })
+    }
+
+    fn salt(salts: &RandomState, name: &str) -> Vec<u8> {
+        [0, 1].into_iter().flat_map(|half: u8| salts.hash_one((half, name)).to_be_bytes()).collect()
+    }
+
+    pub(super) async fn admit(self: Arc<Self>, tcp: TcpStream, worker: Rc<Worker>) -> Option<(Executor, Seat)> {
+        let limits = &self.config.limits;
+        let others = self.connections.fetch_add(1, Ordering::Relaxed);
+        let mut seat = Seat { gate: Arc::clone(&self), is_session: false, key: None };
+        if others >= limits.max_clients + DOORWAY {
+            return None;
+        }
+        let deadline = Instant::now() + limits.login_timeout;
+        backend::tune(&tcp).ok()?;
+        let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, self.tls.clone())).await.ok()?.ok()??;
+        let login = timeout_at(deadline, self.log_in(&mut socket, &mut seat)).await.ok()?.transpose()?;
+
+        let (parts, signal) = (socket.into_parts(), Arc::<CancelSignal>::default());
+        let mut client =
+            Client::new(Link::new(parts.io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal));
+        let error = match login {
+            Ok((user, settings)) => {
+                client.send(b'R', &[0; 4]);
+                let mut exec = Executor::new(worker, client, user, settings);
+                let Err(error) = exec.start().await else {
+                    let (pid, secret) = *seat.key.insert(self.cancels.register(&signal));
+                    exec.report_settings();
+                    exec.client.send(b'K', &[pid.to_be_bytes(), secret].concat());
+                    return Some((exec, seat));
+                };
+                client = exec.client;
+                error
+            }
+            Err(error) => error,
+        };
+        debug!(code = error.code(), "refused a login: {:?}", error.message());
+        client.report(Severity::Fatal, &error);
+        let _ = timeout_at(deadline.max(Instant::now() + limits.login_timeout), client.flush()).await;
+        None
+    }
+
+    /// Gives `None` for a connection that isn't after a session.
+    async fn log_in(&self, socket: &mut Socket, seat: &mut Seat) -> Result<Option<(Arc<User>, Settings)>> {
+        let startup: Startup = match socket.next().await.transpose().map_err(broken)? {
+            Some(Frontend::Startup(startup)) => startup,
+            Some(Frontend::CancelRequest(request)) => {
+                self.cancels.raise(request.pid, &request.secret_key.to_bytes());
+                return Ok(None);
+            }
+            _ => return Ok(None),
+        };
+        protocol_negotiation(socket, &startup).await.map_err(broken)?;
+        let denied = |message: &str| Error::new(code::INVALID_AUTHORIZATION, message);
+        if self.config.tls.as_ref().is_some_and(|tls| tls.require) && !socket.is_secure() {
+            return Err(denied("this proxy accepts only TLS connections").hint("Connect with sslmode=require."));
+        }
+        let name =
+            startup.parameters.get("user").ok_or_else(|| denied("no user name was given in the startup message"))?;
+        let user = self.authenticate(socket, name).await?;
+        let database = startup.parameters.get("database").filter(|database| !database.is_empty()).unwrap_or(name);
+        if *database != self.config.database {
+            return Err(Error::new(code::UNKNOWN_DATABASE, format!("database \"{database}\" does not exist"))
+                .hint(format!("This proxy serves \"{}\".", self.config.database)));
+        }
+        seat.is_session = true;
+        let clients = self.sessions.fetch_add(1, Ordering::Relaxed) + 1;
+        metrics::gauge!("keyway_clients").set(clients as f64);
+        if clients > self.config.limits.max_clients {
+            return Err(Error::new(code::TOO_MANY_CONNECTIONS, "sorry, too many clients already")
+                .hint("Raise limits.max_clients."));
+        }
+        Ok(Some((user, startup::settings(&startup.parameters)?)))
+    }
+
+    async fn authenticate(&self, socket: &mut Socket, name: &str) -> Result<Arc<User>> {
+        let (user, password) = match self.users.get(name) {
+            Some((user, None)) => return Ok(Arc::clone(user)),
+            Some((user, Some(password))) => (Some(user), password.clone()),
+            None => (None, Password::new(Some(Self::salt(&self.salts, name)), rand::random::<[u8; 32]>().into())),
+        };
+        let wrong =
+            || Error::new(code::INVALID_PASSWORD, format!("password authentication failed for user \"{name}\""));
+        let mut scram = self.scram.clone();
+        scram.set_channel_binding_supported(socket.is_secure());
+        let methods = scram
+            .supports_channel_binding()
+            .then_some(SCRAM_SHA_256_PLUS_METHOD)
+            .into_iter()
+            .chain([SCRAM_SHA_256_METHOD]);
+        socket.set_state(PgWireConnectionState::AuthenticationInProgress);
+        let first = exchange(socket, Authentication::SASL(methods.map(str::to_owned).collect())).await?;
+        let first = first.into_sasl_initial_response().map_err(broken)?.data.unwrap_or_default();
+        let (challenge, scram) = scram.on_client_first_message(&first, password).map_err(broken)?;
+        let proof = exchange(socket, Authentication::SASLContinue(challenge.into()))
+            .await?
+            .into_sasl_response()
+            .map_err(broken)?;
+        let signature = scram.on_client_final_message(&proof.data).map_err(|cause| match cause {
+            PgWireError::InvalidPassword(_) => wrong(),
+            other => broken(other),
+        })?;
+        socket.send(Backend::Authentication(Authentication::SASLFinal(signature.into()))).await.map_err(broken)?;
+        user.cloned().ok_or_else(wrong)
+    }
+}
+
+async fn exchange(socket: &mut Socket, challenge: Authentication) -> Result<PasswordMessageFamily> {
+    /// pgwire would buffer any message of up to a gigabyte, for a client that has proved nothing.
+    const MAX_ANSWER: u32 = 10_000;
+    socket.send(Backend::Authentication(challenge)).await.map_err(broken)?;
+    while socket.read_buffer().len() < 5 {
+        let byte = tokio::io::AsyncReadExt::read_u8(socket.get_mut()).await.map_err(broken)?;
+        socket.read_buffer_mut().extend_from_slice(&[byte]);
+    }
+    let mut header = crate::wire::Reader(socket.read_buffer());
+    if header.u8()? != b'p' || header.u32()? > MAX_ANSWER {
+        return Err(broken("a password message was expected"));
+    }
+    match socket.next().await {
+        Some(Ok(Frontend::PasswordMessageFamily(answer))) => Ok(answer),
+        _ => Err(broken("a password message was expected")),
+    }
+}

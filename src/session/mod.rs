@@ -1,0 +1,145 @@
+//! One client from login to goodbye: the messages that it sends, and the statements and portals
+//! that it believes a server holds for it.
+
+mod cancel;
+mod extended;
+mod login;
+mod simple;
+mod startup;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+pub use login::Gate;
+use tokio::net::TcpStream;
+
+use self::extended::{Pending, Portal};
+use crate::error::{Error, Result, code};
+use crate::exec::{Executor, Outcome, Statement, Worker};
+use crate::txn::State;
+use crate::wire::Frame;
+use crate::wire::response::Severity;
+
+struct Session {
+    exec: Executor,
+    unnamed_statement: Option<Rc<Statement>>,
+    /// Each with the size that it was counted at.
+    statements: HashMap<Bytes, (Rc<Statement>, usize)>,
+    statement_bytes: usize,
+    unnamed_portal: Option<Portal>,
+    portals: HashMap<Bytes, Portal>,
+    portal_bytes: usize,
+    pending: Pending,
+    /// After an error in the extended protocol, messages are dropped up to the next Sync.
+    skipping: bool,
+}
+
+pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>) {
+    let Some((exec, _seat)) = Box::pin(gate.admit(tcp, worker)).await else { return };
+    let mut session = Session {
+        exec,
+        unnamed_statement: None,
+        statements: HashMap::new(),
+        statement_bytes: 0,
+        unnamed_portal: None,
+        portals: HashMap::new(),
+        portal_bytes: 0,
+        pending: Pending::Nothing,
+        skipping: false,
+    };
+    let ending = session.run().await;
+    Box::pin(session.close(ending.err())).await;
+}
+
+impl Session {
+    /// An error here ends the session.
+    async fn run(&mut self) -> Result<()> {
+        self.ready();
+        while let Some(Frame { tag, body }) = self.exec.client.next_message().await? {
+            let outcome = match tag {
+                b'X' => break,
+                b'S' => self.sync().await,
+                // The rest of a COPY that has already failed.
+                b'd' | b'c' | b'f' => continue,
+                b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' | b'F' if self.skipping => continue,
+                b'Q' => self.query(body).await,
+                b'P' | b'B' | b'D' | b'E' | b'C' | b'H' => self.extended(tag, body).await,
+                b'F' => {
+                    Err(Error::refusal("the fast-path function call is not supported", "Call the function in SQL."))
+                }
+                _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
+            };
+            if let Err(error) = outcome {
+                Box::pin(self.fail(error)).await;
+                self.skipping = !matches!(tag, b'Q' | b'S' | b'F');
+            }
+            if std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F') {
+                self.exec.check_alive()?;
+                self.skipping = false;
+                self.ready();
+            }
+        }
+        Ok(())
+    }
+
+    async fn fail(&mut self, error: Error) {
+        if self.exec.client.owes_parse {
+            self.unnamed_statement = None;
+        }
+        self.pending = Pending::Nothing;
+        let error = self.exec.fail(error).await;
+        self.exec.client.report(Severity::Error, &error);
+    }
+
+    fn ready(&mut self) {
+        let status = match self.exec.txn.state() {
+            State::Idle | State::Implicit => b'I',
+            State::Block => b'T',
+            State::Failed => b'E',
+        };
+        if status == b'I' {
+            self.drop_portals();
+        }
+        self.exec.report_settings();
+        self.exec.client.send(b'Z', &[status]);
+    }
+
+    /// Sends the reply that ends a statement. Gives back a portal that has more rows.
+    fn complete(&mut self, outcome: Outcome) -> Result<Option<Box<crate::exec::Cursor>>> {
+        let client = &mut self.exec.client;
+        client.acknowledge();
+        match outcome {
+            Outcome::Done(tag) => client.send(b'C', &tag.0),
+            Outcome::Empty => client.send(b'I', &[]),
+            Outcome::Deferred => {}
+            Outcome::Suspended(cursor) => return Ok(Some(cursor)),
+            Outcome::Deallocate(Some(name), _) if !self.statements.contains_key(name.as_bytes()) => {
+                return Err(Error::new(
+                    code::UNKNOWN_STATEMENT,
+                    format!("prepared statement \"{name}\" does not exist"),
+                ));
+            }
+            Outcome::Deallocate(name, tag) => {
+                client.send(b'C', &tag.0);
+                match name {
+                    Some(name) => self.drop_statement(name.as_bytes()),
+                    None => (self.statements, self.statement_bytes) = (HashMap::new(), 0),
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    async fn close(&mut self, error: Option<Error>) {
+        self.exec.txn.quiesce().await;
+        self.exec.txn.roll_back().await;
+        self.exec.txn.unpin().await;
+        if let Some(error) = error {
+            self.exec.client.report(Severity::Fatal, &error);
+        }
+        let limit = self.exec.worker.cluster.config.limits.login_timeout;
+        let _ = tokio::time::timeout(limit, self.exec.client.flush()).await;
+    }
+}

@@ -1,0 +1,63 @@
+//! The simple protocol: a Query of one or several statements, which commit or fail together.
+
+use bytes::Bytes;
+
+use super::Session;
+use crate::error::{Error, Result, field};
+use crate::exec::{Call, Fetch, Statement};
+use crate::sql::shape;
+use crate::txn::State;
+use crate::wire::Reader;
+
+/// Makes an error's position count from the start of the whole query.
+fn shifted(error: Error, before: &[u8]) -> Error {
+    let Some(position) = error.get(field::POSITION).and_then(|position| position.parse::<usize>().ok()) else {
+        return error;
+    };
+    error.with(field::POSITION, (position + String::from_utf8_lossy(before).chars().count()).to_string())
+}
+
+impl Session {
+    pub(super) async fn query(&mut self, body: Bytes) -> Result<()> {
+        self.settle().await?;
+        (self.unnamed_statement, self.unnamed_portal) = (None, None);
+        let sql = body.slice_ref(Reader(&body).string()?);
+        let trimmed = sql.trim_ascii_end();
+        if memchr::memchr(b';', trimmed).is_none_or(|at| at + 1 == trimmed.len()) {
+            return self.statement(sql, true).await;
+        }
+        Box::pin(self.statements(sql)).await
+    }
+
+    async fn statements(&mut self, sql: Bytes) -> Result<()> {
+        let ranges = shape::statements(&sql, self.exec.standard_strings());
+        if ranges.len() <= 1 {
+            return self.statement(sql, true).await;
+        }
+        self.exec.check_syntax(&sql, &ranges).await?;
+        for (index, range) in ranges.iter().enumerate() {
+            if self.exec.txn.state() == State::Idle {
+                self.exec.txn.open(State::Implicit);
+            }
+            let outcome = self.statement(sql.slice(range.clone()), index + 1 == ranges.len()).await;
+            outcome.map_err(|error| shifted(error, &sql[..range.start]))?;
+            if self.exec.client.is_congested() {
+                self.exec.client.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn statement(&mut self, sql: Bytes, last: bool) -> Result<()> {
+        let statement = Statement::unnamed(sql, Default::default());
+        let outcome = self
+            .exec
+            .execute(Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last })
+            .await?;
+        // The tag is the acknowledgement, so it follows the commit.
+        if last {
+            self.exec.end_batch().await?;
+        }
+        self.complete(outcome).map(drop)
+    }
+}
