@@ -6,7 +6,7 @@ use super::statement::{Call, Fetch, Outcome};
 use super::{Executor, failed_transaction};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
-use crate::plan::{Access, Route};
+use crate::plan::{self, Access, Route};
 use crate::sql::command::{self, Command, Control};
 use crate::sql::shape;
 use crate::sql::text::Text;
@@ -245,15 +245,19 @@ impl Executor {
             self.promise_no_rows(call);
             return self.define(call, text, &command::Definition::default()).await.map(Outcome::Done);
         }
-        let route = Route::of_code(reach)?;
+        let (map, max_depth) = (&context.snapshot.map, self.worker.cluster.config.limits.max_nesting_depth);
+        let readable =
+            block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
+        let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
+        let (route, machine) = Route::of_code(reach, keyed)?;
         if route.has_effects() {
             self.open_transaction();
         }
-        let home = MachineSet::only(HOME);
+        let only = MachineSet::only(machine);
         self.before_effects(&route, &context).await?;
-        self.enlist(home, route.access, &context).await?;
-        let outcome = self.direct(call, HOME, &context).await?;
-        self.after_effects(&route, None, home, &context).await.map(|()| outcome)
+        self.enlist(only, route.access, &context).await?;
+        let outcome = self.direct(call, machine, &context).await?;
+        self.after_effects(&route, None, only, &context).await.map(|()| outcome)
     }
 
     async fn declare(

@@ -39,11 +39,16 @@ impl Executor {
         }
         if route.reach.settings {
             let machine = ran_on.first().or(self.txn.used().first()).unwrap_or(HOME);
-            for call in values.iter().flat_map(|values| route.config_calls.iter().map(move |call| (call, *values))) {
-                if let (KeyValue::Key(Key::Text(name)), Some(local)) =
-                    (call.0.name.key(KeyKind::Text, &call.1), call.0.local.truth(&call.1))
+            for (call, values) in route.config_calls.iter().filter_map(|call| Some((call, values?))) {
+                if let KeyValue::Key(Key::Text(name)) = call.name.key(KeyKind::Text, values)
+                    && let Some(local) = call.local.truth(values)
                 {
                     self.spread_setting(&String::from_utf8_lossy(&name).to_ascii_lowercase(), local, machine).await?;
+                } else {
+                    return Err(Error::refusal(
+                        "Keyway can't read this set_config's arguments",
+                        "Give them as plain literals.",
+                    ));
                 }
             }
             // A function's own SET can't be followed, but it must not reach the next client.
@@ -56,7 +61,7 @@ impl Executor {
 
     /// From here home records what changes in reference tables.
     pub(super) async fn start_shipping(&mut self, context: &Context) -> Result<()> {
-        self.join_one(HOME, context).await?;
+        self.enlist(MachineSet::only(HOME), Access::MayWrite, context).await?;
         self.txn.conn(HOME)?.precede("SET LOCAL keyway.shipping = on");
         Ok(())
     }

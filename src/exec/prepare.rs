@@ -24,7 +24,7 @@ pub(super) struct Prepared {
 }
 
 pub(super) enum Plan {
-    Merge(TypedMerge),
+    Merge(Box<TypedMerge>),
     /// With the columns of each step that a later one reads.
     Steps(Pipeline, Vec<Vec<Column>>),
 }
@@ -99,7 +99,7 @@ impl Executor {
             typed = columns.and_then(|columns| type_merge(merge, &columns, job));
         }
         let plan = match typed {
-            Some(merge) => Plan::Merge(merge),
+            Some(merge) => Plan::Merge(Box::new(merge)),
             None => self.type_steps(pipeline?, job, &description).await?,
         };
         let size = 4 * statement.sql.len()

@@ -22,7 +22,7 @@ const MAX_BATCH: u32 = 1000;
 /// A portal with rows left.
 pub enum Cursor {
     Direct { machine: MachineId, portal: Vec<u8>, columns: oids::Columns },
-    Spread(Stream),
+    Spread(Box<Stream>),
 }
 
 pub struct Stream {
@@ -236,14 +236,14 @@ impl Executor {
         self.park(&mut stream, sent == wanted && self.txn.state() != State::Idle).await?;
         self.client.acknowledge();
         if sent == wanted {
-            return Ok(Outcome::Suspended(Box::new(Cursor::Spread(stream))));
+            return Ok(Outcome::Suspended(Box::new(Cursor::Spread(Box::new(stream)))));
         }
         let tag = match (stream.is_write, stream.verb) {
             (false, _) => Tag::counted("SELECT", sent),
             (true, Some(verb)) => Tag::counted(verb, stream.tag.rows()),
             (true, None) => stream.tag.clone(),
         };
-        self.close(&Cursor::Spread(stream));
+        self.close_portals(stream.machines, &stream.portal);
         Ok(Outcome::Done(tag))
     }
 
@@ -255,7 +255,7 @@ impl Executor {
             Cursor::Direct { machine, portal, columns } => (*machine, portal, columns),
             Cursor::Spread(_) => {
                 let Cursor::Spread(stream) = *cursor else { return Err(Error::internal("a stream was expected")) };
-                return self.deliver(stream, fetch).await;
+                return self.deliver(*stream, fetch).await;
             }
         };
         let context = self.context().await?;
@@ -273,10 +273,13 @@ impl Executor {
 
     /// Closes the machines' portals, along with their next request.
     pub fn close(&mut self, cursor: &Cursor) {
-        let (machines, portal) = match cursor {
-            Cursor::Direct { machine, portal, .. } => (MachineSet::only(*machine), portal),
-            Cursor::Spread(stream) => (stream.machines, &stream.portal),
-        };
+        match cursor {
+            Cursor::Direct { machine, portal, .. } => self.close_portals(MachineSet::only(*machine), portal),
+            Cursor::Spread(stream) => self.close_portals(stream.machines, &stream.portal),
+        }
+    }
+
+    fn close_portals(&mut self, machines: MachineSet, portal: &[u8]) {
         for (_, conn) in self.txn.conns(machines).filter(|_| !portal.is_empty()) {
             request::close(conn.request(), Object::Portal, portal);
         }

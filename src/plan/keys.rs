@@ -98,11 +98,11 @@ pub fn demand(rels: &Rels, query: &Query) -> Keys {
 }
 
 /// The key column of a write's target; for a view, the column that shows the key.
-pub fn target_key(rels: &Rels, table: &Table) -> Option<(ColumnRef, KeyKind)> {
+pub fn target_key(table: &Table) -> Option<(ColumnRef, KeyKind)> {
     let Some(view) = table.query() else { return table.key() };
     let select = view.select()?;
     let [From::Table(base)] = &select.from[..] else { return None };
-    let (key, kind) = target_key(rels, base)?;
+    let (key, kind) = target_key(base)?;
     let index = select.items.iter().position(|item| item.kind == Kind::Column(key))?;
     Some((ColumnRef { rel: table.rel, index }, kind))
 }
@@ -304,7 +304,7 @@ impl Flows<'_> {
     }
 
     fn write(&mut self, write: &Write) {
-        let key = target_key(self.rels, &write.target);
+        let key = target_key(&write.target);
         let value = |expr: &Expr, kind| expr.constant().map_or(Keys::All, |constant| Keys::Value(kind, constant));
         match (&write.action, key) {
             (Action::Insert(insert), Some((key, kind))) => {

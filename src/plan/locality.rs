@@ -302,7 +302,7 @@ impl<'a> Locality<'a> {
     }
 
     fn write(&mut self, query: &Query, write: &Write) -> Option<()> {
-        let key = target_key(self.rels, &write.target);
+        let key = target_key(&write.target);
         match &write.action {
             Action::Insert(insert) => {
                 let (key, kind) = key?;

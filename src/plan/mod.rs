@@ -6,6 +6,7 @@
 //! the rows, and as a [`Pipeline`] of steps that a Postgres finishes.
 
 mod aggregate;
+mod code;
 mod finish;
 mod keys;
 mod locality;
@@ -13,6 +14,7 @@ mod merge;
 mod route;
 mod steps;
 
+pub use code::machines_of_code;
 pub use finish::{Trust, default_sql, pipeline};
 pub use keys::Keys;
 pub use merge::{Merge, Order, Part, merge};

@@ -4,13 +4,13 @@ use super::keys::{self, Keys, key_change, target_key};
 use super::locality;
 use crate::error::{Error, Result, code};
 use crate::placement::schema::Trait;
-use crate::placement::{HOME, MachineSet, ShardMap};
+use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::sql::bind::bind;
 use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Names, Reach};
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Expr, Query, Rels, Tree, Write};
+use crate::sql::tree::{Action, Expr, Query, Tree, Write};
 use crate::sql::walk::Node;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,17 +59,27 @@ impl Access {
 }
 
 impl Route {
-    /// For a DO block or a CALL, which runs on home.
-    pub fn of_code(reach: Reach) -> Result<Self> {
+    /// For a DO block or a CALL, given the machines that its use of sharded tables is known to need.
+    pub fn of_code(reach: Reach, keyed: Option<MachineSet>) -> Result<(Self, MachineId)> {
         check_functions(&reach)?;
-        if reach.sharded.is_some() || reach.dynamic || reach.defines || reach.changes_rules {
+        let home = MachineSet::only(HOME);
+        let machines = match &reach.sharded {
+            None => Some(home),
+            Some(_) if reach.settings => None,
+            Some(_) if reach.plain || reach.function_writes_reference => keyed.map(|keyed| keyed.union(home)),
+            Some(_) => keyed.map(MachineSet::or_home),
+        };
+        let is_opaque = reach.dynamic || reach.defines || reach.changes_rules;
+        let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
+        else {
             return Err(Error::refusal(
-                "this code uses sharded tables, builds SQL at run time, or mixes DDL with rows, and would reach only one machine",
+                "this code isn't known to stay on one machine: it uses sharded tables without literal keys, \
+                 builds SQL at run time, or mixes DDL with rows",
                 "Send its statements from the client.",
             ));
-        }
-        let ships = reach.reference || reach.function_writes_reference;
-        Ok(Self { needs_home: true, access: Access::MayWrite, ships, ..unparsed(&Text::new("", true), reach) })
+        };
+        let ships = machine == HOME && (reach.reference || reach.function_writes_reference);
+        Ok((Self { access: Access::MayWrite, ships, ..unparsed(&Text::new("", true), reach) }, machine))
     }
 
     /// Where it must run. Empty when any machine will do.
@@ -152,7 +162,7 @@ fn asks_about_server(text: &Text<'_>) -> bool {
 fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
     let Tree { query, rels, structural_literals, .. } = tree;
     let node = Node::Query(&query);
-    writes(&query).try_for_each(|write| check_write(&rels, write))?;
+    writes(&query).try_for_each(check_write)?;
     let ships = reach.function_writes_reference || writes(&query).any(writes_reference);
     let access = Access::of(&query);
     let mut parameters: Vec<&str> =
@@ -193,7 +203,7 @@ pub(super) fn fires_once(write: &Write) -> Result<()> {
     }
 }
 
-fn check_write(rels: &Rels, write: &Write) -> Result<()> {
+fn check_write(write: &Write) -> Result<()> {
     let Some(table) = write.target.relation().filter(|_| Node::Table(&write.target).has_sharded()) else {
         return Ok(());
     };
@@ -202,7 +212,7 @@ fn check_write(rels: &Rels, write: &Write) -> Result<()> {
     if table.has(Trait::Rules) || (is_view && table.has(Trait::RowTriggers)) {
         return refuse("Keyway can't follow the rules or INSTEAD OF triggers", "Write to the tables themselves.");
     }
-    let Some((key, _)) = target_key(rels, &write.target) else {
+    let Some((key, _)) = target_key(&write.target) else {
         return refuse("the shard key is not a column", "Write to the sharded table itself.");
     };
     match &write.action {

@@ -265,10 +265,6 @@ impl Session {
                 return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))));
             }
         };
-        // A COPY takes the Sync for one of its own, which it ignores.
-        if self.exec.client.took_sync {
-            self.exec.end_batch().await?;
-        }
         if let Outcome::Done(tag) = &outcome {
             portal.progress = Progress::Done(tag.clone());
         }
@@ -279,6 +275,7 @@ impl Session {
             }
         }
         self.keep_portal(name, portal);
-        Ok(())
+        // A COPY that reads data ignores the Sync before it. Here ReadyForQuery acknowledges the commit.
+        if self.exec.client.took_sync { self.exec.end_batch().await } else { Ok(()) }
     }
 }

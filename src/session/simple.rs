@@ -21,7 +21,9 @@ impl Session {
     pub(super) async fn query(&mut self, body: Bytes) -> Result<()> {
         self.settle().await?;
         (self.unnamed_statement, self.unnamed_portal) = (None, None);
-        let sql = body.slice_ref(Reader(&body).string()?);
+        let mut reader = Reader(&body);
+        let sql = body.slice_ref(reader.string()?);
+        reader.end()?;
         let trimmed = sql.trim_ascii_end();
         if memchr::memchr(b';', trimmed).is_none_or(|at| at + 1 == trimmed.len()) {
             return self.statement(sql, true).await;

@@ -182,6 +182,7 @@ impl Hider<'_> {
             ">=" => Token::GtEq,
             "+" => Token::Plus,
             "-" => Token::Minus,
+            "*" if text.follows(at, &["."]) && text.follows(at - 1, &[")"]) => plain_word("*".to_owned()),
             "*" => Token::Mul,
             "/" => Token::Div,
             "%" => Token::Mod,
@@ -230,7 +231,12 @@ impl Hider<'_> {
             Inside::Cast
         } else if text.follows(open, &["over"]) || (self.level.in_window_clause && text.follows(open, &["as"])) {
             Inside::Window
-        } else if open > 1 && is_name(open - 1) && text.follows(open - 1, &["as", ")"]) && is_name(open + 2) {
+        } else if open > 1
+            && is_name(open - 1)
+            && text.follows(open - 1, &["as", ")"])
+            && is_name(open + 1)
+            && text.name(open + 2).is_some_and(|name| name == "time" || !is_keyword(&name))
+        {
             Inside::ColumnDefinitions
         } else {
             Inside::Other

@@ -186,7 +186,7 @@ pub struct Write {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    Insert(Insert),
+    Insert(Box<Insert>),
     Update(Vec<Assignment>),
     Delete,
     Merge(Vec<MergeClause>),
@@ -462,6 +462,10 @@ impl Expr {
 
     pub fn call(&self) -> Option<&Call> {
         if let Kind::Call(call) = &self.kind { Some(call) } else { None }
+    }
+
+    pub fn is_anonymous_row(&self) -> bool {
+        self.kind == Kind::Row || self.call().is_some_and(|call| call.name == "row")
     }
 
     /// The two sides of an equality, both ways round.

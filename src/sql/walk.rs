@@ -64,6 +64,7 @@ macro_rules! children {
             pub fn of_action(action: &'a $($mut)? Action, each: &mut dyn FnMut($node<'a>)) {
                 let set = match action {
                     Action::Insert(insert) => {
+                        let insert = &$($mut)? **insert;
                         each(Self::Query(&$($mut)? insert.source));
                         let Some(conflict) = &$($mut)? insert.conflict else { return };
                         Self::of_list(&$($mut)? conflict.target, each);

@@ -25,7 +25,6 @@ WITH orders AS (SELECT 1 AS user_id) SELECT count(*) FROM public.orders
 WITH countries AS (SELECT * FROM users) SELECT count(*) FROM countries
 WITH users AS (SELECT * FROM countries) SELECT count(*) FROM users
 WITH a AS (SELECT count(*) FROM orders), orders AS (SELECT 1) SELECT * FROM a, orders
-WITH RECURSIVE a AS (SELECT count(*) FROM orders), orders AS (SELECT 1) SELECT * FROM a
 SELECT (WITH orders AS (SELECT 1) SELECT count(*) FROM orders), count(*) FROM orders
 WITH a AS (SELECT id FROM users WHERE id = 1) SELECT * FROM (WITH a AS (SELECT id FROM users WHERE id = 2) TABLE a) s, a
 WITH o AS (SELECT * FROM orders) SELECT (SELECT count(*) FROM o WHERE user_id = 7), (SELECT count(*) FROM o WHERE user_id = 8)
@@ -163,7 +162,6 @@ SELECT count(*) FROM orders HAVING count(*) > 1500
 SELECT 1 FROM orders ORDER BY count(*)
 SELECT count(*) FROM orders OFFSET 1
 SELECT coalesce(sum(total), -1), count(*) + 1 FROM orders WHERE id = 77
-SELECT (SELECT max(o.total)) FROM orders o
 SELECT gift, note, count(*), count(note), min(total) FROM orders GROUP BY gift, note
 SELECT gift, count(*) FROM orders GROUP BY 1 ORDER BY sum(total) DESC LIMIT 2
 SELECT id % 3 AS user_id, count(*) FROM orders GROUP BY user_id, id % 3

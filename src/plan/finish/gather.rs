@@ -148,7 +148,7 @@ fn stands_in_the_way(node: Node<'_>) -> bool {
     node.has_sharded() || needs_one_evaluation(node)
 }
 
-fn find_query<'q>(within: &'q mut Query, address: *const Query) -> Option<&'q mut Query> {
+fn find_query(within: &mut Query, address: *const Query) -> Option<&mut Query> {
     fn search<'q>(node: NodeMut<'q>, address: *const Query, found: &mut Option<&'q mut Query>) {
         match node {
             NodeMut::Query(query) if ptr::eq(query, address) => *found = Some(query),

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::sql::constant::Constant;
 use crate::sql::print;
-use crate::sql::tree::{Body, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::tree::{Body, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
@@ -171,6 +171,9 @@ impl Planner {
         if !node.is_closed() || node.needs_home() || writes(query).next().is_some() {
             return false;
         }
+        if query.select().is_some_and(|select| select.items.iter().any(Expr::is_anonymous_row)) {
+            return false;
+        }
         if is_spread(&self.rels, query) {
             return true;
         }
@@ -205,22 +208,30 @@ impl Planner {
 
     /// Makes a step of each CTE that stands alone, so that it is evaluated once for all its uses.
     fn hoist_ctes(&mut self, query: &mut Query) -> Result<()> {
+        // A recursive one may be endless, and stopped only by what reads it.
+        let stops_early = |node: Node<'_>| match node {
+            Node::Query(query) => query.limit.is_some(),
+            Node::Expr(expr) => matches!(expr.kind, Kind::Exists(_)),
+            Node::Table(_) => false,
+        };
+        let reads_to_the_end = writes(query).next().is_some() || !Node::Query(query).any(stops_early);
         let mut at = 0;
         while let Some(cte) = query.with.get(at) {
-            // A recursive one may be endless, with a LIMIT outside it.
-            if cte.recursive || !Node::Query(&cte.query).is_closed() {
-                if cte.query.write().is_some() {
-                    return Err(cannot("a data-modifying CTE that reads a recursive one"));
-                }
+            let stands_alone = Node::Query(&cte.query).free_rels().into_iter().all(|rel| rel == cte.rel);
+            if !stands_alone || (cte.recursive && !reads_to_the_end) {
                 at += 1;
                 continue;
             }
             let cte = query.with.remove(at);
-            let width = cte.query.width();
-            let step = if cte.query.write().is_some() { self.write(cte.query)? } else { self.step_for(cte.query)? };
+            let (rel, width) = (cte.rel, cte.query.width());
+            let step = match cte {
+                Cte { recursive: true, .. } => self.recursion(cte)?,
+                Cte { query, .. } if query.write().is_some() => self.write(query)?,
+                Cte { query, .. } => self.step_for(query)?,
+            };
             NodeMut::Query(query).walk(&mut |node| {
                 if let NodeMut::Table(table) = node
-                    && table.source == Source::Cte(cte.rel)
+                    && table.source == Source::Cte(rel)
                 {
                     table.source = Source::Input { step, columns: (0..width).collect() };
                 }
@@ -228,6 +239,14 @@ impl Planner {
             });
         }
         Ok(())
+    }
+
+    fn recursion(&mut self, mut cte: Cte) -> Result<usize> {
+        self.localize(&mut cte.query)?;
+        let rel = self.rels.add("rows", numbered(cte.query.width()));
+        let items = (0..cte.query.width()).map(|index| Expr::column(rel, index)).collect();
+        let all = Query::select_from(items, Table { rel, source: Source::Cte(cte.rel) }, vec![]);
+        Ok(self.add_step(Query { with: vec![cte], ..all }))
     }
 
     /// A new rel for a query's columns, and a table that reads it.

@@ -133,7 +133,11 @@ impl Rewriter<'_> {
     /// The machines group by the operands as well, and so send each combination once.
     fn over_distinct_operands(&mut self, expr: &Expr) -> Option<Expr> {
         let mut again = expr.clone();
-        for operand in again.args.iter_mut().filter(|operand| !Node::Expr(operand).is_closed()) {
+        let fields = again
+            .args
+            .iter_mut()
+            .flat_map(|arg| if arg.is_anonymous_row() { &mut arg.args[..] } else { std::slice::from_mut(arg) });
+        for operand in fields.filter(|operand| !Node::Expr(operand).is_closed()) {
             self.grouped.push(self.list.position(operand));
             *operand = self.list.column(operand);
         }

@@ -1,9 +1,9 @@
 //! Cuts a SELECT over spread rows in two: what the machines do, and what finishes it.
 
 use super::{Planner, keep_constant, numbered, partial};
-use crate::plan::aggregate::rows_needed;
+use crate::plan::aggregate::{decomposable, rows_needed};
 use crate::plan::locality::Locality;
-use crate::sql::tree::{Body, Expr, From, Kind, Query, RelId, Select, Sort, Source, Table};
+use crate::sql::tree::{Body, Expr, From, JoinKind, Kind, Query, RelId, Select, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
 /// The two halves. `finish` has no FROM yet, and reads `pushed`'s columns as those of one rel.
@@ -11,6 +11,8 @@ pub(super) struct Halves {
     pub pushed: Query,
     pub finish: Query,
 }
+
+type Way<'a> = &'a dyn Fn(&mut Pushed) -> Option<Halves>;
 
 /// The select list of the pushed half, as it is built up.
 pub(super) struct Pushed {
@@ -48,34 +50,76 @@ impl Planner {
     /// Gives false, and changes nothing, if the query's rows aren't spread.
     pub(super) fn split(&mut self, query: &mut Query) -> bool {
         let Some(locality) = Locality::of_rows(&self.rels, query).filter(|_| query.select().is_some()) else {
-            return false;
+            return self.split_padded(query);
         };
         let (groups_are_local, windows_are_local) =
             (locality.groups_are_local(query), locality.windows_are_local(query));
-        let (step, distinct_is_local) = (self.steps.len(), locality.distinct_is_local(query));
-        let rel = self.rels.add(&format!("step{}", step + 1), Vec::new());
-        let ways: [&dyn Fn(&mut Pushed) -> Option<Halves>; 3] = [
+        let distinct_is_local = locality.distinct_is_local(query);
+        let ways: [Way<'_>; 3] = [
             &|pushed| (groups_are_local && windows_are_local).then(|| first_rows(query, distinct_is_local, pushed))?,
             &|pushed| query.is_aggregated().then(|| partial::aggregates(query, groups_are_local, pushed))?,
             &|pushed| columns(query, pushed),
         ];
-        let chosen = ways.into_iter().find_map(|way| {
+        let finish = self.cut(query, &ways, |_| {});
+        finish.map(|finish| *query = finish).is_some()
+    }
+
+    /// `reference LEFT JOIN sharded`, grouped by the left side. Every machine pads the rows that it has
+    /// no match for, which changes nothing when each aggregate skips the NULLs of that padding.
+    fn split_padded(&mut self, query: &mut Query) -> bool {
+        let (Some(select), [From::Join(join)]) = (query.select(), query.from()) else { return false };
+        let kept: Vec<RelId> = join.left.tables().into_iter().map(|table| table.rel).collect();
+        let is_of_kept = |expr: &Expr| {
+            let node = Node::Expr(select.resolve(expr));
+            node.free_rels().iter().all(|rel| kept.contains(rel)) && !node.is_volatile() && !node.has_sharded()
+        };
+        let skips_padding = |call: &Expr| {
+            let is_count = call.call().is_some_and(|call| call.name == "count" && call.facts.builtin);
+            let of_padded = matches!(call.args.first(), Some(Expr { kind: Kind::Column(column), .. }) if !kept.contains(&column.rel));
+            of_padded
+                && call.call().is_some_and(|call| call.arguments == 1)
+                && (is_count || decomposable(call).is_some())
+        };
+        let applies = join.kind == JoinKind::Left
+            && query.is_aggregated()
+            && !select.has_grouping_sets()
+            && !join.left.tables().into_iter().any(|table| Node::Table(table).has_sharded())
+            && select.filter.iter().chain(&select.group_by).all(is_of_kept)
+            && query.own_exprs().into_iter().filter(|expr| expr.is_aggregate()).all(skips_padding);
+        let as_inner = |pushed: &mut Query| {
+            if let Some([From::Join(join)]) = pushed.select_mut().map(|select| &mut select.from[..]) {
+                join.kind = JoinKind::Inner;
+            }
+        };
+        let finish = applies.then(|| self.cut(query, &[&|pushed| partial::aggregates(query, false, pushed)], as_inner));
+        finish.flatten().map(|finish| *query = finish).is_some()
+    }
+
+    /// Makes a step by the first way that works, and gives the query that finishes it. `for_checking`
+    /// changes a copy of the pushed half into one whose rows must be spread.
+    fn cut(&mut self, query: &Query, ways: &[Way<'_>], for_checking: impl Fn(&mut Query)) -> Option<Query> {
+        let step = self.steps.len();
+        let rel = self.rels.add(&format!("step{}", step + 1), Vec::new());
+        let chosen = ways.iter().find_map(|way| {
             let mut list = Pushed { step, rel, items: Vec::new() };
             let mut halves = way(&mut list)?;
+            // No parameter can have the type of a row made on the spot; its fields can go instead.
+            (!list.items.iter().any(Expr::is_anonymous_row)).then_some(())?;
             halves.pushed.select_mut()?.items = list.items;
-            self.are_sound(query, &halves, rel).then_some(halves)
+            let mut checked = halves.pushed.clone();
+            for_checking(&mut checked);
+            self.are_sound(query, &checked, &halves.finish, rel).then_some(halves)
         });
-        let Some(Halves { pushed, mut finish }) = chosen else { return false };
+        let Halves { pushed, mut finish } = chosen?;
         let width = pushed.width();
         self.rels.0[rel].columns = numbered(width);
         self.add_step(pushed);
         let input = Table { rel, source: Source::Input { step, columns: (0..width).collect() } };
         finish.select_mut().into_iter().for_each(|select| select.from = vec![From::Table(input.clone())]);
-        *query = finish;
-        true
+        Some(finish)
     }
 
-    fn are_sound(&self, whole: &Query, Halves { pushed, finish }: &Halves, rel: RelId) -> bool {
+    fn are_sound(&self, whole: &Query, pushed: &Query, finish: &Query, rel: RelId) -> bool {
         let outer = Node::Query(whole).free_rels();
         Node::Query(pushed).is_closed()
             && Locality::of_rows(&self.rels, pushed).is_some_and(|mut locality| locality.can_evaluate(pushed))

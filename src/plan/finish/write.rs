@@ -32,7 +32,7 @@ impl Planner {
     pub(super) fn write(&mut self, mut query: Query) -> Result<usize> {
         self.hoist_ctes(&mut query)?;
         let write = write_of(&mut query)?;
-        let Some((key, kind)) = target_key(&self.rels, &write.target) else {
+        let Some((key, kind)) = target_key(&write.target) else {
             self.reduce(&mut query, |_, _| false)?;
             return Ok(self.add_step(query));
         };
@@ -113,8 +113,13 @@ impl Planner {
         let routing = Routing { step: deleted, rel: input.rel, column, kind, prunes: true, required: true };
         let source = Query::select_from(items.collect(), input, vec![]);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
-        let write =
-            Write { target: target.clone(), action: Action::Insert(insert), from: vec![], filter: vec![], returning };
+        let write = Write {
+            target: target.clone(),
+            action: Action::Insert(Box::new(insert)),
+            from: vec![],
+            filter: vec![],
+            returning,
+        };
         let step = self.routed_write(Query::new(Body::Write(Box::new(write))), routing)?;
         (self.checks_privileges, self.notes[step].continues, self.steps[step].verb) = (true, true, Some("UPDATE"));
         Ok(step)
@@ -142,7 +147,8 @@ impl Planner {
             .find(|(own, other)| own.kind == Kind::Column(key) && of_source(other))
             .map(|(_, other)| other.clone());
         for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {
-            if let Action::Insert(insert @ Insert { source: Query { body: Body::Values(rows), .. }, .. }) = action
+            if let Action::Insert(insert) = action
+                && let Body::Values(rows) = &insert.source.body
                 && (joined.is_none() || key_position(insert, key).map(|at| &rows[0][at]) != joined.as_ref())
             {
                 return Err(Error::refusal(

@@ -46,6 +46,16 @@ fn constant(origin: Origin) -> Expr {
     Expr::leaf(Kind::Constant(Box::new(Constant::new(origin))))
 }
 
+fn last_field(chain: &[ast::AccessExpr]) -> Option<&ast::Expr> {
+    chain.iter().rev().find_map(|access| if let ast::AccessExpr::Dot(field) = access { Some(field) } else { None })
+}
+
+/// Whether it is `(value).*`.
+pub(super) fn expands_fields(expr: &ast::Expr) -> bool {
+    let ast::Expr::CompoundFieldAccess { access_chain, .. } = expr else { return false };
+    matches!(last_field(access_chain), Some(ast::Expr::Identifier(name)) if name.value == "*" && name.quote_style.is_none())
+}
+
 fn negated_if(negated: bool, expr: Expr) -> Expr {
     if negated { Expr::template("(NOT ?)", [expr]) } else { expr }
 }
@@ -310,10 +320,7 @@ impl Binder<'_> {
         match bare(expr) {
             E::Identifier(name) => Some(ident(name)),
             E::CompoundIdentifier(parts) => parts.last().map(ident),
-            E::CompoundFieldAccess { root, access_chain } => {
-                let field = |access| if let &ast::AccessExpr::Dot(ref field) = access { Some(field) } else { None };
-                self.strong_name(access_chain.iter().rev().find_map(field).unwrap_or(root))
-            }
+            E::CompoundFieldAccess { root, access_chain } => self.strong_name(last_field(access_chain).unwrap_or(root)),
             E::Function(function) => object_name(&function.name).pop(),
             E::Cast { expr, .. } | E::Collate { expr, .. } | E::Case { else_result: Some(expr), .. } => {
                 self.strong_name(expr)

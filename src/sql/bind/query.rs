@@ -2,6 +2,7 @@
 
 use sqlparser::ast;
 
+use super::expr::expands_fields;
 use super::scope::{self, Scope};
 use super::{Binder, Bound, WithItem, hidden, ident, object_name, unsupported};
 use crate::error::Result;
@@ -227,7 +228,9 @@ impl Binder<'_> {
         let mut items = Items::default();
         for item in list {
             let (columns, open) = match item {
-                SelectItem::UnnamedExpr(expr) => (vec![(self.output_name(expr), self.expr(expr)?)], false),
+                SelectItem::UnnamedExpr(expr) => {
+                    (vec![(self.output_name(expr), self.expr(expr)?)], expands_fields(expr))
+                }
                 SelectItem::ExprWithAlias { expr, alias } => (vec![(ident(alias), self.expr(expr)?)], false),
                 SelectItem::Wildcard(_) => {
                     self.scopes.last().map_or((vec![], true), |scope| (scope.columns.clone(), !scope.open.is_empty()))

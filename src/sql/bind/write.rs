@@ -104,7 +104,7 @@ impl Binder<'_> {
         if let Some(ast::OnInsert::OnConflict(conflict)) = &insert.on {
             bound.conflict = Some(self.conflict(conflict, target.rel, &scope)?);
         }
-        self.write(target, Action::Insert(bound), Vec::new(), scope, None, insert.returning.as_deref())
+        self.write(target, Action::Insert(Box::new(bound)), Vec::new(), scope, None, insert.returning.as_deref())
     }
 
     fn conflict(&mut self, conflict: &ast::OnConflict, target: RelId, scope: &Scope) -> Result<Conflict> {
@@ -201,7 +201,7 @@ impl Binder<'_> {
                 columns, kind: ast::MergeInsertKind::Values(row), ..
             }) => {
                 let source = self.rows(row)?;
-                Action::Insert(self.insert_into(target, columns, source, false)?)
+                Action::Insert(Box::new(self.insert_into(target, columns, source, false)?))
             }
             ast::MergeAction::Update(ast::MergeUpdateExpr { kind: ast::MergeUpdateKind::Set(set), .. }) => {
                 Action::Update(self.assignments(target, set)?)

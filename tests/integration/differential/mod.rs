@@ -50,6 +50,15 @@ async fn keyed_reads() {
 }
 
 #[tokio::test]
+async fn what_cannot_be_planned_is_refused() {
+    let cluster = Cluster::new().await;
+    let mut pair = Pair::connect(&Shop::FULL.load(&cluster).await).await;
+    for line in lines(include_str!("../../cases/refused.sql")) {
+        assert!(matches!(pair.judge(&Case::parse(line), Format::Text).await, Verdict::Refused(_)), "{line}");
+    }
+}
+
+#[tokio::test]
 async fn merged_reads() {
     assert_proxy_matches(&[MERGE]).await;
 }
