@@ -1,0 +1,32 @@
+-- Valid in Postgres, and refused by Keyway. plans.rs adds the function, triggers and constraint that some need.
+SELECT * INTO kept FROM orders
+SELECT order_count()
+DO $$ BEGIN DELETE FROM orders; END $$
+SELECT * FROM ROWS FROM (generate_series(1, 2), generate_series(1, 3)) g, orders
+SELECT status, count(*) FROM orders GROUP BY GROUPING SETS (ROLLUP (status), ())
+SELECT (SELECT max(o.total) FROM countries LIMIT 1) FROM orders o
+SELECT ROW(id, total) FROM orders ORDER BY status, id LIMIT 3
+SELECT u.id FROM users u JOIN reviews r ON r.user_id = u.id FOR UPDATE
+SELECT set_config(code, 'x', true) FROM coupons
+SELECT lastval()
+UPDATE users SET id = id + 5000
+UPDATE logins SET seen = seen
+INSERT INTO coupons VALUES ('SAVE1', 1) ON CONFLICT (code) DO UPDATE SET code = coupons.code || '!'
+MERGE INTO coupons c USING countries k ON c.code = k.code WHEN MATCHED THEN UPDATE SET code = k.name
+MERGE INTO coupons c USING products p ON c.percent = p.id WHEN NOT MATCHED THEN INSERT VALUES (p.name, p.id)
+WITH gone AS (DELETE FROM coupons RETURNING code) INSERT INTO coupons SELECT code || '!', 1 FROM gone
+EXPLAIN ANALYZE UPDATE coupons SET code = lower(code)
+BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT count(*) FROM orders
+BEGIN; DECLARE every_order CURSOR FOR SELECT * FROM orders
+BEGIN; PREPARE TRANSACTION 'mine'
+BEGIN; SET LOCAL keyway.fan_out = off; SELECT count(*) FROM orders
+PREPARE one AS SELECT 1
+LISTEN news
+SET client_encoding = 'LATIN1'
+CREATE DATABASE another
+CREATE TEMP TABLE kept AS SELECT * FROM orders
+COPY orders TO PROGRAM 'true'
+CREATE UNIQUE INDEX ON users (email)
+CREATE TABLE wishes (user_id bigint REFERENCES users, code text REFERENCES coupons); INSERT INTO wishes VALUES (1, NULL)
+ALTER TABLE reviews ADD FOREIGN KEY (user_id) REFERENCES users NOT VALID
+CREATE MATERIALIZED VIEW totals AS SELECT sum(total) FROM orders
