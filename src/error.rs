@@ -49,6 +49,7 @@ pub mod field {
     pub const HINT: u8 = b'H';
     pub const POSITION: u8 = b'P';
     pub const CONTEXT: u8 = b'W';
+    pub const CONSTRAINT: u8 = b'n';
     pub const ROUTINE: u8 = b'R';
 }
 

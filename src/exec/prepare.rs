@@ -71,6 +71,12 @@ fn as_refusal(error: Error) -> Error {
 
 impl Executor {
     pub(super) async fn prepare(&mut self, job: &Job<'_>) -> Result<Rc<Prepared>> {
+        if let Some(why) = &job.route.reach.confined_by {
+            return Err(Error::refusal(
+                format!("{why}, whose rows only the home machine has"),
+                "Make that table a reference table, or shard it by the same key.",
+            ));
+        }
         let prepared = self.prepare_with(job, Trust::Constants).await?;
         let described = Values { types: &prepared.description.parameters, ..job.values };
         if prepared.holds_for(&described) { Ok(prepared) } else { self.prepare_with(job, Trust::Nothing).await }
@@ -189,7 +195,7 @@ impl Executor {
         rendered.sql += &format!(") AS part ({}) ON false", list(&mut (0..columns.len()), |index| format!("c{index}")));
         let finish = Finish { portal: b"", binary: &[], execute: true };
         rendered.send((machine, self.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None, finish);
-        let replies = self.replies(MachineSet::only(machine)).await.map_err(as_refusal)?;
+        let replies = self.replies(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
         for (position, index) in asked.into_iter().enumerate() {
             columns[index].collation = replies[0].text(0, position).map(str::to_owned);
         }

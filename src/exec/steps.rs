@@ -8,16 +8,20 @@ use super::budget::Budget;
 use super::explain::Explaining;
 use super::prepare::Prepared;
 use super::render::{self, Column, Finish, Rendered};
-use super::statement::{Call, Fetch, Job};
+use super::statement::{Call, Description, Fetch, Job};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
-use crate::plan::{Access, InsertRow, Pipeline, Place, RowKey, Step, StepSql};
+use crate::plan::{Access, InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};
 use crate::sql::constant::Values;
 use crate::sql::quote;
 use crate::sql::tree::RelId;
+use crate::wire::response::Tag;
 use crate::wire::row;
+
+/// The constraint that a machine names when it rejects a row which it doesn't own.
+const PLACEMENT_GUARD: &str = "keyway_shard_guard";
 
 /// What the steps so far have given.
 struct Gathered<'a> {
@@ -27,10 +31,11 @@ struct Gathered<'a> {
 
 /// A step made ready for its machines.
 struct Dispatch<'a> {
+    step: usize,
     machines: MachineSet,
     inputs: HashMap<usize, Vec<Bytes>>,
     routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
-    /// For a split INSERT, each row's key and machine.
+    /// For an INSERT, each row's key and machine.
     keys: Vec<(KeyValue<'a>, MachineId)>,
 }
 
@@ -69,9 +74,10 @@ fn row_keys<'a>(
 }
 
 impl<'a> Dispatch<'a> {
-    fn new(step: &'a Step, gathered: &'a Gathered<'_>, job: &Job<'a>) -> Self {
+    fn new(index: usize, step: &'a Step, gathered: &'a Gathered<'_>, job: &Job<'a>) -> Result<Self> {
         let snapshot = &job.context.snapshot;
         let mut dispatch = Self {
+            step: index,
             machines: candidates(step, &job.values, &snapshot.map),
             inputs: HashMap::new(),
             routed: HashMap::new(),
@@ -91,12 +97,21 @@ impl<'a> Dispatch<'a> {
                 .collation
                 .as_ref()
                 .is_none_or(|name| snapshot.schema.collation(name).is_some_and(|own| own.deterministic));
-            if column.key_kind() == Some(routing.kind) && (is_exact || routing.required) {
+            if !is_exact && routing.purpose == Purpose::Matching {
+                return Err(Error::refusal(
+                    "a shard key can't be matched under a nondeterministic collation",
+                    "Compare it with COLLATE \"default\".",
+                ));
+            }
+            if column.key_kind() == Some(routing.kind) && (is_exact || routing.purpose == Purpose::Storing) {
                 let rows = &gathered.rows[routing.step];
                 let owners: Vec<MachineId> =
                     rows.iter().map(|body| owner(&key_in(body, routing.column, routing.kind), &snapshot.map)).collect();
                 if routing.prunes {
                     dispatch.machines = dispatch.machines.intersection(owners.iter().copied().collect());
+                }
+                if routing.purpose == Purpose::Storing && step.probe.is_some() {
+                    dispatch.keys = owners.iter().map(|&owner| (KeyValue::Unknown, owner)).collect();
                 }
                 shares.push((routing, owners));
             }
@@ -118,7 +133,7 @@ impl<'a> Dispatch<'a> {
                 .entry(input)
                 .or_insert_with(|| render::arrays(&gathered.columns[input], gathered.rows[input].iter()));
         }
-        dispatch
+        Ok(dispatch)
     }
 
     fn render(&self, step: &Step, machine: MachineId, rendered: &mut Rendered<'_>) -> Result<()> {
@@ -144,9 +159,12 @@ impl<'a> Dispatch<'a> {
         rendered.add(tail)
     }
 
-    /// Puts a split INSERT's RETURNING rows in the order of its VALUES. Each machine keeps the order
+    /// Puts an INSERT's RETURNING rows in the order of its source. Each machine keeps the order
     /// of its own, and where rows may have been skipped, the key in `key_column` tells which were.
     fn in_listed_order(&self, rows: Vec<(MachineId, Bytes)>, key_column: Option<(usize, KeyKind)>) -> VecDeque<Bytes> {
+        if self.keys.is_empty() {
+            return rows.into_iter().map(|(_, body)| body).collect();
+        }
         let mut queues: HashMap<MachineId, VecDeque<Bytes>> = HashMap::new();
         rows.into_iter().for_each(|(machine, body)| queues.entry(machine).or_default().push_back(body));
         let next = |(key, machine): &(KeyValue<'_>, MachineId)| {
@@ -176,77 +194,84 @@ impl Executor {
         }
         let mut gathered = Gathered { columns, rows: vec![Vec::new(); pipeline.steps.len()] };
         let mut budget = Budget::new(&self.worker.cluster);
+        let (mut counts, last) = (vec![0; pipeline.steps.len()], pipeline.steps.len() - 1);
         for &index in &pipeline.order {
-            let (step, is_last) = (&pipeline.steps[index], index + 1 == pipeline.steps.len());
-            let mut dispatch = Dispatch::new(step, &gathered, job);
+            let step = &pipeline.steps[index];
+            let mut dispatch = Dispatch::new(index, step, &gathered, job)?;
             if dispatch.machines.is_empty() {
                 dispatch.machines = MachineSet::only(self.join_any(job.context).await?);
             }
             self.enlist_many(dispatch.machines, step.access, job).await?;
             if let Some(explaining) = &mut explaining {
-                self.send_step(
-                    step,
-                    &dispatch,
-                    &gathered,
-                    job,
-                    &explaining.prefix,
-                    Finish { portal: b"", binary: &[], execute: true },
-                )?;
+                let finish = Finish { portal: b"", binary: &[], execute: true };
+                self.send_step(step, &dispatch, &gathered, job, &explaining.prefix, finish)?;
                 explaining.add(index, dispatch.machines, self.replies(dispatch.machines).await?, job.context);
-                if is_last || !explaining.analyze {
+                if index == last || !explaining.analyze {
                     continue;
                 }
             }
-            let is_write = step.access == Access::Writes;
-            let portal = if is_last && !is_write { self.portal_for(job.call) } else { Vec::new() };
-            let mut binary: Vec<bool> = columns[index].iter().map(Column::is_binary).collect();
-            let shown = prepared.description.column_types().count();
-            let returns_key = matches!(step.sql, StepSql::Rows { returns_key: true, .. });
-            if is_last {
-                binary.extend((0..shown).map(|column| job.values.arguments.results().is_binary(column)));
-            }
-            let key_column = if let StepSql::Rows { kind, returns_key: true, .. } = step.sql {
-                Some((binary.len(), kind))
-            } else {
-                None
-            };
-            binary.extend(returns_key.then_some(true));
-            self.send_step(
-                step,
-                &dispatch,
-                &gathered,
-                job,
-                "",
-                Finish { portal: &portal, binary: &binary, execute: portal.is_empty() },
-            )?;
-
-            let mut stream = Stream::new(dispatch.machines, portal, &job.context.snapshot, budget);
-            (stream.step, stream.is_last, stream.is_write, stream.verb) = (index, is_last, is_write, step.verb);
-            if is_last {
-                stream.shown = Some(shown).filter(|&shown| returns_key || shown == 0);
-                stream.translated = oids::Columns::of(
-                    prepared.description.column_types(),
-                    job.values.arguments.results(),
-                    &job.context.snapshot,
-                );
-            }
-            if is_last && dispatch.keys.is_empty() {
+            let for_client = index == last || pipeline.steps[last].stayed() == Some(index);
+            let shown = for_client.then_some(&*prepared.description);
+            let mut stream = self.start_step(step, &dispatch, &gathered, shown, job, budget)?;
+            if index == last && dispatch.keys.is_empty() && step.key_update.is_none() {
                 self.complete_write(&mut stream, job.call.fetch).await?;
                 return Ok(stream);
             }
-            let rows = self.collect(&mut stream).await.map_err(|error| lacking_privileges(error, pipeline))?;
-            let rows = if dispatch.keys.is_empty() {
-                rows.into_iter().map(|(_, body)| body).collect()
-            } else {
-                dispatch.in_listed_order(rows, key_column)
-            };
-            if is_last {
+            let rows = self.collect(&mut stream).await.map_err(|error| as_refusal(error, pipeline, step))?;
+            let width = shown.map_or(columns[index].len(), |shown| shown.column_types().count());
+            let mut rows = dispatch.in_listed_order(rows, step.returned_key().map(|kind| (width, kind)));
+            counts[index] = stream.tag.rows();
+            if let Some(stayed) = step.stayed() {
+                rows.extend(std::mem::take(&mut gathered.rows[stayed]));
+                counts[index] += counts[stayed];
+            }
+            if index == last {
+                if step.key_update.is_some() {
+                    stream.tag = Tag::counted("UPDATE", counts[index]);
+                }
                 stream.source = Source::Held(rows);
                 return Ok(stream);
             }
             (gathered.rows[index], budget) = (rows.into(), stream.budget);
         }
         Ok(Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, budget))
+    }
+
+    /// `shown` is the client's description, for a step whose rows are the client's.
+    fn start_step(
+        &mut self,
+        step: &Step,
+        dispatch: &Dispatch<'_>,
+        gathered: &Gathered<'_>,
+        shown: Option<&Description>,
+        job: &Job<'_>,
+        budget: Budget,
+    ) -> Result<Stream> {
+        let (is_write, formats, snapshot) =
+            (step.access == Access::Writes, job.values.arguments.results(), &job.context.snapshot);
+        let portal = if shown.is_some() && !is_write { self.portal_for(job.call) } else { Vec::new() };
+        let mut binary: Vec<bool> = match shown {
+            Some(shown) => (0..shown.column_types().count()).map(|column| formats.is_binary(column)).collect(),
+            None => gathered.columns[dispatch.step].iter().map(Column::is_binary).collect(),
+        };
+        let width = binary.len();
+        binary.extend(step.returned_key().map(|_| true));
+        self.send_step(
+            step,
+            dispatch,
+            gathered,
+            job,
+            "",
+            Finish { portal: &portal, binary: &binary, execute: portal.is_empty() },
+        )?;
+
+        let mut stream = Stream::new(dispatch.machines, portal, snapshot, budget);
+        (stream.step, stream.is_last, stream.is_write) = (dispatch.step, shown.is_some(), is_write);
+        if let Some(shown) = shown {
+            stream.shown = (binary.len() > width || width == 0).then_some(width);
+            stream.translated = oids::Columns::of(shown.column_types(), formats, snapshot);
+        }
+        Ok(stream)
     }
 
     fn send_step(
@@ -291,8 +316,16 @@ impl Executor {
     }
 }
 
-/// The user may run the statement, but not the steps that stand in for it.
-fn lacking_privileges(error: Error, pipeline: &Pipeline) -> Error {
+/// Some errors come from how the statement was cut into steps, and are no fault of its own.
+fn as_refusal(error: Error, pipeline: &Pipeline, step: &Step) -> Error {
+    if let Some(KeyUpdate::InPlace(why)) = step.key_update
+        && error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD)
+    {
+        return Error::refusal(
+            format!("a row can't move to another machine, because {why}"),
+            "Insert a row with the new key and delete the old one.",
+        );
+    }
     if !pipeline.checks_privileges || error.code() != code::NO_PRIVILEGE {
         return error;
     }

@@ -51,7 +51,6 @@ pub struct Stream {
     pub(super) is_simple: bool,
     /// The sum of the machines' tags.
     pub(super) tag: Tag,
-    pub(super) verb: Option<&'static str>,
     pub(super) is_write: bool,
     /// Its rows go to the client, who is owed replies once a machine has accepted it.
     pub(super) is_last: bool,
@@ -92,7 +91,6 @@ impl Stream {
             describes: false,
             is_simple: false,
             tag: Tag::default(),
-            verb: None,
             is_write: false,
             is_last: true,
         }
@@ -238,11 +236,7 @@ impl Executor {
         if sent == wanted {
             return Ok(Outcome::Suspended(Box::new(Cursor::Spread(Box::new(stream)))));
         }
-        let tag = match (stream.is_write, stream.verb) {
-            (false, _) => Tag::counted("SELECT", sent),
-            (true, Some(verb)) => Tag::counted(verb, stream.tag.rows()),
-            (true, None) => stream.tag.clone(),
-        };
+        let tag = if stream.is_write { stream.tag.clone() } else { Tag::counted("SELECT", sent) };
         self.close_portals(stream.machines, &stream.portal);
         Ok(Outcome::Done(tag))
     }

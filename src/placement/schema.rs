@@ -1,6 +1,6 @@
 //! The database's objects as the planner sees them. Read from home's `pg_catalog` as JSON.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -11,6 +11,7 @@ use super::KeyKind;
 pub struct Schema {
     /// By bare name; those of one name differ in schema.
     relations: HashMap<String, Vec<Arc<Relation>>>,
+    column_names: HashSet<String>,
     user: Definitions,
     builtin: Arc<Definitions>,
 }
@@ -21,6 +22,7 @@ pub struct Schema {
 pub struct Objects {
     pub relations: Vec<Relation>,
     pub functions: Vec<Function>,
+    pub operators: Vec<Function>,
     pub types: Vec<Type>,
     pub collations: Vec<Collation>,
 }
@@ -49,6 +51,24 @@ pub struct Relation {
     /// Features that a rewritten statement would treat differently.
     #[serde(default)]
     pub traits: Vec<Trait>,
+    /// The same for a table and its partitions or children.
+    #[serde(default)]
+    pub family: u32,
+    /// The names of its triggers' functions.
+    #[serde(default)]
+    pub triggers: Vec<String>,
+    /// The names of the other tables in its rewrite rules.
+    #[serde(default)]
+    pub rewritten_to: Vec<String>,
+    /// Each machine enforces these for its own rows alone.
+    #[serde(default)]
+    pub unique_without_key: Vec<UniqueIndex>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct UniqueIndex {
+    pub name: String,
+    pub columns: Vec<usize>,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -78,6 +98,10 @@ pub enum Trait {
     Rules,
     /// Another table's foreign key points at it.
     Referenced,
+    /// One of those foreign keys has an action that changes rows.
+    Cascades,
+    /// It has children that are not partitions.
+    Inherited,
     /// A trigger or a foreign key's action may carry a write on to a reference table.
     ReachesReference,
     SecurityInvoker,
@@ -123,7 +147,7 @@ pub struct Function {
     /// attributes. Empty for an unnamed scalar; absent when they depend on the call.
     #[serde(default)]
     pub columns: Option<Vec<String>>,
-    /// The body, for functions in SQL or a procedural language, outside extensions.
+    /// The code that a call may run, outside extensions and C.
     #[serde(default)]
     pub source: Option<String>,
 }
@@ -167,7 +191,7 @@ pub struct Collation {
 impl From<Objects> for Definitions {
     fn from(objects: Objects) -> Self {
         let mut functions: HashMap<String, Vec<Function>> = HashMap::new();
-        for function in objects.functions {
+        for function in objects.functions.into_iter().chain(objects.operators) {
             functions.entry(function.name.clone()).or_default().push(function);
         }
         Self {
@@ -181,10 +205,12 @@ impl From<Objects> for Definitions {
 impl Schema {
     pub fn new(mut user: Objects, builtin: Arc<Definitions>) -> Self {
         let mut relations: HashMap<String, Vec<Arc<Relation>>> = HashMap::new();
+        let columns = user.relations.iter().flat_map(|relation| &relation.columns);
+        let column_names = columns.map(|column| column.name.clone()).collect();
         for relation in std::mem::take(&mut user.relations) {
             relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
         }
-        Self { relations, user: user.into(), builtin }
+        Self { relations, column_names, user: user.into(), builtin }
     }
 
     pub fn builtin(&self) -> &Arc<Definitions> {
@@ -194,6 +220,10 @@ impl Schema {
     /// The relations of this name, in any schema.
     pub fn relations_named(&self, name: &str) -> &[Arc<Relation>] {
         self.relations.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn has_column(&self, name: &str) -> bool {
+        self.column_names.contains(name)
     }
 
     pub fn relation(&self, schema: &str, name: &str) -> Option<&Arc<Relation>> {

@@ -174,19 +174,29 @@ impl Flows<'_> {
 
     fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) {
         target.into_iter().for_each(|table| self.table(table));
-        from.iter().for_each(|from| self.from(from));
+        // A bound is never true of NULL, so an outer join that would pad its column is an inner one.
+        let unpadded: Vec<RelId> = filter
+            .iter()
+            .flat_map(|conjunct| self.direct_bounds(conjunct))
+            .filter(|(_, keys)| *keys != Keys::All)
+            .map(|(column, _)| column.rel)
+            .collect();
+        from.iter().for_each(|from| self.from(from, &unpadded));
         let rels: Vec<RelId> = from.iter().flat_map(rels_of).chain(target.map(|table| table.rel)).collect();
         self.conditions(filter, &rels);
     }
 
-    fn from(&mut self, from: &From) {
+    fn from(&mut self, from: &From, unpadded: &[RelId]) {
         let join = match from {
             From::Table(table) => return self.table(table),
             From::Join(join) => join,
         };
-        self.from(&join.left);
-        self.from(&join.right);
+        self.from(&join.left, unpadded);
+        self.from(&join.right, unpadded);
+        let is_needed = |side: &From| rels_of(side).iter().any(|rel| unpadded.contains(rel));
         let filtered = match join.kind {
+            JoinKind::Left if is_needed(&join.right) => rels_of(from),
+            JoinKind::Right if is_needed(&join.left) => rels_of(from),
             JoinKind::Inner => rels_of(from),
             JoinKind::Left => rels_of(&join.right),
             JoinKind::Right => rels_of(&join.left),
@@ -318,6 +328,11 @@ impl Flows<'_> {
                     },
                     (None, _) => self.written.push(Keys::All),
                 }
+                // An upsert that sets the key must leave the row on its machine.
+                if let Some(conflict) = &insert.conflict {
+                    let change = key_change(&conflict.set, key, &[key.rel, conflict.excluded]);
+                    self.written.extend(change.map(|change| value(&change.value, kind)));
+                }
                 // A view's own scan of its table is bounded by the keys inserted, not by any condition.
                 if write.target.query().is_some() {
                     self.table(&write.target);
@@ -327,7 +342,7 @@ impl Flows<'_> {
             (Action::Insert(_), None) => self.table(&write.target),
             (Action::Merge(_), _) => {
                 self.table(&write.target);
-                write.from.iter().for_each(|from| self.from(from));
+                write.from.iter().for_each(|from| self.from(from, &[]));
             }
             (Action::Update(set), Some((key, kind))) => {
                 self.core(Some(&write.target), &write.from, &write.filter);

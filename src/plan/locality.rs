@@ -149,7 +149,8 @@ impl<'a> Locality<'a> {
 
     fn subquery(&mut self, query: &Query) -> Option<Outcome> {
         let node = Node::Query(query);
-        if !node.has_sharded() && node.is_closed() {
+        let is_whole = |rel: &RelId| self.ctes.get(rel).is_some_and(|cte| cte.free.is_none());
+        if !node.has_sharded() && node.free_rels().iter().all(is_whole) {
             return (!needs_one_evaluation(node)).then(Outcome::default);
         }
         self.query(query)
@@ -164,7 +165,10 @@ impl<'a> Locality<'a> {
                     self.groups_are_local(query) && self.windows_are_local(query) && self.distinct_is_local(query);
                 (free.is_none() || local).then_some(())?;
                 let blurred = |tie: Tie| Tie { nullable: tie.nullable || select.has_grouping_sets(), ..tie };
-                Outcome { free, outputs: select.items.iter().map(|item| self.tie(item).map(blurred)).collect() }
+                // An outer query's column says nothing of where this query's rows are.
+                let is_own = |tie: &Tie| free.is_none_or(|free| self.root(tie.group) == free);
+                let outputs = select.items.iter().map(|item| self.tie(item).filter(is_own).map(blurred));
+                Outcome { free, outputs: outputs.collect() }
             }
             Body::Set { operator, left, right } => self.set(operator, left, right)?,
             Body::Values(_) => Outcome::default(),

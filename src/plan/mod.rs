@@ -19,4 +19,4 @@ pub use finish::{Trust, default_sql, pipeline};
 pub use keys::Keys;
 pub use merge::{Merge, Order, Part, merge};
 pub use route::{Access, Route, route};
-pub use steps::{InsertRow, Pipeline, Place, RowKey, Step, StepSql};
+pub use steps::{InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};

@@ -10,7 +10,7 @@ use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Names, Reach};
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Expr, Query, Tree, Write};
+use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
 use crate::sql::walk::Node;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,7 +66,9 @@ impl Route {
         let machines = match &reach.sharded {
             None => Some(home),
             Some(_) if reach.settings => None,
-            Some(_) if reach.plain || reach.function_writes_reference => keyed.map(|keyed| keyed.union(home)),
+            Some(_) if reach.plain || reach.confined_by.is_some() || reach.function_writes_reference => {
+                keyed.map(|keyed| keyed.union(home))
+            }
             Some(_) => keyed.map(MachineSet::or_home),
         };
         let is_opaque = reach.dynamic || reach.defines || reach.changes_rules;
@@ -140,6 +142,7 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
         needs_home: may_write
             || may_read
             || reach.plain
+            || reach.confined_by.is_some()
             || reach.volatile && !reach.reads_last_value
             || asks_about_server(text),
         as_written: false,
@@ -171,9 +174,11 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
     Ok(Route {
         keys: keys::demand(&rels, &query),
         needs_home: ships
+            || reach.confined_by.is_some()
             || node.needs_home()
             || !node.has_sharded() && (access > Access::Reads || asks_about_server(text)),
         as_written: !ships
+            && reach.confined_by.is_none()
             && locality::is_spread(&rels, &query)
             && writes(&query).all(|write| fires_once(write).is_ok()),
         access,
@@ -217,8 +222,26 @@ fn check_write(write: &Write) -> Result<()> {
     };
     match &write.action {
         Action::Insert(insert) => {
+            let mut sharded = 0;
+            Node::Table(&write.target).any_table(|table| {
+                sharded += usize::from(table.is_sharded());
+                false
+            });
+            if sharded > 1 {
+                return refuse("an INSERT can't evaluate the subqueries", "Insert into the table itself.");
+            }
             let Some(conflict) = &insert.conflict else { return Ok(()) };
-            if conflict.columns.as_ref().is_some_and(|columns| !columns.contains(&key.index)) {
+            let is_given = |column: &usize| {
+                let Some(at) = insert.columns.iter().position(|own| own == column) else { return false };
+                keys::listed_rows(insert).is_none_or(|rows| rows.iter().any(|row| row[at].kind != Kind::Default))
+            };
+            let mut loose = table.unique_without_key.iter();
+            let may_lie_elsewhere = match (&conflict.columns, &conflict.constraint) {
+                (Some(columns), _) => !columns.contains(&key.index),
+                (_, Some(name)) => loose.any(|index| index.name == *name),
+                _ => loose.any(|index| index.columns.iter().all(is_given)),
+            };
+            if may_lie_elsewhere {
                 return refuse(
                     "ON CONFLICT must name the shard key",
                     "A conflict on other columns may lie on another machine.",
@@ -236,8 +259,12 @@ fn check_write(write: &Write) -> Result<()> {
             }
         }
         Action::Merge(clauses) => {
-            let changes =
-                |action: &Action| matches!(action, Action::Update(set) if key_change(set, key, &[key.rel]).is_some());
+            let is_joined = |value: &Expr| {
+                let mut pairs = write.filter.iter().flat_map(Expr::equated);
+                matches!(value.kind, Kind::Column(_))
+                    && pairs.any(|(own, other)| own.kind == Kind::Column(key) && other == value)
+            };
+            let changes = |action: &Action| matches!(action, Action::Update(set) if key_change(set, key, &[key.rel]).is_some_and(|change| !is_joined(&change.value)));
             if clauses.iter().filter_map(|clause| clause.action.as_ref()).any(changes) {
                 return refuse("MERGE can't change the shard key", "Use a separate UPDATE.");
             }

@@ -24,10 +24,18 @@ pub struct Step {
     pub place: Place,
     pub access: Access,
     pub routings: Vec<Routing>,
-    /// What the client's command tag says, where the step's own would differ.
-    pub verb: Option<&'static str>,
+    pub key_update: Option<KeyUpdate>,
     /// A query with the same columns, which is safe to run with `LIMIT 0`. Absent if it gives no rows.
     pub probe: Option<Sql>,
+}
+
+/// A step's part in an UPDATE that assigns the shard key.
+#[derive(Clone, Debug)]
+pub enum KeyUpdate {
+    /// It updates rows where they are. The machine rejects one that would have to move, for this reason.
+    InPlace(&'static str),
+    /// It inserts the rows that moved. Those that an earlier step updated in place count as its own.
+    Arrivals { stayed: Option<usize> },
 }
 
 #[derive(Clone, Debug)]
@@ -78,8 +86,16 @@ pub struct Routing {
     pub kind: KeyKind,
     /// A machine that gets no rows has nothing to do.
     pub prunes: bool,
-    /// Without it the step would be wrong, not only slower.
-    pub required: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Sending every machine all the rows would only be slower.
+    Saving,
+    /// Each row must meet its matches, on one machine only.
+    Matching,
+    Storing,
 }
 
 impl std::fmt::Display for StepSql {
@@ -118,6 +134,16 @@ impl Step {
         let input =
             |piece: &Piece| if let Piece::Input { step, rel } = *piece { Some((step, Some(rel))) } else { None };
         parts.into_iter().flat_map(|sql| &sql.0).filter_map(input).chain(computed_by.map(|step| (step, None)))
+    }
+
+    /// The earlier step whose rows count as this one's too.
+    pub fn stayed(&self) -> Option<usize> {
+        if let Some(KeyUpdate::Arrivals { stayed }) = self.key_update { stayed } else { None }
+    }
+
+    /// The kind of the key that is added to its RETURNING, if one is.
+    pub fn returned_key(&self) -> Option<KeyKind> {
+        if let StepSql::Rows { kind, returns_key: true, .. } = self.sql { Some(kind) } else { None }
     }
 
     pub fn routing_note(&self) -> String {

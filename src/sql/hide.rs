@@ -162,6 +162,7 @@ impl Hider<'_> {
         let text = self.text;
         match text.tokens[at].kind {
             Kind::OtherString if text.is(at + 1, "uescape") => self.value(at..(at + 3).min(text.len())),
+            Kind::String if text.follows(at, &["("]) && text.follows(at - 1, &["extract"]) => self.name(at..at + 1),
             Kind::Number | Kind::String | Kind::OtherString | Kind::Parameter => self.value(at..at + 1),
             Kind::Operator => self.symbol(at),
             Kind::Punctuation | Kind::Unterminated => self.punctuation(at),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::lex::Kind;
 use super::text::Text;
 use crate::placement::schema::{Function, Placement, Relation, Schema, Trait};
 
@@ -52,6 +53,8 @@ pub struct Reach {
     pub sets_sequence: bool,
     pub reads_last_value: bool,
     pub changes_rules: bool,
+    /// Why it is right only if all of it runs on home.
+    pub confined_by: Option<String>,
     /// A function of the catalog's that only the proxy may call.
     pub internal_function: Option<String>,
 }
@@ -62,6 +65,8 @@ impl Reach {
     }
 }
 
+const BEFORE_TABLE: &[&str] =
+    &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on", ",", "("];
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
 
@@ -125,14 +130,34 @@ impl Scan<'_> {
     /// Function bodies resolve names when they run, so without `names` every schema counts.
     fn names(&mut self, text: &Text<'_>, names: Option<&Names<'_>>) {
         for at in 0..text.len() {
+            if text.kind(at) == Some(Kind::Operator) {
+                self.unseen_call(text.at(at));
+            }
             let Some(name) = text.name(at) else { continue };
+            self.reach.settings |= name == "pg_settings" && text.mentions("update");
             if text.is(at, "uescape") {
                 self.reach.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
             }
-            for relation in self.schema.relations_named(&name) {
-                self.relation(relation);
+            let start = if at > 1 && text.follows(at, &["."]) { at - 2 } else { at };
+            let start = start - usize::from(text.follows(start, &["only"]));
+            let is_target =
+                text.follows(start, &["into", "update"]) || text.after(start.max(2) - 2, "delete from") == Some(start);
+            // In code, a variable may share a table's name.
+            if names.is_some() || start == 0 || text.follows(start, BEFORE_TABLE) {
+                let resolved = names.zip(text.qualified_name(start + usize::from(text.is(start, "only"))));
+                let resolved = resolved.and_then(|(names, (name, _))| names.relation(&name));
+                for relation in self.schema.relations_named(&name) {
+                    self.relation(relation);
+                    if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
+                        self.written(relation);
+                    }
+                }
             }
             if !text.is(at + 1, "(") {
+                // `row.f` can mean `f(row)`.
+                if text.follows(at, &["."]) && !self.schema.has_column(&name) {
+                    self.unseen_call(&name);
+                }
                 continue;
             }
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
@@ -142,6 +167,56 @@ impl Scan<'_> {
             };
             functions.into_iter().for_each(|function| self.function(function));
         }
+    }
+
+    /// What some of the user's code reaches, apart from all else.
+    fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+        let (outer, seen) = (std::mem::take(&mut self.reach), self.seen.clone());
+        scan(self);
+        self.seen = seen;
+        std::mem::replace(&mut self.reach, outer)
+    }
+
+    /// A call that the planner can't see, and so can't move to the machine that it needs.
+    fn unseen_call(&mut self, name: &str) {
+        for function in self.schema.functions_named(name).filter(|function| function.source.is_some()) {
+            let reach = self.apart(|scan| scan.function(function));
+            if reach.touches_sharded() {
+                self.reach.opaque_function = Some(name.to_owned());
+            } else if reach.plain {
+                self.reach.confined_by = Some(format!("\"{name}\" uses a plain table"));
+            }
+        }
+    }
+
+    /// A write also runs the table's defaults, rules and triggers.
+    fn written(&mut self, table: &Relation) {
+        // Tables and views have different addresses from their lists of columns.
+        if !self.seen.insert(table.columns.as_ptr().addr()) {
+            return;
+        }
+        let (schema, is_sharded) = (self.schema, table.key().is_some());
+        let defaults = table.columns.iter().filter_map(|column| column.default.as_deref());
+        let mut own = self.apart(|scan| {
+            defaults.for_each(|default| scan.names(&Text::new(default, true), None));
+            table
+                .rewritten_to
+                .iter()
+                .flat_map(|name| schema.relations_named(name))
+                .for_each(|other| scan.relation(other));
+        });
+        let sources =
+            table.triggers.iter().flat_map(|name| schema.functions_named(name)).filter_map(|f| f.source.as_deref());
+        let triggers = self.apart(|scan| sources.for_each(|source| scan.code(source)));
+        // A sharded table's trigger is trusted to keep to its row's key; another table's has no key.
+        if own.touches_sharded() || (!is_sharded && triggers.sharded.is_some()) {
+            self.reach.opaque_function =
+                own.opaque_function.take().or_else(|| Some(format!("trigger or rule on {}", table.name)));
+        }
+        if is_sharded && (own.plain || triggers.plain) {
+            self.reach.confined_by = Some(format!("a trigger or default of \"{}\" uses a plain table", table.name));
+        }
+        self.reach.settings |= triggers.settings;
     }
 
     fn relation(&mut self, relation: &Relation) {

@@ -207,6 +207,8 @@ pub struct Conflict {
     pub target: Option<Expr>,
     /// The bare columns in the target, when it is a list.
     pub columns: Option<Vec<usize>>,
+    /// Its name, when it is a constraint.
+    pub constraint: Option<String>,
     pub excluded: RelId,
     /// Empty for DO NOTHING.
     pub set: Vec<Assignment>,

@@ -11,6 +11,7 @@ mod dev;
 mod differential;
 mod finish;
 mod fixtures;
+mod hazards;
 mod limits;
 mod login;
 mod outages;

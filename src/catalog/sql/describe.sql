@@ -11,11 +11,27 @@ CREATE OR REPLACE FUNCTION keyway.function_source(p pg_proc) RETURNS text LANGUA
       AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))
 $$;
 
+-- All that a call may run: the body, the arguments' defaults, and an aggregate's own functions.
+CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT nullif(concat_ws(E'\n; ', keyway.function_source(p), pg_get_expr(p.proargdefaults, 0), (
+        SELECT string_agg(format('%I()', f.proname), '; ')
+        FROM pg_aggregate a JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn, a.aggmtransfn, a.aggmfinalfn)
+        WHERE a.aggfnoid = p.oid AND f.oid >= 16384)), '')
+$$;
+
+-- An operator is described as a function, named by its symbol, that calls its own.
+CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_object(
+        'schema', o.oprnamespace::regnamespace::text, 'name', o.oprname, 'source', format('%I()', p.proname))), '[]')
+    FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
+    WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
+$$;
+
 CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
         'schema', n.nspname, 'name', p.proname, 'aggregate', p.prokind = 'a', 'volatile', p.provolatile = 'v',
         'returns_set', p.proretset,
-        'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_source(p) END,
+        'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p) END,
         'columns', CASE
             WHEN t.typtype = 'c' THEN ARRAY(
                 SELECT attname::text FROM pg_attribute
@@ -140,7 +156,30 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
     ), inherited (oid, trait) AS (
         SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
         UNION SELECT confrelid, 'referenced' FROM pg_constraint WHERE contype = 'f'
+        UNION SELECT confrelid, 'cascades' FROM pg_constraint
+              WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
+        UNION SELECT inhparent, 'inherited' FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition
         UNION SELECT inhparent, trait FROM inherited JOIN pg_inherits ON inhrelid = oid
+    ), ancestry (oid, ancestor) AS (
+        SELECT inhrelid, inhparent FROM pg_inherits
+        UNION SELECT oid, inhparent FROM ancestry JOIN pg_inherits ON inhrelid = ancestor
+    ), roots AS MATERIALIZED (
+        SELECT oid, min(ancestor::bigint) AS root FROM ancestry
+        WHERE ancestor NOT IN (SELECT inhrelid FROM pg_inherits) GROUP BY oid
+    ), triggers AS MATERIALIZED (
+        SELECT tgrelid AS oid, array_agg(DISTINCT proname) AS functions
+        FROM keyway.user_trigger JOIN pg_proc p ON p.oid = tgfoid GROUP BY tgrelid
+    ), rewrites AS MATERIALIZED (
+        SELECT r.ev_class AS oid, array_agg(DISTINCT o.relname) AS tables FROM pg_rewrite r
+        JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+        JOIN pg_class o ON o.oid = d.refobjid
+        WHERE r.ev_type <> '1' AND r.ev_class >= 16384 AND o.oid <> r.ev_class GROUP BY r.ev_class
+    ), loose AS MATERIALIZED (
+        SELECT i.indrelid AS oid, json_agg(json_build_object('name', x.relname, 'columns', ARRAY(
+            SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey) number WHERE number > 0))) AS indexes
+        FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN shape s ON s.oid = i.indrelid
+        JOIN keyway.binding b ON b.relation::oid = i.indrelid AND b.kind = 'sharded'
+        WHERE i.indisunique AND b.key_numbers[1] <> ALL (i.indkey[:i.indnkeyatts - 1]) GROUP BY i.indrelid
     ), traits AS MATERIALIZED (
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
@@ -151,7 +190,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
                       WHERE CASE WHEN option_name IN ('security_invoker', 'security_barrier') THEN option_value::boolean END
         ) every GROUP BY oid)
     SELECT coalesce(json_agg(json_build_object(
-        'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples,
+        'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', coalesce(root, c.oid::bigint),
+        'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
+        'unique_without_key', coalesce(indexes, '[]'),
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
                              WHERE k.conrelid = c.oid AND k.contype = 'p'),
@@ -162,6 +203,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
                 'view', json_build_object('definition', coalesce(rtrim(pg_get_viewdef(c.oid), ';'), '')))
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
     FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
+    LEFT JOIN roots USING (oid) LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
     LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
 $$;
 
@@ -191,6 +233,7 @@ BEGIN
     FOR attempt IN 1 .. 5 LOOP
         BEGIN
             SELECT json_build_object('relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
+        'operators', keyway.describe_operators(),
                                      'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false))
             INTO document;
             -- Printing a view locks its tables. Rolling back releases them, so that a transaction

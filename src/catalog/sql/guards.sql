@@ -12,7 +12,7 @@ BEGIN
             MESSAGE = format('null value in column "%s" of relation "%s" violates not-null constraint', key, TG_TABLE_NAME),
             HINT = 'The column is the table''s shard key, so every row needs a value for it.';
     END IF;
-    RAISE check_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key,
+    RAISE check_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key, CONSTRAINT = TG_NAME,
         MESSAGE = format('new row for relation "%s" does not belong on machine "%s"', TG_TABLE_NAME,
                          (SELECT machine_name FROM keyway.identity)),
         HINT = format('Its shard key "%s" belongs to another machine. A trigger, function or UPDATE must keep '

@@ -400,7 +400,19 @@ impl Planner {
             columns.insert(width);
             items.push(Expr::leaf(Kind::WholeRow(rel)));
         }
-        let step = self.add_step(Query::select_from(items, table, filter));
+        let only_asked_whether = |expr: &Expr| {
+            let Kind::Exists(inner) = &expr.kind else { return false };
+            let is_plain = !inner.is_aggregated() && inner.offset.is_none() && !Node::Query(inner).is_volatile();
+            is_plain && inner.from().iter().flat_map(From::tables).any(|own| own.rel == rel)
+        };
+        let comparable = items.iter().all(|item| self.rels.key_column(item).is_some());
+        let mut rows = Query::select_from(items, table, filter);
+        if let Some(select) =
+            rows.select_mut().filter(|_| comparable && Node::Query(query).any_expr(only_asked_whether))
+        {
+            select.distinct_on = Some(Vec::new());
+        }
+        let step = self.add_step(rows);
         set_source(query, rel, &Source::Input { step, columns: columns.into_iter().collect() });
         Ok(())
     }

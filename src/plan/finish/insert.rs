@@ -5,8 +5,8 @@ use super::{Planner, Trust, cannot, keep_constant};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::Relation;
-use crate::plan::keys::listed_rows;
-use crate::plan::steps::{InsertRow, Routing, RowKey, StepSql};
+use crate::plan::keys::{key_change, listed_rows};
+use crate::plan::steps::{InsertRow, Purpose, Routing, RowKey, StepSql};
 use crate::plan::{Keys, Place};
 use crate::sql::names::Facts;
 use crate::sql::print::{Printer, Sql};
@@ -58,6 +58,9 @@ impl Planner {
     pub(super) fn insert(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
         let target = write_of(&mut query)?.target.clone();
         let insert = insert_of(&mut query)?;
+        if insert.conflict.as_ref().is_some_and(|own| key_change(&own.set, key, &[key.rel, own.excluded]).is_some()) {
+            return Err(Error::refusal("ON CONFLICT can't move a row to another machine", "Use a separate UPDATE."));
+        }
         let position = insert.columns.iter().position(|&column| column == key.index).unwrap_or(insert.columns.len());
         let (is_listed, is_given) = (listed_rows(insert).is_some(), position < insert.columns.len());
         let is_default = |row: &Vec<Expr>| row.get(position).is_none_or(|value| value.kind == Kind::Default);
@@ -94,7 +97,7 @@ impl Planner {
         values[position] = as_key(values[position].clone(), kind);
         let step = self.step_for(Query::select_from(values.clone(), table, vec![]))?;
         let input = self.input(step, values.len());
-        let routing = Routing { step, rel: input.rel, column: position, kind, prunes: true, required: true };
+        let routing = Routing { step, rel: input.rel, column: position, kind, prunes: true, purpose: Purpose::Storing };
         let items =
             values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
         insert.source = Query::select_from(items.collect(), input, vec![]);

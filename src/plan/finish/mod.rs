@@ -12,6 +12,8 @@ mod routing;
 mod split;
 mod write;
 
+use std::sync::Arc;
+
 pub use insert::default_sql;
 
 use super::Access;
@@ -21,9 +23,10 @@ use super::route::writes;
 use super::steps::{Pipeline, Place, Step, StepSql};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
+use crate::placement::schema::{Relation, Trait};
 use crate::sql::constant::Constant;
 use crate::sql::print;
-use crate::sql::tree::{Body, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::tree::{Action, Body, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
@@ -47,8 +50,10 @@ struct Planner {
 #[derive(Default)]
 struct Notes {
     rows: f64,
-    uses: Vec<String>,
-    changes: Option<String>,
+    reads: Vec<Arc<Relation>>,
+    changes: Vec<Arc<Relation>>,
+    /// Through triggers or foreign keys, it may change any table.
+    changes_others: bool,
     /// It carries on the change that an earlier step began.
     continues: bool,
 }
@@ -69,7 +74,7 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
         planner.localize(&mut query)?;
         if planner
             .whole_input(&query)
-            .is_none_or(|step| step + 1 != planner.steps.len() || planner.notes[step].changes.is_some())
+            .is_none_or(|step| step + 1 != planner.steps.len() || !planner.notes[step].changes.is_empty())
         {
             planner.add_step(query);
         }
@@ -81,6 +86,15 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
 
 fn cannot(cause: &str) -> Error {
     Error::refusal(format!("Keyway can't run {cause} across machines"), "Restrict each sharded table to one key.")
+}
+
+fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
+    let mut found = Vec::new();
+    node.any_table(|table| {
+        found.extend(table.relation().cloned());
+        false
+    });
+    found
 }
 
 fn numbered(width: usize) -> Vec<RelColumn> {
@@ -113,13 +127,17 @@ impl Planner {
             None => Some(query.clone()),
         };
         let mut notes = Notes { rows: self.estimate(query), ..Notes::default() };
-        node.any_table(|table| {
-            notes.uses.extend(table.relation().map(|relation| format!("{}.{}", relation.schema, relation.name)));
-            false
-        });
-        notes.changes = query.write().and(notes.uses.first().cloned());
+        notes.reads = relations(node);
+        if let Some(write) = query.write() {
+            notes.changes = relations(Node::Table(&write.target));
+            let only_adds = matches!(&write.action, Action::Insert(insert) if insert.conflict.is_none());
+            let spreads =
+                |table: &Arc<Relation>| !table.triggers.is_empty() || (table.has(Trait::Cascades) && !only_adds);
+            notes.changes_others = notes.changes.iter().any(spreads);
+            notes.reads.drain(..if only_adds { notes.changes.len() } else { 0 });
+        }
         let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
-        self.steps.push(Step { sql, place, access, routings, verb: None, probe });
+        self.steps.push(Step { sql, place, access, routings, key_update: None, probe });
         self.notes.push(notes);
         self.steps.len() - 1
     }
@@ -263,19 +281,26 @@ impl Planner {
         let mut follows_write: Vec<bool> = Vec::new();
         for (step, notes) in self.steps.iter().zip(&self.notes) {
             let reads_late = step.inputs().any(|(input, _)| follows_write[input]);
-            follows_write.push(reads_late || notes.changes.is_some());
+            follows_write.push(reads_late || !notes.changes.is_empty());
         }
         let mut order: Vec<usize> = (0..self.steps.len()).collect();
         order.sort_by_key(|&step| follows_write[step] || step + 1 == self.steps.len());
-        let mut changed: Vec<&String> = Vec::new();
+        let mut earlier: Vec<&Notes> = Vec::new();
         for notes in order.iter().map(|&step| &self.notes[step]) {
-            if let Some(table) = notes.uses.iter().find(|table| changed.contains(table) && !notes.continues) {
+            let is_changed = |table: &&Arc<Relation>| {
+                let changes = |step: &&Notes| step.changes.iter().any(|own| own.family == table.family);
+                earlier.iter().any(|step| step.changes_others || changes(step))
+            };
+            if let Some(table) = notes.reads.iter().filter(|_| !notes.continues).find(is_changed) {
                 return Err(Error::refusal(
-                    format!("this statement would see its own changes to {table}, which Postgres hides from it"),
+                    format!(
+                        "this statement could see its own changes to \"{}\", which Postgres hides from it",
+                        table.name
+                    ),
                     "Split it into several statements in one transaction.",
                 ));
             }
-            changed.extend(&notes.changes);
+            earlier.push(notes);
         }
         Ok(order)
     }

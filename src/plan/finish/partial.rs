@@ -62,7 +62,10 @@ pub(super) fn aggregates(query: &Query, groups_are_local: bool, list: &mut Pushe
     group_by_dependent_columns(&mut finish);
     let select = finish.select()?;
     let whole = groups_are_local && !select.has_grouping_sets();
-    let varies = |key: &Expr| !Node::Expr(key).is_closed() || Node::Expr(key).is_volatile();
+    let varies = |key: &Expr| {
+        let node = Node::Expr(key);
+        !node.is_closed() || node.any_call(|facts| facts.volatile || facts.returns_set)
+    };
     let keys: Vec<Expr> = group_keys(select).into_iter().filter(varies).collect();
     // Grouped by a constant, no rows make no group; the machines, with no GROUP BY, would give one.
     if keys.is_empty() && !select.group_by.is_empty() {
@@ -93,6 +96,10 @@ pub(super) fn aggregates(query: &Query, groups_are_local: bool, list: &mut Pushe
 impl Rewriter<'_> {
     fn rewrite(&mut self, expr: &mut Expr) -> Option<()> {
         let is_grouping = expr.call().is_some_and(|call| call.name == "grouping");
+        // Two calls that look the same are evaluated twice if they are volatile.
+        if expr.is_aggregate() && Node::Expr(expr).is_volatile() && self.list.items.contains(expr) {
+            return None;
+        }
         if self.keys.contains(expr) || (self.whole && (expr.is_aggregate() || is_grouping)) {
             *expr = self.list.column(expr);
         } else if expr.is_aggregate() {
@@ -111,10 +118,6 @@ impl Rewriter<'_> {
     fn combined(&mut self, expr: &Expr) -> Option<Expr> {
         let call = expr.call()?;
         let Some(kind) = decomposable(expr) else { return call.distinct.then(|| self.over_distinct_operands(expr))? };
-        // Two calls that look the same are evaluated twice if they are volatile.
-        if Node::Expr(expr).is_volatile() && self.list.items.contains(expr) {
-            return None;
-        }
         if kind == Decomposable::Avg {
             let sums = sum_and_count(expr)?.map(|part| aggregate("sum", self.list.column(&part), None));
             return Some(Expr::template("(? / ?)", sums));

@@ -1,7 +1,7 @@
 //! Finds the inputs of a step that are matched against its shard key.
 
 use crate::plan::locality::Locality;
-use crate::plan::steps::Routing;
+use crate::plan::steps::{Purpose, Routing};
 use crate::sql::tree::{Action, Expr, From, JoinKind, Kind, Query, Rels, Source, Table};
 
 pub(super) fn of(rels: &Rels, query: &Query) -> Vec<Routing> {
@@ -18,7 +18,7 @@ pub(super) fn of(rels: &Rels, query: &Query) -> Vec<Routing> {
             && let Some(column) = columns.iter().position(|&index| index == value.index)
             && routings.iter().all(|routing| routing.rel != *rel)
         {
-            routings.push(Routing { step: *step, rel: *rel, column, kind, prunes: true, required: false });
+            routings.push(Routing { step: *step, rel: *rel, column, kind, prunes: true, purpose: Purpose::Saving });
         }
     };
     for conjunct in conjuncts {

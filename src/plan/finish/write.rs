@@ -5,9 +5,9 @@ use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Generated, Trait};
 use crate::plan::keys::{key_change, key_position, target_key};
-use crate::plan::locality::is_spread;
+use crate::plan::locality::{Locality, is_spread};
 use crate::plan::route::fires_once;
-use crate::plan::steps::Routing;
+use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::sql::tree::{
     Action, Assignment, Body, ColumnRef, Expr, From, Insert, Kind, Query, RelColumn, Select, Source, When, Write,
 };
@@ -41,9 +41,7 @@ impl Planner {
             _ if is_spread(&self.rels, &query) => self.add_step(query),
             Action::Insert(_) => self.insert(query, key, kind)?,
             Action::Merge(_) => self.merge(query, key, kind)?,
-            Action::Update(set) if key_change(&set, key, &[key.rel]).is_some() => {
-                self.move_rows(query, &set, key, kind)?
-            }
+            Action::Update(set) if key_change(&set, key, &[key.rel]).is_some() => self.update_key(query, key, kind)?,
             Action::Update(_) | Action::Delete => self.in_place(query)?,
         };
         fires_once.map(|()| step)
@@ -67,28 +65,32 @@ impl Planner {
         if elsewhere { Err(cannot("a write that calls a function which needs the home machine")) } else { Ok(()) }
     }
 
-    /// An UPDATE of the key is a DELETE that returns the new rows, and an INSERT of them.
-    fn move_rows(&mut self, mut query: Query, set: &[Assignment], key: ColumnRef, kind: KeyKind) -> Result<usize> {
+    /// Rows that keep their key are updated in place, so that a concurrent writer still finds them.
+    /// The others are deleted, which returns them as they should become, and inserted.
+    fn update_key(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
+        self.reduce(&mut query, |planner, query| {
+            Locality::of_rows(&planner.rels, query).is_some_and(|mut own| own.can_evaluate(query))
+        })?;
+        let in_place = query.clone();
         let write = write_of(&mut query)?;
         let (target, returning) = (write.target.clone(), std::mem::take(&mut write.returning));
-        let table = target
-            .relation()
-            .filter(|_| target.is_sharded())
-            .ok_or_else(|| cannot("an UPDATE of a view's shard key"))?;
-        let differences = [
-            (Trait::Referenced, "a foreign key points at it"),
-            (Trait::RowTriggers, "it has triggers"),
-            (Trait::RowSecurity, "it has row-level security"),
-        ];
-        if let Some((_, why)) = differences.into_iter().find(|(feature, _)| table.has(*feature)) {
-            return Err(Error::refusal(
-                format!("a row of \"{}\" can't move to another machine, because {why}", table.name),
-                "Insert a row with the new key and delete the old one.",
-            ));
-        }
+        let (Action::Update(set), Some(table)) = (write.action.clone(), target.relation()) else {
+            return Err(cannot("this UPDATE"));
+        };
         let foreign = |expr: &Expr| Node::Expr(expr).free_rels().into_iter().any(|rel| rel != target.rel);
-        if set.iter().any(|assignment| assignment.target.is_some()) || returning.iter().any(foreign) {
-            return Err(cannot("this form of UPDATE of the shard key"));
+        let obstacles = [
+            (!target.is_sharded(), "it is updated through a view"),
+            (table.has(Trait::Referenced), "a foreign key points at its table"),
+            (table.has(Trait::RowTriggers), "its table has triggers"),
+            (table.has(Trait::RowSecurity), "its table has row-level security"),
+            (table.has(Trait::Inherited), "its table has child tables"),
+            (set.iter().any(|assignment| assignment.target.is_some()), "SET assigns a row or part of a column"),
+            (returning.iter().any(foreign), "RETURNING shows another table"),
+        ];
+        if let Some((_, why)) = obstacles.into_iter().find(|(applies, _)| *applies) {
+            let step = self.add_step(in_place);
+            self.steps[step].key_update = Some(KeyUpdate::InPlace(why));
+            return Ok(step);
         }
         let stored = |&index: &usize| table.columns[index].generated != Some(Generated::Expression);
         let columns: Vec<usize> = (0..table.columns.len()).filter(stored).collect();
@@ -103,14 +105,29 @@ impl Planner {
             if index == key.index { as_key(value, kind) } else { value }
         };
         let values: Vec<Expr> = columns.iter().map(new_value).collect();
+        let column = columns.iter().position(|&index| index == key.index).unwrap_or_default();
+        // The update in place runs second, so it must not call anything twice or read what was deleted.
+        let node = Node::Query(&in_place);
+        let reads_target = node.any_table(|other| {
+            other.rel != target.rel && other.relation().is_some_and(|own| own.family == table.family)
+        });
+        let some_stay =
+            !reads_target && !write.filter.iter().chain([&values[column]]).any(|expr| Node::Expr(expr).is_volatile());
+        let moves =
+            Expr::template("(? IS DISTINCT FROM ?)", [values[column].clone(), Expr::column(key.rel, key.index)]);
+        write.filter.extend(some_stay.then_some(moves));
         (write.action, write.returning) = (Action::Delete, values.clone());
-        let deleted = self.in_place(query)?;
+        let deleted = self.add_step(query);
+        let stayed = some_stay.then(|| self.add_step(in_place));
+        if let Some(step) = stayed {
+            self.steps[step].key_update = Some(KeyUpdate::InPlace("another transaction changed it meanwhile"));
+            self.notes[step].continues = true;
+        }
 
         let input = self.input(deleted, values.len());
         let items =
             values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
-        let column = columns.iter().position(|&index| index == key.index).unwrap_or_default();
-        let routing = Routing { step: deleted, rel: input.rel, column, kind, prunes: true, required: true };
+        let routing = Routing { step: deleted, rel: input.rel, column, kind, prunes: true, purpose: Purpose::Storing };
         let source = Query::select_from(items.collect(), input, vec![]);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
         let write = Write {
@@ -121,7 +138,8 @@ impl Planner {
             returning,
         };
         let step = self.routed_write(Query::new(Body::Write(Box::new(write))), routing)?;
-        (self.checks_privileges, self.notes[step].continues, self.steps[step].verb) = (true, true, Some("UPDATE"));
+        (self.checks_privileges, self.notes[step].continues) = (true, true);
+        self.steps[step].key_update = Some(KeyUpdate::Arrivals { stayed });
         Ok(step)
     }
 
@@ -167,6 +185,6 @@ impl Planner {
         let step = self.step_for(Query::select_from(items, source.clone(), vec![]))?;
         self.rels.0[rel].columns.push(RelColumn { name: "shard key".to_owned(), ..RelColumn::default() });
         source.source = Source::Input { step, columns: (0..=column).collect() };
-        self.routed_write(query, Routing { step, rel, column, kind, prunes, required: true })
+        self.routed_write(query, Routing { step, rel, column, kind, prunes, purpose: Purpose::Matching })
     }
 }

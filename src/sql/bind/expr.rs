@@ -61,8 +61,18 @@ fn negated_if(negated: bool, expr: Expr) -> Expr {
 }
 
 /// The name that Postgres gives a column that is only a cast.
-fn canonical_type_name(name: &str) -> &str {
+fn canonical_type_name(name: &str, varying: bool, zoned: bool) -> &str {
     match name {
+        "character" | "char" | "nchar" | "national" => {
+            if varying {
+                "varchar"
+            } else {
+                "bpchar"
+            }
+        }
+        "bit" if varying => "varbit",
+        "timestamp" if zoned => "timestamptz",
+        "time" if zoned => "timetz",
         "int" | "integer" => "int4",
         "bigint" => "int8",
         "smallint" => "int2",
@@ -139,7 +149,7 @@ impl Binder<'_> {
 
     pub(super) fn whole_row(&mut self, name: &ast::ObjectName) -> Expr {
         let rel = self.visible_table(&object_name(name)).and_then(|table| table.rel);
-        rel.map(|rel| Expr::leaf(Kind::WholeRow(rel))).unwrap_or_else(|| {
+        rel.map(|rel| self.row_of(rel)).unwrap_or_else(|| {
             self.unprintable("the whole row of a join");
             Expr::sql("*")
         })
@@ -306,9 +316,10 @@ impl Binder<'_> {
         self.strong_name(expr).unwrap_or_else(|| match bare(expr) {
             E::Case { .. } => "case".to_owned(),
             E::Cast { data_type, .. } => {
-                let name =
-                    self.type_tokens(data_type).ok().and_then(|tokens| self.text.qualified_name(tokens.start)?.0.pop());
-                canonical_type_name(&name.unwrap_or_default()).to_owned()
+                let tokens = self.type_tokens(data_type).unwrap_or_default();
+                let name = self.text.qualified_name(tokens.start).and_then(|(mut parts, _)| parts.pop());
+                let has = |word: &str| tokens.clone().any(|at| self.text.is(at, word));
+                canonical_type_name(&name.unwrap_or_default(), has("varying"), has("with")).to_owned()
             }
             _ => "?column?".to_owned(),
         })

@@ -37,6 +37,8 @@ struct Shared {
     rels: Rels,
     unprintable: Option<String>,
     structural_literals: Vec<(usize, Box<str>)>,
+    /// Rels with a column under another name than the client would see.
+    renamed: Vec<RelId>,
     max_depth: usize,
 }
 
@@ -133,6 +135,7 @@ impl<'a> Binder<'a> {
         for (index, column) in columns.iter_mut().enumerate() {
             if !seen.insert(column.name.clone()) {
                 column.name = format!("column#{index}");
+                self.shared.renamed.push(self.shared.rels.0.len());
             }
         }
         Ok(self.shared.rels.add(alias, columns))

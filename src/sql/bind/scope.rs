@@ -91,7 +91,7 @@ impl Binder<'_> {
             candidates.extend(if SYSTEM_COLUMNS.contains(&name) { &scope.rels } else { &scope.open });
         }
         match (self.visible_table(&[name.to_owned()]), &candidates[..]) {
-            (Some(table), []) => table.rel.map(|rel| Expr::leaf(Kind::WholeRow(rel))),
+            (Some(table), []) => table.rel.map(|rel| self.row_of(rel)),
             (None, &[rel]) => Some(self.unlisted_column(rel, name)),
             _ => None,
         }
@@ -106,7 +106,17 @@ impl Binder<'_> {
         Some(self.unlisted_column(rel, name))
     }
 
+    pub(super) fn row_of(&mut self, rel: RelId) -> Expr {
+        if self.shared.renamed.contains(&rel) {
+            self.unprintable("the whole row of a subquery with two columns of one name");
+        }
+        Expr::leaf(Kind::WholeRow(rel))
+    }
+
     fn unlisted_column(&mut self, rel: RelId, name: &str) -> Expr {
+        if matches!(name, "ctid" | "tableoid") {
+            self.unprintable(&format!("{name}, which means something else on each machine"));
+        }
         let columns = &mut self.shared.rels.0[rel].columns;
         let index = columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
             columns.push(RelColumn { name: name.to_owned(), ..RelColumn::default() });

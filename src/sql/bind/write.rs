@@ -113,7 +113,8 @@ impl Binder<'_> {
         let excluded = self.add_rel("excluded", columns)?;
         // Postgres fixes this name, and it is only ever seen inside its own clause.
         self.shared.rels.0[excluded].alias = "excluded".to_owned();
-        let mut bound = Conflict { target: None, columns: None, excluded, set: Vec::new(), filter: Vec::new() };
+        let mut bound =
+            Conflict { target: None, columns: None, constraint: None, excluded, set: Vec::new(), filter: Vec::new() };
         if let Some(ast::ConflictTarget::OnConstraint(name)) = &conflict.conflict_target {
             let (text, tokens) = (self.text, hidden(name).ok_or_else(|| unsupported("this conflict target"))?);
             if text.is(tokens.start, "(") {
@@ -122,6 +123,7 @@ impl Binder<'_> {
                 bound.columns =
                     Some(bare.filter_map(|at| self.target_column(target, &[text.name(at)?]).ok()).collect());
             }
+            bound.constraint = text.after(tokens.start, "on constraint").and_then(|at| text.name(at));
             bound.target = Some(Expr::verbatim(text, tokens));
         }
         if let ast::OnConflictAction::DoUpdate(update) = &conflict.action {

@@ -5,7 +5,7 @@ DO $$ BEGIN DELETE FROM orders; END $$
 SELECT * FROM ROWS FROM (generate_series(1, 2), generate_series(1, 3)) g, orders
 SELECT status, count(*) FROM orders GROUP BY GROUPING SETS (ROLLUP (status), ())
 SELECT (SELECT max(o.total) FROM countries LIMIT 1) FROM orders o
-SELECT ROW(id, total) FROM orders ORDER BY status, id LIMIT 3
+SELECT s.r FROM (SELECT ROW(id, total) r, id FROM orders) s JOIN reviews ON stars = s.id
 SELECT u.id FROM users u JOIN reviews r ON r.user_id = u.id FOR UPDATE
 SELECT set_config(code, 'x', true) FROM coupons
 SELECT lastval()
