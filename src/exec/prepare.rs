@@ -5,9 +5,9 @@ use std::rc::Rc;
 use super::Executor;
 use super::render::{Column, Finish, Rendered};
 use super::statement::{Description, Job};
-use crate::error::{Error, Result, field};
+use crate::error::{Error, Result, code, field};
 use crate::merge::{Combine, Comparable, SortKey};
-use crate::placement::{HOME, KeyValue, MachineId, MachineSet};
+use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet};
 use crate::plan::{self, Merge, Order, Part, Pipeline, Trust};
 use crate::sql::bind::bind;
 use crate::sql::constant::{Constant, Values};
@@ -37,9 +37,9 @@ pub(super) struct TypedMerge {
 
 /// LIMIT or OFFSET as a count; `Some(None)` when there is none, and `None` if it can't be read.
 pub(super) fn count(constant: Option<&Constant>, values: &Values<'_>) -> Option<Option<u64>> {
-    match constant.map(|constant| constant.key(crate::placement::KeyKind::Integer, values)) {
+    match constant.map(|constant| constant.key(KeyKind::Integer, values)) {
         None | Some(KeyValue::Null) => Some(None),
-        Some(KeyValue::Key(crate::placement::Key::Integer(count))) => u64::try_from(count).ok().map(Some),
+        Some(KeyValue::Key(Key::Integer(count))) => u64::try_from(count).ok().map(Some),
         Some(_) => None,
     }
 }
@@ -59,7 +59,7 @@ impl Prepared {
 
 /// The client's statement was valid, so a fault that Postgres finds in a rewritten part is ours.
 fn as_refusal(error: Error) -> Error {
-    if !error.code().starts_with("42") || error.code() == crate::error::code::NO_PRIVILEGE {
+    if !error.code().starts_with("42") || error.code() == code::NO_PRIVILEGE {
         return error.without(field::POSITION);
     }
     Error::refusal(

@@ -2,6 +2,7 @@
 
 use crate::sql::names::Facts;
 use crate::sql::tree::{Call, Expr, Kind, Query};
+use crate::sql::walk::Node;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Decomposable {
@@ -27,7 +28,7 @@ pub fn decomposable(expr: &Expr) -> Option<Decomposable> {
         "count" => Decomposable::Count,
         "sum" => Decomposable::Sum,
         // Its argument is evaluated twice, for the sum and for the count.
-        "avg" if !crate::sql::walk::Node::Expr(expr).is_volatile() => Decomposable::Avg,
+        "avg" if !Node::Expr(expr).is_volatile() => Decomposable::Avg,
         "bit_and" | "bit_or" | "bit_xor" => Decomposable::Bitwise,
         _ => return None,
     })
@@ -64,7 +65,7 @@ pub fn sum_and_count(average: &Expr) -> Option<[Expr; 2]> {
 /// What is wrong with either value is left for the last stage to report.
 pub fn rows_needed(query: &Query) -> Option<Expr> {
     let is_fixed = |expr: &Expr| {
-        let node = crate::sql::walk::Node::Expr(expr);
+        let node = Node::Expr(expr);
         !node.is_volatile() && !node.any_expr(|part| part.subquery().is_some())
     };
     let limit = query.limit.clone().filter(is_fixed)?;

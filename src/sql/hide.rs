@@ -227,21 +227,31 @@ impl Hider<'_> {
 
     fn inside(&self, open: usize) -> Inside {
         let text = self.text;
-        let is_name = |at: usize| text.name(at).is_some() && !is_keyword(text.at(at));
         if text.follows(open, &["cast"]) {
             Inside::Cast
         } else if text.follows(open, &["over"]) || (self.level.in_window_clause && text.follows(open, &["as"])) {
             Inside::Window
         } else if open > 1
-            && is_name(open - 1)
-            && text.follows(open - 1, &["as", ")"])
-            && is_name(open + 1)
-            && text.name(open + 2).is_some_and(|name| name == "time" || !is_keyword(&name))
+            && self.defines_columns(open)
+            && (text.follows(open, &["as"]) && text.follows(open - 1, &[")"])
+                || self.is_name(open - 1) && text.follows(open - 1, &["as", ")"]))
         {
             Inside::ColumnDefinitions
         } else {
             Inside::Other
         }
+    }
+
+    fn is_name(&self, at: usize) -> bool {
+        self.text.name(at).is_some() && !is_keyword(self.text.at(at))
+    }
+
+    /// Whether the parentheses start with a name and a type.
+    fn defines_columns(&self, open: usize) -> bool {
+        self.text.is(open, "(")
+            && self.is_name(open + 1)
+            && !self.text.is(open + 1, "table")
+            && (self.is_name(open + 2) || self.text.is(open + 2, "time"))
     }
 
     fn type_name(&mut self, at: usize) -> usize {
@@ -320,6 +330,9 @@ impl Hider<'_> {
             "isnull" => self.keywords("IS NULL"),
             "notnull" => self.keywords("IS NOT NULL"),
             "asymmetric" => {}
+            "as" if text.follows(at, &[")"]) && self.defines_columns(at + 1) => {
+                self.out.extend([Token::make_keyword("AS"), plain_word("record".to_owned())]);
+            }
             "variadic" | "symmetric" => return Some(self.prefix(at..at + 1)),
             "like" | "ilike" | "not" => {
                 let end = text.after_any(text.skip(at, &["not"]), &["like", "ilike"])?;
@@ -332,6 +345,14 @@ impl Hider<'_> {
                 return Some(self.value(at..at + 1));
             }
             "default" if !text.is(at + 1, "values") => return Some(self.value(at..at + 1)),
+            "first" | "next"
+                if text.follows(at, &["fetch"])
+                    && text.is(at + 1, "(")
+                    && !self.has_subquery(at..text.step(at + 1)) =>
+            {
+                self.keywords("FIRST");
+                return Some(self.value(at + 1..text.step(at + 1)));
+            }
             "for" => return self.locking_clause(at),
             "conflict" if text.follows(at, &["on"]) => return self.conflict_target(at + 1),
             "rows" | "range" | "groups" if self.level.inside == Inside::Window => return self.window_frame(at),

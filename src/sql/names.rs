@@ -97,11 +97,15 @@ impl<'a> Names<'a> {
         let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
         functions.iter().for_each(|function| scan.function(function));
         Facts {
-            aggregate: functions.iter().any(|function| function.aggregate),
+            // These two are grammar, not entries of the catalog.
+            aggregate: functions.iter().any(|function| function.aggregate)
+                || matches!(name, [only] if only == "json_arrayagg" || only == "json_objectagg"),
             volatile: scan.reach.volatile,
             returns_set: functions.iter().any(|function| function.returns_set),
             builtin: functions.iter().all(|function| function.schema == "pg_catalog"),
-            home: scan.reach.plain || scan.reach.function_writes_reference,
+            home: name.first().is_some_and(|schema| schema == "pg_temp")
+                || scan.reach.plain
+                || scan.reach.function_writes_reference,
         }
     }
 

@@ -19,3 +19,6 @@ UPDATE orders SET user_id = CASE WHEN id % 2 = 0 THEN user_id ELSE user_id + 1 E
 WITH moved AS (UPDATE orders SET user_id = 42 WHERE id < 300 RETURNING id) SELECT count(*), sum(id) FROM moved
 WITH gone AS (DELETE FROM coupons WHERE percent < 20 RETURNING *) INSERT INTO coupons SELECT 'old' || code, percent FROM gone
 MERGE INTO coupons c USING (VALUES ('SAVE1', 1), ('M1', 2)) v(code, percent) ON c.code = v.code WHEN MATCHED THEN UPDATE SET code = v.code, percent = v.percent
+SELECT id FROM orders ORDER BY id FETCH NEXT (1 + 2) ROWS ONLY
+SELECT id, theme FROM users, jsonb_to_record(prefs) AS (theme character varying(9), n int) ORDER BY id LIMIT 5
+WITH c (code) AS (TABLE coupons) SELECT count(*) FROM c

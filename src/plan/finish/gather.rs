@@ -2,147 +2,13 @@
 
 use std::ptr;
 
-use super::{Planner, cannot, is_values};
+use super::parts::{Inner, Leaf, Parts, is_strict};
+use super::{Planner, cannot};
 use crate::error::{Error, Result};
 use crate::placement::schema::Trait;
-use crate::plan::keys::{self, Keys};
 use crate::plan::locality::{is_spread, needs_one_evaluation};
-use crate::sql::tree::{Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelColumn, RelId, Source, Table};
+use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, RelColumn, RelId, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
-
-/// Rough guesses that only order the tables.
-const UNANALYZED_ROWS: f64 = 1000.0;
-const ROWS_PER_KEY: f64 = 5.0;
-
-/// A condition that discards a table's rows.
-#[derive(Clone, Copy)]
-struct Condition<'q> {
-    expr: &'q Expr,
-    /// It is applied above an outer join that may pad the table with NULLs.
-    padded: bool,
-}
-
-/// A table in FROM, at any depth of correlated subqueries.
-struct Leaf<'q> {
-    table: &'q Table,
-    conditions: Vec<Condition<'q>>,
-    locked: bool,
-}
-
-/// A closed query inside an expression, or an operand of a set operation.
-struct Inner<'q> {
-    query: &'q Query,
-    within: Option<&'q Expr>,
-    is_conjunct: bool,
-}
-
-#[derive(Default)]
-struct Parts<'q> {
-    leaves: Vec<Leaf<'q>>,
-    inner: Vec<Inner<'q>>,
-}
-
-impl<'q> Parts<'q> {
-    fn of(query: &'q Query) -> Self {
-        let mut parts = Self::default();
-        parts.query(query);
-        parts
-    }
-
-    fn query(&mut self, query: &'q Query) {
-        let conditions: Vec<Condition<'q>> = match &query.body {
-            // MERGE's ON doesn't discard the source's rows.
-            Body::Write(write) if matches!(write.action, crate::sql::tree::Action::Merge(_)) => Vec::new(),
-            _ => query.filter().iter().map(|expr| Condition { expr, padded: false }).collect(),
-        };
-        query.from().iter().for_each(|from| self.from(query, from, conditions.clone()));
-        Node::Query(query).children(&mut |child| match child {
-            Node::Expr(expr) => self.expr(expr, query.filter().iter().any(|conjunct| ptr::eq(conjunct, expr))),
-            Node::Query(rows) if query.write().is_some() && is_values(rows) => self.query(rows),
-            Node::Query(inner) => self.inner(Inner { query: inner, within: None, is_conjunct: false }),
-            Node::Table(_) => {}
-        });
-    }
-
-    fn inner(&mut self, inner: Inner<'q>) {
-        if Node::Query(inner.query).is_closed() { self.inner.push(inner) } else { self.query(inner.query) }
-    }
-
-    fn expr(&mut self, expr: &'q Expr, is_conjunct: bool) {
-        expr.args.iter().for_each(|arg| self.expr(arg, false));
-        if let Some(query) = expr.subquery() {
-            self.inner(Inner { query, within: Some(expr), is_conjunct });
-        }
-    }
-
-    fn from(&mut self, query: &'q Query, from: &'q From, conditions: Vec<Condition<'q>>) {
-        let join = match from {
-            From::Join(join) => join,
-            From::Table(table) => {
-                let locked = query.locks.iter().any(|lock| lock.of.is_empty() || lock.of.contains(&table.rel));
-                return match &table.source {
-                    _ if Node::Table(table).is_closed() => self.leaves.push(Leaf { table, conditions, locked }),
-                    Source::Derived { query, .. } => self.query(query),
-                    Source::Function { call, .. } => self.expr(call, false),
-                    _ => {}
-                };
-            }
-        };
-        for (side, kept_by) in [(&join.left, JoinKind::Left), (&join.right, JoinKind::Right)] {
-            let padded = join.kind != JoinKind::Inner && join.kind != kept_by;
-            let above =
-                conditions.iter().map(|condition| Condition { padded: condition.padded || padded, ..*condition });
-            let own = join.on.iter().filter(|_| join.kind != kept_by && join.kind != JoinKind::Full);
-            self.from(query, side, above.chain(own.map(|expr| Condition { expr, padded: false })).collect());
-        }
-    }
-
-    fn leaf_of(&self, expr: &Expr) -> Option<(&Leaf<'q>, ColumnRef)> {
-        let Kind::Column(column) = expr.kind else { return None };
-        self.leaves.iter().find(|leaf| leaf.table.rel == column.rel).map(|leaf| (leaf, column))
-    }
-}
-
-/// Whether it is never true for a row of NULLs.
-fn is_strict(condition: &Expr) -> bool {
-    let is_column = |expr: &Expr| matches!(expr.kind, Kind::Column(_));
-    match condition.kind {
-        Kind::Equals => condition.args.iter().any(is_column),
-        Kind::In | Kind::EqualsAny | Kind::InQuery(_) => is_column(&condition.args[0]),
-        _ => false,
-    }
-}
-
-impl<'q> Leaf<'q> {
-    /// The conditions that can be applied to the table alone, on any machine.
-    fn own_conditions(&self) -> impl Iterator<Item = Condition<'q>> {
-        self.conditions.iter().copied().filter(|condition| {
-            let node = Node::Expr(condition.expr);
-            (!condition.padded || is_strict(condition.expr))
-                && node.free_rels().into_iter().eq([self.table.rel])
-                && !node.has_sharded()
-                && !needs_one_evaluation(node)
-        })
-    }
-
-    /// Its columns that must equal a column of a table whose values are at hand.
-    fn matches<'p>(&self, parts: &'p Parts<'q>) -> Vec<(&'q Expr, &'p Leaf<'q>, ColumnRef)> {
-        let pairs = self.conditions.iter().flat_map(|condition| condition.expr.equated());
-        let at_hand = |other: &Leaf<'_>| match other.table.source {
-            Source::Input { .. } => true,
-            _ => {
-                other.table.is_reference()
-                    && !Node::Table(other.table).is_volatile()
-                    && other.own_conditions().next().is_some()
-            }
-        };
-        pairs
-            .filter(|(own, _)| matches!(own.kind, Kind::Column(column) if column.rel == self.table.rel))
-            .filter_map(|(own, other)| parts.leaf_of(other).map(|(leaf, column)| (own, leaf, column)))
-            .filter(|(_, other, _)| at_hand(other))
-            .collect()
-    }
-}
 
 fn stands_in_the_way(node: Node<'_>) -> bool {
     node.has_sharded() || needs_one_evaluation(node)
@@ -171,51 +37,6 @@ fn set_source(query: &mut Query, rel: RelId, source: &Source) {
 }
 
 impl Planner {
-    pub(super) fn estimate(&self, query: &Query) -> f64 {
-        let parts = Parts::of(query);
-        let operands =
-            parts.inner.iter().filter(|inner| inner.within.is_none()).map(|inner| self.estimate(inner.query));
-        let rows = parts.leaves.iter().map(|leaf| self.estimate_leaf(leaf, &parts)).chain(operands).fold(1.0, f64::max);
-        match query.select() {
-            _ if query.limit.is_some() => rows.min(100.0),
-            Some(select) if query.is_aggregated() => {
-                if select.group_by.is_empty() {
-                    1.0
-                } else {
-                    rows / 10.0
-                }
-            }
-            _ => rows,
-        }
-    }
-
-    fn estimate_table(&self, table: &Table) -> f64 {
-        let copies = if table.is_sharded() { self.machines as f64 } else { 1.0 };
-        match (&table.source, table.query(), table.relation()) {
-            (Source::Input { step, .. }, ..) => self.notes[*step].rows,
-            (_, Some(query), _) => self.estimate(query),
-            (.., Some(relation)) if relation.rows > 0.0 => relation.rows * copies,
-            _ => UNANALYZED_ROWS * copies,
-        }
-    }
-
-    fn estimate_leaf(&self, leaf: &Leaf<'_>, parts: &Parts<'_>) -> f64 {
-        let mut rows = self.estimate_table(leaf.table);
-        for Condition { expr, .. } in leaf.own_conditions() {
-            let alone = || Query::select_from(vec![], leaf.table.clone(), vec![expr.clone()]);
-            rows = match &expr.kind {
-                Kind::InQuery(list) => rows.min(self.estimate(list) * ROWS_PER_KEY),
-                _ if leaf.table.is_sharded() && keys::demand(&self.rels, &alone()) != Keys::All => {
-                    rows.min(ROWS_PER_KEY)
-                }
-                Kind::Equals | Kind::In | Kind::EqualsAny => rows / 20.0,
-                _ => rows / 3.0,
-            };
-        }
-        let matched = leaf.matches(parts).into_iter().filter(|(_, other, _)| !other.table.is_reference());
-        matched.map(|(_, other, _)| self.estimate_table(other.table) * ROWS_PER_KEY).fold(rows, f64::min)
-    }
-
     /// Localizes the closed queries inside this one that the machines can't run as part of it.
     pub(super) fn localize_inner_queries(&mut self, query: &mut Query) -> Result<()> {
         let mut changed: Vec<*const Query> = Vec::new();

@@ -8,6 +8,7 @@ use crate::placement::schema::Relation;
 use crate::plan::keys::{key_change, listed_rows};
 use crate::plan::steps::{InsertRow, Purpose, Routing, RowKey, StepSql};
 use crate::plan::{Keys, Place};
+use crate::sql::constant::{Constant, Origin};
 use crate::sql::names::Facts;
 use crate::sql::print::{Printer, Sql};
 use crate::sql::quote;
@@ -29,9 +30,7 @@ pub fn default_sql(table: &Relation, column: usize) -> String {
 pub(super) fn default_of(table: &Relation, column: usize) -> Expr {
     let sql = default_sql(table, column);
     if sql == "NULL" {
-        return Expr::leaf(Kind::Constant(Box::new(crate::sql::constant::Constant::new(
-            crate::sql::constant::Origin::Null,
-        ))));
+        return Expr::leaf(Kind::Constant(Box::new(Constant::new(Origin::Null))));
     }
     let call = Call {
         name: String::new(),

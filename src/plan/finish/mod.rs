@@ -5,9 +5,11 @@
 //! for a SELECT whose joins are co-located. Until they are, `gather` turns its smallest table into a
 //! step, and the rows of that one narrow the next.
 
+mod estimate;
 mod gather;
 mod insert;
 mod partial;
+mod parts;
 mod routing;
 mod split;
 mod write;
@@ -26,7 +28,7 @@ use crate::placement::KeyKind;
 use crate::placement::schema::{Relation, Trait};
 use crate::sql::constant::Constant;
 use crate::sql::print;
-use crate::sql::tree::{Action, Body, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::tree::{Action, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
@@ -304,8 +306,4 @@ impl Planner {
         }
         Ok(order)
     }
-}
-
-fn is_values(query: &Query) -> bool {
-    matches!(query.body, Body::Values(_))
 }

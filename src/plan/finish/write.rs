@@ -8,6 +8,7 @@ use crate::plan::keys::{key_change, key_position, target_key};
 use crate::plan::locality::{Locality, is_spread};
 use crate::plan::route::fires_once;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
+use crate::plan::{Keys, Place};
 use crate::sql::tree::{
     Action, Assignment, Body, ColumnRef, Expr, From, Insert, Kind, Query, RelColumn, Select, Source, When, Write,
 };
@@ -147,7 +148,7 @@ impl Planner {
     pub(super) fn routed_write(&mut self, mut query: Query, routing: Routing) -> Result<usize> {
         self.gather_all(&mut query)?;
         let step = self.add_step(query);
-        self.steps[step].place = crate::plan::Place::Owners(crate::plan::Keys::All);
+        self.steps[step].place = Place::Owners(Keys::All);
         self.steps[step].routings = vec![routing];
         Ok(step)
     }

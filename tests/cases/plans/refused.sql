@@ -5,11 +5,11 @@ DO $$ BEGIN DELETE FROM orders; END $$
 SELECT * FROM ROWS FROM (generate_series(1, 2), generate_series(1, 3)) g, orders
 SELECT status, count(*) FROM orders GROUP BY GROUPING SETS (ROLLUP (status), ())
 SELECT (SELECT max(o.total) FROM countries LIMIT 1) FROM orders o
-SELECT s.r FROM (SELECT ROW(id, total) r, id FROM orders) s JOIN reviews ON stars = s.id
+WITH c AS (SELECT ROW(id, total) r FROM orders) SELECT count(*) FROM c a, c b
 SELECT u.id FROM users u JOIN reviews r ON r.user_id = u.id FOR UPDATE
 SELECT set_config(code, 'x', true) FROM coupons
 SELECT lastval()
-UPDATE users SET id = id + 5000
+UPDATE users u SET id = id + 5000 WHERE NOT EXISTS (SELECT FROM orders WHERE user_id = u.id)
 UPDATE logins SET seen = seen
 INSERT INTO coupons VALUES ('SAVE1', 1) ON CONFLICT (code) DO UPDATE SET code = coupons.code || '!'
 MERGE INTO coupons c USING countries k ON c.code = k.code WHEN MATCHED THEN UPDATE SET code = k.name
