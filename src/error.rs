@@ -16,6 +16,7 @@ pub mod code {
     pub const INVALID_PARAMETER: &str = "22023";
     pub const BAD_COPY_FORMAT: &str = "22P04";
     pub const NOT_NULL_VIOLATION: &str = "23502";
+    pub const FOREIGN_KEY_VIOLATION: &str = "23503";
     pub const ACTIVE_TRANSACTION: &str = "25001";
     pub const NO_TRANSACTION: &str = "25P01";
     pub const FAILED_TRANSACTION: &str = "25P02";

@@ -56,6 +56,8 @@ pub struct Conn {
     opening: bool,
     /// The request ends in a Query, which a machine skips along with the rest, until it gets a Sync.
     simple: bool,
+    /// It may hold something that no other client should meet.
+    pub(super) retired: bool,
     prepared: Prepared,
     /// The statement that the request uses, and whether the machine is yet to confirm its Parse.
     in_use: Option<(StatementKey, bool)>,
@@ -101,6 +103,7 @@ impl Conn {
             hidden: 0,
             opening: false,
             simple: false,
+            retired: false,
             prepared: Prepared::default(),
             in_use: None,
         }
@@ -141,6 +144,12 @@ impl Conn {
 
     pub(super) fn rest(&mut self) {
         self.link.shrink(IDLE_BUFFER);
+    }
+
+    /// Has it closed rather than pooled, and assumes nothing more about its statements.
+    pub fn retire(&mut self) {
+        self.retired = true;
+        self.prepared.clear();
     }
 
     pub fn abandon(&mut self) {
@@ -268,6 +277,10 @@ impl Conn {
         }
         if std::mem::take(&mut self.hidden) > 0 && self.simple {
             request::sync(&mut self.link.output);
+        }
+        // Code on the machine has deallocated our statements.
+        if self.in_use.is_some() && error.code() == code::UNKNOWN_STATEMENT {
+            self.prepared.clear();
         }
         if let Some((key, unconfirmed)) = self.in_use.take()
             && (unconfirmed || error.get(field::ROUTINE) == Some("RevalidateCachedQuery"))

@@ -52,7 +52,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn release(mut self) {
-        if let Some(slot) = self.slot.as_mut().filter(|_| self.conn.is_clean()) {
+        if let Some(slot) = self.slot.as_mut().filter(|_| self.conn.is_clean() && !self.conn.retired) {
             self.conn.rest();
             **slot = Some(self.conn);
         }

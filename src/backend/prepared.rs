@@ -80,6 +80,11 @@ impl Prepared {
         }
     }
 
+    pub fn clear(&mut self) {
+        self.evicted.extend(self.entries.drain().map(|(_, entry)| entry.name));
+        self.bytes = 0;
+    }
+
     pub fn close_evicted(&mut self, out: &mut BytesMut) {
         self.evicted.drain(..).for_each(|name| request::close(out, Object::Statement, name.as_bytes()));
     }

@@ -77,7 +77,7 @@ impl Executor {
             Command::Explain(explain) => return self.explain(call, &explain).await,
             Command::Declare { name, hold, query } => return self.declare(call, name, hold, query).await,
             Command::UseCursor { name } => return self.use_cursor(call, &name, text.is(0, "close")).await,
-            Command::Do { code } => return self.run_code(call, &text, Some(&code)).await,
+            Command::Do { code } => return self.run_block(call, &text, &code).await,
             Command::Call => return self.run_code(call, &text, None).await,
             Command::Home { pins } => return self.on_home(call, &text, pins).await,
             Command::Anywhere | Command::Query => {
@@ -134,8 +134,7 @@ impl Executor {
                 self.txn.open(State::Block);
                 if !modes.sql.is_empty() {
                     self.follow(self.txn.machines(), &format!("SET TRANSACTION{}", modes.sql), &[]).await?;
-                    self.txn.modes.sql += &modes.sql;
-                    self.txn.modes.serializable = modes.serializable.or(self.txn.modes.serializable);
+                    self.txn.add_modes(&modes);
                 }
                 tag
             }
@@ -146,14 +145,14 @@ impl Executor {
                 } else if !in_block {
                     self.warn(code::NO_TRANSACTION, "there is no transaction in progress");
                 }
-                let modes = self.txn.modes.clone();
+                let modes = if chain { Some(self.txn.current_modes().await) } else { None };
                 let commits = commits && state != State::Failed;
                 if commits {
                     self.commit().await?
                 } else {
                     self.roll_back().await
                 }
-                if chain {
+                if let Some(modes) = modes {
                     self.txn.open(State::Block);
                     self.txn.modes = modes;
                 }
@@ -161,18 +160,18 @@ impl Executor {
             }
             Control::Savepoint(name) => {
                 needs_block("SAVEPOINT")?;
-                self.txn.savepoint(&name).await?;
+                self.client.unless_interrupted(self.txn.savepoint(&name)).await?;
                 self.check_session_size(0)?;
                 "SAVEPOINT"
             }
             Control::Release(name) => {
                 needs_block("RELEASE SAVEPOINT")?;
-                self.txn.release_savepoint(&name).await?;
+                self.client.unless_interrupted(self.txn.release_savepoint(&name)).await?;
                 "RELEASE"
             }
             Control::RollbackTo(name) => {
                 needs_block("ROLLBACK TO SAVEPOINT")?;
-                self.txn.roll_back_to(&name).await?;
+                self.client.unless_interrupted(self.txn.roll_back_to(&name)).await?;
                 self.context.take_if(|context| context.private);
                 if self.changes.any_setting {
                     self.tell_as_on_machines()?;
@@ -192,6 +191,10 @@ impl Executor {
     pub(super) async fn commit(&mut self) -> Result<()> {
         let catalog = Arc::clone(&self.worker.cluster.catalog);
         let (snapshot, changed_schema) = (catalog.snapshot(), self.changes.schema);
+        // PREPARE TRANSACTION makes a SET last, even if the commit then fails.
+        if !self.changes.settings.is_empty() {
+            self.txn.distrust_settings();
+        }
         let committed = async {
             if changed_schema {
                 self.lead_then_follow(self.txn.machines(), "SELECT keyway.announce()").await?;
@@ -229,12 +232,24 @@ impl Executor {
                 "Create the temporary table first, and fill it with INSERT ... SELECT.",
             ));
         }
-        self.txn.pins |= pins;
+        if pins {
+            self.txn.pin();
+        }
         self.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
         if self.txn.pins {
             (self.changes.context, self.context) = (true, None);
         }
         self.direct(call, HOME, &context).await
+    }
+
+    async fn run_block(&mut self, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {
+        let outcome = self.run_code(call, text, Some(code)).await;
+        // These change the connection, and an error doesn't undo all of them.
+        let code = Text::new(code, true);
+        if ["deallocate", "prepare", "listen"].into_iter().any(|word| code.mentions(word)) {
+            self.txn.conns(self.txn.machines()).for_each(|(_, conn)| conn.retire());
+        }
+        outcome
     }
 
     /// DO or CALL, whose statements the planner never sees.
@@ -243,7 +258,8 @@ impl Executor {
         let reach = block.map_or_else(|| context.names().reach(text), |code| context.names().reach_of_code(code));
         if reach.defines && !reach.uses_rows && !reach.dynamic && reach.opaque_function.is_none() {
             self.promise_no_rows(call);
-            return self.define(call, text, &command::Definition::default()).await.map(Outcome::Done);
+            let tag = self.define(call, text, &command::Definition::default()).await?;
+            return self.confine_temporary_tables().await.map(|()| Outcome::Done(tag));
         }
         let (map, max_depth) = (&context.snapshot.map, self.worker.cluster.config.limits.max_nesting_depth);
         let readable =
@@ -277,7 +293,9 @@ impl Executor {
                         "Use your driver's fetch size, which works on any query.",
                     ));
                 }
-                executor.txn.pins |= held;
+                if held {
+                    executor.txn.pin();
+                }
                 let machine = executor.enlist_one(machines, job.route.access, job.context).await?;
                 Ok((machine, executor.direct(call, machine, job.context).await?))
             })

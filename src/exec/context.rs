@@ -18,7 +18,7 @@ use crate::sql::names::Names;
 const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'path', pg_catalog.current_schemas(false), \
     'isolation', pg_catalog.current_setting('default_transaction_isolation'), \
-    'fan_out', coalesce(nullif(pg_catalog.current_setting('keyway.fan_out', true), ''), 'on')::boolean, \
+    'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
     'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
         'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
             FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
@@ -29,7 +29,7 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
 struct Environment {
     path: Vec<String>,
     isolation: String,
-    fan_out: bool,
+    fan_out: String,
     temporary: Vec<Relation>,
 }
 
@@ -50,6 +50,16 @@ pub struct Context {
 }
 
 impl Context {
+    pub fn check_fan_out(&self, machines: MachineSet) -> Result<()> {
+        if machines.len() > 1 && !self.fan_out {
+            return Err(Error::refusal(
+                format!("this statement needs {} machines, and fan-outs are off for this session", machines.len()),
+                "Add a condition on the shard key. The settings are keyway.fan_out and the user's fan_out.",
+            ));
+        }
+        Ok(())
+    }
+
     pub fn names(&self) -> Names<'_> {
         Names { schema: &self.snapshot.schema, path: &self.path, temporary: &self.temporary }
     }
@@ -99,7 +109,7 @@ impl Executor {
             temporary: environment.temporary.into_iter().map(Arc::new).collect(),
             standard_strings: has_standard_strings(&reported),
             default_isolation: environment.isolation,
-            fan_out: environment.fan_out && self.user.fan_out,
+            fan_out: super::settings::allows_fan_out(&environment.fan_out)? && self.user.fan_out,
             reported,
         };
         if !shared {

@@ -224,9 +224,13 @@ impl Executor {
                             }
                         }
                     }
-                    let unread = self.client.link.unread();
+                    let (unread, was_congested) = (self.client.link.unread(), self.client.is_congested());
                     if let Poll::Ready(interrupt) = self.client.poll_interrupt(cx) {
                         return Poll::Ready(Err(interrupt.into()));
+                    }
+                    // The machines weren't polled to the end, so nothing of theirs would wake us.
+                    if was_congested && !self.client.is_congested() {
+                        continue;
                     }
                     if !has_room(self) {
                         return Poll::Pending;

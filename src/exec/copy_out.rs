@@ -46,7 +46,12 @@ impl Executor {
             return Err(needs_client());
         }
         if copy.inward {
-            return self.copy_in(call, copy, table.as_deref(), &context).await.map(Outcome::Done);
+            let tag = self.copy_in(call, copy, table.as_deref(), &context).await?;
+            // A trigger's SET must not reach the next client.
+            if table.is_some_and(|table| context.names().reach_of_code(&quote::name(&table.name)).settings) {
+                self.txn.distrust_settings();
+            }
+            return Ok(Outcome::Done(tag));
         }
         if is_sharded {
             return self.copy_table(call, copy, &context).await.map(Outcome::Done);
@@ -60,6 +65,7 @@ impl Executor {
     async fn copy_table(&mut self, call: Call<'_>, copy: &Copy, context: &Context) -> Result<Tag> {
         let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
         let binary = matches!(dialect.format, Format::Binary);
+        context.check_fan_out(all)?;
         self.open_transaction();
         self.enlist(all, Access::Reads, context).await?;
         self.txn.conns(all).for_each(|(_, conn)| conn.query(&call.statement.sql));

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::{Context, Executor, Statement};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::placement::schema::Placement;
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
@@ -37,6 +37,19 @@ fn is_temporary(text: &Text<'_>, context: &Context) -> Result<bool> {
     Ok(!temporary.is_empty())
 }
 
+/// An ALTER TABLE with NOT VALID after each foreign key that it adds; `None` if that changes nothing.
+fn without_validation(text: &Text<'_>) -> Option<String> {
+    let (mut sql, mut start, mut validates, mut changed) = (String::new(), 0, false, false);
+    for at in text.level(0).chain([text.len()]) {
+        validates = (validates || text.after(at, "foreign key").is_some()) && text.after(at, "not valid").is_none();
+        if at == text.len() || text.is(at, ",") {
+            sql.extend([text.slice(start..at), if validates { " NOT VALID" } else { "" }, text.at(at)]);
+            (start, changed, validates) = (at + 1, changed || validates, false);
+        }
+    }
+    changed.then_some(sql)
+}
+
 impl Executor {
     /// A context for statements that read no names unless there are temporary tables. Within a
     /// migration, loading the real one would read the whole schema after each statement.
@@ -63,6 +76,7 @@ impl Executor {
     async fn on_home_alone(&mut self, text: &Text<'_>, context: &Context) -> Result<Tag> {
         self.enlist(MachineSet::only(HOME), Access::MayWrite, context).await?;
         (self.changes.context, self.context) = (true, None);
+        self.txn.distrust_settings();
         Ok(self.ask(HOME, text.sql, &[]).await?.tag)
     }
 
@@ -74,6 +88,8 @@ impl Executor {
             return self.on_home_alone(text, &context).await;
         }
         let all = self.join_all(&context).await?;
+        // DDL can run code, whose SET must not reach the next client.
+        self.txn.distrust_settings();
         if definition.truncates_only {
             return Ok(self.lead_then_follow(all, text.sql).await?.tag);
         }
@@ -87,12 +103,35 @@ impl Executor {
         if altered.is_some_and(|table| table.key().is_some()) && text.mentions("type") {
             self.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }
-        let tag = self.lead_then_follow(all, text.sql).await?.tag;
+        let tag = match definition.alters.as_ref().and_then(|_| without_validation(text)) {
+            Some(unvalidated) => self.add_foreign_keys(text.sql, &unvalidated, &context).await?,
+            None => self.lead_then_follow(all, text.sql).await?.tag,
+        };
         self.reconcile(&context).await?;
         if altered.is_some_and(|table| table.placement == Placement::Reference) {
             self.repair_copies(&name, &context).await?;
         }
         Ok(tag)
+    }
+
+    /// A machine checks a new foreign key against its own rows, so one that spans machines seems
+    /// violated. Added unchecked, it gets as far as its refusal.
+    async fn add_foreign_keys(&mut self, sql: &str, unvalidated: &str, context: &Context) -> Result<Tag> {
+        const SAVEPOINT: &str = "SAVEPOINT \"keyway: foreign key\"";
+        let all = context.snapshot.map.machines();
+        self.follow(all, SAVEPOINT, &[]).await?;
+        let violation = match self.lead_then_follow(all, sql).await {
+            Ok(reply) => return self.follow(all, &format!("RELEASE {SAVEPOINT}"), &[]).await.map(|()| reply.tag),
+            Err(error) if error.code() == code::FOREIGN_KEY_VIOLATION => error,
+            Err(error) => return Err(error),
+        };
+        self.txn.quiesce().await;
+        self.follow(all, &format!("ROLLBACK TO {SAVEPOINT}"), &[]).await?;
+        if self.follow(all, unvalidated, &[]).await.is_err() {
+            return Err(violation);
+        }
+        let refusal = self.reconcile(context).await.err().filter(|error| error.code() == code::NOT_SUPPORTED);
+        Err(refusal.unwrap_or(violation))
     }
 
     /// A new column's default, such as `now()`, may have given each copy other values.
@@ -137,7 +176,7 @@ impl Executor {
     pub(super) async fn change_rules(&mut self, job: &Job<'_>) -> Result<Outcome> {
         let (context, call) = (job.context, Call { fetch: Fetch::All, ..job.call });
         if !self.user.admin {
-            return Err(Error::new(crate::error::code::NO_PRIVILEGE, "only an admin may change table rules")
+            return Err(Error::new(code::NO_PRIVILEGE, "only an admin may change table rules")
                 .hint("Set admin = true for the user."));
         }
         if job.route.reach.sharded.is_some() && job.route.keys != crate::plan::Keys::NONE {

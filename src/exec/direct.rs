@@ -7,6 +7,7 @@ use crate::backend::StatementKey;
 use crate::catalog::Snapshot;
 use crate::error::Result;
 use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::Access;
 use crate::txn::State;
 use crate::wire::request::{self, Formats, Object, Value};
 use crate::wire::response::{self, Field, Tag};
@@ -28,7 +29,11 @@ impl Executor {
         }
         Ok(match self.relay(machine, &mut columns, formats, &context.snapshot).await? {
             Some(outcome) => outcome,
-            None => Outcome::Suspended(Box::new(Cursor::Direct { machine, portal, columns })),
+            None => {
+                // A member that seems unused may be dismissed, and the portal with it.
+                self.txn.note_access(MachineSet::only(machine), Access::Reads);
+                Outcome::Suspended(Box::new(Cursor::Direct { machine, portal, columns }))
+            }
         })
     }
 
@@ -93,7 +98,18 @@ impl Executor {
     ) -> Result<Option<Outcome>> {
         let mut outcome = None;
         loop {
-            let (_, frame) = self.next(MachineSet::only(machine)).await?;
+            let frame = match self.next(MachineSet::only(machine)).await {
+                Ok((_, frame)) => frame,
+                Err(error) => {
+                    // The statement ran, and its commit failed at the Sync.
+                    if let Some(Outcome::Done(tag)) = outcome
+                        && self.txn.conn(machine)?.has_failed()
+                    {
+                        self.client.send(b'C', &tag.0);
+                    }
+                    return Err(error);
+                }
+            };
             if frame.tag == b'1' {
                 self.client.acknowledge_parse();
                 continue;

@@ -17,7 +17,9 @@ impl Executor {
                 "Use INSERT ... RETURNING.",
             ));
         }
-        self.txn.pins |= route.reach.session_locks;
+        if route.reach.session_locks {
+            self.txn.pin();
+        }
         if route.ships {
             self.start_shipping(context).await?;
         }
@@ -31,6 +33,13 @@ impl Executor {
         ran_on: MachineSet,
         context: &Context,
     ) -> Result<()> {
+        // A function's own SET can't be followed, but it must not reach the next client.
+        if route.reach.settings_in_code || (route.reach.settings && route.config_calls.is_empty()) {
+            self.txn.distrust_settings();
+        }
+        if route.reach.defines {
+            self.confine_temporary_tables().await?;
+        }
         if route.ships {
             self.ship(context).await?;
         }
@@ -51,9 +60,21 @@ impl Executor {
                     ));
                 }
             }
-            // A function's own SET can't be followed, but it must not reach the next client.
-            if route.config_calls.is_empty() {
-                self.txn.conns(self.txn.machines()).for_each(|(_, conn)| conn.settings = None);
+        }
+        Ok(())
+    }
+
+    /// After code that may have made temporary tables. On home they stay with the session, and
+    /// elsewhere they end with the transaction.
+    pub(super) async fn confine_temporary_tables(&mut self) -> Result<()> {
+        let machines = self.txn.used();
+        let replies = self.ask_each(machines, "SELECT pg_catalog.pg_my_temp_schema() <> 0", &[]).await?;
+        for (machine, _) in machines.iter().zip(replies).filter(|(_, reply)| reply.text(0, 0) == Some("t")) {
+            if machine == HOME {
+                self.txn.pin();
+                (self.changes.context, self.context) = (true, None);
+            } else {
+                self.txn.conn(machine)?.retire();
             }
         }
         Ok(())

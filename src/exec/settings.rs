@@ -8,11 +8,23 @@ use std::sync::Arc;
 use super::Executor;
 use crate::backend::{Reported, Settings};
 use crate::error::{Error, Result, code};
-use crate::placement::{MachineId, MachineSet};
+use crate::placement::{HOME, MachineId, MachineSet};
 use crate::sql::command::Set;
 use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::response::{self, Tag};
+
+const FAN_OUT: &str = "keyway.fan_out";
+
+/// To a machine the setting is any text, so it is read here as Postgres reads a Boolean.
+pub(super) fn allows_fan_out(value: &str) -> Result<bool> {
+    match value.to_ascii_lowercase().as_str() {
+        word if matches!(word, "on" | "1") || "true".starts_with(word) || "yes".starts_with(word) => Ok(true),
+        word if matches!(word, "off" | "of" | "0") || "false".starts_with(word) || "no".starts_with(word) => Ok(false),
+        _ => Err(Error::new(code::INVALID_PARAMETER, format!("parameter \"{FAN_OUT}\" requires a Boolean value"))
+            .hint("Use on or off.")),
+    }
+}
 
 /// Most changes made for each transaction, such as a tenant's id, mean nothing to a plan.
 fn affects_plans(name: &str) -> bool {
@@ -123,6 +135,12 @@ impl Executor {
         if self.login_settings.0.keys().any(|name| restored(name)) {
             self.everywhere_in_transaction(&self.login_settings.sql(restored, local)).await?;
         }
+        if !resets && names.iter().any(|name| name == FAN_OUT) {
+            // Unlike a query, SHOW takes no snapshot.
+            let machine = self.txn.machines().first().unwrap_or(HOME);
+            let reply = self.ask(machine, &format!("SHOW {FAN_OUT}"), &[]).await?;
+            allows_fan_out(reply.text(0, 0).unwrap_or_default())?;
+        }
         names.iter().try_for_each(|name| self.note_setting(name, local))?;
         self.tell_as_on_machines().map(|()| tag)
     }
@@ -130,6 +148,7 @@ impl Executor {
     /// Carries a `set_config` that ran on one machine to the rest of the transaction.
     pub(super) async fn spread_setting(&mut self, name: &str, local: bool, ran_on: MachineId) -> Result<()> {
         let settings = self.read_settings(std::iter::once(name), ran_on).await?;
+        settings.0.get(FAN_OUT).map(|value| allows_fan_out(value)).transpose()?;
         let sql = settings.sql(|_| true, local);
         self.follow(self.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
         self.txn.record(sql);
@@ -156,7 +175,6 @@ impl Executor {
         let machines = self.txn.machines();
         let alive = self.txn.conns(machines).find(|(_, conn)| conn.is_clean()).map(|(machine, _)| machine);
         if !names.is_empty() {
-            self.txn.conns(machines).for_each(|(_, conn)| conn.settings = None);
             let machine = alive.ok_or_else(|| {
                 Error::new(code::CONNECTION_FAILURE, "the session's settings were lost with a machine")
             })?;

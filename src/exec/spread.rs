@@ -6,7 +6,7 @@ use super::render::{Finish, Rendered};
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::merge::Groups;
 use crate::placement::MachineSet;
 use crate::plan::Access;
@@ -30,14 +30,35 @@ impl Executor {
             return self.change_rules(job).await;
         }
         self.before_effects(route, context).await?;
+        if route.has_effects() && call.fetch != Fetch::All {
+            return self.run_ahead(job, machines).await;
+        }
         let outcome = if machines.len() > 1 {
-            self.spread(job, machines).await?
+            let stream = self.spread(job, machines).await?;
+            self.deliver(stream, call.fetch).await?
         } else {
             let machine = self.enlist_one(machines, route.access, context).await?;
             self.direct(call, machine, context).await?
         };
         self.after_effects(route, Some(&job.values), machines, context).await?;
         Ok(outcome)
+    }
+
+    /// Effects are followed up only once, so the query runs to its end however few rows are wanted.
+    async fn run_ahead(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        let whole = &Job { call: Call { fetch: Fetch::All, ..job.call }, ..*job };
+        let mut stream = if machines.len() > 1 {
+            self.spread(whole, machines).await?
+        } else {
+            self.worker.counters.direct.increment(1);
+            let machine = self.enlist_one(machines, job.route.access, job.context).await?;
+            self.as_written(whole, MachineSet::only(machine)).await?
+        };
+        self.hold(&mut stream).await?;
+        // The planner doesn't read a statement that only home could run, so it may be a write.
+        stream.is_write |= stream.tag.split().is_some_and(|(verb, _)| verb != "SELECT");
+        self.after_effects(job.route, Some(&job.values), machines, job.context).await?;
+        self.deliver(stream, job.call.fetch).await
     }
 
     /// Answers a Bind without starting anything.
@@ -67,12 +88,7 @@ impl Executor {
 
     /// Joins several machines for a query, if the session may use several.
     pub(super) async fn enlist_many(&mut self, machines: MachineSet, access: Access, job: &Job<'_>) -> Result<()> {
-        if machines.len() > 1 && !job.context.fan_out {
-            return Err(Error::refusal(
-                format!("this statement needs {} machines, and fan-outs are off for this session", machines.len()),
-                "Add a condition on the shard key. The settings are keyway.fan_out and the user's fan_out.",
-            ));
-        }
+        job.context.check_fan_out(machines)?;
         // A machine where a write finds no rows needn't be prepared, and only it can tell.
         self.enlist(machines, access.min(Access::MayWrite), job.context).await
     }
@@ -81,25 +97,25 @@ impl Executor {
         Stream::new(machines, portal, &job.context.snapshot, Budget::new(&self.worker.cluster))
     }
 
-    async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
         if job.route.as_written {
+            self.worker.counters.merge.increment(1);
+            self.enlist_many(machines, job.route.access, job).await?;
             return self.as_written(job, machines).await;
         }
         let prepared = self.prepare(job).await?;
         self.owe_description(job.call, &prepared.description)?;
         let values = Values { types: &prepared.description.parameters, ..job.values };
         let job = &Job { values, ..*job };
-        let stream = match &prepared.plan {
-            Plan::Merge(merge) => self.merge(job, &prepared, merge).await?,
-            Plan::Steps(pipeline, columns) => self.steps(job, &prepared, pipeline, columns, None).await?,
-        };
-        self.deliver(stream, job.call.fetch).await
+        match &prepared.plan {
+            Plan::Merge(merge) => self.merge(job, &prepared, merge).await,
+            Plan::Steps(pipeline, columns) => self.steps(job, &prepared, pipeline, columns, None).await,
+        }
     }
 
-    async fn as_written(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
-        self.worker.counters.merge.increment(1);
+    /// Starts the client's own statement on machines that have joined.
+    async fn as_written(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
         let (call, is_write) = (job.call, job.route.access == Access::Writes);
-        self.enlist_many(machines, job.route.access, job).await?;
         let portal = if is_write { Vec::new() } else { self.portal_for(call) };
         let fetch = if portal.is_empty() { Fetch::All } else { Fetch::Nothing };
         for machine in machines.iter() {
@@ -113,7 +129,7 @@ impl Executor {
                 oids::Columns::of(known.column_types(), job.values.arguments.results(), &job.context.snapshot);
         }
         self.complete_write(&mut stream, call.fetch).await?;
-        self.deliver(stream, call.fetch).await
+        Ok(stream)
     }
 
     /// A write runs to its end at the first Execute, however few rows that asks for.
@@ -155,14 +171,12 @@ impl Executor {
             .iter()
             .enumerate()
             .map(|(index, combine)| (combine.clone(), index >= shown || formats.is_binary(index)));
-        let (mut groups, mut rows) = (Groups::new(keys.clone(), outputs.collect()), 0);
+        let mut groups = Groups::new(keys.clone(), outputs.collect());
         while let Some((_, row)) = self.pull(&mut stream, machines).await? {
             let before = groups.size();
             groups.add(&row)?;
             stream.budget.spend(groups.size().saturating_sub(before), 0)?;
-            rows += 1;
         }
-        self.worker.counters.gathered_rows.increment(rows);
         stream.source = Source::Held(groups.finish(&merge.order)?.into());
         Ok(stream)
     }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -17,7 +18,7 @@ use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{self, Command};
 use crate::sql::constant::Values;
-use crate::sql::lex::Token;
+use crate::sql::lex::{Kind, Lexer, Token};
 use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::request::{self, Arguments, Object, Types};
@@ -85,6 +86,15 @@ pub(super) struct Job<'a> {
     pub values: Values<'a>,
 }
 
+/// Whether a literal may get its value when the statement is parsed, so that no other can share it.
+fn fixes_the_time(sql: &[u8]) -> bool {
+    let is_relative = |word: &[u8]| {
+        ["now", "today", "tomorrow", "yesterday"].iter().any(|own| word.eq_ignore_ascii_case(own.as_bytes()))
+    };
+    let mut strings = Lexer::new(sql, true).filter(|token| token.kind == Kind::String);
+    strings.any(|token| sql[token.range()].split(|byte| !byte.is_ascii_alphabetic()).any(is_relative))
+}
+
 impl Statement {
     pub fn unnamed(sql: Bytes, declared: Types) -> Self {
         Self { sql, declared, digest: None, description: RefCell::default(), routed: RefCell::default() }
@@ -93,7 +103,9 @@ impl Statement {
     pub fn named(sql: &[u8], declared: Types) -> Self {
         // Keyed, so that no client can make its statement pass for another's.
         static KEYS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
-        let [high, low] = KEYS.each_ref().map(|key| u128::from(key.hash_one((sql, &declared))));
+        static SALTS: AtomicU64 = AtomicU64::new(1);
+        let salt = if fixes_the_time(sql) { SALTS.fetch_add(1, Ordering::Relaxed) } else { 0 };
+        let [high, low] = KEYS.each_ref().map(|key| u128::from(key.hash_one((sql, &declared, salt))));
         Self { digest: Some(high << 64 | low), ..Self::unnamed(Bytes::copy_from_slice(sql), declared) }
     }
 

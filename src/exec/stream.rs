@@ -35,6 +35,9 @@ pub struct Stream {
     /// Rows read ahead, by the machine's rank.
     queues: Vec<VecDeque<Bytes>>,
     batch: u32,
+    /// Rows read from the machines that the metric doesn't have yet.
+    uncounted: u64,
+    has_sent_rows: bool,
     pub(super) budget: Budget,
     /// For errors about the budget.
     pub(super) step: usize,
@@ -81,6 +84,8 @@ impl Stream {
             portal,
             queues: vec![VecDeque::new(); machines.len()],
             batch: 0,
+            uncounted: 0,
+            has_sent_rows: false,
             budget,
             step: 0,
             source: Source::AnyOrder,
@@ -106,6 +111,7 @@ impl Executor {
         let (machine, frame) =
             self.next(from).await.map_err(|error| if rewritten { error.without(field::POSITION) } else { error })?;
         let only = MachineSet::only(machine);
+        stream.uncounted += u64::from(rewritten && frame.tag == b'D');
         match frame.tag {
             b'D' if stream.translated.affect(machine) => {
                 return Ok(Some((
@@ -122,7 +128,12 @@ impl Executor {
             }
             b'n' if std::mem::take(&mut stream.describes) && !stream.is_simple => self.client.send(b'n', &[]),
             b'C' => (stream.tag, stream.paused) = (stream.tag.plus(&Tag(frame.body)), stream.paused.minus(only)),
-            b'Z' => stream.busy = stream.busy.minus(only),
+            b'Z' => {
+                stream.busy = stream.busy.minus(only);
+                if stream.busy.is_empty() {
+                    self.worker.counters.gathered_rows.increment(std::mem::take(&mut stream.uncounted));
+                }
+            }
             _ => {}
         }
         Ok(None)
@@ -162,8 +173,23 @@ impl Executor {
             stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
             rows.push((machine, row));
         }
-        self.worker.counters.gathered_rows.increment(rows.len() as u64);
         Ok(rows)
+    }
+
+    /// Reads all that the client may ask for, and keeps it within the statement's budget.
+    pub(super) async fn hold(&mut self, stream: &mut Stream) -> Result<()> {
+        if !matches!(stream.source, Source::Held(_)) {
+            let wanted = stream.remaining.map_or(u64::MAX, |rows| rows.saturating_add(stream.skip));
+            let mut rows = VecDeque::new();
+            while (rows.len() as u64) < wanted
+                && let Some(row) = self.next_row(stream).await?
+            {
+                stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
+                rows.push_back(row);
+            }
+            stream.source = Source::Held(rows);
+        }
+        self.park(stream, false).await
     }
 
     async fn next_row(&mut self, stream: &mut Stream) -> Result<Option<Bytes>> {
@@ -235,12 +261,15 @@ impl Executor {
         // Outside a transaction the portal ends with this batch, so nothing is kept for later.
         self.park(&mut stream, sent == wanted && self.txn.state() != State::Idle).await?;
         self.client.acknowledge();
+        stream.has_sent_rows |= sent > 0;
         if sent == wanted {
             return Ok(Outcome::Suspended(Box::new(Cursor::Spread(Box::new(stream)))));
         }
-        let tag = match (stream.is_write, stream.verb) {
+        // Postgres counts only the rows of a portal's last Execute.
+        let rows = if stream.has_sent_rows { sent } else { stream.tag.rows() };
+        let tag = match (stream.is_write, stream.verb.or(stream.tag.split().map(|(verb, _)| verb))) {
             (false, _) => Tag::counted("SELECT", sent),
-            (true, Some(verb)) => Tag::counted(verb, stream.tag.rows()),
+            (true, Some(verb)) => Tag::counted(verb, rows),
             (true, None) => stream.tag.clone(),
         };
         self.close_portals(stream.machines, &stream.portal);

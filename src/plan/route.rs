@@ -90,8 +90,8 @@ impl Route {
 
     /// Whether it needs more than to be forwarded.
     pub fn has_effects(&self) -> bool {
-        let Reach { settings, session_locks, sets_sequence, reads_last_value, changes_rules, .. } = self.reach;
-        self.ships || settings || session_locks || sets_sequence || reads_last_value || changes_rules
+        let Reach { settings, session_locks, sets_sequence, reads_last_value, changes_rules, defines, .. } = self.reach;
+        self.ships || settings || session_locks || sets_sequence || reads_last_value || changes_rules || defines
     }
 }
 

@@ -41,8 +41,8 @@ enum Progress {
 }
 
 impl Portal {
-    fn size(&self) -> usize {
-        size_of::<Self>() + self.arguments.size() + self.statement.sql.len()
+    fn size(&self, name: &[u8]) -> usize {
+        size_of::<Self>() + name.len() + self.arguments.size() + self.statement.sql.len()
     }
 }
 
@@ -121,7 +121,7 @@ impl Session {
     fn take_portal(&mut self, name: &[u8]) -> Result<Portal> {
         let portal = match name {
             [] => self.unnamed_portal.take(),
-            _ => self.portals.remove(name).inspect(|portal| self.portal_bytes -= portal.size()),
+            _ => self.portals.remove(name).inspect(|portal| self.portal_bytes -= portal.size(name)),
         };
         let current = portal.filter(|portal| portal.transaction == self.exec.txn.serial);
         current.ok_or_else(|| Error::new(code::UNKNOWN_PORTAL, format!("portal {} does not exist", quoted(name))))
@@ -131,12 +131,12 @@ impl Session {
         if name.is_empty() {
             self.unnamed_portal = Some(portal);
         } else {
-            self.portal_bytes += portal.size();
+            self.portal_bytes += portal.size(name);
             self.portals.insert(Bytes::copy_from_slice(name), portal);
         }
     }
 
-    fn close_portal(&mut self, name: &[u8]) {
+    pub(super) fn close_portal(&mut self, name: &[u8]) {
         let exists = if name.is_empty() { self.unnamed_portal.is_some() } else { self.portals.contains_key(name) };
         if exists && let Ok(Portal { progress: Progress::Open(cursor), .. }) = self.take_portal(name) {
             self.exec.close(&cursor);
@@ -265,10 +265,11 @@ impl Session {
                 return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))));
             }
         };
+        self.check(&outcome)?;
         if let Outcome::Done(tag) = &outcome {
             portal.progress = Progress::Done(tag.clone());
         }
-        if let Some(cursor) = self.complete(outcome)? {
+        if let Some(cursor) = self.complete(outcome) {
             portal.progress = Progress::Open(cursor);
             if fetch != Fetch::Nothing {
                 self.exec.client.send(b's', &[]);

@@ -106,21 +106,25 @@ impl Session {
         self.exec.client.send(b'Z', &[status]);
     }
 
+    /// The executor knows nothing of the session's statements. This comes before any commit.
+    fn check(&self, outcome: &Outcome) -> Result<()> {
+        match outcome {
+            Outcome::Deallocate(Some(name), _) if !self.statements.contains_key(name.as_bytes()) => {
+                Err(Error::new(code::UNKNOWN_STATEMENT, format!("prepared statement \"{name}\" does not exist")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Sends the reply that ends a statement. Gives back a portal that has more rows.
-    fn complete(&mut self, outcome: Outcome) -> Result<Option<Box<crate::exec::Cursor>>> {
+    fn complete(&mut self, outcome: Outcome) -> Option<Box<crate::exec::Cursor>> {
         let client = &mut self.exec.client;
         client.acknowledge();
         match outcome {
             Outcome::Done(tag) => client.send(b'C', &tag.0),
             Outcome::Empty => client.send(b'I', &[]),
             Outcome::Deferred => {}
-            Outcome::Suspended(cursor) => return Ok(Some(cursor)),
-            Outcome::Deallocate(Some(name), _) if !self.statements.contains_key(name.as_bytes()) => {
-                return Err(Error::new(
-                    code::UNKNOWN_STATEMENT,
-                    format!("prepared statement \"{name}\" does not exist"),
-                ));
-            }
+            Outcome::Suspended(cursor) => return Some(cursor),
             Outcome::Deallocate(name, tag) => {
                 client.send(b'C', &tag.0);
                 match name {
@@ -129,7 +133,7 @@ impl Session {
                 }
             }
         }
-        Ok(None)
+        None
     }
 
     async fn close(&mut self, error: Option<Error>) {

@@ -20,7 +20,8 @@ fn shifted(error: Error, before: &[u8]) -> Error {
 impl Session {
     pub(super) async fn query(&mut self, body: Bytes) -> Result<()> {
         self.settle().await?;
-        (self.unnamed_statement, self.unnamed_portal) = (None, None);
+        self.unnamed_statement = None;
+        self.close_portal(b"");
         let mut reader = Reader(&body);
         let sql = body.slice_ref(reader.string()?);
         reader.end()?;
@@ -56,10 +57,12 @@ impl Session {
             .exec
             .execute(Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last })
             .await?;
+        self.check(&outcome)?;
         // The tag is the acknowledgement, so it follows the commit.
         if last {
             self.exec.end_batch().await?;
         }
-        self.complete(outcome).map(drop)
+        self.complete(outcome);
+        Ok(())
     }
 }

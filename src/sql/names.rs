@@ -43,6 +43,8 @@ pub struct Reach {
     pub volatile: bool,
     /// It may leave a setting changed.
     pub settings: bool,
+    /// It may do so where the planner can't see which, as in a function's body.
+    pub settings_in_code: bool,
     /// It may take a lock that outlasts the transaction.
     pub session_locks: bool,
     /// A function that may touch sharded tables out of the planner's sight.
@@ -208,8 +210,11 @@ impl Scan<'_> {
     fn enter(&mut self, function: &Function, source: &str) {
         let (sharded, reference) = (self.reach.sharded.take(), std::mem::take(&mut self.reach.reference));
         let (dynamic, changed_rules) = (std::mem::take(&mut self.reach.dynamic), self.reach.changes_rules);
+        let settings = std::mem::take(&mut self.reach.settings);
         self.code(source);
         let reach = &mut self.reach;
+        reach.settings_in_code |= reach.settings;
+        reach.settings |= settings;
         if reach.sharded.is_some() || reach.dynamic || reach.changes_rules && !changed_rules {
             reach.opaque_function = Some(function.name.clone());
         }

@@ -38,7 +38,7 @@ impl Transaction {
     pub fn in_doubt(&self, cause: Error) -> Error {
         let lost =
             self.members.iter().any(|member| member.lease.conn.is_broken() && member.access > Some(Access::Reads));
-        if lost && cause.code() == code::CONNECTION_FAILURE { unknown_outcome(&cause) } else { cause }
+        if lost { unknown_outcome(&cause) } else { cause }
     }
 
     /// Gives the machines' notices. The members stay until `end`; after an error, roll back.

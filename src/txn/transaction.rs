@@ -41,9 +41,15 @@ pub(super) struct Member {
     pub access: Option<Access>,
 }
 
-enum Entry {
+pub(super) enum Entry {
     Savepoint(String),
     Statement(String),
+}
+
+impl Entry {
+    pub fn savepoint(&self) -> Option<&str> {
+        if let Self::Savepoint(name) = self { Some(name) } else { None }
+    }
 }
 
 pub struct Transaction {
@@ -52,18 +58,22 @@ pub struct Transaction {
     deadlocks: Arc<Deadlocks>,
     /// The session's, as of the transaction's start.
     pub settings: Arc<Settings>,
-    state: State,
+    pub(super) state: State,
     /// Counts the transactions that have ended.
     pub serial: u64,
     pub modes: Modes,
-    log: Vec<Entry>,
+    pub(super) log: Vec<Entry>,
     /// In machine order.
     pub(super) members: Vec<Member>,
     permit: Option<OwnedSemaphorePermit>,
     watch: Option<Watch>,
     /// Whether home's connection holds state of this session, and so stays with it.
     pub pins: bool,
+    /// That connection, while it is no member. It is never held elsewhere across an await, where
+    /// an interruption would drop it.
     pinned: Option<Lease>,
+    /// The machines may disagree on which savepoint a name stands for.
+    pub(super) savepoints_in_doubt: bool,
 }
 
 impl Transaction {
@@ -82,6 +92,7 @@ impl Transaction {
             watch: None,
             pins: false,
             pinned: None,
+            savepoints_in_doubt: false,
         }
     }
 
@@ -124,6 +135,21 @@ impl Transaction {
         }
     }
 
+    /// Has the members' connections take on their next user's settings afresh.
+    pub fn distrust_settings(&mut self) {
+        self.members.iter_mut().for_each(|member| member.lease.conn.settings = None);
+    }
+
+    /// Keeps home's connection for the session. It leaves the pool at once: sessions that wait for
+    /// a lock must not hold what its owner needs in order to free it.
+    pub fn pin(&mut self) {
+        self.pins = true;
+        self.members.iter_mut().filter(|member| member.machine == HOME).for_each(|member| member.lease.detach());
+        if self.members.iter().all(|member| member.machine == HOME) {
+            self.permit = None;
+        }
+    }
+
     pub fn is_deadlock_victim(&self) -> bool {
         self.watch.as_ref().is_some_and(Watch::is_victim)
     }
@@ -144,7 +170,7 @@ impl Transaction {
         }
         let missing = machines.minus(self.machines());
         let Some(first) = missing.first() else { return Ok(()) };
-        if self.state == State::Idle && missing.len() == 1 && !self.pins {
+        if self.state == State::Idle && missing.len() == 1 && !(self.pins && first == HOME) {
             let lease = self.lease(first, snapshot).await?;
             self.members.push(Member { machine: first, lease, access: None });
             return Ok(());
@@ -160,29 +186,30 @@ impl Transaction {
     async fn grow(&mut self, wanted: MachineSet, mut missing: MachineSet, snapshot: &Snapshot) -> Result<()> {
         // All that an unused member did is in the log, and keeping it would make two machines of one.
         self.dismiss(|member| member.access.is_none() && !wanted.contains(member.machine)).await;
-        if self.permit.is_none() {
+        let home = MachineSet::only(HOME);
+        if self.permit.is_none() && !(self.pins && self.machines().union(missing) == home) {
             self.permit = Some(self.pools.permit().await?);
         }
-        let mut leases = Vec::new();
-        if missing.contains(HOME)
-            && let Some(mut lease) = self.pinned.take()
-        {
+        let rejoins = missing.contains(HOME);
+        if let Some(lease) = self.pinned.as_mut().filter(|_| rejoins) {
             if lease.conn.settings.as_ref() != Some(&self.settings) {
                 lease.conn.adopt(&self.settings).await?;
             }
-            leases.push((HOME, lease));
-            missing = missing.minus(MachineSet::only(HOME));
+            missing = missing.minus(home);
         }
-        let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot))).await;
-        let outcome = fresh.map(|fresh| leases.extend(missing.iter().zip(fresh)));
-        for (machine, mut lease) in leases {
+        let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot))).await?;
+        let own = self.pinned.take_if(|_| rejoins).map(|lease| (HOME, lease));
+        for (machine, mut lease) in own.into_iter().chain(missing.iter().zip(fresh)) {
             self.catch_up(&mut lease.conn);
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
             self.members.push(Member { machine, lease, access: None });
         }
         self.members.sort_by_key(|member| member.machine);
         self.watch_for_deadlocks();
-        outcome
+        if self.pins {
+            self.pin();
+        }
+        Ok(())
     }
 
     fn watch_for_deadlocks(&mut self) {
@@ -211,10 +238,15 @@ impl Transaction {
             // A watch can't forget a backend, and this one is about to serve someone else.
             self.watch = None;
         }
-        let open = leaving.iter_mut().map(|member| &mut member.lease.conn).filter(|conn| !conn.is_clean());
+        self.watch_for_deadlocks();
+        let own = leaving.iter().position(|member| self.pins && member.machine == HOME);
+        if let Some(at) = own {
+            self.let_go(leaving.remove(at));
+        }
+        let leases = leaving.iter_mut().map(|member| &mut member.lease).chain(own.and(self.pinned.as_mut()));
+        let open = leases.map(|lease| &mut lease.conn).filter(|conn| !conn.is_clean());
         let _ = timeout(CLEAN_UP_LIMIT, join_all(open.map(|conn| conn.run("ROLLBACK")))).await;
         leaving.into_iter().for_each(|member| self.let_go(member));
-        self.watch_for_deadlocks();
     }
 
     fn let_go(&mut self, mut member: Member) {
@@ -252,6 +284,7 @@ impl Transaction {
     pub fn end(&mut self) {
         self.release();
         self.log.clear();
+        self.savepoints_in_doubt = false;
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }
 
@@ -271,38 +304,6 @@ impl Transaction {
         self.log.iter().map(|(Entry::Savepoint(text) | Entry::Statement(text))| text.len() + size_of::<Entry>()).sum()
     }
 
-    async fn on_all(&mut self, command: &str, savepoint: &str) -> Result<()> {
-        let sql = format!("{command} {}", quote::name(savepoint));
-        join_all(self.members.iter_mut().map(|member| member.lease.conn.run(&sql)))
-            .await
-            .into_iter()
-            .try_for_each(|reply| reply.map(drop))
-    }
-
-    fn find_savepoint(&self, name: &str) -> Result<usize> {
-        let found = self.log.iter().rposition(|entry| matches!(entry, Entry::Savepoint(own) if own == name));
-        found.ok_or_else(|| Error::new(code::UNKNOWN_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
-    }
-
-    pub async fn savepoint(&mut self, name: &str) -> Result<()> {
-        self.on_all("SAVEPOINT", name).await?;
-        self.log.push(Entry::Savepoint(name.to_owned()));
-        Ok(())
-    }
-
-    pub async fn release_savepoint(&mut self, name: &str) -> Result<()> {
-        let at = self.find_savepoint(name)?;
-        self.log.extract_if(at.., |entry| matches!(entry, Entry::Savepoint(_))).for_each(drop);
-        self.on_all("RELEASE SAVEPOINT", name).await
-    }
-
-    pub async fn roll_back_to(&mut self, name: &str) -> Result<()> {
-        self.log.truncate(self.find_savepoint(name)? + 1);
-        self.on_all("ROLLBACK TO SAVEPOINT", name).await?;
-        self.state = State::Block;
-        Ok(())
-    }
-
     pub async fn cancel(&mut self) {
         let working = self.members.iter_mut().map(|member| &mut member.lease.conn).filter(|conn| conn.is_working());
         join_all(working.map(|conn| conn.cancel())).await;
@@ -310,6 +311,12 @@ impl Transaction {
 
     /// Ends every request that is under way.
     pub async fn quiesce(&mut self) {
+        // It runs only short statements of our own, and a cancelled ROLLBACK would spoil it.
+        if let Some(lease) = self.pinned.as_mut().filter(|lease| lease.conn.is_busy())
+            && timeout(CLEAN_UP_LIMIT, lease.conn.drain()).await.is_err()
+        {
+            lease.conn.abandon();
+        }
         for attempt in 0..=CANCEL_ATTEMPTS {
             let drained = join_all(self.members.iter_mut().map(|member| member.lease.conn.drain()));
             if timeout(if attempt == 0 { GRACE } else { CANCEL_WAIT }, drained).await.is_ok() {
@@ -318,6 +325,10 @@ impl Transaction {
             // A backend ignores a cancel that comes before it has read the request, so it is repeated.
             self.cancel().await;
         }
+        self.abandon_busy();
+    }
+
+    fn abandon_busy(&mut self) {
         let busy = self.members.iter_mut().map(|member| &mut member.lease.conn).filter(|conn| conn.is_busy());
         busy.for_each(|conn| conn.abandon());
     }
@@ -330,16 +341,13 @@ impl Transaction {
         }
         self.state = State::Failed;
         self.dismiss(|member| member.lease.conn.is_opening()).await;
-        let savepoint = self
-            .log
-            .iter()
-            .rev()
-            .find_map(|entry| if let Entry::Savepoint(name) = entry { Some(name.clone()) } else { None });
-        if let Some(name) = savepoint
-            && self.on_all("ROLLBACK TO SAVEPOINT", &name).await.is_ok()
+        let savepoint = self.log.iter().rev().find_map(Entry::savepoint).map(str::to_owned);
+        if let Some(name) = savepoint.filter(|_| !self.savepoints_in_doubt)
+            && let Ok(Ok(())) = timeout(CLEAN_UP_LIMIT, self.on_all("ROLLBACK TO SAVEPOINT", &name)).await
         {
             return;
         }
+        self.abandon_busy();
         // With a machine's part lost, no savepoint can bring the transaction back.
         self.dismiss(|_| true).await;
         self.release();

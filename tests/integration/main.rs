@@ -20,6 +20,7 @@ mod plans;
 mod protocol;
 mod random;
 mod recovery;
+mod sessions;
 mod settings;
 mod tls;
 mod transactions;
