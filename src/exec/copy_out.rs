@@ -48,7 +48,8 @@ impl Executor {
         if copy.inward {
             let tag = self.copy_in(call, copy, table.as_deref(), &context).await?;
             // A trigger's SET must not reach the next client.
-            if table.is_some_and(|table| context.names().reach_of_code(&quote::name(&table.name)).settings) {
+            let sets = |name| context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(name))).settings;
+            if table.as_ref().is_some_and(|table| sets(&table.name)) {
                 self.txn.distrust_settings();
             }
             return Ok(Outcome::Done(tag));

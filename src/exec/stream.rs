@@ -54,7 +54,6 @@ pub struct Stream {
     pub(super) is_simple: bool,
     /// The sum of the machines' tags.
     pub(super) tag: Tag,
-    pub(super) verb: Option<&'static str>,
     pub(super) is_write: bool,
     /// Its rows go to the client, who is owed replies once a machine has accepted it.
     pub(super) is_last: bool,
@@ -97,7 +96,6 @@ impl Stream {
             describes: false,
             is_simple: false,
             tag: Tag::default(),
-            verb: None,
             is_write: false,
             is_last: true,
         }
@@ -266,11 +264,10 @@ impl Executor {
             return Ok(Outcome::Suspended(Box::new(Cursor::Spread(Box::new(stream)))));
         }
         // Postgres counts only the rows of a portal's last Execute.
-        let rows = if stream.has_sent_rows { sent } else { stream.tag.rows() };
-        let tag = match (stream.is_write, stream.verb.or(stream.tag.split().map(|(verb, _)| verb))) {
-            (false, _) => Tag::counted("SELECT", sent),
-            (true, Some(verb)) => Tag::counted(verb, rows),
-            (true, None) => stream.tag.clone(),
+        let tag = match stream.tag.split() {
+            _ if !stream.is_write => Tag::counted("SELECT", sent),
+            Some((verb, _)) if stream.has_sent_rows => Tag::counted(verb, sent),
+            _ => stream.tag.clone(),
         };
         self.close_portals(stream.machines, &stream.portal);
         Ok(Outcome::Done(tag))

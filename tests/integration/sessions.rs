@@ -42,6 +42,18 @@ async fn settings_made_by_code_reach_no_other_client() {
 }
 
 #[tokio::test]
+async fn settings_made_by_a_trigger_reach_no_other_client() {
+    let (cluster, keys) = items(Cluster::builder().one_connection()).await;
+    let body = "BEGIN SET app.tenant = 'secret'; RETURN new; END";
+    cluster.both(&format!("CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS $$ {body} $$")).await;
+    cluster.both("CREATE TRIGGER mark BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION mark()").await;
+    for script in [Script::queries([insert(101)]), Script::new().copy("COPY items FROM STDIN", ["102\tnew\n"])] {
+        assert_eq!(lines(&cluster.same(script).await, "Complete").len(), 1);
+        assert_eq!(seen_by_the_next_client(&cluster, keys, HAS_SECRET).await, ["f"; 4]);
+    }
+}
+
+#[tokio::test]
 async fn a_temporary_table_made_by_a_function_reaches_no_other_client() {
     let (cluster, keys @ [_, b, ..]) = items(Cluster::builder().one_connection()).await;
     let body = "BEGIN CREATE TEMP TABLE mine AS SELECT 7 AS n; RETURN 1; END";
