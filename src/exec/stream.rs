@@ -35,6 +35,9 @@ pub struct Stream {
     /// Rows read ahead, by the machine's rank.
     queues: Vec<VecDeque<Bytes>>,
     batch: u32,
+    /// Rows read from the machines that the metric doesn't have yet.
+    uncounted: u64,
+    has_sent_rows: bool,
     pub(super) budget: Budget,
     /// For errors about the budget.
     pub(super) step: usize,
@@ -80,6 +83,8 @@ impl Stream {
             portal,
             queues: vec![VecDeque::new(); machines.len()],
             batch: 0,
+            uncounted: 0,
+            has_sent_rows: false,
             budget,
             step: 0,
             source: Source::AnyOrder,
@@ -104,6 +109,7 @@ impl Executor {
         let (machine, frame) =
             self.next(from).await.map_err(|error| if rewritten { error.without(field::POSITION) } else { error })?;
         let only = MachineSet::only(machine);
+        stream.uncounted += u64::from(rewritten && frame.tag == b'D');
         match frame.tag {
             b'D' if stream.translated.affect(machine) => {
                 return Ok(Some((
@@ -120,7 +126,12 @@ impl Executor {
             }
             b'n' if std::mem::take(&mut stream.describes) && !stream.is_simple => self.client.send(b'n', &[]),
             b'C' => (stream.tag, stream.paused) = (stream.tag.plus(&Tag(frame.body)), stream.paused.minus(only)),
-            b'Z' => stream.busy = stream.busy.minus(only),
+            b'Z' => {
+                stream.busy = stream.busy.minus(only);
+                if stream.busy.is_empty() {
+                    self.worker.counters.gathered_rows.increment(std::mem::take(&mut stream.uncounted));
+                }
+            }
             _ => {}
         }
         Ok(None)
@@ -160,8 +171,23 @@ impl Executor {
             stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
             rows.push((machine, row));
         }
-        self.worker.counters.gathered_rows.increment(rows.len() as u64);
         Ok(rows)
+    }
+
+    /// Reads all that the client may ask for, and keeps it within the statement's budget.
+    pub(super) async fn hold(&mut self, stream: &mut Stream) -> Result<()> {
+        if !matches!(stream.source, Source::Held(_)) {
+            let wanted = stream.remaining.map_or(u64::MAX, |rows| rows.saturating_add(stream.skip));
+            let mut rows = VecDeque::new();
+            while (rows.len() as u64) < wanted
+                && let Some(row) = self.next_row(stream).await?
+            {
+                stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
+                rows.push_back(row);
+            }
+            stream.source = Source::Held(rows);
+        }
+        self.park(stream, false).await
     }
 
     async fn next_row(&mut self, stream: &mut Stream) -> Result<Option<Bytes>> {
@@ -233,10 +259,16 @@ impl Executor {
         // Outside a transaction the portal ends with this batch, so nothing is kept for later.
         self.park(&mut stream, sent == wanted && self.txn.state() != State::Idle).await?;
         self.client.acknowledge();
+        stream.has_sent_rows |= sent > 0;
         if sent == wanted {
             return Ok(Outcome::Suspended(Box::new(Cursor::Spread(Box::new(stream)))));
         }
-        let tag = if stream.is_write { stream.tag.clone() } else { Tag::counted("SELECT", sent) };
+        // Postgres counts only the rows of a portal's last Execute.
+        let tag = match stream.tag.split() {
+            _ if !stream.is_write => Tag::counted("SELECT", sent),
+            Some((verb, _)) if stream.has_sent_rows => Tag::counted(verb, sent),
+            _ => stream.tag.clone(),
+        };
         self.close_portals(stream.machines, &stream.portal);
         Ok(Outcome::Done(tag))
     }
