@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use serde::Deserialize;
 
 use super::Executor;
-use crate::backend::Reported;
+use crate::backend::{Reported, Settings};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
 use crate::placement::schema::Relation;
@@ -47,6 +47,7 @@ pub struct Context {
     pub default_isolation: String,
     pub fan_out: bool,
     pub reported: Arc<Reported>,
+    settings: Arc<Settings>,
 }
 
 impl Context {
@@ -86,6 +87,8 @@ impl Executor {
         let private = self.changes.schema || self.changes.context;
         let shared = !private && !self.txn.pins;
         if let Some(context) = self.worker.contexts.get(&key).filter(|_| shared) {
+            // Sessions with equal settings share one copy, so a connection's are compared by address.
+            self.txn.settings = Arc::clone(&context.settings);
             return Ok(context);
         }
         if self.changes.schema {
@@ -111,6 +114,7 @@ impl Executor {
             default_isolation: environment.isolation,
             fan_out: super::settings::allows_fan_out(&environment.fan_out)? && self.user.fan_out,
             reported,
+            settings: Arc::clone(&self.txn.settings),
         };
         if !shared {
             return Ok(Rc::new(context));

@@ -108,7 +108,9 @@ fn check_functions(reach: &Reach) -> Result<()> {
     }
     reach.opaque_function.as_ref().map_or(Ok(()), |function| {
         Err(Error::refusal(
-            format!("function \"{function}\" may use sharded tables, and would see only one machine's rows"),
+            format!(
+                "function \"{function}\" may use sharded tables or change the schema, and would reach only one machine"
+            ),
             "Send its statements from the client, or put them in a view.",
         ))
     })

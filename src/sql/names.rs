@@ -140,7 +140,9 @@ impl Scan<'_> {
                 self.unseen_call(text.at(at));
             }
             let Some(name) = text.name(at) else { continue };
-            self.reach.settings |= name == "pg_settings" && text.mentions("update");
+            if name == "pg_settings" && text.mentions("update") {
+                (self.reach.settings, self.reach.settings_in_code) = (true, true);
+            }
             if text.is(at, "uescape") {
                 self.reach.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
             }
@@ -223,6 +225,8 @@ impl Scan<'_> {
             self.reach.confined_by = Some(format!("a trigger or default of \"{}\" uses a plain table", table.name));
         }
         self.reach.settings |= triggers.settings;
+        self.reach.settings_in_code |= triggers.settings;
+        self.reach.defines |= triggers.defines;
     }
 
     fn relation(&mut self, relation: &Relation) {
@@ -290,6 +294,7 @@ impl Scan<'_> {
         let (sharded, reference) = (self.reach.sharded.take(), std::mem::take(&mut self.reach.reference));
         let (dynamic, changed_rules) = (std::mem::take(&mut self.reach.dynamic), self.reach.changes_rules);
         let settings = std::mem::take(&mut self.reach.settings);
+        let defined = std::mem::take(&mut self.reach.defines);
         self.code(source);
         let reach = &mut self.reach;
         reach.settings_in_code |= reach.settings;
@@ -300,6 +305,13 @@ impl Scan<'_> {
         let text = Text::new(source, true);
         let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
         reach.function_writes_reference |= reach.reference && writes;
+        // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
+        let mentions = |words: &[&str]| words.iter().any(|word| text.mentions(word));
+        let is_lasting = mentions(&["create", "alter", "drop", "grant", "revoke"]) && !mentions(&["temp", "temporary"]);
+        if reach.defines && (is_lasting || (reach.reference && text.mentions("truncate"))) {
+            reach.opaque_function = Some(function.name.clone());
+        }
+        reach.defines |= defined;
         (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
     }
 }

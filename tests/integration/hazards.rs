@@ -60,6 +60,7 @@ async fn code_that_runs_unseen_may_not_miss_other_machines() {
         "CREATE FUNCTION note_rate() RETURNS trigger LANGUAGE plpgsql AS \
          'BEGIN NEW.note := (SELECT max(rate) FROM rates); RETURN NEW; END'",
         "CREATE TRIGGER note_rate BEFORE UPDATE ON items FOR EACH ROW EXECUTE FUNCTION note_rate()",
+        "CREATE FUNCTION grow() RETURNS void LANGUAGE plpgsql AS 'BEGIN CREATE TABLE more (n int); END'",
         "CREATE FUNCTION doubled(items int) RETURNS int LANGUAGE sql AS 'SELECT 2 * items'",
     ] {
         cluster.both(sql).await;
@@ -69,6 +70,7 @@ async fn code_that_runs_unseen_may_not_miss_other_machines() {
     let refused = [
         "SELECT i.rank_of FROM items i",
         "SELECT plus()",
+        "SELECT grow()",
         "SELECT id +* 2 FROM items",
         "INSERT INTO counted DEFAULT VALUES",
         "INSERT INTO purges VALUES ('n1')",

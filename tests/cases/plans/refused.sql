@@ -14,7 +14,7 @@ UPDATE logins SET seen = seen
 INSERT INTO coupons VALUES ('SAVE1', 1) ON CONFLICT (code) DO UPDATE SET code = coupons.code || '!'
 MERGE INTO coupons c USING countries k ON c.code = k.code WHEN MATCHED THEN UPDATE SET code = k.name
 MERGE INTO coupons c USING products p ON c.percent = p.id WHEN NOT MATCHED THEN INSERT VALUES (p.name, p.id)
-WITH gone AS (DELETE FROM coupons RETURNING code) INSERT INTO coupons SELECT code || '!', 1 FROM gone
+WITH gone AS (DELETE FROM coupons RETURNING code) SELECT count(*) FROM gone JOIN coupons USING (code)
 EXPLAIN ANALYZE UPDATE coupons SET code = lower(code)
 BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT count(*) FROM orders
 BEGIN; DECLARE every_order CURSOR FOR SELECT * FROM orders
