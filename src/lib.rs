@@ -9,6 +9,8 @@ mod dev;
 mod error;
 mod exec;
 mod merge;
+mod moves;
+mod pause;
 mod placement;
 mod plan;
 mod server;

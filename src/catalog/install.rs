@@ -81,7 +81,9 @@ impl Founding<'_> {
         let name = &self.config.machines[machine].name;
         transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
         if Identity::read(name, transaction.client()).await?.is_none() {
-            transaction.batch_execute(include_str!("sql/format.sql")).await?;
+            transaction
+                .batch_execute(concat!(include_str!("sql/format.sql"), include_str!("sql/format_moves.sql")))
+                .await?;
             transaction.execute("INSERT INTO keyway.secret (key) VALUES ($1)", &[&self.secret]).await?;
         }
         // An earlier attempt may have had other machines, so what it wrote is replaced.

@@ -5,6 +5,7 @@
 
 mod control;
 mod install;
+pub mod join;
 mod members;
 mod preflight;
 mod refresh;

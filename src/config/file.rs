@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::value::{Interval, Listen, Name, SecretSource, Size};
+use super::value::{Interval, Listen, Name, Rate, SecretSource, Share, Size};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -27,6 +27,10 @@ pub struct File {
     pub pool: Pool,
     #[serde(default)]
     pub limits: Limits,
+    #[serde(default)]
+    pub moves: Moves,
+    #[serde(default)]
+    pub rebalance: Rebalance,
 }
 
 #[derive(Deserialize)]
@@ -56,6 +60,8 @@ pub struct User {
     pub machine_password: Option<Spanned<SecretSource>>,
     pub pool_size: Option<NonZeroU32>,
     pub fan_out: Option<bool>,
+    #[serde(default)]
+    pub consistent_reads: bool,
 }
 
 #[derive(Deserialize)]
@@ -96,4 +102,20 @@ pub struct Limits {
     pub max_total_gather_size: Option<Size>,
     pub plan_cache_size: Option<Size>,
     pub login_timeout: Option<Interval>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [moves] section")]
+pub struct Moves {
+    pub rate: Option<Rate>,
+    pub per_machine: Option<NonZeroU32>,
+    pub max_wal: Option<Size>,
+    pub max_hold: Option<Interval>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [rebalance] section")]
+pub struct Rebalance {
+    pub threshold: Option<Share>,
+    pub start_at: Option<Share>,
 }

@@ -12,11 +12,14 @@ use std::{env, fs, thread};
 use toml::Spanned;
 
 use super::value::SecretSource;
-use super::{Address, Config, Credentials, Limits, Machine, Pool, Secret, TableRule, Tls, User, file};
+use super::{
+    Address, Config, Credentials, Limits, Machine, Moves, Pool, Rebalance, Secret, TableRule, Tls, User, file,
+};
 use crate::error::{Error, Result, code, field};
 
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6432);
 const DEFAULT_POOL_SIZE: u32 = 50;
+const DEFAULT_THRESHOLD: f64 = 0.05;
 const MAX_THREADS: u32 = 1024;
 /// As many as a set of machines has bits.
 pub const MAX_MACHINES: usize = 128;
@@ -53,7 +56,7 @@ impl Source<'_> {
             Some(threads) => threads.get_ref().get() as usize,
             None => thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8)),
         };
-        let defaults = Pool::default();
+        let (defaults, moves) = (Pool::default(), Moves::default());
         Ok(Config {
             listen: file.listen.map_or(DEFAULT_LISTEN, |listen| listen.0),
             http_listen: file.http_listen.map(|listen| listen.0),
@@ -70,6 +73,16 @@ impl Source<'_> {
                 idle_timeout: file.pool.idle_timeout.map_or(defaults.idle_timeout, |time| time.0),
             },
             limits: self.limits(file.limits)?,
+            moves: Moves {
+                rate: file.moves.rate.map_or(moves.rate, |rate| rate.0),
+                per_machine: file.moves.per_machine.map_or(moves.per_machine, |count| count.get() as usize),
+                max_wal: file.moves.max_wal.map_or(moves.max_wal, |size| size.0),
+                max_hold: file.moves.max_hold.map_or(moves.max_hold, |time| time.0),
+            },
+            rebalance: Rebalance {
+                threshold: file.rebalance.threshold.map_or(DEFAULT_THRESHOLD, |share| share.0),
+                start_at: file.rebalance.start_at.map(|share| share.0),
+            },
         })
     }
 
@@ -130,6 +143,7 @@ impl Source<'_> {
             admin: entry.admin,
             pool_size: entry.pool_size.map_or(pool_size, NonZeroU32::get),
             fan_out: entry.fan_out.unwrap_or(true),
+            consistent_reads: entry.consistent_reads,
         })
     }
 

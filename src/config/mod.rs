@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use load::MAX_MACHINES;
-pub use value::listen_address;
+pub use value::{Rate, Share, listen_address};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -32,6 +32,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     pub pool: Pool,
     pub limits: Limits,
+    pub moves: Moves,
+    pub rebalance: Rebalance,
 }
 
 /// A password. It has no `Display`, and its `Debug` hides it.
@@ -93,6 +95,8 @@ pub struct User {
     pub pool_size: u32,
     /// Whether a statement may go to more than one machine.
     pub fan_out: bool,
+    /// The value of `keyway.consistent_reads` in a session that has not set it.
+    pub consistent_reads: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -134,6 +138,32 @@ pub struct Limits {
     /// Bytes of cached plans, over all threads.
     pub plan_cache_size: usize,
     pub login_timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Moves {
+    /// Bytes a second that one move copies; absent for no limit.
+    pub rate: Option<usize>,
+    /// Moves that one machine takes part in at a time.
+    pub per_machine: usize,
+    /// Bytes of WAL that a move may keep on its source.
+    pub max_wal: usize,
+    /// The longest that statements for the moving shards are held at a time.
+    pub max_hold: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rebalance {
+    /// How far from its due a machine's share may be before anything moves, as a part of that due.
+    pub threshold: f64,
+    /// The part of a machine's capacity at which a proxy starts a rebalance by itself.
+    pub start_at: Option<f64>,
+}
+
+impl Default for Moves {
+    fn default() -> Self {
+        Self { rate: Some(10 << 20), per_machine: 1, max_wal: 8 << 30, max_hold: Duration::from_secs(1) }
+    }
 }
 
 impl Default for Pool {

@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -75,6 +76,55 @@ impl TryFrom<toml::Value> for Size {
         };
         let bytes = bytes.filter(|bytes| *bytes > 0).map(|bytes| Self(bytes.unsigned_abs()));
         bytes.ok_or("expected a size above zero, such as \"64KiB\" or \"256MiB\"")
+    }
+}
+
+/// Bytes a second; absent for no limit.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Rate(pub Option<usize>);
+
+impl TryFrom<toml::Value> for Rate {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value.as_str() {
+            Some("unlimited") => Ok(Self(None)),
+            Some(text) => Size::try_from(toml::Value::from(text.trim_end_matches("/s"))).map(|size| Self(Some(size.0))),
+            None => Size::try_from(value).map(|size| Self(Some(size.0))),
+        }
+        .map_err(|_| "expected a rate, such as \"10MiB/s\", or \"unlimited\"")
+    }
+}
+
+impl FromStr for Rate {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        toml::Value::from(text).try_into().map_err(|_| "expected a rate, such as 10MiB/s, or unlimited")
+    }
+}
+
+/// A part of a whole, from 0 to 1.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Share(pub f64);
+
+impl TryFrom<toml::Value> for Share {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        value.as_str().unwrap_or_default().parse()
+    }
+}
+
+impl FromStr for Share {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+        let share = percent.filter(|percent| (0.0..=100.0).contains(percent)).map(|percent| Self(percent / 100.0));
+        share.ok_or("expected a percentage from \"0%\" to \"100%\"")
     }
 }
 

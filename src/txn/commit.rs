@@ -15,6 +15,7 @@ use super::{Transaction, recovery};
 use crate::backend::Reply;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
+use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::quote;
@@ -99,15 +100,18 @@ impl Transaction {
         let named = |command: &str, machine: MachineId| {
             format!("{command} {}", quote::literal(&id.prepared_name(snapshot.machines[machine].id)))
         };
+        pause::at("commit-begun").await;
         // The row goes in before anything is prepared. Recovery, which can see only prepared
         // transactions, then always meets it, and waits for its fate.
         conn.run(&format!("SELECT keyway.decide({})", quote::literal(id.decision()))).await?;
+        pause::at("commit-recorded").await;
 
         let replies = self.each(others, |machine| named("PREPARE TRANSACTION", machine)).await;
         let replies: Vec<Result<Reply>> =
             replies.into_iter().map(|reply| expect_tag(reply?, "PREPARE TRANSACTION")).collect();
         let prepared: MachineSet =
             others.iter().zip(&replies).filter(|(_, reply)| reply.is_ok()).map(|(machine, _)| machine).collect();
+        pause::at("commit-prepared").await;
         let conn = self.conn(decider)?;
         let outcome = match replies.into_iter().collect::<Result<Vec<Reply>>>() {
             Err(cause) => conn.run("ROLLBACK").await.and(Err(cause.clone())).or(Err(cause)),
@@ -126,6 +130,7 @@ impl Transaction {
             },
         };
 
+        pause::at("commit-decided").await;
         let command = if outcome.is_ok() { "COMMIT PREPARED" } else { "ROLLBACK PREPARED" };
         let finished = timeout(CLEAN_UP_LIMIT, self.each(prepared, |machine| named(command, machine))).await;
         if !finished.is_ok_and(|replies| replies.iter().all(Result::is_ok)) {
@@ -134,6 +139,7 @@ impl Transaction {
                 warn!(commit = id.decision(), "left a decided commit for recovery to finish");
             }
         }
+        pause::at("commit-finished").await;
         outcome
     }
 }

@@ -18,6 +18,7 @@ use tracing::{debug, info, warn};
 use super::id::CommitId;
 use crate::catalog::{Catalog, Machine};
 use crate::error::{Error, Result, code};
+use crate::pause;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// A younger prepared transaction is left to its own proxy.
@@ -97,6 +98,9 @@ async fn sweep_for_ever(catalog: &Catalog) {
 }
 
 async fn sweep(catalog: &Catalog, machine: &Machine) -> Result<()> {
+    if pause::is_off("recovery") {
+        return Ok(());
+    }
     let mut by_decider: BTreeMap<i32, Vec<InDoubt>> = BTreeMap::new();
     for prepared in in_doubt(&catalog.cluster, machine).await?.into_iter().filter(|prepared| prepared.age >= GRACE) {
         by_decider.entry(prepared.id.decider).or_default().push(prepared);

@@ -2,8 +2,11 @@
 
 pub mod support;
 
+mod bank;
 mod cancel;
 mod catalog;
+mod commit_faults;
+mod consistent;
 mod copy;
 mod ddl;
 mod deadlock;
@@ -11,9 +14,13 @@ mod dev;
 mod differential;
 mod finish;
 mod fixtures;
+mod functions;
 mod hazards;
+mod ids;
 mod limits;
 mod login;
+mod machines;
+mod moves;
 mod outages;
 mod pgbench;
 mod placement;
@@ -25,4 +32,6 @@ mod sessions;
 mod settings;
 mod tls;
 mod transactions;
+mod unity;
+mod verify;
 mod writes;

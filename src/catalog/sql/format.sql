@@ -39,7 +39,10 @@ CREATE TABLE keyway.cluster (
     ready boolean NOT NULL,
     epoch bigint NOT NULL,
     -- Counts the changes that proxies must see and that `schema_change` doesn't count.
-    revision bigint NOT NULL
+    revision bigint NOT NULL,
+    -- The epochs at which a proxy was last evicted, and a machine last added or taken out.
+    fence_epoch bigint NOT NULL DEFAULT 0,
+    members_epoch bigint NOT NULL DEFAULT 0
 );
 
 CREATE TABLE keyway.machine (
@@ -49,13 +52,20 @@ CREATE TABLE keyway.machine (
     -- A URL with no credentials, for proxies whose own settings don't name this machine.
     address text NOT NULL,
     is_home boolean NOT NULL,
-    sequence_slot integer NOT NULL UNIQUE
+    sequence_slot integer NOT NULL UNIQUE,
+    -- A draining machine is given no shards. A leaving one has none, and gets no statements.
+    state text NOT NULL DEFAULT 'active' CHECK (state IN ('active', 'draining', 'leaving')),
+    weight double precision NOT NULL DEFAULT 1 CHECK (weight > 0),
+    -- In bytes.
+    capacity bigint CHECK (capacity > 0)
 );
 CREATE UNIQUE INDEX machine_one_home ON keyway.machine (is_home) WHERE is_home;
 
 CREATE TABLE keyway.shard (
     number integer PRIMARY KEY CHECK (number BETWEEN 0 AND 4095),
-    machine_id integer NOT NULL REFERENCES keyway.machine
+    machine_id integer NOT NULL REFERENCES keyway.machine,
+    -- Rebalancing leaves it where it is.
+    pinned boolean NOT NULL DEFAULT false
 );
 
 -- What was declared, by name. The same on every machine.
@@ -65,6 +75,14 @@ CREATE TABLE keyway.rule (
     kind text NOT NULL CHECK (kind IN ('sharded', 'reference')),
     key_columns name[] NOT NULL,
     PRIMARY KEY (schema_name, table_name)
+);
+
+-- The functions that keep to the key in one argument, given by name or as `$1`. The same on every machine.
+CREATE TABLE keyway.function_rule (
+    schema_name name NOT NULL,
+    function_name name NOT NULL,
+    argument text NOT NULL,
+    PRIMARY KEY (schema_name, function_name)
 );
 
 -- How the rows of each sharded or reference table here were placed, and its names at that time.

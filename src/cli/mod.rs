@@ -1,5 +1,8 @@
 //! The command line.
 
+mod machine;
+mod rebalance;
+
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -12,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
-use crate::admin::status;
+use crate::admin::{status, verify};
 use crate::config::{Config, listen_address};
 use crate::dev;
 use crate::server::Server;
@@ -40,19 +43,29 @@ enum Command {
         http_listen: Option<SocketAddr>,
     },
     /// Show the machines and tables; exit with 1 if something is down
-    Status {
-        #[command(flatten)]
-        config: ConfigFile,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Status(Common),
+    /// Check that rows lie on their owners and that copies and schemas agree; exit with 1 if not
+    Verify(Common),
+    /// Add, drain, weigh or remove a machine
+    Machine(machine::Options),
+    /// Even out the data over the machines
+    Rebalance(rebalance::Options),
+}
+
+/// The options of every command that works on a cluster.
+#[derive(Args)]
+struct Common {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
 }
 
 #[derive(Args)]
 struct ConfigFile {
     /// The config file [default: ./keyway.toml, else ./.keyway/keyway.toml]
-    #[arg(long = "config", short = 'c', value_name = "FILE", env = "KEYWAY_CONFIG")]
+    #[arg(long = "config", short = 'c', value_name = "FILE", env = "KEYWAY_CONFIG", global = true)]
     path: Option<PathBuf>,
 }
 
@@ -89,13 +102,16 @@ async fn run(command: Command) -> Result<ExitCode> {
             config.http_listen = http_listen.or(config.http_listen);
             serve(config).await?;
         }
-        Command::Status { config, json } => {
-            if !status::print(&config.load()?, json).await? {
-                return Ok(ExitCode::FAILURE);
-            }
-        }
+        Command::Status(Common { config, json }) => return Ok(exit(status::print(&config.load()?, json).await?)),
+        Command::Verify(Common { config, json }) => return Ok(exit(verify::print(&config.load()?, json).await?)),
+        Command::Machine(options) => machine::run(options).await?,
+        Command::Rebalance(options) => rebalance::run(options).await?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn exit(all_is_well: bool) -> ExitCode {
+    if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 async fn serve(config: Config) -> Result<()> {

@@ -1,0 +1,1 @@
+//! Adding a machine to a running cluster.

@@ -1,0 +1,1 @@
+-- Rows that a machine holds and does not own.

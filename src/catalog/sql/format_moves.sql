@@ -1,0 +1,1 @@
+-- The stored format of moves, version 1.

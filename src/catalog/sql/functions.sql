@@ -1,0 +1,1 @@
+-- Functions that are routed by an argument.

@@ -1,0 +1,1 @@
+-- A machine that joins a running cluster.

@@ -1,0 +1,1 @@
+-- What a session carries from machine to machine: its time and its sequence values.

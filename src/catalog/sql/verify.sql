@@ -1,0 +1,1 @@
+-- What `keyway verify` compares.

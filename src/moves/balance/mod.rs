@@ -1,0 +1,1 @@
+//! Choosing the moves that even out the data.

@@ -1,0 +1,3 @@
+//! Moving logical shards between live machines.
+
+pub mod balance;

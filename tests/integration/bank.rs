@@ -1,0 +1,1 @@
+//! Transfers under random faults.

@@ -1,0 +1,1 @@
+//! A fault at each step of a commit.

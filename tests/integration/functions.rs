@@ -1,0 +1,1 @@
+//! Functions and triggers that use sharded tables.

@@ -1,0 +1,1 @@
+//! Sequence values, and what a session remembers of them.

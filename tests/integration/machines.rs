@@ -1,0 +1,1 @@
+//! Adding, draining and removing machines, and rebalancing.

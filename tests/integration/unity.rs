@@ -1,0 +1,1 @@
+//! A transaction on several machines behaves as one.
