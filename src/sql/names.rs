@@ -71,6 +71,20 @@ const BEFORE_TABLE: &[&str] =
     &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on", ",", "("];
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
+/// The catalog's stand-ins for Postgres's functions, which give the transaction's one time on any machine.
+const CLOCKS: &[&str] = &[
+    "now",
+    "transaction_timestamp",
+    "current_timestamp",
+    "current_date",
+    "current_time",
+    "localtime",
+    "localtimestamp",
+];
+
+fn is_clock(function: &Function) -> bool {
+    function.schema == "keyway" && CLOCKS.contains(&function.name.as_str())
+}
 
 impl<'a> Names<'a> {
     pub fn relation(&self, name: &[String]) -> Option<&'a Arc<Relation>> {
@@ -104,7 +118,7 @@ impl<'a> Names<'a> {
                 || matches!(name, [only] if only == "json_arrayagg" || only == "json_objectagg"),
             volatile: scan.reach.volatile,
             returns_set: functions.iter().any(|function| function.returns_set),
-            builtin: functions.iter().all(|function| function.schema == "pg_catalog"),
+            builtin: functions.iter().all(|function| function.schema == "pg_catalog" || is_clock(function)),
             home: name.first().is_some_and(|schema| schema == "pg_temp")
                 || scan.reach.plain
                 || scan.reach.function_writes_reference,
@@ -265,6 +279,9 @@ impl Scan<'_> {
     }
 
     fn function(&mut self, function: &Function) {
+        if is_clock(function) {
+            return;
+        }
         let (reach, name) = (&mut self.reach, function.name.as_str());
         reach.volatile |= function.volatile;
         if function.schema == "keyway" {
