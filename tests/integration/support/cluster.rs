@@ -1,13 +1,17 @@
 //! One test's databases and proxy.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use tokio_postgres::Client;
 
-use super::{Login, Machines, PASSWORD, PATIENCE, Proxy, SUPERUSER, Scratch, Script, rows, run, value};
+use super::{
+    Finished, Login, Machines, PASSWORD, PATIENCE, Process, Proxy, Relay, SUPERUSER, Scratch, Script, keyway, rows,
+    run, value,
+};
 
 pub struct Cluster {
     /// The proxy's process: its pid, its output, `kill` and `restart`.
@@ -124,6 +128,35 @@ impl Cluster {
     pub async fn another_proxy(&self, env: &[(&str, &str)]) -> Proxy {
         let env = env.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         Proxy::start(&self.config_path(), &self.database, env).await
+    }
+
+    /// Another proxy, which reaches each machine through a relay of its own.
+    pub async fn relayed_proxy(&self) -> (Proxy, Vec<Relay>) {
+        let mut text = std::fs::read_to_string(self.config_path()).unwrap();
+        let mut relays = Vec::new();
+        for port in (0..self.machines.count).map(|index| self.machines.port(index)) {
+            let relay = Relay::to(port).await;
+            text = text.replace(&format!("127.0.0.1:{port}/"), &format!("127.0.0.1:{}/", relay.port));
+            relays.push(relay);
+        }
+        let config = self.folder.write(&format!("relayed-{}.toml", relays[0].port), text);
+        (Proxy::start(&config, &self.database, Vec::new()).await, relays)
+    }
+
+    /// Runs `keyway` with this cluster's config, to its end.
+    pub async fn command(&self, arguments: &[&str]) -> Finished {
+        Finished::run(self.cli(arguments)).await
+    }
+
+    /// The same in the background, with more environment, such as [`super::Pauses::env`].
+    pub fn spawn(&self, arguments: &[&str], env: &[(&str, &str)]) -> Process {
+        Process::spawn(self.cli(arguments).envs(env.iter().copied()))
+    }
+
+    fn cli(&self, arguments: &[&str]) -> Command {
+        let mut command = keyway();
+        command.args(arguments).env("KEYWAY_CONFIG", self.config_path());
+        command
     }
 
     pub fn proxy_login(&self) -> Login {

@@ -6,19 +6,23 @@
 mod cluster;
 mod login;
 mod machines;
+mod pauses;
 mod ports;
 mod process;
 mod proxy;
 mod raw;
+mod relay;
 mod script;
 mod sql;
 
 pub use cluster::{Builder, Cluster};
 pub use login::{Login, PASSWORD, SUPERUSER};
 pub use machines::{Machines, postgres_program};
+pub use pauses::Pauses;
 pub use ports::Ports;
-pub use process::{PATIENCE, Process, Scratch, keyway, wait_until};
+pub use process::{Finished, PATIENCE, Process, Scratch, keyway, wait_until};
 pub use proxy::Proxy;
 pub use raw::Raw;
+pub use relay::Relay;
 pub use script::{Format, Script};
 pub use sql::{eventually, failure, rows, run, sqlstate, value};

@@ -84,6 +84,33 @@ pub fn keyway() -> Command {
     command
 }
 
+/// What a command left when it ended.
+#[derive(Debug)]
+pub struct Finished {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    pub async fn run(command: Command) -> Self {
+        let mut command = tokio::process::Command::from(command);
+        let output = tokio::time::timeout(2 * PATIENCE, command.kill_on_drop(true).output()).await;
+        let output = output.unwrap_or_else(|_| panic!("{command:?} did not end")).unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    /// Its stdout, then its stderr.
+    pub fn output(&self) -> String {
+        format!("{}{}", self.stdout, self.stderr)
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|cause| panic!("{cause} in:\n{}", self.output()))
+    }
+}
+
 /// A background process, stopped when dropped. Its output is shown if the test fails.
 pub struct Process {
     child: Child,

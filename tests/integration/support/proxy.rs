@@ -5,12 +5,14 @@ use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
 
-use super::{Login, Ports, Process, keyway};
+use super::{Login, Pauses, Ports, Process, keyway};
 
 pub struct Proxy {
     pub process: Process,
     /// The environment of the next start.
     pub env: Vec<(String, String)>,
+    /// Its pause points, which outlast a restart.
+    pub pauses: Pauses,
     config: PathBuf,
     database: String,
     ports: Ports,
@@ -18,9 +20,9 @@ pub struct Proxy {
 
 impl Proxy {
     pub(super) async fn start(config: &Path, database: &str, env: Vec<(String, String)>) -> Self {
-        let ports = Ports::claim();
-        let process = serve(config, &ports, &env).await;
-        Self { process, env, config: config.into(), database: database.into(), ports }
+        let (ports, pauses) = (Ports::claim(), Pauses::create());
+        let process = serve(config, &ports, &pauses, &env).await;
+        Self { process, env, pauses, config: config.into(), database: database.into(), ports }
     }
 
     pub fn login(&self) -> Login {
@@ -42,7 +44,7 @@ impl Proxy {
     /// Kills it if it is running, and starts it on the same ports.
     pub async fn restart(&mut self) {
         self.kill().await;
-        self.process = serve(&self.config, &self.ports, &self.env).await;
+        self.process = serve(&self.config, &self.ports, &self.pauses, &self.env).await;
     }
 }
 
@@ -53,9 +55,9 @@ impl Drop for Proxy {
     }
 }
 
-async fn serve(config: &Path, ports: &Ports, env: &[(String, String)]) -> Process {
+async fn serve(config: &Path, ports: &Ports, pauses: &Pauses, env: &[(String, String)]) -> Process {
     let mut serve = keyway();
-    serve.arg("serve").arg("--config").arg(config).envs(env.iter().cloned());
+    serve.arg("serve").arg("--config").arg(config).envs([pauses.env()]).envs(env.iter().cloned());
     serve.arg(format!("--listen=127.0.0.1:{}", ports.first)).arg(format!("--http-listen=127.0.0.1:{}", ports.http()));
     Process::spawn(&mut serve).listening(ports.first).await
 }
