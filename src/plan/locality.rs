@@ -59,6 +59,12 @@ pub fn is_spread(rels: &Rels, query: &Query) -> bool {
     }
 }
 
+/// A column of a spread query that holds the key of all the sharded rows behind each of its rows.
+pub fn shown_key(rels: &Rels, query: &Query) -> Option<(usize, KeyKind)> {
+    let outputs = Locality::new(rels).query(query)?.outputs;
+    outputs.into_iter().enumerate().find_map(|(index, tie)| Some((index, tie.filter(|tie| !tie.nullable)?.kind)))
+}
+
 impl<'a> Locality<'a> {
     fn new(rels: &'a Rels) -> Self {
         Self { rels, ties: HashMap::new(), attached: Vec::new(), ctes: HashMap::new() }

@@ -3,6 +3,7 @@
 use super::aggregate::{Decomposable, aggregate, decomposable, rows_needed, sum_and_count};
 use super::keys::{self, Keys};
 use super::locality::Locality;
+use super::ownership::restricted;
 use crate::sql::constant::{Constant, Origin};
 use crate::sql::print::{self, Sql};
 use crate::sql::tree::{Expr, Kind, Query, Select, Sort, Tree};
@@ -98,6 +99,7 @@ pub fn merge(tree: &Tree) -> Option<Merge> {
     let repeats_all = query.is_aggregated() || select.distinct_on.is_some() || query.is_limited();
     let is_volatile = |expr: &Expr| Node::Expr(select.resolve(expr)).is_volatile();
     let possible = tree.unprintable.is_none()
+        && tree.local_column.is_none()
         && locality.can_evaluate(query)
         && locality.windows_are_local(query)
         && !query.with_ties
@@ -114,7 +116,14 @@ pub fn merge(tree: &Tree) -> Option<Merge> {
         (Some(grouping), order, false)
     };
     pushed.select_mut()?.items = columns.items;
-    let (sql, keys) = (print::query(&tree.rels, &pushed), keys::demand(&tree.rels, query));
+    let sql = if tree.owned_only {
+        let mut rels = tree.rels.clone();
+        let restricted = restricted(&mut rels, &pushed).ok().filter(|restricted| !restricted.opens_view)?;
+        print::query(&rels, &restricted.query)
+    } else {
+        print::query(&tree.rels, &pushed)
+    };
+    let keys = keys::demand(&tree.rels, query);
     Some(Merge { sql, keys, shown_as: columns.shown_as, grouping, order, distinct, limit, offset })
 }
 

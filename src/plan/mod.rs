@@ -11,12 +11,15 @@ mod finish;
 mod keys;
 mod locality;
 mod merge;
+mod ownership;
 mod route;
 mod steps;
 
+pub use crate::sql::print::OWNED_SHARDS;
 pub use code::machines_of_code;
 pub use finish::{Trust, default_sql, pipeline};
 pub use keys::Keys;
 pub use merge::{Merge, Order, Part, merge};
+pub use ownership::restrict_to_owned;
 pub use route::{Access, Route, route};
 pub use steps::{InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};

@@ -22,3 +22,23 @@ MERGE INTO coupons c USING (VALUES ('SAVE1', 1), ('M1', 2)) v(code, percent) ON 
 SELECT id FROM orders ORDER BY id FETCH NEXT (1 + 2) ROWS ONLY
 SELECT id, theme FROM users, jsonb_to_record(prefs) AS (theme character varying(9), n int) ORDER BY id LIMIT 5
 WITH c (code) AS (TABLE coupons) SELECT count(*) FROM c
+-- Each kind of scan, which must skip the foreign rows of a move.
+SELECT * FROM gift_totals
+SELECT count(*), sum(total) FROM gift_totals
+SELECT to_jsonb(g) FROM gift_totals g ORDER BY id LIMIT 5
+SELECT * FROM user_spend
+SELECT c.code, count(s.id) FROM countries c LEFT JOIN users u ON u.country = c.code LEFT JOIN user_spend s ON s.id = u.id GROUP BY 1
+SELECT * FROM paid_or_not
+SELECT o.id, l.id FROM orders o JOIN latest_of_42 l USING (id)
+SELECT u.id, o.id FROM (SELECT id FROM users WHERE country = 'JP') u FULL JOIN orders o ON o.user_id = u.id
+SELECT u.id, o.id FROM orders o RIGHT JOIN users u ON o.user_id = u.id AND o.gift
+SELECT u, ROW(u.id, u.email), tableoid::regclass::text, ctid IS NULL FROM ONLY users u
+SELECT u.*, count(o.id) FROM users u JOIN orders o ON o.user_id = u.id GROUP BY u.id
+SELECT id FROM users TABLESAMPLE BERNOULLI (100) WHERE 100 / (id % 7 + 8) > 9 AND random() < 2 FOR UPDATE
+WITH big AS (SELECT user_id, id FROM orders WHERE gift) SELECT a.id, b.id FROM big a JOIN big b USING (user_id)
+SELECT FROM coupons
+SELECT token FROM logins WHERE user_id::text < '2'
+UPDATE big_orders SET total = total + 1 RETURNING id
+DELETE FROM ONLY orders o USING users u WHERE u.id = o.user_id AND u.country = 'DE' RETURNING o.id, u
+MERGE INTO users u USING (SELECT DISTINCT user_id FROM orders) o ON o.user_id = u.id WHEN MATCHED THEN UPDATE SET referrer = 0
+MERGE INTO payments p USING orders o ON p.user_id = o.user_id AND p.order_id = o.id WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (o.user_id, o.id, o.id, 0, 'none')

@@ -21,7 +21,8 @@ pub use insert::default_sql;
 use super::Access;
 use super::keys;
 use super::locality::is_spread;
-use super::route::writes;
+use super::ownership::restricted;
+use super::route::{fires_once, writes};
 use super::steps::{Pipeline, Place, Step, StepSql};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
@@ -45,7 +46,10 @@ struct Planner {
     steps: Vec<Step>,
     notes: Vec<Notes>,
     trusted: Vec<(KeyKind, Constant)>,
+    owned_only: bool,
     checks_privileges: bool,
+    /// Why one of the steps can't run.
+    obstacle: Option<Error>,
 }
 
 /// What planning remembers of a step.
@@ -61,16 +65,27 @@ struct Notes {
 }
 
 pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
-    let Tree { mut query, rels, unprintable, .. } = tree;
-    if let Some(why) = unprintable {
+    let Tree { mut query, rels, unprintable, local_column, owned_only, .. } = tree;
+    // But for foreign rows, the machines would get the client's own text.
+    let is_one_step = owned_only && is_spread(&rels, &query) && writes(&query).all(|write| fires_once(write).is_ok());
+    let local_column = local_column.filter(|_| !is_one_step);
+    if let Some(why) =
+        unprintable.or(local_column.map(|name| format!("{name}, which means something else on each machine")))
+    {
         return Err(Error::refusal(
             format!("this statement needs several machines, and can't be rewritten for them because of {why}"),
-            "Name the columns, or restrict each sharded table to one key.",
+            match is_one_step {
+                true => "Name the columns, or try again when no shards are moving.",
+                false => "Name the columns, or restrict each sharded table to one key.",
+            },
         ));
     }
     let (steps, notes, trusted) = (Vec::new(), Vec::new(), Vec::new());
-    let mut planner = Planner { rels, trust, machines, steps, notes, trusted, checks_privileges: false };
-    if query.write().is_some() {
+    let mut planner =
+        Planner { rels, trust, machines, steps, notes, trusted, owned_only, checks_privileges: false, obstacle: None };
+    if is_one_step {
+        planner.add_step(query);
+    } else if query.write().is_some() {
         planner.write(query)?;
     } else {
         planner.localize(&mut query)?;
@@ -81,6 +96,7 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
             planner.add_step(query);
         }
     }
+    planner.obstacle.take().map_or(Ok(()), Err)?;
     let order = planner.order()?;
     let Planner { steps, trusted, checks_privileges, .. } = planner;
     Ok(Pipeline { steps, order, trusted, checks_privileges })
@@ -113,8 +129,20 @@ impl Planner {
         if let Some(select) = query.select_mut().filter(|select| select.items.is_empty()) {
             select.items.push(Expr::sql("true"));
         }
-        let sql = print::query(&self.rels, &query);
+        let restricted = self.without_foreign_rows(&query);
+        let sql = print::query(&self.rels, restricted.as_ref().unwrap_or(&query));
         self.add_step_as(&query, StepSql::Whole(sql))
+    }
+
+    /// Gives `None` where the query can meet none, as when it goes to the owner of its one key.
+    fn without_foreign_rows(&mut self, query: &Query) -> Option<Query> {
+        let is_trusted = |(kind, constant): (KeyKind, &Constant)| self.trusted.contains(&(kind, constant.clone()));
+        if !self.owned_only || keys::demand(&self.rels, query).single().is_some_and(is_trusted) {
+            return None;
+        }
+        let restricted = restricted(&mut self.rels, query).map_err(|error| self.obstacle = Some(error)).ok()?;
+        self.checks_privileges |= restricted.opens_view;
+        Some(restricted.query)
     }
 
     fn add_step_as(&mut self, query: &Query, sql: StepSql) -> usize {

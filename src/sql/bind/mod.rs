@@ -27,8 +27,8 @@ const MAX_RELS: usize = 20_000;
 pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
     let mut shared = Shared { max_depth, ..Shared::default() };
     let query = Binder::new(text, names, &mut shared, 0).whole()?.query;
-    let Shared { rels, unprintable, structural_literals, .. } = shared;
-    Ok(Tree { query, rels, unprintable, structural_literals })
+    let Shared { rels, unprintable, local_column, structural_literals, .. } = shared;
+    Ok(Tree { query, rels, unprintable, local_column, owned_only: false, structural_literals })
 }
 
 /// What a statement shares with the views that it reads.
@@ -36,6 +36,7 @@ pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree>
 struct Shared {
     rels: Rels,
     unprintable: Option<String>,
+    local_column: Option<String>,
     structural_literals: Vec<(usize, Box<str>)>,
     /// Rels with a column under another name than the client would see.
     renamed: Vec<RelId>,

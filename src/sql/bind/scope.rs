@@ -115,7 +115,7 @@ impl Binder<'_> {
 
     fn unlisted_column(&mut self, rel: RelId, name: &str) -> Expr {
         if matches!(name, "ctid" | "tableoid") {
-            self.unprintable(&format!("{name}, which means something else on each machine"));
+            self.shared.local_column = Some(name.to_owned());
         }
         let columns = &mut self.shared.rels.0[rel].columns;
         let index = columns.iter().position(|column| column.name == name).unwrap_or_else(|| {

@@ -23,6 +23,10 @@ pub struct Tree {
     pub rels: Rels,
     /// Why the tree can't be printed back faithfully, if it can't.
     pub unprintable: Option<String>,
+    /// A system column that it uses, and which means something else on each machine.
+    pub local_column: Option<String>,
+    /// Machines may hold rows that they don't own, which it must skip.
+    pub owned_only: bool,
     /// The literals whose values shaped the tree, such as the 1 of `GROUP BY 1`.
     pub structural_literals: Vec<(usize, Box<str>)>,
 }

@@ -1,0 +1,180 @@
+//! Keeps a statement from the foreign rows that a machine holds while shards move.
+//!
+//! Plans are made as usual, and only the SQL that the machines get is changed: each scan of a sharded
+//! table gains a condition on its key's shard. The table keeps its place in FROM, so its primary key,
+//! row type, system columns, privileges and policies mean what they did.
+
+use super::keys::target_key;
+use super::locality::shown_key;
+use crate::error::{Error, Result};
+use crate::placement::KeyKind;
+use crate::placement::schema::Trait;
+use crate::sql::print::OWNED_SHARDS;
+use crate::sql::tree::{
+    Action, Body, ColumnRef, Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, Source, Table, Tree, When, Write,
+};
+use crate::sql::walk::{Node, NodeMut};
+
+/// Has `merge` and `pipeline` skip foreign rows. Their SQL then holds [`OWNED_SHARDS`].
+pub fn restrict_to_owned(tree: Tree) -> Tree {
+    Tree { owned_only: true, ..tree }
+}
+
+pub(super) struct Restricted {
+    pub query: Query,
+    /// A view was taken apart, so Postgres won't check that the role may read it.
+    pub opens_view: bool,
+}
+
+pub(super) fn restricted(rels: &mut Rels, query: &Query) -> Result<Restricted> {
+    let (mut query, mut restriction) = (query.clone(), Restriction { rels, opens_view: false, secured_view: None });
+    NodeMut::Query(&mut query).walk(&mut |node| match node {
+        NodeMut::Query(query) => {
+            restriction.query(query);
+            true
+        }
+        // The body of a view that is still one is never printed.
+        NodeMut::Table(table) => table.named().is_none_or(|named| named.view.is_none()),
+        NodeMut::Expr(_) => true,
+    });
+    match restriction.secured_view {
+        None => Ok(Restricted { query, opens_view: restriction.opens_view }),
+        Some(view) => Err(Error::refusal(
+            format!(
+                "while shards move, view \"{view}\" can't be read across machines: it hides the shard key of a table with row-level security"
+            ),
+            "Add the key to the view, set security_invoker on it, or try again after the move.",
+        )),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Scan {
+    key: ColumnRef,
+    kind: KeyKind,
+}
+
+impl Scan {
+    /// Postgres expects `<>` to pass most rows, as it does.
+    fn is_owned(self) -> Expr {
+        let hash = match self.kind {
+            KeyKind::Integer => "hashint8extended(CAST(? AS pg_catalog.int8)",
+            KeyKind::Text => "hashtextextended(CAST(? AS pg_catalog.text) COLLATE pg_catalog.\"C\"",
+            KeyKind::Uuid => "uuid_hash_extended(CAST(? AS pg_catalog.uuid)",
+        };
+        let test = format!("pg_catalog.get_bit({OWNED_SHARDS}, pg_catalog.{hash}, 4096) & 4095) <> 0");
+        Expr::template(&test, [Expr::leaf(Kind::Column(self.key))])
+    }
+}
+
+struct Restriction<'a> {
+    rels: &'a mut Rels,
+    opens_view: bool,
+    secured_view: Option<String>,
+}
+
+impl Restriction<'_> {
+    fn query(&mut self, query: &mut Query) {
+        match &mut query.body {
+            Body::Select(select) => self.core(None, &mut select.from, &mut select.filter),
+            Body::Write(write) => self.write(write),
+            Body::Set { .. } | Body::Values(_) => {}
+        }
+    }
+
+    fn write(&mut self, write: &mut Write) {
+        let target = target_key(&write.target).map(|(key, kind)| Scan { key, kind });
+        match &mut write.action {
+            Action::Insert(_) => {}
+            Action::Update(_) | Action::Delete => self.core(target, &mut write.from, &mut write.filter),
+            // A row that fails ON is not left out, but unmatched.
+            Action::Merge(clauses) => {
+                write.from.iter_mut().for_each(|source| self.enclose(source));
+                restrict(&mut write.filter, target.as_slice());
+                for clause in clauses.iter_mut().filter(|clause| clause.when == When::NotMatchedBySource) {
+                    restrict(&mut clause.condition, target.as_slice());
+                }
+            }
+        }
+    }
+
+    fn core(&mut self, target: Option<Scan>, from: &mut [From], filter: &mut Vec<Expr>) {
+        let scans: Vec<Scan> = from.iter_mut().flat_map(|from| self.from(from)).chain(target).collect();
+        restrict(filter, &scans);
+    }
+
+    /// Gives the scans that are left for the conditions above. No outer join pads those.
+    fn from(&mut self, from: &mut From) -> Vec<Scan> {
+        let join = match from {
+            From::Table(table) => return self.table(table).into_iter().collect(),
+            From::Join(join) => &mut **join,
+        };
+        if join.kind == JoinKind::Full {
+            [&mut join.left, &mut join.right].into_iter().for_each(|side| self.enclose(side));
+            return Vec::new();
+        }
+        let (left, right) = (self.from(&mut join.left), self.from(&mut join.right));
+        let (kept, padded) = match join.kind {
+            JoinKind::Left => (left, right),
+            JoinKind::Right => (right, left),
+            _ => ([left, right].concat(), Vec::new()),
+        };
+        restrict(&mut join.on, &padded);
+        kept
+    }
+
+    /// Where no condition discards its rows, a join to one empty row brings one that does.
+    fn enclose(&mut self, from: &mut From) {
+        let on: Vec<Expr> = self.from(from).into_iter().map(Scan::is_owned).collect();
+        if !on.is_empty() {
+            let one_row = Query::new(Body::Select(Box::default()));
+            let right = From::Table(Table::derived(self.rels.add("owned", Vec::new()), one_row));
+            *from = From::Join(Box::new(Join { kind: JoinKind::Inner, left: from.clone(), right, on }));
+        }
+    }
+
+    fn table(&mut self, table: &mut Table) -> Option<Scan> {
+        let rel = table.rel;
+        let view = table.named().and_then(|named| named.view.as_ref()).filter(|view| Node::Query(view).has_sharded());
+        let Some((view, relation)) = view.zip(table.relation()) else {
+            return table.key().map(|(key, kind)| Scan { key, kind });
+        };
+        if let Some((index, kind)) = shown_key(self.rels, view) {
+            return Some(Scan { key: ColumnRef { rel, index }, kind });
+        }
+        // Taken apart, a view reads its tables as the user and not as its owner.
+        let secured = |table: &Table| table.relation().is_some_and(|table| table.has(Trait::RowSecurity));
+        if !relation.has(Trait::SecurityInvoker) && Node::Query(view).any_table(secured) {
+            self.secured_view = Some(relation.name.clone());
+        }
+        self.opens_view = true;
+        table.source = Source::Derived { query: Box::new(view.clone()), lateral: false };
+        None
+    }
+}
+
+/// Postgres tests the cheapest condition first, so one that may fail or have an effect is made to wait.
+fn restrict(conjuncts: &mut Vec<Expr>, scans: &[Scan]) {
+    for conjunct in conjuncts.iter_mut() {
+        let node = Node::Expr(conjunct);
+        let used = node.free_rels();
+        let is_alone = |scan: &&Scan| used.iter().all(|rel| *rel == scan.key.rel);
+        if let Some(scan) = scans.iter().find(is_alone)
+            && !node.any_expr(|part| part.subquery().is_some())
+            && (node.is_volatile() || node.any_expr(|part| may_fail(part, scan.key.rel)))
+        {
+            *conjunct = Expr::template("CASE WHEN ? THEN ? END", [scan.is_owned(), conjunct.clone()]);
+        }
+    }
+    conjuncts.extend(scans.iter().map(|scan| scan.is_owned()));
+}
+
+/// Divisions and casts of a row's values, which unlike most conditions seldom have an index to lose.
+fn may_fail(expr: &Expr, rel: RelId) -> bool {
+    let is_risky = match &expr.kind {
+        Kind::Template(parts) => parts.iter().any(|part| matches!(part.trim(), "/" | "%") || part == "CAST("),
+        Kind::Cast(cast, _) => cast.kind != KeyKind::Text,
+        _ => false,
+    };
+    is_risky && Node::Expr(expr).free_rels().contains(&rel)
+}
