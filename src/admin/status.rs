@@ -1,6 +1,5 @@
 //! `keyway status`: the cluster as its machines report it. It changes nothing and needs no proxy.
 
-use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use comfy_table::{Table, presets};
@@ -9,7 +8,7 @@ use serde::Serialize;
 
 use crate::catalog::{Machine, Members};
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::placement::HOME;
 use crate::txn::recovery;
 
@@ -56,14 +55,8 @@ struct InDoubt {
 /// Returns whether every machine is up.
 pub async fn print(config: &Config, json: bool) -> Result<bool> {
     let status = gather(config).await?;
-    let text = match json {
-        true => serde_json::to_string_pretty(&status).map_err(|cause| Error::internal(cause.to_string()))?,
-        false => status.render(),
-    };
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::internal(format!("cannot print: {cause}"))),
-        _ => Ok(status.machines.iter().all(|machine| machine.error.is_none())),
-    }
+    super::print(&status, json, Status::render)?;
+    Ok(status.machines.iter().all(|machine| machine.error.is_none()))
 }
 
 async fn gather(config: &Config) -> Result<Status> {

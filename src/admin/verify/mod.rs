@@ -1,0 +1,113 @@
+//! `keyway verify`: whether the machines hold what the catalog says. It changes nothing and needs no proxy.
+//!
+//! A pass reads every machine at one moment (`moment`), surveys each (`survey`), and compares the
+//! surveys with home's (`compare`).
+
+mod compare;
+mod moment;
+mod report;
+mod survey;
+
+use std::collections::HashSet;
+
+use futures::future::join_all;
+
+use crate::catalog::Members;
+use crate::config::Config;
+use crate::error::Result;
+use moment::Reader;
+use report::{Check, Problem, Report};
+use survey::{Map, Survey};
+
+const MAX_PASSES: usize = 6;
+
+/// Returns whether all is well.
+pub async fn print(config: &Config, json: bool) -> Result<bool> {
+    let report = verify(config).await?;
+    super::print(&report, json, Report::render)?;
+    Ok(report.ok)
+}
+
+/// DDL, TRUNCATE and moves show through a snapshot. So a difference counts once it is seen again in
+/// a pass that none of them disturbed, or else in every pass.
+async fn verify(config: &Config) -> Result<Report> {
+    let mut sound_tables = HashSet::new();
+    let mut earlier: Vec<Vec<Problem>> = Vec::new();
+    loop {
+        let Pass { mut report, disturbed } = pass(config, &mut sound_tables).await?;
+        let is_certain = |problem: &Problem| matches!(problem.check, Check::Machine | Check::Commit);
+        let was_in = |seen: &Vec<Problem>, problem: &Problem| seen.iter().any(|old| old.is_like(problem));
+        let is_repeated = |problem| !disturbed && earlier.last().is_some_and(|seen| was_in(seen, problem));
+        let mut done = report.problems.iter().all(|problem| is_certain(problem) || is_repeated(problem));
+        if !done && earlier.len() + 1 == MAX_PASSES {
+            let lasts = |problem: &Problem| earlier.iter().all(|seen| was_in(seen, problem));
+            report.problems.retain(|problem| is_certain(problem) || lasts(problem));
+            report.notes.push("The schema or the map kept changing, so what changed was not compared.".into());
+            done = true;
+        }
+        if done {
+            report.ok = report.problems.is_empty();
+            report.tables += sound_tables.len();
+            return Ok(report);
+        }
+        earlier.push(report.problems);
+    }
+}
+
+struct Pass {
+    report: Report,
+    /// Whether the schema, a table's file or the map changed meanwhile.
+    disturbed: bool,
+}
+
+/// Skips the rows of `sound_tables`, and adds those that it finds sound on every machine.
+async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pass> {
+    let mut report = Report::default();
+    let machines = match Members::inspect(config).await {
+        Ok((_, machines)) => machines,
+        Err(error) if error.code().starts_with("08") || error.code().starts_with("57P") => {
+            report.down(config.machines.first().map_or("", |home| &home.name), &error);
+            return Ok(Pass { report, disturbed: false });
+        }
+        Err(error) => return Err(error),
+    };
+    let mut readers = Vec::new();
+    for (machine, opened) in machines.iter().zip(join_all(machines.iter().map(Reader::open)).await) {
+        match opened {
+            Ok(reader) => readers.push(reader),
+            Err(error) => report.down(&machine.dialer.name, &error),
+        }
+    }
+    let at_one_moment = moment::begin(&mut readers, &mut report).await;
+    let Some(home) = readers.first().filter(|reader| reader.id == machines[0].id) else {
+        return Ok(Pass { report, disturbed: false });
+    };
+    let map = Map::read(home).await?;
+    readers.retain(|reader| !map.leaving.contains(&reader.id));
+
+    let mut surveys = Vec::new();
+    let taken = join_all(readers.iter().map(|reader| Survey::take(reader, &map, sound_tables))).await;
+    for (reader, survey) in readers.iter().zip(taken) {
+        match survey {
+            Ok(survey) => surveys.push(survey),
+            Err(error) if reader.is_closed() => report.down(&reader.name, &error),
+            Err(error) => {
+                report.add(Check::Read, &reader.name, "", format!("cannot read its schema: {}", error.message()))
+            }
+        }
+    }
+    let is_whole = report.problems.is_empty();
+    compare::all(&surveys, &map, at_one_moment, &mut report);
+
+    let tables: HashSet<&String> = surveys.iter().flat_map(|survey| survey.tables.keys()).collect();
+    for table in tables {
+        if is_whole && report.problems.iter().all(|problem| problem.object != *table) {
+            sound_tables.insert(table.clone());
+        } else {
+            report.tables += 1;
+        }
+    }
+    report.machines = surveys.len();
+    let disturbed = join_all(readers.iter().map(Reader::end)).await.contains(&true);
+    Ok(Pass { report, disturbed })
+}
