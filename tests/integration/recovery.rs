@@ -2,9 +2,7 @@
 
 use tokio_postgres::Client;
 
-use crate::support::{Cluster, Machines, eventually, rows, run, value};
-
-const PREPARED: &str = "SELECT count(*) FROM pg_prepared_xacts WHERE database = current_database()";
+use crate::support::{COUNT_PREPARED, Cluster, Machines, eventually, rows, run, value};
 
 async fn with_table(cluster: Cluster) -> Cluster {
     for index in 0..cluster.machines.count {
@@ -32,7 +30,7 @@ async fn prepare(cluster: &Cluster, mark: u64, decider: usize, others: &[usize])
 
 async fn marks_once_settled(cluster: &Cluster, index: usize) -> Vec<String> {
     let machine = cluster.machine(index).await;
-    eventually(&machine, PREPARED, "0").await;
+    eventually(&machine, COUNT_PREPARED, "0").await;
     rows(&machine, "SELECT n FROM marks ORDER BY n").await
 }
 
@@ -69,7 +67,7 @@ async fn the_prepared_transactions_of_others_are_left_alone() {
     // Once this younger one is settled, recovery has seen the others.
     run(&prepare(&cluster, 1, 0, &[1]).await, "COMMIT").await;
     eventually(&machine, "SELECT n FROM marks", "1").await;
-    assert_eq!(value(&machine, PREPARED).await, "2");
+    assert_eq!(value(&machine, COUNT_PREPARED).await, "2");
 }
 
 #[tokio::test]
@@ -92,7 +90,7 @@ async fn a_machine_that_is_down_delays_only_the_commits_that_need_it() {
         eventually(&home, "SELECT count(*) FROM keyway.change", "0").await;
     }
     assert_eq!(value(&home, "SELECT count(*) FROM keyway.decision").await, "1");
-    assert_eq!(value(&second, PREPARED).await, "1");
+    assert_eq!(value(&second, COUNT_PREPARED).await, "1");
 
     machines.start(2).await;
     assert_eq!([marks_once_settled(&cluster, 1).await, marks_once_settled(&cluster, 2).await], [["1", "2"]; 2]);

@@ -4,6 +4,7 @@
 //! them, with its own proxy. Everything is stopped and deleted when this process ends, however it ends.
 
 mod cluster;
+mod commits;
 mod login;
 mod machines;
 mod pauses;
@@ -16,6 +17,7 @@ mod script;
 mod sql;
 
 pub use cluster::{Builder, Cluster};
+pub use commits::{COMMIT_POINTS, COUNT_PREPARED, Told};
 pub use login::{Login, PASSWORD, SUPERUSER};
 pub use machines::{Machines, postgres_program};
 pub use pauses::Pauses;

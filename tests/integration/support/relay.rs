@@ -17,9 +17,16 @@ enum Flow {
     Refused,
 }
 
+/// How many there have been.
+#[derive(Clone, Copy, Default)]
+struct Cuts {
+    all: usize,
+    pooled: usize,
+}
+
 struct Shared {
     flow: watch::Sender<Flow>,
-    cuts: watch::Sender<()>,
+    cuts: watch::Sender<Cuts>,
     round_trips: AtomicUsize,
 }
 
@@ -34,14 +41,19 @@ impl Relay {
     pub async fn to(target: u16) -> Self {
         let listener = TcpListener::bind(("127.0.0.1", 0)).await.unwrap();
         let port = listener.local_addr().unwrap().port();
-        let (flow, cuts) = (watch::Sender::new(Flow::Open), watch::Sender::new(()));
+        let (flow, cuts) = (watch::Sender::new(Flow::Open), watch::Sender::default());
         let shared = Arc::new(Shared { flow, cuts, round_trips: AtomicUsize::new(0) });
         Self { port, accepting: tokio::spawn(accept(listener, target, shared.clone())), shared }
     }
 
     /// Closes the present connections at both ends, and loses what was held back.
     pub fn cut(&self) {
-        self.shared.cuts.send_replace(());
+        self.shared.cuts.send_modify(|cuts| cuts.all += 1);
+    }
+
+    /// The same, but spares a proxy's control connections.
+    pub fn cut_pooled(&self) {
+        self.shared.cuts.send_modify(|cuts| cuts.pooled += 1);
     }
 
     /// Cuts, and closes each new connection too.
@@ -82,12 +94,12 @@ async fn accept(listener: TcpListener, target: u16, shared: Arc<Shared>) {
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
         if *shared.flow.borrow() != Flow::Refused {
-            connections.spawn(carry(client, target, shared.cuts.subscribe(), shared.clone()));
+            connections.spawn(carry(client, target, *shared.cuts.borrow(), shared.clone()));
         }
     }
 }
 
-async fn carry(mut client: TcpStream, target: u16, mut cuts: watch::Receiver<()>, shared: Arc<Shared>) {
+async fn carry(mut client: TcpStream, target: u16, before: Cuts, shared: Arc<Shared>) {
     let Ok(mut server) = TcpStream::connect(("127.0.0.1", target)).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
@@ -99,9 +111,12 @@ async fn carry(mut client: TcpStream, target: u16, mut cuts: watch::Receiver<()>
     let on_reply = |_: &[u8]| {
         shared.round_trips.fetch_add(asked.swap(false, Ordering::Relaxed).into(), Ordering::Relaxed);
     };
+    let is_cut =
+        |now: &Cuts| now.all > before.all || (now.pooled > before.pooled && !is_control.load(Ordering::Relaxed));
+    let mut cuts = shared.cuts.subscribe();
     tokio::select! {
         biased;
-        _ = cuts.changed() => {}
+        _ = cuts.wait_for(is_cut) => {}
         () = pump(from_client, to_server, &shared, &[Flow::Open, Flow::RequestsOnly], on_request) => {}
         () = pump(from_server, to_client, &shared, &[Flow::Open], on_reply) => {}
     }

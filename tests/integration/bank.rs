@@ -1,1 +1,0 @@
-//! Transfers under random faults.
