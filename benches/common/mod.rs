@@ -38,3 +38,9 @@ pub fn print_hardware() {
     let cores = std::thread::available_parallelism().unwrap();
     println!("{cores} cores,{}", model.map_or(" model unknown", |(_, model)| model));
 }
+
+/// The number that follows a label in pgbench's report.
+pub fn figure(report: &str, label: &str) -> f64 {
+    let rest = report.split_once(label).unwrap_or_else(|| panic!("no {label:?} in:\n{report}")).1;
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
