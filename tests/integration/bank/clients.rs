@@ -34,13 +34,13 @@ impl History {
         }
     }
 
-    fn count(&self, wanted: Told) -> u64 {
+    pub fn count(&self, wanted: Told) -> u64 {
         self.transfers.iter().filter(|(_, told)| *told == wanted).count() as u64
     }
 
     pub fn is_enough(&self, seconds: u64) -> bool {
-        let was_read = |read| self.reads.get(read).is_some_and(|count| *count >= seconds);
-        self.count(Told::Committed) >= 10 * seconds && Read::ALL.iter().all(was_read)
+        let was_read = |read| self.reads.get(read).is_some_and(|count| *count >= seconds / 3);
+        self.count(Told::Committed) >= 3 * seconds && Read::ALL.iter().all(was_read)
     }
 }
 

@@ -56,7 +56,8 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
         let (began, length) = (Instant::now(), Duration::from_secs(seconds));
         while began.elapsed() < length || !nemesis.has_done(seconds / 3) || !history.borrow().is_enough(seconds) {
             assert!(began.elapsed() < length + 2 * PATIENCE, "too little got through: {}", history.borrow());
-            nemesis.strike_and_mend().await;
+            let fault = nemesis.strike_and_mend().await;
+            println!("{:>8.1?} {:>7} transfers  {fault}", began.elapsed(), history.borrow().count(Told::Committed));
         }
         open.set(false);
     };

@@ -36,7 +36,7 @@ const FAULTS: &[Fault] = &[
 /// Longer than recovery waits before it ends a decider.
 const LONG_FAULT: Duration = Duration::from_secs(8);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Target {
     proxy: usize,
     machine: usize,
@@ -66,7 +66,8 @@ impl<'a> Nemesis<'a> {
         self.done.len() == FAULTS.len() && self.done.values().sum::<u64>() >= count
     }
 
-    pub async fn strike_and_mend(&mut self) {
+    /// Says what it did.
+    pub async fn strike_and_mend(&mut self) -> String {
         let random = &mut self.random;
         if self.deck.is_empty() {
             self.deck = FAULTS.to_vec();
@@ -94,6 +95,7 @@ impl<'a> Nemesis<'a> {
         sleep(length).await;
         self.mend(fault, target).await;
         *self.done.entry(fault).or_default() += 1;
+        format!("{fault:?} for {length:?}, {target:?}, at {}", aim.unwrap_or(&"any time"))
     }
 
     async fn strike(&mut self, fault: Fault, Target { proxy, machine }: Target) {
