@@ -37,6 +37,7 @@ pub mod code {
     pub const LIMIT_EXCEEDED: &str = "54000";
     pub const TOO_COMPLEX: &str = "54001";
     pub const WRONG_STATE: &str = "55000";
+    pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const CANCELED: &str = "57014";
     pub const CONFIG_FILE: &str = "F0000";
     pub const INTERNAL: &str = "XX000";

@@ -132,9 +132,10 @@ impl Executor {
                     self.warn(code::ACTIVE_TRANSACTION, "there is already a transaction in progress");
                 }
                 self.txn.open(State::Block);
-                if !modes.sql.is_empty() {
-                    self.follow(self.txn.machines(), &format!("SET TRANSACTION{}", modes.sql), &[]).await?;
-                    self.txn.add_modes(&modes);
+                if self.txn.machines().is_empty() {
+                    self.txn.add_modes(modes);
+                } else if !modes.is_empty() {
+                    self.set_modes(modes, &format!("SET TRANSACTION{modes}")).await?;
                 }
                 tag
             }
@@ -145,7 +146,7 @@ impl Executor {
                 } else if !in_block {
                     self.warn(code::NO_TRANSACTION, "there is no transaction in progress");
                 }
-                let modes = if chain { Some(self.txn.current_modes().await) } else { None };
+                let modes = if chain { Some(self.txn.current_modes().await.unwrap_or(self.txn.modes)) } else { None };
                 let commits = commits && state != State::Failed;
                 if commits {
                     self.commit().await?
@@ -191,11 +192,15 @@ impl Executor {
     pub(super) async fn commit(&mut self) -> Result<()> {
         let catalog = Arc::clone(&self.worker.cluster.catalog);
         let (snapshot, changed_schema) = (catalog.snapshot(), self.changes.schema);
-        // PREPARE TRANSACTION makes a SET last, even if the commit then fails.
-        if !self.changes.settings.is_empty() {
-            self.txn.distrust_settings();
-        }
         let committed = async {
+            // Only a machine can tell what is left of the settings, and a consistent read may have let all go.
+            if self.changes.any_setting && self.txn.state() != State::Idle && self.txn.machines().is_empty() {
+                self.join_somewhere(&snapshot).await?;
+            }
+            // PREPARE TRANSACTION makes a SET last, even if the commit then fails.
+            if !self.changes.settings.is_empty() {
+                self.txn.distrust_settings();
+            }
             if changed_schema {
                 self.lead_then_follow(self.txn.machines(), "SELECT keyway.announce()").await?;
                 self.txn.note_access(self.txn.machines(), Access::Writes);

@@ -7,17 +7,21 @@ use std::sync::{Arc, LazyLock};
 use serde::Deserialize;
 
 use super::Executor;
+use super::settings::{CONSISTENT_READS, FAN_OUT, switch};
 use crate::backend::{Reported, Settings};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
 use crate::placement::schema::Relation;
 use crate::placement::{HOME, MachineId, MachineSet};
+use crate::sql::command::Level;
 use crate::sql::names::Names;
 
 /// Postgres leaves out of the search path the schemas that are missing or forbidden, so it is asked.
 const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'path', pg_catalog.current_schemas(false), \
     'isolation', pg_catalog.current_setting('default_transaction_isolation'), \
+    'read_only', pg_catalog.current_setting('default_transaction_read_only')::pg_catalog.bool, \
+    'consistent_reads', coalesce(pg_catalog.current_setting('keyway.consistent_reads', true), ''), \
     'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
     'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
         'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
@@ -29,6 +33,8 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
 struct Environment {
     path: Vec<String>,
     isolation: String,
+    read_only: bool,
+    consistent_reads: String,
     fan_out: String,
     temporary: Vec<Relation>,
 }
@@ -44,7 +50,9 @@ pub struct Context {
     path: Vec<String>,
     pub temporary: Vec<Arc<Relation>>,
     pub standard_strings: bool,
-    pub default_isolation: String,
+    pub default_level: Level,
+    pub default_read_only: bool,
+    pub consistent_reads: bool,
     pub fan_out: bool,
     pub reported: Arc<Reported>,
     settings: Arc<Settings>,
@@ -91,6 +99,7 @@ impl Executor {
             self.txn.settings = Arc::clone(&context.settings);
             return Ok(context);
         }
+        self.take_due_snapshot().await?;
         if self.changes.schema {
             snapshot = Arc::new(self.uncommitted(&snapshot).await?);
         }
@@ -111,8 +120,11 @@ impl Executor {
             path: environment.path,
             temporary: environment.temporary.into_iter().map(Arc::new).collect(),
             standard_strings: has_standard_strings(&reported),
-            default_isolation: environment.isolation,
-            fan_out: super::settings::allows_fan_out(&environment.fan_out)? && self.user.fan_out,
+            default_level: Level::named(&environment.isolation).unwrap_or(Level::ReadCommitted),
+            default_read_only: environment.read_only,
+            consistent_reads: switch(CONSISTENT_READS, &environment.consistent_reads)?
+                .unwrap_or(self.user.consistent_reads),
+            fan_out: switch(FAN_OUT, &environment.fan_out)?.unwrap_or(true) && self.user.fan_out,
             reported,
             settings: Arc::clone(&self.txn.settings),
         };

@@ -55,7 +55,9 @@ impl Executor {
             return Ok(Outcome::Done(tag));
         }
         if is_sharded {
-            return self.copy_table(call, copy, &context).await.map(Outcome::Done);
+            let all = context.snapshot.map.machines();
+            let read = async |executor: &mut Self| executor.copy_table(call, copy, &context).await;
+            return self.guarded(self.guard(call, all, &context), all, &context, read).await.map(Outcome::Done);
         }
         self.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
         self.direct(call, HOME, &context).await

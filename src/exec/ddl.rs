@@ -62,6 +62,14 @@ impl Executor {
 
     async fn join_all(&mut self, context: &Context) -> Result<MachineSet> {
         let all = context.snapshot.map.machines();
+        if self.minds_view(context) {
+            self.align_view(all, context).await?;
+        }
+        self.join_all_as_they_are(context).await
+    }
+
+    async fn join_all_as_they_are(&mut self, context: &Context) -> Result<MachineSet> {
+        let all = context.snapshot.map.machines();
         self.join(all, &context.snapshot).await?;
         self.txn.note_access(all, Access::MayWrite);
         Ok(all)
@@ -204,7 +212,10 @@ impl Executor {
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
         }
-        let all = self.join_all(&context).await?;
+        let all = match text.is(0, "lock") && self.defers_snapshot(&context).await {
+            true => self.join_all_as_they_are(&context).await?,
+            false => self.join_all(&context).await?,
+        };
         // Home goes last, so that a drop that fails midway can be run again with IF EXISTS.
         if text.is_any(0, &["drop", "alter"]) && self.txn.state() == State::Idle {
             self.follow(others(&context), text.sql, &[]).await?;

@@ -42,7 +42,7 @@ impl Executor {
         if call.fetch == Fetch::All || self.txn.state() == State::Idle {
             return Vec::new();
         }
-        self.portals_opened += 1;
+        (self.portals_opened, self.changes.portals) = (self.portals_opened + 1, true);
         format!("kw_portal_{}", self.portals_opened).into_bytes()
     }
 

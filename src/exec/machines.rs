@@ -11,6 +11,7 @@ use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
+use crate::sql::command::Level;
 use crate::txn::State;
 use crate::wire::Frame;
 use crate::wire::request::Value;
@@ -53,12 +54,15 @@ impl Executor {
         if machines.union(self.txn.used()).len() > 1
             && self.txn.state() != State::Idle
             && !self.changes.schema
-            && self.txn.modes.serializable.unwrap_or(context.default_isolation == "serializable")
+            && self.level(context) == Level::Serializable
         {
             return Err(Error::refusal(
                 "a SERIALIZABLE transaction can't span machines",
                 "Keep it to one key, or use REPEATABLE READ.",
             ));
+        }
+        if self.minds_view(context) {
+            Box::pin(self.align_view(machines, context)).await?;
         }
         self.join(machines, &context.snapshot).await?;
         self.txn.note_access(machines, access);

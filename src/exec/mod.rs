@@ -8,6 +8,7 @@
 mod budget;
 mod client;
 mod command;
+mod consistent;
 mod context;
 mod copy_in;
 mod copy_out;
@@ -79,6 +80,8 @@ struct Changes {
     earlier: Option<Rc<Context>>,
     /// Something that names are resolved by.
     context: bool,
+    /// It has opened a portal on a machine.
+    portals: bool,
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
@@ -95,7 +98,9 @@ fn failed_transaction() -> Error {
 }
 
 impl Executor {
-    pub fn new(worker: Rc<Worker>, client: Client, user: Arc<User>, settings: Settings) -> Self {
+    pub fn new(worker: Rc<Worker>, client: Client, user: Arc<User>, mut settings: Settings) -> Self {
+        let default = if user.consistent_reads { "on" } else { "off" };
+        settings.0.entry(settings::CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
         let (cluster, login_settings) = (&worker.cluster, Arc::new(settings));
         let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
         let txn = Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings));

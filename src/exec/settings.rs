@@ -9,19 +9,25 @@ use super::Executor;
 use crate::backend::{Reported, Settings};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
-use crate::sql::command::Set;
+use crate::sql::command::{Modes, Set};
 use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::response::{self, Tag};
 
-const FAN_OUT: &str = "keyway.fan_out";
+pub(super) const FAN_OUT: &str = "keyway.fan_out";
+pub(super) const CONSISTENT_READS: &str = "keyway.consistent_reads";
+const SWITCHES: [&str; 2] = [FAN_OUT, CONSISTENT_READS];
 
-/// To a machine the setting is any text, so it is read here as Postgres reads a Boolean.
-pub(super) fn allows_fan_out(value: &str) -> Result<bool> {
+/// To a machine our settings are any text, so they are read here as Postgres reads a Boolean. One that
+/// was never set is empty.
+pub(super) fn switch(name: &str, value: &str) -> Result<Option<bool>> {
     match value.to_ascii_lowercase().as_str() {
-        word if matches!(word, "on" | "1") || "true".starts_with(word) || "yes".starts_with(word) => Ok(true),
-        word if matches!(word, "off" | "of" | "0") || "false".starts_with(word) || "no".starts_with(word) => Ok(false),
-        _ => Err(Error::new(code::INVALID_PARAMETER, format!("parameter \"{FAN_OUT}\" requires a Boolean value"))
+        "" => Ok(None),
+        word if matches!(word, "on" | "1") || "true".starts_with(word) || "yes".starts_with(word) => Ok(Some(true)),
+        word if matches!(word, "off" | "of" | "0") || "false".starts_with(word) || "no".starts_with(word) => {
+            Ok(Some(false))
+        }
+        _ => Err(Error::new(code::INVALID_PARAMETER, format!("parameter \"{name}\" requires a Boolean value"))
             .hint("Use on or off.")),
     }
 }
@@ -110,7 +116,30 @@ impl Executor {
         Ok(reply.tag)
     }
 
+    /// Runs a statement that sets these modes, or with none, any.
+    pub(super) async fn set_modes(&mut self, modes: Modes, sql: &str) -> Result<Tag> {
+        if modes.is_empty() || modes.read_only == Some(true) {
+            self.client.unless_interrupted(self.txn.keep_writable()).await?;
+        }
+        let tag = self.lead_then_follow(self.txn.machines(), sql).await?.tag;
+        if modes.is_empty() {
+            self.read_modes().await?;
+        }
+        self.txn.add_modes(modes);
+        self.check_session_size(0).map(|()| tag)
+    }
+
+    async fn read_modes(&mut self) -> Result<()> {
+        let modes = self.client.unless_interrupted(self.txn.current_modes()).await?;
+        self.txn.add_modes(modes);
+        Ok(())
+    }
+
     pub(super) async fn set(&mut self, set: Set, sql: &str) -> Result<Tag> {
+        if let Set::Transaction(modes) = set {
+            self.join_somewhere(&self.worker.cluster.catalog.snapshot()).await?;
+            return self.set_modes(modes, sql).await;
+        }
         // Alone, SET LOCAL only warns. Anything else gets a transaction, in case it must be refused.
         if matches!(set, Set::Settings { local: false, .. } | Set::ResetAll) {
             self.open_transaction();
@@ -124,22 +153,23 @@ impl Executor {
                 let is_reset = |name: &&String| !matches!(name.as_str(), "role" | "session_authorization");
                 (names.filter(is_reset).cloned().chain(["search_path".to_owned()]).collect(), false, true)
             }
-            Set::Transaction(modes) => {
-                self.txn.modes.serializable = modes.serializable.or(self.txn.modes.serializable);
-                return self.check_session_size(0).map(|()| tag);
-            }
-            Set::Constraints => return self.check_session_size(0).map(|()| tag),
+            Set::Constraints | Set::Transaction(_) => return self.check_session_size(0).map(|()| tag),
         };
         // The machine knows nothing of the settings that the client logged in with.
         let restored = |name: &str| resets && names.iter().any(|own| own == name);
         if self.login_settings.0.keys().any(|name| restored(name)) {
+            self.take_due_snapshot().await?;
             self.everywhere_in_transaction(&self.login_settings.sql(restored, local)).await?;
         }
-        if !resets && names.iter().any(|name| name == FAN_OUT) {
+        for name in SWITCHES.into_iter().filter(|name| !resets && names.iter().any(|own| own == name)) {
             // Unlike a query, SHOW takes no snapshot.
             let machine = self.txn.machines().first().unwrap_or(HOME);
-            let reply = self.ask(machine, &format!("SHOW {FAN_OUT}"), &[]).await?;
-            allows_fan_out(reply.text(0, 0).unwrap_or_default())?;
+            let reply = self.ask(machine, &format!("SHOW {name}"), &[]).await?;
+            switch(name, reply.text(0, 0).unwrap_or_default())?;
+        }
+        // From here the session's defaults no longer tell what this transaction's modes are.
+        if names.iter().any(|name| name.starts_with("default_transaction_")) {
+            self.read_modes().await?;
         }
         names.iter().try_for_each(|name| self.note_setting(name, local))?;
         self.tell_as_on_machines().map(|()| tag)
@@ -148,7 +178,9 @@ impl Executor {
     /// Carries a `set_config` that ran on one machine to the rest of the transaction.
     pub(super) async fn spread_setting(&mut self, name: &str, local: bool, ran_on: MachineId) -> Result<()> {
         let settings = self.read_settings(std::iter::once(name), ran_on).await?;
-        settings.0.get(FAN_OUT).map(|value| allows_fan_out(value)).transpose()?;
+        for (name, value) in settings.0.iter().filter(|(name, _)| SWITCHES.contains(&name.as_str())) {
+            switch(name, value)?;
+        }
         let sql = settings.sql(|_| true, local);
         self.follow(self.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
         self.txn.record(sql);

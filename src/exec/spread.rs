@@ -1,6 +1,7 @@
 //! Queries that need more than forwarding: several machines, or work before and after.
 
 use super::budget::Budget;
+use super::consistent::Guard;
 use super::prepare::{Plan, Prepared, TypedMerge, count};
 use super::render::{Finish, Rendered};
 use super::statement::{Call, Fetch, Job, Outcome};
@@ -10,19 +11,43 @@ use crate::error::Result;
 use crate::merge::Groups;
 use crate::placement::MachineSet;
 use crate::plan::Access;
+use crate::sql::command::Level;
 use crate::sql::constant::Values;
 
 impl Executor {
     pub(super) async fn indirect(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         let Job { call, context, route, .. } = *job;
-        if call.fetch == Fetch::Nothing && (route.access == Access::Writes || route.has_effects()) {
+        let guard = self.guard_for_query(job, machines)?;
+        if call.fetch == Fetch::Nothing
+            && (route.access == Access::Writes || route.has_effects() || guard != Guard::None)
+        {
             return self.defer(call).await;
         }
+        match guard {
+            Guard::None => self.unguarded(job, machines).await,
+            Guard::Gates => {
+                let whole = &Job { call: Call { fetch: Fetch::All, ..call }, ..*job };
+                let read = async |executor: &mut Self| {
+                    let mut stream = executor.spread(whole, machines).await?;
+                    executor.hold(&mut stream).await.map(|()| stream)
+                };
+                let stream = Box::pin(self.guarded(guard, machines, context, read)).await?;
+                self.deliver(stream, call.fetch).await
+            }
+            Guard::Snapshot | Guard::BorrowedSnapshot => {
+                let read = async |executor: &mut Self| executor.unguarded(job, machines).await;
+                Box::pin(self.guarded(guard, machines, context, read)).await
+            }
+        }
+    }
+
+    async fn unguarded(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        let Job { call, context, route, .. } = *job;
         // A plain read needs no transaction, which saves it a round trip.
         if route.access > Access::Reads
             || route.has_effects()
             || call.fetch != Fetch::All
-            || context.default_isolation != "read committed"
+            || context.default_level >= Level::RepeatableRead
         {
             self.open_transaction();
         }

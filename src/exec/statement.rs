@@ -187,12 +187,14 @@ impl Executor {
         if let Command::Empty
         | Command::Transaction(_)
         | Command::Set(_)
+        | Command::Lock
         | Command::DiscardAll
         | Command::Deallocate(_) = command
         {
             return Ok((0, Description { parameters: statement.declared.to_vec(), fields: None }));
         }
         let context = self.context().await?;
+        self.take_due_snapshot().await?;
         let (sql, machine) = match &command {
             Command::Explain(explain) if explain.route => (&statement.sql[explain.statement.clone()], None),
             Command::UseCursor { name } => (&statement.sql[..], self.cursors.get(name).map(|cursor| cursor.machine)),

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::copy::Copy;
 use super::lex::{Kind, Lexer};
+pub use super::modes::{Level, Modes};
 use super::text::Text;
 use crate::error::{Error, Result};
 
@@ -61,14 +62,6 @@ pub enum Control {
     RollbackTo(String),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Modes {
-    /// In our own spelling, each after a space.
-    pub sql: String,
-    /// Whether they choose SERIALIZABLE, if they choose a level.
-    pub serializable: Option<bool>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Set {
     /// SET or RESET. `resets` says that they return to their values at login.
@@ -78,6 +71,7 @@ pub enum Set {
         resets: bool,
     },
     ResetAll,
+    /// With no modes where it sets one by its parameter's name.
     Transaction(Modes),
     Constraints,
 }
@@ -201,38 +195,16 @@ fn control(text: &Text<'_>) -> Option<Control> {
         (end == text.len()).then_some(end == rest + 2)
     };
     Some(match text.at(0).to_ascii_lowercase().as_str() {
-        "begin" => Control::Begin { modes: modes(text, rest)?, tag: "BEGIN" },
-        "start" => Control::Begin { modes: modes(text, text.after(1, "transaction")?)?, tag: "START TRANSACTION" },
+        "begin" => Control::Begin { modes: Modes::read(text, rest)?, tag: "BEGIN" },
+        "start" => {
+            Control::Begin { modes: Modes::read(text, text.after(1, "transaction")?)?, tag: "START TRANSACTION" }
+        }
         "commit" | "end" => Control::Commit { chain: ending()? },
         "rollback" if text.is(rest, "to") => Control::RollbackTo(last_name(rest + 1)?),
         "rollback" | "abort" => Control::Rollback { chain: ending()? },
         "savepoint" => Control::Savepoint(text.name(1).filter(|_| text.len() == 2)?),
         _ => Control::Release(last_name(1)?),
     })
-}
-
-fn modes(text: &Text<'_>, mut at: usize) -> Option<Modes> {
-    const MODES: &[&str] = &[
-        "isolation level serializable",
-        "isolation level repeatable read",
-        "isolation level read committed",
-        "isolation level read uncommitted",
-        "read only",
-        "read write",
-        "deferrable",
-        "not deferrable",
-    ];
-    let mut modes = Modes::default();
-    while at < text.len() {
-        at = if modes.sql.is_empty() { at } else { text.skip(at, &[","]) };
-        let (mode, end) = MODES.iter().find_map(|mode| Some((mode, text.after(at, mode)?)))?;
-        if mode.starts_with("isolation") {
-            modes.serializable = Some(mode.ends_with("serializable"));
-        }
-        modes.sql.extend([" ", mode]);
-        at = end;
-    }
-    Some(modes)
 }
 
 fn setting(text: &Text<'_>) -> Option<Set> {
@@ -256,12 +228,10 @@ fn setting(text: &Text<'_>) -> Option<Set> {
     let names = match names[0].as_str() {
         "all" => return Some(Set::ResetAll),
         "constraints" => return Some(Set::Constraints),
-        "transaction" => return Some(Set::Transaction(modes(text, at + 1).unwrap_or_default())),
-        "transaction_isolation" => {
-            let serializable = Some(text.at(last).to_ascii_lowercase().contains("serializable"));
-            return Some(Set::Transaction(Modes { sql: String::new(), serializable }));
+        "transaction" => return Some(Set::Transaction(Modes::read(text, at + 1).unwrap_or_default())),
+        "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" => {
+            return Some(Set::Transaction(Modes::default()));
         }
-        "transaction_read_only" | "transaction_deferrable" => return Some(Set::Transaction(Modes::default())),
         "names" => vec!["client_encoding".to_owned()],
         "schema" => vec!["search_path".to_owned()],
         "session_authorization" => vec!["session_authorization".to_owned(), "role".to_owned()],

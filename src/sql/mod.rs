@@ -11,6 +11,7 @@ pub mod constant;
 pub mod copy;
 mod hide;
 pub mod lex;
+mod modes;
 pub mod names;
 mod parse;
 pub mod print;

@@ -20,6 +20,9 @@ use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::quote;
 
+const GATE_AND_PREPARE: &str =
+    "SET LOCAL lock_timeout = 0; LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE; PREPARE TRANSACTION";
+
 fn unknown_outcome(cause: &Error) -> Error {
     Error::new(code::OUTCOME_UNKNOWN, format!("the transaction may or may not have committed: {}", cause.message()))
         .hint("It is whole or absent. Check before you run it again.")
@@ -44,36 +47,41 @@ impl Transaction {
 
     /// Gives the machines' notices. The members stay until `end`; after an error, roll back.
     pub async fn commit(&mut self, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
-        let writers = if self.members.len() > 1 { self.writers().await? } else { self.machines() };
+        let mut notices = Vec::new();
+        let writers = if self.members.len() > 1 { self.writers(&mut notices).await? } else { self.machines() };
         // Home is first, so it decides whenever it wrote. It alone may hold what can't be prepared.
         let Some(decider) = writers.first() else { return Ok(self.commit_readers(self.machines()).await) };
         let others = writers.minus(MachineSet::only(decider));
-        let mut notices = if others.is_empty() {
+        notices.extend(if others.is_empty() {
             let reply = self.conn(decider)?.run("COMMIT").await.map_err(|cause| self.in_doubt(cause))?;
             expect_tag(reply, "COMMIT")?.notices
         } else {
             self.two_phase(decider, others, snapshot).await?
-        };
+        });
         // Readers go last: one may hold a lock that guards the writes, or a NOTIFY about them.
         notices.extend(self.commit_readers(self.machines().minus(writers)).await);
         Ok(notices)
     }
 
-    /// A SELECT can write and an UPDATE may not, so a machine is asked unless it is known.
-    async fn writers(&mut self) -> Result<MachineSet> {
-        let unsure = self.members.iter_mut().filter(|member| member.access == Some(Access::MayWrite));
-        let ask = async |member: &mut Member| {
-            let reply = member.lease.conn.run("SELECT pg_catalog.pg_current_xact_id_if_assigned()").await?;
-            member.access = Some(if reply.text(0, 0).is_some() { Access::Writes } else { Access::Reads });
-            Ok(())
-        };
-        join_all(unsure.map(ask)).await.into_iter().collect::<Result<()>>()?;
-        Ok(self
-            .members
-            .iter()
-            .filter(|member| member.access == Some(Access::Writes))
-            .map(|member| member.machine)
-            .collect())
+    /// A SELECT can write and an UPDATE may not, so where several may have, the machines are asked.
+    /// Deferred checks run now, since they can wait for row locks and must not do so inside the gate.
+    async fn writers(&mut self, notices: &mut Vec<Bytes>) -> Result<MachineSet> {
+        let may_write = |member: &Member| member.access > Some(Access::Reads);
+        if self.members.iter().filter(|member| may_write(member)).count() > 1 {
+            let ask = async |member: &mut Member| {
+                const CHECK: &str = "SET CONSTRAINTS ALL IMMEDIATE";
+                const CHECK_AND_ASK: &str =
+                    "SET CONSTRAINTS ALL IMMEDIATE; SELECT pg_catalog.pg_current_xact_id_if_assigned()";
+                let is_known = member.access == Some(Access::Writes);
+                let reply = member.lease.conn.run(if is_known { CHECK } else { CHECK_AND_ASK }).await?;
+                let wrote = is_known || reply.text(0, 0).is_some();
+                member.access = Some(if wrote { Access::Writes } else { Access::Reads });
+                Ok(reply.notices)
+            };
+            let asked = join_all(self.members.iter_mut().filter(|member| may_write(member)).map(ask)).await;
+            notices.extend(asked.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        }
+        Ok(self.members.iter().filter(|member| may_write(member)).map(|member| member.machine).collect())
     }
 
     async fn commit_readers(&mut self, readers: MachineSet) -> Vec<Bytes> {
@@ -94,7 +102,7 @@ impl Transaction {
 
     async fn two_phase(&mut self, decider: MachineId, others: MachineSet, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
         metrics::counter!("keyway_two_phase_commits_total").increment(1);
-        let catalog = std::sync::Arc::clone(&self.catalog);
+        let (catalog, writable) = (std::sync::Arc::clone(&self.catalog), self.writable_again());
         let conn = self.conn(decider)?;
         let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
         let named = |command: &str, machine: MachineId| {
@@ -103,10 +111,12 @@ impl Transaction {
         pause::at("commit-begun").await;
         // The row goes in before anything is prepared. Recovery, which can see only prepared
         // transactions, then always meets it, and waits for its fate.
-        conn.run(&format!("SELECT keyway.decide({})", quote::literal(id.decision()))).await?;
+        conn.run(&format!("{writable}SELECT keyway.decide({})", quote::literal(id.decision()))).await?;
         pause::at("commit-recorded").await;
 
-        let replies = self.each(others, |machine| named("PREPARE TRANSACTION", machine)).await;
+        // `decide` took the first gate, which keeps out the readers that go through it. The rest are
+        // taken at once; a reader that meets them out of order gives way.
+        let replies = self.each(others, |machine| named(GATE_AND_PREPARE, machine)).await;
         let replies: Vec<Result<Reply>> =
             replies.into_iter().map(|reply| expect_tag(reply?, "PREPARE TRANSACTION")).collect();
         let prepared: MachineSet =

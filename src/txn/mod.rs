@@ -2,10 +2,12 @@
 
 mod commit;
 pub mod deadlock;
+mod gate;
 pub mod id;
 mod modes;
 pub mod recovery;
 mod savepoints;
 mod transaction;
 
+pub use gate::View;
 pub use transaction::{State, Transaction};

@@ -1,41 +1,60 @@
 //! A transaction's isolation level, access mode and deferrability.
 
+use super::transaction::Entry;
 use super::{State, Transaction};
-use crate::sql::command::Modes;
+use crate::error::Result;
+use crate::sql::command::{Level, Modes};
+use crate::sql::quote;
+
+pub(super) const READ_ONLY: &str = "SET TRANSACTION READ ONLY";
+const WRITABLE: &str = "keyway: writable";
 
 impl Transaction {
-    /// Keeps only the latest mode of each kind.
-    pub fn add_modes(&mut self, modes: &Modes) {
-        const KINDS: [&[&str]; 3] = [
-            &[
-                " isolation level serializable",
-                " isolation level repeatable read",
-                " isolation level read committed",
-                " isolation level read uncommitted",
-            ],
-            &[" read only", " read write"],
-            &[" deferrable", " not deferrable"],
-        ];
-        let all = format!("{}{}", self.modes.sql, modes.sql);
-        let found = |mode: &&'static str| Some((all.rfind(mode)? + mode.len(), mode.len(), *mode));
-        let latest = KINDS.iter().filter_map(|kind| kind.iter().filter_map(found).max());
-        self.modes.sql = latest.map(|(.., mode)| mode).collect();
-        self.modes.serializable = modes.serializable.or(self.modes.serializable);
+    /// Notes modes that the members have accepted, for those that join later.
+    pub fn add_modes(&mut self, mut modes: Modes) {
+        if self.state == State::Idle {
+            return;
+        }
+        // Unlike the other modes, this one ends with the savepoint that it was set in.
+        if self.has_savepoints() && modes.read_only.take() == Some(true) {
+            self.record(READ_ONLY.to_owned());
+        }
+        self.modes = modes.or(self.modes);
     }
 
-    /// The modes that a chained transaction inherits. Only a machine knows what SET has made of them.
-    pub async fn current_modes(&mut self) -> Modes {
+    /// The modes in force. Only a machine knows what SET and the role's defaults have made of them.
+    pub async fn current_modes(&mut self) -> Result<Modes> {
         const SHOW: &str = "SHOW transaction_isolation; SHOW transaction_read_only; SHOW transaction_deferrable";
-        if self.state == State::Block
-            && let Some(member) = self.members.first_mut()
-            && let Ok(reply) = member.lease.conn.run(SHOW).await
-            && let Some(level) = reply.text(0, 0)
-        {
-            let access = if reply.text(1, 0) == Some("on") { "only" } else { "write" };
-            let not = if reply.text(2, 0) == Some("on") { "" } else { " not" };
-            let sql = format!(" isolation level {level} read {access}{not} deferrable");
-            return Modes { sql, serializable: Some(level == "serializable") };
+        let is_open = matches!(self.state, State::Block | State::Implicit);
+        let Some(member) = self.members.first_mut().filter(|_| is_open) else { return Ok(self.modes) };
+        let reply = member.lease.conn.run(SHOW).await?;
+        let is_on = |row| reply.text(row, 0).map(|value| value == "on");
+        Ok(Modes { level: reply.text(0, 0).and_then(Level::named), read_only: is_on(1), deferrable: is_on(2) })
+    }
+
+    /// To precede what may make a transaction READ ONLY after it has written. Its decider must still
+    /// write a row, and releasing a savepoint is the only way back.
+    pub async fn keep_writable(&mut self) -> Result<()> {
+        if self.state != State::Idle && self.may_have_written() && !self.has_savepoints() && !self.kept_writable {
+            self.on_all("SAVEPOINT", WRITABLE).await?;
+            self.kept_writable = true;
         }
-        self.modes.clone()
+        Ok(())
+    }
+
+    pub fn is_read_only_in_savepoint(&self) -> bool {
+        self.log.iter().any(Entry::is_read_only)
+    }
+
+    /// The statements, each with its semicolon, after which a member that has written can write again.
+    pub(super) fn writable_again(&self) -> String {
+        let release = |name: &str| format!("RELEASE {}; ", quote::name(name));
+        match () {
+            () if self.kept_writable => release(WRITABLE),
+            () if self.is_read_only_in_savepoint() => {
+                self.log.iter().rev().filter_map(Entry::savepoint).map(release).collect()
+            }
+            () => String::new(),
+        }
     }
 }

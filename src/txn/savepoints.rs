@@ -18,6 +18,10 @@ impl Transaction {
             .try_for_each(|reply| reply.map(drop))
     }
 
+    pub fn has_savepoints(&self) -> bool {
+        self.log.iter().any(|entry| entry.savepoint().is_some())
+    }
+
     fn find_savepoint(&self, name: &str) -> Result<usize> {
         let found = self.log.iter().rposition(|entry| entry.savepoint() == Some(name));
         found.ok_or_else(|| Error::new(code::UNKNOWN_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
@@ -34,7 +38,8 @@ impl Transaction {
 
     pub async fn release_savepoint(&mut self, name: &str) -> Result<()> {
         let at = self.find_savepoint(name)?;
-        let released: Vec<Entry> = self.log.extract_if(at.., |entry| entry.savepoint().is_some()).collect();
+        let released: Vec<Entry> =
+            self.log.extract_if(at.., |entry| entry.savepoint().is_some() || entry.is_read_only()).collect();
         let names: HashSet<&str> = released.iter().filter_map(Entry::savepoint).collect();
         self.savepoints_in_doubt = self.log.iter().filter_map(Entry::savepoint).any(|name| names.contains(name));
         self.on_all("RELEASE SAVEPOINT", name).await?;

@@ -8,13 +8,14 @@ use futures::future::{join_all, try_join_all};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
+use super::View;
 use super::deadlock::{Deadlocks, Watch};
 use crate::backend::{Admission, Conn, Lease, Pools, Settings};
 use crate::catalog::{Catalog, Snapshot};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
-use crate::sql::command::Modes;
+use crate::sql::command::{Level, Modes};
 use crate::sql::quote;
 
 /// Most abandoned requests end sooner by themselves than a cancel could end them.
@@ -50,6 +51,17 @@ impl Entry {
     pub fn savepoint(&self) -> Option<&str> {
         if let Self::Savepoint(name) = self { Some(name) } else { None }
     }
+
+    pub fn is_read_only(&self) -> bool {
+        matches!(self, Self::Statement(sql) if sql == super::modes::READ_ONLY)
+    }
+
+    pub fn replay(&self, conn: &mut Conn) {
+        match self {
+            Self::Savepoint(name) => conn.precede(&format!("SAVEPOINT {}", quote::name(name))),
+            Self::Statement(sql) => conn.precede(sql),
+        }
+    }
 }
 
 pub struct Transaction {
@@ -62,6 +74,9 @@ pub struct Transaction {
     /// Counts the transactions that have ended.
     pub serial: u64,
     pub modes: Modes,
+    /// Its writers have a savepoint from before it became READ ONLY.
+    pub(super) kept_writable: bool,
+    pub view: View,
     pub(super) log: Vec<Entry>,
     /// In machine order.
     pub(super) members: Vec<Member>,
@@ -86,6 +101,8 @@ impl Transaction {
             state: State::Idle,
             serial: 0,
             modes: Modes::default(),
+            kept_writable: false,
+            view: View::Separate,
             log: Vec::new(),
             members: Vec::new(),
             permit: None,
@@ -220,19 +237,22 @@ impl Transaction {
     }
 
     fn catch_up(&self, conn: &mut Conn) {
+        if self.view == View::Starting {
+            // Some of the log's statements would take a snapshot.
+            return conn.begin(&format!("BEGIN{}", Modes { level: Some(Level::RepeatableRead), ..self.modes }));
+        }
         if self.state != State::Idle {
-            conn.begin(&format!("BEGIN{}", self.modes.sql));
+            conn.begin(&format!("BEGIN{}", self.modes));
         }
-        for entry in &self.log {
-            match entry {
-                Entry::Savepoint(name) => conn.precede(&format!("SAVEPOINT {}", quote::name(name))),
-                Entry::Statement(sql) => conn.precede(sql),
-            }
-        }
+        self.log.iter().for_each(|entry| entry.replay(conn));
+    }
+
+    pub async fn dismiss_unused(&mut self) {
+        self.dismiss(|member| member.access.is_none()).await;
     }
 
     /// Rolls these members back and lets them go.
-    async fn dismiss(&mut self, chosen: impl Fn(&Member) -> bool) {
+    pub(super) async fn dismiss(&mut self, chosen: impl Fn(&Member) -> bool) {
         let mut leaving: Vec<Member> = self.members.extract_if(.., |member| chosen(member)).collect();
         if !leaving.is_empty() {
             // A watch can't forget a backend, and this one is about to serve someone else.
@@ -284,7 +304,7 @@ impl Transaction {
     pub fn end(&mut self) {
         self.release();
         self.log.clear();
-        self.savepoints_in_doubt = false;
+        (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, false, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }
 
@@ -340,6 +360,7 @@ impl Transaction {
             return self.roll_back().await;
         }
         self.state = State::Failed;
+        self.end_borrowing().await;
         self.dismiss(|member| member.lease.conn.is_opening()).await;
         let savepoint = self.log.iter().rev().find_map(Entry::savepoint).map(str::to_owned);
         if let Some(name) = savepoint.filter(|_| !self.savepoints_in_doubt)

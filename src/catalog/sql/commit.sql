@@ -9,11 +9,14 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.decide(id text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 BEGIN
     IF split_part(id, ':', 4) IS DISTINCT FROM pg_backend_pid()::text OR length(id) > 200 THEN
         PERFORM keyway.refuse('a connection can decide only its own commit', 'Only Keyway itself calls this function.', '42501');
     END IF;
+    LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
+    -- Until something is prepared, recovery can't see that a stopped proxy holds the gate.
+    SET LOCAL idle_in_transaction_session_timeout = '8s';
     INSERT INTO keyway.decision (id, committed) VALUES (id, true);
     PERFORM keyway.commit_durably();
 END $$;
