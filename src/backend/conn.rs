@@ -3,6 +3,7 @@
 //! It carries one request at a time, and every request ends in ReadyForQuery. A request may start
 //! with statements of our own, such as BEGIN, whose replies are dropped. They are sent without a Sync,
 //! so if one fails the machine skips the rest instead of running it outside the transaction.
+//! It may also be followed by a question of our own, whose ReadyForQuery then counts as the request's.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -36,6 +37,15 @@ enum Phase {
     Broken,
 }
 
+/// How far the question that follows a request has got.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Question {
+    None,
+    Wanted(Arc<str>),
+    Sent,
+    Answering,
+}
+
 pub struct Conn {
     pub link: Link<Stream>,
     pub dialer: Arc<Dialer>,
@@ -61,6 +71,10 @@ pub struct Conn {
     prepared: Prepared,
     /// The statement that the request uses, and whether the machine is yet to confirm its Parse.
     in_use: Option<(StatementKey, bool)>,
+    question: Question,
+    answer: Option<Bytes>,
+    /// The sequences' values as last reported. Absent while it may hold another client's.
+    pub drawn: Option<BTreeMap<String, i64>>,
 }
 
 /// All that one of our own statements gave.
@@ -86,6 +100,10 @@ impl Reply {
     }
 }
 
+fn is_fatal(error: &[u8]) -> bool {
+    error.split(|&byte| byte == 0).any(|field| field == b"VFATAL" || field == b"VPANIC")
+}
+
 impl Conn {
     /// A connection whose startup message is about to be sent.
     pub(super) fn new(link: Link<Stream>, dialer: Arc<Dialer>, epoch: i64) -> Self {
@@ -106,6 +124,9 @@ impl Conn {
             retired: false,
             prepared: Prepared::default(),
             in_use: None,
+            question: Question::None,
+            answer: None,
+            drawn: None,
         }
     }
 
@@ -144,6 +165,7 @@ impl Conn {
 
     pub(super) fn rest(&mut self) {
         self.link.shrink(IDLE_BUFFER);
+        (self.question, self.drawn) = (Question::None, None);
     }
 
     /// Has it closed rather than pooled, and assumes nothing more about its statements.
@@ -171,6 +193,20 @@ impl Conn {
         self.hidden += 1;
     }
 
+    /// Puts a query for one value behind the next request, which must not be a COPY FROM.
+    pub fn follow_with(&mut self, sql: &Arc<str>) {
+        self.question = Question::Wanted(Arc::clone(sql));
+    }
+
+    pub fn take_answer(&mut self) -> Option<Bytes> {
+        self.answer.take()
+    }
+
+    pub fn discard_sequences(&mut self) {
+        self.precede("DISCARD SEQUENCES");
+        self.drawn = Some(BTreeMap::new());
+    }
+
     pub fn begin(&mut self, sql: &str) {
         self.precede(sql);
         self.opening = true;
@@ -196,7 +232,11 @@ impl Conn {
 
     fn submit(&mut self, simple: bool) {
         if self.phase == Phase::Composing {
-            (self.phase, self.simple) = (Phase::Working, simple);
+            (self.phase, self.simple, self.answer) = (Phase::Working, simple, None);
+            if let Question::Wanted(sql) = std::mem::replace(&mut self.question, Question::None) {
+                request::query(&mut self.link.output, sql.as_bytes());
+                self.question = Question::Sent;
+            }
         }
     }
 
@@ -243,10 +283,26 @@ impl Conn {
     }
 
     fn accept(&mut self, frame: Frame) -> Result<Option<Frame>> {
+        let is_answer = self.question == Question::Answering;
         match frame.tag {
+            // The question's failure matters only if it spoils a transaction that was sound.
+            b'E' if is_answer && (self.has_failed() || !self.in_transaction) && !is_fatal(&frame.body) => {
+                return Ok(None);
+            }
             b'E' => return Err(self.fail(&frame.body)),
+            b'Z' if self.question == Question::Sent => {
+                (self.question, self.hidden, self.in_use) = (Question::Answering, 0, None);
+                self.in_transaction = frame.body != b"I"[..];
+                return Ok(None);
+            }
+            b'D' if is_answer => {
+                let value = row::fields(&frame.body).next().flatten().unwrap_or_default();
+                self.answer = Some(Bytes::copy_from_slice(value));
+                return Ok(None);
+            }
+            b'T' | b'C' | b'N' if is_answer => return Ok(None),
             b'Z' => {
-                (self.phase, self.hidden, self.in_use) = (Phase::Ready, 0, None);
+                (self.phase, self.hidden, self.in_use, self.question) = (Phase::Ready, 0, None, Question::None);
                 self.in_transaction = frame.body != b"I"[..];
             }
             b'S' => {
@@ -272,11 +328,16 @@ impl Conn {
 
     fn fail(&mut self, body: &[u8]) -> Error {
         let error = Error::from_body(body);
-        if body.split(|&byte| byte == 0).any(|field| field == b"VFATAL" || field == b"VPANIC") {
+        if is_fatal(body) {
             return self.lose(error.message()).detail(format!("The machine's SQLSTATE was {}.", error.code()));
         }
-        if std::mem::take(&mut self.hidden) > 0 && self.simple {
-            request::sync(&mut self.link.output);
+        if std::mem::take(&mut self.hidden) > 0 {
+            // A DISCARD SEQUENCES may be among what was skipped.
+            self.drawn = None;
+            if self.simple {
+                request::sync(&mut self.link.output);
+                self.question = Question::None;
+            }
         }
         // Code on the machine has deallocated our statements.
         if self.in_use.is_some() && error.code() == code::UNKNOWN_STATEMENT {

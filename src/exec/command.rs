@@ -237,6 +237,9 @@ impl Executor {
                 "Create the temporary table first, and fill it with INSERT ... SELECT.",
             ));
         }
+        if text.after(0, "discard sequences").is_some() {
+            self.sequences = Default::default();
+        }
         if pins {
             self.txn.pin();
         }
@@ -275,6 +278,7 @@ impl Executor {
             self.open_transaction();
         }
         let only = MachineSet::only(machine);
+        self.watch_code(block.unwrap_or(text.sql), &context);
         self.before_effects(&route, &context).await?;
         self.enlist(only, route.access, &context).await?;
         let outcome = self.direct(call, machine, &context).await?;
@@ -301,6 +305,8 @@ impl Executor {
                 if held {
                     executor.txn.pin();
                 }
+                let replaced = executor.with_stand_ins(call.statement, job, machines, false).await?;
+                let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
                 let machine = executor.enlist_one(machines, job.route.access, job.context).await?;
                 Ok((machine, executor.direct(call, machine, job.context).await?))
             })

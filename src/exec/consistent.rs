@@ -167,6 +167,9 @@ impl Executor {
         if guard == Guard::Gates {
             return self.behind_gates(with_home, context, read).await;
         }
+        if self.changes.read_clock {
+            self.fix_time().await?;
+        }
         self.restart(machines, with_home, &context.snapshot).await?;
         if guard == Guard::BorrowedSnapshot {
             self.txn.view = View::Borrowed;
@@ -183,7 +186,8 @@ impl Executor {
         read: impl AsyncFnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let (machines, patience) = (machines.union(self.txn.used()), self.patience());
-        self.enlist(machines, Access::Reads, context).await?;
+        self.join(machines, &context.snapshot).await?;
+        self.txn.note_access(machines, Access::Reads);
         self.client.unless_interrupted(self.txn.enter_gates(machines, patience)).await?;
         metrics::counter!("keyway_consistent_reads_total").increment(1);
         let outcome = tokio::time::timeout(GATED_LIMIT, read(self)).await.unwrap_or_else(|_| {

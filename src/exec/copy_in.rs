@@ -67,6 +67,7 @@ struct Dealer<'a> {
     dialect: Dialect,
     kind: KeyKind,
     shares: Vec<Share>,
+    last_row: Option<MachineId>,
 }
 
 impl Dealer<'_> {
@@ -92,6 +93,7 @@ impl Dealer<'_> {
         } else {
             HOME
         };
+        self.last_row = Some(machine);
         let (share, end) = (&mut self.shares[machine], row.line + u64::from(row.lines));
         // Until it has seen a line end, Postgres doesn't count quoted line feeds.
         let counted = if share.lines == 0 && !row.bytes.ends_with(b"\r\n") { 1 } else { row.lines.into() };
@@ -145,7 +147,12 @@ impl Executor {
             }
             let shares = context.snapshot.machines.iter().map(|_| Share::default()).collect();
             return self
-                .copy_sharded(call, copy, key, Dealer { table, context, dialect: copy.dialect()?, kind, shares })
+                .copy_sharded(
+                    call,
+                    copy,
+                    key,
+                    Dealer { table, context, dialect: copy.dialect()?, kind, shares, last_row: None },
+                )
                 .await;
         }
         let reach = table.map(|table| context.names().reach_of_code(&quote::name(&table.name))).unwrap_or_default();
@@ -355,6 +362,7 @@ impl Executor {
         failure: Option<Failure>,
     ) -> Result<Tag> {
         self.send_shares(busy, dealer);
+        self.sequences.note_last_row(dealer.last_row);
         self.txn.conns(busy).for_each(|(_, conn)| conn.end_copy(true));
         let (mut failures, mut tag) = (Vec::from_iter(failure), Tag::default());
         while !busy.is_empty() {

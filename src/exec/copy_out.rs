@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::Access;
 use crate::sql::copy::{Copy, Subject};
+use crate::sql::draws::Draws;
 use crate::sql::quote;
 use crate::wire::copy::{Encoder, Format};
 use crate::wire::request::Arguments;
@@ -46,7 +47,11 @@ impl Executor {
             return Err(needs_client());
         }
         if copy.inward {
+            let draws = table.as_ref().map(|table| Draws::of_copy(table, &copy.columns, context.names()));
+            let draws = draws.unwrap_or_default();
+            self.watch_copy(&draws);
             let tag = self.copy_in(call, copy, table.as_deref(), &context).await?;
+            self.ask_after_copy(&draws).await?;
             // A trigger's SET must not reach the next client.
             let sets = |name| context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(name))).settings;
             if table.as_ref().is_some_and(|table| sets(&table.name)) {
@@ -115,6 +120,8 @@ impl Executor {
         machines: MachineSet,
     ) -> Result<Outcome> {
         if machines.len() <= 1 {
+            let replaced = self.with_stand_ins(call.statement, job, machines, false).await?;
+            let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
             return self.indirect(&Job { call, ..*job }, machines).await;
         }
         if !copy.with_client {
@@ -150,7 +157,7 @@ impl Executor {
         let arguments = Arguments::default().with_results(binary);
         let values = crate::sql::constant::Values { arguments: &arguments, ..job.values };
         let outcome = self
-            .indirect(&Job { call: Call { arguments: Some(&arguments), ..job.call }, values, ..*job }, machines)
+            .run_for_session(&Job { call: Call { arguments: Some(&arguments), ..job.call }, values, ..*job }, machines)
             .await?;
         self.client.copy_encoder = None;
         self.end_copy_out(binary);

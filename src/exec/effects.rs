@@ -10,12 +10,8 @@ use crate::wire::row;
 
 impl Executor {
     pub(super) async fn before_effects(&mut self, route: &Route, context: &Context) -> Result<()> {
-        // On a pooled connection, they could give another client's value.
-        if route.reach.reads_last_value && !self.txn.has_only_written_on_one_machine() {
-            return Err(Error::refusal(
-                "currval and lastval work only in a transaction that has written on exactly one machine",
-                "Use INSERT ... RETURNING.",
-            ));
+        if route.reach.reads_last_value {
+            self.check_last_values()?;
         }
         if route.reach.session_locks {
             self.txn.pin();

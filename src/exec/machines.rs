@@ -66,6 +66,14 @@ impl Executor {
         }
         self.join(machines, &context.snapshot).await?;
         self.txn.note_access(machines, access);
+        self.txn.timekeeper = self.txn.timekeeper.or(machines.first());
+        // Each time, since a rollback to a savepoint may have undone it.
+        if let Some(time) = self.txn.time.clone() {
+            self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
+        }
+        if self.sequences.is_watching() {
+            self.prime_sequences(machines, access);
+        }
         Ok(())
     }
 
@@ -100,6 +108,10 @@ impl Executor {
                     self.client.send(b'N', &body)
                 }
                 Ok((_, Ok(Frame { tag: b'N', .. }))) => {}
+                Ok((machine, Ok(frame))) if frame.tag == b'Z' && self.sequences.is_watching() => {
+                    self.collect_sequences(machine);
+                    return Ok((machine, frame));
+                }
                 Ok((machine, reply)) => return reply.map(|frame| (machine, frame)),
                 // A statement that commits by itself may finish anyway, and the client must know if it did.
                 Err(Interrupt::Cancel) if self.txn.state() == State::Idle && self.txn.may_have_written() => {

@@ -20,11 +20,13 @@ mod machines;
 mod oids;
 mod prepare;
 mod render;
+mod sequences;
 mod settings;
 mod spread;
 mod statement;
 mod steps;
 mod stream;
+mod unity;
 mod worker;
 
 use std::collections::{BTreeSet, HashMap};
@@ -34,7 +36,7 @@ use std::sync::Arc;
 pub use client::{CancelSignal, Client};
 use context::Context;
 pub use statement::{Call, Fetch, Outcome, Statement};
-use statement::{Job, Routed};
+use statement::{Job, Needs, Routed};
 pub use stream::Cursor;
 pub use worker::{Cluster, Worker};
 
@@ -61,6 +63,7 @@ pub struct Executor {
     told: Arc<Reported>,
     context: Option<Rc<Context>>,
     changes: Changes,
+    sequences: sequences::Sequences,
     /// The machine of each SQL cursor.
     cursors: HashMap<String, command::SqlCursor>,
     portals_opened: u64,
@@ -82,6 +85,7 @@ struct Changes {
     context: bool,
     /// It has opened a portal on a machine.
     portals: bool,
+    read_clock: bool,
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
@@ -113,6 +117,7 @@ impl Executor {
             told: Arc::default(),
             context: None,
             changes: Changes::default(),
+            sequences: Default::default(),
             cursors: HashMap::new(),
             portals_opened: 0,
             muted: MachineSet::EMPTY,
@@ -127,7 +132,9 @@ impl Executor {
 
     pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
         if !is_query(&call.statement.sql) {
-            return Box::pin(self.command(call)).await;
+            let outcome = Box::pin(self.command(call)).await;
+            self.sequences.end_statement();
+            return outcome;
         }
         if self.txn.state() == State::Failed {
             return Err(failed_transaction());
@@ -135,15 +142,20 @@ impl Executor {
         if !call.last {
             self.open_transaction();
         }
-        self.with_job(call, async |executor, job, machines| {
-            let Job { call, context, route, .. } = *job;
-            if machines.len() > 1 || route.has_effects() || call.fetch == Fetch::Nothing {
-                return Box::pin(executor.indirect(job, machines)).await;
-            }
-            let machine = executor.enlist_one(machines, route.access, context).await?;
-            executor.direct(call, machine, context).await
+        self.with_job(call, async |executor, job, machines| match executor.needs_session(job, machines) {
+            true => Box::pin(executor.run_for_session(job, machines)).await,
+            false => executor.run(job, machines).await,
         })
         .await
+    }
+
+    async fn run(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        let Job { call, context, route, .. } = *job;
+        if machines.len() > 1 || route.has_effects() || call.fetch == Fetch::Nothing {
+            return Box::pin(self.indirect(job, machines)).await;
+        }
+        let machine = self.enlist_one(machines, route.access, context).await?;
+        self.direct(call, machine, context).await
     }
 
     /// Routes a query and passes it, with its machines, to `run`.
@@ -153,10 +165,11 @@ impl Executor {
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
     ) -> Result<T> {
         let (statement, context) = (call.statement, self.context().await?);
-        let Routed { route, literals } = match self.route(statement, &context) {
+        let Routed { plan, literals } = match self.route(statement, &context) {
             Ok(routed) => routed,
             Err(refusal) => return Err(Box::pin(self.postgres_error_or(refusal, statement)).await),
         };
+        let (route, needs) = &*plan;
         let none = Arguments::default();
         let arguments = call.arguments.unwrap_or(&none);
         // Untyped, a parameter has the key's type only if it is text and has no other use.
@@ -177,7 +190,7 @@ impl Executor {
             types,
         };
         let machines = route.machines(&values, &context.snapshot.map);
-        run(self, &Job { call, context: &context, route: &route, values }, machines).await
+        run(self, &Job { call, context: &context, route, needs, values }, machines).await
     }
 
     fn route(&self, statement: &Statement, context: &Context) -> Result<Routed> {
@@ -191,18 +204,18 @@ impl Executor {
         }
         let literals = shape.literals.iter().copied().collect();
         let agrees = |(position, text): &(usize, Box<str>)| sql[shape.literals[*position].range()] == *text.as_bytes();
-        let route =
-            match self.worker.routes.get(&shape.key[..]).filter(|route| route.structural_literals.iter().all(agrees)) {
-                Some(route) => route,
-                None => {
-                    let text = Text::from_bytes(sql, context.standard_strings)?;
-                    let route =
-                        plan::route(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
-                    self.worker.routes.insert(shape.key[..].into(), route, sql.len() + 64 * text.len())
-                }
-            };
+        let cached = self.worker.routes.get(&shape.key[..]);
+        let plan = match cached.filter(|plan| plan.0.structural_literals.iter().all(agrees)) {
+            Some(plan) => plan,
+            None => {
+                let text = Text::from_bytes(sql, context.standard_strings)?;
+                let route = plan::route(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+                let plan = (route, Needs::of(&text, context.names()));
+                self.worker.routes.insert(shape.key[..].into(), plan, sql.len() + 64 * text.len())
+            }
+        };
         shape.shrink();
-        let routed = Routed { route, literals };
+        let routed = Routed { plan, literals };
         if statement.digest.is_some() {
             *statement.routed.borrow_mut() = Some((context.id, routed.clone()));
         }
@@ -229,7 +242,10 @@ impl Executor {
     /// Ends the client's implicit transaction, if that is all it has.
     pub async fn end_batch(&mut self) -> Result<()> {
         match self.txn.state() {
-            State::Idle if !self.changes.any_setting && !self.changes.context => self.txn.end(),
+            State::Idle if !self.changes.any_setting && !self.changes.context => {
+                self.changes.read_clock = false;
+                self.txn.end();
+            }
             State::Idle | State::Implicit => Box::pin(self.commit()).await?,
             State::Block | State::Failed => {}
         }
@@ -265,6 +281,7 @@ impl Executor {
         metrics::counter!("keyway_errors_total", "class" => error.code().chars().take(2).collect::<String>())
             .increment(1);
         self.client.forget_debts();
+        self.sequences.end_statement();
         self.muted = MachineSet::EMPTY;
         self.txn.fail().await;
         match self.txn.state() {

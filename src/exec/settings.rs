@@ -236,6 +236,7 @@ impl Executor {
         }
         self.txn.unpin().await;
         self.cursors.clear();
+        self.sequences = Default::default();
         (self.txn.settings, self.context) = (Arc::clone(&self.login_settings), None);
         self.start().await
     }

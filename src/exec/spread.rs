@@ -19,7 +19,10 @@ impl Executor {
         let Job { call, context, route, .. } = *job;
         let guard = self.guard_for_query(job, machines)?;
         if call.fetch == Fetch::Nothing
-            && (route.access == Access::Writes || route.has_effects() || guard != Guard::None)
+            && (route.access == Access::Writes
+                || route.has_effects()
+                || guard != Guard::None
+                || job.needs.question.is_some())
         {
             return self.defer(call).await;
         }

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -18,7 +18,10 @@ use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{self, Command};
 use crate::sql::constant::Values;
+use crate::sql::draws::Draws;
 use crate::sql::lex::{Kind, Lexer, Token};
+use crate::sql::names::Names;
+use crate::sql::session;
 use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::request::{self, Arguments, Object, Types};
@@ -43,8 +46,30 @@ pub struct Description {
 
 #[derive(Clone)]
 pub(super) struct Routed {
-    pub route: Rc<Route>,
+    pub plan: Rc<(Route, Needs)>,
     pub literals: SmallVec<[Token; 4]>,
+}
+
+/// What a statement needs of its session. It is cached with the route.
+pub(super) struct Needs {
+    pub reads_clock: bool,
+    /// It calls `currval` or `lastval`, and none of the code that it runs does.
+    pub recalls: bool,
+    pub draws: Draws,
+    /// The query for what it drew, if it may draw.
+    pub question: Option<Arc<str>>,
+}
+
+impl Needs {
+    pub fn of(text: &Text<'_>, names: Names<'_>) -> Self {
+        let draws = Draws::of_statement(text, names);
+        Self {
+            reads_clock: !session::clock_calls(text, names).is_empty(),
+            recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
+            question: (!draws.is_empty()).then(|| draws.query().into()),
+            draws,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -83,6 +108,7 @@ pub(super) struct Job<'a> {
     pub call: Call<'a>,
     pub context: &'a Context,
     pub route: &'a Route,
+    pub needs: &'a Needs,
     pub values: Values<'a>,
 }
 
@@ -123,6 +149,11 @@ impl Statement {
         let types =
             self.described().map_or_else(|| self.declared.clone(), |known| Types::from_slice(&known.parameters));
         Self::unnamed(self.sql.slice(bytes), types)
+    }
+
+    /// Other words for it, with the same parameters and columns.
+    pub(super) fn reworded(&self, sql: String) -> Self {
+        Self { description: self.description.clone(), ..Self::unnamed(sql.into(), self.declared.clone()) }
     }
 
     pub(super) fn text_key(&self, context: &Context) -> TextKey {

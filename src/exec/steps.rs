@@ -37,6 +37,7 @@ struct Dispatch<'a> {
     routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
     /// For an INSERT, each row's key and machine.
     keys: Vec<(KeyValue<'a>, MachineId)>,
+    last_row: Option<MachineId>,
 }
 
 /// A row with no key goes to home, which rejects it as Postgres would.
@@ -82,6 +83,7 @@ impl<'a> Dispatch<'a> {
             inputs: HashMap::new(),
             routed: HashMap::new(),
             keys: Vec::new(),
+            last_row: None,
         };
         if let StepSql::Rows { rows, kind, computed_by, .. } = &step.sql {
             let computed = computed_by.map_or(&[][..], |step| &gathered.rows[step]);
@@ -89,6 +91,7 @@ impl<'a> Dispatch<'a> {
                 .map(|key| (key.clone(), owner(&key, &snapshot.map)))
                 .collect();
             dispatch.machines = dispatch.keys.iter().map(|(_, machine)| *machine).collect();
+            dispatch.last_row = dispatch.keys.last().map(|(_, machine)| *machine);
         }
         let mut shares = Vec::new();
         for routing in &step.routings {
@@ -109,6 +112,9 @@ impl<'a> Dispatch<'a> {
                     rows.iter().map(|body| owner(&key_in(body, routing.column, routing.kind), &snapshot.map)).collect();
                 if routing.prunes {
                     dispatch.machines = dispatch.machines.intersection(owners.iter().copied().collect());
+                }
+                if routing.purpose == Purpose::Storing {
+                    dispatch.last_row = owners.last().copied();
                 }
                 if routing.purpose == Purpose::Storing && step.probe.is_some() {
                     dispatch.keys = owners.iter().map(|&owner| (KeyValue::Unknown, owner)).collect();
@@ -202,6 +208,7 @@ impl Executor {
                 dispatch.machines = MachineSet::only(self.join_any(job.context).await?);
             }
             self.enlist_many(dispatch.machines, step.access, job).await?;
+            self.sequences.note_last_row(dispatch.last_row);
             if let Some(explaining) = &mut explaining {
                 let finish = Finish { portal: b"", binary: &[], execute: true };
                 self.send_step(step, &dispatch, &gathered, job, &explaining.prefix, finish)?;

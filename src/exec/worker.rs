@@ -13,7 +13,7 @@ use quick_cache::{Equivalent, Weighter, unsync};
 
 use super::context::Context;
 use super::prepare::Prepared;
-use super::statement::Description;
+use super::statement::{Description, Needs};
 use crate::backend::{Pools, Settings};
 use crate::catalog::Catalog;
 use crate::config::{Config, User};
@@ -36,7 +36,7 @@ pub struct Worker {
     pub cluster: Cluster,
     pools: HashMap<String, Rc<Pools>>,
     pub(super) shape: RefCell<Shape>,
-    pub(super) routes: Cache<Box<[u8]>, Route>,
+    pub(super) routes: Cache<Box<[u8]>, (Route, Needs)>,
     pub(super) descriptions: Cache<TextKey, Description>,
     pub(super) prepared: Cache<(TextKey, Trust), Prepared>,
     /// By user, settings and snapshot version.

@@ -77,6 +77,10 @@ pub struct Transaction {
     /// Its writers have a savepoint from before it became READ ONLY.
     pub(super) kept_writable: bool,
     pub view: View,
+    /// The member that it used first, whose `now()` is the transaction's.
+    pub timekeeper: Option<MachineId>,
+    /// Once others need that time, the statement that gives it to them.
+    pub time: Option<String>,
     pub(super) log: Vec<Entry>,
     /// In machine order.
     pub(super) members: Vec<Member>,
@@ -103,6 +107,8 @@ impl Transaction {
             modes: Modes::default(),
             kept_writable: false,
             view: View::Separate,
+            timekeeper: None,
+            time: None,
             log: Vec::new(),
             members: Vec::new(),
             permit: None,
@@ -258,6 +264,7 @@ impl Transaction {
             // A watch can't forget a backend, and this one is about to serve someone else.
             self.watch = None;
         }
+        self.timekeeper.take_if(|keeper| leaving.iter().any(|member| member.machine == *keeper));
         self.watch_for_deadlocks();
         let own = leaving.iter().position(|member| self.pins && member.machine == HOME);
         if let Some(at) = own {
@@ -280,7 +287,7 @@ impl Transaction {
 
     /// Lets the members go. A connection that is still in a transaction is closed.
     pub fn release(&mut self) {
-        self.watch = None;
+        (self.watch, self.timekeeper) = (None, None);
         while let Some(member) = self.members.pop() {
             self.let_go(member);
         }
@@ -304,6 +311,7 @@ impl Transaction {
     pub fn end(&mut self) {
         self.release();
         self.log.clear();
+        self.time = None;
         (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, false, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }

@@ -75,3 +75,21 @@ async fn a_long_wait_is_not_a_deadlock() {
     };
     assert_eq!(tokio::join!(finish(&waiter, b), release).0, "00000");
 }
+
+/// Each wants the connection that the other would hold, were it not for the permits.
+#[tokio::test]
+async fn transactions_do_not_wait_for_each_others_connections() {
+    let cluster = Cluster::builder().one_connection().start().await;
+    cluster.sharded("accounts", "id", "id int8 PRIMARY KEY, n int DEFAULT 0").await;
+    let [a, b] = cluster.keys().await;
+    cluster.both(&format!("INSERT INTO accounts VALUES ({a}), ({b})")).await;
+    let repeat = async |first, second| {
+        let client = cluster.proxy().await;
+        for _ in 0..10 {
+            hold(&client, first).await;
+            assert_eq!(finish(&client, second).await, "00000");
+        }
+    };
+    tokio::join!(repeat(a, b), repeat(b, a));
+    assert_eq!(value(&cluster.proxy().await, "SELECT sum(n) FROM accounts").await, "40");
+}

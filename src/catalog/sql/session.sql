@@ -1,4 +1,75 @@
--- What a session carries from machine to machine: its time and its sequence values.
+-- What a session carries from machine to machine: its time and its sequence values. The proxy puts
+-- these functions in place of Postgres's own; with the same names, they give columns the same names.
+
+CREATE OR REPLACE FUNCTION keyway.now() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
+RETURN coalesce(nullif(current_setting('keyway.now', true), '')::timestamptz, pg_catalog.now());
+
+CREATE OR REPLACE FUNCTION keyway.transaction_timestamp() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
+RETURN keyway.now();
+CREATE OR REPLACE FUNCTION keyway."current_timestamp"() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
+RETURN keyway.now();
+CREATE OR REPLACE FUNCTION keyway."current_date"() RETURNS date LANGUAGE sql STABLE PARALLEL SAFE
+RETURN keyway.now()::date;
+CREATE OR REPLACE FUNCTION keyway."current_time"() RETURNS timetz LANGUAGE sql STABLE PARALLEL SAFE
+RETURN keyway.now()::timetz;
+CREATE OR REPLACE FUNCTION keyway."localtime"() RETURNS time LANGUAGE sql STABLE PARALLEL SAFE
+RETURN keyway.now()::time;
+CREATE OR REPLACE FUNCTION keyway."localtimestamp"() RETURNS timestamp LANGUAGE sql STABLE PARALLEL SAFE
+RETURN keyway.now()::timestamp;
+
+-- The next two follow a client's statement, in its transaction, so they must not fail.
+CREATE OR REPLACE FUNCTION keyway.sequence_of(table_name text, column_name text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pg_catalog.pg_get_serial_sequence(table_name, column_name);
+EXCEPTION WHEN OTHERS THEN
+    RETURN NULL;
+END $$;
+
+-- This connection's currval of the named sequences, or with null of all, and under '' its lastval.
+CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog AS $$
+DECLARE
+    item text;
+    drawn jsonb := '{}';
+BEGIN
+    IF names IS NULL THEN
+        names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence);
+    END IF;
+    FOREACH item IN ARRAY names || ''::text LOOP
+        BEGIN
+            IF item = '' THEN
+                drawn := drawn || jsonb_build_object('', lastval());
+            ELSE
+                drawn := drawn || jsonb_build_object((pg_identify_object('pg_class'::regclass, item::regclass, 0)).identity,
+                                                     currval(item::regclass));
+            END IF;
+        EXCEPTION WHEN OTHERS THEN
+            NULL;
+        END;
+    END LOOP;
+    RETURN drawn;
+END $$;
+
+-- What the running statement has drawn comes first, and then what the proxy kept for the session.
+CREATE OR REPLACE FUNCTION keyway.currval(target regclass) RETURNS bigint
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog AS $$
+BEGIN
+    RETURN currval(target);
+EXCEPTION WHEN object_not_in_prerequisite_state THEN
+    RETURN coalesce((nullif(current_setting('keyway.drawn', true), '')::jsonb -> 'each'
+                     ->> (pg_identify_object('pg_class'::regclass, target, 0)).identity)::bigint, currval(target));
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.lastval() RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog AS $$
+BEGIN
+    RETURN lastval();
+EXCEPTION WHEN object_not_in_prerequisite_state THEN
+    RETURN coalesce((nullif(current_setting('keyway.drawn', true), '')::jsonb ->> 'last')::bigint, lastval());
+END $$;
+
+GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway."current_timestamp", keyway."current_date",
+    keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.sequence_of, keyway.drawn,
+    keyway.currval, keyway.lastval TO PUBLIC;
 
 -- A reader must lock the gate before it takes a snapshot, which calling a function would do. This is
 -- the least privilege that lets it, and the table has no column to update.

@@ -8,7 +8,6 @@ SELECT (SELECT max(o.total) FROM countries LIMIT 1) FROM orders o
 WITH c AS (SELECT ROW(id, total) r FROM orders) SELECT count(*) FROM c a, c b
 SELECT u.id FROM users u JOIN reviews r ON r.user_id = u.id FOR UPDATE
 SELECT set_config(code, 'x', true) FROM coupons
-SELECT lastval()
 UPDATE users u SET id = id + 5000 WHERE NOT EXISTS (SELECT FROM orders WHERE user_id = u.id)
 UPDATE logins SET seen = seen
 INSERT INTO coupons VALUES ('SAVE1', 1) ON CONFLICT (code) DO UPDATE SET code = coupons.code || '!'

@@ -1,0 +1,170 @@
+//! `currval` and `lastval`, for a session whose statements run on many connections that others use too.
+//!
+//! A statement that may draw from a sequence is followed, in the same write, by a question for what it
+//! drew. The session keeps the answers, and sends them along with a statement that asks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::statement::{Job, Needs};
+use super::{Context, Executor};
+use crate::error::{Error, Result};
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::Access;
+use crate::sql::draws::Draws;
+use crate::sql::quote;
+
+/// The name under which a machine reports `lastval`.
+const LAST: &str = "";
+const MAX_SEQUENCES: usize = 4096;
+
+type Values = BTreeMap<String, i64>;
+
+#[derive(Default)]
+pub(super) struct Sequences {
+    values: Values,
+    /// The name in `values` that `lastval` gives.
+    last: Option<String>,
+    /// What the running statement needs.
+    watch: Option<Watch>,
+}
+
+#[derive(Default)]
+struct Watch {
+    /// Follows each of its requests.
+    question: Option<Arc<str>>,
+    /// It calls the stand-ins for `currval` and `lastval`.
+    recalls: bool,
+    /// The machine with an INSERT's last row, whose values count as the latest, and those once known.
+    latest: Option<(MachineId, Values)>,
+}
+
+impl Sequences {
+    pub fn end_statement(&mut self) {
+        self.watch = None;
+    }
+
+    pub fn is_watching(&self) -> bool {
+        self.watch.is_some()
+    }
+
+    pub fn note_last_row(&mut self, machine: Option<MachineId>) {
+        self.watch.iter_mut().for_each(|watch| watch.latest = machine.map(|machine| (machine, Values::new())));
+    }
+
+    fn learn(&mut self, mut drawn: Values) {
+        if let Some(last) = drawn.remove(LAST) {
+            let source = drawn.iter().find(|(_, value)| **value == last).map_or(LAST, |(name, _)| name).to_owned();
+            drawn.insert(source.clone(), last);
+            self.last = Some(source);
+        }
+        self.values.extend(drawn);
+        while self.values.len() > MAX_SEQUENCES {
+            self.values.pop_first();
+        }
+    }
+
+    fn as_setting(&self) -> String {
+        let last = self.last.as_ref().and_then(|name| self.values.get(name));
+        let json = serde_json::json!({ "last": last, "each": self.values }).to_string();
+        format!("SELECT pg_catalog.set_config('keyway.drawn', {}, true)", quote::literal(&json))
+    }
+}
+
+impl Executor {
+    pub(super) fn watch_sequences(&mut self, job: &Job<'_>) {
+        let Needs { draws, question, recalls, .. } = job.needs;
+        let mut question = question.clone();
+        if !draws.literals.is_empty() {
+            let (mut named, values) = (draws.clone(), &job.values);
+            for token in draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
+                let name = quote::unquote_string(&values.sql[token.range()], values.standard_strings);
+                named.add(name.as_deref().and_then(|name| str::from_utf8(name).ok()), job.context.names());
+            }
+            question = Some(named.query().into());
+        }
+        if question.is_some() || *recalls {
+            self.sequences.watch = Some(Watch { question, recalls: *recalls, latest: None });
+        }
+    }
+
+    pub(super) fn watch_code(&mut self, code: &str, context: &Context) {
+        let draws = Draws::of_code(code, context.names());
+        if !draws.is_empty() {
+            self.sequences.watch = Some(Watch { question: Some(draws.query().into()), ..Watch::default() });
+        }
+    }
+
+    /// Nothing can follow a COPY in its own write, so `ask_after_copy` asks instead.
+    pub(super) fn watch_copy(&mut self, draws: &Draws) {
+        self.sequences.watch = (!draws.is_empty()).then(Watch::default);
+    }
+
+    pub(super) async fn ask_after_copy(&mut self, draws: &Draws) -> Result<()> {
+        if !self.sequences.is_watching() {
+            return Ok(());
+        }
+        let (question, mut asked): (Arc<str>, _) = (draws.query().into(), MachineSet::EMPTY);
+        for (machine, conn) in self.txn.conns(self.txn.machines()).filter(|(_, conn)| conn.drawn.is_some()) {
+            conn.follow_with(&question);
+            conn.sync();
+            asked = asked.union(MachineSet::only(machine));
+        }
+        self.replies(asked).await.map(drop)
+    }
+
+    /// Readies the connections for their next request, which is the watched statement's.
+    pub(super) fn prime_sequences(&mut self, machines: MachineSet, access: Access) {
+        let Some(watch) = self.sequences.watch.as_ref().filter(|watch| watch.recalls || access > Access::Reads) else {
+            return;
+        };
+        let setting = watch.recalls.then(|| self.sequences.as_setting());
+        for (_, conn) in self.txn.conns(machines) {
+            // The stand-ins prefer the connection's values, which must then be this statement's own.
+            if conn.drawn.is_none() || watch.recalls {
+                conn.discard_sequences();
+            }
+            setting.iter().for_each(|sql| conn.precede(sql));
+            watch.question.iter().for_each(|question| conn.follow_with(question));
+        }
+    }
+
+    /// At the end of a machine's request.
+    pub(super) fn collect_sequences(&mut self, machine: MachineId) {
+        let Ok(conn) = self.txn.conn(machine) else { return };
+        let Some(now) = conn.take_answer().and_then(|json| serde_json::from_slice::<Values>(&json).ok()) else {
+            return;
+        };
+        // What the connection drew for an earlier statement may since have been overtaken elsewhere.
+        let known = conn.drawn.get_or_insert_default();
+        let mut drawn: Values = now.clone().into_iter().filter(|(name, new)| known.get(name) != Some(new)).collect();
+        if let Some(&last) = now.get(LAST).filter(|last| drawn.values().any(|value| value == *last)) {
+            drawn.insert(LAST.to_owned(), last);
+        }
+        known.extend(now);
+        let mut latest = Values::new();
+        if let Some((own, values)) = self.sequences.watch.as_mut().and_then(|watch| watch.latest.as_mut()) {
+            if *own == machine {
+                values.clone_from(&drawn);
+            }
+            latest.clone_from(values);
+        }
+        self.sequences.learn(drawn);
+        self.sequences.learn(latest);
+    }
+
+    /// Where the calls can't be replaced, only the connection's own values can serve.
+    pub(super) fn check_last_values(&mut self) -> Result<()> {
+        if self.sequences.watch.as_ref().is_some_and(|watch| watch.recalls) {
+            return Ok(());
+        }
+        if !self.txn.has_only_written_on_one_machine() {
+            return Err(Error::refusal(
+                "here currval and lastval work only in a transaction that has written on exactly one machine",
+                "Call them in a query or a write of their own, or use INSERT ... RETURNING.",
+            ));
+        }
+        self.sequences.watch.get_or_insert_default();
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! One time, and one session's sequence values, whichever machines a statement runs on.
+
+use super::statement::{Call, Job, Outcome};
+use super::{Context, Executor, Statement};
+use crate::error::{Result, field};
+use crate::placement::{HOME, MachineSet};
+use crate::plan::Access;
+use crate::sql::text::Text;
+use crate::sql::{quote, session};
+use crate::txn::State;
+
+impl Executor {
+    pub(super) fn needs_session(&mut self, job: &Job<'_>, machines: MachineSet) -> bool {
+        let needs = job.needs;
+        (needs.reads_clock && self.spans_clocks(machines)) || needs.recalls || needs.question.is_some()
+    }
+
+    /// Runs a query that reads the clock or uses sequences.
+    pub(super) async fn run_for_session(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        let replaced = self.with_stand_ins(job.call.statement, job, machines, job.needs.recalls).await?;
+        self.watch_sequences(job);
+        let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
+        let outcome = self.run(&Job { call, ..*job }, machines).await;
+        self.sequences.end_statement();
+        outcome.map_err(|error| if replaced.is_some() { error.without(field::POSITION) } else { error })
+    }
+
+    /// The statement, which is the job's or holds it, with calls of the catalog's stand-ins. Gives `None`
+    /// if it is right as it is.
+    pub(super) async fn with_stand_ins(
+        &mut self,
+        statement: &Statement,
+        job: &Job<'_>,
+        machines: MachineSet,
+        last_values: bool,
+    ) -> Result<Option<Statement>> {
+        let context = job.context;
+        let clock = job.needs.reads_clock && self.spans_clocks(machines);
+        if clock {
+            self.share_time(machines, context).await?;
+        }
+        if !clock && !last_values {
+            return Ok(None);
+        }
+        let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
+        let mut replacements = if clock { session::clock_calls(&text, context.names()) } else { Vec::new() };
+        if last_values {
+            replacements.extend(session::last_value_calls(&text, context.names()));
+        }
+        Ok(Some(statement.reworded(session::replace(&text, replacements))))
+    }
+
+    /// Notes that a statement on these machines reads the clock, and says whether theirs won't do.
+    fn spans_clocks(&mut self, machines: MachineSet) -> bool {
+        self.changes.read_clock = true;
+        let machines = if self.txn.pins { machines.or_home() } else { machines };
+        let used = if self.txn.state() == State::Idle { MachineSet::EMPTY } else { self.txn.used() };
+        self.txn.time.is_some() || machines.union(used).len() > 1
+    }
+
+    async fn share_time(&mut self, machines: MachineSet, context: &Context) -> Result<()> {
+        self.open_transaction();
+        if self.txn.time.is_none() && self.txn.timekeeper.is_none() {
+            let first = self.txn.used().first().or(machines.first()).unwrap_or(HOME);
+            self.enlist(MachineSet::only(first), Access::Reads, context).await?;
+        }
+        self.fix_time().await
+    }
+
+    /// Takes the transaction's time from the machine that it used first.
+    pub(super) async fn fix_time(&mut self) -> Result<()> {
+        if let Some(machine) = self.txn.timekeeper.filter(|_| self.txn.time.is_none()) {
+            // JSON's form of a time reads the same under any DateStyle.
+            let reply = self.ask(machine, "SELECT pg_catalog.to_json(pg_catalog.now())", &[]).await?;
+            let time = quote::literal(reply.text(0, 0).unwrap_or_default().trim_matches('"'));
+            self.txn.time = Some(format!("SET LOCAL keyway.now = {time}"));
+        }
+        Ok(())
+    }
+}
