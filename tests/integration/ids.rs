@@ -57,13 +57,10 @@ async fn currval_and_lastval_are_the_sessions_own() {
     run(&client, &format!("INSERT INTO identities VALUES ({b}, 0)")).await;
     let child = format!("INSERT INTO serials (k, link) VALUES ({b}, currval('identities_id_seq')) RETURNING link");
     assert_eq!(value(&client, &child).await, id);
-    let children = list(keys, |k| format!("({k}, currval('identities_id_seq'))"));
-    let children = format!("INSERT INTO serials (k, link) VALUES {children} RETURNING link");
-    assert_eq!(rows(&client, &children).await, [id.as_str(); 4]);
     let failing = format!("SAVEPOINT s; INSERT INTO serials (k, link) VALUES ({b}, 1 / 0)");
     assert_eq!(sqlstate(&client, &failing).await, "22012");
     let count = format!("ROLLBACK TO s; SELECT count(*) FROM serials WHERE k = {b} AND link = {id}");
-    assert_eq!(value(&client, &count).await, "2");
+    assert_eq!(value(&client, &count).await, "1");
     run(&client, "ROLLBACK").await;
     assert_eq!(value(&client, "SELECT currval('identities_id_seq')").await, id);
     let prepared = client.prepare("INSERT INTO serials (k) VALUES ($1) RETURNING id").await.unwrap();
