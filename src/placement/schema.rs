@@ -57,12 +57,37 @@ pub struct Relation {
     /// The names of its triggers' functions.
     #[serde(default)]
     pub triggers: Vec<String>,
+    /// The sharded tables' triggers that a write to it may fire, its own among them.
+    #[serde(default)]
+    pub fires: Vec<Trigger>,
     /// The names of the other tables in its rewrite rules.
     #[serde(default)]
     pub rewritten_to: Vec<String>,
     /// Each machine enforces these for its own rows alone.
     #[serde(default)]
     pub unique_without_key: Vec<UniqueIndex>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Trigger {
+    /// The write that sets it off, which may be to another table.
+    pub on: Event,
+    pub table: QualifiedName,
+    pub function: QualifiedName,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Event {
+    Insert,
+    Update,
+    Delete,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq)]
+pub struct QualifiedName {
+    pub schema: String,
+    pub name: String,
 }
 
 #[derive(Debug, Deserialize)]
@@ -122,6 +147,9 @@ pub struct Column {
     pub default: Option<String>,
     #[serde(default)]
     pub generated: Option<Generated>,
+    /// Sharded rows with one value in columns that agree in this have one key.
+    #[serde(default)]
+    pub identifies: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -150,6 +178,33 @@ pub struct Function {
     /// The code that a call may run, outside extensions and C.
     #[serde(default)]
     pub source: Option<String>,
+    #[serde(default)]
+    pub routine: Routine,
+}
+
+/// What routing a call takes. Empty for a function with no source.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Routine {
+    /// Those that a call passes.
+    pub arguments: Vec<Argument>,
+    /// The fewest and the most that it may pass.
+    pub arity: (usize, usize),
+    /// It is in SQL or PL/pgSQL.
+    pub is_sql: bool,
+    /// From its SET clause.
+    pub search_path: Option<String>,
+    /// The argument that it is declared to keep to, by name or as `$n`; `new` for a trigger's row.
+    pub rule: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Argument {
+    /// Empty if it has none.
+    pub name: String,
+    /// Its `$n` in the body.
+    pub number: Option<usize>,
+    pub key_kind: Option<KeyKind>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -232,6 +287,11 @@ impl Schema {
 
     pub fn functions_named<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Function> + use<'a> {
         [&self.user, &*self.builtin].map(|known| known.functions.get(name)).into_iter().flatten().flatten()
+    }
+
+    pub fn trigger_function(&self, trigger: &Trigger) -> Option<&Function> {
+        let QualifiedName { schema, name } = &trigger.function;
+        self.functions_named(name).find(|function| function.schema == *schema && function.routine.arguments.is_empty())
     }
 
     pub fn type_of(&self, oid: u32) -> Option<&Type> {

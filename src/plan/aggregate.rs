@@ -49,6 +49,7 @@ pub fn aggregate(name: &str, argument: Expr, filter: Option<Expr>) -> Expr {
         ordered: false,
         filter: filter.as_ref().map(|_| 1),
         partition: None,
+        keyed: None,
     };
     Expr::new(Kind::Call(Box::new(call)), [argument].into_iter().chain(filter).collect())
 }

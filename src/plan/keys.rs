@@ -8,7 +8,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::placement::{KeyKind, KeyValue, MachineSet, Shard, ShardMap};
-use crate::sql::constant::{Constant, Values};
+use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::tree::{
     Action, Assignment, Body, ColumnRef, Expr, From, Insert, JoinKind, Kind, Query, RelId, Rels, Table, Write,
 };
@@ -81,6 +81,16 @@ impl Keys {
         }
     }
 
+    /// Whether they can only be this parameter's value.
+    pub(super) fn is_only(&self, kind: KeyKind, parameter: usize) -> bool {
+        match self {
+            Self::Value(own, constant) => *own == kind && *constant == Constant::new(Origin::Parameter(parameter)),
+            Self::Union(parts) => parts.iter().all(|part| part.is_only(kind, parameter)),
+            Self::Intersection(parts) => parts.iter().any(|part| part.is_only(kind, parameter)),
+            Self::All | Self::Elements(..) => false,
+        }
+    }
+
     pub fn shard(&self, values: &Values<'_>) -> Option<Shard> {
         let (kind, constant) = self.single()?;
         if let KeyValue::Key(key) = constant.key(kind, values) { Some(key.shard()) } else { None }
@@ -132,7 +142,7 @@ struct Flows<'a> {
     sources: HashMap<ColumnRef, Vec<ColumnRef>>,
     /// The columns whose bounds the statement's machine must hold.
     needed: Vec<ColumnRef>,
-    /// The keys of new rows.
+    /// The keys of new rows, and of calls.
     written: Vec<Keys>,
 }
 
@@ -166,10 +176,19 @@ impl Flows<'_> {
             match node {
                 Node::Query(Query { body: Body::Select(select), .. }) => self.core(None, &select.from, &select.filter),
                 Node::Query(Query { body: Body::Write(write), .. }) => self.write(write),
+                Node::Expr(call) if call.is_keyed_call() => self.call(call),
                 _ => {}
             }
             true
         });
+    }
+
+    fn call(&mut self, call: &Expr) {
+        let Some((key, kind)) = call.key_of_call() else { return self.written.push(Keys::All) };
+        match self.rels.key_column(key) {
+            Some((column, own)) if own == kind => self.needed.push(column),
+            _ => self.written.push(key.constant().map_or(Keys::All, |constant| Keys::Value(kind, constant))),
+        }
     }
 
     fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) {
@@ -316,6 +335,14 @@ impl Flows<'_> {
     fn write(&mut self, write: &Write) {
         let key = target_key(&write.target);
         let value = |expr: &Expr, kind| expr.constant().map_or(Keys::All, |constant| Keys::Value(kind, constant));
+        // RETURNING shows a column's new value, which the conditions don't bound.
+        let is_of_new_value = |call: &Expr| {
+            let column = call.key_of_call().and_then(|(operand, _)| self.column(operand));
+            column.is_some_and(|column| column.rel == write.target.rel && Some(column) != key.map(|(key, _)| key))
+        };
+        if write.returning.iter().any(|item| Node::Expr(item).any_expr(is_of_new_value)) {
+            self.written.push(Keys::All);
+        }
         match (&write.action, key) {
             (Action::Insert(insert), Some((key, kind))) => {
                 match (key_position(insert, key), listed_rows(insert)) {

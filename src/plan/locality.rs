@@ -48,7 +48,11 @@ pub fn needs_one_evaluation(node: Node<'_>) -> bool {
         Node::Expr(expr) => expr.call().is_some_and(|call| call.partition.is_some()),
         Node::Table(_) => false,
     };
-    node.needs_home() || node.is_volatile() || node.has_locks() || node.any(depends_on_row_order)
+    node.needs_home()
+        || node.has_keyed_call()
+        || node.is_volatile()
+        || node.has_locks()
+        || node.any(depends_on_row_order)
 }
 
 pub fn is_spread(rels: &Rels, query: &Query) -> bool {
@@ -233,7 +237,7 @@ impl<'a> Locality<'a> {
                 outcome
             }
             (.., Some(query)) if node.has_sharded() || !node.is_volatile() => self.subquery(query)?,
-            (Source::Function { call, .. }, ..) if !node.is_volatile() => {
+            (Source::Function { call, .. }, ..) if call.is_keyed_call() || !node.is_volatile() => {
                 self.expr(call, false).map(|()| Outcome::default())?
             }
             _ if table.is_sharded() || needs_one_evaluation(node) => return None,
@@ -295,6 +299,9 @@ impl<'a> Locality<'a> {
     fn expr(&mut self, expr: &Expr, is_conjunct: bool) -> Option<()> {
         if expr.call().is_some_and(|call| call.facts.home) {
             return None;
+        }
+        if expr.is_keyed_call() {
+            expr.key_of_call().filter(|(key, kind)| self.tied_kind(key) == Some(*kind))?;
         }
         expr.args.iter().try_for_each(|arg| self.expr(arg, false))?;
         let Some(query) = expr.subquery() else { return Some(()) };

@@ -6,6 +6,7 @@
 //! the rows, and as a [`Pipeline`] of steps that a Postgres finishes.
 
 mod aggregate;
+mod body;
 mod code;
 mod finish;
 mod keys;
@@ -13,7 +14,10 @@ mod locality;
 mod merge;
 mod ownership;
 mod route;
+mod routine;
+mod splice;
 mod steps;
+mod variables;
 
 pub use crate::sql::print::OWNED_SHARDS;
 pub use code::machines_of_code;
@@ -22,4 +26,5 @@ pub use keys::Keys;
 pub use merge::{Merge, Order, Part, merge};
 pub use ownership::restrict_to_owned;
 pub use route::{Access, Route, route};
+pub use routine::{check_copy, resolve};
 pub use steps::{InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};

@@ -55,16 +55,25 @@ struct Scan {
 }
 
 impl Scan {
-    /// Postgres expects `<>` to pass most rows, as it does.
     fn is_owned(self) -> Expr {
-        let hash = match self.kind {
-            KeyKind::Integer => "hashint8extended(CAST(? AS pg_catalog.int8)",
-            KeyKind::Text => "hashtextextended(CAST(? AS pg_catalog.text) COLLATE pg_catalog.\"C\"",
-            KeyKind::Uuid => "uuid_hash_extended(CAST(? AS pg_catalog.uuid)",
-        };
-        let test = format!("pg_catalog.get_bit({OWNED_SHARDS}, pg_catalog.{hash}, 4096) & 4095) <> 0");
-        Expr::template(&test, [Expr::leaf(Kind::Column(self.key))])
+        Expr::template(&is_owned(self.kind), [Expr::leaf(Kind::Column(self.key))])
     }
+}
+
+/// The condition, with a `?` for the key. Postgres expects `<>` to pass most rows, as it does.
+pub(super) fn is_owned(kind: KeyKind) -> String {
+    let hash = match kind {
+        KeyKind::Integer => "hashint8extended(CAST(? AS pg_catalog.int8)",
+        KeyKind::Text => "hashtextextended(CAST(? AS pg_catalog.text) COLLATE pg_catalog.\"C\"",
+        KeyKind::Uuid => "uuid_hash_extended(CAST(? AS pg_catalog.uuid)",
+    };
+    format!("pg_catalog.get_bit({OWNED_SHARDS}, pg_catalog.{hash}, 4096) & 4095) <> 0")
+}
+
+/// A sharded table's key, or the column of a view that shows one.
+pub(super) fn shown_key_of(rels: &Rels, table: &Table) -> Option<(ColumnRef, KeyKind)> {
+    let Some(view) = &table.named()?.view else { return table.key() };
+    shown_key(rels, view).map(|(index, kind)| (ColumnRef { rel: table.rel, index }, kind))
 }
 
 struct Restriction<'a> {
@@ -134,14 +143,10 @@ impl Restriction<'_> {
     }
 
     fn table(&mut self, table: &mut Table) -> Option<Scan> {
-        let rel = table.rel;
-        let view = table.named().and_then(|named| named.view.as_ref()).filter(|view| Node::Query(view).has_sharded());
-        let Some((view, relation)) = view.zip(table.relation()) else {
-            return table.key().map(|(key, kind)| Scan { key, kind });
-        };
-        if let Some((index, kind)) = shown_key(self.rels, view) {
-            return Some(Scan { key: ColumnRef { rel, index }, kind });
+        if let Some((key, kind)) = shown_key_of(self.rels, table) {
+            return Some(Scan { key, kind });
         }
+        let (relation, view) = (table.relation()?, table.query().filter(|view| Node::Query(view).has_sharded())?);
         // Taken apart, a view reads its tables as the user and not as its owner.
         let secured = |table: &Table| table.relation().is_some_and(|table| table.has(Trait::RowSecurity));
         if !relation.has(Trait::SecurityInvoker) && Node::Query(view).any_table(secured) {

@@ -2,10 +2,10 @@
 
 use super::keys::{self, Keys, key_change, target_key};
 use super::locality;
+use super::routine::{check_hidden_calls, check_triggers, resolve};
 use crate::error::{Error, Result, code};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
-use crate::sql::bind::bind;
 use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Names, Reach};
@@ -63,13 +63,13 @@ impl Route {
     pub fn of_code(reach: Reach, keyed: Option<MachineSet>) -> Result<(Self, MachineId)> {
         check_functions(&reach)?;
         let home = MachineSet::only(HOME);
-        let machines = match &reach.sharded {
-            None => Some(home),
-            Some(_) if reach.settings => None,
-            Some(_) if reach.plain || reach.confined_by.is_some() || reach.function_writes_reference => {
+        let machines = match reach.touches_sharded() {
+            false => Some(home),
+            true if reach.settings => None,
+            true if reach.plain || reach.confined_by.is_some() || reach.function_writes_reference => {
                 keyed.map(|keyed| keyed.union(home))
             }
-            Some(_) => keyed.map(MachineSet::or_home),
+            true => keyed.map(MachineSet::or_home),
         };
         let is_opaque = reach.dynamic || reach.defines || reach.changes_rules;
         let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
@@ -77,11 +77,28 @@ impl Route {
             return Err(Error::refusal(
                 "this code isn't known to stay on one machine: it uses sharded tables without literal keys, \
                  builds SQL at run time, or mixes DDL with rows",
-                "Send its statements from the client.",
+                "Send its statements from the client, or put them in a function and declare its key with \
+                 keyway.route_function.",
             ));
         };
         let ships = machine == HOME && (reach.reference || reach.function_writes_reference);
         Ok((Self { access: Access::MayWrite, ships, ..unparsed(&Text::new("", true), reach) }, machine))
+    }
+
+    /// For a CALL, given what `machines` says of it.
+    pub fn machine_of_call(&self, machines: MachineSet) -> Result<MachineId> {
+        machines.or_home().first().filter(|_| machines.len() <= 1).ok_or_else(|| {
+            Error::refusal(
+                "this CALL can't be sent to the machine of its key",
+                "Give the argument that keyway.route_function names as a literal or parameter. The procedure can't \
+                 also use plain tables or write reference tables.",
+            )
+        })
+    }
+
+    /// Whether it may run a trigger or function that uses sharded tables, and so gets no condition on ownership.
+    pub fn runs_trusted_code(&self) -> bool {
+        self.reach.opaque_function.is_some() || !self.reach.triggers.is_empty()
     }
 
     /// Where it must run. Empty when any machine will do.
@@ -102,11 +119,11 @@ pub(super) fn writes(query: &Query) -> impl Iterator<Item = &Write> {
     query.with.iter().map(|cte| &cte.query).chain([query]).filter_map(Query::write)
 }
 
-fn check_functions(reach: &Reach) -> Result<()> {
+pub(super) fn check_functions(reach: &Reach) -> Result<()> {
     if let Some(function) = &reach.internal_function {
         return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
     }
-    reach.opaque_function.as_ref().map_or(Ok(()), |function| {
+    reach.defining_function.as_ref().or(reach.unseen_function.as_ref()).map_or(Ok(()), |function| {
         Err(Error::refusal(
             format!(
                 "function \"{function}\" may use sharded tables or change the schema, and would reach only one machine"
@@ -117,19 +134,29 @@ fn check_functions(reach: &Reach) -> Result<()> {
 }
 
 pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Route> {
+    if text.is(0, "call") {
+        // A procedure goes where a function would. The literals keep their order, which is all that a route knows of them.
+        let select = format!("SELECT {}", text.slice(1..text.len()));
+        let route = route(&Text::new(&select, text.standard_strings), names, max_depth)?;
+        return Ok(Route { access: route.access.max(Access::MayWrite), ..route });
+    }
     let reach = names.reach(text);
     check_functions(&reach)?;
+    check_triggers(&reach, names, max_depth)?;
     if text.level(0).any(|at| text.is(at, "into") && !text.follows(at, &["insert", "merge", "as", "."])) {
         return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
     }
-    let must_parse = reach.sharded.is_some() || text.mentions("set_config");
+    let must_parse = reach.touches_sharded() || text.mentions("set_config");
     let tree = match must_parse || reach.reference {
         true => {
-            bind(text, names, max_depth).map(Some).or_else(|error| if must_parse { Err(error) } else { Ok(None) })?
+            resolve(text, names, max_depth).map(Some).or_else(|error| if must_parse { Err(error) } else { Ok(None) })?
         }
         false => None,
     };
     match tree {
+        Some(tree) if reach.opaque_function.is_some() => {
+            check_hidden_calls(&tree.query, names).and_then(|()| analyzed(text, tree, reach))
+        }
         Some(tree) => analyzed(text, tree, reach),
         None => Ok(unparsed(text, reach)),
     }
@@ -178,7 +205,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
         needs_home: ships
             || reach.confined_by.is_some()
             || node.needs_home()
-            || !node.has_sharded() && (access > Access::Reads || asks_about_server(text)),
+            || !node.has_sharded() && !node.has_keyed_call() && (access > Access::Reads || asks_about_server(text)),
         as_written: !ships
             && reach.confined_by.is_none()
             && locality::is_spread(&rels, &query)
@@ -210,7 +237,7 @@ pub(super) fn fires_once(write: &Write) -> Result<()> {
     }
 }
 
-fn check_write(write: &Write) -> Result<()> {
+pub(super) fn check_write(write: &Write) -> Result<()> {
     let Some(table) = write.target.relation().filter(|_| Node::Table(&write.target).has_sharded()) else {
         return Ok(());
     };

@@ -111,14 +111,17 @@ struct Hider<'a> {
     enclosing: Vec<Level>,
 }
 
-pub fn tokens(text: &Text<'_>) -> Vec<Token> {
+/// Each with the position of the token that it was made for.
+pub fn tokens(text: &Text<'_>) -> Vec<(Token, usize)> {
     let mut hider = Hider { text, out: Vec::with_capacity(text.len()), level: Level::default(), enclosing: Vec::new() };
-    let mut at = 0;
+    let (mut at, mut positions) = (0, Vec::with_capacity(text.len()));
     while at < text.len() {
-        at = hider.next(at);
+        let next = hider.next(at);
+        positions.resize(hider.out.len(), at);
+        at = next;
     }
     hider.out.append(&mut hider.level.deferred);
-    hider.out
+    hider.out.into_iter().zip(positions.into_iter().chain(std::iter::repeat(at))).collect()
 }
 
 fn plain_word(value: String) -> Token {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::lex::Kind;
 use super::text::Text;
-use crate::placement::schema::{Function, Placement, Relation, Schema, Trait};
+use crate::placement::KeyKind;
+use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger};
 
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
@@ -25,6 +26,8 @@ pub struct Facts {
     pub builtin: bool,
     /// It uses something that only home has.
     pub home: bool,
+    /// It may use sharded tables, so a call must run on the machine of its key.
+    pub sharded: bool,
 }
 
 /// What a piece of SQL or a function's body may touch, judged by the names in it. A name that only
@@ -50,6 +53,14 @@ pub struct Reach {
     pub session_locks: bool,
     /// A function that may touch sharded tables out of the planner's sight.
     pub opaque_function: Option<String>,
+    /// One of those that no key can place, since no call of it is in sight.
+    pub unseen_function: Option<String>,
+    /// One of those that may change the schema or the rules.
+    pub defining_function: Option<String>,
+    /// Of the sharded tables that it or its functions name.
+    pub key_kinds: Vec<KeyKind>,
+    /// The triggers that it may fire and that may use sharded tables.
+    pub triggers: Vec<Trigger>,
     /// A function that may write to a reference table.
     pub function_writes_reference: bool,
     pub sets_sequence: bool,
@@ -110,7 +121,7 @@ impl<'a> Names<'a> {
 
     pub fn facts(&self, name: &[String]) -> Facts {
         let functions = self.functions(name);
-        let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
+        let mut scan = Scan::new(self.schema);
         functions.iter().for_each(|function| scan.function(function));
         Facts {
             // These two are grammar, not entries of the catalog.
@@ -122,20 +133,21 @@ impl<'a> Names<'a> {
             home: name.first().is_some_and(|schema| schema == "pg_temp")
                 || scan.reach.plain
                 || scan.reach.function_writes_reference,
+            sharded: scan.reach.opaque_function.is_some(),
         }
     }
 
     pub fn reach(&self, text: &Text<'_>) -> Reach {
-        let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
-        scan.names(text, Some(self));
-        scan.reach
+        Scan::new(self.schema).whole(|scan| scan.names(text, Some(self)))
     }
 
     /// The reach of procedural code, such as a DO block's.
     pub fn reach_of_code(&self, code: &str) -> Reach {
-        let mut scan = Scan { schema: self.schema, seen: HashSet::new(), reach: Reach::default() };
-        scan.code(code);
-        scan.reach
+        Scan::new(self.schema).whole(|scan| scan.code(code))
+    }
+
+    pub fn reach_of_function(&self, function: &Function) -> Reach {
+        Scan::new(self.schema).whole(|scan| scan.function(function))
     }
 }
 
@@ -143,10 +155,40 @@ struct Scan<'a> {
     schema: &'a Schema,
     /// Views and functions already entered, by address.
     seen: HashSet<usize>,
+    /// The functions among those that may touch sharded tables.
+    opaque: HashSet<usize>,
+    fired: Vec<Trigger>,
     reach: Reach,
 }
 
-impl Scan<'_> {
+impl<'a> Scan<'a> {
+    fn new(schema: &'a Schema) -> Self {
+        Self { schema, seen: HashSet::new(), opaque: HashSet::new(), fired: Vec::new(), reach: Reach::default() }
+    }
+
+    /// Scans, and then goes through the sharded tables' triggers that were met, and those that they fire.
+    fn whole(mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+        scan(&mut self);
+        let mut next = 0;
+        while let Some(trigger) = self.fired.get(next).cloned() {
+            next += 1;
+            let Some(source) = self.schema.trigger_function(&trigger).and_then(|own| own.source.as_deref()) else {
+                continue;
+            };
+            self.seen.clear();
+            let own = self.apart(|scan| scan.code(source));
+            let reach = &mut self.reach;
+            if own.plain || own.confined_by.is_some() {
+                reach.confined_by = Some(format!("a trigger of \"{}\" uses a plain table", trigger.table.name));
+            }
+            reach.settings |= own.settings;
+            reach.settings_in_code |= own.settings;
+            reach.defines |= own.defines;
+            reach.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
+        }
+        self.reach
+    }
+
     /// Function bodies resolve names when they run, so without `names` every schema counts.
     fn names(&mut self, text: &Text<'_>, names: Option<&Names<'_>>) {
         for at in 0..text.len() {
@@ -171,13 +213,14 @@ impl Scan<'_> {
                 for relation in self.schema.relations_named(&name) {
                     self.relation(relation);
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
+                        self.fire(relation, text, start);
                         self.written(relation);
                     }
                 }
             }
-            if !text.is(at + 1, "(") {
+            if !text.is(at + 1, "(") || text.follows(start, &["into"]) {
                 // `row.f` can mean `f(row)`.
-                if text.follows(at, &["."]) && !self.schema.has_column(&name) {
+                if text.follows(at, &["."]) && !is_target && !self.schema.has_column(&name) {
                     self.unseen_call(&name);
                 }
                 continue;
@@ -204,14 +247,35 @@ impl Scan<'_> {
         for function in self.schema.functions_named(name).filter(|function| function.source.is_some()) {
             let reach = self.apart(|scan| scan.function(function));
             if reach.touches_sharded() {
-                self.reach.opaque_function = Some(name.to_owned());
+                self.unseen(name.to_owned());
             } else if reach.plain {
                 self.reach.confined_by = Some(format!("\"{name}\" uses a plain table"));
             }
         }
     }
 
-    /// A write also runs the table's defaults, rules and triggers.
+    fn unseen(&mut self, function: String) {
+        self.reach.opaque_function = Some(function.clone());
+        self.reach.unseen_function = Some(function);
+    }
+
+    /// Notes the sharded tables' triggers for a write whose target starts here.
+    fn fire(&mut self, table: &Relation, text: &Text<'_>, target: usize) {
+        let in_statement = |word| text.level(target).take_while(|&at| !text.is(at, ";")).any(|at| text.is(at, word));
+        let is_into = text.follows(target, &["into"]);
+        for trigger in &table.fires {
+            let applies = match trigger.on {
+                Event::Insert => is_into,
+                Event::Update => text.follows(target, &["update"]) || (is_into && in_statement("update")),
+                Event::Delete => text.follows(target, &["from"]) || (is_into && in_statement("delete")),
+            };
+            if applies && !self.fired.iter().any(|own| own.table == trigger.table && own.function == trigger.function) {
+                self.fired.push(trigger.clone());
+            }
+        }
+    }
+
+    /// A write also runs the table's defaults and rules, and the triggers of a table that has no key.
     fn written(&mut self, table: &Relation) {
         // Tables and views have different addresses from their lists of columns.
         if !self.seen.insert(table.columns.as_ptr().addr()) {
@@ -227,16 +291,14 @@ impl Scan<'_> {
                 .flat_map(|name| schema.relations_named(name))
                 .for_each(|other| scan.relation(other));
         });
-        let sources =
-            table.triggers.iter().flat_map(|name| schema.functions_named(name)).filter_map(|f| f.source.as_deref());
+        let keyless = table.triggers.iter().filter(|_| !is_sharded);
+        let sources = keyless.flat_map(|name| schema.functions_named(name)).filter_map(|f| f.source.as_deref());
         let triggers = self.apart(|scan| sources.for_each(|source| scan.code(source)));
-        // A sharded table's trigger is trusted to keep to its row's key; another table's has no key.
-        if own.touches_sharded() || (!is_sharded && triggers.sharded.is_some()) {
-            self.reach.opaque_function =
-                own.opaque_function.take().or_else(|| Some(format!("trigger or rule on {}", table.name)));
+        if own.touches_sharded() || triggers.sharded.is_some() || !triggers.key_kinds.is_empty() {
+            self.unseen(own.opaque_function.take().unwrap_or_else(|| format!("trigger or rule on {}", table.name)));
         }
-        if is_sharded && (own.plain || triggers.plain) {
-            self.reach.confined_by = Some(format!("a trigger or default of \"{}\" uses a plain table", table.name));
+        if is_sharded && own.plain {
+            self.reach.confined_by = Some(format!("a default of \"{}\" uses a plain table", table.name));
         }
         self.reach.settings |= triggers.settings;
         self.reach.settings_in_code |= triggers.settings;
@@ -250,7 +312,11 @@ impl Scan<'_> {
                 self.reach.reference |= relation.has(Trait::ReachesReference);
             }
             Placement::Reference => self.reach.reference = true,
-            Placement::Sharded { .. } => drop(self.reach.sharded.get_or_insert_with(|| relation.name.clone())),
+            Placement::Sharded { .. } => {
+                self.reach.sharded.get_or_insert_with(|| relation.name.clone());
+                let kind = relation.key().map(|(_, kind)| kind).filter(|kind| !self.reach.key_kinds.contains(kind));
+                self.reach.key_kinds.extend(kind);
+            }
             Placement::View { .. } if relation.schema == "keyway" => self.reach.plain = true,
             Placement::View { definition } => {
                 if self.seen.insert(std::ptr::from_ref(relation).addr()) {
@@ -287,13 +353,17 @@ impl Scan<'_> {
         if function.schema == "keyway" {
             reach.plain = true;
             match name {
-                "shard_table" | "reference_table" | "plain_table" => reach.changes_rules = true,
+                "shard_table" | "reference_table" | "plain_table" | "route_function" => reach.changes_rules = true,
                 "shard_of" | "checksum" => {}
                 _ => reach.internal_function = Some(name.to_owned()),
             }
         } else if let Some(source) = &function.source {
-            if self.seen.insert(std::ptr::from_ref(function).addr()) {
-                self.enter(function, source);
+            let address = std::ptr::from_ref(function).addr();
+            if self.seen.insert(address) && self.enter(function, source) {
+                self.opaque.insert(address);
+            }
+            if self.opaque.contains(&address) {
+                self.reach.opaque_function = Some(name.to_owned());
             }
         } else {
             reach.plain |= HOME_ONLY.iter().any(|prefix| name.starts_with(prefix));
@@ -302,12 +372,14 @@ impl Scan<'_> {
             reach.sets_sequence |= name == "setval";
             reach.reads_last_value |= matches!(name, "currval" | "lastval");
             if RUNS_SQL.iter().any(|prefix| name.starts_with(prefix)) {
-                reach.opaque_function = Some(name.to_owned());
+                self.unseen(name.to_owned());
             }
         }
     }
 
-    fn enter(&mut self, function: &Function, source: &str) {
+    /// Gives whether the function may touch sharded tables. What it calls unseen is its own affair.
+    fn enter(&mut self, function: &Function, source: &str) -> bool {
+        let (opaque, unseen) = (self.reach.opaque_function.take(), self.reach.unseen_function.take());
         let (sharded, reference) = (self.reach.sharded.take(), std::mem::take(&mut self.reach.reference));
         let (dynamic, changed_rules) = (std::mem::take(&mut self.reach.dynamic), self.reach.changes_rules);
         let settings = std::mem::take(&mut self.reach.settings);
@@ -316,19 +388,21 @@ impl Scan<'_> {
         let reach = &mut self.reach;
         reach.settings_in_code |= reach.settings;
         reach.settings |= settings;
-        if reach.sharded.is_some() || reach.dynamic || reach.changes_rules && !changed_rules {
-            reach.opaque_function = Some(function.name.clone());
-        }
         let text = Text::new(source, true);
         let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
         reach.function_writes_reference |= reach.reference && writes;
         // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
         let mentions = |words: &[&str]| words.iter().any(|word| text.mentions(word));
         let is_lasting = mentions(&["create", "alter", "drop", "grant", "revoke"]) && !mentions(&["temp", "temporary"]);
-        if reach.defines && (is_lasting || (reach.reference && text.mentions("truncate"))) {
-            reach.opaque_function = Some(function.name.clone());
+        let truncates_copies = (reach.reference || reach.sharded.is_some()) && text.mentions("truncate");
+        let defines = (reach.defines && (is_lasting || truncates_copies)) || (reach.changes_rules && !changed_rules);
+        if defines {
+            reach.defining_function = Some(function.name.clone());
         }
+        let is_opaque = reach.touches_sharded() || reach.dynamic || defines || function.routine.rule.is_some();
+        (reach.opaque_function, reach.unseen_function) = (opaque, unseen);
         reach.defines |= defined;
         (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
+        is_opaque
     }
 }

@@ -1,9 +1,9 @@
 //! Runs sqlparser on one statement, within limits that keep its recursion on the stack.
 
-use sqlparser::ast::Statement;
+use sqlparser::ast::{Ident, Statement};
 use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::parser::Parser;
-use sqlparser::tokenizer::Token;
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use super::hide;
 use super::lex::Kind;
@@ -19,7 +19,12 @@ const CONNECTIVES_PER_LINK: usize = 20;
 pub fn parse(text: &Text<'_>, max_depth: usize) -> Result<Statement> {
     check_depth(text, max_depth)?;
     let dialect = PostgreSqlDialect {};
-    let mut parser = Parser::new(&dialect).with_recursion_limit(max_depth * 4 + 50).with_tokens(hide::tokens(text));
+    let tokens = hide::tokens(text).into_iter().map(|(token, at)| {
+        let location = Location::new(at as u64 + 1, 1);
+        TokenWithSpan::at(token, location, location)
+    });
+    let mut parser =
+        Parser::new(&dialect).with_recursion_limit(max_depth * 4 + 50).with_tokens_with_locations(tokens.collect());
     match parser.parse_statement() {
         Ok(statement) if parser.peek_token_ref().token == Token::EOF => Ok(statement),
         _ => Err(Error::refusal(
@@ -27,6 +32,11 @@ pub fn parse(text: &Text<'_>, max_depth: usize) -> Result<Statement> {
             "Write it in a more common form; the manual's SQL page lists the forms that are not read.",
         )),
     }
+}
+
+/// Which of the statement's tokens a name is. The parser is told that as its line.
+pub fn position(name: &Ident) -> Option<usize> {
+    usize::try_from(name.span.start.line).ok()?.checked_sub(1)
 }
 
 fn check_depth(text: &Text<'_>, max_depth: usize) -> Result<()> {

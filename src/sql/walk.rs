@@ -171,6 +171,10 @@ impl<'a> Node<'a> {
         self.any_table(Table::is_sharded)
     }
 
+    pub fn has_keyed_call(self) -> bool {
+        self.any_expr(Expr::is_keyed_call)
+    }
+
     pub fn is_volatile(self) -> bool {
         self.any_call(|facts| facts.volatile)
             || self.any_table(|table| table.named().is_some_and(|n| n.sample.is_some()))

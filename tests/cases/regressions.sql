@@ -42,3 +42,8 @@ UPDATE big_orders SET total = total + 1 RETURNING id
 DELETE FROM ONLY orders o USING users u WHERE u.id = o.user_id AND u.country = 'DE' RETURNING o.id, u
 MERGE INTO users u USING (SELECT DISTINCT user_id FROM orders) o ON o.user_id = u.id WHEN MATCHED THEN UPDATE SET referrer = 0
 MERGE INTO payments p USING orders o ON p.user_id = o.user_id AND p.order_id = o.id WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (o.user_id, o.id, o.id, 0, 'none')
+SELECT (u).*, o.id FROM ONLY users u TABLESAMPLE SYSTEM (100) LEFT JOIN public.orders AS o ON o.user_id = u.id WHERE u.country = $1 -- args: ["DE"]
+SELECT * FROM big_orders, jsonb_populate_record(NULL::countries, '{"code": "XX"}')
+UPDATE users SET referrer = 1 WHERE country = 'DE' OR country = 'FR' RETURNING (users).*
+DELETE FROM orders o USING users WHERE users.id = o.user_id RETURNING (o).*
+DELETE FROM coupons RETURNING (coupons).*

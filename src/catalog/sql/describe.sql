@@ -27,11 +27,41 @@ CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql
     WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
 $$;
 
+-- What a call passes, which for a procedure includes its OUT arguments. `number` is the `$n` of the body.
+CREATE OR REPLACE FUNCTION keyway.passed_arguments(p pg_proc)
+RETURNS TABLE (place bigint, name text, number bigint, key_kind text) LANGUAGE sql STABLE AS $$
+    SELECT row_number() OVER (ORDER BY a.listed), coalesce(a.name, ''),
+           CASE WHEN a.mode = 'o' THEN NULL
+                WHEN p.prolang <> (SELECT oid FROM pg_language WHERE lanname = 'sql') THEN a.listed
+                ELSE count(*) FILTER (WHERE a.mode IS DISTINCT FROM 'o') OVER (ORDER BY a.listed) END,
+           -- Only a domain needs all of `key_type`, which is slow to list.
+           CASE WHEN a.mode IS DISTINCT FROM 'o' AND (t.typtype = 'd' OR t.typname ~ '^(int[248]|text|varchar|uuid)$')
+                THEN (SELECT kind FROM keyway.key_type k WHERE k.type = a.type LIMIT 1) END
+    FROM unnest(coalesce(p.proallargtypes, p.proargtypes::oid[]), p.proargmodes, p.proargnames)
+         WITH ORDINALITY a (type, mode, name, listed)
+    JOIN pg_type t ON t.oid = a.type
+    WHERE p.prokind = 'p' OR coalesce(a.mode, 'i') IN ('i', 'b', 'v')
+$$;
+
+-- What the planner needs to route a call by its key.
+CREATE OR REPLACE FUNCTION keyway.describe_routine(p pg_proc) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT json_build_object(
+        'arguments', coalesce(json_agg(a ORDER BY a.place), '[]'),
+        'arity', ARRAY[count(*) - p.pronargdefaults, CASE p.provariadic WHEN 0 THEN count(*) ELSE 100 END],
+        'is_sql', p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql', 'plpgsql')),
+        'search_path', (SELECT option_value FROM pg_options_to_table(p.proconfig) WHERE option_name = 'search_path'),
+        'rule', (SELECT argument FROM keyway.function_rule r JOIN pg_namespace n ON n.nspname = r.schema_name
+                 WHERE n.oid = p.pronamespace AND r.function_name = p.proname))
+    FROM keyway.passed_arguments(p) a
+$$;
+
 CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
         'schema', n.nspname, 'name', p.proname, 'aggregate', p.prokind = 'a', 'volatile', p.provolatile = 'v',
         'returns_set', p.proretset,
         'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p) END,
+        'routine', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.function_source(p) IS NOT NULL
+                        THEN keyway.describe_routine(p) ELSE '{}' END,
         'columns', CASE
             WHEN t.typtype = 'c' THEN ARRAY(
                 SELECT attname::text FROM pg_attribute
@@ -134,6 +164,48 @@ CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF o
     SELECT object FROM reaching
 $$;
 
+-- The sharded tables' triggers that a write to a relation may fire, through views, children and cascades too.
+CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires json) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE event (name, bit) AS (
+        VALUES ('insert', 4), ('delete', 8), ('update', 16)
+    ), leads (origin, cause, target, effect) AS (
+        SELECT inhparent, name, inhrelid, name FROM pg_inherits, event
+        -- An update may move a row to another partition.
+        UNION SELECT inhparent, 'update', inhrelid, name FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid, event
+              WHERE relispartition
+        UNION SELECT confrelid, 'delete', conrelid, CASE confdeltype WHEN 'c' THEN 'delete' ELSE 'update' END
+              FROM pg_constraint WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
+        UNION SELECT confrelid, 'update', conrelid, 'update'
+              FROM pg_constraint WHERE contype = 'f' AND confupdtype IN ('c', 'n', 'd')
+        UNION SELECT r.ev_class, name, d.refobjid, name FROM event, pg_rewrite r
+              JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
+              WHERE r.ev_class >= 16384
+    ), fired (relation, event, owner, function) AS (
+        SELECT tgrelid, name, tgrelid, tgfoid FROM keyway.user_trigger JOIN event ON tgtype & bit <> 0
+        JOIN keyway.binding b ON b.relation::oid = tgrelid AND b.kind = 'sharded' WHERE tgenabled <> 'D'
+        UNION SELECT origin, cause, owner, function FROM fired JOIN leads ON (target, effect) = (relation, event))
+    SELECT relation, json_agg(json_build_object(
+        'on', event, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
+        'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname)
+    FROM fired JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
+    JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace
+    GROUP BY relation
+$$;
+
+-- Columns whose value names one row of a sharded table: one that is unique alone, and the foreign
+-- keys to it. Those are co-located, so rows that agree in such a value have the same key.
+CREATE OR REPLACE FUNCTION keyway.identifying_columns() RETURNS TABLE (relation oid, number smallint, identity text)
+LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE known (relation, number, identity) AS (
+        SELECT indrelid, indkey[0], indrelid || '.' || indkey[0]
+        FROM pg_index JOIN keyway.binding b ON b.relation::oid = indrelid AND b.kind = 'sharded'
+        WHERE indisunique AND indisvalid AND indnkeyatts = 1 AND indpred IS NULL
+        UNION
+        SELECT conrelid, conkey[array_position(confkey, number)], identity
+        FROM known JOIN pg_constraint ON confrelid = relation AND number = ANY (confkey) AND convalidated)
+    SELECT relation, number, min(identity) FROM known GROUP BY relation, number
+$$;
+
 CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql STABLE AS $$
     WITH RECURSIVE listed AS MATERIALIZED (
         SELECT c.*, n.nspname FROM pg_class c JOIN keyway.lasting_schema n ON n.oid = c.relnamespace
@@ -141,7 +213,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
           AND (n.nspname <> 'keyway' OR c.relkind = 'v' AND has_table_privilege('public', c.oid, 'SELECT'))
     ), shape AS MATERIALIZED (
         SELECT a.attrelid AS oid, array_agg(a.attnum ORDER BY a.attnum) AS numbers, json_agg(json_build_object(
-            'name', a.attname, 'type_oid', a.atttypid::bigint,
+            'name', a.attname, 'type_oid', a.atttypid::bigint, 'identifies', i.identity,
             'key_kind', CASE WHEN k.kind <> 'text' OR keyway.is_deterministic(a.attcollation) THEN k.kind END,
             -- A default names no column, and printing it without its table takes no lock.
             'default', CASE a.attgenerated WHEN '' THEN pg_get_expr(coalesce(d.adbin, t.typdefaultbin), 0) END,
@@ -152,6 +224,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         JOIN pg_type t ON t.oid = a.atttypid
         LEFT JOIN keyway.key_type k ON k.type = a.atttypid
         LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
+        LEFT JOIN keyway.identifying_columns() i ON (i.relation, i.number) = (a.attrelid, a.attnum)
         GROUP BY a.attrelid
     ), inherited (oid, trait) AS (
         SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
@@ -192,7 +265,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
     SELECT coalesce(json_agg(json_build_object(
         'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', coalesce(root, c.oid::bigint),
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
-        'unique_without_key', coalesce(indexes, '[]'),
+        'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
                              WHERE k.conrelid = c.oid AND k.contype = 'p'),
@@ -204,7 +277,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
     FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
     LEFT JOIN roots USING (oid) LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
-    LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
+    LEFT JOIN keyway.triggers_fired() f USING (oid) LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
 $$;
 
 -- Escapes all but ASCII where the session's encoding would change it or reject it.

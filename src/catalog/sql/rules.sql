@@ -51,21 +51,26 @@ LANGUAGE sql STABLE AS $$
     FROM keyway.locate(written, path) LEFT JOIN keyway.rule r USING (schema_name, table_name)
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.set_rule(written text, path name[], new_kind text, key text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    target record;
-    existing regclass;
+CREATE OR REPLACE FUNCTION keyway.require_rule_change(subject text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM keyway.admin WHERE role_name IN (session_user, keyway.caller()))
        AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = keyway.caller() AND rolsuper) THEN
-        PERFORM keyway.refuse('permission denied to change a table''s rule',
+        PERFORM keyway.refuse(format('permission denied to change a %s''s rule', subject),
                               'Connect as a user that has admin = true in Keyway''s configuration.', '42501');
     END IF;
     IF NOT keyway.is_on('keyway.everywhere') THEN
         PERFORM keyway.refuse('a rule must change on every machine at once',
                               'Call this function through Keyway, in a SELECT of its own.');
     END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.set_rule(written text, path name[], new_kind text, key text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target record;
+    existing regclass;
+BEGIN
+    PERFORM keyway.require_rule_change('table');
     SELECT * INTO target FROM keyway.locate(written, path);
     IF target.schema_name IS NULL THEN
         PERFORM keyway.refuse('no schema has been selected for the rule', 'Qualify the table''s name.', '3F000');

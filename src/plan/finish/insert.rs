@@ -41,6 +41,7 @@ pub(super) fn default_of(table: &Relation, column: usize) -> Expr {
         ordered: false,
         filter: None,
         partition: None,
+        keyed: None,
     };
     Expr::leaf(Kind::Call(Box::new(call)))
 }

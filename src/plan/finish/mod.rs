@@ -20,16 +20,19 @@ pub use insert::default_sql;
 
 use super::Access;
 use super::keys;
-use super::locality::is_spread;
+use super::locality::{Locality, is_spread};
 use super::ownership::restricted;
 use super::route::{fires_once, writes};
+use super::routine::unplaced;
+use super::splice;
 use super::steps::{Pipeline, Place, Step, StepSql};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Relation, Trait};
 use crate::sql::constant::Constant;
 use crate::sql::print;
-use crate::sql::tree::{Action, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::text::Text;
+use crate::sql::tree::{Action, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
@@ -65,10 +68,14 @@ struct Notes {
 }
 
 pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
-    let Tree { mut query, rels, unprintable, local_column, owned_only, .. } = tree;
+    let Tree { mut query, rels, unprintable, text, local_column, owned_only, .. } = tree;
     // But for foreign rows, the machines would get the client's own text.
     let is_one_step = owned_only && is_spread(&rels, &query) && writes(&query).all(|write| fires_once(write).is_ok());
-    let local_column = local_column.filter(|_| !is_one_step);
+    let spliced = text
+        .filter(|_| is_one_step)
+        .and_then(|(sql, standard)| splice::restricted(&Text::new(&sql, standard), &rels, &query));
+    let (unprintable, local_column) =
+        (unprintable.filter(|_| spliced.is_none()), local_column.filter(|_| !is_one_step));
     if let Some(why) =
         unprintable.or(local_column.map(|name| format!("{name}, which means something else on each machine")))
     {
@@ -83,7 +90,10 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
     let (steps, notes, trusted) = (Vec::new(), Vec::new(), Vec::new());
     let mut planner =
         Planner { rels, trust, machines, steps, notes, trusted, owned_only, checks_privileges: false, obstacle: None };
-    if is_one_step {
+    if let Some(sql) = spliced {
+        let step = planner.add_step_as(&query, StepSql::Whole(sql));
+        planner.steps[step].probe = None;
+    } else if is_one_step {
         planner.add_step(query);
     } else if query.write().is_some() {
         planner.write(query)?;
@@ -104,6 +114,12 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
 
 fn cannot(cause: &str) -> Error {
     Error::refusal(format!("Keyway can't run {cause} across machines"), "Restrict each sharded table to one key.")
+}
+
+fn keyed_call(query: &Query) -> Option<&Call> {
+    let mut found = None;
+    Node::Query(query).any_expr(|expr| expr.is_keyed_call() && found.replace(expr).is_none());
+    found?.call()
 }
 
 fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
@@ -147,8 +163,9 @@ impl Planner {
 
     fn add_step_as(&mut self, query: &Query, sql: StepSql) -> usize {
         let (node, access) = (Node::Query(query), Access::of(query));
+        self.check_keyed_calls(query);
         let place = match () {
-            () if node.has_sharded() => Place::Owners(keys::demand(&self.rels, query)),
+            () if node.has_sharded() || node.has_keyed_call() => Place::Owners(keys::demand(&self.rels, query)),
             () if node.needs_home() || access > Access::Reads => Place::Home,
             () => Place::Anywhere,
         };
@@ -170,6 +187,22 @@ impl Planner {
         self.steps.push(Step { sql, place, access, routings, key_update: None, probe });
         self.notes.push(notes);
         self.steps.len() - 1
+    }
+
+    /// A step can make such calls for the keys of its own rows, or for the one key that it all runs for.
+    fn check_keyed_calls(&mut self, query: &Query) {
+        let (node, Some(call)) = (Node::Query(query), keyed_call(query)) else { return };
+        let filters_rows = query.write().is_none_or(|write| matches!(write.action, Action::Update(_) | Action::Delete));
+        let own_rows = Locality::of_rows(&self.rels, query).filter(|_| filters_rows);
+        if is_spread(&self.rels, query) || own_rows.is_some_and(|mut own| own.can_evaluate(query)) {
+            return;
+        }
+        let keys = keys::demand(&self.rels, query);
+        match keys.single().filter(|_| self.trust == Trust::Constants && query.write().is_none() && !node.needs_home())
+        {
+            Some((kind, constant)) => self.trusted.push((kind, constant.clone())),
+            None => self.obstacle = Some(unplaced(call)),
+        }
     }
 
     /// A new table over all of a step's columns.
@@ -248,7 +281,7 @@ impl Planner {
         self.localize_inner_queries(query)?;
         while Node::Query(query).has_sharded() && !done(self, query) {
             if !self.gather_smallest(query)? {
-                return Err(cannot("this statement"));
+                return Err(keyed_call(query).map_or_else(|| cannot("this statement"), unplaced));
             }
         }
         Ok(())

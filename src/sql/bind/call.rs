@@ -8,8 +8,16 @@ use super::{Binder, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::sql::print::sort_suffix;
 use crate::sql::quote;
-use crate::sql::tree::{Call, Expr, Kind, Template};
+use crate::sql::tree::{Call, Expr, Keyed, Kind, Template};
 use crate::sql::walk::Node;
+
+fn label(arg: &ast::FunctionArg) -> Option<String> {
+    match arg {
+        ast::FunctionArg::Named { name, .. }
+        | ast::FunctionArg::ExprNamed { name: ast::Expr::Identifier(name), .. } => Some(ident(name)),
+        _ => None,
+    }
+}
 
 impl Binder<'_> {
     /// A call in FROM.
@@ -78,8 +86,11 @@ impl Binder<'_> {
         for (index, arg) in args.iter().enumerate() {
             self.argument(template.text(if index == 0 { "" } else { ", " }), arg, parts == ["row"])?;
         }
+        let facts = self.names.facts(&parts);
+        let keyed = || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), key: None });
         let call = Call {
-            facts: self.names.facts(&parts),
+            facts,
+            keyed: facts.sharded.then(keyed),
             name: parts.pop().unwrap_or_default(),
             template: Vec::new(),
             arguments: template.args.len(),

@@ -7,8 +7,9 @@ use super::scope::{self, Columns, Scope, Visible};
 use super::{Binder, Bound, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::schema::Placement;
+use crate::sql::parse::position;
 use crate::sql::quote;
-use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Named, RelColumn, Source, Table, Template};
+use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Named, RelColumn, Source, Table, Template, Written};
 
 fn named(name: &str) -> RelColumn {
     RelColumn { name: name.to_owned(), ..RelColumn::default() }
@@ -214,8 +215,11 @@ impl Binder<'_> {
             }
         }
         let sql = format!("{}{}", if only { "ONLY " } else { "" }, quote::qualified(&parts));
+        let first = name.0.first().and_then(ast::ObjectNamePart::as_ident).filter(|_| self.view_depth == 0);
+        let written =
+            first.and_then(position).map(|name| Written { name, alias: alias.and_then(|alias| position(&alias.name)) });
         let (name, open) = (parts.pop().unwrap_or_default(), relation.is_none());
-        let source = Source::Named(Box::new(Named { sql, relation, view, sample }));
+        let source = Source::Named(Box::new(Named { sql, relation, view, sample, written }));
         let (table, mut scope) = self.table(source, &name, alias, columns, open)?;
         scope.tables[0].schema = parts.pop().filter(|_| alias.is_none());
         Ok((table, scope))
@@ -224,7 +228,7 @@ impl Binder<'_> {
     /// A view of plain tables alone is itself plain, whatever its SQL.
     fn view_body(&mut self, definition: &str) -> Result<Option<crate::sql::tree::Query>> {
         let reach = self.names.reach_of_code(definition);
-        (reach.sharded.is_some() || reach.reference).then(|| self.view(definition)).transpose()
+        (reach.touches_sharded() || reach.reference).then(|| self.view(definition)).transpose()
     }
 
     fn function(

@@ -14,10 +14,10 @@ use std::ops::Range;
 
 use sqlparser::ast;
 
-use self::scope::Scope;
+use self::scope::{Scope, Visible};
 use super::names::Names;
 use super::text::Text;
-use super::tree::{Query, RelColumn, RelId, Rels, Tree};
+use super::tree::{Expr, Query, RelColumn, RelId, Rels, Tree};
 use super::{hide, parse, quote};
 use crate::error::{Error, Result, code};
 
@@ -25,10 +25,25 @@ use crate::error::{Error, Result, code};
 const MAX_RELS: usize = 20_000;
 
 pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
+    bind_with(text, names, max_depth, &Variables::default())
+}
+
+/// The names that a statement in a function can see besides its tables', which hide them.
+#[derive(Default)]
+pub struct Variables {
+    pub bare: Vec<(String, Expr)>,
+    pub records: Vec<(String, Vec<(String, Expr)>)>,
+}
+
+pub fn bind_with(text: &Text<'_>, names: Names<'_>, max_depth: usize, variables: &Variables) -> Result<Tree> {
+    let record = |(name, columns)| Visible { name, schema: None, rel: None, columns, open: false };
+    let tables = variables.records.iter().cloned().map(record).collect();
+    let scope = Scope { tables, columns: variables.bare.clone(), ..Scope::default() };
     let mut shared = Shared { max_depth, ..Shared::default() };
-    let query = Binder::new(text, names, &mut shared, 0).whole()?.query;
+    let query = Binder::new(text, names, &mut shared, 0).within(scope, Binder::whole)?.query;
     let Shared { rels, unprintable, local_column, structural_literals, .. } = shared;
-    Ok(Tree { query, rels, unprintable, local_column, owned_only: false, structural_literals })
+    let text = unprintable.is_some().then(|| (text.sql.to_owned(), text.standard_strings));
+    Ok(Tree { query, rels, unprintable, text, local_column, owned_only: false, structural_literals })
 }
 
 /// What a statement shares with the views that it reads.

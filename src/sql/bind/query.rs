@@ -172,11 +172,27 @@ impl Binder<'_> {
     }
 
     pub(super) fn rows(&mut self, values: &ast::Values) -> Result<Query> {
-        let rows = values.rows.iter().map(|row| self.exprs(&row.content)).collect::<Result<Vec<_>>>()?;
+        let rows = values.rows.iter().map(|row| self.row(&row.content)).collect::<Result<Vec<_>>>()?;
         if rows.iter().any(|row| row.len() != rows[0].len()) {
             return Err(unsupported("VALUES with rows of different lengths"));
         }
         Ok(Query::new(Body::Values(rows)))
+    }
+
+    fn row(&mut self, values: &[ast::Expr]) -> Result<Vec<Expr>> {
+        let mut row = Vec::new();
+        for value in values {
+            let table = if let ast::Expr::QualifiedWildcard(name, _) = value {
+                self.visible_table(&object_name(name))
+            } else {
+                None
+            };
+            match table.filter(|table| !table.open) {
+                Some(table) => row.extend(table.columns.iter().map(|(_, column)| column.clone())),
+                None => row.push(self.expr(value)?),
+            }
+        }
+        Ok(row)
     }
 
     fn values(&mut self, values: &ast::Values, order_by: &[ast::OrderByExpr]) -> Result<Bound> {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{ColumnRef, Query, RelId};
+use crate::placement::KeyKind;
 use crate::sql::constant::{Cast, Constant, Origin};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::Facts;
@@ -65,6 +66,18 @@ pub struct Call {
     pub filter: Option<usize>,
     /// With OVER, the operands that it partitions by.
     pub partition: Option<Range<usize>>,
+    /// Set when the function may use sharded tables.
+    pub keyed: Option<Box<Keyed>>,
+}
+
+/// A call that must run on the machine of the key in one of its arguments.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Keyed {
+    pub name: Vec<String>,
+    /// For each argument, its name if it is passed by one.
+    pub labels: Vec<Option<String>>,
+    /// Which of them is the key. The planner finds that out, and until then the call can run nowhere.
+    pub key: Option<(usize, KeyKind)>,
 }
 
 impl Expr {
@@ -98,6 +111,16 @@ impl Expr {
 
     pub fn call(&self) -> Option<&Call> {
         if let Kind::Call(call) = &self.kind { Some(call) } else { None }
+    }
+
+    pub fn is_keyed_call(&self) -> bool {
+        self.call().is_some_and(|call| call.keyed.is_some())
+    }
+
+    /// The argument that says where a call must run.
+    pub fn key_of_call(&self) -> Option<(&Expr, KeyKind)> {
+        let (operand, kind) = self.call()?.keyed.as_ref()?.key?;
+        Some((self.args.get(operand)?, kind))
     }
 
     pub fn is_anonymous_row(&self) -> bool {

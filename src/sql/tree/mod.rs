@@ -9,7 +9,7 @@ mod write;
 
 use std::sync::Arc;
 
-pub use expr::{Call, Expr, Kind, Template};
+pub use expr::{Call, Expr, Keyed, Kind, Template};
 pub use write::{Action, Assignment, Conflict, Insert, MergeClause, When, Write};
 
 use crate::placement::KeyKind;
@@ -23,6 +23,8 @@ pub struct Tree {
     pub rels: Rels,
     /// Why the tree can't be printed back faithfully, if it can't.
     pub unprintable: Option<String>,
+    /// For such a tree, the statement's own text and its `standard_strings`.
+    pub text: Option<(String, bool)>,
     /// A system column that it uses, and which means something else on each machine.
     pub local_column: Option<String>,
     /// Machines may hold rows that they don't own, which it must skip.
@@ -170,6 +172,15 @@ pub struct Named {
     pub relation: Option<Arc<Relation>>,
     pub view: Option<Query>,
     pub sample: Option<Expr>,
+    /// Absent inside a view.
+    pub written: Option<Written>,
+}
+
+/// Positions among the statement's tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Written {
+    pub name: usize,
+    pub alias: Option<usize>,
 }
 
 impl PartialEq for Named {

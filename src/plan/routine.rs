@@ -1,0 +1,262 @@
+//! Functions and triggers that use sharded tables. They run on one machine and see only its rows, so
+//! each must keep to one key: by an admin's word, or because all its statements can be shown to.
+
+use std::collections::HashMap;
+
+use super::body;
+use super::keys;
+use super::route::{check_functions, check_write, writes};
+use super::variables::{Subject, parameter, variables};
+use crate::error::{Error, Result};
+use crate::placement::KeyKind;
+use crate::placement::schema::{Function, Relation, Trigger};
+use crate::sql::bind::{Variables, bind, bind_with};
+use crate::sql::constant::Origin;
+use crate::sql::names::{Names, Reach};
+use crate::sql::quote;
+use crate::sql::text::Text;
+use crate::sql::tree::{self, Expr, Keyed, Kind, Query, Tree};
+use crate::sql::walk::{Node, NodeMut};
+
+/// How deep functions may call each other and still be followed.
+const MAX_CALLS: usize = 12;
+
+/// Binds a statement, and finds the key of each call that needs one.
+pub fn resolve(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
+    let mut tree = bind(text, names, max_depth)?;
+    Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree)
+}
+
+/// Refuses a COPY into a sharded table whose triggers would miss rows. Gives true if one uses sharded tables.
+pub fn check_copy(table: &Relation, names: Names<'_>, max_depth: usize) -> Result<bool> {
+    let reach = names.reach_of_code(&format!("INSERT INTO {}", quote::qualified(&[&table.schema, &table.name])));
+    check_triggers(&reach, names, max_depth)?;
+    match reach.confined_by {
+        Some(why) => Err(Error::refusal(
+            format!("{why}, whose rows only the home machine has"),
+            "Make that table a reference table, or shard it by the same key.",
+        )),
+        None => Ok(!reach.triggers.is_empty()),
+    }
+}
+
+pub(super) fn check_triggers(reach: &Reach, names: Names<'_>, max_depth: usize) -> Result<()> {
+    let mut prover = Prover::new(max_depth);
+    let Some(Trigger { table, function, .. }) = reach.triggers.iter().find(|own| !prover.trigger_keeps(own, names))
+    else {
+        return Ok(());
+    };
+    Err(Error::refusal(
+        format!(
+            "trigger function \"{}\" on \"{}\" may use other keys' rows, and would see only one machine's",
+            function.name, table.name
+        ),
+        format!(
+            "Tie each sharded table in it to the key of NEW or OLD. If it does keep to that key, declare so with \
+             keyway.route_function({}, 'NEW').",
+            quote::literal(&function.name)
+        ),
+    ))
+}
+
+pub(super) fn not_routed(function: &str) -> Error {
+    Error::refusal(
+        format!("function \"{function}\" may use sharded tables, and isn't known to keep to one key"),
+        format!(
+            "If it keeps to the key in one argument, declare so with keyway.route_function({}, 'argument'). \
+             Otherwise send its statements from the client, or put them in a view.",
+            quote::literal(function)
+        ),
+    )
+}
+
+pub(super) fn unplaced(call: &tree::Call) -> Error {
+    if call.facts.home {
+        return Error::refusal(
+            format!("function \"{}\" needs both its key's machine and the home machine", call.name),
+            "It uses a plain table or writes a reference table. Shard that table by the same key, or use it in a \
+             statement of its own.",
+        );
+    }
+    Error::refusal(
+        format!("this call of function \"{}\" can't be sent to the machine of its key", call.name),
+        "Give the argument that keyway.route_function names as a literal or parameter, for one key in a statement, \
+         or as the shard key of the rows that it is called for.",
+    )
+}
+
+struct Prover {
+    max_depth: usize,
+    /// For each function, by address, the position and kind of the argument that it keeps to.
+    proven: HashMap<usize, Option<(usize, KeyKind)>>,
+    depth: usize,
+}
+
+impl Prover {
+    fn new(max_depth: usize) -> Self {
+        Self { max_depth, proven: HashMap::new(), depth: 0 }
+    }
+
+    fn find_keys(&mut self, query: &mut Query, names: Names<'_>) -> Result<()> {
+        let mut found = Ok(());
+        NodeMut::Query(query).walk(&mut |node| {
+            if let NodeMut::Expr(Expr { kind: Kind::Call(call), .. }) = node
+                && let Some(keyed) = &mut call.keyed
+            {
+                match self.key_of_call(&call.name, keyed, names) {
+                    Ok(key) => keyed.key = Some(key),
+                    Err(error) => found = Err(error),
+                }
+            }
+            found.is_ok()
+        });
+        found
+    }
+
+    /// Types aren't resolved, so all the functions that the call could mean must agree.
+    fn key_of_call(&mut self, name: &str, call: &Keyed, names: Names<'_>) -> Result<(usize, KeyKind)> {
+        let fits = |function: &&Function| {
+            let is_known = |label: &String| function.routine.arguments.iter().any(|own| own.name == *label);
+            (function.routine.arity.0..=function.routine.arity.1).contains(&call.labels.len())
+                && call.labels.iter().flatten().all(is_known)
+        };
+        let mut agreed = None;
+        for function in names.functions(&call.name).into_iter().filter(fits) {
+            let reach = names.reach_of_function(function);
+            if !reach.touches_sharded() {
+                continue;
+            }
+            let (position, kind) = self.key_of_function(function, names).ok_or_else(|| not_routed(name))?;
+            if !reach.key_kinds.is_empty() && !reach.key_kinds.contains(&kind) {
+                return Err(Error::refusal(
+                    format!("function \"{name}\" is routed by an argument of another type than its tables' keys"),
+                    "Give the argument the key's type, or name another with keyway.route_function.",
+                ));
+            }
+            let by_name =
+                call.labels.iter().position(|label| label.as_ref() == Some(&function.routine.arguments[position].name));
+            let operand = by_name.or_else(|| (call.labels.get(position) == Some(&None)).then_some(position));
+            let key = operand.map(|operand| (operand, kind)).filter(|key| agreed.is_none_or(|other| other == *key));
+            agreed = Some(key.ok_or_else(|| {
+                Error::refusal(
+                    format!("Keyway can't tell the key of this call of function \"{name}\""),
+                    "Pass the argument that keyway.route_function names. Overloads must agree on its place and type.",
+                )
+            })?);
+        }
+        agreed.ok_or_else(|| not_routed(name))
+    }
+
+    fn key_of_function(&mut self, function: &Function, names: Names<'_>) -> Option<(usize, KeyKind)> {
+        let mut arguments = function.routine.arguments.iter().enumerate();
+        if let Some(rule) = &function.routine.rule {
+            let (position, argument) =
+                arguments.find(|(at, own)| own.name == *rule || format!("${}", at + 1) == *rule)?;
+            return Some((position, argument.key_kind?));
+        }
+        let address = std::ptr::from_ref(function).addr();
+        if self.proven.contains_key(&address) || self.depth >= MAX_CALLS {
+            return self.proven.get(&address).copied().flatten();
+        }
+        // A function that calls itself finds this.
+        self.proven.insert(address, None);
+        self.depth += 1;
+        let found = arguments.find(|(_, own)| self.keeps_to(Subject::Argument(function, own), function, names));
+        self.depth -= 1;
+        let key = found.and_then(|(position, argument)| Some((position, argument.key_kind?)));
+        self.proven.insert(address, key);
+        key
+    }
+
+    fn trigger_keeps(&mut self, trigger: &Trigger, names: Names<'_>) -> bool {
+        let table = names.schema.relation(&trigger.table.schema, &trigger.table.name);
+        table.zip(names.schema.trigger_function(trigger)).is_some_and(|(table, function)| {
+            function.routine.rule.as_deref() == Some("new") || self.keeps_to(Subject::Row(table), function, names)
+        })
+    }
+
+    fn keeps_to(&mut self, subject: Subject<'_>, function: &Function, names: Names<'_>) -> bool {
+        let own_path = function.routine.search_path.as_deref().map(|list| {
+            let list = Text::new(list, true);
+            (0..list.len()).filter_map(|at| list.name(at)).collect::<Vec<_>>()
+        });
+        let names = Names { path: own_path.as_deref().unwrap_or(names.path), ..names };
+        let source = function.source.as_deref().filter(|_| function.routine.is_sql && subject.key().is_some());
+        let Some(body) = source.filter(|source| !names.reach_of_code(source).dynamic).and_then(body::read) else {
+            return false;
+        };
+        variables(subject, &body, names, self.max_depth).is_some_and(|variables| {
+            body.statements
+                .iter()
+                .all(|own| self.statement_keeps_to(subject, &own.sql, &variables, names).unwrap_or(false))
+        })
+    }
+
+    /// The triggers that it fires are among those of the client's statement, and are checked with them.
+    fn statement_keeps_to(
+        &mut self,
+        subject: Subject<'_>,
+        sql: &str,
+        known: &Variables,
+        names: Names<'_>,
+    ) -> Result<bool> {
+        let text = Text::new(sql, true);
+        let reach = names.reach(&text);
+        check_functions(&reach)?;
+        if !reach.touches_sharded() {
+            return Ok(true);
+        }
+        let Some((key, kind)) = subject.key() else { return Ok(false) };
+        let Tree { mut query, rels, .. } = bind_with(&text, names, self.max_depth, known)?;
+        check_hidden_calls(&query, names)?;
+        self.find_keys(&mut query, names)?;
+        NodeMut::Query(&mut query).replace(&mut |expr| subject.is_key(expr).then(|| parameter(key)));
+        if let Subject::Row(table) = subject {
+            tie_by_identity(&mut query, table, key);
+        }
+        writes(&query).try_for_each(check_write)?;
+        Ok(keys::demand(&rels, &query).is_only(kind, key))
+    }
+}
+
+/// Some clauses are kept as text, where no key can be found for a call.
+pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> {
+    let mut hidden = None;
+    Node::Query(query).any_expr(|expr| {
+        if let Kind::Template(parts) = &expr.kind {
+            hidden = names.reach_of_code(&parts.join(" ")).opaque_function;
+        }
+        hidden.is_some()
+    });
+    hidden.map_or(Ok(()), |function| Err(not_routed(&function)))
+}
+
+/// Adds the key to conditions such as `orders.id = NEW.order_id`, where both name one row of one table.
+fn tie_by_identity(query: &mut Query, row: &Relation, key: usize) {
+    let mut tables = HashMap::new();
+    Node::Query(query).any_table(|table| {
+        tables.extend(
+            table.key().zip(table.relation().cloned()).map(|((key, _), relation)| (table.rel, (key, relation))),
+        );
+        false
+    });
+    let implied = |(own, value): (&Expr, &Expr)| {
+        let (Kind::Column(column), Kind::Constant(constant)) = (&own.kind, &value.kind) else { return None };
+        let (Origin::Parameter(field), (own_key, table)) = (&constant.origin, tables.get(&column.rel)?) else {
+            return None;
+        };
+        let identity = table.columns.get(column.index)?.identifies.as_ref()?;
+        (row.columns.get(*field)?.identifies.as_ref() == Some(identity))
+            .then(|| Expr::new(Kind::Equals, vec![Expr::leaf(Kind::Column(*own_key)), parameter(key)]))
+    };
+    NodeMut::Query(query).walk(&mut |node| {
+        let filter = match node {
+            NodeMut::Query(Query { body: tree::Body::Select(select), .. }) => &mut select.filter,
+            NodeMut::Query(Query { body: tree::Body::Write(write), .. }) => &mut write.filter,
+            _ => return true,
+        };
+        let added: Vec<Expr> = filter.iter().flat_map(Expr::equated).filter_map(implied).collect();
+        filter.extend(added);
+        true
+    });
+}

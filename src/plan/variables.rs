@@ -1,0 +1,133 @@
+//! Which of a function's variables hold nothing but its key, or the row that a trigger fired for.
+//!
+//! Each is bound as a parameter, so that the planner can follow it as it does a client's. The order of
+//! the code is ignored: a variable counts only if every assignment to it does.
+
+use std::collections::BTreeSet;
+
+use super::body::Body;
+use crate::placement::KeyKind;
+use crate::placement::schema::{Argument, Function, Relation};
+use crate::sql::bind::{Variables, bind_with};
+use crate::sql::constant::{Constant, Origin};
+use crate::sql::names::Names;
+use crate::sql::text::Text;
+use crate::sql::tree::{Expr, Kind};
+
+/// What code is given to keep to.
+#[derive(Clone, Copy)]
+pub(super) enum Subject<'a> {
+    Argument(&'a Function, &'a Argument),
+    /// NEW and OLD. Both keys are the machine's own, or its guard fails the write.
+    Row(&'a Relation),
+}
+
+pub(super) fn parameter(index: usize) -> Expr {
+    Expr::leaf(Kind::Constant(Box::new(Constant::new(Origin::Parameter(index)))))
+}
+
+impl Subject<'_> {
+    /// The parameter that stands for the key. A row's columns are numbered by their positions.
+    pub fn key(self) -> Option<(usize, KeyKind)> {
+        match self {
+            Self::Argument(_, argument) => Some((argument.number?.checked_sub(1)?, argument.key_kind?)),
+            Self::Row(table) => table.key(),
+        }
+    }
+
+    pub fn is_key(self, expr: &Expr) -> bool {
+        let Some((index, kind)) = self.key() else { return false };
+        match &expr.kind {
+            Kind::Cast(cast, _) => cast.kind == kind && !cast.array && self.is_key(&expr.args[0]),
+            Kind::Call(call) => call.template[0] == "coalesce(" && expr.args.iter().all(|arg| self.is_key(arg)),
+            Kind::Template(parts) if parts[0].starts_with("CASE") => {
+                let gives = |before: &str| ["THEN", "ELSE"].iter().any(|word| before.contains(word));
+                parts.iter().zip(&expr.args).all(|(before, arg)| !gives(before) || self.is_key(arg))
+            }
+            _ => *expr == parameter(index),
+        }
+    }
+}
+
+/// Starts from the hope that every variable counts, and drops those that an assignment spoils.
+struct Hope<'a> {
+    subject: Subject<'a>,
+    keys: BTreeSet<&'a str>,
+    rows: BTreeSet<&'a str>,
+    spoiled_fields: BTreeSet<&'a str>,
+}
+
+/// Gives `None` if the code changes the argument itself.
+pub(super) fn variables(subject: Subject<'_>, body: &Body, names: Names<'_>, max_depth: usize) -> Option<Variables> {
+    let assigned =
+        body.assignments.iter().filter_map(|own| if let [name] = &own.target[..] { Some(&**name) } else { None });
+    let mut hope = Hope { subject, keys: assigned.collect(), rows: BTreeSet::new(), spoiled_fields: BTreeSet::new() };
+    match subject {
+        Subject::Argument(function, argument) => {
+            hope.keys.retain(|name| function.routine.arguments.iter().all(|other| other.name != *name));
+            hope.keys.insert(&argument.name);
+        }
+        Subject::Row(_) => hope.rows = hope.keys.iter().copied().chain(["new", "old"]).collect(),
+    }
+    loop {
+        let (variables, before) = (hope.variables()?, (hope.keys.len(), hope.rows.len(), hope.spoiled_fields.len()));
+        let is_key = |value: Option<&str>| {
+            let sql = value.map(|value| format!("SELECT {value}"));
+            let tree = sql.and_then(|sql| bind_with(&Text::new(&sql, true), names, max_depth, &variables).ok());
+            let items = tree.as_ref().and_then(|tree| tree.query.select()).map(|select| &select.items[..]);
+            matches!(items, Some([item]) if subject.is_key(item))
+        };
+        body.assignments.iter().for_each(|own| hope.assign(&own.target, own.value.as_deref(), is_key));
+        if before == (hope.keys.len(), hope.rows.len(), hope.spoiled_fields.len()) {
+            return Some(variables);
+        }
+    }
+}
+
+impl<'a> Hope<'a> {
+    fn assign(&mut self, target: &'a [String], value: Option<&str>, is_key: impl Fn(Option<&str>) -> bool) {
+        match target {
+            [name] => {
+                let source = value.map(|value| Text::new(value, true)).filter(|value| value.len() == 1);
+                if !source.and_then(|value| value.name(0)).is_some_and(|source| self.rows.contains(&*source)) {
+                    self.rows.remove(&**name);
+                }
+                if self.keys.contains(&**name) && !is_key(value) {
+                    self.keys.remove(&**name);
+                }
+            }
+            [row, field] if self.rows.contains(&**row) => {
+                let is_key_field =
+                    |table: &Relation| table.key().is_some_and(|(key, _)| table.columns[key].name == *field);
+                if !(matches!(self.subject, Subject::Row(table) if is_key_field(table)) && is_key(value)) {
+                    self.spoiled_fields.insert(field);
+                }
+            }
+            // The first name may be a block's label.
+            parts => {
+                self.keys.retain(|name| parts.iter().all(|part| part != name));
+                self.rows.retain(|name| parts.iter().all(|part| part != name));
+            }
+        }
+    }
+
+    fn variables(&self) -> Option<Variables> {
+        let key = parameter(self.subject.key()?.0);
+        let bare = self.keys.iter().map(|&name| (name.to_owned(), key.clone())).collect();
+        let records = match self.subject {
+            Subject::Argument(function, argument) => {
+                self.keys.get(&*argument.name)?;
+                vec![(function.name.clone(), vec![(argument.name.clone(), key)])]
+            }
+            Subject::Row(table) => {
+                let value = |name: &str, index| match self.spoiled_fields.contains(name) {
+                    true => Expr::sql("unknown"),
+                    false => parameter(index),
+                };
+                let fields = table.columns.iter().enumerate().map(|(at, own)| (own.name.clone(), value(&own.name, at)));
+                self.rows.iter().map(|&name| (name.to_owned(), fields.clone().collect())).collect()
+            }
+        };
+        Some(Variables { bare, records })
+    }
+}
