@@ -130,3 +130,16 @@ async fn a_key_is_not_matched_under_another_notion_of_equality() {
     assert_eq!(lines(&cluster.same(Script::queries([join])).await, "Row"), ["20"]);
     assert_refused(&cluster, &["MERGE INTO codes c USING typed t ON c.code = t.code WHEN MATCHED THEN DELETE"]).await;
 }
+
+#[tokio::test]
+async fn a_primary_key_groups_columns_that_have_no_equality() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    cluster.sharded("posts", "id", "id int PRIMARY KEY, item bigint, meta json").await;
+    cluster.both("INSERT INTO posts SELECT n, n * 7, json_build_object('n', n) FROM generate_series(1, 30) n").await;
+    let grouped = [
+        "SELECT p.*, count(i.id) FROM posts p LEFT JOIN items i ON i.id = p.item GROUP BY p.id ORDER BY p.id",
+        "SELECT p.meta ->> 'n', string_agg(i.note, '' ORDER BY i.id) FROM posts p JOIN items i ON i.id < p.item \
+         GROUP BY p.id ORDER BY (p.meta ->> 'n')::int DESC LIMIT 3",
+    ];
+    assert!(lines(&cluster.same(Script::queries(grouped)).await, "Error").is_empty());
+}

@@ -2,8 +2,10 @@
 
 use super::split::{Halves, Pushed, take_rows};
 use crate::plan::aggregate::{Decomposable, aggregate, decomposable, sum_and_count};
-use crate::sql::tree::{ColumnRef, Expr, From, Kind, Query, Select};
+use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, Select};
 use crate::sql::walk::{Node, NodeMut};
+
+const JSON: u32 = 114;
 
 /// The expressions of GROUP BY, inside grouping sets too.
 fn group_keys(select: &Select) -> Vec<Expr> {
@@ -45,7 +47,25 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
             !aggregates.iter().any(|aggregate| std::ptr::eq(*aggregate, expr))
         });
     }
-    query.select_mut().into_iter().for_each(|select| select.group_by.append(&mut dependent));
+    let is_json = |expr: &Expr| {
+        let Kind::Column(column) = expr.kind else { return false };
+        let table = select.from.iter().flat_map(From::tables).find(|table| table.rel == column.rel);
+        table.and_then(|table| table.relation()?.columns.get(column.index)).is_some_and(|own| own.type_oid == JSON)
+    };
+    // json has no equality, but it is kept as its text, which has.
+    let (mut json, mut dependent): (Vec<Expr>, Vec<Expr>) = dependent.into_iter().partition(is_json);
+    let as_text = |column: &Expr| Expr::template("CAST(? AS pg_catalog.text)", [column.clone()]);
+    json.retain(|column| !keys.contains(&&as_text(column)));
+    let Body::Select(select) = &mut query.body else { return };
+    let sorts = query.order_by.iter_mut().map(|sort| &mut sort.expr);
+    for shown in
+        select.items.iter_mut().chain(&mut select.having).chain(select.distinct_on.iter_mut().flatten()).chain(sorts)
+    {
+        let restored = |column: &Expr| Expr::template("CAST(? AS pg_catalog.json)", [as_text(column)]);
+        NodeMut::Expr(shown).replace(&mut |expr| json.contains(expr).then(|| restored(expr)));
+    }
+    dependent.extend(json.iter().map(as_text));
+    select.group_by.append(&mut dependent);
 }
 
 struct Rewriter<'a> {
