@@ -123,7 +123,9 @@ pub(super) fn check_functions(reach: &Reach) -> Result<()> {
     if let Some(function) = &reach.internal_function {
         return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
     }
-    reach.defining_function.as_ref().or(reach.unseen_function.as_ref()).map_or(Ok(()), |function| {
+    // A statement that changes rules runs on every machine.
+    let repeated = reach.opaque_function.as_ref().filter(|_| reach.changes_rules);
+    reach.defining_function.as_ref().or(reach.unseen_function.as_ref()).or(repeated).map_or(Ok(()), |function| {
         Err(Error::refusal(
             format!(
                 "function \"{function}\" may use sharded tables or change the schema, and would reach only one machine"

@@ -1,82 +1,12 @@
-//! What a name stands for in one session, and what calling a function may touch.
+//! Follows the names in SQL through views, functions, defaults and triggers, without parsing any of it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::lex::Kind;
-use super::text::Text;
-use crate::placement::KeyKind;
+use super::{Names, Reach};
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger};
-
-#[derive(Clone, Copy)]
-pub struct Names<'a> {
-    pub schema: &'a Schema,
-    /// The schemas that the session really searches, in order.
-    pub path: &'a [String],
-    pub temporary: &'a [Arc<Relation>],
-}
-
-/// The worst that holds of any function of a name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Facts {
-    pub aggregate: bool,
-    pub volatile: bool,
-    pub returns_set: bool,
-    /// Every function of the name is Postgres's own.
-    pub builtin: bool,
-    /// It uses something that only home has.
-    pub home: bool,
-    /// It may use sharded tables, so a call must run on the machine of its key.
-    pub sharded: bool,
-}
-
-/// What a piece of SQL or a function's body may touch, judged by the names in it. A name that only
-/// looks like a table's counts too, which errs towards refusing.
-#[derive(Clone, Debug, Default)]
-pub struct Reach {
-    /// A sharded table that it names.
-    pub sharded: Option<String>,
-    pub reference: bool,
-    pub plain: bool,
-    /// It runs SQL that is put together at run time.
-    pub dynamic: bool,
-    /// It holds DDL.
-    pub defines: bool,
-    /// It reads or writes the rows of a table, as opposed to only naming one.
-    pub uses_rows: bool,
-    pub volatile: bool,
-    /// It may leave a setting changed.
-    pub settings: bool,
-    /// It may do so where the planner can't see which, as in a function's body.
-    pub settings_in_code: bool,
-    /// It may take a lock that outlasts the transaction.
-    pub session_locks: bool,
-    /// A function that may touch sharded tables out of the planner's sight.
-    pub opaque_function: Option<String>,
-    /// One of those that no key can place, since no call of it is in sight.
-    pub unseen_function: Option<String>,
-    /// One of those that may change the schema or the rules.
-    pub defining_function: Option<String>,
-    /// Of the sharded tables that it or its functions name.
-    pub key_kinds: Vec<KeyKind>,
-    /// The triggers that it may fire and that may use sharded tables.
-    pub triggers: Vec<Trigger>,
-    /// A function that may write to a reference table.
-    pub function_writes_reference: bool,
-    pub sets_sequence: bool,
-    pub reads_last_value: bool,
-    pub changes_rules: bool,
-    /// Why it is right only if all of it runs on home.
-    pub confined_by: Option<String>,
-    /// A function of the catalog's that only the proxy may call.
-    pub internal_function: Option<String>,
-}
-
-impl Reach {
-    pub fn touches_sharded(&self) -> bool {
-        self.sharded.is_some() || self.opaque_function.is_some()
-    }
-}
+use crate::sql::lex::Kind;
+use crate::sql::text::Text;
 
 const BEFORE_TABLE: &[&str] =
     &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on", ",", "("];
@@ -93,81 +23,27 @@ const CLOCKS: &[&str] = &[
     "localtimestamp",
 ];
 
-fn is_clock(function: &Function) -> bool {
+pub(super) fn is_clock(function: &Function) -> bool {
     function.schema == "keyway" && CLOCKS.contains(&function.name.as_str())
 }
 
-impl<'a> Names<'a> {
-    pub fn relation(&self, name: &[String]) -> Option<&'a Arc<Relation>> {
-        let temporary = |name: &String| self.temporary.iter().find(|relation| relation.name == *name);
-        match name {
-            [name] => {
-                temporary(name).or_else(|| self.path.iter().find_map(|schema| self.schema.relation(schema, name)))
-            }
-            [.., schema, name] if schema == "pg_temp" => temporary(name),
-            [.., schema, name] => self.schema.relation(schema, name),
-            [] => None,
-        }
-    }
-
-    pub fn functions(&self, name: &[String]) -> Vec<&'a Function> {
-        let Some((name, qualifiers)) = name.split_last() else { return Vec::new() };
-        let visible = |function: &&Function| match qualifiers.last() {
-            Some(schema) => function.schema == *schema,
-            None => function.schema == "pg_catalog" || self.path.contains(&function.schema),
-        };
-        self.schema.functions_named(name).filter(visible).collect()
-    }
-
-    pub fn facts(&self, name: &[String]) -> Facts {
-        let functions = self.functions(name);
-        let mut scan = Scan::new(self.schema);
-        functions.iter().for_each(|function| scan.function(function));
-        Facts {
-            // These two are grammar, not entries of the catalog.
-            aggregate: functions.iter().any(|function| function.aggregate)
-                || matches!(name, [only] if only == "json_arrayagg" || only == "json_objectagg"),
-            volatile: scan.reach.volatile,
-            returns_set: functions.iter().any(|function| function.returns_set),
-            builtin: functions.iter().all(|function| function.schema == "pg_catalog" || is_clock(function)),
-            home: name.first().is_some_and(|schema| schema == "pg_temp")
-                || scan.reach.plain
-                || scan.reach.function_writes_reference,
-            sharded: scan.reach.opaque_function.is_some(),
-        }
-    }
-
-    pub fn reach(&self, text: &Text<'_>) -> Reach {
-        Scan::new(self.schema).whole(|scan| scan.names(text, Some(self)))
-    }
-
-    /// The reach of procedural code, such as a DO block's.
-    pub fn reach_of_code(&self, code: &str) -> Reach {
-        Scan::new(self.schema).whole(|scan| scan.code(code))
-    }
-
-    pub fn reach_of_function(&self, function: &Function) -> Reach {
-        Scan::new(self.schema).whole(|scan| scan.function(function))
-    }
-}
-
-struct Scan<'a> {
+pub(super) struct Scan<'a> {
     schema: &'a Schema,
     /// Views and functions already entered, by address.
     seen: HashSet<usize>,
     /// The functions among those that may touch sharded tables.
     opaque: HashSet<usize>,
     fired: Vec<Trigger>,
-    reach: Reach,
+    pub reach: Reach,
 }
 
 impl<'a> Scan<'a> {
-    fn new(schema: &'a Schema) -> Self {
+    pub fn new(schema: &'a Schema) -> Self {
         Self { schema, seen: HashSet::new(), opaque: HashSet::new(), fired: Vec::new(), reach: Reach::default() }
     }
 
     /// Scans, and then goes through the sharded tables' triggers that were met, and those that they fire.
-    fn whole(mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+    pub fn whole(mut self, scan: impl FnOnce(&mut Self)) -> Reach {
         scan(&mut self);
         let mut next = 0;
         while let Some(trigger) = self.fired.get(next).cloned() {
@@ -190,7 +66,7 @@ impl<'a> Scan<'a> {
     }
 
     /// Function bodies resolve names when they run, so without `names` every schema counts.
-    fn names(&mut self, text: &Text<'_>, names: Option<&Names<'_>>) {
+    pub fn names(&mut self, text: &Text<'_>, names: Option<&Names<'_>>) {
         for at in 0..text.len() {
             if text.kind(at) == Some(Kind::Operator) {
                 self.unseen_call(text.at(at));
@@ -326,7 +202,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    fn code(&mut self, code: &str) {
+    pub fn code(&mut self, code: &str) {
         let text = Text::new(code, true);
         self.names(&text, None);
         let starts = [";", "begin", "then", "else", "loop"];
@@ -344,7 +220,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    fn function(&mut self, function: &Function) {
+    pub fn function(&mut self, function: &Function) {
         if is_clock(function) {
             return;
         }
