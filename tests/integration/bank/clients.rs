@@ -19,14 +19,14 @@ const RETRY_AFTER: Duration = Duration::from_millis(50);
 pub struct History {
     pub transfers: Vec<(Transfer, Told)>,
     /// Each read that gave a wrong total, and by how much.
-    pub torn: Vec<(Read, i64)>,
-    reads: BTreeMap<Read, u64>,
+    pub torn: Vec<(Reading, i64)>,
+    reads: BTreeMap<Reading, u64>,
     failed_reads: u64,
     issued: i64,
 }
 
 impl History {
-    pub fn note_read(&mut self, read: Read, total: Result<i64, Error>) {
+    pub fn note_read(&mut self, read: Reading, total: Result<i64, Error>) {
         match total.map(|total| total - ACCOUNTS * OPENING_BALANCE) {
             Ok(0) => *self.reads.entry(read).or_default() += 1,
             Ok(error) => self.torn.push((read, error)),
@@ -40,7 +40,7 @@ impl History {
 
     pub fn is_enough(&self, seconds: u64) -> bool {
         let was_read = |read| self.reads.get(read).is_some_and(|count| *count >= seconds / 3);
-        self.count(Told::Committed) >= 3 * seconds && Read::ALL.iter().all(was_read)
+        self.count(Told::Committed) >= 3 * seconds && Reading::ALL.iter().all(was_read)
     }
 }
 
@@ -97,13 +97,13 @@ impl Transfer {
 
 /// The ways to read that promise a whole transfer or none of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Read {
+pub enum Reading {
     Alone,
     ReadCommitted,
     RepeatableRead,
 }
 
-impl Read {
+impl Reading {
     pub const ALL: [Self; 3] = [Self::Alone, Self::ReadCommitted, Self::RepeatableRead];
 
     pub async fn connect(self, login: &Login) -> Result<Client, Error> {
@@ -159,7 +159,7 @@ pub async fn teller(login: &Login, mut random: StdRng, history: &RefCell<History
     }
 }
 
-pub async fn reader(login: &Login, read: Read, history: &RefCell<History>, open: &Cell<bool>) {
+pub async fn reader(login: &Login, read: Reading, history: &RefCell<History>, open: &Cell<bool>) {
     while open.get() {
         if let Ok(client) = answered("a login", read.connect(login)).await {
             while open.get() && !client.is_closed() {

@@ -18,7 +18,7 @@ use rand::rngs::StdRng;
 use crate::fixtures::list;
 use crate::support::*;
 use audit::audit;
-use clients::{History, Read, Transfer};
+use clients::{History, Reading, Transfer};
 use nemesis::Nemesis;
 
 /// Many, so that a commit in doubt holds up few others.
@@ -50,7 +50,8 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
 
     let tellers = logins.iter().cycle().take(6);
     let tellers = join_all(tellers.map(|login| clients::teller(login, StdRng::from_rng(&mut seeds), &history, &open)));
-    let readers = logins.iter().flat_map(|login| Read::ALL.map(|read| clients::reader(login, read, &history, &open)));
+    let readers =
+        logins.iter().flat_map(|login| Reading::ALL.map(|read| clients::reader(login, read, &history, &open)));
     let faults = async {
         // A slow computer gets longer, so that the run means as much there.
         let (began, length) = (Instant::now(), Duration::from_secs(seconds));
@@ -90,12 +91,12 @@ async fn without_the_gate_every_kind_of_read_is_caught_torn() {
     cluster.server.pauses.switch_off("gate");
     let (transfer, told) = half_a_transfer(&cluster).await;
     let mut history = History::default();
-    for read in Read::ALL {
+    for read in Reading::ALL {
         history.note_read(read, read.total(&read.connect(&cluster.proxy_login()).await.unwrap()).await);
     }
     cluster.server.pauses.release("commit-decided");
     history.transfers.push((transfer, told.await.unwrap()));
-    let torn = Read::ALL.map(|read| format!("a read ({read:?}) was off by -5"));
+    let torn = Reading::ALL.map(|read| format!("a read ({read:?}) was off by -5"));
     assert_eq!(audit(&cluster, &history).await, torn);
 }
 
