@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, LocalOptions};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
@@ -20,6 +20,7 @@ use crate::catalog::Catalog;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::exec::{Cluster, Worker};
+use crate::moves::Mover;
 use crate::session::{self, Gate};
 use crate::txn::deadlock::Deadlocks;
 use crate::txn::recovery;
@@ -32,6 +33,7 @@ const BACKLOG: u32 = 4096;
 type Arrival = (std::net::TcpStream, Arc<()>);
 
 pub struct Server {
+    catalog: Arc<Catalog>,
     tasks: JoinSet<()>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -70,11 +72,18 @@ impl Server {
         tasks.spawn(recovery::run(catalog()));
         tasks.spawn(Arc::clone(&cluster.deadlocks).run(catalog()));
         tasks.spawn(accept(listener, doors));
+        let (mover, (running, stopped)) = (Mover::open(Arc::clone(&config)).await?, oneshot::channel::<()>());
+        let thread = std::thread::Builder::new().name("mover".to_owned()).spawn(move || adopt_moves(&mover, stopped));
+        workers.push(thread.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?);
+        tasks.spawn(async move {
+            let _running = running;
+            std::future::pending().await
+        });
         if let Some(listener) = http_listener {
             tasks.spawn(http::serve(listener, catalog()));
         }
         info!(address = %config.listen, machines = cluster.catalog.snapshot().machines.len(), "listening");
-        Ok(Self { tasks, workers })
+        Ok(Self { catalog: catalog(), tasks, workers })
     }
 
     /// Drops every client. Recovery, in this proxy's next run or another's, settles a commit cut short.
@@ -82,6 +91,7 @@ impl Server {
         self.tasks.shutdown().await;
         let _ =
             tokio::task::spawn_blocking(move || self.workers.into_iter().for_each(|worker| drop(worker.join()))).await;
+        let _ = self.catalog.resign().await;
     }
 }
 
@@ -117,6 +127,20 @@ fn work(cluster: Cluster, gate: Arc<Gate>, mut arrivals: mpsc::Receiver<Arrival>
                 session::serve(tcp, gate, worker).await;
                 drop(counted);
             });
+        }
+    });
+}
+
+/// On a thread of its own, so that a copy delays neither clients nor this proxy's part in barriers.
+fn adopt_moves(mover: &Arc<Mover>, stopped: oneshot::Receiver<()>) {
+    let runtime = match Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(cause) => return tracing::error!("cannot start the mover: {cause}"),
+    };
+    runtime.block_on(async {
+        tokio::select! {
+            () = mover.supervise(None) => {}
+            _ = stopped => {}
         }
     });
 }

@@ -27,9 +27,21 @@ pub async fn connect(
     admission: &Admission<'_>,
     max_frame: usize,
 ) -> Result<Conn> {
+    let mut conn = connect_unadmitted(dialer, role, &[], max_frame).await?;
+    dialer.in_time(admit(&mut conn, admission)).await?;
+    Ok(conn)
+}
+
+/// For work of Keyway's own, which no barrier waits for.
+pub async fn connect_unadmitted(
+    dialer: &Arc<Dialer>,
+    role: &Credentials,
+    settings: &[(&str, &str)],
+    max_frame: usize,
+) -> Result<Conn> {
     let link = Link::new(dialer.dial().await?, &[], max_frame);
-    let mut conn = Conn::new(link, Arc::clone(dialer), admission.epoch);
-    dialer.in_time(start(&mut conn, role, admission)).await.map_err(|error| match error.code() {
+    let mut conn = Conn::new(link, Arc::clone(dialer), 0);
+    dialer.in_time(start(&mut conn, role, settings)).await.map_err(|error| match error.code() {
         code::CONNECTION_FAILURE => {
             let cause = error.message().split_once("\": ").map_or(error.message(), |(_, cause)| cause);
             Error::new(
@@ -42,12 +54,14 @@ pub async fn connect(
     Ok(conn)
 }
 
-async fn start(conn: &mut Conn, role: &Credentials, admission: &Admission<'_>) -> Result<()> {
+async fn start(conn: &mut Conn, role: &Credentials, settings: &[(&str, &str)]) -> Result<()> {
     let mut startup = Startup::new();
     (startup.protocol_number_major, startup.protocol_number_minor) = (3, 0);
     let parameters =
         [("user", role.user.as_str()), ("database", &conn.dialer.address.database), ("client_encoding", "UTF8")];
-    startup.parameters.extend(parameters.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    startup
+        .parameters
+        .extend(parameters.iter().chain(settings).map(|&(name, value)| (name.to_owned(), value.to_owned())));
     send(conn, &startup)?;
     authenticate(conn, role).await?;
     while conn.is_busy() {
@@ -56,6 +70,10 @@ async fn start(conn: &mut Conn, role: &Credentials, admission: &Admission<'_>) -
             conn.cancel_key = Bytes::copy_from_slice(&body[4..]);
         }
     }
+    Ok(())
+}
+
+async fn admit(conn: &mut Conn, admission: &Admission<'_>) -> Result<()> {
     let [cluster, machine, proxy] = [admission.cluster, &conn.dialer.name, admission.proxy].map(quote::literal);
     // The role's own defaults must not get in the way of registering.
     let admit = format!(

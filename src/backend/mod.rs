@@ -9,6 +9,7 @@ mod settings;
 
 pub use conn::{Conn, Reply, Reported};
 pub use dial::{Dialer, Stream, crypto, tune};
+pub use login::connect_unadmitted;
 pub use pool::{Admission, Lease, Pools};
 pub use prepared::StatementKey;
 pub use settings::Settings;

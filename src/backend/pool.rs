@@ -131,7 +131,7 @@ impl Pools {
     ) -> Result<Lease> {
         let slot = self.slots(machine).get_owned().await;
         let mut slot = slot.map_err(|_| self.exhausted(&format!("to machine \"{}\"", dialer.name)))?;
-        let idle = slot.take().and_then(|mut conn| (conn.epoch == admission.epoch && conn.is_alive()).then_some(conn));
+        let idle = slot.take().and_then(|mut conn| conn.is_alive().then_some(conn));
         let conn = match idle {
             Some(conn) => conn,
             None => Box::pin(self.dial(machine, dialer, admission)).await?,

@@ -15,11 +15,21 @@ use crate::error::{Error, Result, code};
 /// The version of `sql/format.sql`.
 pub(super) const FORMAT: i32 = 1;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Member,
+    /// It gets no more statements, but may have transactions to finish.
+    Leaving,
+    /// It only keeps the others' positions from changing.
+    Gone,
+}
+
 #[derive(Clone)]
 pub struct Machine {
     /// Stable for the life of the cluster, unlike a position in a snapshot.
     pub id: i32,
     pub dialer: Arc<Dialer>,
+    pub standing: Standing,
     cluster: Arc<str>,
     credentials: Arc<Credentials>,
     pool: Arc<Pool>,
@@ -103,16 +113,21 @@ pub struct Members {
     known: Mutex<Vec<Machine>>,
 }
 
-/// A machine's id, name and address.
-pub(super) type Entry = (i32, String, String);
+/// A machine's id, name and address, and whether it is leaving.
+pub(super) type Entry = (i32, String, String, bool);
 
 /// The entries as JSON, home first.
 pub(super) const ENTRIES: &str =
-    "SELECT json_agg(json_build_array(id, name, address) ORDER BY is_home DESC, id)::text FROM keyway.machine";
+    "SELECT json_agg(json_build_array(id, name, address, state = 'leaving') ORDER BY is_home DESC, id)::text
+     FROM keyway.machine";
 
 impl Members {
     /// The cluster's name and machines, read without changing anything.
     pub async fn inspect(config: &Config) -> Result<(String, Vec<Machine>)> {
+        Self::open(config).await.map(|(members, machines)| (members.cluster, machines))
+    }
+
+    pub async fn open(config: &Config) -> Result<(Self, Vec<Machine>)> {
         let home = Link::open(&home_dialer(config)?, &config.control, super::CONTROL_LIMIT).await?;
         if !is_installed(&home).await? {
             let error = Error::new(code::WRONG_STATE, "the cluster has not been set up");
@@ -120,7 +135,7 @@ impl Members {
         }
         let members = Self::read(config, &home).await?;
         let machines = members.list(&home).await?;
-        Ok((members.cluster, machines))
+        Ok((members, machines))
     }
 
     pub(super) async fn read(config: &Config, home: &Client) -> Result<Self> {
@@ -140,29 +155,42 @@ impl Members {
             known: Mutex::default(),
         };
         let listed = members.list(home).await?;
-        match config.machines.iter().find(|wanted| listed.iter().all(|machine| machine.dialer.name != wanted.name)) {
+        let former = home.query_one("SELECT ARRAY(SELECT name FROM keyway.former_machine)", &[]).await?;
+        let mut names: Vec<String> = former.try_get(0)?;
+        names.extend(listed.iter().map(|machine| machine.dialer.name.clone()));
+        match config.machines.iter().find(|wanted| !names.contains(&wanted.name)) {
             Some(stranger) => Err(misconfigured(format!("machine \"{}\" is not part of this cluster", stranger.name))
-                .hint("A cluster's machines are those that it was first started with.")),
+                .hint("Add it with keyway machine add, using a configuration that doesn't list it yet.")),
             None => Ok(members),
         }
     }
 
-    pub(super) async fn list(&self, home: &Client) -> Result<Vec<Machine>> {
-        self.resolve(super::snapshot::parse(home.query_one(ENTRIES, &[]).await?.try_get(0)?)?)
+    pub async fn list(&self, home: &Client) -> Result<Vec<Machine>> {
+        let mut machines = self.resolve(super::snapshot::parse(home.query_one(ENTRIES, &[]).await?.try_get(0)?)?)?;
+        machines.retain(|machine| machine.standing != Standing::Gone);
+        Ok(machines)
     }
 
+    /// The list only grows, because pools and open transactions know a machine by its position.
     pub(super) fn resolve(&self, entries: Vec<Entry>) -> Result<Vec<Machine>> {
         let mut known = self.known.lock();
-        let machine = |entry: Entry| match known.iter().find(|machine| machine.id == entry.0) {
-            Some(machine) => Ok(machine.clone()),
-            None => self.machine(entry),
-        };
-        *known = entries.into_iter().map(machine).collect::<Result<_>>()?;
+        for entry in &entries {
+            if known.iter().all(|machine| machine.id != entry.0) {
+                known.push(self.machine(entry.clone())?);
+            }
+        }
+        for machine in known.iter_mut() {
+            machine.standing = match entries.iter().find(|entry| entry.0 == machine.id) {
+                Some((.., false)) => Standing::Member,
+                Some((.., true)) => Standing::Leaving,
+                None => Standing::Gone,
+            };
+        }
         Ok(known.clone())
     }
 
     /// The settings' address wins, since proxies may reach one machine by different routes.
-    fn machine(&self, (id, name, stored): Entry) -> Result<Machine> {
+    fn machine(&self, (id, name, stored, _): Entry) -> Result<Machine> {
         let address = match self.configured.iter().find(|machine| machine.name == name) {
             Some(machine) => machine.address.clone(),
             None => stored.parse().map_err(|cause| misconfigured(format!("machine \"{name}\": {cause}")))?,
@@ -170,6 +198,7 @@ impl Members {
         Ok(Machine {
             id,
             dialer: Arc::new(Dialer::new(&name, &address, self.connect_timeout)?),
+            standing: Standing::Member,
             cluster: self.cluster.as_str().into(),
             credentials: Arc::clone(&self.credentials),
             pool: Arc::new(Pool::new()),

@@ -7,11 +7,14 @@ mod control;
 mod install;
 pub mod join;
 mod members;
+mod moving;
 mod preflight;
+mod presence;
 mod refresh;
 mod routines;
 mod rules;
 mod snapshot;
+mod traffic;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,6 +23,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
 use tracing::warn;
 
 use crate::config::Config;
@@ -29,6 +33,7 @@ pub use control::Lease;
 use control::Link;
 pub use members::{Machine, Members};
 pub use snapshot::Snapshot;
+pub use traffic::{Footprint, Traffic};
 
 /// How long one use of a control connection may take, unless its user says otherwise.
 const CONTROL_LIMIT: Duration = Duration::from_secs(10);
@@ -41,6 +46,11 @@ pub struct Catalog {
     admins: Vec<String>,
     current: ArcSwap<Snapshot>,
     version: AtomicU64,
+    /// Signalled after each swap.
+    swapped: watch::Sender<()>,
+    /// The barriers that each worker thread has passed, and a signal that there is more to report.
+    passed: Mutex<Vec<Vec<i64>>>,
+    news: Notify,
     /// Held from reading home to swapping, so that an older snapshot can't replace a newer one.
     refreshing: tokio::sync::Mutex<()>,
     /// Machines that were down at the start, and have yet to get this proxy's functions and admins.
@@ -75,10 +85,14 @@ impl Catalog {
         }
         rules::apply(&config.tables, &machines).await?;
 
-        let snapshot = refresh::load(&members, &home, None).await?;
+        let proxy = format!("{:016x}", rand::random::<u64>());
+        let snapshot = refresh::load(&members, &proxy, &home, None).await?;
         Ok(Arc::new(Self {
             cluster: members.cluster.clone(),
-            proxy: format!("{:016x}", rand::random::<u64>()),
+            proxy,
+            swapped: watch::Sender::new(()),
+            passed: Mutex::new(vec![Vec::new(); config.threads]),
+            news: Notify::new(),
             members,
             admins,
             version: AtomicU64::new(snapshot.version),
@@ -95,6 +109,10 @@ impl Catalog {
     /// The current snapshot's version, for the price of one load.
     pub fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.swapped.subscribe()
     }
 
     /// A connection as the control role. Leave no transaction open on it.
@@ -114,7 +132,7 @@ async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {
 }
 
 /// Whether the machine is down, starting or full, as opposed to set up wrongly.
-fn is_outage(error: &Error) -> bool {
+pub fn is_outage(error: &Error) -> bool {
     [code::CANNOT_CONNECT, code::CONNECTION_FAILURE, code::TOO_MANY_CONNECTIONS].contains(&error.code())
         || error.code().starts_with("57P")
 }

@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
+use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 use tracing::{debug, info, warn};
 
 use super::control::Link;
-use super::members::{ENTRIES, Machine, Members};
-use super::snapshot::{Snapshot, Stamp, UserTypes, parse};
+use super::members::{ENTRIES, Machine, Members, Standing};
+use super::moving::{MOVES, Moves, Stored};
+use super::snapshot::{Layout, Snapshot, Stamp, UserTypes, parse};
 use super::{CONTROL_LIMIT, Catalog};
 use crate::error::Result;
 use crate::placement::schema::{Objects, Schema};
-use crate::placement::{HOME, ShardMap};
+use crate::placement::{HOME, SHARDS, ShardMap};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -34,20 +36,38 @@ impl Catalog {
         let current = self.snapshot();
         let home = self.control(HOME).await?;
         let stamp = read_stamp(&home.query_typed_one(&format!("SELECT {STAMP} FROM keyway.cluster"), &[]).await?)?;
-        if stamp == current.stamp && !join_all(lagging(&current).map(has_moved)).await.contains(&true) {
+        // A new epoch may be a hold, which must not wait for a machine that is down.
+        let types_moved = stamp == current.stamp && join_all(lagging(&current).map(has_moved)).await.contains(&true);
+        if stamp == current.stamp && !types_moved {
             return Ok(());
         }
-        let snapshot = load(&self.members, &home, Some(&current)).await?;
+        let snapshot = match stamp.has_same_schema(&current.stamp) && !types_moved {
+            true => match layout(&self.members, &self.proxy, &home, Some(&current), "NULL").await?.0 {
+                layout
+                    if layout.stamp.has_same_schema(&current.stamp)
+                        && layout.machines.len() == current.machines.len() =>
+                {
+                    current.with_layout(layout)
+                }
+                _ => load(&self.members, &self.proxy, &home, Some(&current)).await?,
+            },
+            false => load(&self.members, &self.proxy, &home, Some(&current)).await?,
+        };
+        if snapshot.moves.first_epoch != current.moves.first_epoch {
+            warn!("this proxy was silent during a move, and has been cut off; its older statements will fail");
+        }
         let version = snapshot.version;
         // In this order, whoever sees the new version gets the new snapshot.
         self.current.store(Arc::new(snapshot));
         self.version.store(version, Ordering::Release);
+        self.swapped.send_replace(());
+        self.news.notify_one();
         Ok(())
     }
 
     /// Keeps the snapshot current, for ever. While home is down the last one stays in use.
     pub async fn watch(&self) {
-        tokio::join!(self.follow_home(), self.sync_latecomers());
+        tokio::join!(self.follow_home(), self.sync_latecomers(), self.report_for_ever());
     }
 
     async fn follow_home(&self) {
@@ -104,7 +124,12 @@ impl Catalog {
 /// The machines whose types were read before they had committed all that home had.
 fn lagging(snapshot: &Snapshot) -> impl Iterator<Item = (&Machine, Option<i64>)> {
     let versions = snapshot.types.iter().map(|types| types.schema_version);
-    snapshot.machines.iter().zip(versions).skip(1).filter(|(_, seen)| *seen < Some(snapshot.stamp.schema_version))
+    snapshot
+        .machines
+        .iter()
+        .zip(versions)
+        .skip(1)
+        .filter(|(machine, seen)| machine.standing == Standing::Member && *seen < Some(snapshot.stamp.schema_version))
 }
 
 async fn has_moved((machine, seen): (&Machine, Option<i64>)) -> bool {
@@ -117,7 +142,12 @@ fn read_stamp(row: &Row) -> Result<Stamp> {
     Ok(Stamp { epoch: row.try_get(0)?, revision: row.try_get(1)?, schema_version: row.try_get(2)? })
 }
 
-pub(super) async fn load(members: &Members, home: &Client, previous: Option<&Snapshot>) -> Result<Snapshot> {
+pub(super) async fn load(
+    members: &Members,
+    proxy: &str,
+    home: &Client,
+    previous: Option<&Snapshot>,
+) -> Result<Snapshot> {
     let builtin = match previous {
         Some(previous) => Arc::clone(previous.schema.builtin()),
         None => {
@@ -125,24 +155,56 @@ pub(super) async fn load(members: &Members, home: &Client, previous: Option<&Sna
             Arc::new(parse::<Objects>(row.try_get(0)?)?.into())
         }
     };
-    // One statement, so that nothing in it is older than the stamp.
-    let query = format!(
-        "SELECT {STAMP}, ({ENTRIES}), ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number), keyway.describe()
-         FROM keyway.cluster"
-    );
-    let row = home.query_typed_one(&query, &[]).await?;
-    let machines = members.resolve(parse(row.try_get(3)?)?)?;
-    let position = |id: i32| machines.iter().position(|machine| machine.id == id);
-    let map = ShardMap::new(row.try_get::<_, Vec<i32>>(4)?.into_iter().map_while(position), machines.len())?;
-    let schema = Schema::new(parse(row.try_get(5)?)?, builtin);
+    let (layout, described) = layout(members, proxy, home, previous, "keyway.describe()").await?;
+    let schema = Schema::new(parse(&described.unwrap_or_default())?, builtin);
 
     // Home's OIDs need no translation.
     let mut types = vec![Arc::default()];
-    types.extend(join_all(machines.iter().skip(1).map(|machine| latest_types(machine, previous))).await);
-    Ok(Snapshot::new(read_stamp(&row)?, map, schema, machines, types))
+    types.extend(join_all(layout.machines.iter().skip(1).map(|machine| latest_types(machine, previous))).await);
+    Ok(Snapshot::new(layout, schema, types))
+}
+
+/// Also gives the value of `extra`. It is one statement, so nothing in it is older than the stamp,
+/// and a proxy can't learn the epoch of its eviction without learning of the eviction.
+async fn layout(
+    members: &Members,
+    proxy: &str,
+    home: &Client,
+    previous: Option<&Snapshot>,
+    extra: &str,
+) -> Result<(Layout, Option<String>)> {
+    let query = format!(
+        "SELECT {STAMP}, ({ENTRIES}), ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number), {MOVES}, {extra}::text
+         FROM keyway.cluster"
+    );
+    let (row, stored) = loop {
+        let row = home.query_typed_one(&query, &[(&proxy, Type::TEXT)]).await?;
+        let stored: Stored = parse(row.try_get(5)?)?;
+        if stored.first_epoch.is_some() {
+            break (row, stored);
+        }
+        // Registered before it reads, a proxy either sees a barrier or is waited for by it.
+        home.query_typed("SELECT keyway.register_proxy($1)", &[(&proxy, Type::TEXT)]).await?;
+    };
+    let machines = members.resolve(parse(row.try_get(3)?)?)?;
+    let position = |id: i32| machines.iter().position(|machine| machine.id == id);
+    let map = ShardMap::new(row.try_get::<_, Vec<i32>>(4)?.into_iter().map_while(position), machines.len())?;
+    let map = map.without((0..machines.len()).filter(|&at| machines[at].standing != Standing::Member).collect());
+    let stamp = read_stamp(&row)?;
+    let flipped_at = match previous {
+        Some(previous) => (previous.map.owners().zip(map.owners()).zip(&*previous.moves.flipped_at))
+            .map(|((before, now), &earlier)| if before == now { earlier } else { stamp.epoch })
+            .collect(),
+        None => [0; SHARDS].into(),
+    };
+    let moves = Moves::new(stored, &machines, flipped_at)?;
+    Ok((Layout { stamp, map, moves, machines }, row.try_get(6)?))
 }
 
 async fn latest_types(machine: &Machine, previous: Option<&Snapshot>) -> Arc<UserTypes> {
+    if machine.standing == Standing::Gone {
+        return Arc::default();
+    }
     read_types(machine).await.map(Arc::new).unwrap_or_else(|error| {
         debug!(machine = machine.dialer.name, "keeping a machine's last known types: {}", error.message());
         let mut known = previous.into_iter().flat_map(|previous| previous.machines.iter().zip(&previous.types));

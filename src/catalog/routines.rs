@@ -20,12 +20,12 @@ const ROUTINES: &str = concat!(
     include_str!("sql/commit.sql"),
     include_str!("sql/describe.sql"),
     include_str!("sql/inspect.sql"),
+    include_str!("sql/moves.sql"),
+    include_str!("sql/foreign.sql"),
     include_str!("sql/access.sql"),
     include_str!("sql/session.sql"),
     include_str!("sql/functions.sql"),
     include_str!("sql/join.sql"),
-    include_str!("sql/moves.sql"),
-    include_str!("sql/foreign.sql"),
     include_str!("sql/verify.sql"),
 );
 

@@ -6,24 +6,37 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::de::DeserializeOwned;
 
-use super::members::Machine;
+use super::members::{Machine, Standing};
+use super::moving::Moves;
 use crate::error::{Error, Result};
 use crate::placement::schema::Schema;
 use crate::placement::{MachineId, ShardMap};
 use crate::wire::oid::FIRST_USER;
 
+#[derive(Clone)]
 pub struct Snapshot {
     /// Unique in the process.
     pub version: u64,
     pub epoch: i64,
     pub map: ShardMap,
-    pub schema: Schema,
+    pub moves: Moves,
+    pub schema: Arc<Schema>,
+    /// The same for snapshots that differ only in their maps and moves.
+    pub schema_id: u64,
     /// Home first.
     pub machines: Vec<Machine>,
     pub(super) stamp: Stamp,
     /// By machine, as are the next.
     pub(super) types: Vec<Arc<UserTypes>>,
-    translations: Vec<Translation>,
+    translations: Arc<[Translation]>,
+}
+
+/// The part of a snapshot that moves change.
+pub(super) struct Layout {
+    pub stamp: Stamp,
+    pub map: ShardMap,
+    pub moves: Moves,
+    pub machines: Vec<Machine>,
 }
 
 /// Home's counters, one of which moves with every change to the catalog or the schema.
@@ -32,6 +45,12 @@ pub(super) struct Stamp {
     pub epoch: i64,
     pub revision: i64,
     pub schema_version: i64,
+}
+
+impl Stamp {
+    pub fn has_same_schema(&self, other: &Self) -> bool {
+        (self.revision, self.schema_version) == (other.revision, other.schema_version)
+    }
 }
 
 /// One machine's types, as `keyway.user_types` gives them.
@@ -50,17 +69,21 @@ struct Translation {
 }
 
 impl Snapshot {
-    pub(super) fn new(
-        stamp: Stamp,
-        map: ShardMap,
-        schema: Schema,
-        machines: Vec<Machine>,
-        types: Vec<Arc<UserTypes>>,
-    ) -> Self {
-        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
-        let version = NEXT_VERSION.fetch_add(1, Ordering::Relaxed);
+    pub(super) fn new(layout: Layout, schema: Schema, types: Vec<Arc<UserTypes>>) -> Self {
+        let Layout { stamp, map, moves, machines } = layout;
         let translations = types.iter().map(|types| Translation::new(&schema, types)).collect();
-        Self { version, epoch: stamp.epoch, map, schema, machines, stamp, types, translations }
+        let (version, schema, epoch) = (next_version(), Arc::new(schema), stamp.epoch);
+        Self { version, epoch, map, moves, schema, schema_id: version, machines, stamp, types, translations }
+    }
+
+    pub(super) fn with_layout(&self, layout: Layout) -> Self {
+        let Layout { stamp, map, moves, machines } = layout;
+        Self { version: next_version(), epoch: stamp.epoch, map, moves, machines, stamp, ..self.clone() }
+    }
+
+    /// The machines that may have transactions of this cluster.
+    pub fn present(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.iter().filter(|machine| machine.standing != Standing::Gone)
     }
 
     /// The OID by which clients know a type that has `oid` on `machine`.
@@ -82,8 +105,14 @@ impl Snapshot {
                 *known = Arc::new(UserTypes { schema_version: None, by_name: parse(json)? });
             }
         }
-        Ok(Self::new(self.stamp, self.map.clone(), schema, self.machines.clone(), types))
+        let Self { stamp, map, moves, machines, .. } = self.clone();
+        Ok(Self::new(Layout { stamp, map, moves, machines }, schema, types))
     }
+}
+
+fn next_version() -> u64 {
+    static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
+    NEXT_VERSION.fetch_add(1, Ordering::Relaxed)
 }
 
 fn translate(table: Option<&foldhash::HashMap<u32, u32>>, oid: u32) -> u32 {

@@ -1,6 +1,8 @@
 //! The command line.
 
 mod machine;
+mod moves;
+mod progress;
 mod rebalance;
 
 use std::io::{self, IsTerminal};
@@ -48,6 +50,8 @@ enum Command {
     Verify(Common),
     /// Add, drain, weigh or remove a machine
     Machine(machine::Options),
+    /// Move shards to another machine, and wait until they are there
+    Move(moves::Options),
     /// Even out the data over the machines
     Rebalance(rebalance::Options),
 }
@@ -105,6 +109,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Status(Common { config, json }) => return Ok(exit(status::print(&config.load()?, json).await?)),
         Command::Verify(Common { config, json }) => return Ok(exit(verify::print(&config.load()?, json).await?)),
         Command::Machine(options) => machine::run(options).await?,
+        Command::Move(options) => moves::run(options).await?,
         Command::Rebalance(options) => rebalance::run(options).await?,
     }
     Ok(ExitCode::SUCCESS)

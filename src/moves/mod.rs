@@ -1,3 +1,168 @@
 //! Moving logical shards between live machines.
+//!
+//! A move is a row on home, and any process may drive it: the command that asked for it, or a proxy
+//! once that command's lease has ended. `drive` has the steps in order.
+//!
+//! Until the flip the source alone owns the shards, and nothing on the target is worth keeping. So an
+//! attempt that is cut short is never patched up: the next one deletes the target's copy and starts
+//! over, and the replication slot can be a temporary one, which no crash leaves behind.
 
 pub mod balance;
+mod barrier;
+mod changes;
+mod check;
+mod copy;
+mod cutover;
+mod drive;
+mod follow;
+mod remove;
+mod tables;
+mod work;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, FuturesUnordered, StreamExt};
+use serde_json::json;
+use tokio::time::sleep;
+use tokio_postgres::types::Type;
+use tracing::debug;
+
+use crate::catalog::{Lease, Machine, Members};
+use crate::config::Config;
+use crate::error::{Error, Result, code};
+use crate::placement::ShardSet;
+
+const CONTROL_LIMIT: Duration = Duration::from_secs(10);
+/// Well within the three seconds of a lease.
+const RENEW_EVERY: Duration = Duration::from_millis(250);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Mover {
+    pub config: Arc<Config>,
+    /// This process, among those that drive moves.
+    name: String,
+    members: Members,
+    home: Machine,
+}
+
+impl Mover {
+    pub async fn open(config: Arc<Config>) -> Result<Arc<Self>> {
+        let (members, mut machines) = Members::open(&config).await?;
+        let (name, home) = (format!("{:016x}", rand::random::<u64>()), machines.swap_remove(0));
+        Ok(Arc::new(Self { config, name, members, home }))
+    }
+
+    pub async fn home(&self) -> Result<Lease> {
+        self.home.control(CONTROL_LIMIT).await
+    }
+
+    /// Home first.
+    pub async fn machines(&self) -> Result<Vec<Machine>> {
+        self.members.list(&*self.home().await?).await
+    }
+
+    /// Checks, and queues one move for each source and target: all of them, or none. Shards that are
+    /// where they are wanted are left out.
+    pub async fn record(&self, wanted: &[(ShardSet, &str)]) -> Result<Vec<i64>> {
+        self.queue(wanted, None).await
+    }
+
+    /// Queues the move that takes a finished one's shards back.
+    pub async fn revert(&self, id: i64) -> Result<Vec<i64>> {
+        let query = "SELECT state, source, shards, (SELECT min(number) FROM keyway.shard
+                                                    WHERE number = ANY (shards) AND machine_id <> target_id)
+                     FROM keyway.move WHERE id = $1";
+        let row = self.home().await?.query_opt(query, &[&id]).await?.ok_or_else(|| {
+            Error::new(code::INVALID_PARAMETER, format!("there is no move {id}")).hint("keyway move list shows them.")
+        })?;
+        let state: &str = row.try_get(0)?;
+        if state != "done" {
+            return Err(Error::new(code::WRONG_STATE, format!("move {id} is {state}, so there is nothing to revert"))
+                .hint("Only a move that is done can be reverted; keyway move cancel stops one before that."));
+        }
+        if let Some(shard) = row.try_get::<_, Option<i32>>(3)? {
+            return Err(Error::new(code::WRONG_STATE, format!("shard {shard} has moved again since move {id}"))
+                .hint("Revert the later move first, or use keyway move --shards."));
+        }
+        self.queue(&[(shard_set(row.try_get(2)?), row.try_get(1)?)], Some(id)).await
+    }
+
+    async fn queue(&self, wanted: &[(ShardSet, &str)], reverts: Option<i64>) -> Result<Vec<i64>> {
+        let machines = self.machines().await?;
+        let owners = "SELECT ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number)";
+        let owners: Vec<i32> = self.home().await?.query_one(owners, &[]).await?.try_get(0)?;
+        let mut pairs: BTreeMap<(i32, i32), Vec<usize>> = BTreeMap::new();
+        for (shards, target) in wanted {
+            let target = named(&machines, target)?.id;
+            for (shard, &source) in owners.iter().enumerate().filter(|&(shard, _)| shards.contains(shard)) {
+                if source != target {
+                    pairs.entry((source, target)).or_default().push(shard);
+                }
+            }
+        }
+        let mut moves = Vec::new();
+        for ((source, target), mut shards) in pairs {
+            check::pair(with_id(&machines, source)?, with_id(&machines, target)?).await?;
+            shards.sort_unstable();
+            moves.push(json!({"source_id": source, "target_id": target, "shards": shards}));
+        }
+        let (moves, rate) = (json!(moves).to_string(), self.config.moves.rate.map(|rate| rate as i64));
+        let queue = "SELECT ARRAY(SELECT keyway.queue_moves($1::text::jsonb, $2, $3, $4))";
+        let rows = self.home().await?.query(queue, &[&moves, &self.name, &rate, &reverts]).await?;
+        Ok(rows.first().map(|row| row.try_get(0)).transpose()?.unwrap_or_default())
+    }
+
+    /// Drives these moves, or with `None` any that have lost their mover. Never returns.
+    pub async fn supervise(&self, wanted: Option<&[i64]>) {
+        let turns = stream::unfold(Duration::ZERO, async |pause| {
+            sleep(pause).await;
+            let taken = self.take(wanted).await.unwrap_or_else(|error| {
+                debug!("cannot look for moves: {}", error.message());
+                Vec::new()
+            });
+            let pause = if taken.is_empty() && wanted.is_none() { LOOK_EVERY } else { RENEW_EVERY };
+            Some((taken, pause))
+        });
+        let (mut turns, mut drivers, mut driven) = (std::pin::pin!(turns), FuturesUnordered::new(), HashSet::new());
+        loop {
+            tokio::select! {
+                Some(id) = drivers.next() => drop(driven.remove(&id)),
+                Some(taken) = turns.next() => {
+                    for id in taken.into_iter().filter(|&id| driven.insert(id)) {
+                        drivers.push(async move {
+                            drive::to_its_end(self, id).await;
+                            id
+                        });
+                    }
+                }
+            }
+        }
+    }
+
+    async fn take(&self, wanted: Option<&[i64]>) -> Result<Vec<i64>> {
+        let per_machine = i32::try_from(self.config.moves.per_machine).unwrap_or(i32::MAX);
+        let (home, take) = (self.home().await?, "SELECT keyway.take_moves($1, $2, $3)");
+        let rows = home
+            .query_typed(take, &[(&self.name, Type::TEXT), (&wanted, Type::INT8_ARRAY), (&per_machine, Type::INT4)])
+            .await?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+}
+
+fn shard_set(numbers: Vec<i32>) -> ShardSet {
+    numbers.into_iter().map(|shard| shard as usize).collect()
+}
+
+fn named<'a>(machines: &'a [Machine], name: &str) -> Result<&'a Machine> {
+    machines.iter().find(|machine| machine.dialer.name == name).ok_or_else(|| {
+        let names: Vec<&str> = machines.iter().map(|machine| machine.dialer.name.as_str()).collect();
+        Error::new(code::INVALID_PARAMETER, format!("there is no machine \"{name}\""))
+            .hint(format!("The machines are {}.", names.join(", ")))
+    })
+}
+
+fn with_id(machines: &[Machine], id: i32) -> Result<&Machine> {
+    machines.iter().find(|machine| machine.id == id).ok_or_else(|| Error::internal(format!("there is no machine {id}")))
+}

@@ -1,11 +1,12 @@
 //! The lookup table from logical shard to machine.
 
+use super::ShardSet;
 use crate::error::{Error, Result};
 
 pub const SHARDS: usize = 4096;
 pub const MAX_MACHINES: usize = 128;
 
-/// A machine's position in the snapshot's list.
+/// A machine's position in the snapshot's list, which it keeps for as long as the proxy runs.
 pub type MachineId = usize;
 pub const HOME: MachineId = 0;
 
@@ -25,7 +26,7 @@ impl Shard {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ShardMap {
     owners: Box<[u8]>,
-    machines: usize,
+    machines: MachineSet,
 }
 
 impl ShardMap {
@@ -40,7 +41,16 @@ impl ShardMap {
         if owners.len() != SHARDS || machines > MAX_MACHINES {
             return Err(Error::internal("the shard map doesn't give every shard a known machine"));
         }
-        Ok(Self { owners, machines })
+        Ok(Self { owners, machines: (0..machines).collect() })
+    }
+
+    /// Leaves out machines that own nothing, and take no more statements.
+    pub fn without(self, gone: MachineSet) -> Self {
+        Self { machines: self.machines.minus(gone), ..self }
+    }
+
+    pub fn shards_of(&self, machine: MachineId) -> ShardSet {
+        self.owners().enumerate().filter(|(_, owner)| *owner == machine).map(|(shard, _)| shard).collect()
     }
 
     pub fn owner(&self, shard: Shard) -> MachineId {
@@ -53,7 +63,7 @@ impl ShardMap {
     }
 
     pub fn machines(&self) -> MachineSet {
-        MachineSet(u128::MAX >> (MAX_MACHINES - self.machines))
+        self.machines
     }
 }
 

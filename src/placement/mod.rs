@@ -4,6 +4,8 @@ mod hash;
 mod key;
 mod map;
 pub mod schema;
+mod set;
 
 pub use key::{Key, KeyKind, KeyValue};
 pub use map::{HOME, MachineId, MachineSet, SHARDS, Shard, ShardMap};
+pub use set::ShardSet;

@@ -45,9 +45,10 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
 -- For the proxy, on its users' connections.
 GRANT EXECUTE ON FUNCTION keyway.admit, keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
-    keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide TO PUBLIC;
+    keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
+    keyway.members_epoch TO PUBLIC;
 
 -- Called by those above, or by guards, with the user's rights.
 GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.set_rule, keyway.shard_on_path,
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
-    keyway.apply_statement TO PUBLIC;
+    keyway.apply_statement, keyway.holds_foreign_rows TO PUBLIC;

@@ -1,1 +1,177 @@
--- Rows that a machine holds and does not own.
+-- A machine's part in a move, during which it holds foreign rows: those of shards that it doesn't own.
+
+-- Opens each transaction in which a mover changes anything here. The row stays locked, so once a
+-- later turn has claimed the move, no earlier one can write.
+CREATE OR REPLACE FUNCTION keyway.claim_move(claimed bigint, own_turn integer, machine integer, stays_open boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO keyway.move_claim AS c SELECT claimed, own_turn, stays_open FROM keyway.identity WHERE machine_id = machine
+    ON CONFLICT (move_id) DO UPDATE SET turn = own_turn, is_open = stays_open WHERE c.turn <= own_turn;
+    IF NOT FOUND THEN
+        PERFORM keyway.refuse(format('move %s has been taken over', claimed), 'Another process carries it on.', '55006');
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.check_claim(claimed bigint, own_turn integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM keyway.move_claim WHERE move_id = claimed AND turn = own_turn FOR SHARE;
+    IF NOT FOUND THEN
+        PERFORM keyway.refuse(format('move %s has been taken over', claimed), 'Another process carries it on.', '55006');
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.change_ownership(shards integer[], owned boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    before bytea;
+    bitmap bytea;
+    shard integer;
+BEGIN
+    -- Taking a table's lock also shows this backend the function as the last holder left it.
+    LOCK TABLE keyway.borrowed_identity IN SHARE ROW EXCLUSIVE MODE;
+    EXECUTE 'SELECT keyway.owned_shards()' INTO before;
+    bitmap := before;
+    FOREACH shard IN ARRAY shards LOOP
+        bitmap := set_bit(bitmap, shard, owned::integer);
+    END LOOP;
+    IF bitmap <> before THEN
+        PERFORM keyway.own_shards(bitmap);
+    END IF;
+END $$;
+
+-- Signals the connections of evicted proxies, and counts those that are still there. The epoch that
+-- the machine requires must have been raised, and committed, first.
+CREATE OR REPLACE FUNCTION keyway.end_evicted(live text[]) RETURNS bigint LANGUAGE sql AS $$
+    SELECT count(pg_terminate_backend(b.pid)) FROM keyway.backend b
+    JOIN pg_stat_get_activity(NULL) a ON (a.pid, a.backend_start) = (b.pid, b.started)
+    WHERE b.epoch < (SELECT required FROM keyway.epoch) AND b.proxy <> ALL (live)
+$$;
+
+-- Puts a marker in the stream of changes, behind every commit that has begun here. One that spans
+-- machines holds the gate until it has finished; false if that takes too long.
+CREATE OR REPLACE FUNCTION keyway.mark_changes(marker text) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
+BEGIN
+    BEGIN
+        LOCK TABLE keyway.gate IN SHARE MODE;
+        RAISE SQLSTATE 'KW000';
+    EXCEPTION
+        WHEN SQLSTATE 'KW000' THEN NULL;
+        WHEN lock_not_available THEN RETURN false;
+    END;
+    -- Only what has been flushed is decoded.
+    SET LOCAL synchronous_commit = local;
+    PERFORM pg_logical_emit_message(true, 'keyway', marker);
+    RETURN true;
+END $$;
+
+-- The tables that hold sharded rows, in the form of `moves::tables::Table`.
+CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_object(
+        'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.relname), 'key', b.key_columns[1], 'kind', b.key_kinds[1],
+        'rows', greatest(c.reltuples, pg_stat_get_live_tuples(c.oid), 0)::bigint,
+        'definitions', ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = c.oid AND indisunique
+                             UNION SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = c.oid ORDER BY 1),
+        'has_identity', c.relreplident = 'f' OR c.relreplident <> 'n' AND i.indexrelid IS NOT NULL
+                                                AND i.indisreplident = (c.relreplident = 'i'),
+        'obstacle', CASE
+            WHEN c.relpersistence = 'u' THEN ARRAY['is unlogged, so its changes cannot be followed',
+                                                   'Run ALTER TABLE ... SET LOGGED.']
+            WHEN EXISTS (SELECT FROM keyway.user_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
+              OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R'))
+                THEN ARRAY['has an ALWAYS or REPLICA trigger or rule, which would fire for the moved rows',
+                           'Run ALTER TABLE ... ENABLE TRIGGER (or RULE) for it, with neither word.']
+            WHEN i.indexrelid IS NULL AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
+                THEN ARRAY['has a virtual column and no primary key, so its changes cannot be followed',
+                           'Give it a primary key.'] END,
+        'columns', ARRAY(
+            SELECT json_build_object(
+                'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod), 'is_fixed', a.attidentity = 'a',
+                'equals', (SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+                           FROM generate_series(0, i.indnkeyatts - 1) place
+                           JOIN pg_opclass p ON p.oid = i.indclass[place]
+                           JOIN pg_amop m ON (m.amopfamily, m.amoplefttype, m.amoprighttype, m.amopstrategy)
+                                           = (p.opcfamily, p.opcintype, p.opcintype, 3)
+                           JOIN pg_operator o ON o.oid = m.amopopr
+                           WHERE i.indkey[place] = a.attnum LIMIT 1))
+            FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
+            ORDER BY a.attnum)) ORDER BY n.nspname, c.relname), '[]')::text
+    FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation JOIN pg_namespace n ON n.oid = c.relnamespace
+    LEFT JOIN LATERAL (
+        SELECT * FROM pg_index x WHERE indrelid = c.oid AND indisvalid AND indimmediate AND NOT indisexclusion
+          AND (indisreplident AND c.relreplident = 'i' OR indisprimary)
+          AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (x.indkey) AND attgenerated <> '')
+        ORDER BY indisreplident DESC LIMIT 1) i ON true
+    WHERE b.kind = 'sharded' AND c.relkind = 'r'
+$$;
+
+-- Publishing a table that has no replica identity would make the application's updates fail.
+CREATE OR REPLACE FUNCTION keyway.borrow_identity(target regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO keyway.borrowed_identity
+    SELECT target, CASE relreplident WHEN 'd' THEN 'DEFAULT' ELSE coalesce((
+        SELECT format('USING INDEX %I', x.relname) FROM pg_index JOIN pg_class x ON x.oid = indexrelid
+        WHERE indrelid = target AND indisreplident), 'NOTHING') END
+    FROM pg_class WHERE oid = target AND relreplident <> 'f' ON CONFLICT DO NOTHING;
+    IF (SELECT relreplident <> 'f' FROM pg_class WHERE oid = target) THEN
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', target);
+    END IF;
+END $$;
+
+-- Gives one table its own identity back, unless another move may need it. False when none is left.
+CREATE OR REPLACE FUNCTION keyway.return_identity(ending bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    item keyway.borrowed_identity;
+BEGIN
+    -- A move that starts meanwhile has either claimed the machine by now, or will borrow afresh.
+    LOCK TABLE keyway.borrowed_identity IN SHARE ROW EXCLUSIVE MODE;
+    IF EXISTS (SELECT FROM keyway.move_claim WHERE is_open AND move_id <> ending) THEN
+        RETURN false;
+    END IF;
+    DELETE FROM keyway.borrowed_identity WHERE relation = (SELECT relation FROM keyway.borrowed_identity LIMIT 1)
+    RETURNING * INTO item;
+    IF EXISTS (SELECT FROM pg_class WHERE oid = item.relation) THEN
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', item.relation, item.original);
+    END IF;
+    RETURN item.relation IS NOT NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.holds_foreign_rows() RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM keyway.move_claim WHERE is_open);
+END $$;
+
+-- A foreign row must neither block a change to the reference row that it points at, nor take its
+-- cascade, so it is deleted first. If it was yet to be handed over, its move copies again.
+CREATE OR REPLACE FUNCTION keyway.release_reference_row() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+DECLARE
+    item record;
+    is_kept boolean;
+BEGIN
+    FOR item IN
+        SELECT b.relation, keyway.misplaced_test(b.relation) AS is_foreign, format('%s(new.%I, 4096) & 4095', k.hash, key.attname) AS shard,
+               string_agg(format('($1).%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,
+                                 own.attname), ' AND ') AS points_at,
+               string_agg(format('format(''%%s'', ($1).%1$I) = format(''%%s'', ($2).%1$I) COLLATE "C"', theirs.attname),
+                          ' AND ') AS unchanged
+        FROM pg_constraint c
+        JOIN keyway.binding b ON b.relation::oid = c.conrelid AND b.kind = 'sharded'
+        JOIN pg_attribute key ON key.attrelid = c.conrelid AND key.attnum = b.key_numbers[1]
+        JOIN keyway.key_type k ON k.type = key.atttypid
+        CROSS JOIN unnest(c.conkey, c.confkey, c.conpfeqop) pair (own_number, their_number, equals)
+        JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.conrelid, pair.own_number)
+        JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (c.confrelid, pair.their_number)
+        JOIN pg_operator o ON o.oid = pair.equals
+        WHERE c.contype = 'f' AND c.confrelid = TG_RELID GROUP BY c.oid, b.relation, k.hash, key.attname
+    LOOP
+        IF TG_OP = 'UPDATE' THEN
+            EXECUTE 'SELECT ' || item.unchanged INTO is_kept USING OLD, NEW;
+            CONTINUE WHEN is_kept;
+        END IF;
+        EXECUTE format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
+                       'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
+                       item.relation, item.points_at, item.is_foreign, item.shard) USING OLD;
+    END LOOP;
+    RETURN NULL;
+END $$;

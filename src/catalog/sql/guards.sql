@@ -64,6 +64,9 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
      'BEFORE INSERT ON %1$s EXECUTE FUNCTION keyway.reject_write_without_rule()'),
     ('keyway_copy_guard', 'copy', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_unshipped_write()'),
+    -- Triggers fire in the order of their names, and this one must come before those of foreign keys.
+    ('Keyway_release_guard', 'release', true, 'AFTER UPDATE OR DELETE ON %1$s FOR EACH ROW '
+     'WHEN (keyway.holds_foreign_rows()) EXECUTE FUNCTION keyway.release_reference_row()'),
     ('keyway_capture_insert', 'capture', true, 'AFTER INSERT ON %1$s FOR EACH ROW '
      'WHEN (keyway.mark_change(NEW.tableoid, NULL, NEW.ctid)) EXECUTE FUNCTION keyway.capture_change()'),
     ('keyway_capture_update', 'capture', true, 'AFTER UPDATE ON %1$s FOR EACH ROW '
@@ -134,7 +137,8 @@ BEGIN
             LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
             CROSS JOIN unnest(CASE
                 WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN ARRAY['shard'] END
-                WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture']
+                WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
+                WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
                 WHEN b.kind = 'reference' THEN ARRAY['copy']
                 WHEN t.relation IN (SELECT conrelid FROM awaiting) THEN ARRAY['await rule']
                 WHEN NOT home THEN ARRAY['stay empty'] END) d (duty)

@@ -1,0 +1,80 @@
+//! A proxy's side of the barrier: telling home that it is alive, and which barriers it has passed.
+
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tokio_postgres::types::Type;
+use tracing::debug;
+
+use super::control::Link;
+use super::moving::Phase;
+use super::{CONTROL_LIMIT, Catalog};
+use crate::error::Result;
+use crate::placement::HOME;
+
+/// Well within the three seconds after which a mover evicts a silent proxy.
+const WATCHED_BEAT: Duration = Duration::from_millis(500);
+const IDLE_BEAT: Duration = Duration::from_secs(60);
+const HOLD_BEAT: Duration = Duration::from_millis(100);
+const REPORT_LIMIT: Duration = Duration::from_secs(2);
+
+impl Catalog {
+    /// Called by each worker thread with all the current barriers that its sessions have passed.
+    pub(super) fn pass(&self, worker: usize, barriers: Vec<i64>) {
+        if let Some(own) = self.passed.lock().get_mut(worker) {
+            *own = barriers;
+        }
+        self.news.notify_one();
+    }
+
+    pub(super) async fn report_for_ever(&self) {
+        let mut link = None;
+        loop {
+            let snapshot = self.snapshot();
+            let is_holding = snapshot.moves.running.iter().any(|running| running.phase == Phase::Holding);
+            let pause = match snapshot.moves.are_watched() {
+                true if is_holding => HOLD_BEAT,
+                true => WATCHED_BEAT,
+                false => IDLE_BEAT,
+            };
+            let has_news = timeout(pause, self.news.notified()).await.is_ok();
+            while let Err(error) = self.report(&mut link, is_holding && !has_news).await {
+                debug!("cannot report to home: {}", error.message());
+                sleep(HOLD_BEAT).await;
+            }
+        }
+    }
+
+    /// A report that a crash of home loses is only repeated, so it needn't wait for the disk.
+    async fn report(&self, kept: &mut Option<Link>, may_be_overdue: bool) -> Result<()> {
+        let link = match kept.take() {
+            Some(link) => link,
+            None => {
+                let link = self.snapshot().machines[HOME].connect(CONTROL_LIMIT).await?;
+                link.batch_execute("SET synchronous_commit = off").await?;
+                link
+            }
+        };
+        link.close_at(Some(tokio::time::Instant::now() + REPORT_LIMIT));
+        let by_all: Vec<i64> = {
+            let passed = self.passed.lock();
+            let first = passed.first().into_iter().flatten().copied();
+            first.filter(|barrier| passed.iter().all(|own| own.contains(barrier))).collect()
+        };
+        let report = "UPDATE keyway.proxy SET seen_at = clock_timestamp(), passed = $2 WHERE name = $1";
+        link.query_typed(report, &[(&self.proxy, Type::TEXT), (&by_all, Type::INT8_ARRAY)]).await?;
+        if may_be_overdue {
+            link.batch_execute("SELECT keyway.release_overdue_holds()").await?;
+        }
+        link.close_at(None);
+        *kept = self.snapshot().moves.are_watched().then_some(link);
+        Ok(())
+    }
+
+    /// Spares the next move its wait for a proxy that has stopped.
+    pub async fn resign(&self) -> Result<()> {
+        let home = self.snapshot().machines[HOME].control(REPORT_LIMIT).await?;
+        home.query_typed("SELECT keyway.evict_proxies(ARRAY[$1])", &[(&self.proxy, Type::TEXT)]).await?;
+        Ok(())
+    }
+}

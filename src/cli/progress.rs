@@ -1,0 +1,91 @@
+//! Showing moves as they run: bars on a terminal, and plain lines elsewhere.
+
+use std::collections::HashMap;
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanCount, HumanDuration, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use super::moves::Move;
+
+const LINE_EVERY: Duration = Duration::from_secs(2);
+
+pub struct Display {
+    quiet: bool,
+    /// Absent off a terminal.
+    bars: Option<MultiProgress>,
+    shown: HashMap<i64, Shown>,
+}
+
+struct Shown {
+    bar: Option<ProgressBar>,
+    state: String,
+    at: Instant,
+}
+
+impl Display {
+    pub fn new(quiet: bool) -> Self {
+        let bars =
+            std::io::stdout().is_terminal().then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
+        Self { quiet, bars, shown: HashMap::new() }
+    }
+
+    pub fn show(&mut self, current: &Move) {
+        if self.quiet || current.state == "queued" {
+            return;
+        }
+        let Move { id, shards, source, target, .. } = current;
+        let title =
+            format!("move {id}, {shards} shard{} from {source} to {target}:", if *shards == 1 { "" } else { "s" });
+        let shown = self.shown.entry(*id).or_insert_with(|| {
+            let style =
+                ProgressStyle::with_template("{prefix} {bar:24} {wide_msg}").unwrap_or(ProgressStyle::default_bar());
+            let bar = self
+                .bars
+                .as_ref()
+                .map(|bars| bars.add(ProgressBar::new(1).with_style(style).with_prefix(title.clone())));
+            Shown { bar, state: String::new(), at: Instant::now() }
+        });
+        let is_due = current.finished_at.is_none() && shown.at.elapsed() >= LINE_EVERY;
+        match &shown.bar {
+            Some(bar) if bar.is_finished() => {}
+            Some(bar) => {
+                bar.set_length(current.rows_expected.max(current.rows_copied).max(1));
+                bar.set_position(current.rows_copied);
+                bar.set_message(status(current));
+                if current.finished_at.is_some() {
+                    bar.abandon();
+                }
+            }
+            None if shown.state != current.state || is_due => {
+                let _ = writeln!(std::io::stdout(), "{title} {}", status(current));
+                (shown.state, shown.at) = (current.state.clone(), Instant::now());
+            }
+            None => {}
+        }
+    }
+}
+
+fn status(current: &Move) -> String {
+    let (rows, rate) = (HumanCount(current.rows_copied), current.rows_copied as f64 / current.copy_seconds);
+    let text = match current.state.as_str() {
+        "preparing" => "preparing; waiting for older statements and transactions".to_owned(),
+        "copying" if rate.is_normal() => {
+            let left = current.rows_expected.saturating_sub(current.rows_copied) as f64 / rate;
+            let left = HumanDuration(Duration::try_from_secs_f64(left).unwrap_or_default());
+            let expected = HumanCount(current.rows_expected.max(current.rows_copied));
+            format!("copying, {rows} of about {expected} rows, {} rows/s, {left} left", HumanCount(rate as u64))
+        }
+        "following" => "catching up with changes".to_owned(),
+        "draining" => "waiting for the transactions that use the shards".to_owned(),
+        "holding" => "handing over".to_owned(),
+        "cleaning" => "handed over; deleting the source's copy".to_owned(),
+        "undoing" => "rolling back".to_owned(),
+        "done" => format!("done, {rows} rows, longest hold {:.0} ms", current.longest_hold_ms),
+        other => other.to_owned(),
+    };
+    match current.error.as_deref().and_then(|error| error.lines().next()) {
+        Some(error) => format!("{text} ({error})"),
+        None => text,
+    }
+}

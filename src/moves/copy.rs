@@ -1,0 +1,106 @@
+//! Copying the shards' rows at one snapshot, and checking that they all arrived.
+
+use std::future::poll_fn;
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use foldhash::quality::FixedState;
+use tokio::time::{Instant, sleep_until};
+
+use super::drive::Turn;
+use super::tables::Table;
+use crate::backend::Conn;
+use crate::error::{Error, Result, code};
+use crate::wire::{Frame, put_body};
+
+const CHUNK: usize = 64 * 1024;
+/// Reading the copy back costs its machine much less than writing it did.
+const CHECK_SPEEDUP: u64 = 4;
+
+/// A count and a checksum of rows, in any order.
+#[derive(Default, PartialEq, Eq)]
+struct Tally {
+    rows: u64,
+    sum: u64,
+}
+
+impl Tally {
+    fn add(&mut self, row: &[u8]) {
+        (self.rows, self.sum) = (self.rows + 1, self.sum.wrapping_add(FixedState::default().hash_one(row)));
+    }
+}
+
+/// Keeps to a rate. Time that was not used isn't saved up.
+struct Pace {
+    rate: Option<u64>,
+    due: Instant,
+}
+
+impl Pace {
+    fn new(rate: Option<u64>) -> Self {
+        Self { rate, due: Instant::now() }
+    }
+
+    async fn spend(&mut self, bytes: usize) {
+        if let Some(rate) = self.rate {
+            let earliest = Instant::now() - Duration::from_millis(10);
+            self.due = self.due.max(earliest) + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
+            sleep_until(self.due).await;
+        }
+    }
+}
+
+/// The next row of a COPY TO; `None` once the request has ended.
+async fn next_row(conn: &mut Conn) -> Result<Option<bytes::Bytes>> {
+    while conn.is_busy() {
+        if let Frame { tag: b'd', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
+            return Ok(Some(body));
+        }
+    }
+    Ok(None)
+}
+
+/// `source` is in the transaction that holds the snapshot. Gives whether the copy is exact.
+pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &mut Conn) -> Result<bool> {
+    let (name, columns) = (&table.name, table.column_list());
+    let read = format!("COPY (SELECT {columns} FROM ONLY {name} WHERE {}) TO STDOUT", table.in_shards(&turn.shards));
+    target.query(format!("{}; COPY {name} ({columns}) FROM STDIN", turn.check_sql()).as_bytes());
+    while poll_fn(|cx| target.poll_reply(cx)).await?.tag != b'G' {}
+    source.query(read.as_bytes());
+
+    let (mut sent, mut chunk, mut pace) = (Tally::default(), BytesMut::new(), Pace::new(turn.rate));
+    let (chunk_size, mut counted) = (turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10)), 0);
+    while source.is_busy() {
+        while chunk.len() <= chunk_size
+            && let Some(row) = next_row(source).await?
+        {
+            sent.add(&row);
+            chunk.extend_from_slice(&row);
+        }
+        put_body(&mut target.link.output, b'd', &chunk);
+        let lost = |cause| Error::new(code::CONNECTION_FAILURE, format!("lost the connection to the target: {cause}"));
+        poll_fn(|cx| target.link.poll_flush(cx)).await.map_err(lost)?;
+        turn.note(|progress| {
+            progress.rows_copied += sent.rows - counted;
+            progress.bytes_copied += chunk.len() as u64;
+        });
+        counted = sent.rows;
+        pace.spend(chunk.len()).await;
+        chunk.clear();
+    }
+    target.end_copy(true);
+    target.finish().await?;
+
+    let (mut stored, mut unpaid) = (Tally::default(), 0);
+    let mut pace = Pace::new(turn.rate.map(|rate| rate.saturating_mul(CHECK_SPEEDUP)));
+    target.query(read.as_bytes());
+    while let Some(row) = next_row(target).await? {
+        stored.add(&row);
+        unpaid += row.len();
+        if unpaid > CHUNK {
+            pace.spend(std::mem::take(&mut unpaid)).await;
+        }
+    }
+    Ok(stored == sent)
+}

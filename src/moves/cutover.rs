@@ -1,0 +1,118 @@
+//! Handing the shards over: the only part of a move during which statements wait.
+//!
+//! Each hold is rehearsed first, with nobody waiting. So a long transaction, or a target that lags,
+//! delays the move and not the traffic, and a hold is given about as long as its rehearsal took.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep, timeout};
+use tokio_postgres::types::Type;
+
+use super::CONTROL_LIMIT;
+use super::drive::{AGAIN, Turn};
+use super::follow::Markers;
+use super::work::Work;
+use crate::error::{Error, Result};
+use crate::pause;
+
+const SHORTEST_LIMIT: Duration = Duration::from_millis(60);
+/// Time for the flip itself, before any proxy may release the hold.
+const FLIP_ALLOWANCE: Duration = Duration::from_secs(1);
+
+struct Cutover<'a> {
+    turn: &'a Turn<'a>,
+    markers: &'a Markers,
+    sent: u64,
+}
+
+/// Returns once the map has flipped.
+pub async fn run(turn: &Turn<'_>, target: &mut Work<'_>, markers: &Markers) -> Result<()> {
+    let (mut cutover, max_hold) = (Cutover { turn, markers, sent: 0 }, turn.mover.config.moves.max_hold);
+    let mut floor = SHORTEST_LIMIT;
+    loop {
+        pause::at("move-following").await;
+        cutover.catch_up().await?;
+        let barrier = turn.advance(&["following"], "draining", None).await?;
+        pause::at("move-draining").await;
+        let rehearsal = Instant::now();
+        turn.pass(barrier).await?;
+        cutover.mark(false).await?;
+        let limit = (2 * rehearsal.elapsed()).max(floor).min(max_hold);
+        // Until holds have failed, one is tried only if it promises to be short.
+        if rehearsal.elapsed() <= floor.min(max_hold) {
+            let start = Instant::now();
+            let has_flipped = cutover.hold(target, limit).await?;
+            turn.note(|progress| {
+                progress.holds += 1;
+                progress.longest_hold_ms = progress.longest_hold_ms.max(start.elapsed().as_secs_f64() * 1e3);
+            });
+            if has_flipped {
+                return Ok(());
+            }
+            sleep(4 * limit).await;
+        } else {
+            turn.advance(&["draining"], "following", None).await?;
+        }
+        floor = floor.mul_f64(1.2).min(max_hold);
+    }
+}
+
+impl Cutover<'_> {
+    /// Returns when the target has all that the source had committed. A position in the log wouldn't
+    /// do: with `synchronous_commit = off`, an acknowledged commit can lie beyond what has been flushed.
+    async fn mark(&mut self, is_last: bool) -> Result<()> {
+        self.sent += 1;
+        let (number, text) = (self.sent, format!("{}{}", self.markers.prefix, self.sent));
+        self.markers.last.send_replace(is_last.then_some(number));
+        let mut pause = Duration::ZERO;
+        loop {
+            let source = self.turn.source.control(CONTROL_LIMIT).await?;
+            if source.query_typed_one("SELECT keyway.mark_changes($1)", &[(&text, Type::TEXT)]).await?.try_get(0)? {
+                break;
+            }
+            // Other commits queued behind the attempt.
+            sleep(pause).await;
+            pause = (2 * pause).clamp(Duration::from_millis(20), Duration::from_millis(500));
+        }
+        let _ = self.markers.applied.subscribe().wait_for(|applied| *applied >= number).await;
+        Ok(())
+    }
+
+    /// Until the lag has stopped shrinking.
+    async fn catch_up(&mut self) -> Result<()> {
+        let mut previous = Duration::MAX;
+        loop {
+            let start = Instant::now();
+            self.mark(false).await?;
+            if start.elapsed() < SHORTEST_LIMIT / 2 || start.elapsed() >= previous {
+                return Ok(());
+            }
+            previous = start.elapsed();
+        }
+    }
+
+    /// Gives whether the map has flipped. If not, the hold has been released.
+    async fn hold(&mut self, target: &mut Work<'_>, limit: Duration) -> Result<bool> {
+        let turn = self.turn;
+        let barrier = turn.advance(&["draining"], "holding", Some(limit + FLIP_ALLOWANCE)).await?;
+        pause::at("move-holding").await;
+        let drained = async {
+            turn.pass(barrier).await?;
+            self.mark(true).await
+        };
+        if timeout(limit, drained).await.ok().transpose()?.is_none() {
+            turn.advance(&["holding", "following"], "following", None).await?;
+            self.markers.last.send_replace(None);
+            return Ok(false);
+        }
+        pause::at("move-drained").await;
+        // Writers of reference rows have been drained too, so this can't change any more.
+        if target.is_spoiled().await? {
+            return Err(Error::new(AGAIN, "a reference row changed while copied rows pointed at it"));
+        }
+        // Should the flip fail, the next turn takes the shards back from the target's guards.
+        target.own(true).await?;
+        pause::at("move-flipping").await;
+        turn.advance(&["holding"], "cleaning", None).await.map(|_| true)
+    }
+}

@@ -1,0 +1,195 @@
+//! A mover's connections to its two machines, and what it changes there besides the copy.
+//!
+//! A mover may be paused at any point, and wake after another has taken over. So every transaction
+//! that writes begins by checking that its turn is still the one that has claimed the machine.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::drive::Turn;
+use super::tables::Table;
+use crate::backend::{self, Conn, Reply};
+use crate::catalog::Machine;
+use crate::error::Result;
+use crate::sql::quote;
+
+const LOCK_NOT_AVAILABLE: &str = "55P03";
+/// Postgres's own limit on a row.
+const MAX_FRAME: usize = 1 << 30;
+const PAGES_PER_BATCH: u64 = 128;
+
+/// Rows must print and read alike on both machines, and no trigger may fire a second time.
+const SETTINGS: &[(&str, &str)] = &[
+    ("session_replication_role", "replica"),
+    ("search_path", "pg_catalog, public, pg_temp"),
+    ("DateStyle", "ISO, YMD"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("lc_monetary", "C"),
+    ("xmloption", "content"),
+    ("array_nulls", "on"),
+    ("standard_conforming_strings", "on"),
+    ("quote_all_identifiers", "off"),
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("statement_timeout", "0"),
+    ("lock_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("client_connection_check_interval", "1s"),
+    ("wal_sender_timeout", "60s"),
+    ("max_parallel_workers_per_gather", "0"),
+    ("jit", "off"),
+    // The commit that precedes a flip, or ends the move, waits for the disk on behalf of all before it.
+    ("synchronous_commit", "off"),
+];
+
+pub struct Work<'a> {
+    pub conn: Conn,
+    turn: &'a Turn<'a>,
+    machine: &'a Machine,
+}
+
+impl Turn<'_> {
+    /// What the names of all this move's connections, and its slots, start with.
+    pub fn label(&self) -> String {
+        format!("keyway_{}_{}_", self.mover.members.cluster, self.id)
+    }
+
+    /// The first statement of a transaction that writes.
+    pub fn check_sql(&self) -> String {
+        format!("SELECT keyway.check_claim({}, {})", self.id, self.number)
+    }
+
+    pub async fn connect(&self, machine: &Machine, replication: bool) -> Result<Conn> {
+        let name = format!("{}{}", self.label(), self.number);
+        let own = [("application_name", name.as_str()), ("replication", if replication { "database" } else { "off" })];
+        let settings = [SETTINGS, &own].concat();
+        backend::connect_unadmitted(&machine.dialer, &self.mover.config.control, &settings, MAX_FRAME).await
+    }
+}
+
+impl<'a> Work<'a> {
+    /// Shuts out all earlier turns.
+    pub async fn claim(turn: &'a Turn<'a>, machine: &'a Machine) -> Result<Self> {
+        let mut work = Self { conn: turn.connect(machine, false).await?, turn, machine };
+        loop {
+            work.end_others(turn.number - 1).await?;
+            match work.conn.run(&format!("SET LOCAL lock_timeout = '1s'; {}", work.claim_sql(true))).await {
+                Err(error) if error.code() == LOCK_NOT_AVAILABLE => {}
+                outcome => return outcome.map(|_| work),
+            }
+        }
+    }
+
+    fn claim_sql(&self, stays_open: bool) -> String {
+        let Turn { id, number, .. } = self.turn;
+        format!(
+            "SET LOCAL synchronous_commit = on; SELECT keyway.claim_move({id}, {number}, {}, {stays_open})",
+            self.machine.id
+        )
+    }
+
+    /// Ends the move's other connections up to this turn. Their slots go with them.
+    async fn end_others(&mut self, last_turn: i32) -> Result<()> {
+        let end = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+             WHERE datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()
+               AND substring(application_name, '^{}([0-9]{{1,9}})$')::int <= {last_turn}",
+            self.turn.label()
+        );
+        while !self.conn.run(&end).await?.rows.is_empty() {
+            sleep(Duration::from_millis(5)).await;
+        }
+        Ok(())
+    }
+
+    /// One transaction. The reply's first row is the check's.
+    pub async fn write(&mut self, sql: &str) -> Result<Reply> {
+        self.conn.run(&format!("{}; {sql}", self.turn.check_sql())).await
+    }
+
+    /// For a statement behind whose lock the application would queue.
+    async fn write_gently(&mut self, sql: &str) -> Result<Reply> {
+        let mut pause = Duration::from_millis(20);
+        loop {
+            match self.write(&format!("SET LOCAL lock_timeout = '20ms'; {sql}")).await {
+                Err(error) if error.code() == LOCK_NOT_AVAILABLE => sleep(pause).await,
+                outcome => return outcome,
+            }
+            pause = (pause * 2).min(Duration::from_secs(2));
+        }
+    }
+
+    /// Sets whether the machine's guards take rows of the shards, durably.
+    pub async fn own(&mut self, owned: bool) -> Result<()> {
+        let shards = self.turn.shards.numbers();
+        let change = format!("SELECT keyway.change_ownership(ARRAY{shards:?}::int[], {owned})");
+        self.write(&format!("SET LOCAL synchronous_commit = on; {change}")).await.map(drop)
+    }
+
+    fn spoiled_rows(&self) -> String {
+        format!("keyway.spoiled_shard WHERE get_bit({}, shard) = 1", self.turn.shards.literal())
+    }
+
+    pub async fn is_spoiled(&mut self) -> Result<bool> {
+        Ok(!self.conn.run(&format!("SELECT FROM {} LIMIT 1", self.spoiled_rows())).await?.rows.is_empty())
+    }
+
+    /// Deletes the rows of the shards, in one pass over each table and in small transactions.
+    pub async fn delete_rows(&mut self, tables: &[Table]) -> Result<()> {
+        for table in tables {
+            let rows = format!("ONLY {} WHERE {}", table.name, table.in_shards(&self.turn.shards));
+            // A pass can miss rows if the table is rewritten meanwhile.
+            while !self.conn.run(&format!("SELECT FROM {rows} LIMIT 1")).await?.rows.is_empty() {
+                let size = format!(
+                    "SELECT pg_relation_size({}) / current_setting('block_size')::int",
+                    quote::literal(&table.name)
+                );
+                let pages = self.conn.run(&size).await?.text(0, 0).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+                for first in (0..pages).step_by(PAGES_PER_BATCH as usize) {
+                    let (start, end) = (Instant::now(), first + PAGES_PER_BATCH);
+                    self.write(&format!("DELETE FROM {rows} AND ctid >= '({first},0)' AND ctid < '({end},0)'")).await?;
+                    if self.turn.rate.is_some() {
+                        sleep(start.elapsed() * 3).await;
+                    }
+                }
+            }
+        }
+        self.write(&format!("DELETE FROM {}", self.spoiled_rows())).await.map(drop)
+    }
+
+    pub async fn publish(&mut self, tables: &[Table], needs_whole_rows: impl Fn(&Table) -> bool) -> Result<()> {
+        for table in tables.iter().filter(|table| !table.has_identity || needs_whole_rows(table)) {
+            self.write_gently(&format!("SELECT keyway.borrow_identity({})", quote::literal(&table.name))).await?;
+        }
+        let names: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
+        let list = if names.is_empty() { String::new() } else { format!("FOR TABLE {}", names.join(", ")) };
+        // From Postgres 18, a table can't be updated unless its whole replica identity is published.
+        let version = self.conn.reported.get("server_version").map_or("", String::as_str);
+        let major = version.split(|letter: char| !letter.is_ascii_digit()).next().and_then(|major| major.parse().ok());
+        let options = if major >= Some(18) { "WITH (publish_generated_columns = stored)" } else { "" };
+        let name = self.turn.publication();
+        let create = format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {list} {options}");
+        self.write(&create).await.map(drop)
+    }
+
+    /// Leaves nothing of the move behind. Its foreign rows must be gone.
+    pub async fn finish(mut self) -> Result<()> {
+        self.end_others(self.turn.number).await?;
+        self.write(&format!("DROP PUBLICATION IF EXISTS {}", self.turn.publication())).await?;
+        // Closed first, so that of two moves that end together, at least one finds itself the last.
+        self.conn.run(&self.claim_sql(false)).await?;
+        let give_back = format!("SET LOCAL synchronous_commit = on; SELECT keyway.return_identity({})", self.turn.id);
+        while self.write_gently(&give_back).await?.text(1, 0) == Some("t") {}
+        Ok(())
+    }
+
+    /// Stops the stream of changes.
+    pub async fn end_stream(&mut self) -> Result<()> {
+        self.end_others(self.turn.number).await
+    }
+}
