@@ -42,6 +42,7 @@ pub enum Phase {
     /// It waits for the transactions that had used the shards by then, and holds no others.
     Draining,
     /// It waits for all that have used them, and no other may start to.
+    #[serde(alias = "switching")]
     Holding,
     /// The map has flipped.
     Cleaning,

@@ -86,7 +86,9 @@ impl Traffic {
             // An older transaction may hold locks that the draining ones want, so it is let in while it can be.
             let is_early =
                 (1..running.barrier).contains(&own.first_epoch) && !self.passed.borrow().contains(&running.barrier);
-            if own.touched_at(running).is_none() && !is_early {
+            // The mover may have stopped waiting for this proxy when it was evicted.
+            let is_awaited = own.first_epoch >= snapshot.moves.first_epoch;
+            if !(is_awaited && (is_early || own.touched_at(running).is_some())) {
                 return false;
             }
         }

@@ -78,7 +78,7 @@ fn status(current: &Move) -> String {
         }
         "following" => "catching up with changes".to_owned(),
         "draining" => "waiting for the transactions that use the shards".to_owned(),
-        "holding" => "handing over".to_owned(),
+        "holding" | "switching" => "handing over".to_owned(),
         "cleaning" => "handed over; deleting the source's copy".to_owned(),
         "undoing" => "rolling back".to_owned(),
         "done" => format!("done, {rows} rows, longest hold {:.0} ms", current.longest_hold_ms),

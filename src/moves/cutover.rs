@@ -16,8 +16,8 @@ use crate::error::{Error, Result};
 use crate::pause;
 
 const SHORTEST_LIMIT: Duration = Duration::from_millis(60);
-/// Time for the flip itself, before any proxy may release the hold.
-const FLIP_ALLOWANCE: Duration = Duration::from_secs(1);
+/// Time for a step of the switch, before any proxy may release the hold or finish the switch.
+const SWITCH_ALLOWANCE: Duration = Duration::from_secs(1);
 
 struct Cutover<'a> {
     turn: &'a Turn<'a>,
@@ -26,7 +26,7 @@ struct Cutover<'a> {
 }
 
 /// Returns once the map has flipped.
-pub async fn run(turn: &Turn<'_>, target: &mut Work<'_>, markers: &Markers) -> Result<()> {
+pub async fn run(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'_>, markers: &Markers) -> Result<()> {
     let (mut cutover, max_hold) = (Cutover { turn, markers, sent: 0 }, turn.mover.config.moves.max_hold);
     let mut floor = SHORTEST_LIMIT;
     loop {
@@ -42,6 +42,9 @@ pub async fn run(turn: &Turn<'_>, target: &mut Work<'_>, markers: &Markers) -> R
         if rehearsal.elapsed() <= floor.min(max_hold) {
             let start = Instant::now();
             let has_flipped = cutover.hold(target, limit).await?;
+            if has_flipped {
+                switch(turn, Some(source), target).await?;
+            }
             turn.note(|progress| {
                 progress.holds += 1;
                 progress.longest_hold_ms = progress.longest_hold_ms.max(start.elapsed().as_secs_f64() * 1e3);
@@ -91,10 +94,10 @@ impl Cutover<'_> {
         }
     }
 
-    /// Gives whether the map has flipped. If not, the hold has been released.
+    /// Gives whether the shards are to be switched. If not, the hold has been released.
     async fn hold(&mut self, target: &mut Work<'_>, limit: Duration) -> Result<bool> {
         let turn = self.turn;
-        let barrier = turn.advance(&["draining"], "holding", Some(limit + FLIP_ALLOWANCE)).await?;
+        let barrier = turn.advance(&["draining"], "holding", Some(limit + SWITCH_ALLOWANCE)).await?;
         pause::at("move-holding").await;
         let drained = async {
             turn.pass(barrier).await?;
@@ -110,9 +113,22 @@ impl Cutover<'_> {
         if target.is_spoiled().await? {
             return Err(Error::new(AGAIN, "a reference row changed while copied rows pointed at it"));
         }
-        // Should the flip fail, the next turn takes the shards back from the target's guards.
-        target.own(true).await?;
-        pause::at("move-flipping").await;
-        turn.advance(&["holding"], "cleaning", None).await.map(|_| true)
+        // The point of no return: nobody can release the hold from here on, only finish the switch.
+        turn.advance(&["holding"], "switching", Some(SWITCH_ALLOWANCE)).await.map(|_| true)
     }
+}
+
+/// Has the machines' guards agree with the new map, and then flips it, which ends the hold.
+pub async fn switch(turn: &Turn<'_>, source: Option<&mut Work<'_>>, target: &mut Work<'_>) -> Result<()> {
+    pause::at("move-switching").await;
+    // Traffic needn't wait for a source that is down. Cleaning sees to its guards.
+    let narrowed = async {
+        if let Some(source) = source
+            && timeout(SWITCH_ALLOWANCE / 2, source.own(false)).await.is_err()
+        {
+            source.conn.abandon();
+        }
+    };
+    tokio::join!(target.own(true), narrowed).0?;
+    turn.advance(&["switching"], "cleaning", None).await.map(drop)
 }

@@ -1,8 +1,8 @@
 //! The steps of one move, and what happens when one of them fails.
 //!
 //! ```text
-//! queued -> preparing -> copying -> following <-> draining -> holding -> cleaning -> done
-//!              ^------- any failure before the flip, or else -> undoing -> failed, cancelled
+//! queued -> preparing -> copying -> following <-> draining -> holding -> switching -> cleaning -> done
+//!              ^------- any failure before the switch, or else -> undoing -> failed, cancelled
 //! ```
 
 use std::collections::HashSet;
@@ -31,10 +31,10 @@ use crate::placement::ShardSet;
 pub const AGAIN: &str = "40001";
 /// The turn is over: the move was cancelled or taken over, or its hold was released.
 const SUPERSEDED: &str = "55006";
-/// Before the flip, a move is rolled back after this many attempts, or this long an outage.
+/// Before the switch, a move is rolled back after this many attempts, or this long an outage.
 const MAX_ATTEMPTS: u32 = 10;
 const MAX_OUTAGE: Duration = Duration::from_secs(60);
-const BEFORE_FLIP: &[&str] = &["preparing", "copying", "following", "draining", "holding"];
+const BEFORE_SWITCH: &[&str] = &["preparing", "copying", "following", "draining", "holding"];
 
 /// Stored with the move, for whoever watches it.
 #[derive(Default, Deserialize, Serialize)]
@@ -105,7 +105,7 @@ pub async fn to_its_end(mover: &Mover, id: i64) {
         }
         let reason =
             last_error.as_ref().map_or_else(|| "its holds kept running out of time".to_owned(), Error::to_string);
-        if gives_up && turn.step(BEFORE_FLIP, "undoing", None, Some(&reason)).await.is_ok() {
+        if gives_up && turn.step(BEFORE_SWITCH, "undoing", None, Some(&reason)).await.is_ok() {
             continue;
         }
         sleep(RENEW_EVERY).await;
@@ -174,14 +174,16 @@ impl<'a> Turn<'a> {
 
     async fn run(&self, needs_whole_rows: &HashSet<String>) -> Result<()> {
         pause::at("move-recorded").await;
+        if self.state == "switching" {
+            cutover::switch(self, None, &mut Work::claim(self, &self.target).await?).await?;
+        }
         let (mut source, mut target) =
             tokio::try_join!(Work::claim(self, &self.source), Work::claim(self, &self.target))?;
         let ending = if self.state == "undoing" {
-            target.own(false).await?;
             target.delete_rows(&Table::list(&self.target).await?).await?;
             "failed"
         } else {
-            if self.state != "cleaning" {
+            if self.state == "preparing" {
                 self.hand_over(&mut source, &mut target, needs_whole_rows).await?;
                 info!(r#move = self.id, "machine \"{}\" now owns the shards", self.target.dialer.name);
             }
@@ -200,7 +202,6 @@ impl<'a> Turn<'a> {
     }
 
     async fn hand_over(&self, source: &mut Work<'_>, target: &mut Work<'_>, whole: &HashSet<String>) -> Result<()> {
-        target.own(false).await?;
         // DDL that has committed on home may still be prepared here, and then holds this lock.
         for conn in [&mut source.conn, &mut target.conn] {
             conn.run("SELECT keyway.lock_rules()").await?;
@@ -247,7 +248,7 @@ impl<'a> Turn<'a> {
         let markers = Markers::new();
         tokio::select! {
             biased;
-            flipped = cutover::run(self, target, &markers) => flipped,
+            flipped = cutover::run(self, source, target, &markers) => flipped,
             Err(error) = follow::run(self, &tables, &mut stream, &markers) => Err(error),
         }
     }
@@ -289,7 +290,8 @@ impl<'a> Turn<'a> {
                 match self.report().await {
                     // A copy needn't start over because home was away.
                     Err(error) if !catalog::is_outage(&error) => return Err(error),
-                    _ => self.check_wal().await?,
+                    _ if self.state == "preparing" => self.check_machines().await?,
+                    _ => {}
                 }
             }
         };
@@ -308,7 +310,7 @@ impl<'a> Turn<'a> {
         }
     }
 
-    async fn check_wal(&self) -> Result<()> {
+    async fn check_machines(&self) -> Result<()> {
         let kept = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8 FROM pg_replication_slots
                     WHERE slot_name = $1";
         let (source, limit) = (self.source.control(CONTROL_LIMIT).await?, self.mover.config.moves.max_wal as u64);

@@ -236,6 +236,10 @@ pub async fn run(turn: &Turn<'_>, tables: &[Table], source: &mut Conn, markers: 
             }
         }
         put_body(&mut source.link.output, b'd', &changes::feedback(position));
+        // The commit before a switch waits for the disk on behalf of all earlier ones.
+        if marker.is_some() && marker == *markers.last.borrow() {
+            target.precede("SELECT set_config('synchronous_commit', 'on', true)");
+        }
         target.sync();
         target.finish().await?;
         if let Some(marker) = marker {

@@ -3,7 +3,7 @@
 //! A move is a row on home, and any process may drive it: the command that asked for it, or a proxy
 //! once that command's lease has ended. `drive` has the steps in order.
 //!
-//! Until the flip the source alone owns the shards, and nothing on the target is worth keeping. So an
+//! Until the switch the source alone owns the shards, and nothing on the target is worth keeping. So an
 //! attempt that is cut short is never patched up: the next one deletes the target's copy and starts
 //! over, and the replication slot can be a temporary one, which no crash leaves behind.
 

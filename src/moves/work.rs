@@ -43,7 +43,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("wal_sender_timeout", "60s"),
     ("max_parallel_workers_per_gather", "0"),
     ("jit", "off"),
-    // The commit that precedes a flip, or ends the move, waits for the disk on behalf of all before it.
+    // The commits that matter wait for the disk, on behalf of all before them.
     ("synchronous_commit", "off"),
 ];
 

@@ -19,7 +19,7 @@ CREATE TABLE keyway.move (
     target text NOT NULL,
     shards integer[] NOT NULL,
     state text NOT NULL DEFAULT 'queued' CHECK (state IN (
-        'queued', 'preparing', 'copying', 'following', 'draining', 'holding', 'cleaning', 'undoing',
+        'queued', 'preparing', 'copying', 'following', 'draining', 'holding', 'switching', 'cleaning', 'undoing',
         'done', 'cancelled', 'failed')),
     -- The epochs at which it started, and at which proxies last had to act on it.
     first_epoch bigint,

@@ -122,6 +122,11 @@ BEGIN
     END LOOP;
 END $$;
 
+-- A move that has stalled while switching holds traffic up, so its lease doesn't protect it.
+CREATE OR REPLACE FUNCTION keyway.may_take(item keyway.move, taker text, wanted bigint[]) RETURNS boolean LANGUAGE sql
+RETURN item.mover = taker OR coalesce(item.id = ANY (wanted), true)
+    AND clock_timestamp() > least(item.lease_until, CASE item.state WHEN 'switching' THEN item.hold_until END);
+
 -- Renews a mover's leases, gives it the moves whose leases have ended, and starts those whose turn
 -- has come. Returns the ones that it is to drive. With `wanted`, it gets no others.
 CREATE OR REPLACE FUNCTION keyway.take_moves(taker text, wanted bigint[], per_machine integer)
@@ -130,14 +135,15 @@ DECLARE
     next keyway.move;
     epoch bigint;
 BEGIN
-    IF NOT EXISTS (SELECT FROM keyway.move WHERE finished_at IS NULL
-                   AND (mover = taker OR lease_until < clock_timestamp() AND coalesce(id = ANY (wanted), true))) THEN
+    IF NOT EXISTS (SELECT FROM keyway.move m WHERE finished_at IS NULL AND keyway.may_take(m, taker, wanted)) THEN
         RETURN;
     END IF;
     PERFORM FROM keyway.cluster FOR NO KEY UPDATE;
-    UPDATE keyway.move SET mover = taker, lease_until = clock_timestamp() + interval '3 seconds',
-                           turn = turn + (mover <> taker)::integer
-    WHERE finished_at IS NULL AND (mover = taker OR lease_until < clock_timestamp() AND coalesce(id = ANY (wanted), true));
+    UPDATE keyway.move m
+    SET mover = taker, lease_until = clock_timestamp() + interval '3 seconds', turn = turn + (mover <> taker)::integer,
+        hold_until = CASE WHEN mover <> taker AND state = 'switching' THEN clock_timestamp() + interval '3 seconds'
+                          ELSE hold_until END
+    WHERE finished_at IS NULL AND keyway.may_take(m, taker, wanted);
     FOR next IN SELECT * FROM keyway.move WHERE finished_at IS NULL AND state = 'queued' AND mover = taker ORDER BY id LOOP
         -- A proxy tells running moves apart by the bits of one word.
         EXIT WHEN (SELECT count(*) FROM keyway.running_move) >= 100;
@@ -155,13 +161,14 @@ BEGIN
     RETURN QUERY SELECT id FROM keyway.running_move WHERE mover = taker;
 END $$;
 
--- Begins an attempt, which until the flip starts over from the first barrier.
+-- Begins an attempt, which until the switch starts over from the first barrier.
 CREATE OR REPLACE FUNCTION keyway.next_turn(move_id bigint, taker text, last_error text) RETURNS SETOF keyway.move
 LANGUAGE sql AS $$
     SELECT keyway.lock_cluster();
     UPDATE keyway.move
-    SET turn = turn + 1, error = coalesce(last_error, error), barrier = keyway.next_epoch(),
-        state = CASE WHEN state IN ('cleaning', 'undoing') THEN state ELSE 'preparing' END
+    SET turn = turn + 1, error = coalesce(last_error, error),
+        barrier = CASE state WHEN 'switching' THEN barrier ELSE keyway.next_epoch() END,
+        state = CASE WHEN state IN ('switching', 'cleaning', 'undoing') THEN state ELSE 'preparing' END
     WHERE id = move_id AND mover = taker AND finished_at IS NULL RETURNING *;
 $$;
 
@@ -175,7 +182,7 @@ BEGIN
     PERFORM keyway.lock_cluster();
     UPDATE keyway.move
     SET state = CASE WHEN new_state = 'failed' AND cancelled THEN 'cancelled' ELSE new_state END,
-        barrier = CASE WHEN new_state = 'copying' THEN barrier ELSE keyway.next_epoch() END,
+        barrier = CASE WHEN new_state IN ('copying', 'switching') THEN barrier ELSE keyway.next_epoch() END,
         hold_until = clock_timestamp() + make_interval(secs => hold_seconds),
         error = CASE WHEN new_state = 'failed' AND NOT cancelled THEN error ELSE failure END,
         finished_at = CASE WHEN new_state IN ('done', 'failed') THEN clock_timestamp() END
@@ -194,7 +201,7 @@ BEGIN
     SELECT state INTO found_state FROM keyway.move WHERE id = move_id;
     IF found_state IS NULL THEN
         PERFORM keyway.refuse(format('there is no move %s', move_id), 'keyway move list shows them.', '42704');
-    ELSIF found_state IN ('cleaning', 'done') THEN
+    ELSIF found_state IN ('switching', 'cleaning', 'done') THEN
         PERFORM keyway.refuse(format('move %s has already given its shards to their new machine', move_id),
                               format('Once it is done, keyway move revert %s moves them back.', move_id), '55000');
     ELSIF found_state = 'queued' THEN

@@ -23,6 +23,13 @@ fn assert_none(faults: &[String]) {
     assert!(faults.is_empty(), "{} cases differ:\n{}", faults.len(), faults.join("\n"));
 }
 
+/// One in `every` of all the cases, except those that wait for a move to end.
+pub async fn assert_share_same(logins: &[Login; 2], first: usize, every: usize) {
+    let files = [DIRECT, MERGE, FINISH, WRITE, WRITE_ACROSS, TRAPS, REGRESSIONS];
+    let cases = files.into_iter().flat_map(lines).filter(|line| !line.starts_with("TRUNCATE"));
+    assert_same(logins, &cases.skip(first).step_by(every).collect::<Vec<_>>()).await;
+}
+
 async fn assert_same(logins: &[Login; 2], files: &[&str]) {
     let mut pair = Pair::connect(logins).await;
     let mut faults = Vec::new();

@@ -1,0 +1,143 @@
+//! What applications see during a move.
+
+use futures::TryStreamExt;
+
+use super::*;
+use crate::differential::{self, shop::Shop};
+
+const STATE: &str = "SELECT state FROM keyway.moves ORDER BY id DESC LIMIT 1";
+
+#[tokio::test]
+async fn every_case_is_answered_as_postgres_does_at_every_step() {
+    let cluster = Cluster::new().await;
+    let logins = Shop::FULL.load(&cluster).await;
+    let (proxy, oracle) = (cluster.proxy().await, cluster.oracle().await);
+    let copied = async |client: &Client| {
+        let data: Vec<_> =
+            client.copy_out("COPY orders TO STDOUT (FORMAT csv)").await.unwrap().try_collect().await.unwrap();
+        let mut lines: Vec<String> = String::from_utf8(data.concat()).unwrap().lines().map(str::to_owned).collect();
+        lines.sort();
+        lines
+    };
+    // All the cases at every step take minutes, so by default the steps share them out.
+    let every = if std::env::var_os("KEYWAY_EVERY_CASE").is_some() { 1 } else { 4 };
+    let check = async |index: usize| {
+        differential::assert_share_same(&logins, index % every, every).await;
+        assert_eq!(copied(&proxy).await, copied(&oracle).await, "at {}", STEPS[index]);
+    };
+    // These shards have user 42, and their target is home.
+    let mover = Paused::at(&cluster, "2048-2559", "m1", STEPS[0]).await;
+    let switching = STEPS.iter().position(|step| *step == "move-switching").unwrap();
+    STEPS[switching + 1..].iter().for_each(|step| cluster.server.pauses.arm(step));
+    for index in 0..switching {
+        check(index).await;
+        mover.go(STEPS[index], STEPS[index + 1]).await;
+    }
+    // Statements wait for the switch, so the proxy takes the stalled move over.
+    check(switching).await;
+    for (index, step) in STEPS.into_iter().enumerate().skip(switching + 1) {
+        cluster.server.pauses.reached(step).await;
+        check(index).await;
+        cluster.server.pauses.release(step);
+    }
+    mover.finish("move-switching").await;
+    assert_clean(&cluster).await;
+}
+
+#[tokio::test]
+async fn a_hold_stops_only_the_moving_shards_and_then_sends_them_on() {
+    let cluster = with_accounts(Cluster::builder()).await;
+    let oracle = cluster.oracle().await;
+    let ([moving], [staying], [on_target]) =
+        (keys_in(&oracle, 1024, 1535).await, keys_in(&oracle, 1536, 2047).await, keys_in(&oracle, 2048, 3071).await);
+    let (free, held, open) = (cluster.proxy().await, cluster.proxy().await, cluster.proxy().await);
+    let add = open
+        .prepare("INSERT INTO accounts VALUES ($1, 1) ON CONFLICT (id) DO UPDATE SET balance = accounts.balance + 1")
+        .await
+        .unwrap();
+    cluster.server.pauses.arm("move-switching");
+    let mover = Paused::at(&cluster, HALF_OF_M2, "m3", "move-switching").await;
+
+    run(&free, &format!("UPDATE accounts SET balance = 5 WHERE id = {staying}")).await;
+    run(&open, "BEGIN").await;
+    open.execute(&add, &[&on_target]).await.unwrap();
+    let waiting = async { tokio::join!(value(&held, "SELECT count(*) FROM accounts"), open.execute(&add, &[&moving])) };
+    let release = async {
+        wait_until("both are held", async || cluster.server.metric("keyway_held_statements_total").await >= 2.0).await;
+        cluster.server.pauses.release("move-switching");
+        mover.release("move-switching");
+    };
+    let ((count, added), ()) = tokio::join!(waiting, release);
+    assert_eq!((count.as_str(), added.unwrap()), ("500", 1));
+    run(&open, "COMMIT").await;
+    assert_eq!(
+        value(&cluster.machine(2).await, &format!("SELECT balance FROM accounts WHERE id = {moving}")).await,
+        "1"
+    );
+    eventually(&free, STATE, "done").await;
+}
+
+#[tokio::test]
+async fn a_long_transaction_delays_the_move_and_not_the_traffic() {
+    let cluster = with_accounts(Cluster::builder()).await;
+    let oracle = cluster.oracle().await;
+    let ([moving, other], [on_target]) = (keys_in(&oracle, 1024, 1535).await, keys_in(&oracle, 2048, 3071).await);
+    let [long, old, current, proxy] =
+        futures::future::join_all([(); 4].map(|()| cluster.proxy())).await.try_into().unwrap();
+    // None of these has used the moving shards, so the move doesn't wait for them.
+    run(&old, &format!("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM accounts WHERE id = {on_target}")).await;
+    run(&current, &format!("BEGIN; SELECT FROM accounts WHERE id = {on_target}")).await;
+
+    let mover = Paused::at(&cluster, HALF_OF_M2, "m3", "move-following").await;
+    run(
+        &long,
+        &format!("BEGIN; SET LOCAL synchronous_commit = off; UPDATE accounts SET balance = 7 WHERE id = {moving}"),
+    )
+    .await;
+    mover.go("move-following", "move-draining").await;
+    mover.arm("move-holding");
+    mover.release("move-draining");
+    for _ in 0..200 {
+        run(&proxy, &format!("UPDATE accounts SET balance = balance + 1 WHERE id = {other}")).await;
+    }
+    assert!(!mover.is_reached("move-holding") && value(&proxy, STATE).await == "draining");
+    assert_eq!(sqlstate(&long, "SAVEPOINT s; CREATE TABLE t ()").await, "55006");
+    run(&long, "ROLLBACK TO s; COMMIT").await;
+    mover.finish("move-holding").await;
+
+    assert_eq!(value(&current, "SELECT count(*), sum(balance) FROM accounts").await, "500|207");
+    assert_eq!(value(&old, &format!("SELECT balance FROM accounts WHERE id = {on_target}")).await, "0");
+    assert_eq!(sqlstate(&old, &format!("SELECT FROM accounts WHERE id = {moving}")).await, "40001");
+}
+
+#[tokio::test]
+async fn an_old_snapshot_never_shows_the_sources_deleted_copy() {
+    let cluster = with_accounts(Cluster::builder()).await;
+    let [staying] = keys_in(&cluster.oracle().await, 1536, 2047).await;
+    let mover = Paused::at(&cluster, HALF_OF_M2, "m3", "move-cleaning").await;
+    let old = cluster.proxy().await;
+    run(&old, &format!("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM accounts WHERE id = {staying}")).await;
+    mover.finish("move-cleaning").await;
+    eventually(&cluster.proxy().await, STATE, "done").await;
+    assert_eq!(value(&old, "SELECT count(*) FROM accounts").await, "500");
+    assert_eq!(rows(&old, "SELECT id FROM accounts").await.len(), 500);
+}
+
+#[tokio::test]
+async fn ddl_and_moves_wait_for_each_other() {
+    let cluster = with_accounts(Cluster::builder()).await;
+    let (first, proxy) = (cluster.proxy().await, cluster.proxy().await);
+    run(&first, "BEGIN; CREATE TABLE notes ()").await;
+    let mover = Paused::start(&cluster, HALF_OF_M2, "m3", "move-copied");
+    eventually(&proxy, STATE, "queued").await;
+    run(&first, "COMMIT").await;
+    mover.reached("move-copied").await;
+
+    let truncate = run(&first, "TRUNCATE accounts");
+    let finish = async {
+        assert_eq!(value(&proxy, "SELECT count(*) FROM accounts").await, "500");
+        mover.finish("move-copied").await;
+    };
+    tokio::join!(truncate, finish);
+    assert_eq!(cluster.on_machines("SELECT count(*) FROM accounts").await, ["0"; 4]);
+}
