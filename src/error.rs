@@ -27,6 +27,7 @@ pub mod code {
     pub const UNKNOWN_SAVEPOINT: &str = "3B001";
     pub const UNKNOWN_DATABASE: &str = "3D000";
     pub const TRANSACTION_ROLLBACK: &str = "40000";
+    pub const SERIALIZATION_FAILURE: &str = "40001";
     pub const DEADLOCK: &str = "40P01";
     pub const UNDEFINED_PARAMETER: &str = "42P02";
     pub const NO_PRIVILEGE: &str = "42501";

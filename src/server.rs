@@ -61,7 +61,7 @@ impl Server {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
             let (cluster, gate) = (cluster.clone(), Arc::clone(&gate));
             let thread = std::thread::Builder::new().name(format!("worker-{number}")).stack_size(WORKER_STACK);
-            let worker = thread.spawn(move || work(cluster, gate, arrivals));
+            let worker = thread.spawn(move || work(number - 1, cluster, gate, arrivals));
             workers.push(worker.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?);
             doors.push((door, Arc::new(())));
         }
@@ -113,13 +113,15 @@ async fn accept(listener: TcpListener, doors: Vec<(mpsc::Sender<Arrival>, Arc<()
     }
 }
 
-fn work(cluster: Cluster, gate: Arc<Gate>, mut arrivals: mpsc::Receiver<Arrival>) {
+fn work(index: usize, cluster: Cluster, gate: Arc<Gate>, mut arrivals: mpsc::Receiver<Arrival>) {
     let runtime = match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
         Ok(runtime) => runtime,
         Err(cause) => return tracing::error!("cannot start a worker: {cause}"),
     };
     runtime.block_on(async {
         let worker = Rc::new(Worker::new(cluster));
+        let watcher = Rc::clone(&worker);
+        tokio::task::spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });
         while let Some((tcp, counted)) = arrivals.recv().await {
             let Ok(tcp) = TcpStream::from_std(tcp) else { continue };
             let (gate, worker) = (Arc::clone(&gate), Rc::clone(&worker));

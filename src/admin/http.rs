@@ -72,8 +72,8 @@ async fn readiness(State(catalog): State<Arc<Catalog>>) -> (StatusCode, String) 
 
 async fn probe(catalog: &Catalog) -> Vec<(String, bool)> {
     let snapshot = catalog.snapshot();
-    let answers = join_all(snapshot.machines.iter().map(is_up)).await;
-    snapshot.machines.iter().map(|machine| machine.dialer.name.clone()).zip(answers).collect()
+    let answers = join_all(snapshot.present().map(is_up)).await;
+    snapshot.present().map(|machine| machine.dialer.name.clone()).zip(answers).collect()
 }
 
 async fn is_up(machine: &Machine) -> bool {

@@ -53,8 +53,6 @@ pub struct Conn {
     pub(super) cancel_key: Bytes,
     /// The backend's start in microseconds, which tells it from a later one with the same pid.
     pub started: i64,
-    /// The map epoch under which the machine admitted it.
-    pub epoch: i64,
     /// Absent when they may have been changed in ways that we can't see.
     pub settings: Option<Arc<Settings>>,
     pub reported: Arc<Reported>,
@@ -106,14 +104,13 @@ fn is_fatal(error: &[u8]) -> bool {
 
 impl Conn {
     /// A connection whose startup message is about to be sent.
-    pub(super) fn new(link: Link<Stream>, dialer: Arc<Dialer>, epoch: i64) -> Self {
+    pub(super) fn new(link: Link<Stream>, dialer: Arc<Dialer>) -> Self {
         Self {
             link,
             dialer,
             pid: 0,
             cancel_key: Bytes::new(),
             started: 0,
-            epoch,
             settings: Some(Arc::default()),
             reported: Arc::default(),
             phase: Phase::Working,

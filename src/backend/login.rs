@@ -40,7 +40,7 @@ pub async fn connect_unadmitted(
     max_frame: usize,
 ) -> Result<Conn> {
     let link = Link::new(dialer.dial().await?, &[], max_frame);
-    let mut conn = Conn::new(link, Arc::clone(dialer), 0);
+    let mut conn = Conn::new(link, Arc::clone(dialer));
     dialer.in_time(start(&mut conn, role, settings)).await.map_err(|error| match error.code() {
         code::CONNECTION_FAILURE => {
             let cause = error.message().split_once("\": ").map_or(error.message(), |(_, cause)| cause);

@@ -38,6 +38,9 @@ pub struct Machine {
 impl Machine {
     /// A pooled connection as the control role, which is closed if it is kept beyond `limit`.
     pub async fn control(&self, limit: Duration) -> Result<Lease> {
+        if self.standing == Standing::Gone {
+            return Err(self.dialer.unreachable("it has been removed from the cluster"));
+        }
         let lease = self.pool.lease(limit, self.connect(limit)).await;
         lease.unwrap_or_else(|| Err(self.dialer.unreachable(format!("no answer in {limit:?}"))))
     }

@@ -15,7 +15,7 @@ use super::members::{ENTRIES, Machine, Members, Standing};
 use super::moving::{MOVES, Moves, Stored};
 use super::snapshot::{Layout, Snapshot, Stamp, UserTypes, parse};
 use super::{CONTROL_LIMIT, Catalog};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::placement::schema::{Objects, Schema};
 use crate::placement::{HOME, SHARDS, ShardMap};
 
@@ -63,6 +63,14 @@ impl Catalog {
         self.swapped.send_replace(());
         self.news.notify_one();
         Ok(())
+    }
+
+    /// A newer epoch than one which a machine has refused; else its refusal.
+    pub async fn epoch_after(&self, refused: i64, refusal: Error) -> Result<i64> {
+        if self.snapshot().epoch <= refused {
+            let _ = timeout(TYPES_LIMIT, self.refresh()).await;
+        }
+        Some(self.snapshot().epoch).filter(|&epoch| epoch > refused).ok_or(refusal)
     }
 
     /// Keeps the snapshot current, for ever. While home is down the last one stays in use.

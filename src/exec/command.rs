@@ -269,6 +269,7 @@ impl Executor {
             let tag = self.define(call, text, &command::Definition::default()).await?;
             return self.confine_temporary_tables().await.map(|()| Outcome::Done(tag));
         }
+        let context = self.enter_everywhere().await?;
         let (map, max_depth) = (&context.snapshot.map, self.worker.cluster.config.limits.max_nesting_depth);
         let readable =
             block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));

@@ -44,7 +44,7 @@ impl Executor {
     fn wants_one_snapshot(&self, context: &Context) -> bool {
         self.txn.state() != State::Idle
             && self.level(context) == Level::RepeatableRead
-            && context.snapshot.machines.len() > 1
+            && context.snapshot.map.machines().len() > 1
             && (context.consistent_reads
                 || self.txn.modes.read_only.unwrap_or(context.default_read_only)
                 || self.txn.is_read_only_in_savepoint())

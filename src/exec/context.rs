@@ -39,6 +39,7 @@ struct Environment {
     temporary: Vec<Relation>,
 }
 
+#[derive(Clone)]
 pub struct Context {
     /// Equal for contexts in which every statement means the same.
     pub id: u64,
@@ -99,6 +100,11 @@ impl Executor {
             self.txn.settings = Arc::clone(&context.settings);
             return Ok(context);
         }
+        // The steps of a move change nothing that a machine would have to be asked about.
+        if let Some(known) = self.context.as_ref().filter(|known| known.snapshot.schema_id == snapshot.schema_id) {
+            let context = Context { snapshot, version, settings: Arc::clone(&key.1), ..Context::clone(known) };
+            return Ok(if shared && !context.private { self.share_context(key, context) } else { Rc::new(context) });
+        }
         self.take_due_snapshot().await?;
         if self.changes.schema {
             snapshot = Arc::new(self.uncommitted(&snapshot).await?);
@@ -113,7 +119,7 @@ impl Executor {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let relevant: Vec<_> = reported.iter().filter(|(name, _)| *name != "application_name").collect();
         let context = Context {
-            id: KEY.hash_one((snapshot.version, json, relevant)),
+            id: KEY.hash_one((snapshot.schema_id, json, relevant)),
             snapshot,
             version,
             private,
@@ -128,15 +134,20 @@ impl Executor {
             reported,
             settings: Arc::clone(&self.txn.settings),
         };
-        if !shared {
-            return Ok(Rc::new(context));
-        }
+        Ok(if shared { self.share_context(key, context) } else { Rc::new(context) })
+    }
+
+    fn share_context(&self, key: (String, Arc<Settings>, u64), context: Context) -> Rc<Context> {
         // Each context keeps its snapshot alive, so those of older ones go together.
-        if self.worker.contexts_version.replace(version) != version {
+        if self.worker.contexts_version.replace(context.version) != context.version {
             self.worker.contexts.clear();
         }
-        let size = key.1.size() + json.len() + 2048;
-        Ok(self.worker.contexts.insert(key, context, size))
+        let size = key.1.size() + 64 * context.path.len() + 2048;
+        self.worker.contexts.insert(key, context, size)
+    }
+
+    pub(super) fn is_current(&self, context: &Context) -> bool {
+        context.version == self.worker.cluster.catalog.version()
     }
 
     /// The schema as this transaction has changed it.

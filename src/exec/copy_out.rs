@@ -1,9 +1,12 @@
 //! COPY, and COPY TO in particular.
 
+use bytes::Bytes;
+
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::{Context, Executor};
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineSet};
+use crate::placement::schema::{Generated, Relation, Trait};
+use crate::placement::{HOME, MachineId, MachineSet, ShardSet};
 use crate::plan::Access;
 use crate::sql::copy::{Copy, Subject};
 use crate::sql::draws::Draws;
@@ -23,6 +26,19 @@ fn needs_client() -> Error {
     )
 }
 
+/// A COPY of a sharded table, for a machine that holds other shards' rows too.
+fn own_rows(copy: &Copy, table: &Relation, owned: &ShardSet) -> String {
+    let stored = table.columns.iter().filter(|column| column.generated != Some(Generated::Expression));
+    let columns: Vec<String> = match copy.columns.is_empty() {
+        true => stored.map(|column| quote::name(&column.name)).collect(),
+        false => copy.columns.iter().map(|name| quote::name(name)).collect(),
+    };
+    let test = table.key().map(|(key, kind)| owned.test(&quote::name(&table.columns[key].name), kind));
+    let only = if table.has(Trait::Inherited) { "ONLY " } else { "" };
+    let (name, test) = (quote::qualified(&[&table.schema, &table.name]), test.unwrap_or_default());
+    format!("COPY (SELECT {} FROM {only}{name} WHERE {test}) {}", columns.join(", "), copy.tail)
+}
+
 impl Executor {
     pub(super) async fn copy(&mut self, call: Call<'_>, copy: &Copy) -> Result<Outcome> {
         self.promise_no_rows(call);
@@ -40,7 +56,7 @@ impl Executor {
                     .await;
             }
         };
-        let context = self.context().await?;
+        let context = self.enter_everywhere().await?;
         let table = context.names().relation(name).cloned();
         let is_sharded = table.as_ref().is_some_and(|table| table.key().is_some());
         if is_sharded && !copy.with_client {
@@ -59,9 +75,14 @@ impl Executor {
             }
             return Ok(Outcome::Done(tag));
         }
-        if is_sharded {
+        if let Some(table) = table.filter(|_| is_sharded) {
+            let owned_only = self.may_meet_foreign_rows(&context);
+            let sql = |machine| match owned_only {
+                true => own_rows(copy, &table, &context.snapshot.map.shards_of(machine)).into(),
+                false => call.statement.sql.clone(),
+            };
             let all = context.snapshot.map.machines();
-            let read = async |executor: &mut Self| executor.copy_table(call, copy, &context).await;
+            let read = async |executor: &mut Self| executor.copy_table(sql, copy, &context).await;
             return self.guarded(self.guard(call, all, &context), all, &context, read).await.map(Outcome::Done);
         }
         self.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
@@ -70,13 +91,13 @@ impl Executor {
 
     /// Each row comes in a message of its own, so the machines' can be interleaved. All but the first
     /// machine's header is dropped.
-    async fn copy_table(&mut self, call: Call<'_>, copy: &Copy, context: &Context) -> Result<Tag> {
+    async fn copy_table(&mut self, sql: impl Fn(MachineId) -> Bytes, copy: &Copy, context: &Context) -> Result<Tag> {
         let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
         let binary = matches!(dialect.format, Format::Binary);
         context.check_fan_out(all)?;
         self.open_transaction();
         self.enlist(all, Access::Reads, context).await?;
-        self.txn.conns(all).for_each(|(_, conn)| conn.query(&call.statement.sql));
+        self.txn.conns(all).for_each(|(machine, conn)| conn.query(&sql(machine)));
         let (mut busy, mut begun, mut responded, mut tag) = (all, MachineSet::EMPTY, false, Tag::default());
         while !busy.is_empty() {
             let (machine, frame) = self.next(busy).await?;

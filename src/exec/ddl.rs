@@ -75,6 +75,19 @@ impl Executor {
         Ok(all)
     }
 
+    /// Joins all machines for a change to the schema, which no move may overlap.
+    async fn begin_change(&mut self, exact: bool) -> Result<std::rc::Rc<Context>> {
+        self.await_no_moves().await?;
+        loop {
+            let context = self.rough_context(exact).await?;
+            self.join_all(&context).await?;
+            if !self.learn_members(&context.snapshot, true).await? {
+                return Ok(context);
+            }
+            (self.context, self.changes.earlier) = (None, None);
+        }
+    }
+
     async fn reconcile(&mut self, context: &Context) -> Result<()> {
         self.changes.schema = true;
         self.changes.earlier = self.context.take().or(self.changes.earlier.take());
@@ -91,17 +104,18 @@ impl Executor {
     pub(super) async fn define(&mut self, call: Call<'_>, text: &Text<'_>, definition: &Definition) -> Result<Tag> {
         self.open_transaction();
         let rewrites = definition.alters.is_some() && (text.mentions("add") || text.mentions("type"));
-        let context = self.rough_context(rewrites || definition.fills.is_some()).await?;
+        let exact = rewrites || definition.fills.is_some();
+        let context = self.rough_context(exact).await?;
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
         }
-        let all = self.join_all(&context).await?;
+        let context = self.begin_change(exact).await?;
+        let all = context.snapshot.map.machines();
         // DDL can run code, whose SET must not reach the next client.
         self.txn.distrust_settings();
         if definition.truncates_only {
             return Ok(self.lead_then_follow(all, text.sql).await?.tag);
         }
-        self.txn.conn(HOME)?.precede("SELECT keyway.lock_schema()");
         if let Some(fill) = &definition.fills {
             return self.fill(call, text, fill, &context).await;
         }
@@ -182,7 +196,7 @@ impl Executor {
 
     /// A query that calls `keyway.shard_table` or its kin runs on every machine.
     pub(super) async fn change_rules(&mut self, job: &Job<'_>) -> Result<Outcome> {
-        let (context, call) = (job.context, Call { fetch: Fetch::All, ..job.call });
+        let call = Call { fetch: Fetch::All, ..job.call };
         if !self.user.admin {
             return Err(Error::new(code::NO_PRIVILEGE, "only an admin may change table rules")
                 .hint("Set admin = true for the user."));
@@ -193,7 +207,8 @@ impl Executor {
                 "Use a statement for each.",
             ));
         }
-        let all = self.join_all(context).await?;
+        let context = &*self.begin_change(true).await?;
+        let all = context.snapshot.map.machines();
         self.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = on"));
         let outcome = self.direct(call, HOME, context).await?;
         for machine in others(context).iter() {
@@ -212,6 +227,7 @@ impl Executor {
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
         }
+        let context = if text.is_any(0, &["drop", "alter"]) { self.begin_change(false).await? } else { context };
         let all = match text.is(0, "lock") && self.defers_snapshot(&context).await {
             true => self.join_all_as_they_are(&context).await?,
             false => self.join_all(&context).await?,
@@ -262,7 +278,8 @@ impl Executor {
         if self.txn.state() != State::Idle || (self.txn.pins && is_temporary(text, &context)?) {
             return self.on_home_alone(text, &context).await;
         }
-        let (all, table) = (self.join_all(&context).await?, quote::qualified(table));
+        let context = self.begin_change(true).await?;
+        let (all, table) = (context.snapshot.map.machines(), quote::qualified(table));
         let mut before = self.indexes(&table, all).await?;
         let is_named = |index: &str| {
             name.is_some()

@@ -86,12 +86,16 @@ impl Executor {
     /// Applies home's recorded changes to the other copies. Rows are shipped, not the statement, so
     /// `now()` and serial values agree.
     pub(super) async fn ship(&mut self, context: &Context) -> Result<()> {
-        let (home, all) = (MachineSet::only(HOME), context.snapshot.map.machines());
+        let snapshot = match self.learn_members(&context.snapshot, false).await? {
+            true => &self.worker.cluster.catalog.snapshot(),
+            false => &context.snapshot,
+        };
+        let (home, all) = (MachineSet::only(HOME), snapshot.map.machines());
         self.txn.conn(HOME)?.call("SELECT keyway.take_changes()", &[], false);
         loop {
             match self.next(home).await?.1 {
                 frame if frame.tag == b'D' => {
-                    self.join(all, &context.snapshot).await?;
+                    self.join(all, snapshot).await?;
                     self.txn.note_access(all, Access::Writes);
                     let batch = Value { bytes: row::fields(&frame.body).next().flatten(), binary: false };
                     self.muted = all.minus(home);

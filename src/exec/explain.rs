@@ -113,6 +113,7 @@ impl Executor {
         let lines = self.route_lines(job, machines).await?;
         let binary = call.arguments.is_some_and(|arguments| arguments.results().is_binary(1));
         let encode = |Line(strategy, count, detail): Line| {
+            let detail = detail.replace(crate::plan::OWNED_SHARDS, "<its own shards>");
             let count = if binary { (count as i32).to_be_bytes().to_vec() } else { count.to_string().into_bytes() };
             row_of([strategy.as_bytes(), &count, detail.as_bytes()])
         };
@@ -131,7 +132,7 @@ impl Executor {
             let shipped = if route.ships { ", and its changes to reference tables on all machines" } else { "" };
             return Ok(vec![whole("direct", machines, format!("{shard}on {}{shipped}", names(machines, context)))]);
         }
-        if route.as_written {
+        if job.runs_as_written() {
             return Ok(vec![whole("merge", machines, format!("as written on {}", names(machines, context)))]);
         }
         let prepared = self.prepare(job).await?;
@@ -171,7 +172,7 @@ impl Executor {
             Explaining { prefix, analyze: explain.analyze, headings: explain.plain_text, rows: Vec::new() };
         let job = &Job { values: Values { types: &outer.parameters, ..job.values }, ..*job };
         self.open_transaction();
-        let prepared = if route.as_written { None } else { Some(self.prepare(job).await?) };
+        let prepared = if job.runs_as_written() { None } else { Some(self.prepare(job).await?) };
         match prepared.as_ref().map(|prepared| (prepared, &prepared.plan)) {
             Some((prepared, Plan::Steps(pipeline, columns))) => {
                 // Each step but the last runs twice: once for its plan, once for its rows.

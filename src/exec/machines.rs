@@ -34,7 +34,8 @@ impl Executor {
         if self.txn.pins {
             return self.join(MachineSet::only(HOME), snapshot).await.map(|()| HOME);
         }
-        if let Some(machine) = self.txn.used().first().or(self.txn.machines().first()) {
+        let first_of = |machines: MachineSet| machines.intersection(snapshot.map.machines()).first();
+        if let Some(machine) = first_of(self.txn.used()).or(first_of(self.txn.machines())) {
             return Ok(machine);
         }
         let mut machines: Vec<MachineId> = snapshot.map.machines().iter().collect();

@@ -18,6 +18,7 @@ mod effects;
 mod explain;
 mod machines;
 mod oids;
+mod placement;
 mod prepare;
 mod render;
 mod sequences;
@@ -29,6 +30,7 @@ mod stream;
 mod unity;
 mod worker;
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -41,9 +43,10 @@ pub use stream::Cursor;
 pub use worker::{Cluster, Worker};
 
 use crate::backend::{Reported, Settings};
+use crate::catalog::Footprint;
 use crate::config::User;
 use crate::error::{Error, Result, code};
-use crate::placement::{MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
 use crate::sql::command::is_query;
 use crate::sql::constant::Values;
@@ -63,6 +66,7 @@ pub struct Executor {
     told: Arc<Reported>,
     context: Option<Rc<Context>>,
     changes: Changes,
+    footprint: Rc<RefCell<Footprint>>,
     sequences: sequences::Sequences,
     /// The machine of each SQL cursor.
     cursors: HashMap<String, command::SqlCursor>,
@@ -109,6 +113,7 @@ impl Executor {
         let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
         let txn = Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings));
         Self {
+            footprint: worker.traffic.add_session(),
             worker,
             client,
             txn,
@@ -164,33 +169,44 @@ impl Executor {
         call: Call<'_>,
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
     ) -> Result<T> {
-        let (statement, context) = (call.statement, self.context().await?);
-        let Routed { plan, literals } = match self.route(statement, &context) {
-            Ok(routed) => routed,
-            Err(refusal) => return Err(Box::pin(self.postgres_error_or(refusal, statement)).await),
-        };
-        let (route, needs) = &*plan;
-        let none = Arguments::default();
-        let arguments = call.arguments.unwrap_or(&none);
-        // Untyped, a parameter has the key's type only if it is text and has no other use.
-        let is_unclear = |(index, value): (usize, crate::wire::request::Value<'_>)| {
-            (value.binary || route.reuses_parameters)
-                && statement.declared.get(index).is_none_or(|&oid| oid == oid::UNSPECIFIED)
-        };
-        let mut description = None;
-        if statement.description.borrow().is_some() || arguments.values().enumerate().any(is_unclear) {
-            description = Some(self.description(statement, &context).await?);
+        loop {
+            let (statement, context) = (call.statement, self.context().await?);
+            let Routed { plan, literals } = match self.route(statement, &context) {
+                Ok(routed) => routed,
+                Err(refusal) => return Err(Box::pin(self.postgres_error_or(refusal, statement)).await),
+            };
+            let (route, needs) = &*plan;
+            let none = Arguments::default();
+            let arguments = call.arguments.unwrap_or(&none);
+            // Untyped, a parameter has the key's type only if it is text and has no other use.
+            let is_unclear = |(index, value): (usize, crate::wire::request::Value<'_>)| {
+                (value.binary || route.reuses_parameters)
+                    && statement.declared.get(index).is_none_or(|&oid| oid == oid::UNSPECIFIED)
+            };
+            let mut description = None;
+            if statement.description.borrow().is_some() || arguments.values().enumerate().any(is_unclear) {
+                description = Some(self.description(statement, &context).await?);
+            }
+            let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
+            let values = Values {
+                sql: &statement.sql,
+                literals: &literals,
+                standard_strings: context.standard_strings,
+                arguments,
+                types,
+            };
+            let machines = route.machines(&values, &context.snapshot.map);
+            if !self.enter_at_once(&context, machines) {
+                // A change to a reference row may cascade to any shard.
+                let owners =
+                    |map: &ShardMap| if route.ships { map.machines() } else { route.keys.machines(&values, map) };
+                if !Box::pin(self.enter(&context, machines, route.runs_trusted_code(), owners)).await? {
+                    continue;
+                }
+            }
+            let owned_only = machines.len() > 1 && self.may_meet_foreign_rows(&context);
+            return run(self, &Job { call, context: &context, route, needs, values, owned_only }, machines).await;
         }
-        let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
-        let values = Values {
-            sql: &statement.sql,
-            literals: &literals,
-            standard_strings: context.standard_strings,
-            arguments,
-            types,
-        };
-        let machines = route.machines(&values, &context.snapshot.map);
-        run(self, &Job { call, context: &context, route, needs, values }, machines).await
     }
 
     fn route(&self, statement: &Statement, context: &Context) -> Result<Routed> {

@@ -105,7 +105,11 @@ impl Executor {
     }
 
     /// A snapshot from before a flip lacks the rows that its machine has gained.
-    async fn refuse_older_snapshot(&mut self, context: &Context, owners: impl Fn(&ShardMap) -> MachineSet) -> Result<()> {
+    async fn refuse_older_snapshot(
+        &mut self,
+        context: &Context,
+        owners: impl Fn(&ShardMap) -> MachineSet,
+    ) -> Result<()> {
         let snapshot = &context.snapshot;
         if self.txn.joined_before(snapshot.moves.last_flip).is_empty() {
             return Ok(());
@@ -135,7 +139,8 @@ impl Executor {
             let context = self.context().await?;
             let Some(running) = context.snapshot.moves.running.first() else { continue };
             if !std::mem::replace(&mut has_said, true) {
-                self.client.report(Severity::Notice, &Error::new("00000", format!("waiting for move {} to end", running.id)));
+                self.client
+                    .report(Severity::Notice, &Error::new("00000", format!("waiting for move {} to end", running.id)));
             }
             self.await_change(&context, FOR_EVER).await?;
         }

@@ -84,15 +84,16 @@ impl Executor {
 
     async fn prepare_with(&mut self, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
         let (statement, context) = (job.call.statement.inner(0..job.call.statement.sql.len()), job.context);
-        let key = (statement.text_key(context), trust);
+        let key = (statement.text_key(context), trust, job.owned_only);
         if let Some(prepared) = self.worker.prepared.get(&key) {
             return Ok(prepared);
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
         let tree = bind(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+        let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
         let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !job.route.needs_home);
         let gives_rows = tree.query.width() > 0;
-        let pipeline = plan::pipeline(tree, context.snapshot.machines.len(), trust);
+        let pipeline = plan::pipeline(tree, context.snapshot.map.machines().len(), trust);
         // Describing a long list of rows would cost home as much as inserting them costs the others.
         let only_lists_rows = pipeline.as_ref().is_ok_and(Pipeline::is_split_insert);
         let description = match only_lists_rows && !gives_rows && job.values.arguments.count() == 0 {
@@ -111,7 +112,7 @@ impl Executor {
         let size = 4 * statement.sql.len()
             + 32 * text.len()
             + if let Plan::Steps(_, columns) = &plan { 2048 * columns.len() } else { 0 };
-        Ok(self.worker.prepared.insert((key.0.owned(), trust), Prepared { description, plan }, size))
+        Ok(self.worker.prepared.insert((key.0.owned(), trust, key.2), Prepared { description, plan }, size))
     }
 
     async fn type_steps(&mut self, pipeline: Pipeline, job: &Job<'_>, description: &Description) -> Result<Plan> {
@@ -159,7 +160,12 @@ impl Executor {
             self.join_any(job.context).await?
         };
         let own = self
-            .describe_on(machine, rendered.sql.as_bytes(), rendered.types(), job.context)
+            .describe_on(
+                machine,
+                rendered.sql_for(machine, &job.context.snapshot).as_bytes(),
+                rendered.types(),
+                job.context,
+            )
             .await
             .map_err(as_refusal)?;
         Ok((machine, own))

@@ -1,6 +1,7 @@
 //! Turns a step's SQL into one machine's request. Earlier steps' rows go along as array parameters,
 //! one for each column, since a temporary table would keep the transaction from being prepared.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::schema::TypeForm;
 use crate::placement::{KeyKind, MachineId};
+use crate::plan::OWNED_SHARDS;
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
 use crate::wire::array::ArrayBuilder;
@@ -97,6 +99,13 @@ impl<'a> Rendered<'a> {
         &self.types
     }
 
+    pub fn sql_for(&self, machine: MachineId, snapshot: &Snapshot) -> Cow<'_, str> {
+        match self.sql.contains(OWNED_SHARDS) {
+            true => self.sql.replace(OWNED_SHARDS, &snapshot.map.shards_of(machine).literal()).into(),
+            false => self.sql.as_str().into(),
+        }
+    }
+
     fn parameter(&mut self, parameter: Parameter, type_oid: u32) -> usize {
         self.parameters.push(parameter);
         self.types.push(type_oid);
@@ -170,7 +179,12 @@ impl<'a> Rendered<'a> {
         let values: Vec<Value<'_>> =
             given.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
         let out = conn.request();
-        request::parse(out, b"", self.sql.as_bytes(), &oids::on_machine(&self.types, machine, snapshot));
+        request::parse(
+            out,
+            b"",
+            self.sql_for(machine, snapshot).as_bytes(),
+            &oids::on_machine(&self.types, machine, snapshot),
+        );
         request::bind(out, finish.portal, b"", &values, finish.binary);
         if finish.execute {
             request::execute(out, finish.portal, 0);

@@ -126,7 +126,7 @@ impl Executor {
     }
 
     async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
-        if job.route.as_written {
+        if job.runs_as_written() {
             self.worker.counters.merge.increment(1);
             self.enlist_many(machines, job.route.access, job).await?;
             return self.as_written(job, machines).await;

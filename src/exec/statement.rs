@@ -110,6 +110,15 @@ pub(super) struct Job<'a> {
     pub route: &'a Route,
     pub needs: &'a Needs,
     pub values: Values<'a>,
+    /// The machines must leave out the rows that they hold for a move and don't own.
+    pub owned_only: bool,
+}
+
+impl Job<'_> {
+    /// Whether each machine can run the client's own text.
+    pub fn runs_as_written(&self) -> bool {
+        self.route.as_written && !self.owned_only
+    }
 }
 
 /// Whether a literal may get its value when the statement is parsed, so that no other can share it.

@@ -15,7 +15,7 @@ use super::context::Context;
 use super::prepare::Prepared;
 use super::statement::{Description, Needs};
 use crate::backend::{Pools, Settings};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Traffic};
 use crate::config::{Config, User};
 use crate::plan::{Route, Trust};
 use crate::sql::shape::Shape;
@@ -34,11 +34,13 @@ pub struct Cluster {
 
 pub struct Worker {
     pub cluster: Cluster,
+    pub traffic: Traffic,
     pools: HashMap<String, Rc<Pools>>,
     pub(super) shape: RefCell<Shape>,
     pub(super) routes: Cache<Box<[u8]>, (Route, Needs)>,
     pub(super) descriptions: Cache<TextKey, Description>,
-    pub(super) prepared: Cache<(TextKey, Trust), Prepared>,
+    /// The flag is `Job::owned_only`.
+    pub(super) prepared: Cache<(TextKey, Trust, bool), Prepared>,
     /// By user, settings and snapshot version.
     pub(super) contexts: Cache<(String, Arc<Settings>, u64), Context>,
     pub(super) contexts_version: Cell<u64>,
@@ -67,6 +69,7 @@ impl Worker {
         let eighth = config.limits.plan_cache_size / config.threads / 8;
         let statements = |strategy: &'static str| counter!("keyway_statements_total", "strategy" => strategy);
         Self {
+            traffic: Traffic::default(),
             pools,
             shape: RefCell::default(),
             routes: Cache::new(4 * eighth),

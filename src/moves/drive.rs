@@ -28,7 +28,7 @@ use crate::pause;
 use crate::placement::ShardSet;
 
 /// The SQLSTATE of a failure that another attempt may not meet.
-pub const AGAIN: &str = "40001";
+pub const AGAIN: &str = code::SERIALIZATION_FAILURE;
 /// The turn is over: the move was cancelled or taken over, or its hold was released.
 const SUPERSEDED: &str = "55006";
 /// Before the switch, a move is rolled back after this many attempts, or this long an outage.

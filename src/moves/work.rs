@@ -11,10 +11,9 @@ use super::drive::Turn;
 use super::tables::Table;
 use crate::backend::{self, Conn, Reply};
 use crate::catalog::Machine;
-use crate::error::Result;
+use crate::error::{Result, code};
 use crate::sql::quote;
 
-const LOCK_NOT_AVAILABLE: &str = "55P03";
 /// Postgres's own limit on a row.
 const MAX_FRAME: usize = 1 << 30;
 const PAGES_PER_BATCH: u64 = 128;
@@ -79,7 +78,7 @@ impl<'a> Work<'a> {
         loop {
             work.end_others(turn.number - 1).await?;
             match work.conn.run(&format!("SET LOCAL lock_timeout = '1s'; {}", work.claim_sql(true))).await {
-                Err(error) if error.code() == LOCK_NOT_AVAILABLE => {}
+                Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => {}
                 outcome => return outcome.map(|_| work),
             }
         }
@@ -117,7 +116,7 @@ impl<'a> Work<'a> {
         let mut pause = Duration::from_millis(20);
         loop {
             match self.write(&format!("SET LOCAL lock_timeout = '20ms'; {sql}")).await {
-                Err(error) if error.code() == LOCK_NOT_AVAILABLE => sleep(pause).await,
+                Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => sleep(pause).await,
                 outcome => return outcome,
             }
             pause = (pause * 2).min(Duration::from_secs(2));

@@ -102,6 +102,7 @@ impl Session {
         if status == b'I' {
             self.drop_portals();
         }
+        self.exec.rest();
         self.exec.report_settings();
         self.exec.client.send(b'Z', &[status]);
     }

@@ -50,7 +50,7 @@ pub async fn settle(catalog: &Catalog, id: &CommitId) -> Result<bool> {
     let unknown = |why: &str| Error::new(code::OUTCOME_UNKNOWN, format!("the outcome of the commit is unknown: {why}"));
     let committed = decide(&snapshot.machines, id, true).await?.ok_or_else(|| unknown("it is still under way"))?;
     let answered_in_time = id.age() < RETENTION - STEP_LIMIT;
-    let participants = snapshot.machines.iter().filter(|machine| machine.id != id.decider);
+    let participants = snapshot.present().filter(|machine| machine.id != id.decider);
     join_all(participants.map(|machine| async move {
         if let Err(error) = finish(machine, &id.prepared_name(machine.id), committed).await {
             debug!(machine = machine.dialer.name, "leaving a prepared transaction for later: {}", error.message());
@@ -84,7 +84,7 @@ async fn sweep_for_ever(catalog: &Catalog) {
         tokio::select! {
             Some(id) = sweeps.next() => drop(busy.remove(&id)),
             _ = ticks.tick() => {
-                for machine in catalog.snapshot().machines.iter().filter(|machine| busy.insert(machine.id)).cloned() {
+                for machine in catalog.snapshot().present().filter(|machine| busy.insert(machine.id)).cloned() {
                     sweeps.push(async move {
                         if let Err(error) = sweep(catalog, &machine).await {
                             debug!(machine = machine.dialer.name, "cannot list prepared transactions: {}", error.message());
@@ -154,7 +154,7 @@ async fn finish(machine: &Machine, name: &str, committed: bool) -> Result<bool> 
 async fn collect_for_ever(catalog: &Catalog) {
     loop {
         sleep(COLLECT_EVERY).await;
-        for machine in &catalog.snapshot().machines {
+        for machine in catalog.snapshot().present() {
             if let Err(error) = collect(catalog, machine).await {
                 debug!(machine = machine.dialer.name, "keeping old decisions for now: {}", error.message());
                 break;
@@ -178,8 +178,10 @@ async fn collect(catalog: &Catalog, decider: &Machine) -> Result<()> {
         if ids.is_empty() {
             return Ok(());
         }
+        // A machine that has just joined may have prepared transactions too.
+        catalog.refresh().await?;
         let snapshot = catalog.snapshot();
-        let lists = try_join_all(snapshot.machines.iter().map(|machine| in_doubt(&catalog.cluster, machine))).await?;
+        let lists = try_join_all(snapshot.present().map(|machine| in_doubt(&catalog.cluster, machine))).await?;
         let needed: HashSet<&str> = lists.iter().flatten().map(|prepared| prepared.id.decision()).collect();
         ids.retain(|id| !needed.contains(id.as_str()));
         let delete = "DELETE FROM keyway.decision WHERE id = ANY ($1)";

@@ -40,6 +40,8 @@ pub(super) struct Member {
     pub lease: Lease,
     /// Absent while it has run none of the client's queries.
     pub access: Option<Access>,
+    /// Of a map that is no newer than its snapshot.
+    pub epoch: i64,
 }
 
 pub(super) enum Entry {
@@ -136,6 +138,15 @@ impl Transaction {
         self.state != State::Idle && matches!(&self.members[..], [only] if only.access == Some(Access::Writes))
     }
 
+    pub fn joined_before(&self, epoch: i64) -> MachineSet {
+        self.members.iter().filter(|member| member.epoch < epoch).map(|member| member.machine).collect()
+    }
+
+    /// For members that take a new snapshot for each statement.
+    pub fn note_epoch(&mut self, epoch: i64) {
+        self.members.iter_mut().for_each(|member| member.epoch = epoch);
+    }
+
     pub fn may_have_written(&self) -> bool {
         self.members.iter().any(|member| member.access > Some(Access::Reads))
     }
@@ -195,15 +206,32 @@ impl Transaction {
         let Some(first) = missing.first() else { return Ok(()) };
         if self.state == State::Idle && missing.len() == 1 && !(self.pins && first == HOME) {
             let lease = self.lease(first, snapshot).await?;
-            self.members.push(Member { machine: first, lease, access: None });
+            self.members.push(Member { machine: first, lease, access: None, epoch: snapshot.epoch });
             return Ok(());
         }
         Box::pin(self.grow(machines, missing, snapshot)).await
     }
 
     async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
-        let admission = Admission { cluster: &self.catalog.cluster, proxy: &self.catalog.proxy, epoch: snapshot.epoch };
-        self.pools.lease(machine, &snapshot.machines[machine].dialer, &admission, &self.settings).await
+        let Catalog { cluster, proxy, .. } = &*self.catalog;
+        let (mut admission, dialer) =
+            (Admission { cluster, proxy, epoch: snapshot.epoch }, &snapshot.machines[machine].dialer);
+        let lease = loop {
+            match self.pools.lease(machine, dialer, &admission, &self.settings).await {
+                // The machine has fenced some proxy since the statement was routed.
+                Err(error) if error.code() == code::WRONG_STATE => {
+                    admission.epoch = Box::pin(self.catalog.epoch_after(admission.epoch, error)).await?;
+                }
+                lease => break lease?,
+            }
+        };
+        // Checked last, as the connection may have been admitted under the newest epoch.
+        if self.catalog.version() != snapshot.version && snapshot.epoch < self.catalog.snapshot().moves.first_epoch {
+            lease.release();
+            return Err(Error::new(code::SERIALIZATION_FAILURE, "shards may have moved while this proxy was cut off")
+                .hint("Run the transaction again."));
+        }
+        Ok(lease)
     }
 
     async fn grow(&mut self, wanted: MachineSet, mut missing: MachineSet, snapshot: &Snapshot) -> Result<()> {
@@ -225,7 +253,7 @@ impl Transaction {
         for (machine, mut lease) in own.into_iter().chain(missing.iter().zip(fresh)) {
             self.catch_up(&mut lease.conn);
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
-            self.members.push(Member { machine, lease, access: None });
+            self.members.push(Member { machine, lease, access: None, epoch: snapshot.epoch });
         }
         self.members.sort_by_key(|member| member.machine);
         self.watch_for_deadlocks();

@@ -86,6 +86,7 @@ pub fn parameter_status(out: &mut BytesMut, name: &str, value: &str) {
 
 #[derive(Clone, Copy)]
 pub enum Severity {
+    Notice,
     Warning,
     Error,
     Fatal,
@@ -93,6 +94,7 @@ pub enum Severity {
 
 pub fn report(out: &mut BytesMut, severity: Severity, error: &Error) {
     let (tag, label) = match severity {
+        Severity::Notice => (b'N', "NOTICE"),
         Severity::Warning => (b'N', "WARNING"),
         Severity::Error => (b'E', "ERROR"),
         Severity::Fatal => (b'E', "FATAL"),

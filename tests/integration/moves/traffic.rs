@@ -61,7 +61,8 @@ async fn a_hold_stops_only_the_moving_shards_and_then_sends_them_on() {
     run(&free, &format!("UPDATE accounts SET balance = 5 WHERE id = {staying}")).await;
     run(&open, "BEGIN").await;
     open.execute(&add, &[&on_target]).await.unwrap();
-    let waiting = async { tokio::join!(value(&held, "SELECT count(*) FROM accounts"), open.execute(&add, &[&moving])) };
+    let adding = async { open.execute(&add, &[&moving]).await };
+    let waiting = async { tokio::join!(value(&held, "SELECT count(*) FROM accounts"), adding) };
     let release = async {
         wait_until("both are held", async || metric(&cluster.server, "keyway_held_statements_total").await >= 2.0)
             .await;
