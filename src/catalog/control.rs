@@ -18,7 +18,7 @@ use crate::backend::{Dialer, Stream};
 use crate::config::Credentials;
 use crate::error::{Error, Result, code, field};
 
-const POOL_SIZE: usize = 4;
+pub const CONTROL_POOL_SIZE: usize = 4;
 
 /// Overrides whatever the server, database or role sets. A server doesn't otherwise notice that a
 /// connection was closed while its query waits.
@@ -125,7 +125,7 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new() -> Self {
-        Self { idle: Mutex::default(), places: Arc::new(Semaphore::new(POOL_SIZE)) }
+        Self { idle: Mutex::default(), places: Arc::new(Semaphore::new(CONTROL_POOL_SIZE)) }
     }
 
     /// Gives nothing if `limit` passes first.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::progress::Display;
 use super::{Common, stop_signal};
+use crate::admin::status::grid;
 use crate::config::Rate;
 use crate::error::Error;
 use crate::moves::Mover;
@@ -167,11 +168,4 @@ fn print(moves: &[Move], json: bool) -> Result<()> {
     };
     let header = ["ID", "STATE", "FROM", "TO", "SHARDS", "ROWS", "ERROR"];
     say(&grid(header, moves.iter().map(row)).unwrap_or_else(|| "No moves.".to_owned()))
-}
-
-fn grid<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
-    let mut table = comfy_table::Table::new();
-    table.load_preset(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    (!table.is_empty()).then(|| table.trim_fmt())
 }

@@ -269,21 +269,40 @@ impl Executor {
             let tag = self.define(call, text, &command::Definition::default()).await?;
             return self.confine_temporary_tables().await.map(|()| Outcome::Done(tag));
         }
+        if block.is_none() && reach.touches_sharded() {
+            return self
+                .with_job(call, async |executor, job, machines| {
+                    let machine = job.route.machine_of_call(machines)?;
+                    executor.run_code_on(machine, call, text.sql, job.route, job.context).await
+                })
+                .await;
+        }
         let context = self.enter_everywhere().await?;
         let (map, max_depth) = (&context.snapshot.map, self.worker.cluster.config.limits.max_nesting_depth);
         let readable =
             block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
         let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
         let (route, machine) = Route::of_code(reach, keyed)?;
+        self.run_code_on(machine, call, block.unwrap_or(text.sql), &route, &context).await
+    }
+
+    async fn run_code_on(
+        &mut self,
+        machine: crate::placement::MachineId,
+        call: Call<'_>,
+        code: &str,
+        route: &Route,
+        context: &super::context::Context,
+    ) -> Result<Outcome> {
         if route.has_effects() {
             self.open_transaction();
         }
         let only = MachineSet::only(machine);
-        self.watch_code(block.unwrap_or(text.sql), &context);
-        self.before_effects(&route, &context).await?;
-        self.enlist(only, route.access, &context).await?;
-        let outcome = self.direct(call, machine, &context).await?;
-        self.after_effects(&route, None, only, &context).await.map(|()| outcome)
+        self.watch_code(code, context);
+        self.before_effects(route, context).await?;
+        self.enlist(only, route.access, context).await?;
+        let outcome = self.direct(call, machine, context).await?;
+        self.after_effects(route, None, only, context).await.map(|()| outcome)
     }
 
     async fn declare(

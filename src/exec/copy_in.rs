@@ -145,6 +145,7 @@ impl Executor {
                     format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
                 return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
             }
+            plan::check_copy(table, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
             let shares = context.snapshot.machines.iter().map(|_| Share::default()).collect();
             return self
                 .copy_sharded(

@@ -9,7 +9,6 @@ use crate::error::{Error, Result, code, field};
 use crate::merge::{Combine, Comparable, SortKey};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet};
 use crate::plan::{self, Merge, Order, Part, Pipeline, Trust};
-use crate::sql::bind::bind;
 use crate::sql::constant::{Constant, Values};
 use crate::sql::print::Sql;
 use crate::sql::text::Text;
@@ -89,7 +88,7 @@ impl Executor {
             return Ok(prepared);
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
-        let tree = bind(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+        let tree = plan::resolve(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
         let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
         let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !job.route.needs_home);
         let gives_rows = tree.query.width() > 0;

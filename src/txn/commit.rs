@@ -130,7 +130,7 @@ impl Transaction {
                     .map(|last| replies.into_iter().chain([last]).flat_map(|reply| reply.notices).collect()),
                 // Only the decision row can say what became of it.
                 Err(cause) if conn.is_broken() => {
-                    return match timeout(CLEAN_UP_LIMIT, recovery::settle(&catalog, &id)).await {
+                    return match timeout(CLEAN_UP_LIMIT, recovery::settle_afresh(&catalog, &id)).await {
                         Ok(Ok(true)) => Ok(Vec::new()),
                         Ok(Ok(false)) => Err(rolled_back().detail(cause.message())),
                         _ => Err(unknown_outcome(&cause)),

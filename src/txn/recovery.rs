@@ -16,7 +16,7 @@ use tokio_postgres::types::Type;
 use tracing::{debug, info, warn};
 
 use super::id::CommitId;
-use crate::catalog::{Catalog, Machine};
+use crate::catalog::{CONTROL_POOL_SIZE, Catalog, Machine};
 use crate::error::{Error, Result, code};
 use crate::pause;
 
@@ -59,6 +59,17 @@ pub async fn settle(catalog: &Catalog, id: &CommitId) -> Result<bool> {
     .await;
     // By now a commit could have been finished everywhere by others, and its row collected.
     if committed || answered_in_time { Ok(committed) } else { Err(unknown("its record may have expired")) }
+}
+
+/// The same, when whatever broke the client's connection may have broken the idle control ones too.
+pub async fn settle_afresh(catalog: &Catalog, id: &CommitId) -> Result<bool> {
+    for _ in 0..CONTROL_POOL_SIZE {
+        match settle(catalog, id).await {
+            Err(error) if error.code() == code::CONNECTION_FAILURE => {}
+            outcome => return outcome,
+        }
+    }
+    settle(catalog, id).await
 }
 
 /// Oldest first.

@@ -236,3 +236,33 @@ async fn a_trigger_that_may_read_other_keys_is_refused_until_vouched_for() {
     run(&proxy, "SELECT keyway.route_function('peek', 'NEW')").await;
     assert_answered(&cluster, &[&[update][..], &indirect, &ALL_ROWS].concat()).await;
 }
+
+#[tokio::test]
+async fn procedures_sorted_calls_and_copy_follow_the_same_rules() {
+    let (cluster, proxy) = bank(&[
+        "CREATE FUNCTION balance_of(who bigint) RETURNS int LANGUAGE sql STABLE AS \
+         'SELECT balance FROM accounts WHERE owner = who'",
+        "CREATE PROCEDURE deposit(OUT total int, who bigint, sum int DEFAULT 1) LANGUAGE plpgsql AS $$ BEGIN
+         UPDATE accounts SET balance = balance + sum WHERE owner = who RETURNING balance INTO total; COMMIT; END $$",
+        "CREATE PROCEDURE reset(who bigint) LANGUAGE sql AS 'UPDATE accounts SET balance = 0'",
+        &trigger_function("peek", "BEGIN PERFORM count(*) FROM audit"),
+        "CREATE TRIGGER peek AFTER INSERT ON audit FOR EACH ROW EXECUTE FUNCTION peek()",
+    ])
+    .await;
+    for key in 1..=6 {
+        let calls =
+            [format!("CALL deposit(NULL, {key})"), format!("CALL deposit(sum => 3, total => NULL, who => {key})")];
+        assert_answered(&cluster, &calls.each_ref().map(String::as_str)).await;
+        let total = proxy.query_one("CALL deposit(NULL, $1, 0)", &[&i64::from(key)]).await.unwrap();
+        assert_eq!(total.get::<_, i32>(0), 100 * key + 4);
+    }
+    let across = [
+        "SELECT owner, balance_of(owner) FROM entries ORDER BY 2 DESC LIMIT 7",
+        "SELECT sum(balance_of(owner)), count(DISTINCT balance_of(owner)) FROM entries WHERE balance_of(owner) > 300",
+        "SELECT b FROM entries e, balance_of(e.owner) b ORDER BY 1",
+        "SELECT balance_of(7), count(*) FROM entries HAVING count(*) > 0",
+        "UPDATE entries SET amount = balance_of(owner)",
+    ];
+    assert_answered(&cluster, &[&across[..], &ALL_ROWS].concat()).await;
+    assert_refused(&proxy, &["CALL reset(1)", "CALL deposit(NULL, 1 + 1)", "COPY audit FROM STDIN"]).await;
+}

@@ -40,7 +40,3 @@ SELECT schema_name::text AS schema, table_name::text AS name, coalesce(b.kind, r
 FROM (SELECT * FROM keyway.user_relation WHERE relkind IN ('r', 'p')) t
 FULL JOIN keyway.rule r USING (schema_name, table_name)
 LEFT JOIN (SELECT relation, kind, key_columns FROM keyway.binding) b ON b.relation::oid = t.relation;
-
-CREATE OR REPLACE VIEW keyway.moves AS
-SELECT NULL::bigint AS id, NULL::text AS state, NULL::text AS source, NULL::text AS target, NULL::integer AS shards
-WHERE false;

@@ -108,12 +108,3 @@ async fn with_accounts(builder: Builder) -> Cluster {
     cluster.both("INSERT INTO accounts SELECT n, 0 FROM generate_series(1, 500) n").await;
     cluster
 }
-
-async fn metric(proxy: &Proxy, name: &str) -> f64 {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-    let (mut stream, mut text) =
-        (tokio::net::TcpStream::connect(("127.0.0.1", proxy.http_port())).await.unwrap(), String::new());
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
-    stream.read_to_string(&mut text).await.unwrap();
-    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0.0)
-}

@@ -64,8 +64,7 @@ async fn a_hold_stops_only_the_moving_shards_and_then_sends_them_on() {
     let adding = async { open.execute(&add, &[&moving]).await };
     let waiting = async { tokio::join!(value(&held, "SELECT count(*) FROM accounts"), adding) };
     let release = async {
-        wait_until("both are held", async || metric(&cluster.server, "keyway_held_statements_total").await >= 2.0)
-            .await;
+        wait_until("both are held", async || cluster.server.metric("keyway_held_statements_total").await >= 2.0).await;
         cluster.server.pauses.release("move-switching");
         mover.release("move-switching");
     };

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use nix::sys::signal::Signal;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use super::{Login, Pauses, Ports, Process, keyway};
 
@@ -31,6 +33,15 @@ impl Proxy {
 
     pub fn http_port(&self) -> u16 {
         self.ports.http()
+    }
+
+    /// The value of a series that has no labels; 0 before its first event.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let (mut stream, mut text) =
+            (TcpStream::connect(("127.0.0.1", self.http_port())).await.unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+        stream.read_to_string(&mut text).await.unwrap();
+        text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0.0)
     }
 
     pub fn pid(&self) -> u32 {
