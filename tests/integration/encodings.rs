@@ -1,0 +1,1 @@
+//! Client encodings and styles.

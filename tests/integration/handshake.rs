@@ -1,0 +1,1 @@
+//! Newer ways to log in.

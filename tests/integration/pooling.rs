@@ -1,0 +1,1 @@
+//! When a session keeps a connection.

@@ -1,0 +1,1 @@
+//! Users' types, whose OIDs differ between machines.
