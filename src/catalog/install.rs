@@ -20,6 +20,8 @@ use crate::placement::{HOME, MachineId, SHARDS, ShardMap};
 /// How long a start may wait for other proxies' starts and for locks.
 pub const LIMIT: Duration = Duration::from_secs(120);
 
+pub const TABLES: &str = concat!(include_str!("sql/format.sql"), include_str!("sql/format_moves.sql"));
+
 struct Founding<'a> {
     config: &'a Config,
     cluster: String,
@@ -81,9 +83,7 @@ impl Founding<'_> {
         let name = &self.config.machines[machine].name;
         transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
         if Identity::read(name, transaction.client()).await?.is_none() {
-            transaction
-                .batch_execute(concat!(include_str!("sql/format.sql"), include_str!("sql/format_moves.sql")))
-                .await?;
+            transaction.batch_execute(TABLES).await?;
             transaction.execute("INSERT INTO keyway.secret (key) VALUES ($1)", &[&self.secret]).await?;
         }
         // An earlier attempt may have had other machines, so what it wrote is replaced.
@@ -99,14 +99,15 @@ impl Founding<'_> {
     }
 
     async fn record_map(&self, home: &Transaction<'_>) -> Result<()> {
-        let reset = "TRUNCATE keyway.shard, keyway.machine, keyway.cluster RESTART IDENTITY;
+        let reset = "TRUNCATE keyway.shard, keyway.sequence_share, keyway.machine, keyway.cluster RESTART IDENTITY;
                      INSERT INTO keyway.cluster (ready, epoch, revision) VALUES (false, 1, 0)";
         home.batch_execute(reset).await?;
-        for (slot, machine) in (0_i32..).zip(&self.config.machines) {
-            let entry =
-                "INSERT INTO keyway.machine (name, address, sequence_slot, is_home) VALUES ($1, $2, $3::int, $3 = 0)";
-            home.execute(entry, &[&machine.name, &machine.address.to_string(), &slot]).await?;
+        for (position, machine) in self.config.machines.iter().enumerate() {
+            let entry = "INSERT INTO keyway.machine (name, address, is_home) VALUES ($1, $2, $3)";
+            home.execute(entry, &[&machine.name, &machine.address.to_string(), &(position == HOME)]).await?;
         }
+        let shares = "INSERT INTO keyway.sequence_share SELECT id - 1, count(*) OVER (), id FROM keyway.machine";
+        home.batch_execute(shares).await?;
         let owners: Vec<i32> = self.map.owners().map(|owner| owner as i32 + 1).collect();
         let shards = "INSERT INTO keyway.shard SELECT n - 1, id FROM unnest($1::int[]) WITH ORDINALITY s (id, n)";
         home.execute(shards, &[&owners]).await?;

@@ -4,49 +4,85 @@ use tokio_postgres::Client;
 
 use crate::error::{Error, Result, code};
 
-fn unfit(name: &str, problem: &str, hint: &str) -> Error {
+/// A condition in SQL, what it means if that is false, and the fix.
+type Check = (&'static str, &'static str, &'static str);
+
+const SERVER: &[Check] = &[
+    (
+        "current_setting('server_version_num')::int >= 150000",
+        "runs a version of Postgres older than 15",
+        "Upgrade it to Postgres 15 or later.",
+    ),
+    (
+        "current_setting('is_superuser')::bool",
+        "does not make the control role a superuser",
+        "Name a superuser as the control role in the configuration.",
+    ),
+    (
+        "current_setting('max_prepared_transactions')::int > 0",
+        "has max_prepared_transactions = 0, so it cannot commit with other machines",
+        "Set max_prepared_transactions to the value of max_connections in postgresql.conf, and restart Postgres.",
+    ),
+];
+
+const DATABASE: &[Check] = &[
+    (
+        "current_setting('server_encoding') = 'UTF8'",
+        "has a database whose encoding is not UTF8",
+        "Create the database with ENCODING 'UTF8'.",
+    ),
+    (
+        "ARRAY[hashint8extended(42, 4096) & 4095, hashint4extended(-7, 4096) & 4095,
+               hashint8extended(9007199254740993, 4096) & 4095, hashtextextended('acme', 4096) & 4095,
+               hashtextextended('Zoë', 4096) & 4095,
+               uuid_hash_extended('00000000-0000-0000-0000-000000000001', 4096) & 4095]
+            = '{2095, 18, 2339, 1267, 2882, 2130}'",
+        "hashes keys differently from Keyway",
+        "Use a stock build of Postgres on a little-endian processor.",
+    ),
+];
+
+const REPLICATION: &[Check] = &[
+    (
+        "current_setting('wal_level') = 'logical'",
+        "does not have wal_level = logical, so shards could not move off it",
+        "Set wal_level = logical in postgresql.conf, and restart Postgres.",
+    ),
+    (
+        "current_setting('max_replication_slots')::int > (SELECT count(*) FROM pg_replication_slots)",
+        "has no free replication slot, which a move needs",
+        "Raise max_replication_slots in postgresql.conf, and restart Postgres.",
+    ),
+    (
+        "current_setting('max_wal_senders')::int > (SELECT count(*) FROM pg_stat_replication)",
+        "has no free WAL sender, which a move needs",
+        "Raise max_wal_senders in postgresql.conf, and restart Postgres.",
+    ),
+];
+
+pub fn unfit(name: &str, problem: &str, hint: &str) -> Error {
     Error::new(code::WRONG_STATE, format!("machine \"{name}\" {problem}")).hint(hint)
 }
 
-/// Checked at every start, since a server can be upgraded or reconfigured.
-pub async fn check_settings(name: &str, client: &Client) -> Result<()> {
-    let checks = [
-        (
-            "current_setting('server_version_num')::int >= 150000",
-            "runs a version of Postgres older than 15",
-            "Upgrade it to Postgres 15 or later.",
-        ),
-        (
-            "current_setting('is_superuser')::bool",
-            "does not make the control role a superuser",
-            "Name a superuser as the control role in the configuration.",
-        ),
-        (
-            "current_setting('server_encoding') = 'UTF8'",
-            "has a database whose encoding is not UTF8",
-            "Create the database with ENCODING 'UTF8'.",
-        ),
-        (
-            "current_setting('max_prepared_transactions')::int > 0",
-            "has max_prepared_transactions = 0, so it cannot commit with other machines",
-            "Set max_prepared_transactions to the value of max_connections in postgresql.conf, and restart Postgres.",
-        ),
-        (
-            "ARRAY[hashint8extended(42, 4096) & 4095, hashint4extended(-7, 4096) & 4095,
-                   hashint8extended(9007199254740993, 4096) & 4095, hashtextextended('acme', 4096) & 4095,
-                   hashtextextended('Zoë', 4096) & 4095,
-                   uuid_hash_extended('00000000-0000-0000-0000-000000000001', 4096) & 4095]
-                = '{2095, 18, 2339, 1267, 2882, 2130}'",
-            "hashes keys differently from Keyway",
-            "Use a stock build of Postgres on a little-endian processor.",
-        ),
-    ];
+async fn check(name: &str, client: &Client, checks: &[Check]) -> Result<()> {
     for (condition, problem, hint) in checks {
         if client.query_typed(&format!("SELECT WHERE {condition}"), &[]).await?.is_empty() {
             return Err(unfit(name, problem, hint));
         }
     }
     Ok(())
+}
+
+/// Checked at every start, since a server can be upgraded or reconfigured.
+pub async fn check_settings(name: &str, client: &Client) -> Result<()> {
+    check(name, client, SERVER).await?;
+    check(name, client, DATABASE).await
+}
+
+/// What a server needs in order to join a running cluster. `client` may be in any of its databases.
+pub async fn check_server(name: &str, client: &Client) -> Result<()> {
+    check(name, client, SERVER).await?;
+    check(name, client, REPLICATION).await
 }
 
 /// The database's locale. The column for ICU's has changed its name between versions.

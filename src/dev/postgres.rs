@@ -66,10 +66,7 @@ impl Postgres {
 
     fn find(needed: Option<u32>) -> Option<Self> {
         let suits = |found: &Self| found.major >= OLDEST && needed.is_none_or(|needed| needed == found.major);
-        let path = env::var_os("PATH").unwrap_or_default();
-        let configured = std::iter::once_with(|| output(Command::new("pg_config").arg("--bindir"))).flatten();
-        let mut preferred = env::split_paths(&path).chain(configured.map(PathBuf::from));
-        preferred.find_map(|bin| Self::at(&bin).filter(suits)).or_else(|| {
+        preferred_folders().find_map(|bin| Self::at(&bin).filter(suits)).or_else(|| {
             usual_folders().filter_map(|bin| Self::at(&bin)).filter(suits).min_by_key(|found| Reverse(found.major))
         })
     }
@@ -80,6 +77,28 @@ impl Postgres {
         let major = major_version(&output(Command::new(bin.join("postgres")).arg("--version"))?)?;
         Some(Self { bin, major })
     }
+}
+
+/// The `pg_dump` of this major version, or else the oldest that is newer. It needs no server beside it.
+pub fn find_pg_dump(major: u32) -> Option<PathBuf> {
+    let set = env::var_os(SETTING).filter(|bin| !bin.is_empty()).map(PathBuf::from);
+    let programs = set.into_iter().chain(usual_folders()).chain(preferred_folders()).map(|bin| bin.join("pg_dump"));
+    let versions =
+        programs.filter_map(|path| Some((major_version(&output(Command::new(&path).arg("--version"))?)?, path)));
+    let mut newer = Vec::new();
+    for (version, path) in versions {
+        if version == major {
+            return Some(path);
+        }
+        newer.extend((version > major).then_some((version, path)));
+    }
+    newer.into_iter().min().map(|(_, path)| path)
+}
+
+fn preferred_folders() -> impl Iterator<Item = PathBuf> {
+    let path: Vec<PathBuf> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    let configured = std::iter::once_with(|| output(Command::new("pg_config").arg("--bindir"))).flatten();
+    path.into_iter().chain(configured.map(PathBuf::from))
 }
 
 fn usual_folders() -> impl Iterator<Item = PathBuf> {

@@ -32,7 +32,7 @@ CREATE TABLE keyway.epoch (
 );
 INSERT INTO keyway.epoch (required) VALUES (1);
 
--- The next three have rows only on home.
+-- The next four have rows only on home.
 CREATE TABLE keyway.cluster (
     singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
     -- False until every machine of a new cluster has been set up.
@@ -52,7 +52,6 @@ CREATE TABLE keyway.machine (
     -- A URL with no credentials, for proxies whose own settings don't name this machine.
     address text NOT NULL,
     is_home boolean NOT NULL,
-    sequence_slot integer NOT NULL UNIQUE,
     -- A draining machine is given no shards. A leaving one has none, and gets no statements.
     state text NOT NULL DEFAULT 'active' CHECK (state IN ('active', 'draining', 'leaving')),
     weight double precision NOT NULL DEFAULT 1 CHECK (weight > 0),
@@ -66,6 +65,14 @@ CREATE TABLE keyway.shard (
     machine_id integer NOT NULL REFERENCES keyway.machine,
     -- Rebalancing leaves it where it is.
     pinned boolean NOT NULL DEFAULT false
+);
+
+-- Who draws the values that are `slot` modulo `slots`. The rows never overlap.
+CREATE TABLE keyway.sequence_share (
+    slot integer PRIMARY KEY,
+    slots integer NOT NULL CHECK (slots > slot),
+    -- Null for a spare share. One whose machine was removed without giving it back is never used again.
+    machine_id integer UNIQUE
 );
 
 -- What was declared, by name. The same on every machine.

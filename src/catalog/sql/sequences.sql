@@ -1,5 +1,6 @@
 -- Sequences. One that only home needs counts there as usual and is parked elsewhere. Any other is
--- interleaved: each machine steps over the values of all the others.
+-- interleaved: each machine steps over the values of all the others. Shares differ in size once a
+-- machine has been added, so each machine has an increment of its own.
 
 -- The first value from `start` on, in the sequence's direction, that is this machine's to give.
 CREATE OR REPLACE FUNCTION keyway.own_value(state keyway.sequence, start numeric) RETURNS numeric
@@ -104,7 +105,9 @@ BEGIN
         IF regrouped THEN
             state.grain := abs(item.step::numeric);
         END IF;
-        IF regrouped OR NOT here.called THEN
+        -- A new origin deals the shares anew, which is safe only if every machine has restarted. Home
+        -- can also be uncalled after it was moved, but then it stands on a value of its own.
+        IF regrouped OR NOT here.called AND keyway.own_value(state, here.next) <> here.next THEN
             state.origin := here.next;
         END IF;
         state.step := item.step;
@@ -147,6 +150,7 @@ BEGIN
             PERFORM keyway.park_sequence(state);
             CONTINUE;
         END IF;
+        state.increment := state.step * (SELECT sequence_slots FROM keyway.identity);
         PERFORM keyway.set_increment(state.relation, state.increment, item.cycles);
         was_interleaved := (SELECT interleaved FROM keyway.sequence WHERE relation = state.relation);
         SELECT * INTO here FROM keyway.read_sequence(state.relation, state.step);
@@ -166,14 +170,35 @@ END $$;
 
 -- This ALTER only locks. One that gave the sequence a new file would be undone by a rollback, which
 -- the client's setval is not.
-CREATE OR REPLACE FUNCTION keyway.align_sequence(state keyway.sequence, bound numeric) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.lock_sequence(target regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF keyway.aligned_position(state, bound) IS NOT NULL THEN
-        EXECUTE format('ALTER SEQUENCE %s OWNER TO %s', state.relation,
-                       (SELECT relowner::regrole FROM pg_class WHERE oid = state.relation));
+    EXECUTE format('ALTER SEQUENCE %s OWNER TO %s', target, (SELECT relowner::regrole FROM pg_class WHERE oid = target));
+END $$;
+
+-- Returns where the sequence stood, which is beyond all that it gave while it was out of line.
+CREATE OR REPLACE FUNCTION keyway.align_sequence(state keyway.sequence, bound numeric) RETURNS numeric
+LANGUAGE plpgsql AS $$
+DECLARE
+    misplaced boolean := keyway.aligned_position(state, bound) IS NOT NULL;
+    stood numeric;
+BEGIN
+    IF misplaced THEN
+        PERFORM keyway.lock_sequence(state.relation);
+        -- This machine's share may have been halved during the wait.
+        SELECT * INTO state FROM keyway.sequence WHERE relation = state.relation;
+    END IF;
+    stood := (keyway.read_sequence(state.relation, state.step)).next;
+    IF misplaced THEN
         PERFORM keyway.move_sequence(state.relation, keyway.aligned_position(state, bound));
     END IF;
+    RETURN stood;
+END $$;
+
+-- `bounds` maps the names of sequences to the first value that each may give.
+CREATE OR REPLACE FUNCTION keyway.raise_sequences(bounds jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.align_sequence(s, bound.value::numeric)
+    FROM jsonb_each_text(bounds) bound JOIN keyway.sequence s ON s.relation = to_regclass(bound.key) AND s.interleaved;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.align_sequences(from_home text) RETURNS text
@@ -184,9 +209,7 @@ DECLARE
     bounds jsonb := '{}';
 BEGIN
     IF from_home IS NOT NULL OR NOT keyway.at_home() THEN
-        PERFORM keyway.align_sequence(s, bound.value::numeric)
-        FROM jsonb_each_text(keyway.unseal('align', from_home)) bound
-        JOIN keyway.sequence s ON s.relation = to_regclass(bound.key) AND s.interleaved;
+        PERFORM keyway.raise_sequences(keyway.unseal('align', from_home));
         RETURN NULL;
     END IF;
     -- setval keeps its lock, which tells which sequences to look at. With no such lock, it ran in
@@ -197,8 +220,7 @@ BEGIN
         SELECT s.* FROM keyway.sequence s JOIN pg_sequence ON seqrelid = s.relation
         WHERE s.interleaved AND (touched IS NULL OR s.relation::oid = ANY (touched)) ORDER BY s.relation
     LOOP
-        bounds := bounds || jsonb_build_object(state.relation::text, (keyway.read_sequence(state.relation, state.step)).next);
-        PERFORM keyway.align_sequence(state, NULL);
+        bounds := bounds || jsonb_build_object(state.relation::text, keyway.align_sequence(state, NULL));
     END LOOP;
     RETURN keyway.seal('align', bounds);
 END $$;

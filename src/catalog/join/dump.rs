@@ -1,0 +1,97 @@
+//! The user's schema, carried by `pg_dump`.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use tokio::process::Command;
+use tokio_postgres::Client;
+
+use super::texts;
+use crate::config::{Address, Credentials, SslMode};
+use crate::error::{Error, Result, code};
+
+/// Where systems keep their root certificates. Before version 16, libpq doesn't look for them.
+const SYSTEM_ROOTS: &[&str] =
+    &["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+
+pub async fn find(home: &Client, finder: fn(u32) -> Option<PathBuf>) -> Result<PathBuf> {
+    let row = home.query_one("SELECT current_setting('server_version_num')::int / 10000", &[]).await?;
+    let major = row.try_get::<_, i32>(0)?.unsigned_abs();
+    finder(major).ok_or_else(|| {
+        Error::new(code::WRONG_STATE, format!("copying the schema needs pg_dump {major}, which was not found"))
+            .hint("Install Postgres's client programs, and if need be set KEYWAY_PG_BIN to their folder.")
+    })
+}
+
+/// Home's schema as SQL, with owners and grants.
+pub async fn schema(pg_dump: &Path, home: &Address, control: &Credentials) -> Result<String> {
+    let mut command = Command::new(pg_dump);
+    command.args(["--schema-only", "--exclude-schema=keyway", "--no-publications", "--no-subscriptions"]);
+    command.args(["--encoding=UTF8", "--no-password", "--lock-wait-timeout=30s"]);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
+    }
+    command.env("PGHOST", &home.host).env("PGPORT", home.port.to_string()).env("PGDATABASE", &home.database);
+    command.env("PGUSER", &control.user).envs(control.password.iter().map(|secret| ("PGPASSWORD", secret.expose())));
+    command.env("PGOPTIONS", "-c standard_conforming_strings=on").env("PGCONNECT_TIMEOUT", "10");
+    let mode = match home.ssl_mode {
+        SslMode::Disable => "disable",
+        SslMode::Prefer => "prefer",
+        SslMode::Require => "require",
+        SslMode::VerifyFull => {
+            let system = env::var_os("SSL_CERT_FILE").map(PathBuf::from);
+            let system = system.or_else(|| SYSTEM_ROOTS.iter().map(PathBuf::from).find(|path| path.exists()));
+            command.envs(home.ssl_root_cert.clone().or(system).map(|roots| ("PGSSLROOTCERT", roots)));
+            "verify-full"
+        }
+    };
+    let failed = |cause: &str| Error::new(code::WRONG_STATE, format!("cannot read home's schema: {cause}"));
+    let output = command.env("PGSSLMODE", mode).stdin(Stdio::null()).kill_on_drop(true).output().await;
+    let output = output.map_err(|cause| failed(&format!("cannot run {}: {cause}", pg_dump.display())))?;
+    if !output.status.success() {
+        return Err(failed(String::from_utf8_lossy(&output.stderr).trim()));
+    }
+    String::from_utf8(output.stdout).map(|script| for_server(&script)).map_err(|_| failed("it is not UTF-8"))
+}
+
+/// Drops the header, which has a command for psql and timeouts that not every server knows. The
+/// command's counterpart at the end is known by its random key, since a function's body may hold any line.
+fn for_server(script: &str) -> String {
+    let (header, body) = script.split_at(script.find("\nSET client_encoding").unwrap_or(0));
+    let key = header.lines().find_map(|line| line.strip_prefix("\\restrict "));
+    key.map_or_else(|| body.to_owned(), |key| body.replace(&format!("\n\\unrestrict {key}\n"), "\n"))
+}
+
+/// Runs the script in the newcomer's transaction.
+pub async fn restore(script: &str, home: &Client, newcomer: &Client) -> Result<()> {
+    // The script takes it for granted that this schema exists.
+    let has_public = home.query_opt("SELECT FROM pg_namespace WHERE nspname = 'public'", &[]).await?.is_some();
+    let public = if has_public { "CREATE SCHEMA IF NOT EXISTS public" } else { "DROP SCHEMA IF EXISTS public" };
+    newcomer.batch_execute(public).await?;
+    newcomer.batch_execute(script).await?;
+    newcomer.batch_execute("RESET search_path; RESET check_function_bodies").await?;
+
+    // A dump lists a child's inherited columns first, wherever they stand on home.
+    let columns = "SELECT format('%s (%s)', relation::regclass, string_agg(quote_ident(attname), ', ' ORDER BY attnum))
+                   FROM keyway.user_relation JOIN pg_attribute ON attrelid = relation AND attnum > 0 AND NOT attisdropped
+                   WHERE relation IN (SELECT inhrelid FROM pg_inherits) GROUP BY relation";
+    let restored: std::collections::HashSet<String> = texts(newcomer, columns).await?.into_iter().collect();
+    match texts(home, columns).await?.into_iter().find(|table| !restored.contains(table)) {
+        Some(table) => Err(Error::refusal(
+            format!("the columns of table {table} would be in another order"),
+            "Its parent gained a column after it was created. Create it anew, or end the inheritance with NO INHERIT.",
+        )),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn keeps_only_what_a_server_reads() {
+        let body = "\nSET client_encoding = 'UTF8';\nCOMMENT ON TABLE t IS '\n\\restrict a\n\\unrestrict a\n';\n";
+        let script = format!("--\n\n\\restrict Xy9\n\nSET transaction_timeout = 0;{body}\n\\unrestrict Xy9\n");
+        assert_eq!(super::for_server(&script), format!("{body}\n"));
+    }
+}
