@@ -1,15 +1,157 @@
 //! `keyway machine`.
 
-use anyhow::{Result, bail};
-use clap::Args;
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::{ArgGroup, Args, Subcommand};
+use percent_encoding::percent_decode_str;
+use serde_json::json;
+use tracing::warn;
+use url::Url;
+
+use super::Common;
+use super::rebalance::{Moving, say};
+use crate::catalog::join::{self, Outcome, Request};
+use crate::config::{Address, Credentials, Secret};
+use crate::moves::balance::{self, Goal};
+use crate::placement::HOME;
 
 #[derive(Args)]
 pub struct Options {
+    #[command(subcommand)]
+    command: Command,
     #[command(flatten)]
-    common: super::Common,
+    common: Common,
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    options.common.config.load()?;
-    bail!("not implemented")
+#[derive(Subcommand)]
+enum Command {
+    /// Check a server, and give it the roles, the schema and the reference tables; it starts with no shards
+    Add {
+        #[arg(value_parser = name)]
+        name: String,
+        /// postgres://host:port/database; the database is created if it doesn't exist
+        url: String,
+        /// Its share of the data, relative to the other machines'
+        #[arg(long, value_name = "W", value_parser = weight, default_value = "1")]
+        weight: f64,
+        /// The room that it has, such as 500GiB, for rebalance.start_at
+        #[arg(long, value_name = "SIZE", value_parser = capacity)]
+        capacity: Option<Capacity>,
+    },
+    /// Move all shards off a machine, and give it no more
+    Drain {
+        name: String,
+        #[command(flatten)]
+        moving: Moving,
+    },
+    /// Forget a machine that has no shards
+    Remove { name: String },
+    /// Change a machine's weight or capacity, or end its draining
+    #[command(group = ArgGroup::new("change").required(true).multiple(true))]
+    Set {
+        name: String,
+        /// Its share of the data, relative to the other machines'
+        #[arg(long, value_name = "W", value_parser = weight, group = "change")]
+        weight: Option<f64>,
+        /// The room that it has, such as 500GiB, or none
+        #[arg(long, value_name = "SIZE", value_parser = capacity, group = "change")]
+        capacity: Option<Capacity>,
+        /// Let it take shards again
+        #[arg(long, group = "change")]
+        active: bool,
+    },
+}
+
+/// In bytes; absent for none.
+#[derive(Clone, Copy)]
+struct Capacity(Option<i64>);
+
+fn capacity(text: &str) -> Result<Capacity, &'static str> {
+    let bytes =
+        text.parse::<ByteSize>().ok().and_then(|size| i64::try_from(size.as_u64()).ok()).filter(|size| *size > 0);
+    (bytes.is_some() || text == "none").then_some(Capacity(bytes)).ok_or("expected a size, such as 500GiB, or none")
+}
+
+fn weight(text: &str) -> Result<f64, &'static str> {
+    let weight = text.parse().ok().filter(|weight| (0.001..=1e6).contains(weight));
+    weight.ok_or("expected a number from 0.001 to 1000000; to empty a machine, drain it")
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=63).contains(&text.len()) && !text.contains(char::is_control) && !text.contains("://");
+    is_valid.then(|| text.to_owned()).ok_or("expected a name of 1 to 63 bytes, and then the URL")
+}
+
+pub async fn run(Options { command, common }: Options) -> Result<()> {
+    let report = |name: &str, state: &str, text: String| {
+        say(&if common.json { json!({ "machine": name, "state": state }).to_string() } else { text })
+    };
+    match command {
+        Command::Add { name, url, weight, capacity } => {
+            let config = common.config.load()?;
+            let (address, capacity) = (address(&url, &config.control)?, capacity.and_then(|capacity| capacity.0));
+            let request = Request { name, address, weight, capacity, find_pg_dump: crate::dev::find_pg_dump };
+            let Request { name, address, .. } = &request;
+            match join::add(&config, &request).await? {
+                Outcome::Added => report(
+                    name,
+                    "added",
+                    format!("Added machine {name} at {address}. Give it shards with keyway rebalance."),
+                ),
+                Outcome::AlreadyMember => report(name, "present", format!("Machine {name} is already in the cluster.")),
+            }
+        }
+        Command::Drain { name, moving } => {
+            let mover = moving.open(&common).await?;
+            balance::check_drainable(&mover, &name).await?;
+            if !moving.dry_run {
+                balance::start_draining(&mover, &name).await?;
+            }
+            moving.run(&mover, Goal::Drain(&name), common.json).await
+        }
+        Command::Remove { name } => {
+            let mover = Moving::default().open(&common).await?;
+            let machines = mover.machines().await?;
+            mover.remove_machine(&name).await?;
+            if let Some(removed) = machines.iter().find(|machine| machine.dialer.name == name)
+                && let Err(error) = join::reclaim_share(&mover.config, &machines[HOME], removed).await
+            {
+                warn!("the machine's share of the sequences will stay unused: {}", error.message());
+            }
+            report(&name, "removed", format!("Removed machine {name}. Its database may be dropped."))
+        }
+        Command::Set { name, weight, capacity, active } => {
+            let mover = Moving::default().open(&common).await?;
+            let state = balance::adjust(&mover, &name, weight, capacity.map(|capacity| capacity.0), active).await?;
+            report(&name, &state, format!("Changed machine {name}. keyway rebalance moves the data to match."))
+        }
+    }
+}
+
+/// Reads a URL without its user and password, which are never stored or shown.
+fn address(text: &str, control: &Credentials) -> Result<Address> {
+    let Ok(mut url) = Url::parse(text) else { return Ok(text.parse()?) };
+    let mut given =
+        vec![("user", url.username().to_owned()), ("password", url.password().unwrap_or_default().to_owned())];
+    let mut options = Vec::new();
+    for option in url.query().unwrap_or_default().split('&') {
+        match option.split_once('=') {
+            Some(("user", user)) => given.push(("user", user.to_owned())),
+            Some(("password", password)) => given.push(("password", password.to_owned())),
+            _ => options.push(option.to_owned()),
+        }
+    }
+    url.set_query(Some(&options.join("&")));
+    // These fail only for a URL with no host, which is refused next.
+    let _ = (url.set_username(""), url.set_password(None));
+    let address = url.as_str().parse()?;
+    let differs = |(part, value): &(&str, String)| {
+        let used =
+            if *part == "user" { Some(control.user.as_str()) } else { control.password.as_ref().map(Secret::expose) };
+        !value.is_empty() && used != Some(&percent_decode_str(value).decode_utf8_lossy())
+    };
+    if given.iter().any(differs) {
+        warn!("the URL's user and password are not used: Keyway logs in to every machine with those of [control]");
+    }
+    Ok(address)
 }

@@ -1,15 +1,169 @@
 //! `keyway rebalance`.
 
-use anyhow::{Result, bail};
-use clap::Args;
+use std::io::{ErrorKind, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::{Args, Subcommand};
+use comfy_table::{Table, presets};
+use serde_json::json;
+use tracing::{info, warn};
+
+use super::Common;
+use crate::config::{Rate, Share};
+use crate::error::Error;
+use crate::moves::Mover;
+use crate::moves::balance::{self, Goal, Holding, Plan};
+use crate::placement::ShardSet;
+
+const POLL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// How far a machine may be from its due before anything moves, such as 5% [default: the file's rebalance.threshold]
+    #[arg(long, value_name = "P%")]
+    threshold: Option<Share>,
     #[command(flatten)]
-    common: super::Common,
+    moving: Moving,
+    #[command(flatten)]
+    common: Common,
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    options.common.config.load()?;
-    bail!("not implemented")
+/// The options of a command that plans moves.
+#[derive(Args, Default)]
+pub struct Moving {
+    /// Print the plan, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// How fast each move copies, such as 50MiB/s, or unlimited [default: the file's moves.rate]
+    #[arg(long)]
+    rate: Option<Rate>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Keep shards where they are in every rebalance
+    Pin(Shards),
+    /// Let them move again
+    Unpin(Shards),
+}
+
+#[derive(Args)]
+struct Shards {
+    /// The shards, as in 0-255,300
+    #[arg(long, value_name = "LIST", visible_alias = "shard")]
+    shards: ShardSet,
+}
+
+pub async fn run(Options { command, threshold, moving, common }: Options) -> Result<()> {
+    anyhow::ensure!(command.is_none() || !moving.dry_run, "pin and unpin have no --dry-run");
+    let mover = moving.open(&common).await?;
+    match command {
+        Some(Command::Pin(Shards { shards })) => pin(&mover, &shards, true, common.json).await,
+        Some(Command::Unpin(Shards { shards })) => pin(&mover, &shards, false, common.json).await,
+        None => {
+            let threshold = threshold.map_or(mover.config.rebalance.threshold, |share| share.0);
+            moving.run(&mover, Goal::Even { threshold }, common.json).await
+        }
+    }
+}
+
+async fn pin(mover: &Mover, shards: &ShardSet, pinned: bool, json: bool) -> Result<()> {
+    let all: ShardSet = async {
+        let home = mover.home().await?;
+        home.execute("UPDATE keyway.shard SET pinned = $2 WHERE number = ANY ($1)", &[&shards.numbers(), &pinned])
+            .await?;
+        let row = home.query_one("SELECT ARRAY(SELECT number FROM keyway.shard WHERE pinned)", &[]).await?;
+        Ok::<_, Error>(row.try_get::<_, Vec<i32>>(0)?.into_iter().map(|shard| shard as usize).collect())
+    }
+    .await?;
+    say(&match json {
+        true => json!({ "pinned": all.to_string() }).to_string(),
+        false if all.is_empty() => "No shard is pinned.".to_owned(),
+        false => format!("Pinned shards: {all}"),
+    })
+}
+
+impl Moving {
+    pub(super) async fn open(&self, common: &Common) -> Result<Arc<Mover>> {
+        let mut config = common.config.load()?;
+        config.moves.rate = self.rate.map_or(config.moves.rate, |rate| rate.0);
+        Ok(Mover::open(Arc::new(config)).await?)
+    }
+
+    pub async fn run(&self, mover: &Mover, goal: Goal<'_>, json: bool) -> Result<()> {
+        let earlier = balance::unfinished(mover).await?;
+        if !earlier.is_empty() && self.dry_run {
+            warn!("moves are under way, and this plan doesn't count on them");
+        } else if !earlier.is_empty() {
+            finish(mover, &earlier).await?;
+        }
+        let plan = balance::plan(mover, goal).await?;
+        for stuck in plan.machines.iter().filter(|machine| machine.draining && machine.after.shards > 0) {
+            if matches!(goal, Goal::Even { .. }) {
+                warn!("machine {} is draining, but keeps {} pinned shards", stuck.name, stuck.after.shards);
+            }
+        }
+        match json {
+            true if self.dry_run => say(&serde_json::to_string_pretty(&plan)?)?,
+            true => {}
+            false => say(&render(&plan))?,
+        }
+        if self.dry_run {
+            return Ok(());
+        }
+        super::moves::carry_out(mover, &plan.record(mover).await?, json).await
+    }
+}
+
+/// Waits for earlier moves, and drives any whose command was killed.
+async fn finish(mover: &Mover, ids: &[i64]) -> Result<()> {
+    info!("waiting for the moves that are under way; keyway move list shows them");
+    let ended = async {
+        while balance::unfinished(mover).await?.iter().any(|id| ids.contains(id)) {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = ended => ended,
+        () = mover.supervise(Some(ids)) => Ok(()),
+    }
+}
+
+fn render(plan: &Plan) -> String {
+    let size = |bytes: u64| ByteSize(bytes).to_string();
+    let moves = plan.moves.iter().map(|transfer| {
+        let mut list = transfer.set.to_string();
+        if let Some(cut) = list.match_indices(',').map(|(at, _)| at).find(|&at| at > 40) {
+            list.replace_range(cut.., ",...");
+        }
+        [transfer.source.clone(), transfer.target.clone(), transfer.shards.to_string(), size(transfer.bytes), list]
+    });
+    let holding = |held: &Holding| format!("{:.1}% ({}, {} shards)", held.share * 100.0, size(held.bytes), held.shards);
+    let machines = plan.machines.iter().map(|machine| {
+        let name = format!("{}{}", machine.name, if machine.draining { " (draining)" } else { "" });
+        [name, machine.weight.to_string(), holding(&machine.before), holding(&machine.after)]
+    });
+    let moves = grid(["FROM", "TO", "SHARDS", "SIZE", "LIST"], moves).unwrap_or_else(|| "Nothing to move.".into());
+    format!("{}\n\n{moves}", grid(["MACHINE", "WEIGHT", "BEFORE", "AFTER"], machines).unwrap_or_default())
+}
+
+fn grid<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    (!table.is_empty()).then(|| table.trim_fmt())
+}
+
+/// A reader that has gone, such as `head`, is no failure.
+pub fn say(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause.into()),
+        _ => Ok(()),
+    }
 }
