@@ -25,6 +25,8 @@ pub struct Folder {
 /// The config file that this run will use, not yet saved.
 pub struct Plan {
     pub listen: SocketAddr,
+    /// The proxy's port in the last run.
+    pub last_port: u16,
     http_listen: Option<SocketAddr>,
     document: DocumentMut,
 }
@@ -105,7 +107,7 @@ impl Folder {
         );
         let document =
             fs::read_to_string(&path)?.parse().ok().with_context(|| format!("cannot edit {}", path.display()))?;
-        Ok(Plan { listen: config.listen, http_listen: config.http_listen, document })
+        Ok(Plan { listen: config.listen, last_port: config.listen.port(), http_listen: config.http_listen, document })
     }
 
     fn new_plan(&self, options: &Options, machines: u16) -> Result<Plan> {
@@ -128,7 +130,7 @@ impl Folder {
             let (name, address) = (machine_name(n), loopback(DEFAULT_PORT + n));
             text += &format!("\n[[machines]]\nname = \"{name}\"\nurl = \"postgres://{address}/{DATABASE}\"\n");
         }
-        Ok(Plan { listen, http_listen: Some(http_listen), document: text.parse()? })
+        Ok(Plan { listen, last_port: DEFAULT_PORT, http_listen: Some(http_listen), document: text.parse()? })
     }
 
     /// Commits the folder to this many machines and to the password, before any server is made with it.
@@ -151,9 +153,11 @@ impl Plan {
             // `get_mut` would create a missing key, so the entry is read through `get`.
             let Some(entry) = self.document.get("machines").and_then(|list| list.get(index)) else { break };
             let text = |key| entry.get(key).and_then(Item::as_str);
-            let number = (1..=machines).find(|&n| text("name") == Some(&machine_name(n)));
-            let address = text("url").and_then(|url| url.parse::<Address>().ok());
-            if let (Some(number), Some(address)) = (number, address)
+            let Some(address) = text("url").and_then(|url| url.parse::<Address>().ok()) else { continue };
+            let named = (1..=machines).find(|&n| text("name") == Some(&machine_name(n)));
+            // A machine that was added may be another database of one of these servers, or be far away.
+            let number = named.filter(|_| is_local(&address)).or(server_at(&address, self.last_port, machines));
+            if let Some(number) = number
                 && address.port != self.listen.port() + number
             {
                 let moved = Address { port: self.listen.port() + number, ..address };
@@ -183,6 +187,15 @@ impl Plan {
         }
         Ok(())
     }
+}
+
+fn is_local(address: &Address) -> bool {
+    ["127.0.0.1", "localhost"].contains(&address.host.as_str())
+}
+
+/// Which of the servers an address led to while the proxy had `port`.
+pub fn server_at(address: &Address, port: u16, machines: u16) -> Option<u16> {
+    address.port.checked_sub(port).filter(|number| is_local(address) && (1..=machines).contains(number))
 }
 
 pub fn machine_name(number: u16) -> String {

@@ -176,6 +176,8 @@ impl Machine {
         while !has_exited() {
             if let Err(error) = login.connect(NoTls).await {
                 match error.as_db_error() {
+                    // The database of a machine that was removed may have been dropped.
+                    Some(refusal) if *refusal.code() == SqlState::INVALID_CATALOG_NAME => return Ok(()),
                     Some(refusal) if *refusal.code() != SqlState::CANNOT_CONNECT_NOW => {
                         bail!("{}\nhint: Check [control] in keyway.toml.", refusal.message())
                     }

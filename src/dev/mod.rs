@@ -10,6 +10,7 @@ mod sample;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
@@ -21,7 +22,11 @@ use self::account::Account;
 use self::folder::Folder;
 use self::machine::Machine;
 use self::postgres::Postgres;
-use crate::config::{Config, MAX_MACHINES, Secret};
+pub use self::postgres::find_pg_dump;
+use crate::catalog::Members;
+use crate::config::{Address, Config, MAX_MACHINES, Secret};
+use crate::error::code;
+use crate::placement::HOME;
 use crate::server::Server;
 
 const DATABASE: &str = "keyway";
@@ -97,11 +102,15 @@ impl Cluster {
         for machine in &self.machines {
             check_free(machine.address(), &format!("machine {}", machine.name), "--port")?;
         }
+        let last_port = plan.last_port;
         let config = folder.save(plan, options, count)?;
 
         let password = config.control.password.as_ref().map(Secret::expose).unwrap_or_default();
         let starts = stream::iter(&self.machines).map(|machine| machine.start(&config.control.user, password));
         starts.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        if last_port != config.listen.port() {
+            follow_ports(&config, last_port, count).await?;
+        }
         if !options.no_proxy {
             self.proxy = Some(Server::start(config.clone()).await?);
         }
@@ -137,6 +146,23 @@ impl Cluster {
         lines.push("Press Ctrl-C to stop.\n".into());
         Ok(lines.join("\n"))
     }
+}
+
+/// Machines that were added are not in the config file, so the catalog must know their new ports.
+async fn follow_ports(config: &Config, last_port: u16, servers: u16) -> Result<()> {
+    let machines = match Members::inspect(config).await {
+        Err(error) if error.code() == code::WRONG_STATE => return Ok(()),
+        inspected => inspected?.1,
+    };
+    let home = machines[HOME].control(Duration::from_secs(10)).await?;
+    for row in home.query("SELECT id, address FROM keyway.machine", &[]).await? {
+        let (id, address): (i32, Address) = (row.try_get(0)?, row.try_get::<_, &str>(1)?.parse()?);
+        if let Some(number) = folder::server_at(&address, last_port, servers) {
+            let moved = Address { port: config.listen.port() + number, ..address }.to_string();
+            home.execute("UPDATE keyway.machine SET address = $2 WHERE id = $1", &[&id, &moved]).await?;
+        }
+    }
+    Ok(())
 }
 
 fn check_free(address: SocketAddr, purpose: &str, option: &str) -> Result<()> {
