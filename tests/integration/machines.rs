@@ -1,1 +1,31 @@
 //! Adding, draining and removing machines, and rebalancing.
+
+mod add;
+mod rebalance;
+mod sequences;
+
+use crate::support::{Cluster, Login};
+
+/// A database that doesn't exist yet, on home's server.
+fn spare(cluster: &Cluster, name: &str) -> Login {
+    cluster.machines.login(0).database(&format!("{}_{name}", cluster.database))
+}
+
+/// Runs a command that must succeed, and returns its stdout.
+async fn succeed(cluster: &Cluster, arguments: &[&str]) -> String {
+    let finished = cluster.command(arguments).await;
+    assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
+    finished.stdout
+}
+
+async fn assert_fails(cluster: &Cluster, arguments: &[&str], reason: &str) {
+    let finished = cluster.command(arguments).await;
+    let output = finished.output();
+    assert!(!finished.status.success() && output.contains(reason), "{arguments:?} should say {reason:?}:\n{output}");
+}
+
+async fn add(cluster: &Cluster, name: &str) -> Login {
+    let login = spare(cluster, name);
+    succeed(cluster, &["machine", "add", name, &login.url()]).await;
+    login
+}
