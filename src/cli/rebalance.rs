@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use comfy_table::{Table, presets};
 use serde_json::json;
 use tracing::{info, warn};
 
 use super::Common;
+use crate::admin::status::grid;
 use crate::config::{Rate, Share};
 use crate::error::Error;
 use crate::moves::Mover;
@@ -151,13 +151,6 @@ fn render(plan: &Plan) -> String {
     });
     let moves = grid(["FROM", "TO", "SHARDS", "SIZE", "LIST"], moves).unwrap_or_else(|| "Nothing to move.".into());
     format!("{}\n\n{moves}", grid(["MACHINE", "WEIGHT", "BEFORE", "AFTER"], machines).unwrap_or_default())
-}
-
-fn grid<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    (!table.is_empty()).then(|| table.trim_fmt())
 }
 
 /// A reader that has gone, such as `head`, is no failure.
