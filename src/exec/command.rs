@@ -5,20 +5,13 @@ use std::sync::Arc;
 use super::statement::{Call, Fetch, Outcome};
 use super::{Executor, failed_transaction};
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{HOME, MachineSet};
 use crate::plan::{self, Access, Route};
 use crate::sql::command::{self, Command, Control};
 use crate::sql::shape;
 use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::response::{Severity, Tag};
-
-#[derive(Clone, Copy)]
-pub(super) struct SqlCursor {
-    pub machine: MachineId,
-    /// It outlives its transaction, in the session's own connection.
-    pub held: bool,
-}
 
 pub(super) fn several_commands() -> Error {
     Error::new(code::SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement")
@@ -64,6 +57,10 @@ impl Executor {
             return Err(failed_transaction());
         }
         if call.fetch == Fetch::Nothing {
+            // Their columns are those of whatever has the name now.
+            if matches!(command, Command::Execute(_) | Command::Fetch { .. }) {
+                self.validate(call.statement).await?;
+            }
             return self.defer(call).await;
         }
         // In the extended protocol, the first statement of a batch may still be one that needs no transaction.
@@ -74,9 +71,15 @@ impl Executor {
         }
         let tag = match command {
             Command::Copy(copy) => return self.copy(call, &copy).await,
-            Command::Explain(explain) => return self.explain(call, &explain).await,
-            Command::Declare { name, hold, query } => return self.declare(call, name, hold, query).await,
-            Command::UseCursor { name } => return self.use_cursor(call, &name, text.is(0, "close")).await,
+            Command::Explain(explain) => {
+                return match &explain.execute {
+                    Some(execute) => self.execute_named(call, &text, execute, Some(&explain)).await,
+                    None => self.explain(call, &explain).await,
+                };
+            }
+            Command::Execute(execute) => return self.execute_named(call, &text, &execute, None).await,
+            Command::Declare(declare) => return self.declare(call, declare).await,
+            Command::Fetch { name, motion, moves } => return self.fetch(call, &name, motion, moves).await,
             Command::Do { code } => return self.run_block(call, &text, &code).await,
             Command::Call => return self.run_code(call, &text, None).await,
             Command::Home { pins } => return self.on_home(call, &text, pins).await,
@@ -91,16 +94,18 @@ impl Executor {
                     Command::Transaction(control) => self.control(control).await?,
                     Command::Set(set) => self.set(set, text.sql).await?,
                     Command::DiscardAll => {
-                        return self.discard_all().await.map(|()| Outcome::Deallocate(None, Tag::new("DISCARD ALL")));
+                        self.discard_all().await?;
+                        self.deallocate(None).map(|_| Tag::new("DISCARD ALL"))?
                     }
-                    Command::Deallocate(None) => return Ok(Outcome::Deallocate(None, Tag::new("DEALLOCATE ALL"))),
-                    Command::Deallocate(name) => return Ok(Outcome::Deallocate(name, Tag::new("DEALLOCATE"))),
+                    Command::Prepare(prepare) => self.prepare_named(&text, &prepare).await?,
+                    Command::Deallocate(name) => self.deallocate(name.as_deref())?,
                     Command::Define(definition) => self.define(call, &text, &definition).await?,
                     Command::Lock | Command::Maintain => self.maintain(&text).await?,
                     Command::IndexConcurrently { table, name } => {
                         self.index_concurrently(&text, &table, name.as_deref()).await?
                     }
-                    Command::CloseAll => self.close_cursors().await?,
+                    Command::Close(None) => self.close_cursors().await?,
+                    Command::Close(Some(name)) => self.close_cursor(&name).await.map(|()| Tag::new("CLOSE CURSOR"))?,
                     _ => return Ok(Outcome::Empty),
                 }
             }
@@ -168,11 +173,13 @@ impl Executor {
             Control::Release(name) => {
                 needs_block("RELEASE SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.release_savepoint(&name)).await?;
+                self.keep_cursors(Some(self.txn.depth()));
                 "RELEASE"
             }
             Control::RollbackTo(name) => {
                 needs_block("ROLLBACK TO SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.roll_back_to(&name)).await?;
+                self.undo_cursors(self.txn.depth());
                 self.context.take_if(|context| context.private);
                 if self.changes.any_setting {
                     self.tell_as_on_machines()?;
@@ -185,6 +192,7 @@ impl Executor {
 
     pub async fn roll_back(&mut self) {
         self.txn.roll_back().await;
+        self.undo_cursors(0);
         self.forget_transaction();
     }
 
@@ -221,6 +229,7 @@ impl Executor {
             self.fatal = Some(error);
         }
         self.txn.end();
+        self.keep_cursors(None);
         if changed_schema && let Err(error) = catalog.refresh().await {
             tracing::warn!("cannot read the schema after a change: {}", error.message());
         }
@@ -303,57 +312,5 @@ impl Executor {
         self.enlist(only, route.access, context).await?;
         let outcome = self.direct(call, machine, context).await?;
         self.after_effects(route, None, only, context).await.map(|()| outcome)
-    }
-
-    async fn declare(
-        &mut self,
-        call: Call<'_>,
-        name: String,
-        held: bool,
-        query: std::ops::Range<usize>,
-    ) -> Result<Outcome> {
-        let inner = call.statement.inner(query);
-        let (machine, outcome) = self
-            .with_job(Call { statement: &inner, ..call }, async |executor, job, machines| {
-                let machines = if held { machines.union(MachineSet::only(HOME)) } else { machines };
-                if machines.len() > 1 || job.route.has_effects() {
-                    return Err(Error::refusal(
-                        "a SQL cursor must read from one machine, and one WITH HOLD from the home machine",
-                        "Use your driver's fetch size, which works on any query.",
-                    ));
-                }
-                if held {
-                    executor.txn.pin();
-                }
-                let replaced = executor.with_stand_ins(call.statement, job, machines, false).await?;
-                let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
-                let machine = executor.enlist_one(machines, job.route.access, job.context).await?;
-                Ok((machine, executor.direct(call, machine, job.context).await?))
-            })
-            .await?;
-        self.cursors.insert(name, SqlCursor { machine, held });
-        Ok(outcome)
-    }
-
-    async fn use_cursor(&mut self, call: Call<'_>, name: &str, closes: bool) -> Result<Outcome> {
-        let context = self.context().await?;
-        // A function may have opened it, on the machine where that ran.
-        let machine = match self.cursors.get(name) {
-            Some(cursor) => self.join_one(cursor.machine, &context).await?,
-            None => self.join_any(&context).await?,
-        };
-        let outcome = self.direct(call, machine, &context).await?;
-        if closes {
-            self.cursors.remove(name);
-        }
-        Ok(outcome)
-    }
-
-    async fn close_cursors(&mut self) -> Result<Tag> {
-        let machines = self.cursors.drain().map(|(_, cursor)| cursor.machine).collect();
-        let snapshot = self.worker.cluster.catalog.snapshot();
-        self.join(machines, &snapshot).await?;
-        self.follow(machines, "CLOSE ALL", &[]).await?;
-        Ok(Tag::new("CLOSE CURSOR ALL"))
     }
 }

@@ -104,6 +104,7 @@ impl Executor {
                     // The statement ran, and its commit failed at the Sync.
                     if let Some(Outcome::Done(tag)) = outcome
                         && self.txn.conn(machine)?.has_failed()
+                        && !self.tag_awaits_commit
                     {
                         self.client.send(b'C', &tag.0);
                     }
@@ -117,11 +118,11 @@ impl Executor {
             self.client.acknowledge();
             match frame.tag {
                 b'D' if columns.affect(machine) => {
-                    self.client.row(&columns.translate(&frame.body, machine, snapshot), None)
+                    self.emit(&columns.translate(&frame.body, machine, snapshot), None)?
                 }
                 b'D' => {
-                    self.client.row(&frame.body, None);
-                    if self.client.copy_encoder.is_none() {
+                    self.emit(&frame.body, None)?;
+                    if self.client.copy_encoder.is_none() && self.kept.is_none() {
                         self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output);
                     }
                 }

@@ -12,11 +12,15 @@ mod consistent;
 mod context;
 mod copy_in;
 mod copy_out;
+mod cursors;
 mod ddl;
 mod direct;
 mod effects;
 mod explain;
+mod fetch;
+mod kept;
 mod machines;
+mod named;
 mod oids;
 mod placement;
 mod prepare;
@@ -68,8 +72,12 @@ pub struct Executor {
     changes: Changes,
     footprint: Rc<RefCell<Footprint>>,
     sequences: sequences::Sequences,
-    /// The machine of each SQL cursor.
-    cursors: HashMap<String, command::SqlCursor>,
+    pub statements: named::Statements,
+    cursors: HashMap<String, cursors::SqlCursor>,
+    /// Set while the running statement's rows are not for the client.
+    kept: Option<Box<kept::Kept>>,
+    /// The client speaks the simple protocol, although its statement has been given parameters.
+    tag_awaits_commit: bool,
     portals_opened: u64,
     /// Machines whose notices would repeat another's.
     muted: MachineSet,
@@ -123,7 +131,10 @@ impl Executor {
             context: None,
             changes: Changes::default(),
             sequences: Default::default(),
+            statements: Default::default(),
             cursors: HashMap::new(),
+            kept: None,
+            tag_awaits_commit: false,
             portals_opened: 0,
             muted: MachineSet::EMPTY,
             owed_status: Vec::new(),
@@ -301,7 +312,7 @@ impl Executor {
         self.muted = MachineSet::EMPTY;
         self.txn.fail().await;
         match self.txn.state() {
-            State::Idle => self.forget_transaction(),
+            State::Idle => self.roll_back().await,
             _ if self.changes.any_setting && self.txn.machines().is_empty() => self.tell_as_before(),
             _ if self.changes.any_setting => drop(self.tell_as_on_machines()),
             _ => {}

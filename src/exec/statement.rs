@@ -99,8 +99,6 @@ pub enum Outcome {
     Suspended(Box<Cursor>),
     /// Bound, with nothing started on any machine.
     Deferred,
-    /// One prepared statement, or all, are to be dropped.
-    Deallocate(Option<String>, Tag),
 }
 
 /// A call and all that was worked out about it.
@@ -229,21 +227,29 @@ impl Executor {
         | Command::Set(_)
         | Command::Lock
         | Command::DiscardAll
+        | Command::Prepare(_)
+        | Command::Close(_)
+        | Command::Fetch { moves: true, .. }
         | Command::Deallocate(_) = command
         {
             return Ok((0, Description { parameters: statement.declared.to_vec(), fields: None }));
         }
+        let declared = || statement.declared.to_vec();
+        let sql = match &command {
+            Command::Execute(execute) => {
+                let known = self.statements.get(execute.name.as_bytes()).ok().and_then(|named| named.described());
+                let fields = known.and_then(|known| known.fields.clone());
+                return Ok((0, Description { parameters: declared(), fields }));
+            }
+            Command::Fetch { name, .. } => {
+                return Ok((0, Description { parameters: declared(), ..self.cursor_description(name).await? }));
+            }
+            Command::Explain(explain) if explain.route => &statement.sql[explain.statement.clone()],
+            _ => &statement.sql[..],
+        };
         let context = self.context().await?;
         self.take_due_snapshot().await?;
-        let (sql, machine) = match &command {
-            Command::Explain(explain) if explain.route => (&statement.sql[explain.statement.clone()], None),
-            Command::UseCursor { name } => (&statement.sql[..], self.cursors.get(name).map(|cursor| cursor.machine)),
-            _ => (&statement.sql[..], None),
-        };
-        let machine = match machine {
-            Some(machine) => self.join_one(machine, &context).await?,
-            None => self.join_any(&context).await?,
-        };
+        let machine = self.join_any(&context).await?;
         let mut description = self.describe_on(machine, sql, &statement.declared, &context).await?;
         if matches!(command, Command::Explain(explain) if explain.route) {
             description.fields = Some(explain::route_fields());
@@ -266,7 +272,12 @@ impl Executor {
         request::parse(conn.request(), b"", sql, &super::oids::on_machine(types, machine, snapshot));
         request::describe(conn.request(), Object::Statement, b"");
         conn.sync();
-        let mut description = Description::default();
+        self.read_description(machine, context).await
+    }
+
+    /// The reply to a Describe of a statement.
+    pub(super) async fn read_description(&mut self, machine: MachineId, context: &Context) -> Result<Description> {
+        let (snapshot, mut description) = (&context.snapshot, Description::default());
         loop {
             let (_, frame) = self.next(MachineSet::only(machine)).await?;
             match frame.tag {

@@ -250,7 +250,7 @@ impl Executor {
                 stream.skip -= 1;
                 continue;
             }
-            self.client.row(&row, stream.shown);
+            self.emit(&row, stream.shown)?;
             (sent, stream.remaining) = (sent + 1, stream.remaining.map(|rows| rows - 1));
             if self.client.is_congested() {
                 self.relieve().await?;

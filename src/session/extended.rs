@@ -11,6 +11,7 @@ use bytes::Bytes;
 use super::Session;
 use crate::error::{Error, Result, code};
 use crate::exec::{Call, Cursor, Fetch, Outcome, Statement};
+use crate::txn::State;
 use crate::wire::Reader;
 use crate::wire::request::{Arguments, Bind, Formats, Object, Parse};
 use crate::wire::response::{self, Tag};
@@ -65,7 +66,7 @@ impl Session {
                 }
                 _ => Box::pin(self.describe(body)).await,
             },
-            b'C' => self.settle().await.and_then(|()| self.close_object(&body)),
+            b'C' => Box::pin(self.close_object(&body)).await,
             _ => self.settle().await,
         }
     }
@@ -90,25 +91,11 @@ impl Session {
     }
 
     fn statement_named(&self, name: &[u8]) -> Result<Rc<Statement>> {
-        let found = match name {
-            [] => self.unnamed_statement.as_ref(),
-            _ => self.statements.get(name).map(|(statement, _)| statement),
-        };
-        found.cloned().ok_or_else(|| {
-            let which = if name.is_empty() {
-                "unnamed prepared statement".to_owned()
-            } else {
-                format!("prepared statement {}", quoted(name))
-            };
-            Error::new(code::UNKNOWN_STATEMENT, format!("{which} does not exist"))
-        })
-    }
-
-    pub(super) fn drop_statement(&mut self, name: &[u8]) {
-        match name {
-            [] => self.unnamed_statement = None,
-            _ => self.statement_bytes -= self.statements.remove(name).map_or(0, |(_, size)| size),
+        if !name.is_empty() {
+            return self.exec.statements.get(name);
         }
+        let missing = || Error::new(code::UNKNOWN_STATEMENT, "unnamed prepared statement does not exist");
+        self.unnamed_statement.clone().ok_or_else(missing)
     }
 
     pub(super) fn drop_portals(&mut self) {
@@ -153,16 +140,7 @@ impl Session {
         }
         let statement = Statement::named(&sql, types);
         Box::pin(self.exec.validate(&statement)).await?;
-        if self.statements.contains_key(&name) {
-            return Err(Error::new(
-                code::DUPLICATE_STATEMENT,
-                format!("prepared statement {} already exists", quoted(&name)),
-            ));
-        }
-        let size = statement.size() + name.len();
-        self.exec.check_session_size(self.statement_bytes + self.portal_bytes + size)?;
-        self.statement_bytes += size;
-        self.statements.insert(Bytes::copy_from_slice(&name), (Rc::new(statement), size));
+        self.exec.add_statement(&name, statement, self.portal_bytes)?;
         self.exec.client.send(b'1', &[]);
         Ok(())
     }
@@ -177,11 +155,14 @@ impl Session {
         let Bind { portal: name, statement, mut arguments } = bind?;
         let statement = self.statement_named(&statement)?;
         if !name.is_empty() {
-            if self.portals.get(&name).is_some_and(|portal| portal.transaction == self.exec.txn.serial) {
+            if self.portals.get(&name).is_some_and(|portal| portal.transaction == self.exec.txn.serial)
+                || self.exec.has_cursor(&name)
+            {
                 return Err(Error::new(code::DUPLICATE_PORTAL, format!("cursor {} already exists", quoted(&name))));
             }
-            self.exec
-                .check_session_size(self.statement_bytes + self.portal_bytes + body.len() + statement.sql.len())?;
+            self.exec.check_session_size(
+                self.exec.statements.bytes + self.portal_bytes + body.len() + statement.sql.len(),
+            )?;
             // A slice would keep the whole read buffer alive for as long as the portal lives.
             arguments = arguments.owned();
         }
@@ -200,7 +181,10 @@ impl Session {
         let (statement, arguments) = match object {
             Object::Statement => (self.statement_named(name)?, None),
             Object::Portal => {
-                let portal = self.take_portal(name)?;
+                let portal = match self.take_portal(name) {
+                    Ok(portal) => portal,
+                    Err(missing) => return self.exec.describe_cursor(name).await?.then_some(()).ok_or(missing),
+                };
                 let found = (Rc::clone(&portal.statement), Some(portal.arguments.clone()));
                 self.keep_portal(name, portal);
                 found
@@ -222,9 +206,14 @@ impl Session {
         Ok(())
     }
 
-    fn close_object(&mut self, body: &[u8]) -> Result<()> {
+    async fn close_object(&mut self, body: &[u8]) -> Result<()> {
+        self.settle().await?;
         match Object::read(body)? {
-            (Object::Statement, name) => self.drop_statement(name),
+            (Object::Statement, []) => self.unnamed_statement = None,
+            (Object::Statement, name) => self.exec.statements.remove(name),
+            (Object::Portal, name) if self.exec.has_cursor(name) && self.exec.txn.state() != State::Failed => {
+                self.exec.close_cursor(&String::from_utf8_lossy(name)).await?;
+            }
             (Object::Portal, name) => self.close_portal(name),
         }
         self.exec.client.send(b'3', &[]);
@@ -265,7 +254,6 @@ impl Session {
                 return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))));
             }
         };
-        self.check(&outcome)?;
         if let Outcome::Done(tag) = &outcome {
             portal.progress = Progress::Done(tag.clone());
         }

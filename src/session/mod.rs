@@ -16,7 +16,7 @@ pub use login::Gate;
 use tokio::net::TcpStream;
 
 use self::extended::{Pending, Portal};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result};
 use crate::exec::{Executor, Outcome, Statement, Worker};
 use crate::txn::State;
 use crate::wire::Frame;
@@ -25,9 +25,6 @@ use crate::wire::response::Severity;
 struct Session {
     exec: Executor,
     unnamed_statement: Option<Rc<Statement>>,
-    /// Each with the size that it was counted at.
-    statements: HashMap<Bytes, (Rc<Statement>, usize)>,
-    statement_bytes: usize,
     unnamed_portal: Option<Portal>,
     portals: HashMap<Bytes, Portal>,
     portal_bytes: usize,
@@ -41,8 +38,6 @@ pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>) {
     let mut session = Session {
         exec,
         unnamed_statement: None,
-        statements: HashMap::new(),
-        statement_bytes: 0,
         unnamed_portal: None,
         portals: HashMap::new(),
         portal_bytes: 0,
@@ -107,16 +102,6 @@ impl Session {
         self.exec.client.send(b'Z', &[status]);
     }
 
-    /// The executor knows nothing of the session's statements. This comes before any commit.
-    fn check(&self, outcome: &Outcome) -> Result<()> {
-        match outcome {
-            Outcome::Deallocate(Some(name), _) if !self.statements.contains_key(name.as_bytes()) => {
-                Err(Error::new(code::UNKNOWN_STATEMENT, format!("prepared statement \"{name}\" does not exist")))
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// Sends the reply that ends a statement. Gives back a portal that has more rows.
     fn complete(&mut self, outcome: Outcome) -> Option<Box<crate::exec::Cursor>> {
         let client = &mut self.exec.client;
@@ -126,13 +111,6 @@ impl Session {
             Outcome::Empty => client.send(b'I', &[]),
             Outcome::Deferred => {}
             Outcome::Suspended(cursor) => return Some(cursor),
-            Outcome::Deallocate(name, tag) => {
-                client.send(b'C', &tag.0);
-                match name {
-                    Some(name) => self.drop_statement(name.as_bytes()),
-                    None => (self.statements, self.statement_bytes) = (HashMap::new(), 0),
-                }
-            }
         }
         None
     }

@@ -57,7 +57,6 @@ impl Session {
             .exec
             .execute(Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last })
             .await?;
-        self.check(&outcome)?;
         // The tag is the acknowledgement, so it follows the commit.
         if last {
             self.exec.end_batch().await?;

@@ -1,7 +1,10 @@
 //! Tells what kind of statement a text is, from its tokens alone.
 
+mod named;
+
 use std::ops::Range;
 
+pub use self::named::{Declare, Execute, Motion, Prepare};
 use super::copy::Copy;
 use super::lex::{Kind, Lexer};
 pub use super::modes::{Level, Modes};
@@ -16,6 +19,8 @@ pub enum Command {
     Transaction(Control),
     Set(Set),
     DiscardAll,
+    Prepare(Prepare),
+    Execute(Execute),
     /// One prepared statement, or all.
     Deallocate(Option<String>),
     /// DDL. It runs on every machine in one transaction.
@@ -40,16 +45,15 @@ pub enum Command {
     Call,
     Copy(Copy),
     Explain(Explain),
-    Declare {
+    Declare(Declare),
+    /// FETCH, or with `moves`, MOVE.
+    Fetch {
         name: String,
-        hold: bool,
-        query: Range<usize>,
+        motion: Motion,
+        moves: bool,
     },
-    /// FETCH, MOVE or CLOSE.
-    UseCursor {
-        name: String,
-    },
-    CloseAll,
+    /// One cursor, or all.
+    Close(Option<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,6 +113,7 @@ pub struct Explain {
     /// Its output is plain text, so headings can go between the machines' plans.
     pub plain_text: bool,
     pub statement: Range<usize>,
+    pub execute: Option<Execute>,
 }
 
 const QUERY_STARTS: &[&str] = &["select", "insert", "update", "delete", "with", "values", "merge", "table", "("];
@@ -143,7 +148,11 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
             last if text.is(last, "all") => Some(Command::Deallocate(None)),
             last => text.name(last).map(|name| Command::Deallocate(Some(name))),
         },
-        "prepare" | "execute" => return refuse("SQL-level PREPARE", "Use your driver's prepared statements."),
+        "prepare" => Prepare::read(text).map(Command::Prepare),
+        "execute" => Execute::read(text, 0).map(Command::Execute),
+        "create" if text.find(1, "as execute").is_some() && text.find(1, "table").is_some() => {
+            return refuse("CREATE TABLE ... AS EXECUTE", "Write the query in its place.");
+        }
         "listen" => return refuse("LISTEN", "Listen on a connection straight to the home machine."),
         "create" | "alter" | "drop" if on_whole_server(text) => {
             return refuse(&text.slice(0..2).to_ascii_uppercase(), "Run it on each machine.");
@@ -168,13 +177,12 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
             None => return refuse("this form of COPY", "Use COPY table FROM STDIN (options) or COPY table TO STDOUT."),
         },
         "explain" => Some(Command::Explain(explain(text))),
-        "declare" => text.name(1).zip(text.find(2, "for")).map(|(name, at)| Command::Declare {
-            name,
-            hold: text.after(at - 2, "with hold").is_some(),
-            query: text.span(at + 1..text.len()),
-        }),
-        "close" if text.is(1, "all") => Some(Command::CloseAll),
-        "fetch" | "move" | "close" => text.name(text.len() - 1).map(|name| Command::UseCursor { name }),
+        "declare" => Declare::read(text).map(Command::Declare),
+        "close" if text.len() != 2 => None,
+        "close" if text.is(1, "all") => Some(Command::Close(None)),
+        "close" => text.name(1).map(|name| Command::Close(Some(name))),
+        verb @ ("fetch" | "move") => (text.name(text.len() - 1).zip(Motion::read(text)))
+            .map(|(name, motion)| Command::Fetch { name, motion, moves: verb == "move" }),
         _ => None,
     };
     Ok(command.unwrap_or(Command::Anywhere))
@@ -286,5 +294,6 @@ fn explain(text: &Text<'_>) -> Explain {
         analyze: is_on(&["analyze", "analyse", "\"analyze\""]),
         plain_text: !(1..start).any(|at| text.is(at, "format") && !text.is_any(at + 1, &["text", "'text'"])),
         statement: text.span(start..text.len()),
+        execute: Execute::read(text, start),
     }
 }

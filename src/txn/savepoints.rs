@@ -22,6 +22,11 @@ impl Transaction {
         self.log.iter().any(|entry| entry.savepoint().is_some())
     }
 
+    /// How many savepoints it has.
+    pub fn depth(&self) -> usize {
+        self.log.iter().filter_map(Entry::savepoint).count()
+    }
+
     fn find_savepoint(&self, name: &str) -> Result<usize> {
         let found = self.log.iter().rposition(|entry| entry.savepoint() == Some(name));
         found.ok_or_else(|| Error::new(code::UNKNOWN_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))

@@ -1,0 +1,55 @@
+//! Rows that a statement gives to the proxy instead of the client.
+
+use bytes::{Bytes, BytesMut};
+
+use super::Executor;
+use super::budget::{Budget, ROW_OVERHEAD};
+use crate::error::{Error, Result};
+use crate::wire::request::{self, Arguments, Bind, Value};
+use crate::wire::row;
+
+pub(super) struct Kept {
+    pub rows: Vec<Bytes>,
+    pub budget: Budget,
+}
+
+impl Kept {
+    /// It is copied, since a slice would keep a machine's whole read buffer alive.
+    pub fn add(&mut self, body: &[u8], shown: Option<usize>) -> Result<()> {
+        self.budget.spend(body.len() + ROW_OVERHEAD, 0)?;
+        let mut copy = BytesMut::with_capacity(body.len());
+        row::put_prefix(&mut copy, body, shown.unwrap_or(usize::MAX));
+        self.rows.push(copy.freeze());
+        Ok(())
+    }
+}
+
+/// What a client would have bound.
+pub(super) fn arguments(values: &[Value<'_>], binary_results: &[bool]) -> Result<Arguments> {
+    const HEADER: usize = 5;
+    let mut message = BytesMut::new();
+    request::bind(&mut message, b"", b"", values, binary_results);
+    Ok(Bind::read(&message.freeze().slice(HEADER..))?.arguments)
+}
+
+impl Executor {
+    pub(super) fn emit(&mut self, body: &[u8], shown: Option<usize>) -> Result<()> {
+        match &mut self.kept {
+            Some(kept) => kept.add(body, shown)?,
+            None => self.client.row(body, shown),
+        }
+        Ok(())
+    }
+
+    pub(super) fn no_rows(&self) -> Kept {
+        Kept { rows: Vec::new(), budget: Budget::new(&self.worker.cluster) }
+    }
+
+    /// Runs a statement that was asked for no description, and keeps its rows.
+    pub(super) async fn keeping<T>(&mut self, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<(T, Kept)> {
+        self.kept = Some(Box::new(self.no_rows()));
+        let outcome = work(self).await;
+        let kept = self.kept.take().ok_or_else(|| Error::internal("the kept rows are missing"))?;
+        Ok((outcome?, *kept))
+    }
+}
