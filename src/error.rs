@@ -20,6 +20,8 @@ pub mod code {
     pub const ACTIVE_TRANSACTION: &str = "25001";
     pub const NO_TRANSACTION: &str = "25P01";
     pub const FAILED_TRANSACTION: &str = "25P02";
+    pub const IDLE_IN_TRANSACTION_TIMEOUT: &str = "25P03";
+    pub const TRANSACTION_TIMEOUT: &str = "25P04";
     pub const UNKNOWN_STATEMENT: &str = "26000";
     pub const INVALID_AUTHORIZATION: &str = "28000";
     pub const INVALID_PASSWORD: &str = "28P01";
@@ -40,6 +42,7 @@ pub mod code {
     pub const WRONG_STATE: &str = "55000";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const CANCELED: &str = "57014";
+    pub const IDLE_SESSION_TIMEOUT: &str = "57P05";
     pub const CONFIG_FILE: &str = "F0000";
     pub const INTERNAL: &str = "XX000";
 }

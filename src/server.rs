@@ -53,6 +53,7 @@ impl Server {
         let (gate, catalog) = (Arc::new(Gate::new(&config)?), Catalog::open(&config).await?);
         let (listener, http_listener) = (listen(config.listen)?, config.http_listen.map(listen).transpose()?);
         http::install_metrics();
+        let watching = Arc::clone(&catalog).watch().await?;
         let cluster =
             Cluster { config: Arc::clone(&config), catalog, deadlocks: Deadlocks::new(), gathered: Arc::default() };
 
@@ -67,8 +68,7 @@ impl Server {
         }
         let mut tasks = JoinSet::new();
         let catalog = || Arc::clone(&cluster.catalog);
-        let watched = catalog();
-        tasks.spawn(async move { watched.watch().await });
+        tasks.spawn(watching);
         tasks.spawn(recovery::run(catalog()));
         tasks.spawn(Arc::clone(&cluster.deadlocks).run(catalog()));
         tasks.spawn(accept(listener, doors));

@@ -14,7 +14,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::prepared::{Name, Prepared, StatementKey};
-use super::{Dialer, Settings, Stream};
+use super::{Dialer, Settings, Stream, Timeouts};
 use crate::error::{Error, Result, code, field};
 use crate::wire::request::{self, Value};
 use crate::wire::response::Tag;
@@ -56,6 +56,8 @@ pub struct Conn {
     /// Absent when they may have been changed in ways that we can't see.
     pub settings: Option<Arc<Settings>>,
     pub reported: Arc<Reported>,
+    /// What its role has when it sets none.
+    pub default_timeouts: Timeouts,
     phase: Phase,
     in_transaction: bool,
     /// How many of our own statements are still to be answered before the request proper.
@@ -113,6 +115,7 @@ impl Conn {
             started: 0,
             settings: Some(Arc::default()),
             reported: Arc::default(),
+            default_timeouts: Timeouts::default(),
             phase: Phase::Working,
             in_transaction: false,
             hidden: 0,

@@ -12,4 +12,4 @@ pub use dial::{Dialer, Stream, crypto, tune};
 pub use login::connect_unadmitted;
 pub use pool::{Admission, Lease, Pools};
 pub use prepared::StatementKey;
-pub use settings::Settings;
+pub use settings::{IDLE_TIMEOUTS, Settings, Timeouts, stand_in};

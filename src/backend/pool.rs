@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bb8::{ManageConnection, Pool, PooledConnection, QueueStrategy};
+use futures::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Conn, Dialer, Settings, login};
+use super::{Conn, Dialer, Settings, Timeouts, login};
 use crate::config::{Config, Credentials, User};
 use crate::error::{Error, Result, code};
 use crate::placement::MachineId;
@@ -58,7 +59,7 @@ impl Lease {
         }
     }
 
-    /// Takes the connection out of the pool for good.
+    /// Takes the connection out of the pool, which may open another in its place.
     pub fn detach(&mut self) {
         self.slot = None;
     }
@@ -146,6 +147,13 @@ impl Pools {
         Ok(lease)
     }
 
+    /// Takes back a connection that was detached, if the pool has an empty place for it just now.
+    pub fn take_back(&self, machine: MachineId, mut lease: Lease) {
+        let slot = self.slots(machine).get_owned().now_or_never().and_then(Result::ok);
+        lease.slot = slot.filter(|slot| slot.is_none());
+        lease.release();
+    }
+
     async fn dial(&self, machine: MachineId, dialer: &Arc<Dialer>, admission: &Admission<'_>) -> Result<Box<Conn>> {
         let conn = login::connect(dialer, &self.role, admission, self.config.limits.max_message_size).await;
         self.machines.borrow_mut()[machine].unreachable_at = conn.is_err().then(Instant::now);
@@ -158,7 +166,10 @@ impl Conn {
     /// with someone else's role.
     pub async fn adopt(&mut self, settings: &Arc<Settings>) -> Result<()> {
         self.settings = None;
-        self.run(&settings.replacing_sql()).await?;
+        let reply = self.run(&settings.replacing_sql()).await?;
+        for (column, name) in Timeouts::NAMES.into_iter().enumerate() {
+            self.default_timeouts.set(name, reply.text(0, column).unwrap_or_default());
+        }
         self.settings = Some(Arc::clone(settings));
         Ok(())
     }

@@ -1,7 +1,10 @@
 //! The settings that a client has changed, in a form that any connection can take on.
 
+mod timeouts;
+
 use std::collections::BTreeMap;
 
+pub use self::timeouts::{IDLE_TIMEOUTS, Timeouts, stand_in};
 use crate::sql::quote;
 
 /// Set last and in this order: the others may need the login role's privileges.
@@ -12,9 +15,12 @@ const IDENTITY: [&str; 2] = ["session_authorization", "role"];
 pub struct Settings(pub BTreeMap<String, String>);
 
 impl Settings {
-    /// One query that replaces whatever a connection had. `RESET ALL` leaves the role alone.
+    /// One query that replaces whatever a connection had. `RESET ALL` leaves the role alone. Its first
+    /// row has the role's own timeouts.
     pub fn replacing_sql(&self) -> String {
-        format!("SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; {}", self.sql(|_| true, false))
+        let (defaults, own, disarming) =
+            (Timeouts::reading_sql(), self.sql(|_| true, false), Timeouts::disarming_sql());
+        format!("SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; {defaults}; {own}; {disarming}")
     }
 
     /// One statement that makes the chosen settings.

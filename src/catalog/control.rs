@@ -5,14 +5,14 @@
 
 use std::future::{pending, poll_fn};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
-use tokio_postgres::{AsyncMessage, Client, Connection, NoTls, tls::NoTlsStream};
+use tokio_postgres::{AsyncMessage, Client, Connection, NoTls, Notification, tls::NoTlsStream};
 
 use crate::backend::{Dialer, Stream};
 use crate::config::Credentials;
@@ -32,11 +32,14 @@ const SETTINGS: &str = "-c search_path=pg_catalog,pg_temp -c default_transaction
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).thread_name("keyway-control").enable_all().build());
 
+type Hearer = OnceLock<Box<dyn Fn(Option<&Notification>) + Send + Sync>>;
+
 pub struct Link {
     client: Client,
     deadline: watch::Sender<Option<Instant>>,
     /// Signalled by each notification, and when the connection ends.
     pub(super) wake: Arc<Notify>,
+    hearer: Arc<Hearer>,
 }
 
 impl Link {
@@ -55,11 +58,16 @@ impl Link {
             let login = async { config.connect_raw(stream, NoTls).await.map_err(|cause| login_error(&dialer, cause)) };
             let (client, connection) = dialer.in_time(login).await?;
             let (deadline, expiry) = watch::channel(Some(Instant::now() + limit));
-            let wake = Arc::new(Notify::new());
-            tokio::spawn(drive(connection, expiry, Arc::clone(&wake)));
-            Ok(Self { client, deadline, wake })
+            let (wake, hearer) = (Arc::new(Notify::new()), Arc::default());
+            tokio::spawn(drive(connection, expiry, Arc::clone(&wake), Arc::clone(&hearer)));
+            Ok(Self { client, deadline, wake, hearer })
         });
         opening.await.map_err(|cause| Error::internal(cause.to_string()))?
+    }
+
+    /// Has `hear` called with each notification, before any later reply is seen, and with `None` at the end.
+    pub(super) fn hear_with(&self, hear: impl Fn(Option<&Notification>) + Send + Sync + 'static) {
+        let _ = self.hearer.set(Box::new(hear));
     }
 
     pub(super) fn close_at(&self, deadline: Option<Instant>) {
@@ -91,7 +99,12 @@ async fn drive(
     mut connection: Connection<Stream, NoTlsStream>,
     mut expiry: watch::Receiver<Option<Instant>>,
     wake: Arc<Notify>,
+    hearer: Arc<Hearer>,
 ) {
+    let tell = |notification: Option<&Notification>| match hearer.get() {
+        Some(hear) => hear(notification),
+        None => wake.notify_one(),
+    };
     let mut owned = true;
     loop {
         // Once its link is dropped, a connection gets a moment to say goodbye.
@@ -107,14 +120,14 @@ async fn drive(
             changed = expiry.changed(), if owned => owned = changed.is_ok(),
             () = expired => break,
             message = poll_fn(|context| connection.poll_message(context)) => match message {
-                Some(Ok(AsyncMessage::Notification(_))) => wake.notify_one(),
+                Some(Ok(AsyncMessage::Notification(notification))) => tell(Some(&notification)),
                 Some(Ok(_)) => {}
                 Some(Err(_)) | None => break,
             },
         }
     }
     drop(connection);
-    wake.notify_one();
+    tell(None);
 }
 
 /// A few connections to one machine. A failure to connect is returned at once, never retried.

@@ -3,11 +3,13 @@
 //! Most of the work is done by the SQL in `sql/`, which the proxy calls inside its clients' own
 //! transactions. This side installs that SQL, and reads what it keeps into immutable snapshots.
 
+mod channels;
 mod control;
 mod install;
 pub mod join;
 mod members;
 mod moving;
+mod peers;
 mod preflight;
 mod presence;
 mod refresh;
@@ -29,6 +31,7 @@ use tracing::warn;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId};
+pub use channels::Inbox;
 use control::Link;
 pub use control::{CONTROL_POOL_SIZE, Lease};
 pub use members::{Machine, Members};
@@ -55,6 +58,9 @@ pub struct Catalog {
     refreshing: tokio::sync::Mutex<()>,
     /// Machines that were down at the start, and have yet to get this proxy's functions and admins.
     unsynced: Mutex<Vec<Machine>>,
+    channels: Arc<channels::Channels>,
+    /// What each proxy that did not answer a change to the schema had last said.
+    silent: Mutex<Vec<String>>,
 }
 
 impl Catalog {
@@ -99,6 +105,8 @@ impl Catalog {
             current: ArcSwap::from_pointee(snapshot),
             refreshing: tokio::sync::Mutex::new(()),
             unsynced: Mutex::new(unsynced),
+            channels: Arc::default(),
+            silent: Mutex::default(),
         }))
     }
 

@@ -73,18 +73,28 @@ impl Catalog {
         Some(self.snapshot().epoch).filter(|&epoch| epoch > refused).ok_or(refusal)
     }
 
-    /// Keeps the snapshot current, for ever. While home is down the last one stays in use.
-    pub async fn watch(&self) {
-        tokio::join!(self.follow_home(), self.sync_latecomers(), self.report_for_ever());
+    /// Gives the work of keeping the snapshot current for ever. While home is down the last one stays in
+    /// use. Once this returns, the other proxies' changes to the schema wait for this one.
+    pub async fn watch(self: Arc<Self>) -> Result<impl Future<Output = ()>> {
+        let listener = self.listen().await?;
+        self.refresh().await?;
+        Ok(async move {
+            tokio::join!(
+                self.follow_home(listener),
+                self.sync_latecomers(),
+                self.report_for_ever(),
+                self.feed_listeners()
+            );
+        })
     }
 
-    async fn follow_home(&self) {
-        let mut listener: Option<Link> = None;
+    async fn follow_home(&self, listener: Link) {
+        let (mut listener, mut name) = (Some(listener), String::new());
         let mut failing = false;
         let mut pause = POLL;
         loop {
             if listener.as_ref().is_none_or(|link| link.is_closed()) {
-                listener = self.listen().await.ok();
+                (listener, name) = (self.listen().await.ok(), String::new());
             }
             let before = self.version();
             let outcome = self.refresh().await;
@@ -94,6 +104,12 @@ impl Catalog {
                 _ => {}
             }
             failing = outcome.is_err();
+            if let Some(link) = listener.as_ref().filter(|_| name != self.naming_sql()) {
+                name = self.naming_sql();
+                link.close_at(Some(tokio::time::Instant::now() + CONTROL_LIMIT));
+                let _ = link.batch_execute(&name).await;
+                link.close_at(None);
+            }
             let catching_up = self.version() != before && lagging(&self.snapshot()).next().is_some();
             pause = if catching_up { CATCH_UP } else { POLL.min(pause * 2) };
             match &listener {
@@ -105,7 +121,7 @@ impl Catalog {
 
     async fn listen(&self) -> Result<Link> {
         let link = self.snapshot().machines[HOME].connect(CONTROL_LIMIT).await?;
-        link.batch_execute("LISTEN keyway_catalog").await?;
+        link.batch_execute(&format!("LISTEN keyway_catalog; {}", self.naming_sql())).await?;
         link.close_at(None);
         Ok(link)
     }

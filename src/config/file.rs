@@ -59,6 +59,8 @@ pub struct User {
     pub machine_user: Option<Name>,
     pub machine_password: Option<Spanned<SecretSource>>,
     pub pool_size: Option<NonZeroU32>,
+    #[serde(default)]
+    pub pool_mode: super::PoolMode,
     pub fan_out: Option<bool>,
     #[serde(default)]
     pub consistent_reads: bool,
@@ -100,6 +102,7 @@ pub struct Limits {
     pub max_session_size: Option<Size>,
     pub max_gather_size: Option<Size>,
     pub max_total_gather_size: Option<Size>,
+    pub max_listener_queue: Option<Size>,
     pub plan_cache_size: Option<Size>,
     pub login_timeout: Option<Interval>,
 }

@@ -142,6 +142,7 @@ impl Source<'_> {
             on_machines,
             admin: entry.admin,
             pool_size: entry.pool_size.map_or(pool_size, NonZeroU32::get),
+            pool_mode: entry.pool_mode,
             fan_out: entry.fan_out.unwrap_or(true),
             consistent_reads: entry.consistent_reads,
         })
@@ -187,6 +188,7 @@ impl Source<'_> {
             max_session_size: file.max_session_size.map_or(defaults.max_session_size, |size| size.0),
             max_gather_size: file.max_gather_size.map_or(defaults.max_gather_size, |size| size.0),
             max_total_gather_size: file.max_total_gather_size.map_or(defaults.max_total_gather_size, |size| size.0),
+            max_listener_queue: file.max_listener_queue.map_or(defaults.max_listener_queue, |size| size.0),
             plan_cache_size: file.plan_cache_size.map_or(defaults.plan_cache_size, |size| size.0),
             login_timeout: file.login_timeout.map_or(defaults.login_timeout, |time| time.0),
         })

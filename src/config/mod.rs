@@ -93,10 +93,20 @@ pub struct User {
     pub admin: bool,
     /// Connections to each machine, over all threads.
     pub pool_size: u32,
+    pub pool_mode: PoolMode,
     /// Whether a statement may go to more than one machine.
     pub fan_out: bool,
     /// The value of `keyway.consistent_reads` in a session that has not set it.
     pub consistent_reads: bool,
+}
+
+/// How long a client keeps a connection to a machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PoolMode {
+    #[default]
+    Transaction,
+    Session,
 }
 
 #[derive(Clone, Debug)]
@@ -135,6 +145,8 @@ pub struct Limits {
     pub max_gather_size: usize,
     /// The same, for all statements at once.
     pub max_total_gather_size: usize,
+    /// Bytes of notifications that may wait for one client.
+    pub max_listener_queue: usize,
     /// Bytes of cached plans, over all threads.
     pub plan_cache_size: usize,
     pub login_timeout: Duration,
@@ -186,6 +198,7 @@ impl Default for Limits {
             max_session_size: 512 * MIB,
             max_gather_size: 256 * MIB,
             max_total_gather_size: 1024 * MIB,
+            max_listener_queue: 16 * MIB,
             plan_cache_size: 32 * MIB,
             login_timeout: Duration::from_secs(30),
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::statement::{Call, Fetch, Outcome};
 use super::{Executor, failed_transaction};
+use crate::backend::IDLE_TIMEOUTS;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::{self, Access, Route};
@@ -83,7 +84,10 @@ impl Executor {
             Command::Do { code } => return self.run_block(call, &text, &code).await,
             Command::Call => return self.run_code(call, &text, None).await,
             Command::Home { pins } => return self.on_home(call, &text, pins).await,
-            Command::Anywhere | Command::Query => {
+            Command::Show(name) if IDLE_TIMEOUTS.contains(&name.as_str()) => {
+                return self.show_idle_timeout(call, &name).await;
+            }
+            Command::Anywhere | Command::Show(_) | Command::Query => {
                 let context = self.context().await?;
                 let machine = self.join_any(&context).await?;
                 return self.direct(call, machine, &context).await;
@@ -92,11 +96,13 @@ impl Executor {
                 self.promise_no_rows(call);
                 match command {
                     Command::Transaction(control) => self.control(control).await?,
-                    Command::Set(set) => self.set(set, text.sql).await?,
+                    Command::Set(set) => self.set_minding_timeouts(set, text.sql).await?,
                     Command::DiscardAll => {
                         self.discard_all().await?;
+                        (self.listening, self.has_loaded) = (None, false);
                         self.deallocate(None).map(|_| Tag::new("DISCARD ALL"))?
                     }
+                    Command::Listen(listen) => self.listen(listen)?,
                     Command::Prepare(prepare) => self.prepare_named(&text, &prepare).await?,
                     Command::Deallocate(name) => self.deallocate(name.as_deref())?,
                     Command::Define(definition) => self.define(call, &text, &definition).await?,
@@ -173,13 +179,16 @@ impl Executor {
             Control::Release(name) => {
                 needs_block("RELEASE SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.release_savepoint(&name)).await?;
-                self.keep_cursors(Some(self.txn.depth()));
+                let depth = self.txn.depth();
+                self.keep_cursors(Some(depth));
+                self.keep_listens(depth);
+                self.keep_timeouts(depth);
                 "RELEASE"
             }
             Control::RollbackTo(name) => {
                 needs_block("ROLLBACK TO SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.roll_back_to(&name)).await?;
-                self.undo_cursors(self.txn.depth());
+                self.undo(self.txn.depth());
                 self.context.take_if(|context| context.private);
                 if self.changes.any_setting {
                     self.tell_as_on_machines()?;
@@ -192,15 +201,25 @@ impl Executor {
 
     pub async fn roll_back(&mut self) {
         self.txn.roll_back().await;
-        self.undo_cursors(0);
+        self.undo(0);
         self.forget_transaction();
+    }
+
+    /// Undoes what the proxy itself did within so many savepoints or more.
+    fn undo(&mut self, depth: usize) {
+        self.undo_cursors(depth);
+        self.undo_listens(depth);
+        self.undo_timeouts(depth);
     }
 
     /// Once begun, a commit runs to its end whatever the client does.
     pub(super) async fn commit(&mut self) -> Result<()> {
         let catalog = Arc::clone(&self.worker.cluster.catalog);
         let (snapshot, changed_schema) = (catalog.snapshot(), self.changes.schema);
+        self.clock.stop();
+        let mut listens = None;
         let committed = async {
+            listens = self.begin_listens().await?;
             // Only a machine can tell what is left of the settings, and a consistent read may have let all go.
             if self.changes.any_setting && self.txn.state() != State::Idle && self.txn.machines().is_empty() {
                 self.join_somewhere(&snapshot).await?;
@@ -215,11 +234,16 @@ impl Executor {
             }
             if self.txn.state() == State::Idle { Ok(Vec::new()) } else { self.txn.commit(&snapshot).await }
         };
-        match committed.await {
+        let committed = committed.await;
+        self.end_listens(listens, committed.is_ok());
+        match committed {
             Ok(notices) => notices.iter().for_each(|notice| self.client.send(b'N', notice)),
             Err(error) => {
                 let error = self.blame_deadlock(error);
                 self.txn.quiesce().await;
+                if !self.changes.settings.is_empty() {
+                    self.txn.forget_own_settings();
+                }
                 self.roll_back().await;
                 return Err(error);
             }
@@ -230,7 +254,7 @@ impl Executor {
         }
         self.txn.end();
         self.keep_cursors(None);
-        if changed_schema && let Err(error) = catalog.refresh().await {
+        if changed_schema && let Err(error) = catalog.spread_schema().await {
             tracing::warn!("cannot read the schema after a change: {}", error.message());
         }
         self.forget_transaction();
@@ -251,6 +275,7 @@ impl Executor {
         }
         if pins {
             self.txn.pin();
+            self.has_loaded |= text.is(0, "load");
         }
         self.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
         if self.txn.pins {

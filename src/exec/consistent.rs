@@ -98,12 +98,12 @@ impl Executor {
             return Ok(());
         }
         let patience = self.patience();
-        self.client.unless_interrupted(self.txn.share_snapshot(patience)).await
+        self.client.unless_interrupted(self.clock.within(self.txn.share_snapshot(patience))).await
     }
 
     async fn restart(&mut self, needed: MachineSet, wanted: MachineSet, snapshot: &Snapshot) -> Result<()> {
         let patience = self.patience();
-        self.client.unless_interrupted(self.txn.restart(needed, wanted, snapshot, patience)).await
+        self.client.unless_interrupted(self.clock.within(self.txn.restart(needed, wanted, snapshot, patience))).await
     }
 
     /// For a statement that only reads.
@@ -188,7 +188,7 @@ impl Executor {
         let (machines, patience) = (machines.union(self.txn.used()), self.patience());
         self.join(machines, &context.snapshot).await?;
         self.txn.note_access(machines, Access::Reads);
-        self.client.unless_interrupted(self.txn.enter_gates(machines, patience)).await?;
+        self.client.unless_interrupted(self.clock.within(self.txn.enter_gates(machines, patience))).await?;
         metrics::counter!("keyway_consistent_reads_total").increment(1);
         let outcome = tokio::time::timeout(GATED_LIMIT, read(self)).await.unwrap_or_else(|_| {
             let message = format!("canceling a consistent read that has held up commits for {GATED_LIMIT:?}");

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::Executor;
 use super::settings::{CONSISTENT_READS, FAN_OUT, switch};
-use crate::backend::{Reported, Settings};
+use crate::backend::{Reported, Settings, Timeouts};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
 use crate::placement::schema::Relation;
@@ -57,6 +57,7 @@ pub struct Context {
     pub fan_out: bool,
     pub reported: Arc<Reported>,
     settings: Arc<Settings>,
+    default_timeouts: Timeouts,
 }
 
 impl Context {
@@ -86,6 +87,7 @@ impl Executor {
             return Ok(Rc::clone(context));
         }
         let context = Box::pin(self.load_context()).await?;
+        self.clock.set_defaults(context.default_timeouts);
         Ok(Rc::clone(self.context.insert(context)))
     }
 
@@ -132,6 +134,7 @@ impl Executor {
                 .unwrap_or(self.user.consistent_reads),
             fan_out: switch(FAN_OUT, &environment.fan_out)?.unwrap_or(true) && self.user.fan_out,
             reported,
+            default_timeouts: self.txn.conn(machine)?.default_timeouts,
             settings: Arc::clone(&self.txn.settings),
         };
         Ok(if shared { self.share_context(key, context) } else { Rc::new(context) })

@@ -142,6 +142,7 @@ impl Executor {
     }
 
     pub async fn close_cursor(&mut self, name: &str) -> Result<()> {
+        self.txn.doubt_pin();
         match self.cursors.get(name).map(|cursor| &cursor.place) {
             None | Some(Place::Machine(_)) => {
                 let context = self.context().await?;
@@ -162,6 +163,7 @@ impl Executor {
     }
 
     pub(super) async fn close_cursors(&mut self) -> Result<Tag> {
+        self.txn.doubt_pin();
         let mut machines = self.txn.used();
         for (_, cursor) in std::mem::take(&mut self.cursors) {
             if let Place::Machine(machine) = cursor.place {

@@ -32,6 +32,7 @@ impl Executor {
         // A function's own SET can't be followed, but it must not reach the next client.
         if route.reach.settings_in_code || (route.reach.settings && route.config_calls.is_empty()) {
             self.txn.distrust_settings();
+            self.follow_names_in_session_mode();
         }
         if route.reach.defines {
             self.confine_temporary_tables().await?;
@@ -48,7 +49,9 @@ impl Executor {
                 if let KeyValue::Key(Key::Text(name)) = call.name.key(KeyKind::Text, values)
                     && let Some(local) = call.local.truth(values)
                 {
-                    self.spread_setting(&String::from_utf8_lossy(&name).to_ascii_lowercase(), local, machine).await?;
+                    let name = String::from_utf8_lossy(&name).to_ascii_lowercase();
+                    self.spread_setting(&name, local, machine).await?;
+                    self.follow_timeout(&name, local).await?;
                 } else {
                     return Err(Error::refusal(
                         "Keyway can't read this set_config's arguments",

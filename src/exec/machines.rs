@@ -16,9 +16,23 @@ use crate::txn::State;
 use crate::wire::Frame;
 use crate::wire::request::Value;
 
+/// Why a wait has ended early.
+enum Stop {
+    Cancel(Error),
+    Gone(Error),
+}
+
 impl Executor {
+    fn poll_interrupt(&mut self, cx: &mut std::task::Context<'_>) -> Poll<Stop> {
+        match self.client.poll_interrupt(cx) {
+            Poll::Ready(Interrupt::Cancel) => Poll::Ready(Stop::Cancel(Interrupt::Cancel.into())),
+            Poll::Ready(other) => Poll::Ready(Stop::Gone(other.into())),
+            Poll::Pending => self.clock.poll(cx).map(Stop::Cancel),
+        }
+    }
+
     pub(super) async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot) -> Result<()> {
-        self.client.unless_interrupted(self.txn.join(machines, snapshot)).await
+        self.client.unless_interrupted(self.clock.within(self.txn.join(machines, snapshot))).await
     }
 
     pub(super) async fn join_one(&mut self, machine: MachineId, context: &Context) -> Result<MachineId> {
@@ -90,7 +104,7 @@ impl Executor {
         loop {
             let event = poll_fn(|cx| {
                 if self.client.is_congested()
-                    && let Poll::Ready(interrupt) = self.client.poll_interrupt(cx)
+                    && let Poll::Ready(interrupt) = self.poll_interrupt(cx)
                 {
                     return Poll::Ready(Err(interrupt));
                 }
@@ -102,7 +116,7 @@ impl Executor {
                         return Poll::Ready(Ok((machine, reply)));
                     }
                 }
-                self.client.poll_interrupt(cx).map(Err)
+                self.poll_interrupt(cx).map(Err)
             });
             match event.await {
                 Ok((machine, Ok(Frame { tag: b'N', body }))) if !self.muted.contains(machine) => {
@@ -115,19 +129,19 @@ impl Executor {
                 }
                 Ok((machine, reply)) => return reply.map(|frame| (machine, frame)),
                 // A statement that commits by itself may finish anyway, and the client must know if it did.
-                Err(Interrupt::Cancel) if self.txn.state() == State::Idle && self.txn.may_have_written() => {
+                Err(Stop::Cancel(_)) if self.txn.state() == State::Idle && self.txn.may_have_written() => {
                     Box::pin(self.txn.cancel()).await;
                 }
-                Err(interrupt) => return Err(interrupt.into()),
+                Err(Stop::Cancel(error) | Stop::Gone(error)) => return Err(error),
             }
         }
     }
 
     /// Waits until the client has taken enough of its rows.
     pub(super) async fn relieve(&mut self) -> Result<()> {
-        poll_fn(|cx| match self.client.poll_interrupt(cx) {
+        poll_fn(|cx| match self.poll_interrupt(cx) {
             Poll::Pending if !self.client.is_congested() => Poll::Ready(Ok(())),
-            waiting => waiting.map(|interrupt| Err(interrupt.into())),
+            waiting => waiting.map(|(Stop::Cancel(error) | Stop::Gone(error))| Err(error)),
         })
         .await
     }

@@ -18,10 +18,13 @@ mod direct;
 mod effects;
 mod explain;
 mod fetch;
+mod idle;
 mod kept;
+mod listen;
 mod machines;
 mod named;
 mod oids;
+mod pinning;
 mod placement;
 mod prepare;
 mod render;
@@ -31,6 +34,7 @@ mod spread;
 mod statement;
 mod steps;
 mod stream;
+mod timeouts;
 mod unity;
 mod worker;
 
@@ -74,10 +78,14 @@ pub struct Executor {
     sequences: sequences::Sequences,
     pub statements: named::Statements,
     cursors: HashMap<String, cursors::SqlCursor>,
+    listening: Option<Box<listen::Listening>>,
+    pub clock: timeouts::Clock,
     /// Set while the running statement's rows are not for the client.
     kept: Option<Box<kept::Kept>>,
     /// The client speaks the simple protocol, although its statement has been given parameters.
     tag_awaits_commit: bool,
+    /// Its connection to home has loaded a library, which can't be undone.
+    has_loaded: bool,
     portals_opened: u64,
     /// Machines whose notices would repeat another's.
     muted: MachineSet,
@@ -104,6 +112,8 @@ struct Changes {
     told: Option<Arc<Reported>>,
     /// Settings that may outlast it.
     settings: BTreeSet<String>,
+    /// The timeouts that it has set.
+    timeouts: timeouts::Changed,
 }
 
 fn failed_transaction() -> Error {
@@ -119,7 +129,8 @@ impl Executor {
         settings.0.entry(settings::CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
         let (cluster, login_settings) = (&worker.cluster, Arc::new(settings));
         let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
-        let txn = Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings));
+        let txn =
+            Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings), user.pool_mode);
         Self {
             footprint: worker.traffic.add_session(),
             worker,
@@ -133,8 +144,11 @@ impl Executor {
             sequences: Default::default(),
             statements: Default::default(),
             cursors: HashMap::new(),
+            listening: None,
+            clock: Default::default(),
             kept: None,
             tag_awaits_commit: false,
+            has_loaded: false,
             portals_opened: 0,
             muted: MachineSet::EMPTY,
             owed_status: Vec::new(),
@@ -271,6 +285,7 @@ impl Executor {
         match self.txn.state() {
             State::Idle if !self.changes.any_setting && !self.changes.context => {
                 self.changes.read_clock = false;
+                self.note_machines_used();
                 self.txn.end();
             }
             State::Idle | State::Implicit => Box::pin(self.commit()).await?,
@@ -293,7 +308,7 @@ impl Executor {
         if self.txn.lost_session_state() {
             return Err(Error::new(
                 code::CONNECTION_FAILURE,
-                "the session's temporary tables and locks were lost with the home machine",
+                "the session's own connection to a machine was lost, with its temporary tables and locks",
             ));
         }
         self.fatal.take().map_or(Ok(()), Err)
@@ -301,7 +316,8 @@ impl Executor {
 
     /// Cleans up after an error, and gives what the client should be told.
     pub async fn fail(&mut self, error: Error) -> Error {
-        let mut error = self.blame_deadlock(error);
+        let error = self.blame_deadlock(error);
+        let mut error = self.clock.blame(error);
         if self.txn.state() == State::Idle {
             error = self.txn.in_doubt(error);
         }
@@ -311,6 +327,7 @@ impl Executor {
         self.sequences.end_statement();
         self.muted = MachineSet::EMPTY;
         self.txn.fail().await;
+        self.undo_timeouts(self.txn.depth());
         match self.txn.state() {
             State::Idle => self.roll_back().await,
             _ if self.changes.any_setting && self.txn.machines().is_empty() => self.tell_as_before(),

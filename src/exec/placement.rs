@@ -101,7 +101,8 @@ impl Executor {
             _ => self.txn.dismiss_unused().await,
         }
         self.rest();
-        self.client.unless_interrupted(async { Ok(timeout_at(deadline, changes.changed()).await.is_ok()) }).await
+        let change = async { Ok(timeout_at(deadline, changes.changed()).await.is_ok()) };
+        self.client.unless_interrupted(self.clock.within(change)).await
     }
 
     /// A snapshot from before a flip lacks the rows that its machine has gained.

@@ -55,6 +55,7 @@ pub(super) struct Needs {
     pub reads_clock: bool,
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,
+    pub lists_channels: bool,
     pub draws: Draws,
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
@@ -66,6 +67,7 @@ impl Needs {
         Self {
             reads_clock: !session::clock_calls(text, names).is_empty(),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
+            lists_channels: super::listen::channel_lists(text).next().is_some(),
             question: (!draws.is_empty()).then(|| draws.query().into()),
             draws,
         }
@@ -227,6 +229,7 @@ impl Executor {
         | Command::Set(_)
         | Command::Lock
         | Command::DiscardAll
+        | Command::Listen(_)
         | Command::Prepare(_)
         | Command::Close(_)
         | Command::Fetch { moves: true, .. }

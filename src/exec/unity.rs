@@ -2,7 +2,7 @@
 
 use super::statement::{Call, Job, Outcome};
 use super::{Context, Executor, Statement};
-use crate::error::{Result, field};
+use crate::error::{Error, Result, field};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::Access;
 use crate::sql::text::Text;
@@ -12,7 +12,10 @@ use crate::txn::State;
 impl Executor {
     pub(super) fn needs_session(&mut self, job: &Job<'_>, machines: MachineSet) -> bool {
         let needs = job.needs;
-        (needs.reads_clock && self.spans_clocks(machines)) || needs.recalls || needs.question.is_some()
+        (needs.reads_clock && self.spans_clocks(machines))
+            || needs.recalls
+            || needs.lists_channels
+            || needs.question.is_some()
     }
 
     /// Runs a query that reads the clock or uses sequences.
@@ -39,13 +42,22 @@ impl Executor {
         if clock {
             self.share_time(machines, context).await?;
         }
-        if !clock && !last_values {
+        if job.needs.lists_channels && machines.len() > 1 {
+            return Err(Error::refusal(
+                "pg_listening_channels can't be used across machines",
+                "Call it in a query of its own.",
+            ));
+        }
+        if !clock && !last_values && !job.needs.lists_channels {
             return Ok(None);
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
         let mut replacements = if clock { session::clock_calls(&text, context.names()) } else { Vec::new() };
         if last_values {
             replacements.extend(session::last_value_calls(&text, context.names()));
+        }
+        if job.needs.lists_channels {
+            replacements.extend(self.with_channels(&text));
         }
         Ok(Some(statement.reworded(session::replace(&text, replacements))))
     }

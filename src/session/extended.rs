@@ -53,6 +53,7 @@ fn quoted(name: &[u8]) -> String {
 
 impl Session {
     pub(super) async fn extended(&mut self, tag: u8, body: Bytes) -> Result<()> {
+        self.exec.start_statement();
         match tag {
             b'P' => self.parse(body).await,
             b'B' => self.bind(body).await,
@@ -72,6 +73,7 @@ impl Session {
     }
 
     pub(super) async fn sync(&mut self) -> Result<()> {
+        self.exec.start_statement();
         self.settle().await?;
         self.exec.end_batch().await
     }

@@ -16,7 +16,7 @@ pub use login::Gate;
 use tokio::net::TcpStream;
 
 use self::extended::{Pending, Portal};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::exec::{Executor, Outcome, Statement, Worker};
 use crate::txn::State;
 use crate::wire::Frame;
@@ -52,7 +52,13 @@ impl Session {
     /// An error here ends the session.
     async fn run(&mut self) -> Result<()> {
         self.ready();
-        while let Some(Frame { tag, body }) = self.exec.client.next_message().await? {
+        let mut is_ready = true;
+        loop {
+            let message = match self.exec.minds_idling(is_ready) {
+                true => Box::pin(self.exec.idle(is_ready)).await?,
+                false => self.exec.client.next_message().await?,
+            };
+            let Some(Frame { tag, body }) = message else { break };
             let outcome = match tag {
                 b'X' => break,
                 b'S' => self.sync().await,
@@ -67,11 +73,18 @@ impl Session {
                 _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
             };
             if let Err(error) = outcome {
-                Box::pin(self.fail(error)).await;
+                Box::pin(self.fail(error)).await?;
                 self.skipping = !matches!(tag, b'Q' | b'S' | b'F');
             }
-            if std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F') {
+            is_ready = std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F');
+            if is_ready {
+                if self.exec.txn.may_unpin() {
+                    Box::pin(self.exec.unpin_if_unused()).await;
+                }
                 self.exec.check_alive()?;
+                if self.exec.listens() {
+                    Box::pin(self.exec.send_notifications()).await?;
+                }
                 self.skipping = false;
                 self.ready();
             }
@@ -79,13 +92,17 @@ impl Session {
         Ok(())
     }
 
-    async fn fail(&mut self, error: Error) {
+    async fn fail(&mut self, error: Error) -> Result<()> {
         if self.exec.client.owes_parse {
             self.unnamed_statement = None;
         }
         self.pending = Pending::Nothing;
         let error = self.exec.fail(error).await;
+        if error.code() == code::TRANSACTION_TIMEOUT {
+            return Err(error);
+        }
         self.exec.client.report(Severity::Error, &error);
+        Ok(())
     }
 
     fn ready(&mut self) {

@@ -19,6 +19,7 @@ fn shifted(error: Error, before: &[u8]) -> Error {
 
 impl Session {
     pub(super) async fn query(&mut self, body: Bytes) -> Result<()> {
+        self.exec.start_statement();
         self.settle().await?;
         self.unnamed_statement = None;
         self.close_portal(b"");
@@ -42,6 +43,7 @@ impl Session {
             if self.exec.txn.state() == State::Idle {
                 self.exec.txn.open(State::Implicit);
             }
+            self.exec.start_statement();
             let outcome = self.statement(sql.slice(range.clone()), index + 1 == ranges.len()).await;
             outcome.map_err(|error| shifted(error, &sql[..range.start]))?;
             if self.exec.client.is_congested() {

@@ -4,7 +4,7 @@ mod named;
 
 use std::ops::Range;
 
-pub use self::named::{Declare, Execute, Motion, Prepare};
+pub use self::named::{Declare, Execute, Listen, Motion, Prepare};
 use super::copy::Copy;
 use super::lex::{Kind, Lexer};
 pub use super::modes::{Level, Modes};
@@ -19,6 +19,9 @@ pub enum Command {
     Transaction(Control),
     Set(Set),
     DiscardAll,
+    Listen(Listen),
+    /// SHOW of one setting.
+    Show(String),
     Prepare(Prepare),
     Execute(Execute),
     /// One prepared statement, or all.
@@ -153,7 +156,8 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
         "create" if text.find(1, "as execute").is_some() && text.find(1, "table").is_some() => {
             return refuse("CREATE TABLE ... AS EXECUTE", "Write the query in its place.");
         }
-        "listen" => return refuse("LISTEN", "Listen on a connection straight to the home machine."),
+        "listen" | "unlisten" => Listen::read(text).map(Command::Listen),
+        "show" => text.name(1).filter(|_| text.len() == 2).map(|name| Command::Show(name.to_ascii_lowercase())),
         "create" | "alter" | "drop" if on_whole_server(text) => {
             return refuse(&text.slice(0..2).to_ascii_uppercase(), "Run it on each machine.");
         }
@@ -161,7 +165,7 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
         | "import" | "refresh" => Some(definition(text)),
         "lock" => Some(Command::Lock),
         "vacuum" | "analyze" | "analyse" | "cluster" | "reindex" | "checkpoint" => Some(Command::Maintain),
-        "notify" | "unlisten" | "discard" => Some(Command::Home { pins: false }),
+        "notify" | "discard" => Some(Command::Home { pins: false }),
         "load" => Some(Command::Home { pins: true }),
         "do" => {
             let body =

@@ -33,6 +33,18 @@ fn expect_tag(reply: Reply, tag: &str) -> Result<Reply> {
     if reply.tag.text() == tag { Ok(reply) } else { Err(rolled_back()) }
 }
 
+/// Postgres's own words would blame a PREPARE that the client never sent.
+fn unpreparable(error: Error) -> Error {
+    if error.code() != code::NOT_SUPPORTED || !error.message().contains("PREPARE") {
+        return error;
+    }
+    Error::refusal(
+        "this transaction wrote on several machines, and notified or used temporary tables on one that isn't home",
+        "Keep it to one key, or send NOTIFY from the client.",
+    )
+    .detail(format!("The machine said: {}.", error.message()))
+}
+
 fn rolled_back() -> Error {
     Error::new(code::TRANSACTION_ROLLBACK, "the transaction was rolled back on all machines").hint("Run it again.")
 }
@@ -118,7 +130,7 @@ impl Transaction {
         // taken at once; a reader that meets them out of order gives way.
         let replies = self.each(others, |machine| named(GATE_AND_PREPARE, machine)).await;
         let replies: Vec<Result<Reply>> =
-            replies.into_iter().map(|reply| expect_tag(reply?, "PREPARE TRANSACTION")).collect();
+            replies.into_iter().map(|reply| expect_tag(reply.map_err(unpreparable)?, "PREPARE TRANSACTION")).collect();
         let prepared: MachineSet =
             others.iter().zip(&replies).filter(|(_, reply)| reply.is_ok()).map(|(machine, _)| machine).collect();
         pause::at("commit-prepared").await;

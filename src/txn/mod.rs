@@ -5,9 +5,11 @@ pub mod deadlock;
 mod gate;
 pub mod id;
 mod modes;
+mod own;
 pub mod recovery;
 mod savepoints;
 mod transaction;
 
 pub use gate::View;
+pub use own::NAMING;
 pub use transaction::{State, Transaction};

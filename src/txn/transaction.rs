@@ -10,8 +10,10 @@ use tokio::time::timeout;
 
 use super::View;
 use super::deadlock::{Deadlocks, Watch};
+use super::own::Own;
 use crate::backend::{Admission, Conn, Lease, Pools, Settings};
 use crate::catalog::{Catalog, Snapshot};
+use crate::config::PoolMode;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
@@ -86,19 +88,30 @@ pub struct Transaction {
     pub(super) log: Vec<Entry>,
     /// In machine order.
     pub(super) members: Vec<Member>,
-    permit: Option<OwnedSemaphorePermit>,
+    pub(super) permit: Option<OwnedSemaphorePermit>,
     watch: Option<Watch>,
     /// Whether home's connection holds state of this session, and so stays with it.
     pub pins: bool,
-    /// That connection, while it is no member. It is never held elsewhere across an await, where
-    /// an interruption would drop it.
-    pinned: Option<Lease>,
+    /// That state may have ended since it was last looked for.
+    pub(super) pin_in_doubt: bool,
+    pub(super) pool_mode: PoolMode,
+    /// The connections that stay with the session, while they are no members. They are never held
+    /// elsewhere across an await, where an interruption would drop them.
+    pub(super) own: Vec<Own>,
     /// The machines may disagree on which savepoint a name stands for.
     pub(super) savepoints_in_doubt: bool,
+    /// The settings that the members had when they joined, unless a failed commit has left others.
+    pub(super) joined_with: Option<Arc<Settings>>,
 }
 
 impl Transaction {
-    pub fn new(catalog: Arc<Catalog>, pools: Rc<Pools>, deadlocks: Arc<Deadlocks>, settings: Arc<Settings>) -> Self {
+    pub fn new(
+        catalog: Arc<Catalog>,
+        pools: Rc<Pools>,
+        deadlocks: Arc<Deadlocks>,
+        settings: Arc<Settings>,
+        pool_mode: PoolMode,
+    ) -> Self {
         Self {
             catalog,
             pools,
@@ -116,8 +129,11 @@ impl Transaction {
             permit: None,
             watch: None,
             pins: false,
-            pinned: None,
+            pin_in_doubt: false,
+            pool_mode,
+            own: Vec::new(),
             savepoints_in_doubt: false,
+            joined_with: None,
         }
     }
 
@@ -164,6 +180,7 @@ impl Transaction {
     }
 
     pub fn note_access(&mut self, machines: MachineSet, access: Access) {
+        self.pin_in_doubt |= self.pins && access == Access::MayWrite && machines.contains(HOME);
         for member in self.members.iter_mut().filter(|member| machines.contains(member.machine)) {
             member.access = member.access.max(Some(access));
         }
@@ -172,16 +189,6 @@ impl Transaction {
     /// Has the members' connections take on their next user's settings afresh.
     pub fn distrust_settings(&mut self) {
         self.members.iter_mut().for_each(|member| member.lease.conn.settings = None);
-    }
-
-    /// Keeps home's connection for the session. It leaves the pool at once: sessions that wait for
-    /// a lock must not hold what its owner needs in order to free it.
-    pub fn pin(&mut self) {
-        self.pins = true;
-        self.members.iter_mut().filter(|member| member.machine == HOME).for_each(|member| member.lease.detach());
-        if self.members.iter().all(|member| member.machine == HOME) {
-            self.permit = None;
-        }
     }
 
     pub fn is_deadlock_victim(&self) -> bool {
@@ -204,7 +211,7 @@ impl Transaction {
         }
         let missing = machines.minus(self.machines());
         let Some(first) = missing.first() else { return Ok(()) };
-        if self.state == State::Idle && missing.len() == 1 && !(self.pins && first == HOME) {
+        if self.state == State::Idle && missing.len() == 1 && !self.owns(first) {
             let lease = self.lease(first, snapshot).await?;
             self.members.push(Member { machine: first, lease, access: None, epoch: snapshot.epoch });
             return Ok(());
@@ -237,29 +244,26 @@ impl Transaction {
     async fn grow(&mut self, wanted: MachineSet, mut missing: MachineSet, snapshot: &Snapshot) -> Result<()> {
         // All that an unused member did is in the log, and keeping it would make two machines of one.
         self.dismiss(|member| member.access.is_none() && !wanted.contains(member.machine)).await;
-        let home = MachineSet::only(HOME);
-        if self.permit.is_none() && !(self.pins && self.machines().union(missing) == home) {
+        if self.permit.is_none() && !self.machines().union(missing).iter().all(|machine| self.owns(machine)) {
             self.permit = Some(self.pools.permit().await?);
         }
-        let rejoins = missing.contains(HOME);
-        if let Some(lease) = self.pinned.as_mut().filter(|_| rejoins) {
-            if lease.conn.settings.as_ref() != Some(&self.settings) {
-                lease.conn.adopt(&self.settings).await?;
-            }
-            missing = missing.minus(home);
+        let rejoining = missing;
+        for own in self.own.iter_mut().filter(|own| rejoining.contains(own.machine)) {
+            own.update_settings(&self.settings).await?;
+            missing = missing.minus(MachineSet::only(own.machine));
         }
         let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot))).await?;
-        let own = self.pinned.take_if(|_| rejoins).map(|lease| (HOME, lease));
-        for (machine, mut lease) in own.into_iter().chain(missing.iter().zip(fresh)) {
+        let own: Vec<Own> = self.own.extract_if(.., |own| rejoining.contains(own.machine)).collect();
+        for (machine, mut lease) in own.into_iter().map(|own| (own.machine, own.lease)).chain(missing.iter().zip(fresh))
+        {
             self.catch_up(&mut lease.conn);
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
             self.members.push(Member { machine, lease, access: None, epoch: snapshot.epoch });
         }
         self.members.sort_by_key(|member| member.machine);
         self.watch_for_deadlocks();
-        if self.pins {
-            self.pin();
-        }
+        self.joined_with = (self.pool_mode == PoolMode::Session).then(|| Arc::clone(&self.settings));
+        self.detach_pinned();
         Ok(())
     }
 
@@ -294,23 +298,17 @@ impl Transaction {
         }
         self.timekeeper.take_if(|keeper| leaving.iter().any(|member| member.machine == *keeper));
         self.watch_for_deadlocks();
-        let own = leaving.iter().position(|member| self.pins && member.machine == HOME);
-        if let Some(at) = own {
-            self.let_go(leaving.remove(at));
-        }
-        let leases = leaving.iter_mut().map(|member| &mut member.lease).chain(own.and(self.pinned.as_mut()));
+        let own: MachineSet = leaving.iter().map(|member| member.machine).filter(|&at| self.owns(at)).collect();
+        leaving.extract_if(.., |member| own.contains(member.machine)).for_each(|member| self.let_go(member));
+        let kept = self.own.iter_mut().filter(|kept| own.contains(kept.machine)).map(|kept| &mut kept.lease);
+        let leases = leaving.iter_mut().map(|member| &mut member.lease).chain(kept);
         let open = leases.map(|lease| &mut lease.conn).filter(|conn| !conn.is_clean());
         let _ = timeout(CLEAN_UP_LIMIT, join_all(open.map(|conn| conn.run("ROLLBACK")))).await;
         leaving.into_iter().for_each(|member| self.let_go(member));
     }
 
-    fn let_go(&mut self, mut member: Member) {
-        if self.pins && member.machine == HOME {
-            member.lease.detach();
-            self.pinned = Some(member.lease);
-        } else {
-            member.lease.release();
-        }
+    fn let_go(&mut self, member: Member) {
+        if self.owns(member.machine) { self.keep(member) } else { member.lease.release() }
     }
 
     /// Lets the members go. A connection that is still in a transaction is closed.
@@ -320,20 +318,6 @@ impl Transaction {
             self.let_go(member);
         }
         self.permit = None;
-    }
-
-    /// Whether the connection that holds the session's temporary tables and locks is gone.
-    pub fn lost_session_state(&self) -> bool {
-        self.pinned.as_ref().is_some_and(|lease| !lease.conn.is_clean())
-    }
-
-    /// Closes the session's own connection, having first freed what it holds.
-    pub async fn unpin(&mut self) {
-        self.release();
-        if let Some(mut lease) = self.pinned.take() {
-            let _ = timeout(CLEAN_UP_LIMIT, lease.conn.run("DISCARD ALL")).await;
-        }
-        self.pins = false;
     }
 
     pub fn end(&mut self) {
@@ -367,11 +351,11 @@ impl Transaction {
 
     /// Ends every request that is under way.
     pub async fn quiesce(&mut self) {
-        // It runs only short statements of our own, and a cancelled ROLLBACK would spoil it.
-        if let Some(lease) = self.pinned.as_mut().filter(|lease| lease.conn.is_busy())
-            && timeout(CLEAN_UP_LIMIT, lease.conn.drain()).await.is_err()
-        {
-            lease.conn.abandon();
+        // They run only short statements of our own, and a cancelled ROLLBACK would spoil them.
+        for Own { lease, .. } in self.own.iter_mut().filter(|own| own.lease.conn.is_busy()) {
+            if timeout(CLEAN_UP_LIMIT, lease.conn.drain()).await.is_err() {
+                lease.conn.abandon();
+            }
         }
         for attempt in 0..=CANCEL_ATTEMPTS {
             let drained = join_all(self.members.iter_mut().map(|member| member.lease.conn.drain()));

@@ -1,1 +1,113 @@
-//! When a session keeps a connection.
+//! Which connections stay with a session and for how long, and what several proxies share.
+
+use nix::sys::signal::Signal;
+
+use crate::fixtures::*;
+use crate::support::*;
+
+const PID: &str = "SELECT pg_backend_pid()";
+
+#[tokio::test]
+async fn a_connection_is_pinned_only_while_it_holds_something() {
+    let (cluster, _) = items(Cluster::builder().one_connection()).await;
+    let body = "SELECT pg_advisory_unlock_all()";
+    cluster.both(&format!("CREATE FUNCTION free() RETURNS void LANGUAGE sql AS '{body}'")).await;
+    let (owner, other) = (cluster.proxy().await, cluster.proxy().await);
+    for (takes, keeps, frees) in [
+        ("CREATE TEMP TABLE a (); CREATE TEMP TABLE b ()", "DROP TABLE a", "DROP TABLE b"),
+        ("CREATE TEMP TABLE a ()", "BEGIN; DROP TABLE a; ROLLBACK", "DISCARD TEMP"),
+        ("SELECT pg_advisory_lock(1), pg_advisory_lock(1)", "SELECT pg_advisory_unlock(1)", "SELECT free()"),
+        ("DECLARE c CURSOR WITH HOLD FOR SELECT 1", "FETCH c", "CLOSE c"),
+        ("BEGIN; CREATE TEMP TABLE a () ON COMMIT DROP", "TABLE a", "COMMIT"),
+    ] {
+        run(&owner, takes).await;
+        let pinned = value(&owner, PID).await;
+        run(&owner, keeps).await;
+        assert_ne!(value(&other, PID).await, pinned, "{keeps}");
+        assert_eq!(value(&owner, PID).await, pinned, "{keeps}");
+        run(&owner, frees).await;
+        assert_eq!(value(&owner, PID).await, value(&other, PID).await, "{frees}");
+    }
+    // With room in the pool, the same connection goes back.
+    let pooled = value(&other, PID).await;
+    run(&owner, "SELECT pg_advisory_lock(2)").await;
+    run(&owner, "SELECT pg_advisory_unlock(2)").await;
+    assert_eq!(value(&other, PID).await, pooled);
+}
+
+#[tokio::test]
+async fn advisory_locks_have_one_space_for_all_machines_and_proxies() {
+    let (cluster, [_, b, ..]) = items(Cluster::builder()).await;
+    let proxy = cluster.another_proxy(&[]).await;
+    let (holder, rival) = (cluster.proxy().await, proxy.login().connect().await);
+    let attempts = [
+        format!("SELECT pg_try_advisory_xact_lock({b})"),
+        format!("SELECT pg_try_advisory_lock(id) FROM items WHERE id = {b}"),
+    ];
+    for (lock, unlock) in [
+        (format!("SELECT pg_advisory_lock({b})"), format!("SELECT pg_advisory_unlock({b})")),
+        (format!("BEGIN; UPDATE items SET note = '' WHERE id = {b}; SELECT pg_advisory_xact_lock({b})"), "END".into()),
+        (format!("BEGIN; SELECT pg_advisory_xact_lock(id) FROM items WHERE id = {b}"), "END".into()),
+    ] {
+        run(&holder, &lock).await;
+        for attempt in &attempts {
+            assert_eq!(value(&rival, attempt).await, "f", "{lock}; {attempt}");
+        }
+        run(&holder, &unlock).await;
+        assert_eq!(value(&rival, &attempts[0]).await, "t");
+    }
+    run(&holder, &format!("SELECT pg_advisory_lock({b})")).await;
+    drop(holder);
+    eventually(&rival, &attempts[0], "t").await;
+}
+
+#[tokio::test]
+async fn in_session_mode_a_client_keeps_its_connections_and_nobody_inherits_them() {
+    let builder = Cluster::builder().setting("threads = 1").config("[pool]\nwait_timeout = \"2s\"");
+    let (cluster, [_, b, c, _]) = items(builder.user("keeper", "pool_mode = \"session\"\npool_size = 1")).await;
+    let setter = |name: &str, sql: &str| {
+        format!("CREATE FUNCTION {name}() RETURNS void LANGUAGE plpgsql AS $$ BEGIN {sql}; END $$")
+    };
+    cluster.both(&setter("mark", "SET app.mark = 'mine'")).await;
+    cluster.both(&setter("hide", "SET search_path = nowhere")).await;
+    cluster.both("GRANT ALL ON items TO keeper").await;
+    let login = cluster.proxy_login().user("keeper");
+    let on = |key, list: &str| format!("SELECT {list} FROM items WHERE id = {key}");
+    let (client, mark) = (login.connect().await, "current_setting('app.mark', true) IS NOT DISTINCT FROM 'mine'");
+    let pids = [value(&client, PID).await, value(&client, &on(b, "pg_backend_pid()")).await];
+    run(&client, &on(b, "mark()")).await;
+    run(&client, "SET work_mem = '5MB'").await;
+    run(&client, "UPDATE items SET note = 'all'").await;
+    assert_eq!(sqlstate(&client, &on(b, "id / 0")).await, "22012");
+    assert_eq!(value(&client, &on(b, &format!("{mark} AND current_setting('work_mem') = '5MB'"))).await, "t");
+    assert_eq!([value(&client, PID).await, value(&client, &on(b, "pg_backend_pid()")).await], pids);
+    run(&client, "SELECT hide()").await;
+    assert_eq!(sqlstate(&client, &on(c, "id")).await, "42P01");
+
+    let next = login.connect().await;
+    assert_eq!(sqlstate(&next, &on(b, "id")).await, "53300");
+    drop(client);
+    assert_eq!(value(&next, &on(b, mark)).await, "f");
+    assert_ne!(value(&next, PID).await, pids[0]);
+}
+
+#[tokio::test]
+async fn every_live_proxy_has_a_new_schema_when_its_commit_returns() {
+    let cluster = Cluster::new().await;
+    let (second, mut third) = (cluster.another_proxy(&[]).await, cluster.another_proxy(&[]).await);
+    let (writer, reader) = (cluster.proxy().await, second.login().connect().await);
+    let silences = || cluster.server.process.output().matches("did not say that they have the new schema").count();
+    for round in 0..6 {
+        match round {
+            2 => third.process.signal(Signal::SIGSTOP),
+            4 => drop(third.kill().await),
+            _ => {}
+        }
+        let (table, mood) = (format!("t{round}"), format!("mood{round}"));
+        let create = format!("CREATE TYPE {mood} AS ENUM ('glad'); CREATE TABLE {table} (id int, m {mood}[])");
+        run(&writer, &format!("{create}; SELECT keyway.shard_table('{table}', 'id')")).await;
+        run(&reader, &format!("INSERT INTO {table} SELECT n, '{{glad}}' FROM generate_series(1, 40) n")).await;
+        assert_placed(&cluster, &table, "id").await;
+        assert_eq!(silences(), usize::from(round >= 2), "{round}");
+    }
+}

@@ -67,9 +67,14 @@ EXCEPTION WHEN object_not_in_prerequisite_state THEN
     RETURN coalesce((nullif(current_setting('keyway.drawn', true), '')::jsonb ->> 'last')::bigint, lastval());
 END $$;
 
+CREATE OR REPLACE FUNCTION keyway.pg_listening_channels(channels text[]) RETURNS SETOF text LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT unnest(channels);
+END;
+
 GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.sequence_of, keyway.drawn,
-    keyway.currval, keyway.lastval TO PUBLIC;
+    keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;
 
 -- A reader must lock the gate before it takes a snapshot, which calling a function would do. This is
 -- the least privilege that lets it, and the table has no column to update.

@@ -1,4 +1,4 @@
-//! Commands on what a session knows by name: prepared statements and cursors.
+//! Commands on what a session knows by name: prepared statements, cursors and channels.
 
 use std::ops::Range;
 
@@ -37,6 +37,25 @@ pub enum Motion {
     /// These two give only the row that they reach.
     Absolute(i64),
     Relative(i64),
+}
+
+#[derive(Clone, Debug)]
+pub enum Listen {
+    On(String),
+    /// One channel, or all.
+    Off(Option<String>),
+}
+
+impl Listen {
+    pub(super) fn read(text: &Text<'_>) -> Option<Self> {
+        let channel = text.name(1).filter(|name| !name.is_empty() && !name.contains('\0'));
+        match () {
+            () if text.len() != 2 => None,
+            () if text.is(0, "listen") => channel.map(Self::On),
+            () if text.is(1, "*") => Some(Self::Off(None)),
+            () => channel.map(|channel| Self::Off(Some(channel))),
+        }
+    }
 }
 
 impl Prepare {
