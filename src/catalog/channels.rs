@@ -17,7 +17,8 @@ use tokio::time::{interval, timeout};
 use tokio_postgres::Notification;
 
 use super::control::Link;
-use super::{CONTROL_LIMIT, Catalog, Machine, Standing};
+use super::members::{Machine, Standing};
+use super::{CONTROL_LIMIT, Catalog};
 use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::quote;

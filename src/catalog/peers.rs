@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
 use tracing::warn;
 
-use super::{Catalog, Snapshot, Standing};
+use super::members::Standing;
+use super::{Catalog, Snapshot};
 use crate::error::Result;
 use crate::placement::HOME;
 
