@@ -47,3 +47,6 @@ SELECT * FROM big_orders, jsonb_populate_record(NULL::countries, '{"code": "XX"}
 UPDATE users SET referrer = 1 WHERE country = 'DE' OR country = 'FR' RETURNING (users).*
 DELETE FROM orders o USING users WHERE users.id = o.user_id RETURNING (o).*
 DELETE FROM coupons RETURNING (coupons).*
+SELECT code, percent, string_agg(code, ',') FROM coupons GROUP BY code, ROLLUP (percent)
+SELECT id, country, name, max(DISTINCT joined) FROM users WHERE id < 9 GROUP BY id, GROUPING SETS ((country), ())
+SELECT id, upper(country), country, count(*) FROM users WHERE id < 9 GROUP BY id, ROLLUP (upper(country))

@@ -33,13 +33,16 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
     }
     let aggregates: Vec<&Expr> = query.own_exprs().into_iter().filter(|expr| expr.is_aggregate()).collect();
     let sorts = query.order_by.iter().map(|sort| &sort.expr);
-    let mut dependent: Vec<Expr> = Vec::new();
+    // A column of a grouping set is NULL in the other sets, whatever the primary key says.
+    let (grouped, mut dependent): (_, Vec<Expr>) = (group_keys(select), Vec::new());
     for shown in select.items.iter().chain(&select.having).chain(select.distinct_on.iter().flatten()).chain(sorts) {
         Node::Expr(shown).walk(&mut |node| {
             let Node::Expr(expr) = node else { return true };
+            if grouped.contains(expr) {
+                return false;
+            }
             if let Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel) = expr.kind
                 && determined.contains(&rel)
-                && !keys.contains(&expr)
                 && !dependent.contains(expr)
             {
                 dependent.push(expr.clone());

@@ -203,6 +203,10 @@ impl Generator {
                     "GROUPING SETS ((@1), (@2), ())",
                     "@1, ROLLUP (@2)",
                 ]);
+                // Postgres before 18 takes two columns of a subquery for one if they have the same source.
+                if keys.iter().all(|key| key.sql.starts_with('s')) {
+                    keys[1] = keys[0].clone();
+                }
                 let clause = form.replace("@1", &keys[0].sql).replace("@2", &keys[1].sql);
                 let grouping = Column::computed(format!("grouping({})", list(&keys)), Small);
                 // Postgres before 18 skips sorting by a bare key that WHERE has pinned, though here it can be NULL.

@@ -44,7 +44,8 @@ impl Generator {
 
     /// A constant that has its type wherever it stands.
     pub fn constant(&self, kind: Kind) -> String {
-        let value = if self.chance(0.03) { "NULL".to_owned() } else { self.spell(self.value(kind)) };
+        // Postgres folds `coalesce(total, NULL)` before it describes a portal, which then shows the column's precision.
+        let value = if self.chance(0.03) && kind != Money { "NULL".to_owned() } else { self.spell(self.value(kind)) };
         match kind {
             _ if value.parse::<u32>().is_ok() && self.chance(0.8) => value,
             Money | Bool if value.starts_with('\'') => value.replace('\'', ""),
