@@ -16,8 +16,6 @@ use common::*;
 use futures::SinkExt;
 use rand::prelude::*;
 use support::*;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio_postgres::Client;
 
 /// Each has one right order of rows, so that the answers can be compared.
@@ -91,6 +89,8 @@ async fn measure_shop(orders: usize, rounds: usize) -> Vec<Figures> {
     let show = async |name| value(&clients[0], &format!("SHOW {name}")).await;
     let (version, workers) = (show("server_version").await, show("max_parallel_workers_per_gather").await);
     println!("\n{orders} orders, medians of {rounds} rounds; Postgres {version}, up to {workers} parallel workers");
+    let workers = value(&cluster.machine(0).await, "SHOW max_parallel_workers_per_gather").await;
+    println!("Keyway has {} machines, each with up to {workers}", cluster.machines.count);
     println!(
         "{:<26}{:<9}{:>13}{:>12}{:>7}{:>13}{:>12}",
         "report", "strategy", "Postgres, ms", "Keyway, ms", "ratio", "result rows", "rows moved"
@@ -130,12 +130,7 @@ async fn measure(cluster: &Cluster, clients: &[Client; 2], sql: &str, rounds: us
 }
 
 async fn gathered_rows(cluster: &Cluster) -> u64 {
-    let mut stream = TcpStream::connect(("127.0.0.1", cluster.server.http_port())).await.unwrap();
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
-    let mut page = String::new();
-    stream.read_to_string(&mut page).await.unwrap();
-    let count = page.lines().find_map(|line| line.strip_prefix("keyway_gathered_rows_total "));
-    count.unwrap_or_else(|| panic!("no count of gathered rows in:\n{page}")).parse().unwrap()
+    cluster.server.metric("keyway_gathered_rows_total").await as u64
 }
 
 async fn create(cluster: &Cluster) {

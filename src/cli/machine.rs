@@ -8,8 +8,8 @@ use serde_json::json;
 use tracing::warn;
 use url::Url;
 
-use super::Common;
-use super::rebalance::{Moving, say};
+use super::rebalance::Moving;
+use super::{Common, say};
 use crate::catalog::join::{self, Outcome, Request};
 use crate::config::{Address, Credentials, Secret};
 use crate::moves::balance::{self, Goal};

@@ -5,7 +5,7 @@ mod moves;
 mod progress;
 mod rebalance;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -164,5 +164,13 @@ fn raise_open_file_limit() {
     });
     if let Err(cause) = raised {
         tracing::warn!("cannot raise the limit on open files: {cause}");
+    }
+}
+
+/// A reader that has gone, such as `head`, is no failure.
+fn say(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(cause.into()),
+        _ => Ok(()),
     }
 }

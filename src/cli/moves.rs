@@ -1,7 +1,6 @@
 //! `keyway move`, and the waiting that every command which moves shards shares.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde::{Deserialize, Serialize};
 
 use super::progress::Display;
-use super::{Common, stop_signal};
+use super::{Common, say, stop_signal};
 use crate::admin::status::grid;
 use crate::config::Rate;
 use crate::error::Error;
@@ -145,13 +144,6 @@ async fn follow(mover: &Mover, ids: &[i64], quiet: bool) -> Result<Vec<Move>> {
         () = stop_signal()? => bail!(
             "interrupted; a running proxy will carry on\nhint: keyway move list shows the moves, and keyway move cancel ID stops one."
         ),
-    }
-}
-
-fn say(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err(cause.into()),
-        _ => Ok(()),
     }
 }
 

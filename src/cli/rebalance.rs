@@ -1,6 +1,5 @@
 //! `keyway rebalance`.
 
-use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::Common;
+use super::{Common, say};
 use crate::admin::status::grid;
 use crate::config::{Rate, Share};
 use crate::error::Error;
@@ -151,12 +150,4 @@ fn render(plan: &Plan) -> String {
     });
     let moves = grid(["FROM", "TO", "SHARDS", "SIZE", "LIST"], moves).unwrap_or_else(|| "Nothing to move.".into());
     format!("{}\n\n{moves}", grid(["MACHINE", "WEIGHT", "BEFORE", "AFTER"], machines).unwrap_or_default())
-}
-
-/// A reader that has gone, such as `head`, is no failure.
-pub fn say(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause.into()),
-        _ => Ok(()),
-    }
 }

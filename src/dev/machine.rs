@@ -49,6 +49,8 @@ pub struct Machine {
     pub name: String,
     data: PathBuf,
     port: u16,
+    /// Other servers of the cluster use all the cores when a query fans out.
+    pub is_crowded: bool,
     postgres: Postgres,
     account: Account,
     supervisor: Cell<Option<Supervisor>>,
@@ -66,10 +68,16 @@ impl Machine {
             name: machine_name(number),
             data: folder.data(number),
             port,
+            is_crowded: false,
             postgres,
             account,
             supervisor: Cell::new(None),
         }
+    }
+
+    fn settings(&self) -> String {
+        let parallel = if self.is_crowded { "max_parallel_workers_per_gather = 0\n" } else { "" };
+        format!("{SETTINGS}{parallel}port = {}\n", self.port)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -83,7 +91,7 @@ impl Machine {
             if !self.data.join("PG_VERSION").exists() {
                 self.create(password).await?;
             }
-            self.write(&self.data.join("keyway.conf"), &format!("{SETTINGS}port = {}\n", self.port), false)?;
+            self.write(&self.data.join("keyway.conf"), &self.settings(), false)?;
             let entrance = self.account.entrance(&self.data).await?;
             let child = self.command("postgres", &entrance)?.spawn().with_context(|| self.cannot_run("postgres"))?;
             let (stop, stopping) = oneshot::channel();

@@ -93,6 +93,8 @@ impl Cluster {
         let account = Account::choose(&folder.data(1))?;
         let machine = |n| Machine::new(folder, n, plan.listen.port() + n, postgres.clone(), account);
         self.machines = (1..=count).map(machine).collect();
+        let is_crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() <= usize::from(count));
+        self.machines.iter_mut().for_each(|machine| machine.is_crowded = is_crowded);
 
         // We hold the folder's lock, so a server that is running in it was left by an earlier run.
         join_all(self.machines.iter().map(Machine::stop)).await.into_iter().collect::<Result<()>>()?;

@@ -1,4 +1,4 @@
-//! Transfers between accounts through two proxies, while a nemesis breaks things.
+//! Transfers between accounts through two proxies, while shards move and a nemesis breaks things.
 //!
 //!     KEYWAY_BANK_SECONDS=600 KEYWAY_BANK_SEED=7 cargo test --test integration bank::money -- --nocapture
 //!
@@ -6,6 +6,7 @@
 
 mod audit;
 mod clients;
+mod mover;
 mod nemesis;
 
 use std::cell::{Cell, RefCell};
@@ -52,20 +53,26 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
     let tellers = join_all(tellers.map(|login| clients::teller(login, StdRng::from_rng(&mut seeds), &history, &open)));
     let readers =
         logins.iter().flat_map(|login| Reading::ALL.map(|read| clients::reader(login, read, &history, &open)));
+    let moved = Cell::new(0);
+    let moves = mover::keep_moving(&cluster, StdRng::from_rng(&mut seeds), &open, &moved);
     let faults = async {
         // A slow computer gets longer, so that the run means as much there.
         let (began, length) = (Instant::now(), Duration::from_secs(seconds));
-        while began.elapsed() < length || !nemesis.has_done(seconds / 3) || !history.borrow().is_enough(seconds) {
+        while began.elapsed() < length
+            || !nemesis.has_done(seconds / 3)
+            || !history.borrow().is_enough(seconds)
+            || moved.get() <= seconds / 60
+        {
             assert!(began.elapsed() < length + 2 * PATIENCE, "too little got through: {}", history.borrow());
             let fault = nemesis.strike_and_mend().await;
             println!("{:>8.1?} {:>7} transfers  {fault}", began.elapsed(), history.borrow().count(Told::Committed));
         }
         open.set(false);
     };
-    tokio::join!(tellers, join_all(readers), faults);
+    tokio::join!(tellers, join_all(readers), moves, faults);
 
     let history = history.into_inner();
-    println!("seed {seed}, {seconds} s\n{nemesis}\n{history}");
+    println!("seed {seed}, {seconds} s\n{nemesis}\n{history}\nmoves: {}", mover::outcomes(&cluster).await);
     cluster.wait_until_nothing_is_prepared().await;
     let faults = audit(&cluster, &history).await;
     assert!(faults.is_empty(), "{} faults, such as {:#?}", faults.len(), &faults[..faults.len().min(20)]);
