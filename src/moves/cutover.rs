@@ -6,14 +6,15 @@
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
-use tokio_postgres::types::Type;
 
 use super::CONTROL_LIMIT;
 use super::drive::{AGAIN, Turn};
 use super::follow::Markers;
 use super::work::Work;
+use crate::catalog::Machine;
 use crate::error::{Error, Result};
 use crate::pause;
+use crate::sql::quote;
 
 const SHORTEST_LIMIT: Duration = Duration::from_millis(60);
 /// Time for a step of the switch, before any proxy may release the hold or finish the switch.
@@ -60,6 +61,17 @@ pub async fn run(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'_>, 
     }
 }
 
+/// Repeats a query that needs the machine's gate until it gives true.
+async fn insist(machine: &Machine, query: &str) -> Result<()> {
+    let mut pause = Duration::ZERO;
+    while !machine.control(CONTROL_LIMIT).await?.query_typed_one(query, &[]).await?.try_get::<_, bool>(0)? {
+        // Other commits queued behind the attempt.
+        sleep(pause).await;
+        pause = (2 * pause).clamp(Duration::from_millis(20), Duration::from_millis(500));
+    }
+    Ok(())
+}
+
 impl Cutover<'_> {
     /// Returns when the target has all that the source had committed. A position in the log wouldn't
     /// do: with `synchronous_commit = off`, an acknowledged commit can lie beyond what has been flushed.
@@ -67,16 +79,9 @@ impl Cutover<'_> {
         self.sent += 1;
         let (number, text) = (self.sent, format!("{}{}", self.markers.prefix, self.sent));
         self.markers.last.send_replace(is_last.then_some(number));
-        let mut pause = Duration::ZERO;
-        loop {
-            let source = self.turn.source.control(CONTROL_LIMIT).await?;
-            if source.query_typed_one("SELECT keyway.mark_changes($1)", &[(&text, Type::TEXT)]).await?.try_get(0)? {
-                break;
-            }
-            // Other commits queued behind the attempt.
-            sleep(pause).await;
-            pause = (2 * pause).clamp(Duration::from_millis(20), Duration::from_millis(500));
-        }
+        // On the target, a commit that is still prepared may have spoiled the copy.
+        let mark = format!("SELECT keyway.mark_changes({})", quote::literal(&text));
+        tokio::try_join!(insist(&self.turn.source, &mark), insist(&self.turn.target, "SELECT keyway.pass_gate()"))?;
         let _ = self.markers.applied.subscribe().wait_for(|applied| *applied >= number).await;
         Ok(())
     }

@@ -192,6 +192,7 @@ impl<'a> Turn<'a> {
             source.own(false).await?;
             source.end_stream().await?;
             pause::at("move-cleaning").await;
+            source.outlast_writers().await?;
             source.delete_rows(&Table::list(&self.source).await?).await?;
             "done"
         };
@@ -297,10 +298,12 @@ impl<'a> Turn<'a> {
         };
         // What a silent proxy left open, on any machine, may be what the move is waiting for.
         let fencing = async {
+            // Not the barriers' own record: this roll call spares proxies that a barrier may have passed over.
+            let fences = Fences::default();
             loop {
                 sleep(RENEW_EVERY).await;
                 if let Ok(roll) = Roll::call(self.mover, self.barrier).await {
-                    join_all(self.machines.iter().map(|machine| self.fences.raise(machine, &roll))).await;
+                    join_all(self.machines.iter().map(|machine| fences.raise(machine, &roll))).await;
                 }
             }
         };

@@ -130,6 +130,18 @@ impl<'a> Work<'a> {
         self.write(&format!("SET LOCAL synchronous_commit = on; {change}")).await.map(drop)
     }
 
+    /// Waits for the writers that are open now. One whose proxy gave up on it is known to no barrier,
+    /// and may have passed the guards before they changed.
+    pub async fn outlast_writers(&mut self) -> Result<()> {
+        let open = self.conn.run("SELECT ARRAY(SELECT keyway.writers())").await?;
+        let open = quote::literal(open.text(0, 0).unwrap_or("{}"));
+        let left = format!("SELECT FROM keyway.writers() writer WHERE writer = ANY ({open}::text[])");
+        while !self.conn.run(&left).await?.rows.is_empty() {
+            sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    }
+
     fn spoiled_rows(&self) -> String {
         format!("keyway.spoiled_shard WHERE get_bit({}, shard) = 1", self.turn.shards.literal())
     }

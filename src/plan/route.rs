@@ -96,9 +96,9 @@ impl Route {
         })
     }
 
-    /// Whether it may run a trigger or function that uses sharded tables, and so gets no condition on ownership.
+    /// Whether it may run a trigger or function that uses other keys than its own, which only the guards check.
     pub fn runs_trusted_code(&self) -> bool {
-        self.reach.opaque_function.is_some() || !self.reach.triggers.is_empty()
+        self.reach.opaque_function.is_some() || !self.reach.triggers.is_empty() || self.reach.changes_keys
     }
 
     /// Where it must run. Empty when any machine will do.

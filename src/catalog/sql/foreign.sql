@@ -5,6 +5,7 @@
 CREATE OR REPLACE FUNCTION keyway.claim_move(claimed bigint, own_turn integer, machine integer, stays_open boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM pg_advisory_xact_lock_shared(1801812343, 3);
     INSERT INTO keyway.move_claim AS c SELECT claimed, own_turn, stays_open FROM keyway.identity WHERE machine_id = machine
     ON CONFLICT (move_id) DO UPDATE SET turn = own_turn, is_open = stays_open WHERE c.turn <= own_turn;
     IF NOT FOUND THEN
@@ -26,8 +27,9 @@ DECLARE
     bitmap bytea;
     shard integer;
 BEGIN
-    -- Taking a table's lock also shows this backend the function as the last holder left it.
-    LOCK TABLE keyway.borrowed_identity IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM pg_advisory_xact_lock(1801812343, 4);
+    -- Taking any table's lock shows this backend the function as the last mover left it.
+    LOCK TABLE keyway.spoiled_shard IN ACCESS SHARE MODE;
     EXECUTE 'SELECT keyway.owned_shards()' INTO before;
     bitmap := before;
     FOREACH shard IN ARRAY shards LOOP
@@ -46,23 +48,34 @@ CREATE OR REPLACE FUNCTION keyway.end_evicted(live text[]) RETURNS bigint LANGUA
     WHERE b.epoch < (SELECT required FROM keyway.epoch) AND b.proxy <> ALL (live)
 $$;
 
--- Puts a marker in the stream of changes, behind every commit that has begun here. One that spans
--- machines holds the gate until it has finished; false if that takes too long.
-CREATE OR REPLACE FUNCTION keyway.mark_changes(marker text) RETURNS boolean
-LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
+-- Waits for the commits across machines that have begun here; false if that takes too long.
+CREATE OR REPLACE FUNCTION keyway.pass_gate() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 BEGIN
-    BEGIN
-        LOCK TABLE keyway.gate IN SHARE MODE;
-        RAISE SQLSTATE 'KW000';
-    EXCEPTION
-        WHEN SQLSTATE 'KW000' THEN NULL;
-        WHEN lock_not_available THEN RETURN false;
-    END;
+    LOCK TABLE keyway.gate IN SHARE MODE;
+    RAISE SQLSTATE 'KW000';
+EXCEPTION
+    WHEN SQLSTATE 'KW000' THEN RETURN true;
+    WHEN lock_not_available THEN RETURN false;
+END $$;
+
+-- Puts a marker in the stream of changes, behind every commit that has begun here.
+CREATE OR REPLACE FUNCTION keyway.mark_changes(marker text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT keyway.pass_gate() THEN
+        RETURN false;
+    END IF;
     -- Only what has been flushed is decoded.
     SET LOCAL synchronous_commit = local;
     PERFORM pg_logical_emit_message(true, 'keyway', marker);
     RETURN true;
 END $$;
+
+-- The open transactions that may have written sharded rows.
+CREATE OR REPLACE FUNCTION keyway.writers() RETURNS SETOF text LANGUAGE sql AS $$
+    SELECT DISTINCT virtualtransaction FROM pg_locks l JOIN keyway.binding b ON b.relation::oid = l.relation
+    WHERE b.kind = 'sharded' AND l.mode = 'RowExclusiveLock' AND l.granted
+      AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+$$;
 
 -- The tables that hold sharded rows, in the form of `moves::tables::Table`.
 CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABLE AS $$
@@ -70,7 +83,8 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
         'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.relname), 'key', b.key_columns[1], 'kind', b.key_kinds[1],
         'rows', greatest(c.reltuples, pg_stat_get_live_tuples(c.oid), 0)::bigint,
         'definitions', ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = c.oid AND indisunique
-                             UNION SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = c.oid ORDER BY 1),
+                             UNION SELECT pg_get_constraintdef(oid) FROM pg_constraint
+                                   WHERE conrelid = c.oid AND contype <> 'n' ORDER BY 1),
         'has_identity', c.relreplident = 'f' OR c.relreplident <> 'n' AND i.indexrelid IS NOT NULL
                                                 AND i.indisreplident = (c.relreplident = 'i'),
         'obstacle', CASE
@@ -80,9 +94,10 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
               OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R'))
                 THEN ARRAY['has an ALWAYS or REPLICA trigger or rule, which would fire for the moved rows',
                            'Run ALTER TABLE ... ENABLE TRIGGER (or RULE) for it, with neither word.']
-            WHEN i.indexrelid IS NULL AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
-                THEN ARRAY['has a virtual column and no primary key, so its changes cannot be followed',
-                           'Give it a primary key.'] END,
+            WHEN (i.indexrelid IS NULL OR c.relreplident IN ('f', 'n'))
+                 AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v')
+                THEN ARRAY['has a virtual column and no key as its replica identity, so its changes cannot be followed',
+                           'Give it a primary key, and REPLICA IDENTITY DEFAULT.'] END,
         'columns', ARRAY(
             SELECT json_build_object(
                 'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod), 'is_fixed', a.attidentity = 'a',
@@ -107,6 +122,9 @@ $$;
 -- Publishing a table that has no replica identity would make the application's updates fail.
 CREATE OR REPLACE FUNCTION keyway.borrow_identity(target regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM keyway.refuse(format('table %s has a virtual column, so its whole rows cannot be followed', target),
+                          'Run the move again while no row of it changes its key.', '55000')
+    FROM pg_attribute WHERE attrelid = target AND attgenerated = 'v';
     INSERT INTO keyway.borrowed_identity
     SELECT target, CASE relreplident WHEN 'd' THEN 'DEFAULT' ELSE coalesce((
         SELECT format('USING INDEX %I', x.relname) FROM pg_index JOIN pg_class x ON x.oid = indexrelid
@@ -123,7 +141,7 @@ DECLARE
     item keyway.borrowed_identity;
 BEGIN
     -- A move that starts meanwhile has either claimed the machine by now, or will borrow afresh.
-    LOCK TABLE keyway.borrowed_identity IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM pg_advisory_xact_lock(1801812343, 3);
     IF EXISTS (SELECT FROM keyway.move_claim WHERE is_open AND move_id <> ending) THEN
         RETURN false;
     END IF;

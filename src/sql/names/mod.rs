@@ -62,6 +62,8 @@ pub struct Reach {
     pub key_kinds: Vec<KeyKind>,
     /// The triggers that it may fire and that may use sharded tables.
     pub triggers: Vec<Trigger>,
+    /// A trigger may give a row another key than the one that it was routed by.
+    pub changes_keys: bool,
     /// A function that may write to a reference table.
     pub function_writes_reference: bool,
     pub sets_sequence: bool,

@@ -48,9 +48,10 @@ impl<'a> Scan<'a> {
         let mut next = 0;
         while let Some(trigger) = self.fired.get(next).cloned() {
             next += 1;
-            let Some(source) = self.schema.trigger_function(&trigger).and_then(|own| own.source.as_deref()) else {
-                continue;
-            };
+            let source = self.schema.trigger_function(&trigger).and_then(|own| own.source.as_deref());
+            let table = self.schema.relation(&trigger.table.schema, &trigger.table.name);
+            self.reach.changes_keys |= source.zip(table).is_none_or(|(source, table)| may_change_key(source, table));
+            let Some(source) = source else { continue };
             self.seen.clear();
             let own = self.apart(|scan| scan.code(source));
             let reach = &mut self.reach;
@@ -281,4 +282,12 @@ impl<'a> Scan<'a> {
         (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
         is_opaque
     }
+}
+
+/// Whether a trigger names its row's key, or does more with the whole row than return it.
+fn may_change_key(source: &str, table: &Relation) -> bool {
+    let (text, key) = (Text::new(source, true), table.key().map(|(key, _)| &table.columns[key].name));
+    (0..text.len()).any(|at| {
+        text.name(at).as_ref() == key || (text.is(at, "new") && !text.is(at + 1, ".") && !text.follows(at, &["return"]))
+    })
 }

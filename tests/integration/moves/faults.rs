@@ -137,3 +137,20 @@ async fn a_commit_that_is_half_done_moves_whole() {
     mover.finish("move-holding").await;
     assert_same(&cluster, &[ALL]).await;
 }
+
+#[tokio::test]
+async fn a_write_that_no_proxy_knows_of_leaves_no_stray_row() {
+    let cluster = with_accounts(Cluster::builder()).await;
+    let [moving] = keys_in(&cluster.oracle().await, 1024, 1535).await;
+    cluster.sharded("notes", "id", "id bigint PRIMARY KEY").await;
+    let (mover, abandoned) = (Paused::at(&cluster, HALF_OF_M2, "m3", "move-following").await, cluster.machine(1).await);
+    run(&abandoned, &format!("BEGIN; INSERT INTO notes VALUES ({moving})")).await;
+    mover.go("move-following", "move-cleaning").await;
+    mover.arm("move-cleaned");
+    mover.release("move-cleaning");
+    let waits = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'SELECT FROM keyway.writers%'";
+    eventually(&cluster.machine(1).await, waits, "1").await;
+    run(&abandoned, "COMMIT").await;
+    mover.finish("move-cleaned").await;
+    assert_clean(&cluster).await;
+}

@@ -142,3 +142,65 @@ async fn ddl_and_moves_wait_for_each_other() {
     tokio::join!(truncate, finish);
     assert_eq!(cluster.on_machines("SELECT count(*) FROM accounts").await, ["0"; 4]);
 }
+
+/// The move must not get to its hold while `client`'s transaction is open.
+async fn assert_delays(cluster: &Cluster, mover: Paused, client: &Client) {
+    mover.arm("move-holding");
+    mover.release("move-following");
+    eventually(&cluster.machine(0).await, STATE, "draining").await;
+    await_reports(cluster).await;
+    assert!(!mover.is_reached("move-holding"));
+    run(client, "COMMIT").await;
+    mover.finish("move-holding").await;
+}
+
+#[tokio::test]
+async fn a_trigger_that_changes_the_key_delays_the_move() {
+    let cluster = with_accounts(Cluster::builder()).await;
+    let oracle = cluster.oracle().await;
+    let ([moving], [staying]) = (keys_in(&oracle, 1024, 1535).await, keys_in(&oracle, 1536, 2047).await);
+    cluster.sharded("notes", "id", "id bigint").await;
+    let rekey = format!(
+        "CREATE FUNCTION rekey() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.id := {moving}; RETURN NEW; END $$;
+         CREATE TRIGGER rekey BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION rekey()"
+    );
+    cluster.both(&rekey).await;
+    let (mover, client) = (Paused::at(&cluster, HALF_OF_M2, "m3", "move-following").await, cluster.proxy().await);
+    run(&client, &format!("BEGIN; INSERT INTO notes VALUES ({staying})")).await;
+    assert_delays(&cluster, mover, &client).await;
+    assert_eq!(cluster.on_machines("SELECT count(*) FROM notes").await, ["0", "0", "1", "0"]);
+}
+
+#[tokio::test]
+async fn a_reference_write_that_began_before_the_move_delays_it() {
+    let cluster = Cluster::new().await;
+    cluster.reference("kinds", "id int PRIMARY KEY").await;
+    cluster.sharded("things", "id", "id int PRIMARY KEY, kind int REFERENCES kinds ON UPDATE CASCADE").await;
+    cluster.both("INSERT INTO kinds VALUES (1); INSERT INTO things SELECT generate_series(1, 200), 1").await;
+    let (blocker, client) = (cluster.machine(0).await, cluster.proxy().await);
+    // Unlike a row's lock, this one gives no transaction an id, for which other tests' slots would wait.
+    run(&blocker, "BEGIN; LOCK kinds IN SHARE MODE").await;
+    let start = async {
+        eventually(&blocker, "SELECT count(*) FROM pg_locks WHERE relation = 'kinds'::regclass AND NOT granted", "1")
+            .await;
+        let mover = Paused::at(&cluster, HALF_OF_M2, "m3", "move-recorded").await;
+        mover.arm("move-published");
+        mover.release("move-recorded");
+        await_reports(&cluster).await;
+        assert!(!mover.is_reached("move-published"));
+        run(&blocker, "COMMIT").await;
+        mover
+    };
+    let ((), mover) = tokio::join!(run(&client, "UPDATE kinds SET id = 2"), start);
+    mover.finish("move-published").await;
+    assert_eq!(value(&client, "SELECT count(*) FROM things WHERE kind = 2").await, "200");
+}
+
+/// By its third report a proxy has passed any barrier that nothing delays.
+async fn await_reports(cluster: &Cluster) {
+    let home = cluster.machine(0).await;
+    for _ in 0..3 {
+        let seen = value(&home, "SELECT seen_at FROM keyway.proxy").await;
+        eventually(&home, &format!("SELECT seen_at > '{seen}' FROM keyway.proxy"), "t").await;
+    }
+}
