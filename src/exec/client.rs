@@ -1,5 +1,10 @@
 //! The client's end of a statement: its replies, and its ways of interrupting.
 
+mod charsets;
+mod edge;
+mod inbound;
+mod outbound;
+
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +14,10 @@ use bytes::BytesMut;
 use futures::task::AtomicWaker;
 use pgwire::tokio::server::MaybeTls;
 
+pub(super) use self::charsets::{known_charset, load_charset};
+use self::edge::Edge;
 use crate::error::{Error, Result, code};
+use crate::wire::charset::UNTRANSLATABLE;
 use crate::wire::copy::Encoder;
 use crate::wire::request::Formats;
 use crate::wire::response::{self, Field, Severity};
@@ -44,6 +52,8 @@ impl CancelSignal {
 pub enum Interrupt {
     Cancel,
     Gone,
+    /// A reply can't be put in the client's encoding. The client is sent the details in this error's place.
+    Unconvertible,
 }
 
 impl From<Interrupt> for Error {
@@ -51,12 +61,13 @@ impl From<Interrupt> for Error {
         match interrupt {
             Interrupt::Cancel => Self::new(code::CANCELED, "canceling statement due to user request"),
             Interrupt::Gone => Self::new(code::CONNECTION_FAILURE, "the client has gone"),
+            Interrupt::Unconvertible => Self::new(UNTRANSLATABLE, "a reply can't be put in the client's encoding"),
         }
     }
 }
 
 pub struct Client {
-    pub link: Link<MaybeTls>,
+    pub link: Edge,
     signal: Arc<CancelSignal>,
     /// Replies held back until a machine has accepted the statement, in this order.
     pub owes_parse: bool,
@@ -66,6 +77,8 @@ pub struct Client {
     pub(super) copy_encoder: Option<Box<Encoder>>,
     /// The Sync after the running statement has been read, and is yet to be answered.
     pub took_sync: bool,
+    /// The encoding that the current transaction has set.
+    pub(super) new_encoding: Option<String>,
     /// It has sent all that it will.
     ended: bool,
 }
@@ -74,19 +87,21 @@ impl Client {
     pub fn new(link: Link<MaybeTls>, signal: Arc<CancelSignal>) -> Self {
         let owed_description = BytesMut::new();
         Self {
-            link,
+            link: Edge::new(link),
             signal,
             owes_parse: false,
             owes_bind: false,
             owed_description,
             copy_encoder: None,
             took_sync: false,
+            new_encoding: None,
             ended: false,
         }
     }
 
     pub fn send(&mut self, tag: u8, body: &[u8]) {
         put_body(&mut self.link.output, tag, body);
+        self.link.convert();
     }
 
     pub fn acknowledge_parse(&mut self) {
@@ -134,10 +149,12 @@ impl Client {
                 self.row(&cut, None);
             }
         }
+        self.link.convert();
     }
 
+    /// Whether `poll_interrupt` must be called before more is read from the machines.
     pub fn is_congested(&self) -> bool {
-        self.link.output.len() > HIGH_WATER
+        self.link.output.len() > HIGH_WATER || self.link.needs_attention()
     }
 
     /// For use while waiting on something else. Also sends what has been written so far.
@@ -148,6 +165,9 @@ impl Client {
         }
         if let Poll::Ready(Err(_)) = self.link.poll_flush(cx) {
             return Poll::Ready(Interrupt::Gone);
+        }
+        if self.link.raise_fault() {
+            return Poll::Ready(Interrupt::Unconvertible);
         }
         while !self.ended
             && self.link.unread() < READ_AHEAD
@@ -170,6 +190,11 @@ impl Client {
     }
 
     pub async fn flush(&mut self) -> Result<()> {
+        self.send_all().await?;
+        if self.link.raise_fault() { Err(Interrupt::Unconvertible.into()) } else { Ok(()) }
+    }
+
+    async fn send_all(&mut self) -> Result<()> {
         poll_fn(|cx| self.link.poll_flush(cx)).await.map_err(|_| Interrupt::Gone.into())
     }
 
@@ -184,11 +209,11 @@ impl Client {
 
     /// The next message between statements; `None` when the client has gone.
     pub async fn next_message(&mut self) -> Result<Option<Frame>> {
-        if self.is_congested() {
-            self.flush().await?;
+        if self.link.output.len() > HIGH_WATER {
+            self.send_all().await?;
         }
         loop {
-            if let Some(frame) = self.link.take()? {
+            if let Some(frame) = self.link.take_request()? {
                 return Ok(Some(frame));
             }
             if !poll_fn(|cx| self.poll_more(cx)).await {
@@ -202,6 +227,9 @@ impl Client {
     /// Takes the next message if it is a Sync. A client must send that or a Flush before it may wait
     /// for replies, so waiting for the message delays nothing.
     pub async fn take_sync(&mut self) -> Result<bool> {
+        if self.link.defers_commit() {
+            return Ok(false);
+        }
         loop {
             match self.link.next_tag() {
                 Some(b'S') if self.link.take()?.is_some() => {

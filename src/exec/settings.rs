@@ -3,9 +3,12 @@
 //! A change runs on the transaction's machines and is logged for those that join later, so Postgres
 //! itself decides what ROLLBACK and SET LOCAL undo. What is left after COMMIT is read back.
 
+mod encoding;
+
 use std::sync::Arc;
 
 use super::Executor;
+use super::client::known_charset;
 use crate::backend::{Reported, Settings};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -37,29 +40,25 @@ fn affects_plans(name: &str) -> bool {
     name.starts_with("keyway.") || !(name.contains('.') || name.ends_with("_timeout") || name == "application_name")
 }
 
-/// Keys are hashed, and SQL is read, as UTF-8. With SQL_ASCII, Postgres converts nothing.
-fn check_encoding(reported: &Reported) -> Result<()> {
-    match reported.get("client_encoding").map(String::as_str) {
-        None | Some("UTF8" | "SQL_ASCII") => Ok(()),
-        Some(other) => Err(Error::refusal(format!("client encoding {other} is not supported"), "Use UTF8.")),
-    }
-}
-
 impl Executor {
     /// Checks the settings that the client logged in with, and reports the server's.
     pub async fn start(&mut self) -> Result<()> {
-        let context = self.context().await;
+        let context = match self.adopt_login_encoding().await {
+            Ok(()) => self.context().await,
+            Err(error) => Err(error),
+        };
         self.txn.release();
-        self.tell(Arc::clone(&context?.reported))
+        self.tell(self.with_own_encoding(&context?.reported)?);
+        Ok(())
     }
 
-    fn tell(&mut self, reported: Arc<Reported>) -> Result<()> {
-        check_encoding(&reported)?;
+    fn tell(&mut self, reported: Arc<Reported>) {
+        let charset = reported.get(encoding::NAME).and_then(|name| known_charset(name));
+        self.client.link.set_charset(charset, &self.worker.cluster.catalog);
         for (name, value) in reported.iter().filter(|(name, value)| self.told.get(*name) != Some(value)) {
             self.owed_status.push((name.clone(), value.clone()));
         }
         self.told = reported;
-        Ok(())
     }
 
     /// Postgres reports changed settings just before ReadyForQuery.
@@ -72,13 +71,14 @@ impl Executor {
 
     pub(super) fn tell_as_on_machines(&mut self) -> Result<()> {
         let reported = self.txn.conns(self.txn.machines()).next().map(|(_, conn)| Arc::clone(&conn.reported));
-        reported.map_or(Ok(()), |reported| self.tell(reported))
+        reported.map_or(Ok(()), |reported| self.with_own_encoding(&reported).map(|reported| self.tell(reported)))
     }
 
     /// After a rollback.
     pub(super) fn tell_as_before(&mut self) {
+        self.client.new_encoding = None;
         if let Some(before) = self.changes.told.take() {
-            let _ = self.tell(before);
+            self.tell(before);
         }
     }
 
@@ -167,6 +167,10 @@ impl Executor {
             let reply = self.ask(machine, &format!("SHOW {name}"), &[]).await?;
             switch(name, reply.text(0, 0).unwrap_or_default())?;
         }
+        if names.iter().any(|name| name == encoding::NAME || (resets && name == encoding::KEPT_AS)) {
+            let machine = self.txn.machines().first().unwrap_or(HOME);
+            self.take_over_encoding(machine, resets, local).await?;
+        }
         // From here the session's defaults no longer tell what this transaction's modes are.
         if names.iter().any(|name| name.starts_with("default_transaction_")) {
             self.read_modes().await?;
@@ -185,6 +189,9 @@ impl Executor {
         self.follow(self.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
         self.txn.record(sql);
         self.note_setting(name, local)?;
+        if name == encoding::NAME {
+            self.take_over_encoding(ran_on, false, local).await?;
+        }
         self.tell_as_on_machines()
     }
 
@@ -214,6 +221,7 @@ impl Executor {
             settings.0.extend(self.read_settings(names.iter().map(String::as_str), machine).await?.0);
             self.txn.settings = Arc::new(settings);
         }
+        self.client.new_encoding = None;
         if self.changes.told.take().is_some() {
             self.tell_as_on_machines()?;
         }

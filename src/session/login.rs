@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::{SinkExt, StreamExt};
+use pgwire::api::auth::Password;
 use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramServerAuth, gen_salted_password};
 use pgwire::api::auth::sasl::{SCRAM_SHA_256_METHOD, SCRAM_SHA_256_PLUS_METHOD};
-use pgwire::api::auth::{Password, protocol_negotiation};
 use pgwire::api::{ClientInfo, PgWireConnectionState};
 use pgwire::error::PgWireError;
-use pgwire::messages::startup::{Authentication, PasswordMessageFamily, Startup};
-use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend};
+use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, PasswordMessageFamily, Startup};
+use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend, ProtocolVersion};
 use pgwire::tokio::server::{MaybeTls, PgWireMessageServerCodec, negotiate_tls};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -60,7 +60,7 @@ pub(super) struct Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         self.gate.connections.fetch_sub(1, Ordering::Relaxed);
-        self.key.iter().for_each(|key| self.gate.cancels.forget(*key));
+        self.key.iter().for_each(|key| self.gate.cancels.forget(key));
         if self.is_session {
             metrics::gauge!("keyway_clients").set((self.gate.sessions.fetch_sub(1, Ordering::Relaxed) - 1) as f64);
         }
@@ -130,6 +130,7 @@ impl Gate {
         let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, self.tls.clone())).await.ok()?.ok()??;
         let login = timeout_at(deadline, self.log_in(&mut socket, &mut seat)).await.ok()?.transpose()?;
 
+        let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
         let (parts, signal) = (socket.into_parts(), Arc::<CancelSignal>::default());
         let mut client =
             Client::new(Link::new(parts.io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal));
@@ -138,9 +139,9 @@ impl Gate {
                 client.send(b'R', &[0; 4]);
                 let mut exec = Executor::new(worker, client, user, settings);
                 let Err(error) = exec.start().await else {
-                    let (pid, secret) = *seat.key.insert(self.cancels.register(&signal));
+                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
                     exec.report_settings();
-                    exec.client.send(b'K', &[pid.to_be_bytes(), secret].concat());
+                    exec.client.send(b'K', &[&pid.to_be_bytes(), &secret[..]].concat());
                     return Some((exec, seat));
                 };
                 client = exec.client;
@@ -164,7 +165,7 @@ impl Gate {
             }
             _ => return Ok(None),
         };
-        protocol_negotiation(socket, &startup).await.map_err(broken)?;
+        negotiate_version(socket, &startup).await?;
         let denied = |message: &str| Error::new(code::INVALID_AUTHORIZATION, message);
         if self.config.tls.as_ref().is_some_and(|tls| tls.require) && !socket.is_secure() {
             return Err(denied("this proxy accepts only TLS connections").hint("Connect with sslmode=require."));
@@ -217,6 +218,26 @@ impl Gate {
         socket.send(Backend::Authentication(Authentication::SASLFinal(signature.into()))).await.map_err(broken)?;
         user.cloned().ok_or_else(wrong)
     }
+}
+
+/// Settles on the client's minor version or our newest, whichever is lower, and declines every option.
+async fn negotiate_version(socket: &mut Socket, startup: &Startup) -> Result<()> {
+    const NEWEST_MINOR: u16 = 2;
+    let (major, asked) = (startup.protocol_number_major, startup.protocol_number_minor);
+    if major != 3 {
+        return Err(Error::refusal(format!("unsupported frontend protocol {major}.{asked}"), "Use 3.0 to 3.2."));
+    }
+    let minor = asked.min(NEWEST_MINOR);
+    socket.set_protocol_version(match minor {
+        NEWEST_MINOR => ProtocolVersion::PROTOCOL3_2,
+        _ => ProtocolVersion::PROTOCOL3_0,
+    });
+    let options: Vec<String> = startup.parameters.keys().filter(|name| name.starts_with("_pq_.")).cloned().collect();
+    if minor < asked || !options.is_empty() {
+        let answer = NegotiateProtocolVersion::new(3 << 16 | i32::from(minor), options);
+        socket.send(Backend::NegotiateProtocolVersion(answer)).await.map_err(broken)?;
+    }
+    Ok(())
 }
 
 async fn exchange(socket: &mut Socket, challenge: Authentication) -> Result<PasswordMessageFamily> {

@@ -1,8 +1,10 @@
 //! The Postgres protocol as bytes: frames, the few messages that Keyway looks inside, and COPY data.
 
 pub mod array;
+pub mod charset;
 pub mod copy;
 mod link;
+pub mod nested;
 pub mod oid;
 mod reader;
 pub mod request;

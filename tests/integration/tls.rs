@@ -14,10 +14,14 @@ struct Authority {
 
 impl Authority {
     fn new(name: &str) -> Self {
+        Self::signing_with(name, &rcgen::PKCS_ECDSA_P256_SHA256)
+    }
+
+    fn signing_with(name: &str, algorithm: &'static rcgen::SignatureAlgorithm) -> Self {
         let mut parameters = CertificateParams::default();
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters.distinguished_name.push(DnType::CommonName, name);
-        let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
+        let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate_for(algorithm).unwrap()).unwrap();
         let folder = Scratch::create();
         Self { root: folder.write("root.pem", issuer.pem()), issuer, folder }
     }
@@ -60,6 +64,40 @@ async fn clients_can_verify_the_proxy() {
     assert_eq!(psql(&cluster, "verify-full", &ours.root).await, Ok(1_000_000));
     assert!(psql(&cluster, "verify-full", &another.root).await.unwrap_err().contains("certificate verify failed"));
     assert_eq!(psql(&cluster, "disable", &ours.root).await, Ok(1_000_000));
+}
+
+#[tokio::test]
+async fn tls_starts_directly_only_for_postgres_clients() {
+    let authority = Authority::new("ours");
+    let cluster = Cluster::builder().config(&authority.tls_section(true)).start().await;
+    let (login, root) = (cluster.proxy_login(), authority.issuer.der());
+    let direct = async |protocols: &[&str]| Raw::open(login.port).await.start_tls(root, protocols).await;
+    let mut client = direct(&["postgresql"]).await.unwrap();
+    assert_eq!(client.log_in(&login, &[]).await.last().unwrap(), "Ready I");
+    assert_eq!(client.query("SELECT 7").await[1], "Row 7");
+    assert_eq!(direct(&[]).await.unwrap().log_in(&login, &[]).await, ["Closed"]);
+    assert!(direct(&["h2"]).await.is_err());
+
+    // libpq asks for GSS first if it can, and older ones name no protocol.
+    let mut client = Raw::open(login.port).await;
+    assert_eq!(client.ask_for_encryption(GSS_REQUEST).await, 'N');
+    assert_eq!(client.ask_for_encryption(SSL_REQUEST).await, 'S');
+    assert_eq!(client.start_tls(root, &[]).await.unwrap().log_in(&login, &[]).await.last().unwrap(), "Ready I");
+}
+
+#[tokio::test]
+async fn passwords_are_bound_to_the_channel_by_the_certificates_own_hash() {
+    for algorithm in [&rcgen::PKCS_ECDSA_P256_SHA256, &rcgen::PKCS_ECDSA_P384_SHA384] {
+        let authority = Authority::signing_with("ours", algorithm);
+        let cluster = Cluster::builder().config(&authority.tls_section(true)).start().await;
+        for (password, complaint) in [(PASSWORD, ""), ("wrong", "password authentication failed")] {
+            let mut psql = cluster.proxy_login().password(password).tool("psql").await;
+            psql.env("PGSSLMODE", "require").env("PGCHANNELBINDING", "require").args(["-XAtc", "SELECT 7"]);
+            let output = psql.output().await.unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            assert!(said.contains(complaint) && (output.stdout == b"7\n") == complaint.is_empty(), "{said}");
+        }
+    }
 }
 
 #[tokio::test]

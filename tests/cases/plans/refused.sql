@@ -21,7 +21,7 @@ BEGIN; PREPARE TRANSACTION 'mine'
 BEGIN; SET LOCAL keyway.fan_out = off; SELECT count(*) FROM orders
 PREPARE one AS SELECT 1
 LISTEN news
-SET client_encoding = 'LATIN1'
+SET client_encoding = 'GB18030'
 CREATE DATABASE another
 CREATE TEMP TABLE kept AS SELECT * FROM orders
 COPY orders TO PROGRAM 'true'

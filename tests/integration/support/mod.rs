@@ -24,7 +24,7 @@ pub use pauses::Pauses;
 pub use ports::Ports;
 pub use process::{Finished, PATIENCE, Process, Scratch, keyway, wait_until};
 pub use proxy::Proxy;
-pub use raw::Raw;
+pub use raw::{GSS_REQUEST, Raw, SSL_REQUEST};
 pub use relay::Relay;
 pub use script::{Format, Script};
 pub use sql::{eventually, failure, rows, run, sqlstate, value};

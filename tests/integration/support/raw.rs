@@ -5,21 +5,29 @@
 //! ParameterStatus: the parameters that changed are listed, sorted, before `Ready`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
 use super::script::{Step, strings};
 use super::{Login, PATIENCE, Script};
 
-const PROTOCOL_3_0: u32 = 3 << 16;
 const CANCEL_REQUEST: u32 = 80_877_102;
+pub const SSL_REQUEST: u32 = 80_877_103;
+pub const GSS_REQUEST: u32 = 80_877_104;
 
 pub struct Raw {
-    stream: TcpStream,
+    stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
+    /// The protocol version that `log_in` asks for.
+    pub version: (u16, u16),
     port: u16,
     input: BytesMut,
     /// The body of BackendKeyData.
@@ -38,14 +46,36 @@ impl Raw {
         let stream = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
         stream.set_nodelay(true).unwrap();
         let (parameters, noted, last_error) = Default::default();
-        Self { stream, port, input: BytesMut::new(), cancel_key: Vec::new(), parameters, noted, last_error }
+        let (stream, version) = (Either::Left(stream), (3, 0));
+        Self { stream, version, port, input: BytesMut::new(), cancel_key: Vec::new(), parameters, noted, last_error }
+    }
+
+    /// Sends an SSLRequest or GSSENCRequest, and gives the answer.
+    pub async fn ask_for_encryption(&mut self, request: u32) -> char {
+        self.stream.write_all(&untagged(request, &[])).await.unwrap();
+        timeout(PATIENCE, self.stream.read_u8()).await.unwrap().unwrap().into()
+    }
+
+    /// Shakes hands, offering these application protocols.
+    pub async fn start_tls(self, root: &CertificateDer<'static>, protocols: &[&str]) -> std::io::Result<Self> {
+        let Either::Left(tcp) = self.stream else { panic!("TLS has started already") };
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(root.clone()).unwrap();
+        #[expect(deprecated, reason = "ring is the provider that the proxy is built with")]
+        let builder = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions().unwrap();
+        let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+        let name = ServerName::try_from("127.0.0.1").unwrap();
+        let tls = timeout(PATIENCE, TlsConnector::from(Arc::new(config)).connect(name, tcp)).await.unwrap()?;
+        Ok(Self { stream: Either::Right(Box::new(tls)), ..self })
     }
 
     /// The transcript has `Authentication N` for each request, and ends with `Ready I` or an error.
     pub async fn log_in(&mut self, login: &Login, parameters: &[(&str, &str)]) -> Vec<String> {
         let mut texts = vec!["user", &login.user, "database", &login.database];
         texts.extend(parameters.iter().flat_map(|&(name, value)| [name, value]).chain([""]));
-        self.send(&untagged(PROTOCOL_3_0, &strings(&texts))).await;
+        self.send(&untagged(u32::from(self.version.0) << 16 | u32::from(self.version.1), &strings(&texts))).await;
         let mut scram = ScramSha256::new(login.password.as_bytes(), ChannelBinding::unsupported());
         let mut transcript = Vec::new();
         loop {
@@ -117,7 +147,7 @@ impl Raw {
     /// Reads while it writes, or a long pipeline would fill the buffers both ways. It gives up quietly on a
     /// closed connection, because the server's last words are still to be read.
     async fn send(&mut self, bytes: &[u8]) {
-        let (mut reader, mut writer) = self.stream.split();
+        let (mut reader, mut writer) = tokio::io::split(&mut self.stream);
         let read = async { while reader.read_buf(&mut self.input).await.is_ok_and(|count| count > 0) {} };
         let write = async {
             tokio::select! {
@@ -169,6 +199,10 @@ impl Raw {
                 format!("Notice {} {} {}", fields[&'S'], fields[&'C'], fields[&'M'])
             }
             b'R' => format!("Authentication {}", body.get_u32()),
+            b'v' => {
+                let version = format!("Version {}.{}", body.get_u16(), body.get_u16());
+                (0..body.get_u32()).fold(version, |line, _| format!("{line} {}", string(body)))
+            }
             b'1' => "Parsed".into(),
             b'2' => "Bound".into(),
             b'3' => "CloseComplete".into(),
@@ -196,7 +230,7 @@ fn untagged(code: u32, body: &[u8]) -> Vec<u8> {
 fn string(body: &mut Bytes) -> String {
     let text = body.split_to(body.iter().position(|byte| *byte == 0).unwrap());
     body.advance(1);
-    String::from_utf8_lossy(&text).into_owned()
+    str::from_utf8(&text).map_or_else(|_| text.escape_ascii().to_string(), str::to_owned)
 }
 
 fn fields(body: &mut Bytes) -> BTreeMap<char, String> {

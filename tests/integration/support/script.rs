@@ -62,6 +62,11 @@ impl Script {
         self.send_query(sql).until_ready()
     }
 
+    /// The same for a text that may not be UTF-8.
+    pub fn query_bytes(self, sql: &[u8]) -> Self {
+        self.frame(b'Q', &[sql, &[0]].concat()).until_ready()
+    }
+
     pub fn send_sync(self) -> Self {
         self.frame(b'S', &[])
     }

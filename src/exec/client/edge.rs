@@ -1,0 +1,179 @@
+//! The client's link, where text changes between its encoding and UTF-8. Nothing further in sees any
+//! other encoding, and for a UTF-8 client this is the link and no more.
+//!
+//! Replies are converted in the output buffer, before they are sent. One that can't be is a *fault*: the
+//! rest are dropped, and the running statement is interrupted so that its transaction fails.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use pgwire::tokio::server::MaybeTls;
+
+use crate::catalog::Catalog;
+use crate::error::{Error, Result};
+use crate::wire::charset::Charset;
+use crate::wire::{Frame, Link};
+
+pub struct Edge {
+    link: Link<MaybeTls>,
+    transcoder: Option<Box<Transcoder>>,
+}
+
+/// For each column of a result, its type if it is in binary.
+pub(super) type Columns = Arc<[Option<u32>]>;
+
+pub(super) struct Transcoder {
+    pub charset: Arc<Charset>,
+    pub catalog: Arc<Catalog>,
+    /// How much of the output is in the client's encoding already.
+    pub converted: usize,
+    /// What was wrong with the input that the session was given bad UTF-8 for.
+    pub bad_input: Option<Error>,
+    pub fault: Option<Fault>,
+    /// Messages for the session, ahead of any more of the client's.
+    pub queue: VecDeque<Frame>,
+    pub errand: Errand,
+    /// The start of a character that a CopyData ended in.
+    pub cut: Vec<u8>,
+    /// Of the portals that give rows.
+    pub portals: HashMap<Bytes, Columns>,
+    pub latest_portal: Bytes,
+    pub columns: Option<Columns>,
+    pub in_execute: bool,
+    /// No transaction or batch is open.
+    pub idle: bool,
+    pub show: Show,
+}
+
+pub(super) struct Fault {
+    pub error: Error,
+    pub raised: bool,
+}
+
+/// Messages of our own, whose replies the client doesn't get.
+pub(super) enum Errand {
+    None,
+    /// An empty statement with no Sync, so that the client's Query is in a transaction that a fault can fail.
+    Opening,
+    /// A Describe ahead of this Bind, whose binary values can't be converted without their types.
+    Describing {
+        bind: Bytes,
+        parameters: Option<Vec<u32>>,
+        results: Option<Option<Vec<u32>>>,
+    },
+}
+
+/// A machine answers `SHOW client_encoding` with its own, and only the tag tells that it was a SHOW.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Show {
+    No,
+    Perhaps,
+    /// The row has been kept back.
+    Held,
+}
+
+impl Edge {
+    pub fn new(link: Link<MaybeTls>) -> Self {
+        Self { link, transcoder: None }
+    }
+
+    /// Holds for what is written or taken from here on.
+    pub fn set_charset(&mut self, charset: Option<Arc<Charset>>, catalog: &Arc<Catalog>) {
+        self.convert();
+        match (charset, &mut self.transcoder) {
+            (Some(charset), Some(transcoder)) => transcoder.charset = charset,
+            (Some(charset), None) => {
+                self.transcoder = Some(Box::new(Transcoder {
+                    charset,
+                    catalog: Arc::clone(catalog),
+                    converted: self.link.output.len(),
+                    bad_input: None,
+                    fault: None,
+                    queue: VecDeque::new(),
+                    errand: Errand::None,
+                    cut: Vec::new(),
+                    portals: HashMap::new(),
+                    latest_portal: Bytes::new(),
+                    columns: None,
+                    in_execute: false,
+                    idle: false,
+                    show: Show::No,
+                }));
+            }
+            (None, _) => self.transcoder = None,
+        }
+    }
+
+    #[inline]
+    pub fn convert(&mut self) {
+        if let Some(transcoder) = &mut self.transcoder {
+            transcoder.convert_replies(&mut self.link.output);
+        }
+    }
+
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        self.transcoder.as_ref().is_some_and(|transcoder| {
+            transcoder.converted < self.link.output.len()
+                || transcoder.fault.as_ref().is_some_and(|fault| !fault.raised)
+        })
+    }
+
+    /// True once for each fault. The caller must then fail the statement.
+    pub fn raise_fault(&mut self) -> bool {
+        let fault = self.transcoder.as_mut().and_then(|transcoder| transcoder.fault.as_mut());
+        fault.is_some_and(|fault| !std::mem::replace(&mut fault.raised, true))
+    }
+
+    /// Whether the running Execute must not commit by itself, since its rows may yet fail it.
+    pub fn defers_commit(&self) -> bool {
+        self.transcoder.as_ref().is_some_and(|transcoder| !transcoder.queue.is_empty() || transcoder.columns.is_some())
+    }
+
+    pub fn has_frame(&self) -> bool {
+        self.link.has_frame() || self.transcoder.as_ref().is_some_and(|transcoder| !transcoder.queue.is_empty())
+    }
+
+    /// The next message, if all of it has arrived.
+    #[inline]
+    pub fn take(&mut self) -> Result<Option<Frame>> {
+        match &mut self.transcoder {
+            None => self.link.take(),
+            Some(transcoder) => transcoder.take(&mut self.link),
+        }
+    }
+
+    /// The same between statements, where only a message can raise a fault.
+    #[inline]
+    pub fn take_request(&mut self) -> Result<Option<Frame>> {
+        self.convert();
+        if self.raise_fault() { Ok(Some(super::inbound::failing_message())) } else { self.take() }
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.convert();
+        let flushed = self.link.poll_flush(cx);
+        if let Some(transcoder) = &mut self.transcoder {
+            transcoder.converted = self.link.output.len();
+        }
+        flushed
+    }
+}
+
+impl Deref for Edge {
+    type Target = Link<MaybeTls>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.link
+    }
+}
+
+impl DerefMut for Edge {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.link
+    }
+}
