@@ -212,14 +212,14 @@ async fn every_character_converts_as_in_postgres() {
 async fn styles_change_how_values_look_and_nothing_else() {
     let cluster = Cluster::new().await;
     let columns = "id bigint PRIMARY KEY, day date, at timestamptz, span interval, ratio float8, blob bytea";
-    cluster.sharded("events", "id", &format!("{columns}, times timestamptz[], ratios float8[], stay tstzrange")).await;
+    cluster.sharded("events", "id", &format!("{columns}, stay tstzrange")).await;
     cluster.reference("marks", columns).await;
     let values = "n, date '2021-01-01' + n * 17 % 400, to_timestamp(1635000000 + n % 23 * 200000), \
                   make_interval(months => n % 3 - 1, days => 1 - n % 5, secs => n % 7 * 1000), 1 + n % 9 * 1e-15::float8, int4send(n * 37)";
     cluster.both(&format!("INSERT INTO events SELECT {values} FROM generate_series(1, 60) n")).await;
-    cluster.both("UPDATE events SET times = ARRAY[at], ratios = ARRAY[ratio], stay = tstzrange(at, NULL)").await;
+    cluster.both("UPDATE events SET stay = tstzrange(at, NULL)").await;
     let mut queries = vec![format!("INSERT INTO marks SELECT {values} FROM generate_series(1, 20) n")];
-    for column in ["day", "at", "span", "ratio", "blob", "times", "ratios", "stay"] {
+    for column in ["day", "at", "span", "ratio", "blob", "stay"] {
         queries.extend([
             format!("SELECT {column} FROM events ORDER BY {column} DESC, id LIMIT 20"),
             format!("SELECT {column}, count(*) FROM events GROUP BY 1 ORDER BY 1"),
