@@ -191,7 +191,7 @@ impl Client {
 
     pub async fn flush(&mut self) -> Result<()> {
         self.send_all().await?;
-        if self.link.raise_fault() { Err(Interrupt::Unconvertible.into()) } else { Ok(()) }
+        if self.link.raise_fault_in_query() { Err(Interrupt::Unconvertible.into()) } else { Ok(()) }
     }
 
     async fn send_all(&mut self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! From a new socket to a session: TLS, the startup message and SCRAM, by way of pgwire.
 
+mod binding;
+
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
@@ -73,12 +75,15 @@ fn broken(cause: impl std::fmt::Display) -> Error {
 
 fn acceptor(tls: &Tls, scram: &mut ScramServerAuth) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
     let pem = std::fs::read(&tls.certificate)?;
-    let chain = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?;
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?;
+    let can_bind = chain.first().is_some_and(|certificate| binding::is_possible(certificate));
     let builder =
         rustls::ServerConfig::builder_with_provider(backend::crypto()).with_safe_default_protocol_versions()?;
     let mut config = builder.with_no_client_auth().with_single_cert(chain, PrivateKeyDer::from_pem_file(&tls.key)?)?;
     config.alpn_protocols = vec![b"postgresql".to_vec()];
-    if let Err(cause) = scram.configure_certificate(&pem) {
+    if !can_bind {
+        warn!("channel binding is off: it isn't supported for this certificate's kind of signature");
+    } else if let Err(cause) = scram.configure_certificate(&pem) {
         warn!("channel binding is off for this certificate: {cause}");
     }
     Ok(TlsAcceptor::from(Arc::new(config)))

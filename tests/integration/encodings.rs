@@ -160,6 +160,16 @@ async fn what_cannot_be_converted_fails_the_transaction() {
     }
     assert!(proxy.last_error[&'W'].contains("line 3"), "{:?}", proxy.last_error);
 
+    // A listener waits for its next message in another way.
+    proxy.query("LISTEN news").await;
+    let described = proxy.play(&Script::new().parse("", "SELECT * FROM odd", &[]).describe_statement("").sync()).await;
+    assert_eq!((lines(&described, "Error"), described.last().unwrap().as_str()), (vec!["22P05"], "Ready I"));
+    run(&cluster.proxy().await, "NOTIFY news, 'é'").await;
+    assert!(proxy.play(&Script::new().until(b'A')).await[0].ends_with(r"news\x00\xe9\x00"));
+    let fetched = proxy.query("BEGIN; DECLARE c CURSOR FOR SELECT * FROM people ORDER BY name; FETCH ALL c").await;
+    assert_eq!((lines(&fetched, "Error"), fetched.last().unwrap().as_str()), (vec!["22P05"], "Ready E"));
+    proxy.query("ROLLBACK").await;
+
     for refused in [
         Script::queries(["COPY people TO STDOUT (FORMAT binary)"]),
         Script::new().copy("COPY people FROM STDIN (FORMAT binary)", [b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0"]),

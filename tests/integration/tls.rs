@@ -101,6 +101,13 @@ async fn passwords_are_bound_to_the_channel_by_the_certificates_own_hash() {
 }
 
 #[tokio::test]
+async fn channel_binding_is_not_offered_for_a_signature_with_no_hash() {
+    let authority = Authority::signing_with("ours", &rcgen::PKCS_ED25519);
+    let cluster = Cluster::builder().config(&authority.tls_section(true)).start().await;
+    assert_eq!(psql(&cluster, "verify-full", &authority.root).await, Ok(1_000_000));
+}
+
+#[tokio::test]
 async fn required_tls_turns_plain_clients_away_before_any_password() {
     let authority = Authority::new("ours");
     let cluster = Cluster::builder().config(&authority.tls_section(true)).start().await;

@@ -43,6 +43,7 @@ pub(super) struct Transcoder {
     pub portals: HashMap<Bytes, Columns>,
     pub latest_portal: Bytes,
     pub columns: Option<Columns>,
+    pub in_query: bool,
     pub in_execute: bool,
     /// No transaction or batch is open.
     pub idle: bool,
@@ -51,7 +52,15 @@ pub(super) struct Transcoder {
 
 pub(super) struct Fault {
     pub error: Error,
-    pub raised: bool,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    New,
+    /// No statement is running, so it waits for the session to take a message.
+    Waiting,
+    Raised,
 }
 
 /// Messages of our own, whose replies the client doesn't get.
@@ -99,6 +108,7 @@ impl Edge {
                     portals: HashMap::new(),
                     latest_portal: Bytes::new(),
                     columns: None,
+                    in_query: true,
                     in_execute: false,
                     idle: false,
                     show: Show::No,
@@ -119,14 +129,24 @@ impl Edge {
     pub fn needs_attention(&self) -> bool {
         self.transcoder.as_ref().is_some_and(|transcoder| {
             transcoder.converted < self.link.output.len()
-                || transcoder.fault.as_ref().is_some_and(|fault| !fault.raised)
+                || transcoder.fault.as_ref().is_some_and(|fault| fault.stage == Stage::New)
         })
     }
 
     /// True once for each fault. The caller must then fail the statement.
     pub fn raise_fault(&mut self) -> bool {
         let fault = self.transcoder.as_mut().and_then(|transcoder| transcoder.fault.as_mut());
-        fault.is_some_and(|fault| !std::mem::replace(&mut fault.raised, true))
+        fault.is_some_and(|fault| std::mem::replace(&mut fault.stage, Stage::Raised) != Stage::Raised)
+    }
+
+    /// The same for a caller whose error would end the session, unless a Query is running.
+    pub fn raise_fault_in_query(&mut self) -> bool {
+        match self.transcoder.as_deref_mut() {
+            Some(Transcoder { in_query: true, .. }) => return self.raise_fault(),
+            Some(Transcoder { fault: Some(Fault { stage: stage @ Stage::New, .. }), .. }) => *stage = Stage::Waiting,
+            _ => {}
+        }
+        false
     }
 
     /// Whether the running Execute must not commit by itself, since its rows may yet fail it.

@@ -109,6 +109,7 @@ impl Transcoder {
 
     fn convert_request(&mut self, Frame { tag, body }: &Frame) -> Option<Frame> {
         let (was_idle, mut reader) = (self.idle, Reader(body));
+        self.in_query = *tag == b'Q' || (self.in_query && matches!(tag, b'd' | b'c'));
         self.idle &= !matches!(tag, b'Q' | b'P' | b'B' | b'E');
         match tag {
             b'Q' => {

@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, BytesMut};
 
-use super::edge::{Errand, Fault, Show, Transcoder};
+use super::edge::{Errand, Fault, Show, Stage, Transcoder};
 use super::inbound::Recoding;
 use crate::error::{Error, Result, code, field};
 use crate::wire::charset::UNTRANSLATABLE;
@@ -28,7 +28,7 @@ impl Transcoder {
             if !self.is_for_errand(tag, body)
                 && let Err(error) = self.reply(tag, body, output)
             {
-                self.fault = Some(Fault { error, raised: false });
+                self.fault = Some(Fault { error, stage: Stage::New });
             }
         }
         self.converted = output.len();
@@ -166,7 +166,7 @@ impl Transcoder {
         if let Some(fault) = self.fault.take() {
             self.report(Severity::Error, &fault.error, out);
         }
-        (self.bad_input, self.idle, self.in_execute) = (None, status == b"I", false);
+        (self.bad_input, self.idle, self.in_query, self.in_execute) = (None, status == b"I", false, false);
         self.latest_portal.clear();
         if self.idle {
             self.portals.clear();
