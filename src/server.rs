@@ -20,7 +20,7 @@ use crate::catalog::Catalog;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::exec::{Cluster, Worker};
-use crate::moves::Mover;
+use crate::moves::{Mover, balance};
 use crate::session::{self, Gate};
 use crate::txn::deadlock::Deadlocks;
 use crate::txn::recovery;
@@ -140,8 +140,13 @@ fn adopt_moves(mover: &Arc<Mover>, stopped: oneshot::Receiver<()>) {
         Err(cause) => return tracing::error!("cannot start the mover: {cause}"),
     };
     runtime.block_on(async {
+        let rebalancing = async {
+            balance::watch(Arc::clone(mover)).await;
+            std::future::pending().await
+        };
         tokio::select! {
             () = mover.supervise(None) => {}
+            () = rebalancing => {}
             _ = stopped => {}
         }
     });

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::statement::{Call, Fetch, Outcome};
+use super::traces::Traces;
 use super::{Executor, failed_transaction};
 use crate::backend::IDLE_TIMEOUTS;
 use crate::error::{Error, Result, code};
@@ -231,6 +232,7 @@ impl Executor {
             if changed_schema {
                 self.lead_then_follow(self.txn.machines(), "SELECT keyway.announce()").await?;
                 self.txn.note_access(self.txn.machines(), Access::Writes);
+                self.txn.note_unpreparable(MachineSet::only(HOME));
             }
             if self.txn.state() == State::Idle { Ok(Vec::new()) } else { self.txn.commit(&snapshot).await }
         };
@@ -278,6 +280,9 @@ impl Executor {
             self.has_loaded |= text.is(0, "load");
         }
         self.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
+        if text.is(0, "notify") {
+            self.txn.note_unpreparable(MachineSet::only(HOME));
+        }
         if self.txn.pins {
             (self.changes.context, self.context) = (true, None);
         }
@@ -288,7 +293,7 @@ impl Executor {
         let outcome = self.run_code(call, text, Some(code)).await;
         // These change the connection, and an error doesn't undo all of them.
         let code = Text::new(code, true);
-        if ["deallocate", "prepare", "listen"].into_iter().any(|word| code.mentions(word)) {
+        if ["deallocate", "prepare"].into_iter().any(|word| code.mentions(word)) {
             self.txn.conns(self.txn.machines()).for_each(|(_, conn)| conn.retire());
         }
         outcome
@@ -299,6 +304,7 @@ impl Executor {
         let context = self.context().await?;
         let reach = block.map_or_else(|| context.names().reach(text), |code| context.names().reach_of_code(code));
         if reach.defines && !reach.uses_rows && !reach.dynamic && reach.opaque_function.is_none() {
+            Traces::of(&Text::new(block.unwrap_or(text.sql), true), &context.snapshot.schema).check()?;
             self.promise_no_rows(call);
             let tag = self.define(call, text, &command::Definition::default()).await?;
             return self.confine_temporary_tables().await.map(|()| Outcome::Done(tag));
@@ -331,11 +337,14 @@ impl Executor {
         if route.has_effects() {
             self.open_transaction();
         }
-        let only = MachineSet::only(machine);
+        let (only, traces) = (MachineSet::only(machine), Traces::of(&Text::new(code, true), &context.snapshot.schema));
+        traces.check()?;
         self.watch_code(code, context);
         self.before_effects(route, context).await?;
         self.enlist(only, route.access, context).await?;
-        let outcome = self.direct(call, machine, context).await?;
+        let outcome = self.direct(call, machine, context).await;
+        self.confine(traces, only);
+        let outcome = outcome?;
         self.after_effects(route, None, only, context).await.map(|()| outcome)
     }
 }

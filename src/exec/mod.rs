@@ -35,6 +35,7 @@ mod statement;
 mod steps;
 mod stream;
 mod timeouts;
+mod traces;
 mod unity;
 mod worker;
 

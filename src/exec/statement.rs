@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::context::Context;
 use super::stream::Cursor;
+use super::traces::Traces;
 use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::error::{Error, Result, code, field};
@@ -56,6 +57,7 @@ pub(super) struct Needs {
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,
     pub lists_channels: bool,
+    pub traces: Traces,
     pub draws: Draws,
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
@@ -68,6 +70,7 @@ impl Needs {
             reads_clock: !session::clock_calls(text, names).is_empty(),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),
+            traces: Traces::of(text, names.schema),
             question: (!draws.is_empty()).then(|| draws.query().into()),
             draws,
         }

@@ -15,16 +15,19 @@ impl Executor {
         (needs.reads_clock && self.spans_clocks(machines))
             || needs.recalls
             || needs.lists_channels
+            || needs.traces.any()
             || needs.question.is_some()
     }
 
     /// Runs a query that reads the clock or uses sequences.
     pub(super) async fn run_for_session(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        job.needs.traces.check()?;
         let replaced = self.with_stand_ins(job.call.statement, job, machines, job.needs.recalls).await?;
         self.watch_sequences(job);
         let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
         let outcome = self.run(&Job { call, ..*job }, machines).await;
         self.sequences.end_statement();
+        self.confine(job.needs.traces, machines);
         outcome.map_err(|error| if replaced.is_some() { error.without(field::POSITION) } else { error })
     }
 

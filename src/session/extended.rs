@@ -251,10 +251,10 @@ impl Session {
                     .await?
             }
             Progress::Open(cursor) => Box::pin(self.exec.resume(cursor, fetch)).await?,
-            Progress::Done(tag) if tag.text().starts_with("SELECT") => Outcome::Done(Tag::counted("SELECT", 0)),
-            Progress::Done(_) => {
-                return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))));
-            }
+            Progress::Done(tag) => match tag.split() {
+                Some((verb @ ("SELECT" | "FETCH"), _)) => Outcome::Done(Tag::counted(verb, 0)),
+                _ => return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name)))),
+            },
         };
         if let Outcome::Done(tag) = &outcome {
             portal.progress = Progress::Done(tag.clone());

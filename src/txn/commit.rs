@@ -16,7 +16,7 @@ use crate::backend::Reply;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::pause;
-use crate::placement::{MachineId, MachineSet};
+use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::quote;
 
@@ -39,8 +39,8 @@ fn unpreparable(error: Error) -> Error {
         return error;
     }
     Error::refusal(
-        "this transaction wrote on several machines, and notified or used temporary tables on one that isn't home",
-        "Keep it to one key, or send NOTIFY from the client.",
+        "this transaction can't commit on several machines, because of where it notified or used temporary tables",
+        "Have it notify on one machine only: keep its triggers to one key, or send NOTIFY from the client.",
     )
     .detail(format!("The machine said: {}.", error.message()))
 }
@@ -57,12 +57,19 @@ impl Transaction {
         if lost { unknown_outcome(&cause) } else { cause }
     }
 
+    pub fn note_unpreparable(&mut self, machines: MachineSet) {
+        self.unpreparable = self.unpreparable.union(machines);
+    }
+
     /// Gives the machines' notices. The members stay until `end`; after an error, roll back.
     pub async fn commit(&mut self, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
         let mut notices = Vec::new();
         let writers = if self.members.len() > 1 { self.writers(&mut notices).await? } else { self.machines() };
-        // Home is first, so it decides whenever it wrote. It alone may hold what can't be prepared.
-        let Some(decider) = writers.first() else { return Ok(self.commit_readers(self.machines()).await) };
+        // Home is first, so it decides whenever it wrote, unless only another holds what can't be prepared.
+        let bound = if self.pins { self.unpreparable.union(MachineSet::only(HOME)) } else { self.unpreparable };
+        let Some(decider) = writers.intersection(bound).first().or(writers.first()) else {
+            return Ok(self.commit_readers(self.machines()).await);
+        };
         let others = writers.minus(MachineSet::only(decider));
         notices.extend(if others.is_empty() {
             let reply = self.conn(decider)?.run("COMMIT").await.map_err(|cause| self.in_doubt(cause))?;

@@ -98,6 +98,8 @@ pub struct Transaction {
     /// The connections that stay with the session, while they are no members. They are never held
     /// elsewhere across an await, where an interruption would drop them.
     pub(super) own: Vec<Own>,
+    /// The members that may have notified, which Postgres then won't prepare.
+    pub(super) unpreparable: MachineSet,
     /// The machines may disagree on which savepoint a name stands for.
     pub(super) savepoints_in_doubt: bool,
     /// The settings that the members had when they joined, unless a failed commit has left others.
@@ -132,6 +134,7 @@ impl Transaction {
             pin_in_doubt: false,
             pool_mode,
             own: Vec::new(),
+            unpreparable: MachineSet::EMPTY,
             savepoints_in_doubt: false,
             joined_with: None,
         }
@@ -323,7 +326,7 @@ impl Transaction {
     pub fn end(&mut self) {
         self.release();
         self.log.clear();
-        self.time = None;
+        (self.time, self.unpreparable) = (None, MachineSet::EMPTY);
         (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, false, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }

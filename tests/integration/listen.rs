@@ -61,6 +61,12 @@ async fn an_idle_listener_hears_every_machine_and_proxy_and_holds_no_connection(
         run(&client, &insert(key)).await;
         assert_eq!([hear(&mut near).await, hear(&mut far).await], [["Heard news row"]; 2]);
     }
+    // The one machine that notified decides, so home may write too.
+    run(&client, "CREATE TABLE log (n int); DELETE FROM items").await;
+    run(&client, &format!("BEGIN; INSERT INTO log VALUES (1); {}; COMMIT", insert(c))).await;
+    assert_eq!([hear(&mut near).await, hear(&mut far).await], [["Heard news row"]; 2]);
+    assert_eq!(sqlstate(&client, "DO $$ BEGIN LISTEN news; END $$").await, "0A000");
+
     far.query("BEGIN").await;
     run(&client, "NOTIFY news, 'later'").await;
     assert_eq!(hear(&mut near).await, ["Heard news later"]);

@@ -36,6 +36,24 @@ async fn a_connection_is_pinned_only_while_it_holds_something() {
 }
 
 #[tokio::test]
+async fn what_code_leaves_in_a_connection_reaches_no_other_client() {
+    let (cluster, [_, b, ..]) = items(Cluster::builder().one_connection()).await;
+    let function = |name: &str, returns: &str, code: &str| {
+        format!("CREATE FUNCTION {name}() RETURNS {returns} LANGUAGE plpgsql AS $$ BEGIN {code}; END $$;")
+    };
+    cluster.both(&function("ready", "void", "PREPARE left_over AS SELECT 1")).await;
+    cluster.both(&function("guard", "trigger", "PERFORM pg_advisory_lock(9); RETURN new")).await;
+    cluster.both("CREATE TABLE log (n int); CREATE TRIGGER guard AFTER INSERT ON log EXECUTE FUNCTION guard()").await;
+    let (first, second) = (cluster.proxy().await, cluster.proxy().await);
+    for client in [&first, &second] {
+        run(client, &format!("SELECT ready() FROM items WHERE id = {b}")).await;
+    }
+    run(&first, "INSERT INTO log VALUES (1)").await;
+    assert_eq!(value(&second, "SELECT pg_try_advisory_lock(9)").await, "f");
+    assert_eq!(value(&first, "SELECT pg_advisory_unlock(9)").await, "t");
+}
+
+#[tokio::test]
 async fn advisory_locks_have_one_space_for_all_machines_and_proxies() {
     let (cluster, [_, b, ..]) = items(Cluster::builder()).await;
     let proxy = cluster.another_proxy(&[]).await;

@@ -35,7 +35,7 @@ async fn execute_gives_postgres_s_answers_and_errors() {
         PREPARE \"Many\" AS SELECT count(*), max(note) FROM items WHERE id = ANY ($1) OR note = $2
         EXECUTE \"Many\"(ARRAY[1, 2, 3], 'n' || 50)
         EXECUTE \"Many\"('{{4,5}}', 007)
-        PREPARE typed(mood, brief, float8, numeric, bool) AS SELECT $1, $2, $3, $4, $5 FROM items WHERE id = {b}
+        PREPARE typed(mood, brief, float8, numeric, bool) AS SELECT $1::text, $2, $3, $4, $5 FROM items WHERE id = {b}
         EXECUTE typed('glad', 'ab', 1 / 3.0, -1.50, true)
         EXECUTE typed('glad', 'ab', '0.1', -1.50, false)
         EXECUTE typed('glad', 'ab' || 'c', 1, 1, true)

@@ -16,11 +16,9 @@ MERGE INTO coupons c USING products p ON c.percent = p.id WHEN NOT MATCHED THEN 
 WITH gone AS (DELETE FROM coupons RETURNING code) SELECT count(*) FROM gone JOIN coupons USING (code)
 EXPLAIN ANALYZE UPDATE coupons SET code = lower(code)
 BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT count(*) FROM orders
-BEGIN; DECLARE every_order CURSOR FOR SELECT * FROM orders
+BEGIN; DECLARE every_order CURSOR FOR SELECT * FROM orders; FETCH LAST every_order
 BEGIN; PREPARE TRANSACTION 'mine'
 BEGIN; SET LOCAL keyway.fan_out = off; SELECT count(*) FROM orders
-PREPARE one AS SELECT 1
-LISTEN news
 SET client_encoding = 'GB18030'
 CREATE DATABASE another
 CREATE TEMP TABLE kept AS SELECT * FROM orders
