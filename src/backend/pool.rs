@@ -149,8 +149,17 @@ impl Pools {
 
     /// Takes back a connection that was detached, if the pool has an empty place for it just now.
     pub fn take_back(&self, machine: MachineId, mut lease: Lease) {
-        let slot = self.slots(machine).get_owned().now_or_never().and_then(Result::ok);
-        lease.slot = slot.filter(|slot| slot.is_none());
+        const LOOKS: usize = 8;
+        let slots = self.slots(machine);
+        let mut idle = Vec::new();
+        while lease.slot.is_none()
+            && idle.len() < LOOKS
+            && let Some(Ok(slot)) = slots.get_owned().now_or_never()
+        {
+            if slot.is_none() { lease.slot = Some(slot) } else { idle.push(slot) }
+        }
+        // The most recently used goes back last, to be the next one out.
+        idle.into_iter().rev().for_each(drop);
         lease.release();
     }
 

@@ -10,12 +10,11 @@ use crate::placement::{HOME, MachineId, MachineSet};
 use crate::sql::command::{Declare, Motion};
 use crate::sql::quote;
 use crate::txn::State;
-use crate::wire::request::{Arguments, Value};
+use crate::wire::request::Value;
 use crate::wire::response::Tag;
 
 pub(super) struct SqlCursor {
     place: Place,
-    binary: bool,
     /// It outlives its transaction.
     pub held: bool,
     /// How many savepoints it lies within. Absent once its transaction has committed.
@@ -67,7 +66,7 @@ impl Executor {
             })
             .await?;
         let depth = (self.txn.state() != State::Idle).then(|| self.txn.depth());
-        self.cursors.insert(declare.name, SqlCursor { place, binary, held: hold, depth, size });
+        self.cursors.insert(declare.name, SqlCursor { place, held: hold, depth, size });
         Ok(Outcome::Done(Tag::new("DECLARE CURSOR")))
     }
 
@@ -123,16 +122,15 @@ impl Executor {
     /// Answers a Describe that names a cursor as its portal. False if there is none.
     pub async fn describe_cursor(&mut self, name: &[u8]) -> Result<bool> {
         let name = String::from_utf8_lossy(name);
-        let binary = self.cursors.get(&*name).map(|cursor| cursor.binary);
-        if binary.is_none() && (name.is_empty() || self.txn.used().is_empty() || self.txn.state() == State::Failed) {
+        let is_known = self.cursors.contains_key(&*name);
+        if self.txn.state() == State::Failed {
+            return if is_known { Err(super::failed_transaction()) } else { Ok(false) };
+        }
+        if !is_known && (name.is_empty() || self.txn.used().is_empty()) {
             return Ok(false);
         }
-        if self.txn.state() == State::Failed {
-            return Err(super::failed_transaction());
-        }
         let Some(fields) = self.cursor_description(&name).await?.fields else { return Ok(false) };
-        let formats = Arguments::default().with_results(binary == Some(true));
-        self.client.owe_description(Some(&fields), formats.results());
+        self.client.owe_description(Some(&fields), Default::default());
         self.client.acknowledge();
         Ok(true)
     }

@@ -47,6 +47,16 @@ async fn idle_timeouts_end_only_a_client_that_is_idle() {
     assert_empty(&cluster, "items").await;
 }
 
+/// Before Postgres 17 there is no such setting, and both sides say so.
+#[tokio::test]
+async fn transaction_timeout_counts_from_the_first_machine() {
+    let (cluster, [a, b, ..]) = items(Cluster::builder()).await;
+    let sleep = |key| format!("SELECT pg_sleep(0.8) FROM items WHERE id = {key}");
+    let script = Script::queries(["SET transaction_timeout = 1500", "BEGIN", &sleep(a)]);
+    let transcript = cluster.same(script.query(&format!("DO $$ BEGIN PERFORM {}; END $$", &sleep(b)[7..]))).await;
+    assert!(matches!(lines(&transcript, "Error")[..], ["25P04" | "42704"]), "{transcript:?}");
+}
+
 #[tokio::test]
 async fn idle_timeouts_are_set_and_shown_as_in_postgres() {
     let cluster = Cluster::builder().one_connection().start().await;
