@@ -80,6 +80,7 @@ async fn a_move_ends_whatever_is_killed_or_paused_at_any_step() {
 async fn a_silent_proxy_is_fenced_and_never_reaches_the_old_owner() {
     let cluster = with_accounts(Cluster::builder()).await;
     let [moving, other] = keys_in(&cluster.oracle().await, 1024, 1535).await;
+    let [.., far]: [i64; 4] = cluster.keys().await;
     let (mut paused, (cut_off, relays)) = (cluster.another_proxy(&[]).await, cluster.relayed_proxy().await);
     let read = format!("SELECT balance FROM accounts WHERE id = {moving}");
     let write = format!("UPDATE accounts SET balance = -1 WHERE id = {moving}");
@@ -96,7 +97,7 @@ async fn a_silent_proxy_is_fenced_and_never_reaches_the_old_owner() {
     cluster.both(&format!("UPDATE accounts SET balance = 9 WHERE id = {moving}")).await;
 
     // It reaches the source, whose guards and rows are still there, but can't learn of the flip.
-    for sql in [&read, &write, "SELECT sum(balance) FROM accounts"] {
+    for sql in [&read, &write, &format!("SELECT sum(balance) FROM accounts WHERE id IN ({moving}, {far})")] {
         assert!(partitioned.simple_query(sql).await.is_err(), "{sql}");
     }
     paused.process.signal(Signal::SIGCONT);
