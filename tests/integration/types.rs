@@ -43,8 +43,10 @@ impl FromSql<'_> for Bytes {
 
 async fn cluster_of_different_oids() -> Cluster {
     let cluster = Cluster::new().await;
+    // Other tests use up OIDs on these servers too, so each is put well ahead of home.
+    let at_home = value(&cluster.machine(0).await, "SELECT lo_create(0)").await;
     for index in 1..4 {
-        let burn = format!("SELECT lo_unlink(lo_create(0)) FROM generate_series(1, {})", index * 7);
+        let burn = format!("DO $$ BEGIN WHILE lo_create(0)::int8 < {at_home} + {index}000 LOOP END LOOP; END $$");
         run(&cluster.machine(index).await, &burn).await;
     }
     run(&cluster.proxy().await, "SELECT keyway.shard_table('things', 'id')").await;
