@@ -3,51 +3,31 @@
 //! DDL is sent as written. What it did is then read from `pg_catalog` by `keyway.reconcile`, in the same
 //! transaction, which guards new tables and refuses what can't hold across machines.
 
+mod reading;
+
 use std::collections::BTreeSet;
 
+use self::reading::{check_calls, is_temporary, without_validation};
 use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::{Context, Executor, Statement};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Placement;
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::{Definition, Fill};
+use crate::sql::introspect::Introspection;
 use crate::sql::quote;
+use crate::sql::session::Replacement;
 use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::response::Tag;
 
+const DEFINES_BY_QUERY: &[&str] = &["create policy", "alter policy", "create materialized view"];
+
 fn others(context: &Context) -> MachineSet {
     context.snapshot.map.machines().minus(MachineSet::only(HOME))
-}
-
-/// Whether the statement is about temporary tables, which only home has.
-fn is_temporary(text: &Text<'_>, context: &Context) -> Result<bool> {
-    let names = context.names();
-    let mentioned = (0..text.len())
-        .filter(|&at| !text.follows(at, &["."]))
-        .filter_map(|at| names.relation(&text.qualified_name(at)?.0));
-    let (temporary, lasting): (Vec<_>, Vec<_>) = mentioned.partition(|relation| relation.schema == "pg_temp");
-    let creates_lasting = text.is(0, "create") && !(1..4).any(|at| text.is_any(at, &["index", "trigger"]));
-    if !temporary.is_empty() && (creates_lasting || !lasting.is_empty()) {
-        return Err(Error::refusal("this statement mixes temporary and lasting objects", "Use a statement for each."));
-    }
-    Ok(!temporary.is_empty())
-}
-
-/// An ALTER TABLE with NOT VALID after each foreign key that it adds; `None` if that changes nothing.
-fn without_validation(text: &Text<'_>) -> Option<String> {
-    let (mut sql, mut start, mut validates, mut changed) = (String::new(), 0, false, false);
-    for at in text.level(0).chain([text.len()]) {
-        validates = (validates || text.after(at, "foreign key").is_some()) && text.after(at, "not valid").is_none();
-        if at == text.len() || text.is(at, ",") {
-            sql.extend([text.slice(start..at), if validates { " NOT VALID" } else { "" }, text.at(at)]);
-            (start, changed, validates) = (at + 1, changed || validates, false);
-        }
-    }
-    changed.then_some(sql)
 }
 
 impl Executor {
@@ -91,7 +71,9 @@ impl Executor {
     async fn reconcile(&mut self, context: &Context) -> Result<()> {
         self.changes.schema = true;
         self.changes.earlier = self.context.take().or(self.changes.earlier.take());
-        self.on_home_then_others("keyway.reconcile", context).await
+        let outcome = self.on_home_then_others("keyway.reconcile", context).await;
+        // The catalog's call stack would bury the hint.
+        outcome.map_err(|error| if error.get(field::HINT).is_some() { error.without(field::CONTEXT) } else { error })
     }
 
     async fn on_home_alone(&mut self, text: &Text<'_>, context: &Context) -> Result<Tag> {
@@ -102,9 +84,14 @@ impl Executor {
     }
 
     pub(super) async fn define(&mut self, call: Call<'_>, text: &Text<'_>, definition: &Definition) -> Result<Tag> {
+        let names_catalog = |at| text.name(at).is_some_and(|name| name == "keyway");
+        if text.after_any(0, &["drop schema", "alter schema"]).is_some() && (0..text.len()).any(names_catalog) {
+            return Err(Error::refusal("schema \"keyway\" holds the cluster's state", "Leave it out."));
+        }
         self.open_transaction();
         let rewrites = definition.alters.is_some() && (text.mentions("add") || text.mentions("type"));
-        let exact = rewrites || definition.fills.is_some();
+        let calls_functions = rewrites || text.after_any(0, DEFINES_BY_QUERY).is_some();
+        let exact = calls_functions || definition.fills.is_some();
         let context = self.rough_context(exact).await?;
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
@@ -116,13 +103,18 @@ impl Executor {
         if definition.truncates_only {
             return Ok(self.lead_then_follow(all, text.sql).await?.tag);
         }
+        if calls_functions {
+            check_calls(text, &context)?;
+        }
         if let Some(fill) = &definition.fills {
             return self.fill(call, text, fill, &context).await;
         }
         let altered = definition.alters.as_ref().filter(|_| rewrites).and_then(|name| context.names().relation(name));
         let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
         // Postgres won't change the type of a column that a trigger's condition reads.
-        if altered.is_some_and(|table| table.key().is_some()) && text.mentions("type") {
+        let key = altered.and_then(|table| Some(&table.columns[table.key()?.0].name));
+        let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
+        if key.is_some() && (0..text.len()).any(|at| retypes(at) && text.name(at).as_ref() == key) {
             self.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }
         let tag = match definition.alters.as_ref().and_then(|_| without_validation(text)) {
@@ -192,6 +184,17 @@ impl Executor {
             Outcome::Done(inserted) => Ok(Tag::counted("SELECT", inserted.rows())),
             _ => Ok(tag),
         }
+    }
+
+    /// What a query of the catalogs needs replaced. A sequence's value depends on every machine.
+    pub(super) async fn hide_own_objects(&mut self, text: &Text<'_>, context: &Context) -> Result<Vec<Replacement>> {
+        let (introspection, mut replies) = (Introspection::of(text, context.names()), Vec::new());
+        if let Some(question) = introspection.question() {
+            self.open_transaction();
+            self.enlist(context.snapshot.map.machines(), Access::Reads, context).await?;
+            replies = self.ask_each(others(context), &question, &[]).await?;
+        }
+        Ok(introspection.replacements(&replies.iter().filter_map(|reply| reply.text(0, 0)).collect::<Vec<_>>()))
     }
 
     /// A query that calls `keyway.shard_table` or its kin runs on every machine.

@@ -13,6 +13,7 @@ mod keys;
 mod locality;
 mod merge;
 mod ownership;
+mod references;
 mod route;
 mod routine;
 mod splice;

@@ -7,6 +7,7 @@ use crate::error::{Error, Result, code};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Origin, Values};
+use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Names, Reach};
 use crate::sql::text::Text;
@@ -36,6 +37,8 @@ pub struct Route {
     pub structural_literals: Vec<(usize, Box<str>)>,
     /// A parameter is used twice, so its type may not be the one that its use as a key suggests.
     pub reuses_parameters: bool,
+    /// It reads catalogs or sequences that would show Keyway's own doings.
+    pub introspects: bool,
 }
 
 /// A call of `set_config`.
@@ -155,13 +158,14 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         }
         false => None,
     };
-    match tree {
+    let route = match tree {
         Some(tree) if reach.opaque_function.is_some() => {
             check_hidden_calls(&tree.query, names).and_then(|()| analyzed(text, tree, reach))
         }
         Some(tree) => analyzed(text, tree, reach),
         None => Ok(unparsed(text, reach)),
-    }
+    }?;
+    Ok(Route { introspects: route.needs_home && !Introspection::of(text, names).is_empty(), ..route })
 }
 
 /// Home has every row of the tables that aren't sharded.
@@ -183,6 +187,7 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
         config_calls: Vec::new(),
         structural_literals: Vec::new(),
         reuses_parameters: false,
+        introspects: false,
     }
 }
 
@@ -218,6 +223,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
         config_calls: config_calls(&query)?,
         structural_literals,
         reuses_parameters: parameters.windows(2).any(|pair| pair[0] == pair[1]),
+        introspects: false,
     })
 }
 
@@ -307,6 +313,11 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
 
 fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {
     let mut calls = Vec::new();
+    // pg_dump sets what only some versions have by `set_config(name, ...) FROM pg_settings WHERE name = '...'`.
+    let constant = |name: &Expr| {
+        let mut equal = query.filter().iter().flat_map(Expr::equated).filter(|(own, _)| *own == name);
+        name.constant().or_else(|| equal.find_map(|(_, value)| value.constant()))
+    };
     let unreadable = Node::Query(query).any_expr(|expr| {
         let (Some("set_config"), [name, _, local]) = (expr.call().map(|call| call.name.as_str()), &expr.args[..])
         else {
@@ -314,7 +325,7 @@ fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {
         };
         let word = ["true", "false"].into_iter().find(|word| *local == Expr::sql(*word));
         let word = word.map(|word| Constant::new(Origin::Literal { text: format!("'{word}'").into(), position: None }));
-        let call = name.constant().zip(word.or_else(|| local.constant()));
+        let call = constant(name).zip(word.or_else(|| local.constant()));
         call.map(|(name, local)| calls.push(ConfigCall { name, local })).is_none()
     });
     if unreadable {

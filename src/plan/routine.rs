@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use super::body;
 use super::keys;
+use super::references;
 use super::route::{check_functions, check_write, writes};
 use super::variables::{Subject, parameter, variables};
 use crate::error::{Error, Result};
@@ -24,6 +25,7 @@ const MAX_CALLS: usize = 12;
 /// Binds a statement, and finds the key of each call that needs one.
 pub fn resolve(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
     let mut tree = bind(text, names, max_depth)?;
+    references::tie_joins(&mut tree.query);
     Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree)
 }
 

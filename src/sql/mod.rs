@@ -11,6 +11,7 @@ pub mod constant;
 pub mod copy;
 pub mod draws;
 mod hide;
+pub mod introspect;
 pub mod lex;
 mod modes;
 pub mod names;

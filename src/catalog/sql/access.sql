@@ -39,16 +39,17 @@ GRANT USAGE ON SCHEMA keyway TO PUBLIC;
 GRANT SELECT ON keyway.shards, keyway.machines, keyway.tables, keyway.moves TO PUBLIC;
 
 -- For users.
-GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.plain_table,
+GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.plain_table, keyway.colocate_references,
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
 
 -- For the proxy, on its users' connections.
 GRANT EXECUTE ON FUNCTION keyway.admit, keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
-    keyway.members_epoch TO PUBLIC;
+    keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,
+    keyway.pg_sequence_last_value TO PUBLIC;
 
 -- Called by those above, or by guards, with the user's rights.
 GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.set_rule, keyway.shard_on_path,
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
-    keyway.apply_statement, keyway.holds_foreign_rows TO PUBLIC;
+    keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule TO PUBLIC;

@@ -26,7 +26,9 @@ BEGIN
     SELECT array_agg(r) FILTER (WHERE r.kind IS NOT NULL),
            array_agg((t.schema_name, t.table_name, coalesce(r.kind, b.kind),
                       CASE WHEN a.attname IS NOT NULL AND coalesce(r.key_columns = b.key_columns, true)
-                           THEN ARRAY[a.attname] ELSE coalesce(r.key_columns, b.key_columns) END)::keyway.rule)
+                           THEN ARRAY[a.attname] ELSE coalesce(r.key_columns, b.key_columns) END,
+                      coalesce(r.colocates_references, EXISTS (SELECT FROM keyway.local_reference WHERE source = b.relation))
+                     )::keyway.rule)
     INTO vacated, taken
     FROM keyway.binding b
     JOIN keyway.user_relation t ON t.relation = b.relation

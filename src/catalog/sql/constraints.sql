@@ -46,6 +46,46 @@ BEGIN
             ELSE keyway.has_unique_default(b.relation, i.indkey[place]) END);
 END $$;
 
+-- The foreign keys between sharded tables that leave out the target's key, as an ORM's to `id` do.
+CREATE OR REPLACE VIEW keyway.keyless_reference AS
+SELECT c.oid AS foreign_key, c.conname AS name, source.relation AS source, target.relation AS target,
+       c.condeferrable AS may_wait,
+       format('%s AND new.%I <> parent.%I', pairs.match, source.key_columns[1], target.key_columns[1])
+           || CASE source.key_kinds[1] WHEN 'text' THEN ' COLLATE "C"' ELSE '' END AS strays,
+       format('($1).%1$I <> ($2).%1$I', target.key_columns[1]) AS key_differs, pairs.differ AS columns_differ
+FROM pg_constraint c
+JOIN keyway.binding source ON source.relation::oid = c.conrelid AND source.kind = 'sharded'
+JOIN keyway.binding target ON target.relation::oid = c.confrelid AND target.key_kinds = source.key_kinds
+CROSS JOIN LATERAL (
+    SELECT string_agg(format('parent.%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,
+                             own.attname), ' AND ' ORDER BY place),
+           string_agg(format('format(''%%s'', ($1).%1$I) <> format(''%%s'', ($2).%1$I) COLLATE "C"', theirs.attname),
+                      ' OR ' ORDER BY place)
+    FROM unnest(c.conkey, c.confkey, c.conpfeqop) WITH ORDINALITY pair (own_number, their_number, equals, place)
+    JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.conrelid, own_number)
+    JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (c.confrelid, their_number)
+    JOIN pg_operator o ON o.oid = equals) pairs (match, differ)
+WHERE c.contype = 'f' AND target.key_numbers[1] <> ALL (c.confkey);
+
+-- Gives their guards what to test. A new one is tested on the rows that are there already.
+CREATE OR REPLACE FUNCTION keyway.note_local_references() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    item record;
+BEGIN
+    FOR item IN
+        SELECT foreign_key, w AS wanted, w.name, w.source, w.target, w.strays, known.name IS NULL AS is_new
+        FROM keyway.keyless_reference w FULL JOIN keyway.local_reference known USING (foreign_key)
+        WHERE ROW(w.*)::text IS DISTINCT FROM ROW(known.*)::text
+    LOOP
+        DELETE FROM keyway.local_reference WHERE foreign_key = item.foreign_key;
+        CONTINUE WHEN item.name IS NULL;
+        IF item.is_new AND keyway.has_row(item.source, format('EXISTS (SELECT FROM %s parent WHERE %s)', item.target, item.strays)) THEN
+            PERFORM keyway.reject_stray_reference(item.source, item.name);
+        END IF;
+        INSERT INTO keyway.local_reference SELECT (item.wanted).*;
+    END LOOP;
+END $$;
+
 -- A plain table's foreign key to a sharded one is left to its guard, which keeps the table empty.
 CREATE OR REPLACE FUNCTION keyway.check_foreign_keys() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -55,14 +95,23 @@ BEGIN
         CASE WHEN source.kind = 'reference' THEN format('Make %s a reference table first.', c.confrelid::regclass)
              WHEN target.kind IS NULL THEN format('Declare a rule for %s first: shard it by the referenced column, '
                                                   'or make it a reference table.', c.confrelid::regclass)
+             WHEN keyless.foreign_key IS NOT NULL THEN format(
+                 'If a row''s "%s" always equals the "%s" of the row that it points to, declare so first: '
+                 'SELECT keyway.colocate_references(%L). Otherwise make %s a reference table, or leave the constraint '
+                 'out (Django: db_constraint=False; Rails: foreign_key: false).',
+                 source.key_columns[1], target.key_columns[1], source.relation, target.relation)
              ELSE format('Make it match shard key "%s" with shard key "%s", or make %s a reference table.',
                          source.key_columns[1], target.key_columns[1], target.relation) END)
     FROM pg_constraint c
     JOIN keyway.binding source ON source.relation::oid = c.conrelid
     LEFT JOIN keyway.binding target ON target.relation::oid = c.confrelid
+    LEFT JOIN keyway.keyless_reference keyless ON keyless.foreign_key = c.oid
     WHERE c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference' AND NOT EXISTS (
         SELECT FROM unnest(c.conkey, c.confkey) pair (own, other)
-        WHERE (own, other) = (source.key_numbers[1], target.key_numbers[1]) AND source.key_kinds = target.key_kinds);
+        WHERE (own, other) = (source.key_numbers[1], target.key_numbers[1]) AND source.key_kinds = target.key_kinds)
+      AND NOT EXISTS (
+        SELECT FROM keyway.binding root JOIN keyway.rule USING (schema_name, table_name)
+        WHERE keyless.foreign_key IS NOT NULL AND colocates_references AND c.conrelid IN (SELECT keyway.family(root.relation)));
 END $$;
 
 -- The tables that a policy or a view's rule reads, through any views.

@@ -193,17 +193,23 @@ CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires
 $$;
 
 -- Columns whose value names one row of a sharded table: one that is unique alone, and the foreign
--- keys to it. Those are co-located, so rows that agree in such a value have the same key.
+-- keys to it. Those are co-located, so rows that agree in such a value have the same key. That takes
+-- a check at once, of every row: none that is deferred or that a null in another column skips.
 CREATE OR REPLACE FUNCTION keyway.identifying_columns() RETURNS TABLE (relation oid, number smallint, identity text)
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE known (relation, number, identity) AS (
         SELECT indrelid, indkey[0], indrelid || '.' || indkey[0]
         FROM pg_index JOIN keyway.binding b ON b.relation::oid = indrelid AND b.kind = 'sharded'
-        WHERE indisunique AND indisvalid AND indnkeyatts = 1 AND indpred IS NULL
+        WHERE indisunique AND indisvalid AND indimmediate AND indnkeyatts = 1 AND indpred IS NULL
         UNION
         SELECT conrelid, conkey[array_position(confkey, number)], identity
-        FROM known JOIN pg_constraint ON confrelid = relation AND number = ANY (confkey) AND convalidated)
-    SELECT relation, number, min(identity) FROM known GROUP BY relation, number
+        FROM known JOIN pg_constraint c ON confrelid = known.relation AND number = ANY (confkey) AND convalidated
+        JOIN keyway.binding b ON b.relation::oid = conrelid AND b.kind = 'sharded'
+        WHERE conkey <@ (b.key_numbers || conkey[array_position(confkey, number)])
+          AND (NOT condeferrable OR cardinality(conkey) = 1))
+    SELECT relation, number, min(identity) FROM known
+    WHERE relation NOT IN (SELECT inhparent FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition)
+    GROUP BY relation, number
 $$;
 
 CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql STABLE AS $$

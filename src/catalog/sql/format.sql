@@ -81,6 +81,8 @@ CREATE TABLE keyway.rule (
     table_name name NOT NULL,
     kind text NOT NULL CHECK (kind IN ('sharded', 'reference')),
     key_columns name[] NOT NULL,
+    -- Its foreign keys may leave out the key, and then point only to rows with the same key.
+    colocates_references boolean NOT NULL DEFAULT false,
     PRIMARY KEY (schema_name, table_name)
 );
 
@@ -102,6 +104,20 @@ CREATE TABLE keyway.binding (
     key_columns name[] NOT NULL,
     key_numbers smallint[] NOT NULL,
     key_kinds text[] NOT NULL
+);
+
+-- The foreign keys that leave out the key, and whose rows here have been checked. The conditions are SQL.
+CREATE TABLE keyway.local_reference (
+    foreign_key oid PRIMARY KEY,
+    name name NOT NULL,
+    source regclass NOT NULL,
+    target regclass NOT NULL,
+    may_wait boolean NOT NULL,
+    -- The row `new` of the source points to the row `parent` of the target, which has another key.
+    strays text NOT NULL,
+    -- Between the target's rows $1 and $2.
+    key_differs text NOT NULL,
+    columns_differ text NOT NULL
 );
 
 CREATE TABLE keyway.sequence (

@@ -53,11 +53,65 @@ BEGIN
     RETURN NULL;
 END $$;
 
+CREATE OR REPLACE FUNCTION keyway.reject_stray_reference(source regclass, foreign_key name) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    bound keyway.binding := (SELECT b FROM keyway.binding b WHERE relation = source);
+BEGIN
+    RAISE foreign_key_violation USING SCHEMA = bound.schema_name, TABLE = bound.table_name, CONSTRAINT = foreign_key,
+        MESSAGE = format('insert or update on table "%s" violates foreign key constraint "%s"', bound.table_name, foreign_key),
+        DETAIL = format('A row would point to one whose shard key differs from its own "%s".', bound.key_columns[1]),
+        HINT = 'keyway.colocate_references keeps this table''s foreign keys within one key.';
+END $$;
+
+-- A foreign key that leaves out the key would hold by luck for two keys on one machine, until one of them moved.
+CREATE OR REPLACE FUNCTION keyway.keep_references_local() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    item keyway.local_reference;
+    is_rekeyed boolean;
+    is_new boolean;
+    strays boolean;
+BEGIN
+    FOR item IN SELECT * FROM keyway.local_reference WHERE TG_RELID::regclass IN (source, target) LOOP
+        strays := false;
+        IF item.source = TG_RELID THEN
+            EXECUTE format('SELECT EXISTS (SELECT FROM (SELECT ($1).*) new, %s parent WHERE %s)', item.target, item.strays)
+            INTO strays USING NEW;
+        END IF;
+        IF item.target = TG_RELID AND NOT strays THEN
+            -- Rows can have been waiting for a new one only if the foreign key is deferred.
+            is_new := item.may_wait;
+            IF TG_OP = 'UPDATE' THEN
+                EXECUTE format('SELECT %s, %s', item.key_differs, item.columns_differ) INTO is_rekeyed, is_new USING NEW, OLD;
+            END IF;
+            IF is_rekeyed THEN
+                PERFORM keyway.refuse(
+                    format('cannot change the shard key of a row of %s, which foreign key "%s" points to', item.target, item.name),
+                    'Insert the new row and delete the old.');
+            ELSIF is_new THEN
+                EXECUTE format('SELECT EXISTS (SELECT FROM (SELECT ($1).*) parent, %s new WHERE %s)', item.source, item.strays)
+                INTO strays USING NEW;
+            END IF;
+        END IF;
+        IF strays THEN
+            PERFORM keyway.reject_stray_reference(item.source, item.name);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- What a sharded table's guards must do.
+CREATE OR REPLACE FUNCTION keyway.sharded_duties(relation regclass) RETURNS text[] LANGUAGE sql STABLE
+RETURN ARRAY['shard'] || ARRAY(SELECT 'colocate' FROM keyway.local_reference WHERE relation IN (source, target) LIMIT 1);
+
 -- Each guard, with %1$s for its table and %2$s for the test of a misplaced row. A move writes
 -- foreign rows as a replica, so the shard guard alone doesn't fire then.
 CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     ('keyway_shard_guard'::name, 'shard', false,
      'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
+    ('keyway_reference_guard', 'colocate', false,
+     'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.keep_references_local()'),
     ('keyway_home_guard', 'stay empty', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_write_off_home()'),
     ('keyway_rule_guard', 'await rule', true,
@@ -136,7 +190,7 @@ BEGIN
             FROM keyway.user_relation t
             LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
             CROSS JOIN unnest(CASE
-                WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN ARRAY['shard'] END
+                WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN keyway.sharded_duties(b.relation) END
                 WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
                 WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
                 WHEN b.kind = 'reference' THEN ARRAY['copy']

@@ -20,6 +20,7 @@ BEGIN
         PERFORM keyway.check_inheritance(), keyway.check_unique_constraints(), keyway.check_foreign_keys(),
                 keyway.check_hidden_reads(), keyway.check_reference_tables(), keyway.check_cascades();
     END IF;
+    PERFORM keyway.note_local_references();
     PERFORM keyway.install_guards(home);
     PERFORM keyway.forget_dropped_sequences();
     IF home THEN

@@ -109,3 +109,21 @@ RETURN keyway.set_rule(name, current_schemas(false), 'reference', NULL);
 
 CREATE OR REPLACE FUNCTION keyway.plain_table(name text) RETURNS void LANGUAGE sql
 RETURN keyway.set_rule(name, current_schemas(false), 'plain', NULL);
+
+CREATE OR REPLACE FUNCTION keyway.set_reference_rule(written text, path name[], enabled boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM keyway.require_rule_change('table');
+    IF keyway.at_home() THEN
+        PERFORM keyway.lock_rules();
+    END IF;
+    SET LOCAL keyway.rules_changed = on;
+    UPDATE keyway.rule r SET colocates_references = enabled IS TRUE FROM keyway.locate(written, path) l
+    WHERE (r.schema_name, r.table_name, r.kind) = (l.schema_name, l.table_name, 'sharded');
+    IF NOT FOUND THEN
+        PERFORM keyway.refuse(format('table %s has no rule that shards it', written), 'Call keyway.shard_table first.', '42809');
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.colocate_references(name text, enabled boolean DEFAULT true) RETURNS void LANGUAGE sql
+RETURN keyway.set_reference_rule(name, current_schemas(false), enabled);

@@ -245,3 +245,58 @@ BEGIN
     END IF;
     RETURN nextval(source);
 END $$;
+
+-- The rest lets clients see a sequence as one Postgres would show it.
+
+CREATE OR REPLACE FUNCTION keyway.own_step(target oid) RETURNS bigint
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT step FROM keyway.sequence WHERE relation = target::regclass
+$$;
+
+-- A name for it that is the same on every machine, and in every encoding.
+CREATE OR REPLACE FUNCTION keyway.position_key(target regclass) RETURNS text LANGUAGE sql STABLE
+RETURN encode(convert_to(target::text, 'UTF8'), 'hex');
+
+-- Where the named interleaved sequences stand here, or with null all that the role may read.
+CREATE OR REPLACE FUNCTION keyway.read_positions(names text[]) RETURNS jsonb
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(jsonb_object_agg(keyway.position_key(relation), to_jsonb(keyway.read_sequence(relation, step))), '{}')
+    FROM keyway.sequence JOIN pg_sequence ON seqrelid = relation
+    WHERE interleaved AND (names IS NULL OR relation = ANY (ARRAY(SELECT to_regclass(name) FROM unnest(names) name)))
+      AND has_sequence_privilege(keyway.caller(), relation, 'SELECT, USAGE')
+$$;
+
+-- On home, given the others' `read_positions`: a position from which one Postgres would repeat no
+-- machine's values. Null for a role that may not read it.
+CREATE OR REPLACE FUNCTION keyway.pg_get_sequence_data(others jsonb, target regclass, OUT last_value bigint, OUT is_called boolean)
+LANGUAGE plpgsql STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    state keyway.sequence := (SELECT s FROM keyway.sequence s WHERE relation = target AND interleaved);
+    options pg_sequence := (SELECT q FROM pg_sequence q WHERE seqrelid = target);
+    direction integer := sign(state.step);
+    coming numeric;
+BEGIN
+    IF options.seqrelid IS NULL OR NOT has_sequence_privilege(keyway.caller(), target, 'SELECT, USAGE')
+       OR pg_is_other_temp_schema((SELECT relnamespace FROM pg_class WHERE oid = target)) THEN
+        RETURN;
+    END IF;
+    SELECT last, called INTO last_value, is_called FROM keyway.read_sequence(target, 0);
+    IF state.relation IS NULL THEN
+        RETURN;
+    END IF;
+    -- Machines that all still stand in the round where they were put have given nothing of it.
+    SELECT direction * CASE WHEN NOT bool_or(called) AND max(next) - min(next) < abs(state.step::numeric) * count(*)
+                            THEN min(next * direction) ELSE max(next * direction) END
+    INTO coming
+    FROM (SELECT called, next FROM keyway.read_sequence(target, state.step)
+          UNION ALL
+          SELECT (own ->> 'called')::boolean, (own ->> 'next')::numeric
+          FROM jsonb_array_elements(others) machine, jsonb_extract_path(machine, keyway.position_key(target)) own
+          WHERE own IS NOT NULL) positions;
+    is_called := coming <> options.seqstart AND coming - state.step BETWEEN options.seqmin AND options.seqmax
+                 OR coming NOT BETWEEN options.seqmin AND options.seqmax;
+    last_value := least(greatest(coming - CASE WHEN is_called THEN state.step ELSE 0 END, options.seqmin), options.seqmax);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.pg_sequence_last_value(others jsonb, target regclass) RETURNS bigint LANGUAGE sql
+RETURN (SELECT last_value FROM keyway.pg_get_sequence_data(others, target) WHERE is_called);

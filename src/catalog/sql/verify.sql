@@ -138,7 +138,8 @@ BEGIN
     FROM pg_default_acl
     UNION ALL
     SELECT 'rule for table', format('%I.%I', schema_name, table_name), NULL,
-           concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), '')), NULL
+           concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), ''))
+           || CASE WHEN colocates_references THEN ', with co-located references' ELSE '' END, NULL
     FROM keyway.rule
     UNION ALL
     SELECT 'bound rule for table', label, label, concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), '')), NULL
@@ -158,7 +159,7 @@ BEGIN
     FROM keyway.user_relation t
     LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
     JOIN keyway.guard g ON g.duty = ANY (CASE
-        WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN ARRAY['shard'] END
+        WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN keyway.sharded_duties(b.relation) END
         WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
         WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
         WHEN b.kind = 'reference' THEN ARRAY['copy']

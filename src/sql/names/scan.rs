@@ -228,9 +228,12 @@ impl<'a> Scan<'a> {
         let (reach, name) = (&mut self.reach, function.name.as_str());
         reach.volatile |= function.volatile;
         if function.schema == "keyway" {
-            reach.plain = true;
+            // The stand-ins for these two answer on any machine.
+            reach.plain |= !matches!(name, "currval" | "lastval");
             match name {
-                "shard_table" | "reference_table" | "plain_table" | "route_function" => reach.changes_rules = true,
+                "shard_table" | "reference_table" | "plain_table" | "colocate_references" | "route_function" => {
+                    reach.changes_rules = true;
+                }
                 "shard_of" | "checksum" => {}
                 _ => reach.internal_function = Some(name.to_owned()),
             }

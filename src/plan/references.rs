@@ -1,0 +1,68 @@
+//! Joins along a foreign key that doesn't spell out the shard key, such as an ORM's `lines.order_id = orders.id`.
+//!
+//! The machines keep such rows under one key, so the join implies that the keys are equal. Once the
+//! tree says so, the rest of the planner finds the join co-located.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::placement::schema::Relation;
+use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, Kind, Query, RelId, Table};
+use crate::sql::walk::{Node, NodeMut};
+
+/// Sharded tables, with their keys.
+type Tables = HashMap<RelId, (ColumnRef, Arc<Relation>)>;
+
+fn tables_of(query: &Query) -> Tables {
+    let tables = query.from().iter().flat_map(From::tables).chain(query.write().map(|write| &write.target));
+    tables.filter_map(|table: &Table| Some((table.rel, (table.key()?.0, Arc::clone(table.relation()?))))).collect()
+}
+
+pub(super) fn tie_joins(query: &mut Query) {
+    // A subquery can't name just any column of a query that is grouped.
+    let mut ungrouped = Tables::new();
+    Node::Query(query).walk(&mut |node| {
+        if let Node::Query(query) = node
+            && !query.is_aggregated()
+        {
+            ungrouped.extend(tables_of(query));
+        }
+        true
+    });
+    NodeMut::Query(query).walk(&mut |node| {
+        let NodeMut::Query(query) = node else { return true };
+        let own = tables_of(query);
+        let (from, filter) = match &mut query.body {
+            Body::Select(select) => (&mut select.from, &mut select.filter),
+            Body::Write(write) if matches!(write.action, Action::Update(_) | Action::Delete) => {
+                (&mut write.from, &mut write.filter)
+            }
+            _ => return true,
+        };
+        let mut pending: Vec<&mut From> = from.iter_mut().collect();
+        while let Some(from) = pending.pop() {
+            if let From::Join(join) = from {
+                tie(&mut join.on, [&own, &ungrouped]);
+                pending.extend([&mut join.left, &mut join.right]);
+            }
+        }
+        tie(filter, [&own, &ungrouped]);
+        true
+    });
+}
+
+fn tie(conjuncts: &mut Vec<Expr>, scopes: [&Tables; 2]) {
+    let identify = |expr: &Expr| {
+        let Kind::Column(column) = expr.kind else { return None };
+        let (key, relation) = scopes.iter().find_map(|tables| tables.get(&column.rel))?;
+        let own = relation.columns.get(column.index).filter(|own| own.key_kind.is_some())?;
+        Some((own.identifies.as_ref()?, Expr::column(key.rel, key.index)))
+    };
+    for at in 0..conjuncts.len() {
+        let pair = conjuncts[at].equated().first().and_then(|(left, right)| identify(left).zip(identify(right)));
+        let Some(((_, left), (_, right))) = pair.filter(|(left, right)| left.0 == right.0) else { continue };
+        if left != right && !conjuncts.iter().any(|conjunct| conjunct.equated().contains(&(&left, &right))) {
+            conjuncts.push(Expr::new(Kind::Equals, vec![left, right]));
+        }
+    }
+}

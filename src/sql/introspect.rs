@@ -1,0 +1,283 @@
+//! Queries of the system catalogs and of sequences, which should show the user's database and not Keyway's
+//! additions to it. Each table that would is replaced by a subquery with the same columns.
+//!
+//! This goes by what a query reads, not by who sends it, so it serves pg_dump, psql and ORMs alike.
+
+use std::ops::Range;
+
+use super::names::Names;
+use super::quote;
+use super::session::Replacement;
+use super::text::Text;
+
+/// Lists of objects, each with the column that names a row's schema.
+const LISTS: &[(&str, &str, &str)] = &[
+    ("pg_catalog", "pg_namespace", "nspname"),
+    ("pg_catalog", "pg_tables", "schemaname"),
+    ("pg_catalog", "pg_views", "schemaname"),
+    ("pg_catalog", "pg_indexes", "schemaname"),
+    ("pg_catalog", "pg_stat_user_tables", "schemaname"),
+    ("information_schema", "schemata", "schema_name"),
+    ("information_schema", "tables", "table_schema"),
+    ("information_schema", "views", "table_schema"),
+    ("information_schema", "columns", "table_schema"),
+    ("information_schema", "table_constraints", "table_schema"),
+    ("information_schema", "key_column_usage", "table_schema"),
+    ("information_schema", "routines", "routine_schema"),
+];
+/// Lists with rows of Keyway's outside its schema, each with a condition that those fail.
+const FILTERS: &[(&str, &str, &str)] = &[
+    (
+        "pg_catalog",
+        "pg_trigger",
+        "tgfoid NOT IN (SELECT oid FROM pg_catalog.pg_proc WHERE pronamespace = 'keyway'::pg_catalog.regnamespace)",
+    ),
+    ("pg_catalog", "pg_publication", "pubname !~ '^keyway_move_[0-9]+$'"),
+    ("information_schema", "triggers", "action_statement !~ '^EXECUTE FUNCTION \"?keyway\"?[.]'"),
+];
+/// The catalog has a stand-in for each, which takes the other machines' positions first.
+const POSITION_FUNCTIONS: &[&str] = &["pg_get_sequence_data", "pg_sequence_last_value"];
+const SEQUENCE_COLUMNS: [&str; 3] = ["last_value", "log_cnt", "is_called"];
+const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"];
+const ENDS_FROM: &[&str] = &[
+    "where",
+    "group",
+    "having",
+    "window",
+    "order",
+    "limit",
+    "offset",
+    "fetch",
+    "for",
+    "union",
+    "intersect",
+    "except",
+    "returning",
+];
+const CONTINUES_FROM: &[&str] = &["join", "left", "right", "full", "inner", "cross", "natural", "on", "using"];
+
+enum Source {
+    /// Without the rows that fail this condition.
+    Filtered(String),
+    /// pg_dump must find the schema of every object, and leaves out those whose names start with `pg_`.
+    SchemasToDump,
+    Steps,
+    StandardSequences,
+    SequenceView,
+    Sequence,
+}
+
+struct Read {
+    tokens: Range<usize>,
+    schema: String,
+    name: String,
+    source: Source,
+}
+
+/// A statement's uses of such tables and functions.
+pub struct Introspection<'a> {
+    text: &'a Text<'a>,
+    reads: Vec<Read>,
+    calls: Vec<Range<usize>>,
+}
+
+/// Where the items of each SELECT's FROM start.
+fn table_places(text: &Text<'_>) -> Vec<usize> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Clause {
+        Other,
+        Select,
+        From,
+    }
+    let (mut places, mut outer, mut clause) = (Vec::new(), Vec::new(), Clause::Other);
+    for at in 0..text.len() {
+        let is_place = clause == Clause::From
+            && text.follows(at, &["from", "join", ",", "("])
+            && !text.follows(at - 1, &["distinct"]);
+        match () {
+            () if text.is_any(at, &["(", "["]) => {
+                outer.push(clause);
+                clause = if is_place { Clause::From } else { Clause::Other };
+            }
+            () if text.is_any(at, &[")", "]"]) => clause = outer.pop().unwrap_or(Clause::Other),
+            () if text.follows(at, &[".", "as"]) => {}
+            () if text.is(at, "select") => clause = Clause::Select,
+            () if text.is(at, "from") && clause == Clause::Select && !text.follows(at, &["distinct"]) => {
+                clause = Clause::From;
+            }
+            () if clause == Clause::From && (text.is_any(at, ENDS_FROM) || text.is_any(at, &["values", "with"])) => {
+                clause = Clause::Other;
+            }
+            () if is_place => places.push(at),
+            () => {}
+        }
+    }
+    places
+}
+
+/// A subquery has no primary key, so its other columns couldn't be selected.
+fn groups_by_key(text: &Text<'_>) -> bool {
+    let is_key = |at| text.is_any(at, &["oid", "seqrelid"]);
+    (0..text.len())
+        .filter_map(|at| text.after(at, "group by"))
+        .any(|start| text.level(start).take_while(|&at| !text.is_any(at, ENDS_FROM)).any(is_key))
+}
+
+fn read_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Read> {
+    let (parts, end) = text.qualified_name(at).filter(|(_, end)| !text.is(*end, "("))?;
+    let (name, qualifiers) = parts.split_last()?;
+    let is_in = |schema: &str, own: &str| {
+        let is_searched = || schema == "pg_catalog" || names.path.iter().any(|searched| searched == schema);
+        own == name && qualifiers.last().map_or_else(is_searched, |given| given == schema)
+    };
+    let is_named = |schema: &str, own: &str| is_in(schema, own).then(|| schema.to_owned());
+    let (schema, source) = if let Some(relation) = names.relation(&parts) {
+        let is_sequence = relation.columns.iter().map(|column| &column.name).eq(SEQUENCE_COLUMNS);
+        (is_sequence && relation.schema != "pg_temp").then(|| (relation.schema.clone(), Source::Sequence))?
+    } else if let Some(schema) = is_named("pg_catalog", "pg_namespace").filter(|_| text.mentions("tableoid")) {
+        (schema, Source::SchemasToDump)
+    } else if let Some((schema, _, column)) = LISTS.iter().find(|(schema, own, _)| is_in(schema, own)) {
+        ((*schema).to_owned(), Source::Filtered(format!("{column} <> 'keyway'")))
+    } else if let Some((schema, _, condition)) = FILTERS.iter().find(|(schema, own, _)| is_in(schema, own)) {
+        ((*schema).to_owned(), Source::Filtered((*condition).to_owned()))
+    } else {
+        (is_named("pg_catalog", "pg_sequence").map(|schema| (schema, Source::Steps)))
+            .or_else(|| is_named("pg_catalog", "pg_sequences").map(|schema| (schema, Source::SequenceView)))
+            .or_else(|| is_named("information_schema", "sequences").map(|schema| (schema, Source::StandardSequences)))?
+    };
+    // An outer join would show Keyway's objects with no schema.
+    let is_padded = name == "pg_namespace" && at > 0 && text.follows(at - 1, &["left", "outer"]);
+    let is_other = qualifiers.is_empty() && defines_cte(text, name);
+    let read = Read { tokens: at..end, schema, name: name.clone(), source };
+    (!is_padded && !is_other && !text.is(end, "tablesample")).then_some(read)
+}
+
+fn defines_cte(text: &Text<'_>, name: &str) -> bool {
+    (0..text.len()).filter(|&at| text.follows(at, &["with", "recursive", ","])).any(|at| {
+        let has_body = text.after_any(text.skip_parentheses(at + 1), &["as (", "as not", "as materialized"]).is_some();
+        has_body && text.name(at).is_some_and(|own| own == name)
+    })
+}
+
+/// Whoever asks for Keyway's objects by name gets them. The database may have the same name.
+fn names_ours(text: &Text<'_>) -> bool {
+    let is_ours = |word: &str| word == "keyway" || word.starts_with("keyway_");
+    let is_database = |at| text.is_any(at, &["current_database", "datname"]) || text.at(at).ends_with("_catalog");
+    (0..text.len()).any(|at| {
+        let compared = if text.follows(at, &["="]) { at.saturating_sub(4)..at } else { 0..0 };
+        text.at(at).to_ascii_lowercase().split(|c: char| !c.is_alphanumeric() && c != '_').any(is_ours)
+            && !compared.filter(|&at| !text.is(at + 1, ".")).any(is_database)
+    })
+}
+
+impl<'a> Introspection<'a> {
+    pub fn of(text: &'a Text<'a>, names: Names<'_>) -> Self {
+        let mut reads: Vec<Read> = table_places(text).into_iter().filter_map(|at| read_at(text, at, names)).collect();
+        if !reads.is_empty() && groups_by_key(text) {
+            reads.clear();
+        }
+        let call = |at: usize| {
+            let start = if text.follows(at, &["."]) { at.checked_sub(2)? } else { at };
+            (start == at || text.is(start, "pg_catalog")).then_some(start..at + 2)
+        };
+        let calls = (0..text.len()).filter(|&at| text.is_any(at, POSITION_FUNCTIONS) && text.is(at + 1, "("));
+        Self { text, reads, calls: calls.filter_map(call).collect() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.reads.is_empty() && self.calls.is_empty()
+    }
+
+    /// The query for a machine's positions in the sequences whose values the statement may read.
+    pub fn question(&self) -> Option<String> {
+        let reads_values = self.text.mentions("*") || self.text.sql.to_ascii_lowercase().contains("last_value");
+        let lists_all = reads_values && self.reads.iter().any(|read| matches!(read.source, Source::SequenceView));
+        if lists_all || !self.calls.is_empty() {
+            return Some("SELECT keyway.read_positions(NULL)".to_owned());
+        }
+        let named = self.reads.iter().filter(|read| matches!(read.source, Source::Sequence));
+        let named: Vec<String> = named.map(|read| quote::literal(&read.table())).collect();
+        (!named.is_empty()).then(|| format!("SELECT keyway.read_positions(ARRAY[{}])", named.join(", ")))
+    }
+
+    /// `answers` are the other machines' to `question`.
+    pub fn replacements(&self, answers: &[&str]) -> Vec<Replacement> {
+        let (text, others) = (self.text, quote::literal(&format!("[{}]", answers.join(", "))));
+        let asks_for_ours = names_ours(text);
+        let is_hiding = |read: &&Read| matches!(read.source, Source::Filtered(_) | Source::SchemasToDump);
+        let used = SYSTEM_COLUMNS.iter().filter(|column| text.mentions(column));
+        let system_columns: String = used.map(|column| format!("{column}, ")).collect();
+
+        let call = |tokens: &Range<usize>| (tokens.clone(), format!("keyway.{}({others}, ", text.at(tokens.end - 2)));
+        let mut replacements: Vec<Replacement> = self.calls.iter().map(call).collect();
+        for read in self.reads.iter().filter(|read| !(asks_for_ours && is_hiding(read))) {
+            let (end, name) = (read.tokens.end, quote::name(&read.name));
+            let has_alias =
+                text.name(end).is_some() && !text.is_any(end, ENDS_FROM) && !text.is_any(end, CONTINUES_FROM);
+            let query = read.query(if read.is_table() { &system_columns } else { "" }, &others);
+            replacements.push((read.tokens.clone(), format!("({query}) {}", if has_alias { "" } else { &name })));
+            // A subquery's name has no schema.
+            let is_own = |parts: &[String]| parts.len() == 3 && parts[0] == read.schema && parts[1] == read.name;
+            let is_qualifier = |&at: &usize| text.qualified_name(at).is_some_and(|(parts, _)| is_own(&parts));
+            replacements.extend((0..text.len()).filter(is_qualifier).map(|at| (at..at + 3, name.clone())));
+        }
+        replacements
+    }
+}
+
+impl Read {
+    fn table(&self) -> String {
+        quote::qualified(&[&self.schema, &self.name])
+    }
+
+    /// Views have no system columns.
+    fn is_table(&self) -> bool {
+        matches!(self.source, Source::Sequence)
+            || ["pg_namespace", "pg_trigger", "pg_publication", "pg_sequence"].contains(&self.name.as_str())
+    }
+
+    fn query(&self, system_columns: &str, others: &str) -> String {
+        let with_oid = |schema: &str, name: &str| {
+            format!(
+                "JOIN pg_catalog.pg_namespace n ON nspname = {schema} AND nspname <> 'keyway' \
+                 JOIN pg_catalog.pg_class c ON relnamespace = n.oid AND relname = {name}"
+            )
+        };
+        let (columns, rest) = match &self.source {
+            Source::Filtered(condition) => ("*".to_owned(), format!("WHERE {condition}")),
+            Source::SchemasToDump => (
+                "oid, CASE nspname WHEN 'keyway' THEN 'pg_keyway' ELSE nspname END AS nspname, nspowner, nspacl".into(),
+                String::new(),
+            ),
+            Source::Steps => (
+                "seqrelid, seqtypid, seqstart, coalesce(keyway.own_step(seqrelid), seqincrement) AS seqincrement, \
+                 seqmax, seqmin, seqcache, seqcycle"
+                    .into(),
+                String::new(),
+            ),
+            Source::StandardSequences => (
+                "sequence_catalog, sequence_schema, sequence_name, data_type, numeric_precision, \
+                 numeric_precision_radix, numeric_scale, start_value, minimum_value, maximum_value, \
+                 coalesce(keyway.own_step(c.oid)::information_schema.character_data, increment) AS increment, \
+                 cycle_option"
+                    .into(),
+                with_oid("sequence_schema", "sequence_name"),
+            ),
+            Source::SequenceView => (
+                format!(
+                    "schemaname, sequencename, sequenceowner, data_type, start_value, min_value, max_value, \
+                     coalesce(keyway.own_step(c.oid), increment_by) AS increment_by, cycle, cache_size, \
+                     keyway.pg_sequence_last_value({others}, c.oid) AS last_value"
+                ),
+                with_oid("schemaname", "sequencename"),
+            ),
+            Source::Sequence => (
+                "coalesce(p.last_value, own.last_value) AS last_value, log_cnt, \
+                 coalesce(p.is_called, own.is_called) AS is_called"
+                    .into(),
+                format!(", keyway.pg_get_sequence_data({others}, own.tableoid) p"),
+            ),
+        };
+        format!("SELECT {system_columns}{columns} FROM {} own {rest}", self.table())
+    }
+}
