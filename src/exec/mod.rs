@@ -222,11 +222,12 @@ impl Executor {
                 types,
             };
             let machines = route.machines(&values, &context.snapshot.map);
-            if !self.enter_at_once(&context, machines) {
-                // A change to a reference row may cascade to any shard.
+            // A change to a reference row may cascade to any shard.
+            let reached = if route.ships { context.snapshot.map.machines() } else { machines };
+            if !self.enter_at_once(&context, reached) {
                 let owners =
                     |map: &ShardMap| if route.ships { map.machines() } else { route.keys.machines(&values, map) };
-                if !Box::pin(self.enter(&context, machines, route.runs_trusted_code(), owners)).await? {
+                if !Box::pin(self.enter(&context, reached, route.runs_trusted_code(), owners)).await? {
                     continue;
                 }
             }
