@@ -165,3 +165,16 @@ async fn each_kind_of_object_can_be_made_and_used() {
     assert_placed(&cluster, "events", "tenant").await;
     assert!(cluster.command(&["verify"]).await.output().contains("no problems"));
 }
+
+#[tokio::test]
+async fn a_sorted_insert_numbers_its_rows_in_that_order() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    cluster.sharded("orders", "tenant", &format!("{ORDERS}, place int8, n int GENERATED ALWAYS AS IDENTITY")).await;
+    let listed = format!("(VALUES {}) v (id)", list(1..=40, |id| format!("({id})")));
+    for source in [&listed, "items"] {
+        let insert = format!("INSERT INTO orders (tenant, place) SELECT id % 11, -id FROM {source} ORDER BY id DESC");
+        let places = "SELECT array_agg(place ORDER BY id), array_agg(place ORDER BY n) FROM orders";
+        let transcript = cluster.same(Script::queries([&insert, places, "TRUNCATE orders"])).await;
+        assert_eq!(lines(&transcript, "Error"), [""; 0]);
+    }
+}

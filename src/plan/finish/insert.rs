@@ -4,7 +4,7 @@ use super::write::{as_key, write_of};
 use super::{Planner, Trust, cannot, keep_constant};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
-use crate::placement::schema::Relation;
+use crate::placement::schema::{Generated, Relation};
 use crate::plan::keys::{key_change, listed_rows};
 use crate::plan::steps::{InsertRow, Purpose, Routing, RowKey, StepSql};
 use crate::plan::{Keys, Place};
@@ -46,6 +46,24 @@ pub(super) fn default_of(table: &Relation, column: usize) -> Expr {
     Expr::leaf(Kind::Call(Box::new(call)))
 }
 
+/// A sorted source gets its serial values in that order, and SQLAlchemy matches rows to objects by it. So they
+/// are drawn before the rows part. Adds those columns to the INSERT, and gives their values.
+fn number_in_order(insert: &mut Insert, table: &Relation) -> Vec<Expr> {
+    let mut values = Vec::new();
+    for (index, column) in table.columns.iter().enumerate().filter(|_| !insert.source.order_by.is_empty()) {
+        let is_identity = column.generated.is_some_and(|kind| kind != Generated::Expression);
+        let is_serial = column.default.as_ref().is_some_and(|default| default.contains("nextval("));
+        if (is_identity || is_serial) && !insert.columns.contains(&index) {
+            insert.columns.push(index);
+            values.push(default_of(table, index));
+            if is_identity {
+                insert.overriding = " OVERRIDING SYSTEM VALUE";
+            }
+        }
+    }
+    values
+}
+
 fn insert_of(query: &mut Query) -> Result<&mut Insert> {
     if let Action::Insert(insert) = &mut write_of(query)?.action {
         Ok(insert)
@@ -82,18 +100,24 @@ impl Planner {
                 }
                 self.insert_rows(query, key, position, kind)
             }
-            _ => self.insert_selected(query, position, default, kind),
+            _ => {
+                let mut added = Vec::from_iter((!is_given).then_some(default));
+                if target.is_sharded() {
+                    added.extend(number_in_order(insert, table));
+                }
+                self.insert_selected(query, position, added, kind)
+            }
         }
     }
 
-    fn insert_selected(&mut self, mut query: Query, position: usize, default: Expr, kind: KeyKind) -> Result<usize> {
+    fn insert_selected(&mut self, mut query: Query, position: usize, added: Vec<Expr>, kind: KeyKind) -> Result<usize> {
         let insert = insert_of(&mut query)?;
         let (width, given) =
             (insert.source.width(), insert.source.select().map(|select| select.items.clone()).unwrap_or_default());
         let (rel, table) = self.subquery_table(insert.source.take());
         let mut values: Vec<Expr> =
             (0..width).map(|index| keep_constant(given.get(index), Expr::column(rel, index))).collect();
-        values.extend((position == width).then_some(default));
+        values.extend(added);
         values[position] = as_key(values[position].clone(), kind);
         let step = self.step_for(Query::select_from(values.clone(), table, vec![]))?;
         let input = self.input(step, values.len());

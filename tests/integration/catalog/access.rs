@@ -21,7 +21,10 @@ async fn an_ordinary_role_reads_only_the_views() {
                      WHERE relnamespace = 'keyway'::regnamespace AND relkind IN ('r', 'v')
                        AND has_table_privilege('visitor', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE') ORDER BY 1";
     let home = cluster.machine(0).await;
-    assert_eq!(rows(&home, reachable).await, ["gate|t", "machines|f", "moves|f", "shards|f", "tables|f"]);
+    assert_eq!(
+        rows(&home, reachable).await,
+        ["functions|f", "gate|t", "machines|f", "moves|f", "shards|f", "tables|f"]
+    );
     let unpinned = "SELECT proname FROM pg_proc WHERE pronamespace = 'keyway'::regnamespace AND prosecdef
                     AND 'search_path=pg_catalog, pg_temp' <> ALL (coalesce(proconfig, '{}'))";
     assert_eq!(rows(&home, unpinned).await, [""; 0]);
