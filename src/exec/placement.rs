@@ -12,7 +12,7 @@ use super::{Context, Executor};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineSet, ShardMap};
-use crate::txn::State;
+use crate::txn::{State, View};
 use crate::wire::response::Severity;
 
 /// Naming a table also has the backend notice that its guards have changed.
@@ -115,6 +115,11 @@ impl Executor {
         if self.txn.joined_before(snapshot.moves.last_flip).is_empty() {
             return Ok(());
         }
+        // Its members have only locked tables, and a query would give each a snapshot of its own.
+        if self.txn.view == View::Due {
+            self.txn.note_epoch(snapshot.epoch);
+            return Ok(());
+        }
         self.txn.dismiss_unused().await;
         let older = self.txn.joined_before(snapshot.moves.last_flip);
         let replies = self.ask_each(older, KEEPS_SNAPSHOT, &[]).await?;
@@ -123,8 +128,9 @@ impl Executor {
             return Ok(());
         }
         let is_missed = |(owner, &flipped_at): (usize, &i64)| self.txn.joined_before(flipped_at).contains(owner);
-        let missed = snapshot.map.owners().zip(&*snapshot.moves.flipped_at).map(is_missed);
-        if owners(&ShardMap::new(missed.map(usize::from), 2)?).contains(1) {
+        let missed: Vec<usize> =
+            snapshot.map.owners().zip(&*snapshot.moves.flipped_at).map(is_missed).map(usize::from).collect();
+        if missed.contains(&1) && owners(&ShardMap::new(missed, 2)?).contains(1) {
             return Err(Error::new(code::SERIALIZATION_FAILURE, "could not serialize access due to a concurrent move")
                 .detail("The rows have moved to another machine since this transaction took its snapshot.")
                 .hint("Run the transaction again."));
