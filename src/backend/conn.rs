@@ -66,6 +66,8 @@ pub struct Conn {
     opening: bool,
     /// The request ends in a Query, which a machine skips along with the rest, until it gets a Sync.
     simple: bool,
+    /// The tags of the replies to drop after a Query that a Sync follows.
+    surplus: &'static [u8],
     /// It may hold something that no other client should meet.
     pub(super) retired: bool,
     prepared: Prepared,
@@ -121,6 +123,7 @@ impl Conn {
             hidden: 0,
             opening: false,
             simple: false,
+            surplus: b"",
             retired: false,
             prepared: Prepared::default(),
             in_use: None,
@@ -141,6 +144,11 @@ impl Conn {
 
     pub fn has_failed(&self) -> bool {
         self.phase == Phase::Failed
+    }
+
+    /// Whether it has failed in a request whose tag, in Postgres, comes before its commit.
+    pub fn has_failed_extended(&self) -> bool {
+        self.has_failed() && !self.simple
     }
 
     pub fn is_working(&self) -> bool {
@@ -247,6 +255,13 @@ impl Conn {
 
     pub fn query(&mut self, sql: &[u8]) {
         request::query(self.request(), sql);
+        // Postgres 18 leaves a Query uncommitted, in the transaction of the statements that precede it. A Sync
+        // commits that, but only straight after another message of the extended protocol.
+        if self.hidden > 0 && !self.in_transaction && !self.opening {
+            request::parse(self.request(), b"", b"", &[]);
+            request::sync(self.request());
+            self.surplus = b"Z1";
+        }
         self.submit(true);
     }
 
@@ -290,6 +305,10 @@ impl Conn {
                 return Ok(None);
             }
             b'E' => return Err(self.fail(&frame.body)),
+            tag if self.surplus.first() == Some(&tag) => {
+                self.surplus = &self.surplus[1..];
+                return Ok(None);
+            }
             b'Z' if self.question == Question::Sent => {
                 (self.question, self.hidden, self.in_use) = (Question::Answering, 0, None);
                 self.in_transaction = frame.body != b"I"[..];
@@ -334,7 +353,7 @@ impl Conn {
         if std::mem::take(&mut self.hidden) > 0 {
             // A DISCARD SEQUENCES may be among what was skipped.
             self.drawn = None;
-            if self.simple {
+            if self.simple && std::mem::take(&mut self.surplus).is_empty() {
                 request::sync(&mut self.link.output);
                 self.question = Question::None;
             }

@@ -75,6 +75,8 @@ pub struct Client {
     owed_description: BytesMut,
     /// Set while rows go out as the data of a COPY.
     pub(super) copy_encoder: Option<Box<Encoder>>,
+    /// Set while a MOVE passes over rows.
+    pub skips_rows: bool,
     /// The Sync after the running statement has been read, and is yet to be answered.
     pub took_sync: bool,
     /// The encoding that the current transaction has set.
@@ -93,6 +95,7 @@ impl Client {
             owes_bind: false,
             owed_description,
             copy_encoder: None,
+            skips_rows: false,
             took_sync: false,
             new_encoding: None,
             ended: false,
@@ -140,6 +143,7 @@ impl Client {
     /// Sends a row, or as many of its first columns as `shown` says.
     pub(super) fn row(&mut self, body: &[u8], shown: Option<usize>) {
         match (&self.copy_encoder, shown) {
+            _ if self.skips_rows => {}
             (None, None) => self.send(b'D', body),
             (None, Some(columns)) => put_frame(&mut self.link.output, b'D', |out| row::put_prefix(out, body, columns)),
             (Some(encoder), None) => put_frame(&mut self.link.output, b'd', |out| encoder.encode(body, out)),

@@ -103,7 +103,7 @@ impl Executor {
                 Err(error) => {
                     // The statement ran, and its commit failed at the Sync.
                     if let Some(Outcome::Done(tag)) = outcome
-                        && self.txn.conn(machine)?.has_failed()
+                        && self.txn.conn(machine)?.has_failed_extended()
                         && !self.tag_awaits_commit
                     {
                         self.client.send(b'C', &tag.0);
@@ -122,7 +122,7 @@ impl Executor {
                 }
                 b'D' => {
                     self.emit(&frame.body, None)?;
-                    if self.client.copy_encoder.is_none() && self.kept.is_none() {
+                    if self.client.copy_encoder.is_none() && self.kept.is_none() && !self.client.skips_rows {
                         self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output);
                     }
                 }

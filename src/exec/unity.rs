@@ -17,6 +17,7 @@ impl Executor {
             || needs.lists_channels
             || needs.traces.any()
             || needs.question.is_some()
+            || job.route.introspects
     }
 
     /// Runs a query that reads the clock or uses sequences.
@@ -51,7 +52,8 @@ impl Executor {
                 "Call it in a query of its own.",
             ));
         }
-        if !clock && !last_values && !job.needs.lists_channels {
+        let introspects = job.route.introspects && machines.len() <= 1;
+        if !clock && !last_values && !job.needs.lists_channels && !introspects {
             return Ok(None);
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
@@ -61,6 +63,9 @@ impl Executor {
         }
         if job.needs.lists_channels {
             replacements.extend(self.with_channels(&text));
+        }
+        if introspects {
+            replacements.extend(self.hide_own_objects(&text, context).await?);
         }
         Ok(Some(statement.reworded(session::replace(&text, replacements))))
     }

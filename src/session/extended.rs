@@ -11,6 +11,8 @@ use bytes::Bytes;
 use super::Session;
 use crate::error::{Error, Result, code};
 use crate::exec::{Call, Cursor, Fetch, Outcome, Statement};
+use crate::sql::command::{self, Command, Motion};
+use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::Reader;
 use crate::wire::request::{Arguments, Bind, Formats, Object, Parse};
@@ -234,6 +236,44 @@ impl Session {
         let fetch = if max_rows > 0 { Fetch::Rows(max_rows as u32) } else { Fetch::All };
         let last = self.exec.client.take_sync().await?;
         self.run_portal(name, describe, fetch, last).await
+    }
+
+    /// SQL can name a portal as a cursor, as asyncpg does to skip rows. Gives `None` for any other statement.
+    pub(super) async fn move_portal(&mut self, sql: &[u8]) -> Result<Option<Tag>> {
+        let text = (!command::is_query(sql)).then(|| Text::from_bytes(sql, self.exec.standard_strings()));
+        let Some(Ok(Command::Fetch { name, motion, moves })) = text.map(|text| command::classify(&text?)) else {
+            return Ok(None);
+        };
+        if self.portals.get(name.as_bytes()).is_none_or(|portal| portal.transaction != self.exec.txn.serial) {
+            return Ok(None);
+        }
+        let (Motion::Rows(rows @ 1..), true) = (motion, moves) else {
+            return Err(Error::refusal("SQL can only MOVE a driver's portal forward", "Use DECLARE, or a row limit."));
+        };
+        let fetch = i32::try_from(rows).map_or(Fetch::All, |rows| Fetch::Rows(rows as u32));
+        let mut portal = self.take_portal(name.as_bytes())?;
+        let call = Call {
+            statement: &portal.statement,
+            arguments: Some(&portal.arguments),
+            describe: false,
+            fetch,
+            last: false,
+        };
+        self.exec.client.skips_rows = true;
+        let outcome = match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
+            Progress::Unstarted => self.exec.execute(call).await,
+            Progress::Open(cursor) => self.exec.resume(cursor, fetch).await,
+            Progress::Done(_) => Ok(Outcome::Empty),
+        };
+        self.exec.client.skips_rows = false;
+        let count;
+        (count, portal.progress) = match outcome? {
+            Outcome::Suspended(cursor) => (rows as u64, Progress::Open(cursor)),
+            Outcome::Done(tag) => (tag.rows(), Progress::Done(tag)),
+            Outcome::Empty | Outcome::Deferred => (0, Progress::Done(Tag::counted("SELECT", 0))),
+        };
+        self.keep_portal(name.as_bytes(), portal);
+        Ok(Some(Tag::counted("MOVE", count)))
     }
 
     async fn run_portal(&mut self, name: &[u8], describe: bool, fetch: Fetch, last: bool) -> Result<()> {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::Session;
 use crate::error::{Error, Result, field};
-use crate::exec::{Call, Fetch, Statement};
+use crate::exec::{Call, Fetch, Outcome, Statement};
 use crate::sql::shape;
 use crate::txn::State;
 use crate::wire::Reader;
@@ -55,10 +55,12 @@ impl Session {
 
     async fn statement(&mut self, sql: Bytes, last: bool) -> Result<()> {
         let statement = Statement::unnamed(sql, Default::default());
-        let outcome = self
-            .exec
-            .execute(Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last })
-            .await?;
+        let moved = if self.portals.is_empty() { None } else { Box::pin(self.move_portal(&statement.sql)).await? };
+        let call = Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last };
+        let outcome = match moved {
+            Some(tag) => Outcome::Done(tag),
+            None => self.exec.execute(call).await?,
+        };
         // The tag is the acknowledgement, so it follows the commit.
         if last {
             self.exec.end_batch().await?;

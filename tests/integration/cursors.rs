@@ -95,3 +95,14 @@ async fn only_a_cursor_that_is_held_must_fit_in_the_proxy() {
         assert_eq!(rows(&client, "FETCH 5 c").await.len(), 5);
     }
 }
+
+#[tokio::test]
+async fn sql_moves_a_drivers_portal() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    for query in [ALL_ITEMS, "SELECT generate_series(1, 100)"] {
+        let script = Script::new().query("BEGIN").parse("s", query, &[]).bind("p", "s", &[]).sync();
+        let step = |script: Script, rows| script.query(&format!("MOVE FORWARD {rows} p")).execute("p", 1).sync();
+        let transcript = cluster.same([3, 40, 90, 1].into_iter().fold(script, step).query("COMMIT")).await;
+        assert_eq!(lines(&transcript, "Row").len(), 2);
+    }
+}

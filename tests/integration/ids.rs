@@ -118,3 +118,12 @@ async fn ids_never_repeat_across_machines_proxies_and_restarts() {
         assert!(ids.len() == 4 && ids.iter().all(|id| (least..least + 1000).contains(id)), "{reset}: {ids:?}");
     }
 }
+
+#[tokio::test]
+async fn a_lone_simple_query_that_draws_an_id_commits() {
+    let cluster = Cluster::new().await;
+    cluster.both("CREATE TABLE notes (id serial, n int UNIQUE INITIALLY DEFERRED)").await;
+    let insert = "INSERT INTO notes (n) VALUES (1)";
+    let transcript = cluster.same(Script::queries([insert, insert, "SELECT lastval() > 0", "TABLE notes"])).await;
+    assert_eq!(transcript.iter().filter(|line| *line == "Row 1|1" || *line == "Error 23505").count(), 2);
+}
