@@ -23,6 +23,7 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'read_only', pg_catalog.current_setting('default_transaction_read_only')::pg_catalog.bool, \
     'consistent_reads', coalesce(pg_catalog.current_setting('keyway.consistent_reads', true), ''), \
     'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
+    'rounds_floats', pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1, \
     'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
         'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
             FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
@@ -36,6 +37,7 @@ struct Environment {
     read_only: bool,
     consistent_reads: String,
     fan_out: String,
+    rounds_floats: bool,
     temporary: Vec<Relation>,
 }
 
@@ -55,6 +57,7 @@ pub struct Context {
     pub default_read_only: bool,
     pub consistent_reads: bool,
     pub fan_out: bool,
+    pub rounds_floats: bool,
     pub reported: Arc<Reported>,
     settings: Arc<Settings>,
     default_timeouts: Timeouts,
@@ -133,6 +136,7 @@ impl Executor {
             consistent_reads: switch(CONSISTENT_READS, &environment.consistent_reads)?
                 .unwrap_or(self.user.consistent_reads),
             fan_out: switch(FAN_OUT, &environment.fan_out)?.unwrap_or(true) && self.user.fan_out,
+            rounds_floats: environment.rounds_floats,
             reported,
             default_timeouts: self.txn.conn(machine)?.default_timeouts,
             settings: Arc::clone(&self.txn.settings),

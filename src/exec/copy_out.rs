@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::statement::{Call, Fetch, Job, Outcome};
-use super::{Context, Executor};
+use super::{Context, Executor, oids};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, ShardSet};
@@ -37,6 +37,15 @@ fn own_rows(copy: &Copy, table: &Relation, owned: &ShardSet) -> String {
     let only = if table.has(Trait::Inherited) { "ONLY " } else { "" };
     let (name, test) = (quote::qualified(&[&table.schema, &table.name]), test.unwrap_or_default());
     format!("COPY (SELECT {} FROM {only}{name} WHERE {test}) {}", columns.join(", "), copy.tail)
+}
+
+fn column_types(copy: &Copy, table: &Relation) -> Vec<u32> {
+    let stored = table.columns.iter().filter(|column| column.generated != Some(Generated::Expression));
+    let named = |name: &String| table.columns.iter().find(|column| column.name == *name);
+    match copy.columns.is_empty() {
+        true => stored.map(|column| column.type_oid).collect(),
+        false => copy.columns.iter().filter_map(named).map(|column| column.type_oid).collect(),
+    }
 }
 
 impl Executor {
@@ -82,7 +91,7 @@ impl Executor {
                 false => call.statement.sql.clone(),
             };
             let all = context.snapshot.map.machines();
-            let read = async |executor: &mut Self| executor.copy_table(sql, copy, &context).await;
+            let read = async |executor: &mut Self| executor.copy_table(sql, copy, &table, &context).await;
             return self.guarded(self.guard(call, all, &context), all, &context, read).await.map(Outcome::Done);
         }
         self.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
@@ -91,9 +100,17 @@ impl Executor {
 
     /// Each row comes in a message of its own, so the machines' can be interleaved. All but the first
     /// machine's header is dropped.
-    async fn copy_table(&mut self, sql: impl Fn(MachineId) -> Bytes, copy: &Copy, context: &Context) -> Result<Tag> {
+    async fn copy_table(
+        &mut self,
+        sql: impl Fn(MachineId) -> Bytes,
+        copy: &Copy,
+        table: &Relation,
+        context: &Context,
+    ) -> Result<Tag> {
         let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
         let binary = matches!(dialect.format, Format::Binary);
+        let formats = Arguments::default().with_results(binary);
+        let translated = oids::Columns::of(column_types(copy, table).into_iter(), formats.results(), &context.snapshot);
         context.check_fan_out(all)?;
         self.open_transaction();
         self.enlist(all, Access::Reads, context).await?;
@@ -112,7 +129,10 @@ impl Executor {
                     let (skipped, rest) = (if begun.is_empty() { 0 } else { header }, &frame.body[header..]);
                     let end = if binary && rest == BINARY_TRAILER { header } else { frame.body.len() };
                     begun = begun.union(MachineSet::only(machine));
-                    if skipped < end {
+                    if header < end && translated.affect(machine) {
+                        let row = translated.translate(rest, machine, &context.snapshot);
+                        self.client.send(b'd', &[&frame.body[skipped..header], &row].concat());
+                    } else if skipped < end {
                         self.client.send(b'd', &frame.body[skipped..end]);
                     }
                 }
@@ -140,7 +160,11 @@ impl Executor {
         job: &Job<'_>,
         machines: MachineSet,
     ) -> Result<Outcome> {
-        if machines.len() <= 1 {
+        // Only home's binary rows have the type OIDs that the client knows.
+        let renumbers = copy.with_client
+            && machines.first().is_some_and(|machine| machine != HOME)
+            && copy.dialect().is_ok_and(|dialect| dialect.format == Format::Binary);
+        if machines.len() <= 1 && !renumbers {
             let replaced = self.with_stand_ins(call.statement, job, machines, false).await?;
             let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
             return self.indirect(&Job { call, ..*job }, machines).await;

@@ -3,7 +3,7 @@
 use bytes::BytesMut;
 
 use crate::catalog::Snapshot;
-use crate::placement::schema::{Schema, TypeForm};
+use crate::placement::schema::{Holds, Schema, TypeForm};
 use crate::placement::{HOME, MachineId};
 use crate::wire::nested::{self, Layout, Rewriter};
 use crate::wire::request::{Formats, Types, Value};
@@ -21,10 +21,14 @@ pub(super) fn layout(type_oid: u32, schema: &Schema) -> Layout {
         oid::TEXT | oid::VARCHAR | oid::BPCHAR | oid::NAME | oid::JSON | oid::JSONB | oid::JSONPATH => Layout::Text,
         oid::UNKNOWN | oid::CSTRING | oid::REFCURSOR | oid::NODE_TREE => Layout::Text,
         oid::XML | oid::TSVECTOR | oid::TSQUERY => Layout::Unknown,
-        _ => match schema.type_of(type_oid).map(|known| known.form) {
-            Some(TypeForm::Array) => Layout::Array,
-            Some(TypeForm::Composite) => Layout::Composite,
+        _ => match schema.type_of(type_oid).map(|known| (known.form, known.holds)) {
+            Some((TypeForm::Array, _)) => Layout::Array,
+            Some((TypeForm::Composite, _)) => Layout::Composite,
+            Some((_, Some(Holds::Base(base)))) => layout(base, schema),
             Some(_) if type_oid < oid::FIRST_USER => Layout::Fixed,
+            Some((_, Some(Holds::Label))) => Layout::Text,
+            Some((_, Some(Holds::Bounds(bounds)))) => Layout::Range(bounds),
+            Some((_, Some(Holds::Ranges(ranges)))) => Layout::Multirange(ranges),
             _ => Layout::Unknown,
         },
     }

@@ -12,13 +12,14 @@ use super::statement::{Call, Description, Fetch, Job};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
 use crate::error::{Error, Result, code, field};
+use crate::placement::schema::Holds;
 use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
 use crate::plan::{Access, InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};
 use crate::sql::constant::Values;
 use crate::sql::quote;
 use crate::sql::tree::RelId;
 use crate::wire::response::Tag;
-use crate::wire::row;
+use crate::wire::{oid, row};
 
 /// The constraint that a machine names when it rejects a row which it doesn't own.
 const PLACEMENT_GUARD: &str = "keyway_shard_guard";
@@ -195,6 +196,7 @@ impl Executor {
     ) -> Result<Stream> {
         let counters = &self.worker.counters;
         if pipeline.is_split_insert() { &counters.merge } else { &counters.finish }.increment(1);
+        self.check_styles(columns, job)?;
         if pipeline.checks_privileges {
             self.check_privileges(job).await?;
         }
@@ -242,6 +244,29 @@ impl Executor {
             (gathered.rows[index], budget) = (rows.into(), stream.budget);
         }
         Ok(Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, budget))
+    }
+
+    /// Some columns travel as text, which in some styles doesn't read back as the same value: a zone's
+    /// abbreviation may be another zone's too, and a float may be rounded.
+    fn check_styles(&self, columns: &[Vec<Column>], job: &Job<'_>) -> Result<()> {
+        let mut lossy: Vec<&str> = Vec::new();
+        if job.context.reported.get("DateStyle").is_some_and(|style| !style.starts_with("ISO")) {
+            lossy.extend(["timestamptz", "tstz"]);
+        }
+        if job.context.rounds_floats {
+            lossy.extend(["float", "point", "line", "lseg", "box", "path", "polygon", "circle"]);
+        }
+        let may_change = |column: &&Column| match job.context.snapshot.schema.type_of(column.type_oid) {
+            _ if lossy.is_empty() || column.is_binary() => false,
+            Some(known) if known.oid < oid::FIRST_USER => lossy.iter().any(|word| known.name.contains(word)),
+            known => known.is_none_or(|known| known.holds != Some(Holds::Label)),
+        };
+        columns.iter().flatten().find(may_change).map_or(Ok(()), |column| {
+            Err(Error::refusal(
+                format!("in this session's style, values of type {} can't move between machines", column.type_name),
+                "Use DateStyle ISO and an extra_float_digits above 0.",
+            ))
+        })
     }
 
     /// `shown` is the client's description, for a step whose rows are the client's.

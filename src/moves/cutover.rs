@@ -57,7 +57,7 @@ pub async fn run(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'_>, 
         } else {
             turn.advance(&["draining"], "following", None).await?;
         }
-        floor = floor.mul_f64(1.2).min(max_hold);
+        floor = floor.mul_f64(1.5).min(max_hold);
     }
 }
 

@@ -218,6 +218,18 @@ pub struct Type {
     pub form: TypeForm,
     #[serde(default)]
     pub collatable: bool,
+    #[serde(default)]
+    pub holds: Option<Holds>,
+}
+
+/// What a value of an enum, a domain, a range or a multirange is made of, and of which type.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Holds {
+    Label,
+    Base(u32),
+    Bounds(u32),
+    Ranges(u32),
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]

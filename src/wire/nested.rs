@@ -17,6 +17,10 @@ pub enum Layout {
     Unknown,
     Array,
     Composite,
+    /// With the type of its bounds.
+    Range(u32),
+    /// With the type of its ranges.
+    Multirange(u32),
 }
 
 pub trait Rewriter {
@@ -62,7 +66,8 @@ fn rewrite_at(depth: usize, value: &[u8], type_oid: u32, rewriter: &impl Rewrite
     let header = match layout {
         Layout::Fixed | Layout::Text | Layout::Unknown => return rewriter.leaf(value, layout, out),
         Layout::Array => 8,
-        Layout::Composite => 4,
+        Layout::Composite | Layout::Multirange(_) => 4,
+        Layout::Range(_) => 1,
     };
     out.put_slice(reader.bytes(header)?);
     let common_type = match layout {
@@ -71,6 +76,7 @@ fn rewrite_at(depth: usize, value: &[u8], type_oid: u32, rewriter: &impl Rewrite
             out.put_slice(reader.bytes(8 * Reader(value).u32()? as usize)?);
             Some(element)
         }
+        Layout::Range(inner) | Layout::Multirange(inner) => Some(inner),
         _ => None,
     };
     while !reader.0.is_empty() {

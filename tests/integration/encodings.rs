@@ -54,7 +54,7 @@ async fn keys_land_on_the_same_shard_in_any_encoding() {
                   name::name, name::char(20), '\\xff'::bytea, -1, $1::text[], $2::int FROM people ORDER BY 1";
     let array = b"\0\0\0\x01\0\0\0\0\0\0\0\x19\0\0\0\x01\0\0\0\x01\0\0\0\x01\xeb";
     let reads = reads
-        .parse("", &nested, &[])
+        .parse("", nested, &[])
         .bind_as("rows", "", &[Binary], &[Some(array), Some(b"\xff\xff\xff\xeb")], &[Binary])
         .execute("rows", 5)
         .statement("SELECT min(name) FROM people", &[])
@@ -259,4 +259,10 @@ async fn styles_change_how_values_look_and_nothing_else() {
         }
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
+
+    cluster.both("ALTER TABLE events ADD times timestamptz[], ADD ratios float8[]").await;
+    for (style, column) in [(styles[1], "times"), (styles[3], "ratios")] {
+        let query = format!("SELECT rank() OVER (ORDER BY {column}) FROM events");
+        assert_eq!(lines(&cluster.proxy_login().raw_with(style).await.query(&query).await, "Error"), ["0A000"]);
+    }
 }

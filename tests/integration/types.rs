@@ -10,7 +10,9 @@ const TYPES: &str = "CREATE TYPE mood AS ENUM ('sad', 'glad');
     CREATE DOMAIN score AS int CHECK (VALUE >= 0);
     CREATE TYPE moods AS RANGE (subtype = mood);
     CREATE TYPE entry AS (mood mood, score score, others mood[], span moods);
-    CREATE TYPE diary AS (first entry, rest entry[])";
+    CREATE TYPE diary AS (first entry, rest entry[]);
+    CREATE DOMAIN note AS entry;
+    CREATE TYPE entries AS RANGE (subtype = entry)";
 
 const ENTRY: &str = "ROW('glad', 7, '{sad,NULL}', '[sad,glad]')::entry";
 
@@ -25,6 +27,9 @@ fn columns() -> Vec<(&'static str, String)> {
         ("moods[]", "ARRAY['[sad,glad)'::moods, 'empty']".into()),
         ("moods_multirange", "'{[sad,glad)}'".into()),
         ("entry", ENTRY.into()),
+        ("note[]", format!("ARRAY[{ENTRY}::note]")),
+        ("entries", format!("entries({ENTRY}, NULL)")),
+        ("entries_multirange", format!("entries_multirange(entries({ENTRY}, NULL))")),
         ("diary[]", format!("ARRAY[ROW({ENTRY}, ARRAY[{ENTRY}, NULL])::diary]")),
     ]
 }
@@ -126,4 +131,14 @@ async fn binary_values_have_homes_oids() {
     let copied = client.query("COPY (SELECT * FROM things ORDER BY id) TO STDOUT (FORMAT binary)").await;
     let expected: Vec<String> = (1..=48).map(|id| row(id).escape_ascii().to_string()).collect();
     assert_eq!(lines(&copied, "CopyData")[1..=48], expected);
+    let copied = client.query("COPY things TO STDOUT (FORMAT binary)").await;
+    assert!(expected.iter().all(|row| copied.iter().any(|line| line.ends_with(row))), "{copied:?}");
+    let copied = client.query(&format!("COPY (SELECT * FROM things WHERE id = {key}) TO STDOUT (FORMAT binary)")).await;
+    assert!(copied.iter().any(|line| line.ends_with(&expected[key as usize - 1])), "{copied:?}");
+    assert_eq!(lines(&copied, "Complete"), ["COPY 1"]);
+
+    run(&cluster.proxy().await, "ALTER TYPE mood ADD VALUE 'müde'").await;
+    client.query("SET client_encoding = 'LATIN1'").await;
+    let sql = format!("SELECT $1::mood FROM things WHERE id = {key}");
+    assert_eq!(lines(&client.play(&in_binary(&sql, &[Some(b"m\xfcde")])).await, "Row"), [r"m\xfcde"]);
 }

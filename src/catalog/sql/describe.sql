@@ -84,6 +84,11 @@ CREATE OR REPLACE FUNCTION keyway.describe_types(builtin boolean) RETURNS json L
     SELECT coalesce(json_agg(json_build_object(
         'oid', t.oid::bigint, 'name', format('%I.%I', n.nspname, t.typname), 'array', t.typarray::bigint,
         'collatable', t.typcollation <> 0,
+        'holds', CASE t.typtype
+            WHEN 'e' THEN '"label"'::json
+            WHEN 'd' THEN json_build_object('base', t.typbasetype::bigint)
+            WHEN 'r' THEN (SELECT json_build_object('bounds', rngsubtype::bigint) FROM pg_range WHERE rngtypid = t.oid)
+            WHEN 'm' THEN (SELECT json_build_object('ranges', rngtypid::bigint) FROM pg_range WHERE rngmultitypid = t.oid) END,
         'form', CASE
             WHEN t.typtype = 'p' THEN 'pseudo'
             WHEN t.typtype = 'c' THEN 'composite'
