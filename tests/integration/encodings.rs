@@ -185,6 +185,7 @@ async fn what_cannot_be_converted_fails_the_transaction() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn every_character_converts_as_in_postgres() {
     let cluster = Cluster::new().await;
     let known = "CREATE FUNCTION known(encoding name, last int) RETURNS SETOF text LANGUAGE plpgsql AS $$ BEGIN

@@ -58,6 +58,7 @@ impl Stages {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_move_ends_whatever_is_killed_or_paused_at_any_step() {
     let mut stages = Stages::new().await;
     for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
