@@ -10,20 +10,20 @@ async fn statement_timeout_covers_every_step_and_the_wait_for_a_connection() {
     let (cluster, [_, b, ..]) = items(Cluster::builder().one_connection()).await;
     let (client, holder) = (cluster.proxy().await, cluster.proxy().await);
     let keyed = format!("SELECT note FROM items WHERE id = {b}");
-    run(&client, "SET statement_timeout = '0.5s'").await;
-    let inner = format!("SELECT id, pg_sleep(CASE id WHEN {b} THEN 0.3 ELSE 0 END)::text AS slept FROM items OFFSET 0");
-    let steps = format!("SELECT pg_sleep(0.3 + 0 * count(DISTINCT id || slept)) FROM ({inner}) s");
+    run(&client, "SET statement_timeout = '2s'").await;
+    let inner = format!("SELECT id, pg_sleep(CASE id WHEN {b} THEN 1.2 ELSE 0 END)::text AS slept FROM items OFFSET 0");
+    let steps = format!("SELECT pg_sleep(1.2 + 0 * count(DISTINCT id || slept)) FROM ({inner}) s");
     assert!(failure(&client, &steps).await.message().ends_with("statement timeout"));
 
     run(&holder, &format!("BEGIN; {keyed}")).await;
     assert!(failure(&client, &keyed).await.message().ends_with("statement timeout"));
-    let mut starter = cluster.proxy_login().raw_with(&[("statement_timeout", "300")]).await;
+    let mut starter = cluster.proxy_login().raw_with(&[("statement_timeout", "2000")]).await;
     assert_eq!(lines(&starter.query(&keyed).await, "Error"), ["57014"]);
     run(&holder, "END").await;
 
-    let sleep = "SELECT pg_sleep(0.4)";
-    let queries = ["BEGIN", "SAVEPOINT s", "SET statement_timeout = 200", sleep, "ROLLBACK TO s", sleep, "END"];
-    let script = Script::queries(queries).query("BEGIN; SELECT set_config('statement_timeout', '200', true)");
+    let sleep = "SELECT pg_sleep(1.6)";
+    let queries = ["BEGIN", "SAVEPOINT s", "SET statement_timeout = 1500", sleep, "ROLLBACK TO s", sleep, "END"];
+    let script = Script::queries(queries).query("BEGIN; SELECT set_config('statement_timeout', '1500', true)");
     assert_eq!(lines(&cluster.same(script.query(sleep).query("END").query(sleep)).await, "Error"), ["57014"; 2]);
 }
 

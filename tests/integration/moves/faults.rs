@@ -98,7 +98,7 @@ async fn a_silent_proxy_is_fenced_and_never_reaches_the_old_owner() {
     cluster.both(&format!("UPDATE accounts SET balance = 9 WHERE id = {moving}")).await;
 
     // It reaches the source, whose guards and rows are still there, but can't learn of the flip.
-    for sql in [&read, &write, &format!("SELECT sum(balance) FROM accounts WHERE id IN ({moving}, {far})")] {
+    for sql in [&read, &write, &format!("SELECT balance FROM accounts WHERE id IN ({moving}, {far})")] {
         assert!(partitioned.simple_query(sql).await.is_err(), "{sql}");
     }
     paused.process.signal(Signal::SIGCONT);
