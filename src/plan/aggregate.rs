@@ -58,7 +58,8 @@ pub fn aggregate(name: &str, argument: Expr, filter: Option<Expr>) -> Expr {
 pub fn sum_and_count(average: &Expr) -> Option<[Expr; 2]> {
     let (argument, filter) = (average.args.first()?, average.call()?.filter.map(|at| average.args[at].clone()));
     // Times 1, a `real` becomes the `double precision` that `avg` adds in; other types keep their value.
-    let widened = Expr::template("(?) * 1", [argument.clone()]);
+    // The branch only lends its type: Postgres drops it, so no row pays for a multiplication.
+    let widened = Expr::template("CASE WHEN false THEN (?) * 1 ELSE ? END", [argument.clone(), argument.clone()]);
     Some([aggregate("sum", widened, filter.clone()), aggregate("count", argument.clone(), filter)])
 }
 

@@ -93,7 +93,7 @@ async fn a_silent_proxy_is_fenced_and_never_reaches_the_old_owner() {
     let mover = Paused::at(&cluster, HALF_OF_M2, "m3", "move-following").await;
     run(&writer, &format!("BEGIN; UPDATE accounts SET balance = -1 WHERE id = {other}")).await;
     paused.process.signal(Signal::SIGSTOP);
-    relays[0].black_hole();
+    relays[0].refuse();
     mover.go("move-following", "move-flipped").await;
     cluster.both(&format!("UPDATE accounts SET balance = 9 WHERE id = {moving}")).await;
 
