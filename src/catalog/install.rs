@@ -15,7 +15,7 @@ use super::{preflight, routines, rules};
 use crate::backend::Dialer;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineId, SHARDS, ShardMap};
+use crate::placement::{HOME, MachineId, ShardMap};
 
 /// How long a start may wait for other proxies' starts and for locks.
 pub const LIMIT: Duration = Duration::from_secs(120);
@@ -94,7 +94,7 @@ impl Founding<'_> {
                         VALUES ($1, $2, $3, $4::int, $5, $4 + 1, $4 = 0)";
         transaction.execute(identity, &[&FORMAT, &self.cluster, name, &slot, &slots]).await?;
         routines::sync(transaction).await?;
-        transaction.execute("SELECT keyway.own_shards($1)", &[&ownership(&self.map, machine)]).await?;
+        transaction.execute("SELECT keyway.own_shards($1)", &[&self.map.shards_of(machine).bitmap()]).await?;
         if machine == HOME { self.record_map(transaction).await } else { Ok(()) }
     }
 
@@ -113,13 +113,4 @@ impl Founding<'_> {
         home.execute(shards, &[&owners]).await?;
         Ok(())
     }
-}
-
-/// One bit for each shard, in the order of Postgres's `get_bit`.
-fn ownership(map: &ShardMap, machine: MachineId) -> Vec<u8> {
-    let mut bitmap = vec![0; SHARDS / 8];
-    for (shard, owner) in map.owners().enumerate() {
-        bitmap[shard / 8] |= u8::from(owner == machine) << (shard % 8);
-    }
-    bitmap
 }

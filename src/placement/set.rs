@@ -36,6 +36,10 @@ impl ShardSet {
         self.iter().map(|shard| shard as i32).collect()
     }
 
+    pub fn bitmap(&self) -> &[u8] {
+        &self.0[..]
+    }
+
     /// The bitmap as a `bytea`, in a form that no setting changes.
     pub fn literal(&self) -> String {
         let hex: String = self.0.iter().map(|byte| format!("{byte:02x}")).collect();
