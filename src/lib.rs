@@ -2,6 +2,7 @@
 
 mod admin;
 mod backend;
+mod bench;
 mod catalog;
 pub mod cli;
 mod config;
@@ -10,6 +11,7 @@ mod error;
 mod exec;
 mod merge;
 mod moves;
+mod net;
 mod pause;
 mod placement;
 mod plan;

@@ -21,6 +21,7 @@ use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::exec::{Cluster, Worker};
 use crate::moves::{Mover, balance};
+use crate::net;
 use crate::session::{self, Gate};
 use crate::txn::deadlock::Deadlocks;
 use crate::txn::recovery;
@@ -119,6 +120,12 @@ fn work(index: usize, cluster: Cluster, gate: Arc<Gate>, mut arrivals: mpsc::Rec
         Err(cause) => return tracing::error!("cannot start a worker: {cause}"),
     };
     runtime.block_on(async {
+        if cluster.config.io_uring
+            && let Err(cause) = net::start_batching()
+            && index == 0
+        {
+            info!("io_uring is not available, so each write is a system call of its own: {cause}");
+        }
         let worker = Rc::new(Worker::new(cluster));
         let watcher = Rc::clone(&worker);
         tokio::task::spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });

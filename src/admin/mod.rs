@@ -1,16 +1,18 @@
 //! What an operator sees: `keyway status`, `keyway verify`, metrics and health checks.
 
+pub mod html;
 pub mod http;
 pub mod status;
 pub mod verify;
 
 use std::io::{ErrorKind, Write};
 
+use comfy_table::{Table, presets};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
 
-fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String) -> Result<()> {
+pub fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String) -> Result<()> {
     let text = match json {
         true => serde_json::to_string_pretty(report).map_err(|cause| Error::internal(cause.to_string()))?,
         false => render(report),
@@ -19,4 +21,12 @@ fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String) -> Resu
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::internal(format!("cannot print: {cause}"))),
         _ => Ok(()),
     }
+}
+
+/// Columns of text; `None` if there are no rows.
+pub fn grid<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    (!table.is_empty()).then(|| table.trim_fmt())
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use comfy_table::{Table, presets};
 use futures::future::join_all;
 use serde::Serialize;
 
+use super::grid;
 use crate::catalog::{Machine, Members};
 use crate::config::Config;
 use crate::error::Result;
@@ -134,11 +134,4 @@ impl Status {
             .push(grid(["IN DOUBT", "MACHINE", "AGE"], in_doubt).unwrap_or_else(|| "No transactions in doubt.".into()));
         sections.join("\n\n")
     }
-}
-
-pub fn grid<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    (!table.is_empty()).then(|| table.trim_fmt())
 }

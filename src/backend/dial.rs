@@ -12,7 +12,6 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_t
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -21,8 +20,9 @@ use tokio_util::either::Either;
 
 use crate::config::{Address, SslMode};
 use crate::error::{Error, Result, code};
+use crate::net::{Socket, tune};
 
-pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+pub type Stream = Either<Socket, Box<TlsStream<Socket>>>;
 
 /// Opens streams to one machine, ready for a startup or cancel message.
 pub struct Dialer {
@@ -57,9 +57,16 @@ impl Dialer {
             .hint(format!("Check that Postgres is running at {}:{}.", self.address.host, self.address.port))
     }
 
+    /// An error's message, without the name of the machine that it is about.
+    pub fn cause_of(error: &Error) -> &str {
+        let names_machine = |(before, _): &(&str, &str)| before.contains("machine \"");
+        error.message().split_once("\": ").filter(names_machine).map_or(error.message(), |(_, cause)| cause)
+    }
+
     async fn negotiate(&self) -> io::Result<Stream> {
-        let mut tcp = TcpStream::connect((self.address.host.as_str(), self.address.port)).await?;
+        let tcp = TcpStream::connect((self.address.host.as_str(), self.address.port)).await?;
         tune(&tcp)?;
+        let mut tcp = Socket::new(tcp);
         let Some(tls) = &self.tls else { return Ok(Either::Left(tcp)) };
         let mut request = BytesMut::new();
         SslRequest::new().encode(&mut request)?;
@@ -73,13 +80,6 @@ impl Dialer {
             _ => Err(io::Error::other("it doesn't offer TLS, which its sslmode requires")),
         }
     }
-}
-
-/// Sends small writes at once, and notices a peer that vanished without closing.
-pub fn tune(tcp: &TcpStream) -> io::Result<()> {
-    tcp.set_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
-    SockRef::from(tcp).set_tcp_keepalive(&probes.with_retries(3))
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]

@@ -43,7 +43,7 @@ pub async fn connect_unadmitted(
     let mut conn = Conn::new(link, Arc::clone(dialer));
     dialer.in_time(start(&mut conn, role, settings)).await.map_err(|error| match error.code() {
         code::CONNECTION_FAILURE => {
-            let cause = error.message().split_once("\": ").map_or(error.message(), |(_, cause)| cause);
+            let cause = Dialer::cause_of(&error);
             Error::new(
                 code::CANNOT_CONNECT,
                 format!("machine \"{}\" refused role \"{}\": {cause}", dialer.name, role.user),

@@ -8,7 +8,7 @@ mod prepared;
 mod settings;
 
 pub use conn::{Conn, Reply, Reported};
-pub use dial::{Dialer, Stream, crypto, tune};
+pub use dial::{Dialer, Stream, crypto};
 pub use login::connect_unadmitted;
 pub use pool::{Admission, Lease, Pools};
 pub use prepared::StatementKey;

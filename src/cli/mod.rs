@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod machine;
 mod moves;
 mod progress;
@@ -13,12 +14,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
 use crate::admin::{status, verify};
-use crate::config::{Config, listen_address};
+use crate::config::{Config, default_threads, listen_address};
 use crate::dev;
 use crate::server::Server;
 
@@ -54,6 +56,8 @@ enum Command {
     Move(moves::Options),
     /// Even out the data over the machines
     Rebalance(rebalance::Options),
+    /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
+    Bench(bench::Options),
 }
 
 /// The options of every command that works on a cluster.
@@ -89,7 +93,12 @@ pub fn main() -> ExitCode {
     start_logging();
     raise_open_file_limit();
     // The proxy starts worker threads of its own; this one only waits.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = match cli.command {
+        Command::Bench(_) if default_threads() > 1 => {
+            Builder::new_multi_thread().worker_threads(default_threads()).enable_all().build()
+        }
+        _ => Builder::new_current_thread().enable_all().build(),
+    };
     let outcome = runtime.context("cannot start the runtime").and_then(|runtime| runtime.block_on(run(cli.command)));
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -111,6 +120,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Machine(options) => machine::run(options).await?,
         Command::Move(options) => moves::run(options).await?,
         Command::Rebalance(options) => rebalance::run(options).await?,
+        Command::Bench(options) => return Ok(exit(bench::run(options).await?)),
     }
     Ok(ExitCode::SUCCESS)
 }

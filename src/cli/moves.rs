@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::progress::Display;
 use super::{Common, say, stop_signal};
-use crate::admin::status::grid;
+use crate::admin::grid;
 use crate::config::Rate;
 use crate::error::Error;
 use crate::moves::Mover;

@@ -10,7 +10,7 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::{Common, say};
-use crate::admin::status::grid;
+use crate::admin::grid;
 use crate::config::{Rate, Share};
 use crate::error::Error;
 use crate::moves::Mover;

@@ -15,6 +15,7 @@ pub struct File {
     pub http_listen: Option<Listen>,
     pub database: Option<Name>,
     pub threads: Option<Spanned<NonZeroU32>>,
+    pub io_uring: Option<bool>,
     pub control: Option<Control>,
     #[serde(default)]
     pub machines: Vec<Machine>,

@@ -24,6 +24,10 @@ const MAX_THREADS: u32 = 1024;
 /// As many as a set of machines has bits.
 pub const MAX_MACHINES: usize = 128;
 
+pub fn default_threads() -> usize {
+    thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
+}
+
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let unreadable = |cause| Error::new(code::CONFIG_FILE, format!("cannot read {}: {cause}", path.display()));
@@ -54,7 +58,7 @@ impl Source<'_> {
                 return Err(self.error(&threads, format!("expected at most {MAX_THREADS}")));
             }
             Some(threads) => threads.get_ref().get() as usize,
-            None => thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8)),
+            None => default_threads(),
         };
         let (defaults, moves) = (Pool::default(), Moves::default());
         Ok(Config {
@@ -62,6 +66,7 @@ impl Source<'_> {
             http_listen: file.http_listen.map(|listen| listen.0),
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
             threads,
+            io_uring: file.io_uring.unwrap_or(true),
             control: Credentials { user: control.user.0, password: self.secret(control.password)? },
             machines: self.machines(file.machines)?,
             users: self.users(file.users, file.pool.size.map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,

@@ -12,8 +12,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use load::MAX_MACHINES;
-pub use value::{Rate, Share, listen_address};
+pub use load::{MAX_MACHINES, default_threads};
+pub use value::{Interval, Rate, Share, listen_address};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -23,6 +23,8 @@ pub struct Config {
     pub database: String,
     /// Worker threads. Each has its own share of every pool.
     pub threads: usize,
+    /// Whether small writes are sent in batches, where the system allows it.
+    pub io_uring: bool,
     /// The superuser that keeps the catalog and settles prepared transactions.
     pub control: Credentials,
     /// The first is home.

@@ -45,7 +45,7 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 /// Accepts any value, so that a bare number gets the message that names the units.
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct Interval(pub Duration);
 
@@ -58,6 +58,14 @@ impl TryFrom<toml::Value> for Interval {
             Some(_) => Err("expected a duration from 1ms to 365d"),
             None => Err("expected a duration with its unit, such as \"500ms\", \"30s\" or \"10m\""),
         }
+    }
+}
+
+impl FromStr for Interval {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::try_from(toml::Value::from(text))
     }
 }
 

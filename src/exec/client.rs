@@ -13,10 +13,12 @@ use std::task::{Context, Poll};
 use bytes::BytesMut;
 use futures::task::AtomicWaker;
 use pgwire::tokio::server::MaybeTls;
+use tokio_util::either::Either;
 
 pub(super) use self::charsets::{known_charset, load_charset};
 use self::edge::Edge;
 use crate::error::{Error, Result, code};
+use crate::net::Socket;
 use crate::wire::charset::UNTRANSLATABLE;
 use crate::wire::copy::Encoder;
 use crate::wire::request::Formats;
@@ -27,7 +29,9 @@ use crate::wire::{Frame, Link, put_body, put_frame, row};
 const HIGH_WATER: usize = 64 * 1024;
 /// How far ahead of the running statement the client's messages are read.
 const READ_AHEAD: usize = 16 * 1024;
-const IDLE_BUFFER: usize = 8 * 1024;
+
+/// pgwire sets up TLS on a socket of its own kind, whose writes are therefore not batched.
+type Stream = Either<Socket, MaybeTls>;
 
 /// Set by a cancel request. The session itself acts on it, while it still holds the connections, so
 /// a late one can't reach another client's statement.
@@ -86,7 +90,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(link: Link<MaybeTls>, signal: Arc<CancelSignal>) -> Self {
+    pub fn new(link: Link<Stream>, signal: Arc<CancelSignal>) -> Self {
         let owed_description = BytesMut::new();
         Self {
             link: Edge::new(link),
@@ -207,7 +211,6 @@ impl Client {
         if self.ended || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
             return Poll::Ready(false);
         }
-        self.link.shrink(IDLE_BUFFER);
         self.link.poll_fill(cx).map(|read| read.is_ok())
     }
 
@@ -220,7 +223,15 @@ impl Client {
             if let Some(frame) = self.link.take_request()? {
                 return Ok(Some(frame));
             }
-            if !poll_fn(|cx| self.poll_more(cx)).await {
+            let more = poll_fn(|cx| {
+                let more = self.poll_more(cx);
+                if more.is_pending() {
+                    // An idle client holds no buffer, and the next to need one gets memory that is still in the cache.
+                    self.link.shrink(0);
+                }
+                more
+            });
+            if !more.await {
                 return Ok(None);
             }
             // Nothing was running, so a cancel that came meanwhile has nothing to stop.

@@ -122,9 +122,7 @@ impl Executor {
                 }
                 b'D' => {
                     self.emit(&frame.body, None)?;
-                    if self.client.copy_encoder.is_none() && self.kept.is_none() && !self.client.skips_rows {
-                        self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output);
-                    }
+                    self.pass_rows(machine)?;
                 }
                 b'T' => self.relay_description(&frame.body, machine, columns, formats, snapshot)?,
                 b'C' => outcome = Some(Outcome::Done(Tag(frame.body))),

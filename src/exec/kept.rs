@@ -5,6 +5,7 @@ use bytes::{Bytes, BytesMut};
 use super::Executor;
 use super::budget::{Budget, ROW_OVERHEAD};
 use crate::error::{Error, Result};
+use crate::placement::MachineId;
 use crate::wire::request::{self, Arguments, Bind, Value};
 use crate::wire::row;
 
@@ -39,6 +40,14 @@ impl Executor {
             None => self.client.row(body, shown),
         }
         Ok(())
+    }
+
+    /// After a row that was emitted as it came, does the same in bulk for those that have arrived behind it.
+    pub(super) fn pass_rows(&mut self, machine: MachineId) -> Result<u64> {
+        if self.client.copy_encoder.is_some() || self.kept.is_some() || self.client.skips_rows {
+            return Ok(0);
+        }
+        Ok(self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output))
     }
 
     pub(super) fn no_rows(&self) -> Kept {

@@ -100,6 +100,13 @@ impl Stream {
             is_last: true,
         }
     }
+
+    /// Whether every row goes to the client whole, as soon as it has been read.
+    fn is_plain(&self) -> bool {
+        matches!(self.source, Source::AnyOrder)
+            && (self.skip, self.remaining, self.shown) == (0, None, None)
+            && self.portal.is_empty()
+    }
 }
 
 impl Executor {
@@ -244,6 +251,15 @@ impl Executor {
             self.client.acknowledge();
         }
         let mut sent = 0;
+        if fetch == Fetch::All && stream.is_plain() {
+            let machines = stream.machines;
+            while let Some((machine, row)) = self.pull(&mut stream, machines).await? {
+                self.emit(&row, None)?;
+                let more = if stream.translated.affect(machine) { 0 } else { self.pass_rows(machine)? };
+                stream.uncounted += if stream.as_written.is_none() { more } else { 0 };
+                sent += 1 + more;
+            }
+        }
         while sent < wanted && stream.remaining != Some(0) {
             let Some(row) = self.next_row(&mut stream).await? else { break };
             if stream.skip > 0 {

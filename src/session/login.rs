@@ -23,6 +23,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::codec::Framed;
+use tokio_util::either::Either;
 use tracing::{debug, warn};
 
 use super::cancel::{CancelKey, Cancels};
@@ -31,6 +32,7 @@ use crate::backend::{self, Settings};
 use crate::config::{Config, Tls, User};
 use crate::error::{Error, Result, code};
 use crate::exec::{CancelSignal, Client, Executor, Worker};
+use crate::net;
 use crate::wire::Link;
 use crate::wire::response::Severity;
 
@@ -131,14 +133,17 @@ impl Gate {
             return None;
         }
         let deadline = Instant::now() + limits.login_timeout;
-        backend::tune(&tcp).ok()?;
+        net::tune(&tcp).ok()?;
         let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, self.tls.clone())).await.ok()?.ok()??;
         let login = timeout_at(deadline, self.log_in(&mut socket, &mut seat)).await.ok()?.transpose()?;
 
         let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
         let (parts, signal) = (socket.into_parts(), Arc::<CancelSignal>::default());
-        let mut client =
-            Client::new(Link::new(parts.io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal));
+        let io = match parts.io {
+            MaybeTls::Plain(tcp) => Either::Left(net::Socket::new(tcp)),
+            encrypted => Either::Right(encrypted),
+        };
+        let mut client = Client::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal));
         let error = match login {
             Ok((user, settings)) => {
                 client.send(b'R', &[0; 4]);

@@ -34,21 +34,29 @@ struct Session {
 }
 
 pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>) {
-    let Some((exec, _seat)) = Box::pin(gate.admit(tcp, worker)).await else { return };
-    let mut session = Session {
-        exec,
-        unnamed_statement: None,
-        unnamed_portal: None,
-        portals: HashMap::new(),
-        portal_bytes: 0,
-        pending: Pending::Nothing,
-        skipping: false,
+    // What login gives is moved at once, or this future would keep room for a second copy of it.
+    let Some((mut session, _seat)) =
+        Box::pin(gate.admit(tcp, worker)).await.map(|(exec, seat)| (Session::new(exec), seat))
+    else {
+        return;
     };
     let ending = session.run().await;
     Box::pin(session.close(ending.err())).await;
 }
 
 impl Session {
+    fn new(exec: Executor) -> Box<Self> {
+        Box::new(Self {
+            exec,
+            unnamed_statement: None,
+            unnamed_portal: None,
+            portals: HashMap::new(),
+            portal_bytes: 0,
+            pending: Pending::Nothing,
+            skipping: false,
+        })
+    }
+
     /// An error here ends the session.
     async fn run(&mut self) -> Result<()> {
         self.ready();
@@ -58,36 +66,40 @@ impl Session {
                 true => Box::pin(self.exec.idle(is_ready)).await?,
                 false => self.exec.client.next_message().await?,
             };
-            let Some(Frame { tag, body }) = message else { break };
-            let outcome = match tag {
-                b'X' => break,
-                b'S' => self.sync().await,
-                // The rest of a COPY that has already failed.
-                b'd' | b'c' | b'f' => continue,
-                b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' | b'F' if self.skipping => continue,
-                b'Q' => self.query(body).await,
-                b'P' | b'B' | b'D' | b'E' | b'C' | b'H' => self.extended(tag, body).await,
-                b'F' => {
-                    Err(Error::refusal("the fast-path function call is not supported", "Call the function in SQL."))
-                }
-                _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
-            };
-            if let Err(error) = outcome {
-                Box::pin(self.fail(error)).await?;
-                self.skipping = !matches!(tag, b'Q' | b'S' | b'F');
+            match message {
+                None | Some(Frame { tag: b'X', .. }) => return Ok(()),
+                // Boxed, so that an idle session doesn't carry the state of a statement.
+                Some(frame) => Box::pin(self.answer(frame, &mut is_ready)).await?,
             }
-            is_ready = std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F');
-            if is_ready {
-                if self.exec.txn.may_unpin() {
-                    Box::pin(self.exec.unpin_if_unused()).await;
-                }
-                self.exec.check_alive()?;
-                if self.exec.listens() {
-                    Box::pin(self.exec.send_notifications()).await?;
-                }
-                self.skipping = false;
-                self.ready();
+        }
+    }
+
+    async fn answer(&mut self, Frame { tag, body }: Frame, is_ready: &mut bool) -> Result<()> {
+        let outcome = match tag {
+            b'S' => self.sync().await,
+            // The rest of a COPY that has already failed.
+            b'd' | b'c' | b'f' => return Ok(()),
+            b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' | b'F' if self.skipping => return Ok(()),
+            b'Q' => self.query(body).await,
+            b'P' | b'B' | b'D' | b'E' | b'C' | b'H' => self.extended(tag, body).await,
+            b'F' => Err(Error::refusal("the fast-path function call is not supported", "Call the function in SQL.")),
+            _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
+        };
+        if let Err(error) = outcome {
+            Box::pin(self.fail(error)).await?;
+            self.skipping = !matches!(tag, b'Q' | b'S' | b'F');
+        }
+        *is_ready = std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F');
+        if *is_ready {
+            if self.exec.txn.may_unpin() {
+                Box::pin(self.exec.unpin_if_unused()).await;
             }
+            self.exec.check_alive()?;
+            if self.exec.listens() {
+                Box::pin(self.exec.send_notifications()).await?;
+            }
+            self.skipping = false;
+            self.ready();
         }
         Ok(())
     }

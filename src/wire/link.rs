@@ -1,16 +1,19 @@
 //! A buffered stream of frames.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::error::{Error, Result, code};
 
 const HEADER: usize = 5;
-const SMALLEST_READ: usize = 1024;
+const SMALLEST_READ: usize = 4096;
+/// Room for a usual reply or request, so that writing one allocates once.
+const SMALLEST_WRITE: usize = 256;
 const LARGEST_READ: usize = 64 * 1024;
 
 #[derive(Clone, Debug)]
@@ -21,6 +24,9 @@ pub struct Frame {
 
 /// Appends one frame, whose length is filled in after its body is written.
 pub fn put_frame(out: &mut BytesMut, tag: u8, body: impl FnOnce(&mut BytesMut)) {
+    if out.capacity() == 0 {
+        out.reserve(SMALLEST_WRITE);
+    }
     out.put_slice(&[tag, 0, 0, 0, 0]);
     let start = out.len() - 4;
     body(out);
@@ -43,7 +49,7 @@ pub struct Link<S> {
     input: BytesMut,
     pub output: BytesMut,
     max_frame: usize,
-    /// Grows while reads fill the buffer, so that idle links stay small and busy ones read in bulk.
+    /// Grows while reads are long, so that busy links read in bulk.
     read_size: usize,
     /// The most that either buffer has held since it was last released.
     peak: usize,
@@ -89,27 +95,38 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         Ok(Some(Frame { tag, body }))
     }
 
-    /// Moves the whole DataRows at the front into `out` in one copy.
-    pub fn move_rows(&mut self, out: &mut BytesMut) {
-        let mut end = 0;
+    /// Moves the whole DataRows at the front into `out` in one copy, and gives their number.
+    pub fn move_rows(&mut self, out: &mut BytesMut) -> u64 {
+        let (mut end, mut rows) = (0, 0);
         while let Some((b'D', length)) = header(&self.input[end..])
             && (HEADER..=self.input.len() - end).contains(&length)
         {
-            end += length;
+            (end, rows) = (end + length, rows + 1);
         }
         out.put_slice(&self.input[..end]);
         self.input.advance(end);
+        rows
     }
 
     /// Reads once. The end of the stream is an error.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.input.capacity() - self.input.len() < self.read_size / 2 {
-            self.input.reserve(self.read_size);
-        }
-        if ready!(tokio_util::io::poll_read_buf(Pin::new(&mut self.io), cx, &mut self.input))? == 0 {
+        let read = if self.read_size == SMALLEST_READ {
+            // By way of the stack, so that waiting takes no memory and a message no more than its size.
+            let mut scratch = [MaybeUninit::uninit(); SMALLEST_READ];
+            let mut scratch = ReadBuf::uninit(&mut scratch);
+            ready!(Pin::new(&mut self.io).poll_read(cx, &mut scratch))?;
+            self.input.put_slice(scratch.filled());
+            scratch.filled().len()
+        } else {
+            if self.input.capacity() - self.input.len() < self.read_size / 2 {
+                self.input.reserve(self.read_size);
+            }
+            ready!(tokio_util::io::poll_read_buf(Pin::new(&mut self.io), cx, &mut self.input))?
+        };
+        if read == 0 {
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")));
         }
-        if self.input.len() == self.input.capacity() {
+        if read >= self.read_size / 2 {
             self.read_size = (self.read_size * 2).min(LARGEST_READ);
         }
         self.peak = self.peak.max(self.input.len());

@@ -3,6 +3,7 @@
 pub mod support;
 
 mod bank;
+mod bench;
 mod cancel;
 mod catalog;
 mod commit_faults;

@@ -11,15 +11,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use pgwire::tokio::server::MaybeTls;
 
+use super::Stream;
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
 use crate::wire::charset::Charset;
 use crate::wire::{Frame, Link};
 
 pub struct Edge {
-    link: Link<MaybeTls>,
+    link: Link<Stream>,
     transcoder: Option<Box<Transcoder>>,
 }
 
@@ -86,7 +86,7 @@ pub(super) enum Show {
 }
 
 impl Edge {
-    pub fn new(link: Link<MaybeTls>) -> Self {
+    pub fn new(link: Link<Stream>) -> Self {
         Self { link, transcoder: None }
     }
 
@@ -185,7 +185,7 @@ impl Edge {
 }
 
 impl Deref for Edge {
-    type Target = Link<MaybeTls>;
+    type Target = Link<Stream>;
 
     fn deref(&self) -> &Self::Target {
         &self.link

@@ -4,8 +4,8 @@
 //! where it would in Postgres, and that error is given the true cause on its way out.
 
 use bytes::{BufMut, Bytes, BytesMut};
-use pgwire::tokio::server::MaybeTls;
 
+use super::Stream;
 use super::edge::{Errand, Transcoder};
 use crate::error::{Error, Result, code};
 use crate::exec::oids;
@@ -90,7 +90,7 @@ fn redirect_setting(sql: BytesMut) -> BytesMut {
 }
 
 impl Transcoder {
-    pub fn take(&mut self, link: &mut Link<MaybeTls>) -> Result<Option<Frame>> {
+    pub fn take(&mut self, link: &mut Link<Stream>) -> Result<Option<Frame>> {
         self.convert_replies(&mut link.output);
         if let Some(frame) = self.queue.pop_front() {
             if self.queue.is_empty() {

@@ -21,7 +21,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub(super) async fn start(config: &Path, database: &str, env: Vec<(String, String)>) -> Self {
+    pub async fn start(config: &Path, database: &str, env: Vec<(String, String)>) -> Self {
         let (ports, pauses) = (Ports::claim(), Pauses::create());
         let process = serve(config, &ports, &pauses, &env).await;
         Self { process, env, pauses, config: config.into(), database: database.into(), ports }

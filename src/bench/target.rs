@@ -1,0 +1,105 @@
+//! Where the load goes: a proxy or a Postgres server, and whom to log in as.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use tokio_postgres::{Client, NoTls};
+use url::Url;
+
+use crate::backend::Dialer;
+use crate::config::{Address, Config, SslMode};
+use crate::error::{Error, Result, code};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Target {
+    dialer: Arc<Dialer>,
+    login: tokio_postgres::Config,
+}
+
+fn invalid(message: &str) -> Error {
+    Error::new(code::INVALID_PARAMETER, message).hint("Write it as postgres://user:password@host:6432/database.")
+}
+
+/// As for libpq, `PGUSER` and `PGPASSWORD` stand in for what the URL leaves out. No error quotes the URL.
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut url = Url::parse(text).map_err(|cause| invalid(&format!("the URL is not valid: {cause}")))?;
+        let given = |part: Option<&str>, variable: &str| match part.filter(|part| !part.is_empty()) {
+            Some(part) => Some(percent_decode_str(part).decode_utf8_lossy().into_owned()),
+            None => std::env::var(variable).ok(),
+        };
+        let user = given(Some(url.username()), "PGUSER").ok_or_else(|| invalid("the URL names no user"))?;
+        let password = given(url.password(), "PGPASSWORD");
+        url.set_username("").and(url.set_password(None)).map_err(|()| invalid("the URL names no host"))?;
+        let address = url.as_str().parse::<Address>();
+        let address = address.map_err(|cause| invalid(&cause.message().replace("a machine's", "the")))?;
+        Self::new(&address, &user, password.as_deref())
+    }
+}
+
+impl Target {
+    fn new(address: &Address, user: &str, password: Option<&str>) -> Result<Self> {
+        let mut login = tokio_postgres::Config::new();
+        login.user(user).dbname(&address.database).application_name("keyway bench");
+        // The dialer has already negotiated TLS.
+        login.ssl_mode(tokio_postgres::config::SslMode::Disable);
+        password.inspect(|password| _ = login.password(password));
+        let name = format!("{}:{}", address.host, address.port);
+        Ok(Self { dialer: Arc::new(Dialer::new(&name, address, CONNECT_TIMEOUT)?), login })
+    }
+
+    /// The file's proxy, as its first admin.
+    pub fn of_config(config: &Config) -> Result<Self> {
+        let admin = config.users.iter().find(|user| user.admin).ok_or_else(|| {
+            Error::new(code::CONFIG_FILE, "the config file has no admin, who is needed to shard the shop's tables")
+                .hint("Give a user admin = true, or name one with --url.")
+        })?;
+        let host = match config.listen.ip() {
+            any if any.is_unspecified() => if any.is_ipv4() { "127.0.0.1" } else { "::1" }.to_owned(),
+            host => host.to_string(),
+        };
+        let (port, database) = (config.listen.port(), config.database.clone());
+        let address = Address { host, port, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
+        Self::new(&address, &admin.name, admin.password.as_ref().map(|password| password.expose()))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.dialer.name
+    }
+
+    /// Dropping the client closes the connection, even in the middle of a request.
+    pub(super) async fn connect(&self) -> Result<Connection> {
+        let unreachable = |error: Error| {
+            Error::new(error.code(), format!("cannot connect to {}: {}", self.name(), Dialer::cause_of(&error)))
+        };
+        let stream = self.dialer.dial().await.map_err(unreachable)?;
+        let login = self.dialer.in_time(async { Ok(self.login.connect_raw(stream, NoTls).await?) });
+        let (client, connection) = login.await.map_err(unreachable)?;
+        Ok(Connection { client, driver: tokio::spawn(connection).abort_handle() })
+    }
+}
+
+pub(super) struct Connection {
+    client: Client,
+    driver: tokio::task::AbortHandle,
+}
+
+impl std::ops::Deref for Connection {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
