@@ -1,6 +1,7 @@
-//! `pgbench -S` straight to one Postgres, through PgBouncer to that one, and through Keyway to four. No TLS.
+//! What a keyed query costs: `pgbench -S` straight to one Postgres, through PgBouncer to that one, and
+//! through Keyway to four. No TLS.
 //!
-//!     cargo bench --bench keyed
+//!     cargo bench --bench keyed [-- cpu latency machines clients memory]
 //!
 //! `BENCH_ROUNDS`, `BENCH_SECONDS`, `BENCH_SCALE` and `BENCH_THREADS` (Keyway's) change the run.
 
@@ -8,127 +9,146 @@ pub mod common;
 #[path = "../tests/integration/support/mod.rs"]
 pub mod support;
 
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::Command;
-
 use common::*;
-use nix::unistd::{Uid, User};
+use futures::{StreamExt, stream};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::*;
 
 const CLIENTS: usize = 16;
+const IDLE_CLIENTS: usize = 10_000;
 const MODES: [&str; 3] = ["simple", "extended", "prepared"];
-const KEYS: [(&str, &str); 4] = [("accounts", "aid"), ("history", "aid"), ("tellers", "tid"), ("branches", "bid")];
 
-struct Sample {
-    tps: f64,
-    /// The proxy's CPU time for each query, in microseconds.
-    cpu: Option<f64>,
+/// A login, and the process of the proxy behind it.
+type Side = (Login, Option<u32>);
+
+struct Bench {
+    cluster: Cluster,
+    bouncer: PgBouncer,
+    rounds: usize,
+    seconds: usize,
+    initialize: String,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let (rounds, seconds, scale) = (setting("BENCH_ROUNDS", 5), setting("BENCH_SECONDS", 5), setting("BENCH_SCALE", 4));
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    let (rounds, seconds, scale) = (setting("BENCH_ROUNDS", 5), setting("BENCH_SECONDS", 2), setting("BENCH_SCALE", 4));
     // One thread, as PgBouncer has.
     let threads = setting("BENCH_THREADS", 1);
-    let rules = KEYS.map(|(table, key)| format!("[[tables]]\nname = \"pgbench_{table}\"\nkey = \"{key}\"\n"));
-    let cluster = Cluster::builder().setting(&format!("threads = {threads}")).config(&rules.concat()).start().await;
-    let (direct, keyway) = (cluster.oracle_login(), cluster.proxy_login());
-    for login in [&direct, &keyway] {
-        login.pgbench(&format!("--initialize --quiet --scale {scale}")).await;
+    let cluster = Cluster::builder().setting(&format!("threads = {threads}")).config(&pgbench_rules()).start().await;
+    let initialize = format!("--initialize --quiet --scale {scale}");
+    for login in [cluster.oracle_login(), cluster.proxy_login()] {
+        login.pgbench(&initialize).await;
     }
-    let bouncer = PgBouncer::start(&direct).await;
-
+    let bouncer = PgBouncer::start(&cluster.oracle_login()).await;
     print_hardware();
     println!("{}, Postgres {}", bouncer.version, value(&cluster.oracle().await, "SHOW server_version").await);
-    println!("scale {scale}, {CLIENTS} clients, {threads} Keyway thread(s), medians of {rounds} rounds of {seconds} s");
-    println!("In prepared mode PgBouncer pools by session; all else is pooled by transaction.\n");
-    println!("{:<10}{:<11}{:>9}{:>18}", "mode", "through", "tps", "proxy µs/query");
-    for mode in MODES {
+    println!("scale {scale}, {threads} Keyway thread(s), medians of {rounds} rounds of {seconds} s");
+
+    let mut bench = Bench { cluster, bouncer, rounds, seconds, initialize };
+    if is_wanted("cpu") {
+        bench.cpu().await;
+    }
+    if is_wanted("latency") {
+        bench.latency().await;
+    }
+    if is_wanted("clients") {
+        bench.clients().await;
+    }
+    if is_wanted("machines") {
+        bench.machines().await;
+    }
+    if is_wanted("memory") {
+        bench.memory().await;
+    }
+}
+
+impl Bench {
+    /// Gives queries a second, and the proxy's CPU time for each in microseconds.
+    async fn measure(&self, (login, proxy): &Side, mode: &str, clients: usize) -> [f64; 2] {
+        let (threads, seconds) = (clients.min(2), self.seconds);
+        // Logging many clients in would otherwise weigh as much as their queries.
+        let seconds = if clients > CLIENTS { 5 * seconds } else { seconds };
+        let spent = || proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64());
+        let before = spent();
+        let report = login.pgbench(&format!("-S -n -c {clients} -j {threads} -M {mode} -T {seconds}")).await;
+        [figure(&report, "tps = "), (spent() - before) * 1e6 / figure(&report, "actually processed: ")]
+    }
+
+    fn keyway(&self) -> Side {
+        (self.cluster.proxy_login(), Some(self.cluster.server.pid()))
+    }
+
+    /// Straight, PgBouncer and Keyway.
+    async fn compare(&self, mode: &str, clients: usize) -> [[f64; 2]; 3] {
         // Before 1.21, PgBouncer can't share a connection that has prepared statements.
-        let pooled = bouncer.login(if mode == "prepared" { "session" } else { "transaction" });
-        let targets = [
-            ("direct", &direct, None),
-            ("PgBouncer", &pooled, Some(bouncer.process.pid())),
-            ("Keyway", &keyway, Some(cluster.server.pid())),
-        ];
-        for (_, login, pid) in targets {
-            measure(login, pid, mode, 1).await;
-        }
-        // The targets take turns, in an order that rotates, so that drift falls on all alike.
-        let mut samples: [Vec<Sample>; 3] = Default::default();
-        for index in (0..rounds).flat_map(|round| (0..3).map(move |turn| (round + turn) % 3)) {
-            let (_, login, pid) = targets[index];
-            samples[index].push(measure(login, pid, mode, seconds).await);
-        }
-        let cpu = |index: usize| median(samples[index].iter().filter_map(|sample| sample.cpu));
-        for (index, (name, _, pid)) in targets.into_iter().enumerate() {
-            let tps = median(samples[index].iter().map(|sample| sample.tps));
-            let cpu = pid.map_or("-".into(), |_| format!("{:.1}", cpu(index)));
-            println!("{mode:<10}{name:<11}{tps:>9.0}{cpu:>18}");
-        }
-        println!("{mode:<10}Keyway's CPU is {:.2} times PgBouncer's\n", cpu(2) / cpu(1));
+        let pooled = self.bouncer.login(if mode == "prepared" { "session" } else { "transaction" });
+        let sides = [(self.cluster.oracle_login(), None), (pooled, Some(self.bouncer.process.pid())), self.keyway()];
+        interleaved(self.rounds, async |side| self.measure(&sides[side], mode, clients).await).await
     }
-}
 
-async fn measure(login: &Login, proxy: Option<u32>, mode: &str, seconds: usize) -> Sample {
-    let before = proxy.map(cpu_time);
-    let report = login.pgbench(&format!("-S -n -c {CLIENTS} -j 2 -M {mode} -T {seconds}")).await;
-    let spent = proxy.map(cpu_time).zip(before).map(|(after, before)| after - before);
-    let figure = |label: &str| -> f64 {
-        let rest = report.split_once(label).unwrap_or_else(|| panic!("no {label:?} in:\n{report}")).1;
-        rest.split_whitespace().next().unwrap().parse().unwrap()
-    };
-    Sample { tps: figure("tps = "), cpu: spent.map(|spent| spent.as_secs_f64() * 1e6 / figure("actually processed: ")) }
-}
-
-struct PgBouncer {
-    process: Process,
-    version: String,
-    ports: Ports,
-    _folder: Scratch,
-}
-
-impl PgBouncer {
-    async fn start(server: &Login) -> Self {
-        let program = find_pgbouncer().unwrap_or_else(install_pgbouncer);
-        let version = String::from_utf8(Command::new(&program).arg("--version").output().unwrap().stdout).unwrap();
-        let (ports, folder) = (Ports::claim(), Scratch::create());
-        let users = folder.write("users.txt", format!("\"{}\" \"{}\"\n", server.user, server.password));
-        let target = format!("host=127.0.0.1 port={} dbname={}", server.port, server.database);
-        let config = format!(
-            "[databases]\ntransaction = {target} pool_mode=transaction\nsession = {target} pool_mode=session\n\
-             [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {}\nunix_socket_dir =\n\
-             auth_type = scram-sha-256\nauth_file = {}\ndefault_pool_size = 50\nserver_tls_sslmode = disable\n\
-             log_connections = 0\nlog_disconnections = 0\n",
-            ports.first,
-            users.display()
+    async fn cpu(&self) {
+        println!(
+            "\n{CLIENTS} clients. In prepared mode PgBouncer pools by session; all else is pooled by transaction."
         );
-        let mut command = Command::new(program);
-        command.arg(folder.write("pgbouncer.ini", config));
-        if Uid::effective().is_root() {
-            let nobody = User::from_name("nobody").unwrap().expect("PgBouncer won't run as root");
-            command.uid(nobody.uid.as_raw()).gid(nobody.gid.as_raw());
+        println!("mode      straight tps  PgBouncer tps  Keyway tps  PgBouncer µs  Keyway µs  ratio");
+        for mode in MODES {
+            let [[straight, _], [pooled, pooler], [sharded, keyway]] = self.compare(mode, CLIENTS).await;
+            let ratio = keyway / pooler;
+            println!("{mode:<10}{straight:>12.0}{pooled:>15.0}{sharded:>12.0}{pooler:>14.1}{keyway:>11.1}{ratio:>7.2}");
         }
-        let process = Process::spawn(&mut command).listening(ports.first).await;
-        Self { process, version: version.lines().next().unwrap().into(), ports, _folder: folder }
     }
 
-    fn login(&self, pool_mode: &str) -> Login {
-        Login::superuser(self.ports.first, pool_mode)
+    async fn latency(&self) {
+        println!("\nOne client\nmode      straight µs  PgBouncer adds  Keyway adds  ratio");
+        for mode in MODES {
+            let [straight, pooled, sharded] = self.compare(mode, 1).await.map(|[tps, _]| 1e6 / tps);
+            let (pooler, keyway) = (pooled - straight, sharded - straight);
+            println!("{mode:<10}{straight:>11.1}{pooler:>16.1}{keyway:>13.1}{:>7.2}", keyway / pooler);
+        }
     }
-}
 
-fn find_pgbouncer() -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
-    folders.map(|folder| folder.join("pgbouncer")).find(|program| program.is_file())
-}
+    async fn clients(&self) {
+        let sample = async |side: usize| self.measure(&self.keyway(), "simple", [100, 1000][side]).await;
+        let [[_, few], [_, many]] = interleaved(self.rounds.min(3), sample).await;
+        println!("\nCPU µs a query: {few:.1} with 100 clients, {many:.1} with 1,000; ratio {:.2}", many / few);
+    }
 
-fn install_pgbouncer() -> PathBuf {
-    let sudo = if Uid::effective().is_root() { "" } else { "sudo " };
-    let install = format!("{sudo}apt-get update -qq; {sudo}apt-get install -y -qq pgbouncer");
-    eprintln!("PgBouncer was not found. Installing it with `{install}`.");
-    Command::new("sh").args(["-c", &install]).status().unwrap();
-    find_pgbouncer().expect("install pgbouncer and run this again")
+    /// The 32 machines are eight databases on each of the four servers.
+    async fn machines(&self) {
+        let (servers, folder) = (&self.cluster.machines, Scratch::create());
+        let own = std::fs::read_to_string(self.cluster.config_path()).unwrap();
+        let mut config = own[..own.find("[[machines]]").unwrap()].to_owned() + &pgbench_rules();
+        for machine in 0..32 {
+            run(&servers.login(machine % 4).connect().await, &format!("CREATE DATABASE part_{machine}")).await;
+            let url = format!("postgres://127.0.0.1:{}/part_{machine}", servers.port(machine % 4));
+            config += &format!("[[machines]]\nname = \"m{machine}\"\nurl = \"{url}\"\n");
+        }
+        let wide = Proxy::start(&folder.write("keyway.toml", config), &self.cluster.database, Vec::new()).await;
+        wide.login().pgbench(&self.initialize).await;
+        let sides = [self.keyway(), (wide.login(), Some(wide.pid()))];
+        let sample = async |side: usize| self.measure(&sides[side], "simple", CLIENTS).await;
+        let [[_, few], [_, many]] = interleaved(self.rounds, sample).await;
+        println!("\nCPU µs a query: {few:.1} with 4 machines, {many:.1} with 32; ratio {:.2}", many / few);
+    }
+
+    /// Each client runs one keyed query, and then stays silent.
+    async fn memory(&mut self) {
+        // Memory that earlier clients left with the allocator would hide what these need.
+        self.cluster.server.restart().await;
+        println!("\nResident KiB for each of {IDLE_CLIENTS} idle clients");
+        let pooled = (self.bouncer.login("transaction"), Some(self.bouncer.process.pid()));
+        for (name, (login, pid)) in [("PgBouncer", pooled), ("Keyway", self.keyway())] {
+            let open = async |key: usize| {
+                let client = login.connect().await;
+                run(&client, &format!("SELECT abalance FROM pgbench_accounts WHERE aid = {key}")).await;
+                client
+            };
+            let _first: Vec<_> = stream::iter(0..100).map(open).buffered(8).collect().await;
+            let before = memory(pid.unwrap(), "VmRSS");
+            let _rest: Vec<_> = stream::iter(0..IDLE_CLIENTS).map(open).buffered(8).collect().await;
+            println!("{name:<10}{:>6.2}", (memory(pid.unwrap(), "VmRSS") - before) * 1024.0 / IDLE_CLIENTS as f64);
+        }
+    }
 }

@@ -17,7 +17,6 @@ use nix::sys::signal::Signal;
 use support::*;
 use tokio_postgres::Client;
 
-const KEYS: [(&str, &str); 4] = [("accounts", "aid"), ("history", "aid"), ("tellers", "tid"), ("branches", "bid")];
 const SUMS: &str = "SELECT sum(abalance) FROM pgbench_accounts UNION ALL SELECT sum(tbalance) FROM pgbench_tellers
     UNION ALL SELECT sum(bbalance) FROM pgbench_branches UNION ALL SELECT sum(delta) FROM pgbench_history";
 
@@ -26,9 +25,8 @@ async fn main() {
     let (scale, clients) = (setting("BENCH_SCALE", 20), setting("BENCH_CLIENTS", 4));
     let calm = Duration::from_secs(setting("BENCH_SECONDS", 15) as u64);
     let (three, fourth) = (Machines::private(3).await, Machines::private(1).await);
-    let rules = KEYS.map(|(table, key)| format!("[[tables]]\nname = \"pgbench_{table}\"\nkey = \"{key}\"\n"));
     let cluster =
-        Cluster::builder().machines(three.clone()).setting("threads = 1").config(&rules.concat()).start().await;
+        Cluster::builder().machines(three.clone()).setting("threads = 1").config(&pgbench_rules()).start().await;
     cluster.proxy_login().pgbench(&format!("--initialize --quiet --scale {scale}")).await;
     for (machines, index) in [(&three, 0), (&three, 1), (&three, 2), (&fourth, 0)] {
         machines.configure(index, &[("fsync", "on")]).await;

@@ -1,6 +1,7 @@
-//! `ORDER BY` an indexed column over a large table, from one Postgres and from four through Keyway.
+//! Many rows in and out: COPY into a table, and reading it back, in any order and by an indexed column.
+//! One Postgres, PgBouncer in front of it, and Keyway in front of four.
 //!
-//!     cargo bench --bench stream
+//!     cargo bench --bench stream [-- copy read]
 //!
 //! `BENCH_ROUNDS` and `BENCH_ROWS` change the run.
 
@@ -19,72 +20,91 @@ use rand::{Rng, SeedableRng};
 use support::*;
 use tokio_postgres::Client;
 
-const QUERY: &str = "SELECT id, happened, payload FROM events ORDER BY happened";
-
-/// In milliseconds.
-struct Sample {
-    first_row: f64,
-    all_rows: f64,
-}
+const QUERY: &str = "SELECT id, happened, payload FROM events";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let (rounds, count) = (setting("BENCH_ROUNDS", 5), setting("BENCH_ROWS", 1_000_000));
-    let mut cluster = Cluster::new().await;
+    let mut cluster = Cluster::builder().setting("threads = 1").start().await;
     cluster.sharded("events", "id", "id bigint PRIMARY KEY, happened bigint NOT NULL, payload text").await;
-    for client in [cluster.oracle().await, cluster.proxy().await] {
-        load(&client, count).await;
-    }
-    cluster.both("CREATE INDEX ON events (happened)").await;
-    cluster.both("VACUUM ANALYZE events").await;
+    print_hardware();
+    println!("{count} rows, medians of {rounds} rounds");
 
-    // Memory that loading left with the allocator would hide what streaming needs.
-    cluster.server.restart().await;
-    let clients = [cluster.oracle().await, cluster.proxy().await];
+    let (data, clients) = (generate(count), [cluster.oracle().await, cluster.proxy().await]);
+    let sample = async |side: usize| [load(&clients[side], &data, count).await];
+    if is_wanted("copy") {
+        let [[single], [sharded]] = interleaved(rounds, sample).await;
+        println!("\nCOPY: {single:.0} ms into one Postgres, {sharded:.0} ms into four; ratio {:.2}", sharded / single);
+    } else {
+        _ = (sample(0).await, sample(1).await);
+    }
+    if is_wanted("read") {
+        cluster.both("CREATE INDEX ON events (happened)").await;
+        cluster.both("VACUUM ANALYZE events").await;
+        // Memory that loading left with the allocator would hide what streaming needs.
+        cluster.server.restart().await;
+        compare_reads(&cluster, rounds, count).await;
+    }
+}
+
+async fn compare_reads(cluster: &Cluster, rounds: usize, count: usize) {
+    let bouncer = PgBouncer::start(&cluster.oracle_login()).await;
+    let clients = [cluster.oracle().await, bouncer.login("session").connect().await, cluster.proxy().await];
+    let proxies = [None, Some(bouncer.process.pid()), Some(cluster.server.pid())];
     for client in &clients {
         run(client, "SELECT count(*) FROM events").await;
     }
     let memory_before = memory(cluster.server.pid(), "VmRSS");
-    let mut samples: [Vec<Sample>; 2] = Default::default();
-    for index in (0..rounds).flat_map(|round| [round % 2, 1 - round % 2]) {
-        samples[index].push(measure(&clients[index], count).await);
+    for order in ["", " ORDER BY happened"] {
+        let sample = async |side: usize| {
+            let spent = || proxies[side].map_or(0.0, |pid| cpu_time(pid).as_secs_f64() * 1e3);
+            let before = spent();
+            let [first_row, all_rows] = read(&clients[side], order, count).await;
+            [first_row, all_rows, spent() - before]
+        };
+        let figures: [_; 3] = interleaved(rounds, sample).await;
+        println!("\n{QUERY}{order}\n              first row, ms  all rows, ms  proxy CPU, ms");
+        for (name, [first_row, all_rows, cpu]) in ["one Postgres", "PgBouncer", "Keyway"].into_iter().zip(figures) {
+            println!("{name:<14}{first_row:>13.1}{all_rows:>14.0}{cpu:>15.0}");
+        }
+        println!("Keyway's CPU is {:.2} times PgBouncer's.", figures[2][2] / figures[1][2]);
     }
-
-    print_hardware();
-    println!("{QUERY}\n{count} rows, medians of {rounds} rounds\n");
-    println!("{:<22}{:>14}{:>14}", "", "first row, ms", "all rows, ms");
-    let all_rows = |index: usize| median(samples[index].iter().map(|sample| sample.all_rows));
-    for (index, name) in ["one Postgres", "Keyway, four machines"].into_iter().enumerate() {
-        let first_row = median(samples[index].iter().map(|sample| sample.first_row));
-        println!("{name:<22}{first_row:>14.1}{:>14.0}", all_rows(index));
-    }
-    println!("\nKeyway takes {:.2} times as long in all.", all_rows(1) / all_rows(0));
-    println!("Its peak memory grew by {:.1} MiB.", memory(cluster.server.pid(), "VmHWM") - memory_before);
+    println!("\nKeyway's peak memory grew by {:.1} MiB.", memory(cluster.server.pid(), "VmHWM") - memory_before);
 }
 
-async fn load(client: &Client, count: usize) {
+fn generate(count: usize) -> Vec<Bytes> {
     const BATCH: usize = 1000;
     let mut random = StdRng::seed_from_u64(1);
-    let mut copy = pin!(client.copy_in("COPY events FROM STDIN").await.unwrap());
-    for first in (0..count).step_by(BATCH) {
-        // Nearly in order of arrival, as a time column is.
-        let row = |id| format!("{id}\t{}\t{:064x}\n", id * 10 + random.random_range(0..1000), random.random::<u128>());
-        copy.send(Bytes::from((first..count.min(first + BATCH)).map(row).collect::<String>())).await.unwrap();
-    }
-    assert_eq!(copy.finish().await.unwrap(), count as u64);
+    // Nearly in order of arrival, as a time column is.
+    let mut row = |id| format!("{id}\t{}\t{:064x}\n", id * 10 + random.random_range(0..1000), random.random::<u128>());
+    let batch = |first| (first..count.min(first + BATCH)).map(&mut row).collect::<String>().into();
+    (0..count).step_by(BATCH).map(batch).collect()
 }
 
-async fn measure(client: &Client, count: usize) -> Sample {
+/// Gives the milliseconds that it took.
+async fn load(client: &Client, data: &[Bytes], count: usize) -> f64 {
+    run(client, "TRUNCATE events").await;
+    let start = Instant::now();
+    let mut copy = pin!(client.copy_in("COPY events FROM STDIN").await.unwrap());
+    for batch in data {
+        copy.send(batch.clone()).await.unwrap();
+    }
+    assert_eq!(copy.finish().await.unwrap(), count as u64);
+    start.elapsed().as_secs_f64() * 1e3
+}
+
+/// Gives the milliseconds to the first row and to the last.
+async fn read(client: &Client, order: &str, count: usize) -> [f64; 2] {
     let start = Instant::now();
     let elapsed = || start.elapsed().as_secs_f64() * 1e3;
-    let mut stream = pin!(client.query_raw(QUERY, [0; 0]).await.unwrap());
+    let mut stream = pin!(client.query_raw(&format!("{QUERY}{order}"), [0; 0]).await.unwrap());
     let (mut first_row, mut seen, mut latest) = (None, 0, i64::MIN);
     while let Some(row) = stream.try_next().await.unwrap() {
         first_row.get_or_insert_with(elapsed);
         let happened = row.get(1);
-        assert!(latest <= happened, "the rows are out of order");
+        assert!(order.is_empty() || latest <= happened, "the rows are out of order");
         (seen, latest) = (seen + 1, happened);
     }
     assert_eq!(seen, count);
-    Sample { first_row: first_row.unwrap(), all_rows: elapsed() }
+    [first_row.unwrap(), elapsed()]
 }
