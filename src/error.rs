@@ -18,6 +18,7 @@ pub mod code {
     pub const NOT_NULL_VIOLATION: &str = "23502";
     pub const FOREIGN_KEY_VIOLATION: &str = "23503";
     pub const ACTIVE_TRANSACTION: &str = "25001";
+    pub const READ_ONLY: &str = "25006";
     pub const NO_TRANSACTION: &str = "25P01";
     pub const FAILED_TRANSACTION: &str = "25P02";
     pub const IDLE_IN_TRANSACTION_TIMEOUT: &str = "25P03";
@@ -37,11 +38,13 @@ pub mod code {
     pub const DUPLICATE_PORTAL: &str = "42P03";
     pub const DUPLICATE_STATEMENT: &str = "42P05";
     pub const TOO_MANY_CONNECTIONS: &str = "53300";
+    pub const OVER_QUOTA: &str = "53400";
     pub const LIMIT_EXCEEDED: &str = "54000";
     pub const TOO_COMPLEX: &str = "54001";
     pub const WRONG_STATE: &str = "55000";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const CANCELED: &str = "57014";
+    pub const SHUTTING_DOWN: &str = "57P01";
     pub const IDLE_SESSION_TIMEOUT: &str = "57P05";
     pub const CONFIG_FILE: &str = "F0000";
     pub const INTERNAL: &str = "XX000";

@@ -1,5 +1,6 @@
 //! Keyway, a Postgres proxy that shards by key.
 
+mod activity;
 mod admin;
 mod backend;
 mod bench;

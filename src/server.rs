@@ -11,19 +11,19 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, LocalOptions};
-use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinSet;
+use tokio::sync::{mpsc, watch};
+use tokio::task::{AbortHandle, JoinSet, spawn_blocking, spawn_local};
 use tracing::{info, warn};
 
-use crate::admin::http;
+use crate::admin::dashboard::Dashboard;
+use crate::admin::{http, metrics, publish};
 use crate::catalog::Catalog;
-use crate::config::Config;
+use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
 use crate::error::{Error, Result, code};
 use crate::exec::{Cluster, Worker};
 use crate::moves::{Mover, balance};
 use crate::net;
-use crate::session::{self, Gate};
-use crate::txn::deadlock::Deadlocks;
+use crate::session::{self, Gate, Logins};
 use crate::txn::recovery;
 
 /// Planning recurses as deep as a statement nests. Only the pages that it touches take memory.
@@ -33,10 +33,24 @@ const BACKLOG: u32 = 4096;
 /// A new client, with a share in its worker's count.
 type Arrival = (std::net::TcpStream, Arc<()>);
 
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Stage {
+    Serving,
+    /// Sessions end as they become idle.
+    Draining,
+    Ending,
+}
+
 pub struct Server {
     catalog: Arc<Catalog>,
+    gate: Arc<Gate>,
+    mover: Arc<Mover>,
+    config: watch::Sender<Arc<Config>>,
+    stage: watch::Sender<Stage>,
+    is_draining: watch::Sender<bool>,
     tasks: JoinSet<()>,
-    workers: Vec<JoinHandle<()>>,
+    accepting: AbortHandle,
+    threads: Vec<JoinHandle<()>>,
 }
 
 fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -48,50 +62,93 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
     listener.map_err(|cause| Error::new(code::CONFIG_FILE, format!("cannot listen on {address}: {cause}")))
 }
 
+fn spawn(thread: std::thread::Builder, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    thread.spawn(work).map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))
+}
+
 impl Server {
     pub async fn start(config: Config) -> Result<Self> {
+        metrics::install();
         let config = Arc::new(config);
-        let (gate, catalog) = (Arc::new(Gate::new(&config)?), Catalog::open(&config).await?);
-        let (listener, http_listener) = (listen(config.listen)?, config.http_listen.map(listen).transpose()?);
-        http::install_metrics();
+        let (gate, catalog) = (Arc::new(Gate::new(Logins::new(&config)?)), Catalog::open(&config).await?);
+        let listener = listen(config.listen)?;
+        let http_listener = match config.http_listen {
+            HttpListen::At(address) => Some(listen(address)?),
+            // A second proxy on one computer shouldn't fail over a port that nobody asked for.
+            HttpListen::Default => {
+                listen(DEFAULT_HTTP_LISTEN).inspect_err(|error| warn!("{error}; set http_listen to serve HTTP")).ok()
+            }
+            HttpListen::Off => None,
+        };
         let watching = Arc::clone(&catalog).watch().await?;
-        let cluster =
-            Cluster { config: Arc::clone(&config), catalog, deadlocks: Deadlocks::new(), gathered: Arc::default() };
+        let (configs, stage) = (watch::Sender::new(Arc::clone(&config)), watch::Sender::new(Stage::Serving));
+        let cluster = Cluster::new(configs.subscribe(), Arc::clone(&catalog));
 
-        let (mut doors, mut workers) = (Vec::new(), Vec::new());
-        for number in 1..=config.threads {
+        let (mut doors, mut threads) = (Vec::new(), Vec::new());
+        for index in 0..config.threads {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
-            let (cluster, gate) = (cluster.clone(), Arc::clone(&gate));
-            let thread = std::thread::Builder::new().name(format!("worker-{number}")).stack_size(WORKER_STACK);
-            let worker = thread.spawn(move || work(number - 1, cluster, gate, arrivals));
-            workers.push(worker.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?);
+            let (cluster, gate, stage) = (cluster.clone(), Arc::clone(&gate), stage.subscribe());
+            let thread = std::thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(WORKER_STACK);
+            threads.push(spawn(thread, move || work(index, cluster, gate, arrivals, stage))?);
             doors.push((door, Arc::new(())));
         }
-        let mut tasks = JoinSet::new();
-        let catalog = || Arc::clone(&cluster.catalog);
+        let (mut tasks, is_draining) = (JoinSet::new(), watch::Sender::new(false));
         tasks.spawn(watching);
-        tasks.spawn(recovery::run(catalog()));
-        tasks.spawn(Arc::clone(&cluster.deadlocks).run(catalog()));
-        tasks.spawn(accept(listener, doors));
-        let (mover, (running, stopped)) = (Mover::open(Arc::clone(&config)).await?, oneshot::channel::<()>());
-        let thread = std::thread::Builder::new().name("mover".to_owned()).spawn(move || adopt_moves(&mover, stopped));
-        workers.push(thread.map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?);
-        tasks.spawn(async move {
-            let _running = running;
-            std::future::pending().await
-        });
+        tasks.spawn(recovery::run(Arc::clone(&catalog)));
+        tasks.spawn(Arc::clone(&cluster.deadlocks).run(Arc::clone(&catalog)));
+        tasks.spawn(publish::run(cluster.clone()));
+        tasks.spawn(metrics::upkeep());
+        let mover = Mover::open(Arc::clone(&config)).await?;
+        let (adopter, stages) = (Arc::clone(&mover), stage.subscribe());
+        threads
+            .push(spawn(std::thread::Builder::new().name("mover".to_owned()), move || adopt_moves(&adopter, stages))?);
         if let Some(listener) = http_listener {
-            tasks.spawn(http::serve(listener, catalog()));
+            tasks.spawn(http::serve(listener, cluster, Dashboard::new(Arc::clone(&catalog)), is_draining.subscribe()));
         }
-        info!(address = %config.listen, machines = cluster.catalog.snapshot().machines.len(), "listening");
-        Ok(Self { catalog: catalog(), tasks, workers })
+        let accepting = tasks.spawn(accept(listener, doors));
+        info!(address = %config.listen, machines = catalog.snapshot().machines.len(), "listening");
+        Ok(Self { catalog, gate, mover, config: configs, stage, is_draining, tasks, accepting, threads })
     }
 
-    /// Drops every client. Recovery, in this proxy's next run or another's, settles a commit cut short.
-    pub async fn stop(mut self) {
+    /// After an error the proxy goes on as before.
+    pub async fn reload(&self, config: Result<Config>) {
+        let reloading = async {
+            let (mut config, running) = (config?, Arc::clone(&self.config.borrow()));
+            let kept = config.keep_fixed_parts(&running);
+            let config = Arc::new(config);
+            let logins = Logins::new(&config)?;
+            self.catalog.reload(&config, &running).await?;
+            self.mover.set_config(Arc::clone(&config));
+            self.config.send_replace(config);
+            self.gate.replace(logins);
+            Ok::<_, Error>(kept)
+        };
+        let outcome = reloading.await;
+        ::metrics::gauge!("keyway_config_reload_failed").set(u8::from(outcome.is_err()));
+        match outcome {
+            Ok(kept) if kept.is_empty() => info!("reloaded the configuration"),
+            Ok(kept) => warn!("reloaded the configuration, but a change to {} needs a restart", kept.join(", ")),
+            Err(error) => warn!("keeping the configuration as it was: {error}"),
+        }
+    }
+
+    /// Takes no more clients, and lets transactions finish until `limits.drain_timeout` passes or `hurry` is
+    /// ready. Recovery, in this proxy's next run or another's, settles a commit that is then cut short.
+    pub async fn stop(mut self, hurry: impl Future<Output = ()>) {
+        self.accepting.abort();
+        self.is_draining.send_replace(true);
+        self.stage.send_replace(Stage::Draining);
+        let limit = self.config.borrow().limits.drain_timeout;
+        let mut ended = spawn_blocking(move || self.threads.into_iter().for_each(|thread| drop(thread.join())));
+        tokio::select! {
+            _ = &mut ended => {}
+            _ = tokio::time::timeout(limit, hurry) => {
+                self.stage.send_replace(Stage::Ending);
+                let _ = ended.await;
+            }
+        }
+        // Until now the sessions needed the catalog to be kept current, and the barriers their reports.
         self.tasks.shutdown().await;
-        let _ =
-            tokio::task::spawn_blocking(move || self.workers.into_iter().for_each(|worker| drop(worker.join()))).await;
         let _ = self.catalog.resign().await;
     }
 }
@@ -114,47 +171,50 @@ async fn accept(listener: TcpListener, doors: Vec<(mpsc::Sender<Arrival>, Arc<()
     }
 }
 
-fn work(index: usize, cluster: Cluster, gate: Arc<Gate>, mut arrivals: mpsc::Receiver<Arrival>) {
+fn work(
+    index: usize,
+    cluster: Cluster,
+    gate: Arc<Gate>,
+    mut arrivals: mpsc::Receiver<Arrival>,
+    mut stage: watch::Receiver<Stage>,
+) {
     let runtime = match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
         Ok(runtime) => runtime,
         Err(cause) => return tracing::error!("cannot start a worker: {cause}"),
     };
+    let catalog = Arc::clone(&cluster.catalog);
     runtime.block_on(async {
-        if cluster.config.io_uring
+        let worker = Rc::new(Worker::new(cluster));
+        if worker.config().io_uring
             && let Err(cause) = net::start_batching()
             && index == 0
         {
             info!("io_uring is not available, so each write is a system call of its own: {cause}");
         }
-        let worker = Rc::new(Worker::new(cluster));
-        let watcher = Rc::clone(&worker);
-        tokio::task::spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });
+        let (watcher, keeper) = (Rc::clone(&worker), Rc::clone(&worker));
+        spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });
+        spawn_local(async move { keeper.keep_up(index).await });
         while let Some((tcp, counted)) = arrivals.recv().await {
             let Ok(tcp) = TcpStream::from_std(tcp) else { continue };
-            let (gate, worker) = (Arc::clone(&gate), Rc::clone(&worker));
-            tokio::task::spawn_local(async move {
-                session::serve(tcp, gate, worker).await;
-                drop(counted);
-            });
+            spawn_local(session::serve(tcp, Arc::clone(&gate), Rc::clone(&worker), counted));
         }
+        worker.drain(async { drop(stage.wait_for(|stage| *stage == Stage::Ending).await) }).await;
     });
+    drop(runtime);
+    catalog.excuse(index);
 }
 
 /// On a thread of its own, so that a copy delays neither clients nor this proxy's part in barriers.
-fn adopt_moves(mover: &Arc<Mover>, stopped: oneshot::Receiver<()>) {
+fn adopt_moves(mover: &Arc<Mover>, mut stage: watch::Receiver<Stage>) {
     let runtime = match Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(cause) => return tracing::error!("cannot start the mover: {cause}"),
     };
     runtime.block_on(async {
-        let rebalancing = async {
-            balance::watch(Arc::clone(mover)).await;
-            std::future::pending().await
-        };
         tokio::select! {
             () = mover.supervise(None) => {}
-            () = rebalancing => {}
-            _ = stopped => {}
+            () = balance::watch(mover) => {}
+            _ = stage.wait_for(|stage| *stage > Stage::Serving) => {}
         }
     });
 }

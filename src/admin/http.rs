@@ -1,71 +1,99 @@
-//! `/metrics`, `/healthz` and `/readyz`.
+//! The HTTP server. Health and metrics are open to all, and every other route needs an admin's login.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::join_all;
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
-use tracing::error;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
+use super::dashboard::{self, Dashboard};
 use crate::catalog::{Catalog, Machine};
+use crate::config::Config;
+use crate::exec::Cluster;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
-const UPKEEP_EVERY: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 256;
+const REQUEST_LIMIT: Duration = Duration::from_secs(5);
+/// Measuring the shards may take this long.
+const CONNECTION_LIMIT: Duration = Duration::from_secs(150);
+/// Slows down the guessing of passwords.
+const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
 
-static METRICS: OnceLock<PrometheusHandle> = OnceLock::new();
-
-/// Metrics made before this call are never recorded.
-pub fn install_metrics() {
-    METRICS.get_or_init(|| {
-        let recorder = PrometheusBuilder::new().build_recorder();
-        let handle = recorder.handle();
-        if metrics::set_global_recorder(recorder).is_err() {
-            error!("another metrics recorder is installed, so /metrics will be empty");
-        }
-        metrics::gauge!("keyway_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-        handle
-    });
-}
-
-pub async fn serve(listener: TcpListener, catalog: Arc<Catalog>) {
+/// `is_draining` turns `/readyz` off.
+pub async fn serve(listener: TcpListener, cluster: Cluster, dashboard: Dashboard, is_draining: watch::Receiver<bool>) {
+    let guarded = Router::new().route("/", get(dashboard::show)).with_state(Arc::new(dashboard));
+    let catalog = Arc::clone(&cluster.catalog);
     let routes = Router::new()
-        .route("/metrics", get(render_metrics))
+        .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness))
-        .with_state(catalog);
-    tokio::select! {
-        Err(cause) = axum::serve(listener, routes) => error!("the HTTP server stopped: {cause}"),
-        () = upkeep() => {}
-    }
-}
-
-/// Histograms keep every sample until they are drained, whether or not anyone reads them.
-async fn upkeep() {
+        .route("/readyz", get(async move || readiness(&catalog, &is_draining).await))
+        .with_state(cluster.clone())
+        .merge(guarded.route_layer(middleware::from_fn_with_state(cluster, require_admin)));
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(hyper_util::rt::TokioTimer::new())
+        .header_read_timeout(REQUEST_LIMIT)
+        .keep_alive(false)
+        .max_buf_size(16 << 10);
+    let mut connections = JoinSet::new();
     loop {
-        tokio::time::sleep(UPKEEP_EVERY).await;
-        METRICS.get().inspect(|handle| handle.run_upkeep());
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok((tcp, _)) => {
+                    let serving = http.serve_connection(TokioIo::new(tcp), TowerToHyperService::new(routes.clone()));
+                    connections.spawn(timeout(CONNECTION_LIMIT, serving));
+                }
+                Err(_) => sleep(REFUSAL_PAUSE).await,
+            },
+        }
     }
 }
 
-async fn render_metrics(State(catalog): State<Arc<Catalog>>) -> impl IntoResponse {
-    metrics::gauge!("keyway_map_epoch").set(catalog.snapshot().epoch as f64);
-    for (name, up) in probe(&catalog).await {
-        metrics::gauge!("keyway_machine_up", "machine" => name).set(u8::from(up));
+async fn require_admin(State(cluster): State<Cluster>, request: Request, next: Next) -> Response {
+    let offered = request.headers().get(header::AUTHORIZATION).map(|value| value.as_bytes());
+    if offered.is_some_and(|offered| is_admin(&cluster.config.borrow(), offered)) {
+        return next.run(request).await;
     }
-    let text = METRICS.get().map(PrometheusHandle::render).unwrap_or_default();
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+    if offered.is_some() {
+        sleep(REFUSAL_PAUSE).await;
+    }
+    let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"Keyway\", charset=\"UTF-8\"")];
+    (StatusCode::UNAUTHORIZED, challenge, "Log in as a user that has admin = true and a password.\n").into_response()
+}
+
+fn is_admin(config: &Config, authorization: &[u8]) -> bool {
+    let encoded = authorization.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "));
+    let Some(offered) = encoded.and_then(|(_, encoded)| BASE64_STANDARD.decode(encoded).ok()) else { return false };
+    let admins = config.users.iter().filter(|user| user.admin);
+    let mut logins = admins.filter_map(|user| Some(format!("{}:{}", user.name, user.password.as_ref()?.expose())));
+    logins.any(|login| login.as_bytes().ct_eq(&offered).into())
+}
+
+async fn metrics(State(cluster): State<Cluster>) -> impl IntoResponse {
+    let up = probe(&cluster.catalog).await;
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], super::metrics::render(&cluster, &up))
 }
 
 /// Ready while any machine answers. All proxies lose a machine together, and taking them all out of
 /// service would stop the traffic for the other machines too.
-async fn readiness(State(catalog): State<Arc<Catalog>>) -> (StatusCode, String) {
-    let machines = probe(&catalog).await;
+async fn readiness(catalog: &Catalog, is_draining: &watch::Receiver<bool>) -> (StatusCode, String) {
+    if *is_draining.borrow() {
+        return (StatusCode::SERVICE_UNAVAILABLE, "draining\n".to_owned());
+    }
+    let machines = probe(catalog).await;
     let status = if machines.iter().any(|(_, up)| *up) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, machines.iter().map(|(name, up)| format!("{name} {}\n", if *up { "up" } else { "down" })).collect())
 }

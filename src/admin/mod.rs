@@ -1,7 +1,12 @@
-//! What an operator sees: `keyway status`, `keyway verify`, metrics and health checks.
+//! What an operator sees: `keyway status` and its kin, the dashboard, metrics and health checks.
 
+pub mod dashboard;
 pub mod html;
 pub mod http;
+pub mod metrics;
+mod overview;
+pub mod publish;
+pub mod restore_point;
 pub mod status;
 pub mod verify;
 

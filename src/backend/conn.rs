@@ -24,6 +24,7 @@ use crate::wire::{Frame, Link, Reader, put_body, row};
 pub type Reported = BTreeMap<String, String>;
 
 const IDLE_BUFFER: usize = 256 * 1024;
+const FATAL_DETAIL: &str = "The machine's SQLSTATE was ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
@@ -49,6 +50,8 @@ enum Question {
 pub struct Conn {
     pub link: Link<Stream>,
     pub dialer: Arc<Dialer>,
+    /// Its host's place in the machine's address.
+    host: usize,
     pub pid: i32,
     pub(super) cancel_key: Bytes,
     /// The backend's start in microseconds, which tells it from a later one with the same pid.
@@ -106,12 +109,18 @@ fn is_fatal(error: &[u8]) -> bool {
     error.split(|&byte| byte == 0).any(|field| field == b"VFATAL" || field == b"VPANIC")
 }
 
+/// The SQLSTATE with which a machine ended the connection, if that is what the error says.
+pub(super) fn fatal_state(error: &Error) -> Option<&str> {
+    error.get(field::DETAIL)?.strip_prefix(FATAL_DETAIL)?.strip_suffix('.')
+}
+
 impl Conn {
     /// A connection whose startup message is about to be sent.
-    pub(super) fn new(link: Link<Stream>, dialer: Arc<Dialer>) -> Self {
+    pub(super) fn new(link: Link<Stream>, dialer: Arc<Dialer>, host: usize) -> Self {
         Self {
             link,
             dialer,
+            host,
             pid: 0,
             cancel_key: Bytes::new(),
             started: 0,
@@ -348,7 +357,10 @@ impl Conn {
     fn fail(&mut self, body: &[u8]) -> Error {
         let error = Error::from_body(body);
         if is_fatal(body) {
-            return self.lose(error.message()).detail(format!("The machine's SQLSTATE was {}.", error.code()));
+            return self.lose(error.message()).detail(format!("{FATAL_DETAIL}{}.", error.code()));
+        }
+        if error.code() == code::READ_ONLY && self.dialer.can_fail_over() {
+            self.dialer.doubt();
         }
         if std::mem::take(&mut self.hidden) > 0 {
             // A DISCARD SEQUENCES may be among what was skipped.
@@ -373,6 +385,7 @@ impl Conn {
 
     fn lose(&mut self, cause: &str) -> Error {
         self.abandon();
+        let cause = if self.dialer.is_silent(self.host) { "it has stopped answering" } else { cause };
         Error::new(
             code::CONNECTION_FAILURE,
             format!("lost the connection to machine \"{}\": {cause}", self.dialer.name),
@@ -416,7 +429,7 @@ impl Conn {
         message.put_slice(&self.cancel_key);
         let dialer = &self.dialer;
         let delivery = dialer.in_time(async {
-            let mut stream = dialer.dial().await?;
+            let mut stream = dialer.dial_host(self.host).await?;
             stream.write_all(&message).await.map_err(|cause| dialer.unreachable(cause))?;
             let _ = stream.flush().await;
             let _ = stream.read_u8().await;

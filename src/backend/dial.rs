@@ -2,25 +2,26 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use parking_lot::Mutex;
 use pgwire::messages::Message;
 use pgwire::messages::startup::SslRequest;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use crate::config::{Address, SslMode};
+use super::roles::Roles;
+use super::tls::tls_config;
+use crate::config::{Address, Config, Credentials, Host, SslMode};
 use crate::error::{Error, Result, code};
-use crate::net::{Socket, tune};
+use crate::net::{Cutter, Socket, tune};
 
 pub type Stream = Either<Socket, Box<TlsStream<Socket>>>;
 
@@ -30,20 +31,68 @@ pub struct Dialer {
     pub address: Address,
     pub timeout: Duration,
     tls: Option<TlsConnector>,
+    /// Every open stream, with its host's place in the address.
+    streams: Mutex<Vec<(usize, Cutter)>>,
+    /// The rest is for `failover`.
+    pub(super) control: Option<Credentials>,
+    pub(super) roles: Mutex<Roles>,
+    pub(super) is_watched: AtomicBool,
+    pub(super) doubts: Notify,
+    pub(super) electing: tokio::sync::Mutex<()>,
+    pub(super) surveyed_at: tokio::sync::Mutex<Option<Instant>>,
+    pub(super) failing_since: Mutex<Option<Instant>>,
 }
 
 impl Dialer {
-    pub fn new(name: &str, address: &Address, timeout: Duration) -> Result<Self> {
+    pub fn of_machine(name: &str, address: &Address, config: &Config) -> Result<Arc<Self>> {
+        Self::new(name, address, config.pool.connect_timeout, Some(config.control.clone()))
+    }
+
+    /// Without the control role it can't watch its host, or choose among several.
+    pub fn new(name: &str, address: &Address, timeout: Duration, control: Option<Credentials>) -> Result<Arc<Self>> {
         let tls = tls_config(address).map_err(|cause| {
             Error::new(code::CONFIG_FILE, format!("cannot set up TLS for machine \"{name}\": {cause}"))
                 .hint("Check the sslrootcert in the machine's URL.")
         })?;
-        let tls = tls.map(|config| TlsConnector::from(Arc::new(config)));
-        Ok(Self { name: name.to_owned(), address: address.clone(), timeout, tls })
+        Ok(Arc::new(Self {
+            name: name.to_owned(),
+            address: address.clone(),
+            timeout,
+            tls: tls.map(|config| TlsConnector::from(Arc::new(config))),
+            streams: Mutex::default(),
+            control,
+            roles: Mutex::new(Roles::new(address.hosts.len())),
+            is_watched: AtomicBool::new(false),
+            doubts: Notify::new(),
+            electing: Default::default(),
+            surveyed_at: Default::default(),
+            failing_since: Mutex::default(),
+        }))
     }
 
-    pub async fn dial(&self) -> Result<Stream> {
-        self.in_time(async { self.negotiate().await.map_err(|cause| self.unreachable(cause)) }).await
+    /// To the primary, whose place in the address it also gives.
+    pub async fn dial(self: &Arc<Self>) -> Result<(usize, Stream)> {
+        let host = self.primary().await?;
+        let stream = self.dial_host(host).await?;
+        // A switch that came before the stream was listed has not cut it.
+        if self.is_primary(host) { Ok((host, stream)) } else { Err(self.unreachable("its primary has changed")) }
+    }
+
+    pub(super) async fn dial_host(&self, host: usize) -> Result<Stream> {
+        let stream = self.in_time(self.negotiate(host)).await?;
+        let cutter = match &stream {
+            Either::Left(socket) => socket.cutter(),
+            Either::Right(encrypted) => encrypted.get_ref().0.cutter(),
+        };
+        let mut streams = self.streams.lock();
+        streams.retain(|(_, cutter)| cutter.is_open());
+        streams.push((host, cutter));
+        Ok(stream)
+    }
+
+    /// Ends the connections to these hosts, on whichever thread they are.
+    pub(super) fn cut(&self, is_chosen: impl Fn(usize) -> bool) {
+        self.streams.lock().extract_if(.., |(host, _)| is_chosen(*host)).for_each(|(_, cutter)| cutter.cut());
     }
 
     /// Bounds one stage of connecting.
@@ -54,7 +103,7 @@ impl Dialer {
 
     pub fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         Error::new(code::CANNOT_CONNECT, format!("cannot reach machine \"{}\": {cause}", self.name))
-            .hint(format!("Check that Postgres is running at {}:{}.", self.address.host, self.address.port))
+            .hint(format!("Check that Postgres is running at {}.", self.address.host_list()))
     }
 
     /// An error's message, without the name of the machine that it is about.
@@ -63,8 +112,13 @@ impl Dialer {
         error.message().split_once("\": ").filter(names_machine).map_or(error.message(), |(_, cause)| cause)
     }
 
-    async fn negotiate(&self) -> io::Result<Stream> {
-        let tcp = TcpStream::connect((self.address.host.as_str(), self.address.port)).await?;
+    /// Gives a stream that no `cut` ends.
+    pub(super) async fn negotiate(&self, host: usize) -> Result<Stream> {
+        self.open(&self.address.hosts[host]).await.map_err(|cause| self.unreachable(cause))
+    }
+
+    async fn open(&self, host: &Host) -> io::Result<Stream> {
+        let tcp = TcpStream::connect((host.name.as_str(), host.port)).await?;
         tune(&tcp)?;
         let mut tcp = Socket::new(tcp);
         let Some(tls) = &self.tls else { return Ok(Either::Left(tcp)) };
@@ -73,79 +127,11 @@ impl Dialer {
         tcp.write_all(&request).await?;
         match tcp.read_u8().await? {
             b'S' => {
-                let name = ServerName::try_from(self.address.host.clone()).map_err(io::Error::other)?;
+                let name = ServerName::try_from(host.name.clone()).map_err(io::Error::other)?;
                 Ok(Either::Right(Box::new(tls.connect(name, tcp).await?)))
             }
             b'N' if self.address.ssl_mode == SslMode::Prefer => Ok(Either::Left(tcp)),
             _ => Err(io::Error::other("it doesn't offer TLS, which its sslmode requires")),
         }
-    }
-}
-
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
-pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
-fn tls_config(address: &Address) -> Result<Option<ClientConfig>, Box<dyn std::error::Error>> {
-    let provider = crypto();
-    let algorithms = provider.signature_verification_algorithms;
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let builder = match address.ssl_mode {
-        SslMode::Disable => return Ok(None),
-        SslMode::Prefer | SslMode::Require => {
-            builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
-        }
-        SslMode::VerifyFull => {
-            let certificates = match &address.ssl_root_cert {
-                Some(file) => CertificateDer::pem_file_iter(file)?.collect::<Result<_, _>>()?,
-                None => rustls_native_certs::load_native_certs().certs,
-            };
-            let mut roots = RootCertStore::empty();
-            if roots.add_parsable_certificates(certificates).0 == 0 {
-                return Err("no root certificate was found".into());
-            }
-            builder.with_root_certificates(roots)
-        }
-    };
-    Ok(Some(builder.with_no_client_auth()))
-}
-
-/// Encrypts without checking who the peer is, as libpq's `prefer` and `require` do.
-#[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
     }
 }

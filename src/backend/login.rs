@@ -10,7 +10,7 @@ use pgwire::api::auth::sasl::scram::ScramClientAuth;
 use pgwire::messages::Message;
 use pgwire::messages::startup::{Password, SASLInitialResponse, SASLResponse, Startup};
 
-use super::{Admission, Conn, Dialer};
+use super::{Admission, Conn, Dialer, Stream};
 use crate::config::Credentials;
 use crate::error::{Error, Result, code};
 use crate::sql::quote;
@@ -32,6 +32,18 @@ pub async fn connect(
     Ok(conn)
 }
 
+/// A replica can't record the connection, so each read on it checks the epoch instead.
+pub async fn connect_to_replica(
+    dialer: &Arc<Dialer>,
+    host: usize,
+    role: &Credentials,
+    max_frame: usize,
+) -> Result<Conn> {
+    let mut conn = dialer.in_time(open(dialer, host, dialer.dial_host(host).await?, role, &[], max_frame)).await?;
+    conn.settings = Some(Arc::default());
+    Ok(conn)
+}
+
 /// For work of Keyway's own, which no barrier waits for.
 pub async fn connect_unadmitted(
     dialer: &Arc<Dialer>,
@@ -39,9 +51,8 @@ pub async fn connect_unadmitted(
     settings: &[(&str, &str)],
     max_frame: usize,
 ) -> Result<Conn> {
-    let link = Link::new(dialer.dial().await?, &[], max_frame);
-    let mut conn = Conn::new(link, Arc::clone(dialer));
-    dialer.in_time(start(&mut conn, role, settings)).await.map_err(|error| match error.code() {
+    let (host, stream) = dialer.dial().await?;
+    dialer.in_time(open(dialer, host, stream, role, settings, max_frame)).await.map_err(|error| match error.code() {
         code::CONNECTION_FAILURE => {
             let cause = Dialer::cause_of(&error);
             Error::new(
@@ -50,8 +61,19 @@ pub async fn connect_unadmitted(
             )
         }
         _ => error,
-    })?;
-    Ok(conn)
+    })
+}
+
+pub(super) async fn open(
+    dialer: &Arc<Dialer>,
+    host: usize,
+    stream: Stream,
+    role: &Credentials,
+    settings: &[(&str, &str)],
+    max_frame: usize,
+) -> Result<Conn> {
+    let mut conn = Conn::new(Link::new(stream, &[], max_frame), Arc::clone(dialer), host);
+    start(&mut conn, role, settings).await.map(|()| conn)
 }
 
 async fn start(conn: &mut Conn, role: &Credentials, settings: &[(&str, &str)]) -> Result<()> {

@@ -2,14 +2,21 @@
 
 mod conn;
 mod dial;
+mod failover;
 mod login;
 mod pool;
 mod prepared;
+mod probe;
+mod roles;
 mod settings;
+mod tls;
 
 pub use conn::{Conn, Reply, Reported};
-pub use dial::{Dialer, Stream, crypto};
+pub use dial::{Dialer, Stream};
+pub use failover::HostStatus;
 pub use login::connect_unadmitted;
 pub use pool::{Admission, Lease, Pools};
 pub use prepared::StatementKey;
+pub use roles::Lineage;
 pub use settings::{IDLE_TIMEOUTS, Settings, Timeouts, stand_in};
+pub use tls::crypto;

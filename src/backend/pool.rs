@@ -1,8 +1,11 @@
 //! One user's connections to the machines, on one thread.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
+use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bb8::{ManageConnection, Pool, PooledConnection, QueueStrategy};
@@ -10,12 +13,16 @@ use futures::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Conn, Dialer, Settings, Timeouts, login};
-use crate::config::{Config, Credentials, User};
+use crate::config::{self, Config, Credentials, User};
 use crate::error::{Error, Result, code};
 use crate::placement::MachineId;
 
 /// How long a machine that couldn't be reached is passed over, for work that any machine can do.
 const AVOID_FOR: Duration = Duration::from_secs(2);
+
+thread_local! {
+    static WAITS: metrics::Histogram = metrics::histogram!("keyway_pool_wait_seconds");
+}
 
 /// bb8 hands out slots, and whoever finds one empty dials. That way a failure reaches the client
 /// that waits for it, at once and with its cause, where bb8 would retry until its timeout.
@@ -65,56 +72,130 @@ impl Lease {
     }
 }
 
-struct MachinePool {
+/// The connections to one host.
+struct Queue {
     slots: Pool<Slots>,
+    waiting: Cell<u32>,
+}
+
+#[derive(Default)]
+struct MachinePool {
+    /// The primary's, whichever host that is, and then each host's as a replica.
+    queues: Vec<Rc<Queue>>,
     unreachable_at: Option<Instant>,
 }
 
-pub struct Pools {
+pub struct PoolStatus {
+    pub machine: MachineId,
+    pub replica: Option<usize>,
+    pub size: u32,
+    pub busy: u32,
+    pub waiting: u32,
+}
+
+/// All that a user's pools on one thread depend on. A reload that leaves it equal keeps them.
+#[derive(PartialEq)]
+struct Terms {
     role: Credentials,
     size: u32,
-    config: Arc<Config>,
+    max_waiting: u32,
+    pool: config::Pool,
+    max_frame: usize,
+}
+
+pub struct Pools {
+    terms: Terms,
     machines: RefCell<Vec<MachinePool>>,
     permits: Arc<Semaphore>,
+    waiting_for_permit: Cell<u32>,
+}
+
+/// A place in a queue, given up when it is dropped.
+struct Waiter<'a>(&'a Cell<u32>);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() - 1);
+    }
+}
+
+impl Terms {
+    fn new(config: &Config, user: &User) -> Self {
+        let [size, max_waiting] =
+            [user.pool_size, config.pool.max_waiting].map(|all| all.div_ceil(config.threads as u32));
+        let (role, pool) = (user.on_machines.clone(), config.pool.clone());
+        Self { role, size, max_waiting, pool, max_frame: config.limits.max_message_size }
+    }
 }
 
 impl Pools {
-    pub fn new(config: &Arc<Config>, user: &User) -> Self {
-        let size = user.pool_size.div_ceil(config.threads as u32);
-        let permits = Arc::new(Semaphore::new(size as usize));
-        Self { role: user.on_machines.clone(), size, config: Arc::clone(config), machines: RefCell::default(), permits }
+    pub fn new(config: &Config, user: &User) -> Self {
+        let terms = Terms::new(config, user);
+        let permits = Arc::new(Semaphore::new(terms.size as usize));
+        Self { terms, machines: RefCell::default(), permits, waiting_for_permit: Cell::new(0) }
+    }
+
+    pub fn suit(&self, config: &Config, user: &User) -> bool {
+        self.terms == Terms::new(config, user)
     }
 
     /// Needed, before the first, by whoever may hold several connections. With no more holders than
     /// a pool has connections, they can't wait for each other in a ring.
     pub async fn permit(&self) -> Result<OwnedSemaphorePermit> {
-        let permit = tokio::time::timeout(self.config.pool.wait_timeout, Arc::clone(&self.permits).acquire_owned());
-        permit.await.ok().and_then(Result::ok).ok_or_else(|| self.exhausted("for a transaction"))
+        if let Ok(permit) = Arc::clone(&self.permits).try_acquire_owned() {
+            return Ok(permit);
+        }
+        let permit = tokio::time::timeout(self.terms.pool.wait_timeout, Arc::clone(&self.permits).acquire_owned());
+        self.wait(&self.waiting_for_permit, 0, "for a transaction", async { permit.await.ok()?.ok() }).await
     }
 
-    fn exhausted(&self, what: &str) -> Error {
-        metrics::counter!("keyway_pool_timeouts_total").increment(1);
-        Error::new(
-            code::TOO_MANY_CONNECTIONS,
-            format!("no connection {what} came free in {:?}", self.config.pool.wait_timeout),
-        )
-        .hint("Look for long transactions, or raise pool.size.")
+    /// `unopened` of those in the queue only wait for bb8 to make their slot.
+    async fn wait<T>(
+        &self,
+        queue: &Cell<u32>,
+        unopened: u32,
+        what: &str,
+        turn: impl Future<Output = Option<T>>,
+    ) -> Result<T> {
+        if queue.get() >= self.terms.max_waiting.saturating_add(unopened) {
+            metrics::counter!("keyway_pool_refusals_total").increment(1);
+            return Err(Error::new(
+                code::TOO_MANY_CONNECTIONS,
+                format!("too many statements are waiting for a connection {what}"),
+            )
+            .hint("Try again later, or raise pool.size or pool.max_waiting."));
+        }
+        let (must_wait, start) = (queue.replace(queue.get() + 1) >= unopened, Instant::now());
+        let _waiter = Waiter(queue);
+        let outcome = turn.await;
+        if must_wait {
+            WAITS.with(|waits| waits.record(start.elapsed()));
+        }
+        outcome.ok_or_else(|| {
+            metrics::counter!("keyway_pool_timeouts_total").increment(1);
+            let message = format!("no connection {what} came free in {:?}", self.terms.pool.wait_timeout);
+            Error::new(code::TOO_MANY_CONNECTIONS, message).hint("Look for long transactions, or raise pool.size.")
+        })
     }
 
-    fn slots(&self, machine: MachineId) -> Pool<Slots> {
-        let mut machines = self.machines.borrow_mut();
-        while machines.len() <= machine {
+    fn queue(&self, machine: MachineId, replica: Option<usize>) -> Rc<Queue> {
+        let (mut machines, place) = (self.machines.borrow_mut(), replica.map_or(0, |host| host + 1));
+        if machines.len() <= machine {
+            machines.resize_with(machine + 1, MachinePool::default);
+        }
+        let queues = &mut machines[machine].queues;
+        while queues.len() <= place {
             let slots = Pool::builder()
-                .max_size(self.size)
+                .max_size(self.terms.size)
                 .test_on_check_out(false)
                 .queue_strategy(QueueStrategy::Lifo)
                 .max_lifetime(None)
-                .idle_timeout(self.config.pool.idle_timeout)
-                .connection_timeout(self.config.pool.wait_timeout)
+                .idle_timeout(self.terms.pool.idle_timeout)
+                .connection_timeout(self.terms.pool.wait_timeout)
                 .build_unchecked(Slots);
-            machines.push(MachinePool { slots, unreachable_at: None });
+            queues.push(Rc::new(Queue { slots, waiting: Cell::new(0) }));
         }
-        machines[machine].slots.clone()
+        Rc::clone(&queues[place])
     }
 
     pub fn seems_down(&self, machine: MachineId) -> bool {
@@ -122,7 +203,21 @@ impl Pools {
         failed_at.is_some_and(|at| at.elapsed() < AVOID_FOR)
     }
 
-    /// A connection that has these settings and no others.
+    /// Of those that have been used. Transactions that wait to start count for home.
+    pub fn status(&self) -> Vec<PoolStatus> {
+        let mut all = Vec::new();
+        for (machine, pool) in self.machines.borrow().iter().enumerate() {
+            for (place, queue) in pool.queues.iter().enumerate() {
+                let (state, starting) =
+                    (queue.slots.state(), if all.is_empty() { self.waiting_for_permit.get() } else { 0 });
+                let (busy, waiting) = (state.connections - state.idle_connections, queue.waiting.get() + starting);
+                all.push(PoolStatus { machine, replica: place.checked_sub(1), size: self.terms.size, busy, waiting });
+            }
+        }
+        all
+    }
+
+    /// A connection to the primary that has these settings and no others.
     pub async fn lease(
         &self,
         machine: MachineId,
@@ -130,12 +225,61 @@ impl Pools {
         admission: &Admission<'_>,
         settings: &Arc<Settings>,
     ) -> Result<Lease> {
-        let slot = self.slots(machine).get_owned().await;
-        let mut slot = slot.map_err(|_| self.exhausted(&format!("to machine \"{}\"", dialer.name)))?;
+        self.lease_from(&self.queue(machine, None), dialer, settings, async || {
+            let Terms { role, pool, max_frame, .. } = &self.terms;
+            let connect = async || login::connect(dialer, role, admission, *max_frame).await;
+            let conn = dialer.through_failover(pool.failover_wait, connect).await;
+            self.machines.borrow_mut()[machine].unreachable_at = conn.is_err().then(Instant::now);
+            conn
+        })
+        .await
+    }
+
+    /// The same for one read, from a replica that has all that was committed before `since`, if there is one.
+    pub async fn lease_replica(
+        &self,
+        machine: MachineId,
+        dialer: &Arc<Dialer>,
+        (since, epoch): (Instant, i64),
+        settings: &Arc<Settings>,
+    ) -> Option<Lease> {
+        let host = dialer.replica(since, epoch)?;
+        let queue = self.queue(machine, Some(host));
+        // A wait would outlast what is known of its lag.
+        if queue.slots.state().idle_connections == 0
+            && queue.slots.state().connections + queue.waiting.get() >= self.terms.size
+        {
+            return None;
+        }
+        let connect = async || login::connect_to_replica(dialer, host, &self.terms.role, self.terms.max_frame).await;
+        let mut lease =
+            self.lease_from(&queue, dialer, settings, connect).await.inspect_err(|_| dialer.distrust(host)).ok()?;
+        metrics::counter!("keyway_replica_reads_total", "machine" => dialer.name.clone()).increment(1);
+        lease.conn.precede(&format!("SELECT keyway.check_epoch({epoch})"));
+        Some(lease)
+    }
+
+    async fn lease_from(
+        &self,
+        queue: &Queue,
+        dialer: &Dialer,
+        settings: &Arc<Settings>,
+        connect: impl AsyncFnOnce() -> Result<Conn>,
+    ) -> Result<Lease> {
+        let mut getting = pin!(queue.slots.get_owned().map(Result::ok));
+        let mut slot = match futures::poll!(&mut getting) {
+            Poll::Ready(Some(slot)) => slot,
+            Poll::Ready(None) => return Err(Error::internal("a pool failed at once")),
+            Poll::Pending => {
+                let unopened = self.terms.size.saturating_sub(queue.slots.state().connections);
+                let what = format!("to machine \"{}\"", dialer.name);
+                Box::pin(self.wait(&queue.waiting, unopened, &what, getting)).await?
+            }
+        };
         let idle = slot.take().and_then(|mut conn| conn.is_alive().then_some(conn));
         let conn = match idle {
             Some(conn) => conn,
-            None => Box::pin(self.dial(machine, dialer, admission)).await?,
+            None => Box::new(Box::pin(connect()).await?),
         };
         let mut lease = Lease { conn, slot: Some(slot) };
         if lease.conn.settings.as_ref() != Some(settings)
@@ -150,23 +294,17 @@ impl Pools {
     /// Takes back a connection that was detached, if the pool has an empty place for it just now.
     pub fn take_back(&self, machine: MachineId, mut lease: Lease) {
         const LOOKS: usize = 8;
-        let slots = self.slots(machine);
+        let queue = self.queue(machine, None);
         let mut idle = Vec::new();
         while lease.slot.is_none()
             && idle.len() < LOOKS
-            && let Some(Ok(slot)) = slots.get_owned().now_or_never()
+            && let Some(Ok(slot)) = queue.slots.get_owned().now_or_never()
         {
             if slot.is_none() { lease.slot = Some(slot) } else { idle.push(slot) }
         }
         // The most recently used goes back last, to be the next one out.
         idle.into_iter().rev().for_each(drop);
         lease.release();
-    }
-
-    async fn dial(&self, machine: MachineId, dialer: &Arc<Dialer>, admission: &Admission<'_>) -> Result<Box<Conn>> {
-        let conn = login::connect(dialer, &self.role, admission, self.config.limits.max_message_size).await;
-        self.machines.borrow_mut()[machine].unreachable_at = conn.is_err().then(Instant::now);
-        conn.map(Box::new)
     }
 }
 

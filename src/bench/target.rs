@@ -9,7 +9,7 @@ use tokio_postgres::{Client, NoTls};
 use url::Url;
 
 use crate::backend::Dialer;
-use crate::config::{Address, Config, SslMode};
+use crate::config::{Address, Config, Host, SslMode};
 use crate::error::{Error, Result, code};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,8 +50,10 @@ impl Target {
         // The dialer has already negotiated TLS.
         login.ssl_mode(tokio_postgres::config::SslMode::Disable);
         password.inspect(|password| _ = login.password(password));
-        let name = format!("{}:{}", address.host, address.port);
-        Ok(Self { dialer: Arc::new(Dialer::new(&name, address, CONNECT_TIMEOUT)?), login })
+        if address.hosts.len() > 1 {
+            return Err(invalid("the URL names several hosts, each of which needs a --url of its own"));
+        }
+        Ok(Self { dialer: Dialer::new(&address.host_list(), address, CONNECT_TIMEOUT, None)?, login })
     }
 
     /// The file's proxy, as its first admin.
@@ -64,8 +66,8 @@ impl Target {
             any if any.is_unspecified() => if any.is_ipv4() { "127.0.0.1" } else { "::1" }.to_owned(),
             host => host.to_string(),
         };
-        let (port, database) = (config.listen.port(), config.database.clone());
-        let address = Address { host, port, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
+        let (hosts, database) = (vec![Host { name: host, port: config.listen.port() }], config.database.clone());
+        let address = Address { hosts, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
         Self::new(&address, &admin.name, admin.password.as_ref().map(|password| password.expose()))
     }
 
@@ -78,7 +80,7 @@ impl Target {
         let unreachable = |error: Error| {
             Error::new(error.code(), format!("cannot connect to {}: {}", self.name(), Dialer::cause_of(&error)))
         };
-        let stream = self.dialer.dial().await.map_err(unreachable)?;
+        let (_, stream) = self.dialer.dial().await.map_err(unreachable)?;
         let login = self.dialer.in_time(async { Ok(self.login.connect_raw(stream, NoTls).await?) });
         let (client, connection) = login.await.map_err(unreachable)?;
         Ok(Connection { client, driver: tokio::spawn(connection).abort_handle() })

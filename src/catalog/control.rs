@@ -54,7 +54,7 @@ impl Link {
         let runtime = RUNTIME.as_ref().map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
         let dialer = Arc::clone(dialer);
         let opening = runtime.spawn(async move {
-            let stream = dialer.dial().await?;
+            let (_, stream) = dialer.dial().await?;
             let login = async { config.connect_raw(stream, NoTls).await.map_err(|cause| login_error(&dialer, cause)) };
             let (client, connection) = dialer.in_time(login).await?;
             let (deadline, expiry) = watch::channel(Some(Instant::now() + limit));

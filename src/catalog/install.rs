@@ -3,7 +3,6 @@
 //! Home is written first and marked ready last. After a crash in between, the next start finds the
 //! cluster's name and secret on home, knows the machines that carry them as its own, and goes on.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_postgres::Transaction;
@@ -33,7 +32,7 @@ pub async fn new_cluster(config: &Config) -> Result<()> {
     let map = ShardMap::even(config.machines.len())?;
     let mut links = Vec::new();
     for machine in &config.machines {
-        let dialer = Arc::new(Dialer::new(&machine.name, &machine.address, config.pool.connect_timeout)?);
+        let dialer = Dialer::of_machine(&machine.name, &machine.address, config)?;
         links.push(Link::open(&dialer, &config.control, LIMIT).await?);
     }
     let home = links.first().ok_or_else(|| Error::internal("a cluster needs a machine"))?;

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio_postgres::Client;
 
 use super::control::{Lease, Link, Pool};
-use crate::backend::Dialer;
-use crate::config::{self, Config, Credentials};
+use crate::backend::{Dialer, Lineage};
+use crate::config::{Config, Credentials};
 use crate::error::{Error, Result, code};
 
 /// The version of `sql/format.sql`.
@@ -98,7 +98,7 @@ fn misconfigured(message: String) -> Error {
 
 pub(super) fn home_dialer(config: &Config) -> Result<Arc<Dialer>> {
     let home = config.machines.first().ok_or_else(|| misconfigured("no machine is configured".into()))?;
-    Dialer::new(&home.name, &home.address, config.pool.connect_timeout).map(Arc::new)
+    Dialer::of_machine(&home.name, &home.address, config)
 }
 
 /// False too for an installation that was cut short.
@@ -110,18 +110,16 @@ pub(super) async fn is_installed(home: &Client) -> Result<bool> {
 /// Turns the catalog's rows into machines, keeping each one's pool from snapshot to snapshot.
 pub struct Members {
     pub cluster: String,
-    configured: Vec<config::Machine>,
-    credentials: Arc<Credentials>,
-    connect_timeout: Duration,
+    config: Config,
     known: Mutex<Vec<Machine>>,
 }
 
-/// A machine's id, name and address, and whether it is leaving.
-pub(super) type Entry = (i32, String, String, bool);
+/// A machine's id, name and address, its latest primary's system and timeline, and whether it is leaving.
+pub(super) type Entry = (i32, String, String, Option<i64>, Option<i64>, bool);
 
 /// The entries as JSON, home first.
 pub(super) const ENTRIES: &str =
-    "SELECT json_agg(json_build_array(id, name, address, state = 'leaving') ORDER BY is_home DESC, id)::text
+    "SELECT json_agg(json_build_array(id, name, address, system, timeline, state = 'leaving') ORDER BY is_home DESC, id)::text
      FROM keyway.machine";
 
 impl Members {
@@ -150,13 +148,7 @@ impl Members {
         if !identity.is_home {
             return Err(misconfigured(format!("machine \"{name}\" is listed first, but is not the cluster's home")));
         }
-        let members = Self {
-            cluster: identity.cluster,
-            configured: config.machines.clone(),
-            credentials: Arc::new(config.control.clone()),
-            connect_timeout: config.pool.connect_timeout,
-            known: Mutex::default(),
-        };
+        let members = Self { cluster: identity.cluster, config: config.clone(), known: Mutex::default() };
         let listed = members.list(home).await?;
         let former = home.query_one("SELECT ARRAY(SELECT name FROM keyway.former_machine)", &[]).await?;
         let mut names: Vec<String> = former.try_get(0)?;
@@ -183,7 +175,11 @@ impl Members {
             }
         }
         for machine in known.iter_mut() {
-            machine.standing = match entries.iter().find(|entry| entry.0 == machine.id) {
+            let entry = entries.iter().find(|entry| entry.0 == machine.id);
+            if let Some(&(_, _, _, Some(system), Some(timeline), _)) = entry {
+                machine.dialer.learn(Lineage { system, timeline });
+            }
+            machine.standing = match entry {
                 Some((.., false)) => Standing::Member,
                 Some((.., true)) => Standing::Leaving,
                 None => Standing::Gone,
@@ -193,17 +189,17 @@ impl Members {
     }
 
     /// The settings' address wins, since proxies may reach one machine by different routes.
-    fn machine(&self, (id, name, stored, _): Entry) -> Result<Machine> {
-        let address = match self.configured.iter().find(|machine| machine.name == name) {
+    fn machine(&self, (id, name, stored, ..): Entry) -> Result<Machine> {
+        let address = match self.config.machines.iter().find(|machine| machine.name == name) {
             Some(machine) => machine.address.clone(),
             None => stored.parse().map_err(|cause| misconfigured(format!("machine \"{name}\": {cause}")))?,
         };
         Ok(Machine {
             id,
-            dialer: Arc::new(Dialer::new(&name, &address, self.connect_timeout)?),
+            dialer: Dialer::of_machine(&name, &address, &self.config)?,
             standing: Standing::Member,
             cluster: self.cluster.as_str().into(),
-            credentials: Arc::clone(&self.credentials),
+            credentials: Arc::new(self.config.control.clone()),
             pool: Arc::new(Pool::new()),
         })
     }

@@ -5,6 +5,7 @@
 
 mod channels;
 mod control;
+mod health;
 mod install;
 pub mod join;
 mod members;
@@ -23,7 +24,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tracing::warn;
@@ -46,13 +47,13 @@ pub struct Catalog {
     /// This process, among the proxies of the cluster.
     pub proxy: String,
     members: Members,
-    admins: Vec<String>,
+    admins: Mutex<Vec<String>>,
     current: ArcSwap<Snapshot>,
     version: AtomicU64,
     /// Signalled after each swap.
     swapped: watch::Sender<()>,
-    /// The barriers that each worker thread has passed, and a signal that there is more to report.
-    passed: Mutex<Vec<Vec<i64>>>,
+    /// The barriers that each running worker thread has passed, and a signal that there is more to report.
+    passed: Mutex<Vec<Option<Vec<i64>>>>,
     news: Notify,
     /// Held from reading home to swapping, so that an older snapshot can't replace a newer one.
     refreshing: tokio::sync::Mutex<()>,
@@ -67,8 +68,7 @@ impl Catalog {
     /// Installs the catalog on a new cluster or opens an existing one, and applies the settings'
     /// admins and table rules.
     pub async fn open(config: &Config) -> Result<Arc<Self>> {
-        let admins: Vec<String> =
-            config.users.iter().filter(|user| user.admin).map(|user| user.on_machines.user.clone()).collect();
+        let admins = admins_of(config);
         // Proxies start one at a time. The lock ends with this connection, even in a crash.
         let home = Link::open(&members::home_dialer(config)?, &config.control, install::LIMIT).await?;
         home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
@@ -97,10 +97,10 @@ impl Catalog {
             cluster: members.cluster.clone(),
             proxy,
             swapped: watch::Sender::new(()),
-            passed: Mutex::new(vec![Vec::new(); config.threads]),
+            passed: Mutex::new(vec![Some(Vec::new()); config.threads]),
             news: Notify::new(),
             members,
-            admins,
+            admins: Mutex::new(admins),
             version: AtomicU64::new(snapshot.version),
             current: ArcSwap::from_pointee(snapshot),
             refreshing: tokio::sync::Mutex::new(()),
@@ -108,6 +108,23 @@ impl Catalog {
             channels: Arc::default(),
             silent: Mutex::default(),
         }))
+    }
+
+    /// Applies the admins and table rules of a changed file. Needs every machine only if they have changed.
+    pub async fn reload(&self, config: &Config, running: &Config) -> Result<()> {
+        let (admins, machines): (_, Vec<Machine>) = (admins_of(config), self.snapshot().present().cloned().collect());
+        if config.tables != running.tables {
+            rules::apply(&config.tables, &machines).await?;
+            self.spread_schema().await?;
+        }
+        if admins != *self.admins.lock() {
+            let mut links = try_join_all(machines.iter().map(|machine| machine.connect(install::LIMIT))).await?;
+            let transactions = try_join_all(links.iter_mut().map(|link| link.transaction())).await?;
+            try_join_all(transactions.iter().map(|own| routines::sync_admins(own, &admins))).await?;
+            try_join_all(transactions.into_iter().map(|own| own.commit())).await?;
+            *self.admins.lock() = admins;
+        }
+        Ok(())
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -128,6 +145,10 @@ impl Catalog {
         let machine = self.snapshot().machines.get(machine).cloned();
         machine.ok_or_else(|| Error::internal("no such machine"))?.control(CONTROL_LIMIT).await
     }
+}
+
+fn admins_of(config: &Config) -> Vec<String> {
+    config.users.iter().filter(|user| user.admin).map(|user| user.on_machines.user.clone()).collect()
 }
 
 async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {

@@ -22,8 +22,14 @@ impl Catalog {
     /// Called by each worker thread with all the current barriers that its sessions have passed.
     pub(super) fn pass(&self, worker: usize, barriers: Vec<i64>) {
         if let Some(own) = self.passed.lock().get_mut(worker) {
-            *own = barriers;
+            *own = Some(barriers);
         }
+        self.news.notify_one();
+    }
+
+    /// A thread that has drained delays no barrier while the others finish.
+    pub fn excuse(&self, worker: usize) {
+        self.passed.lock().get_mut(worker).map(Option::take);
         self.news.notify_one();
     }
 
@@ -58,8 +64,8 @@ impl Catalog {
         link.close_at(Some(tokio::time::Instant::now() + REPORT_LIMIT));
         let by_all: Vec<i64> = {
             let passed = self.passed.lock();
-            let first = passed.first().into_iter().flatten().copied();
-            first.filter(|barrier| passed.iter().all(|own| own.contains(barrier))).collect()
+            let first = passed.iter().flatten().next().into_iter().flatten().copied();
+            first.filter(|barrier| passed.iter().flatten().all(|own| own.contains(barrier))).collect()
         };
         let report = "UPDATE keyway.proxy SET seen_at = clock_timestamp(), passed = $2 WHERE name = $1";
         link.query_typed(report, &[(&self.proxy, Type::TEXT), (&by_all, Type::INT8_ARRAY)]).await?;
@@ -74,7 +80,9 @@ impl Catalog {
     /// Spares the next move its wait for a proxy that has stopped.
     pub async fn resign(&self) -> Result<()> {
         let home = self.snapshot().machines[HOME].control(REPORT_LIMIT).await?;
-        home.query_typed("SELECT keyway.evict_proxies(ARRAY[$1])", &[(&self.proxy, Type::TEXT)]).await?;
+        let resign =
+            "WITH gone AS (DELETE FROM keyway.activity WHERE proxy = $1) SELECT keyway.evict_proxies(ARRAY[$1])";
+        home.query_typed(resign, &[(&self.proxy, Type::TEXT)]).await?;
         Ok(())
     }
 }

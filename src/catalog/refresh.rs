@@ -83,7 +83,8 @@ impl Catalog {
                 self.follow_home(listener),
                 self.sync_latecomers(),
                 self.report_for_ever(),
-                self.feed_listeners()
+                self.feed_listeners(),
+                self.watch_machines()
             );
         })
     }
@@ -130,8 +131,8 @@ impl Catalog {
         let mut waiting = std::mem::take(&mut *self.unsynced.lock());
         while !waiting.is_empty() {
             sleep(POLL).await;
-            let mut outcomes =
-                join_all(waiting.iter().map(|machine| super::sync(machine, &self.admins))).await.into_iter();
+            let admins = self.admins.lock().clone();
+            let mut outcomes = join_all(waiting.iter().map(|machine| super::sync(machine, &admins))).await.into_iter();
             waiting.retain(|machine| {
                 let failure = outcomes.next().and_then(Result::err);
                 match &failure {

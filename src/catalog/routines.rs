@@ -22,6 +22,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/inspect.sql"),
     include_str!("sql/moves.sql"),
     include_str!("sql/foreign.sql"),
+    include_str!("sql/activity.sql"),
     include_str!("sql/access.sql"),
     include_str!("sql/session.sql"),
     include_str!("sql/functions.sql"),

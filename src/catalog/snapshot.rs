@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 
@@ -17,6 +18,8 @@ use crate::wire::oid::FIRST_USER;
 pub struct Snapshot {
     /// Unique in the process.
     pub version: u64,
+    /// All that it shows had been committed by then.
+    pub read_at: Instant,
     pub epoch: i64,
     pub map: ShardMap,
     pub moves: Moves,
@@ -73,12 +76,22 @@ impl Snapshot {
         let Layout { stamp, map, moves, machines } = layout;
         let translations = types.iter().map(|types| Translation::new(&schema, types)).collect();
         let (version, schema, epoch) = (next_version(), Arc::new(schema), stamp.epoch);
-        Self { version, epoch, map, moves, schema, schema_id: version, machines, stamp, types, translations }
+        let read_at = Instant::now();
+        Self { version, read_at, epoch, map, moves, schema, schema_id: version, machines, stamp, types, translations }
     }
 
     pub(super) fn with_layout(&self, layout: Layout) -> Self {
         let Layout { stamp, map, moves, machines } = layout;
-        Self { version: next_version(), epoch: stamp.epoch, map, moves, machines, stamp, ..self.clone() }
+        Self {
+            version: next_version(),
+            read_at: Instant::now(),
+            epoch: stamp.epoch,
+            map,
+            moves,
+            machines,
+            stamp,
+            ..self.clone()
+        }
     }
 
     /// The machines that may have transactions of this cluster.

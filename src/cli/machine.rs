@@ -46,7 +46,7 @@ enum Command {
     },
     /// Forget a machine that has no shards
     Remove { name: String },
-    /// Change a machine's weight or capacity, or end its draining
+    /// Change a machine's weight or capacity, or end its draining or isolation
     #[command(group = ArgGroup::new("change").required(true).multiple(true))]
     Set {
         name: String,
@@ -114,7 +114,7 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             let machines = mover.machines().await?;
             mover.remove_machine(&name).await?;
             if let Some(removed) = machines.iter().find(|machine| machine.dialer.name == name)
-                && let Err(error) = join::reclaim_share(&mover.config, &machines[HOME], removed).await
+                && let Err(error) = join::reclaim_share(&mover.config(), &machines[HOME], removed).await
             {
                 warn!("the machine's share of the sequences will stay unused: {}", error.message());
             }

@@ -19,9 +19,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
-use crate::admin::{status, verify};
-use crate::config::{Config, default_threads, listen_address};
+use crate::admin::{restore_point, status, verify};
+use crate::config::{Config, HttpListen, LogFormat, default_threads, listen_address};
 use crate::dev;
+use crate::error::{Error, code};
 use crate::server::Server;
 
 #[derive(Parser)]
@@ -42,11 +43,11 @@ enum Command {
         /// Accept clients here, instead of at the file's `listen`
         #[arg(long, value_name = "ADDR", value_parser = listen_address)]
         listen: Option<SocketAddr>,
-        /// Serve metrics and health here, instead of at the file's `http_listen`
-        #[arg(long, value_name = "ADDR", value_parser = listen_address)]
-        http_listen: Option<SocketAddr>,
+        /// Serve the dashboard, metrics and health here, instead of at the file's `http_listen`
+        #[arg(long, value_name = "ADDR")]
+        http_listen: Option<HttpListen>,
     },
-    /// Show the machines and tables; exit with 1 if something is down
+    /// Show the machines, proxies, tables and hot spots; exit with 1 if something is down
     Status(Common),
     /// Check that rows lie on their owners and that copies and schemas agree; exit with 1 if not
     Verify(Common),
@@ -54,8 +55,17 @@ enum Command {
     Machine(machine::Options),
     /// Move shards to another machine, and wait until they are there
     Move(moves::Options),
-    /// Even out the data over the machines
+    /// Even out the data, or the load, over the machines
     Rebalance(rebalance::Options),
+    /// Give one key's shard a machine to itself, and pin it there
+    Isolate(rebalance::Isolate),
+    /// Name a point in every machine's log that no commit across machines straddles, to restore backups to
+    RestorePoint {
+        #[arg(value_parser = point_name)]
+        name: String,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
     Bench(bench::Options),
 }
@@ -78,19 +88,26 @@ struct ConfigFile {
 }
 
 impl ConfigFile {
-    fn load(&self) -> Result<Config> {
+    fn load(&self) -> crate::error::Result<Config> {
         let usual = || ["keyway.toml", ".keyway/keyway.toml"].map(Path::new).into_iter().find(|path| path.exists());
-        let path = self.path.as_deref().or_else(usual).context(
-            "there is no ./keyway.toml or ./.keyway/keyway.toml\n\
-             hint: Name a config file with --config, or start a local cluster with `keyway dev`.",
-        )?;
-        Ok(Config::load(path)?)
+        Config::load(self.path.as_deref().or_else(usual).ok_or_else(|| {
+            Error::new(code::CONFIG_FILE, "there is no ./keyway.toml or ./.keyway/keyway.toml")
+                .hint("Name a config file with --config, or start a local cluster with `keyway dev`.")
+        })?)
     }
+}
+
+fn point_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.:".contains(letter);
+    let is_valid = (1..=63).contains(&text.len()) && text.chars().all(is_plain);
+    is_valid.then(|| text.to_owned()).ok_or("expected 1 to 63 letters, digits, or any of - _ . :")
 }
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    start_logging();
+    // `serve` reports a file that can't be read.
+    let served = if let Command::Serve { config, .. } = &cli.command { config.load().ok() } else { None };
+    start_logging(served.map(|config| config.log.format).unwrap_or_default());
     raise_open_file_limit();
     // The proxy starts worker threads of its own; this one only waits.
     let runtime = match cli.command {
@@ -110,16 +127,23 @@ async fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Dev(options) => dev::run(options, stop_signal()?).await?,
         Command::Serve { config, listen, http_listen } => {
-            let mut config = config.load()?;
-            config.listen = listen.unwrap_or(config.listen);
-            config.http_listen = http_listen.or(config.http_listen);
-            serve(config).await?;
+            let load = || {
+                let mut config = config.load()?;
+                config.listen = listen.unwrap_or(config.listen);
+                config.http_listen = http_listen.unwrap_or(config.http_listen);
+                Ok(config)
+            };
+            serve(load).await?;
         }
         Command::Status(Common { config, json }) => return Ok(exit(status::print(&config.load()?, json).await?)),
         Command::Verify(Common { config, json }) => return Ok(exit(verify::print(&config.load()?, json).await?)),
         Command::Machine(options) => machine::run(options).await?,
         Command::Move(options) => moves::run(options).await?,
         Command::Rebalance(options) => rebalance::run(options).await?,
+        Command::Isolate(options) => rebalance::isolate(options).await?,
+        Command::RestorePoint { name, common } => {
+            restore_point::make(&common.config.load()?, &name, common.json).await?
+        }
         Command::Bench(options) => return Ok(exit(bench::run(options).await?)),
     }
     Ok(ExitCode::SUCCESS)
@@ -129,14 +153,22 @@ fn exit(all_is_well: bool) -> ExitCode {
     if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-async fn serve(config: Config) -> Result<()> {
-    let mut stop = std::pin::pin!(stop_signal()?);
+async fn serve(load: impl Fn() -> crate::error::Result<Config>) -> Result<()> {
+    let (mut stop, mut hangups) = (std::pin::pin!(stop_signal()?), signal(SignalKind::hangup())?);
     let server = tokio::select! {
-        server = Server::start(config) => server?,
+        server = Server::start(load()?) => server?,
         () = &mut stop => return Ok(()),
     };
-    stop.await;
-    server.stop().await;
+    let reloading = async {
+        while hangups.recv().await.is_some() {
+            server.reload(load()).await;
+        }
+    };
+    tokio::select! {
+        () = reloading => {}
+        () = stop => {}
+    }
+    server.stop(stop_signal()?).await;
     Ok(())
 }
 
@@ -153,15 +185,14 @@ fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-fn start_logging() {
+fn start_logging(format: LogFormat) {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("KEYWAY_LOG");
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env_lossy())
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let log = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy()).with_writer(io::stderr);
+    let log = log.with_target(false).log_internal_errors(false);
+    match format {
+        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
 }
 
 /// Every client takes a descriptor, and the usual soft limit is 1,024.

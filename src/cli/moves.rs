@@ -85,7 +85,7 @@ pub async fn run(options: Options) -> Result<()> {
         Some(Command::Revert { id }) => carry_out(&mover, &mover.revert(id).await?, json).await,
         None => {
             let shards = match options.table.zip(options.key) {
-                Some((table, key)) => shard_of(&mover, &table, &key).await?,
+                Some((table, key)) => ShardSet::from_iter([shard_of(&mover, &table, &key).await?]),
                 None => options.shards.unwrap_or_default(),
             };
             let target = options.to.unwrap_or_default();
@@ -99,9 +99,9 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 /// A name with no schema means a table in `public`, as in the config file.
-async fn shard_of(mover: &Mover, table: &str, key: &str) -> Result<ShardSet, Error> {
+pub async fn shard_of(mover: &Mover, table: &str, key: &str) -> Result<usize, Error> {
     let row = mover.home().await?.query_one("SELECT keyway.shard_on_path($1, '{public}', $2)", &[&table, &key]).await?;
-    Ok([row.try_get::<_, i32>(0)? as usize].into_iter().collect())
+    Ok(row.try_get::<_, i32>(0)? as usize)
 }
 
 async fn read(mover: &Mover, ids: Option<&[i64]>) -> Result<Vec<Move>, Error> {

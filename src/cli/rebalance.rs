@@ -1,4 +1,4 @@
-//! `keyway rebalance`.
+//! `keyway rebalance` and `keyway isolate`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::admin::grid;
 use crate::config::{Rate, Share};
 use crate::error::Error;
 use crate::moves::Mover;
-use crate::moves::balance::{self, Goal, Holding, Plan};
+use crate::moves::balance::{self, Goal, Holding, Measure, Plan};
 use crate::placement::ShardSet;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -23,9 +23,28 @@ const POLL: Duration = Duration::from_millis(250);
 pub struct Options {
     #[command(subcommand)]
     command: Option<Command>,
+    /// What to even out
+    #[arg(long, value_enum, default_value = "size")]
+    by: Measure,
     /// How far a machine may be from its due before anything moves, such as 5% [default: the file's rebalance.threshold]
     #[arg(long, value_name = "P%")]
     threshold: Option<Share>,
+    #[command(flatten)]
+    moving: Moving,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct Isolate {
+    /// A sharded table
+    table: String,
+    /// One of its keys
+    #[arg(allow_hyphen_values = true)]
+    key: String,
+    /// The machine that is to hold that key's shard, and no other
+    #[arg(long, value_name = "NAME")]
+    to: String,
     #[command(flatten)]
     moving: Moving,
     #[command(flatten)]
@@ -58,17 +77,24 @@ struct Shards {
     shards: ShardSet,
 }
 
-pub async fn run(Options { command, threshold, moving, common }: Options) -> Result<()> {
+pub async fn run(Options { command, by, threshold, moving, common }: Options) -> Result<()> {
     anyhow::ensure!(command.is_none() || !moving.dry_run, "pin and unpin have no --dry-run");
     let mover = moving.open(&common).await?;
     match command {
         Some(Command::Pin(Shards { shards })) => pin(&mover, &shards, true, common.json).await,
         Some(Command::Unpin(Shards { shards })) => pin(&mover, &shards, false, common.json).await,
         None => {
-            let threshold = threshold.map_or(mover.config.rebalance.threshold, |share| share.0);
-            moving.run(&mover, Goal::Even { threshold }, common.json).await
+            let threshold = threshold.map_or(mover.config().rebalance.threshold, |share| share.0);
+            moving.run(&mover, Goal::Even { by, threshold }, common.json).await
         }
     }
+}
+
+pub async fn isolate(Isolate { table, key, to, moving, common }: Isolate) -> Result<()> {
+    let mover = moving.open(&common).await?;
+    let shard = super::moves::shard_of(&mover, &table, &key).await?;
+    balance::check_isolable(&mover, &to, &ShardSet::from_iter([shard])).await?;
+    moving.run(&mover, Goal::Isolate { shard, machine: &to }, common.json).await
 }
 
 async fn pin(mover: &Mover, shards: &ShardSet, pinned: bool, json: bool) -> Result<()> {
@@ -115,7 +141,13 @@ impl Moving {
         if self.dry_run {
             return Ok(());
         }
-        super::moves::carry_out(mover, &plan.record(mover).await?, json).await
+        let Goal::Isolate { shard, machine } = goal else {
+            return super::moves::carry_out(mover, &plan.record(mover).await?, json).await;
+        };
+        balance::adjust(mover, machine, None, None, true).await?;
+        let ids = plan.record(mover).await?;
+        balance::finish_isolating(mover, machine, &ShardSet::from_iter([shard])).await?;
+        super::moves::carry_out(mover, &ids, json).await
     }
 }
 
@@ -145,9 +177,15 @@ fn render(plan: &Plan) -> String {
     });
     let holding = |held: &Holding| format!("{:.1}% ({}, {} shards)", held.share * 100.0, size(held.bytes), held.shards);
     let machines = plan.machines.iter().map(|machine| {
-        let name = format!("{}{}", machine.name, if machine.draining { " (draining)" } else { "" });
+        let note = match (machine.draining, machine.isolated) {
+            (true, _) => " (draining)",
+            (_, true) => " (isolated)",
+            _ => "",
+        };
+        let name = format!("{}{note}", machine.name);
         [name, machine.weight.to_string(), holding(&machine.before), holding(&machine.after)]
     });
     let moves = grid(["FROM", "TO", "SHARDS", "SIZE", "LIST"], moves).unwrap_or_else(|| "Nothing to move.".into());
-    format!("{}\n\n{moves}", grid(["MACHINE", "WEIGHT", "BEFORE", "AFTER"], machines).unwrap_or_default())
+    let [before, after] = if plan.by == Measure::Load { ["LOAD BEFORE", "LOAD AFTER"] } else { ["BEFORE", "AFTER"] };
+    format!("{}\n\n{moves}", grid(["MACHINE", "WEIGHT", before, after], machines).unwrap_or_default())
 }

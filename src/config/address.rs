@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use url::{Host, Url};
+use url::Url;
 
-use super::{Address, SslMode};
+use super::{Address, Host, SslMode};
 use crate::error::{Error, Result, code};
 
+const MAX_HOSTS: usize = 16;
 const ESCAPED_IN_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_NAME.remove(b'/');
 
@@ -35,30 +36,28 @@ impl FromStr for Address {
         if text.split('?').next().is_some_and(|before_options| before_options.contains('@')) {
             return Err(has_credentials());
         }
-        let url = Url::parse(text).map_err(|cause| malformed(&format!("is not valid: {cause}")))?;
+        // A list of hosts is no part of a URL, so each is read in a URL of its own.
+        let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
+        let (list, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let urls = list.split(',').map(|host| Url::parse(&format!("{scheme}{host}{tail}")));
+        let urls =
+            urls.collect::<Result<Vec<Url>, _>>().map_err(|cause| malformed(&format!("is not valid: {cause}")))?;
+        let url = &urls[0];
         if !matches!(url.scheme(), "postgres" | "postgresql") {
             return Err(malformed("must start with postgres://"));
         }
         if url.fragment().is_some() {
             return Err(malformed("must have any # written as %23"));
         }
-        let host = match url.host() {
-            Some(Host::Ipv6(address)) => address.to_string(),
-            Some(host) => host.to_string(),
-            None => return Err(malformed("names no host")),
-        };
-        if host.contains([',', '%']) {
-            return Err(malformed("must name one host, reached over TCP"));
-        }
-        let port = url.port().unwrap_or(5432);
-        if port == 0 {
-            return Err(malformed("can't have port 0"));
+        let hosts = urls.iter().map(Host::of).collect::<Result<Vec<Host>>>()?;
+        if hosts.len() > MAX_HOSTS || (1..hosts.len()).any(|at| hosts[..at].contains(&hosts[at])) {
+            return Err(malformed(&format!("must name each host once, and at most {MAX_HOSTS}")));
         }
         let database = decode(url.path().strip_prefix('/').unwrap_or_default())?.into_owned();
         if database.is_empty() {
             return Err(malformed("names no database"));
         }
-        let mut address = Self { host, port, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
+        let mut address = Self { hosts, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
         for option in url.query().unwrap_or_default().split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             address.set_option(name, &decode(value)?)?;
@@ -70,7 +69,44 @@ impl FromStr for Address {
     }
 }
 
+impl Host {
+    fn of(url: &Url) -> Result<Self> {
+        let name = match url.host() {
+            Some(url::Host::Ipv6(address)) => address.to_string(),
+            Some(host) => host.to_string().to_ascii_lowercase(),
+            None => return Err(malformed("names no host")),
+        };
+        match url.port().unwrap_or(5432) {
+            _ if name.contains('%') => Err(malformed("must name hosts that are reached over TCP")),
+            0 => Err(malformed("can't have port 0")),
+            port => Ok(Self { name, port }),
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (open, close) = if self.name.contains(':') { ("[", "]") } else { ("", "") };
+        write!(f, "{open}{}{close}:{}", self.name, self.port)
+    }
+}
+
 impl Address {
+    pub fn host_list(&self) -> String {
+        self.hosts.iter().map(Host::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    /// Whether both lead to one database.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.database == other.database && self.hosts.iter().any(|host| other.hosts.contains(host))
+    }
+
+    /// The same, with its first host on another port.
+    pub fn on_port(mut self, port: u16) -> Self {
+        self.hosts[0].port = port;
+        self
+    }
+
     fn set_option(&mut self, name: &str, value: &str) -> Result<()> {
         match name {
             "sslmode" => {
@@ -89,9 +125,8 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (open, close) = if self.host.contains(':') { ("[", "]") } else { ("", "") };
         let database = utf8_percent_encode(&self.database, ESCAPED_IN_NAME);
-        write!(f, "postgres://{open}{}{close}:{}/{database}", self.host, self.port)?;
+        write!(f, "postgres://{}/{database}", self.host_list())?;
         let mut separator = '?';
         if self.ssl_mode != SslMode::Prefer {
             write!(f, "?sslmode={}", self.ssl_mode.name())?;
@@ -127,6 +162,7 @@ mod tests {
     fn prints_what_it_parsed() {
         for url in [
             "postgres://db1.example:5432/shop",
+            "postgres://a:1,[::1]:2,b:5432/shop?sslmode=require",
             "postgres://[::1]:6000/my%20shop%2F%40?sslmode=disable",
             "postgres://127.0.0.1:1/a?sslmode=verify-full&sslrootcert=/etc/a%2Bb%26c/ca.pem",
         ] {
@@ -137,7 +173,7 @@ mod tests {
     #[test]
     fn fills_in_defaults_and_decodes() {
         let address: Address = "postgresql://[::1]/caf%C3%A9".parse().unwrap();
-        assert_eq!((address.host.as_str(), address.port, address.database.as_str()), ("::1", 5432, "café"));
+        assert_eq!((address.host_list().as_str(), address.database.as_str()), ("[::1]:5432", "café"));
         assert_eq!(address.ssl_mode, SslMode::Prefer);
         let address: Address = "postgres://h/d?sslrootcert=pg@15/a+b.pem&sslmode=verify-full".parse().unwrap();
         assert_eq!(address.ssl_root_cert, Some("pg@15/a+b.pem".into()));
@@ -153,7 +189,9 @@ mod tests {
             ("host=h password=hunter2", "not valid"),
             ("mysql://h/d", "postgres://"),
             ("postgres:///d", "no host"),
-            ("postgres://a,b/d", "one host"),
+            ("postgres://a,b,A:5432/d", "each host once"),
+            ("postgres://a,/d", "no host"),
+            ("postgres://%2Ftmp/d", "over TCP"),
             ("postgres://h:0/d", "port 0"),
             ("postgres://h", "no database"),
             ("postgres://h/d%00", "escape"),

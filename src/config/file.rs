@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::value::{Interval, Listen, Name, Rate, SecretSource, Share, Size};
+use super::value::{Interval, Listen, ListenOrOff, Name, Rate, SecretSource, Share, Size};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct File {
     pub listen: Option<Listen>,
-    pub http_listen: Option<Listen>,
+    pub http_listen: Option<ListenOrOff>,
     pub database: Option<Name>,
     pub threads: Option<Spanned<NonZeroU32>>,
     pub io_uring: Option<bool>,
@@ -32,6 +32,10 @@ pub struct File {
     pub moves: Moves,
     #[serde(default)]
     pub rebalance: Rebalance,
+    #[serde(default)]
+    pub activity: Activity,
+    #[serde(default)]
+    pub log: Log,
 }
 
 #[derive(Deserialize)]
@@ -65,6 +69,12 @@ pub struct User {
     pub fan_out: Option<bool>,
     #[serde(default)]
     pub consistent_reads: bool,
+    #[serde(default)]
+    pub replica_reads: bool,
+    pub max_rate: Option<NonZeroU32>,
+    pub max_concurrency: Option<NonZeroU32>,
+    pub max_key_rate: Option<NonZeroU32>,
+    pub max_key_concurrency: Option<NonZeroU32>,
 }
 
 #[derive(Deserialize)]
@@ -92,6 +102,9 @@ pub struct Pool {
     pub wait_timeout: Option<Interval>,
     pub connect_timeout: Option<Interval>,
     pub idle_timeout: Option<Interval>,
+    pub max_waiting: Option<NonZeroU32>,
+    pub failover_wait: Option<Interval>,
+    pub max_replica_lag: Option<Interval>,
 }
 
 #[derive(Default, Deserialize)]
@@ -106,6 +119,8 @@ pub struct Limits {
     pub max_listener_queue: Option<Size>,
     pub plan_cache_size: Option<Size>,
     pub login_timeout: Option<Interval>,
+    pub stall_timeout: Option<Interval>,
+    pub drain_timeout: Option<Interval>,
 }
 
 #[derive(Default, Deserialize)]
@@ -122,4 +137,19 @@ pub struct Moves {
 pub struct Rebalance {
     pub threshold: Option<Share>,
     pub start_at: Option<Share>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [activity] section")]
+pub struct Activity {
+    pub track: Option<bool>,
+    pub interval: Option<Interval>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [log] section")]
+pub struct Log {
+    pub format: super::LogFormat,
+    pub slow_statement: Option<Interval>,
+    pub literals: bool,
 }

@@ -7,17 +7,20 @@ use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use toml::Spanned;
 
 use super::value::SecretSource;
 use super::{
-    Address, Config, Credentials, Limits, Machine, Moves, Pool, Rebalance, Secret, TableRule, Tls, User, file,
+    Activity, Address, Config, Credentials, HttpListen, Limits, Log, Machine, Moves, Pool, Quota, Rebalance, Secret,
+    TableRule, Tls, User, file,
 };
 use crate::error::{Error, Result, code, field};
 
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6432);
+pub const DEFAULT_HTTP_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9432);
 const DEFAULT_POOL_SIZE: u32 = 50;
 const DEFAULT_THRESHOLD: f64 = 0.05;
 const MAX_THREADS: u32 = 1024;
@@ -63,7 +66,7 @@ impl Source<'_> {
         let (defaults, moves) = (Pool::default(), Moves::default());
         Ok(Config {
             listen: file.listen.map_or(DEFAULT_LISTEN, |listen| listen.0),
-            http_listen: file.http_listen.map(|listen| listen.0),
+            http_listen: file.http_listen.map_or(HttpListen::Default, |listen| listen.0),
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
             threads,
             io_uring: file.io_uring.unwrap_or(true),
@@ -76,6 +79,9 @@ impl Source<'_> {
                 wait_timeout: file.pool.wait_timeout.map_or(defaults.wait_timeout, |time| time.0),
                 connect_timeout: file.pool.connect_timeout.map_or(defaults.connect_timeout, |time| time.0),
                 idle_timeout: file.pool.idle_timeout.map_or(defaults.idle_timeout, |time| time.0),
+                max_waiting: file.pool.max_waiting.map_or(defaults.max_waiting, NonZeroU32::get),
+                failover_wait: file.pool.failover_wait.map_or(defaults.failover_wait, |time| time.0),
+                max_replica_lag: file.pool.max_replica_lag.map_or(defaults.max_replica_lag, |time| time.0),
             },
             limits: self.limits(file.limits)?,
             moves: Moves {
@@ -87,6 +93,15 @@ impl Source<'_> {
             rebalance: Rebalance {
                 threshold: file.rebalance.threshold.map_or(DEFAULT_THRESHOLD, |share| share.0),
                 start_at: file.rebalance.start_at.map(|share| share.0),
+            },
+            activity: Activity {
+                track: file.activity.track.unwrap_or(true),
+                interval: file.activity.interval.map_or(Duration::from_secs(5), |time| time.0),
+            },
+            log: Log {
+                format: file.log.format,
+                slow_statement: file.log.slow_statement.map_or(Duration::from_secs(1), |time| time.0),
+                literals: file.log.literals,
             },
         })
     }
@@ -105,11 +120,7 @@ impl Source<'_> {
                 let placed = self.error(&url, error.message());
                 error.with(field::CODE, placed.code()).with(field::MESSAGE, placed.message())
             })?;
-            let same = |other: &Address| {
-                other.host.eq_ignore_ascii_case(&address.host)
-                    && (other.port, &other.database) == (address.port, &address.database)
-            };
-            if let Some(twin) = machines.iter().find(|other| same(&other.address)) {
+            if let Some(twin) = machines.iter().find(|other| address.overlaps(&other.address)) {
                 return Err(self.error(&url, format!("machine \"{}\" is already this database", twin.name)));
             }
             address.ssl_root_cert = address.ssl_root_cert.map(|path| self.existing_file(&url, &path)).transpose()?;
@@ -141,6 +152,10 @@ impl Source<'_> {
             user: entry.machine_user.map_or_else(|| name.clone(), |name| name.0),
             password: self.secret(entry.machine_password)?.or_else(|| password.clone()),
         };
+        let quota = |rate: Option<NonZeroU32>, concurrency: Option<NonZeroU32>| Quota {
+            rate: rate.map(NonZeroU32::get),
+            concurrency: concurrency.map(NonZeroU32::get),
+        };
         Ok(User {
             name,
             password,
@@ -150,6 +165,9 @@ impl Source<'_> {
             pool_mode: entry.pool_mode,
             fan_out: entry.fan_out.unwrap_or(true),
             consistent_reads: entry.consistent_reads,
+            replica_reads: entry.replica_reads,
+            quota: quota(entry.max_rate, entry.max_concurrency),
+            key_quota: quota(entry.max_key_rate, entry.max_key_concurrency),
         })
     }
 
@@ -196,6 +214,8 @@ impl Source<'_> {
             max_listener_queue: file.max_listener_queue.map_or(defaults.max_listener_queue, |size| size.0),
             plan_cache_size: file.plan_cache_size.map_or(defaults.plan_cache_size, |size| size.0),
             login_timeout: file.login_timeout.map_or(defaults.login_timeout, |time| time.0),
+            stall_timeout: file.stall_timeout.map_or(defaults.stall_timeout, |time| time.0),
+            drain_timeout: file.drain_timeout.map_or(defaults.drain_timeout, |time| time.0),
         })
     }
 

@@ -3,6 +3,7 @@
 mod address;
 mod file;
 mod load;
+mod reload;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -12,13 +13,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use load::{MAX_MACHINES, default_threads};
+pub use load::{DEFAULT_HTTP_LISTEN, MAX_MACHINES, default_threads};
 pub use value::{Interval, Rate, Share, listen_address};
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub listen: SocketAddr,
-    pub http_listen: Option<SocketAddr>,
+    pub http_listen: HttpListen,
     /// The database name that clients connect to.
     pub database: String,
     /// Worker threads. Each has its own share of every pool.
@@ -36,6 +37,22 @@ pub struct Config {
     pub limits: Limits,
     pub moves: Moves,
     pub rebalance: Rebalance,
+    pub activity: Activity,
+    pub log: Log,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HttpListen {
+    /// On loopback, if the usual port is free.
+    Default,
+    At(SocketAddr),
+    Off,
+}
+
+impl HttpListen {
+    pub fn given(self) -> Option<SocketAddr> {
+        if let Self::At(address) = self { Some(address) } else { None }
+    }
 }
 
 /// A password. It has no `Display`, and its `Debug` hides it.
@@ -54,13 +71,13 @@ impl fmt::Debug for Secret {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Credentials {
     pub user: String,
     pub password: Option<Secret>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
     pub name: String,
     pub address: Address,
@@ -69,12 +86,18 @@ pub struct Machine {
 /// Where a machine is. It parses from, and prints as, a `postgres://` URL with no credentials.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
-    pub host: String,
-    pub port: u16,
+    /// At least one. Of several, one is the primary and the others its replicas.
+    pub hosts: Vec<Host>,
     pub database: String,
     pub ssl_mode: SslMode,
     /// Trusted roots for `verify-full`; the system's when absent.
     pub ssl_root_cert: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    pub name: String,
+    pub port: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +108,7 @@ pub enum SslMode {
     VerifyFull,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct User {
     pub name: String,
     /// Absent only where the file says `trust = true`.
@@ -100,6 +123,19 @@ pub struct User {
     pub fan_out: bool,
     /// The value of `keyway.consistent_reads` in a session that has not set it.
     pub consistent_reads: bool,
+    /// The same for `keyway.replica_reads`.
+    pub replica_reads: bool,
+    pub quota: Quota,
+    /// For each key that it uses.
+    pub key_quota: Quota,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Quota {
+    /// Statements a second.
+    pub rate: Option<u32>,
+    /// Transactions at once.
+    pub concurrency: Option<u32>,
 }
 
 /// How long a client keeps a connection to a machine.
@@ -111,7 +147,7 @@ pub enum PoolMode {
     Session,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TableRule {
     /// As written in SQL: optionally qualified and quoted.
     pub name: String,
@@ -127,11 +163,17 @@ pub struct Tls {
     pub require: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub wait_timeout: Duration,
     pub connect_timeout: Duration,
     pub idle_timeout: Duration,
+    /// Clients that may wait for one user's connections to one machine, over all threads.
+    pub max_waiting: u32,
+    /// How long statements wait for a machine that has lost its primary.
+    pub failover_wait: Duration,
+    /// How far behind its primary a replica may be, and still serve reads.
+    pub max_replica_lag: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -152,6 +194,33 @@ pub struct Limits {
     /// Bytes of cached plans, over all threads.
     pub plan_cache_size: usize,
     pub login_timeout: Duration,
+    /// How long a client may take over one message, or leave its replies unread.
+    pub stall_timeout: Duration,
+    pub drain_timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Activity {
+    /// Whether statements are counted by shape, shard and key, and timed for the metrics.
+    pub track: bool,
+    /// How often the views are brought up to date.
+    pub interval: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Log {
+    pub format: LogFormat,
+    pub slow_statement: Duration,
+    /// Whether a slow query is logged with its values.
+    pub literals: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
 #[derive(Clone, Debug)]
@@ -176,7 +245,7 @@ pub struct Rebalance {
 
 impl Default for Moves {
     fn default() -> Self {
-        Self { rate: Some(10 << 20), per_machine: 1, max_wal: 8 << 30, max_hold: Duration::from_secs(1) }
+        Self { rate: Some(8 << 20), per_machine: 1, max_wal: 8 << 30, max_hold: Duration::from_secs(1) }
     }
 }
 
@@ -186,6 +255,9 @@ impl Default for Pool {
             wait_timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(5),
             idle_timeout: Duration::from_secs(600),
+            max_waiting: 10_000,
+            failover_wait: Duration::from_secs(15),
+            max_replica_lag: Duration::from_secs(1),
         }
     }
 }
@@ -203,6 +275,8 @@ impl Default for Limits {
             max_listener_queue: 16 * MIB,
             plan_cache_size: 32 * MIB,
             login_timeout: Duration::from_secs(30),
+            stall_timeout: Duration::from_secs(600),
+            drain_timeout: Duration::from_secs(25),
         }
     }
 }

@@ -37,7 +37,10 @@ fn assert_refused(text: impl AsRef<[u8]>, line: usize, fault: &str) {
 #[test]
 fn defaults() {
     let config = load(MINIMAL, &[]).unwrap();
-    assert_eq!((config.listen.to_string().as_str(), config.http_listen), ("127.0.0.1:6432", None));
+    assert_eq!(
+        (config.listen.to_string().as_str(), config.http_listen),
+        ("127.0.0.1:6432", super::HttpListen::Default)
+    );
     assert_eq!(config.database, "keyway");
     assert!((1..=8).contains(&config.threads));
     let user = &config.users[0];

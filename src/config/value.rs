@@ -8,6 +8,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Deserialize;
 
+use super::HttpListen;
+
 /// Postgres truncates longer names, so two that differ could come to mean the same.
 const MAX_NAME_BYTES: usize = 63;
 /// Keeps every deadline far from overflowing the clock.
@@ -35,6 +37,26 @@ impl TryFrom<String> for Listen {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         listen_address(&text).map(Self)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct ListenOrOff(pub HttpListen);
+
+impl TryFrom<String> for ListenOrOff {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Self)
+    }
+}
+
+impl FromStr for HttpListen {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "off" { Ok(Self::Off) } else { listen_address(text).map(Self::At) }
     }
 }
 

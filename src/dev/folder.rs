@@ -107,7 +107,12 @@ impl Folder {
         );
         let document =
             fs::read_to_string(&path)?.parse().ok().with_context(|| format!("cannot edit {}", path.display()))?;
-        Ok(Plan { listen: config.listen, last_port: config.listen.port(), http_listen: config.http_listen, document })
+        Ok(Plan {
+            listen: config.listen,
+            last_port: config.listen.port(),
+            http_listen: config.http_listen.given(),
+            document,
+        })
     }
 
     fn new_plan(&self, options: &Options, machines: u16) -> Result<Plan> {
@@ -158,9 +163,9 @@ impl Plan {
             // A machine that was added may be another database of one of these servers, or be far away.
             let number = named.filter(|_| is_local(&address)).or(server_at(&address, self.last_port, machines));
             if let Some(number) = number
-                && address.port != self.listen.port() + number
+                && address.hosts[0].port != self.listen.port() + number
             {
-                let moved = Address { port: self.listen.port() + number, ..address };
+                let moved = address.on_port(self.listen.port() + number);
                 replace(&mut self.document["machines"][index]["url"], moved);
             }
         }
@@ -190,12 +195,12 @@ impl Plan {
 }
 
 fn is_local(address: &Address) -> bool {
-    ["127.0.0.1", "localhost"].contains(&address.host.as_str())
+    matches!(&address.hosts[..], [only] if ["127.0.0.1", "localhost"].contains(&only.name.as_str()))
 }
 
 /// Which of the servers an address led to while the proxy had `port`.
 pub fn server_at(address: &Address, port: u16, machines: u16) -> Option<u16> {
-    address.port.checked_sub(port).filter(|number| is_local(address) && (1..=machines).contains(number))
+    address.hosts[0].port.checked_sub(port).filter(|number| is_local(address) && (1..=machines).contains(number))
 }
 
 pub fn machine_name(number: u16) -> String {

@@ -7,7 +7,7 @@ mod machine;
 mod postgres;
 mod sample;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::account::Account;
 use self::folder::Folder;
@@ -34,6 +35,8 @@ const SUPERUSER: &str = "postgres";
 const DEFAULT_MACHINES: u16 = 4;
 /// How many servers are created or started at once.
 const AT_ONCE: usize = 8;
+/// Whoever presses Ctrl-C doesn't want to wait for a forgotten psql.
+const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,7 +46,7 @@ pub struct Options {
     /// The proxy's port; the servers take the next N [default: 6432, or as last time]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
-    /// The port for metrics and health [default: 9432, or a free one]
+    /// The port for the dashboard, metrics and health [default: 9432, or a free one]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     http_port: Option<u16>,
     /// Where the data, the servers' logs and keyway.toml are kept
@@ -70,16 +73,23 @@ struct Cluster {
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
     let folder = Folder::lock(&options.dir)?;
     let mut cluster = Cluster::default();
+    let (mut hangups, has_terminal) = (signal(SignalKind::hangup())?, io::stdout().is_terminal());
     let outcome = tokio::select! {
         outcome = async {
             cluster.start(&options, &folder).await?;
-            std::future::pending().await
+            // Without a terminal, a hang-up means to reload, as for `keyway serve`. With one, it has been closed.
+            while hangups.recv().await.is_some() && !has_terminal {
+                if let Some(proxy) = &cluster.proxy {
+                    proxy.reload(Config::load(&folder.config_path())).await;
+                }
+            }
+            Ok(())
         } => outcome,
         () = stop => Ok(()),
     };
     // The proxy goes first, so that it can finish its commits.
     if let Some(proxy) = cluster.proxy {
-        proxy.stop().await;
+        proxy.stop(tokio::time::sleep(DRAIN_LIMIT)).await;
     }
     let stopped: Result<()> = join_all(cluster.machines.iter().map(Machine::stop)).await.into_iter().collect();
     outcome.and(stopped)
@@ -129,7 +139,12 @@ impl Cluster {
         let mut lines = Vec::new();
         if self.proxy.is_some() {
             lines.push(format!("Keyway is ready. Connect with:\n\n    psql {}\n", proxy_url(config)?));
-            lines.extend(config.http_listen.map(|address| format!("metrics   http://{address}/metrics")));
+            lines.extend(
+                config
+                    .http_listen
+                    .given()
+                    .map(|address| format!("dashboard http://{address}\nmetrics   http://{address}/metrics")),
+            );
         } else {
             lines.push(
                 "The machines are ready. Start the proxy with `keyway serve --config` and the file below.\n".into(),
@@ -160,7 +175,7 @@ async fn follow_ports(config: &Config, last_port: u16, servers: u16) -> Result<(
     for row in home.query("SELECT id, address FROM keyway.machine", &[]).await? {
         let (id, address): (i32, Address) = (row.try_get(0)?, row.try_get::<_, &str>(1)?.parse()?);
         if let Some(number) = folder::server_at(&address, last_port, servers) {
-            let moved = Address { port: config.listen.port() + number, ..address }.to_string();
+            let moved = address.on_port(config.listen.port() + number).to_string();
             home.execute("UPDATE keyway.machine SET address = $2 WHERE id = $1", &[&id, &moved]).await?;
         }
     }

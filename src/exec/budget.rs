@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::Cluster;
+use super::Worker;
 use crate::error::{Error, Result, code};
 
 /// Taken from the shared count in lumps, so that a row costs no atomic operation.
@@ -21,10 +21,10 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn new(cluster: &Cluster) -> Self {
-        let limits = &cluster.config.limits;
+    pub fn new(worker: &Worker) -> Self {
+        let limits = &worker.config().limits;
         let (max_own, max_all) = (limits.max_gather_size, limits.max_total_gather_size);
-        Self { all: Arc::clone(&cluster.gathered), used: 0, taken: 0, max_own, max_all }
+        Self { all: Arc::clone(&worker.cluster.gathered), used: 0, taken: 0, max_own, max_all }
     }
 
     /// `step` is counted from 0.

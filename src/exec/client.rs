@@ -6,9 +6,11 @@ mod inbound;
 mod outbound;
 
 use std::future::poll_fn;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use bytes::BytesMut;
 use futures::task::AtomicWaker;
@@ -17,6 +19,7 @@ use tokio_util::either::Either;
 
 pub(super) use self::charsets::{known_charset, load_charset};
 use self::edge::Edge;
+use super::presence::{Doing, Order, Presence};
 use crate::error::{Error, Result, code};
 use crate::net::Socket;
 use crate::wire::charset::UNTRANSLATABLE;
@@ -90,10 +93,10 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(link: Link<Stream>, signal: Arc<CancelSignal>) -> Self {
+    pub fn new(link: Link<Stream>, signal: Arc<CancelSignal>, presence: Rc<Presence>) -> Self {
         let owed_description = BytesMut::new();
         Self {
-            link: Edge::new(link),
+            link: Edge::new(link, presence),
             signal,
             owes_parse: false,
             owes_bind: false,
@@ -171,7 +174,7 @@ impl Client {
         if self.signal.take() {
             return Poll::Ready(Interrupt::Cancel);
         }
-        if let Poll::Ready(Err(_)) = self.link.poll_flush(cx) {
+        if self.link.presence.order() == Order::End || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
             return Poll::Ready(Interrupt::Gone);
         }
         if self.link.raise_fault() {
@@ -206,37 +209,61 @@ impl Client {
         poll_fn(|cx| self.link.poll_flush(cx)).await.map_err(|_| Interrupt::Gone.into())
     }
 
-    /// Reads more, having sent all that was written. Gives false at the end of the stream.
+    /// Reads more of a request, having sent all that was written. Gives false at the end of the stream.
     pub(super) fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
-        if self.ended || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
+        let more = self.poll_any(cx);
+        if more.is_pending() {
+            self.note_unread();
+        }
+        more
+    }
+
+    fn note_unread(&self) {
+        let since = &self.link.presence.unread_since;
+        since.set(since.get().or_else(|| Some(Instant::now())));
+    }
+
+    fn poll_any(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        if self.ended || self.must_leave() || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
             return Poll::Ready(false);
         }
         self.link.poll_fill(cx).map(|read| read.is_ok())
     }
 
-    /// The next message between statements; `None` when the client has gone.
+    fn must_leave(&self) -> bool {
+        match self.link.presence.order() {
+            Order::None => false,
+            Order::Leave => self.link.presence.doing.get() == Doing::Idle,
+            Order::End => true,
+        }
+    }
+
+    /// The next message between statements; `None` when the client has gone, or must.
     pub async fn next_message(&mut self) -> Result<Option<Frame>> {
         if self.link.output.len() > HIGH_WATER {
             self.send_all().await?;
         }
-        loop {
+        while !self.must_leave() {
             if let Some(frame) = self.link.take_request()? {
                 return Ok(Some(frame));
             }
             let more = poll_fn(|cx| {
-                let more = self.poll_more(cx);
-                if more.is_pending() {
+                let more = self.poll_any(cx);
+                match more {
+                    Poll::Pending if self.link.unread() > 0 => self.note_unread(),
                     // An idle client holds no buffer, and the next to need one gets memory that is still in the cache.
-                    self.link.shrink(0);
+                    Poll::Pending => self.link.shrink(0),
+                    Poll::Ready(_) => {}
                 }
                 more
             });
             if !more.await {
-                return Ok(None);
+                break;
             }
             // Nothing was running, so a cancel that came meanwhile has nothing to stop.
             self.signal.take();
         }
+        Ok(None)
     }
 
     /// Takes the next message if it is a Sync. A client must send that or a Flush before it may wait

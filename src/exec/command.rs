@@ -237,6 +237,8 @@ impl Executor {
             if self.txn.state() == State::Idle { Ok(Vec::new()) } else { self.txn.commit(&snapshot).await }
         };
         let committed = committed.await;
+        metrics::counter!("keyway_commits_total", "outcome" => if committed.is_ok() { "committed" } else { "failed" })
+            .increment(1);
         self.end_listens(listens, committed.is_ok());
         match committed {
             Ok(notices) => notices.iter().for_each(|notice| self.client.send(b'N', notice)),
@@ -318,7 +320,7 @@ impl Executor {
                 .await;
         }
         let context = self.enter_everywhere().await?;
-        let (map, max_depth) = (&context.snapshot.map, self.worker.cluster.config.limits.max_nesting_depth);
+        let (map, max_depth) = (&context.snapshot.map, self.worker.config().limits.max_nesting_depth);
         let readable =
             block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
         let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));

@@ -38,7 +38,7 @@ impl Executor {
     }
 
     fn patience(&self) -> Duration {
-        self.worker.cluster.config.pool.wait_timeout
+        self.worker.config().pool.wait_timeout
     }
 
     fn wants_one_snapshot(&self, context: &Context) -> bool {
@@ -133,7 +133,7 @@ impl Executor {
             return Ok(guard);
         }
         let text = Text::from_bytes(&job.call.statement.sql, context.standard_strings)?;
-        let tree = bind(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+        let tree = bind(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
         if Node::Query(&tree.query).has_locks() {
             return Ok(Guard::None);
         }

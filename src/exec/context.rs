@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use serde::Deserialize;
 
 use super::Executor;
-use super::settings::{CONSISTENT_READS, FAN_OUT, switch};
+use super::settings::{CONSISTENT_READS, FAN_OUT, REPLICA_READS, switch};
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
@@ -23,12 +23,23 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'read_only', pg_catalog.current_setting('default_transaction_read_only')::pg_catalog.bool, \
     'consistent_reads', coalesce(pg_catalog.current_setting('keyway.consistent_reads', true), ''), \
     'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
+    'replica_reads', coalesce(pg_catalog.current_setting('keyway.replica_reads', true), ''), \
     'rounds_floats', pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1, \
     'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
         'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
             FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
         FROM pg_catalog.pg_class c WHERE pg_catalog.pg_my_temp_schema() <> 0 \
         AND relnamespace = pg_catalog.pg_my_temp_schema() AND relkind IN ('r', 'p', 'v', 'S')))";
+
+/// What sessions must have in common to share a context.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct ContextKey {
+    role: String,
+    /// The user's own, for the settings of those names.
+    switches: [bool; 3],
+    settings: Arc<Settings>,
+    version: u64,
+}
 
 #[derive(Deserialize)]
 struct Environment {
@@ -37,6 +48,7 @@ struct Environment {
     read_only: bool,
     consistent_reads: String,
     fan_out: String,
+    replica_reads: String,
     rounds_floats: bool,
     temporary: Vec<Relation>,
 }
@@ -57,6 +69,7 @@ pub struct Context {
     pub default_read_only: bool,
     pub consistent_reads: bool,
     pub fan_out: bool,
+    pub replica_reads: bool,
     pub rounds_floats: bool,
     pub reported: Arc<Reported>,
     settings: Arc<Settings>,
@@ -97,7 +110,9 @@ impl Executor {
     async fn load_context(&mut self) -> Result<Rc<Context>> {
         let mut snapshot = self.worker.cluster.catalog.snapshot();
         let version = snapshot.version;
-        let key = (self.user.name.clone(), Arc::clone(&self.txn.settings), version);
+        let (role, settings) = (self.user.on_machines.user.clone(), Arc::clone(&self.txn.settings));
+        let switches = [self.user.fan_out, self.user.consistent_reads, self.user.replica_reads];
+        let key = ContextKey { role, switches, settings, version };
         let private = self.changes.schema || self.changes.context;
         let shared = !private && !self.txn.pins;
         if let Some(context) = self.worker.contexts.get(&key).filter(|_| shared) {
@@ -107,7 +122,7 @@ impl Executor {
         }
         // The steps of a move change nothing that a machine would have to be asked about.
         if let Some(known) = self.context.as_ref().filter(|known| known.snapshot.schema_id == snapshot.schema_id) {
-            let context = Context { snapshot, version, settings: Arc::clone(&key.1), ..Context::clone(known) };
+            let context = Context { snapshot, version, settings: Arc::clone(&key.settings), ..Context::clone(known) };
             return Ok(if shared && !context.private { self.share_context(key, context) } else { Rc::new(context) });
         }
         self.take_due_snapshot().await?;
@@ -136,6 +151,7 @@ impl Executor {
             consistent_reads: switch(CONSISTENT_READS, &environment.consistent_reads)?
                 .unwrap_or(self.user.consistent_reads),
             fan_out: switch(FAN_OUT, &environment.fan_out)?.unwrap_or(true) && self.user.fan_out,
+            replica_reads: switch(REPLICA_READS, &environment.replica_reads)?.unwrap_or(self.user.replica_reads),
             rounds_floats: environment.rounds_floats,
             reported,
             default_timeouts: self.txn.conn(machine)?.default_timeouts,
@@ -144,12 +160,12 @@ impl Executor {
         Ok(if shared { self.share_context(key, context) } else { Rc::new(context) })
     }
 
-    fn share_context(&self, key: (String, Arc<Settings>, u64), context: Context) -> Rc<Context> {
+    fn share_context(&self, key: ContextKey, context: Context) -> Rc<Context> {
         // Each context keeps its snapshot alive, so those of older ones go together.
         if self.worker.contexts_version.replace(context.version) != context.version {
             self.worker.contexts.clear();
         }
-        let size = key.1.size() + 64 * context.path.len() + 2048;
+        let size = key.settings.size() + 64 * context.path.len() + 2048;
         self.worker.contexts.insert(key, context, size)
     }
 

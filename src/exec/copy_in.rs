@@ -145,7 +145,7 @@ impl Executor {
                     format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
                 return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
             }
-            plan::check_copy(table, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+            plan::check_copy(table, context.names(), self.worker.config().limits.max_nesting_depth)?;
             let shares = context.snapshot.machines.iter().map(|_| Share::default()).collect();
             return self
                 .copy_sharded(
@@ -284,7 +284,7 @@ impl Executor {
             (copy.forces("force_not_null", key_name), copy.forces("force_null", key_name));
         let key_field = KeyField { position: position.unwrap_or(0), force_not_null, force_null };
         let version = dealer.context.reported.get("server_version").and_then(|version| version.get(..2)?.parse().ok());
-        let max_row = self.worker.cluster.config.limits.max_message_size;
+        let max_row = self.worker.config().limits.max_message_size;
         let mut splitter = Splitter::new(dealer.dialect.clone(), key_field, max_row).for_version(version.unwrap_or(15));
 
         self.enlist(all, Access::MayWrite, dealer.context).await?;

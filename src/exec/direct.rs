@@ -3,6 +3,7 @@
 use super::statement::{Call, Fetch, Outcome};
 use super::stream::Cursor;
 use super::{Context, Executor, oids};
+use crate::activity::Strategy;
 use crate::backend::StatementKey;
 use crate::catalog::Snapshot;
 use crate::error::Result;
@@ -16,7 +17,7 @@ use crate::wire::{oid, put_body};
 impl Executor {
     /// Runs the call on a machine that has joined.
     pub(super) async fn direct(&mut self, call: Call<'_>, machine: MachineId, context: &Context) -> Result<Outcome> {
-        self.worker.counters.direct.increment(1);
+        self.runs_as(Strategy::Direct);
         let portal = self.portal_for(call);
         match call.arguments {
             None => self.txn.conn(machine)?.query(&call.statement.sql),

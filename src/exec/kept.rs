@@ -51,7 +51,7 @@ impl Executor {
     }
 
     pub(super) fn no_rows(&self) -> Kept {
-        Kept { rows: Vec::new(), budget: Budget::new(&self.worker.cluster) }
+        Kept { rows: Vec::new(), budget: Budget::new(&self.worker) }
     }
 
     /// Runs a statement that was asked for no description, and keeps its rows.

@@ -42,7 +42,7 @@ impl Executor {
     pub(super) fn listen(&mut self, listen: Listen) -> Result<Tag> {
         self.open_transaction();
         let tag = Tag::new(if matches!(listen, Listen::On(_)) { "LISTEN" } else { "UNLISTEN" });
-        let limit = self.worker.cluster.config.limits.max_listener_queue;
+        let limit = self.worker.config().limits.max_listener_queue;
         let listening = self.listening.get_or_insert_with(|| {
             let (channels, pending, used) = (BTreeSet::new(), Vec::new(), MachineSet::EMPTY);
             Box::new(Listening { inbox: Inbox::new(limit), channels, pending, used })

@@ -53,7 +53,7 @@ impl Executor {
             return Ok(machine);
         }
         let mut machines: Vec<MachineId> = snapshot.map.machines().iter().collect();
-        machines.sort_by_key(|&machine| self.txn.pools.seems_down(machine));
+        machines.sort_by_key(|&at| self.txn.pools.seems_down(at) || snapshot.machines[at].dialer.is_down());
         let mut first_failure = None;
         for machine in machines {
             match self.join(MachineSet::only(machine), snapshot).await {

@@ -27,6 +27,9 @@ mod oids;
 mod pinning;
 mod placement;
 mod prepare;
+mod presence;
+mod quota;
+mod record;
 mod render;
 mod sequences;
 mod settings;
@@ -37,27 +40,32 @@ mod stream;
 mod timeouts;
 mod traces;
 mod unity;
+mod upkeep;
 mod worker;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use client::{CancelSignal, Client};
 use context::Context;
+pub use presence::{Order, Presence};
 pub use statement::{Call, Fetch, Outcome, Statement};
 use statement::{Job, Needs, Routed};
 pub use stream::Cursor;
+pub use upkeep::WorkerReport;
 pub use worker::{Cluster, Worker};
 
+use crate::activity::Strategy;
 use crate::backend::{Reported, Settings};
 use crate::catalog::Footprint;
 use crate::config::User;
 use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
-use crate::sql::command::is_query;
+use crate::sql::command::{Level, is_query};
 use crate::sql::constant::Values;
 use crate::sql::text::Text;
 use crate::txn::{State, Transaction};
@@ -94,6 +102,11 @@ pub struct Executor {
     owed_status: Vec<(String, String)>,
     /// Why the session can't go on.
     fatal: Option<Error>,
+    /// That of the running statement, once it is known.
+    strategy: Option<Strategy>,
+    turn: Option<Box<quota::Turn>>,
+    /// The worker's count of them when `user` was read.
+    reloads: u32,
 }
 
 /// What the current transaction has changed besides rows.
@@ -134,6 +147,7 @@ impl Executor {
             Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings), user.pool_mode);
         Self {
             footprint: worker.traffic.add_session(),
+            reloads: worker.reloads.get(),
             worker,
             client,
             txn,
@@ -154,6 +168,8 @@ impl Executor {
             muted: MachineSet::EMPTY,
             owed_status: Vec::new(),
             fatal: None,
+            strategy: None,
+            turn: None,
         }
     }
 
@@ -162,9 +178,11 @@ impl Executor {
     }
 
     pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
+        let start = self.note_start();
         if !is_query(&call.statement.sql) {
             let outcome = Box::pin(self.command(call)).await;
             self.sequences.end_statement();
+            self.note_command(&call.statement.sql, start);
             return outcome;
         }
         if self.txn.state() == State::Failed {
@@ -173,11 +191,31 @@ impl Executor {
         if !call.last {
             self.open_transaction();
         }
-        self.with_job(call, async |executor, job, machines| match executor.needs_session(job, machines) {
-            true => Box::pin(executor.run_for_session(job, machines)).await,
-            false => executor.run(job, machines).await,
+        self.with_job(call, async |executor, job, machines| {
+            executor.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
+            let outcome = if executor.needs_session(job, machines) {
+                Box::pin(executor.run_for_session(job, machines)).await
+            } else {
+                executor.txn.replicas_since = executor.replicas_since(job);
+                executor.run(job, machines).await
+            };
+            executor.txn.replicas_since = None;
+            executor.note_query(job, machines, start, outcome.is_err());
+            outcome
         })
         .await
+    }
+
+    /// For a statement that may read replicas, the time before which they must have every commit: the
+    /// session's own, the catalog's, and all that are older than the bound on lag.
+    fn replicas_since(&self, &Job { call, context, route, .. }: &Job<'_>) -> Option<Instant> {
+        let may_use_them = context.replica_reads
+            && (call.last && call.fetch == Fetch::All && self.txn.state() == State::Idle)
+            && (route.access == Access::Reads && !route.has_effects() && !route.needs_home)
+            && (!context.consistent_reads && context.default_level < Level::RepeatableRead)
+            && (!self.txn.pins && !self.txn.is_in_session_mode() && context.snapshot.moves.running.is_empty());
+        let oldest = may_use_them.then(|| Instant::now().checked_sub(self.worker.config().pool.max_replica_lag))?;
+        oldest.into_iter().chain([self.txn.wrote_at, context.snapshot.read_at]).max()
     }
 
     async fn run(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
@@ -195,6 +233,7 @@ impl Executor {
         call: Call<'_>,
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
     ) -> Result<T> {
+        let mut is_charged = !self.has_quotas();
         loop {
             let (statement, context) = (call.statement, self.context().await?);
             let Routed { plan, literals } = match self.route(statement, &context) {
@@ -221,6 +260,9 @@ impl Executor {
                 arguments,
                 types,
             };
+            if !std::mem::replace(&mut is_charged, true) {
+                Box::pin(self.await_turn(record::key_of(route, &values).as_ref())).await?;
+            }
             let machines = route.machines(&values, &context.snapshot.map);
             // A change to a reference row may cascade to any shard.
             let reached = if route.ships { context.snapshot.map.machines() } else { machines };
@@ -252,9 +294,11 @@ impl Executor {
             Some(plan) => plan,
             None => {
                 let text = Text::from_bytes(sql, context.standard_strings)?;
-                let route = plan::route(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
-                let plan = (route, Needs::of(&text, context.names()));
-                self.worker.routes.insert(shape.key[..].into(), plan, sql.len() + 64 * text.len())
+                let route = plan::route(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
+                let needs = Needs::of(&text, context.names(), &route);
+                let size = sql.len() + 64 * text.len() + needs.shape.text.len();
+                self.worker.counters.plan_misses.increment(1);
+                self.worker.routes.insert(shape.key[..].into(), (route, needs), size)
             }
         };
         shape.shrink();
@@ -323,8 +367,7 @@ impl Executor {
         if self.txn.state() == State::Idle {
             error = self.txn.in_doubt(error);
         }
-        metrics::counter!("keyway_errors_total", "class" => error.code().chars().take(2).collect::<String>())
-            .increment(1);
+        record::count_error(&error);
         self.client.forget_debts();
         self.sequences.end_statement();
         self.muted = MachineSet::EMPTY;

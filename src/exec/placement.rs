@@ -61,7 +61,7 @@ impl Executor {
         if self.is_current(context) {
             metrics::counter!("keyway_held_statements_total").increment(1);
         }
-        let limit = self.worker.cluster.config.pool.wait_timeout;
+        let limit = self.worker.config().pool.wait_timeout;
         if !self.await_change(context, limit).await? {
             return Err(Error::new(code::LOCK_NOT_AVAILABLE, format!("a move has held these shards for {limit:?}"))
                 .hint("Run the statement again. keyway status shows whether home or the move's target is down."));
@@ -80,7 +80,7 @@ impl Executor {
     }
 
     /// Between statements.
-    pub fn rest(&mut self) {
+    pub(super) fn rest(&mut self) {
         self.footprint.borrow_mut().rest(self.txn.machines());
     }
 

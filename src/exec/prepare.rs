@@ -88,7 +88,7 @@ impl Executor {
             return Ok(prepared);
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
-        let tree = plan::resolve(&text, context.names(), self.worker.cluster.config.limits.max_nesting_depth)?;
+        let tree = plan::resolve(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
         let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
         let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !job.route.needs_home);
         let gives_rows = tree.query.width() > 0;

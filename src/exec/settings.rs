@@ -19,7 +19,8 @@ use crate::wire::response::{self, Tag};
 
 pub(super) const FAN_OUT: &str = "keyway.fan_out";
 pub(super) const CONSISTENT_READS: &str = "keyway.consistent_reads";
-const SWITCHES: [&str; 2] = [FAN_OUT, CONSISTENT_READS];
+pub(super) const REPLICA_READS: &str = "keyway.replica_reads";
+const SWITCHES: [&str; 3] = [FAN_OUT, CONSISTENT_READS, REPLICA_READS];
 
 /// To a machine our settings are any text, so they are read here as Postgres reads a Boolean. One that
 /// was never set is empty.
@@ -58,6 +59,8 @@ impl Executor {
         for (name, value) in reported.iter().filter(|(name, value)| self.told.get(*name) != Some(value)) {
             self.owed_status.push((name.clone(), value.clone()));
         }
+        let application = reported.get("application_name").map_or("", String::as_str);
+        self.client.link.presence.names.replace([self.user.name.as_str().into(), application.into()]);
         self.told = reported;
     }
 
@@ -96,7 +99,7 @@ impl Executor {
     }
 
     pub fn check_session_size(&self, statements: usize) -> Result<()> {
-        let limit = self.worker.cluster.config.limits.max_session_size;
+        let limit = self.worker.config().limits.max_session_size;
         if statements + self.txn.settings.size() + self.txn.log_size() > limit {
             return Err(Error::new(
                 code::LIMIT_EXCEEDED,

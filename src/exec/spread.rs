@@ -7,6 +7,7 @@ use super::render::{Finish, Rendered};
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
+use crate::activity::Strategy;
 use crate::error::Result;
 use crate::merge::Groups;
 use crate::placement::MachineSet;
@@ -78,7 +79,7 @@ impl Executor {
         let mut stream = if machines.len() > 1 {
             self.spread(whole, machines).await?
         } else {
-            self.worker.counters.direct.increment(1);
+            self.runs_as(Strategy::Direct);
             let machine = self.enlist_one(machines, job.route.access, job.context).await?;
             self.as_written(whole, MachineSet::only(machine)).await?
         };
@@ -122,12 +123,12 @@ impl Executor {
     }
 
     pub(super) fn stream(&self, machines: MachineSet, portal: Vec<u8>, job: &Job<'_>) -> Stream {
-        Stream::new(machines, portal, &job.context.snapshot, Budget::new(&self.worker.cluster))
+        Stream::new(machines, portal, &job.context.snapshot, Budget::new(&self.worker))
     }
 
     async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
         if job.runs_as_written() {
-            self.worker.counters.merge.increment(1);
+            self.runs_as(Strategy::Merge);
             self.enlist_many(machines, job.route.access, job).await?;
             return self.as_written(job, machines).await;
         }
@@ -169,7 +170,7 @@ impl Executor {
     }
 
     async fn merge(&mut self, job: &Job<'_>, prepared: &Prepared, merge: &TypedMerge) -> Result<Stream> {
-        self.worker.counters.merge.increment(1);
+        self.runs_as(Strategy::Merge);
         let (plan, snapshot, formats) = (&merge.plan, &job.context.snapshot, job.values.arguments.results());
         let machines = plan.keys.machines(&job.values, &snapshot.map).or_home();
         self.enlist_many(machines, job.route.access, job).await?;

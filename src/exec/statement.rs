@@ -14,6 +14,7 @@ use super::stream::Cursor;
 use super::traces::Traces;
 use super::worker::TextKey;
 use super::{Executor, explain};
+use crate::activity::Shape;
 use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
@@ -22,6 +23,7 @@ use crate::sql::constant::Values;
 use crate::sql::draws::Draws;
 use crate::sql::lex::{Kind, Lexer, Token};
 use crate::sql::names::Names;
+use crate::sql::redact::redact;
 use crate::sql::session;
 use crate::sql::text::Text;
 use crate::txn::State;
@@ -53,6 +55,7 @@ pub(super) struct Routed {
 
 /// What a statement needs of its session. It is cached with the route.
 pub(super) struct Needs {
+    pub shape: Arc<Shape>,
     pub reads_clock: bool,
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,
@@ -64,9 +67,10 @@ pub(super) struct Needs {
 }
 
 impl Needs {
-    pub fn of(text: &Text<'_>, names: Names<'_>) -> Self {
+    pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
         let draws = Draws::of_statement(text, names);
         Self {
+            shape: Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.reach.sharded.clone()),
             reads_clock: !session::clock_calls(text, names).is_empty(),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),

@@ -11,6 +11,7 @@ use super::render::{self, Column, Finish, Rendered};
 use super::statement::{Call, Description, Fetch, Job};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
+use crate::activity::Strategy;
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Holds;
 use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
@@ -194,14 +195,13 @@ impl Executor {
         columns: &[Vec<Column>],
         mut explaining: Option<&mut Explaining>,
     ) -> Result<Stream> {
-        let counters = &self.worker.counters;
-        if pipeline.is_split_insert() { &counters.merge } else { &counters.finish }.increment(1);
+        self.runs_as(if pipeline.is_split_insert() { Strategy::Merge } else { Strategy::Finish });
         self.check_styles(columns, job)?;
         if pipeline.checks_privileges {
             self.check_privileges(job).await?;
         }
         let mut gathered = Gathered { columns, rows: vec![Vec::new(); pipeline.steps.len()] };
-        let mut budget = Budget::new(&self.worker.cluster);
+        let mut budget = Budget::new(&self.worker);
         let (mut counts, last) = (vec![0; pipeline.steps.len()], pipeline.steps.len() - 1);
         for &index in &pipeline.order {
             let step = &pipeline.steps[index];

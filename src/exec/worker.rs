@@ -3,18 +3,26 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
 
 use bytes::Bytes;
 use metrics::{Counter, counter};
+use parking_lot::Mutex;
 use quick_cache::{Equivalent, Weighter, unsync};
+use tokio::sync::watch;
 
-use super::context::Context;
+use super::context::{Context, ContextKey};
 use super::prepare::Prepared;
+use super::presence::Presence;
+use super::quota::Quotas;
+use super::record::Recorder;
 use super::statement::{Description, Needs};
-use crate::backend::{Pools, Settings};
+use super::upkeep::WorkerReport;
+use crate::activity::{Strategy, Totals};
+use crate::backend::Pools;
 use crate::catalog::{Catalog, Traffic};
 use crate::config::{Config, User};
 use crate::plan::{Route, Trust};
@@ -25,32 +33,52 @@ use crate::wire::request::Types;
 /// What all threads share.
 #[derive(Clone)]
 pub struct Cluster {
-    pub config: Arc<Config>,
+    pub config: watch::Receiver<Arc<Config>>,
     pub catalog: Arc<Catalog>,
     pub deadlocks: Arc<Deadlocks>,
     /// Bytes of rows held for all statements.
-    pub gathered: Arc<AtomicUsize>,
+    pub(super) gathered: Arc<AtomicUsize>,
+    pub(super) quotas: Arc<Quotas>,
+    pub totals: Arc<Mutex<Totals>>,
+    /// By thread.
+    pub reports: Arc<Mutex<Vec<WorkerReport>>>,
 }
+
+impl Cluster {
+    pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>) -> Self {
+        let reports = Arc::new(Mutex::new((0..config.borrow().threads).map(|_| WorkerReport::default()).collect()));
+        let (gathered, quotas, totals) = Default::default();
+        Self { config, catalog, deadlocks: Deadlocks::new(), gathered, quotas, totals, reports }
+    }
+}
+
+type Account = (Arc<User>, Rc<Pools>);
 
 pub struct Worker {
     pub cluster: Cluster,
     pub traffic: Traffic,
-    pools: HashMap<String, Rc<Pools>>,
+    config: RefCell<Arc<Config>>,
+    pub(super) reloads: Cell<u32>,
+    /// The two settings that every statement reads.
+    pub(super) slow_statement: Cell<Duration>,
+    pub(super) tracks_activity: Cell<bool>,
+    pub(super) users: RefCell<HashMap<String, Account>>,
+    pub(super) sessions: RefCell<Vec<Weak<Presence>>>,
+    pub(super) recorder: Recorder,
     pub(super) shape: RefCell<Shape>,
     pub(super) routes: Cache<Box<[u8]>, (Route, Needs)>,
     pub(super) descriptions: Cache<TextKey, Description>,
     /// The flag is `Job::owned_only`.
     pub(super) prepared: Cache<(TextKey, Trust, bool), Prepared>,
-    /// By user, settings and snapshot version.
-    pub(super) contexts: Cache<(String, Arc<Settings>, u64), Context>,
+    pub(super) contexts: Cache<ContextKey, Context>,
     pub(super) contexts_version: Cell<u64>,
     pub(super) counters: Counters,
 }
 
 pub(super) struct Counters {
-    pub direct: Counter,
-    pub merge: Counter,
-    pub finish: Counter,
+    /// By strategy.
+    pub statements: [Counter; 3],
+    pub plan_misses: Counter,
     pub gathered_rows: Counter,
 }
 
@@ -64,13 +92,17 @@ pub(super) struct TextKey {
 
 impl Worker {
     pub fn new(cluster: Cluster) -> Self {
-        let config = &cluster.config;
-        let pools = config.users.iter().map(|user| (user.name.clone(), Rc::new(Pools::new(config, user)))).collect();
+        let config = Arc::clone(&cluster.config.borrow());
         let eighth = config.limits.plan_cache_size / config.threads / 8;
-        let statements = |strategy: &'static str| counter!("keyway_statements_total", "strategy" => strategy);
-        Self {
+        let worker = Self {
             traffic: Traffic::default(),
-            pools,
+            config: RefCell::new(Arc::clone(&config)),
+            reloads: Cell::default(),
+            slow_statement: Cell::default(),
+            tracks_activity: Cell::default(),
+            users: RefCell::default(),
+            sessions: RefCell::default(),
+            recorder: Recorder::default(),
             shape: RefCell::default(),
             routes: Cache::new(4 * eighth),
             descriptions: Cache::new(eighth),
@@ -78,17 +110,50 @@ impl Worker {
             contexts: Cache::new(eighth),
             contexts_version: Cell::new(0),
             counters: Counters {
-                direct: statements("direct"),
-                merge: statements("merge"),
-                finish: statements("finish"),
+                statements: Strategy::ALL.map(|own| counter!("keyway_statements_total", "strategy" => own.name())),
+                plan_misses: counter!("keyway_plan_cache_misses_total"),
                 gathered_rows: counter!("keyway_gathered_rows_total"),
             },
             cluster,
+        };
+        worker.reload(config);
+        worker
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.config.borrow())
+    }
+
+    /// A user's pools stay unless their terms have changed. Old ones close when their last session moves on.
+    pub(super) fn reload(&self, config: Arc<Config>) {
+        let before = self.users.take();
+        let account = |user: &User| {
+            let kept = before.get(&user.name).map(|(_, pools)| pools).filter(|pools| pools.suit(&config, user));
+            let pools = kept.cloned().unwrap_or_else(|| Rc::new(Pools::new(&config, user)));
+            (user.name.clone(), (Arc::new(user.clone()), pools))
+        };
+        self.users.replace(config.users.iter().map(account).collect());
+        self.slow_statement.set(config.log.slow_statement);
+        self.tracks_activity.set(config.activity.track);
+        self.reloads.set(self.reloads.get().wrapping_add(1));
+        // A cached route has passed only the limit that was in force.
+        if self.config.replace(Arc::clone(&config)).limits.max_nesting_depth > config.limits.max_nesting_depth {
+            self.routes.clear();
         }
     }
 
+    /// For a user who has just logged in, perhaps under a reload that this thread has yet to see.
     pub(super) fn pools(&self, user: &User) -> Rc<Pools> {
-        self.pools.get(&user.name).cloned().unwrap_or_else(|| Rc::new(Pools::new(&self.cluster.config, user)))
+        let latest = Arc::clone(&self.cluster.config.borrow());
+        if !Arc::ptr_eq(&latest, &self.config()) {
+            self.reload(Arc::clone(&latest));
+        }
+        let kept = self.users.borrow().get(&user.name).map(|(_, pools)| Rc::clone(pools));
+        kept.filter(|pools| pools.suit(&latest, user)).unwrap_or_else(|| Rc::new(Pools::new(&latest, user)))
+    }
+
+    pub(super) fn cached_bytes(&self) -> u64 {
+        self.routes.bytes() + self.descriptions.bytes() + self.prepared.bytes() + self.contexts.bytes()
     }
 }
 
@@ -120,6 +185,10 @@ impl<K: Eq + Hash, V> Cache<K, V> {
         let value = Rc::new(value);
         self.0.borrow_mut().insert(key, (Rc::clone(&value), (bytes + Self::OVERHEAD) as u64));
         value
+    }
+
+    fn bytes(&self) -> u64 {
+        self.0.borrow().weight()
     }
 
     pub fn clear(&self) {

@@ -28,7 +28,7 @@ struct Cutover<'a> {
 
 /// Returns once the map has flipped.
 pub async fn run(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'_>, markers: &Markers) -> Result<()> {
-    let (mut cutover, max_hold) = (Cutover { turn, markers, sent: 0 }, turn.mover.config.moves.max_hold);
+    let (mut cutover, max_hold) = (Cutover { turn, markers, sent: 0 }, turn.mover.config().moves.max_hold);
     let mut floor = SHORTEST_LIMIT;
     loop {
         pause::at("move-following").await;

@@ -316,7 +316,7 @@ impl<'a> Turn<'a> {
     async fn check_machines(&self) -> Result<()> {
         let kept = "SELECT coalesce(max(pg_current_wal_lsn() - restart_lsn), 0)::int8 FROM pg_replication_slots
                     WHERE slot_name = $1";
-        let (source, limit) = (self.source.control(CONTROL_LIMIT).await?, self.mover.config.moves.max_wal as u64);
+        let (source, limit) = (self.source.control(CONTROL_LIMIT).await?, self.mover.config().moves.max_wal as u64);
         let kept: i64 = source.query_typed_one(kept, &[(&self.slot(), Type::TEXT)]).await?.try_get(0)?;
         if kept > 0 && kept.unsigned_abs() > limit {
             return Err(Error::new(

@@ -23,6 +23,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use futures::stream::{self, FuturesUnordered, StreamExt};
 use serde_json::json;
 use tokio::time::sleep;
@@ -40,7 +41,7 @@ const RENEW_EVERY: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Mover {
-    pub config: Arc<Config>,
+    config: ArcSwap<Config>,
     /// This process, among those that drive moves.
     name: String,
     members: Members,
@@ -51,7 +52,15 @@ impl Mover {
     pub async fn open(config: Arc<Config>) -> Result<Arc<Self>> {
         let (members, mut machines) = Members::open(&config).await?;
         let (name, home) = (format!("{:016x}", rand::random::<u64>()), machines.swap_remove(0));
-        Ok(Arc::new(Self { config, name, members, home }))
+        Ok(Arc::new(Self { config: ArcSwap::new(config), name, members, home }))
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.load_full()
+    }
+
+    pub fn set_config(&self, config: Arc<Config>) {
+        self.config.store(config);
     }
 
     pub async fn home(&self) -> Result<Lease> {
@@ -108,7 +117,7 @@ impl Mover {
             shards.sort_unstable();
             moves.push(json!({"source_id": source, "target_id": target, "shards": shards}));
         }
-        let (moves, rate) = (json!(moves).to_string(), self.config.moves.rate.map(|rate| rate as i64));
+        let (moves, rate) = (json!(moves).to_string(), self.config().moves.rate.map(|rate| rate as i64));
         let queue = "SELECT ARRAY(SELECT keyway.queue_moves($1::text::jsonb, $2, $3, $4))";
         let rows = self.home().await?.query(queue, &[&moves, &self.name, &rate, &reverts]).await?;
         Ok(rows.first().map(|row| row.try_get(0)).transpose()?.unwrap_or_default())
@@ -142,7 +151,7 @@ impl Mover {
     }
 
     async fn take(&self, wanted: Option<&[i64]>) -> Result<Vec<i64>> {
-        let per_machine = i32::try_from(self.config.moves.per_machine).unwrap_or(i32::MAX);
+        let per_machine = i32::try_from(self.config().moves.per_machine).unwrap_or(i32::MAX);
         let (home, take) = (self.home().await?, "SELECT keyway.take_moves($1, $2, $3)");
         let rows = home
             .query_typed(take, &[(&self.name, Type::TEXT), (&wanted, Type::INT8_ARRAY), (&per_machine, Type::INT4)])

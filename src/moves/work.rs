@@ -67,7 +67,7 @@ impl Turn<'_> {
         let name = format!("{}{}", self.label(), self.number);
         let own = [("application_name", name.as_str()), ("replication", if replication { "database" } else { "off" })];
         let settings = [SETTINGS, &own].concat();
-        backend::connect_unadmitted(&machine.dialer, &self.mover.config.control, &settings, MAX_FRAME).await
+        backend::connect_unadmitted(&machine.dialer, &self.mover.config().control, &settings, MAX_FRAME).await
     }
 }
 
@@ -165,7 +165,7 @@ impl<'a> Work<'a> {
                     let (start, end) = (Instant::now(), first + PAGES_PER_BATCH);
                     self.write(&format!("DELETE FROM {rows} AND ctid >= '({first},0)' AND ctid < '({end},0)'")).await?;
                     if self.turn.rate.is_some() {
-                        sleep(start.elapsed() * 3).await;
+                        sleep(start.elapsed() * 4).await;
                     }
                 }
             }

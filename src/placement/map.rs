@@ -10,7 +10,7 @@ pub const MAX_MACHINES: usize = 128;
 pub type MachineId = usize;
 pub const HOME: MachineId = 0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shard(u16);
 
 impl Shard {

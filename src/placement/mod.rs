@@ -7,5 +7,5 @@ pub mod schema;
 mod set;
 
 pub use key::{Key, KeyKind, KeyValue};
-pub use map::{HOME, MachineId, MachineSet, SHARDS, Shard, ShardMap};
+pub use map::{HOME, MAX_MACHINES, MachineId, MachineSet, SHARDS, Shard, ShardMap};
 pub use set::ShardSet;

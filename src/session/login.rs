@@ -5,9 +5,10 @@ mod binding;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
+use arc_swap::ArcSwap;
 use futures::{SinkExt, StreamExt};
 use pgwire::api::auth::Password;
 use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramServerAuth, gen_salted_password};
@@ -31,7 +32,7 @@ use super::startup;
 use crate::backend::{self, Settings};
 use crate::config::{Config, Tls, User};
 use crate::error::{Error, Result, code};
-use crate::exec::{CancelSignal, Client, Executor, Worker};
+use crate::exec::{CancelSignal, Client, Executor, Presence, Worker};
 use crate::net;
 use crate::wire::Link;
 use crate::wire::response::Severity;
@@ -43,15 +44,18 @@ const DOORWAY: usize = 1000;
 
 /// Lets clients in. Shared by all threads.
 pub struct Gate {
+    logins: ArcSwap<Logins>,
+    cancels: Cancels,
+    connections: AtomicUsize,
+    sessions: AtomicUsize,
+}
+
+/// Who may log in, and how. A reload replaces it whole.
+pub struct Logins {
     config: Arc<Config>,
     tls: Option<TlsAcceptor>,
     scram: ScramServerAuth,
     users: HashMap<String, (Arc<User>, Option<Password>)>,
-    /// Gives an unknown name a steady salt, so that it looks like a known one.
-    salts: RandomState,
-    cancels: Cancels,
-    connections: AtomicUsize,
-    sessions: AtomicUsize,
 }
 
 /// A connection's place in the counts, given up when it is dropped.
@@ -91,7 +95,13 @@ fn acceptor(tls: &Tls, scram: &mut ScramServerAuth) -> Result<TlsAcceptor, Box<d
     Ok(TlsAcceptor::from(Arc::new(config)))
 }
 
-impl Gate {
+/// Gives an unknown name a steady salt, so that it looks like a known one.
+fn salt(name: &str) -> Vec<u8> {
+    static SALTS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    [0, 1].into_iter().flat_map(|half: u8| SALTS.hash_one((half, name)).to_be_bytes()).collect()
+}
+
+impl Logins {
     pub fn new(config: &Arc<Config>) -> Result<Self> {
         let mut scram = ScramServerAuth::new();
         let tls = config.tls.as_ref().map(|tls| {
@@ -100,109 +110,21 @@ impl Gate {
                 Error::new(code::CONFIG_FILE, format!("cannot use certificate {certificate} with key {key}: {cause}"))
             })
         });
-        let (tls, salts) = (tls.transpose()?, RandomState::new());
+        let tls = tls.transpose()?;
         let user = |user: &User| {
-            let salt = Self::salt(&salts, &user.name);
+            let salt = salt(&user.name);
             let salted =
                 user.password.as_ref().map(|password| gen_salted_password(password.expose(), &salt, SCRAM_ITERATIONS));
             (user.name.clone(), (Arc::new(user.clone()), salted.map(|salted| Password::new(Some(salt), salted))))
         };
-        let users = config.users.iter().map(user).collect();
-        let (connections, sessions) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        Ok(Self {
-            config: Arc::clone(config),
-            tls,
-            scram,
-            users,
-            salts,
-            cancels: Cancels::default(),
-            connections,
-            sessions,
-        })
-    }
-
-    fn salt(salts: &RandomState, name: &str) -> Vec<u8> {
-        [0, 1].into_iter().flat_map(|half: u8| salts.hash_one((half, name)).to_be_bytes()).collect()
-    }
-
-    pub(super) async fn admit(self: Arc<Self>, tcp: TcpStream, worker: Rc<Worker>) -> Option<(Executor, Seat)> {
-        let limits = &self.config.limits;
-        let others = self.connections.fetch_add(1, Ordering::Relaxed);
-        let mut seat = Seat { gate: Arc::clone(&self), is_session: false, key: None };
-        if others >= limits.max_clients + DOORWAY {
-            return None;
-        }
-        let deadline = Instant::now() + limits.login_timeout;
-        net::tune(&tcp).ok()?;
-        let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, self.tls.clone())).await.ok()?.ok()??;
-        let login = timeout_at(deadline, self.log_in(&mut socket, &mut seat)).await.ok()?.transpose()?;
-
-        let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
-        let (parts, signal) = (socket.into_parts(), Arc::<CancelSignal>::default());
-        let io = match parts.io {
-            MaybeTls::Plain(tcp) => Either::Left(net::Socket::new(tcp)),
-            encrypted => Either::Right(encrypted),
-        };
-        let mut client = Client::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal));
-        let error = match login {
-            Ok((user, settings)) => {
-                client.send(b'R', &[0; 4]);
-                let mut exec = Executor::new(worker, client, user, settings);
-                let Err(error) = exec.start().await else {
-                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
-                    exec.report_settings();
-                    exec.client.send(b'K', &[&pid.to_be_bytes(), &secret[..]].concat());
-                    return Some((exec, seat));
-                };
-                client = exec.client;
-                error
-            }
-            Err(error) => error,
-        };
-        debug!(code = error.code(), "refused a login: {:?}", error.message());
-        client.report(Severity::Fatal, &error);
-        let _ = timeout_at(deadline.max(Instant::now() + limits.login_timeout), client.flush()).await;
-        None
-    }
-
-    /// Gives `None` for a connection that isn't after a session.
-    async fn log_in(&self, socket: &mut Socket, seat: &mut Seat) -> Result<Option<(Arc<User>, Settings)>> {
-        let startup: Startup = match socket.next().await.transpose().map_err(broken)? {
-            Some(Frontend::Startup(startup)) => startup,
-            Some(Frontend::CancelRequest(request)) => {
-                self.cancels.raise(request.pid, &request.secret_key.to_bytes());
-                return Ok(None);
-            }
-            _ => return Ok(None),
-        };
-        negotiate_version(socket, &startup).await?;
-        let denied = |message: &str| Error::new(code::INVALID_AUTHORIZATION, message);
-        if self.config.tls.as_ref().is_some_and(|tls| tls.require) && !socket.is_secure() {
-            return Err(denied("this proxy accepts only TLS connections").hint("Connect with sslmode=require."));
-        }
-        let name =
-            startup.parameters.get("user").ok_or_else(|| denied("no user name was given in the startup message"))?;
-        let user = self.authenticate(socket, name).await?;
-        let database = startup.parameters.get("database").filter(|database| !database.is_empty()).unwrap_or(name);
-        if *database != self.config.database {
-            return Err(Error::new(code::UNKNOWN_DATABASE, format!("database \"{database}\" does not exist"))
-                .hint(format!("This proxy serves \"{}\".", self.config.database)));
-        }
-        seat.is_session = true;
-        let clients = self.sessions.fetch_add(1, Ordering::Relaxed) + 1;
-        metrics::gauge!("keyway_clients").set(clients as f64);
-        if clients > self.config.limits.max_clients {
-            return Err(Error::new(code::TOO_MANY_CONNECTIONS, "sorry, too many clients already")
-                .hint("Raise limits.max_clients."));
-        }
-        Ok(Some((user, startup::settings(&startup.parameters)?)))
+        Ok(Self { config: Arc::clone(config), tls, scram, users: config.users.iter().map(user).collect() })
     }
 
     async fn authenticate(&self, socket: &mut Socket, name: &str) -> Result<Arc<User>> {
         let (user, password) = match self.users.get(name) {
             Some((user, None)) => return Ok(Arc::clone(user)),
             Some((user, Some(password))) => (Some(user), password.clone()),
-            None => (None, Password::new(Some(Self::salt(&self.salts, name)), rand::random::<[u8; 32]>().into())),
+            None => (None, Password::new(Some(salt(name)), rand::random::<[u8; 32]>().into())),
         };
         let wrong =
             || Error::new(code::INVALID_PASSWORD, format!("password authentication failed for user \"{name}\""));
@@ -227,6 +149,99 @@ impl Gate {
         })?;
         socket.send(Backend::Authentication(Authentication::SASLFinal(signature.into()))).await.map_err(broken)?;
         user.cloned().ok_or_else(wrong)
+    }
+}
+
+impl Gate {
+    pub fn new(logins: Logins) -> Self {
+        let (connections, sessions) = Default::default();
+        Self { logins: ArcSwap::from_pointee(logins), cancels: Cancels::default(), connections, sessions }
+    }
+
+    pub fn replace(&self, logins: Logins) {
+        self.logins.store(Arc::new(logins));
+    }
+
+    pub(super) async fn admit(self: Arc<Self>, tcp: TcpStream, worker: Rc<Worker>) -> Option<(Executor, Seat)> {
+        let logins = self.logins.load_full();
+        let limits = &logins.config.limits;
+        let others = self.connections.fetch_add(1, Ordering::Relaxed);
+        let mut seat = Seat { gate: Arc::clone(&self), is_session: false, key: None };
+        if others >= limits.max_clients + DOORWAY {
+            return None;
+        }
+        let deadline = Instant::now() + limits.login_timeout;
+        net::tune(&tcp).ok()?;
+        let presence = Presence::new(tcp.peer_addr().ok()?).await;
+        let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, logins.tls.clone())).await.ok()?.ok()??;
+        let login = timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat)).await.ok()?.transpose()?;
+
+        let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
+        let (parts, signal) = (socket.into_parts(), Arc::<CancelSignal>::default());
+        let io = match parts.io {
+            MaybeTls::Plain(tcp) => Either::Left(net::Socket::new(tcp)),
+            encrypted => Either::Right(encrypted),
+        };
+        let mut client =
+            Client::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal), presence);
+        let error = match login {
+            Ok((user, settings)) => {
+                client.send(b'R', &[0; 4]);
+                worker.add_session(&client.link.presence);
+                let mut exec = Executor::new(worker, client, user, settings);
+                let Err(error) = exec.start().await else {
+                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
+                    exec.report_settings();
+                    exec.client.send(b'K', &[&pid.to_be_bytes(), &secret[..]].concat());
+                    return Some((exec, seat));
+                };
+                client = exec.client;
+                error
+            }
+            Err(error) => error,
+        };
+        debug!(code = error.code(), "refused a login: {:?}", error.message());
+        client.report(Severity::Fatal, &error);
+        let _ = timeout_at(deadline.max(Instant::now() + limits.login_timeout), client.flush()).await;
+        None
+    }
+
+    /// Gives `None` for a connection that isn't after a session.
+    async fn log_in(
+        &self,
+        logins: &Logins,
+        socket: &mut Socket,
+        seat: &mut Seat,
+    ) -> Result<Option<(Arc<User>, Settings)>> {
+        let startup: Startup = match socket.next().await.transpose().map_err(broken)? {
+            Some(Frontend::Startup(startup)) => startup,
+            Some(Frontend::CancelRequest(request)) => {
+                self.cancels.raise(request.pid, &request.secret_key.to_bytes());
+                return Ok(None);
+            }
+            _ => return Ok(None),
+        };
+        negotiate_version(socket, &startup).await?;
+        let denied = |message: &str| Error::new(code::INVALID_AUTHORIZATION, message);
+        if logins.config.tls.as_ref().is_some_and(|tls| tls.require) && !socket.is_secure() {
+            return Err(denied("this proxy accepts only TLS connections").hint("Connect with sslmode=require."));
+        }
+        let name =
+            startup.parameters.get("user").ok_or_else(|| denied("no user name was given in the startup message"))?;
+        let user = logins.authenticate(socket, name).await?;
+        let database = startup.parameters.get("database").filter(|database| !database.is_empty()).unwrap_or(name);
+        if *database != logins.config.database {
+            return Err(Error::new(code::UNKNOWN_DATABASE, format!("database \"{database}\" does not exist"))
+                .hint(format!("This proxy serves \"{}\".", logins.config.database)));
+        }
+        seat.is_session = true;
+        let clients = self.sessions.fetch_add(1, Ordering::Relaxed) + 1;
+        metrics::gauge!("keyway_clients").set(clients as f64);
+        if clients > logins.config.limits.max_clients {
+            return Err(Error::new(code::TOO_MANY_CONNECTIONS, "sorry, too many clients already")
+                .hint("Raise limits.max_clients."));
+        }
+        Ok(Some((user, startup::settings(&startup.parameters)?)))
     }
 }
 

@@ -12,12 +12,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use login::Gate;
+pub use login::{Gate, Logins};
 use tokio::net::TcpStream;
 
 use self::extended::{Pending, Portal};
 use crate::error::{Error, Result, code};
-use crate::exec::{Executor, Outcome, Statement, Worker};
+use crate::exec::{Executor, Order, Outcome, Statement, Worker};
 use crate::txn::State;
 use crate::wire::Frame;
 use crate::wire::response::Severity;
@@ -33,13 +33,11 @@ struct Session {
     skipping: bool,
 }
 
-pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>) {
-    // What login gives is moved at once, or this future would keep room for a second copy of it.
-    let Some((mut session, _seat)) =
-        Box::pin(gate.admit(tcp, worker)).await.map(|(exec, seat)| (Session::new(exec), seat))
-    else {
-        return;
-    };
+/// `_counted` is kept until the client has left.
+pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>, _counted: Arc<()>) {
+    // Boxed, with what it gives, so that no session keeps room for either.
+    let logging_in = Box::pin(async { gate.admit(tcp, worker).await.map(|(exec, seat)| (Session::new(exec), seat)) });
+    let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.run().await;
     Box::pin(session.close(ending.err())).await;
 }
@@ -75,10 +73,13 @@ impl Session {
     }
 
     async fn answer(&mut self, Frame { tag, body }: Frame, is_ready: &mut bool) -> Result<()> {
+        // What is left of a COPY that has already failed.
+        if matches!(tag, b'd' | b'c' | b'f') {
+            return Ok(());
+        }
+        self.exec.resume_work();
         let outcome = match tag {
             b'S' => self.sync().await,
-            // The rest of a COPY that has already failed.
-            b'd' | b'c' | b'f' => return Ok(()),
             b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' | b'F' if self.skipping => return Ok(()),
             b'Q' => self.query(body).await,
             b'P' | b'B' | b'D' | b'E' | b'C' | b'H' => self.extended(tag, body).await,
@@ -110,7 +111,7 @@ impl Session {
         }
         self.pending = Pending::Nothing;
         let error = self.exec.fail(error).await;
-        if error.code() == code::TRANSACTION_TIMEOUT {
+        if error.code() == code::TRANSACTION_TIMEOUT || self.exec.client.link.presence.order() == Order::End {
             return Err(error);
         }
         self.exec.client.report(Severity::Error, &error);
@@ -126,7 +127,7 @@ impl Session {
         if status == b'I' {
             self.drop_portals();
         }
-        self.exec.rest();
+        self.exec.become_ready();
         self.exec.report_settings();
         self.exec.client.send(b'Z', &[status]);
     }
@@ -148,10 +149,18 @@ impl Session {
         self.exec.txn.quiesce().await;
         self.exec.txn.roll_back().await;
         self.exec.txn.unpin().await;
-        if let Some(error) = error {
+        let dismissal = (self.exec.client.link.presence.order() != Order::None).then(|| {
+            Error::new(
+                code::SHUTTING_DOWN,
+                "terminating connection because the proxy is stopping, or the client has stalled",
+            )
+        });
+        // A client must be told of a commit in doubt, whatever else has happened.
+        let is_in_doubt = error.as_ref().is_some_and(|error| error.code() == code::OUTCOME_UNKNOWN);
+        if let Some(error) = dismissal.filter(|_| !is_in_doubt).or(error) {
             self.exec.client.report(Severity::Fatal, &error);
         }
-        let limit = self.exec.worker.cluster.config.limits.login_timeout;
+        let limit = self.exec.worker.config().limits.login_timeout;
         let _ = tokio::time::timeout(limit, self.exec.client.flush()).await;
     }
 }

@@ -18,6 +18,7 @@ pub mod names;
 mod parse;
 pub mod print;
 pub mod quote;
+pub mod redact;
 pub mod session;
 pub mod shape;
 pub mod text;

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::{join_all, try_join_all};
 use tokio::sync::OwnedSemaphorePermit;
@@ -104,6 +104,10 @@ pub struct Transaction {
     pub(super) savepoints_in_doubt: bool,
     /// The settings that the members had when they joined, unless a failed commit has left others.
     pub(super) joined_with: Option<Arc<Settings>>,
+    /// The running statement is a lone read, and may use replicas that have all that was committed before this.
+    pub replicas_since: Option<Instant>,
+    /// When a transaction that may have written last ended.
+    pub wrote_at: Instant,
 }
 
 impl Transaction {
@@ -137,6 +141,9 @@ impl Transaction {
             unpreparable: MachineSet::EMPTY,
             savepoints_in_doubt: false,
             joined_with: None,
+            replicas_since: None,
+            // What the client wrote in an earlier session counts too.
+            wrote_at: Instant::now(),
         }
     }
 
@@ -226,6 +233,12 @@ impl Transaction {
         let Catalog { cluster, proxy, .. } = &*self.catalog;
         let (mut admission, dialer) =
             (Admission { cluster, proxy, epoch: snapshot.epoch }, &snapshot.machines[machine].dialer);
+        if let Some(since) = self.replicas_since.filter(|_| self.state == State::Idle)
+            && let Some(lease) =
+                Box::pin(self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await
+        {
+            return Ok(lease);
+        }
         let lease = loop {
             match self.pools.lease(machine, dialer, &admission, &self.settings).await {
                 // The machine has fenced some proxy since the statement was routed.
@@ -311,6 +324,9 @@ impl Transaction {
     }
 
     fn let_go(&mut self, member: Member) {
+        if member.access > Some(Access::Reads) || self.state != State::Idle {
+            self.wrote_at = Instant::now();
+        }
         if self.owns(member.machine) { self.keep(member) } else { member.lease.release() }
     }
 

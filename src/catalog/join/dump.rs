@@ -3,12 +3,14 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 
 use tokio::process::Command;
 use tokio_postgres::Client;
 
 use super::texts;
-use crate::config::{Address, Credentials, SslMode};
+use crate::backend::Dialer;
+use crate::config::{Credentials, SslMode};
 use crate::error::{Error, Result, code};
 
 /// Where systems keep their root certificates. Before version 16, libpq doesn't look for them.
@@ -25,14 +27,15 @@ pub async fn find(home: &Client, finder: fn(u32) -> Option<PathBuf>) -> Result<P
 }
 
 /// Home's schema as SQL, with owners and grants.
-pub async fn schema(pg_dump: &Path, home: &Address, control: &Credentials) -> Result<String> {
+pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -> Result<String> {
+    let (host, home) = (&home.address.hosts[home.primary().await?], &home.address);
     let mut command = Command::new(pg_dump);
     command.args(["--schema-only", "--exclude-schema=keyway", "--no-publications", "--no-subscriptions"]);
     command.args(["--encoding=UTF8", "--no-password", "--lock-wait-timeout=30s"]);
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
         command.env_remove(name);
     }
-    command.env("PGHOST", &home.host).env("PGPORT", home.port.to_string()).env("PGDATABASE", &home.database);
+    command.env("PGHOST", &host.name).env("PGPORT", host.port.to_string()).env("PGDATABASE", &home.database);
     command.env("PGUSER", &control.user).envs(control.password.iter().map(|secret| ("PGPASSWORD", secret.expose())));
     command.env("PGOPTIONS", "-c standard_conforming_strings=on").env("PGCONNECT_TIMEOUT", "10");
     let mode = match home.ssl_mode {

@@ -103,7 +103,7 @@ async fn lacking(home: &Client, used: &str, server: &Client, offered: &str) -> R
 async fn create_database(config: &Config, dialer: &Dialer, home: &Client) -> Result<()> {
     let enter = async |database: &str| {
         let address = Address { database: database.into(), ..dialer.address.clone() };
-        Link::open(&Arc::new(Dialer::new(&dialer.name, &address, dialer.timeout)?), &config.control, LIMIT).await
+        Link::open(&Dialer::of_machine(&dialer.name, &address, config)?, &config.control, LIMIT).await
     };
     let server = match enter("postgres").await {
         Err(error) if error.code() == code::UNKNOWN_DATABASE => enter("template1").await?,

@@ -12,7 +12,6 @@ mod roles;
 mod sequences;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use tokio_postgres::{Client, Transaction};
 use tracing::info;
@@ -63,7 +62,7 @@ fn without_newcomer(config: &Config, Request { name, address, .. }: &Request) ->
     let mut config = config.clone();
     if let Some(position) = config.machines.iter().position(|machine| machine.name == *name) {
         let listed = &config.machines[position].address;
-        if (&listed.host, listed.port, &listed.database) != (&address.host, address.port, &address.database) {
+        if !listed.overlaps(address) {
             let message = format!("the configuration already has a machine \"{name}\", at {listed}");
             return Err(Error::new(code::WRONG_STATE, message).hint(
                 "Choose another name. If that machine was removed, delete it from every proxy's configuration.",
@@ -78,7 +77,7 @@ fn without_newcomer(config: &Config, Request { name, address, .. }: &Request) ->
 
 async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
     let (cluster, listed) = Members::inspect(config).await?;
-    let dialer = Arc::new(Dialer::new(&request.name, &request.address, config.pool.connect_timeout)?);
+    let dialer = Dialer::of_machine(&request.name, &request.address, config)?;
     if let Some(member) = listed.iter().find(|machine| machine.dialer.name == request.name) {
         fitness::check_is_member(config, &dialer, &cluster, member).await?;
         sequences::catch_up(&*listed[HOME].connect(LIMIT).await?, &*member.connect(LIMIT).await?).await?;
@@ -96,7 +95,7 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
     let (mut newcomer, found) = fitness::open(config, &dialer, &cluster, &home).await?;
 
     info!("copying the roles and the schema to machine {}", request.name);
-    let script = dump::schema(&pg_dump, &machines[HOME].dialer.address, &config.control).await?;
+    let script = dump::schema(&pg_dump, &machines[HOME].dialer, &config.control).await?;
     roles::copy(&home, &newcomer, &request.address.database).await.map_err(|error| giving("the roles", error))?;
     roles::check_logins(config, &machines[HOME].dialer, &dialer).await?;
     let share = sequences::free_a_share(&home, &machines, &members).await?;

@@ -37,13 +37,17 @@ END $$;
 
 GRANT USAGE ON SCHEMA keyway TO PUBLIC;
 GRANT SELECT ON keyway.shards, keyway.machines, keyway.tables, keyway.moves TO PUBLIC;
+-- `reports` itself asks for an admin.
+GRANT SELECT ON keyway.proxies, keyway.clients, keyway.pools, keyway.hosts, keyway.statements, keyway.shard_load,
+    keyway.machine_load, keyway.hot_keys TO PUBLIC;
+GRANT EXECUTE ON FUNCTION keyway.reports TO PUBLIC;
 
 -- For users.
 GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.plain_table, keyway.colocate_references,
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
 
 -- For the proxy, on its users' connections.
-GRANT EXECUTE ON FUNCTION keyway.admit, keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
+GRANT EXECUTE ON FUNCTION keyway.admit, keyway.check_epoch, keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,

@@ -30,6 +30,9 @@ BEGIN
     FOR attempt IN 1 .. 100 LOOP
         BEGIN
             INSERT INTO keyway.decision (id, committed) VALUES (commit_id, false) ON CONFLICT DO NOTHING;
+            -- A decision whose backend was ended is visible before a synchronous replica has it. Logging
+            -- something behind it makes this commit wait until one does.
+            PERFORM pg_logical_emit_message(true, 'keyway', '');
             RETURN (SELECT committed FROM keyway.decision WHERE id = commit_id);
         EXCEPTION WHEN lock_not_available THEN
             EXIT WHEN NOT overdue;

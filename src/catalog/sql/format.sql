@@ -52,11 +52,14 @@ CREATE TABLE keyway.machine (
     -- A URL with no credentials, for proxies whose own settings don't name this machine.
     address text NOT NULL,
     is_home boolean NOT NULL,
-    -- A draining machine is given no shards. A leaving one has none, and gets no statements.
-    state text NOT NULL DEFAULT 'active' CHECK (state IN ('active', 'draining', 'leaving')),
+    -- A draining or isolated machine is given no shards. A leaving one has none, and gets no statements.
+    state text NOT NULL DEFAULT 'active' CHECK (state IN ('active', 'draining', 'isolated', 'leaving')),
     weight double precision NOT NULL DEFAULT 1 CHECK (weight > 0),
     -- In bytes.
-    capacity bigint CHECK (capacity > 0)
+    capacity bigint CHECK (capacity > 0),
+    -- Those of its latest primary, if it has several hosts.
+    system bigint,
+    timeline bigint
 );
 CREATE UNIQUE INDEX machine_one_home ON keyway.machine (is_home) WHERE is_home;
 
@@ -178,3 +181,14 @@ CREATE UNLOGGED TABLE keyway.waiting (
     transactions text NOT NULL,
     published_at timestamptz NOT NULL
 );
+
+-- What each proxy last said of itself. Only home has rows.
+CREATE UNLOGGED TABLE keyway.activity (
+    proxy text PRIMARY KEY,
+    published_at timestamptz NOT NULL,
+    expires_at timestamptz NOT NULL,
+    report jsonb NOT NULL,
+    -- Requests a second, by shard.
+    shard_rates real[]
+);
+ALTER TABLE keyway.activity ENABLE ROW LEVEL SECURITY;

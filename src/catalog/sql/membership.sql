@@ -28,7 +28,10 @@ BEGIN
     END IF;
     -- A barrier updates this row, so it either sees this connection or is seen by it.
     SELECT required INTO oldest FROM keyway.epoch FOR SHARE;
-    IF (epoch >= oldest) IS NOT TRUE THEN
+    IF oldest = 9223372036854775806 THEN
+        PERFORM keyway.refuse(format('this host is no longer the primary of machine "%s"', machine),
+                              'Make it a replica of the new one.', '08001');
+    ELSIF (epoch >= oldest) IS NOT TRUE THEN
         PERFORM keyway.refuse(format('machine "%s" requires map epoch %s, not %s', machine, oldest, epoch),
                               'The proxy must read the shard map again.', '55000');
     END IF;
@@ -45,4 +48,27 @@ BEGIN
             FOR UPDATE SKIP LOCKED));
     END IF;
     RETURN keyway.microseconds(born);
+END $$;
+
+-- Goes ahead of each read on a replica, whose connections no barrier can end. The fence comes before a
+-- move's deletes in the log, so a replica that lacks the rows refuses the proxy that would look for them.
+CREATE OR REPLACE FUNCTION keyway.check_epoch(epoch bigint) RETURNS void
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF epoch < (SELECT required FROM keyway.epoch) THEN
+        PERFORM keyway.refuse('shards may have moved while this proxy was cut off', 'Run the statement again.', '40001');
+    END IF;
+END $$;
+
+-- So that no proxy goes back to an earlier primary, even one that starts while the later is out of reach.
+CREATE OR REPLACE FUNCTION keyway.record_timeline(machine_id integer, new_system bigint, new_timeline bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM keyway.machine
+               WHERE id = machine_id AND (system IS DISTINCT FROM new_system OR timeline < new_timeline)) THEN
+        PERFORM keyway.lock_cluster();
+        UPDATE keyway.machine SET system = new_system, timeline = new_timeline
+        WHERE id = machine_id AND (system IS DISTINCT FROM new_system OR timeline < new_timeline);
+        PERFORM keyway.next_epoch();
+    END IF;
 END $$;

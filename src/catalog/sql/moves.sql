@@ -116,7 +116,7 @@ BEGIN
         FROM keyway.machine s, keyway.machine t WHERE s.id = item.source_id AND t.id = item.target_id AND t.state = 'active'
         RETURNING id;
         IF NOT FOUND THEN
-            PERFORM keyway.refuse('a machine that is being drained takes no shards',
+            PERFORM keyway.refuse('a machine that is isolated or being drained takes no shards',
                                   'Choose another, or run keyway machine set NAME --active.', '55000');
         END IF;
     END LOOP;

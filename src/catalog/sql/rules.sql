@@ -51,10 +51,13 @@ LANGUAGE sql STABLE AS $$
     FROM keyway.locate(written, path) LEFT JOIN keyway.rule r USING (schema_name, table_name)
 $$;
 
+CREATE OR REPLACE FUNCTION keyway.is_admin() RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM keyway.admin WHERE role_name IN (session_user, keyway.caller()))
+    OR EXISTS (SELECT FROM pg_roles WHERE rolname = keyway.caller() AND rolsuper);
+
 CREATE OR REPLACE FUNCTION keyway.require_rule_change(subject text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM keyway.admin WHERE role_name IN (session_user, keyway.caller()))
-       AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = keyway.caller() AND rolsuper) THEN
+    IF NOT keyway.is_admin() THEN
         PERFORM keyway.refuse(format('permission denied to change a %s''s rule', subject),
                               'Connect as a user that has admin = true in Keyway''s configuration.', '42501');
     END IF;

@@ -7,20 +7,24 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::ops::{Deref, DerefMut};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::Stream;
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
+use crate::exec::{Order, Presence};
 use crate::wire::charset::Charset;
 use crate::wire::{Frame, Link};
 
 pub struct Edge {
     link: Link<Stream>,
     transcoder: Option<Box<Transcoder>>,
+    pub presence: Rc<Presence>,
 }
 
 /// For each column of a result, its type if it is in binary.
@@ -86,8 +90,8 @@ pub(super) enum Show {
 }
 
 impl Edge {
-    pub fn new(link: Link<Stream>) -> Self {
-        Self { link, transcoder: None }
+    pub fn new(link: Link<Stream>, presence: Rc<Presence>) -> Self {
+        Self { link, transcoder: None, presence }
     }
 
     /// Holds for what is written or taken from here on.
@@ -161,10 +165,11 @@ impl Edge {
     /// The next message, if all of it has arrived.
     #[inline]
     pub fn take(&mut self) -> Result<Option<Frame>> {
-        match &mut self.transcoder {
-            None => self.link.take(),
-            Some(transcoder) => transcoder.take(&mut self.link),
-        }
+        let frame = match &mut self.transcoder {
+            None => self.link.take()?,
+            Some(transcoder) => transcoder.take(&mut self.link)?,
+        };
+        Ok(frame.inspect(|_| self.presence.unread_since.set(None)))
     }
 
     /// The same between statements, where only a message can raise a fault.
@@ -176,7 +181,13 @@ impl Edge {
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.convert();
+        if self.presence.order() == Order::End && self.presence.unsent_since.get().is_some() {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        let before = self.link.output.len();
         let flushed = self.link.poll_flush(cx);
+        let earlier = self.presence.unsent_since.get().filter(|_| self.link.output.len() == before);
+        self.presence.unsent_since.set(flushed.is_pending().then(|| earlier.unwrap_or_else(Instant::now)));
         if let Some(transcoder) = &mut self.transcoder {
             transcoder.converted = self.link.output.len();
         }

@@ -6,10 +6,15 @@ use crate::moves::named;
 use crate::placement::ShardSet;
 
 pub async fn check_drainable(mover: &Mover, name: &str) -> Result<()> {
+    check_isolable(mover, name, &ShardSet::default()).await
+}
+
+/// Whether the machine could be left with nothing but these shards.
+pub async fn check_isolable(mover: &Mover, name: &str, kept: &ShardSet) -> Result<()> {
     let id = named(&mover.machines().await?, name)?.id;
-    let query = "SELECT ARRAY(SELECT number FROM keyway.shard WHERE machine_id = $1 AND pinned),
+    let query = "SELECT ARRAY(SELECT number FROM keyway.shard WHERE machine_id = $1 AND pinned AND number <> ALL ($2)),
                         EXISTS (SELECT FROM keyway.machine WHERE id <> $1 AND state = 'active')";
-    let row = mover.home().await?.query_one(query, &[&id]).await?;
+    let row = mover.home().await?.query_one(query, &[&id, &kept.numbers()]).await?;
     let pinned: ShardSet = row.try_get::<_, Vec<i32>>(0)?.into_iter().map(|shard| shard as usize).collect();
     if !row.try_get::<_, bool>(1)? {
         return Err(Error::new(code::WRONG_STATE, format!("no machine but \"{name}\" can take shards"))
@@ -24,9 +29,16 @@ pub async fn check_drainable(mover: &Mover, name: &str) -> Result<()> {
 
 /// The cluster's lock orders this with the queueing of moves, so none to this machine comes later.
 pub async fn start_draining(mover: &Mover, name: &str) -> Result<()> {
-    let mark =
-        "UPDATE keyway.machine SET state = 'draining' FROM keyway.lock_cluster() WHERE name = $1 AND state = 'active'";
+    let mark = "UPDATE keyway.machine SET state = 'draining' FROM keyway.lock_cluster() WHERE name = $1 AND state <> 'leaving'";
     mover.home().await?.execute(mark, &[&name]).await?;
+    Ok(())
+}
+
+/// Once the moves are queued, since an isolated machine is refused new ones.
+pub async fn finish_isolating(mover: &Mover, name: &str, shards: &ShardSet) -> Result<()> {
+    let mark = "WITH pinned AS (UPDATE keyway.shard SET pinned = true WHERE number = ANY ($2))
+                UPDATE keyway.machine SET state = 'isolated' FROM keyway.lock_cluster() WHERE name = $1 AND state <> 'leaving'";
+    mover.home().await?.execute(mark, &[&name, &shards.numbers()]).await?;
     Ok(())
 }
 

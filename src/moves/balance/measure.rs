@@ -1,7 +1,8 @@
-//! How many bytes each shard holds.
+//! How many bytes each shard holds, and how many requests it gets.
 
 use std::time::Duration;
 
+use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use crate::catalog::Machine;
@@ -9,6 +10,8 @@ use crate::error::Result;
 use crate::placement::SHARDS;
 
 const LIMIT: Duration = Duration::from_secs(120);
+
+const FEWEST_REQUESTS: f64 = 1000.0;
 
 /// A larger table is sampled, so that about this much of it is read.
 const SAMPLE_BYTES: i64 = 256 << 20;
@@ -44,4 +47,14 @@ pub async fn shard_bytes(machine: &Machine) -> Result<Vec<u64>> {
         }
     }
     Ok(bytes)
+}
+
+/// Each shard's part of the keyed requests, in trillionths. `None` if there have been too few to go by.
+pub async fn shard_loads(home: &Client) -> Result<Option<Vec<u64>>> {
+    let query = "SELECT ARRAY(SELECT (1e12 * requests_per_second / nullif(sum(requests_per_second) OVER (), 0))::int8
+                              FROM keyway.shard_load ORDER BY shard)
+                 FROM keyway.reports(), unnest(shard_rates) rate HAVING sum(rate * (report ->> 'seconds')::float8) >= $1";
+    let loads =
+        home.query_opt(query, &[&FEWEST_REQUESTS]).await?.map(|row| row.try_get::<_, Vec<i64>>(0)).transpose()?;
+    Ok(loads.map(|loads| loads.into_iter().map(i64::unsigned_abs).collect()))
 }

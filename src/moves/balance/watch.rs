@@ -1,12 +1,11 @@
 //! Starting a rebalance when a machine fills up.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
-use super::{Goal, Mover, plan, unfinished};
+use super::{Goal, Measure, Mover, plan, unfinished};
 use crate::error::Result;
 use crate::placement::HOME;
 
@@ -19,15 +18,15 @@ const LONGEST_REST: Duration = Duration::from_secs(1800);
 const SIZE_LIMIT: Duration = Duration::from_secs(30);
 const PLANNING_LIMIT: Duration = Duration::from_secs(1800);
 
-/// Runs for ever if the settings have `start_at`.
-pub async fn watch(mover: Arc<Mover>) {
-    let Some(start_at) = mover.config.rebalance.start_at else { return };
+/// Never returns.
+pub async fn watch(mover: &Mover) {
     let mut rest = FIRST_REST;
     loop {
         sleep(POLL).await;
-        match full_machine(&mover, start_at).await {
+        let Some(start_at) = mover.config().rebalance.start_at else { continue };
+        match full_machine(mover, start_at).await {
             Ok(Some(name)) => {
-                if let Err(error) = start(&mover, &name).await {
+                if let Err(error) = start(mover, &name).await {
                     warn!(machine = name, "a machine is filling up, and a rebalance cannot start: {error}");
                 }
                 sleep(rest).await;
@@ -67,7 +66,8 @@ async fn start(mover: &Mover, name: &str) -> Result<()> {
     }
     let planning = async {
         if unfinished(mover).await?.is_empty() {
-            let plan = plan(mover, Goal::Even { threshold: mover.config.rebalance.threshold }).await?;
+            let plan =
+                plan(mover, Goal::Even { by: Measure::Size, threshold: mover.config().rebalance.threshold }).await?;
             match plan.record(mover).await?.len() {
                 0 => warn!(
                     machine = name,

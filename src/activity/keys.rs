@@ -1,0 +1,91 @@
+//! The most requested keys, in bounded memory, by the method of Misra and Gries.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Shape, faded};
+use crate::placement::{Key, Shard};
+
+/// A count falls short by at most 2 in this many requests.
+const COUNTERS: usize = 2048;
+/// Longer keys are told apart by their start and their shard.
+const MAX_TEXT: usize = 96;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum KeyName {
+    Integer(i64),
+    Uuid([u8; 16]),
+    Text(SmallVec<[u8; 16]>, Shard),
+}
+
+impl From<Key<'_>> for KeyName {
+    fn from(key: Key<'_>) -> Self {
+        match &key {
+            Key::Integer(value) => Self::Integer(*value),
+            Key::Uuid(uuid) => Self::Uuid(*uuid),
+            Key::Text(text) => Self::Text(text[..text.len().min(MAX_TEXT)].into(), key.shard()),
+        }
+    }
+}
+
+impl KeyName {
+    pub(super) fn shard(&self) -> usize {
+        match self {
+            Self::Integer(value) => Key::Integer(*value).shard(),
+            Self::Uuid(uuid) => Key::Uuid(*uuid).shard(),
+            Self::Text(_, shard) => *shard,
+        }
+        .number()
+    }
+}
+
+impl fmt::Display for KeyName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Uuid(uuid) => {
+                let digits = Key::Uuid(*uuid).to_string();
+                f.write_str(&[0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-"))
+            }
+            Self::Text(text, _) => {
+                let shown = String::from_utf8_lossy(text).replace(char::is_control, "\u{fffd}");
+                write!(f, "{shown}{}", if text.len() == MAX_TEXT { "..." } else { "" })
+            }
+        }
+    }
+}
+
+/// Each count is kept with the first statement that used the key.
+#[derive(Default)]
+pub(super) struct TopKeys(foldhash::HashMap<KeyName, (f32, Arc<Shape>)>);
+
+impl TopKeys {
+    pub fn add(&mut self, key: KeyName, shape: &Arc<Shape>) {
+        if self.0.len() >= COUNTERS {
+            let mut counts: Vec<f32> = self.0.values().map(|(count, _)| *count).collect();
+            let (_, &mut median, _) = counts.select_nth_unstable_by(COUNTERS / 2, f32::total_cmp);
+            self.change(|count| count - median);
+        }
+        self.0.entry(key).or_insert_with(|| (0.0, Arc::clone(shape))).0 += 1.0;
+    }
+
+    pub fn fade(&mut self, factor: f32) {
+        self.change(|count| faded(count, factor));
+    }
+
+    fn change(&mut self, new: impl Fn(f32) -> f32) {
+        self.0.retain(|_, (count, _)| {
+            *count = new(*count);
+            *count > 0.0
+        });
+    }
+
+    pub fn top(&self, count: usize) -> Vec<(&KeyName, f32, &Shape)> {
+        let mut all: Vec<_> = self.0.iter().map(|(key, (count, shape))| (key, *count, &**shape)).collect();
+        all.sort_by(|a, b| b.1.total_cmp(&a.1));
+        all.truncate(count);
+        all
+    }
+}

@@ -1,0 +1,149 @@
+//! The dashboard: one page, drawn on the server, which the browser loads again every few seconds.
+
+mod map;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::extract::{RawQuery, State};
+use axum::http::{StatusCode, header};
+use axum::response::{Html, IntoResponse};
+use indicatif::HumanCount;
+use maud::{Markup, html};
+use serde::Deserialize;
+use tokio::sync::Mutex;
+
+use self::map::Colouring;
+use super::html::{bar, bars, cells, document, head, table};
+use super::overview::{HotKey, Move, Overview, Proxy, ShardLoad, select};
+use crate::catalog::{Catalog, Machine};
+use crate::error::Result;
+use crate::moves::balance;
+use crate::placement::HOME;
+
+const REFRESH_SECONDS: u32 = 5;
+/// Measuring reads the tables.
+const SIZES_LAST: Duration = Duration::from_secs(300);
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
+
+pub struct Dashboard {
+    catalog: Arc<Catalog>,
+    /// Each shard's bytes, and when they were measured.
+    sizes: Mutex<Option<(Instant, Vec<u64>)>>,
+}
+
+#[derive(Deserialize)]
+struct FanOut {
+    statement: String,
+    strategy: String,
+    calls: u64,
+    total_ms: f64,
+    mean_ms: f64,
+    machines: f64,
+}
+
+pub async fn show(State(dashboard): State<Arc<Dashboard>>, RawQuery(query): RawQuery) -> impl IntoResponse {
+    let by = query.as_deref().unwrap_or_default().split('&').find_map(|part| part.strip_prefix("by="));
+    let (status, body) = match dashboard.body(by.unwrap_or_default()).await {
+        Ok(body) => (StatusCode::OK, body),
+        Err(error) => {
+            (StatusCode::SERVICE_UNAVAILABLE, html! { p.bad { "The cluster can't be read: " (error.message()) } })
+        }
+    };
+    let headers = [(header::CACHE_CONTROL, "no-store"), (header::CONTENT_SECURITY_POLICY, POLICY)];
+    (status, headers, Html(document("Keyway", Some(REFRESH_SECONDS), &body)))
+}
+
+impl Dashboard {
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        Self { catalog, sizes: Mutex::default() }
+    }
+
+    async fn sizes(&self, machines: &[Machine], shards: &[ShardLoad]) -> Result<Vec<u64>> {
+        let mut kept = self.sizes.lock().await;
+        if let Some((_, sizes)) = kept.as_ref().filter(|(at, _)| at.elapsed() < SIZES_LAST) {
+            return Ok(sizes.clone());
+        }
+        let measured = futures::future::try_join_all(machines.iter().map(balance::shard_bytes)).await?;
+        let on_owner = |own: &ShardLoad| {
+            let owner = machines.iter().position(|machine| machine.dialer.name == own.machine);
+            owner.map_or(0, |owner| measured[owner][own.shard])
+        };
+        Ok(kept.insert((Instant::now(), shards.iter().map(on_owner).collect())).1.clone())
+    }
+
+    async fn body(&self, by: &str) -> Result<Markup> {
+        let machines: Vec<Machine> = self.catalog.snapshot().present().cloned().collect();
+        let (overview, home) = (Overview::gather(&self.catalog.cluster, &machines).await?, &machines[HOME]);
+        let shards: Vec<ShardLoad> = select(home, "SELECT * FROM keyway.shard_load ORDER BY shard").await?;
+        let costliest = "SELECT * FROM keyway.statements WHERE machines > 1 ORDER BY total_ms DESC LIMIT 10";
+        let fan_outs: Vec<FanOut> = select(home, costliest).await?;
+        let colouring = match by {
+            "size" => Colouring::Size(self.sizes(&machines, &shards).await?),
+            "load" => Colouring::Load,
+            _ => Colouring::Owner,
+        };
+        let requests: f64 = overview.machines.iter().map(|machine| machine.requests_per_second).sum();
+        let clients: i32 = overview.proxies.iter().map(|proxy| proxy.clients).sum();
+        let moves = overview.moves.iter().map(|own| (own.cells(), own.rows_copied as f64, own.rows_expected as f64));
+        let fan_outs = fan_outs.into_iter().map(|own| {
+            let [total, mean, machines] =
+                [own.total_ms / 1e3, own.mean_ms, own.machines].map(|own| format!("{own:.1}"));
+            ([own.statement, own.strategy, HumanCount(own.calls).to_string(), machines, mean, total], own.total_ms)
+        });
+        Ok(html! {
+            p {
+                "Cluster " (overview.cluster) ", map epoch " (overview.epoch) ". "
+                (clients) " clients, and " (HumanCount(requests as u64)) " requests a second to the machines."
+            }
+            @for error in overview.machines.iter().filter_map(|machine| machine.own.error.as_ref()) { p.bad { (error) } }
+            @if !overview.in_doubt.is_empty() {
+                @let overdue = overview.in_doubt.iter().filter(|own| own.age_seconds > 2.0).count();
+                @if overdue > 0 { p.bad { (overdue) " transactions are in doubt." } }
+            }
+            div.columns {
+                section #shards { (map::draw(&overview.machines, &shards, &colouring)) }
+                div {
+                    section #machines { h2 { "Machines" } (machine_table(&overview)) }
+                    @if !overview.moves.is_empty() {
+                        section #moves {
+                            h2 { "Moves" }
+                            table { (head(&Move::HEADS)) @for (row, done, all) in moves { tr { (cells(&row)) (bar(done, all.max(done))) } } }
+                        }
+                    }
+                    section #keys {
+                        h2 { "Hot keys" }
+                        div.scroll { (bars(HotKey::HEADS, overview.hot_keys.iter().map(|own| (own.cells(), own.requests_per_second)))) }
+                    }
+                }
+            }
+            section #fan-outs {
+                h2 { "Costliest fan-outs" }
+                (bars(["STATEMENT", "STRATEGY", "CALLS", "MACHINES", "MEAN MS", "TOTAL S"], fan_outs))
+            }
+            section #proxies { h2 { "Proxies" } (table(Proxy::HEADS, overview.proxies.iter().map(Proxy::cells))) }
+        })
+    }
+}
+
+fn machine_table(overview: &Overview) -> Markup {
+    let rows = |machine: &super::overview::MachineStatus| machine.own.rows.unwrap_or(0).unsigned_abs();
+    let most_rows = overview.machines.iter().map(rows).max().unwrap_or(0) as f64;
+    let most_requests = overview.machines.iter().map(|machine| machine.requests_per_second).fold(0.0, f64::max);
+    html! {
+        table {
+            (head(&["MACHINE", "SHARDS", "ROWS", "", "REQUESTS/S", ""]))
+            @for (place, machine) in overview.machines.iter().enumerate() {
+                tr {
+                    td.bad[machine.own.error.is_some()] {
+                        span.swatch style={ "background:" (map::colour_of(place)) } {} (machine.label())
+                        @if machine.own.error.is_some() { ", down" }
+                    }
+                    td { (machine.shards) }
+                    td { (HumanCount(rows(machine))) } (bar(rows(machine) as f64, most_rows))
+                    td.bad[machine.hot] { (machine.requests()) } (bar(machine.requests_per_second, most_requests))
+                }
+            }
+        }
+    }
+}

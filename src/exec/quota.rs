@@ -1,0 +1,138 @@
+//! A user's limits on rate and concurrency, in all and for each key. They hold for one proxy.
+//!
+//! Only the start of a transaction waits, so nobody waits while holding a lock or a connection. Its later
+//! statements are charged all the same, which delays the transactions that follow.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout_at};
+
+use super::Executor;
+use crate::activity::KeyName;
+use crate::config::{Quota, User};
+use crate::error::{Error, Result, code};
+use crate::txn::State;
+
+/// Whoever has been quiet may use this much time's worth at once.
+const BURST: Duration = Duration::from_secs(1);
+/// An account is dropped when it is back at rest. Past this many, further keys go unlimited.
+const MAX_ACCOUNTS: usize = 100_000;
+
+#[derive(Default)]
+pub struct Quotas {
+    hasher: RandomState,
+    accounts: Mutex<Accounts>,
+}
+
+#[derive(Default)]
+struct Accounts {
+    by_digest: foldhash::HashMap<u64, Account>,
+    /// New accounts until the next sweep.
+    credit: usize,
+}
+
+struct Account {
+    /// When all that has been charged is paid off.
+    clear_at: Instant,
+    places: Arc<Semaphore>,
+}
+
+/// A transaction's places among those that may run at once.
+pub(super) type Turn = SmallVec<[OwnedSemaphorePermit; 2]>;
+
+impl Quotas {
+    /// Gives how long the statement should wait, and the account's places. One that would wait longer
+    /// than `patience` is not charged.
+    fn charge(
+        &self,
+        user: &User,
+        key: Option<&KeyName>,
+        quota: Quota,
+        patience: Duration,
+    ) -> (Duration, Arc<Semaphore>) {
+        let (digest, now) = (self.hasher.hash_one((&user.name, key, quota)), Instant::now());
+        let open =
+            || Account { clear_at: now, places: Arc::new(Semaphore::new(quota.concurrency.unwrap_or(0) as usize)) };
+        let Accounts { by_digest, credit } = &mut *self.accounts.lock();
+        if !by_digest.contains_key(&digest) {
+            if *credit == 0 {
+                by_digest.retain(|_, own| own.clear_at > now || Arc::strong_count(&own.places) > 1);
+                *credit = by_digest.len().max(1024);
+            }
+            *credit -= 1;
+            if by_digest.len() >= MAX_ACCOUNTS && key.is_some() {
+                return (Duration::ZERO, open().places);
+            }
+        }
+        let account = by_digest.entry(digest).or_insert_with(open);
+        let clear_at =
+            account.clear_at.max(now) + quota.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(1) / rate);
+        let wait = (clear_at - now).saturating_sub(BURST);
+        if wait <= patience {
+            account.clear_at = clear_at;
+        }
+        (wait, Arc::clone(&account.places))
+    }
+}
+
+impl Executor {
+    pub(super) fn has_quotas(&self) -> bool {
+        self.user.quota != Quota::default() || self.user.key_quota != Quota::default()
+    }
+
+    /// The key's turn comes first, so that one key's queue takes up none of its user's places.
+    pub(super) async fn await_turn(&mut self, key: Option<&KeyName>) -> Result<()> {
+        let (user, patience) = (Arc::clone(&self.user), self.worker.config().pool.wait_timeout);
+        let may_wait = self.turn.is_none() && self.txn.used().is_empty() && !self.txn.pins;
+        if may_wait {
+            match self.txn.state() {
+                State::Idle => self.txn.release(),
+                _ => self.txn.dismiss_unused().await,
+            }
+        }
+        let (quotas, deadline) = (Arc::clone(&self.worker.cluster.quotas), Instant::now() + patience);
+        let waiting = async {
+            let mut turn = Turn::new();
+            let of_key = key.map(|key| (Some(key), user.key_quota, ["max_key_rate", "max_key_concurrency"]));
+            for (key, quota, [rate, concurrency]) in
+                of_key.into_iter().chain([(None, user.quota, ["max_rate", "max_concurrency"])])
+            {
+                if quota == Quota::default() {
+                    continue;
+                }
+                let (wait, places) = quotas.charge(&user, key, quota, patience);
+                if may_wait && !wait.is_zero() {
+                    throttle(rate, wait <= patience, &user)?;
+                    sleep(wait).await;
+                }
+                match Arc::clone(&places).try_acquire_owned() {
+                    Ok(place) => turn.push(place),
+                    Err(_) if may_wait && quota.concurrency.is_some() => {
+                        let place = timeout_at(deadline.into(), places.acquire_owned()).await.ok().and_then(Result::ok);
+                        throttle(concurrency, place.is_some(), &user)?;
+                        turn.extend(place);
+                    }
+                    Err(_) => {}
+                }
+            }
+            Ok(turn)
+        };
+        let turn = self.client.unless_interrupted(self.clock.within(waiting)).await?;
+        self.turn.get_or_insert(Box::new(turn));
+        Ok(())
+    }
+}
+
+fn throttle(limit: &'static str, is_admitted: bool, user: &User) -> Result<()> {
+    let outcome = if is_admitted { "delayed" } else { "refused" };
+    metrics::counter!("keyway_throttled_statements_total", "limit" => limit, "outcome" => outcome).increment(1);
+    is_admitted.then_some(()).ok_or_else(|| {
+        Error::new(code::OVER_QUOTA, format!("the statement would wait too long for {limit} of user \"{}\"", user.name))
+            .hint("Send less, or raise that limit or pool.wait_timeout.")
+    })
+}
