@@ -28,6 +28,7 @@ mod login;
 mod machines;
 mod migrations;
 mod moves;
+mod operations;
 mod outages;
 mod pgbench;
 mod placement;

@@ -67,6 +67,22 @@ async fn clients_can_verify_the_proxy() {
 }
 
 #[tokio::test]
+async fn a_reload_brings_in_a_new_certificate_and_keeps_clients() {
+    let (old, new) = (Authority::new("old"), Authority::new("new"));
+    let mut cluster = Cluster::builder().config(&old.tls_section(true)).start().await;
+    let login = cluster.proxy_login();
+    let mut client = Raw::open(login.port).await.start_tls(old.issuer.der(), &["postgresql"]).await.unwrap();
+    client.log_in(&login, &[]).await;
+    let (certificate, key) = new.issue("127.0.0.1");
+    old.folder.write("server.crt", certificate);
+    old.folder.write("server.key", key);
+    cluster.reload(&std::fs::read_to_string(cluster.config_path()).unwrap()).await;
+    assert_eq!(psql(&cluster, "verify-full", &new.root).await, Ok(1_000_000));
+    assert!(psql(&cluster, "verify-full", &old.root).await.is_err());
+    assert_eq!(client.query("SELECT 7").await[1], "Row 7");
+}
+
+#[tokio::test]
 async fn tls_starts_directly_only_for_postgres_clients() {
     let authority = Authority::new("ours");
     let cluster = Cluster::builder().config(&authority.tls_section(true)).start().await;

@@ -1,8 +1,6 @@
 //! `keyway status` and the HTTP endpoints.
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::process::Command;
 
 use crate::support::{Cluster, Machines, keyway};
@@ -12,17 +10,6 @@ async fn status(cluster: &Cluster, options: &[&str]) -> (bool, String) {
     let mut command = Command::from(keyway());
     let output = command.arg("status").arg("--config").arg(cluster.config_path()).args(options).output().await.unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap())
-}
-
-async fn get(cluster: &Cluster, path: &str) -> String {
-    let mut stream = TcpStream::connect(("127.0.0.1", cluster.server.http_port())).await.unwrap();
-    stream
-        .write_all(format!("GET {path} HTTP/1.1\r\nHost: keyway\r\nConnection: close\r\n\r\n").as_bytes())
-        .await
-        .unwrap();
-    let mut response = String::new();
-    stream.read_to_string(&mut response).await.unwrap();
-    response
 }
 
 #[tokio::test]
@@ -41,11 +28,11 @@ async fn status_and_health_follow_the_machines() {
     assert_eq!(report["machines"][1]["shards"], 2048);
     let orders = json!({"schema": "public", "name": "orders", "kind": "sharded", "key": "buyer", "present": true});
     assert_eq!(report["tables"], json!([orders]));
-    assert!(get(&cluster, "/metrics").await.contains("keyway_machine_up{machine=\"m2\"} 0"));
-    let ready = get(&cluster, "/readyz").await;
+    assert!(cluster.server.get("/metrics", None).await.contains("keyway_machine_up{machine=\"m2\"} 0"));
+    let ready = cluster.server.get("/readyz", None).await;
     assert!(ready.starts_with("HTTP/1.1 200") && ready.ends_with("m1 up\nm2 down\n"), "{ready}");
 
     machines.crash(0).await;
-    assert!(get(&cluster, "/readyz").await.starts_with("HTTP/1.1 503"));
-    assert!(get(&cluster, "/healthz").await.starts_with("HTTP/1.1 200"));
+    assert!(cluster.server.get("/readyz", None).await.starts_with("HTTP/1.1 503"));
+    assert!(cluster.server.get("/healthz", None).await.starts_with("HTTP/1.1 200"));
 }

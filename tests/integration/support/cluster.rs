@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
+use nix::sys::signal::Signal;
 use tokio_postgres::Client;
 
 use super::{
     Finished, Login, Machines, PASSWORD, PATIENCE, Process, Proxy, Relay, SUPERUSER, Scratch, Script, keyway, rows,
-    run, value,
+    run, value, wait_until,
 };
 
 pub struct Cluster {
@@ -32,6 +33,7 @@ pub struct Builder {
     env: Vec<(String, String)>,
     roles: Vec<String>,
     machines: Option<Arc<Machines>>,
+    replicas: Vec<(usize, u16)>,
 }
 
 impl Builder {
@@ -78,6 +80,12 @@ impl Builder {
         Self { machines: Some(machines), ..self }
     }
 
+    /// Lists another host for a machine, ahead of its primary.
+    pub fn replica(mut self, machine: usize, port: u16) -> Self {
+        self.replicas.push((machine, port));
+        self
+    }
+
     pub async fn start(self) -> Cluster {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let database = format!("test_{}", NEXT.fetch_add(1, Ordering::Relaxed));
@@ -104,7 +112,9 @@ impl Builder {
              [[users]]\nname = \"{SUPERUSER}\"\npassword = \"{PASSWORD}\"\nadmin = true\n\n"
         );
         for index in 0..machines.count {
-            let url = format!("postgres://127.0.0.1:{}/{database}{url_options}", machines.port(index));
+            let replicas = self.replicas.iter().filter(|(machine, _)| *machine == index);
+            let replicas: String = replicas.map(|(_, port)| format!("127.0.0.1:{port},")).collect();
+            let url = format!("postgres://{replicas}127.0.0.1:{}/{database}{url_options}", machines.port(index));
             text += &format!("[[machines]]\nname = \"m{}\"\nurl = \"{url}\"\n\n", index + 1);
         }
         text + sections
@@ -122,6 +132,16 @@ impl Cluster {
 
     pub fn config_path(&self) -> PathBuf {
         self.folder.path().join("keyway.toml")
+    }
+
+    /// Replaces the config file, has the proxy reload it, and gives what the proxy says to that.
+    pub async fn reload(&mut self, config: &str) -> String {
+        self.folder.write("keyway.toml", config);
+        let process = &mut self.server.process;
+        let known = process.output().len();
+        process.signal(Signal::SIGHUP);
+        wait_until("the proxy reloads", async || process.output()[known..].contains("the configuration")).await;
+        process.output()[known..].to_owned()
     }
 
     /// Another proxy in front of the same databases.

@@ -13,6 +13,7 @@ mod process;
 mod proxy;
 mod raw;
 mod relay;
+mod replica;
 mod script;
 mod sql;
 
@@ -26,5 +27,6 @@ pub use process::{Finished, PATIENCE, Process, Scratch, keyway, wait_until};
 pub use proxy::Proxy;
 pub use raw::{GSS_REQUEST, Raw, SSL_REQUEST};
 pub use relay::Relay;
+pub use replica::Replica;
 pub use script::{Format, Script};
 pub use sql::{eventually, failure, rows, run, sqlstate, value};

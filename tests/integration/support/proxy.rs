@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -35,12 +36,20 @@ impl Proxy {
         self.ports.http()
     }
 
-    /// The value of a series that has no labels; 0 before its first event.
-    pub async fn metric(&self, name: &str) -> f64 {
+    /// The whole HTTP response. A login is a user and a password.
+    pub async fn get(&self, path: &str, login: Option<(&str, &str)>) -> String {
         let (mut stream, mut text) =
             (TcpStream::connect(("127.0.0.1", self.http_port())).await.unwrap(), String::new());
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+        let login = login.map(|(user, password)| BASE64_STANDARD.encode(format!("{user}:{password}")));
+        let login = login.map(|login| format!("Authorization: Basic {login}\r\n")).unwrap_or_default();
+        stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: keyway\r\n{login}\r\n").as_bytes()).await.unwrap();
         stream.read_to_string(&mut text).await.unwrap();
+        text
+    }
+
+    /// The value of a series, named with its labels; 0 before its first event.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let text = self.get("/metrics", None).await;
         text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0.0)
     }
 

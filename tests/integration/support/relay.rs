@@ -105,7 +105,8 @@ async fn carry(mut client: TcpStream, target: u16, before: Cuts, shared: Arc<Sha
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let (asked, is_control) = (AtomicBool::new(false), AtomicBool::new(false));
     let on_request = |bytes: &[u8]| {
-        is_control.fetch_or(memchr::memmem::find(bytes, b"\0keyway control\0").is_some(), Ordering::Relaxed);
+        let is_named = |name: &&[u8]| memchr::memmem::find(bytes, name).is_some();
+        is_control.fetch_or([&b"\0keyway control\0"[..], b"\0keyway probe\0"].iter().any(is_named), Ordering::Relaxed);
         asked.store(!is_control.load(Ordering::Relaxed), Ordering::Relaxed);
     };
     let on_reply = |_: &[u8]| {

@@ -1,0 +1,134 @@
+//! Machines that fall silent, and primaries that change.
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::*;
+use crate::fixtures::*;
+
+const IN_USE: &str = "SELECT inet_server_port() FROM items WHERE id = ";
+
+#[tokio::test]
+async fn a_silent_machine_fails_what_waits_for_it_and_rejoins() {
+    let (cluster, keys) = items(Cluster::builder().config("[pool]\nconnect_timeout = \"2s\"")).await;
+    let (proxy, relays) = cluster.relayed_proxy().await;
+    let (client, open) = (proxy.login().connect().await, proxy.login().connect().await);
+    for silent in [2, 0] {
+        run(&client, ALL_ITEMS).await;
+        run(&open, &format!("BEGIN; {}", note(keys[silent]))).await;
+        relays[silent].black_hole();
+        let keyed = note(keys[silent]);
+        let others = async {
+            let client = proxy.login().connect().await;
+            assert_eq!(
+                value(&client, &format!("UPDATE items SET note = note WHERE id = {} RETURNING id", keys[1])).await,
+                keys[1].to_string()
+            );
+        };
+        // The first two were under way on connections that looked sound.
+        let (fan_out, within, ()) = tokio::join!(failure(&client, ALL_ITEMS), failure(&open, &keyed), others);
+        for error in [fan_out, within, failure(&client, &keyed).await] {
+            let expected = format!("machine \"m{}\": it has stopped answering", silent + 1);
+            assert!(error.code().code().starts_with("08") && error.message().contains(&expected), "{error:?}");
+        }
+        run(&open, "ROLLBACK").await;
+        relays[silent].heal();
+        eventually(&client, "SELECT count(*) FROM items", "100").await;
+    }
+}
+
+/// Two machines, one of which has a replica that is listed before its primary.
+async fn replicated(machine: usize, builder: Builder) -> (Cluster, Replica, i64) {
+    let machines = Machines::private(2).await;
+    let replica = Replica::of(&machines, machine).await;
+    let cluster = builder.machines(machines).replica(machine, replica.port()).config(QUICK_REPORTS).start().await;
+    cluster.sharded("items", "id", "id bigint PRIMARY KEY, note text").await;
+    let keys: [i64; 2] = cluster.keys().await;
+    run(&cluster.proxy().await, &format!("INSERT INTO items VALUES {}", list(keys, |id| format!("({id}, 'old')"))))
+        .await;
+    eventually(&replica.login().database(&cluster.database).connect().await, "SELECT count(*) FROM items", "1").await;
+    (cluster, replica, keys[machine])
+}
+
+#[tokio::test]
+async fn a_promotion_under_load_loses_no_acknowledged_write() {
+    // Home decides commits across machines, and the other machine prepares them.
+    for machine in [0, 1] {
+        let (cluster, replica, _) = replicated(machine, Cluster::builder()).await;
+        let (second, standby) =
+            (cluster.another_proxy(&[]).await, replica.login().database(&cluster.database).connect().await);
+        cluster.machines.configure(machine, &[("synchronous_standby_names", "*")]).await;
+        eventually(&cluster.machine(machine).await, "SELECT sync_state FROM pg_stat_replication", "sync").await;
+        let urls = [cluster.proxy_login().url(), second.login().url()];
+        let mut load = "bench --users 500 --clients 8 --duration 1h --mix view,order,checkout,transfer --json"
+            .split(' ')
+            .collect::<Vec<_>>();
+        load.extend(urls.iter().flat_map(|url| ["--url", url]));
+        let mut load = cluster.spawn(&load, &[]);
+        eventually(&standby, "SELECT count(*) > 200 FROM keyway_bench.payments", "t").await;
+        cluster.machines.crash(machine).await;
+        replica.promote().await;
+        let so_far = value(&standby, "SELECT count(*) FROM keyway_bench.payments").await;
+        eventually(&standby, &format!("SELECT count(*) > {so_far} + 200 FROM keyway_bench.payments"), "t").await;
+        assert!(load.stop(Signal::SIGINT).await.success(), "{}", load.output());
+        let output = load.output();
+        let report: Value = serde_json::from_str(&output[output.find("{\n").unwrap()..]).unwrap();
+        // Only what was under way failed. What came meanwhile was held.
+        assert!(report["total"]["errors"].as_u64().unwrap() <= 3 * 8, "{}", report["errors"]);
+        succeed(&cluster, &["verify"]).await;
+    }
+}
+
+#[tokio::test]
+async fn statements_wait_for_a_new_primary_but_not_for_ever() {
+    let (cluster, mut replica, key) = replicated(1, Cluster::builder().config("[pool]\nfailover_wait = \"8s\"")).await;
+    let (client, admin) = (cluster.proxy().await, cluster.proxy().await);
+    assert_eq!(value(&client, &format!("{IN_USE}{key}")).await, cluster.machines.port(1).to_string());
+    cluster.machines.crash(1).await;
+    let roles = "SELECT string_agg(role, ',' ORDER BY role) FROM keyway.hosts WHERE machine = 'm2'";
+    eventually(&admin, roles, "down,replica").await;
+    let update = format!("UPDATE items SET note = 'new' WHERE id = {key} RETURNING inet_server_port()");
+    let promotion = async {
+        eventually(&admin, "SELECT state FROM keyway.clients WHERE statement LIKE 'UPDATE%'", "active").await;
+        replica.promote().await;
+    };
+    assert_eq!(tokio::join!(value(&client, &update), promotion).0, replica.port().to_string());
+    eventually(&admin, "SELECT timeline FROM keyway.machine WHERE name = 'm2'", "2").await;
+
+    // The old primary comes back while the new one is down. Not even a proxy that starts now may use it.
+    replica.crash().await;
+    cluster.machines.start(1).await;
+    let newcomer = cluster.another_proxy(&[]).await;
+    let late = newcomer.login().connect().await;
+    let errors = tokio::join!(failure(&client, &update), failure(&late, &update));
+    for error in [errors.0, errors.1] {
+        assert!(error.code().code() == "08001" && error.message().contains("a former primary"), "{error:?}");
+    }
+    replica.start(&[]).await;
+    eventually(&late, &update, &replica.port().to_string()).await;
+    assert_eq!(value(&cluster.machine(1).await, "SELECT note FROM items").await, "old");
+}
+
+#[tokio::test]
+async fn a_primary_that_outlives_a_promotion_is_shut_to_every_proxy() {
+    let (cluster, replica, key) = replicated(1, Cluster::builder()).await;
+    // This one knows only the old primary, and can't hear from home either.
+    let config =
+        std::fs::read_to_string(cluster.config_path()).unwrap().replace(&format!("127.0.0.1:{},", replica.port()), "");
+    let (home, folder) = (Relay::to(cluster.machines.port(0)).await, Scratch::create());
+    let config = config.replace(&format!(":{}/", cluster.machines.port(0)), &format!(":{}/", home.port));
+    let blind = Proxy::start(&folder.write("blind.toml", config), &cluster.database, Vec::new()).await;
+    let (client, stray) = (cluster.proxy().await, blind.login().connect().await);
+    let update = format!("UPDATE items SET note = 'stray' WHERE id = {key}");
+    run(&stray, &format!("BEGIN; {update}")).await;
+    home.black_hole();
+
+    replica.promote().await;
+    eventually(&client, &format!("{IN_USE}{key}"), &replica.port().to_string()).await;
+    failure(&stray, "COMMIT").await;
+    assert!(failure(&stray, &update).await.message().contains("no longer the primary"));
+    assert_eq!(value(&cluster.machine(1).await, "SELECT note FROM items").await, "old");
+    let status = succeed(&cluster, &["status", "--json"]).await.json();
+    assert_eq!([0, 1].map(|host| &status["machines"][1]["hosts"][host]["role"]), ["primary", "deposed"]);
+    assert_eq!(cluster.server.metric("keyway_failovers_total{machine=\"m2\"}").await, 1.0);
+}
