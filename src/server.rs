@@ -191,6 +191,9 @@ fn work(
         {
             info!("io_uring is not available, so each write is a system call of its own: {cause}");
         }
+        if worker.config().busy_poll {
+            net::start_busy_polling();
+        }
         let (watcher, keeper) = (Rc::clone(&worker), Rc::clone(&worker));
         spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });
         spawn_local(async move { keeper.keep_up(index).await });

@@ -52,6 +52,8 @@ pub struct Conn {
     pub dialer: Arc<Dialer>,
     /// Its host's place in the machine's address.
     host: usize,
+    /// On a replica, that of the map by which the current statement was routed.
+    pub(super) replica_epoch: Option<i64>,
     pub pid: i32,
     pub(super) cancel_key: Bytes,
     /// The backend's start in microseconds, which tells it from a later one with the same pid.
@@ -121,6 +123,7 @@ impl Conn {
             link,
             dialer,
             host,
+            replica_epoch: None,
             pid: 0,
             cancel_key: Bytes::new(),
             started: 0,
@@ -182,7 +185,7 @@ impl Conn {
 
     pub(super) fn rest(&mut self) {
         self.link.shrink(IDLE_BUFFER);
-        (self.question, self.drawn) = (Question::None, None);
+        (self.question, self.drawn, self.replica_epoch) = (Question::None, None, None);
     }
 
     /// Has it closed rather than pooled, and assumes nothing more about its statements.
@@ -200,6 +203,11 @@ impl Conn {
         if self.phase == Phase::Ready {
             self.phase = Phase::Composing;
             self.prepared.close_evicted(&mut self.link.output);
+            if let Some(epoch) = self.replica_epoch {
+                // The check must have the read's own snapshot.
+                self.precede("SET transaction_isolation = 'repeatable read'");
+                self.precede(&format!("SELECT keyway.check_epoch({epoch})"));
+            }
         }
         &mut self.link.output
     }
@@ -314,6 +322,10 @@ impl Conn {
                 return Ok(None);
             }
             b'E' => return Err(self.fail(&frame.body)),
+            // A cancel has ended a commit's wait, and Postgres is about to report success all the same.
+            b'N' if Error::from_body(&frame.body).get(field::ROUTINE) == Some("SyncRepWaitForLSN") => {
+                return Err(self.lose("its synchronous replica has not confirmed the commit"));
+            }
             tag if self.surplus.first() == Some(&tag) => {
                 self.surplus = &self.surplus[1..];
                 return Ok(None);

@@ -19,7 +19,7 @@ use tokio_util::either::Either;
 
 use super::roles::Roles;
 use super::tls::tls_config;
-use crate::config::{Address, Config, Credentials, Host, SslMode};
+use crate::config::{Address, Config, Credentials, SslMode};
 use crate::error::{Error, Result, code};
 use crate::net::{Cutter, Socket, tune};
 
@@ -40,7 +40,6 @@ pub struct Dialer {
     pub(super) doubts: Notify,
     pub(super) electing: tokio::sync::Mutex<()>,
     pub(super) surveyed_at: tokio::sync::Mutex<Option<Instant>>,
-    pub(super) failing_since: Mutex<Option<Instant>>,
 }
 
 impl Dialer {
@@ -66,7 +65,6 @@ impl Dialer {
             doubts: Notify::new(),
             electing: Default::default(),
             surveyed_at: Default::default(),
-            failing_since: Mutex::default(),
         }))
     }
 
@@ -79,7 +77,8 @@ impl Dialer {
     }
 
     pub(super) async fn dial_host(&self, host: usize) -> Result<Stream> {
-        let stream = self.in_time(self.negotiate(host)).await?;
+        let stream =
+            self.in_time(async { self.negotiate(host).await.map_err(|cause| self.unreachable(cause)) }).await?;
         let cutter = match &stream {
             Either::Left(socket) => socket.cutter(),
             Either::Right(encrypted) => encrypted.get_ref().0.cutter(),
@@ -113,11 +112,8 @@ impl Dialer {
     }
 
     /// Gives a stream that no `cut` ends.
-    pub(super) async fn negotiate(&self, host: usize) -> Result<Stream> {
-        self.open(&self.address.hosts[host]).await.map_err(|cause| self.unreachable(cause))
-    }
-
-    async fn open(&self, host: &Host) -> io::Result<Stream> {
+    pub(super) async fn negotiate(&self, host: usize) -> io::Result<Stream> {
+        let host = &self.address.hosts[host];
         let tcp = TcpStream::connect((host.name.as_str(), host.port)).await?;
         tune(&tcp)?;
         let mut tcp = Socket::new(tcp);

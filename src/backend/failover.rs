@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
 use super::Dialer;
+use super::conn::fatal_state;
 use super::probe::Probe;
 use super::roles::{Lineage, Seen};
 use crate::error::{Error, Result, code};
@@ -77,11 +78,9 @@ impl Dialer {
         }
         let is_silent = seen == Seen::Silent;
         let must_leave = is_silent || (was_primary && matches!(seen, Seen::Replica { .. } | Seen::Deposed));
-        let primary = roles.primary();
-        roles.note(host, seen);
-        let outdated = primary.filter(|&own| own != host && roles.primary().is_none());
+        let is_outdated = roles.note(host, seen);
         drop(roles);
-        self.cut(|own| (must_leave && own == host) || Some(own) == outdated);
+        self.cut(|own| is_outdated || (must_leave && own == host));
         match (was_silent, is_silent) {
             (false, true) => warn!(machine = self.name, host = name, "a host has stopped answering"),
             (true, false) => info!(machine = self.name, host = name, "a host is no longer silent"),
@@ -91,13 +90,14 @@ impl Dialer {
 
     async fn elect(self: &Arc<Self>) {
         let _turn = self.electing.lock().await;
-        let (winner, rivals, incumbent) = {
+        let ((winner, lineage), rivals, incumbent) = {
             let mut roles = self.roles.lock();
-            let Some(winner) = roles.candidate() else { return };
-            if roles.primary() != Some(winner) {
-                roles.vacate();
+            let candidate = roles.candidate();
+            if roles.primary() != candidate.map(|(host, _)| host) && roles.vacate() {
+                self.cut(|_| true);
             }
-            (winner, roles.rivals(winner), roles.incumbent())
+            let Some((winner, lineage)) = candidate else { return };
+            ((winner, lineage), roles.rivals(lineage), roles.incumbent())
         };
         let is_new = incumbent != Some(winner);
         self.cut(|host| (is_new && host != winner) || rivals.contains(&host));
@@ -105,7 +105,7 @@ impl Dialer {
             let host = self.address.hosts[rival].to_string();
             // If it is still there, the next look brings it up again.
             self.roles.lock().note(rival, Seen::Nothing);
-            match timeout(RIVALS_LIMIT * 2, Probe::new(self, rival).depose()).await {
+            match timeout(RIVALS_LIMIT * 2, Probe::new(self, rival).depose(lineage)).await {
                 Ok(Ok(())) => warn!(machine = self.name, host, "shut every proxy out of a former primary"),
                 Ok(Err(error)) => {
                     warn!(machine = self.name, host, "cannot depose a former primary: {}", error.message())
@@ -113,11 +113,7 @@ impl Dialer {
                 Err(_) => {}
             }
         }
-        let mut roles = self.roles.lock();
-        if roles.primary().is_none() {
-            *self.failing_since.lock() = None;
-        }
-        roles.crown(winner);
+        self.roles.lock().crown((winner, lineage));
         if is_new && incumbent.is_some() {
             warn!(machine = self.name, host = %self.address.hosts[winner], "following a new primary");
             metrics::counter!("keyway_failovers_total", "machine" => self.name.clone()).increment(1);
@@ -154,6 +150,9 @@ impl Dialer {
         roles.primary().ok_or_else(|| {
             let describe = |(host, seen): (&crate::config::Host, &Seen)| match seen {
                 Seen::Closed(error) => format!("{host}: {}", Self::cause_of(error)),
+                Seen::Primary(own, _) if roles.newest().is_some_and(|newest| newest.system != own.system) => {
+                    format!("{host}: not the system that keyway.machine records")
+                }
                 Seen::Primary(lineage, _) if roles.is_outdated(*lineage) => format!("{host}: a former primary"),
                 Seen::Primary(..) => format!("{host}: claims to be the primary"),
                 Seen::Deposed => format!("{host}: a former primary"),
@@ -192,19 +191,21 @@ impl Dialer {
         // A demoted primary refuses the write that admits a connection.
         const PASSING: [&str; 4] =
             [code::CANNOT_CONNECT, code::CONNECTION_FAILURE, code::READ_ONLY, code::NOT_SUPPORTED];
+        let start = Instant::now();
         loop {
             match attempt().await {
-                Err(error) if self.can_fail_over() && PASSING.contains(&error.code()) => {
+                Err(error)
+                    if self.can_fail_over()
+                        && PASSING.contains(&error.code())
+                        && fatal_state(&error).is_none_or(|state| state.starts_with("57P")) =>
+                {
                     self.doubt();
-                    if self.failing_since.lock().get_or_insert_with(Instant::now).elapsed() > patience {
+                    if start.elapsed().max(self.roles.lock().vacancy()) > patience {
                         return Err(error);
                     }
                     sleep(RETRY_EVERY).await;
                 }
-                outcome => {
-                    *self.failing_since.lock() = None;
-                    return outcome;
-                }
+                outcome => return outcome,
             }
         }
     }
@@ -230,7 +231,7 @@ impl Dialer {
 
     /// Takes on what the catalog has recorded.
     pub fn learn(&self, lineage: Lineage) {
-        if self.roles.lock().learn(lineage) {
+        if self.can_fail_over() && self.roles.lock().learn(lineage) {
             self.cut(|_| true);
         }
     }

@@ -12,7 +12,7 @@ use pgwire::messages::startup::{Password, SASLInitialResponse, SASLResponse, Sta
 
 use super::{Admission, Conn, Dialer, Stream};
 use crate::config::Credentials;
-use crate::error::{Error, Result, code};
+use crate::error::{Result, code, field};
 use crate::sql::quote;
 use crate::wire::{Frame, Link, Reader};
 
@@ -54,11 +54,9 @@ pub async fn connect_unadmitted(
     let (host, stream) = dialer.dial().await?;
     dialer.in_time(open(dialer, host, stream, role, settings, max_frame)).await.map_err(|error| match error.code() {
         code::CONNECTION_FAILURE => {
-            let cause = Dialer::cause_of(&error);
-            Error::new(
-                code::CANNOT_CONNECT,
-                format!("machine \"{}\" refused role \"{}\": {cause}", dialer.name, role.user),
-            )
+            let message =
+                format!("machine \"{}\" refused role \"{}\": {}", dialer.name, role.user, Dialer::cause_of(&error));
+            error.with(field::CODE, code::CANNOT_CONNECT).with(field::MESSAGE, message)
         }
         _ => error,
     })

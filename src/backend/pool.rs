@@ -255,7 +255,7 @@ impl Pools {
         let mut lease =
             self.lease_from(&queue, dialer, settings, connect).await.inspect_err(|_| dialer.distrust(host)).ok()?;
         metrics::counter!("keyway_replica_reads_total", "machine" => dialer.name.clone()).increment(1);
-        lease.conn.precede(&format!("SELECT keyway.check_epoch({epoch})"));
+        lease.conn.replica_epoch = Some(epoch);
         Some(lease)
     }
 

@@ -1,5 +1,6 @@
 //! Asking one host what it is, as the control role.
 
+use std::io::ErrorKind::{HostUnreachable, NetworkUnreachable};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use tokio::time::timeout;
 
 use super::conn::fatal_state;
 use super::roles::{Lineage, Mark, Seen};
-use super::{Conn, Dialer, Reply, login};
+use super::{Conn, Dialer, Reply, Stream, login};
 use crate::error::{Error, Result, code};
 
 /// After this a new connection gets its chance, so a slow answer alone condemns no host.
@@ -47,42 +48,45 @@ impl Probe {
         Self { dialer: Arc::clone(dialer), host, kept: None }
     }
 
-    async fn connect(&self) -> Result<Conn> {
+    async fn log_in(&self, stream: Stream) -> Result<Conn> {
         let control = self.dialer.control.as_ref().ok_or_else(|| Error::internal("a probe needs the control role"))?;
-        login::open(&self.dialer, self.host, self.dialer.negotiate(self.host).await?, control, SETTINGS, 1 << 20).await
+        login::open(&self.dialer, self.host, stream, control, SETTINGS, 1 << 20).await
     }
 
     pub async fn look(&mut self) -> Seen {
         let mut is_late = false;
-        if let Some(mut conn) = self.kept.take() {
-            match timeout(ANSWER_LIMIT, self.ask(&mut conn)).await {
-                Ok(Ok(seen)) => {
-                    self.kept = Some(conn);
-                    return seen;
-                }
-                outcome => is_late = outcome.is_err(),
+        if let Some(conn) = self.kept.take() {
+            match self.ask_and_keep(conn).await {
+                Some(Ok(seen)) => return seen,
+                outcome => is_late = outcome.is_none(),
             }
         }
-        let afresh = async {
-            let mut conn = self.connect().await?;
-            Ok::<_, Error>((self.ask(&mut conn).await?, conn))
+        let connect = async {
+            match self.dialer.negotiate(self.host).await {
+                Ok(stream) => Some(self.log_in(stream).await),
+                // There is no route to it, and nothing has closed its connections.
+                Err(cause) if is_late || matches!(cause.kind(), HostUnreachable | NetworkUnreachable) => None,
+                Err(cause) => Some(Err(self.dialer.unreachable(cause))),
+            }
         };
-        match timeout(self.dialer.timeout, afresh).await {
-            Ok(Ok((seen, conn))) => {
-                self.kept = Some(conn);
-                seen
-            }
-            // There is no route to it, and its connections have not been closed.
-            Ok(Err(error)) if is_late && error.code() == code::CANNOT_CONNECT => Seen::Silent,
-            Ok(Err(error)) => {
-                let error = match fatal_state(&error) {
-                    Some(state) => Error::new(state, self.dialer.unreachable(Dialer::cause_of(&error)).message()),
-                    None => error,
-                };
-                Seen::Closed(error)
-            }
-            Err(_) => Seen::Silent,
-        }
+        let answer = match timeout(self.dialer.timeout, connect).await.ok().flatten() {
+            Some(Ok(conn)) => self.ask_and_keep(conn).await,
+            Some(Err(error)) => Some(Err(error)),
+            None => return Seen::Silent,
+        };
+        // A server that lets a client in is not silent. Its disk may be slow.
+        let answer = answer.unwrap_or_else(|| Err(Error::new(code::CANCELED, "it is slow to answer")));
+        answer.unwrap_or_else(|error| match fatal_state(&error) {
+            Some(state) => Seen::Closed(Error::new(state, error.message())),
+            None => Seen::Closed(error),
+        })
+    }
+
+    /// `None` if the answer is late.
+    async fn ask_and_keep(&mut self, mut conn: Conn) -> Option<Result<Seen>> {
+        let answer = timeout(ANSWER_LIMIT, self.ask(&mut conn)).await.ok()?;
+        self.kept = answer.is_ok().then_some(conn);
+        Some(answer)
     }
 
     async fn ask(&self, conn: &mut Conn) -> Result<Seen> {
@@ -105,9 +109,14 @@ impl Probe {
 
     /// Shuts every proxy out of a former primary, even one that can't see the new. Admission share-locks
     /// the epoch's row, so a connection is either refused or ended here.
-    pub async fn depose(self) -> Result<()> {
+    pub async fn depose(self, successor: Lineage) -> Result<()> {
         let deposing = async {
-            let mut conn = self.connect().await?;
+            let stream = self.dialer.negotiate(self.host).await.map_err(|cause| self.dialer.unreachable(cause))?;
+            let mut conn = self.log_in(stream).await?;
+            // What was seen of it may be old. A primary can't change its timeline while this connection lasts.
+            if !matches!(self.ask(&mut conn).await?, Seen::Primary(own, _) if own.precedes(successor)) {
+                return Err(Error::new(code::WRONG_STATE, "it has changed meanwhile"));
+            }
             conn.run(&format!("UPDATE keyway.epoch SET required = {DEPOSED}")).await?;
             let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
                        WHERE datname = current_database() AND application_name <> 'keyway probe'

@@ -4,18 +4,24 @@
 //! the primary, and once a timeline has been seen no earlier one is ever used again.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::error::Error;
 
 /// At four a second, these reach back further than any lag that reads would accept.
 const MAX_MARKS: usize = 4096;
 
-/// A history of the data. Timelines compare only within one system, which an upgrade replaces.
+/// A history of the data. Each `initdb` starts another system.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lineage {
     pub system: i64,
     pub timeline: i64,
+}
+
+impl Lineage {
+    pub fn precedes(self, other: Self) -> bool {
+        self.system == other.system && self.timeline < other.timeline
+    }
 }
 
 /// All that the primary had committed by `at` lies before `position` in its log.
@@ -51,6 +57,7 @@ pub struct Roles {
     primary: Option<usize>,
     /// The last host to have been the primary.
     incumbent: Option<usize>,
+    vacant_since: Option<Instant>,
     newest: Option<Lineage>,
     /// The current primary's, oldest first.
     marks: VecDeque<Mark>,
@@ -60,7 +67,15 @@ pub struct Roles {
 impl Roles {
     pub fn new(hosts: usize) -> Self {
         let seen = vec![Seen::Nothing; hosts];
-        Self { seen, primary: None, incumbent: None, newest: None, marks: VecDeque::new(), turn: 0 }
+        Self {
+            seen,
+            primary: None,
+            incumbent: None,
+            vacant_since: Some(Instant::now()),
+            newest: None,
+            marks: VecDeque::new(),
+            turn: 0,
+        }
     }
 
     pub fn primary(&self) -> Option<usize> {
@@ -79,74 +94,68 @@ impl Roles {
         if let Seen::Primary(lineage, _) = self.seen[host] { Some(lineage) } else { None }
     }
 
+    /// Whether it is an earlier timeline, or other data altogether.
     pub fn is_outdated(&self, own: Lineage) -> bool {
-        self.newest.is_some_and(|newest| newest.system == own.system && newest.timeline > own.timeline)
+        self.newest.is_some_and(|newest| newest.system != own.system || newest.timeline > own.timeline)
     }
 
-    /// Takes on a timeline that another proxy has seen. Gives whether that rules out the primary.
+    /// How long there has been no primary.
+    pub fn vacancy(&self) -> Duration {
+        self.vacant_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Gives whether there was one.
+    pub fn vacate(&mut self) -> bool {
+        self.vacant_since.get_or_insert_with(Instant::now);
+        self.primary.take().is_some()
+    }
+
+    /// Takes on a timeline that is known to exist. Gives whether that rules out whichever host was in use.
     pub fn learn(&mut self, lineage: Lineage) -> bool {
-        if self.newest.is_none_or(|own| own.system == lineage.system && own.timeline < lineage.timeline) {
+        let is_news = self.newest != Some(lineage) && !self.is_outdated(lineage);
+        if is_news {
             self.newest = Some(lineage);
+            self.vacate();
         }
-        let current = self.primary.and_then(|host| self.lineage_of(host));
-        let is_outdated = current.is_some_and(|own| self.is_outdated(own));
-        self.primary = self.primary.filter(|_| !is_outdated);
-        is_outdated
+        is_news && self.incumbent.is_some()
     }
 
-    pub fn note(&mut self, host: usize, seen: Seen) {
-        if self.primary == Some(host) {
-            match seen {
-                Seen::Primary(lineage, mark) if Some(lineage) == self.newest => {
-                    self.marks.drain(..self.marks.len().saturating_sub(MAX_MARKS - 1));
-                    self.marks.push_back(mark);
-                }
-                _ => self.primary = None,
+    /// Gives the same as `learn`.
+    pub fn note(&mut self, host: usize, seen: Seen) -> bool {
+        match (self.primary == Some(host), &seen) {
+            (true, &Seen::Primary(lineage, mark)) if Some(lineage) == self.newest => {
+                self.marks.drain(..self.marks.len().saturating_sub(MAX_MARKS - 1));
+                self.marks.push_back(mark);
             }
-        }
-        // A replica that streams a timeline shows that it exists, even if its primary is out of reach.
-        if let Seen::Replica { lineage, .. } = seen
-            && self.newest.is_none_or(|own| own.system == lineage.system && own.timeline < lineage.timeline)
-        {
-            self.learn(lineage);
+            (true, _) => drop(self.vacate()),
+            (false, _) => {}
         }
         self.seen[host] = seen;
+        // A replica that streams a timeline shows that it exists, even if its primary is out of reach.
+        let Seen::Replica { lineage, .. } = self.seen[host] else { return false };
+        self.newest.is_some() && self.learn(lineage)
     }
 
-    /// The host that should be the primary. There is none if several have an equal claim.
-    pub fn candidate(&self) -> Option<usize> {
-        let claims = (0..self.seen.len()).filter_map(|host| Some((host, self.lineage_of(host)?)));
-        let mut claims: Vec<(usize, Lineage)> = claims.filter(|(_, own)| !self.is_outdated(*own)).collect();
-        let is_known = |own: &Lineage| self.newest.is_some_and(|newest| newest.system == own.system);
-        if claims.iter().any(|(_, own)| is_known(own)) {
-            claims.retain(|(_, own)| is_known(own));
-        }
-        let all = claims.clone();
-        claims.retain(|(_, own)| {
-            all.iter().all(|(_, other)| other.system != own.system || other.timeline <= own.timeline)
-        });
-        match claims[..] {
-            [(only, _)] => Some(only),
-            _ => self.incumbent.filter(|incumbent| claims.iter().any(|(host, _)| host == incumbent)),
-        }
+    fn claims(&self) -> impl Iterator<Item = (usize, Lineage)> {
+        (0..self.seen.len()).filter_map(|host| Some((host, self.lineage_of(host)?)))
     }
 
-    /// The other hosts that take writes to the same data.
-    pub fn rivals(&self, winner: usize) -> Vec<usize> {
-        let system = |host| self.lineage_of(host).map(|own| own.system);
-        (0..self.seen.len())
-            .filter(|&host| host != winner && system(host).is_some() && system(host) == system(winner))
-            .collect()
+    /// The host that should be the primary. Where claims are equal, proxies might choose differently, so none is.
+    pub fn candidate(&self) -> Option<(usize, Lineage)> {
+        let live = || self.claims().filter(|(_, own)| !self.is_outdated(*own));
+        live().find(|&(host, own)| live().all(|(other, theirs)| other == host || theirs.precedes(own)))
     }
 
-    pub fn vacate(&mut self) {
-        self.primary = None;
+    /// The hosts that still take writes on a timeline before this one.
+    pub fn rivals(&self, winner: Lineage) -> Vec<usize> {
+        self.claims().filter(|(_, own)| own.precedes(winner)).map(|(host, _)| host).collect()
     }
 
     /// Does nothing if the host has stopped being the candidate.
-    pub fn crown(&mut self, host: usize) {
-        if self.candidate() == Some(host) && self.primary != Some(host) {
-            (self.primary, self.incumbent, self.newest) = (Some(host), Some(host), self.lineage_of(host));
+    pub fn crown(&mut self, winner: (usize, Lineage)) {
+        if self.candidate() == Some(winner) && self.primary != Some(winner.0) {
+            (self.primary, self.incumbent, self.newest) = (Some(winner.0), Some(winner.0), Some(winner.1));
+            self.vacant_since = None;
             self.marks.clear();
         }
     }
@@ -169,8 +178,6 @@ impl Roles {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     fn lineage(timeline: i64) -> Lineage {
@@ -183,7 +190,10 @@ mod tests {
 
     fn elect(roles: &mut Roles, host: usize, seen: Seen) -> Option<usize> {
         roles.note(host, seen);
-        roles.candidate().inspect(|&winner| roles.crown(winner));
+        match roles.candidate() {
+            Some(winner) => roles.crown(winner),
+            None => drop(roles.vacate()),
+        }
         roles.primary()
     }
 
@@ -192,7 +202,7 @@ mod tests {
         let mut roles = Roles::new(2);
         assert_eq!(elect(&mut roles, 0, primary(1)), Some(0));
         assert_eq!(elect(&mut roles, 1, primary(2)), Some(1));
-        assert_eq!(roles.rivals(1), [0]);
+        assert_eq!(roles.rivals(lineage(2)), [0]);
         assert_eq!(elect(&mut roles, 1, Seen::Silent), None);
         assert_eq!(elect(&mut roles, 0, primary(1)), None);
         assert_eq!(elect(&mut roles, 0, primary(3)), Some(0));
@@ -200,12 +210,23 @@ mod tests {
     }
 
     #[test]
-    fn equal_claims_leave_the_incumbent_or_nobody() {
+    fn equal_claims_leave_nobody_and_depose_nobody() {
         let mut roles = Roles::new(2);
-        roles.note(0, primary(2));
+        assert_eq!(elect(&mut roles, 0, primary(2)), Some(0));
         assert_eq!(elect(&mut roles, 1, primary(2)), None);
+        assert_eq!(roles.rivals(lineage(2)), [0; 0]);
         assert_eq!(elect(&mut roles, 0, Seen::Silent), Some(1));
-        assert_eq!(elect(&mut roles, 0, primary(2)), Some(1));
+    }
+
+    #[test]
+    fn other_data_is_never_taken_for_the_machine() {
+        let mut roles = Roles::new(2);
+        let stranger =
+            Seen::Primary(Lineage { system: 8, timeline: 9 }, Mark { at: Instant::now(), position: 0, required: 1 });
+        assert_eq!(elect(&mut roles, 0, primary(1)), Some(0));
+        assert_eq!(elect(&mut roles, 1, stranger), Some(0));
+        assert_eq!(elect(&mut roles, 0, Seen::Silent), None);
+        assert_eq!(elect(&mut roles, 0, primary(1)), Some(0));
     }
 
     #[test]

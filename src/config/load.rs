@@ -70,6 +70,7 @@ impl Source<'_> {
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
             threads,
             io_uring: file.io_uring.unwrap_or(true),
+            busy_poll: file.busy_poll,
             control: Credentials { user: control.user.0, password: self.secret(control.password)? },
             machines: self.machines(file.machines)?,
             users: self.users(file.users, file.pool.size.map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,

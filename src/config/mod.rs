@@ -26,6 +26,8 @@ pub struct Config {
     pub threads: usize,
     /// Whether small writes are sent in batches, where the system allows it.
     pub io_uring: bool,
+    /// Whether a worker polls for a moment after each write, instead of sleeping.
+    pub busy_poll: bool,
     /// The superuser that keeps the catalog and settles prepared transactions.
     pub control: Credentials,
     /// The first is home.

@@ -13,6 +13,7 @@ impl Config {
             ("http_listen", keep(&mut self.http_listen, &running.http_listen)),
             ("threads", keep(&mut self.threads, &running.threads)),
             ("io_uring", keep(&mut self.io_uring, &running.io_uring)),
+            ("busy_poll", keep(&mut self.busy_poll, &running.busy_poll)),
             ("control", keep(&mut self.control, &running.control)),
             ("machines", keep(&mut self.machines, &running.machines)),
             ("pool.connect_timeout", keep(&mut self.pool.connect_timeout, &running.pool.connect_timeout)),

@@ -279,7 +279,11 @@ impl Client {
                     return Ok(true);
                 }
                 Some(b'S') | None if poll_fn(|cx| self.poll_more(cx)).await => {}
-                _ => return Ok(false),
+                _ => {
+                    // The statement now runs, however long it takes.
+                    self.link.presence.unread_since.set(None);
+                    return Ok(false);
+                }
             }
         }
     }

@@ -147,7 +147,8 @@ impl Executor {
             Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings), user.pool_mode);
         Self {
             footprint: worker.traffic.add_session(),
-            reloads: worker.reloads.get(),
+            // A reload may have come during the login.
+            reloads: worker.reloads.get().wrapping_sub(1),
             worker,
             client,
             txn,
@@ -208,10 +209,10 @@ impl Executor {
 
     /// For a statement that may read replicas, the time before which they must have every commit: the
     /// session's own, the catalog's, and all that are older than the bound on lag.
-    fn replicas_since(&self, &Job { call, context, route, .. }: &Job<'_>) -> Option<Instant> {
+    fn replicas_since(&self, &Job { call, context, route, needs, .. }: &Job<'_>) -> Option<Instant> {
         let may_use_them = context.replica_reads
             && (call.last && call.fetch == Fetch::All && self.txn.state() == State::Idle)
-            && (route.access == Access::Reads && !route.has_effects() && !route.needs_home)
+            && (route.access == Access::Reads && !route.has_effects() && !route.needs_home && !needs.names_unlogged)
             && (!context.consistent_reads && context.default_level < Level::RepeatableRead)
             && (!self.txn.pins && !self.txn.is_in_session_mode() && context.snapshot.moves.running.is_empty());
         let oldest = may_use_them.then(|| Instant::now().checked_sub(self.worker.config().pool.max_replica_lag))?;

@@ -43,7 +43,11 @@ struct Account {
 }
 
 /// A transaction's places among those that may run at once.
-pub(super) type Turn = SmallVec<[OwnedSemaphorePermit; 2]>;
+#[derive(Default)]
+pub(super) struct Turn {
+    places: SmallVec<[OwnedSemaphorePermit; 2]>,
+    has_key: bool,
+}
 
 impl Quotas {
     /// Gives how long the statement should wait, and the account's places. One that would wait longer
@@ -96,34 +100,41 @@ impl Executor {
             }
         }
         let (quotas, deadline) = (Arc::clone(&self.worker.cluster.quotas), Instant::now() + patience);
+        // A first key that comes too late to be waited for is turned away instead, or it would have no limit.
+        let is_first_key = key.is_some() && !self.turn.as_ref().is_some_and(|turn| turn.has_key) && !self.txn.pins;
         let waiting = async {
-            let mut turn = Turn::new();
+            let mut taken: SmallVec<[_; 2]> = SmallVec::new();
             let of_key = key.map(|key| (Some(key), user.key_quota, ["max_key_rate", "max_key_concurrency"]));
-            for (key, quota, [rate, concurrency]) in
-                of_key.into_iter().chain([(None, user.quota, ["max_rate", "max_concurrency"])])
-            {
+            let of_user = (None, user.quota, ["max_rate", "max_concurrency"]);
+            for (key, quota, [rate, concurrency]) in of_key.into_iter().chain([of_user]) {
                 if quota == Quota::default() {
                     continue;
                 }
                 let (wait, places) = quotas.charge(&user, key, quota, patience);
-                if may_wait && !wait.is_zero() {
+                if !may_wait && !(is_first_key && key.is_some()) {
+                    continue;
+                }
+                if wait > patience || (may_wait && !wait.is_zero()) {
                     throttle(rate, wait <= patience, &user)?;
                     sleep(wait).await;
                 }
                 match Arc::clone(&places).try_acquire_owned() {
-                    Ok(place) => turn.push(place),
-                    Err(_) if may_wait && quota.concurrency.is_some() => {
+                    Ok(place) => taken.push(place),
+                    Err(_) if quota.concurrency.is_some() => {
+                        let deadline = if may_wait { deadline } else { Instant::now() };
                         let place = timeout_at(deadline.into(), places.acquire_owned()).await.ok().and_then(Result::ok);
                         throttle(concurrency, place.is_some(), &user)?;
-                        turn.extend(place);
+                        taken.extend(place);
                     }
                     Err(_) => {}
                 }
             }
-            Ok(turn)
+            Ok(taken)
         };
-        let turn = self.client.unless_interrupted(self.clock.within(waiting)).await?;
-        self.turn.get_or_insert(Box::new(turn));
+        let taken = self.client.unless_interrupted(self.clock.within(waiting)).await?;
+        let turn = self.turn.get_or_insert_default();
+        turn.places.extend(taken);
+        turn.has_key |= key.is_some();
         Ok(())
     }
 }
@@ -132,7 +143,7 @@ fn throttle(limit: &'static str, is_admitted: bool, user: &User) -> Result<()> {
     let outcome = if is_admitted { "delayed" } else { "refused" };
     metrics::counter!("keyway_throttled_statements_total", "limit" => limit, "outcome" => outcome).increment(1);
     is_admitted.then_some(()).ok_or_else(|| {
-        Error::new(code::OVER_QUOTA, format!("the statement would wait too long for {limit} of user \"{}\"", user.name))
+        Error::new(code::OVER_QUOTA, format!("the statement is over {limit} of user \"{}\"", user.name))
             .hint("Send less, or raise that limit or pool.wait_timeout.")
     })
 }

@@ -16,6 +16,7 @@ use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::activity::Shape;
 use crate::error::{Error, Result, code, field};
+use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{self, Command};
@@ -60,6 +61,7 @@ pub(super) struct Needs {
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,
     pub lists_channels: bool,
+    pub names_unlogged: bool,
     pub traces: Traces,
     pub draws: Draws,
     /// The query for what it drew, if it may draw.
@@ -74,6 +76,9 @@ impl Needs {
             reads_clock: !session::clock_calls(text, names).is_empty(),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),
+            names_unlogged: (0..text.len())
+                .filter_map(|at| text.name(at))
+                .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
             traces: Traces::of(text, names.schema),
             question: (!draws.is_empty()).then(|| draws.query().into()),
             draws,

@@ -98,7 +98,7 @@ impl Worker {
             while {
                 let sessions = self.sessions();
                 sessions.iter().filter(|own| own.order() < order).for_each(|own| own.give(order));
-                let remain = !sessions.is_empty();
+                let remain = !sessions.is_empty() || crate::net::has_unsent();
                 drop(sessions);
                 sleep(DRAIN_POLL).await;
                 remain
@@ -130,7 +130,8 @@ impl Executor {
             if let Some((user, pools)) = self.worker.users.borrow().get(&self.user.name)
                 && (&user.on_machines.user, user.pool_mode) == (&self.user.on_machines.user, self.user.pool_mode)
             {
-                (self.user, self.txn.pools, self.context) = (Arc::clone(user), Rc::clone(pools), None);
+                self.context.take_if(|_| *user != self.user);
+                (self.user, self.txn.pools) = (Arc::clone(user), Rc::clone(pools));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The writes that this thread has accepted, and the task that sends them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
 use std::ops::Range;
@@ -29,6 +29,12 @@ pub(super) struct Batch {
 thread_local! {
     /// With the task that sends it. Absent on a thread that doesn't batch.
     static BATCH: RefCell<Option<(Batch, Waker)>> = const { RefCell::new(None) };
+    static UNFINISHED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Whether this thread has accepted bytes that the kernel has had no room for.
+pub fn has_unsent() -> bool {
+    UNFINISHED.get() > 0
 }
 
 /// False if the caller must send the bytes itself.
@@ -90,6 +96,7 @@ impl Batch {
 
 /// Sends what the kernel had no room for. If that fails, nothing may follow the gap.
 async fn finish(writer: Arc<Writer>, bytes: Vec<u8>) {
+    UNFINISHED.set(UNFINISHED.get() + 1);
     let mut rest = &bytes[..];
     while !rest.is_empty() {
         match tokio::time::timeout(LINGER, poll_fn(|cx| writer.poll_send(cx, rest))).await {
@@ -101,5 +108,6 @@ async fn finish(writer: Arc<Writer>, bytes: Vec<u8>) {
             }
         }
     }
+    UNFINISHED.set(UNFINISHED.get() - 1);
     writer.catch_up();
 }

@@ -8,6 +8,7 @@
 mod batch;
 #[cfg(target_os = "linux")]
 mod ring;
+mod spin;
 
 use std::io;
 use std::net::Shutdown;
@@ -17,9 +18,10 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-pub use batch::start_batching;
+pub use batch::{has_unsent, start_batching};
 use futures::task::AtomicWaker;
 use socket2::{SockRef, TcpKeepalive};
+pub use spin::start_busy_polling;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -107,6 +109,7 @@ impl AsyncRead for Socket {
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         ready!(self.writer.poll_caught_up(cx));
+        spin::note_write();
         if batch::add(&self.writer, bytes) { Poll::Ready(Ok(bytes.len())) } else { self.writer.poll_send(cx, bytes) }
     }
 

@@ -131,6 +131,8 @@ pub enum Trait {
     ReachesReference,
     SecurityInvoker,
     SecurityBarrier,
+    /// No replica has its rows.
+    Unlogged,
 }
 
 #[derive(Debug, Deserialize)]

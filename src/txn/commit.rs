@@ -20,8 +20,7 @@ use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::quote;
 
-const GATE_AND_PREPARE: &str =
-    "SET LOCAL lock_timeout = 0; LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE; PREPARE TRANSACTION";
+const GATE_AND_PREPARE: &str = "SELECT keyway.commit_durably(); SET LOCAL lock_timeout = 0; LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE; PREPARE TRANSACTION";
 
 fn unknown_outcome(cause: &Error) -> Error {
     Error::new(code::OUTCOME_UNKNOWN, format!("the transaction may or may not have committed: {}", cause.message()))

@@ -195,6 +195,11 @@ async fn collect(catalog: &Catalog, decider: &Machine) -> Result<()> {
         let lists = try_join_all(snapshot.present().map(|machine| in_doubt(&catalog.cluster, machine))).await?;
         let needed: HashSet<&str> = lists.iter().flatten().map(|prepared| prepared.id.decision()).collect();
         ids.retain(|id| !needed.contains(id.as_str()));
+        // A replica that lacks a COMMIT PREPARED would need the decision after its promotion.
+        let replicate = async |machine: &Machine| -> Result<()> {
+            Ok(machine.control(STEP_LIMIT).await?.batch_execute("SELECT keyway.await_replica()").await?)
+        };
+        try_join_all(snapshot.present().map(replicate)).await?;
         let delete = "DELETE FROM keyway.decision WHERE id = ANY ($1)";
         decider.control(STEP_LIMIT).await?.query_typed(delete, &[(&ids, Type::TEXT_ARRAY)]).await?;
         if !more || ids.is_empty() {

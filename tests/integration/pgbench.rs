@@ -11,6 +11,16 @@ const TABLES: [(&str, &str, &str); 4] = [
 ];
 
 #[tokio::test]
+async fn it_runs_without_io_uring_and_with_busy_polling() {
+    for setting in ["io_uring = false", "busy_poll = true"] {
+        let rule = "[[tables]]\nname = \"pgbench_accounts\"\nkey = \"aid\"";
+        let cluster = Cluster::builder().setting(setting).config(rule).start().await;
+        cluster.proxy_login().pgbench("-i -q -I dtgp").await;
+        assert!(cluster.proxy_login().pgbench("-n -N -c 4 -t 25").await.contains("processed: 100/100"), "{setting}");
+    }
+}
+
+#[tokio::test]
 async fn initializes_and_runs_in_every_mode() {
     let rule = |(table, key, _)| format!("[[tables]]\nname = \"{table}\"\nkey = \"{key}\"\n");
     let cluster = Cluster::builder().config(&TABLES.map(rule).concat()).start().await;

@@ -47,7 +47,8 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
 
 -- For the proxy, on its users' connections.
-GRANT EXECUTE ON FUNCTION keyway.admit, keyway.check_epoch, keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
+GRANT EXECUTE ON FUNCTION keyway.admit, keyway.check_epoch, keyway.commit_durably,
+    keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,

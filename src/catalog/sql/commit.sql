@@ -3,9 +3,15 @@
 
 CREATE OR REPLACE FUNCTION keyway.commit_durably() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
+    IF pg_catalog.current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+END $$;
+
+-- Has this transaction's commit wait until the disk, and a synchronous replica, have all that came before.
+CREATE OR REPLACE FUNCTION keyway.await_replica() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.commit_durably(), pg_logical_emit_message(true, 'keyway', '');
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.decide(id text) RETURNS void
@@ -26,13 +32,11 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.settle(commit_id text, decider_pid integer, decider_start bigint, overdue boolean)
 RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 BEGIN
-    PERFORM keyway.commit_durably();
     FOR attempt IN 1 .. 100 LOOP
         BEGIN
             INSERT INTO keyway.decision (id, committed) VALUES (commit_id, false) ON CONFLICT DO NOTHING;
-            -- A decision whose backend was ended is visible before a synchronous replica has it. Logging
-            -- something behind it makes this commit wait until one does.
-            PERFORM pg_logical_emit_message(true, 'keyway', '');
+            -- A decision whose backend was ended is visible before a synchronous replica has it.
+            PERFORM keyway.await_replica();
             RETURN (SELECT committed FROM keyway.decision WHERE id = commit_id);
         EXCEPTION WHEN lock_not_available THEN
             EXIT WHEN NOT overdue;

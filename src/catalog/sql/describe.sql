@@ -239,6 +239,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         GROUP BY a.attrelid
     ), inherited (oid, trait) AS (
         SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
+        UNION SELECT oid, 'unlogged' FROM listed WHERE relpersistence = 'u'
         UNION SELECT confrelid, 'referenced' FROM pg_constraint WHERE contype = 'f'
         UNION SELECT confrelid, 'cascades' FROM pg_constraint
               WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))

@@ -132,3 +132,27 @@ async fn a_primary_that_outlives_a_promotion_is_shut_to_every_proxy() {
     assert_eq!([0, 1].map(|host| &status["machines"][1]["hosts"][host]["role"]), ["primary", "deposed"]);
     assert_eq!(cluster.server.metric("keyway_failovers_total{machine=\"m2\"}").await, 1.0);
 }
+
+#[tokio::test]
+async fn nothing_is_acknowledged_that_the_synchronous_replica_lacks() {
+    let (cluster, mut replica, key) = replicated(1, Cluster::builder()).await;
+    let ([home_key], client) = (cluster.keys().await, cluster.proxy().await);
+    cluster.server.pauses.switch_off("recovery");
+    replica.crash().await;
+    cluster.machines.configure(1, &[("synchronous_standby_names", "*")]).await;
+    cluster.machines.restart(1).await;
+    eventually(&client, &note(key), "old").await;
+
+    // Cancelled while it waits for the replica, Postgres would warn and report success.
+    run(&client, "SET statement_timeout = '300ms'").await;
+    assert_eq!(sqlstate(&client, &format!("UPDATE items SET note = 'alone' WHERE id = {key}")).await, "08007");
+
+    run(&client, "RESET statement_timeout; SET synchronous_commit = off").await;
+    let both = format!("UPDATE items SET note = 'both' WHERE id IN ({home_key}, {key})");
+    tokio::join!(run(&client, &both), async {
+        let waiting =
+            "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query LIKE '%PREPARE TRANSACTION%'";
+        eventually(&cluster.machine(1).await, waiting, "1").await;
+        replica.start(&[]).await;
+    });
+}

@@ -84,6 +84,8 @@ async fn one_key_waits_for_its_own_places_and_takes_none_from_the_others() {
     for holder in &clients[..2] {
         run(holder, &format!("BEGIN; {}", note(a))).await;
     }
+    let late = format!("SELECT set_config('app.tenant', '{a}', true); {}", note(a));
+    assert!(failure(&clients[2], &late).await.message().contains("max_key_concurrency"));
     // A transaction that has begun is never held up, so it can always give its place back.
     let others = async {
         run(&clients[3], &format!("BEGIN; {}; {}", note(b), note(a))).await;

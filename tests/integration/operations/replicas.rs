@@ -48,8 +48,12 @@ async fn only_lone_reads_that_ask_for_it_go_to_replicas() {
     for sql in [format!("{} FOR UPDATE", read(b)), format!("BEGIN; {}; COMMIT", read(b))] {
         assert_eq!(value(&client, &sql).await, "old|off", "{sql}");
     }
+    run(&plain, "SELECT keyway.shard_table('scratch', 'id')").await;
+    run(&plain, "CREATE UNLOGGED TABLE scratch (id bigint)").await;
     run(&plain, "SET keyway.replica_reads = on").await;
     eventually(&plain, &read(b), "old|on").await;
+    assert_eq!(value(&plain, "SELECT count(*) FROM scratch").await, "0");
+    eventually(&plain, "SELECT count(DISTINCT note), min(current_setting('in_hot_standby')) FROM items", "1|on").await;
     assert_eq!(sqlstate(&plain, "SET keyway.replica_reads = perhaps").await, "22023");
 
     replicas[1].crash().await;
