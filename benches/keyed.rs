@@ -1,7 +1,7 @@
 //! What a keyed query costs: `pgbench -S` straight to one Postgres, through PgBouncer to that one, and
 //! through Keyway to four. No TLS.
 //!
-//!     cargo bench --bench keyed [-- cpu latency machines clients memory]
+//!     cargo bench --bench keyed [-- cpu latency options machines clients memory]
 //!
 //! `BENCH_ROUNDS`, `BENCH_SECONDS`, `BENCH_SCALE` and `BENCH_THREADS` (Keyway's) change the run.
 
@@ -53,6 +53,9 @@ async fn main() {
     if is_wanted("latency") {
         bench.latency().await;
     }
+    if is_wanted("options") {
+        bench.options().await;
+    }
     if is_wanted("clients") {
         bench.clients().await;
     }
@@ -67,12 +70,11 @@ async fn main() {
 impl Bench {
     /// Gives queries a second, and the proxy's CPU time for each in microseconds.
     async fn measure(&self, (login, proxy): &Side, mode: &str, clients: usize) -> [f64; 2] {
-        let (threads, seconds) = (clients.min(2), self.seconds);
         // Logging many clients in would otherwise weigh as much as their queries.
-        let seconds = if clients > CLIENTS { 5 * seconds } else { seconds };
+        let seconds = if clients > CLIENTS { 5 * self.seconds } else { self.seconds };
         let spent = || proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64());
         let before = spent();
-        let report = login.pgbench(&format!("-S -n -c {clients} -j {threads} -M {mode} -T {seconds}")).await;
+        let report = login.pgbench(&format!("-S -n -c {clients} -j 2 -M {mode} -T {seconds}")).await;
         [figure(&report, "tps = "), (spent() - before) * 1e6 / figure(&report, "actually processed: ")]
     }
 
@@ -80,12 +82,16 @@ impl Bench {
         (self.cluster.proxy_login(), Some(self.cluster.server.pid()))
     }
 
-    /// Straight, PgBouncer and Keyway.
-    async fn compare(&self, mode: &str, clients: usize) -> [[f64; 2]; 3] {
-        // Before 1.21, PgBouncer can't share a connection that has prepared statements.
-        let pooled = self.bouncer.login(if mode == "prepared" { "session" } else { "transaction" });
-        let sides = [(self.cluster.oracle_login(), None), (pooled, Some(self.bouncer.process.pid())), self.keyway()];
-        interleaved(self.rounds, async |side| self.measure(&sides[side], mode, clients).await).await
+    fn straight(&self) -> Side {
+        (self.cluster.oracle_login(), None)
+    }
+
+    /// Before 1.21, PgBouncer can't share a connection that has prepared statements.
+    fn pooled(&self, mode: &str) -> Side {
+        (
+            self.bouncer.login(if mode == "prepared" { "session" } else { "transaction" }),
+            Some(self.bouncer.process.pid()),
+        )
     }
 
     async fn cpu(&self) {
@@ -94,19 +100,56 @@ impl Bench {
         );
         println!("mode      straight tps  PgBouncer tps  Keyway tps  PgBouncer µs  Keyway µs  ratio");
         for mode in MODES {
-            let [[straight, _], [pooled, pooler], [sharded, keyway]] = self.compare(mode, CLIENTS).await;
+            let sides = [self.straight(), self.pooled(mode), self.keyway()];
+            let sample = async |side: usize| self.measure(&sides[side], mode, CLIENTS).await;
+            let [[straight, _], [pooled, pooler], [sharded, keyway]] = interleaved(self.rounds, sample).await;
             let ratio = keyway / pooler;
             println!("{mode:<10}{straight:>12.0}{pooled:>15.0}{sharded:>12.0}{pooler:>14.1}{keyway:>11.1}{ratio:>7.2}");
         }
     }
 
+    /// Another proxy on the same machines, with lines put before and after its config.
+    async fn variant(&self, before: &str, after: &str) -> (Proxy, Side) {
+        let (config, folder) = (std::fs::read_to_string(self.cluster.config_path()).unwrap(), Scratch::create());
+        let config = folder.write("keyway.toml", format!("{before}\n{config}\n{after}"));
+        let proxy = Proxy::start(&config, &self.cluster.database, Vec::new()).await;
+        let side = (proxy.login(), Some(proxy.pid()));
+        (proxy, side)
+    }
+
     async fn latency(&self) {
-        println!("\nOne client\nmode      straight µs  PgBouncer adds  Keyway adds  ratio");
-        for mode in MODES {
-            let [straight, pooled, sharded] = self.compare(mode, 1).await.map(|[tps, _]| 1e6 / tps);
-            let (pooler, keyway) = (pooled - straight, sharded - straight);
-            println!("{mode:<10}{straight:>11.1}{pooler:>16.1}{keyway:>13.1}{:>7.2}", keyway / pooler);
+        let (_proxy, polling) = self.variant("busy_poll = true", "").await;
+        let folder = Scratch::create();
+        let script = folder.write("one.sql", "SELECT abalance FROM pgbench_accounts WHERE aid = :aid");
+        // With many keys, Keyway's four servers take turns and so run from colder caches than PgBouncer's one.
+        for (keys, script) in [("one key", format!("-D aid=42 -f {}", script.display())), ("all keys", "-S".into())] {
+            println!(
+                "\nOne client, {keys}\nmode      straight µs  PgBouncer adds  Keyway adds  ratio  with busy_poll  ratio"
+            );
+            for mode in MODES {
+                let sides = [self.straight(), self.pooled(mode), self.keyway(), polling.clone()];
+                let options = format!("-n -M {mode} -T {} {script}", self.seconds.div_ceil(2));
+                let sample = async |side: usize| [1e6 / figure(&sides[side].0.pgbench(&options).await, "tps = ")];
+                let [[straight], added @ ..] = interleaved::<4, 1>(self.rounds, sample).await;
+                let [pooler, keyway, busy] = added.map(|[time]| time - straight);
+                let (ratio, busy_ratio) = (keyway / pooler, busy / pooler);
+                println!(
+                    "{mode:<10}{straight:>11.1}{pooler:>16.1}{keyway:>13.1}{ratio:>7.2}{busy:>16.1}{busy_ratio:>7.2}"
+                );
+            }
         }
+    }
+
+    /// What batching saves, and what counting costs.
+    async fn options(&self) {
+        let (_first, unbatched) = self.variant("io_uring = false", "").await;
+        let (_second, uncounted) = self.variant("", "[activity]\ntrack = false").await;
+        let sides = [self.keyway(), unbatched, uncounted];
+        let sample = async |side: usize| self.measure(&sides[side], "simple", CLIENTS).await;
+        let [[_, usual], [_, unbatched], [_, uncounted]] = interleaved(3 * self.rounds, sample).await;
+        println!(
+            "\nCPU µs a query: {usual:.2}; {unbatched:.2} without io_uring; {uncounted:.2} without activity.track"
+        );
     }
 
     async fn clients(&self) {
@@ -138,8 +181,7 @@ impl Bench {
         // Memory that earlier clients left with the allocator would hide what these need.
         self.cluster.server.restart().await;
         println!("\nResident KiB for each of {IDLE_CLIENTS} idle clients");
-        let pooled = (self.bouncer.login("transaction"), Some(self.bouncer.process.pid()));
-        for (name, (login, pid)) in [("PgBouncer", pooled), ("Keyway", self.keyway())] {
+        for (name, (login, pid)) in [("PgBouncer", self.pooled("simple")), ("Keyway", self.keyway())] {
             let open = async |key: usize| {
                 let client = login.connect().await;
                 run(&client, &format!("SELECT abalance FROM pgbench_accounts WHERE aid = {key}")).await;

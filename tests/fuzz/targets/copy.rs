@@ -33,7 +33,8 @@ fn split(mut splitter: Splitter, input: &[u8], chunk: usize) -> Outcome {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&[kind, flags, chunk], input)) = data.split_first_chunk() else { return };
-    let (format, flag) = ([Format::Text, Format::Csv, Format::Binary][usize::from(kind % 3)], |bit: u8| flags >> bit & 1 == 1);
+    let (format, flag) =
+        ([Format::Text, Format::Csv, Format::Binary][usize::from(kind % 3)], |bit: u8| flags >> bit & 1 == 1);
     let escape = if flag(1) { b'\\' } else { b'"' };
     let dialect = Dialect { header: flag(0) && format != Format::Binary, escape, ..Dialect::new(format) };
     let key = KeyField { position: usize::from(flags >> 6), force_not_null: flag(2), force_null: flag(3) };
