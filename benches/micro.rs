@@ -5,16 +5,20 @@
 // The crate keeps these modules private, so they are compiled again here, where only a part of each is used.
 #![allow(dead_code, unused_imports)]
 
-#[path = "../src"]
-mod layers {
-    pub mod activity;
-    pub mod error;
-    pub mod merge;
-    pub mod placement;
-    pub mod plan;
-    pub mod sql;
-    pub mod wire;
-}
+#[path = "../src/activity/mod.rs"]
+mod activity;
+#[path = "../src/error.rs"]
+mod error;
+#[path = "../src/merge/mod.rs"]
+mod merge;
+#[path = "../src/placement/mod.rs"]
+mod placement;
+#[path = "../src/plan/mod.rs"]
+mod plan;
+#[path = "../src/sql/mod.rs"]
+mod sql;
+#[path = "../src/wire/mod.rs"]
+mod wire;
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -22,7 +26,6 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use layers::*;
 use merge::{Comparable, KWay, SortKey};
 use placement::schema::Schema;
 use placement::{Key, KeyKind, MachineSet, ShardMap};

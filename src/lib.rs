@@ -2,6 +2,7 @@
 
 mod activity;
 mod admin;
+mod advise;
 mod backend;
 mod bench;
 mod catalog;

@@ -75,8 +75,11 @@ struct Usage {
     machines: u64,
 }
 
+/// A shape's digest, and how it ran.
+type ShapeKey = (u64, Strategy);
+
 pub struct Totals {
-    shapes: foldhash::HashMap<(u64, Strategy), (Arc<Shape>, Usage)>,
+    shapes: foldhash::HashMap<ShapeKey, (Arc<Shape>, Usage)>,
     /// Requests with one key, and by machine all others.
     shards: Vec<f32>,
     unkeyed: Vec<f32>,
@@ -140,7 +143,7 @@ impl Totals {
         usage.machines += machines.len().max(1) as u64;
     }
 
-    fn costliest(&self, count: usize) -> Vec<((u64, Strategy), (Arc<Shape>, Usage))> {
+    fn costliest(&self, count: usize) -> Vec<(ShapeKey, (Arc<Shape>, Usage))> {
         let mut all: Vec<_> = self.shapes.iter().collect();
         all.sort_by(|(_, (_, a)), (_, (_, b))| b.seconds.total_cmp(&a.seconds));
         all.into_iter().take(count).map(|(key, own)| (*key, own.clone())).collect()

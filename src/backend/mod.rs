@@ -9,6 +9,7 @@ mod prepared;
 mod probe;
 mod roles;
 mod settings;
+mod target;
 mod tls;
 
 pub use conn::{Conn, Reply, Reported};
@@ -19,4 +20,5 @@ pub use pool::{Admission, Lease, Pools};
 pub use prepared::StatementKey;
 pub use roles::Lineage;
 pub use settings::{IDLE_TIMEOUTS, Settings, Timeouts, stand_in};
+pub use target::{Connection, Target};
 pub use tls::crypto;

@@ -8,8 +8,8 @@ use serde::Serialize;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::target::Target;
 use super::workload::Operation;
+use crate::backend::Target;
 use crate::error::{Error, Result, code};
 
 /// Time for a machine to come back, and for recovery to settle what it had prepared.

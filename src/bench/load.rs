@@ -15,8 +15,8 @@ use tracing::info;
 use super::Settings;
 use super::audit::{Ledger, Told};
 use super::shop::Shopper;
-use super::target::{Connection, Target};
 use super::workload::{Operation, Request, Requests};
+use crate::backend::{Connection, Target};
 use crate::error::{Error, Result, code};
 use crate::placement::{Key, SHARDS};
 

@@ -8,16 +8,15 @@ mod load;
 mod page;
 mod report;
 mod shop;
-mod target;
 mod workload;
 
 use std::time::Duration;
 
 pub use page::page;
 pub use report::Report;
-pub use target::Target;
 pub use workload::{Mix, Skew};
 
+use crate::backend::Target;
 use crate::error::Result;
 
 pub struct Settings {

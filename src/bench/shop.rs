@@ -10,8 +10,8 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Statement};
 use tracing::info;
 
-use super::target::{Connection, Target};
 use super::workload::{Operation, Request};
+use crate::backend::{Connection, Target};
 use crate::error::Result;
 
 const KEYS: [(&str, &str); 3] = [("users", "id"), ("orders", "user_id"), ("payments", "user_id")];

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use clap::{Args, value_parser};
 
 use super::{Common, stop_signal};
-use crate::bench::{self, Mix, Report, Settings, Skew, Target};
+use crate::backend::Target;
+use crate::bench::{self, Mix, Report, Settings, Skew};
 use crate::config::Interval;
 
 #[derive(Args)]

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod advise;
 mod bench;
 mod machine;
 mod moves;
@@ -66,6 +67,8 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Compare shard keys for an existing database, by its rows and its workload
+    Advise(advise::Options),
     /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
     Bench(bench::Options),
 }
@@ -140,6 +143,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Machine(options) => machine::run(options).await?,
         Command::Move(options) => moves::run(options).await?,
         Command::Rebalance(options) => rebalance::run(options).await?,
+        Command::Advise(options) => advise::run(options).await?,
         Command::Isolate(options) => rebalance::isolate(options).await?,
         Command::RestorePoint { name, common } => {
             restore_point::make(&common.config.load()?, &name, common.json).await?

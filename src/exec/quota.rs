@@ -111,7 +111,7 @@ impl Executor {
                     continue;
                 }
                 let (wait, places) = quotas.charge(&user, key, quota, patience);
-                if !may_wait && !(is_first_key && key.is_some()) {
+                if !(may_wait || is_first_key && key.is_some()) {
                     continue;
                 }
                 if wait > patience || (may_wait && !wait.is_zero()) {

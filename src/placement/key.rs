@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Shard, hash};
 use crate::wire::oid;
@@ -10,7 +10,7 @@ use crate::wire::oid;
 const SEED: u64 = 4096;
 
 /// Types that hash alike. Tables whose keys are of one kind are co-located.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "lowercase")]
 pub enum KeyKind {
     Integer,

@@ -2,6 +2,7 @@
 
 pub mod support;
 
+mod advise;
 mod bank;
 mod bench;
 mod cancel;

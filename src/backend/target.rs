@@ -1,4 +1,4 @@
-//! Where the load goes: a proxy or a Postgres server, and whom to log in as.
+//! A database that a command is pointed at by a URL, with whom to log in as.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use tokio_postgres::{Client, NoTls};
 use url::Url;
 
-use crate::backend::Dialer;
+use super::Dialer;
 use crate::config::{Address, Config, Host, SslMode};
 use crate::error::{Error, Result, code};
 
@@ -46,12 +46,12 @@ impl FromStr for Target {
 impl Target {
     fn new(address: &Address, user: &str, password: Option<&str>) -> Result<Self> {
         let mut login = tokio_postgres::Config::new();
-        login.user(user).dbname(&address.database).application_name("keyway bench");
+        login.user(user).dbname(&address.database).application_name("keyway");
         // The dialer has already negotiated TLS.
         login.ssl_mode(tokio_postgres::config::SslMode::Disable);
         password.inspect(|password| _ = login.password(password));
         if address.hosts.len() > 1 {
-            return Err(invalid("the URL names several hosts, each of which needs a --url of its own"));
+            return Err(invalid("the URL must name one host"));
         }
         Ok(Self { dialer: Dialer::new(&address.host_list(), address, CONNECT_TIMEOUT, None)?, login })
     }
@@ -76,7 +76,7 @@ impl Target {
     }
 
     /// Dropping the client closes the connection, even in the middle of a request.
-    pub(super) async fn connect(&self) -> Result<Connection> {
+    pub async fn connect(&self) -> Result<Connection> {
         let unreachable = |error: Error| {
             Error::new(error.code(), format!("cannot connect to {}: {}", self.name(), Dialer::cause_of(&error)))
         };
@@ -87,7 +87,7 @@ impl Target {
     }
 }
 
-pub(super) struct Connection {
+pub struct Connection {
     client: Client,
     driver: tokio::task::AbortHandle,
 }
