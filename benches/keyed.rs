@@ -120,7 +120,7 @@ impl Bench {
     async fn latency(&self) {
         let (_proxy, polling) = self.variant("busy_poll = true", "").await;
         let folder = Scratch::create();
-        let script = folder.write("one.sql", "SELECT abalance FROM pgbench_accounts WHERE aid = :aid");
+        let script = folder.write("one.sql", "SELECT abalance FROM pgbench_accounts WHERE aid = :aid;\n");
         // With many keys, Keyway's four servers take turns and so run from colder caches than PgBouncer's one.
         for (keys, script) in [("one key", format!("-D aid=42 -f {}", script.display())), ("all keys", "-S".into())] {
             println!(

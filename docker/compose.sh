@@ -21,7 +21,7 @@ compose() { "${tool[@]}" --project-name "$project" --file compose.yaml "$@"; }
 
 container() { compose --profile spare ps -a -q "$1"; }
 
-build() { compose --profile tools build proxy1 tools; }
+build() { [[ ${KEYWAY_SKIP_BUILD:-} ]] || compose --profile tools build proxy1 tools; }
 
 # Starts services, and returns once they are healthy.
 start() {
