@@ -266,6 +266,16 @@ impl Client {
         Ok(None)
     }
 
+    /// A Bind, Describe or Execute that has come already, unless something else must be seen to first.
+    pub fn next_step(&mut self) -> Result<Option<Frame>> {
+        let is_step = matches!(self.link.next_tag(), Some(b'B' | b'D' | b'E'));
+        if is_step && self.link.output.len() <= HIGH_WATER && !self.must_leave() {
+            self.link.take_request()
+        } else {
+            Ok(None)
+        }
+    }
+
     /// Takes the next message if it is a Sync. A client must send that or a Flush before it may wait
     /// for replies, so waiting for the message delays nothing.
     pub async fn take_sync(&mut self) -> Result<bool> {

@@ -67,7 +67,18 @@ impl Session {
             match message {
                 None | Some(Frame { tag: b'X', .. }) => return Ok(()),
                 // Boxed, so that an idle session doesn't carry the state of a statement.
-                Some(frame) => Box::pin(self.answer(frame, &mut is_ready)).await?,
+                Some(frame) => Box::pin(self.answer_run(frame, &mut is_ready)).await?,
+            }
+        }
+    }
+
+    /// The messages of one statement mostly come together, and then share one box.
+    async fn answer_run(&mut self, mut frame: Frame, is_ready: &mut bool) -> Result<()> {
+        loop {
+            self.answer(frame, is_ready).await?;
+            match if *is_ready { None } else { self.exec.client.next_step()? } {
+                Some(next) => frame = next,
+                None => return Ok(()),
             }
         }
     }
