@@ -11,6 +11,7 @@ mod config;
 mod dev;
 mod error;
 mod exec;
+mod import;
 mod merge;
 mod moves;
 mod net;

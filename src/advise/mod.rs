@@ -17,6 +17,7 @@ use std::path::PathBuf;
 
 pub use candidate::Candidate;
 pub use report::Report;
+pub use workload::read_file as read_workload;
 
 use self::source::{Database, Sample};
 use crate::backend::Target;

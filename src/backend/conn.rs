@@ -287,6 +287,27 @@ impl Conn {
         self.sync();
     }
 
+    /// The next row of a COPY TO; `None` once the request has ended.
+    pub async fn next_copy_row(&mut self) -> Result<Option<Bytes>> {
+        while self.is_busy() {
+            if let Frame { tag: b'd', body } = poll_fn(|cx| self.poll_reply(cx)).await? {
+                return Ok(Some(body));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits until what has been written for a COPY FROM is sent, or the COPY has failed.
+    pub async fn send_copy_data(&mut self) -> Result<()> {
+        poll_fn(|cx| {
+            while let Poll::Ready(reply) = self.poll_reply(cx) {
+                reply?;
+            }
+            if self.link.output.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
+        })
+        .await
+    }
+
     /// Ends the data of a COPY, as complete or as abandoned.
     pub fn end_copy(&mut self, complete: bool) {
         if self.phase == Phase::CopyingIn {

@@ -8,16 +8,16 @@ use percent_encoding::percent_decode_str;
 use tokio_postgres::{Client, NoTls};
 use url::Url;
 
-use super::Dialer;
-use crate::config::{Address, Config, Host, SslMode};
+use super::{Conn, Dialer, connect_unadmitted};
+use crate::config::{Address, Config, Credentials, Host, Secret, SslMode};
 use crate::error::{Error, Result, code};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Target {
-    dialer: Arc<Dialer>,
-    login: tokio_postgres::Config,
+    pub dialer: Arc<Dialer>,
+    pub credentials: Credentials,
 }
 
 fn invalid(message: &str) -> Error {
@@ -45,22 +45,18 @@ impl FromStr for Target {
 
 impl Target {
     fn new(address: &Address, user: &str, password: Option<&str>) -> Result<Self> {
-        let mut login = tokio_postgres::Config::new();
-        login.user(user).dbname(&address.database).application_name("keyway");
-        // The dialer has already negotiated TLS.
-        login.ssl_mode(tokio_postgres::config::SslMode::Disable);
-        password.inspect(|password| _ = login.password(password));
+        let credentials = Credentials { user: user.to_owned(), password: password.map(Secret::from) };
         if address.hosts.len() > 1 {
             return Err(invalid("the URL must name one host"));
         }
-        Ok(Self { dialer: Dialer::new(&address.host_list(), address, CONNECT_TIMEOUT, None)?, login })
+        Ok(Self { dialer: Dialer::new(&address.host_list(), address, CONNECT_TIMEOUT, None)?, credentials })
     }
 
     /// The file's proxy, as its first admin.
     pub fn of_config(config: &Config) -> Result<Self> {
         let admin = config.users.iter().find(|user| user.admin).ok_or_else(|| {
-            Error::new(code::CONFIG_FILE, "the config file has no admin, who is needed to shard the shop's tables")
-                .hint("Give a user admin = true, or name one with --url.")
+            Error::new(code::CONFIG_FILE, "the config file has no admin, who is needed to create sharded tables")
+                .hint("Give a user admin = true, or give a URL.")
         })?;
         let host = match config.listen.ip() {
             any if any.is_unspecified() => if any.is_ipv4() { "127.0.0.1" } else { "::1" }.to_owned(),
@@ -75,14 +71,29 @@ impl Target {
         &self.dialer.name
     }
 
+    fn unreachable(&self, error: &Error) -> Error {
+        Error::new(error.code(), format!("cannot connect to {}: {}", self.name(), Dialer::cause_of(error)))
+    }
+
+    /// A connection for COPY and replication.
+    pub async fn open(&self, settings: &[(&str, &str)]) -> Result<Conn> {
+        connect_unadmitted(&self.dialer, &self.credentials, settings, 1 << 30)
+            .await
+            .map_err(|error| self.unreachable(&error))
+    }
+
     /// Dropping the client closes the connection, even in the middle of a request.
     pub async fn connect(&self) -> Result<Connection> {
-        let unreachable = |error: Error| {
-            Error::new(error.code(), format!("cannot connect to {}: {}", self.name(), Dialer::cause_of(&error)))
+        let mut login = tokio_postgres::Config::new();
+        login.user(&self.credentials.user).dbname(&self.dialer.address.database).application_name("keyway");
+        // The dialer has already negotiated TLS.
+        login.ssl_mode(tokio_postgres::config::SslMode::Disable);
+        self.credentials.password.iter().for_each(|password| _ = login.password(password.expose()));
+        let connecting = async {
+            let (_, stream) = self.dialer.dial().await?;
+            self.dialer.in_time(async { Ok(login.connect_raw(stream, NoTls).await?) }).await
         };
-        let (_, stream) = self.dialer.dial().await.map_err(unreachable)?;
-        let login = self.dialer.in_time(async { Ok(self.login.connect_raw(stream, NoTls).await?) });
-        let (client, connection) = login.await.map_err(unreachable)?;
+        let (client, connection) = connecting.await.map_err(|error| self.unreachable(&error))?;
         Ok(Connection { client, driver: tokio::spawn(connection).abort_handle() })
     }
 }

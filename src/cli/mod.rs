@@ -2,6 +2,7 @@
 
 mod advise;
 mod bench;
+mod import;
 mod machine;
 mod moves;
 mod progress;
@@ -69,6 +70,8 @@ enum Command {
     },
     /// Compare shard keys for an existing database, by its rows and its workload
     Advise(advise::Options),
+    /// Bring a live, unsharded database into the cluster, and follow its changes
+    Import(import::Options),
     /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
     Bench(bench::Options),
 }
@@ -144,6 +147,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Move(options) => moves::run(options).await?,
         Command::Rebalance(options) => rebalance::run(options).await?,
         Command::Advise(options) => advise::run(options).await?,
+        Command::Import(options) => import::run(options).await?,
         Command::Isolate(options) => rebalance::isolate(options).await?,
         Command::RestorePoint { name, common } => {
             restore_point::make(&common.config.load()?, &name, common.json).await?

@@ -35,7 +35,16 @@ pub enum Change<'a> {
         table: u32,
         old: Row<'a>,
     },
-    Truncate,
+    Truncate {
+        tables: Vec<u32>,
+    },
+    /// With the position at which the transaction's commit starts, and then the one at which it ends.
+    Begin {
+        commit: u64,
+    },
+    Commit {
+        end: u64,
+    },
     Marker(&'a [u8]),
     Other,
 }
@@ -51,7 +60,7 @@ pub struct Message<'a> {
 impl<'a> Message<'a> {
     pub fn read(body: &'a [u8]) -> Result<Self> {
         let mut reader = Reader(body);
-        let (kind, position) = (reader.u8()?, u64::from(reader.u32()?) << 32 | u64::from(reader.u32()?));
+        let (kind, position) = (reader.u8()?, position(&mut reader)?);
         reader.bytes(if kind == b'k' { 8 } else { 16 })?;
         match kind {
             b'k' => Ok(Self { position, wants_reply: reader.u8()? == 1, change: Change::Other }),
@@ -63,6 +72,10 @@ impl<'a> Message<'a> {
 /// Tells the server that it may forget its log up to here.
 pub fn feedback(position: u64) -> Vec<u8> {
     [&b"r"[..], &position.to_be_bytes().repeat(3), &[0; 9]].concat()
+}
+
+fn position(reader: &mut Reader<'_>) -> Result<u64> {
+    Ok(u64::from(reader.u32()?) << 32 | u64::from(reader.u32()?))
 }
 
 fn change<'a>(reader: &mut Reader<'a>) -> Result<Change<'a>> {
@@ -83,7 +96,12 @@ fn change<'a>(reader: &mut Reader<'a>) -> Result<Change<'a>> {
             Change::Update { table, old, new: row(reader)? }
         }
         b'D' => Change::Delete { table: reader.u32()?, old: row(reader)? },
-        b'T' => Change::Truncate,
+        b'T' => {
+            let (count, _options) = (reader.u32()?, reader.u8()?);
+            Change::Truncate { tables: (0..count).map(|_| reader.u32()).collect::<Result<_>>()? }
+        }
+        b'B' => Change::Begin { commit: position(reader)? },
+        b'C' => Change::Commit { end: reader.bytes(9).and_then(|_| position(reader))? },
         b'M' => match (reader.bytes(9)?, reader.string()?, reader.value()?) {
             (_, b"keyway", Some(content)) => Change::Marker(content),
             _ => Change::Other,

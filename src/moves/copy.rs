@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep_until};
 use super::drive::Turn;
 use super::tables::Table;
 use crate::backend::Conn;
-use crate::error::{Error, Result, code};
-use crate::wire::{Frame, put_body};
+use crate::error::Result;
+use crate::wire::put_body;
 
 const CHUNK: usize = 64 * 1024;
 /// Reading the copy back costs its machine much less than writing it did.
@@ -51,16 +51,6 @@ impl Pace {
     }
 }
 
-/// The next row of a COPY TO; `None` once the request has ended.
-async fn next_row(conn: &mut Conn) -> Result<Option<bytes::Bytes>> {
-    while conn.is_busy() {
-        if let Frame { tag: b'd', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
-            return Ok(Some(body));
-        }
-    }
-    Ok(None)
-}
-
 /// `source` is in the transaction that holds the snapshot. Gives whether the copy is exact.
 pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &mut Conn) -> Result<bool> {
     let (name, columns) = (&table.name, table.column_list());
@@ -73,14 +63,13 @@ pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &m
     let (chunk_size, mut counted) = (turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10)), 0);
     while source.is_busy() {
         while chunk.len() <= chunk_size
-            && let Some(row) = next_row(source).await?
+            && let Some(row) = source.next_copy_row().await?
         {
             sent.add(&row);
             chunk.extend_from_slice(&row);
         }
         put_body(&mut target.link.output, b'd', &chunk);
-        let lost = |cause| Error::new(code::CONNECTION_FAILURE, format!("lost the connection to the target: {cause}"));
-        poll_fn(|cx| target.link.poll_flush(cx)).await.map_err(lost)?;
+        target.send_copy_data().await?;
         turn.note(|progress| {
             progress.rows_copied += sent.rows - counted;
             progress.bytes_copied += chunk.len() as u64;
@@ -95,7 +84,7 @@ pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &m
     let (mut stored, mut unpaid) = (Tally::default(), 0);
     let mut pace = Pace::new(turn.rate.map(|rate| rate.saturating_mul(CHECK_SPEEDUP)));
     target.query(read.as_bytes());
-    while let Some(row) = next_row(target).await? {
+    while let Some(row) = target.next_copy_row().await? {
         stored.add(&row);
         unpaid += row.len();
         if unpaid > CHUNK {

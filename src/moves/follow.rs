@@ -224,12 +224,12 @@ pub async fn run(turn: &Turn<'_>, tables: &[Table], source: &mut Conn, markers: 
                     let own = applier(table)?;
                     own.update(&mut target, old.map(|old| own.arrange(&old)), own.arrange(&new));
                 }
-                Change::Truncate => return Err(Error::new(AGAIN, "a table was truncated on the source")),
+                Change::Truncate { .. } => return Err(Error::new(AGAIN, "a table was truncated on the source")),
                 Change::Marker(text) => {
                     marker =
                         str::from_utf8(text).ok().and_then(|text| text.strip_prefix(&markers.prefix)?.parse().ok());
                 }
-                Change::Other => {}
+                Change::Begin { .. } | Change::Commit { .. } | Change::Other => {}
             }
             if wants_reply || *deadline.get_or_insert_with(|| Instant::now() + BATCH_TIME) <= Instant::now() {
                 break;

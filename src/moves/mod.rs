@@ -9,7 +9,7 @@
 
 pub mod balance;
 mod barrier;
-mod changes;
+pub mod changes;
 mod check;
 mod copy;
 mod cutover;

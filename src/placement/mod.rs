@@ -1,6 +1,6 @@
 //! Where a row lives: `key -> logical shard -> machine`, and what is known of each table.
 
-mod hash;
+pub mod hash;
 mod key;
 mod map;
 pub mod schema;

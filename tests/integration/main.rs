@@ -23,6 +23,7 @@ mod functions;
 mod handshake;
 mod hazards;
 mod ids;
+mod import;
 mod limits;
 mod listen;
 mod login;

@@ -19,14 +19,17 @@ const SYSTEM_ROOTS: &[&str] =
 
 pub async fn find(home: &Client, finder: fn(u32) -> Option<PathBuf>) -> Result<PathBuf> {
     let row = home.query_one("SELECT current_setting('server_version_num')::int / 10000", &[]).await?;
-    let major = row.try_get::<_, i32>(0)?.unsigned_abs();
+    program(row.try_get::<_, i32>(0)?.unsigned_abs(), finder)
+}
+
+pub fn program(major: u32, finder: fn(u32) -> Option<PathBuf>) -> Result<PathBuf> {
     finder(major).ok_or_else(|| {
         Error::new(code::WRONG_STATE, format!("copying the schema needs pg_dump {major}, which was not found"))
             .hint("Install Postgres's client programs, and if need be set KEYWAY_PG_BIN to their folder.")
     })
 }
 
-/// Home's schema as SQL, with owners and grants.
+/// A database's schema as SQL, with owners and grants.
 pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -> Result<String> {
     let (host, home) = (&home.address.hosts[home.primary().await?], &home.address);
     let mut command = Command::new(pg_dump);
@@ -49,7 +52,7 @@ pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -
             "verify-full"
         }
     };
-    let failed = |cause: &str| Error::new(code::WRONG_STATE, format!("cannot read home's schema: {cause}"));
+    let failed = |cause: &str| Error::new(code::WRONG_STATE, format!("cannot read the schema: {cause}"));
     let output = command.env("PGSSLMODE", mode).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|cause| failed(&format!("cannot run {}: {cause}", pg_dump.display())))?;
     if !output.status.success() {

@@ -4,7 +4,7 @@
 //! member. Until then no proxy knows of the machine, so an attempt can end anywhere: the next one wipes
 //! what it left. Only the halving of a share of the sequences touches the members, and that is safe alone.
 
-mod dump;
+pub mod dump;
 mod fitness;
 mod locks;
 mod reference;

@@ -34,6 +34,7 @@ pub struct Builder {
     roles: Vec<String>,
     machines: Option<Arc<Machines>>,
     replicas: Vec<(usize, u16)>,
+    has_own_oracle: bool,
 }
 
 impl Builder {
@@ -80,6 +81,11 @@ impl Builder {
         Self { machines: Some(machines), ..self }
     }
 
+    /// Starts a plain Postgres for this test alone. Making a replication slot waits for every transaction on its server.
+    pub fn own_oracle(self) -> Self {
+        Self { has_own_oracle: true, ..self }
+    }
+
     /// Lists another host for a machine, ahead of its primary.
     pub fn replica(mut self, machine: usize, port: u16) -> Self {
         self.replicas.push((machine, port));
@@ -89,7 +95,7 @@ impl Builder {
     pub async fn start(self) -> Cluster {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let database = format!("test_{}", NEXT.fetch_add(1, Ordering::Relaxed));
-        let oracle = Machines::oracle().await;
+        let oracle = if self.has_own_oracle { Machines::private(1).await } else { Machines::oracle().await };
         let machines = match &self.machines {
             Some(machines) => machines.clone(),
             None => Machines::shared().await,

@@ -1,0 +1,60 @@
+//! `keyway import`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::{ConfigFile, say, stop_signal};
+use crate::backend::Target;
+use crate::import::{self, Ending, Request};
+
+/// Of each shape of query.
+const REPLAYED_EXAMPLES: usize = 20;
+
+#[derive(Args)]
+pub struct Options {
+    /// The database to bring in, as a superuser: postgres://user:password@host:port/database
+    #[arg(long, value_name = "URL")]
+    from: String,
+    /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
+    #[arg(long, value_name = "URL")]
+    to: Option<String>,
+    /// Also run the reads in this file of SQL, or Postgres log, on both sides
+    #[arg(long, value_name = "FILE")]
+    replay: Option<PathBuf>,
+    /// Once both sides agree, make the source read-only, end its sessions, and finish
+    #[arg(long)]
+    cutover: bool,
+    /// Give up, and remove what the import added to the source
+    #[arg(long, conflicts_with_all = ["cutover", "replay"])]
+    abort: bool,
+    #[command(flatten)]
+    config: ConfigFile,
+}
+
+pub async fn run(Options { from, to, replay, cutover, abort, config }: Options) -> Result<()> {
+    // The URLs are read here, since clap would show a bad one, password and all.
+    let cluster = match to {
+        Some(url) => url.parse()?,
+        None => Target::of_config(&config.load()?)?,
+    };
+    let statements = replay.as_deref().map(crate::advise::read_workload).transpose()?.unwrap_or_default();
+    let reads = statements.into_iter().flat_map(|own| own.examples.into_iter().take(REPLAYED_EXAMPLES)).collect();
+    let ending = match (cutover, abort) {
+        (true, _) => Ending::CutOver,
+        (_, true) => Ending::Abort,
+        _ => Ending::Never,
+    };
+    let find_pg_dump = crate::dev::find_pg_dump;
+    let request = Request { source: from.parse()?, cluster, ending, reads, find_pg_dump, say: |line| drop(say(line)) };
+    let stop = stop_signal()?;
+    tokio::select! {
+        outcome = import::run(&request) => Ok(outcome?),
+        () = stop => {
+            let advice = "The source keeps its log until you run this again, or with --abort.";
+            anyhow::ensure!(ending == Ending::Never, "stopped before the end, perhaps with the source read-only\nhint: {advice}");
+            say(&format!("Stopped. {advice}"))
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Copying the tables, each in a transaction of its own.
+
+use std::future::poll_fn;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use indicatif::HumanCount;
+
+use super::Import;
+use super::progress::Progress;
+use super::source::Table;
+use crate::backend::Conn;
+use crate::error::Result;
+use crate::pause;
+use crate::wire::put_body;
+
+const CHUNK: usize = 64 * 1024;
+pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
+
+impl Import<'_> {
+    /// After a kill, the tables that are left get a later snapshot, and skip the changes that it has.
+    pub(super) async fn copy(&mut self, progress: &mut Progress, tables: &[Table]) -> Result<()> {
+        let left: Vec<&Table> = tables.iter().filter(|table| !progress.copied.contains_key(&table.name)).collect();
+        if left.is_empty() {
+            return Ok(());
+        }
+        let (mut snapshot, position) = self.snapshot().await?;
+        for table in left {
+            self.cluster.run("BEGIN").await?;
+            let rows = self.copy_table(&mut snapshot, table).await?;
+            pause::at("import-copying").await;
+            progress.copied.insert(table.name.clone(), position);
+            progress.commit(&mut self.cluster).await?;
+            pause::at("import-copied-table").await;
+            self.cluster.run(&format!("ANALYZE {}", table.name)).await?;
+            (self.request.say)(&format!("Copied {}: {} rows.", table.name, HumanCount(rows)));
+        }
+        Ok(())
+    }
+
+    async fn copy_table(&mut self, snapshot: &mut Conn, table: &Table) -> Result<u64> {
+        let (name, columns, cluster) = (&table.name, table.column_list(), &mut self.cluster);
+        cluster.query(format!("COPY {name} ({columns}) FROM STDIN").as_bytes());
+        while poll_fn(|cx| cluster.poll_reply(cx)).await?.tag != b'G' {}
+        snapshot.query(format!("COPY {name} ({columns}) TO STDOUT").as_bytes());
+        let (mut chunk, mut rows, start, mut said_at) = (BytesMut::new(), 0, Instant::now(), Instant::now());
+        while snapshot.is_busy() {
+            while chunk.len() < CHUNK
+                && let Some(row) = snapshot.next_copy_row().await?
+            {
+                chunk.extend_from_slice(&row);
+                rows += 1;
+            }
+            put_body(&mut cluster.link.output, b'd', &chunk.split());
+            cluster.send_copy_data().await?;
+            if said_at.elapsed() > SAY_EVERY {
+                let [done, all, rate] =
+                    [rows, table.rows.max(rows), (rows as f64 / start.elapsed().as_secs_f64()) as u64].map(HumanCount);
+                (self.request.say)(&format!("Copying {name}: {done} of about {all} rows, {rate} rows/s."));
+                said_at = Instant::now();
+            }
+        }
+        cluster.end_copy(true);
+        cluster.finish().await.map(|_| rows)
+    }
+}

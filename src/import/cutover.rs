@@ -1,0 +1,138 @@
+//! Ending the source's writes, and handing over. The source is left read-only, with all of its rows.
+
+use std::time::{Duration, Instant};
+
+use super::follow::{Follower, Until};
+use super::progress::Progress;
+use super::schema::schema_changed;
+use super::source::{LARGE_OBJECTS, Table};
+use super::{Import, text, texts};
+use crate::backend::Conn;
+use crate::error::{Error, Result, code};
+use crate::pause;
+
+/// Gives the sessions that were told to end.
+const END_SESSIONS: &str = "WITH others AS MATERIALIZED (SELECT pid FROM pg_stat_activity
+        WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid())
+    SELECT coalesce(array_agg(pid), '{}') FROM others WHERE pg_terminate_backend(pid)";
+const IS_READ_ONLY: &str = "SELECT 'default_transaction_read_only=on' = ANY (setconfig) FROM pg_db_role_setting
+    WHERE setrole = 0 AND setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())";
+const STAYS_READ_ONLY: &str = "The source is read-only until you run this again, or with --abort.";
+const PATIENCE: Duration = Duration::from_secs(5);
+const SEQUENCES: &str = "SELECT format('SELECT format(''SELECT pg_catalog.setval(%%L, %%s, %%L)'', %L, last_value, is_called) FROM %s', name, name)
+    FROM (SELECT format('%I.%I', schemaname, sequencename) FROM pg_catalog.pg_sequences WHERE schemaname !~ '^pg_temp') own (name)";
+/// One that reads another is created after it.
+const VIEWS: &str = "SELECT format('REFRESH MATERIALIZED VIEW %I.%I', nspname, relname) FROM pg_catalog.pg_class c
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE relkind = 'm' AND relispopulated ORDER BY c.oid";
+
+impl Import<'_> {
+    pub(super) async fn cut_over(
+        &mut self,
+        mut follower: Follower<'_>,
+        progress: &mut Progress,
+        tables: &[Table],
+    ) -> Result<()> {
+        self.check_schema_is(&progress.schema_digest).await?;
+        for refresh in texts(&mut self.source, VIEWS).await? {
+            self.cluster.run(&refresh).await?;
+        }
+        let held_back = self.held_back().await?;
+        // Recorded first, so that whichever run comes next opens the source again.
+        progress.is_freezing = true;
+        self.cluster.run("BEGIN").await?;
+        progress.commit(&mut self.cluster).await?;
+        follower.run(self, progress, Until::CaughtUp).await?;
+        pause::at("import-freezing").await;
+
+        let start = Instant::now();
+        if let Err(error) = self.prepare_handover(&mut follower, progress, tables, &held_back).await {
+            // Nothing has been handed over. The source's first connection may be what has failed.
+            let reopened = async { set_read_only(&mut self.request.open_source().await?, false).await }.await;
+            return Err(if reopened.is_ok() { error } else { error.hint(STAYS_READ_ONLY) });
+        }
+        progress.is_cut_over = true;
+        progress.commit(&mut self.cluster).await.map_err(|error| error.hint(STAYS_READ_ONLY))?;
+        let pause = start.elapsed().as_millis();
+        (self.request.say)(&format!("Cut over, after {pause} ms without writes. The source stays read-only."));
+        Ok(())
+    }
+
+    /// After a run that ended in the middle of its cutover.
+    pub(super) async fn thaw(&mut self, progress: &mut Progress) -> Result<()> {
+        if text(&mut self.source, IS_READ_ONLY).await? == "t" {
+            set_read_only(&mut self.source, false).await?;
+            (self.request.say)("An unfinished cutover had left the source read-only. It takes writes again.");
+        }
+        progress.is_freezing = false;
+        self.cluster.run("BEGIN").await?;
+        progress.commit(&mut self.cluster).await
+    }
+
+    /// Waits for prepared transactions, and for sessions that have made themselves writable.
+    async fn await_writers(&mut self, tables: &[Table]) -> Result<()> {
+        let names: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
+        let lock =
+            format!("SET LOCAL lock_timeout = {}; LOCK {} IN SHARE MODE", PATIENCE.as_millis(), names.join(", "));
+        match self.source.run(&lock).await {
+            Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => Err(still_written()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Leaves the cluster in the transaction whose commit is the cutover.
+    async fn prepare_handover(
+        &mut self,
+        follower: &mut Follower<'_>,
+        progress: &mut Progress,
+        tables: &[Table],
+        held_back: &[String],
+    ) -> Result<()> {
+        set_read_only(&mut self.source, true).await?;
+        self.await_writers(tables).await?;
+        // The log shows neither a new table nor a large object.
+        if !self.tables().await?.iter().map(|table| table.oid).eq(tables.iter().map(|table| table.oid)) {
+            return Err(schema_changed());
+        }
+        if text(&mut self.source, "SELECT EXISTS (SELECT FROM pg_largeobject_metadata)").await? == "t" {
+            return Err(Error::new(code::WRONG_STATE, format!("the source can't be imported. {LARGE_OBJECTS}")));
+        }
+        pause::at("import-frozen").await;
+        let mark = self.mark().await?;
+        follower.run(self, progress, Until::Position(mark)).await?;
+
+        let mut positions = Vec::new();
+        for read in texts(&mut self.source, SEQUENCES).await? {
+            positions.push(text(&mut self.source, &read).await?);
+        }
+        self.cluster.run("BEGIN").await?;
+        for sql in positions.iter().chain(held_back) {
+            self.cluster.run(sql).await?;
+        }
+        pause::at("import-sequences-set").await;
+        // A client that overrides the setting would go on writing, and what it wrote would be lost.
+        self.await_writers(tables).await?;
+        let mark = self.mark().await?;
+        if follower.finds_changes_before(mark).await? { Err(still_written()) } else { Ok(()) }
+    }
+}
+
+/// An open session keeps its settings, so each is ended, and comes back with the new one.
+async fn set_read_only(source: &mut Conn, is_on: bool) -> Result<()> {
+    let database = text(source, "SELECT quote_ident(current_database())").await?;
+    let change = if is_on { "SET default_transaction_read_only = on" } else { "RESET default_transaction_read_only" };
+    source.run(&format!("ALTER DATABASE {database} {change}")).await?;
+    let (ending, start) = (text(source, END_SESSIONS).await?, Instant::now());
+    let remain = format!("SELECT count(*) FROM pg_stat_activity WHERE pid = ANY ('{ending}')");
+    while is_on && text(source, &remain).await? != "0" {
+        if start.elapsed() > PATIENCE {
+            return Err(still_written());
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    Ok(())
+}
+
+fn still_written() -> Error {
+    Error::new(code::WRONG_STATE, "something still writes to the source")
+        .hint("Look for prepared transactions, and for clients that ask for READ WRITE. Stop them, and run this again.")
+}

@@ -1,0 +1,79 @@
+//! Giving the cluster the source's schema.
+
+use super::{Import, text, texts};
+use crate::catalog::join::dump;
+use crate::error::{Error, Result, code, field};
+use crate::sql::{redact, shape};
+
+/// The users' triggers and rules, but for a partition's copy of its parent's. Their effects are in the log
+/// already, so they are created once to see that they can be, and then held back until the cutover.
+const HELD_BACK: &str = "
+    SELECT 'TRIGGER' AS kind, tgname AS name, tgrelid AS relation, pg_get_triggerdef(oid) AS definition,
+           tgenabled AS enabled, obj_description(oid, 'pg_trigger') AS remark
+    FROM pg_catalog.pg_trigger WHERE NOT tgisinternal AND tgparentid = 0
+    UNION ALL
+    SELECT 'RULE', rulename, ev_class, pg_get_ruledef(oid), ev_enabled, obj_description(oid, 'pg_rewrite')
+    FROM pg_catalog.pg_rewrite WHERE ev_type <> '1'";
+const ON_TABLES: &str = "JOIN pg_catalog.pg_class c ON c.oid = relation AND c.oid >= 16384 AND relkind IN ('r', 'p')
+    WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE (classid, objid, deptype) = ('pg_catalog.pg_class'::regclass, c.oid, 'e'))";
+
+impl Import<'_> {
+    /// The script, and a digest that the import's own changes to the source leave as it is.
+    pub(super) async fn read_schema(&mut self) -> Result<(String, String)> {
+        let major = text(&mut self.source, "SELECT current_setting('server_version_num')::int / 10000").await?;
+        let pg_dump = dump::program(major.parse().unwrap_or(0), self.request.find_pg_dump)?;
+        let script = dump::schema(&pg_dump, &self.request.source.dialer, &self.request.source.credentials).await?;
+        let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
+        let lasting: Vec<&str> = statements.filter(|sql| !sql.contains(" REPLICA IDENTITY ")).collect();
+        let digest = crate::placement::hash::bytes(lasting.concat().as_bytes(), 0);
+        Ok((script, format!("{digest:016x}")))
+    }
+
+    /// With every name qualified.
+    async fn about_held_back(&mut self, statements: &str) -> Result<Vec<String>> {
+        let query = format!(
+            "SET LOCAL search_path = pg_catalog; SELECT unnest(ARRAY[{statements}]) FROM ({HELD_BACK}) own {ON_TABLES}"
+        );
+        texts(&mut self.source, &query).await
+    }
+
+    pub(super) async fn held_back(&mut self) -> Result<Vec<String>> {
+        self.about_held_back(
+            "definition,
+             'ALTER TABLE ' || relation::regclass || CASE enabled WHEN 'D' THEN ' DISABLE ' WHEN 'A' THEN ' ENABLE ALWAYS '
+                 WHEN 'R' THEN ' ENABLE REPLICA ' END || kind || ' ' || quote_ident(name),
+             'COMMENT ON ' || kind || ' ' || quote_ident(name) || ' ON ' || relation::regclass || ' IS ' || quote_literal(remark)",
+        )
+        .await
+    }
+
+    /// In the cluster's open transaction.
+    pub(super) async fn create_schema(&mut self, script: &str) -> Result<()> {
+        let drops = self.about_held_back("format('DROP %s %I ON %s', kind, name, relation::regclass)").await?;
+        let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
+        for sql in statements.chain(drops.iter().map(String::as_str)) {
+            self.cluster.run(sql).await.map_err(|error| {
+                let shown = redact::redact(sql.as_bytes(), true);
+                let message = format!("the cluster refused the source's schema: {}\nin: {shown:.200}", error.message());
+                match error.code() {
+                    "42704" if error.message().starts_with("role ") => {
+                        error.hint("Create the source's roles through the proxy first.")
+                    }
+                    "42P07" => error.hint("Import into a cluster that has the rules, and none of the tables."),
+                    _ => error,
+                }
+                .with(field::MESSAGE, message)
+            })?;
+        }
+        self.cluster.run("RESET search_path; RESET check_function_bodies").await.map(drop)
+    }
+
+    pub(super) async fn check_schema_is(&mut self, digest: &str) -> Result<()> {
+        if self.read_schema().await?.1 == digest { Ok(()) } else { Err(schema_changed()) }
+    }
+}
+
+pub(super) fn schema_changed() -> Error {
+    Error::new(code::WRONG_STATE, "the source's schema has changed since the import began")
+        .hint("End this import with --abort, empty the cluster, and start again.")
+}

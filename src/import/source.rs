@@ -1,0 +1,208 @@
+//! The database that is imported: its tables, the checks before anything starts, and what is added to it
+//! meanwhile. Its rows are never changed.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::progress::Progress;
+use super::{Import, SETTINGS, json, text, texts};
+use crate::backend::Conn;
+use crate::error::{Error, Result, code};
+use crate::sql::quote;
+
+pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
+
+#[derive(Deserialize)]
+pub struct Table {
+    pub oid: u32,
+    /// Qualified and quoted.
+    pub name: String,
+    /// An estimate.
+    pub rows: u64,
+    is_logged: bool,
+    /// The schemas and names of it and its ancestors, one of which may have a rule.
+    family: Vec<[String; 2]>,
+    /// Its replica identity, if that doesn't say which row was changed.
+    weak_identity: Option<String>,
+    /// The log leaves such a column out, so it would not say which row was changed.
+    has_generated_identity: bool,
+    /// Without the generated ones.
+    pub columns: Vec<Column>,
+    /// The column that the cluster shards it by.
+    #[serde(skip)]
+    pub key: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Column {
+    pub name: String,
+    /// It is part of a unique index that the log names rows by.
+    pub identifies: bool,
+}
+
+impl Table {
+    pub fn column_list(&self) -> String {
+        self.columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn lacking_identity(&self) -> Option<(String, String)> {
+        Some((self.name.clone(), self.weak_identity.clone()?))
+    }
+}
+
+/// A position as Postgres writes it, such as `16/B374D848`.
+fn position(text: &str) -> Option<u64> {
+    let (high, low) = text.split_once('/')?;
+    Some(u64::from_str_radix(high, 16).ok()? << 32 | u64::from_str_radix(low, 16).ok()?)
+}
+
+impl Import<'_> {
+    pub(super) async fn identity(&mut self) -> Result<String> {
+        text(
+            &mut self.source,
+            "SELECT current_database() || ' of system ' || system_identifier FROM pg_control_system()",
+        )
+        .await
+    }
+
+    pub(super) async fn tables(&mut self) -> Result<Vec<Table>> {
+        let mut tables: Vec<Table> = json(&mut self.source, include_str!("tables.sql")).await?;
+        let rules =
+            "SELECT coalesce(json_agg(ARRAY[schema, name, key]), '[]') FROM keyway.tables WHERE kind = 'sharded'";
+        for [schema, name, key] in json::<Vec<[String; 3]>>(&mut self.cluster, rules).await? {
+            let ruled = [schema, name];
+            tables
+                .iter_mut()
+                .filter(|table| table.family.contains(&ruled))
+                .for_each(|table| table.key = Some(key.clone()));
+        }
+        Ok(tables)
+    }
+
+    /// Reports all that is wrong at once, since finding it reads the tables.
+    pub(super) async fn check(&mut self, tables: &[Table]) -> Result<()> {
+        let general = format!(
+            "SELECT fault FROM (VALUES
+            (current_setting('wal_level') <> 'logical', 'Its wal_level must be logical, which takes a restart.'),
+            (current_setting('server_version_num')::int < 150000, 'It must be Postgres 15 or later.'),
+            (to_regclass('keyway.identity') IS NOT NULL, 'It is part of a Keyway cluster.'),
+            (EXISTS (SELECT FROM pg_catalog.pg_largeobject_metadata), {})
+        ) checks (fails, fault) WHERE fails",
+            quote::literal(LARGE_OBJECTS)
+        );
+        let mut faults = texts(&mut self.source, &general).await?;
+        if tables.iter().all(|table| table.key.is_none()) {
+            faults.push(
+                "None of its tables has a rule in the cluster. Declare them first; keyway advise prints them.".into(),
+            );
+        }
+        for table @ Table { name, .. } in tables {
+            if !table.is_logged {
+                faults.push(format!("Table {name} is unlogged, so its changes can't be followed. Make it logged."));
+            }
+            if table.columns.is_empty() || table.has_generated_identity {
+                faults.push(format!(
+                    "Table {name} needs a primary key without generated columns as its replica identity."
+                ));
+            }
+            let Some(key) = &table.key else { continue };
+            if table.columns.iter().all(|column| column.name != *key) {
+                faults.push(format!("Table {name} has no stored column \"{key}\", which its rule shards it by."));
+                continue;
+            }
+            match &*text(
+                &mut self.source,
+                &format!("SELECT count(*) FROM ONLY {name} WHERE {} IS NULL", quote::name(key)),
+            )
+            .await?
+            {
+                "0" => {}
+                count => faults
+                    .push(format!("Table {name} has {count} rows with no \"{key}\", its shard key. Give them one.")),
+            }
+        }
+        if faults.is_empty() {
+            return Ok(());
+        }
+        Err(Error::new(code::WRONG_STATE, format!("the source can't be imported as it is:\n  {}", faults.join("\n  "))))
+    }
+
+    /// For a statement behind whose lock the application would queue.
+    pub(super) async fn alter_gently(&mut self, sql: &str) -> Result<()> {
+        let mut pause = Duration::from_millis(20);
+        loop {
+            match self.source.run(&format!("SET LOCAL lock_timeout = '50ms'; {sql}")).await {
+                Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => tokio::time::sleep(pause).await,
+                outcome => return outcome.map(drop),
+            }
+            pause = (pause * 2).min(Duration::from_secs(2));
+        }
+    }
+
+    /// Has the source keep its changes from here on, unless it does already.
+    pub(super) async fn publish(&mut self, progress: &Progress, tables: &[Table]) -> Result<()> {
+        let name = &progress.name;
+        let slot = format!("SELECT wal_status FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}'");
+        match &*text(&mut self.source, &slot).await? {
+            "" if progress.copied.is_empty() => {}
+            "" | "lost" => {
+                return Err(Error::new(
+                    code::WRONG_STATE,
+                    format!("the source no longer has the changes of slot {name}"),
+                )
+                .hint("End this import with --abort, empty the cluster, and start again."));
+            }
+            _ => return Ok(()),
+        }
+        // Published without it, such a table would refuse the application's updates.
+        for (table, _) in &progress.borrowed {
+            self.alter_gently(&format!("ALTER TABLE {table} REPLICA IDENTITY FULL")).await?;
+        }
+        let list: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
+        self.source
+            .run(&format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} FOR TABLE {}", list.join(", ")))
+            .await?;
+        self.source.run(&format!("SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')")).await.map(drop)
+    }
+
+    pub(super) async fn replication(&self) -> Result<Conn> {
+        // Nothing is read from the stream while the two sides are compared.
+        let own =
+            [("replication", "database"), ("wal_sender_timeout", "0"), ("client_connection_check_interval", "1s")];
+        self.request.source.open(&[SETTINGS, &own].concat()).await
+    }
+
+    /// A transaction on the source, and the position in its log before which it sees every commit.
+    pub(super) async fn snapshot(&self) -> Result<(Conn, u64)> {
+        let (mut conn, slot) = (self.replication().await?, format!("keyway_snapshot_{:08x}", rand::random::<u32>()));
+        conn.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
+        let created =
+            conn.run(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')")).await?;
+        let at = created.text(0, 1).and_then(position).ok_or_else(|| Error::protocol("a slot has no position"))?;
+        Ok((conn, at))
+    }
+
+    /// Commits a message, and gives a position that is past every earlier commit and not past this one.
+    pub(super) async fn mark(&mut self) -> Result<u64> {
+        let marked = text(&mut self.source, "SELECT pg_logical_emit_message(true, 'keyway_import', '')").await?;
+        position(&marked).ok_or_else(|| Error::protocol("a message has no position"))
+    }
+
+    /// Takes back all that `publish` did, and then forgets the import.
+    pub(super) async fn clean_up(&mut self, progress: &Progress) -> Result<()> {
+        let (name, slot) = (&progress.name, "FROM pg_catalog.pg_replication_slots WHERE slot_name =");
+        self.source.run(&format!("SELECT pg_terminate_backend(active_pid, 10000) {slot} '{name}'")).await?;
+        self.source.run(&format!("SELECT pg_drop_replication_slot(slot_name) {slot} '{name}'")).await?;
+        self.source.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
+        for (table, original) in &progress.borrowed {
+            self.alter_gently(&format!("ALTER TABLE IF EXISTS {table} REPLICA IDENTITY {original}")).await?;
+        }
+        progress.forget(&mut self.cluster).await?;
+        (self.request.say)(match progress.is_cut_over {
+            true => "The import is done. Point the application at the cluster.",
+            false => "The import has been ended. The cluster's tables stay as they are.",
+        });
+        Ok(())
+    }
+}
