@@ -115,3 +115,23 @@ async fn ddl_never_leaves_rows_in_the_wrong_place() {
     }
     assert_placed(&cluster, "items", "id").await;
 }
+
+#[tokio::test]
+async fn the_upkeep_of_rules_works_under_any_plan() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    run(&client, "SELECT keyway.reference_table('hues'); CREATE TABLE hues (id int PRIMARY KEY)").await;
+    run(&client, "SELECT keyway.shard_table('tags', 'item')").await;
+    run(&client, "CREATE TABLE tags (item int8 REFERENCES items, hue int REFERENCES hues)").await;
+    // Statistics can lead to any of these, and some compute a column before a join has dropped its row.
+    let methods = ["nestloop", "indexscan", "bitmapscan", "hashjoin", "seqscan"];
+    for chosen in 0..1 << methods.len() {
+        let switch = |(bit, method)| format!("SET LOCAL enable_{method} = {};", chosen >> bit & 1);
+        let settings: String = methods.iter().enumerate().map(switch).collect();
+        let upkeep = "keyway.bind_rules(), keyway.check_inheritance(), keyway.check_unique_constraints(),
+            keyway.check_foreign_keys(), keyway.check_hidden_reads(), keyway.check_reference_tables(),
+            keyway.check_cascades(), keyway.note_local_references()";
+        run(&cluster.machine(0).await, &format!("SET LOCAL jit = off; {settings} SELECT {upkeep}")).await;
+    }
+    assert_eq!(cluster.on_machines("SELECT count(*) FROM keyway.local_reference").await, ["0"; 4]);
+}

@@ -55,7 +55,9 @@ SELECT c.oid AS foreign_key, c.conname AS name, source.relation AS source, targe
        format('($1).%1$I <> ($2).%1$I', target.key_columns[1]) AS key_differs, pairs.differ AS columns_differ
 FROM pg_constraint c
 JOIN keyway.binding source ON source.relation::oid = c.conrelid AND source.kind = 'sharded'
-JOIN keyway.binding target ON target.relation::oid = c.confrelid AND target.key_kinds = source.key_kinds
+-- The key kinds imply the kind, but only in the join, and a plan may format a missing key's name before that.
+JOIN keyway.binding target ON target.relation::oid = c.confrelid AND target.kind = 'sharded'
+    AND target.key_kinds = source.key_kinds
 CROSS JOIN LATERAL (
     SELECT string_agg(format('parent.%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,
                              own.attname), ' AND ' ORDER BY place),
