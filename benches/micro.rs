@@ -36,7 +36,7 @@ use sql::text::Text;
 use wire::copy::{Dialect, Format, KeyField, Piece, Splitter};
 
 const QUERY: &str = "SELECT id, total FROM orders WHERE customer_id = 424242 AND status = 'open' ORDER BY id LIMIT 10";
-const SCHEMA: &str = r#"{"relations": [{"schema": "public", "name": "orders", "placement": {"sharded": {"key": 1}}, "columns": [
+const SCHEMA: &str = r#"{"relations": [{"schema": "public", "name": "orders", "placement": {"sharded": {"key": [1], "scheme": {"kinds": ["integer"]}}}, "columns": [
     {"name": "id", "type_oid": 20}, {"name": "customer_id", "type_oid": 20, "key_kind": "integer"},
     {"name": "status", "type_oid": 25}, {"name": "total", "type_oid": 1700}]}]}"#;
 const ROWS: usize = 10_000;
@@ -69,7 +69,7 @@ fn keyed(criterion: &mut Criterion) {
         bencher.iter(|| {
             let (start, strategy, machines) = (Instant::now(), activity::Strategy::Direct, MachineSet::only(1));
             key += 1;
-            let (shape, key) = (Arc::clone(&shape), Some(Key::Integer(key).into()));
+            let (shape, key) = (Arc::clone(&shape), Some(activity::KeyName::Integer(key)));
             totals.add(activity::Event { shape, strategy, machines, key, time: start.elapsed(), has_failed: false });
         });
     });

@@ -20,17 +20,17 @@ pub enum KeyName {
     Text(SmallVec<[u8; 16]>, Shard),
 }
 
-impl From<Key<'_>> for KeyName {
-    fn from(key: Key<'_>) -> Self {
-        match &key {
-            Key::Integer(value) => Self::Integer(*value),
-            Key::Uuid(uuid) => Self::Uuid(*uuid),
-            Key::Text(text) => Self::Text(text[..text.len().min(MAX_TEXT)].into(), key.shard()),
+impl KeyName {
+    pub fn new(parts: &[Key<'_>], shard: Shard) -> Self {
+        let text = |text: &[u8]| Self::Text(text[..text.len().min(MAX_TEXT)].into(), shard);
+        match parts {
+            [key @ Key::Integer(value)] if key.shard() == shard => Self::Integer(*value),
+            [key @ Key::Uuid(uuid)] if key.shard() == shard => Self::Uuid(*uuid),
+            [Key::Text(own)] => text(own),
+            _ => text(parts.iter().map(Key::to_string).collect::<Vec<_>>().join(", ").as_bytes()),
         }
     }
-}
 
-impl KeyName {
     pub(super) fn shard(&self) -> usize {
         match self {
             Self::Integer(value) => Key::Integer(*value).shard(),

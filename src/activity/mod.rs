@@ -189,10 +189,9 @@ mod tests {
     use rand::{Rng, SeedableRng};
 
     use super::*;
-    use crate::placement::Key;
 
     fn event(shape: &Arc<Shape>, key: i64, micros: u64) -> Event {
-        let (key, time) = (Some(KeyName::from(Key::Integer(key))), Duration::from_micros(micros));
+        let (key, time) = (Some(KeyName::Integer(key)), Duration::from_micros(micros));
         let (strategy, machines) = (Strategy::Direct, MachineSet::only(0));
         Event { shape: Arc::clone(shape), strategy, machines, key, time, has_failed: false }
     }

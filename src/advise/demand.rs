@@ -169,7 +169,7 @@ fn wanted(keys: &Keys, values: &Values<'_>) -> Option<Vec<Result<String, String>
         if let KeyValue::Key(key) = value { Ok(key.to_string()) } else { Err(place) }
     };
     match keys {
-        Keys::All => None,
+        Keys::All | Keys::Compared(..) | Keys::Found(..) | Keys::Placed(..) => None,
         Keys::Value(kind, constant) => Some(vec![known(constant.key(*kind, values), format!("{:?}", constant.origin))]),
         Keys::Elements(kind, constant) => {
             let (mut elements, place) = (Vec::new(), |at| format!("{:?} {at}", constant.origin));

@@ -79,16 +79,24 @@ impl<'a> Design<'a> {
         matches!((self.roles[child], self.roles[parent]), (Role::Sharded(_), Role::Sharded(key)) if link.pairs.iter().all(|pair| pair.1 != key))
     }
 
-    pub fn rules(&self) -> Vec<String> {
+    /// `later` are the columns after the first of a compound key, and `starts` those of its ranges, if it has any.
+    pub fn rules(&self, later: &[String], starts: Option<&[String]>) -> Vec<String> {
         let mut rules = Vec::new();
         for (at, table) in self.database.tables.iter().enumerate() {
             let name = quote::literal(&table.written);
             match self.roles[at] {
                 Role::Sharded(key) => {
-                    rules.push(format!(
-                        "SELECT keyway.shard_table({name}, {});",
-                        quote::literal(&table.columns[key].written)
-                    ));
+                    let key =
+                        quote::literal(&[std::slice::from_ref(&table.columns[key].written), later].concat().join(", "));
+                    rules.push(
+                        match starts.map(|starts| starts.iter().map(|own| quote::literal(own)).collect::<Vec<_>>()) {
+                            Some(starts) => format!(
+                                "SELECT keyway.range_table({name}, {key}, ARRAY[{}]::text[]);",
+                                starts.join(", ")
+                            ),
+                            None => format!("SELECT keyway.shard_table({name}, {key});"),
+                        },
+                    );
                 }
                 Role::Reference => rules.push(format!("SELECT keyway.reference_table({name});")),
                 Role::Plain => {}
@@ -109,7 +117,10 @@ impl<'a> Design<'a> {
             let Role::Sharded(key) = *role else { continue };
             let holds = |column: &usize| *column == key || table.columns[*column].is_drawn;
             refused.extend(table.uniques.iter().filter(|unique| !unique.columns.iter().any(holds)).map(|unique| {
-                format!("{} on {}: add {} to it", unique.name, table.written, table.columns[key].written)
+                format!(
+                    "{} on {}: add {} to it, or declare a global index",
+                    unique.name, table.written, table.columns[key].written
+                )
             }));
         }
         for (child, link, parent) in self.links() {
@@ -132,7 +143,9 @@ impl<'a> Design<'a> {
         let relations = self.database.tables.iter().zip(&self.roles).map(|(table, role)| {
             let placement = match (role, &table.view) {
                 (_, Some(definition)) => json!({"view": {"definition": definition}}),
-                (Role::Sharded(key), _) => json!({"sharded": {"key": key}}),
+                (&Role::Sharded(key), _) => {
+                    json!({"sharded": {"key": [key], "scheme": {"kinds": [table.columns[key].kind.unwrap_or(KeyKind::Text)]}}})
+                }
                 (Role::Reference, _) => json!("reference"),
                 (Role::Plain, _) => json!("plain"),
             };

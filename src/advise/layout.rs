@@ -98,6 +98,20 @@ impl Layout {
         self.reach_of(self.rows.iter().filter(|row| first.contains(&row.key[0])).map(|row| row.machine).collect())
     }
 
+    /// The first key of each machine's range but the first's, as `keyway.range_table` takes them.
+    pub fn starts(&self, sample: &Sample, columns: &[usize]) -> Vec<String> {
+        let written = |rows: &[Row]| {
+            let parts =
+                columns.iter().zip(&rows[0].key).map(|(column, &rank)| &sample.columns[column].sorted[rank as usize]);
+            let quoted = |part: &String| format!("\"{}\"", part.replace('\\', "\\\\").replace('"', "\\\""));
+            match columns.len() {
+                1 => parts.cloned().collect(),
+                _ => format!("{{{}}}", parts.map(quoted).collect::<Vec<_>>().join(",")),
+            }
+        };
+        self.rows.chunk_by(|a, b| a.machine == b.machine).skip(1).map(written).collect()
+    }
+
     /// How many rows each key has.
     pub fn key_sizes(&self) -> impl Iterator<Item = (&Row, usize)> {
         self.rows.chunk_by(|a, b| a.key == b.key).map(|same| (&same[0], same.len()))

@@ -12,7 +12,7 @@ use crate::admin::html::{bar, cells, document, head};
 const SHOWN_STATEMENTS: usize = 12;
 const HEADS: [&str; 7] =
     ["CANDIDATE", "MACHINES/QUERY", "VALUES", "NO KEY", "BUSIEST: ROWS", "REQUESTS", "RECENT ROWS"];
-const UNAVAILABLE: &str = "* Shown for comparison: Keyway shards by the hash of one integer, text or uuid column.";
+const UNAVAILABLE: &str = "* Shown for comparison: a key's columns are integers, text, uuids, dates or timestamps.";
 
 #[derive(Serialize)]
 pub struct Report {

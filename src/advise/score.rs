@@ -117,7 +117,9 @@ impl Study<'_> {
 
         let scale = sample.table_rows / sample.rows as f64;
         let distinct = estimate_distinct(&layout, scale);
-        let available = !candidate.by_range && matches!(columns[..], [only] if table.columns[only].kind.is_some());
+        let available = columns.iter().all(|&column| table.columns[column].kind.is_some());
+        let starts = candidate.by_range.then(|| layout.starts(sample, &columns));
+        let later: Vec<String> = columns[1..].iter().map(|&column| table.columns[column].written.clone()).collect();
         let mut score = Score {
             name: candidate.to_string(),
             available,
@@ -130,8 +132,12 @@ impl Study<'_> {
             machines_per_query: requests.iter().sum(),
             machines_by_statement: by_statement,
             warnings: Vec::new(),
-            rules: if available { designs[0].rules() } else { Vec::new() },
-            refused_constraints: if available { designs[0].refused() } else { Vec::new() },
+            rules: if available { designs[0].rules(&later, starts.as_deref()) } else { Vec::new() },
+            refused_constraints: if available {
+                designs.iter().flat_map(Design::refused).collect()
+            } else {
+                Vec::new()
+            },
         };
         score.warnings = self.warnings(&score, &layout, &columns, &designs[0]);
         score.warnings.extend(refusals.into_iter().take(3).map(|(own, refusal)| Warning {
@@ -216,7 +222,7 @@ impl Study<'_> {
                 .zip(&row.key)
                 .map(|(column, &rank)| self.sample.columns[column].sorted[rank as usize].as_str());
             let (key, share) = (parts.collect::<Vec<_>>().join(", "), percent(rows as f64 / layout.rows.len() as f64));
-            warn("giant_key", format!("The key {key:?} has {share} of the rows, and a key can't be split."));
+            warn("giant_key", format!("The key {key:?} has {share} of the rows, which only salting can spread."));
         }
         let updating = self.uses.iter().filter(|own| own.updated.iter().any(|column| columns.contains(column)));
         if let share @ f64::MIN_POSITIVE.. = updating.map(|own| own.share).sum::<f64>() {

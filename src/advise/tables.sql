@@ -21,7 +21,8 @@ SELECT coalesce(json_agg(json_build_object(
             'name', a.attname, 'written', quote_ident(a.attname), 'type_oid', a.atttypid::int8,
             'type_name', format_type(root, NULL),
             'kind', CASE WHEN t.typname ~ '^int[248]$' THEN 'integer' WHEN t.typname = 'uuid' THEN 'uuid'
-                         WHEN t.typname IN ('text', 'varchar') AND o.collisdeterministic THEN 'text' END,
+                         WHEN t.typname IN ('text', 'varchar') AND o.collisdeterministic THEN 'text'
+                         WHEN t.typname ~ '^(date|timestamp|timestamptz)$' AND a.atttypmod NOT BETWEEN 0 AND 5 THEN t.typname END,
             'is_time', t.typname IN ('date', 'timestamp', 'timestamptz'),
             'is_scalar', t.typcategory IN ('B', 'D', 'E', 'I', 'N', 'S') OR t.typname = 'uuid',
             'is_serial', a.attidentity <> '' OR own ~ 'nextval[(]',

@@ -10,13 +10,14 @@ use crate::placement::{MachineId, MachineSet, SHARDS, ShardMap};
 
 /// JSON for `Moves::new`, as seen by the proxy named in `$1`.
 pub(super) const MOVES: &str = "json_build_object(
-    'members_epoch', members_epoch, 'first_epoch', (SELECT first_epoch FROM keyway.proxy WHERE name = $1),
+    'table_hold', (SELECT max(barrier) FROM keyway.held_table), 'members_epoch', members_epoch, 'first_epoch', (SELECT first_epoch FROM keyway.proxy WHERE name = $1),
     'moves', ARRAY(SELECT json_build_object('id', id, 'source', source_id, 'target', target_id, 'shards', shards,
                                             'phase', state, 'first_epoch', first_epoch, 'barrier', barrier)
                    FROM keyway.running_move ORDER BY id))::text";
 
 #[derive(Deserialize)]
 pub(super) struct Stored {
+    table_hold: Option<i64>,
     members_epoch: i64,
     /// Absent if the proxy has been evicted.
     pub first_epoch: Option<i64>,
@@ -72,6 +73,8 @@ pub struct Moves {
     /// The machines that are being removed. Their barrier is `members_epoch`.
     pub leaving: MachineSet,
     pub members_epoch: i64,
+    /// The barrier that waits for all older transactions, while tables are held for other rules.
+    pub table_hold: Option<i64>,
     /// A statement that was routed under an older epoch has been passed over by a barrier.
     pub first_epoch: i64,
     /// The epoch at which this proxy last saw each shard change its owner, and the latest of those.
@@ -102,6 +105,7 @@ impl Moves {
             foreign,
             leaving: (0..machines.len()).filter(|&at| machines[at].standing == Standing::Leaving).collect(),
             members_epoch: stored.members_epoch,
+            table_hold: stored.table_hold,
             first_epoch: stored.first_epoch.unwrap_or(i64::MAX),
             last_flip: flipped_at.iter().copied().max().unwrap_or(0),
             flipped_at,
@@ -110,6 +114,6 @@ impl Moves {
 
     /// Whether anyone may be waiting to hear from this proxy.
     pub fn are_watched(&self) -> bool {
-        !self.running.is_empty() || !self.leaving.is_empty()
+        !self.running.is_empty() || !self.leaving.is_empty() || self.table_hold.is_some()
     }
 }

@@ -37,7 +37,8 @@ impl Catalog {
         let mut link = None;
         loop {
             let snapshot = self.snapshot();
-            let is_holding = snapshot.moves.running.iter().any(|running| running.phase == Phase::Holding);
+            let is_holding = snapshot.moves.table_hold.is_some()
+                || snapshot.moves.running.iter().any(|running| running.phase == Phase::Holding);
             let pause = match snapshot.moves.are_watched() {
                 true if is_holding => HOLD_BEAT,
                 true => WATCHED_BEAT,

@@ -11,7 +11,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::timeout;
 
-use super::moving::{Move, Phase};
+use super::moving::{Move, Moves, Phase};
 use super::{Catalog, Snapshot};
 use crate::placement::MachineSet;
 
@@ -48,6 +48,12 @@ impl Footprint {
             Phase::Holding => self.touched_at(running).is_some(),
             Phase::Cleaning | Phase::Working => false,
         }
+    }
+
+    /// Whether a hold on tables is still waiting for it, and so must let it through.
+    pub fn is_awaited(&self, moves: &Moves) -> bool {
+        self.first_epoch >= moves.first_epoch.max(1)
+            && moves.table_hold.is_some_and(|barrier| self.first_epoch < barrier)
     }
 
     /// Between statements, with the machines on which the transaction is open.
@@ -144,6 +150,12 @@ impl Traffic {
             match any(&|own| !own.machines.union(own.members).intersection(moves.leaving).is_empty()) {
                 true => pause = pause.or(Some(POLL)),
                 false => passed.push(moves.members_epoch),
+            }
+        }
+        if let Some(barrier) = moves.table_hold {
+            match any(&|own| (1..barrier).contains(&own.first_epoch)) {
+                true => pause = pause.or(Some(POLL)),
+                false => passed.push(barrier),
             }
         }
         if self.passed.replace(passed.clone()) != passed {

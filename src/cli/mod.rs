@@ -7,6 +7,7 @@ mod machine;
 mod moves;
 mod progress;
 mod rebalance;
+mod reshard;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
@@ -72,6 +73,8 @@ enum Command {
     Advise(advise::Options),
     /// Bring a live, unsharded database into the cluster, and follow its changes
     Import(import::Options),
+    /// Shard tables that have rows, or change their keys. Statements on them wait meanwhile
+    Reshard(reshard::Options),
     /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
     Bench(bench::Options),
 }
@@ -148,6 +151,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Rebalance(options) => rebalance::run(options).await?,
         Command::Advise(options) => advise::run(options).await?,
         Command::Import(options) => import::run(options).await?,
+        Command::Reshard(options) => reshard::run(options).await?,
         Command::Isolate(options) => rebalance::isolate(options).await?,
         Command::RestorePoint { name, common } => {
             restore_point::make(&common.config.load()?, &name, common.json).await?

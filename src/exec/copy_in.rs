@@ -1,28 +1,30 @@
 //! COPY FROM. Only a row's key is decoded; its own bytes go to the machine that owns it.
 
-use std::collections::VecDeque;
+mod dealer;
+mod segment;
+
 use std::future::poll_fn;
 use std::task::Poll;
 
 use bytes::{Bytes, BytesMut};
 
+use self::dealer::{Dealer, Share};
+use self::segment::Segment;
 use super::statement::Call;
 use super::{Context, Executor};
-use crate::error::{Error, Result, code, field};
+use crate::error::{Error, Result, code};
 use crate::placement::schema::{Placement, Relation, Trait};
-use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet};
+use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
 use crate::sql::quote;
-use crate::wire::copy::{Dialect, Encoder, Format, KeyField, Piece, Row, Splitter, append_field};
+use crate::wire::copy::{Dialect, Encoder, Format, KeyField, Piece, Splitter};
 use crate::wire::response::Tag;
 use crate::wire::{Frame, put_body, row};
 
 /// The client is read no further while a machine has this much unsent.
 const HIGH_WATER: usize = 256 * 1024;
-/// More lines than the sockets and the machine can hold unread, so a failing one is still known.
-const REMEMBERED_LINES: usize = 1 << 20;
-/// How many bytes of rows get their keys at a time, when the key has a default.
+/// How many bytes of rows get their keys at a time, when home has to work those out.
 const SEGMENT: usize = 2 << 20;
 
 const EMPTY_BINARY: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
@@ -32,95 +34,6 @@ fn header_of(columns: &[&String], dialect: &Dialect) -> BytesMut {
     row::put_row(&mut names, columns.iter().map(|name| Some(name.as_bytes())));
     Encoder::new(dialect.clone(), Vec::new()).encode(&names, &mut line);
     line
-}
-
-/// What one machine has been given.
-#[derive(Default)]
-struct Share {
-    unsent: BytesMut,
-    lines: u64,
-    /// The client's line numbers for the machine's latest lines.
-    recent: VecDeque<u32>,
-}
-
-impl Share {
-    fn note(&mut self, client_lines: std::ops::Range<u64>) {
-        for line in client_lines {
-            if self.recent.len() == REMEMBERED_LINES {
-                self.recent.pop_front();
-            }
-            self.recent.push_back(line as u32);
-            self.lines += 1;
-        }
-    }
-
-    fn client_line(&self, line: u64) -> Option<u64> {
-        let back = self.lines.checked_sub(line)? as usize;
-        self.recent.get(self.recent.len().checked_sub(back + 1)?).map(|&line| line.into())
-    }
-}
-
-/// Deals rows out to the machines.
-struct Dealer<'a> {
-    table: &'a Relation,
-    context: &'a Context,
-    dialect: Dialect,
-    kind: KeyKind,
-    shares: Vec<Share>,
-    last_row: Option<MachineId>,
-}
-
-impl Dealer<'_> {
-    fn preamble(&mut self, bytes: &[u8]) {
-        let lines = u64::from(!matches!(self.dialect.format, Format::Binary));
-        for share in &mut self.shares {
-            share.unsent.extend_from_slice(bytes);
-            share.note(1..1 + lines);
-        }
-    }
-
-    /// A row whose key can't be read goes to home, for Postgres's own error.
-    fn row(&mut self, row: &Row<'_>) {
-        let read = |key| {
-            if matches!(self.dialect.format, Format::Binary) {
-                self.kind.read_binary(key)
-            } else {
-                self.kind.read_text(key)
-            }
-        };
-        let machine = if let Some(KeyValue::Key(key)) = row.key.map(read) {
-            self.context.snapshot.map.owner(key.shard())
-        } else {
-            HOME
-        };
-        self.last_row = Some(machine);
-        let (share, end) = (&mut self.shares[machine], row.line + u64::from(row.lines));
-        // Until it has seen a line end, Postgres doesn't count quoted line feeds.
-        let counted = if share.lines == 0 && !row.bytes.ends_with(b"\r\n") { 1 } else { row.lines.into() };
-        share.unsent.extend_from_slice(row.bytes);
-        share.note(end - counted..end);
-    }
-
-    /// Gives the error the line number in the client's file, which is also returned.
-    fn locate(&self, machine: MachineId, error: Error) -> (u64, Error) {
-        let head = format!("COPY {}, line ", self.table.name);
-        let Some((before, rest)) = error.get(field::CONTEXT).and_then(|context| context.split_once(&head)) else {
-            return (u64::MAX, error);
-        };
-        let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
-        let line = number.parse().ok().and_then(|line| self.shares[machine].client_line(line));
-        let context =
-            format!("{before}{head}{}{after}", line.map_or_else(|| "unknown".to_owned(), |line| line.to_string()));
-        (line.unwrap_or(u64::MAX), error.with(field::CONTEXT, context))
-    }
-}
-
-/// Rows that wait for their keys.
-#[derive(Default)]
-struct Segment {
-    preamble: BytesMut,
-    rows: Vec<(Bytes, u64, u32)>,
-    size: usize,
 }
 
 enum Event {
@@ -139,7 +52,7 @@ impl Executor {
         context: &Context,
     ) -> Result<Tag> {
         self.open_transaction();
-        if let Some((table, (key, kind))) = table.and_then(|table| Some((table, table.key()?))) {
+        if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
             if table.has(Trait::StatementTriggers) {
                 let cause =
                     format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
@@ -147,14 +60,12 @@ impl Executor {
             }
             plan::check_copy(table, context.names(), self.worker.config().limits.max_nesting_depth)?;
             let shares = context.snapshot.machines.iter().map(|_| Share::default()).collect();
-            return self
-                .copy_sharded(
-                    call,
-                    copy,
-                    key,
-                    Dealer { table, context, dialect: copy.dialect()?, kind, shares, last_row: None },
-                )
-                .await;
+            let (dialect, fields) = (copy.dialect()?, Vec::new());
+            let reach = context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
+            self.indexing = reach.indexed.then_some(MachineSet::EMPTY);
+            let dealer = Dealer { table, context, dialect, key, scheme, fields, shares, last_row: None };
+            let tag = self.copy_sharded(call, copy, dealer).await?;
+            return self.finish_indexing(context).await.map(|()| tag);
         }
         let reach = table.map(|table| context.names().reach_of_code(&quote::name(&table.name))).unwrap_or_default();
         if table.is_some_and(|table| matches!(table.placement, Placement::View { .. })) && reach.sharded.is_some() {
@@ -267,9 +178,8 @@ impl Executor {
         }
     }
 
-    async fn copy_sharded(&mut self, call: Call<'_>, copy: &Copy, key: usize, mut dealer: Dealer<'_>) -> Result<Tag> {
+    async fn copy_sharded(&mut self, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
         let (table, all) = (dealer.table, dealer.context.snapshot.map.machines());
-        let key_name = &table.columns[key].name;
         let stored = table
             .columns
             .iter()
@@ -279,18 +189,22 @@ impl Executor {
         } else {
             copy.columns.iter().collect()
         };
-        let position = listed.iter().position(|name| *name == key_name);
-        let (force_not_null, force_null) =
-            (copy.forces("force_not_null", key_name), copy.forces("force_null", key_name));
-        let key_field = KeyField { position: position.unwrap_or(0), force_not_null, force_null };
+        let field = |&column: &usize| {
+            let name = &table.columns[column].name;
+            let [force_not_null, force_null] = ["force_not_null", "force_null"].map(|option| copy.forces(option, name));
+            Some(KeyField { position: listed.iter().position(|own| *own == name)?, force_not_null, force_null })
+        };
+        dealer.fields = dealer.key.iter().map(field).collect();
+        let key_field = dealer.fields.first().copied().flatten().unwrap_or_default();
         let version = dealer.context.reported.get("server_version").and_then(|version| version.get(..2)?.parse().ok());
         let max_row = self.worker.config().limits.max_message_size;
         let mut splitter = Splitter::new(dealer.dialect.clone(), key_field, max_row).for_version(version.unwrap_or(15));
 
         self.enlist(all, Access::MayWrite, dealer.context).await?;
         self.start_copy(all, &call.statement.sql, true).await?;
-        // With no key in the rows, this COPY only checks the statement. Later ones carry the keys.
-        let mut segment = position.is_none().then(Segment::default);
+        // If home is to work out keys, this COPY only checks the statement. Later ones carry the rows.
+        let has_times = !dealer.is_binary() && dealer.scheme.kinds.iter().any(|kind| kind.is_time());
+        let mut segment = (has_times || dealer.fields.iter().any(Option::is_none)).then(Segment::default);
         if segment.is_some() {
             match dealer.dialect.format {
                 Format::Binary => dealer.preamble(EMPTY_BINARY),
@@ -307,10 +221,7 @@ impl Executor {
                     (Piece::Preamble(bytes), None) => dealer.preamble(bytes),
                     (Piece::Row(row), None) => dealer.row(&row),
                     (Piece::Preamble(bytes), Some(segment)) => segment.preamble.extend_from_slice(bytes),
-                    (Piece::Row(row), Some(segment)) => {
-                        segment.size += row.bytes.len() + 64;
-                        segment.rows.push((Bytes::copy_from_slice(row.bytes), row.line, row.lines));
-                    }
+                    (Piece::Row(row), Some(segment)) => segment.add(&row, &dealer),
                 }
                 Ok(())
             };
@@ -334,7 +245,8 @@ impl Executor {
                 None if ended || failure.is_some() => return self.end_copy(all, &mut dealer, failure).await,
                 None => self.send_shares(all, &mut dealer),
                 Some(segment) if ended || failure.is_some() || segment.size > SEGMENT => {
-                    tag = tag.plus(&self.copy_segment(copy, key, segment, &mut dealer, failure).await?);
+                    tag =
+                        tag.plus(&self.copy_segment((&call.statement.sql, copy), segment, &mut dealer, failure).await?);
                     if ended {
                         return Ok(tag);
                     }
@@ -385,56 +297,6 @@ impl Executor {
             Failure::Machine(machine, error) => dealer.locate(machine, error),
         });
         located.min_by_key(|(line, _)| *line).map_or(Ok(tag), |(_, error)| Err(error))
-    }
-
-    /// Evaluates the key's default for each waiting row, and copies the rows with their keys added.
-    async fn copy_segment(
-        &mut self,
-        copy: &Copy,
-        key: usize,
-        segment: &mut Segment,
-        dealer: &mut Dealer<'_>,
-        failure: Option<Failure>,
-    ) -> Result<Tag> {
-        let (table, snapshot) = (dealer.table, &dealer.context.snapshot);
-        let (column, binary, all) =
-            (&table.columns[key], matches!(dealer.dialect.format, Format::Binary), snapshot.map.machines());
-        let type_name = snapshot.schema.type_of(column.type_oid).map_or(dealer.kind.type_name(), |known| &known.name);
-        let sql = format!(
-            "SELECT CAST({} AS {type_name}) FROM pg_catalog.generate_series(1, {})",
-            plan::default_sql(table, key),
-            segment.rows.len()
-        );
-        self.txn.conn(HOME)?.call(&sql, &[], binary);
-        let keys = self.replies(MachineSet::only(HOME)).await?.pop().unwrap_or_default().rows;
-
-        let columns: Vec<String> = copy.columns.iter().chain([&column.name]).map(|name| quote::name(name)).collect();
-        let sql =
-            format!("COPY {} ({}) {}", quote::qualified(&[&table.schema, &table.name]), columns.join(", "), copy.tail);
-        self.start_copy(all, sql.as_bytes(), false).await?;
-        dealer.shares.fill_with(Share::default);
-        let mut bytes = BytesMut::new();
-        if !segment.preamble.is_empty() {
-            match binary {
-                true => bytes.extend_from_slice(&segment.preamble),
-                false => append_field(&dealer.dialect, &segment.preamble, column.name.as_bytes(), &mut bytes),
-            }
-            dealer.preamble(&bytes);
-        }
-        segment.size = 0;
-        for ((own, line, lines), key) in segment.rows.drain(..).zip(&keys) {
-            let Some(key) = row::fields(key).next().flatten() else {
-                let message = format!(
-                    "null value in column \"{}\" of relation \"{}\" violates not-null constraint",
-                    column.name, table.name
-                );
-                return Err(Error::new(code::NOT_NULL_VIOLATION, message).hint("Every row needs its shard key."));
-            };
-            bytes.clear();
-            append_field(&dealer.dialect, &own, key, &mut bytes);
-            dealer.row(&Row { bytes: &bytes, key: Some(key), line, lines });
-        }
-        self.end_copy(all, dealer, failure).await
     }
 }
 

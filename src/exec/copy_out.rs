@@ -33,7 +33,9 @@ fn own_rows(copy: &Copy, table: &Relation, owned: &ShardSet) -> String {
         true => stored.map(|column| quote::name(&column.name)).collect(),
         false => copy.columns.iter().map(|name| quote::name(name)).collect(),
     };
-    let test = table.key().map(|(key, kind)| owned.test(&quote::name(&table.columns[key].name), kind));
+    let test = table
+        .key()
+        .map(|(key, scheme)| scheme.test(&owned.literal(), |part| quote::name(&table.columns[key[part]].name)));
     let only = if table.has(Trait::Inherited) { "ONLY " } else { "" };
     let (name, test) = (quote::qualified(&[&table.schema, &table.name]), test.unwrap_or_default());
     format!("COPY (SELECT {} FROM {only}{name} WHERE {test}) {}", columns.join(", "), copy.tail)

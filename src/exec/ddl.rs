@@ -73,7 +73,10 @@ impl Executor {
         self.changes.earlier = self.context.take().or(self.changes.earlier.take());
         let outcome = self.on_home_then_others("keyway.reconcile", context).await;
         // The catalog's call stack would bury the hint.
-        outcome.map_err(|error| if error.get(field::HINT).is_some() { error.without(field::CONTEXT) } else { error })
+        outcome
+            .map_err(|error| if error.get(field::HINT).is_some() { error.without(field::CONTEXT) } else { error })?;
+        // A new global index gets the rows that are there.
+        self.carry_entries(context.snapshot.map.machines(), true, context).await
     }
 
     async fn on_home_alone(&mut self, text: &Text<'_>, context: &Context) -> Result<Tag> {
@@ -112,9 +115,11 @@ impl Executor {
         let altered = definition.alters.as_ref().filter(|_| rewrites).and_then(|name| context.names().relation(name));
         let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
         // Postgres won't change the type of a column that a trigger's condition reads.
-        let key = altered.and_then(|table| Some(&table.columns[table.key()?.0].name));
+        let is_guarded = |name: String| {
+            altered.is_some_and(|table| table.guarded_columns().any(|at| table.columns[at].name == name))
+        };
         let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
-        if key.is_some() && (0..text.len()).any(|at| retypes(at) && text.name(at).as_ref() == key) {
+        if (0..text.len()).any(|at| retypes(at) && text.name(at).is_some_and(is_guarded)) {
             self.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }
         let tag = match definition.alters.as_ref().and_then(|_| without_validation(text)) {

@@ -19,6 +19,7 @@ impl Executor {
         if route.ships {
             self.start_shipping(context).await?;
         }
+        self.indexing = route.indexes.then_some(MachineSet::EMPTY);
         Ok(())
     }
 
@@ -37,6 +38,7 @@ impl Executor {
         if route.reach.defines {
             self.confine_temporary_tables().await?;
         }
+        self.finish_indexing(context).await?;
         if route.ships {
             self.ship(context).await?;
         }

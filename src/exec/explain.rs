@@ -127,10 +127,19 @@ impl Executor {
             Line(strategy.to_owned(), machines.len().max(1), detail)
         };
         if machines.len() <= 1 {
-            let shard =
-                route.keys.shard(&job.values).map(|shard| format!("shard {} ", shard.number())).unwrap_or_default();
+            let shard = route
+                .keys
+                .named(&job.values)
+                .map(|(_, shard)| format!("shard {} ", shard.number()))
+                .unwrap_or_default();
+            let was_looked_up = route.machines(&job.values, &context.snapshot.map).len() > 1;
+            let found = if was_looked_up { ", as one machine's part of a global index says" } else { "" };
             let shipped = if route.ships { ", and its changes to reference tables on all machines" } else { "" };
-            return Ok(vec![whole("direct", machines, format!("{shard}on {}{shipped}", names(machines, context)))]);
+            return Ok(vec![whole(
+                "direct",
+                machines,
+                format!("{shard}on {}{found}{shipped}", names(machines, context)),
+            )]);
         }
         if job.runs_as_written() {
             return Ok(vec![whole("merge", machines, format!("as written on {}", names(machines, context)))]);

@@ -86,6 +86,9 @@ impl Executor {
         if let Some(time) = self.txn.time.clone() {
             self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
         }
+        if self.indexing.is_some() {
+            self.start_indexing(machines);
+        }
         if self.sequences.is_watching() {
             self.prime_sequences(machines, access);
         }

@@ -19,6 +19,7 @@ mod effects;
 mod explain;
 mod fetch;
 mod idle;
+mod indexes;
 mod kept;
 mod listen;
 mod machines;
@@ -98,6 +99,8 @@ pub struct Executor {
     portals_opened: u64,
     /// Machines whose notices would repeat another's.
     muted: MachineSet,
+    /// Set while the running statement may change a global index, to the machines that note what it does.
+    indexing: Option<MachineSet>,
     /// Changes to `told` that the client has yet to be sent.
     owed_status: Vec<(String, String)>,
     /// Why the session can't go on.
@@ -167,6 +170,7 @@ impl Executor {
             has_loaded: false,
             portals_opened: 0,
             muted: MachineSet::EMPTY,
+            indexing: None,
             owed_status: Vec::new(),
             fatal: None,
             strategy: None,
@@ -242,6 +246,9 @@ impl Executor {
                 Err(refusal) => return Err(Box::pin(self.postgres_error_or(refusal, statement)).await),
             };
             let (route, needs) = &*plan;
+            if route.reach.held && !Box::pin(self.pass_table_hold(&context)).await? {
+                continue;
+            }
             let none = Arguments::default();
             let arguments = call.arguments.unwrap_or(&none);
             // Untyped, a parameter has the key's type only if it is text and has no other use.
@@ -264,17 +271,20 @@ impl Executor {
             if !std::mem::replace(&mut is_charged, true) {
                 Box::pin(self.await_turn(record::key_of(route, &values).as_ref())).await?;
             }
-            let machines = route.machines(&values, &context.snapshot.map);
-            // A change to a reference row may cascade to any shard.
-            let reached = if route.ships { context.snapshot.map.machines() } else { machines };
+            let mut machines = route.machines(&values, &context.snapshot.map);
+            let reached = if route.reaches_any_shard() { context.snapshot.map.machines() } else { machines };
             if !self.enter_at_once(&context, reached) {
-                let owners =
-                    |map: &ShardMap| if route.ships { map.machines() } else { route.keys.machines(&values, map) };
+                let owners = |map: &ShardMap| {
+                    if route.reaches_any_shard() { map.machines() } else { route.keys.machines(&values, map) }
+                };
                 if !Box::pin(self.enter(&context, reached, route.runs_trusted_code(), owners)).await? {
                     continue;
                 }
             }
             let owned_only = machines.len() > 1 && self.may_meet_foreign_rows(&context);
+            if route.lookup.is_some() && machines.len() > 1 && !owned_only {
+                machines = Box::pin(self.look_up(route, &values, &context)).await?.unwrap_or(machines);
+            }
             return run(self, &Job { call, context: &context, route, needs, values, owned_only }, machines).await;
         }
     }
@@ -371,7 +381,7 @@ impl Executor {
         record::count_error(&error);
         self.client.forget_debts();
         self.sequences.end_statement();
-        self.muted = MachineSet::EMPTY;
+        (self.muted, self.indexing) = (MachineSet::EMPTY, None);
         self.txn.fail().await;
         self.undo_timeouts(self.txn.depth());
         match self.txn.state() {

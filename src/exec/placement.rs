@@ -69,10 +69,31 @@ impl Executor {
         Ok(false)
     }
 
-    /// For a statement whose keys aren't known.
+    /// For a statement on a table that is about to get another rule. False means that it must be routed afresh.
+    pub(super) async fn pass_table_hold(&mut self, context: &Context) -> Result<bool> {
+        let (limit, is_awaited) =
+            (self.worker.config().pool.wait_timeout, self.footprint.borrow().is_awaited(&context.snapshot.moves));
+        if is_awaited {
+            return Ok(true);
+        }
+        metrics::counter!("keyway_held_statements_total").increment(1);
+        if !self.await_change(context, limit).await? {
+            return Err(Error::new(
+                code::LOCK_NOT_AVAILABLE,
+                format!("a table has been held for resharding for {limit:?}"),
+            )
+            .hint("Run the statement again when keyway reshard has finished."));
+        }
+        Ok(false)
+    }
+
+    /// For a statement whose keys aren't known. Nor are its tables, so it waits while any is held.
     pub(super) async fn enter_everywhere(&mut self) -> Result<Rc<Context>> {
         loop {
             let context = self.context().await?;
+            if context.snapshot.schema.has_held_table() && !self.pass_table_hold(&context).await? {
+                continue;
+            }
             if self.enter(&context, context.snapshot.map.machines(), false, ShardMap::machines).await? {
                 return Ok(context);
             }

@@ -13,7 +13,7 @@ use super::statement::Job;
 use super::{Executor, Worker};
 use crate::activity::{Event, KeyName, Strategy};
 use crate::error::Error;
-use crate::placement::{KeyValue, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::is_query;
 use crate::sql::constant::Values;
@@ -57,8 +57,7 @@ impl Worker {
 }
 
 pub(super) fn key_of(route: &Route, values: &Values<'_>) -> Option<KeyName> {
-    let (kind, constant) = route.keys.single()?;
-    if let KeyValue::Key(key) = constant.key(kind, values) { Some(key.into()) } else { None }
+    route.keys.named(values).map(|(parts, shard)| KeyName::new(&parts, shard))
 }
 
 pub(super) fn count_error(error: &Error) {

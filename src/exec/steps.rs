@@ -14,7 +14,7 @@ use super::{Executor, oids};
 use crate::activity::Strategy;
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Holds;
-use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
+use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
 use crate::plan::{Access, InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};
 use crate::sql::constant::Values;
 use crate::sql::quote;
@@ -38,13 +38,13 @@ struct Dispatch<'a> {
     inputs: HashMap<usize, Vec<Bytes>>,
     routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
     /// For an INSERT, each row's key and machine.
-    keys: Vec<(KeyValue<'a>, MachineId)>,
+    keys: Vec<(Vec<KeyValue<'a>>, MachineId)>,
     last_row: Option<MachineId>,
 }
 
 /// A row with no key goes to home, which rejects it as Postgres would.
-fn owner(value: &KeyValue<'_>, map: &ShardMap) -> MachineId {
-    if let KeyValue::Key(key) = value { map.owner(key.shard()) } else { HOME }
+fn owner<'a>(key: impl IntoIterator<Item = KeyValue<'a>>, scheme: &Scheme, map: &ShardMap) -> MachineId {
+    scheme.shard_of_row(key).map_or(HOME, |shard| map.owner(shard))
 }
 
 fn key_in(body: &[u8], column: usize, kind: KeyKind) -> KeyValue<'_> {
@@ -54,8 +54,8 @@ fn key_in(body: &[u8], column: usize, kind: KeyKind) -> KeyValue<'_> {
 /// The machines that a step may need, before its inputs narrow them.
 pub(super) fn candidates(step: &Step, values: &Values<'_>, map: &ShardMap) -> MachineSet {
     match (&step.place, &step.sql) {
-        (_, StepSql::Rows { rows, kind, computed_by: None, .. }) => {
-            row_keys(rows, *kind, values, &[]).map(|key| owner(&key, map)).collect()
+        (_, StepSql::Rows { rows, scheme, computed_by, .. }) if computed_by.iter().all(Option::is_none) => {
+            row_keys(rows, scheme, values, Vec::new()).map(|key| owner(key, scheme, map)).collect()
         }
         (Place::Owners(keys), _) => keys.machines(values, map),
         (Place::Home, _) => MachineSet::only(HOME),
@@ -63,16 +63,22 @@ pub(super) fn candidates(step: &Step, values: &Values<'_>, map: &ShardMap) -> Ma
     }
 }
 
+/// `computed` has the values for each column of the key.
 fn row_keys<'a>(
     rows: &'a [InsertRow],
-    kind: KeyKind,
+    scheme: &Scheme,
     values: &Values<'a>,
-    computed: &'a [Bytes],
-) -> impl Iterator<Item = KeyValue<'a>> {
-    let mut computed = computed.iter();
-    rows.iter().map(move |row| match &row.key {
-        RowKey::Constant(constant, _) => constant.key(kind, values),
-        RowKey::Computed => computed.next().map_or(KeyValue::Null, |body| key_in(body, 0, kind)),
+    mut computed: Vec<&'a [Bytes]>,
+) -> impl Iterator<Item = Vec<KeyValue<'a>>> {
+    rows.iter().map(move |row| {
+        let parts = row.key.iter().zip(&scheme.kinds).enumerate().map(|(part, (value, &kind))| match value {
+            RowKey::Constant(constant) => constant.key(kind, values),
+            RowKey::Computed => {
+                let next = computed.get_mut(part).and_then(|rest| rest.split_off_first());
+                next.map_or(KeyValue::Null, |body| key_in(body, 0, kind))
+            }
+        });
+        parts.collect()
     })
 }
 
@@ -87,31 +93,33 @@ impl<'a> Dispatch<'a> {
             keys: Vec::new(),
             last_row: None,
         };
-        if let StepSql::Rows { rows, kind, computed_by, .. } = &step.sql {
-            let computed = computed_by.map_or(&[][..], |step| &gathered.rows[step]);
-            dispatch.keys = row_keys(rows, *kind, &job.values, computed)
-                .map(|key| (key.clone(), owner(&key, &snapshot.map)))
+        if let StepSql::Rows { rows, scheme, computed_by, .. } = &step.sql {
+            let computed = computed_by.iter().map(|step| step.map_or(&[][..], |step| &gathered.rows[step]));
+            dispatch.keys = row_keys(rows, scheme, &job.values, computed.collect())
+                .map(|key| (key.clone(), owner(key, scheme, &snapshot.map)))
                 .collect();
             dispatch.machines = dispatch.keys.iter().map(|(_, machine)| *machine).collect();
             dispatch.last_row = dispatch.keys.last().map(|(_, machine)| *machine);
         }
         let mut shares = Vec::new();
         for routing in &step.routings {
-            let column = &gathered.columns[routing.step][routing.column];
-            let is_exact = column
-                .collation
-                .as_ref()
-                .is_none_or(|name| snapshot.schema.collation(name).is_some_and(|own| own.deterministic));
+            let (columns, scheme) =
+                (routing.columns.iter().map(|&at| &gathered.columns[routing.step][at]), &*routing.scheme);
+            let is_exact = (columns.clone().filter_map(|column| column.collation.as_ref()))
+                .all(|name| snapshot.schema.collation(name).is_some_and(|own| own.deterministic));
             if !is_exact && routing.purpose == Purpose::Matching {
                 return Err(Error::refusal(
                     "a shard key can't be matched under a nondeterministic collation",
                     "Compare it with COLLATE \"default\".",
                 ));
             }
-            if column.key_kind() == Some(routing.kind) && (is_exact || routing.purpose == Purpose::Storing) {
+            let has_kinds = columns.map(Column::key_kind).eq(scheme.kinds.iter().copied().map(Some));
+            if has_kinds && (is_exact || routing.purpose == Purpose::Storing) {
                 let rows = &gathered.rows[routing.step];
-                let owners: Vec<MachineId> =
-                    rows.iter().map(|body| owner(&key_in(body, routing.column, routing.kind), &snapshot.map)).collect();
+                let key = |body: &'a Bytes| {
+                    routing.columns.iter().zip(&scheme.kinds).map(|(&at, &kind)| key_in(body, at, kind))
+                };
+                let owners: Vec<MachineId> = rows.iter().map(|body| owner(key(body), scheme, &snapshot.map)).collect();
                 if routing.prunes {
                     dispatch.machines = dispatch.machines.intersection(owners.iter().copied().collect());
                 }
@@ -119,7 +127,7 @@ impl<'a> Dispatch<'a> {
                     dispatch.last_row = owners.last().copied();
                 }
                 if routing.purpose == Purpose::Storing && step.probe.is_some() {
-                    dispatch.keys = owners.iter().map(|&owner| (KeyValue::Unknown, owner)).collect();
+                    dispatch.keys = owners.iter().map(|&owner| (Vec::new(), owner)).collect();
                 }
                 shares.push((routing, owners));
             }
@@ -145,40 +153,41 @@ impl<'a> Dispatch<'a> {
     }
 
     fn render(&self, step: &Step, machine: MachineId, rendered: &mut Rendered<'_>) -> Result<()> {
-        let (head, rows, tail, kind) = match &step.sql {
+        let (head, rows, tail, kinds) = match &step.sql {
             StepSql::Whole(sql) => return rendered.add(sql),
-            StepSql::Rows { head, rows, tail, kind, .. } => (head, rows, tail, kind),
+            StepSql::Rows { head, rows, tail, scheme, .. } => (head, rows, tail, &scheme.kinds),
         };
         rendered.add(head)?;
         for (index, (row, (key, _))) in
             rows.iter().zip(&self.keys).filter(|(_, (_, owner))| *owner == machine).enumerate()
         {
             rendered.sql.push_str(if index == 0 { "" } else { ", " });
-            rendered.add(&row.before)?;
-            match (&row.key, key) {
-                (RowKey::Constant(_, sql), _) => rendered.add(sql)?,
-                (RowKey::Computed, KeyValue::Key(key)) => {
-                    rendered.sql += &format!("CAST({} AS {})", quote::literal(&key.to_string()), kind.type_name())
+            for (sql, part) in &row.pieces {
+                rendered.add(sql)?;
+                match part.map(|part| (&key[part], kinds[part])) {
+                    Some((KeyValue::Key(key), kind)) => {
+                        rendered.sql += &format!("CAST({} AS {})", quote::literal(&key.to_string()), kind.type_name())
+                    }
+                    Some(_) => rendered.sql.push_str("NULL"),
+                    None => {}
                 }
-                (RowKey::Computed, _) => rendered.sql.push_str("NULL"),
             }
-            rendered.add(&row.after)?;
         }
         rendered.add(tail)
     }
 
     /// Puts an INSERT's RETURNING rows in the order of its source. Each machine keeps the order
-    /// of its own, and where rows may have been skipped, the key in `key_column` tells which were.
-    fn in_listed_order(&self, rows: Vec<(MachineId, Bytes)>, key_column: Option<(usize, KeyKind)>) -> VecDeque<Bytes> {
+    /// of its own, and where rows may have been skipped, the key that follows their `width` columns tells which were.
+    fn in_listed_order(&self, rows: Vec<(MachineId, Bytes)>, width: usize, kinds: &[KeyKind]) -> VecDeque<Bytes> {
         if self.keys.is_empty() {
             return rows.into_iter().map(|(_, body)| body).collect();
         }
         let mut queues: HashMap<MachineId, VecDeque<Bytes>> = HashMap::new();
         rows.into_iter().for_each(|(machine, body)| queues.entry(machine).or_default().push_back(body));
-        let next = |(key, machine): &(KeyValue<'_>, MachineId)| {
-            queues
-                .get_mut(machine)?
-                .pop_front_if(|body| key_column.is_none_or(|(column, kind)| key_in(body, column, kind) == *key))
+        let next = |(key, machine): &(Vec<KeyValue<'_>>, MachineId)| {
+            queues.get_mut(machine)?.pop_front_if(|body| {
+                (width..).zip(kinds).zip(key).all(|((column, &kind), own)| key_in(body, column, kind) == *own)
+            })
         };
         let mut ordered: VecDeque<Bytes> = self.keys.iter().filter_map(next).collect();
         ordered.extend(queues.into_values().flatten());
@@ -228,7 +237,7 @@ impl Executor {
             }
             let rows = self.collect(&mut stream).await.map_err(|error| as_refusal(error, pipeline, step))?;
             let width = shown.map_or(columns[index].len(), |shown| shown.column_types().count());
-            let mut rows = dispatch.in_listed_order(rows, step.returned_key().map(|kind| (width, kind)));
+            let mut rows = dispatch.in_listed_order(rows, width, step.returned_key());
             counts[index] = stream.tag.rows();
             if let Some(stayed) = step.stayed() {
                 rows.extend(std::mem::take(&mut gathered.rows[stayed]));
@@ -287,7 +296,7 @@ impl Executor {
             None => gathered.columns[dispatch.step].iter().map(Column::is_binary).collect(),
         };
         let width = binary.len();
-        binary.extend(step.returned_key().map(|_| true));
+        binary.extend(step.returned_key().iter().map(|_| true));
         self.send_step(
             step,
             dispatch,

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::pause;
 use crate::wire::put_body;
 
-const CHUNK: usize = 64 * 1024;
+pub(super) const CHUNK: usize = 64 * 1024;
 pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
 
 impl Import<'_> {

@@ -47,7 +47,7 @@ pub struct Follower<'a> {
 /// One table's statements. An update is a delete and an insert, which also serves for a row that changes its key.
 struct Applier<'a> {
     table: &'a Table,
-    key: Option<usize>,
+    key: Vec<usize>,
     /// The columns that a row is found by.
     lookup: Vec<usize>,
     insert: String,
@@ -64,22 +64,22 @@ fn value<'r>(datum: &'r Datum<'_>) -> Value<'r> {
 impl<'a> Applier<'a> {
     fn new(table: &'a Table, copied_at: u64) -> Self {
         let Table { name, columns, .. } = table;
-        let key = columns.iter().position(|column| Some(&column.name) == table.key.as_ref());
+        let key: Vec<usize> = (0..columns.len()).filter(|&at| table.key.contains(&columns[at].name)).collect();
         let is_unique = columns.iter().any(|column| column.identifies);
         let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || columns[at].identifies).collect();
         let equality = |(number, &at): (usize, &usize)| match quote::name(&columns[at].name) {
-            own if is_unique || Some(at) == key => format!("{own} = ${number}"),
+            own if is_unique || key.contains(&at) => format!("{own} = ${number}"),
             // Not every type has an equality, and some equalities ignore differences.
             own => format!(
                 "num_nulls({own}) = num_nulls(${number}::text) AND format('%s', {own}) = coalesce(${number}, '') COLLATE \"C\""
             ),
         };
         let equal = (1..).zip(&lookup).map(equality).collect::<Vec<_>>().join(" AND ");
-        let same_row = match key.filter(|_| !is_unique).map(|key| format!("{} AND ", equality((key + 1, &key)))) {
-            _ if is_unique => format!("ONLY {name} WHERE {equal}"),
-            routed => format!(
+        let same_row = match is_unique {
+            true => format!("ONLY {name} WHERE {equal}"),
+            false => format!(
                 "ONLY {name} WHERE {}ctid = (SELECT ctid FROM ONLY {name} WHERE {equal} LIMIT 1)",
-                routed.unwrap_or_default()
+                key.iter().map(|at| equality((at + 1, at)) + " AND ").collect::<String>()
             ),
         };
         let values: Vec<String> = (1..=columns.len()).map(|number| format!("${number}")).collect();
@@ -102,7 +102,7 @@ impl<'a> Applier<'a> {
     }
 
     fn insert(&self, cluster: &mut Conn, new: &Row<'_>) -> Result<()> {
-        if self.key.is_some_and(|key| new[key] == Datum::Null) {
+        if self.key.iter().any(|&at| new[at] == Datum::Null) {
             return Err(Error::new(code::NOT_NULL_VIOLATION, format!("a row with no shard key was written to table {}", self.table.name))
                 .hint("Make the column NOT NULL on the source. Then end this import with --abort, empty the cluster, and start again."));
         }

@@ -10,6 +10,7 @@ mod copy;
 mod cutover;
 mod follow;
 mod progress;
+pub mod reshard;
 mod schema;
 mod source;
 
@@ -21,6 +22,7 @@ use self::source::Table;
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::pause;
+use crate::sql::quote;
 
 /// Rows must print and read alike on both sides, and nothing may hide a row or cut a step short.
 const SETTINGS: &[(&str, &str)] = &[
@@ -42,6 +44,9 @@ const SETTINGS: &[(&str, &str)] = &[
     ("idle_in_transaction_session_timeout", "0"),
     ("synchronous_commit", "on"),
 ];
+
+/// Foreign keys would reject rows that arrive before their parents, and cascade what the log has anyway.
+const AS_REPLICA: &[(&str, &str)] = &[("session_replication_role", "replica")];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
@@ -77,8 +82,7 @@ struct Import<'a> {
 
 pub async fn run(request: &Request) -> Result<()> {
     let source = request.open_source().await?;
-    // Foreign keys would reject rows that arrive before their parents, and cascade what the log has anyway.
-    let cluster = request.cluster.open(&[SETTINGS, &[("session_replication_role", "replica")]].concat()).await?;
+    let cluster = request.cluster.open(&[SETTINGS, AS_REPLICA].concat()).await?;
     let mut import = Import { request, source, cluster };
     let mut known = Progress::open(&mut import.cluster).await?;
     let identity = import.identity().await?;
@@ -136,6 +140,16 @@ impl Import<'_> {
         (self.request.say)(&format!("Created the schema, with {} tables.", tables.len()));
         Ok(progress)
     }
+}
+
+/// Fails if a row of these tables points to one with another key, which a replica's writes aren't checked for.
+async fn check_references(cluster: &mut Conn, tables: impl Iterator<Item = &String>) -> Result<()> {
+    let names: Vec<String> = tables.map(|name| quote::literal(name)).collect();
+    let own = format!("source = ANY (ARRAY[{}]::pg_catalog.regclass[])", names.join(", "));
+    for statements in texts(cluster, &format!("SELECT statements FROM keyway.reference_check WHERE {own}")).await? {
+        cluster.run(&statements).await?;
+    }
+    Ok(())
 }
 
 /// The first column of each row.

@@ -29,9 +29,9 @@ pub struct Table {
     has_generated_identity: bool,
     /// Without the generated ones.
     pub columns: Vec<Column>,
-    /// The column that the cluster shards it by.
+    /// The columns that the cluster shards it by.
     #[serde(skip)]
-    pub key: Option<String>,
+    pub key: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -68,14 +68,13 @@ impl Import<'_> {
 
     pub(super) async fn tables(&mut self) -> Result<Vec<Table>> {
         let mut tables: Vec<Table> = json(&mut self.source, include_str!("tables.sql")).await?;
-        let rules =
-            "SELECT coalesce(json_agg(ARRAY[schema, name, key]), '[]') FROM keyway.tables WHERE kind = 'sharded'";
-        for [schema, name, key] in json::<Vec<[String; 3]>>(&mut self.cluster, rules).await? {
+        let rules = "SELECT coalesce(json_agg(json_build_array(schema, name, key_columns)), '[]') FROM keyway.tables WHERE kind = 'sharded'";
+        for (schema, name, key) in json::<Vec<(String, String, Vec<String>)>>(&mut self.cluster, rules).await? {
             let ruled = [schema, name];
             tables
                 .iter_mut()
                 .filter(|table| table.family.contains(&ruled))
-                .for_each(|table| table.key = Some(key.clone()));
+                .for_each(|table| table.key.clone_from(&key));
         }
         Ok(tables)
     }
@@ -92,7 +91,7 @@ impl Import<'_> {
             quote::literal(LARGE_OBJECTS)
         );
         let mut faults = texts(&mut self.source, &general).await?;
-        if tables.iter().all(|table| table.key.is_none()) {
+        if tables.iter().all(|table| table.key.is_empty()) {
             faults.push(
                 "None of its tables has a rule in the cluster. Declare them first; keyway advise prints them.".into(),
             );
@@ -106,7 +105,10 @@ impl Import<'_> {
                     "Table {name} needs a primary key without generated columns as its replica identity."
                 ));
             }
-            let Some(key) = &table.key else { continue };
+        }
+        for (table @ Table { name, .. }, key) in
+            tables.iter().flat_map(|table| table.key.iter().map(move |key| (table, key)))
+        {
             if table.columns.iter().all(|column| column.name != *key) {
                 faults.push(format!("Table {name} has no stored column \"{key}\", which its rule shards it by."));
                 continue;

@@ -28,7 +28,7 @@ fn facts(table: &Table) -> impl Iterator<Item = String> {
     let columns = table.columns.iter().map(|column| format!("column \"{}\" {}", column.name, column.type_name));
     let parts =
         columns.chain(table.definitions.iter().cloned()).map(|part| format!("table {} with {part}", table.name));
-    parts.chain([format!("table {} sharded by \"{}\"", table.name, table.key)])
+    parts.chain([format!("table {} sharded by \"{}\"", table.name, table.key.join(", "))])
 }
 
 async fn can_send_changes(source: &Machine) -> Result<()> {

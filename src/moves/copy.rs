@@ -20,13 +20,13 @@ const CHECK_SPEEDUP: u64 = 4;
 
 /// A count and a checksum of rows, in any order.
 #[derive(Default, PartialEq, Eq)]
-struct Tally {
-    rows: u64,
+pub struct Tally {
+    pub rows: u64,
     sum: u64,
 }
 
 impl Tally {
-    fn add(&mut self, row: &[u8]) {
+    pub fn add(&mut self, row: &[u8]) {
         (self.rows, self.sum) = (self.rows + 1, self.sum.wrapping_add(FixedState::default().hash_one(row)));
     }
 }

@@ -55,7 +55,7 @@ struct Applier<'a> {
     shards: &'a ShardSet,
     /// Where each column is in a replicated row.
     places: Vec<usize>,
-    key: usize,
+    key: Vec<usize>,
     /// The columns that a row is found by.
     lookup: Vec<usize>,
     insert: String,
@@ -72,24 +72,25 @@ impl<'a> Applier<'a> {
     fn new(table: &'a Table, names: &[&[u8]], shards: &'a ShardSet) -> Option<Self> {
         let Table { name, columns, .. } = table;
         let place = |column: &Column| names.iter().position(|name| *name == column.name.as_bytes());
-        let (places, key) =
-            (columns.iter().map(place).collect::<Option<_>>()?, columns.iter().position(|own| own.name == table.key)?);
+        let key = table.key.iter().map(|name| columns.iter().position(|own| own.name == *name));
+        let (places, key): (_, Vec<usize>) =
+            (columns.iter().map(place).collect::<Option<_>>()?, key.collect::<Option<_>>()?);
         let is_unique = columns.iter().any(|column| column.equals.is_some());
         let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || columns[at].equals.is_some()).collect();
         let equality = |(number, &at): (usize, &usize)| {
             let own = quote::name(&columns[at].name);
-            match &columns[at].equals {
-                Some(equals) => format!("{own} {equals} {}", parameter(&columns[at], number)),
-                None if at == key => format!("{own} = CAST(${number} AS {})", table.kind.type_name()),
+            match (&columns[at].equals, key.iter().position(|&own| own == at)) {
+                (Some(equals), _) => format!("{own} {equals} {}", parameter(&columns[at], number)),
+                (None, Some(part)) => format!("{own} = CAST(${number} AS {})", table.scheme.kinds[part].type_name()),
                 // Not every type has an equality, and some equalities ignore differences.
-                None => format!(
+                (None, None) => format!(
                     "num_nulls({own}) = num_nulls(${number}::text) AND format('%s', {own}) = coalesce(${number}, '') COLLATE \"C\""
                 ),
             }
         };
         let equal = (1..).zip(&lookup).map(equality).collect::<Vec<_>>().join(" AND ");
         let same_row = match is_unique {
-            true if lookup.contains(&key) => equal,
+            true if key.iter().all(|own| lookup.contains(own)) => equal,
             true => format!("{equal} AND {}", table.in_shards(shards)),
             false => format!("ctid = (SELECT ctid FROM ONLY {name} WHERE {equal} LIMIT 1)"),
         };
@@ -109,9 +110,12 @@ impl<'a> Applier<'a> {
 
     /// `None` if the log doesn't have the row's key.
     fn is_moving(&self, row: &Row<'_>) -> Option<bool> {
-        let Datum::Text(text) = row[self.key] else { return None };
-        let KeyValue::Key(key) = self.table.kind.read_text(text) else { return None };
-        Some(self.shards.contains(key.shard().number()))
+        let scheme = &self.table.scheme;
+        let parts = self.key.iter().zip(&scheme.kinds).map(|(&at, kind)| match row[at] {
+            Datum::Text(text) => kind.read_text(text),
+            Datum::Null | Datum::Unchanged => KeyValue::Unknown,
+        });
+        Some(self.shards.contains(scheme.shard_of_row(parts)?.number()))
     }
 
     fn send<'r>(&self, target: &mut Conn, sql: &str, kind: u64, data: impl Iterator<Item = Datum<'r>>) {

@@ -15,6 +15,7 @@ mod copy;
 mod cutover;
 mod drive;
 mod follow;
+pub mod hold;
 mod remove;
 mod tables;
 mod work;
@@ -30,6 +31,7 @@ use tokio::time::sleep;
 use tokio_postgres::types::Type;
 use tracing::debug;
 
+pub use self::copy::Tally;
 use crate::catalog::{Lease, Machine, Members};
 use crate::config::Config;
 use crate::error::{Error, Result, code};

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::CONTROL_LIMIT;
 use crate::catalog::Machine;
 use crate::error::{Error, Result};
-use crate::placement::{KeyKind, ShardSet};
+use crate::placement::{Scheme, ShardSet};
 use crate::sql::quote;
 
 #[derive(Deserialize)]
@@ -13,8 +13,8 @@ pub struct Table {
     pub oid: u32,
     /// Qualified and quoted.
     pub name: String,
-    pub key: String,
-    pub kind: KeyKind,
+    pub key: Vec<String>,
+    pub scheme: Scheme,
     /// An estimate, over all of the machine's shards.
     pub rows: u64,
     /// Its constraints and unique indexes.
@@ -49,6 +49,6 @@ impl Table {
 
     /// SQL that is true of the rows of these shards.
     pub fn in_shards(&self, shards: &ShardSet) -> String {
-        shards.test(&quote::name(&self.key), self.kind)
+        self.scheme.test(&shards.literal(), |part| quote::name(&self.key[part]))
     }
 }

@@ -4,8 +4,13 @@ pub mod hash;
 mod key;
 mod map;
 pub mod schema;
+mod scheme;
 mod set;
+mod span;
+mod time;
 
 pub use key::{Key, KeyKind, KeyValue};
 pub use map::{HOME, MAX_MACHINES, MachineId, MachineSet, SHARDS, Shard, ShardMap};
+pub use scheme::Scheme;
 pub use set::ShardSet;
+pub use span::{Comparison, Span, Spans};

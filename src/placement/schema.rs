@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::KeyKind;
+use super::{KeyKind, Scheme};
 
 #[derive(Debug, Default)]
 pub struct Schema {
@@ -66,6 +66,17 @@ pub struct Relation {
     /// Each machine enforces these for its own rows alone.
     #[serde(default)]
     pub unique_without_key: Vec<UniqueIndex>,
+    /// The column whose values end in their rows' shards.
+    #[serde(default)]
+    pub id_column: Option<usize>,
+    #[serde(default)]
+    pub global_indexes: Vec<GlobalIndex>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct GlobalIndex {
+    pub id: u32,
+    pub column: usize,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -102,9 +113,10 @@ pub enum Placement {
     /// Also materialized views, sequences and foreign tables.
     Plain,
     Reference,
-    /// The key is a position in `columns`.
+    /// The key is positions in `columns`.
     Sharded {
-        key: usize,
+        key: Vec<usize>,
+        scheme: Arc<Scheme>,
     },
     /// The query, with every name outside `pg_catalog` qualified.
     View {
@@ -129,8 +141,12 @@ pub enum Trait {
     Inherited,
     /// A trigger or a foreign key's action may carry a write on to a reference table.
     ReachesReference,
+    /// It has a global index, or a foreign key's action may carry a write on to a table that has.
+    ReachesIndex,
     SecurityInvoker,
     SecurityBarrier,
+    /// It is about to get another rule.
+    Held,
     /// No replica has its rows.
     Unlogged,
 }
@@ -139,16 +155,22 @@ pub enum Trait {
 pub struct Column {
     pub name: String,
     pub type_oid: u32,
-    /// Set when equality on this column is equality of keys: an integer, a uuid, or text with a
-    /// deterministic collation, or a domain over one.
+    /// Set when equality on this column is equality of keys: an integer, a uuid, a date, a timestamp,
+    /// or text with a deterministic collation, or a domain over one.
     #[serde(default)]
     pub key_kind: Option<KeyKind>,
+    /// Of such text, for `Schema::collation`.
+    #[serde(default)]
+    pub collation: Option<String>,
     /// SQL for the value that an INSERT gives the column when it is left out; its domain's if it
     /// has none of its own.
     #[serde(default)]
     pub default: Option<String>,
     #[serde(default)]
     pub generated: Option<Generated>,
+    /// A foreign key points at it.
+    #[serde(default)]
+    pub is_referenced: bool,
     /// Sharded rows with one value in columns that agree in this have one key.
     #[serde(default)]
     pub identifies: Option<String>,
@@ -291,6 +313,10 @@ impl Schema {
         self.relations.get(name).map_or(&[], Vec::as_slice)
     }
 
+    pub fn has_held_table(&self) -> bool {
+        self.relations.values().flatten().any(|relation| relation.has(Trait::Held))
+    }
+
     pub fn has_column(&self, name: &str) -> bool {
         self.column_names.contains(name)
     }
@@ -327,9 +353,19 @@ impl Relation {
         self.traits.contains(&wanted)
     }
 
-    /// The shard key's position and kind.
-    pub fn key(&self) -> Option<(usize, KeyKind)> {
-        let Placement::Sharded { key } = self.placement else { return None };
-        Some((key, self.columns.get(key)?.key_kind?))
+    /// The positions of the shard key's columns.
+    pub fn key(&self) -> Option<(&[usize], &Arc<Scheme>)> {
+        if let Placement::Sharded { key, scheme } = &self.placement { Some((key, scheme)) } else { None }
+    }
+
+    /// The position and kind of a shard key that is one hashed column. Only such a key can route a function.
+    pub fn hashed_key(&self) -> Option<(usize, KeyKind)> {
+        self.key().and_then(|(key, scheme)| Some((*key.first()?, scheme.hashed()?)))
+    }
+
+    /// The columns that its guards read.
+    pub fn guarded_columns(&self) -> impl Iterator<Item = usize> {
+        let key = self.key().into_iter().flat_map(|(key, _)| key).copied();
+        key.chain(self.id_column).chain(self.global_indexes.iter().map(|index| index.column))
     }
 }

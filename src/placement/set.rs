@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{KeyKind, SHARDS};
+use super::SHARDS;
 
 /// One bit for each shard, in the order of Postgres's `get_bit`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,17 +44,6 @@ impl ShardSet {
     pub fn literal(&self) -> String {
         let hex: String = self.0.iter().map(|byte| format!("{byte:02x}")).collect();
         format!("E'\\\\x{hex}'::pg_catalog.bytea")
-    }
-
-    /// SQL that tests whether a key belongs to one of the shards.
-    pub fn test(&self, key: &str, kind: KeyKind) -> String {
-        let hash = match kind {
-            KeyKind::Integer => "hashint8extended",
-            KeyKind::Text => "hashtextextended",
-            KeyKind::Uuid => "uuid_hash_extended",
-        };
-        let (bitmap, key) = (self.literal(), format!("CAST({key} AS {})", kind.type_name()));
-        format!("pg_catalog.get_bit({bitmap}, pg_catalog.{hash}({key}, 4096) OPERATOR(pg_catalog.&) 4095::int8) <> 0")
     }
 }
 

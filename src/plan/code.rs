@@ -2,7 +2,7 @@
 //! for a key, so it stays within one machine only if its own literals say so.
 
 use super::body;
-use super::route::route;
+use super::route::{Route, route};
 use crate::placement::{MachineSet, ShardMap};
 use crate::sql::constant::Values;
 use crate::sql::names::Names;
@@ -18,8 +18,11 @@ pub fn machines_of_code(code: &str, names: Names<'_>, map: &ShardMap, max_depth:
         if !is_query && !reach.touches_sharded() && !reach.reference {
             continue;
         }
-        let route =
-            route(&statement, names, max_depth).ok().filter(|route| !route.has_effects() || route.needs_home)?;
+        // Global indexes are brought up to date once, after the whole block.
+        let route = Route { indexes: false, ..route(&statement, names, max_depth).ok()? };
+        if route.has_effects() && !route.needs_home {
+            return None;
+        }
         let literals: Vec<_> = statement.tokens.iter().copied().filter(|token| token.is_literal()).collect();
         let arguments = &Arguments::default();
         let values = Values { sql: sql.as_bytes(), literals: &literals, standard_strings: true, arguments, types: &[] };

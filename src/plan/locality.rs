@@ -1,27 +1,66 @@
 //! Whether the machines can each run a query on their own rows.
 //!
-//! A query is *spread* when the machines' results, put together, are its result. A column is *tied*
-//! when each of its non-null values, taken as a key, belongs to the machine that produced it. Every
-//! scan of a sharded table starts a free *group*. An equality of two tied columns can hold only within
+//! A query is *spread* when the machines' results, put together, are its result. Columns are *tied*
+//! when their non-null values in a row, taken as a key, belong to the machine that produced it. Every
+//! scan of a sharded table starts a free *group*. An equality of two whole tied keys can hold only within
 //! a machine, so it attaches one group to another. A query is spread when one free group is left, and
 //! nothing in it (LIMIT, grouping, windows) looks across keys. With none left, any machine that asks
 //! gets the whole answer: so it is with reference tables, and with a subquery tied to its outer row.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::keys::{key_change, key_position, target_key};
-use crate::placement::KeyKind;
-use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table, Write};
+use super::keys::{key_change, key_positions, target_key};
+use crate::placement::Scheme;
+use crate::sql::tree::{
+    Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, ShardKey, Source, Table, Write,
+};
 use crate::sql::walk::Node;
 
 type Group = usize;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Tie {
     group: Group,
-    kind: KeyKind,
+    /// The same for the columns that make up one key, of which this is column `part`.
+    key: usize,
+    part: usize,
+    scheme: Arc<Scheme>,
     /// NULLs may come from every machine.
     nullable: bool,
+}
+
+impl Tie {
+    fn is_like(&self, other: &Self) -> bool {
+        self.part == other.part && self.scheme == other.scheme
+    }
+}
+
+/// The sets of pairs that match one whole key with another, each as positions in the order of its columns.
+fn whole_keys<'p>(pairs: &'p [Option<(&Tie, &Tie)>]) -> impl Iterator<Item = (&'p Tie, &'p Tie, Vec<usize>)> {
+    pairs.iter().flatten().filter(|(first, _)| first.part == 0).filter_map(|&(first, second)| {
+        let position = |part| {
+            let is_part =
+                |(a, b): (&Tie, &Tie)| (a.key, b.key, a.part) == (first.key, second.key, part) && a.is_like(b);
+            pairs.iter().position(|pair| pair.is_some_and(is_part))
+        };
+        Some((first, second, (0..first.scheme.kinds.len()).map(position).collect::<Option<_>>()?))
+    })
+}
+
+/// The first whole key among columns.
+fn whole_key<'t>(ties: impl IntoIterator<Item = Option<&'t Tie>>) -> Option<(Vec<usize>, Arc<Scheme>)> {
+    let pairs: Vec<_> = ties.into_iter().map(|tie| tie.zip(tie)).collect();
+    whole_keys(&pairs).next().map(|(tie, _, positions)| (positions, Arc::clone(&tie.scheme)))
+}
+
+fn not_null(tie: Option<&Tie>) -> Option<&Tie> {
+    tie.filter(|tie| !tie.nullable)
+}
+
+/// Whether these, in this order, are a key of the scheme.
+fn is_key<'t>(ties: impl IntoIterator<Item = Option<&'t Tie>>, scheme: &Scheme) -> bool {
+    whole_key(ties).is_some_and(|(positions, own)| *own == *scheme && positions.into_iter().eq(0..scheme.kinds.len()))
 }
 
 #[derive(Clone, Default)]
@@ -36,6 +75,8 @@ pub struct Locality<'a> {
     /// What each group is attached to; itself when nothing.
     attached: Vec<Group>,
     ctes: HashMap<RelId, Outcome>,
+    /// How many numbers have been given to keys.
+    keys: usize,
 }
 
 /// Whether machines might each evaluate it differently, or one of them not at all.
@@ -63,15 +104,14 @@ pub fn is_spread(rels: &Rels, query: &Query) -> bool {
     }
 }
 
-/// A column of a spread query that holds the key of all the sharded rows behind each of its rows.
-pub fn shown_key(rels: &Rels, query: &Query) -> Option<(usize, KeyKind)> {
-    let outputs = Locality::new(rels).query(query)?.outputs;
-    outputs.into_iter().enumerate().find_map(|(index, tie)| Some((index, tie.filter(|tie| !tie.nullable)?.kind)))
+/// The columns of a spread query that hold the key of all the sharded rows behind each of its rows.
+pub fn shown_key(rels: &Rels, query: &Query) -> Option<(Vec<usize>, Arc<Scheme>)> {
+    whole_key(Locality::new(rels).query(query)?.outputs.iter().map(|tie| not_null(tie.as_ref())))
 }
 
 impl<'a> Locality<'a> {
     fn new(rels: &'a Rels) -> Self {
-        Self { rels, ties: HashMap::new(), attached: Vec::new(), ctes: HashMap::new() }
+        Self { rels, ties: HashMap::new(), attached: Vec::new(), ctes: HashMap::new(), keys: 0 }
     }
 
     /// Succeeds when the rows that pass the FROM and WHERE of a SELECT, UPDATE or DELETE are spread.
@@ -86,13 +126,19 @@ impl<'a> Locality<'a> {
         free.map(|_| locality)
     }
 
-    /// The kind of key that the expression is tied as.
-    pub fn tied_kind(&self, expr: &Expr) -> Option<KeyKind> {
-        self.tie(expr).map(|tie| tie.kind)
+    /// The positions of expressions that make up a tied key.
+    pub fn key_among<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> Option<(Vec<usize>, Arc<Scheme>)> {
+        whole_key(exprs.into_iter().map(|expr| self.tie(expr)))
     }
 
-    fn tie(&self, expr: &Expr) -> Option<Tie> {
-        self.ties.get(&self.rels.key_column(expr)?.0).copied()
+    fn tie(&self, expr: &Expr) -> Option<&Tie> {
+        self.ties.get(&self.rels.key_column(expr)?.0)
+    }
+
+    /// A new number for a key, but the same for all that `known` has under one name.
+    fn number_key(&mut self, known: &mut HashMap<(usize, usize), usize>, name: (usize, usize)) -> usize {
+        self.keys += 1;
+        *known.entry(name).or_insert(self.keys)
     }
 
     fn new_group(&mut self) -> Group {
@@ -109,7 +155,7 @@ impl<'a> Locality<'a> {
 
     fn keeps_keys_apart(&self, query: &Query, keys: &[Expr]) -> bool {
         let resolve = |key| query.select().map_or(key, |select| select.resolve(key));
-        keys.iter().any(|key| self.tie(resolve(key)).is_some_and(|tie| !tie.nullable))
+        whole_key(keys.iter().map(|key| not_null(self.tie(resolve(key))))).is_some()
     }
 
     /// Whether all the rows of each group are on one machine.
@@ -177,7 +223,7 @@ impl<'a> Locality<'a> {
                 let blurred = |tie: Tie| Tie { nullable: tie.nullable || select.has_grouping_sets(), ..tie };
                 // An outer query's column says nothing of where this query's rows are.
                 let is_own = |tie: &Tie| free.is_none_or(|free| self.root(tie.group) == free);
-                let outputs = select.items.iter().map(|item| self.tie(item).filter(is_own).map(blurred));
+                let outputs = select.items.iter().map(|item| self.tie(item).cloned().filter(is_own).map(blurred));
                 Outcome { free, outputs: outputs.collect() }
             }
             Body::Set { operator, left, right } => self.set(operator, left, right)?,
@@ -195,13 +241,14 @@ impl<'a> Locality<'a> {
             return Some(Outcome::default());
         }
         left.free.and(right.free)?;
-        let group = self.new_group();
+        let (group, mut keys) = (self.new_group(), HashMap::new());
         let both = |(a, b): (&Option<Tie>, &Option<Tie>)| {
-            let (a, b) = a.zip(*b).filter(|(a, b)| a.kind == b.kind)?;
-            Some(Tie { group, kind: a.kind, nullable: a.nullable || b.nullable })
+            let (a, b) = a.as_ref().zip(b.as_ref()).filter(|(a, b)| a.is_like(b))?;
+            let key = self.number_key(&mut keys, (a.key, b.key));
+            Some(Tie { group, key, nullable: a.nullable || b.nullable, ..a.clone() })
         };
         let outputs: Vec<Option<Tie>> = left.outputs.iter().zip(&right.outputs).map(both).collect();
-        let duplicates_are_local = outputs.iter().flatten().any(|tie| !tie.nullable);
+        let duplicates_are_local = whole_key(outputs.iter().map(|tie| not_null(tie.as_ref()))).is_some();
         (operator == "UNION ALL" || duplicates_are_local).then_some(Outcome { free: Some(group), outputs })
     }
 
@@ -221,14 +268,17 @@ impl<'a> Locality<'a> {
     fn table(&mut self, table: &Table) -> Option<Vec<Group>> {
         let node = Node::Table(table);
         let outcome = match (&table.source, table.key(), table.query()) {
-            (_, Some((key, kind)), _) => {
-                let group = self.new_group();
-                self.ties.insert(key, Tie { group, kind, nullable: false });
+            (_, Some(ShardKey { columns, scheme }), _) => {
+                let (group, key) = (self.new_group(), self.number_key(&mut HashMap::new(), (0, 0)));
+                for (part, column) in columns.into_iter().enumerate() {
+                    self.ties.insert(column, Tie { group, key, part, scheme: Arc::clone(&scheme), nullable: false });
+                }
                 return Some(vec![group]);
             }
             (Source::Cte(cte), ..) => {
                 // Each use of a CTE is a scan of its own.
-                let mut outcome = self.ctes.get(cte)?.clone();
+                let (mut outcome, mut keys) = (self.ctes.get(cte)?.clone(), HashMap::new());
+                outcome.outputs.iter_mut().flatten().for_each(|tie| tie.key = self.number_key(&mut keys, (tie.key, 0)));
                 if outcome.free.is_some() {
                     let group = self.new_group();
                     outcome.free = Some(group);
@@ -281,11 +331,12 @@ impl<'a> Locality<'a> {
 
     /// Attaches those of `free` that the conjuncts tie to another group.
     fn conditions(&mut self, conjuncts: &[Expr], free: &mut Vec<Group>) -> Option<()> {
-        for conjunct in conjuncts.iter().filter(|conjunct| conjunct.kind == Kind::Equals) {
-            let Some((a, b)) = self.tie(&conjunct.args[0]).zip(self.tie(&conjunct.args[1])) else { continue };
-            let roots = [self.root(a.group), self.root(b.group)];
-            if a.kind == b.kind
-                && roots[0] != roots[1]
+        let pairs: Vec<_> =
+            conjuncts.iter().flat_map(Expr::equated).map(|(a, b)| self.tie(a).zip(self.tie(b))).collect();
+        let met: Vec<[Group; 2]> = whole_keys(&pairs).map(|(a, b, _)| [a.group, b.group]).collect();
+        for groups in met {
+            let roots = groups.map(|group| self.root(group));
+            if roots[0] != roots[1]
                 && let Some(at) = free.iter().rposition(|group| roots.contains(group))
             {
                 let group = free.remove(at);
@@ -301,7 +352,8 @@ impl<'a> Locality<'a> {
             return None;
         }
         if expr.is_keyed_call() {
-            expr.key_of_call().filter(|(key, kind)| self.tied_kind(key) == Some(*kind))?;
+            expr.key_of_call()
+                .filter(|(key, kind)| self.tie(key).is_some_and(|tie| tie.scheme.hashed() == Some(*kind)))?;
         }
         expr.args.iter().try_for_each(|arg| self.expr(arg, false))?;
         let Some(query) = expr.subquery() else { return Some(()) };
@@ -311,35 +363,37 @@ impl<'a> Locality<'a> {
         }
         let (Kind::InQuery(_), [subject]) = (&expr.kind, &expr.args[..]) else { return None };
         let subjects = if subject.kind == Kind::Row { &subject.args[..] } else { &expr.args[..] };
-        let meets = |(subject, output): (&Expr, &Option<Tie>)| {
-            let pair = self.tie(subject).zip(*output);
-            pair.is_some_and(|(a, b)| a.kind == b.kind && (is_conjunct || !(a.nullable || b.nullable)))
-        };
-        subjects.iter().zip(&outcome.outputs).any(meets).then_some(())
+        let pairs = subjects.iter().zip(&outcome.outputs).map(|(subject, output)| {
+            self.tie(subject).zip(output.as_ref()).filter(|(a, b)| is_conjunct || !(a.nullable || b.nullable))
+        });
+        whole_keys(&pairs.collect::<Vec<_>>()).next().map(drop)
     }
 
     fn write(&mut self, query: &Query, write: &Write) -> Option<()> {
         let key = target_key(&write.target);
         match &write.action {
             Action::Insert(insert) => {
-                let (key, kind) = key?;
-                let source = self.query(&insert.source).filter(|source| source.free.is_some())?;
-                source.outputs.get(key_position(insert, key)?)?.filter(|tie| tie.kind == kind)?;
+                let (key, source) = (key?, self.query(&insert.source).filter(|source| source.free.is_some())?);
+                is_key(key_positions(insert, &key).map(|at| source.outputs.get(at?)?.as_ref()), &key.scheme)
+                    .then_some(())?;
                 self.table(&write.target)?;
             }
             Action::Merge(clauses) => {
-                let (key, kind) = key?;
+                let key = key?;
                 let (mut target, source) = (self.table(&write.target)?, self.from(write.from.first()?)?);
                 self.conditions(&write.filter, &mut target)?;
                 (target.is_empty() && source.len() == 1).then_some(())?;
                 for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {
                     let Action::Insert(insert) = action else { continue };
                     let Body::Values(rows) = &insert.source.body else { return None };
-                    self.tied_kind(rows.first()?.get(key_position(insert, key)?)?).filter(|own| *own == kind)?;
+                    is_key(key_positions(insert, &key).map(|at| self.tie(rows.first()?.get(at?)?)), &key.scheme)
+                        .then_some(())?;
                     self.query(&insert.source)?;
                 }
             }
-            Action::Update(set) if key.is_some_and(|(key, _)| key_change(set, key, &[key.rel]).is_some()) => {
+            Action::Update(set)
+                if key.iter().flat_map(|key| &key.columns).any(|&own| key_change(set, own, None).is_some()) =>
+            {
                 return None;
             }
             Action::Update(_) | Action::Delete => {

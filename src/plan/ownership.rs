@@ -11,7 +11,7 @@ use crate::placement::KeyKind;
 use crate::placement::schema::Trait;
 use crate::sql::print::OWNED_SHARDS;
 use crate::sql::tree::{
-    Action, Body, ColumnRef, Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, Source, Table, Tree, When, Write,
+    Action, Body, Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, ShardKey, Source, Table, Tree, When, Write,
 };
 use crate::sql::walk::{Node, NodeMut};
 
@@ -48,32 +48,23 @@ pub(super) fn restricted(rels: &mut Rels, query: &Query) -> Result<Restricted> {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Scan {
-    key: ColumnRef,
-    kind: KeyKind,
+fn rel_of(key: &ShardKey) -> RelId {
+    key.columns[0].rel
 }
 
-impl Scan {
-    fn is_owned(self) -> Expr {
-        Expr::template(&is_owned(self.kind), [Expr::leaf(Kind::Column(self.key))])
-    }
+fn is_owned(key: &ShardKey) -> Expr {
+    let mut operands = Vec::new();
+    let pattern = key.scheme.test(OWNED_SHARDS, |part| {
+        operands.push(Expr::leaf(Kind::Column(key.columns[part])));
+        "?".to_owned()
+    });
+    Expr::template(&pattern, operands)
 }
 
-/// The condition, with a `?` for the key. Postgres expects `<>` to pass most rows, as it does.
-pub(super) fn is_owned(kind: KeyKind) -> String {
-    let hash = match kind {
-        KeyKind::Integer => "hashint8extended(CAST(? AS pg_catalog.int8)",
-        KeyKind::Text => "hashtextextended(CAST(? AS pg_catalog.text) COLLATE pg_catalog.\"C\"",
-        KeyKind::Uuid => "uuid_hash_extended(CAST(? AS pg_catalog.uuid)",
-    };
-    format!("pg_catalog.get_bit({OWNED_SHARDS}, pg_catalog.{hash}, 4096) & 4095) <> 0")
-}
-
-/// A sharded table's key, or the column of a view that shows one.
-pub(super) fn shown_key_of(rels: &Rels, table: &Table) -> Option<(ColumnRef, KeyKind)> {
+/// A sharded table's key, or the columns of a view that show one.
+pub(super) fn shown_key_of(rels: &Rels, table: &Table) -> Option<ShardKey> {
     let Some(view) = &table.named()?.view else { return table.key() };
-    shown_key(rels, view).map(|(index, kind)| (ColumnRef { rel: table.rel, index }, kind))
+    shown_key(rels, view).map(|(columns, scheme)| ShardKey::new(table.rel, &columns, &scheme))
 }
 
 struct Restriction<'a> {
@@ -92,7 +83,7 @@ impl Restriction<'_> {
     }
 
     fn write(&mut self, write: &mut Write) {
-        let target = target_key(&write.target).map(|(key, kind)| Scan { key, kind });
+        let target = target_key(&write.target);
         match &mut write.action {
             Action::Insert(_) => {}
             Action::Update(_) | Action::Delete => self.core(target, &mut write.from, &mut write.filter),
@@ -107,13 +98,13 @@ impl Restriction<'_> {
         }
     }
 
-    fn core(&mut self, target: Option<Scan>, from: &mut [From], filter: &mut Vec<Expr>) {
-        let scans: Vec<Scan> = from.iter_mut().flat_map(|from| self.from(from)).chain(target).collect();
+    fn core(&mut self, target: Option<ShardKey>, from: &mut [From], filter: &mut Vec<Expr>) {
+        let scans: Vec<ShardKey> = from.iter_mut().flat_map(|from| self.from(from)).chain(target).collect();
         restrict(filter, &scans);
     }
 
     /// Gives the scans that are left for the conditions above. No outer join pads those.
-    fn from(&mut self, from: &mut From) -> Vec<Scan> {
+    fn from(&mut self, from: &mut From) -> Vec<ShardKey> {
         let join = match from {
             From::Table(table) => return self.table(table).into_iter().collect(),
             From::Join(join) => &mut **join,
@@ -134,7 +125,7 @@ impl Restriction<'_> {
 
     /// Where no condition discards its rows, a join to one empty row brings one that does.
     fn enclose(&mut self, from: &mut From) {
-        let on: Vec<Expr> = self.from(from).into_iter().map(Scan::is_owned).collect();
+        let on: Vec<Expr> = self.from(from).iter().map(is_owned).collect();
         if !on.is_empty() {
             let one_row = Query::new(Body::Select(Box::default()));
             let right = From::Table(Table::derived(self.rels.add("owned", Vec::new()), one_row));
@@ -142,9 +133,9 @@ impl Restriction<'_> {
         }
     }
 
-    fn table(&mut self, table: &mut Table) -> Option<Scan> {
-        if let Some((key, kind)) = shown_key_of(self.rels, table) {
-            return Some(Scan { key, kind });
+    fn table(&mut self, table: &mut Table) -> Option<ShardKey> {
+        if let Some(key) = shown_key_of(self.rels, table) {
+            return Some(key);
         }
         let (relation, view) = (table.relation()?, table.query().filter(|view| Node::Query(view).has_sharded())?);
         // Taken apart, a view reads its tables as the user and not as its owner.
@@ -159,19 +150,19 @@ impl Restriction<'_> {
 }
 
 /// Postgres tests the cheapest condition first, so one that may fail or have an effect is made to wait.
-fn restrict(conjuncts: &mut Vec<Expr>, scans: &[Scan]) {
+fn restrict(conjuncts: &mut Vec<Expr>, scans: &[ShardKey]) {
     for conjunct in conjuncts.iter_mut() {
         let node = Node::Expr(conjunct);
         let used = node.free_rels();
-        let is_alone = |scan: &&Scan| used.iter().all(|rel| *rel == scan.key.rel);
+        let is_alone = |scan: &&ShardKey| used.iter().all(|rel| *rel == rel_of(scan));
         if let Some(scan) = scans.iter().find(is_alone)
             && !node.any_expr(|part| part.subquery().is_some())
-            && (node.is_volatile() || node.any_expr(|part| may_fail(part, scan.key.rel)))
+            && (node.is_volatile() || node.any_expr(|part| may_fail(part, rel_of(scan))))
         {
-            *conjunct = Expr::template("CASE WHEN ? THEN ? END", [scan.is_owned(), conjunct.clone()]);
+            *conjunct = Expr::template("CASE WHEN ? THEN ? END", [is_owned(scan), conjunct.clone()]);
         }
     }
-    conjuncts.extend(scans.iter().map(|scan| scan.is_owned()));
+    conjuncts.extend(scans.iter().map(is_owned));
 }
 
 /// Divisions and casts of a row's values, which unlike most conditions seldom have an index to lose.

@@ -11,11 +11,13 @@ use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, Kind, Query, RelId, 
 use crate::sql::walk::{Node, NodeMut};
 
 /// Sharded tables, with their keys.
-type Tables = HashMap<RelId, (ColumnRef, Arc<Relation>)>;
+type Tables = HashMap<RelId, (Vec<ColumnRef>, Arc<Relation>)>;
 
 fn tables_of(query: &Query) -> Tables {
     let tables = query.from().iter().flat_map(From::tables).chain(query.write().map(|write| &write.target));
-    tables.filter_map(|table: &Table| Some((table.rel, (table.key()?.0, Arc::clone(table.relation()?))))).collect()
+    tables
+        .filter_map(|table: &Table| Some((table.rel, (table.key()?.columns, Arc::clone(table.relation()?)))))
+        .collect()
 }
 
 pub(super) fn tie_joins(query: &mut Query) {
@@ -56,13 +58,16 @@ fn tie(conjuncts: &mut Vec<Expr>, scopes: [&Tables; 2]) {
         let Kind::Column(column) = expr.kind else { return None };
         let (key, relation) = scopes.iter().find_map(|tables| tables.get(&column.rel))?;
         let own = relation.columns.get(column.index).filter(|own| own.key_kind.is_some())?;
-        Some((own.identifies.as_ref()?, Expr::column(key.rel, key.index)))
+        Some((own.identifies.as_ref()?, key))
     };
     for at in 0..conjuncts.len() {
         let pair = conjuncts[at].equated().first().and_then(|(left, right)| identify(left).zip(identify(right)));
         let Some(((_, left), (_, right))) = pair.filter(|(left, right)| left.0 == right.0) else { continue };
-        if left != right && !conjuncts.iter().any(|conjunct| conjunct.equated().contains(&(&left, &right))) {
-            conjuncts.push(Expr::new(Kind::Equals, vec![left, right]));
+        for (left, right) in left.iter().zip(right).filter(|(left, right)| left != right) {
+            let [left, right] = [left, right].map(|&column| Expr::leaf(Kind::Column(column)));
+            if !conjuncts.iter().any(|conjunct| conjunct.equated().contains(&(&left, &right))) {
+                conjuncts.push(Expr::new(Kind::Equals, vec![left, right]));
+            }
         }
     }
 }

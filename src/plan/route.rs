@@ -1,10 +1,10 @@
 //! The first stage of planning: all that the keyed path needs, cached by a statement's shape.
 
-use super::keys::{self, Keys, key_change, target_key};
+use super::keys::{self, Keys, Lookup, key_change, target_key};
 use super::locality;
 use super::routine::{check_hidden_calls, check_triggers, resolve};
 use crate::error::{Error, Result, code};
-use crate::placement::schema::Trait;
+use crate::placement::schema::{Generated, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::introspect::Introspection;
@@ -25,12 +25,15 @@ pub enum Access {
 #[derive(Clone, Debug)]
 pub struct Route {
     pub keys: Keys,
+    pub lookup: Option<Box<Lookup>>,
     pub needs_home: bool,
     /// On several machines, each can run the client's own text.
     pub as_written: bool,
     pub access: Access,
     /// It may write to a reference table, whose changes must be shipped from home.
     pub ships: bool,
+    /// It may change a global index, whose entries must be carried to their machines.
+    pub indexes: bool,
     pub reach: Reach,
     pub config_calls: Vec<ConfigCall>,
     /// The plan holds only for statements with these literals.
@@ -85,7 +88,10 @@ impl Route {
             ));
         };
         let ships = machine == HOME && (reach.reference || reach.function_writes_reference);
-        Ok((Self { access: Access::MayWrite, ships, ..unparsed(&Text::new("", true), reach) }, machine))
+        Ok((
+            Self { access: Access::MayWrite, ships, indexes: reach.indexed, ..unparsed(&Text::new("", true), reach) },
+            machine,
+        ))
     }
 
     /// For a CALL, given what `machines` says of it.
@@ -110,10 +116,21 @@ impl Route {
         self.keys.machines(values, map).union(home)
     }
 
+    /// A change to a reference row may cascade to any shard, and an index's entries are in all.
+    pub fn reaches_any_shard(&self) -> bool {
+        self.ships || self.indexes
+    }
+
     /// Whether it needs more than to be forwarded.
     pub fn has_effects(&self) -> bool {
         let Reach { settings, session_locks, sets_sequence, reads_last_value, changes_rules, defines, .. } = self.reach;
-        self.ships || settings || session_locks || sets_sequence || reads_last_value || changes_rules || defines
+        self.reaches_any_shard()
+            || settings
+            || session_locks
+            || sets_sequence
+            || reads_last_value
+            || changes_rules
+            || defines
     }
 }
 
@@ -174,6 +191,8 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
     let may_read = text.mentions("from") || text.mentions("table");
     Route {
         keys: Keys::NONE,
+        lookup: None,
+        indexes: false,
         needs_home: may_write
             || may_read
             || reach.plain
@@ -209,6 +228,10 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
     parameters.sort_unstable();
     Ok(Route {
         keys: keys::demand(&rels, &query),
+        lookup: reach.indexed.then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
+        indexes: reach.indexed
+            && access > Access::Reads
+            && (reach.opaque_function.is_some() || !reach.triggers.is_empty() || writes(&query).any(changes_index)),
         needs_home: ships
             || reach.confined_by.is_some()
             || node.needs_home()
@@ -234,6 +257,21 @@ fn writes_reference(write: &Write) -> bool {
     !target.has_sharded() && target.any_table(|table| table.is_reference() || reaches(table))
 }
 
+fn changes_index(write: &Write) -> bool {
+    match (&write.action, write.target.relation()) {
+        (Action::Update(set), Some(table)) if write.target.is_sharded() && !table.has(Trait::RowTriggers) => {
+            let is_set = |column: usize| {
+                table.columns[column].generated == Some(Generated::Expression)
+                    || set.iter().any(|own| own.columns.contains(&column))
+            };
+            let is_referenced = |column: usize| table.has(Trait::Cascades) && table.columns[column].is_referenced;
+            table.has(Trait::ReachesIndex)
+                && table.guarded_columns().chain((0..table.columns.len()).filter(|&own| is_referenced(own))).any(is_set)
+        }
+        _ => Node::Table(&write.target).any_table(|own| own.relation().is_some_and(|own| own.has(Trait::ReachesIndex))),
+    }
+}
+
 /// Refuses a write on several machines where each would fire what should fire once.
 pub(super) fn fires_once(write: &Write) -> Result<()> {
     match write.target.relation() {
@@ -254,7 +292,7 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
     if table.has(Trait::Rules) || (is_view && table.has(Trait::RowTriggers)) {
         return refuse("Keyway can't follow the rules or INSTEAD OF triggers", "Write to the tables themselves.");
     }
-    let Some((key, _)) = target_key(&write.target) else {
+    let Some(key) = target_key(&write.target) else {
         return refuse("the shard key is not a column", "Write to the sharded table itself.");
     };
     match &write.action {
@@ -274,7 +312,10 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
             };
             let mut loose = table.unique_without_key.iter();
             let may_lie_elsewhere = match (&conflict.columns, &conflict.constraint) {
-                (Some(columns), _) => !columns.contains(&key.index),
+                (Some(columns), _) => {
+                    !key.columns.iter().all(|own| columns.contains(&own.index))
+                        && table.id_column.is_none_or(|id| !columns.contains(&id))
+                }
                 (_, Some(name)) => loose.any(|index| index.name == *name),
                 _ => loose.any(|index| index.columns.iter().all(is_given)),
             };
@@ -286,22 +327,27 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
             }
             // An ORM's upsert repeats the row's own key, as a constant.
             let repeats = |value: &Expr| {
-                let given = keys::listed_rows(insert).zip(keys::key_position(insert, key));
-                value.constant().is_some() && given.is_some_and(|(rows, _)| rows.len() == 1)
+                let is_given = keys::key_positions(insert, &key).all(|at| at.is_some());
+                value.constant().is_some() && is_given && keys::listed_rows(insert).is_some_and(|rows| rows.len() == 1)
             };
-            if key_change(&conflict.set, key, &[key.rel, conflict.excluded])
-                .is_some_and(|change| !repeats(&change.value))
-            {
+            let mut changes =
+                key.columns.iter().filter_map(|&own| key_change(&conflict.set, own, Some(conflict.excluded)));
+            if changes.any(|change| !repeats(&change.value)) {
                 return refuse("ON CONFLICT can't change the shard key", "Use a separate UPDATE.");
             }
         }
         Action::Merge(clauses) => {
-            let is_joined = |value: &Expr| {
+            let is_joined = |column, value: &Expr| {
                 let mut pairs = write.filter.iter().flat_map(Expr::equated);
                 matches!(value.kind, Kind::Column(_))
-                    && pairs.any(|(own, other)| own.kind == Kind::Column(key) && other == value)
+                    && pairs.any(|(own, other)| own.kind == Kind::Column(column) && other == value)
             };
-            let changes = |action: &Action| matches!(action, Action::Update(set) if key_change(set, key, &[key.rel]).is_some_and(|change| !is_joined(&change.value)));
+            let changes = |action: &Action| {
+                let Action::Update(set) = action else { return false };
+                key.columns
+                    .iter()
+                    .any(|&own| key_change(set, own, None).is_some_and(|change| !is_joined(own, &change.value)))
+            };
             if clauses.iter().filter_map(|clause| clause.action.as_ref()).any(changes) {
                 return refuse("MERGE can't change the shard key", "Use a separate UPDATE.");
             }

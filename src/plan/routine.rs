@@ -128,8 +128,16 @@ impl Prover {
             if !reach.touches_sharded() {
                 continue;
             }
+            if reach.key_kinds.contains(&None) {
+                return Err(Error::refusal(
+                    format!(
+                        "function \"{name}\" uses a table with a compound, salted or range key, so no argument can route it"
+                    ),
+                    "Send its statements from the client, or put them in a view.",
+                ));
+            }
             let (position, kind) = self.key_of_function(function, names).ok_or_else(|| not_routed(name))?;
-            if !reach.key_kinds.is_empty() && !reach.key_kinds.contains(&kind) {
+            if !reach.key_kinds.is_empty() && !reach.key_kinds.contains(&Some(kind)) {
                 return Err(Error::refusal(
                     format!("function \"{name}\" is routed by an argument of another type than its tables' keys"),
                     "Give the argument the key's type, or name another with keyway.route_function.",
@@ -237,9 +245,9 @@ pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> 
 fn tie_by_identity(query: &mut Query, row: &Relation, key: usize) {
     let mut tables = HashMap::new();
     Node::Query(query).any_table(|table| {
-        tables.extend(
-            table.key().zip(table.relation().cloned()).map(|((key, _), relation)| (table.rel, (key, relation))),
-        );
+        if let Some((relation, (index, _))) = table.relation().and_then(|own| Some((own.clone(), own.hashed_key()?))) {
+            tables.insert(table.rel, (tree::ColumnRef { rel: table.rel, index }, relation));
+        }
         false
     });
     let implied = |(own, value): (&Expr, &Expr)| {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::ownership::{is_owned, shown_key_of};
-use crate::sql::print::{Piece, Sql};
+use super::ownership::shown_key_of;
+use crate::sql::print::{OWNED_SHARDS, Piece, Sql};
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::sql::tree::{Action, Query, Rels, Table, Written};
@@ -20,10 +20,11 @@ pub(super) fn restricted(text: &Text<'_>, rels: &Rels, query: &Query) -> Option<
     // What to put before each token, and after the last.
     let mut added = vec![String::new(); text.len() + 1];
     for (table, Written { name, alias }) in scans.into_values() {
-        let ((key, kind), (_, after_name)) = (shown_key_of(rels, table)?, text.qualified_name(name)?);
-        let key = format!("{}.{}", text.at(alias.unwrap_or(after_name - 1)), quote::name(&rels.column(key).name));
+        let (key, (_, after_name)) = (shown_key_of(rels, table)?, text.qualified_name(name)?);
+        let qualifier = text.at(alias.unwrap_or(after_name - 1));
+        let column = |part: usize| format!("{qualifier}.{}", quote::name(&rels.column(key.columns[part]).name));
         let mut end = alias.map_or(after_name, |alias| alias + 1);
-        let condition = is_owned(kind).replace('?', &key);
+        let condition = key.scheme.test(OWNED_SHARDS, column);
         match query.write().filter(|write| write.target.rel == table.rel).map(|write| &write.action) {
             Some(Action::Insert(_)) => {}
             Some(Action::Merge(_)) => return None,

@@ -1,7 +1,9 @@
 //! A statement as a series of steps, each of which may read the rows of earlier ones.
 
+use std::sync::Arc;
+
 use super::{Access, Keys};
-use crate::placement::KeyKind;
+use crate::placement::{KeyKind, Scheme};
 use crate::sql::constant::Constant;
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
@@ -54,25 +56,26 @@ pub enum StepSql {
         head: Sql,
         rows: Vec<InsertRow>,
         tail: Sql,
-        kind: KeyKind,
-        /// The step that evaluates the keys which aren't constants.
-        computed_by: Option<usize>,
-        /// RETURNING ends with an added column, the key, since rows may be skipped.
+        scheme: Arc<Scheme>,
+        /// For each column of the key, the step that evaluates its values which aren't constants.
+        computed_by: Vec<Option<usize>>,
+        /// RETURNING ends with added columns, the key's, since rows may be skipped.
         returns_key: bool,
     },
 }
 
-/// A row of VALUES, around its key.
+/// A row of VALUES.
 #[derive(Clone, Debug)]
 pub struct InsertRow {
-    pub before: Sql,
-    pub key: RowKey,
-    pub after: Sql,
+    /// One for each column of the key.
+    pub key: Vec<RowKey>,
+    /// Its text, each piece with the column of the key whose computed value follows it.
+    pub pieces: Vec<(Sql, Option<usize>)>,
 }
 
 #[derive(Clone, Debug)]
 pub enum RowKey {
-    Constant(Constant, Sql),
+    Constant(Constant),
     /// The next of the computed keys.
     Computed,
 }
@@ -82,8 +85,8 @@ pub enum RowKey {
 pub struct Routing {
     pub step: usize,
     pub rel: RelId,
-    pub column: usize,
-    pub kind: KeyKind,
+    pub columns: Vec<usize>,
+    pub scheme: Arc<Scheme>,
     /// A machine that gets no rows has nothing to do.
     pub prunes: bool,
     pub purpose: Purpose,
@@ -125,15 +128,19 @@ impl Pipeline {
 impl Step {
     /// The steps whose rows it reads, each with the table that they stand as.
     pub fn inputs(&self) -> impl Iterator<Item = (usize, Option<RelId>)> {
-        let (parts, computed_by): (Vec<&Sql>, _) = match &self.sql {
-            StepSql::Whole(sql) => (vec![sql], None),
+        let (parts, computed_by): (Vec<&Sql>, &[_]) = match &self.sql {
+            StepSql::Whole(sql) => (vec![sql], &[]),
             StepSql::Rows { head, rows, tail, computed_by, .. } => {
-                (rows.iter().flat_map(|row| [&row.before, &row.after]).chain([head, tail]).collect(), *computed_by)
+                (rows.iter().flat_map(|row| &row.pieces).map(|(sql, _)| sql).chain([head, tail]).collect(), computed_by)
             }
         };
         let input =
             |piece: &Piece| if let Piece::Input { step, rel } = *piece { Some((step, Some(rel))) } else { None };
-        parts.into_iter().flat_map(|sql| &sql.0).filter_map(input).chain(computed_by.map(|step| (step, None)))
+        parts
+            .into_iter()
+            .flat_map(|sql| &sql.0)
+            .filter_map(input)
+            .chain(computed_by.iter().flatten().map(|&step| (step, None)))
     }
 
     /// The earlier step whose rows count as this one's too.
@@ -141,9 +148,9 @@ impl Step {
         if let Some(KeyUpdate::Arrivals { stayed }) = self.key_update { stayed } else { None }
     }
 
-    /// The kind of the key that is added to its RETURNING, if one is.
-    pub fn returned_key(&self) -> Option<KeyKind> {
-        if let StepSql::Rows { kind, returns_key: true, .. } = self.sql { Some(kind) } else { None }
+    /// The kinds of the key's columns, if they are added to its RETURNING.
+    pub fn returned_key(&self) -> &[KeyKind] {
+        if let StepSql::Rows { scheme, returns_key: true, .. } = &self.sql { &scheme.kinds } else { &[] }
     }
 
     pub fn routing_note(&self) -> String {

@@ -31,7 +31,7 @@ impl Subject<'_> {
     pub fn key(self) -> Option<(usize, KeyKind)> {
         match self {
             Self::Argument(_, argument) => Some((argument.number?.checked_sub(1)?, argument.key_kind?)),
-            Self::Row(table) => table.key(),
+            Self::Row(table) => table.hashed_key(),
         }
     }
 
@@ -98,7 +98,7 @@ impl<'a> Hope<'a> {
             }
             [row, field] if self.rows.contains(&**row) => {
                 let is_key_field =
-                    |table: &Relation| table.key().is_some_and(|(key, _)| table.columns[key].name == *field);
+                    |table: &Relation| table.hashed_key().is_some_and(|(key, _)| table.columns[key].name == *field);
                 if !(matches!(self.subject, Subject::Row(table) if is_key_field(table)) && is_key(value)) {
                     self.spoiled_fields.insert(field);
                 }

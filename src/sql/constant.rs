@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::lex::Token;
 use super::quote;
-use crate::placement::{Key, KeyKind, KeyValue};
+use crate::placement::{Comparison, Key, KeyKind, KeyValue, Spans};
 use crate::wire::request::{Arguments, Value};
 use crate::wire::{array, oid};
 
@@ -136,6 +136,28 @@ impl Constant {
         }
     }
 
+    /// The values of a column that compare so with it.
+    pub fn spans<'a>(&'a self, comparison: Comparison, kind: KeyKind, values: &Values<'a>) -> Spans<'a> {
+        match self.key(kind, values) {
+            KeyValue::Unknown if kind.is_time() => comparison.spans_near(kind, self.local_time(kind, values)?),
+            value => comparison.spans(value),
+        }
+    }
+
+    /// A date, or a time with no zone, for a column of this kind.
+    fn local_time(&self, kind: KeyKind, values: &Values<'_>) -> Option<i64> {
+        let (bare, cast) = (Self { cast: None, ..self.clone() }, self.cast.map(|cast| cast.kind));
+        let own = match self.raw(values)? {
+            Raw::Typed { type_oid, .. } => {
+                KeyKind::of_type(type_oid).filter(|own| cast.is_none_or(|cast| cast == *own))?
+            }
+            _ => cast.unwrap_or(kind),
+        };
+        // Such a value would depend on the zone even for a column that doesn't.
+        (own != KeyKind::Timestamptz || kind == own).then_some(())?;
+        bare.key(if own == KeyKind::Timestamptz { KeyKind::Timestamp } else { own }, values).known()?.local_time()
+    }
+
     /// Passes each element of an array constant to `each`. Gives `None` if it can't be read.
     pub fn elements(&self, kind: KeyKind, values: &Values<'_>, mut each: impl FnMut(KeyValue<'_>)) -> Option<()> {
         if self.cast.is_some_and(|cast| cast != Cast { kind, array: true }) {
@@ -168,6 +190,9 @@ fn element_kind(array_oid: u32) -> Option<KeyKind> {
         oid::INT2_ARRAY | oid::INT4_ARRAY | oid::INT8_ARRAY => Some(KeyKind::Integer),
         oid::TEXT_ARRAY | oid::VARCHAR_ARRAY => Some(KeyKind::Text),
         oid::UUID_ARRAY => Some(KeyKind::Uuid),
+        oid::DATE_ARRAY => Some(KeyKind::Date),
+        oid::TIMESTAMP_ARRAY => Some(KeyKind::Timestamp),
+        oid::TIMESTAMPTZ_ARRAY => Some(KeyKind::Timestamptz),
         _ => None,
     }
 }

@@ -24,6 +24,7 @@ mod handshake;
 mod hazards;
 mod ids;
 mod import;
+mod keys;
 mod limits;
 mod listen;
 mod login;

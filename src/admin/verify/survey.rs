@@ -3,7 +3,7 @@
 //! Rows are read with COPY, which plans nothing. Planning a query can run the functions in a table's
 //! indexes, and here they would have the control role's rights.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hasher};
 use std::pin::pin;
 
@@ -14,7 +14,8 @@ use tokio_postgres::types::Type;
 
 use super::moment::Reader;
 use crate::error::{Error, Result};
-use crate::placement::{KeyKind, KeyValue, SHARDS};
+use crate::placement::{KeyValue, SHARDS, Scheme};
+use crate::sql::quote;
 
 /// Waits of half a second for DDL to release a table whose definition is to be printed.
 const SCHEMA_ATTEMPTS: usize = 120;
@@ -117,24 +118,23 @@ impl Survey {
         let allowed: Vec<bool> = (0..SHARDS)
             .map(|shard| map.owners[shard] == reader.id || map.moving.contains(&(reader.id, shard)))
             .collect();
-        let key_kinds =
-            HashMap::from([("integer", KeyKind::Integer), ("text", KeyKind::Text), ("uuid", KeyKind::Uuid)]);
-        let tables =
-            "SELECT format('%I.%I', t.schema_name, t.table_name), kind, quote_ident(key_columns[1]), key_kinds[1]
-                      FROM keyway.user_relation t LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
-                      WHERE relkind = 'r' ORDER BY 1";
+        let tables = "SELECT format('%I.%I', t.schema_name, t.table_name), kind, key_columns::text[], scheme::text
+                      FROM keyway.user_relation t LEFT JOIN keyway.binding b ON b.relation::oid = t.relation WHERE relkind = 'r'
+                      UNION ALL
+                      SELECT relation::text, 'sharded', key_columns, scheme::text FROM keyway.placed
+                      WHERE relation = 'keyway.index_entry'::regclass ORDER BY 1";
         for row in reader.query(tables, &[]).await? {
             let table: String = row.try_get(0)?;
             if skipped.contains(&table) {
                 continue;
             }
-            let key_kind = row.try_get::<_, Option<&str>>(3)?.and_then(|kind| key_kinds.get(kind));
-            let contents = match (row.try_get(1)?, key_kind) {
+            let scheme = row.try_get::<_, Option<&str>>(3)?.and_then(|json| serde_json::from_str(json).ok());
+            let contents = match (row.try_get(1)?, scheme) {
                 (None, _) if survey.is_home => Ok(Contents::Plain(0)),
                 (None, _) => digest(reader, &table).await.map(|digest| Contents::Plain(digest.rows)),
                 (Some("reference"), _) => digest(reader, &table).await.map(Contents::Reference),
-                (_, Some(&kind)) => {
-                    strays(reader, &table, row.try_get(2)?, kind, &allowed).await.map(Contents::Sharded)
+                (_, Some(scheme)) => {
+                    strays(reader, &table, row.try_get(2)?, &scheme, &allowed).await.map(Contents::Sharded)
                 }
                 (_, None) => Err(Error::internal("its key is of an unknown kind")),
             };
@@ -176,20 +176,32 @@ async fn digest(reader: &Reader, table: &str) -> Result<Digest> {
     Ok(digest)
 }
 
-async fn strays(reader: &Reader, table: &str, column: &str, kind: KeyKind, allowed: &[bool]) -> Result<Strays> {
-    let stream = reader.copy_out(&format!("COPY {table} ({column}) TO STDOUT (FORMAT binary)")).await?;
+async fn strays(reader: &Reader, table: &str, key: Vec<&str>, scheme: &Scheme, allowed: &[bool]) -> Result<Strays> {
+    let columns = key.iter().map(|name| quote::name(name)).collect::<Vec<_>>().join(", ");
+    let stream = reader.copy_out(&format!("COPY {table} ({columns}) TO STDOUT (FORMAT binary)")).await?;
     // As a bytea, any value comes as it was sent.
-    let mut rows = pin!(BinaryCopyOutStream::new(stream, &[Type::BYTEA]));
+    let mut rows = pin!(BinaryCopyOutStream::new(stream, &vec![Type::BYTEA; key.len()]));
     let mut strays = Strays::default();
     while let Some(row) = rows.try_next().await? {
-        match row.try_get::<Option<&[u8]>>(0)?.map_or(KeyValue::Null, |bytes| kind.read_binary(bytes)) {
-            KeyValue::Null => strays.null_keys += 1,
-            KeyValue::Key(key) if allowed[key.shard().number()] => {}
-            KeyValue::Key(key) => {
-                strays.rows += 1;
-                strays.example.get_or_insert_with(|| (key.to_string(), key.shard().number()));
+        let mut parts = Vec::new();
+        for (at, kind) in scheme.kinds.iter().enumerate() {
+            match row.try_get::<Option<&[u8]>>(at)?.map_or(KeyValue::Null, |bytes| kind.read_binary(bytes)) {
+                KeyValue::Key(part) => parts.push(part),
+                KeyValue::Null => {}
+                KeyValue::Unknown => {
+                    return Err(Error::internal(format!("its key {columns} is not of the rule's type")));
+                }
             }
-            KeyValue::Unknown => return Err(Error::internal(format!("its key {column} is not of the rule's type"))),
+        }
+        match scheme.shard(&parts).filter(|_| parts.len() == key.len()).map(|shard| shard.number()) {
+            None => strays.null_keys += 1,
+            Some(shard) if allowed[shard] => {}
+            Some(shard) => {
+                strays.rows += 1;
+                strays.example.get_or_insert_with(|| {
+                    (parts.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "), shard)
+                });
+            }
         }
     }
     Ok(strays)

@@ -25,7 +25,7 @@ BEGIN
 
     -- These query the system catalogs, where compiling a plan takes longer than running it.
     FOREACH routine IN ARRAY ARRAY['reconcile', 'align_sequences', 'take_changes', 'apply_changes', 'describe',
-                                   'describe_builtin', 'user_types'] LOOP
+                                   'describe_builtin', 'user_types', 'take_index_changes'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET jit = off SET max_parallel_workers_per_gather = 0 '
                        'SET quote_all_identifiers = off', routine);
     END LOOP;
@@ -36,7 +36,8 @@ BEGIN
 END $$;
 
 GRANT USAGE ON SCHEMA keyway TO PUBLIC;
-GRANT SELECT ON keyway.shards, keyway.machines, keyway.tables, keyway.moves TO PUBLIC;
+GRANT SELECT ON keyway.shards, keyway.machines, keyway.tables, keyway.moves, keyway.ranges, keyway.salts,
+    keyway.global_indexes TO PUBLIC;
 -- `reports` itself asks for an admin.
 GRANT SELECT ON keyway.proxies, keyway.clients, keyway.pools, keyway.hosts, keyway.statements, keyway.shard_load,
     keyway.machine_load, keyway.hot_keys TO PUBLIC;
@@ -44,6 +45,8 @@ GRANT EXECUTE ON FUNCTION keyway.reports TO PUBLIC;
 
 -- For users.
 GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.plain_table, keyway.colocate_references,
+    keyway.range_table, keyway.split_range, keyway.salt_key, keyway.id_column, keyway.global_index, keyway.take_hold,
+    keyway.next_id(bigint), keyway.next_id(text), keyway.next_id(uuid),
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
 
 -- For the proxy, on its users' connections.
@@ -52,9 +55,10 @@ GRANT EXECUTE ON FUNCTION keyway.admit, keyway.check_epoch, keyway.commit_durabl
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,
-    keyway.pg_sequence_last_value TO PUBLIC;
+    keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key TO PUBLIC;
 
 -- Called by those above, or by guards, with the user's rights.
 GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.set_rule, keyway.shard_on_path,
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
-    keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule TO PUBLIC;
+    keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
+    keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in TO PUBLIC;

@@ -4,20 +4,29 @@
 -- The bindings that the rules call for now.
 CREATE OR REPLACE VIEW keyway.wanted_binding AS
 WITH RECURSIVE tree AS (
-    SELECT t.relation, true AS is_root, r.kind, r.key_columns
+    SELECT t.relation, true AS is_root, r.kind, r.key_columns, r.layout, r.id_column
     FROM keyway.rule r JOIN keyway.user_relation t USING (schema_name, table_name)
     WHERE t.relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = t.relation)
     UNION
-    SELECT inhrelid, false, kind, key_columns FROM tree JOIN pg_inherits ON inhparent = relation)
+    SELECT inhrelid, false, kind, key_columns, layout, id_column FROM tree JOIN pg_inherits ON inhparent = relation
+), types AS MATERIALIZED (TABLE keyway.key_type)
 SELECT tree.relation::regclass, n.nspname AS schema_name, c.relname AS table_name, is_root, tree.kind, key_columns,
-       array_remove(ARRAY[a.attnum], NULL) AS key_numbers, array_remove(ARRAY[k.kind], NULL) AS key_kinds
+       coalesce(key.numbers, '{}') AS key_numbers, layout,
+       CASE WHEN cardinality(key.kinds) = cardinality(key_columns) THEN keyway.scheme(key.kinds, layout) END AS scheme,
+       id_column,
+       (SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attname = id_column AND atttypid = 'int8'::regtype
+          AND NOT atthasdef AND attidentity = '') AS id_number
 FROM tree
 JOIN pg_class c ON c.oid = tree.relation AND c.relpersistence <> 't'
 JOIN pg_namespace n ON n.oid = c.relnamespace
-LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = key_columns[1] AND a.attnum > 0
-LEFT JOIN keyway.key_type k ON k.type = a.atttypid AND a.attgenerated = '' AND keyway.is_deterministic(a.attcollation);
+CROSS JOIN LATERAL (
+    SELECT array_agg(a.attnum ORDER BY place), array_agg(k.kind ORDER BY place) FILTER (WHERE k.kind IS NOT NULL)
+    FROM unnest(key_columns) WITH ORDINALITY part (name, place)
+    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = part.name AND a.attnum > 0
+    LEFT JOIN types k ON k.type = a.atttypid AND a.attgenerated = '' AND keyway.is_deterministic(a.attcollation)
+        AND NOT (starts_with(k.kind, 'time') AND a.atttypmod BETWEEN 0 AND 5)) key (numbers, kinds);
 
--- A rule follows its table and key through renames, and a detached partition keeps its root's.
+-- A rule follows its table and columns through renames, and a detached partition keeps its root's.
 CREATE OR REPLACE FUNCTION keyway.follow_renames() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     vacated keyway.rule[];
@@ -25,18 +34,24 @@ DECLARE
 BEGIN
     SELECT array_agg(r) FILTER (WHERE r.kind IS NOT NULL),
            array_agg((t.schema_name, t.table_name, coalesce(r.kind, b.kind),
-                      CASE WHEN a.attname IS NOT NULL AND coalesce(r.key_columns = b.key_columns, true)
-                           THEN ARRAY[a.attname] ELSE coalesce(r.key_columns, b.key_columns) END,
-                      coalesce(r.colocates_references, EXISTS (SELECT FROM keyway.local_reference WHERE source = b.relation))
+                      CASE WHEN coalesce(r.key_columns = b.key_columns, true) THEN now.key ELSE r.key_columns END,
+                      coalesce(r.colocates_references, EXISTS (SELECT FROM keyway.local_reference WHERE source = b.relation)),
+                      CASE WHEN r.kind IS NULL THEN b.layout ELSE r.layout END,
+                      CASE WHEN r.kind IS NULL OR r.id_column = b.id_column THEN now.id ELSE r.id_column END
                      )::keyway.rule)
     INTO vacated, taken
     FROM keyway.binding b
     JOIN keyway.user_relation t ON t.relation = b.relation
     LEFT JOIN keyway.rule r ON (r.schema_name, r.table_name) = (b.schema_name, b.table_name)
-    LEFT JOIN pg_attribute a ON a.attrelid = b.relation AND a.attnum = b.key_numbers[1] AND NOT a.attisdropped
+    CROSS JOIN LATERAL (
+        SELECT CASE WHEN cardinality(names) = cardinality(b.key_columns) THEN names ELSE b.key_columns END,
+               coalesce((SELECT attname FROM pg_attribute WHERE (attrelid, attnum) = (t.relation, b.id_number) AND NOT attisdropped),
+                        b.id_column)
+        FROM keyway.column_names(b.relation, b.key_numbers) names) now (key, id)
     WHERE CASE WHEN r.kind IS NULL
                THEN NOT b.is_root AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = b.relation)
-               ELSE (t.schema_name, t.table_name) <> (b.schema_name, b.table_name) OR a.attname <> b.key_columns[1] END;
+               ELSE (t.schema_name, t.table_name, now.key, now.id)
+                    IS DISTINCT FROM (b.schema_name, b.table_name, b.key_columns, b.id_column) END;
     IF taken IS NOT NULL THEN
         DELETE FROM keyway.rule r USING unnest(vacated) v
         WHERE (r.schema_name, r.table_name) = (v.schema_name, v.table_name);
@@ -52,14 +67,18 @@ BEGIN
                               'Use an ordinary table.');
     ELSIF cardinality(wanted.key_numbers) < cardinality(wanted.key_columns) THEN
         PERFORM keyway.refuse(
-            format('table %s has no column "%s", which is its shard key', wanted.relation, wanted.key_columns[1]),
+            format('table %s has no column "%s", which is its shard key', wanted.relation, (
+                SELECT unnest(wanted.key_columns) EXCEPT SELECT unnest(keyway.column_names(wanted.relation, wanted.key_numbers)) LIMIT 1)),
             'Name another key with keyway.shard_table, in double quotes if it has capitals, '
             'or drop the rule with keyway.plain_table.', '42703');
-    ELSIF cardinality(wanted.key_kinds) < cardinality(wanted.key_columns) THEN
+    ELSIF wanted.kind = 'sharded' AND wanted.scheme IS NULL THEN
         PERFORM keyway.refuse(
-            format('column "%s" of table %s cannot be a shard key', wanted.key_columns[1], wanted.relation),
-            'A key is a smallint, integer, bigint, text, varchar or uuid, or a domain over one. '
-            'It is not generated, and its collation is deterministic.');
+            format('"%s" of table %s cannot be a shard key', array_to_string(wanted.key_columns, ', '), wanted.relation),
+            'A key''s columns are integers, text, varchar, uuids, dates or timestamps of full precision, or domains over '
+            'those. They are not generated, and their collations are deterministic.');
+    ELSIF wanted.id_column IS NOT NULL AND wanted.id_number IS NULL THEN
+        PERFORM keyway.refuse(format('"%s" cannot be the id column of table %s', wanted.id_column, wanted.relation),
+                              'It must be a bigint with no default or identity. keyway.id_column with a null drops the rule.');
     END IF;
 END $$;
 
@@ -71,7 +90,10 @@ DECLARE
 BEGIN
     FOR item IN
         SELECT coalesce(w.relation, b.relation) AS relation, w AS wanted, w.kind AS new_kind, b.kind AS old_kind,
-               (w.kind, w.key_numbers) IS DISTINCT FROM (b.kind, b.key_numbers) AS moves_rows
+               (w.kind, w.key_numbers, w.layout) IS DISTINCT FROM (b.kind, b.key_numbers, b.layout) AS moves_rows,
+               w.id_number IS DISTINCT FROM b.id_number AS has_other_id,
+               -- Only that key's rows would move, and the new guard looks for those.
+               w.layout ? 'salts' AND w.key_numbers[1] = b.key_numbers[1] AS adds_salt
         FROM keyway.wanted_binding w FULL JOIN keyway.binding b ON b.relation::oid = w.relation::oid
         WHERE ROW(w.*) IS DISTINCT FROM ROW(b.*)
         ORDER BY w.is_root DESC, w.schema_name, w.table_name, b.schema_name, b.table_name
@@ -82,15 +104,18 @@ BEGIN
             PERFORM keyway.check_bindable(item.wanted);
             INSERT INTO keyway.binding SELECT (item.wanted).*;
         END IF;
+        IF item.has_other_id THEN
+            PERFORM keyway.drop_guards(item.relation, '{id}');
+        END IF;
         CONTINUE WHEN NOT item.moves_rows;
-        IF keyway.has_row(item.relation) THEN
+        IF item.adds_salt IS NOT TRUE AND keyway.has_row(item.relation) THEN
             PERFORM keyway.refuse(
                 format('table %s has rows, so it cannot become %s', item.relation, CASE item.new_kind
-                    WHEN 'sharded' THEN format('sharded by "%s"', (item.wanted).key_columns[1])
+                    WHEN 'sharded' THEN format('sharded by "%s"', array_to_string((item.wanted).key_columns, ', '))
                     WHEN 'reference' THEN 'a reference table' ELSE 'a plain table' END),
                 'A rule binds only to an empty table. Declare it for a new table, then copy the rows in.');
         END IF;
-        PERFORM keyway.drop_shard_guard(item.relation);
+        PERFORM keyway.drop_guards(item.relation, '{shard,id,index}');
         IF item.old_kind = 'reference' THEN
             released := released || item.relation;
         END IF;

@@ -41,49 +41,63 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f', 'S') AND c.relpersistence <> 't' AND n.nspname <> 'keyway'
   AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e');
 
--- The types that a key may have, and the function that hashes each.
+-- The types that a key may have. A domain that rounds its times is left out.
 CREATE OR REPLACE VIEW keyway.key_type AS
-WITH RECURSIVE known (type, kind, hash) AS (
-    VALUES ('int2'::regtype::oid, 'integer', 'hashint2extended'), ('int4'::regtype, 'integer', 'hashint4extended'),
-           ('int8'::regtype, 'integer', 'hashint8extended'), ('text'::regtype, 'text', 'hashtextextended'),
-           ('varchar'::regtype, 'text', 'hashtextextended'), ('uuid'::regtype, 'uuid', 'uuid_hash_extended')
+WITH RECURSIVE known (type, kind) AS (
+    VALUES ('int2'::regtype::oid, 'integer'), ('int4'::regtype, 'integer'), ('int8'::regtype, 'integer'),
+           ('text'::regtype, 'text'), ('varchar'::regtype, 'text'), ('uuid'::regtype, 'uuid'), ('date'::regtype, 'date'),
+           ('timestamp'::regtype, 'timestamp'), ('timestamptz'::regtype, 'timestamptz')
     UNION ALL
-    SELECT t.oid, kind, hash FROM known JOIN pg_type t ON t.typbasetype = known.type AND t.typtype = 'd')
+    SELECT t.oid, kind FROM known JOIN pg_type t ON t.typbasetype = known.type AND t.typtype = 'd'
+    WHERE NOT (starts_with(kind, 'time') AND t.typtypmod BETWEEN 0 AND 5))
 SELECT * FROM known;
+
+-- Without those that have been dropped.
+CREATE OR REPLACE FUNCTION keyway.column_names(relation regclass, numbers smallint[]) RETURNS name[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attname FROM unnest(numbers) WITH ORDINALITY n (number, place)
+             JOIN pg_attribute ON (attrelid, attnum) = (relation::oid, number) AND NOT attisdropped ORDER BY place);
 
 CREATE OR REPLACE FUNCTION keyway.is_deterministic(collation_oid oid) RETURNS boolean LANGUAGE sql STABLE
 RETURN collation_oid IN (0, 100) OR (SELECT collisdeterministic FROM pg_collation WHERE oid = collation_oid);
 
--- Whether a row of this table, not counting its children, meets the condition. Keeps writers out
--- until the transaction ends.
-CREATE OR REPLACE FUNCTION keyway.has_row(relation regclass, condition text DEFAULT 'true') RETURNS boolean
+-- The rows of a query that reads this table, as `new`, and not its children. Keeps writers out until the
+-- transaction ends.
+CREATE OR REPLACE FUNCTION keyway.read_as_owner(relation regclass, item text, rest text) RETURNS SETOF text[]
 LANGUAGE plpgsql SET row_security = off SET check_function_bodies = off AS $$
 DECLARE
     probe text := format('keyway.probe_%s()', pg_backend_pid());
     class record;
-    answer boolean;
 BEGIN
     EXECUTE format('LOCK TABLE ONLY %s IN SHARE ROW EXCLUSIVE MODE', relation);
     IF pg_relation_size(relation) = 0 THEN
-        RETURN false;
+        RETURN;
     END IF;
+    PERFORM keyway.require_new_snapshot(relation);
     SELECT relowner::regrole AS owner, relforcerowsecurity AS forced INTO class FROM pg_class WHERE oid = relation;
     IF class.forced THEN
         EXECUTE format('ALTER TABLE ONLY %s NO FORCE ROW LEVEL SECURITY', relation);
     END IF;
     -- Even planning a scan can run the functions in a table's indexes, so its owner does it.
-    EXECUTE format('CREATE FUNCTION %s RETURNS boolean LANGUAGE sql SECURITY DEFINER AS %L', probe,
-                   format('SELECT EXISTS (SELECT FROM ONLY %s AS new WHERE %s)', relation, condition));
+    EXECUTE format('CREATE FUNCTION %s RETURNS SETOF text[] LANGUAGE sql SECURITY DEFINER SET DateStyle = ISO AS %L', probe,
+                   format('SELECT %s FROM ONLY %s AS new %s', item, relation, rest));
     EXECUTE format('ALTER FUNCTION %s OWNER TO %s', probe, class.owner);
-    EXECUTE 'SELECT ' || probe INTO answer;
+    RETURN QUERY EXECUTE 'SELECT * FROM ' || probe;
     SET LOCAL search_path = pg_catalog, pg_temp;
     EXECUTE 'DROP FUNCTION ' || probe;
     IF class.forced THEN
         EXECUTE format('ALTER TABLE ONLY %s FORCE ROW LEVEL SECURITY', relation);
     END IF;
-    IF NOT answer AND current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.require_new_snapshot(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         PERFORM keyway.refuse(format('cannot check the rows of table %s from an old snapshot', relation),
                               'Run this statement at isolation level READ COMMITTED.');
     END IF;
-    RETURN answer;
 END $$;
+
+CREATE OR REPLACE FUNCTION keyway.has_row(relation regclass, condition text DEFAULT 'true') RETURNS boolean
+LANGUAGE sql AS $$
+    SELECT count(*) > 0 FROM keyway.read_as_owner(relation, 'NULL::pg_catalog.text[]', format('WHERE %s LIMIT 1', condition))
+$$;

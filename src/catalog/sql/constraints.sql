@@ -10,8 +10,9 @@ BEGIN
     LEFT JOIN keyway.binding parent ON parent.relation::oid = i.inhparent
     LEFT JOIN keyway.binding child ON child.relation::oid = i.inhrelid
     LEFT JOIN keyway.rule own ON (own.schema_name, own.table_name) = (t.schema_name, t.table_name)
-    WHERE (parent.kind, parent.key_columns) IS DISTINCT FROM (child.kind, child.key_columns)
-       OR own.kind IS NOT NULL AND (own.kind, own.key_columns) IS DISTINCT FROM (child.kind, child.key_columns);
+    WHERE (parent.kind, parent.key_columns, parent.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout)
+       OR own.kind IS NOT NULL
+          AND (own.kind, own.key_columns, own.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout);
 END $$;
 
 -- Whether the column's default, or that of the table it is a partition of, never repeats.
@@ -32,32 +33,35 @@ BEGIN
     PERFORM keyway.refuse(
         format('%s %s of sharded table %s does not include its shard key "%s"',
                CASE WHEN i.indisexclusion THEN 'exclusion constraint' ELSE 'unique constraint' END,
-               i.indexrelid::regclass, b.relation, b.key_columns[1]),
-        'Each machine checks only its own rows. Add the key to the constraint, compared by equality, '
-        'or give a unique column a default from a sequence or a random uuid.')
+               i.indexrelid::regclass, b.relation, array_to_string(b.key_columns, ', ')),
+        'Each machine checks only its own rows. Add the key to the constraint, compared by equality; give a unique column '
+        'a default from a sequence or a random uuid; or declare keyway.global_index for a constraint on one column.')
     FROM keyway.binding b JOIN pg_index i ON i.indrelid = b.relation
-    WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND NOT EXISTS (
-        SELECT FROM generate_series(0, i.indnkeyatts - 1) place
-        WHERE CASE
-            WHEN i.indisexclusion AND NOT EXISTS (
-                SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
-                WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=') THEN false
-            WHEN i.indkey[place] = b.key_numbers[1] THEN keyway.is_deterministic(i.indcollation[place])
-            ELSE keyway.has_unique_default(b.relation, i.indkey[place]) END);
+    CROSS JOIN LATERAL (SELECT ARRAY(
+        SELECT i.indkey[place] FROM generate_series(0, i.indnkeyatts - 1) place
+        WHERE (i.indkey[place] <> ALL (b.key_numbers) OR keyway.is_deterministic(i.indcollation[place]))
+          AND (NOT i.indisexclusion OR EXISTS (
+              SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
+              WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=')))) equal (numbers)
+    WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND CASE
+        WHEN b.key_numbers <@ numbers OR b.id_number = ANY (numbers) THEN false
+        WHEN EXISTS (SELECT FROM unnest(numbers) number WHERE keyway.has_unique_default(b.relation, number)) THEN false
+        ELSE i.indexrelid NOT IN (SELECT indexrelid FROM keyway.backed_index) END;
 END $$;
 
 -- The foreign keys between sharded tables that leave out the target's key, as an ORM's to `id` do.
 CREATE OR REPLACE VIEW keyway.keyless_reference AS
 SELECT c.oid AS foreign_key, c.conname AS name, source.relation AS source, target.relation AS target,
-       c.condeferrable AS may_wait,
-       format('%s AND new.%I <> parent.%I', pairs.match, source.key_columns[1], target.key_columns[1])
-           || CASE source.key_kinds[1] WHEN 'text' THEN ' COLLATE "C"' ELSE '' END AS strays,
-       format('($1).%1$I <> ($2).%1$I', target.key_columns[1]) AS key_differs, pairs.differ AS columns_differ
+       c.condeferrable AS may_wait, format('%s AND (%s)', pairs.match, keys.apart) AS strays,
+       keys.differ AS key_differs, pairs.differ AS columns_differ
 FROM pg_constraint c
 JOIN keyway.binding source ON source.relation::oid = c.conrelid AND source.kind = 'sharded'
--- The key kinds imply the kind, but only in the join, and a plan may format a missing key's name before that.
-JOIN keyway.binding target ON target.relation::oid = c.confrelid AND target.kind = 'sharded'
-    AND target.key_kinds = source.key_kinds
+JOIN keyway.binding target ON target.relation::oid = c.confrelid AND target.kind = 'sharded' AND target.scheme = source.scheme
+CROSS JOIN LATERAL (
+    SELECT string_agg(concat('new.', quote_ident(own), ' <> parent.', quote_ident(theirs),
+                             CASE kind WHEN 'text' THEN ' COLLATE "C"' END), ' OR '),
+           string_agg(concat('($1).', quote_ident(theirs), ' <> ($2).', quote_ident(theirs)), ' OR ')
+    FROM unnest(source.key_columns, target.key_columns, keyway.kinds(source.scheme)) part (own, theirs, kind)) keys (apart, differ)
 CROSS JOIN LATERAL (
     SELECT string_agg(format('parent.%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,
                              own.attname), ' AND ' ORDER BY place),
@@ -67,7 +71,7 @@ CROSS JOIN LATERAL (
     JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.conrelid, own_number)
     JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (c.confrelid, their_number)
     JOIN pg_operator o ON o.oid = equals) pairs (match, differ)
-WHERE c.contype = 'f' AND target.key_numbers[1] <> ALL (c.confkey);
+WHERE c.contype = 'f' AND NOT target.key_numbers <@ c.confkey;
 
 -- Gives their guards what to test. A new one is tested on the rows that are there already.
 CREATE OR REPLACE FUNCTION keyway.note_local_references() RETURNS void LANGUAGE plpgsql AS $$
@@ -101,16 +105,19 @@ BEGIN
                  'If a row''s "%s" always equals the "%s" of the row that it points to, declare so first: '
                  'SELECT keyway.colocate_references(%L). Otherwise make %s a reference table, or leave the constraint '
                  'out (Django: db_constraint=False; Rails: foreign_key: false).',
-                 source.key_columns[1], target.key_columns[1], source.relation, target.relation)
+                 own_key, their_key, source.relation, target.relation)
+             WHEN source.layout IS DISTINCT FROM target.layout THEN format(
+                 'Give both tables the same ranges or salts, or make %s a reference table.', target.relation)
              ELSE format('Make it match shard key "%s" with shard key "%s", or make %s a reference table.',
-                         source.key_columns[1], target.key_columns[1], target.relation) END)
+                         own_key, their_key, target.relation) END)
     FROM pg_constraint c
     JOIN keyway.binding source ON source.relation::oid = c.conrelid
     LEFT JOIN keyway.binding target ON target.relation::oid = c.confrelid
     LEFT JOIN keyway.keyless_reference keyless ON keyless.foreign_key = c.oid
-    WHERE c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference' AND NOT EXISTS (
-        SELECT FROM unnest(c.conkey, c.confkey) pair (own, other)
-        WHERE (own, other) = (source.key_numbers[1], target.key_numbers[1]) AND source.key_kinds = target.key_kinds)
+    CROSS JOIN array_to_string(source.key_columns, ', ') own_key CROSS JOIN array_to_string(target.key_columns, ', ') their_key
+    WHERE c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference'
+      AND ((source.scheme = target.scheme) IS NOT TRUE OR EXISTS (
+        SELECT * FROM unnest(source.key_numbers, target.key_numbers) EXCEPT SELECT * FROM unnest(c.conkey, c.confkey)))
       AND NOT EXISTS (
         SELECT FROM keyway.binding root JOIN keyway.rule USING (schema_name, table_name)
         WHERE keyless.foreign_key IS NOT NULL AND colocates_references AND c.conrelid IN (SELECT keyway.family(root.relation)));

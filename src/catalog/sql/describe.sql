@@ -226,6 +226,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         SELECT a.attrelid AS oid, array_agg(a.attnum ORDER BY a.attnum) AS numbers, json_agg(json_build_object(
             'name', a.attname, 'type_oid', a.atttypid::bigint, 'identifies', i.identity,
             'key_kind', CASE WHEN k.kind <> 'text' OR keyway.is_deterministic(a.attcollation) THEN k.kind END,
+            'is_referenced', (a.attrelid, a.attnum) IN (SELECT confrelid, unnest(confkey) FROM pg_constraint WHERE contype = 'f'),
+            'collation', CASE k.kind WHEN 'text' THEN a.attcollation::regcollation::text END,
             -- A default names no column, and printing it without its table takes no lock.
             'default', CASE a.attgenerated WHEN '' THEN pg_get_expr(coalesce(d.adbin, t.typdefaultbin), 0) END,
             'generated', CASE WHEN a.attgenerated <> '' THEN 'expression' WHEN a.attidentity = 'a' THEN 'identity_always'
@@ -237,8 +239,15 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
         LEFT JOIN keyway.identifying_columns() i ON (i.relation, i.number) = (a.attrelid, a.attnum)
         GROUP BY a.attrelid
+    ), indexed (relation) AS (
+        SELECT relation::oid FROM keyway.index_binding
+        UNION SELECT confrelid FROM indexed JOIN pg_constraint ON conrelid = indexed.relation
+              JOIN keyway.binding b ON b.relation::oid = confrelid AND b.kind = 'sharded'
+              WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
     ), inherited (oid, trait) AS (
         SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
+        UNION SELECT relation, 'reaches_index' FROM indexed
+        UNION SELECT relation, 'held' FROM keyway.held_table
         UNION SELECT oid, 'unlogged' FROM listed WHERE relpersistence = 'u'
         UNION SELECT confrelid, 'referenced' FROM pg_constraint WHERE contype = 'f'
         UNION SELECT confrelid, 'cascades' FROM pg_constraint
@@ -264,7 +273,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey) number WHERE number > 0))) AS indexes
         FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN shape s ON s.oid = i.indrelid
         JOIN keyway.binding b ON b.relation::oid = i.indrelid AND b.kind = 'sharded'
-        WHERE i.indisunique AND b.key_numbers[1] <> ALL (i.indkey[:i.indnkeyatts - 1]) GROUP BY i.indrelid
+        WHERE i.indisunique AND NOT b.key_numbers <@ i.indkey[:i.indnkeyatts - 1]
+          AND (b.id_number = ANY (i.indkey[:i.indnkeyatts - 1])) IS NOT TRUE GROUP BY i.indrelid
     ), traits AS MATERIALIZED (
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
@@ -281,9 +291,12 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
                              WHERE k.conrelid = c.oid AND k.contype = 'p'),
+        'id_column', array_position(s.numbers, b.id_number) - 1,
+        'global_indexes', ARRAY(SELECT json_build_object('id', id, 'column', array_position(s.numbers, column_number) - 1)
+                                FROM keyway.index_binding i WHERE i.relation::oid = c.oid ORDER BY id),
         'placement', CASE
-            WHEN b.kind = 'sharded' THEN json_build_object(
-                'sharded', json_build_object('key', array_position(s.numbers, b.key_numbers[1]) - 1))
+            WHEN b.kind = 'sharded' THEN json_build_object('sharded', json_build_object(
+                'key', ARRAY(SELECT array_position(s.numbers, unnest(b.key_numbers)) - 1), 'scheme', b.scheme))
             WHEN c.relkind = 'v' AND c.nspname <> 'keyway' THEN json_build_object(
                 'view', json_build_object('definition', coalesce(rtrim(pg_get_viewdef(c.oid), ';'), '')))
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')

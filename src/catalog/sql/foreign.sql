@@ -72,15 +72,15 @@ END $$;
 
 -- The open transactions that may have written sharded rows.
 CREATE OR REPLACE FUNCTION keyway.writers() RETURNS SETOF text LANGUAGE sql AS $$
-    SELECT DISTINCT virtualtransaction FROM pg_locks l JOIN keyway.binding b ON b.relation::oid = l.relation
-    WHERE b.kind = 'sharded' AND l.mode = 'RowExclusiveLock' AND l.granted
+    SELECT DISTINCT virtualtransaction FROM pg_locks l JOIN keyway.placed b ON b.relation::oid = l.relation
+    WHERE l.mode = 'RowExclusiveLock' AND l.granted
       AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 $$;
 
 -- The tables that hold sharded rows, in the form of `moves::tables::Table`.
 CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
-        'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.relname), 'key', b.key_columns[1], 'kind', b.key_kinds[1],
+        'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.relname), 'key', b.key_columns, 'scheme', b.scheme,
         'rows', greatest(c.reltuples, pg_stat_get_live_tuples(c.oid), 0)::bigint,
         'definitions', ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = c.oid AND indisunique
                              UNION SELECT pg_get_constraintdef(oid) FROM pg_constraint
@@ -110,13 +110,13 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
                            WHERE i.indkey[place] = a.attnum LIMIT 1))
             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
             ORDER BY a.attnum)) ORDER BY n.nspname, c.relname), '[]')::text
-    FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation JOIN pg_namespace n ON n.oid = c.relnamespace
+    FROM keyway.placed b JOIN pg_class c ON c.oid = b.relation JOIN pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN LATERAL (
         SELECT * FROM pg_index x WHERE indrelid = c.oid AND indisvalid AND indimmediate AND NOT indisexclusion
           AND (indisreplident AND c.relreplident = 'i' OR indisprimary)
           AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (x.indkey) AND attgenerated <> '')
         ORDER BY indisreplident DESC LIMIT 1) i ON true
-    WHERE b.kind = 'sharded' AND c.relkind = 'r'
+    WHERE c.relkind = 'r'
 $$;
 
 -- Publishing a table that has no replica identity would make the application's updates fail.
@@ -159,6 +159,14 @@ BEGIN
     RETURN EXISTS (SELECT FROM keyway.move_claim WHERE is_open);
 END $$;
 
+-- Deletes the foreign rows, as `new`, that meet the condition.
+CREATE OR REPLACE FUNCTION keyway.spoiling_sql(target regclass, condition text) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
+                  'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
+                  target, condition, keyway.misplaced_test(target), keyway.shard_sql(scheme, key_columns))
+    FROM keyway.binding WHERE relation = target
+$$;
+
 -- A foreign row must neither block a change to the reference row that it points at, nor take its
 -- cascade, so it is deleted first. If it was yet to be handed over, its move copies again.
 CREATE OR REPLACE FUNCTION keyway.release_reference_row() RETURNS trigger
@@ -168,28 +176,24 @@ DECLARE
     is_kept boolean;
 BEGIN
     FOR item IN
-        SELECT b.relation, keyway.misplaced_test(b.relation) AS is_foreign, format('%s(new.%I, 4096) & 4095', k.hash, key.attname) AS shard,
+        SELECT b.relation,
                string_agg(format('($1).%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,
                                  own.attname), ' AND ') AS points_at,
                string_agg(format('format(''%%s'', ($1).%1$I) = format(''%%s'', ($2).%1$I) COLLATE "C"', theirs.attname),
                           ' AND ') AS unchanged
         FROM pg_constraint c
         JOIN keyway.binding b ON b.relation::oid = c.conrelid AND b.kind = 'sharded'
-        JOIN pg_attribute key ON key.attrelid = c.conrelid AND key.attnum = b.key_numbers[1]
-        JOIN keyway.key_type k ON k.type = key.atttypid
         CROSS JOIN unnest(c.conkey, c.confkey, c.conpfeqop) pair (own_number, their_number, equals)
         JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.conrelid, pair.own_number)
         JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (c.confrelid, pair.their_number)
         JOIN pg_operator o ON o.oid = pair.equals
-        WHERE c.contype = 'f' AND c.confrelid = TG_RELID GROUP BY c.oid, b.relation, k.hash, key.attname
+        WHERE c.contype = 'f' AND c.confrelid = TG_RELID GROUP BY c.oid, b.relation
     LOOP
         IF TG_OP = 'UPDATE' THEN
             EXECUTE 'SELECT ' || item.unchanged INTO is_kept USING OLD, NEW;
             CONTINUE WHEN is_kept;
         END IF;
-        EXECUTE format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
-                       'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
-                       item.relation, item.points_at, item.is_foreign, item.shard) USING OLD;
+        EXECUTE keyway.spoiling_sql(item.relation, item.points_at) USING OLD;
     END LOOP;
     RETURN NULL;
 END $$;

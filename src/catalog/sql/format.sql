@@ -86,8 +86,53 @@ CREATE TABLE keyway.rule (
     key_columns name[] NOT NULL,
     -- Its foreign keys may leave out the key, and then point only to rows with the same key.
     colocates_references boolean NOT NULL DEFAULT false,
+    -- Null for a plain hash. Else {"ranges": [{"from": [text], "shard": n}]}, where the first is from [], or
+    -- {"salts": [{"key": text, "shards": [n]}]}, where the second key column picks among the shards.
+    layout jsonb,
+    -- Its values end in their rows' shards.
+    id_column name,
     PRIMARY KEY (schema_name, table_name)
 );
+
+-- The columns whose unique constraints are to hold across machines. The same on every machine.
+CREATE TABLE keyway.index_rule (
+    id integer PRIMARY KEY,
+    schema_name name NOT NULL,
+    table_name name NOT NULL,
+    column_name name NOT NULL,
+    UNIQUE (schema_name, table_name, column_name)
+);
+
+-- Those that are in force, and their names at that time.
+CREATE TABLE keyway.index_binding (
+    id integer PRIMARY KEY,
+    schema_name name NOT NULL,
+    table_name name NOT NULL,
+    column_name name NOT NULL,
+    constraint_name name NOT NULL,
+    relation regclass NOT NULL,
+    column_number smallint NOT NULL
+);
+
+-- An entry is an index's id, a colon and a value. It is sharded by its own hash, and leads to its row's key.
+CREATE TABLE keyway.index_entry (
+    entry text COLLATE "C" PRIMARY KEY,
+    key text[] NOT NULL
+);
+ALTER TABLE keyway.index_entry ENABLE ROW LEVEL SECURITY;
+
+-- The entries that the running statements have added (1) and removed (-1), which have yet to reach their machines.
+CREATE UNLOGGED TABLE keyway.index_change (
+    transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    entry text COLLATE "C" NOT NULL,
+    key text[] NOT NULL,
+    balance integer NOT NULL
+);
+CREATE INDEX index_change_entry ON keyway.index_change (transaction, entry);
+ALTER TABLE keyway.index_change ENABLE ROW LEVEL SECURITY;
+
+-- The latest tick that `next_id` has used here.
+CREATE SEQUENCE keyway.id_clock;
 
 -- The functions that keep to the key in one argument, given by name or as `$1`. The same on every machine.
 CREATE TABLE keyway.function_rule (
@@ -106,7 +151,11 @@ CREATE TABLE keyway.binding (
     kind text NOT NULL,
     key_columns name[] NOT NULL,
     key_numbers smallint[] NOT NULL,
-    key_kinds text[] NOT NULL
+    layout jsonb,
+    -- In the form of `placement::Scheme`. Tables whose schemes are equal are co-located.
+    scheme jsonb,
+    id_column name,
+    id_number smallint
 );
 
 -- The foreign keys that leave out the key, and whose rows here have been checked. The conditions are SQL.

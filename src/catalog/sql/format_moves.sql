@@ -1,4 +1,4 @@
--- The stored format of moves, version 1. The first three tables have rows only on home.
+-- The stored format of moves, version 1. The first four tables have rows only on home.
 
 -- The proxies that a barrier waits for. Deleting a row evicts that proxy.
 CREATE TABLE keyway.proxy (
@@ -40,6 +40,13 @@ CREATE TABLE keyway.move (
     finished_at timestamptz
 );
 CREATE INDEX move_unfinished ON keyway.move (id) WHERE finished_at IS NULL;
+
+-- The tables that are about to be given other rules. Proxies start no statement on them.
+CREATE TABLE keyway.held_table (
+    relation regclass PRIMARY KEY,
+    barrier bigint NOT NULL,
+    since timestamptz NOT NULL DEFAULT clock_timestamp()
+);
 
 -- Configuration files may go on naming these.
 CREATE TABLE keyway.former_machine (name text PRIMARY KEY);

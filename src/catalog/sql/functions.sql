@@ -41,7 +41,7 @@ DECLARE
     place name;
     existing regprocedure[];
 BEGIN
-    PERFORM keyway.require_rule_change('function');
+    PERFORM keyway.begin_rule_change('function');
     IF parts IS NULL OR cardinality(parts) > 2 THEN
         PERFORM keyway.refuse(format('%L is not the name of a function', written),
                               'Write it as in SQL, without arguments: transfer, bank.transfer or "Transfer".', '42602');
@@ -56,12 +56,6 @@ BEGIN
     IF place IS NULL THEN
         PERFORM keyway.refuse('no schema has been selected for the rule', 'Qualify the function''s name.', '3F000');
     END IF;
-    -- The other machines lock in `reconcile`, so that all lock after home.
-    IF keyway.at_home() THEN
-        PERFORM keyway.lock_rules();
-    END IF;
-    SET LOCAL keyway.rules_changed = on;
-
     DELETE FROM keyway.function_rule WHERE (schema_name, function_name) = (place, wanted);
     IF written_argument IS NULL THEN
         RETURN;

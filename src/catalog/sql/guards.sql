@@ -3,15 +3,19 @@
 CREATE OR REPLACE FUNCTION keyway.reject_misplaced_row() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    key name := (SELECT key_columns[1] FROM keyway.binding WHERE relation = TG_RELID);
+    columns name[] := (SELECT key_columns FROM keyway.binding WHERE relation = TG_RELID);
+    key text;
     is_null boolean;
 BEGIN
-    EXECUTE format('SELECT ($1).%I IS NULL', key) INTO is_null USING NEW;
-    IF is_null THEN
-        RAISE not_null_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key,
-            MESSAGE = format('null value in column "%s" of relation "%s" violates not-null constraint', key, TG_TABLE_NAME),
-            HINT = 'The column is the table''s shard key, so every row needs a value for it.';
-    END IF;
+    FOREACH key IN ARRAY columns LOOP
+        EXECUTE format('SELECT ($1).%I IS NULL', key) INTO is_null USING NEW;
+        IF is_null THEN
+            RAISE not_null_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key,
+                MESSAGE = format('null value in column "%s" of relation "%s" violates not-null constraint', key, TG_TABLE_NAME),
+                HINT = 'The column is the table''s shard key, so every row needs a value for it.';
+        END IF;
+    END LOOP;
+    key := array_to_string(columns, ', ');
     RAISE check_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key, CONSTRAINT = TG_NAME,
         MESSAGE = format('new row for relation "%s" does not belong on machine "%s"', TG_TABLE_NAME,
                          (SELECT machine_name FROM keyway.identity)),
@@ -60,7 +64,7 @@ DECLARE
 BEGIN
     RAISE foreign_key_violation USING SCHEMA = bound.schema_name, TABLE = bound.table_name, CONSTRAINT = foreign_key,
         MESSAGE = format('insert or update on table "%s" violates foreign key constraint "%s"', bound.table_name, foreign_key),
-        DETAIL = format('A row would point to one whose shard key differs from its own "%s".', bound.key_columns[1]),
+        DETAIL = format('A row would point to one whose shard key differs from its own "%s".', array_to_string(bound.key_columns, ', ')),
         HINT = 'keyway.colocate_references keeps this table''s foreign keys within one key.';
 END $$;
 
@@ -103,15 +107,27 @@ END $$;
 
 -- What a sharded table's guards must do.
 CREATE OR REPLACE FUNCTION keyway.sharded_duties(relation regclass) RETURNS text[] LANGUAGE sql STABLE
-RETURN ARRAY['shard'] || ARRAY(SELECT 'colocate' FROM keyway.local_reference WHERE relation IN (source, target) LIMIT 1);
+RETURN ARRAY(SELECT 'shard' UNION SELECT 'colocate' FROM keyway.local_reference WHERE relation IN (source, target)
+             UNION SELECT 'id' FROM keyway.binding b WHERE b.relation = sharded_duties.relation AND id_number IS NOT NULL
+             UNION SELECT 'index' FROM keyway.index_binding i WHERE i.relation = sharded_duties.relation);
 
--- Each guard, with %1$s for its table and %2$s for the test of a misplaced row. A move writes
--- foreign rows as a replica, so the shard guard alone doesn't fire then.
+-- Each guard, with %1$s for its table and %2$s for its `guard_test`. A move writes foreign rows as a replica, and
+-- only those that are marked `always` fire then.
 CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     ('keyway_shard_guard'::name, 'shard', false,
      'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
     ('keyway_reference_guard', 'colocate', false,
      'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.keep_references_local()'),
+    ('keyway_id_filler', 'id', false, 'BEFORE INSERT ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.fill_id()'),
+    ('keyway_id_guard', 'id', true,
+     'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.reject_stray_id()'),
+    ('keyway_index_write', 'index', true,
+     'AFTER INSERT OR DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.note_index_change()'),
+    ('keyway_index_update', 'index', true,
+     'AFTER UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.note_index_change()'),
+    ('keyway_index_truncate', 'index', true, 'AFTER TRUNCATE ON %1$s EXECUTE FUNCTION keyway.note_index_change()'),
+    ('keyway_index_release', 'index', false, 'BEFORE INSERT OR UPDATE ON %1$s FOR EACH ROW '
+     'WHEN (keyway.holds_foreign_rows()) EXECUTE FUNCTION keyway.release_indexed_value()'),
     ('keyway_home_guard', 'stay empty', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_write_off_home()'),
     ('keyway_rule_guard', 'await rule', true,
@@ -133,19 +149,34 @@ SELECT tgrelid, tgname, tgtype, tgfoid, tgenabled FROM pg_trigger
 WHERE NOT tgisinternal AND tgname NOT IN (SELECT name FROM keyway.guard);
 
 CREATE OR REPLACE FUNCTION keyway.misplaced_test(target regclass) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('get_bit(keyway.owned_shards(), %s(new.%I, ''4096'') & ''4095''::int8) IS DISTINCT FROM 1',
-                  k.hash, a.attname)
-    FROM keyway.binding b
-    JOIN pg_attribute a ON a.attrelid = b.relation AND a.attnum = b.key_numbers[1]
-    JOIN keyway.key_type k ON k.type = a.atttypid
-    WHERE b.relation = target
+    SELECT format('get_bit(keyway.owned_shards(), %s) IS DISTINCT FROM 1', keyway.shard_sql(scheme, key_columns))
+    FROM keyway.binding WHERE relation = target AND kind = 'sharded'
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.drop_shard_guard(target regclass) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.guard_test(target regclass, guard name) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE guard
+        WHEN 'keyway_id_filler' THEN format('new.%I IS NULL', id_column)
+        WHEN 'keyway_id_guard' THEN format('(new.%I & 4095) IS DISTINCT FROM %s', id_column, keyway.shard_sql(scheme, key_columns))
+        WHEN 'keyway_index_update' THEN (
+            SELECT string_agg(format('old.%1$I IS DISTINCT FROM new.%1$I', name), ' OR ')
+            FROM unnest(key_columns || ARRAY(SELECT column_name FROM keyway.index_binding WHERE relation = target ORDER BY id)) name)
+        ELSE keyway.misplaced_test(target) END
+    FROM keyway.binding WHERE relation = target
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.create_guard(target regclass, guard_name name) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgname = 'keyway_shard_guard') THEN
-        EXECUTE format('DROP TRIGGER keyway_shard_guard ON %s', target);
-    END IF;
+    EXECUTE (SELECT format('CREATE OR REPLACE TRIGGER %I ', name) || format(definition, target, keyway.guard_test(target, name))
+             FROM keyway.guard WHERE name = guard_name);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.drop_guards(target regclass, duties text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    guard_name name;
+BEGIN
+    FOR guard_name IN SELECT name FROM keyway.guard JOIN pg_trigger ON tgname = name WHERE tgrelid = target AND duty = ANY (duties) LOOP
+        EXECUTE format('DROP TRIGGER %I ON %s', guard_name, target);
+    END LOOP;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.lift_guard_on_path(written text, path name[]) RETURNS void
@@ -155,7 +186,7 @@ DECLARE
 BEGIN
     IF EXISTS (SELECT FROM keyway.binding WHERE relation = target AND kind = 'sharded') THEN
         PERFORM keyway.require_owner(target);
-        PERFORM keyway.drop_shard_guard(member) FROM keyway.family(target) member;
+        PERFORM keyway.drop_guards(member, '{shard,id,index}') FROM keyway.family(target) member;
     END IF;
 END $$;
 
@@ -164,11 +195,15 @@ CREATE OR REPLACE FUNCTION keyway.lift_guard(name text) RETURNS void LANGUAGE sq
 RETURN keyway.lift_guard_on_path(name, current_schemas(false));
 
 -- A guard vouches for the rows already there too.
-CREATE OR REPLACE FUNCTION keyway.check_rows(target regclass, duty text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_rows(target regclass, guard name, duty text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF duty = 'shard' AND keyway.has_row(target, keyway.misplaced_test(target)) THEN
         PERFORM keyway.refuse(format('this change would leave rows of table %s on the wrong machine', target),
-                              'Create a table with the new key, then copy the rows in.');
+                              'Create a table with the new key, then copy the rows in. To salt a key that has rows, '
+                              'pass in_place => true.');
+    ELSIF guard = 'keyway_id_guard' AND keyway.has_row(target, keyway.guard_test(target, guard)) THEN
+        PERFORM keyway.refuse(format('table %s has rows whose ids do not carry their shards', target),
+                              'Set them to keyway.next_id of their keys first, or use keyway.global_index.');
     ELSIF duty = 'stay empty' AND keyway.has_row(target) THEN
         PERFORM keyway.refuse(format('plain table %s would have rows outside the home machine', target),
                               'Create the table empty, then fill it with INSERT.');
@@ -201,7 +236,7 @@ BEGIN
         ), present AS (
             SELECT tgrelid AS relation, tgname AS name, tgenabled FROM pg_trigger
             WHERE tgname IN (SELECT name FROM keyway.guard))
-        SELECT relation::regclass, name, duty, always, definition, tgenabled
+        SELECT relation::regclass, name, duty, always, tgenabled
         FROM wanted FULL JOIN present USING (relation, name)
         WHERE duty IS NULL OR tgenabled IS DISTINCT FROM (CASE WHEN always THEN 'A' ELSE 'O' END)::"char"
         ORDER BY relation::regclass::text, name
@@ -211,9 +246,8 @@ BEGIN
             CONTINUE;
         END IF;
         IF item.tgenabled IS NULL THEN
-            PERFORM keyway.check_rows(item.relation, item.duty);
-            EXECUTE format('CREATE TRIGGER %I ', item.name)
-                || format(item.definition, item.relation, keyway.misplaced_test(item.relation));
+            PERFORM keyway.check_rows(item.relation, item.name, item.duty);
+            PERFORM keyway.create_guard(item.relation, item.name);
         END IF;
         IF item.always OR item.tgenabled IS NOT NULL THEN
             PERFORM keyway.switch_trigger(item.relation, item.name, CASE WHEN item.always THEN 'A' ELSE 'O' END);

@@ -4,17 +4,25 @@ CREATE OR REPLACE FUNCTION keyway.shard_on_path(written text, path name[], key t
 LANGUAGE plpgsql STABLE STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target regclass := keyway.find_table(written, path);
+    bound keyway.binding := (SELECT b FROM keyway.binding b WHERE relation = target);
+    parts text[];
 BEGIN
     IF target IS NULL THEN
         RAISE undefined_table USING MESSAGE = format('relation "%s" does not exist', written);
+    ELSIF bound.scheme IS NULL THEN
+        RAISE wrong_object_type USING MESSAGE = format('table %s is not sharded', target),
+                                      HINT = 'The view keyway.tables shows each table''s rule.';
+    ELSIF bound.layout ? 'salts' THEN
+        IF bound.scheme #> '{method,salts}' ? keyway.digits(keyway.kinds(bound.scheme), jsonb_build_array(key)) THEN
+            PERFORM keyway.refuse(format('key %L is salted, and has several shards', key), 'The view keyway.salts shows them.', '22023');
+        END IF;
+        RETURN keyway.shard_by(keyway.scheme((keyway.kinds(bound.scheme))[:1], NULL), ARRAY[key]);
     END IF;
-    CASE (SELECT key_kinds[1] FROM keyway.binding WHERE relation = target)
-        WHEN 'integer' THEN RETURN hashint8extended(key::bigint, 4096) & 4095;
-        WHEN 'text' THEN RETURN hashtextextended(key COLLATE "C", 4096) & 4095;
-        WHEN 'uuid' THEN RETURN uuid_hash_extended(key::uuid, 4096) & 4095;
-        ELSE RAISE wrong_object_type USING MESSAGE = format('table %s is not sharded', target),
-                                           HINT = 'The view keyway.tables shows each table''s rule.';
-    END CASE;
+    parts := keyway.key_parts(key, cardinality(bound.key_columns));
+    IF cardinality(parts) < cardinality(bound.key_columns) THEN
+        PERFORM keyway.refuse(format('%L is only a part of a key of table %s', key, target), 'Give every column.', '22023');
+    END IF;
+    RETURN keyway.shard_by(bound.scheme, parts);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.shard_of(name text, key text) RETURNS integer LANGUAGE sql STABLE
@@ -36,7 +44,12 @@ FROM keyway.machine m;
 
 CREATE OR REPLACE VIEW keyway.tables AS
 SELECT schema_name::text AS schema, table_name::text AS name, coalesce(b.kind, r.kind, 'plain') AS kind,
-       nullif(array_to_string(coalesce(b.key_columns, r.key_columns), ', '), '') AS key, t.relation IS NOT NULL AS present
+       nullif(array_to_string((coalesce(b.columns, r.key_columns))[:CASE WHEN coalesce(bound_layout, layout) ? 'salts' THEN 1 ELSE 8 END], ', '), '') AS key,
+       t.relation IS NOT NULL AS present,
+       CASE WHEN coalesce(bound_layout, layout) ? 'ranges' THEN 'range' WHEN coalesce(b.columns, r.key_columns) <> '{}' THEN 'hash' END AS method,
+       CASE WHEN coalesce(bound_layout, layout) ? 'salts' THEN (coalesce(b.columns, r.key_columns))[2]::text END AS salt,
+       coalesce(id, id_column)::text AS id_column, coalesce(b.columns, r.key_columns)::text[] AS key_columns
 FROM (SELECT * FROM keyway.user_relation WHERE relkind IN ('r', 'p')) t
 FULL JOIN keyway.rule r USING (schema_name, table_name)
-LEFT JOIN (SELECT relation, kind, key_columns FROM keyway.binding) b ON b.relation::oid = t.relation;
+LEFT JOIN (SELECT relation, kind, key_columns, layout, id_column FROM keyway.binding) b (relation, kind, columns, bound_layout, id)
+    ON b.relation::oid = t.relation;

@@ -114,6 +114,7 @@ CREATE OR REPLACE FUNCTION keyway.welcome() RETURNS jsonb LANGUAGE sql AS $$
     SELECT jsonb_build_object(
         'rule', (SELECT jsonb_agg(r) FROM keyway.rule r),
         'function_rule', (SELECT jsonb_agg(r) FROM keyway.function_rule r),
+        'index_rule', (SELECT jsonb_agg(r) FROM keyway.index_rule r), 'indexes', keyway.wanted_indexes(),
         'admin', (SELECT jsonb_agg(a) FROM keyway.admin a),
         'schema_version', keyway.schema_version(),
         'sequences', (
@@ -128,12 +129,13 @@ CREATE OR REPLACE FUNCTION keyway.settle_in(welcome jsonb) RETURNS void LANGUAGE
 DECLARE
     name text;
 BEGIN
-    FOREACH name IN ARRAY ARRAY['rule', 'function_rule', 'admin'] LOOP
+    FOREACH name IN ARRAY ARRAY['rule', 'function_rule', 'index_rule', 'admin'] LOOP
         EXECUTE format('INSERT INTO keyway.%1$I SELECT * FROM jsonb_populate_recordset(NULL::keyway.%1$I, $1)', name)
         USING nullif(welcome -> name, 'null');
     END LOOP;
     INSERT INTO keyway.schema_change (changes) VALUES ((welcome ->> 'schema_version')::bigint);
-    PERFORM keyway.reconcile(keyway.seal('reconcile', jsonb_build_object('sequences', welcome -> 'sequences')));
+    PERFORM keyway.reconcile(keyway.seal('reconcile', jsonb_build_object(
+        'sequences', welcome -> 'sequences', 'indexes', welcome -> 'indexes')));
 END $$;
 
 -- On a newcomer. Drops the checks that home's old reference rows may fail, and returns the

@@ -90,6 +90,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION keyway.release_overdue_holds() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM keyway.release_tables('10 seconds');
     IF EXISTS (SELECT FROM keyway.running_move WHERE state = 'holding' AND hold_until < clock_timestamp()) THEN
         PERFORM keyway.lock_cluster();
         UPDATE keyway.move SET state = 'following', barrier = keyway.next_epoch()

@@ -7,6 +7,7 @@ DECLARE
     home boolean := keyway.at_home();
     orders jsonb;
     released regclass[];
+    indexes jsonb;
 BEGIN
     IF from_home IS NOT NULL OR NOT home THEN
         orders := keyway.unseal('reconcile', from_home);
@@ -14,18 +15,20 @@ BEGIN
     -- Home's lock is released while its holder is still prepared elsewhere. This waits for it here.
     PERFORM CASE WHEN NOT home AND keyway.is_on('keyway.rules_changed') THEN keyway.lock_rules()
                  ELSE keyway.lock_schema() END;
-    PERFORM keyway.follow_renames();
+    PERFORM keyway.follow_renames(), keyway.follow_index_renames(), keyway.follow_layouts(orders -> 'layouts');
     released := keyway.bind_rules();
     IF home THEN
         PERFORM keyway.check_inheritance(), keyway.check_unique_constraints(), keyway.check_foreign_keys(),
                 keyway.check_hidden_reads(), keyway.check_reference_tables(), keyway.check_cascades();
     END IF;
-    PERFORM keyway.note_local_references();
+    indexes := CASE WHEN home THEN keyway.wanted_indexes() ELSE orders -> 'indexes' END;
+    PERFORM keyway.bind_indexes(indexes), keyway.note_local_references();
     PERFORM keyway.install_guards(home);
     PERFORM keyway.forget_dropped_sequences();
     IF home THEN
         RETURN keyway.seal('reconcile', jsonb_build_object(
-            'sequences', keyway.lead_sequences(),
+            'sequences', keyway.lead_sequences(), 'indexes', indexes,
+            'layouts', (SELECT jsonb_agg(r) FROM keyway.rule r WHERE layout IS NOT NULL AND keyway.is_on('keyway.rules_changed')),
             'triggers', (SELECT jsonb_object_agg(format('%s %I', target, trigger_name), state)
                          FROM keyway.triggers_run_at_home(released))));
     END IF;

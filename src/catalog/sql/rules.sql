@@ -33,21 +33,35 @@ CREATE OR REPLACE FUNCTION keyway.find_table(written text, path name[]) RETURNS 
     JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = l.table_name
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.key_columns(key text) RETURNS name[] LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE OR REPLACE FUNCTION keyway.column_name(written text) RETURNS name LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF regexp_replace(key, '"[^"]*"', '', 'g') LIKE '%,%' THEN
-        PERFORM keyway.refuse('a shard key of several columns is not supported', 'Shard by one column.');
-    ELSIF cardinality(parse_ident(key)) IS DISTINCT FROM 1 THEN
-        PERFORM keyway.refuse(format('%L is not the name of a column', key),
+    IF cardinality(parse_ident(written)) IS DISTINCT FROM 1 THEN
+        PERFORM keyway.refuse(format('%L is not the name of a column', written),
                               'Write it as in SQL, without the table: user_id or "userId".', '42602');
     END IF;
-    RETURN parse_ident(key);
+    RETURN (parse_ident(written))[1];
 END $$;
 
--- `new_kind` is 'plain' when the rule is to be dropped.
-CREATE OR REPLACE FUNCTION keyway.has_rule(written text, path name[], new_kind text, key text) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-    SELECT coalesce(r.kind, 'plain') = new_kind AND (new_kind <> 'sharded' OR r.key_columns = keyway.key_columns(key))
+CREATE OR REPLACE FUNCTION keyway.key_columns(key text) RETURNS name[] LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    -- A comma inside quotes has an odd number of them after it.
+    columns name[] := ARRAY(SELECT keyway.column_name(part)
+                            FROM unnest(coalesce(regexp_split_to_array(key, ',(?=[^"]*(?:"[^"]*"[^"]*)*$)'), '{NULL}')) part);
+BEGIN
+    IF cardinality(columns) > 8 OR (SELECT count(DISTINCT name) < count(*) FROM unnest(columns) name) THEN
+        PERFORM keyway.refuse(format('%L cannot be a shard key', key), 'Name up to eight columns, each once.', '42602');
+    END IF;
+    RETURN columns;
+END $$;
+
+-- `new_kind` is 'plain' when the rule is to be dropped. Salting a key or splitting a range leaves it the same rule.
+CREATE OR REPLACE FUNCTION keyway.has_rule(written text, path name[], new_kind text, key text, new_layout jsonb DEFAULT NULL)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT coalesce(r.kind, 'plain') = new_kind AND (new_kind <> 'sharded' OR CASE
+        WHEN r.layout ? 'salts' THEN new_layout IS NULL AND r.key_columns[:1] = keyway.key_columns(key)
+        ELSE r.key_columns = keyway.key_columns(key) AND (r.layout IS NULL) = (new_layout IS NULL) AND NOT EXISTS (
+            SELECT jsonb_path_query(new_layout, 'strict $.ranges[*].from')
+            EXCEPT SELECT jsonb_path_query(r.layout, 'strict $.ranges[*].from')) END)
     FROM keyway.locate(written, path) LEFT JOIN keyway.rule r USING (schema_name, table_name)
 $$;
 
@@ -67,26 +81,70 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.set_rule(written text, path name[], new_kind text, key text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION keyway.begin_rule_change(subject text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.require_rule_change(subject);
+    -- The other machines lock in `reconcile`, so that all lock after home.
+    IF keyway.at_home() THEN
+        PERFORM keyway.lock_rules();
+    END IF;
+    SET LOCAL keyway.rules_changed = on;
+END $$;
+
+-- Begins a change to the rule of a sharded table.
+CREATE OR REPLACE FUNCTION keyway.rule_to_change(written text, path name[]) RETURNS keyway.rule LANGUAGE plpgsql AS $$
+DECLARE
+    result keyway.rule;
+BEGIN
+    PERFORM keyway.begin_rule_change('table');
+    SELECT r.* INTO result FROM keyway.locate(written, path) JOIN keyway.rule r USING (schema_name, table_name)
+    WHERE kind = 'sharded';
+    IF NOT FOUND THEN
+        PERFORM keyway.refuse(format('table %s has no rule that shards it', written), 'Call keyway.shard_table first.', '42809');
+    END IF;
+    RETURN result;
+END $$;
+
+-- Ranges go to evenly spaced shards, in the order given. Those that another rule has already keep its shards, so
+-- that the two tables are co-located.
+CREATE OR REPLACE FUNCTION keyway.range_layout(key text, starts text[]) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    columns integer := cardinality(keyway.key_columns(key));
+    result jsonb;
+BEGIN
+    IF cardinality(starts) > 4095 THEN
+        PERFORM keyway.refuse('a table can have at most 4096 ranges', 'Give fewer, and split those that grow.', '54000');
+    END IF;
+    SELECT jsonb_build_object('ranges', jsonb_agg(jsonb_build_object(
+        'from', CASE place WHEN 1 THEN '{}' ELSE keyway.key_parts(start, columns) END,
+        'shard', (place - 1) * 4096 / (cardinality(starts) + 1)) ORDER BY place))
+    INTO result FROM unnest('{""}' || starts) WITH ORDINALITY s (start, place);
+    RETURN coalesce((
+        SELECT layout FROM keyway.rule
+        WHERE jsonb_path_query_array(layout, '$.ranges[*].from') = jsonb_path_query_array(result, '$.ranges[*].from')
+        ORDER BY schema_name, table_name LIMIT 1), result);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.set_rule(written text, path name[], new_kind text, key text, starts text[] DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target record;
     existing regclass;
+    new_layout jsonb;
 BEGIN
     PERFORM keyway.require_rule_change('table');
     SELECT * INTO target FROM keyway.locate(written, path);
     IF target.schema_name IS NULL THEN
         PERFORM keyway.refuse('no schema has been selected for the rule', 'Qualify the table''s name.', '3F000');
     END IF;
-    IF keyway.has_rule(written, path, new_kind, key) THEN
+    new_layout := CASE WHEN starts IS NOT NULL THEN keyway.range_layout(key, starts) END;
+    IF keyway.has_rule(written, path, new_kind, key, new_layout) THEN
         RETURN;
     END IF;
-    -- The other machines lock in `reconcile`, so that all lock after home.
-    IF keyway.at_home() THEN
-        PERFORM keyway.lock_rules();
+    PERFORM keyway.begin_rule_change('table');
+    IF new_kind <> 'sharded' THEN
+        DELETE FROM keyway.index_rule WHERE schema_name = target.schema_name AND table_name = target.table_name;
     END IF;
-    SET LOCAL keyway.rules_changed = on;
-
     IF new_kind = 'plain' THEN
         DELETE FROM keyway.rule WHERE schema_name = target.schema_name AND table_name = target.table_name;
         RETURN;
@@ -99,13 +157,17 @@ BEGIN
             'Views, sequences, and foreign, temporary, system and extension tables cannot have a rule.', '42809');
     END IF;
     INSERT INTO keyway.rule VALUES (target.schema_name, target.table_name, new_kind,
-                                    CASE new_kind WHEN 'sharded' THEN keyway.key_columns(key) ELSE '{}' END)
-    ON CONFLICT (schema_name, table_name) DO UPDATE SET kind = excluded.kind, key_columns = excluded.key_columns;
+                                    CASE new_kind WHEN 'sharded' THEN keyway.key_columns(key) ELSE '{}' END, false, new_layout)
+    ON CONFLICT (schema_name, table_name) DO UPDATE
+    SET kind = excluded.kind, key_columns = excluded.key_columns, layout = excluded.layout, id_column = NULL;
 END $$;
 
 -- These bodies are bound when created, so the caller's search path decides only what `name` means.
 CREATE OR REPLACE FUNCTION keyway.shard_table(name text, key text) RETURNS void LANGUAGE sql
 RETURN keyway.set_rule(name, current_schemas(false), 'sharded', key);
+
+CREATE OR REPLACE FUNCTION keyway.range_table(name text, key text, starts text[]) RETURNS void LANGUAGE sql
+RETURN keyway.set_rule(name, current_schemas(false), 'sharded', key, coalesce(starts, '{}'));
 
 CREATE OR REPLACE FUNCTION keyway.reference_table(name text) RETURNS void LANGUAGE sql
 RETURN keyway.set_rule(name, current_schemas(false), 'reference', NULL);
@@ -115,17 +177,11 @@ RETURN keyway.set_rule(name, current_schemas(false), 'plain', NULL);
 
 CREATE OR REPLACE FUNCTION keyway.set_reference_rule(written text, path name[], enabled boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own keyway.rule := keyway.rule_to_change(written, path);
 BEGIN
-    PERFORM keyway.require_rule_change('table');
-    IF keyway.at_home() THEN
-        PERFORM keyway.lock_rules();
-    END IF;
-    SET LOCAL keyway.rules_changed = on;
-    UPDATE keyway.rule r SET colocates_references = enabled IS TRUE FROM keyway.locate(written, path) l
-    WHERE (r.schema_name, r.table_name, r.kind) = (l.schema_name, l.table_name, 'sharded');
-    IF NOT FOUND THEN
-        PERFORM keyway.refuse(format('table %s has no rule that shards it', written), 'Call keyway.shard_table first.', '42809');
-    END IF;
+    UPDATE keyway.rule SET colocates_references = enabled IS TRUE
+    WHERE (schema_name, table_name) = (own.schema_name, own.table_name);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.colocate_references(name text, enabled boolean DEFAULT true) RETURNS void LANGUAGE sql

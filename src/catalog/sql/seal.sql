@@ -16,15 +16,18 @@ BEGIN
     RETURN keyway.mac(purpose, body) || body;
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.unseal(purpose text, sealed text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION keyway.open_seal(purpose text, sealed text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
     body text := substr(sealed, 65);
 BEGIN
     -- Hashing both sides hides how much of a guess was right.
-    IF keyway.at_home() OR sha256(convert_to(left(sealed, 64), 'UTF8'))
-            IS DISTINCT FROM sha256(convert_to(keyway.mac(purpose, body), 'UTF8')) THEN
-        PERFORM keyway.refuse('this message was not sealed by the home machine for another machine',
-                              'Only Keyway itself calls this function.', '42501');
+    IF sha256(convert_to(left(sealed, 64), 'UTF8')) IS DISTINCT FROM sha256(convert_to(keyway.mac(purpose, body), 'UTF8'))
+       OR sealed IS NULL THEN
+        PERFORM keyway.refuse('this message was not sealed by another machine', 'Only Keyway itself calls this function.', '42501');
     END IF;
     RETURN convert_from(decode(body, 'base64'), 'UTF8')::jsonb;
 END $$;
+
+-- Home takes no orders.
+CREATE OR REPLACE FUNCTION keyway.unseal(purpose text, sealed text) RETURNS jsonb LANGUAGE sql STABLE
+RETURN keyway.open_seal(purpose, CASE WHEN NOT keyway.at_home() THEN sealed END);

@@ -138,12 +138,17 @@ BEGIN
     FROM pg_default_acl
     UNION ALL
     SELECT 'rule for table', format('%I.%I', schema_name, table_name), NULL,
-           concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), ''))
+           concat_ws(' ', concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), '')), layout, 'id ' || id_column)
            || CASE WHEN colocates_references THEN ', with co-located references' ELSE '' END, NULL
     FROM keyway.rule
     UNION ALL
-    SELECT 'bound rule for table', label, label, concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), '')), NULL
+    SELECT 'bound rule for table', label, label,
+           concat_ws(' ', concat_ws(' by ', kind, nullif(array_to_string(key_columns, ', '), '')), layout, 'id ' || id_column), NULL
     FROM keyway.binding JOIN class c ON c.oid = relation
+    UNION ALL
+    SELECT 'global index on', format('%I.%I.%I', r.schema_name, r.table_name, r.column_name), NULL,
+           concat_ws(' behind ', 'number ' || id, constraint_name), NULL
+    FROM keyway.index_rule r LEFT JOIN keyway.index_binding USING (id)
     UNION ALL
     SELECT 'rule for function', format('%I.%I', schema_name, function_name), NULL, argument, NULL
     FROM keyway.function_rule;

@@ -19,17 +19,15 @@ const SAMPLE_BYTES: i64 = 256 << 20;
 /// For each sharded table, a query for its bytes by shard. Rows are measured rather than files, which
 /// don't shrink when shards leave. A value's stored size is known without fetching it.
 const QUERIES: &str = "
-    SELECT format('SELECT (%s(%I, 4096) & 4095)::int, (sum(28::int8 %s) * 100.0 / %s)::int8 FROM ONLY %s %s GROUP BY 1',
-                  k.hash, key.attname,
+    SELECT format('SELECT (%s)::int, (sum(28::int8 %s) * 100.0 / %s)::int8 FROM ONLY %s AS new %s GROUP BY 1',
+                  keyway.shard_sql(scheme, key_columns),
                   (SELECT string_agg(format('+ coalesce(pg_column_size(%I), 0)', attname), ' ') FROM pg_attribute
                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated <> 'v'),
                   percent, b.relation, CASE WHEN percent < 100 THEN format('TABLESAMPLE SYSTEM (%s) REPEATABLE (0)', percent) END)
-    FROM keyway.binding b
-    JOIN pg_class c ON c.oid = b.relation AND c.relkind = 'r'
-    JOIN pg_attribute key ON key.attrelid = c.oid AND key.attnum = b.key_numbers[1]
-    JOIN keyway.key_type k ON k.type = key.atttypid,
+    FROM keyway.placed b
+    JOIN pg_class c ON c.oid = b.relation AND c.relkind = 'r',
     LATERAL (SELECT least(100, 100.0 * $1::int8 / greatest(pg_relation_size(c.oid), 1))) s (percent)
-    WHERE b.kind = 'sharded' AND pg_relation_size(c.oid) > 0";
+    WHERE pg_relation_size(c.oid) > 0";
 
 /// By shard, for all the rows on the machine, whether or not it owns them.
 pub async fn shard_bytes(machine: &Machine) -> Result<Vec<u64>> {

@@ -1,9 +1,10 @@
 //! INSERT into a sharded table, with each row sent to its own machine.
 
+use std::sync::Arc;
+
 use super::write::{as_key, write_of};
 use super::{Planner, Trust, cannot, keep_constant};
 use crate::error::{Error, Result};
-use crate::placement::KeyKind;
 use crate::placement::schema::{Generated, Relation};
 use crate::plan::keys::{key_change, listed_rows};
 use crate::plan::steps::{InsertRow, Purpose, Routing, RowKey, StepSql};
@@ -12,7 +13,7 @@ use crate::sql::constant::{Constant, Origin};
 use crate::sql::names::Facts;
 use crate::sql::print::{Printer, Sql};
 use crate::sql::quote;
-use crate::sql::tree::{Action, Body, Call, ColumnRef, Expr, Insert, Kind, Query, Sort};
+use crate::sql::tree::{Action, Body, Call, ColumnRef, Conflict, Expr, Insert, Kind, Query, ShardKey, Sort};
 
 /// SQL for what a column gets when it is given no value.
 pub fn default_sql(table: &Relation, column: usize) -> String {
@@ -73,44 +74,57 @@ fn insert_of(query: &mut Query) -> Result<&mut Insert> {
 }
 
 impl Planner {
-    pub(super) fn insert(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
+    pub(super) fn insert(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
         let target = write_of(&mut query)?.target.clone();
         let insert = insert_of(&mut query)?;
-        if insert.conflict.as_ref().is_some_and(|own| key_change(&own.set, key, &[key.rel, own.excluded]).is_some()) {
+        let changes_key = |own: &Conflict| {
+            key.columns.iter().any(|&column| key_change(&own.set, column, Some(own.excluded)).is_some())
+        };
+        if insert.conflict.as_ref().is_some_and(changes_key) {
             return Err(Error::refusal("ON CONFLICT can't move a row to another machine", "Use a separate UPDATE."));
         }
-        let position = insert.columns.iter().position(|&column| column == key.index).unwrap_or(insert.columns.len());
-        let (is_listed, is_given) = (listed_rows(insert).is_some(), position < insert.columns.len());
-        let is_default = |row: &Vec<Expr>| row.get(position).is_none_or(|value| value.kind == Kind::Default);
-        let defaults = !is_given || listed_rows(insert).is_some_and(|rows| rows.iter().any(is_default));
-        let table =
-            target.relation().filter(|_| !insert.overriding.contains("USER") && (target.is_sharded() || !defaults));
-        let table =
-            table.ok_or_else(|| cannot("an INSERT with OVERRIDING USER VALUE, or into a view without its key,"))?;
-        // The key's default is evaluated first, and then given as a value.
-        let default = default_of(table, key.index);
-        if defaults && table.columns[key.index].generated.is_some() {
-            insert.overriding = " OVERRIDING SYSTEM VALUE";
-        }
-        insert.columns.extend((!is_given).then_some(key.index));
-        match &mut insert.source.body {
-            Body::Values(rows) if is_listed => {
-                for row in rows.iter_mut().filter(|row| is_default(row)) {
-                    row.splice(position..row.len().min(position + 1), [default.clone()]);
-                }
-                self.insert_rows(query, key, position, kind)
+        let (is_listed, mut positions, mut added) = (listed_rows(insert).is_some(), Vec::new(), Vec::new());
+        for &ColumnRef { index, .. } in &key.columns {
+            let position = insert.columns.iter().position(|&column| column == index).unwrap_or(insert.columns.len());
+            let is_given = position < insert.columns.len();
+            let is_default = |row: &Vec<Expr>| row.get(position).is_none_or(|value| value.kind == Kind::Default);
+            let defaults = !is_given || listed_rows(insert).is_some_and(|rows| rows.iter().any(is_default));
+            let table =
+                target.relation().filter(|_| !insert.overriding.contains("USER") && (target.is_sharded() || !defaults));
+            let table =
+                table.ok_or_else(|| cannot("an INSERT with OVERRIDING USER VALUE, or into a view without its key,"))?;
+            // The key's default is evaluated first, and then given as a value.
+            let default = default_of(table, index);
+            if defaults && table.columns[index].generated.is_some() {
+                insert.overriding = " OVERRIDING SYSTEM VALUE";
             }
-            _ => {
-                let mut added = Vec::from_iter((!is_given).then_some(default));
-                if target.is_sharded() {
-                    added.extend(number_in_order(insert, table));
+            insert.columns.extend((!is_given).then_some(index));
+            match &mut insert.source.body {
+                Body::Values(rows) if is_listed => {
+                    for row in rows.iter_mut().filter(|row| is_default(row)) {
+                        row.splice(position..row.len().min(position + 1), [default.clone()]);
+                    }
                 }
-                self.insert_selected(query, position, added, kind)
+                _ => added.extend((!is_given).then_some(default)),
             }
+            positions.push(position);
         }
+        if is_listed {
+            return self.insert_rows(query, key, &positions);
+        }
+        if let Some(table) = target.relation().filter(|_| target.is_sharded()) {
+            added.extend(number_in_order(insert, table));
+        }
+        self.insert_selected(query, key, positions, added)
     }
 
-    fn insert_selected(&mut self, mut query: Query, position: usize, added: Vec<Expr>, kind: KeyKind) -> Result<usize> {
+    fn insert_selected(
+        &mut self,
+        mut query: Query,
+        key: &ShardKey,
+        columns: Vec<usize>,
+        added: Vec<Expr>,
+    ) -> Result<usize> {
         let insert = insert_of(&mut query)?;
         let (width, given) =
             (insert.source.width(), insert.source.select().map(|select| select.items.clone()).unwrap_or_default());
@@ -118,60 +132,67 @@ impl Planner {
         let mut values: Vec<Expr> =
             (0..width).map(|index| keep_constant(given.get(index), Expr::column(rel, index))).collect();
         values.extend(added);
-        values[position] = as_key(values[position].clone(), kind);
+        for (&position, &kind) in columns.iter().zip(&key.scheme.kinds) {
+            values[position] = as_key(values[position].clone(), kind);
+        }
         let step = self.step_for(Query::select_from(values.clone(), table, vec![]))?;
-        let input = self.input(step, values.len());
-        let routing = Routing { step, rel: input.rel, column: position, kind, prunes: true, purpose: Purpose::Storing };
+        let (input, scheme) = (self.input(step, values.len()), Arc::clone(&key.scheme));
+        let routing = Routing { step, rel: input.rel, columns, scheme, prunes: true, purpose: Purpose::Storing };
         let items =
             values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
         insert.source = Query::select_from(items.collect(), input, vec![]);
         self.routed_write(query, routing)
     }
 
-    fn insert_rows(&mut self, mut query: Query, key: ColumnRef, position: usize, kind: KeyKind) -> Result<usize> {
-        let trusts = self.trust == Trust::Constants;
-        let mut computed = Vec::new();
-        if let Body::Values(rows) = &mut insert_of(&mut query)?.source.body {
-            for value in
-                rows.iter_mut().map(|row| &mut row[position]).filter(|value| !trusts || value.constant().is_none())
-            {
-                let expr = std::mem::replace(value, Expr::leaf(Kind::Default));
-                computed.push(vec![as_key(expr, kind), Expr::sql(computed.len().to_string())]);
+    fn insert_rows(&mut self, mut query: Query, key: &ShardKey, positions: &[usize]) -> Result<usize> {
+        let (trusts, mut computed_by) = (self.trust == Trust::Constants, Vec::new());
+        for (&position, &kind) in positions.iter().zip(&key.scheme.kinds) {
+            let mut computed = Vec::new();
+            if let Body::Values(rows) = &mut insert_of(&mut query)?.source.body {
+                for value in rows.iter_mut().map(|row| &mut row[position]) {
+                    match value.constant().filter(|_| trusts) {
+                        Some(constant) => self.trusted.push((kind, constant)),
+                        None => {
+                            let expr = std::mem::replace(value, Expr::leaf(Kind::Default));
+                            computed.push(vec![as_key(expr, kind), Expr::sql(computed.len().to_string())]);
+                        }
+                    }
+                }
             }
+            computed_by.push((!computed.is_empty()).then(|| self.compute_keys(computed)).transpose()?);
         }
-        let computed_by = (!computed.is_empty()).then(|| self.compute_keys(computed)).transpose()?;
         self.gather_all(&mut query)?;
         let write = write_of(&mut query)?;
         let Action::Insert(insert) = &write.action else { return Err(Error::internal("an INSERT was expected")) };
         let returns_key = insert.conflict.is_some() && !write.returning.is_empty();
         let mut with_key = write.clone();
-        with_key.returning.extend(returns_key.then(|| as_key(Expr::column(key.rel, key.index), kind)));
+        let returned = key.parts().map(|(column, kind)| as_key(Expr::leaf(Kind::Column(column)), kind));
+        with_key.returning.extend(returned.filter(|_| returns_key));
         let print = |part: &dyn Fn(&mut Printer<'_>)| -> Sql {
             let mut printer = Printer::new(&self.rels);
             part(&mut printer);
             printer.sql
         };
-        let row = |values: &Vec<Expr>| InsertRow {
-            before: print(&|out| {
-                _ = out.text("(").exprs("", &values[..position]).text(if position > 0 { ", " } else { "" })
-            }),
-            key: match values[position].constant() {
-                Some(constant) => RowKey::Constant(constant, print(&|out| _ = out.expr(&values[position]))),
-                None => RowKey::Computed,
-            },
-            after: print(&|out| _ = out.exprs(", ", &values[position + 1..]).text(")")),
+        let row = |values: &Vec<Expr>| {
+            let key: Vec<RowKey> =
+                positions.iter().map(|&at| values[at].constant().map_or(RowKey::Computed, RowKey::Constant)).collect();
+            let (mut out, mut pieces) = (Printer::new(&self.rels), Vec::new());
+            for (at, value) in values.iter().enumerate() {
+                out.text(if at == 0 { "(" } else { ", " });
+                match positions.iter().position(|&own| own == at).filter(|&part| matches!(key[part], RowKey::Computed))
+                {
+                    Some(part) => pieces.push((std::mem::take(&mut out.sql), Some(part))),
+                    None => _ = out.expr(value),
+                }
+            }
+            out.text(")");
+            pieces.push((out.sql, None));
+            InsertRow { key, pieces }
         };
         let rows: Vec<InsertRow> = listed_rows(insert).unwrap_or_default().iter().map(row).collect();
         let head = print(&|out| _ = out.insert_head(write, insert).text("VALUES "));
-        let tail = print(&|out| _ = out.insert_tail(&with_key, insert));
-        for row in &rows {
-            self.trusted.extend(if let RowKey::Constant(constant, _) = &row.key {
-                Some((kind, constant.clone()))
-            } else {
-                None
-            });
-        }
-        let step = self.add_step_as(&query, StepSql::Rows { head, rows, tail, kind, computed_by, returns_key });
+        let (tail, scheme) = (print(&|out| _ = out.insert_tail(&with_key, insert)), Arc::clone(&key.scheme));
+        let step = self.add_step_as(&query, StepSql::Rows { head, rows, tail, scheme, computed_by, returns_key });
         self.steps[step].place = Place::Owners(Keys::All);
         Ok(step)
     }

@@ -2,7 +2,7 @@
 
 use crate::plan::locality::Locality;
 use crate::plan::steps::{Purpose, Routing};
-use crate::sql::tree::{Action, Expr, From, JoinKind, Kind, Query, Rels, Source, Table};
+use crate::sql::tree::{Action, Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table};
 
 pub(super) fn of(rels: &Rels, query: &Query) -> Vec<Routing> {
     let filters_rows = query.write().is_none_or(|write| matches!(write.action, Action::Update(_) | Action::Delete));
@@ -10,35 +10,45 @@ pub(super) fn of(rels: &Rels, query: &Query) -> Vec<Routing> {
     let mut conjuncts: Vec<&Expr> = query.filter().iter().collect();
     query.from().iter().for_each(|from| required_conditions(from, &mut conjuncts));
     let tables: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();
-    let mut routings: Vec<Routing> = Vec::new();
-    let mut consider = |key: &Expr, value: &Expr, tables: &[&Table]| {
-        let (Some(kind), Kind::Column(value)) = (locality.tied_kind(key), &value.kind) else { return };
-        if let Some(Table { rel, source: Source::Input { step, columns } }) =
-            tables.iter().find(|table| table.rel == value.rel)
-            && let Some(column) = columns.iter().position(|&index| index == value.index)
-            && routings.iter().all(|routing| routing.rel != *rel)
-        {
-            routings.push(Routing { step: *step, rel: *rel, column, kind, prunes: true, purpose: Purpose::Saving });
-        }
-    };
+    let mut matches: Vec<Match<'_>> = Vec::new();
     for conjunct in conjuncts {
-        match (&conjunct.kind, &conjunct.args[..]) {
-            (Kind::Equals, [left, right]) => {
-                consider(left, right, &tables);
-                consider(right, left, &tables);
-            }
-            (Kind::InQuery(list), [subject]) => {
-                if let Some(select) = list.select()
-                    && let ([item], [From::Table(table)]) = (&select.items[..], &select.from[..])
-                    && **list == Query::select_from(select.items.clone(), table.clone(), select.filter.clone())
-                {
-                    consider(subject, item, &[table]);
-                }
-            }
-            _ => {}
+        matches.extend(conjunct.equated().into_iter().filter_map(|(own, value)| Match::of(own, value, &tables)));
+        if let (Kind::InQuery(list), [subject]) = (&conjunct.kind, &conjunct.args[..])
+            && let Some(select) = list.select()
+            && let [From::Table(table)] = &select.from[..]
+            && **list == Query::select_from(select.items.clone(), table.clone(), select.filter.clone())
+        {
+            let subjects = if subject.kind == Kind::Row { &subject.args[..] } else { &conjunct.args[..] };
+            matches.extend(subjects.iter().zip(&select.items).filter_map(|(own, item)| Match::of(own, item, &[table])));
         }
     }
-    routings
+    matches.sort_by_key(|own| own.rel);
+    let routing = |of_input: &[Match<'_>]| {
+        let (positions, scheme) = locality.key_among(of_input.iter().map(|own| own.own))?;
+        let (Match { step, rel, .. }, columns) =
+            (of_input[0], positions.iter().map(|&at| of_input[at].column).collect());
+        Some(Routing { step, rel, columns, scheme, prunes: true, purpose: Purpose::Saving })
+    };
+    matches.chunk_by(|a, b| a.rel == b.rel).filter_map(routing).collect()
+}
+
+/// An expression that must equal a column of an input.
+#[derive(Clone, Copy)]
+struct Match<'q> {
+    own: &'q Expr,
+    step: usize,
+    rel: RelId,
+    column: usize,
+}
+
+impl<'q> Match<'q> {
+    fn of(own: &'q Expr, value: &Expr, tables: &[&Table]) -> Option<Self> {
+        let Kind::Column(value) = value.kind else { return None };
+        let Source::Input { step, columns } = &tables.iter().find(|table| table.rel == value.rel)?.source else {
+            return None;
+        };
+        Some(Self { own, step: *step, rel: value.rel, column: columns.iter().position(|&index| index == value.index)? })
+    }
 }
 
 /// The join conditions that every row of the result has met.

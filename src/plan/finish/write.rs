@@ -1,16 +1,18 @@
 //! UPDATE, DELETE and MERGE across machines.
 
+use std::sync::Arc;
+
 use super::{Planner, cannot, keep_constant};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Generated, Trait};
-use crate::plan::keys::{key_change, key_position, target_key};
+use crate::plan::keys::{key_change, key_positions, target_key};
 use crate::plan::locality::{Locality, is_spread};
 use crate::plan::route::fires_once;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
 use crate::sql::tree::{
-    Action, Assignment, Body, ColumnRef, Expr, From, Insert, Kind, Query, RelColumn, Select, Source, When, Write,
+    Action, Assignment, Body, Expr, From, Insert, Kind, Query, RelColumn, Select, ShardKey, Source, When, Write,
 };
 use crate::sql::walk::Node;
 
@@ -33,16 +35,18 @@ impl Planner {
     pub(super) fn write(&mut self, mut query: Query) -> Result<usize> {
         self.hoist_ctes(&mut query)?;
         let write = write_of(&mut query)?;
-        let Some((key, kind)) = target_key(&write.target) else {
+        let Some(key) = &target_key(&write.target) else {
             self.reduce(&mut query, |_, _| false)?;
             return Ok(self.add_step(query));
         };
         let (fires_once, action) = (fires_once(write), write.action.clone());
         let step = match action {
             _ if is_spread(&self.rels, &query) => self.add_step(query),
-            Action::Insert(_) => self.insert(query, key, kind)?,
-            Action::Merge(_) => self.merge(query, key, kind)?,
-            Action::Update(set) if key_change(&set, key, &[key.rel]).is_some() => self.update_key(query, key, kind)?,
+            Action::Insert(_) => self.insert(query, key)?,
+            Action::Merge(_) => self.merge(query, key)?,
+            Action::Update(set) if key.columns.iter().any(|&own| key_change(&set, own, None).is_some()) => {
+                self.update_key(query, key)?
+            }
             Action::Update(_) | Action::Delete => self.in_place(query)?,
         };
         fires_once.map(|()| step)
@@ -68,7 +72,7 @@ impl Planner {
 
     /// Rows that keep their key are updated in place, so that a concurrent writer still finds them.
     /// The others are deleted, which returns them as they should become, and inserted.
-    fn update_key(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
+    fn update_key(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
         self.reduce(&mut query, |planner, query| {
             Locality::of_rows(&planner.rels, query).is_some_and(|mut own| own.can_evaluate(query))
         })?;
@@ -103,20 +107,24 @@ impl Planner {
                 Some(assignment) => assignment.value.clone(),
                 None => Expr::column(target.rel, index),
             };
-            if index == key.index { as_key(value, kind) } else { value }
+            key.parts().filter(|(own, _)| own.index == index).fold(value, |value, (_, kind)| as_key(value, kind))
         };
         let values: Vec<Expr> = columns.iter().map(new_value).collect();
-        let column = columns.iter().position(|&index| index == key.index).unwrap_or_default();
+        let positions: Vec<usize> =
+            key.columns.iter().filter_map(|own| columns.iter().position(|&index| index == own.index)).collect();
+        let new_key = positions.iter().map(|&at| &values[at]);
         // The update in place runs second, so it must not call anything twice or read what was deleted.
         let node = Node::Query(&in_place);
         let reads_target = node.any_table(|other| {
             other.rel != target.rel && other.relation().is_some_and(|own| own.family == table.family)
         });
         let some_stay =
-            !reads_target && !write.filter.iter().chain([&values[column]]).any(|expr| Node::Expr(expr).is_volatile());
-        let moves =
-            Expr::template("(? IS DISTINCT FROM ?)", [values[column].clone(), Expr::column(key.rel, key.index)]);
-        write.filter.extend(some_stay.then_some(moves));
+            !reads_target && !write.filter.iter().chain(new_key.clone()).any(|expr| Node::Expr(expr).is_volatile());
+        let differs = |(new, &old): (&Expr, _)| {
+            Expr::template("(? IS DISTINCT FROM ?)", [new.clone(), Expr::leaf(Kind::Column(old))])
+        };
+        let moves = new_key.zip(&key.columns).map(differs).reduce(|a, b| Expr::new(Kind::Or, vec![a, b]));
+        write.filter.extend(moves.filter(|_| some_stay));
         (write.action, write.returning) = (Action::Delete, values.clone());
         let deleted = self.add_step(query);
         let stayed = some_stay.then(|| self.add_step(in_place));
@@ -128,7 +136,9 @@ impl Planner {
         let input = self.input(deleted, values.len());
         let items =
             values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
-        let routing = Routing { step: deleted, rel: input.rel, column, kind, prunes: true, purpose: Purpose::Storing };
+        let (rel, scheme) = (input.rel, Arc::clone(&key.scheme));
+        let routing =
+            Routing { step: deleted, rel, columns: positions, scheme, prunes: true, purpose: Purpose::Storing };
         let source = Query::select_from(items.collect(), input, vec![]);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
         let write = Write {
@@ -153,7 +163,7 @@ impl Planner {
         Ok(step)
     }
 
-    fn merge(&mut self, mut query: Query, key: ColumnRef, kind: KeyKind) -> Result<usize> {
+    fn merge(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
         let write = write_of(&mut query)?;
         let (Action::Merge(clauses), [From::Table(source)]) = (&write.action, &mut write.from[..]) else {
             return Err(cannot("MERGE from a join that isn't a subquery"));
@@ -162,13 +172,19 @@ impl Planner {
             let node = Node::Expr(expr);
             node.free_rels().into_iter().all(|rel| rel == source.rel) && !node.is_volatile() && !node.has_sharded()
         };
-        let joined = (write.filter.iter().flat_map(Expr::equated))
-            .find(|(own, other)| own.kind == Kind::Column(key) && of_source(other))
-            .map(|(_, other)| other.clone());
+        let joined_to = |&column| {
+            let mut pairs = write.filter.iter().flat_map(Expr::equated);
+            pairs
+                .find(|(own, other)| own.kind == Kind::Column(column) && of_source(other))
+                .map(|(_, other)| other.clone())
+        };
+        let joined: Option<Vec<Expr>> = key.columns.iter().map(joined_to).collect();
         for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {
             if let Action::Insert(insert) = action
                 && let Body::Values(rows) = &insert.source.body
-                && (joined.is_none() || key_position(insert, key).map(|at| &rows[0][at]) != joined.as_ref())
+                && !joined.as_ref().is_some_and(|joined| {
+                    key_positions(insert, key).map(|at| rows[0].get(at?)).eq(joined.iter().map(Some))
+                })
             {
                 return Err(Error::refusal(
                     "a MERGE that inserts into a sharded table must match on the shard key, and insert that same value",
@@ -181,11 +197,15 @@ impl Planner {
             return Ok(self.add_step(query));
         };
         let (rel, prunes) = (source.rel, clauses.iter().all(|clause| clause.when != When::NotMatchedBySource));
-        let column = self.rels.0[rel].columns.len();
-        let items = (0..column).map(|index| Expr::column(rel, index)).chain([as_key(joined, kind)]).collect();
+        let (width, scheme) = (self.rels.0[rel].columns.len(), Arc::clone(&key.scheme));
+        let added = joined.into_iter().zip(&scheme.kinds).map(|(value, &kind)| as_key(value, kind));
+        let items: Vec<Expr> = (0..width).map(|index| Expr::column(rel, index)).chain(added).collect();
+        let columns: Vec<usize> = (width..items.len()).collect();
         let step = self.step_for(Query::select_from(items, source.clone(), vec![]))?;
-        self.rels.0[rel].columns.push(RelColumn { name: "shard key".to_owned(), ..RelColumn::default() });
-        source.source = Source::Input { step, columns: (0..=column).collect() };
-        self.routed_write(query, Routing { step, rel, column, kind, prunes, purpose: Purpose::Matching })
+        let named =
+            |index: &usize| RelColumn { name: format!("shard key {}", index - width + 1), ..RelColumn::default() };
+        self.rels.0[rel].columns.extend(columns.iter().map(named));
+        source.source = Source::Input { step, columns: (0..width + columns.len()).collect() };
+        self.routed_write(query, Routing { step, rel, columns, scheme, prunes, purpose: Purpose::Matching })
     }
 }

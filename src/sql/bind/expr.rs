@@ -256,13 +256,13 @@ impl Binder<'_> {
             ast::Value::Placeholder(marker) => hide::hidden_range(marker).unwrap_or_default(),
             other => return Expr::sql(other.to_string()),
         };
-        let (text, first) = (self.text, tokens.start);
+        let (text, first, last) = (self.text, tokens.start, tokens.end.saturating_sub(1));
         match (tokens.len(), text.kind(first)) {
             (1, Some(Lexed::Number | Lexed::String)) => self.literal(first),
             (1, Some(Lexed::Parameter)) => Expr::verbatim(text, tokens).args.remove(0),
             (1, _) if text.is(first, "default") => Expr::leaf(Kind::Default),
-            (2, _) if text.kind(first + 1) == Some(Lexed::String) && self.key_type(first..first + 1).is_some() => {
-                self.cast(self.literal(first + 1), first..first + 1)
+            (2.., _) if text.kind(last) == Some(Lexed::String) && self.key_type(first..last).is_some() => {
+                self.cast(self.literal(last), first..last)
             }
             _ => Expr::verbatim(text, tokens),
         }
@@ -289,10 +289,13 @@ impl Binder<'_> {
     fn key_type(&self, tokens: Range<usize>) -> Option<Cast> {
         let text = self.text;
         let start = text.skip(tokens.start, &["pg_catalog ."]);
-        let kinds: [(&[&str], KeyKind); 3] = [
+        let kinds: [(&[&str], KeyKind); 6] = [
             (&["smallint", "int", "integer", "bigint", "int2", "int4", "int8"], KeyKind::Integer),
             (&["text", "varchar", "character varying"], KeyKind::Text),
             (&["uuid"], KeyKind::Uuid),
+            (&["date"], KeyKind::Date),
+            (&["timestamptz", "timestamp with time zone"], KeyKind::Timestamptz),
+            (&["timestamp without time zone", "timestamp"], KeyKind::Timestamp),
         ];
         let (end, kind) = kinds.into_iter().find_map(|(names, kind)| Some((text.after_any(start, names)?, kind)))?;
         let array = end < tokens.end;

@@ -205,10 +205,17 @@ impl Binder<'_> {
         let (mut columns, mut view) = (Vec::new(), None);
         if let Some(relation) = &relation {
             parts = vec![relation.schema.clone(), relation.name.clone()];
-            columns.extend(relation.columns.iter().map(|column| RelColumn {
-                name: column.name.clone(),
-                type_oid: Some(column.type_oid),
-                key_kind: column.key_kind,
+            columns.extend(relation.columns.iter().map(|column| {
+                RelColumn {
+                    name: column.name.clone(),
+                    type_oid: Some(column.type_oid),
+                    key_kind: column.key_kind,
+                    bytewise: column
+                        .collation
+                        .as_ref()
+                        .and_then(|name| self.names.schema.collation(name))
+                        .is_some_and(|own| own.bytewise),
+                }
             }));
             if let Placement::View { definition } = &relation.placement {
                 view = self.view_body(definition)?;

@@ -166,6 +166,7 @@ impl Binder<'_> {
             let other = right.columns.get(index).cloned().unwrap_or_default();
             column.type_oid = column.type_oid.filter(|_| column.type_oid == other.type_oid);
             column.key_kind = column.key_kind.filter(|_| column.key_kind == other.key_kind);
+            column.bytewise &= other.bytewise;
         }
         let query = Query::new(Body::Set { operator, left: Box::new(left.query), right: Box::new(right.query) });
         Ok(Bound { query, columns, open: left.open })
@@ -276,7 +277,13 @@ impl Binder<'_> {
     pub(super) fn describe(&self, name: String, expr: &Expr) -> RelColumn {
         let type_oid =
             if let Kind::Column(column) = expr.kind { self.shared.rels.column(column).type_oid } else { None };
-        RelColumn { name, type_oid, key_kind: self.shared.rels.key_column(expr).map(|(_, kind)| kind) }
+        let rels = &self.shared.rels;
+        RelColumn {
+            name,
+            type_oid,
+            key_kind: rels.key_column(expr).map(|(_, kind)| kind),
+            bytewise: rels.is_sortable(expr),
+        }
     }
 
     fn group(&mut self, key: &ast::Expr, items: &Items, keys: &mut Vec<Expr>) -> Result<()> {

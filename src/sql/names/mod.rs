@@ -58,8 +58,12 @@ pub struct Reach {
     pub unseen_function: Option<String>,
     /// One of those that may change the schema or the rules.
     pub defining_function: Option<String>,
-    /// Of the sharded tables that it or its functions name.
-    pub key_kinds: Vec<KeyKind>,
+    /// Of the sharded tables that it or its functions name; `None` for a key that isn't one hashed column.
+    pub key_kinds: Vec<Option<KeyKind>>,
+    /// A write to one of those, or of its triggers' tables, may change a global index.
+    pub indexed: bool,
+    /// It may use a table that is about to get another rule.
+    pub held: bool,
     /// The triggers that it may fire and that may use sharded tables.
     pub triggers: Vec<Trigger>,
     /// A trigger may give a row another key than the one that it was routed by.

@@ -12,6 +12,19 @@ const BEFORE_TABLE: &[&str] =
     &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on", ",", "("];
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
+const CHANGES_RULES: &[&str] = &[
+    "shard_table",
+    "range_table",
+    "reference_table",
+    "plain_table",
+    "colocate_references",
+    "route_function",
+    "split_range",
+    "salt_key",
+    "id_column",
+    "global_index",
+    "take_hold",
+];
 /// The catalog's stand-ins for Postgres's functions, which give the transaction's one time on any machine.
 const CLOCKS: &[&str] = &[
     "now",
@@ -61,6 +74,7 @@ impl<'a> Scan<'a> {
             reach.settings |= own.settings;
             reach.settings_in_code |= own.settings;
             reach.defines |= own.defines;
+            reach.indexed |= own.indexed;
             reach.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
         }
         self.reach
@@ -116,7 +130,8 @@ impl<'a> Scan<'a> {
         let (outer, seen) = (std::mem::take(&mut self.reach), self.seen.clone());
         scan(self);
         self.seen = seen;
-        std::mem::replace(&mut self.reach, outer)
+        let held = outer.held || self.reach.held;
+        std::mem::replace(&mut self.reach, Reach { held, ..outer })
     }
 
     /// A call that the planner can't see, and so can't move to the machine that it needs.
@@ -183,6 +198,7 @@ impl<'a> Scan<'a> {
     }
 
     fn relation(&mut self, relation: &Relation) {
+        self.reach.held |= relation.has(Trait::Held);
         match &relation.placement {
             Placement::Plain => {
                 self.reach.plain = true;
@@ -191,8 +207,9 @@ impl<'a> Scan<'a> {
             Placement::Reference => self.reach.reference = true,
             Placement::Sharded { .. } => {
                 self.reach.sharded.get_or_insert_with(|| relation.name.clone());
-                let kind = relation.key().map(|(_, kind)| kind).filter(|kind| !self.reach.key_kinds.contains(kind));
-                self.reach.key_kinds.extend(kind);
+                let kind = relation.hashed_key().map(|(_, kind)| kind);
+                self.reach.key_kinds.extend((!self.reach.key_kinds.contains(&kind)).then_some(kind));
+                self.reach.indexed |= relation.has(Trait::ReachesIndex);
             }
             Placement::View { .. } if relation.schema == "keyway" => self.reach.plain = true,
             Placement::View { definition } => {
@@ -228,13 +245,11 @@ impl<'a> Scan<'a> {
         let (reach, name) = (&mut self.reach, function.name.as_str());
         reach.volatile |= function.volatile;
         if function.schema == "keyway" {
-            // The stand-ins for these two answer on any machine.
-            reach.plain |= !matches!(name, "currval" | "lastval");
+            // These answer on any machine.
+            reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");
             match name {
-                "shard_table" | "reference_table" | "plain_table" | "colocate_references" | "route_function" => {
-                    reach.changes_rules = true;
-                }
-                "shard_of" | "checksum" => {}
+                _ if CHANGES_RULES.contains(&name) => reach.changes_rules = true,
+                "shard_of" | "checksum" | "next_id" => {}
                 _ => reach.internal_function = Some(name.to_owned()),
             }
         } else if let Some(source) = &function.source {
@@ -289,8 +304,10 @@ impl<'a> Scan<'a> {
 
 /// Whether a trigger names its row's key, or does more with the whole row than return it.
 fn may_change_key(source: &str, table: &Relation) -> bool {
-    let (text, key) = (Text::new(source, true), table.key().map(|(key, _)| &table.columns[key].name));
+    let (text, key) = (Text::new(source, true), table.key().map_or(&[][..], |(key, _)| key));
+    let is_key = |name: String| key.iter().any(|&column| table.columns[column].name == name);
     (0..text.len()).any(|at| {
-        text.name(at).as_ref() == key || (text.is(at, "new") && !text.is(at + 1, ".") && !text.follows(at, &["return"]))
+        text.name(at).is_some_and(is_key)
+            || (text.is(at, "new") && !text.is(at + 1, ".") && !text.follows(at, &["return"]))
     })
 }

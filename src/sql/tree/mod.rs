@@ -12,8 +12,8 @@ use std::sync::Arc;
 pub use expr::{Call, Expr, Keyed, Kind, Template};
 pub use write::{Action, Assignment, Conflict, Insert, MergeClause, When, Write};
 
-use crate::placement::KeyKind;
 use crate::placement::schema::{Placement, Relation};
+use crate::placement::{KeyKind, Scheme};
 
 pub type RelId = usize;
 
@@ -48,6 +48,25 @@ pub struct RelColumn {
     pub name: String,
     pub type_oid: Option<u32>,
     pub key_kind: Option<KeyKind>,
+    /// It is text that sorts as its bytes do.
+    pub bytewise: bool,
+}
+
+/// The columns of one rel that place its rows.
+#[derive(Clone, Debug)]
+pub struct ShardKey {
+    pub columns: Vec<ColumnRef>,
+    pub scheme: Arc<Scheme>,
+}
+
+impl ShardKey {
+    pub fn new(rel: RelId, columns: &[usize], scheme: &Arc<Scheme>) -> Self {
+        Self { columns: columns.iter().map(|&index| ColumnRef { rel, index }).collect(), scheme: Arc::clone(scheme) }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = (ColumnRef, KeyKind)> {
+        self.columns.iter().copied().zip(self.scheme.kinds.iter().copied())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -214,6 +233,15 @@ impl Rels {
             _ => None,
         }
     }
+
+    /// Whether an expression is such a column, and compares as its sortable bytes do.
+    pub fn is_sortable(&self, expr: &Expr) -> bool {
+        match (&expr.kind, self.key_column(expr)) {
+            (Kind::Column(_), Some((column, KeyKind::Text))) => self.column(column).bytewise,
+            (_, Some((_, KeyKind::Text))) => expr.args.iter().all(|arg| self.is_sortable(arg)),
+            (_, column) => column.is_some(),
+        }
+    }
 }
 
 impl Query {
@@ -306,9 +334,8 @@ impl Table {
         }
     }
 
-    /// The key column of a sharded table.
-    pub fn key(&self) -> Option<(ColumnRef, KeyKind)> {
-        self.relation()?.key().map(|(index, kind)| (ColumnRef { rel: self.rel, index }, kind))
+    pub fn key(&self) -> Option<ShardKey> {
+        self.relation()?.key().map(|(columns, scheme)| ShardKey::new(self.rel, columns, scheme))
     }
 
     pub fn is_sharded(&self) -> bool {

@@ -16,12 +16,7 @@ pub struct KeyField {
 
 impl KeyField {
     /// `row` has no line ending. `scratch` holds the value only if it had escapes or quotes.
-    pub(super) fn read<'a>(
-        self,
-        dialect: &Dialect,
-        row: &'a [u8],
-        scratch: &'a mut Vec<u8>,
-    ) -> Result<Option<&'a [u8]>> {
+    pub fn read<'a>(self, dialect: &Dialect, row: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
         scratch.clear();
         match dialect.format {
             Format::Text => Ok(self.read_text(dialect, row, scratch)),

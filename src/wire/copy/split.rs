@@ -18,6 +18,8 @@ pub enum Piece<'a> {
 pub struct Row<'a> {
     /// The client's own bytes, with the line ending. Only the last row can lack one.
     pub bytes: &'a [u8],
+    /// How many of them come before that ending.
+    pub content: usize,
     /// Without escapes or quotes. `None` if it is NULL or the row is too short.
     pub key: Option<&'a [u8]>,
     /// Postgres's number for the row's first line.
@@ -145,7 +147,7 @@ impl Splitter {
             sink(Piece::Preamble(bytes))?;
         } else {
             let key = self.key.read(&self.dialect, &bytes[..content], &mut self.decoded_key)?;
-            sink(Piece::Row(Row { bytes, key, line: self.first_line, lines }))?;
+            sink(Piece::Row(Row { bytes, content, key, line: self.first_line, lines }))?;
         }
         self.stage = Stage::Rows;
         self.first_line += u64::from(lines);

@@ -22,8 +22,8 @@ async fn an_ordinary_role_reads_only_the_views() {
                        AND has_table_privilege('visitor', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE') ORDER BY 1";
     let home = cluster.machine(0).await;
     // The views of activity ask for an admin themselves.
-    let expected = "clients|f functions|f gate|t hosts|f hot_keys|f machine_load|f machines|f moves|f pools|f proxies|f \
-                    shard_load|f shards|f statements|f tables|f";
+    let expected = "clients|f functions|f gate|t global_indexes|f hosts|f hot_keys|f machine_load|f machines|f moves|f \
+                    pools|f proxies|f ranges|f salts|f shard_load|f shards|f statements|f tables|f";
     assert_eq!(rows(&home, reachable).await.join(" "), expected);
     let unpinned = "SELECT proname FROM pg_proc WHERE pronamespace = 'keyway'::regnamespace AND prosecdef
                     AND 'search_path=pg_catalog, pg_temp' <> ALL (coalesce(proconfig, '{}'))";

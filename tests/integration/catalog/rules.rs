@@ -67,7 +67,7 @@ async fn a_key_must_be_of_a_type_that_hashes_as_it_compares() {
     for column in ["k numeric", "k char(4)", "k int[]", "n int, k int GENERATED ALWAYS AS (n + 1) STORED"] {
         assert_refused(&owner, &format!("CREATE TABLE t ({column})")).await;
     }
-    assert_refused(&owner, "SELECT keyway.shard_table('u', 'a, b')").await;
+    assert_eq!(sqlstate(&owner, "SELECT keyway.shard_table('u', 'a, a')").await, "42602");
     run(&owner, "CREATE TABLE t (k slug)").await;
     assert_eq!(value(&owner, "SELECT keyway.shard_of('t', 'acme')").await, "1267");
     run(&owner, "CREATE VIEW v AS SELECT 1 AS k").await;

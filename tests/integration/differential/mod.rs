@@ -24,13 +24,13 @@ fn assert_none(faults: &[String]) {
 }
 
 /// One in `every` of all the cases, except those that wait for a move to end.
-pub async fn assert_share_same(logins: &[Login; 2], first: usize, every: usize) {
+pub fn share(first: usize, every: usize) -> Vec<&'static str> {
     let files = [DIRECT, MERGE, FINISH, WRITE, WRITE_ACROSS, TRAPS, REGRESSIONS];
     let cases = files.into_iter().flat_map(lines).filter(|line| !line.starts_with("TRUNCATE"));
-    assert_same(logins, &cases.skip(first).step_by(every).collect::<Vec<_>>()).await;
+    cases.skip(first).step_by(every).collect()
 }
 
-async fn assert_same(logins: &[Login; 2], files: &[&str]) {
+pub async fn assert_same(logins: &[Login; 2], files: &[&str]) {
     let mut pair = Pair::connect(logins).await;
     let mut faults = Vec::new();
     for line in files.iter().flat_map(|file| lines(file)) {

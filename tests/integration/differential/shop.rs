@@ -35,6 +35,8 @@ pub struct Shop {
     logins: u32,
     /// Extreme keys, a negative zero and numerics of mixed scale.
     oddities: bool,
+    /// Statements that change the rules while the tables are empty, one a line.
+    pub rules: &'static str,
 }
 
 /// Rows for each of `TABLES`, as lines of COPY text.
@@ -74,13 +76,19 @@ impl Dice {
 }
 
 impl Shop {
-    pub const FULL: Self = Self { users: 1000, orders: 2000, products: 60, reviews: 800, logins: 300, oddities: true };
-    pub const SMALL: Self = Self { users: 42, orders: 80, products: 12, reviews: 32, logins: 25, oddities: false };
+    pub const FULL: Self =
+        Self { users: 1000, orders: 2000, products: 60, reviews: 800, logins: 300, oddities: true, rules: "" };
+    pub const SMALL: Self =
+        Self { users: 42, orders: 80, products: 12, reviews: 32, logins: 25, oddities: false, rules: "" };
+
+    pub fn with_rules(self, rules: &'static str) -> Self {
+        Self { rules, ..self }
+    }
 
     /// Returns the proxy's login and the oracle's.
     pub async fn load(self, cluster: &Cluster) -> [Login; 2] {
         let logins = [cluster.proxy_login(), cluster.oracle_login()];
-        tokio::join!(self.rows().load(&logins[0], true), self.rows().load(&logins[1], false));
+        tokio::join!(self.rows().load(&logins[0], Some(self.rules)), self.rows().load(&logins[1], None));
         logins
     }
 
@@ -98,7 +106,7 @@ impl Shop {
 
         let mut shuffled = self.rows();
         shuffled.0.iter_mut().for_each(|rows| rows.shuffle(&mut StdRng::seed_from_u64(1)));
-        tokio::join!(shuffled.load(&logins[0], false), self.rows().load(&logins[1], false));
+        tokio::join!(shuffled.load(&logins[0], None), self.rows().load(&logins[1], None));
         logins
     }
 
@@ -181,8 +189,9 @@ impl Shop {
 }
 
 impl Rows {
-    async fn load(self, login: &Login, declare_rules: bool) {
-        let mut script = Script::queries(lines(SCHEMA).filter(|sql| declare_rules || !sql.contains("keyway.")));
+    async fn load(self, login: &Login, rules: Option<&str>) {
+        let schema = lines(SCHEMA).filter(|sql| rules.is_some() || !sql.contains("keyway."));
+        let mut script = Script::queries(schema.chain(lines(rules.unwrap_or_default())));
         for (table, rows) in TABLES.iter().zip(self.0) {
             script =
                 script.copy(&format!("COPY {table} FROM STDIN"), [rows.concat()]).query(&format!("ANALYZE {table}"));

@@ -35,7 +35,7 @@ const LEFT_BEHIND: &str = "SELECT (SELECT count(*) FROM pg_replication_slots WHE
     + (SELECT count(*) FROM keyway.borrowed_identity) + (SELECT count(*) FROM keyway.spoiled_shard)";
 
 /// A `keyway move` that a test can stop at its steps.
-struct Paused {
+pub struct Paused {
     process: Process,
     pauses: Pauses,
 }
@@ -55,37 +55,37 @@ impl Paused {
         Self { process: cluster.spawn(&["move", "--shards", shards, "--to", to], &[pauses.env()]), pauses }
     }
 
-    async fn at(cluster: &Cluster, shards: &str, to: &str, step: &str) -> Self {
+    pub async fn at(cluster: &Cluster, shards: &str, to: &str, step: &str) -> Self {
         let paused = Self::start(cluster, shards, to, step);
         paused.reached(step).await;
         paused
     }
 
-    async fn go(&self, from: &str, to: &str) {
+    pub async fn go(&self, from: &str, to: &str) {
         self.arm(to);
         self.release(from);
         self.reached(to).await;
     }
 
-    async fn finish(mut self, from: &str) {
+    pub async fn finish(mut self, from: &str) {
         self.release(from);
         assert!(self.process.wait().await.success(), "{}", self.process.output());
     }
 }
 
-async fn succeed(cluster: &Cluster, arguments: &[&str]) -> Finished {
+pub async fn succeed(cluster: &Cluster, arguments: &[&str]) -> Finished {
     let finished = cluster.command(arguments).await;
     assert!(finished.status.success(), "{arguments:?}: {}", finished.output());
     finished
 }
 
 /// Nothing of any move is left, and every row is on its owner.
-async fn assert_clean(cluster: &Cluster) {
+pub async fn assert_clean(cluster: &Cluster) {
     assert_eq!(cluster.on_machines(LEFT_BEHIND).await, vec!["0"; cluster.machines.count]);
     succeed(cluster, &["verify"]).await;
 }
 
-async fn assert_same(cluster: &Cluster, queries: &[&str]) {
+pub async fn assert_same(cluster: &Cluster, queries: &[&str]) {
     let (proxy, oracle) = (cluster.proxy().await, cluster.oracle().await);
     for query in queries {
         assert_eq!(rows(&proxy, query).await, rows(&oracle, query).await, "{query}");

@@ -22,7 +22,7 @@ async fn every_case_is_answered_as_postgres_does_at_every_step() {
     // All the cases at every step take minutes, so by default the steps share them out.
     let every = if std::env::var_os("KEYWAY_EVERY_CASE").is_some() { 1 } else { 4 };
     let check = async |index: usize| {
-        differential::assert_share_same(&logins, index % every, every).await;
+        differential::assert_same(&logins, &differential::share(index % every, every)).await;
         assert_eq!(copied(&proxy).await, copied(&oracle).await, "at {}", STEPS[index]);
     };
     // These shards have user 42, and their target is home.

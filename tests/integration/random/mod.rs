@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use generator::Generator;
+pub use generator::Generator;
 use tokio::sync::Mutex;
 
 use crate::differential::case::Case;
@@ -47,7 +47,7 @@ struct Findings {
     invalid: Vec<(String, String)>,
 }
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
 }
 

@@ -1,0 +1,46 @@
+//! `keyway reshard`.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::{ConfigFile, say};
+use crate::backend::Target;
+use crate::import::reshard::{self, Request};
+use crate::moves::Mover;
+use crate::sql::quote;
+
+#[derive(Args)]
+pub struct Options {
+    /// Each table, with the key whose hash is to shard it, as in orders=user_id or loans=branch,member
+    #[arg(required = true, value_name = "TABLE[=KEY]")]
+    tables: Vec<String>,
+    /// Statements that give those tables any other rules, such as SELECT keyway.range_table(...)
+    #[arg(long, value_name = "SQL")]
+    rules: Option<String>,
+    /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+    #[command(flatten)]
+    config: ConfigFile,
+}
+
+pub async fn run(Options { tables, rules, proxy, config }: Options) -> Result<()> {
+    let config = Arc::new(config.load()?);
+    let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
+    let named: Vec<(&str, Option<&str>)> = tables
+        .iter()
+        .map(|own| own.split_once('=').map_or((own.as_str(), None), |(table, key)| (table, Some(key))))
+        .collect();
+    let call = |&(table, key): &(&str, Option<&str>)| {
+        Some(format!("keyway.shard_table({}, {})", quote::literal(table), quote::literal(key?)))
+    };
+    // In one statement, since a foreign key may hold only once all have changed.
+    let calls: Vec<String> = named.iter().filter_map(call).collect();
+    ensure!(!calls.is_empty() || rules.is_some(), "no rule was given\nhint: Write TABLE=KEY, or pass --rules.");
+    let rules = format!("SELECT {}; {}", calls.join(", "), rules.unwrap_or_default());
+    let tables = named.iter().map(|(table, _)| (*table).to_owned()).collect();
+    let request = Request { proxy, tables, rules, say: |line| drop(say(line)) };
+    Ok(reshard::run(&*Mover::open(config).await?, &request).await?)
+}

@@ -1,0 +1,93 @@
+//! Global indexes: finding a row's key by another column, and carrying a statement's changes to the entries' machines.
+
+use std::collections::BTreeMap;
+
+use super::{Context, Executor};
+use crate::error::{Error, Result};
+use crate::placement::{HOME, Key, MachineId, MachineSet};
+use crate::plan::{Access, Route};
+use crate::sql::command::Level;
+use crate::sql::constant::Values;
+use crate::wire::request::Value;
+
+impl Executor {
+    /// The one machine that the statement needs, or none, if an index can tell.
+    pub(super) async fn look_up(
+        &mut self,
+        route: &Route,
+        values: &Values<'_>,
+        context: &Context,
+    ) -> Result<Option<MachineSet>> {
+        // Under a snapshot, the entry's machine and the row's could be at different moments.
+        let is_current = self.level(context) < Level::RepeatableRead && !context.consistent_reads;
+        let Some((lookup, entry)) =
+            route.lookup.as_ref().and_then(|own| Some((own, own.entry(values)?))).filter(|_| is_current)
+        else {
+            return Ok(None);
+        };
+        let map = &context.snapshot.map;
+        let machine = self.join_one(map.owner(Key::Text(entry.as_bytes().into()).shard()), context).await?;
+        let reply = self.ask(machine, "SELECT keyway.find_key($1)", &[Value::text(&entry)]).await?;
+        let Some(key) = (0..reply.rows.len()).map(|row| reply.text(row, 0)).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let home = if route.needs_home { MachineSet::only(HOME) } else { MachineSet::EMPTY };
+        Ok(Some(lookup.keys(&key).machines(values, map).union(home)).filter(|machines| machines.len() <= 1))
+    }
+
+    /// Without this, a machine refuses to change an indexed row.
+    pub(super) fn start_indexing(&mut self, machines: MachineSet) {
+        self.indexing = self.indexing.map(|noting| noting.union(machines));
+        self.txn.conns(machines).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.indexing = on"));
+    }
+
+    pub(super) async fn finish_indexing(&mut self, context: &Context) -> Result<()> {
+        let Some(machines) = self.indexing.take().map(|noting| noting.intersection(self.txn.machines())) else {
+            return Ok(());
+        };
+        // A value may have passed from one row to another.
+        self.carry_entries(machines, false, context).await?;
+        self.carry_entries(machines, true, context).await
+    }
+
+    pub(super) async fn carry_entries(
+        &mut self,
+        mut pending: MachineSet,
+        adding: bool,
+        context: &Context,
+    ) -> Result<()> {
+        let owners: Vec<MachineId> = context.snapshot.map.owners().collect();
+        while !pending.is_empty() {
+            let asked = std::mem::take(&mut pending);
+            let replies =
+                self.ask_each(asked, &format!("SELECT * FROM keyway.take_index_changes({adding})"), &[]).await?;
+            let mut batches: BTreeMap<MachineId, Vec<&str>> = BTreeMap::new();
+            for (machine, reply) in asked.iter().zip(&replies) {
+                if reply.text(0, 1) == Some("t") {
+                    pending = pending.union(MachineSet::only(machine));
+                }
+                for (shard, sealed) in
+                    (0..reply.rows.len()).filter_map(|row| reply.text(row, 0).zip(reply.text(row, 2)))
+                {
+                    let owner = shard.parse().ok().and_then(|shard: usize| owners.get(shard));
+                    batches
+                        .entry(*owner.ok_or_else(|| Error::internal("an entry has no shard"))?)
+                        .or_default()
+                        .push(sealed);
+                }
+            }
+            let targets: MachineSet = batches.keys().copied().collect();
+            if !targets.is_empty() {
+                self.join(targets, &context.snapshot).await?;
+                self.txn.note_access(targets, Access::Writes);
+            }
+            // In machine order, so that two statements with the same values queue instead of deadlocking.
+            for (machine, sealed) in batches {
+                let list = format!("{{{}}}", sealed.join(","));
+                let applied = self.ask(machine, "SELECT keyway.apply_index_changes($1)", &[Value::text(&list)]).await;
+                applied.map_err(|error| error.without(crate::error::field::CONTEXT))?;
+            }
+        }
+        Ok(())
+    }
+}

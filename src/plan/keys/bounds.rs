@@ -1,0 +1,92 @@
+//! What a condition says of a column's values.
+
+use super::Keys;
+use crate::placement::Comparison;
+use crate::sql::tree::{ColumnRef, Expr, Kind, Rels};
+
+/// The values that columns must have for the condition to be true.
+pub(super) fn direct_bounds(rels: &Rels, condition: &Expr) -> Vec<(ColumnRef, Keys)> {
+    match (&condition.kind, &condition.args[..]) {
+        (Kind::And, parts) => parts.iter().flat_map(|part| direct_bounds(rels, part)).collect(),
+        (Kind::Or, branches) => either(branches.iter().map(|branch| direct_bounds(rels, branch))),
+        (Kind::Equals, [left, right]) => [equal(rels, left, right), equal(rels, right, left)].concat(),
+        (Kind::In, [subject, list @ ..]) => either(list.iter().map(|member| equal(rels, subject, member))),
+        (Kind::EqualsAny, [subject, array]) => {
+            let Some((column, kind)) = rels.key_column(subject) else { return Vec::new() };
+            let listed = match &array.kind {
+                Kind::Cast(cast, _) if cast.kind == kind => &array.args[0],
+                _ => array,
+            };
+            match array.constant() {
+                Some(constant) => vec![(column, Keys::Elements(kind, constant))],
+                None if listed.kind == Kind::Array => {
+                    either(listed.args.iter().map(|member| equal(rels, subject, member)))
+                }
+                None => Vec::new(),
+            }
+        }
+        (Kind::Template(parts), operands) => ordered(rels, parts, operands),
+        _ => Vec::new(),
+    }
+}
+
+fn ordered(rels: &Rels, parts: &[String], operands: &[Expr]) -> Vec<(ColumnRef, Keys)> {
+    let words: Vec<&str> = parts.iter().map(|part| part.trim_matches([' ', '(', ')'])).collect();
+    let (comparison, left, right) = match (&words[..], operands) {
+        // SYMMETRIC would be a part of the first end.
+        (["", "BETWEEN", "AND", ""], [subject, least, most]) if least.constant().is_some() => {
+            let ends = [(Comparison::AtLeast, least), (Comparison::AtMost, most)];
+            return ends.into_iter().filter_map(|(comparison, end)| compared(rels, subject, comparison, end)).collect();
+        }
+        (["", "<", ""], [left, right]) => (Comparison::Below, left, right),
+        (["", "<=", ""], [left, right]) => (Comparison::AtMost, left, right),
+        (["", ">=", ""], [left, right]) => (Comparison::AtLeast, left, right),
+        (["", ">", ""], [left, right]) => (Comparison::Above, left, right),
+        (["", "LIKE" | "~~", ""], [left, right]) => (Comparison::Like, left, right),
+        _ => return Vec::new(),
+    };
+    let mirrored = comparison.mirrored().and_then(|mirrored| compared(rels, right, mirrored, left));
+    compared(rels, left, comparison, right).into_iter().chain(mirrored).collect()
+}
+
+fn compared(rels: &Rels, subject: &Expr, comparison: Comparison, value: &Expr) -> Option<(ColumnRef, Keys)> {
+    if subject.kind == Kind::Row && value.kind == Kind::Row {
+        // Rows whose first columns are equal may compare either way.
+        let loose = match comparison {
+            Comparison::Below | Comparison::AtMost => Comparison::AtMost,
+            Comparison::Above | Comparison::AtLeast => Comparison::AtLeast,
+            Comparison::Equal | Comparison::Like => return None,
+        };
+        return compared(
+            rels,
+            subject.args.first().filter(|first| first.kind != Kind::Row)?,
+            loose,
+            value.args.first()?,
+        );
+    }
+    let (column, kind) =
+        rels.key_column(subject).filter(|_| comparison == Comparison::Like || rels.is_sortable(subject))?;
+    Some((column, Keys::Compared(kind, comparison, value.constant()?)))
+}
+
+fn equal(rels: &Rels, subject: &Expr, value: &Expr) -> Vec<(ColumnRef, Keys)> {
+    if subject.kind == Kind::Row && value.kind == Kind::Row {
+        return subject.args.iter().zip(&value.args).flat_map(|(subject, value)| equal(rels, subject, value)).collect();
+    }
+    let pair = rels.key_column(subject).zip(value.constant());
+    pair.map(|((column, kind), constant)| (column, Keys::Value(kind, constant))).into_iter().collect()
+}
+
+/// The bounds that hold when any one of the branches does.
+fn either(branches: impl Iterator<Item = Vec<(ColumnRef, Keys)>>) -> Vec<(ColumnRef, Keys)> {
+    let branches: Vec<_> = branches.collect();
+    let mut columns: Vec<ColumnRef> = branches.first().into_iter().flatten().map(|(column, _)| *column).collect();
+    columns.dedup();
+    let within = |branch: &Vec<(ColumnRef, Keys)>, column: ColumnRef| {
+        Keys::intersection(branch.iter().filter(|(own, _)| *own == column).map(|(_, keys)| keys.clone()))
+    };
+    columns
+        .into_iter()
+        .map(|column| (column, Keys::union(branches.iter().map(|branch| within(branch, column)))))
+        .collect()
+}

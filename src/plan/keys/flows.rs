@@ -1,0 +1,296 @@
+//! Finds the keys that a statement needs.
+//!
+//! A column is *bounded* by a set of values when only the rows with one of them can affect the
+//! result. Conditions bound columns directly, and bounds flow along equalities and into subqueries.
+//! Each flow has a direction: `a LEFT JOIN b ON a.k = b.k` lets a bound on `a.k` reach `b.k`, but not
+//! the reverse.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::bounds::direct_bounds;
+use super::{Keys, Lookup, key_change, key_positions, listed_rows, target_key};
+use crate::placement::schema::Relation;
+use crate::placement::{KeyKind, Scheme};
+use crate::sql::tree::{
+    Action, Assignment, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, ShardKey, Table, Write,
+};
+use crate::sql::walk::Node;
+
+/// The keys of every sharded row that the query may read or write.
+pub fn demand(rels: &Rels, query: &Query) -> Keys {
+    Flows::of(rels, query).keys()
+}
+
+/// A way to narrow those by a global index. Its answer may be a moment old, so all the tables must be placed alike:
+/// then whatever rows one machine does find have their partners there.
+pub fn lookup(rels: &Rels, query: &Query) -> Option<Lookup> {
+    let mut flows = Flows::of(rels, query);
+    let (key, index, (kind, value)) = flows.scans.iter().find_map(|(key, table)| {
+        table.global_indexes.iter().find_map(|index| {
+            let bound = flows.bound(ColumnRef { index: index.column, ..*key.columns.first()? });
+            Some((key.clone(), index.id, bound.single().map(|(kind, value)| (kind, value.clone()))?))
+        })
+    })?;
+    for (part, (column, kind)) in key.parts().enumerate() {
+        flows.bounds.entry(column).or_default().push(Keys::Found(kind, part));
+    }
+    let (keys, is_alike) = (flows.keys(), flows.scans.iter().all(|(other, _)| other.scheme == key.scheme));
+    (keys != Keys::All && is_alike).then_some(Lookup { index, kind, value, keys })
+}
+
+/// Where the values of one column of a key come from.
+enum Part {
+    Column(ColumnRef),
+    Given(Keys),
+}
+
+struct Flows<'a> {
+    rels: &'a Rels,
+    bounds: HashMap<ColumnRef, Vec<Keys>>,
+    /// For each column, those whose bounds flow to it.
+    sources: HashMap<ColumnRef, Vec<ColumnRef>>,
+    scans: Vec<(ShardKey, Arc<Relation>)>,
+    /// The keys of new rows.
+    written: Vec<(Arc<Scheme>, Vec<Part>)>,
+    /// Those of calls, and all keys for whatever can't be followed.
+    others: Vec<Part>,
+}
+
+fn rels_of(from: &From) -> Vec<RelId> {
+    from.tables().into_iter().map(|table| table.rel).collect()
+}
+
+fn given(value: &Expr, kind: KeyKind) -> Part {
+    Part::Given(value.constant().map_or(Keys::All, |constant| Keys::Value(kind, constant)))
+}
+
+impl<'a> Flows<'a> {
+    fn of(rels: &'a Rels, query: &Query) -> Self {
+        let (bounds, sources) = Default::default();
+        let mut flows = Self { rels, bounds, sources, scans: Vec::new(), written: Vec::new(), others: Vec::new() };
+        flows.query(query);
+        flows
+    }
+
+    fn keys(&self) -> Keys {
+        let of_part = |part: &Part| match part {
+            Part::Column(column) => self.bound(*column),
+            Part::Given(keys) => keys.clone(),
+        };
+        let written =
+            self.written.iter().map(|(scheme, parts)| Keys::placed(scheme, parts.iter().map(of_part).collect()));
+        let others = self.others.iter().map(|part| of_part(part).unordered());
+        let scanned = self.scans.iter().map(|(key, table)| {
+            let by_key = Keys::placed(&key.scheme, key.columns.iter().map(|&column| self.bound(column)).collect());
+            let id = table.id_column.zip(key.columns.first()).map(|(index, &column)| ColumnRef { index, ..column });
+            let by_id = id.map(|id| Keys::placed(&Arc::new(Scheme::of_ids()), vec![self.bound(id)]));
+            Keys::intersection([by_key].into_iter().chain(by_id))
+        });
+        Keys::union(written.chain(others).chain(scanned))
+    }
+
+    fn needs_all(&mut self) {
+        self.others.push(Part::Given(Keys::All));
+    }
+
+    /// For a value that may be a column of the rows at hand.
+    fn part(&self, value: &Expr, kind: KeyKind) -> Part {
+        match self.rels.key_column(value) {
+            Some((column, own)) if own == kind => Part::Column(column),
+            _ => given(value, kind),
+        }
+    }
+
+    fn bound(&self, column: ColumnRef) -> Keys {
+        let (mut seen, mut pending, mut found) = (HashSet::from([column]), vec![column], Vec::new());
+        while let Some(column) = pending.pop() {
+            found.extend(self.bounds.get(&column).into_iter().flatten().cloned());
+            pending.extend(self.sources.get(&column).into_iter().flatten().filter(|source| seen.insert(**source)));
+        }
+        Keys::intersection(found)
+    }
+
+    fn flow(&mut self, from: ColumnRef, to: ColumnRef) {
+        let kind = self.rels.column(from).key_kind;
+        if kind.is_some() && kind == self.rels.column(to).key_kind {
+            self.sources.entry(to).or_default().push(from);
+        }
+    }
+
+    fn column(&self, expr: &Expr) -> Option<ColumnRef> {
+        self.rels.key_column(expr).map(|(column, _)| column)
+    }
+
+    fn query(&mut self, query: &Query) {
+        Node::Query(query).walk(&mut |node| {
+            match node {
+                Node::Query(Query { body: Body::Select(select), .. }) => self.core(None, &select.from, &select.filter),
+                Node::Query(Query { body: Body::Write(write), .. }) => self.write(write),
+                Node::Expr(call) if call.is_keyed_call() => self.call(call),
+                _ => {}
+            }
+            true
+        });
+    }
+
+    fn call(&mut self, call: &Expr) {
+        self.others.push(call.key_of_call().map_or(Part::Given(Keys::All), |(key, kind)| self.part(key, kind)));
+    }
+
+    fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) {
+        target.into_iter().for_each(|table| self.table(table));
+        // A bound is never true of NULL, so an outer join that would pad its column is an inner one.
+        let unpadded: Vec<RelId> = filter
+            .iter()
+            .flat_map(|conjunct| direct_bounds(self.rels, conjunct))
+            .filter(|(_, keys)| *keys != Keys::All)
+            .map(|(column, _)| column.rel)
+            .collect();
+        from.iter().for_each(|from| self.from(from, &unpadded));
+        let rels: Vec<RelId> = from.iter().flat_map(rels_of).chain(target.map(|table| table.rel)).collect();
+        self.conditions(filter, &rels);
+    }
+
+    fn from(&mut self, from: &From, unpadded: &[RelId]) {
+        let join = match from {
+            From::Table(table) => return self.table(table),
+            From::Join(join) => join,
+        };
+        self.from(&join.left, unpadded);
+        self.from(&join.right, unpadded);
+        let is_needed = |side: &From| rels_of(side).iter().any(|rel| unpadded.contains(rel));
+        let filtered = match join.kind {
+            JoinKind::Left if is_needed(&join.right) => rels_of(from),
+            JoinKind::Right if is_needed(&join.left) => rels_of(from),
+            JoinKind::Inner => rels_of(from),
+            JoinKind::Left => rels_of(&join.right),
+            JoinKind::Right => rels_of(&join.left),
+            JoinKind::Full => Vec::new(),
+        };
+        self.conditions(&join.on, &filtered);
+    }
+
+    fn table(&mut self, table: &Table) {
+        self.scans.extend(table.key().zip(table.relation().cloned()));
+        let Some(query) = table.query() else { return };
+        for index in 0..query.width().min(self.rels.0[table.rel].columns.len()) {
+            let outer = ColumnRef { rel: table.rel, index };
+            self.push_down(outer, query, index);
+            self.pull_up(query, index, outer);
+        }
+    }
+
+    /// A bound on what a query gives bounds whatever equals that.
+    fn pull_up(&mut self, query: &Query, index: usize, to: ColumnRef) {
+        if let Some(inner) = query.select().and_then(|select| self.column(select.items.get(index)?)) {
+            self.flow(inner, to);
+        }
+    }
+
+    /// A bound on a query's column reaches inside where filtering before gives what filtering after does.
+    fn push_down(&mut self, from: ColumnRef, query: &Query, index: usize) {
+        match &query.body {
+            _ if query.is_limited() => {}
+            Body::Set { left, right, .. } => {
+                [left, right].into_iter().for_each(|side| self.push_down(from, side, index))
+            }
+            Body::Select(select) => {
+                let Some(inner) = select.items.get(index).and_then(|item| self.column(item)) else { return };
+                let among = |keys: &[Expr]| keys.iter().any(|key| self.column(select.resolve(key)) == Some(inner));
+                let commutes = (!query.is_aggregated() || among(&select.group_by))
+                    && query.partitions().into_iter().all(among)
+                    && select.distinct_on.as_deref().is_none_or(|keys| keys.is_empty() || among(keys));
+                if commutes && select.from.iter().flat_map(rels_of).any(|rel| rel == inner.rel) {
+                    self.flow(from, inner);
+                }
+            }
+            Body::Values(_) | Body::Write(_) => {}
+        }
+    }
+
+    /// `filtered` are the rels whose rows the conditions can discard.
+    fn conditions(&mut self, conjuncts: &[Expr], filtered: &[RelId]) {
+        for conjunct in conjuncts {
+            for (column, keys) in direct_bounds(self.rels, conjunct) {
+                if filtered.contains(&column.rel) {
+                    self.bounds.entry(column).or_default().push(keys);
+                }
+            }
+            let columns: Vec<Option<ColumnRef>> = conjunct.args.iter().map(|arg| self.column(arg)).collect();
+            match (&conjunct.kind, &columns[..]) {
+                (Kind::Equals, &[Some(left), Some(right)]) => {
+                    for (from, to) in [(left, right), (right, left)] {
+                        if filtered.contains(&to.rel) {
+                            self.flow(from, to);
+                        }
+                    }
+                }
+                (Kind::InQuery(query), &[Some(subject)]) => {
+                    self.push_down(subject, query, 0);
+                    if filtered.contains(&subject.rel) {
+                        self.pull_up(query, 0, subject);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// `kept` gives the values of the key's columns that aren't assigned.
+    fn assign(&mut self, key: &ShardKey, set: &[Assignment], excluded: Option<RelId>, kept: fn(ColumnRef) -> Part) {
+        if key.columns.iter().any(|&column| key_change(set, column, excluded).is_some()) {
+            let part =
+                |(column, kind)| key_change(set, column, excluded).map_or(kept(column), |own| given(&own.value, kind));
+            self.written.push((Arc::clone(&key.scheme), key.parts().map(part).collect()));
+        }
+    }
+
+    fn write(&mut self, write: &Write) {
+        let key = target_key(&write.target);
+        // RETURNING shows a column's new value, which the conditions don't bound.
+        let is_key = |column| key.as_ref().is_some_and(|key| key.scheme.hashed().is_some() && key.columns == [column]);
+        let is_of_new_value = |call: &Expr| {
+            let column = call.key_of_call().and_then(|(operand, _)| self.column(operand));
+            column.is_some_and(|column| column.rel == write.target.rel && !is_key(column))
+        };
+        if write.returning.iter().any(|item| Node::Expr(item).any_expr(is_of_new_value)) {
+            self.needs_all();
+        }
+        match (&write.action, &key) {
+            (Action::Insert(insert), Some(key)) => {
+                let positions: Vec<Option<usize>> = key_positions(insert, key).collect();
+                let of_row = |row: &[Expr], part: &dyn Fn(&Expr, KeyKind) -> Part| {
+                    let parts = positions.iter().zip(&key.scheme.kinds).map(|(at, &kind)| {
+                        at.and_then(|at| row.get(at)).map_or(Part::Given(Keys::All), |value| part(value, kind))
+                    });
+                    (Arc::clone(&key.scheme), parts.collect())
+                };
+                let items = insert.source.select().map_or(&[][..], |select| &select.items);
+                match listed_rows(insert) {
+                    Some(rows) => self.written.extend(rows.iter().map(|row| of_row(row, &given))),
+                    None => self.written.push(of_row(items, &|value, kind| self.part(value, kind))),
+                }
+                // An upsert that sets the key must leave the row on its machine.
+                if let Some(conflict) = &insert.conflict {
+                    self.assign(key, &conflict.set, Some(conflict.excluded), |_| Part::Given(Keys::All));
+                }
+                // A view's own scan of its table is bounded by the keys inserted, not by any condition.
+                if write.target.query().is_some() {
+                    self.table(&write.target);
+                    key.columns.iter().for_each(|&column| self.bounds.entry(column).or_default().push(Keys::NONE));
+                }
+            }
+            (Action::Insert(_), None) => self.table(&write.target),
+            (Action::Merge(_), _) => {
+                self.table(&write.target);
+                write.from.iter().for_each(|from| self.from(from, &[]));
+            }
+            (Action::Update(set), Some(key)) => {
+                self.core(Some(&write.target), &write.from, &write.filter);
+                self.assign(key, set, None, Part::Column);
+            }
+            (Action::Update(_) | Action::Delete, _) => self.core(Some(&write.target), &write.from, &write.filter),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Which keys a statement needs, in terms of its literals and parameters, and the machines that hold them.
+
+mod bounds;
+mod flows;
+mod target;
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+pub use flows::{demand, lookup};
+pub use target::{key_change, key_positions, listed_rows, target_key};
+
+use crate::placement::{Comparison, Key, KeyKind, KeyValue, MachineSet, Scheme, Shard, ShardMap, Span, Spans};
+use crate::sql::constant::{Constant, Origin, Values};
+use crate::sql::quote;
+
+/// A set of keys. Outside `Placed`, each is that of a table which is sharded by the hash of one column.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Keys {
+    All,
+    Value(KeyKind, Constant),
+    /// The elements of an array.
+    Elements(KeyKind, Constant),
+    /// The values that compare so with the constant.
+    Compared(KeyKind, Comparison, Constant),
+    /// This column of the key that a global index will give.
+    Found(KeyKind, usize),
+    Union(Vec<Keys>),
+    Intersection(Vec<Keys>),
+    /// The keys of a scheme that have one of these values in each column.
+    Placed(Arc<Scheme>, Vec<Keys>),
+}
+
+/// A statement's one value for a column with a global index, and the keys that it needs once that has been looked up.
+#[derive(Clone, Debug)]
+pub struct Lookup {
+    index: u32,
+    kind: KeyKind,
+    value: Constant,
+    keys: Keys,
+}
+
+impl Lookup {
+    /// As the catalog's `entry_sql` writes it.
+    pub fn entry(&self, values: &Values<'_>) -> Option<String> {
+        Some(format!("{}:{}", self.index, self.value.key(self.kind, values).known()?))
+    }
+
+    /// `key` has the text of each column, and is empty if no row has the value.
+    pub fn keys(&self, key: &[&str]) -> Keys {
+        self.keys.map(&|keys| match (keys, key) {
+            (Keys::Found(..), []) => Some(Keys::NONE),
+            (&Keys::Found(kind, part), _) => Some(key.get(part).map_or(Keys::All, |text| {
+                Keys::Value(kind, Constant::new(Origin::Literal { text: quote::literal(text).into(), position: None }))
+            })),
+            _ => None,
+        })
+    }
+}
+
+impl Keys {
+    pub const NONE: Self = Self::Union(Vec::new());
+
+    fn union(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut parts: Vec<Self> = parts.into_iter().collect();
+        parts.dedup_by(|a, b| a.is_same(b));
+        match parts.len() {
+            _ if parts.contains(&Self::All) => Self::All,
+            1 => parts.remove(0),
+            _ => Self::Union(parts),
+        }
+    }
+
+    fn intersection(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut parts: Vec<Self> = parts.into_iter().filter(|part| *part != Self::All).collect();
+        if parts.len() > 1 { Self::Intersection(parts) } else { parts.pop().unwrap_or(Self::All) }
+    }
+
+    fn placed(scheme: &Arc<Scheme>, mut columns: Vec<Self>) -> Self {
+        if !scheme.has_order() {
+            columns = columns.into_iter().map(Self::unordered).collect();
+        }
+        match &columns[..] {
+            [Self::All, ..] => Self::All,
+            [_] if scheme.hashed().is_some() => columns.remove(0),
+            _ => Self::Placed(Arc::clone(scheme), columns),
+        }
+    }
+
+    /// Without the comparisons, which say nothing of a hash.
+    fn unordered(self) -> Self {
+        match self {
+            Self::Value(..) => self,
+            _ => self.map(&|part| matches!(part, Self::Compared(..)).then_some(Self::All)),
+        }
+    }
+
+    /// With each outermost part replaced that `replacement` has another for.
+    fn map(&self, replacement: &impl Fn(&Self) -> Option<Self>) -> Self {
+        let each = |parts: &[Self]| parts.iter().map(|part| part.map(replacement)).collect::<Vec<_>>();
+        replacement(self).unwrap_or_else(|| match self {
+            Self::Union(parts) => Self::union(each(parts)),
+            Self::Intersection(parts) => Self::intersection(each(parts)),
+            Self::Placed(scheme, columns) => Self::Placed(Arc::clone(scheme), each(columns)),
+            _ => self.clone(),
+        })
+    }
+
+    /// Whether they agree in every statement of this shape, and not only in this one.
+    fn is_same(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Value(_, a), Self::Value(_, b)) if self == other && a.position() == b.position())
+    }
+
+    /// The machines that may hold them.
+    pub fn machines(&self, values: &Values<'_>, map: &ShardMap) -> MachineSet {
+        let owner = |value: KeyValue<'_>| match value {
+            KeyValue::Key(key) => MachineSet::only(map.owner(key.shard())),
+            KeyValue::Null => MachineSet::EMPTY,
+            KeyValue::Unknown => map.machines(),
+        };
+        let each = |part: &Self| part.machines(values, map);
+        match self {
+            Self::Value(kind, constant) => owner(constant.key(*kind, values)),
+            Self::All | Self::Compared(..) | Self::Found(..) => map.machines(),
+            Self::Placed(scheme, columns) => {
+                scheme.machines(&columns.iter().map(|column| column.spans(values)).collect::<Vec<_>>(), map)
+            }
+            Self::Elements(kind, constant) => {
+                let mut machines = MachineSet::EMPTY;
+                let read = constant.elements(*kind, values, |element| machines = machines.union(owner(element)));
+                read.map_or(map.machines(), |()| machines)
+            }
+            Self::Union(parts) => parts.iter().map(each).fold(MachineSet::EMPTY, MachineSet::union),
+            Self::Intersection(parts) => parts.iter().map(each).fold(map.machines(), MachineSet::intersection),
+        }
+    }
+
+    /// As the values of one column.
+    fn spans<'a>(&'a self, values: &Values<'a>) -> Spans<'a> {
+        match self {
+            Self::Value(kind, constant) => constant.spans(Comparison::Equal, *kind, values),
+            Self::Compared(kind, comparison, constant) => constant.spans(*comparison, *kind, values),
+            Self::Elements(kind, constant) => {
+                let mut points = Vec::new();
+                constant.elements(*kind, values, |element| points.push(element.known().map(Key::into_owned)))?;
+                points.into_iter().map(|point| point.map(Span::Point)).collect()
+            }
+            Self::Union(parts) => {
+                parts.iter().map(|part| part.spans(values)).collect::<Option<Vec<_>>>().map(|all| all.concat())
+            }
+            Self::Intersection(parts) => parts.iter().map(|part| part.spans(values)).fold(None, Span::common),
+            Self::All | Self::Found(..) | Self::Placed(..) => None,
+        }
+    }
+
+    /// The constant that they all equal, if there is one.
+    pub fn single(&self) -> Option<(KeyKind, &Constant)> {
+        match self {
+            Self::Value(kind, constant) => Some((*kind, constant)),
+            Self::Intersection(parts) => parts.iter().find_map(Self::single),
+            Self::Union(parts) => {
+                parts.first()?.single().filter(|first| parts.iter().all(|part| part.single() == Some(*first)))
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether they can only be this parameter's value.
+    pub(super) fn is_only(&self, kind: KeyKind, parameter: usize) -> bool {
+        match self {
+            Self::Value(own, constant) => *own == kind && *constant == Constant::new(Origin::Parameter(parameter)),
+            Self::Union(parts) => parts.iter().all(|part| part.is_only(kind, parameter)),
+            Self::Intersection(parts) => parts.iter().any(|part| part.is_only(kind, parameter)),
+            _ => false,
+        }
+    }
+
+    /// The one key that they name, or as many of its first columns as decide its shard.
+    pub fn named<'a>(&'a self, values: &Values<'a>) -> Option<(SmallVec<[Key<'a>; 1]>, Shard)> {
+        match self {
+            Self::Value(kind, constant) => constant
+                .key(*kind, values)
+                .known()
+                .map(|key| (key.shard(), key))
+                .map(|(shard, key)| (smallvec![key], shard)),
+            Self::Placed(scheme, columns) => {
+                let known =
+                    |column: &'a Self| column.single().and_then(|(kind, constant)| constant.key(kind, values).known());
+                let parts: Vec<_> = columns.iter().map_while(known).collect();
+                (1..=parts.len()).find_map(|length| Some((parts[..length].into(), scheme.shard(&parts[..length])?)))
+            }
+            Self::Intersection(parts) => parts.iter().find_map(|part| part.named(values)),
+            Self::Union(parts) => {
+                let first = parts.first()?.named(values)?;
+                parts[1..].iter().all(|part| part.named(values).as_ref() == Some(&first)).then_some(first)
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,5 @@
+SELECT keyway.range_table(name, key, '{4,20,42,43,500}') FROM (VALUES ('users', 'id'), ('orders', 'user_id'), ('order_items', 'user_id')) t (name, key)
+SELECT keyway.range_table('payments', 'user_id, id', ARRAY['{7}', '{42,5040}', '{300}'])
+SELECT keyway.range_table('reviews', 'product_id, user_id', ARRAY['{3,20}', '{7}', '{7,30}'])
+SELECT keyway.range_table('coupons', 'code', ARRAY['SAVE1', 'SAVE2', 'SAVE5'])
+SELECT keyway.range_table('logins', 'token', ARRAY['00000000-0000-0000-0000-000000000009', '80000000-0000-0000-0000-000000000000'])
