@@ -46,7 +46,7 @@ impl Machine {
     }
 
     /// A connection of one's own. Recovery trusts what a machine says, so each is checked first.
-    pub(super) async fn connect(&self, limit: Duration) -> Result<Link> {
+    pub async fn connect(&self, limit: Duration) -> Result<Link> {
         let link = Link::open(&self.dialer, &self.credentials, limit).await?;
         let name = &self.dialer.name;
         match Identity::read(name, &link).await? {

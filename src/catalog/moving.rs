@@ -10,7 +10,8 @@ use crate::placement::{MachineId, MachineSet, SHARDS, ShardMap};
 
 /// JSON for `Moves::new`, as seen by the proxy named in `$1`.
 pub(super) const MOVES: &str = "json_build_object(
-    'table_hold', (SELECT max(barrier) FROM keyway.held_table), 'members_epoch', members_epoch, 'first_epoch', (SELECT first_epoch FROM keyway.proxy WHERE name = $1),
+    'table_hold', (SELECT max(barrier) FROM keyway.held_table), 'reshard_epoch', reshard_epoch,
+    'members_epoch', members_epoch, 'first_epoch', (SELECT first_epoch FROM keyway.proxy WHERE name = $1),
     'moves', ARRAY(SELECT json_build_object('id', id, 'source', source_id, 'target', target_id, 'shards', shards,
                                             'phase', state, 'first_epoch', first_epoch, 'barrier', barrier)
                    FROM keyway.running_move ORDER BY id))::text";
@@ -18,6 +19,7 @@ pub(super) const MOVES: &str = "json_build_object(
 #[derive(Deserialize)]
 pub(super) struct Stored {
     table_hold: Option<i64>,
+    reshard_epoch: i64,
     members_epoch: i64,
     /// Absent if the proxy has been evicted.
     pub first_epoch: Option<i64>,
@@ -77,8 +79,11 @@ pub struct Moves {
     pub table_hold: Option<i64>,
     /// A statement that was routed under an older epoch has been passed over by a barrier.
     pub first_epoch: i64,
-    /// The epoch at which this proxy last saw each shard change its owner, and the latest of those.
+    /// The epoch at which this proxy last saw each shard change its owner.
     pub flipped_at: Arc<[i64]>,
+    /// The epoch at which tables were last resharded.
+    pub reshard_epoch: i64,
+    /// The latest of all those.
     pub last_flip: i64,
 }
 
@@ -107,7 +112,8 @@ impl Moves {
             members_epoch: stored.members_epoch,
             table_hold: stored.table_hold,
             first_epoch: stored.first_epoch.unwrap_or(i64::MAX),
-            last_flip: flipped_at.iter().copied().max().unwrap_or(0),
+            last_flip: flipped_at.iter().copied().fold(stored.reshard_epoch, i64::max),
+            reshard_epoch: stored.reshard_epoch,
             flipped_at,
         })
     }

@@ -26,6 +26,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/inspect.sql"),
     include_str!("sql/moves.sql"),
     include_str!("sql/holds.sql"),
+    include_str!("sql/shadows.sql"),
     include_str!("sql/foreign.sql"),
     include_str!("sql/activity.sql"),
     include_str!("sql/access.sql"),

@@ -14,11 +14,14 @@ use crate::sql::quote;
 #[derive(Args)]
 pub struct Options {
     /// Each table, with the key whose hash is to shard it, as in orders=user_id or loans=branch,member
-    #[arg(required = true, value_name = "TABLE[=KEY]")]
+    #[arg(required_unless_present = "abort", value_name = "TABLE[=KEY]")]
     tables: Vec<String>,
     /// Statements that give those tables any other rules, such as SELECT keyway.range_table(...)
     #[arg(long, value_name = "SQL")]
     rules: Option<String>,
+    /// Remove what a run that was killed has left behind
+    #[arg(long, conflicts_with_all = ["tables", "rules"])]
+    abort: bool,
     /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
     #[arg(long, value_name = "URL")]
     proxy: Option<String>,
@@ -26,7 +29,7 @@ pub struct Options {
     config: ConfigFile,
 }
 
-pub async fn run(Options { tables, rules, proxy, config }: Options) -> Result<()> {
+pub async fn run(Options { tables, rules, abort, proxy, config }: Options) -> Result<()> {
     let config = Arc::new(config.load()?);
     let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
     let named: Vec<(&str, Option<&str>)> = tables
@@ -38,9 +41,12 @@ pub async fn run(Options { tables, rules, proxy, config }: Options) -> Result<()
     };
     // In one statement, since a foreign key may hold only once all have changed.
     let calls: Vec<String> = named.iter().filter_map(call).collect();
-    ensure!(!calls.is_empty() || rules.is_some(), "no rule was given\nhint: Write TABLE=KEY, or pass --rules.");
+    ensure!(
+        abort || !calls.is_empty() || rules.is_some(),
+        "no rule was given\nhint: Write TABLE=KEY, or pass --rules."
+    );
     let rules = format!("SELECT {}; {}", calls.join(", "), rules.unwrap_or_default());
     let tables = named.iter().map(|(table, _)| (*table).to_owned()).collect();
-    let request = Request { proxy, tables, rules, say: |line| drop(say(line)) };
-    Ok(reshard::run(&*Mover::open(config).await?, &request).await?)
+    let (request, mover) = (Request { proxy, tables, rules, say: |line| drop(say(line)) }, Mover::open(config).await?);
+    Ok(if abort { reshard::abort(&mover, &request).await } else { reshard::run(&mover, &request).await }?)
 }

@@ -126,7 +126,8 @@ impl Executor {
         self.client.unless_interrupted(self.clock.within(change)).await
     }
 
-    /// A snapshot from before a flip lacks the rows that its machine has gained.
+    /// A snapshot from before a flip lacks the rows that its machine has gained. One from before tables were
+    /// resharded lacks the last changes to their shadows.
     async fn refuse_older_snapshot(
         &mut self,
         context: &Context,
@@ -151,7 +152,8 @@ impl Executor {
         let is_missed = |(owner, &flipped_at): (usize, &i64)| self.txn.joined_before(flipped_at).contains(owner);
         let missed: Vec<usize> =
             snapshot.map.owners().zip(&*snapshot.moves.flipped_at).map(is_missed).map(usize::from).collect();
-        if missed.contains(&1) && owners(&ShardMap::new(missed, 2)?).contains(1) {
+        let is_resharded = !self.txn.joined_before(snapshot.moves.reshard_epoch).is_empty();
+        if is_resharded || missed.contains(&1) && owners(&ShardMap::new(missed, 2)?).contains(1) {
             return Err(Error::new(code::SERIALIZATION_FAILURE, "could not serialize access due to a concurrent move")
                 .detail("The rows have moved to another machine since this transaction took its snapshot.")
                 .hint("Run the transaction again."));

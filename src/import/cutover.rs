@@ -33,8 +33,8 @@ impl Import<'_> {
         tables: &[Table],
     ) -> Result<()> {
         self.check_schema_is(&progress.schema_digest).await?;
-        let pointing = texts(&mut self.cluster, "SELECT DISTINCT source FROM keyway.reference_check").await?;
-        super::check_references(&mut self.cluster, pointing.iter()).await?;
+        // A replica's writes aren't checked for pointing to a row with another key.
+        super::check_references(&mut self.cluster, "is_local").await?;
         for refresh in texts(&mut self.source, VIEWS).await? {
             self.cluster.run(&refresh).await?;
         }

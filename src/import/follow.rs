@@ -7,20 +7,18 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use tokio::time::{Instant, timeout_at};
 
+use super::apply::{self, Applier};
 use super::copy::SAY_EVERY;
 use super::progress::Progress;
 use super::schema::schema_changed;
 use super::source::Table;
 use super::{Import, text};
-use crate::backend::{Conn, StatementKey};
+use crate::backend::Conn;
 use crate::error::{Error, Result, code};
-use crate::moves::changes::{self, Change, Datum, Message, Row};
+use crate::moves::changes::{self, Change, Message, Row};
 use crate::pause;
-use crate::sql::quote;
-use crate::wire::request::{self, Value};
-use crate::wire::{put_body, row};
+use crate::wire::put_body;
 
-const BATCH_BYTES: usize = 256 << 10;
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// The cluster has caught up when it takes no longer than this to apply what came in meanwhile.
 const SHORT_LAG: Duration = Duration::from_millis(500);
@@ -36,7 +34,8 @@ pub enum Until {
 pub struct Follower<'a> {
     stream: Conn,
     tables: &'a [Table],
-    appliers: HashMap<u32, Applier<'a>>,
+    /// Each with the position before which its table's copy has the commits.
+    appliers: HashMap<u32, (Applier<'a>, u64)>,
     /// Where the commit lies of the transaction that is being read.
     current: Option<u64>,
     /// Set while the cluster has a transaction open, with when it should end.
@@ -44,104 +43,9 @@ pub struct Follower<'a> {
     said_at: Instant,
 }
 
-/// One table's statements. An update is a delete and an insert, which also serves for a row that changes its key.
-struct Applier<'a> {
-    table: &'a Table,
-    key: Vec<usize>,
-    /// The columns that a row is found by.
-    lookup: Vec<usize>,
-    insert: String,
-    /// What follows FROM, for one row.
-    same_row: String,
-    /// Its copy has the commits before this position.
-    copied_at: u64,
-}
-
-fn value<'r>(datum: &'r Datum<'_>) -> Value<'r> {
-    if let Datum::Text(text) = datum { Value::text(text) } else { Value::NULL }
-}
-
-impl<'a> Applier<'a> {
-    fn new(table: &'a Table, copied_at: u64) -> Self {
-        let Table { name, columns, .. } = table;
-        let key: Vec<usize> = (0..columns.len()).filter(|&at| table.key.contains(&columns[at].name)).collect();
-        let is_unique = columns.iter().any(|column| column.identifies);
-        let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || columns[at].identifies).collect();
-        let equality = |(number, &at): (usize, &usize)| match quote::name(&columns[at].name) {
-            own if is_unique || key.contains(&at) => format!("{own} = ${number}"),
-            // Not every type has an equality, and some equalities ignore differences.
-            own => format!(
-                "num_nulls({own}) = num_nulls(${number}::text) AND format('%s', {own}) = coalesce(${number}, '') COLLATE \"C\""
-            ),
-        };
-        let equal = (1..).zip(&lookup).map(equality).collect::<Vec<_>>().join(" AND ");
-        let same_row = match is_unique {
-            true => format!("ONLY {name} WHERE {equal}"),
-            false => format!(
-                "ONLY {name} WHERE {}ctid = (SELECT ctid FROM ONLY {name} WHERE {equal} LIMIT 1)",
-                key.iter().map(|at| equality((at + 1, at)) + " AND ").collect::<String>()
-            ),
-        };
-        let values: Vec<String> = (1..=columns.len()).map(|number| format!("${number}")).collect();
-        let insert = format!(
-            "INSERT INTO {name} ({}) OVERRIDING SYSTEM VALUE VALUES ({})",
-            table.column_list(),
-            values.join(", ")
-        );
-        Self { table, key, lookup, insert, same_row, copied_at }
-    }
-
-    fn send(&self, cluster: &mut Conn, kind: u64, sql: &str, values: &[Value<'_>]) {
-        let name = cluster.prepare(
-            StatementKey { digest: self.table.oid.into(), context: kind },
-            sql.as_bytes(),
-            Default::default,
-        );
-        request::bind(cluster.request(), b"", name.as_bytes(), values, &[]);
-        request::execute(cluster.request(), b"", 0);
-    }
-
-    fn insert(&self, cluster: &mut Conn, new: &Row<'_>) -> Result<()> {
-        if self.key.iter().any(|&at| new[at] == Datum::Null) {
-            return Err(Error::new(code::NOT_NULL_VIOLATION, format!("a row with no shard key was written to table {}", self.table.name))
-                .hint("Make the column NOT NULL on the source. Then end this import with --abort, empty the cluster, and start again."));
-        }
-        self.send(cluster, 0, &self.insert, &new.iter().map(value).collect::<Vec<_>>());
-        Ok(())
-    }
-
-    fn identity<'r>(&self, old: &'r Row<'_>) -> Vec<Value<'r>> {
-        self.lookup.iter().map(|&at| value(&old[at])).collect()
-    }
-
-    fn delete(&self, cluster: &mut Conn, old: &Row<'_>) {
-        self.send(cluster, 1, &format!("DELETE FROM {}", self.same_row), &self.identity(old));
-    }
-
-    async fn update(&self, cluster: &mut Conn, old: Option<Row<'_>>, new: Row<'_>) -> Result<()> {
-        let mut stored = bytes::Bytes::new();
-        let (old, mut new) = (old.unwrap_or_else(|| new.clone()), new);
-        // The log leaves out a large value that hasn't changed, so it is taken from the row itself.
-        if new.contains(&Datum::Unchanged) {
-            self.send(
-                cluster,
-                2,
-                &format!("SELECT {} FROM {}", self.table.column_list(), self.same_row),
-                &self.identity(&old),
-            );
-            cluster.sync();
-            let missing = || {
-                Error::new("XX001", format!("the cluster lacks a row of table {} that was updated", self.table.name))
-            };
-            stored = cluster.finish().await?.rows.pop().ok_or_else(missing)?;
-        }
-        for (datum, field) in new.iter_mut().zip(row::fields(&stored)).filter(|(datum, _)| **datum == Datum::Unchanged)
-        {
-            *datum = field.map_or(Datum::Null, Datum::Text);
-        }
-        self.delete(cluster, &old);
-        self.insert(cluster, &new)
-    }
+fn keyless_row(table: &Table) -> Error {
+    Error::new(code::NOT_NULL_VIOLATION, format!("a row with no shard key was written to table {}", table.name))
+        .hint("Make the column NOT NULL on the source. Then end this import with --abort, empty the cluster, and start again.")
 }
 
 impl<'a> Follower<'a> {
@@ -191,10 +95,8 @@ impl<'a> Follower<'a> {
             }
             if self.current.is_none() && self.batch_end.is_some_and(|end| end <= Instant::now()) {
                 self.commit(&mut import.cluster, progress).await?;
-            } else if import.cluster.link.output.len() > BATCH_BYTES {
-                import.cluster.sync();
-                import.cluster.finish().await?;
             }
+            apply::keep_up(&mut import.cluster).await?;
             if self.said_at.elapsed() > SAY_EVERY {
                 self.say_lag(import, progress).await?;
             }
@@ -230,8 +132,7 @@ impl<'a> Follower<'a> {
     /// Between the source's transactions. The source is told only of what the cluster has committed.
     async fn commit(&mut self, cluster: &mut Conn, progress: &Progress) -> Result<()> {
         if self.batch_end.take().is_some() {
-            cluster.sync();
-            cluster.finish().await?;
+            apply::settle(cluster).await?;
             progress.commit(cluster).await?;
             pause::at("import-applied").await;
             put_body(&mut self.stream.link.output, b'd', &changes::feedback(progress.applied));
@@ -254,7 +155,7 @@ impl<'a> Follower<'a> {
                 let Some(table) = self.tables.iter().find(|table| table.oid == *oid) else { return Ok(()) };
                 let is_same = table.columns.iter().map(|column| column.name.as_bytes()).eq(columns.iter().copied());
                 let copied_at = progress.copied.get(&table.name).filter(|_| is_same).ok_or_else(schema_changed)?;
-                self.appliers.insert(*oid, Applier::new(table, *copied_at));
+                self.appliers.insert(*oid, (Applier::new(table), *copied_at));
                 return Ok(());
             }
             Change::Insert { table, .. } | Change::Update { table, .. } | Change::Delete { table, .. } => {
@@ -264,9 +165,9 @@ impl<'a> Follower<'a> {
             Change::Marker(_) | Change::Other => return Ok(()),
         };
         for table in tables {
-            let applier = self.appliers.get(table).ok_or_else(schema_changed)?;
+            let (applier, copied_at) = self.appliers.get(table).ok_or_else(schema_changed)?;
             // The source sends again what it was not told had been applied.
-            if self.current < Some(progress.applied.max(applier.copied_at)) {
+            if self.current < Some(progress.applied.max(*copied_at)) {
                 continue;
             }
             if self.batch_end.is_none() {
@@ -275,14 +176,15 @@ impl<'a> Follower<'a> {
             }
             let is_whole = |row: &Row<'_>| row.len() == applier.table.columns.len();
             match &change {
-                Change::Insert { new, .. } if is_whole(new) => applier.insert(cluster, new)?,
+                Change::Insert { new, .. } | Change::Update { new, .. } if is_whole(new) && applier.lacks_key(new) => {
+                    return Err(keyless_row(applier.table));
+                }
+                Change::Insert { new, .. } if is_whole(new) => applier.insert(cluster, new),
                 Change::Delete { old, .. } if is_whole(old) => applier.delete(cluster, old),
                 Change::Update { old, new, .. } if is_whole(new) && old.iter().all(is_whole) => {
                     applier.update(cluster, old.clone(), new.clone()).await?;
                 }
-                Change::Truncate { .. } => {
-                    applier.send(cluster, 3, &format!("DELETE FROM ONLY {}", applier.table.name), &[])
-                }
+                Change::Truncate { .. } => applier.empty(cluster),
                 _ => return Err(schema_changed()),
             }
         }

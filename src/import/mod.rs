@@ -5,6 +5,7 @@
 //! not at all. `copy` loads each table at a snapshot, `follow` applies what has changed since, `compare`
 //! checks both sides at one position of the source's log, and `cutover` ends it.
 
+mod apply;
 mod compare;
 mod copy;
 mod cutover;
@@ -22,7 +23,6 @@ use self::source::Table;
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::pause;
-use crate::sql::quote;
 
 /// Rows must print and read alike on both sides, and nothing may hide a row or cut a step short.
 const SETTINGS: &[(&str, &str)] = &[
@@ -142,11 +142,9 @@ impl Import<'_> {
     }
 }
 
-/// Fails if a row of these tables points to one with another key, which a replica's writes aren't checked for.
-async fn check_references(cluster: &mut Conn, tables: impl Iterator<Item = &String>) -> Result<()> {
-    let names: Vec<String> = tables.map(|name| quote::literal(name)).collect();
-    let own = format!("source = ANY (ARRAY[{}]::pg_catalog.regclass[])", names.join(", "));
-    for statements in texts(cluster, &format!("SELECT statements FROM keyway.reference_check WHERE {own}")).await? {
+/// Tests the rows against the foreign keys of `keyway.reference_check` that meet a condition.
+async fn check_references(cluster: &mut Conn, which: &str) -> Result<()> {
+    for statements in texts(cluster, &format!("SELECT statements FROM keyway.reference_check WHERE {which}")).await? {
         cluster.run(&statements).await?;
     }
     Ok(())

@@ -13,7 +13,7 @@ use crate::sql::quote;
 
 pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Table {
     pub oid: u32,
     /// Qualified and quoted.
@@ -42,6 +42,11 @@ pub struct Column {
 }
 
 impl Table {
+    /// One that is only written to. Tables that share a connection need different numbers.
+    pub fn target(number: u32, name: String, columns: Vec<Column>, key: Vec<String>) -> Self {
+        Self { oid: number, name, columns, key, ..Self::default() }
+    }
+
     pub fn column_list(&self) -> String {
         self.columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
     }

@@ -13,8 +13,8 @@ const PATIENCE: Duration = Duration::from_secs(6);
 
 pub struct Hold {
     pub barrier: i64,
-    /// Qualified and quoted, each with whether it holds rows itself.
-    pub tables: Vec<(String, bool)>,
+    /// Qualified and quoted.
+    pub tables: Vec<String>,
 }
 
 impl Hold {
@@ -45,12 +45,12 @@ impl Hold {
         };
         timeout(PATIENCE, passing).await.map_err(|_| {
             Error::new(code::LOCK_NOT_AVAILABLE, format!("a transaction has stayed open for {PATIENCE:?}"))
-                .hint("Run the command again when it has ended. The view keyway.clients shows it.")
+                .hint("The view keyway.clients shows it.")
         })??;
-        let list = "SELECT format('%I.%I', schema_name, table_name), relkind = 'r' FROM keyway.held_table h
+        let list = "SELECT format('%I.%I', schema_name, table_name) FROM keyway.held_table h
                     JOIN keyway.user_relation t ON t.relation = h.relation WHERE barrier = $1 ORDER BY 1";
         let rows = mover.home().await?.query(list, &[&barrier]).await?;
-        let tables = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<_>>()?;
+        let tables = rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
         Ok(Self { barrier, tables })
     }
 

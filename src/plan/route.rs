@@ -310,14 +310,21 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
                 let Some(at) = insert.columns.iter().position(|own| own == column) else { return false };
                 keys::listed_rows(insert).is_none_or(|rows| rows.iter().any(|row| row[at].kind != Kind::Default))
             };
-            let mut loose = table.unique_without_key.iter();
+            // Only a default that never repeats is allowed in place of a global index.
+            let may_repeat = |column: &usize| {
+                let own = &table.columns[*column];
+                let is_filled = own.default.is_some() || own.generated.is_some();
+                is_given(column) || is_filled && table.global_indexes.iter().any(|index| index.column == *column)
+            };
+            let mut loose =
+                keys::base_table(&write.target).relation().into_iter().flat_map(|base| &base.unique_without_key);
             let may_lie_elsewhere = match (&conflict.columns, &conflict.constraint) {
                 (Some(columns), _) => {
                     !key.columns.iter().all(|own| columns.contains(&own.index))
                         && table.id_column.is_none_or(|id| !columns.contains(&id))
                 }
                 (_, Some(name)) => loose.any(|index| index.name == *name),
-                _ => loose.any(|index| index.columns.iter().all(is_given)),
+                _ => loose.any(|index| is_view || index.columns.iter().all(may_repeat)),
             };
             if may_lie_elsewhere {
                 return refuse(

@@ -5,6 +5,7 @@ pub mod deadlock;
 mod gate;
 pub mod id;
 mod modes;
+pub mod moment;
 mod own;
 pub mod recovery;
 mod savepoints;

@@ -1,10 +1,9 @@
 //! `keyway verify`: whether the machines hold what the catalog says. It changes nothing and needs no proxy.
 //!
-//! A pass reads every machine at one moment (`moment`), surveys each (`survey`), and compares the
+//! A pass reads every machine at one moment, surveys each (`survey`), and compares the
 //! surveys with home's (`compare`).
 
 mod compare;
-mod moment;
 mod report;
 mod survey;
 
@@ -15,7 +14,7 @@ use futures::future::join_all;
 use crate::catalog::Members;
 use crate::config::Config;
 use crate::error::Result;
-use moment::Reader;
+use crate::txn::moment::{self, Reader};
 use report::{Check, Problem, Report};
 use survey::{Map, Survey};
 
@@ -54,6 +53,24 @@ async fn verify(config: &Config) -> Result<Report> {
     }
 }
 
+/// Begins a snapshot on each reader, and drops those that fail. False if the gate stayed shut, so
+/// that the snapshots are not of one moment.
+async fn begin(readers: &mut Vec<Reader>, report: &mut Report) -> bool {
+    let mut gated = true;
+    loop {
+        match moment::begin(readers, gated).await {
+            Ok(()) => return gated,
+            Err((index, Some(error))) => report.down(&readers.remove(index).name, &error),
+            Err((index, None)) => {
+                let message = "a commit is in doubt here, so copies and schemas were not compared; \
+                               see keyway status, and check that a proxy is running";
+                report.add(Check::Commit, &readers[index].name, "", message.into());
+                gated = false;
+            }
+        }
+    }
+}
+
 struct Pass {
     report: Report,
     /// Whether the schema, a table's file or the map changed meanwhile.
@@ -78,7 +95,7 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
             Err(error) => report.down(&machine.dialer.name, &error),
         }
     }
-    let at_one_moment = moment::begin(&mut readers, &mut report).await;
+    let at_one_moment = begin(&mut readers, &mut report).await;
     let Some(home) = readers.first().filter(|reader| reader.id == machines[0].id) else {
         return Ok(Pass { report, disturbed: false });
     };

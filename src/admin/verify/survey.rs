@@ -12,10 +12,10 @@ use tokio_postgres::binary_copy::BinaryCopyOutStream;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
-use super::moment::Reader;
 use crate::error::{Error, Result};
 use crate::placement::{KeyValue, SHARDS, Scheme};
 use crate::sql::quote;
+use crate::txn::moment::Reader;
 
 /// Waits of half a second for DDL to release a table whose definition is to be printed.
 const SCHEMA_ATTEMPTS: usize = 120;

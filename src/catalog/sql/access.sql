@@ -17,7 +17,8 @@ BEGIN
     END LOOP;
 
     -- These print or read values and names that must mean the same on every machine.
-    FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe'] LOOP
+    FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe', 'log_row_change',
+                                   'net_row_changes', 'plan_shadow', 'create_shadows'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET DateStyle = ISO, YMD SET IntervalStyle = postgres SET TimeZone = UTC '
                        'SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = "C" SET xmloption = content '
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
@@ -48,6 +49,9 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
     keyway.range_table, keyway.split_range, keyway.salt_key, keyway.id_column, keyway.global_index, keyway.take_hold,
     keyway.next_id(bigint), keyway.next_id(text), keyway.next_id(uuid),
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
+
+-- A proxy knows only of functions that all may call. These run with their caller's rights, so they need a superuser.
+GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.adopt_shadows, keyway.drop_shadows TO PUBLIC;
 
 -- For the proxy, on its users' connections.
 GRANT EXECUTE ON FUNCTION keyway.admit, keyway.check_epoch, keyway.commit_durably,

@@ -113,7 +113,7 @@ BEGIN
                 format('table %s has rows, so it cannot become %s', item.relation, CASE item.new_kind
                     WHEN 'sharded' THEN format('sharded by "%s"', array_to_string((item.wanted).key_columns, ', '))
                     WHEN 'reference' THEN 'a reference table' ELSE 'a plain table' END),
-                'A rule binds only to an empty table. Declare it for a new table, then copy the rows in.');
+                'A rule binds only to an empty table. For one that has rows, run keyway reshard.');
         END IF;
         PERFORM keyway.drop_guards(item.relation, '{shard,id,index}');
         IF item.old_kind = 'reference' THEN

@@ -44,6 +44,7 @@ BEGIN
               SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
               WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=')))) equal (numbers)
     WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND CASE
+        WHEN b.relation IN (SELECT shadow FROM keyway.shadow) THEN false
         WHEN b.key_numbers <@ numbers OR b.id_number = ANY (numbers) THEN false
         WHEN EXISTS (SELECT FROM unnest(numbers) number WHERE keyway.has_unique_default(b.relation, number)) THEN false
         ELSE i.indexrelid NOT IN (SELECT indexrelid FROM keyway.backed_index) END;

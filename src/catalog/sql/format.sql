@@ -42,7 +42,9 @@ CREATE TABLE keyway.cluster (
     revision bigint NOT NULL,
     -- The epochs at which a proxy was last evicted, and a machine last added or taken out.
     fence_epoch bigint NOT NULL DEFAULT 0,
-    members_epoch bigint NOT NULL DEFAULT 0
+    members_epoch bigint NOT NULL DEFAULT 0,
+    -- The epoch at which tables last took their shadows' rows.
+    reshard_epoch bigint NOT NULL DEFAULT 0
 );
 
 CREATE TABLE keyway.machine (

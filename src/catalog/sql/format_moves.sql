@@ -66,3 +66,18 @@ CREATE TABLE keyway.borrowed_identity (
     relation regclass PRIMARY KEY,
     original text NOT NULL
 );
+
+-- The tables that are being resharded, with what they were like when their shadows were made.
+CREATE TABLE keyway.shadow (
+    relation regclass PRIMARY KEY,
+    shadow regclass NOT NULL,
+    file oid NOT NULL,
+    row_shape text NOT NULL
+);
+
+-- Their rows that have come (1) or gone (-1), and that the shadows are yet to be told of.
+CREATE TABLE keyway.row_change (
+    relation regclass NOT NULL,
+    balance smallint NOT NULL,
+    image text COLLATE "C" NOT NULL
+) WITH (autovacuum_enabled = off);

@@ -128,6 +128,8 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     ('keyway_index_truncate', 'index', true, 'AFTER TRUNCATE ON %1$s EXECUTE FUNCTION keyway.note_index_change()'),
     ('keyway_index_release', 'index', false, 'BEFORE INSERT OR UPDATE ON %1$s FOR EACH ROW '
      'WHEN (keyway.holds_foreign_rows()) EXECUTE FUNCTION keyway.release_indexed_value()'),
+    ('keyway_reshard_log', 'log', true,
+     'AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.log_row_change()'),
     ('keyway_home_guard', 'stay empty', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_write_off_home()'),
     ('keyway_rule_guard', 'await rule', true,
@@ -199,8 +201,7 @@ CREATE OR REPLACE FUNCTION keyway.check_rows(target regclass, guard name, duty t
 BEGIN
     IF duty = 'shard' AND keyway.has_row(target, keyway.misplaced_test(target)) THEN
         PERFORM keyway.refuse(format('this change would leave rows of table %s on the wrong machine', target),
-                              'Create a table with the new key, then copy the rows in. To salt a key that has rows, '
-                              'pass in_place => true.');
+                              'Use keyway reshard. To salt a key that has rows, you can also pass in_place => true.');
     ELSIF guard = 'keyway_id_guard' AND keyway.has_row(target, keyway.guard_test(target, guard)) THEN
         PERFORM keyway.refuse(format('table %s has rows whose ids do not carry their shards', target),
                               'Set them to keyway.next_id of their keys first, or use keyway.global_index.');
@@ -230,7 +231,8 @@ BEGIN
                 WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
                 WHEN b.kind = 'reference' THEN ARRAY['copy']
                 WHEN t.relation IN (SELECT conrelid FROM awaiting) THEN ARRAY['await rule']
-                WHEN NOT home THEN ARRAY['stay empty'] END) d (duty)
+                WHEN NOT home THEN ARRAY['stay empty'] END
+                || ARRAY(SELECT 'log' FROM keyway.shadow s WHERE s.relation::oid = t.relation AND (home OR b.kind = 'sharded'))) d (duty)
             JOIN keyway.guard g USING (duty)
             WHERE t.relkind IN ('r', 'p')
         ), present AS (

@@ -45,10 +45,12 @@ BEGIN
     END IF;
 END $$;
 
--- Adds the foreign keys that leave out the key afresh, which checks the rows that were loaded past their guards.
+-- Adding a foreign key afresh checks the rows that were loaded past it. A local one leaves out the shard key.
 CREATE OR REPLACE VIEW keyway.reference_check AS
-SELECT source, concat_ws('; ', format('ALTER TABLE %s DROP CONSTRAINT %I', label, conname),
-                         format('ALTER TABLE %s ADD CONSTRAINT %I %s', label, conname, pg_get_constraintdef(c.oid)),
-                         format('COMMENT ON CONSTRAINT %I ON %s IS ', conname, label) || quote_literal(obj_description(c.oid, 'pg_constraint'))
-               ) AS statements
-FROM keyway.local_reference JOIN pg_constraint c ON c.oid = foreign_key AND conparentid = 0, CAST(source AS text) label;
+SELECT c.oid AS foreign_key, conrelid::regclass AS source, c.oid IN (SELECT foreign_key FROM keyway.local_reference) AS is_local,
+       convalidated AS is_valid,
+       concat_ws('; ', format('ALTER TABLE %s DROP CONSTRAINT %I', label, conname),
+                 format('ALTER TABLE %s ADD CONSTRAINT %I %s', label, conname, pg_get_constraintdef(c.oid)),
+                 format('COMMENT ON CONSTRAINT %I ON %s IS ', conname, label) || quote_literal(obj_description(c.oid, 'pg_constraint'))
+       ) AS statements
+FROM pg_constraint c, CAST(conrelid::regclass AS text) label WHERE contype = 'f' AND conparentid = 0;

@@ -3,16 +3,18 @@
 -- A row's machine notes what each statement changes. The proxy then carries that to the machines of the entries, in
 -- the same transaction, where a primary key finds the duplicates.
 
+-- An id that is still bound is not free.
+CREATE OR REPLACE FUNCTION keyway.last_index_id() RETURNS integer LANGUAGE sql STABLE
+RETURN (SELECT coalesce(max(id), 0) FROM (SELECT id FROM keyway.index_rule UNION ALL SELECT id FROM keyway.index_binding) taken);
+
 CREATE OR REPLACE FUNCTION keyway.set_index_rule(written text, path name[], indexed text, enabled boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own keyway.rule := keyway.rule_to_change(written, path);
 BEGIN
     IF enabled THEN
-        -- An id that is still bound is not free.
         INSERT INTO keyway.index_rule
-        SELECT coalesce(max(id), 0) + 1, own.schema_name, own.table_name, keyway.column_name(indexed)
-        FROM (SELECT id FROM keyway.index_rule UNION ALL SELECT id FROM keyway.index_binding) taken ON CONFLICT DO NOTHING;
+        VALUES (keyway.last_index_id() + 1, own.schema_name, own.table_name, keyway.column_name(indexed)) ON CONFLICT DO NOTHING;
     ELSE
         DELETE FROM keyway.index_rule
         WHERE (schema_name, table_name, column_name) = (own.schema_name, own.table_name, keyway.column_name(indexed));
@@ -36,7 +38,8 @@ JOIN pg_attribute a ON a.attrelid = b.relation AND a.attname = r.column_name AND
 JOIN keyway.key_type k ON k.type = a.atttypid AND k.kind IN ('integer', 'text', 'uuid')
 JOIN pg_index i ON i.indrelid = b.relation AND i.indkey[0] = a.attnum AND i.indnkeyatts = 1 AND i.indpred IS NULL
     AND i.indisunique AND i.indimmediate AND i.indisvalid AND NOT i.indnullsnotdistinct
-    AND keyway.is_deterministic(i.indcollation[0]) AND i.indclass[0] < 16384
+    AND keyway.is_deterministic(i.indcollation[0])
+JOIN pg_opclass o ON o.oid = i.indclass[0] AND o.oid < 16384 AND o.opcname ~ '^(int[248]|uuid|(text|varchar)(_pattern)?)_ops$'
 JOIN pg_class x ON x.oid = i.indexrelid AND x.relkind = 'i'
 WHERE b.kind = 'sharded' AND b.key_numbers <> ARRAY[a.attnum]
   AND NOT EXISTS (SELECT FROM pg_inherits WHERE b.relation::oid IN (inhparent, inhrelid));

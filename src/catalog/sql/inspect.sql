@@ -6,6 +6,7 @@ DECLARE
     target regclass := keyway.find_table(written, path);
     bound keyway.binding := (SELECT b FROM keyway.binding b WHERE relation = target);
     parts text[];
+    digits text;
 BEGIN
     IF target IS NULL THEN
         RAISE undefined_table USING MESSAGE = format('relation "%s" does not exist', written);
@@ -13,7 +14,9 @@ BEGIN
         RAISE wrong_object_type USING MESSAGE = format('table %s is not sharded', target),
                                       HINT = 'The view keyway.tables shows each table''s rule.';
     ELSIF bound.layout ? 'salts' THEN
-        IF bound.scheme #> '{method,salts}' ? keyway.digits(keyway.kinds(bound.scheme), jsonb_build_array(key)) THEN
+        -- In the session's time zone, unlike a rule's key.
+        EXECUTE 'SELECT ' || keyway.digits_sql(keyway.kinds(bound.scheme), ARRAY[quote_literal(key)]) INTO digits;
+        IF bound.scheme #> '{method,salts}' ? digits THEN
             PERFORM keyway.refuse(format('key %L is salted, and has several shards', key), 'The view keyway.salts shows them.', '22023');
         END IF;
         RETURN keyway.shard_by(keyway.scheme((keyway.kinds(bound.scheme))[:1], NULL), ARRAY[key]);

@@ -99,8 +99,10 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.split_range(name text, start text) RETURNS integer LANGUAGE sql
 RETURN keyway.split_on_path(name, current_schemas(false), start);
 
+-- It must read the key as `digits` will.
 CREATE OR REPLACE FUNCTION keyway.salt_on_path(written text, path name[], key text, count integer, salt text, in_place boolean)
-RETURNS integer[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+RETURNS integer[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET DateStyle = ISO, YMD SET TimeZone = UTC AS $$
 DECLARE
     own keyway.rule := keyway.rule_to_change(written, path);
     columns name[] := own.key_columns[:1] || keyway.column_name(salt);

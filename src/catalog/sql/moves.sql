@@ -105,6 +105,8 @@ DECLARE
     item record;
 BEGIN
     PERFORM keyway.lock_cluster();
+    PERFORM keyway.refuse(format('table %s is being resharded', relation),
+                          'Wait for that. If the command was killed, run keyway reshard --abort.', '55006') FROM keyway.shadow;
     FOR item IN SELECT * FROM jsonb_to_recordset(wanted) w (source_id integer, target_id integer, shards integer[]) LOOP
         PERFORM keyway.refuse(format('shard %s is already part of move %s', shard, id),
                               'Wait for that move, or stop it with keyway move cancel.', '55006')
@@ -153,6 +155,7 @@ BEGIN
             WHERE machine IN (next.source_id, next.target_id) GROUP BY machine HAVING count(*) >= per_machine);
         -- DDL shares this lock, and checks for moves once it has it.
         EXIT WHEN NOT pg_try_advisory_xact_lock(1801812343, 1);
+        EXIT WHEN EXISTS (SELECT FROM keyway.shadow);
         PERFORM keyway.commit_durably();
         epoch := keyway.next_epoch();
         UPDATE keyway.move SET state = 'preparing', first_epoch = epoch, barrier = epoch, started_at = clock_timestamp()

@@ -105,8 +105,8 @@ BEGIN
     RETURN result;
 END $$;
 
--- Ranges go to evenly spaced shards, in the order given. Those that another rule has already keep its shards, so
--- that the two tables are co-located.
+-- Ranges go to evenly spaced shards, in the order given, rounded up as a new cluster's machines are. Those that
+-- another rule has already keep its shards, so that the two tables are co-located.
 CREATE OR REPLACE FUNCTION keyway.range_layout(key text, starts text[]) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
     columns integer := cardinality(keyway.key_columns(key));
@@ -117,7 +117,7 @@ BEGIN
     END IF;
     SELECT jsonb_build_object('ranges', jsonb_agg(jsonb_build_object(
         'from', CASE place WHEN 1 THEN '{}' ELSE keyway.key_parts(start, columns) END,
-        'shard', (place - 1) * 4096 / (cardinality(starts) + 1)) ORDER BY place))
+        'shard', ((place - 1) * 4096 + cardinality(starts)) / (cardinality(starts) + 1)) ORDER BY place))
     INTO result FROM unnest('{""}' || starts) WITH ORDINALITY s (start, place);
     RETURN coalesce((
         SELECT layout FROM keyway.rule

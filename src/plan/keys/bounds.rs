@@ -1,7 +1,7 @@
 //! What a condition says of a column's values.
 
 use super::Keys;
-use crate::placement::Comparison;
+use crate::placement::{Comparison, KeyKind};
 use crate::sql::tree::{ColumnRef, Expr, Kind, Rels};
 
 /// The values that columns must have for the condition to be true.
@@ -17,9 +17,13 @@ pub(super) fn direct_bounds(rels: &Rels, condition: &Expr) -> Vec<(ColumnRef, Ke
                 Kind::Cast(cast, _) if cast.kind == kind => &array.args[0],
                 _ => array,
             };
+            // Its members take one type among themselves, and a date's would drop an untyped one's time of day.
+            let is_time = matches!(kind, KeyKind::Timestamp | KeyKind::Timestamptz);
+            let keeps_kind = |member: &Expr| matches!(&member.kind, Kind::Cast(cast, _) if cast.kind == kind);
+            let is_exact = !is_time || keeps_kind(array) || listed.args.iter().all(keeps_kind);
             match array.constant() {
                 Some(constant) => vec![(column, Keys::Elements(kind, constant))],
-                None if listed.kind == Kind::Array => {
+                None if listed.kind == Kind::Array && is_exact => {
                     either(listed.args.iter().map(|member| equal(rels, subject, member)))
                 }
                 None => Vec::new(),

@@ -29,7 +29,7 @@ pub fn lookup(rels: &Rels, query: &Query) -> Option<Lookup> {
     let (key, index, (kind, value)) = flows.scans.iter().find_map(|(key, table)| {
         table.global_indexes.iter().find_map(|index| {
             let bound = flows.bound(ColumnRef { index: index.column, ..*key.columns.first()? });
-            Some((key.clone(), index.id, bound.single().map(|(kind, value)| (kind, value.clone()))?))
+            Some((key.clone(), index.id, bound.always_single().map(|(kind, value)| (kind, value.clone()))?))
         })
     })?;
     for (part, (column, kind)) in key.parts().enumerate() {

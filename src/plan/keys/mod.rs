@@ -9,7 +9,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 pub use flows::{demand, lookup};
-pub use target::{key_change, key_positions, listed_rows, target_key};
+pub use target::{base_table, key_change, key_positions, listed_rows, target_key};
 
 use crate::placement::{Comparison, Key, KeyKind, KeyValue, MachineSet, Scheme, Shard, ShardMap, Span, Spans};
 use crate::sql::constant::{Constant, Origin, Values};
@@ -154,14 +154,24 @@ impl Keys {
         }
     }
 
-    /// The constant that they all equal, if there is one.
+    /// The constant that they all equal in this very statement, if there is one.
     pub fn single(&self) -> Option<(KeyKind, &Constant)> {
+        self.only(&|_, _| true)
+    }
+
+    /// The same for every statement of this shape, as a route needs it.
+    fn always_single(&self) -> Option<(KeyKind, &Constant)> {
+        self.only(&|one, other| one.position() == other.position())
+    }
+
+    fn only(&self, stay_equal: &impl Fn(&Constant, &Constant) -> bool) -> Option<(KeyKind, &Constant)> {
         match self {
             Self::Value(kind, constant) => Some((*kind, constant)),
-            Self::Intersection(parts) => parts.iter().find_map(Self::single),
-            Self::Union(parts) => {
-                parts.first()?.single().filter(|first| parts.iter().all(|part| part.single() == Some(*first)))
-            }
+            Self::Intersection(parts) => parts.iter().find_map(|part| part.only(stay_equal)),
+            Self::Union(parts) => parts.first()?.only(stay_equal).filter(|first| {
+                let agrees = |own: (KeyKind, &Constant)| own == *first && stay_equal(own.1, first.1);
+                parts[1..].iter().all(|part| part.only(stay_equal).is_some_and(agrees))
+            }),
             _ => None,
         }
     }
@@ -185,8 +195,9 @@ impl Keys {
                 .map(|key| (key.shard(), key))
                 .map(|(shard, key)| (smallvec![key], shard)),
             Self::Placed(scheme, columns) => {
-                let known =
-                    |column: &'a Self| column.single().and_then(|(kind, constant)| constant.key(kind, values).known());
+                let known = |column: &'a Self| {
+                    column.always_single().and_then(|(kind, constant)| constant.key(kind, values).known())
+                };
                 let parts: Vec<_> = columns.iter().map_while(known).collect();
                 (1..=parts.len()).find_map(|length| Some((parts[..length].into(), scheme.shard(&parts[..length])?)))
             }

@@ -1,6 +1,6 @@
 //! The key in a write.
 
-use crate::sql::tree::{Assignment, Body, ColumnRef, Expr, From, Insert, Kind, RelId, ShardKey, Table};
+use crate::sql::tree::{Assignment, Body, ColumnRef, Expr, From, Insert, Kind, Query, RelId, ShardKey, Table};
 
 /// The key of a write's target; for a view, the columns that show it.
 pub fn target_key(table: &Table) -> Option<ShardKey> {
@@ -11,6 +11,14 @@ pub fn target_key(table: &Table) -> Option<ShardKey> {
     let shown =
         key.columns.iter().map(|&column| select.items.iter().position(|item| item.kind == Kind::Column(column)));
     Some(ShardKey::new(table.rel, &shown.collect::<Option<Vec<_>>>()?, &key.scheme))
+}
+
+/// The table that a write's target is, or is a view of.
+pub fn base_table(table: &Table) -> &Table {
+    match table.query().and_then(Query::select).map(|select| &select.from[..]) {
+        Some([From::Table(base)]) => base_table(base),
+        _ => table,
+    }
 }
 
 /// The assignment that may change a column of the key. `excluded` is another rel whose same column is no change.

@@ -24,6 +24,10 @@ const CHANGES_RULES: &[&str] = &[
     "id_column",
     "global_index",
     "take_hold",
+    "empty_tables",
+    "create_shadows",
+    "adopt_shadows",
+    "drop_shadows",
 ];
 /// The catalog's stand-ins for Postgres's functions, which give the transaction's one time on any machine.
 const CLOCKS: &[&str] = &[

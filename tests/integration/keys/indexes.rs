@@ -160,3 +160,27 @@ async fn entries_move_with_their_shards_and_a_foreign_row_blocks_no_value() {
     assert_entries(&cluster).await;
     assert_clean(&cluster).await;
 }
+
+#[tokio::test]
+async fn a_cached_lookup_serves_other_values_and_what_the_index_cannot_keep_is_refused() {
+    let cluster = with_users(Cluster::builder()).await;
+    let list =
+        |one: i32, other: i32| format!("SELECT id FROM users WHERE email IN ('{one}@x', '{other}@x') ORDER BY 1");
+    cluster.same(Script::queries([list(1, 1), list(1, 2), list(1, 3), list(0, 4)])).await;
+
+    let proxy = cluster.proxy().await;
+    run(&proxy, "SELECT keyway.shard_table('names', 'id'), keyway.global_index('names', 'folded'), keyway.global_index('names', 'given')").await;
+    run(
+        &proxy,
+        "CREATE TABLE names (id int, given text, folded text GENERATED ALWAYS AS (lower(given)) STORED UNIQUE)",
+    )
+    .await;
+    run(&proxy, "CREATE VIEW people AS SELECT * FROM users").await;
+    for sql in [
+        "INSERT INTO names VALUES (1, 'A') ON CONFLICT DO NOTHING",
+        "INSERT INTO people VALUES (99, '1@x') ON CONFLICT DO NOTHING",
+        "CREATE UNIQUE INDEX ON names (given bpchar_ops)",
+    ] {
+        assert_eq!(proxy.batch_execute(sql).await.unwrap_err().code().unwrap().code(), "0A000", "{sql}");
+    }
+}

@@ -139,3 +139,14 @@ async fn a_range_is_split_and_one_half_moved_under_writes() {
     }
     assert_clean(&cluster).await;
 }
+
+#[tokio::test]
+async fn an_arrays_members_are_read_as_the_type_that_they_share() {
+    let cluster = Cluster::new().await;
+    run(&cluster.proxy().await, "SELECT keyway.range_table('events', 'at', '{2025-01-02 05:00, 2025-03-01}')").await;
+    cluster.both("CREATE TABLE events (at timestamp); INSERT INTO events VALUES ('2025-01-02'), ('2025-02-01')").await;
+    let members = "ARRAY['2025-01-02 10:00', '2025-02-01'::date]";
+    let (own_type, cast) = (format!("at = ANY ({members})"), format!("at = ANY ({members}::timestamp[])"));
+    assert_reach(&cluster, "events", &[(&own_type, 4), (&cast, 1)]).await;
+    assert_eq!(rows(&cluster.proxy().await, "SELECT shard FROM keyway.ranges ORDER BY 1").await, ["0", "1366", "2731"]);
+}

@@ -27,6 +27,11 @@ fn spawn(cluster: &Cluster, arguments: &[&str], pauses: &Pauses) -> Process {
     cluster.spawn(&[&["reshard", "--proxy", &url], arguments].concat(), &[pauses.env()])
 }
 
+async fn reach(process: &mut Process, pauses: &Pauses, point: &str) {
+    wait_until(point, async || pauses.is_reached(point) || process.exit_status().is_some()).await;
+    assert!(pauses.is_reached(point), "{}", process.output());
+}
+
 /// Gives whether it succeeded, and what it said.
 async fn reshard(cluster: &Cluster, arguments: &[&str]) -> (bool, String) {
     let pauses = Pauses::create();
@@ -54,7 +59,7 @@ async fn plain_tables_are_sharded_and_then_get_other_keys() {
         (&["orders", "--rules", by_range], "id < 50", 2),
     ] {
         let (succeeded, said) = reshard(&cluster, arguments).await;
-        assert!(succeeded && said.contains("Placed public.lines: 200 rows."), "{said}");
+        assert!(succeeded && said.contains("Copied public.lines: 200 rows."), "{said}");
         assert_eq!(counts(&cluster, "lines").await.iter().filter(|&&count| count > 0).count(), used);
         assert_reach(&cluster, "orders", &[(condition, 1)]).await;
         cluster.both("INSERT INTO orders (tenant, n) SELECT 3, -n FROM generate_series(1, 8) n").await;
@@ -64,7 +69,7 @@ async fn plain_tables_are_sharded_and_then_get_other_keys() {
 }
 
 #[tokio::test]
-async fn statements_wait_and_are_routed_afresh_and_a_kill_changes_nothing() {
+async fn statements_wait_and_are_routed_afresh_and_a_kill_changes_no_row() {
     let cluster = with_orders().await;
     cluster.both("CREATE TABLE other (n int)").await;
     let second = cluster.another_proxy(&[]).await;
@@ -72,14 +77,17 @@ async fn statements_wait_and_are_routed_afresh_and_a_kill_changes_nothing() {
     let (arguments, mut held) = (["orders=id", "lines=order_id"], 0.0);
     for is_killed in [true, false] {
         let pauses = Pauses::create();
+        pauses.arm("reshard-caught-up");
         pauses.arm("reshard-committing");
-        run(&older, "BEGIN; INSERT INTO other VALUES (1)").await;
         let mut process = spawn(&cluster, &arguments, &pauses);
+        reach(&mut process, &pauses, "reshard-caught-up").await;
+        run(&older, "BEGIN; INSERT INTO other VALUES (1)").await;
+        pauses.release("reshard-caught-up");
         // A transaction that began before the hold may still use the tables, and is waited for.
         eventually(&cluster.machine(0).await, "SELECT count(*) FROM keyway.held_table", "2").await;
         run(&older, "UPDATE lines SET total = total + 1; COMMIT").await;
         run(&cluster.oracle().await, "UPDATE lines SET total = total + 1").await;
-        pauses.reached("reshard-committing").await;
+        reach(&mut process, &pauses, "reshard-committing").await;
         let end = async {
             wait_until("it is held", async || second.metric("keyway_held_statements_total").await > held).await;
             run(&free, "INSERT INTO other VALUES (2)").await;
@@ -115,4 +123,182 @@ async fn a_proxy_that_is_stopped_throughout_does_not_answer_by_the_old_rule() {
     let (answer, ()) = tokio::join!(client.query_one("SELECT count(*) FROM orders", &[]), change);
     assert!(answer.ok().is_none_or(|row| row.get::<_, i64>(0) == 200));
     eventually(&client, "SELECT count(*) FROM orders", "200").await;
+}
+
+/// Nothing of a run is left, on any machine.
+async fn assert_no_shadows(cluster: &Cluster) {
+    let left = "SELECT (SELECT count(*) FROM pg_namespace WHERE nspname = 'keyway_reshard') + (SELECT count(*) FROM keyway.row_change)
+        + (SELECT count(*) FROM pg_trigger WHERE tgname = 'keyway_reshard_log') + (SELECT count(*) FROM keyway.shadow)
+        + (SELECT count(*) FROM keyway.index_entry WHERE split_part(entry, ':', 1)::int NOT IN (SELECT id FROM keyway.index_binding))";
+    assert_eq!(cluster.on_machines(left).await, ["0"; 4]);
+}
+
+/// Runs `changes` on both sides after the copy, again before the last hold, and once more at the end.
+async fn reshard_amid(cluster: &Cluster, arguments: &[&str], changes: &str) {
+    let (pauses, points) = (Pauses::create(), ["reshard-copied", "reshard-caught-up"]);
+    points.iter().for_each(|point| pauses.arm(point));
+    let mut process = spawn(cluster, arguments, &pauses);
+    for point in points {
+        reach(&mut process, &pauses, point).await;
+        cluster.both(changes).await;
+        pauses.release(point);
+    }
+    assert!(process.wait().await.success(), "{}", process.output());
+    cluster.both(changes).await;
+    assert_no_shadows(cluster).await;
+}
+
+#[tokio::test]
+async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had() {
+    let cluster = Cluster::new().await;
+    let columns =
+        "gone text, a int, b int, email text, twice int GENERATED ALWAYS AS (2 * b) STORED, big text, doc json,
+                   ratio float8, span int4range, PRIMARY KEY (a, b), CHECK (b >= 0)";
+    cluster.sharded("wide", "a", columns).await;
+    run(&cluster.proxy().await, "SELECT keyway.global_index('wide', 'email'), keyway.shard_table('parted', 'a')").await;
+    cluster
+        .both(
+            "ALTER TABLE wide DROP gone, ALTER big SET STORAGE EXTERNAL, SET (fillfactor = 70), ADD UNIQUE (email);
+             CREATE INDEX ON wide (lower(email)) WHERE b > 3; CREATE INDEX ON wide USING gist (span);
+             CREATE INDEX ON wide (ratio); CREATE INDEX ON wide (ratio);
+             CREATE TABLE parted (a int, b int, note text) PARTITION BY RANGE (b);
+             CREATE TABLE low PARTITION OF parted FOR VALUES FROM (0) TO (20);
+             CREATE TABLE high PARTITION OF parted DEFAULT; CREATE INDEX ON parted (b);
+             INSERT INTO wide (a, b, email, big, doc, ratio, span)
+             SELECT n % 9, n, n || '@x', repeat(md5(n::text), 200), '{ \"n\": \"(,)\" }', n / 7::float8, int4range(n, n + 2)
+             FROM generate_series(1, 60) n;
+             INSERT INTO parted SELECT n % 5, n % 30, nullif(n % 3, 0)::text FROM generate_series(1, 120) n;
+             ALTER TABLE wide ADD late int DEFAULT 5",
+        )
+        .await;
+    // Two rows trade their emails, rows change machine and partition, and some have twins.
+    let changes = "BEGIN; UPDATE wide SET email = email || '!' WHERE b IN (1, 2);
+        UPDATE wide SET email = (3 - left(email, 1)::int) || '@x' WHERE b IN (1, 2); COMMIT;
+        UPDATE wide SET a = a + 1, late = late + 1 WHERE b % 7 = 3; UPDATE wide SET b = b + 1000 WHERE b % 11 = 5;
+        DELETE FROM wide WHERE b = (SELECT min(b) FROM wide WHERE b > 20);
+        UPDATE parted SET b = (b + 7) % 30 WHERE a = 2; DELETE FROM parted WHERE b = 4; INSERT INTO parted VALUES (1, 4, ''), (1, 4, '')";
+    let reads = [
+        "SELECT a, b, email, twice, md5(big), doc::text, ratio, span, late FROM wide ORDER BY b",
+        "SELECT b FROM wide WHERE email = '1@x'",
+        "SELECT b FROM wide WHERE lower(email) = '8@x' AND b > 3 OR span @> 40 OR ratio = 2 ORDER BY 1",
+        "INSERT INTO wide (a, b, email) VALUES (77, 77777, '2@x')",
+        "SELECT * FROM parted ORDER BY a, b, note",
+        "SELECT count(*) FROM low",
+    ];
+    reshard_amid(&cluster, &["wide=b", "parted=b"], changes).await;
+    cluster.same(Script::queries(reads)).await;
+    assert_reach(&cluster, "wide", &[("b = 7", 1)]).await;
+    assert_reach(&cluster, "parted", &[("b = 7", 1)]).await;
+    assert_clean(&cluster).await;
+
+    for rule in ["reference_table", "plain_table"] {
+        let rules = format!("SELECT keyway.{rule}('wide')");
+        reshard_amid(&cluster, &["wide", "--rules", &rules], changes).await;
+        cluster.same(Script::queries(reads)).await;
+    }
+    assert_eq!(counts(&cluster, "wide").await[1..], [0; 3]);
+    for index in 0..4 {
+        let machine = cluster.machine(index).await;
+        let faults = "CREATE EXTENSION amcheck; SELECT bt_index_parent_check(indexrelid, true) FROM pg_index
+            JOIN pg_class c ON c.oid = indexrelid WHERE relam = 403 AND relkind = 'i' AND indrelid > 16384;
+            SELECT count(*) FROM pg_class c JOIN pg_class t ON t.oid = c.reltoastrelid
+            JOIN pg_depend d ON (d.classid, d.objid) = (t.tableoid, t.oid)
+            WHERE (t.relname, t.relowner, d.refobjid) <> ('pg_toast_' || c.oid, c.relowner, c.oid) AND c.oid > 16384";
+        run(&machine, faults.rsplit_once(';').unwrap().0).await;
+        assert_eq!(value(&machine, faults.rsplit_once(';').unwrap().1).await, "0");
+        assert_eq!(value(&machine, "SELECT count(*) FROM verify_heapam('wide')").await, "0");
+    }
+}
+
+#[tokio::test]
+async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
+    let cluster = with_orders().await;
+    let by_id = ["orders=id", "lines=order_id"];
+    for (change, complaint) in [
+        ("ALTER TABLE lines ADD extra int", "was altered, emptied or rewritten"),
+        ("CREATE INDEX ON lines (total)", "have changed meanwhile"),
+        ("INSERT INTO lines VALUES (NULL, 1, 1)", "order_id"),
+    ] {
+        let pauses = Pauses::create();
+        pauses.arm("reshard-caught-up");
+        let mut process = spawn(&cluster, &by_id, &pauses);
+        reach(&mut process, &pauses, "reshard-caught-up").await;
+        cluster.both(change).await;
+        pauses.release("reshard-caught-up");
+        assert!(!process.wait().await.success() && process.output().contains(complaint), "{}", process.output());
+        assert_no_shadows(&cluster).await;
+    }
+    let added = "SELECT keyway.shard_table('lines', 'total'); ALTER TABLE lines DROP CONSTRAINT lines_order_id_fkey";
+    for (arguments, complaint) in [
+        (&by_id[..], "has 1 rows with no \"order_id\""),
+        (&["orders=id"], "cannot have a foreign key to a sharded table"),
+        (&["lines", "--rules", "ALTER TABLE lines DROP extra"], "would change the columns"),
+        (&["lines", "--rules", "ALTER TABLE lines ADD CHECK (total > 2)"], "violates check constraint"),
+        (&["lines", "--rules", "ALTER TABLE lines ADD FOREIGN KEY (total) REFERENCES orders"], "lines_total_fkey"),
+        (&["lines", "--rules", added], "would span machines"),
+    ] {
+        let (succeeded, said) = reshard(&cluster, arguments).await;
+        assert!(!succeeded && said.contains(complaint), "{said}");
+    }
+    assert_eq!(counts(&cluster, "lines").await, [201, 0, 0, 0]);
+    assert_same(&cluster, &[ALL]).await;
+    assert_no_shadows(&cluster).await;
+}
+
+#[tokio::test]
+async fn a_killed_run_keeps_moves_away_until_it_is_aborted() {
+    let (cluster, pauses) = (with_orders().await, Pauses::create());
+    pauses.arm("reshard-copied");
+    let mut process = spawn(&cluster, &["orders=id", "lines=order_id"], &pauses);
+    reach(&mut process, &pauses, "reshard-copied").await;
+    assert!(reshard(&cluster, &["--abort"]).await.1.contains("running already"));
+    process.stop(Signal::SIGKILL).await;
+    cluster.both("UPDATE lines SET total = 0").await;
+    let refused = cluster.command(&["move", "--shards", "0-4095", "--to", "m2"]).await;
+    assert!(refused.output().contains("keyway reshard --abort"), "{}", refused.output());
+    assert!(reshard(&cluster, &["--abort"]).await.0);
+    assert_no_shadows(&cluster).await;
+    assert_same(&cluster, &[ALL]).await;
+}
+
+#[tokio::test]
+async fn a_snapshot_from_before_the_last_changes_is_refused() {
+    let (cluster, pauses) = (with_orders().await, Pauses::create());
+    let (points, reader) = (["reshard-caught-up", "reshard-held"], cluster.proxy().await);
+    points.iter().for_each(|point| pauses.arm(point));
+    let mut process = spawn(&cluster, &["orders", "--rules", "CREATE INDEX ON orders (n)"], &pauses);
+    reach(&mut process, &pauses, points[0]).await;
+    run(&reader, "DELETE FROM lines").await;
+    pauses.release(points[0]);
+    reach(&mut process, &pauses, points[1]).await;
+    run(&reader, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class").await;
+    pauses.release(points[1]);
+    assert!(process.wait().await.success(), "{}", process.output());
+    let answer = reader.query_one("SELECT count(*) FROM lines", &[]).await;
+    assert_eq!(answer.unwrap_err().code().unwrap().code(), "40001");
+}
+
+#[tokio::test]
+async fn pgbench_runs_through_a_change_of_key_and_loses_nothing() {
+    let cluster = Cluster::new().await;
+    let (login, client) = (cluster.proxy_login(), cluster.proxy().await);
+    run(&client, "SELECT keyway.shard_table('pgbench_accounts', 'aid')").await;
+    login.pgbench("-i -s 1").await;
+    let change = async {
+        eventually(&client, "SELECT count(*) > 20 FROM pgbench_history", "t").await;
+        reshard(&cluster, &["pgbench_history=aid", "pgbench_tellers=tid", "pgbench_branches=bid"]).await
+    };
+    let (mut change, mut done) = (std::pin::pin!(futures::future::maybe_done(change)), 0);
+    while matches!(*change, futures::future::MaybeDone::Future(_)) {
+        let mut load = std::pin::pin!(login.pgbench("-n -c 3 -t 40 -M prepared"));
+        tokio::select! { _ = &mut load => {}, () = &mut change => drop(load.await) }
+        done += 120;
+    }
+    let (succeeded, said) = change.take_output().unwrap();
+    assert!(succeeded, "{said}");
+    let totals = "SELECT count(*), sum(delta) = ALL (SELECT sum(abalance) FROM pgbench_accounts UNION ALL
+        SELECT sum(tbalance) FROM pgbench_tellers UNION ALL SELECT sum(bbalance) FROM pgbench_branches) FROM pgbench_history";
+    let row = client.query_one(totals, &[]).await.unwrap();
+    assert_eq!((row.get::<_, i64>(0), row.get::<_, bool>(1)), (done, true));
+    assert!(counts(&cluster, "pgbench_history").await.iter().all(|&count| count > 0));
 }

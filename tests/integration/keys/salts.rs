@@ -46,3 +46,17 @@ async fn a_key_that_has_rows_is_salted_in_place_and_then_moved_apart() {
     assert_same(&cluster, &[CONTENTS]).await;
     assert_clean(&cluster).await;
 }
+
+#[tokio::test]
+async fn a_time_is_salted_as_utc_whatever_the_sessions_zone() {
+    let (cluster, days) = (Cluster::new().await, ["2025-01-01", "2025-01-02", "2025-01-03"]);
+    cluster.sharded("events", "at", "at timestamptz, id int NOT NULL").await;
+    let proxy = cluster.proxy().await;
+    run(&proxy, "SET TimeZone = 'America/New_York'").await;
+    for day in days {
+        cluster.both(&format!("INSERT INTO events SELECT '{day} 00:00+00', generate_series(1, 5)")).await;
+        run(&proxy, &format!("SELECT keyway.salt_key('events', '{day}', 4, 'id', in_place => true)")).await;
+        assert_reach(&cluster, "events", &[(&format!("at = '{day} 00:00+00'"), 1)]).await;
+        run(&proxy, &format!("SELECT keyway.shard_of('events', '{day}')")).await;
+    }
+}

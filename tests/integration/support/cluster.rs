@@ -1,4 +1,4 @@
-//! One test's databases and proxy.
+//! One test's cluster and proxy.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,11 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use nix::sys::signal::Signal;
+use tokio::sync::OnceCell;
 use tokio_postgres::Client;
 
+use super::databases::{Databases, EMPTY, FOUNDED};
 use super::{
-    Finished, Login, Machines, PASSWORD, PATIENCE, Process, Proxy, Relay, SUPERUSER, Scratch, Script, keyway, rows,
-    run, value, wait_until,
+    Finished, Login, Machines, PASSWORD, Process, Proxy, Relay, SUPERUSER, Scratch, Script, keyway, rows, run, value,
+    wait_until,
 };
 
 pub struct Cluster {
@@ -96,16 +98,32 @@ impl Builder {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let database = format!("test_{}", NEXT.fetch_add(1, Ordering::Relaxed));
         let oracle = if self.has_own_oracle { Machines::private(1).await } else { Machines::oracle().await };
-        let machines = match &self.machines {
-            Some(machines) => machines.clone(),
-            None => Machines::shared().await,
+        let (machines, template) = match &self.machines {
+            Some(machines) => (machines.clone(), EMPTY),
+            None => (Self::founded().await, FOUNDED),
         };
-        let servers = (0..machines.count).map(|index| machines.login(index)).chain([oracle.login(0)]);
+        let servers = (0..machines.count).map(|index| (machines.login(index), template));
+        let servers = servers.chain([(oracle.login(0), EMPTY)]);
         let databases = Databases::create(servers.collect(), &database, &self.roles).await;
         let folder = Scratch::create();
         let config = folder.write("keyway.toml", self.config_text(&machines, &database));
         let server = Proxy::start(&config, &database, self.env).await;
         Cluster { server, machines, database, oracle, folder, _databases: databases }
+    }
+
+    async fn founded() -> Arc<Machines> {
+        static DONE: OnceCell<()> = OnceCell::const_new();
+        let machines = Machines::shared().await;
+        let found = async || {
+            let create = format!("CREATE DATABASE {FOUNDED} TEMPLATE {EMPTY}");
+            join_all((0..machines.count).map(async |index| run(&machines.login(index).connect().await, &create).await))
+                .await;
+            let folder = Scratch::create();
+            let config = folder.write("keyway.toml", Self::default().config_text(&machines, FOUNDED));
+            Proxy::start(&config, FOUNDED, Vec::new()).await.process.stop(Signal::SIGTERM).await;
+        };
+        DONE.get_or_init(found).await;
+        machines
     }
 
     fn config_text(&self, machines: &Machines, database: &str) -> String {
@@ -264,48 +282,5 @@ impl Cluster {
             );
         }
         actual
-    }
-}
-
-/// A database of one name on several servers. Each takes megabytes, so they go when their test ends.
-struct Databases {
-    servers: Vec<Login>,
-    name: String,
-}
-
-impl Databases {
-    async fn create(servers: Vec<Login>, name: &str, roles: &[String]) -> Self {
-        let create = async |server: &Login| {
-            let client = server.connect().await;
-            run(&client, &format!("CREATE DATABASE {name} TEMPLATE template0")).await;
-            for role in roles {
-                let create = format!("CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'");
-                let tolerate = "EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL";
-                run(&client, &format!("DO $$ BEGIN {create}; {tolerate}; END $$")).await;
-            }
-        };
-        join_all(servers.iter().map(create)).await;
-        Self { servers, name: name.into() }
-    }
-
-    async fn remove(&self, server: &Login) -> Result<(), tokio_postgres::Error> {
-        let inside = server.clone().database(&self.name).try_connect().await?;
-        let prepared = "SELECT format('ROLLBACK PREPARED %L', gid) FROM pg_prepared_xacts WHERE database = $1";
-        for rollback in inside.query(prepared, &[&self.name]).await? {
-            inside.batch_execute(rollback.get(0)).await?;
-        }
-        drop(inside);
-        server.try_connect().await?.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name)).await
-    }
-}
-
-impl Drop for Databases {
-    fn drop(&mut self) {
-        // Failures are ignored, since a test may have crashed its machines.
-        let remove = async || {
-            tokio::time::timeout(PATIENCE, join_all(self.servers.iter().map(|server| self.remove(server)))).await.ok()
-        };
-        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        std::thread::scope(|scope| drop(scope.spawn(|| runtime().block_on(remove()))));
     }
 }

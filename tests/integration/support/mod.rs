@@ -5,6 +5,7 @@
 
 mod cluster;
 mod commits;
+mod databases;
 mod login;
 mod machines;
 mod pauses;

@@ -8,8 +8,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
-use super::report::{Check, Report};
-use crate::catalog::{Lease, Machine};
+use crate::catalog::{Link, Machine};
 use crate::error::{Error, Result, code};
 
 /// A scan takes as long as its table needs.
@@ -25,7 +24,7 @@ const SETTINGS: &str = "SET statement_timeout = 0; SET idle_in_transaction_sessi
     SET bytea_output = hex; SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET row_security = off";
 
 /// None of these takes the snapshot.
-const BEGIN: &str = "ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SAVEPOINT unlocked";
+const BEGIN: &str = "ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ; SAVEPOINT unlocked";
 /// Commits queue behind this lock, so the machine limits both the wait for it and how long it is held.
 const LOCK: &str = "SET LOCAL lock_timeout = '100ms'; SET LOCAL idle_in_transaction_session_timeout = '8s';
     LOCK keyway.gate IN SHARE MODE";
@@ -35,23 +34,23 @@ const SNAPSHOT: &str = "SELECT 1; ROLLBACK TO unlocked";
 pub struct Reader {
     pub id: i32,
     pub name: String,
-    lease: Lease,
+    link: Link,
 }
 
 impl Deref for Reader {
     type Target = Client;
 
     fn deref(&self) -> &Client {
-        &self.lease
+        &self.link
     }
 }
 
 impl Reader {
     pub async fn open(machine: &Machine) -> Result<Self> {
         let opening = async {
-            let lease = machine.control(SCAN_LIMIT).await?;
-            lease.batch_execute(SETTINGS).await?;
-            Ok(Self { id: machine.id, name: machine.dialer.name.clone(), lease })
+            let link = machine.connect(SCAN_LIMIT).await?;
+            link.batch_execute(SETTINGS).await?;
+            Ok(Self { id: machine.id, name: machine.dialer.name.clone(), link })
         };
         machine.dialer.in_time(opening).await
     }
@@ -84,30 +83,20 @@ impl Reader {
     }
 }
 
-/// Begins a snapshot on each reader, and drops those that fail. False if the gate stayed shut, so
-/// that the snapshots are not of one moment.
-pub async fn begin(readers: &mut Vec<Reader>, report: &mut Report) -> bool {
+/// Begins a snapshot on each reader. Fails with a reader's place, and its error unless the gate stayed shut there.
+pub async fn begin(readers: &[Reader], gated: bool) -> Result<(), (usize, Option<Error>)> {
     let deadline = Instant::now() + GATE_LIMIT;
-    let mut gated = true;
     loop {
         match attempt(readers, gated).await {
-            Ok(()) => return gated,
-            Err((index, Some(error))) => report.down(&readers.remove(index).name, &error),
-            Err((index, None)) if Instant::now() > deadline => {
-                let message = "a commit is in doubt here, so copies and schemas were not compared; \
-                               see keyway status, and check that a proxy is running";
-                report.add(Check::Commit, &readers[index].name, "", message.into());
-                gated = false;
-            }
-            Err(_) => {
+            Err((_, None)) if Instant::now() < deadline => {
                 join_all(readers.iter().map(|reader| reader.run("ROLLBACK"))).await;
                 sleep(Duration::from_millis(200)).await;
             }
+            outcome => return outcome,
         }
     }
 }
 
-/// Fails with a reader's place, and its error unless it only found the gate shut.
 async fn attempt(readers: &[Reader], gated: bool) -> Result<(), (usize, Option<Error>)> {
     let check = |index, outcome: Result<bool>| match outcome {
         Ok(true) => Ok(()),

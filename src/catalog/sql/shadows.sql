@@ -1,0 +1,266 @@
+-- Resharding. Each table gets a shadow: a table with its columns and indexes, under the rule that it is to have.
+-- Once the shadow has all of the rows, the two exchange their files, so whatever depends on the table stays as it is.
+
+-- An index without its name and its table's.
+CREATE OR REPLACE VIEW keyway.index_shape AS
+SELECT indrelid, indexrelid, indisunique, indisexclusion, substr(whole, strpos(whole, start) + length(start)) AS shape
+FROM pg_index JOIN pg_class c ON c.oid = indrelid JOIN pg_namespace n ON n.oid = relnamespace,
+     pg_get_indexdef(indexrelid) whole, format(' ON %I.%I USING ', nspname, relname) start;
+
+-- What decides how a row is stored, but for the gaps that dropped columns leave.
+CREATE OR REPLACE FUNCTION keyway.row_shape(relation regclass) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT string_agg(concat_ws(' ', quote_ident(attname), format_type(atttypid, atttypmod), attcollation::regcollation, attgenerated),
+                      ', ' ORDER BY attnum)
+    FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
+$$;
+
+CREATE OR REPLACE FUNCTION keyway.plan_shadow(target regclass) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object(
+        'name', target::text, 'row', keyway.row_shape(target), 'bounds', pg_get_partition_constraintdef(target),
+        'kind', kind, 'key', coalesce(key_columns, '{}'), 'layout', layout, 'id_column', id_column,
+        'global_indexes', ARRAY(SELECT column_name FROM keyway.index_binding WHERE relation = target ORDER BY 1),
+        'awaits_rule', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgname = 'keyway_rule_guard'),
+        'alterations', ARRAY(
+            SELECT format('ALTER %I SET NOT NULL', attname) FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND attnotnull
+            UNION ALL
+            SELECT format('ADD %s', pg_get_constraintdef(c.oid)) FROM pg_constraint c LEFT JOIN pg_index ON indexrelid = conindid
+            WHERE conrelid = target AND (contype = 'c' AND convalidated OR contype <> 'f' AND indisexclusion) ORDER BY 1),
+        'indexes', ARRAY(
+            SELECT jsonb_build_object('is_unique', indisunique, 'shape', shape, 'space', coalesce(spcname, ''))
+            FROM keyway.index_shape JOIN pg_class c ON c.oid = indexrelid LEFT JOIN pg_tablespace s ON s.oid = reltablespace
+            WHERE indrelid = target AND NOT indisexclusion ORDER BY 1),
+        'columns', ARRAY(
+            SELECT jsonb_build_object('name', attname, 'identifies', coalesce(attnum = ANY (numbers || key_numbers) AND numbers IS NOT NULL, false))
+            FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum))
+    FROM (SELECT) one
+    LEFT JOIN keyway.binding ON relation = target
+    LEFT JOIN LATERAL (
+        SELECT indkey[:indnkeyatts - 1] FROM pg_index
+        WHERE indrelid = target AND indisprimary AND NOT indisexclusion AND NOT EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = target AND attnum = ANY (indkey) AND attgenerated <> '')) identity (numbers) ON true
+$$;
+
+CREATE OR REPLACE VIEW keyway.shadow_plan AS
+SELECT relation, keyway.plan_shadow(relation) AS plan FROM keyway.user_relation WHERE relkind = 'r';
+
+CREATE OR REPLACE FUNCTION keyway.check_plan(target regclass, plan jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF keyway.row_shape(target) IS DISTINCT FROM plan ->> 'row'
+       OR pg_get_partition_constraintdef(target) IS DISTINCT FROM plan ->> 'bounds' THEN
+        PERFORM keyway.refuse(format('the rules would change the columns or the bounds of table %s', target),
+                              'Make that change first. They may change only rules, constraints and indexes.');
+    ELSIF jsonb_array_length(plan -> 'columns') = 0 THEN
+        PERFORM keyway.refuse(format('table %s has no stored column', target), 'Add one, or drop the table.');
+    ELSIF (plan -> 'awaits_rule')::boolean THEN
+        PERFORM keyway.check_rows(target, 'keyway_rule_guard', 'await rule');
+    END IF;
+END $$;
+
+-- The files can be exchanged only if each column has the same place, so a dropped one leaves its gap here too.
+CREATE OR REPLACE FUNCTION keyway.create_like(original regclass, name text) RETURNS regclass LANGUAGE plpgsql AS $$
+DECLARE
+    class pg_class := (SELECT c FROM pg_class c WHERE oid = original);
+    alteration text;
+BEGIN
+    PERFORM set_config('default_tablespace', coalesce((SELECT spcname FROM pg_tablespace WHERE oid = class.reltablespace), ''), true);
+    -- Locking a table that is being vacuumed takes a second.
+    EXECUTE format('CREATE %s TABLE %s (%s) USING %I WITH (%s)', CASE class.relpersistence WHEN 'u' THEN 'UNLOGGED' END, name, (
+        SELECT string_agg(quote_ident(CASE WHEN attisdropped THEN 'keyway gap ' || attnum ELSE attname END) || ' ' || CASE
+            WHEN attisdropped THEN 'integer'
+            ELSE concat(format_type(atttypid, atttypmod),
+                        CASE attcompression WHEN 'l' THEN ' COMPRESSION lz4' WHEN 'p' THEN ' COMPRESSION pglz' END,
+                        ' COLLATE ' || nullif(attcollation, 0)::regcollation,
+                        CASE WHEN attgenerated <> '' THEN format(' GENERATED ALWAYS AS (%s) %s', pg_get_expr(adbin, adrelid),
+                                                                 CASE attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END)
+            END, ', ' ORDER BY attnum)
+        FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) WHERE attrelid = original AND attnum > 0),
+        (SELECT amname FROM pg_am WHERE oid = class.relam),
+        array_to_string(ARRAY(
+            SELECT format('%I = %L', option_name, option_value) FROM pg_options_to_table(class.reloptions)
+            WHERE option_name <> 'autovacuum_enabled'
+            UNION ALL
+            SELECT format('toast.%I = %L', option_name, option_value) FROM pg_class, pg_options_to_table(reloptions)
+            WHERE oid = class.reltoastrelid) || 'autovacuum_enabled = off'::text, ', '));
+    FOR alteration IN
+        SELECT CASE WHEN attisdropped THEN format('DROP %I', 'keyway gap ' || attnum)
+                    ELSE format('ALTER %I SET STORAGE %s', attname, CASE attstorage
+                        WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END) END
+        FROM pg_attribute LEFT JOIN pg_type t ON t.oid = atttypid
+        WHERE attrelid = original AND attnum > 0 AND (attisdropped OR attstorage <> typstorage)
+    LOOP
+        EXECUTE format('ALTER TABLE %s %s', name, alteration);
+    END LOOP;
+    RETURN name::regclass;
+END $$;
+
+-- `plans` are rows of `shadow_plan` from under the new rules, each with the name of its `shadow`.
+CREATE OR REPLACE FUNCTION keyway.create_shadows(plans jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
+DECLARE
+    plan jsonb;
+    original regclass;
+    made regclass;
+    item record;
+BEGIN
+    PERFORM keyway.begin_rule_change('table');
+    CREATE SCHEMA keyway_reshard;
+    FOR plan IN SELECT jsonb_array_elements(plans) LOOP
+        original := plan ->> 'name';
+        PERFORM keyway.check_plan(original, plan);
+        made := keyway.create_like(original, format('keyway_reshard.%I', plan ->> 'shadow'));
+        INSERT INTO keyway.shadow SELECT original, made, relfilenode, keyway.row_shape(original) FROM pg_class WHERE oid = original;
+        FOR item IN SELECT jsonb_array_elements_text(plan -> 'alterations') AS clause LOOP
+            EXECUTE format('ALTER TABLE %s %s', made, item.clause);
+        END LOOP;
+        FOR item IN SELECT * FROM jsonb_to_recordset(plan -> 'indexes') i (is_unique boolean, shape text, space text) LOOP
+            PERFORM set_config('default_tablespace', item.space, true);
+            EXECUTE format('CREATE %s INDEX ON %s USING %s', CASE WHEN item.is_unique THEN 'UNIQUE' END, made, item.shape);
+        END LOOP;
+        INSERT INTO keyway.rule
+        SELECT 'keyway_reshard', shadow, kind, key, false, layout, id_column
+        FROM jsonb_to_record(plan) p (shadow name, kind text, key name[], layout jsonb, id_column name) WHERE kind IS NOT NULL;
+        INSERT INTO keyway.index_rule
+        SELECT keyway.last_index_id() + place, 'keyway_reshard', plan ->> 'shadow', name
+        FROM jsonb_array_elements_text(plan -> 'global_indexes') WITH ORDINALITY g (name, place);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.log_row_change() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF TG_OP <> 'INSERT' THEN
+        INSERT INTO keyway.row_change VALUES (TG_RELID, -1, format('%s', OLD));
+    END IF;
+    IF TG_OP <> 'DELETE' THEN
+        INSERT INTO keyway.row_change VALUES (TG_RELID, 1, format('%s', NEW));
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Neither TRUNCATE nor ALTER TABLE fires the trigger that logs. A machine that has joined since has no row.
+CREATE OR REPLACE FUNCTION keyway.shadow_of(original regclass) RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    result regclass := (SELECT shadow FROM keyway.shadow
+                        WHERE relation = original AND file = pg_relation_filenode(relation) AND row_shape = keyway.row_shape(relation));
+BEGIN
+    IF result IS NULL THEN
+        PERFORM keyway.refuse(format('table %s was altered, emptied or rewritten meanwhile, or a machine was added', original),
+                              'Run the command again. The tables keep their old rules.', '55000');
+    END IF;
+    RETURN result;
+END $$;
+
+-- The rows that have gone from this machine, or those that have come, since `row_change` was last emptied. They are
+-- read as the shadow's, since the table itself may be locked.
+CREATE OR REPLACE FUNCTION keyway.net_row_changes(original regclass, sign integer) RETURNS SETOF text[] LANGUAGE plpgsql AS $$
+DECLARE
+    shadow regclass := keyway.shadow_of(original);
+BEGIN
+    RETURN QUERY EXECUTE format(
+        'SELECT ARRAY[%s] FROM (SELECT image::%s AS own, sum(balance) * $2 AS copies FROM keyway.row_change WHERE relation = $1 '
+        'GROUP BY image HAVING sum(balance) * $2 > 0 OFFSET 0) netted, generate_series(1, copies)', (
+            SELECT string_agg(format('CASE num_nulls((own).%1$I) WHEN 0 THEN format(''%%s'', (own).%1$I) COLLATE "C" END', attname),
+                              ', ' ORDER BY attnum)
+            FROM pg_attribute WHERE attrelid = shadow AND attnum > 0 AND NOT attisdropped AND attgenerated = ''), shadow)
+    USING original, sign;
+END $$;
+
+-- Deleting a global index's entries would take long, so it gets a new id instead. `sweep_indexes` deletes them.
+CREATE OR REPLACE FUNCTION keyway.empty_tables(tables regclass[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    last integer := keyway.last_index_id();
+BEGIN
+    PERFORM keyway.begin_rule_change('table');
+    PERFORM keyway.shadow_of(relation) FROM keyway.user_relation
+    WHERE relation = ANY (tables::oid[]) AND relkind = 'r' AND to_regnamespace('keyway_reshard') IS NOT NULL;
+    WITH renumbered AS (
+        UPDATE keyway.index_binding b SET id = last + place
+        FROM (SELECT id, row_number() OVER (ORDER BY id) FROM keyway.index_binding WHERE relation = ANY (tables)) own (id, place)
+        WHERE b.id = own.id RETURNING own.id AS before, b.id AS after)
+    UPDATE keyway.index_rule SET id = after FROM renumbered WHERE id = before;
+    EXECUTE 'TRUNCATE ' || array_to_string(tables, ', ');
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.sweep_indexes() RETURNS void LANGUAGE sql AS $$
+    DELETE FROM keyway.index_entry WHERE split_part(entry, ':', 1)::integer NOT IN (SELECT id FROM keyway.index_binding)
+$$;
+
+-- As the end of VACUUM FULL does it. Both must be locked. Gives `one` the other's rows, and drops the other.
+CREATE OR REPLACE FUNCTION keyway.take_files(one regclass, other regclass) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    ones oid[];
+    others oid[];
+    toast oid := (SELECT reltoastrelid FROM pg_class WHERE oid = other);
+BEGIN
+    WITH numbered AS (
+        SELECT *, row_number() OVER (PARTITION BY indrelid, indisunique, indisexclusion, shape) AS twin
+        FROM keyway.index_shape WHERE indrelid IN (one, other))
+    SELECT one::oid || array_agg(a.indexrelid), other::oid || array_agg(b.indexrelid) INTO ones, others
+    FROM (SELECT * FROM numbered WHERE indrelid = one) a
+    FULL JOIN (SELECT * FROM numbered WHERE indrelid = other) b USING (indisunique, indisexclusion, shape, twin);
+    IF array_position(ones || others, NULL) IS NOT NULL OR (
+        SELECT count(DISTINCT (relam, relpersistence, keyway.row_shape(oid), ARRAY(
+            SELECT attisdropped FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum))) <> 1
+        FROM pg_class c WHERE oid IN (one, other))
+    THEN
+        PERFORM keyway.refuse(format('table %s no longer matches its shadow', one),
+                              'Run the command again. The tables keep their old rules.', '55000');
+    END IF;
+    -- The table of large values changes hands whole, since rows name it.
+    EXECUTE format('ALTER TABLE %s OWNER TO %s', other, (SELECT relowner::regrole FROM pg_class WHERE oid = one));
+    UPDATE pg_depend SET refobjid = CASE refobjid WHEN one THEN other ELSE one END
+    WHERE classid = 'pg_class'::regclass AND deptype = 'i' AND objid IN (SELECT reltoastrelid FROM pg_class WHERE oid IN (one, other));
+    UPDATE pg_class c
+    SET (relfilenode, reltablespace, reltoastrelid, relfrozenxid, relminmxid, relpages, reltuples, relallvisible) =
+        (o.relfilenode, o.reltablespace, o.reltoastrelid, o.relfrozenxid, o.relminmxid, o.relpages, o.reltuples, o.relallvisible)
+    FROM unnest(ones || others, others || ones) pair (taker, giver) JOIN pg_class o ON o.oid = giver WHERE c.oid = taker;
+    EXECUTE format('DROP TABLE %s', other);
+    UPDATE pg_class SET relname = concat('pg_toast_', one::oid, CASE relkind WHEN 'i' THEN '_index' END)
+    WHERE oid = toast OR oid = (SELECT indexrelid FROM pg_index WHERE indrelid = toast);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.drop_shadows() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+BEGIN
+    PERFORM keyway.begin_rule_change('table');
+    -- First, so that no writer is left to wait for `row_change`.
+    PERFORM keyway.drop_guards(relation, '{log}') FROM keyway.shadow;
+    DROP SCHEMA IF EXISTS keyway_reshard CASCADE;
+    DELETE FROM keyway.rule WHERE schema_name = 'keyway_reshard';
+    DELETE FROM keyway.index_rule WHERE schema_name = 'keyway_reshard';
+    DELETE FROM keyway.shadow;
+    TRUNCATE keyway.row_change;
+END $$;
+
+-- After `empty_tables` and the new rules.
+CREATE OR REPLACE FUNCTION keyway.adopt_shadows() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own keyway.shadow;
+    item record;
+BEGIN
+    PERFORM keyway.begin_rule_change('table');
+    FOR own IN SELECT * FROM keyway.shadow ORDER BY relation::text LOOP
+        EXECUTE format('LOCK %s', own.shadow);
+        -- Its global indexes take the ids of the shadow's, which have the entries.
+        FOR item IN
+            SELECT a.id AS empty, b.id AS filled FROM keyway.index_binding a JOIN keyway.index_binding b USING (column_name)
+            WHERE a.relation = own.relation AND b.relation = own.shadow
+        LOOP
+            DELETE FROM keyway.index_rule WHERE id = item.filled;
+            DELETE FROM keyway.index_binding WHERE id = item.filled;
+            UPDATE keyway.index_rule SET id = item.filled WHERE id = item.empty;
+            UPDATE keyway.index_binding SET id = item.filled WHERE id = item.empty;
+        END LOOP;
+        PERFORM keyway.take_files(own.relation, own.shadow);
+        PERFORM keyway.check_rows(own.relation, 'keyway_rule_guard', 'await rule') FROM pg_trigger
+        WHERE tgrelid = own.relation AND tgname = 'keyway_rule_guard';
+    END LOOP;
+    PERFORM keyway.drop_shadows();
+    IF keyway.at_home() THEN
+        PERFORM keyway.next_epoch();
+        UPDATE keyway.cluster SET reshard_epoch = epoch;
+    END IF;
+END $$;

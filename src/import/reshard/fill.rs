@@ -1,0 +1,219 @@
+//! Giving the shadows the tables' rows.
+//!
+//! Each step reads all machines at one moment, and takes from their logs just the changes that it sees. So after
+//! each the shadows are as the tables once were, and no constraint fails over a row that was on its way.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use futures::future::try_join_all;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use indicatif::HumanCount;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Request;
+use crate::backend::Conn;
+use crate::error::{Error, Result, code};
+use crate::import::SETTINGS;
+use crate::import::apply::{self, Applier};
+use crate::import::copy::{CHUNK, SAY_EVERY};
+use crate::import::source::{Column, Table};
+use crate::moves::Tally;
+use crate::moves::changes::Datum;
+use crate::sql::quote;
+use crate::txn::moment::{self, Reader};
+use crate::wire::put_body;
+
+/// A step that takes no longer than this leaves little for the hold.
+const SHORT_STEP: Duration = Duration::from_millis(100);
+const IS_SHARDED: &str = "SELECT FROM keyway.binding WHERE relation = $1::text::regclass AND kind = 'sharded'";
+
+#[derive(Deserialize)]
+struct Plan {
+    name: String,
+    shadow: String,
+    key: Vec<String>,
+    columns: Vec<Column>,
+}
+
+struct Pair<'a> {
+    /// Qualified and quoted.
+    name: String,
+    /// The machines that have its rows, or the first copy of them.
+    sources: &'a [Reader],
+    shadow: Table,
+}
+
+pub struct Filler<'a> {
+    say: fn(&str),
+    readers: &'a [Reader],
+    pairs: Vec<Pair<'a>>,
+    proxy: Conn,
+}
+
+impl Pair<'_> {
+    /// In COPY's format.
+    fn rows(&self) -> impl Stream<Item = Result<Bytes, tokio_postgres::Error>> {
+        let read = format!("COPY {} ({}) TO STDOUT", self.name, self.shadow.column_list());
+        let copy = move |source| {
+            let read = read.clone();
+            async move { tokio_postgres::Client::copy_out(source, &read).await }
+        };
+        stream::iter(self.sources).then(move |source| copy(source)).try_flatten()
+    }
+
+    async fn check_keys(&self) -> Result<()> {
+        for key in &self.shadow.key {
+            let count = format!("SELECT count(*) FROM ONLY {} WHERE {} IS NULL", self.name, quote::name(key));
+            let counts = try_join_all(self.sources.iter().map(|source| source.query_one(&count, &[]))).await?;
+            let count = counts.iter().map(|row| row.try_get::<_, i64>(0)).sum::<Result<i64, _>>()?;
+            if count > 0 {
+                let message = format!("table {} has {count} rows with no \"{key}\", its new shard key", self.name);
+                return Err(Error::new(code::NOT_NULL_VIOLATION, message).hint("Give them one."));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Filler<'a> {
+    pub async fn open(request: &Request, readers: &'a [Reader], plans: &[Value]) -> Result<Self> {
+        let mut pairs = Vec::new();
+        for (number, plan) in (0..).zip(plans) {
+            let Plan { name, shadow, key, columns } =
+                Plan::deserialize(plan).map_err(|cause| Error::internal(format!("cannot read a plan: {cause}")))?;
+            let sources =
+                if readers[0].query(IS_SHARDED, &[&name]).await?.is_empty() { &readers[..1] } else { readers };
+            let shadow = Table::target(number, format!("keyway_reshard.{}", quote::name(&shadow)), columns, key);
+            pairs.push(Pair { name, sources, shadow });
+        }
+        let proxy = request.proxy.open(&[SETTINGS, &[("search_path", "public")]].concat()).await?;
+        Ok(Self { say: request.say, readers, pairs, proxy })
+    }
+
+    async fn begin_step(&self) -> Result<()> {
+        moment::begin(self.readers, true).await.map_err(|(at, error)| {
+            let in_doubt = format!("a commit is in doubt on machine \"{}\"", self.readers[at].name);
+            error.unwrap_or_else(|| Error::new(code::WRONG_STATE, in_doubt).hint("See keyway status."))
+        })
+    }
+
+    async fn on_all(&self, sql: &str) -> Result<()> {
+        try_join_all(self.readers.iter().map(|reader| reader.batch_execute(sql))).await?;
+        Ok(())
+    }
+
+    async fn end_step(&self) -> Result<()> {
+        self.on_all("DELETE FROM keyway.row_change; COMMIT").await
+    }
+
+    pub async fn copy(&mut self) -> Result<()> {
+        self.begin_step().await?;
+        for pair in &self.pairs {
+            pair.check_keys().await?;
+        }
+        for pair @ Pair { name, shadow, .. } in &self.pairs {
+            let proxy = &mut self.proxy;
+            proxy.query(format!("COPY {} ({}) FROM STDIN", shadow.name, shadow.column_list()).as_bytes());
+            while poll_fn(|cx| proxy.poll_reply(cx)).await?.tag != b'G' {}
+            let (mut rows, mut chunk, mut count, mut said_at) = (pin!(pair.rows()), BytesMut::new(), 0, Instant::now());
+            while let Some(row) = rows.try_next().await? {
+                chunk.extend_from_slice(&row);
+                count += 1;
+                if chunk.len() >= CHUNK {
+                    put_body(&mut proxy.link.output, b'd', &chunk.split());
+                    proxy.send_copy_data().await?;
+                    if said_at.elapsed() > SAY_EVERY {
+                        (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(count)));
+                        said_at = Instant::now();
+                    }
+                }
+            }
+            put_body(&mut proxy.link.output, b'd', &chunk);
+            proxy.end_copy(true);
+            proxy.finish().await?;
+            proxy.run(&format!("ANALYZE {}", shadow.name)).await?;
+            (self.say)(&format!("Copied {name}: {} rows.", HumanCount(count)));
+        }
+        self.end_step().await
+    }
+
+    /// Gives the number of rows that were deleted or inserted.
+    pub async fn apply_changes(&mut self) -> Result<u64> {
+        self.begin_step().await?;
+        let count = self.write_changes().await?;
+        self.end_step().await.map(|()| count)
+    }
+
+    async fn write_changes(&mut self) -> Result<u64> {
+        let (proxy, mut count) = (&mut self.proxy, 0);
+        proxy.run("BEGIN").await?;
+        for Pair { name, sources, shadow } in &self.pairs {
+            let applier = Applier::new(shadow);
+            // A value that one row has given up may be another's now, so all deletions come first.
+            for (sign, source) in [-1, 1].into_iter().flat_map(|sign| sources.iter().map(move |own| (sign, own))) {
+                let read = format!("SELECT keyway.net_row_changes($1::text::regclass, {sign})");
+                let mut rows = pin!(source.query_raw(&read, [name]).await?);
+                while let Some(row) = rows.try_next().await? {
+                    let texts: Vec<Option<&str>> = row.try_get(0)?;
+                    let row =
+                        texts.iter().map(|own| own.map_or(Datum::Null, |own| Datum::Text(own.as_bytes()))).collect();
+                    if sign < 0 {
+                        applier.delete(proxy, &row)
+                    } else {
+                        applier.insert(proxy, &row)
+                    }
+                    apply::keep_up(proxy).await?;
+                    count += 1;
+                }
+            }
+        }
+        apply::settle(proxy).await?;
+        proxy.run("COMMIT").await.map(|_| count)
+    }
+
+    /// Until a step is short, or no shorter than the last. Then it has caught up only if that is still brief.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let mut previous = Duration::MAX;
+        loop {
+            self.on_all("VACUUM (TRUNCATE off) keyway.row_change").await?;
+            let start = Instant::now();
+            let count = self.apply_changes().await?;
+            let took = start.elapsed();
+            if count == 0 || took < SHORT_STEP || took >= previous && took < SAY_EVERY {
+                return Ok(());
+            } else if took >= SAY_EVERY {
+                (self.say)(&format!("Catching up: {} changes in {took:.1?}.", HumanCount(count)));
+            }
+            previous = took;
+        }
+    }
+
+    /// By counts and checksums.
+    pub async fn compare(&mut self) -> Result<()> {
+        self.begin_step().await?;
+        self.write_changes().await?;
+        for pair @ Pair { name, shadow, .. } in &self.pairs {
+            let (mut original, mut copy, mut rows) = (Tally::default(), Tally::default(), pin!(pair.rows()));
+            while let Some(row) = rows.try_next().await? {
+                original.add(&row);
+            }
+            self.proxy.query(format!("COPY {} ({}) TO STDOUT", shadow.name, shadow.column_list()).as_bytes());
+            while let Some(row) = self.proxy.next_copy_row().await? {
+                copy.add(&row);
+            }
+            if copy != original {
+                return Err(Error::new(
+                    code::WRONG_STATE,
+                    format!("the shadow of table {name} has other rows than it"),
+                )
+                .hint("Run the command again. The tables keep their old rules."));
+            }
+            (self.say)(&format!("Compared {name}: {} rows, with equal checksums.", HumanCount(copy.rows)));
+        }
+        self.end_step().await
+    }
+}
