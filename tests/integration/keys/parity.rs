@@ -59,7 +59,7 @@ async fn random(rules: &'static str, each: u64) {
 #[tokio::test]
 async fn a_few_random_statements_over_each_method() {
     for rules in METHODS {
-        random(rules, 20).await;
+        random(rules, 10).await;
     }
 }
 

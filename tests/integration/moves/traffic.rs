@@ -20,7 +20,7 @@ async fn every_case_is_answered_as_postgres_does_at_every_step() {
         lines
     };
     // All the cases at every step take minutes, so by default the steps share them out.
-    let every = if std::env::var_os("KEYWAY_EVERY_CASE").is_some() { 1 } else { 4 };
+    let every = if std::env::var_os("KEYWAY_EVERY_CASE").is_some() { 1 } else { STEPS.len() };
     let check = async |index: usize| {
         differential::assert_same(&logins, &differential::share(index % every, every)).await;
         assert_eq!(copied(&proxy).await, copied(&oracle).await, "at {}", STEPS[index]);

@@ -25,6 +25,7 @@ async fn load(cluster: &Cluster, urls: &[String], skew: &str) -> Vec<f64> {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_big_customer_tops_the_list_and_isolating_it_evens_out_the_rest() {
     let cluster = Cluster::builder().config(QUICK_REPORTS).start().await;
     let (second, admin) = (cluster.another_proxy(&[]).await, cluster.proxy().await);
