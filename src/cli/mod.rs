@@ -73,7 +73,7 @@ enum Command {
     Advise(advise::Options),
     /// Bring a live, unsharded database into the cluster, and follow its changes
     Import(import::Options),
-    /// Shard tables that have rows, or change their keys. Statements on them wait meanwhile
+    /// Shard tables that have rows, or change their keys, while they are in use
     Reshard(reshard::Options),
     /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
     Bench(bench::Options),

@@ -41,10 +41,13 @@ impl<'a> Applier<'a> {
         let key: Vec<usize> = (0..columns.len()).filter(|&at| table.key.contains(&columns[at].name)).collect();
         let is_unique = columns.iter().any(|column| column.identifies);
         let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || columns[at].identifies).collect();
-        let equality = |(number, &at): (usize, &usize)| match quote::name(&columns[at].name) {
-            own if is_unique || key.contains(&at) => format!("{own} = ${number}"),
+        let equality = |(number, &at): (usize, &usize)| match (quote::name(&columns[at].name), &columns[at].equality) {
+            (own, Some((base, equals))) => {
+                format!("CAST({own} AS {base}) {equals} CAST(${number} AS {base})")
+            }
+            (own, _) if is_unique || key.contains(&at) => format!("{own} = ${number}"),
             // Not every type has an equality, and some equalities ignore differences.
-            own => format!(
+            (own, _) => format!(
                 "num_nulls({own}) = num_nulls(${number}::text) AND format('%s', {own}) = coalesce(${number}, '') COLLATE \"C\""
             ),
         };

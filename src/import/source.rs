@@ -13,7 +13,7 @@ use crate::sql::quote;
 
 pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 pub struct Table {
     pub oid: u32,
     /// Qualified and quoted.
@@ -22,7 +22,7 @@ pub struct Table {
     pub rows: u64,
     is_logged: bool,
     /// The schemas and names of it and its ancestors, one of which may have a rule.
-    family: Vec<[String; 2]>,
+    pub family: Vec<[String; 2]>,
     /// Its replica identity, if that doesn't say which row was changed.
     weak_identity: Option<String>,
     /// The log leaves such a column out, so it would not say which row was changed.
@@ -39,13 +39,13 @@ pub struct Column {
     pub name: String,
     /// It is part of a unique index that the log names rows by.
     pub identifies: bool,
+    /// If so, and if its type isn't built in: that type without its domains, and the index's operator.
+    pub equality: Option<(String, String)>,
 }
 
 impl Table {
-    /// One that is only written to. Tables that share a connection need different numbers.
-    pub fn target(number: u32, name: String, columns: Vec<Column>, key: Vec<String>) -> Self {
-        Self { oid: number, name, columns, key, ..Self::default() }
-    }
+    /// Gives JSON for all of a database's.
+    pub const LIST: &str = include_str!("tables.sql");
 
     pub fn column_list(&self) -> String {
         self.columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
@@ -72,7 +72,7 @@ impl Import<'_> {
     }
 
     pub(super) async fn tables(&mut self) -> Result<Vec<Table>> {
-        let mut tables: Vec<Table> = json(&mut self.source, include_str!("tables.sql")).await?;
+        let mut tables: Vec<Table> = json(&mut self.source, Table::LIST).await?;
         let rules = "SELECT coalesce(json_agg(json_build_array(schema, name, key_columns)), '[]') FROM keyway.tables WHERE kind = 'sharded'";
         for (schema, name, key) in json::<Vec<(String, String, Vec<String>)>>(&mut self.cluster, rules).await? {
             let ruled = [schema, name];

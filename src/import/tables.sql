@@ -14,15 +14,23 @@ SELECT coalesce(json_agg(json_build_object(
         SELECT FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped
            AND (c.relreplident = 'f' OR coalesce(attnum = ANY (identity.numbers), true))),
     'columns', ARRAY(
-        SELECT json_build_object('name', attname, 'identifies', coalesce(attnum = ANY (identity.numbers), false))
+        SELECT json_build_object('name', attname, 'identifies', coalesce(attnum = ANY (identity.numbers), false), 'equality', (
+            WITH RECURSIVE chain (type) AS (
+                SELECT atttypid UNION SELECT typbasetype FROM chain JOIN pg_catalog.pg_type t ON t.oid = type AND typtype = 'd')
+            SELECT ARRAY[format('%s.%I', t.typnamespace::regnamespace, t.typname),
+                         format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)]
+            FROM chain JOIN pg_catalog.pg_type t ON t.oid = type AND typtype <> 'd' AND t.oid >= 16384
+            JOIN pg_catalog.pg_opclass p ON p.oid = identity.classes[array_position(identity.numbers, attnum) - 1]
+            JOIN pg_catalog.pg_amop m ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)
+            JOIN pg_catalog.pg_operator o ON o.oid = amopopr))
         FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
         ORDER BY attnum)
 ) ORDER BY n.nspname, c.relname), '[]')
 FROM pg_catalog.pg_class c
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 LEFT JOIN LATERAL (
-    SELECT indkey[:indnkeyatts - 1] FROM pg_catalog.pg_index
+    SELECT indkey[:indnkeyatts - 1], indclass FROM pg_catalog.pg_index
     WHERE indrelid = c.oid AND indimmediate
-      AND CASE c.relreplident WHEN 'i' THEN indisreplident WHEN 'n' THEN false ELSE indisprimary END) identity (numbers) ON true
+      AND CASE c.relreplident WHEN 'i' THEN indisreplident WHEN 'n' THEN false ELSE indisprimary END) identity (numbers, classes) ON true
 WHERE c.oid IN (SELECT oid FROM ancestry)
   AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE (classid, objid, deptype) = ('pg_catalog.pg_class'::regclass, c.oid, 'e'))

@@ -137,7 +137,7 @@ fn read_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Read> {
     } else if let Some(schema) = is_named("pg_catalog", "pg_namespace").filter(|_| text.mentions("tableoid")) {
         (schema, Source::SchemasToDump)
     } else if let Some((schema, _, column)) = LISTS.iter().find(|(schema, own, _)| is_in(schema, own)) {
-        ((*schema).to_owned(), Source::Filtered(format!("{column} <> 'keyway'")))
+        ((*schema).to_owned(), Source::Filtered(format!("{column} NOT IN ('keyway', 'keyway_reshard')")))
     } else if let Some((schema, _, condition)) = FILTERS.iter().find(|(schema, own, _)| is_in(schema, own)) {
         ((*schema).to_owned(), Source::Filtered((*condition).to_owned()))
     } else {
@@ -246,7 +246,8 @@ impl Read {
         let (columns, rest) = match &self.source {
             Source::Filtered(condition) => ("*".to_owned(), format!("WHERE {condition}")),
             Source::SchemasToDump => (
-                "oid, CASE nspname WHEN 'keyway' THEN 'pg_keyway' ELSE nspname END AS nspname, nspowner, nspacl".into(),
+                "oid, CASE WHEN nspname IN ('keyway', 'keyway_reshard') THEN pg_catalog.concat('pg_', nspname)::pg_catalog.name \
+                 ELSE nspname END AS nspname, nspowner, nspacl".into(),
                 String::new(),
             ),
             Source::Steps => (

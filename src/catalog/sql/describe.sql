@@ -246,6 +246,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
               WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
     ), inherited (oid, trait) AS (
         SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
+        -- One that only TRUNCATE fires has no bearing on other writes.
+        WHERE tgtype & 28 > 0
         UNION SELECT relation, 'reaches_index' FROM indexed
         UNION SELECT relation, 'held' FROM keyway.held_table
         UNION SELECT oid, 'unlogged' FROM listed WHERE relpersistence = 'u'

@@ -72,8 +72,12 @@ CREATE TABLE keyway.shadow (
     relation regclass PRIMARY KEY,
     shadow regclass NOT NULL,
     file oid NOT NULL,
-    row_shape text NOT NULL
+    row_shape text NOT NULL,
+    type_parts jsonb
 );
+
+-- Empty at every commit.
+CREATE TABLE keyway.rows_set_aside (are_missing boolean UNIQUE DEFERRABLE INITIALLY DEFERRED);
 
 -- Their rows that have come (1) or gone (-1), and that the shadows are yet to be told of.
 CREATE TABLE keyway.row_change (

@@ -18,40 +18,38 @@ $$;
 CREATE OR REPLACE FUNCTION keyway.plan_shadow(target regclass) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object(
-        'name', target::text, 'row', keyway.row_shape(target), 'bounds', pg_get_partition_constraintdef(target),
-        'kind', kind, 'key', coalesce(key_columns, '{}'), 'layout', layout, 'id_column', id_column,
+        'name', target::text, 'kind', kind, 'key', coalesce(key_columns, '{}'), 'layout', layout, 'id_column', id_column,
         'global_indexes', ARRAY(SELECT column_name FROM keyway.index_binding WHERE relation = target ORDER BY 1),
         'awaits_rule', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgname = 'keyway_rule_guard'),
         'alterations', ARRAY(
             SELECT format('ALTER %I SET NOT NULL', attname) FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND attnotnull
             UNION ALL
-            SELECT format('ADD %s', pg_get_constraintdef(c.oid)) FROM pg_constraint c LEFT JOIN pg_index ON indexrelid = conindid
-            WHERE conrelid = target AND (contype = 'c' AND convalidated OR contype <> 'f' AND indisexclusion) ORDER BY 1),
+            SELECT format('ADD CONSTRAINT %I %s', conname, pg_get_constraintdef(oid)) FROM pg_constraint
+            WHERE conrelid = target AND contype = 'c' AND convalidated ORDER BY 1),
         'indexes', ARRAY(
-            SELECT jsonb_build_object('is_unique', indisunique, 'shape', shape, 'space', coalesce(spcname, ''))
+            SELECT jsonb_build_object('is_unique', indisunique, 'shape', shape, 'space', coalesce(spcname, ''), 'exclusion', (
+                SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conindid = indexrelid AND contype <> 'f' AND indisexclusion))
             FROM keyway.index_shape JOIN pg_class c ON c.oid = indexrelid LEFT JOIN pg_tablespace s ON s.oid = reltablespace
-            WHERE indrelid = target AND NOT indisexclusion ORDER BY 1),
-        'columns', ARRAY(
-            SELECT jsonb_build_object('name', attname, 'identifies', coalesce(attnum = ANY (numbers || key_numbers) AND numbers IS NOT NULL, false))
-            FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum))
-    FROM (SELECT) one
-    LEFT JOIN keyway.binding ON relation = target
-    LEFT JOIN LATERAL (
-        SELECT indkey[:indnkeyatts - 1] FROM pg_index
-        WHERE indrelid = target AND indisprimary AND NOT indisexclusion AND NOT EXISTS (
-            SELECT FROM pg_attribute WHERE attrelid = target AND attnum = ANY (indkey) AND attgenerated <> '')) identity (numbers) ON true
+            WHERE indrelid = target ORDER BY 1))
+    FROM (SELECT) one LEFT JOIN keyway.binding ON relation = target
 $$;
 
 CREATE OR REPLACE VIEW keyway.shadow_plan AS
 SELECT relation, keyway.plan_shadow(relation) AS plan FROM keyway.user_relation WHERE relkind = 'r';
 
+-- A write of each kind that fires a trigger, to learn whether a proxy would refuse it.
+CREATE OR REPLACE VIEW keyway.trigger_probe (statement) AS
+SELECT DISTINCT format(form, tgrelid::regclass, columns[1], array_to_string(columns, ', '))
+FROM keyway.user_trigger JOIN keyway.user_relation ON relation = tgrelid AND tgenabled IN ('O', 'A')
+JOIN (VALUES (4, 'INSERT INTO %1$s (%3$s) OVERRIDING SYSTEM VALUE SELECT %3$s FROM %1$s'), (8, 'DELETE FROM %1$s'),
+             (16, 'UPDATE %1$s SET %2$s = %2$s')) kind (bit, form) ON tgtype & bit > 0
+CROSS JOIN LATERAL (
+    SELECT array_agg(quote_ident(attname) ORDER BY attidentity, attnum) FROM pg_attribute
+    WHERE attrelid = tgrelid AND attnum > 0 AND NOT attisdropped AND attgenerated = '') own (columns);
+
 CREATE OR REPLACE FUNCTION keyway.check_plan(target regclass, plan jsonb) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF keyway.row_shape(target) IS DISTINCT FROM plan ->> 'row'
-       OR pg_get_partition_constraintdef(target) IS DISTINCT FROM plan ->> 'bounds' THEN
-        PERFORM keyway.refuse(format('the rules would change the columns or the bounds of table %s', target),
-                              'Make that change first. They may change only rules, constraints and indexes.');
-    ELSIF jsonb_array_length(plan -> 'columns') = 0 THEN
+    IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '') THEN
         PERFORM keyway.refuse(format('table %s has no stored column', target), 'Add one, or drop the table.');
     ELSIF (plan -> 'awaits_rule')::boolean THEN
         PERFORM keyway.check_rows(target, 'keyway_rule_guard', 'await rule');
@@ -79,10 +77,7 @@ BEGIN
         (SELECT amname FROM pg_am WHERE oid = class.relam),
         array_to_string(ARRAY(
             SELECT format('%I = %L', option_name, option_value) FROM pg_options_to_table(class.reloptions)
-            WHERE option_name <> 'autovacuum_enabled'
-            UNION ALL
-            SELECT format('toast.%I = %L', option_name, option_value) FROM pg_class, pg_options_to_table(reloptions)
-            WHERE oid = class.reltoastrelid) || 'autovacuum_enabled = off'::text, ', '));
+            WHERE option_name <> 'autovacuum_enabled') || 'autovacuum_enabled = off'::text, ', '));
     FOR alteration IN
         SELECT CASE WHEN attisdropped THEN format('DROP %I', 'keyway gap ' || attnum)
                     ELSE format('ALTER %I SET STORAGE %s', attname, CASE attstorage
@@ -92,8 +87,32 @@ BEGIN
     LOOP
         EXECUTE format('ALTER TABLE %s %s', name, alteration);
     END LOOP;
+    -- Roles that may read every table would otherwise get past the original's policies.
+    EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', name);
     RETURN name::regclass;
 END $$;
+
+-- Changes find their rows by a shadow's replica identity, or else by an index on its key that is dropped at the end.
+CREATE OR REPLACE FUNCTION keyway.give_identity(shadow regclass, key name[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    best name := (
+        SELECT relname FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+        WHERE indrelid = shadow AND indisunique AND NOT indisexclusion AND indpred IS NULL AND indexprs IS NULL AND NOT EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = shadow AND attnum = ANY (indkey) AND (NOT attnotnull OR attgenerated <> ''))
+        ORDER BY indnkeyatts, relname LIMIT 1);
+BEGIN
+    IF best IS NOT NULL THEN
+        EXECUTE format('ALTER TABLE %s REPLICA IDENTITY USING INDEX %I', shadow, best);
+    ELSIF key <> '{}' THEN
+        EXECUTE format('CREATE INDEX %I ON %s USING hash (%I)', 'lookup ' || md5(shadow::text), shadow, key[cardinality(key)]);
+    END IF;
+END $$;
+
+-- What a logged row's text depends on, besides its table's columns.
+CREATE OR REPLACE VIEW keyway.type_part (part, meaning) AS
+SELECT oid::text, enumlabel::text FROM pg_enum
+UNION ALL
+SELECT attrelid || '.' || attnum, atttypid::text FROM pg_attribute JOIN pg_class c ON c.oid = attrelid WHERE relkind = 'c' AND attnum > 0;
 
 -- `plans` are rows of `shadow_plan` from under the new rules, each with the name of its `shadow`.
 CREATE OR REPLACE FUNCTION keyway.create_shadows(plans jsonb) RETURNS void
@@ -110,14 +129,17 @@ BEGIN
         original := plan ->> 'name';
         PERFORM keyway.check_plan(original, plan);
         made := keyway.create_like(original, format('keyway_reshard.%I', plan ->> 'shadow'));
-        INSERT INTO keyway.shadow SELECT original, made, relfilenode, keyway.row_shape(original) FROM pg_class WHERE oid = original;
+        INSERT INTO keyway.shadow
+        SELECT original, made, pg_relation_filenode(original), keyway.row_shape(original), jsonb_object_agg(part, meaning) FROM keyway.type_part;
         FOR item IN SELECT jsonb_array_elements_text(plan -> 'alterations') AS clause LOOP
             EXECUTE format('ALTER TABLE %s %s', made, item.clause);
         END LOOP;
-        FOR item IN SELECT * FROM jsonb_to_recordset(plan -> 'indexes') i (is_unique boolean, shape text, space text) LOOP
+        FOR item IN SELECT * FROM jsonb_to_recordset(plan -> 'indexes') i (is_unique boolean, shape text, space text, exclusion text) LOOP
             PERFORM set_config('default_tablespace', item.space, true);
-            EXECUTE format('CREATE %s INDEX ON %s USING %s', CASE WHEN item.is_unique THEN 'UNIQUE' END, made, item.shape);
+            EXECUTE coalesce(format('ALTER TABLE %s ADD ', made) || item.exclusion,
+                             format('CREATE %s INDEX ON %s USING %s', CASE WHEN item.is_unique THEN 'UNIQUE' END, made, item.shape));
         END LOOP;
+        PERFORM keyway.give_identity(made, ARRAY(SELECT jsonb_array_elements_text(plan -> 'key'))::name[]);
         INSERT INTO keyway.rule
         SELECT 'keyway_reshard', shadow, kind, key, false, layout, id_column
         FROM jsonb_to_record(plan) p (shadow name, kind text, key name[], layout jsonb, id_column name) WHERE kind IS NOT NULL;
@@ -142,11 +164,13 @@ END $$;
 -- Neither TRUNCATE nor ALTER TABLE fires the trigger that logs. A machine that has joined since has no row.
 CREATE OR REPLACE FUNCTION keyway.shadow_of(original regclass) RETURNS regclass LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    result regclass := (SELECT shadow FROM keyway.shadow
-                        WHERE relation = original AND file = pg_relation_filenode(relation) AND row_shape = keyway.row_shape(relation));
+    result regclass := (
+        SELECT shadow FROM keyway.shadow
+        WHERE relation = original AND file = pg_relation_filenode(relation) AND row_shape = keyway.row_shape(relation)
+          AND NOT EXISTS (SELECT FROM keyway.type_part WHERE meaning <> type_parts ->> part));
 BEGIN
     IF result IS NULL THEN
-        PERFORM keyway.refuse(format('table %s was altered, emptied or rewritten meanwhile, or a machine was added', original),
+        PERFORM keyway.refuse(format('table %s or a type was altered, emptied or rewritten meanwhile, or a machine was added', original),
                               'Run the command again. The tables keep their old rules.', '55000');
     END IF;
     RETURN result;
@@ -172,8 +196,14 @@ CREATE OR REPLACE FUNCTION keyway.empty_tables(tables regclass[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     last integer := keyway.last_index_id();
+    woken pg_trigger[] := ARRAY(
+        SELECT t FROM pg_trigger t JOIN keyway.user_trigger u USING (tgrelid, tgname)
+        WHERE tgrelid = ANY (tables::oid[]) AND t.tgtype & 32 > 0 AND t.tgenabled IN ('A', 'R'));
 BEGIN
     PERFORM keyway.begin_rule_change('table');
+    PERFORM keyway.refuse(format('table %I.%I is in publication %I, whose subscribers would see it emptied', schemaname, tablename, pubname),
+                          'Take it out of the publication, and copy it to the subscribers afresh afterwards.')
+    FROM pg_publication_tables WHERE format('%I.%I', schemaname, tablename) = ANY (tables::text[]);
     PERFORM keyway.shadow_of(relation) FROM keyway.user_relation
     WHERE relation = ANY (tables::oid[]) AND relkind = 'r' AND to_regnamespace('keyway_reshard') IS NOT NULL;
     WITH renumbered AS (
@@ -181,7 +211,12 @@ BEGIN
         FROM (SELECT id, row_number() OVER (ORDER BY id) FROM keyway.index_binding WHERE relation = ANY (tables)) own (id, place)
         WHERE b.id = own.id RETURNING own.id AS before, b.id AS after)
     UPDATE keyway.index_rule SET id = after FROM renumbered WHERE id = before;
+    -- The same row twice, so that no commit succeeds until `adopt_shadows` has deleted them.
+    INSERT INTO keyway.rows_set_aside VALUES (true), (true);
+    -- The caller is a replica, for which the others don't fire.
+    PERFORM keyway.switch_trigger(tgrelid, tgname, 'D') FROM unnest(woken);
     EXECUTE 'TRUNCATE ' || array_to_string(tables, ', ');
+    PERFORM keyway.switch_trigger(tgrelid, tgname, tgenabled::text) FROM unnest(woken);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.sweep_indexes() RETURNS void LANGUAGE sql AS $$
@@ -211,6 +246,8 @@ BEGIN
     END IF;
     -- The table of large values changes hands whole, since rows name it.
     EXECUTE format('ALTER TABLE %s OWNER TO %s', other, (SELECT relowner::regrole FROM pg_class WHERE oid = one));
+    UPDATE pg_class SET reloptions = (SELECT t.reloptions FROM pg_class c JOIN pg_class t ON t.oid = c.reltoastrelid WHERE c.oid = one)
+    WHERE oid = toast;
     UPDATE pg_depend SET refobjid = CASE refobjid WHEN one THEN other ELSE one END
     WHERE classid = 'pg_class'::regclass AND deptype = 'i' AND objid IN (SELECT reltoastrelid FROM pg_class WHERE oid IN (one, other));
     UPDATE pg_class c
@@ -236,14 +273,15 @@ BEGIN
 END $$;
 
 -- After `empty_tables` and the new rules.
-CREATE OR REPLACE FUNCTION keyway.adopt_shadows() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION keyway.adopt_shadows() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
     own keyway.shadow;
     item record;
 BEGIN
     PERFORM keyway.begin_rule_change('table');
     FOR own IN SELECT * FROM keyway.shadow ORDER BY relation::text LOOP
-        EXECUTE format('LOCK %s', own.shadow);
+        EXECUTE format('LOCK %s; DROP INDEX IF EXISTS keyway_reshard.%I', own.shadow, 'lookup ' || md5(own.shadow::text));
         -- Its global indexes take the ids of the shadow's, which have the entries.
         FOR item IN
             SELECT a.id AS empty, b.id AS filled FROM keyway.index_binding a JOIN keyway.index_binding b USING (column_name)
@@ -259,6 +297,7 @@ BEGIN
         WHERE tgrelid = own.relation AND tgname = 'keyway_rule_guard';
     END LOOP;
     PERFORM keyway.drop_shadows();
+    DELETE FROM keyway.rows_set_aside;
     IF keyway.at_home() THEN
         PERFORM keyway.next_epoch();
         UPDATE keyway.cluster SET reshard_epoch = epoch;

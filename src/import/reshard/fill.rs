@@ -20,7 +20,7 @@ use crate::error::{Error, Result, code};
 use crate::import::SETTINGS;
 use crate::import::apply::{self, Applier};
 use crate::import::copy::{CHUNK, SAY_EVERY};
-use crate::import::source::{Column, Table};
+use crate::import::source::Table;
 use crate::moves::Tally;
 use crate::moves::changes::Datum;
 use crate::sql::quote;
@@ -36,7 +36,6 @@ struct Plan {
     name: String,
     shadow: String,
     key: Vec<String>,
-    columns: Vec<Column>,
 }
 
 struct Pair<'a> {
@@ -81,14 +80,23 @@ impl Pair<'_> {
 
 impl<'a> Filler<'a> {
     pub async fn open(request: &Request, readers: &'a [Reader], plans: &[Value]) -> Result<Self> {
+        let listed = readers[0].query_one(&format!("SELECT ({})::text", Table::LIST), &[]).await?;
+        let unreadable = |cause| Error::internal(format!("cannot read what the shadows are like: {cause}"));
+        let (tables, plans) = (serde_json::from_str(listed.try_get(0)?), Vec::deserialize(Value::from(plans)));
+        let (tables, plans): (Vec<Table>, Vec<Plan>) = (tables.map_err(unreadable)?, plans.map_err(unreadable)?);
         let mut pairs = Vec::new();
-        for (number, plan) in (0..).zip(plans) {
-            let Plan { name, shadow, key, columns } =
-                Plan::deserialize(plan).map_err(|cause| Error::internal(format!("cannot read a plan: {cause}")))?;
-            let sources =
-                if readers[0].query(IS_SHARDED, &[&name]).await?.is_empty() { &readers[..1] } else { readers };
-            let shadow = Table::target(number, format!("keyway_reshard.{}", quote::name(&shadow)), columns, key);
-            pairs.push(Pair { name, sources, shadow });
+        for mut shadow in tables {
+            let is_its = |plan: &&Plan| shadow.family == [["keyway_reshard", &plan.shadow]];
+            let Some(Plan { name, key, .. }) = plans.iter().find(is_its) else { continue };
+            // The log has whole rows, so each can be sought on its own machine.
+            let is_unique = shadow.columns.iter().any(|column| column.identifies);
+            shadow.columns.iter_mut().for_each(|column| column.identifies |= is_unique && key.contains(&column.name));
+            shadow.key.clone_from(key);
+            let sources = if readers[0].query(IS_SHARDED, &[name]).await?.is_empty() { &readers[..1] } else { readers };
+            pairs.push(Pair { name: name.clone(), sources, shadow });
+        }
+        if pairs.len() != plans.len() {
+            return Err(Error::new(code::WRONG_STATE, "a shadow has been dropped").hint("Run the command again."));
         }
         let proxy = request.proxy.open(&[SETTINGS, &[("search_path", "public")]].concat()).await?;
         Ok(Self { say: request.say, readers, pairs, proxy })

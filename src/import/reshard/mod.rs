@@ -6,6 +6,7 @@
 //! all of their rows, so a failure has only the shadows to remove.
 
 mod fill;
+mod rules;
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use self::fill::Filler;
-use super::{AS_REPLICA, SETTINGS, check_references, json, text};
+use super::{AS_REPLICA, SETTINGS, check_references, json, text, texts};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::moves::Mover;
@@ -27,6 +28,7 @@ const ONLY_ONE: &str = "SET lock_timeout = '3s'; SELECT pg_advisory_lock(1801812
 /// A hold would wait for these, and the tables' statements with it.
 const OLD_TRANSACTIONS: &str = "SELECT FROM pg_stat_activity WHERE datname = current_database()
     AND backend_type = 'client backend' AND xact_start < clock_timestamp() - interval '1 s'";
+const LEFT_BEHIND: &str = "SELECT count(*) + num_nonnulls(to_regnamespace('keyway_reshard')) FROM keyway.shadow";
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const BETWEEN_HOLDS: Duration = Duration::from_secs(10);
 
@@ -67,6 +69,7 @@ pub async fn abort(mover: &Mover, request: &Request) -> Result<()> {
 }
 
 pub async fn run(mover: &Mover, request: &Request) -> Result<()> {
+    rules::check(&request.rules)?;
     let _turn = take_turn(mover).await?;
     drop_shadows(mover, request).await?;
     let work =
@@ -94,7 +97,7 @@ async fn clean_up(mover: &Mover, request: &Request) -> Result<()> {
 async fn drop_shadows(mover: &Mover, request: &Request) -> Result<()> {
     Hold::release(mover).await?;
     let (mut conn, mut pause) = (request.open().await?, LOOK_EVERY);
-    while text(&mut conn, "SELECT count(*) FROM keyway.shadow").await? != "0" {
+    while text(&mut conn, LEFT_BEHIND).await? != "0" {
         // The tables' statements queue behind its locks.
         match conn.run("BEGIN; SET LOCAL lock_timeout = '200ms'; SELECT keyway.drop_shadows(); COMMIT").await {
             Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => conn.run("ROLLBACK").await?,
@@ -203,12 +206,28 @@ impl Reshard<'_> {
         Ok(plans)
     }
 
+    async fn refusal_of(&mut self, statement: &str) -> Result<Option<Error>> {
+        let outcome = self.conn.run(&format!("SAVEPOINT probe; EXPLAIN (ROUTE) {statement}")).await;
+        self.conn.run("ROLLBACK TO probe; RELEASE probe").await?;
+        Ok(outcome.err().filter(|error| error.code() == code::NOT_SUPPORTED))
+    }
+
     async fn create_shadows(&mut self) -> Result<Vec<Value>> {
         let tables = self.hold().await?;
         self.conn.run("SAVEPOINT trial").await?;
         let plans = self.change_rules(&tables).await?;
+        let mut refused = Vec::new();
+        for probe in texts(&mut self.conn, "TABLE keyway.trigger_probe").await? {
+            refused.extend(self.refusal_of(&probe).await?.map(|refusal| (probe, refusal)));
+        }
+        self.conn.run("ROLLBACK TO trial; RELEASE trial").await?;
+        for (probe, refusal) in refused {
+            if self.refusal_of(&probe).await?.is_none() {
+                return Err(refusal.detail(format!("Under the new rules, this would be refused: {probe}")));
+            }
+        }
         let create = format!("SELECT keyway.create_shadows({})", quote::literal(&Value::from(&plans[..]).to_string()));
-        self.conn.run(&format!("ROLLBACK TO trial; RELEASE trial; {create}; COMMIT")).await.map(|_| plans)
+        self.conn.run(&format!("{create}; COMMIT")).await.map(|_| plans)
     }
 
     async fn switch(&mut self, filler: &mut Filler<'_>, plans: &[Value]) -> Result<Vec<String>> {

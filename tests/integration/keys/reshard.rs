@@ -168,7 +168,12 @@ async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had(
              SELECT n % 9, n, n || '@x', repeat(md5(n::text), 200), '{ \"n\": \"(,)\" }', n / 7::float8, int4range(n, n + 2)
              FROM generate_series(1, 60) n;
              INSERT INTO parted SELECT n % 5, n % 30, nullif(n % 3, 0)::text FROM generate_series(1, 120) n;
-             ALTER TABLE wide ADD late int DEFAULT 5",
+             ALTER TABLE wide ADD late int DEFAULT 5, SET (toast.autovacuum_enabled = off);
+             CREATE TYPE pair AS (x int, y text); CREATE TYPE mood AS ENUM ('glad'); CREATE DOMAIN own_mood AS mood;
+             CREATE TABLE typed (k int NOT NULL, p pair NOT NULL, m own_mood NOT NULL, n int, UNIQUE (p, m, k));
+             INSERT INTO typed SELECT n, (n, 'y')::pair, 'glad', 0 FROM generate_series(1, 9) n;
+             CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE division_by_zero; END';
+             CREATE TRIGGER fail AFTER TRUNCATE ON typed EXECUTE FUNCTION fail(); ALTER TABLE typed ENABLE ALWAYS TRIGGER fail",
         )
         .await;
     // Two rows trade their emails, rows change machine and partition, and some have twins.
@@ -176,6 +181,7 @@ async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had(
         UPDATE wide SET email = (3 - left(email, 1)::int) || '@x' WHERE b IN (1, 2); COMMIT;
         UPDATE wide SET a = a + 1, late = late + 1 WHERE b % 7 = 3; UPDATE wide SET b = b + 1000 WHERE b % 11 = 5;
         DELETE FROM wide WHERE b = (SELECT min(b) FROM wide WHERE b > 20);
+        UPDATE typed SET n = n + 1;
         UPDATE parted SET b = (b + 7) % 30 WHERE a = 2; DELETE FROM parted WHERE b = 4; INSERT INTO parted VALUES (1, 4, ''), (1, 4, '')";
     let reads = [
         "SELECT a, b, email, twice, md5(big), doc::text, ratio, span, late FROM wide ORDER BY b",
@@ -184,8 +190,11 @@ async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had(
         "INSERT INTO wide (a, b, email) VALUES (77, 77777, '2@x')",
         "SELECT * FROM parted ORDER BY a, b, note",
         "SELECT count(*) FROM low",
+        "SELECT k, p::text, n FROM typed ORDER BY k",
+        "TRUNCATE typed",
+        "SELECT t.reloptions FROM pg_class c JOIN pg_class t ON t.oid = c.reltoastrelid WHERE c.relname = 'wide'",
     ];
-    reshard_amid(&cluster, &["wide=b", "parted=b"], changes).await;
+    reshard_amid(&cluster, &["wide=b", "parted=b", "typed=k"], changes).await;
     cluster.same(Script::queries(reads)).await;
     assert_reach(&cluster, "wide", &[("b = 7", 1)]).await;
     assert_reach(&cluster, "parted", &[("b = 7", 1)]).await;
@@ -214,8 +223,17 @@ async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had(
 async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
     let cluster = with_orders().await;
     let by_id = ["orders=id", "lines=order_id"];
+    cluster
+        .both(
+            "CREATE TYPE mood AS ENUM ('glad'); CREATE TABLE audited (n int); CREATE TABLE published (n int);
+             CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO published VALUES (new.n); RETURN NULL; END';
+             CREATE TRIGGER audit AFTER INSERT ON audited FOR EACH ROW EXECUTE FUNCTION audit()",
+        )
+        .await;
+    run(&cluster.machine(0).await, "CREATE PUBLICATION news FOR TABLE published").await;
     for (change, complaint) in [
         ("ALTER TABLE lines ADD extra int", "was altered, emptied or rewritten"),
+        ("ALTER TYPE mood RENAME VALUE 'glad' TO 'sad'", "or a type was altered"),
         ("CREATE INDEX ON lines (total)", "have changed meanwhile"),
         ("INSERT INTO lines VALUES (NULL, 1, 1)", "order_id"),
     ] {
@@ -232,7 +250,12 @@ async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
     for (arguments, complaint) in [
         (&by_id[..], "has 1 rows with no \"order_id\""),
         (&["orders=id"], "cannot have a foreign key to a sharded table"),
-        (&["lines", "--rules", "ALTER TABLE lines DROP extra"], "would change the columns"),
+        (
+            &["lines", "--rules", "BEGIN; SELECT keyway.shard_table('lines', 'total'); COMMIT"],
+            "can't be part of the rules: BEGIN",
+        ),
+        (&["audited=n"], "a trigger of \"audited\" uses a plain table"),
+        (&["published=n"], "is in publication"),
         (&["lines", "--rules", "ALTER TABLE lines ADD CHECK (total > 2)"], "violates check constraint"),
         (&["lines", "--rules", "ALTER TABLE lines ADD FOREIGN KEY (total) REFERENCES orders"], "lines_total_fkey"),
         (&["lines", "--rules", added], "would span machines"),
@@ -240,6 +263,8 @@ async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
         let (succeeded, said) = reshard(&cluster, arguments).await;
         assert!(!succeeded && said.contains(complaint), "{said}");
     }
+    let emptying = "BEGIN; SELECT keyway.empty_tables('{lines}'); COMMIT";
+    assert!(cluster.proxy().await.batch_execute(emptying).await.is_err());
     assert_eq!(counts(&cluster, "lines").await, [201, 0, 0, 0]);
     assert_same(&cluster, &[ALL]).await;
     assert_no_shadows(&cluster).await;
@@ -254,6 +279,9 @@ async fn a_killed_run_keeps_moves_away_until_it_is_aborted() {
     assert!(reshard(&cluster, &["--abort"]).await.1.contains("running already"));
     process.stop(Signal::SIGKILL).await;
     cluster.both("UPDATE lines SET total = 0").await;
+    let dump = cluster.proxy_login().tool("pg_dump").await.output().await.unwrap();
+    let dump = String::from_utf8(dump.stdout).unwrap();
+    assert!(dump.contains("COPY public.lines") && !dump.contains("keyway_reshard"), "{dump}");
     let refused = cluster.command(&["move", "--shards", "0-4095", "--to", "m2"]).await;
     assert!(refused.output().contains("keyway reshard --abort"), "{}", refused.output());
     assert!(reshard(&cluster, &["--abort"]).await.0);
