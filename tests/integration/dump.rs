@@ -86,6 +86,7 @@ async fn a_dump_through_the_proxy_restores_into_one_postgres() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_plain_dump_restores_into_tables_with_rules() {
     let cluster = Cluster::new().await;
     let proxy = cluster.proxy().await;

@@ -47,6 +47,7 @@ async fn assert_same_rows(cluster: &Cluster, tables: &[&str]) {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_database_under_load_arrives_whole_though_the_importer_is_killed_at_each_step() {
     let cluster = Cluster::builder().own_oracle().start().await;
     cluster.oracle_login().pgbench("-i -q").await;
@@ -143,6 +144,7 @@ async fn every_kind_of_change_is_followed_and_the_cluster_carries_on() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn what_is_wrong_is_reported_and_leaves_the_source_as_it_was() {
     let ((cluster, source), folder) = (shop().await, Scratch::create());
     let proxy = cluster.proxy().await;

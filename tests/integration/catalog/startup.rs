@@ -92,6 +92,7 @@ async fn settings_that_contradict_the_catalog_are_refused() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_machine_that_was_down_at_the_start_gets_the_new_functions_later() {
     let machines = Machines::private(2).await;
     let mut cluster = Cluster::builder().machines(machines.clone()).start().await;

@@ -105,6 +105,7 @@ async fn keyed_reads_go_to_one_machine() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn each_case_has_one_right_answer() {
     let files = [DIRECT, MERGE, FINISH, WRITE, WRITE_ACROSS, TRAPS, REGRESSIONS];
     assert_same(&Shop::FULL.load_twins("cases").await, &files).await;

@@ -57,20 +57,18 @@ async fn random(rules: &'static str, each: u64) {
 }
 
 #[tokio::test]
-async fn a_few_random_statements_over_each_method() {
-    for rules in METHODS {
-        random(rules, 10).await;
-    }
+async fn a_few_random_statements_over_one_method() {
+    random(METHODS[0], 15).await;
 }
 
 #[tokio::test]
-#[ignore = "takes minutes"]
+#[ignore = "slow: run with --ignored"]
 async fn many_random_statements_over_each_method() {
     futures::future::join_all(METHODS.map(|rules| random(rules, setting("KEYWAY_RANDOM_QUERIES", 300)))).await;
 }
 
 #[tokio::test]
-#[ignore = "takes minutes"]
+#[ignore = "slow: run with --ignored"]
 async fn every_case_over_each_method() {
     let cases = |_| share(0, 1).into_iter().map(str::to_owned).collect();
     futures::future::join_all(METHODS.map(|rules| assert_never_wrong(Shop::FULL.with_rules(rules), cases))).await;

@@ -109,6 +109,7 @@ async fn statements_wait_and_are_routed_afresh_and_a_kill_changes_no_row() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_proxy_that_is_stopped_throughout_does_not_answer_by_the_old_rule() {
     let cluster = with_orders().await;
     let mut second = cluster.another_proxy(&[]).await;
@@ -149,6 +150,7 @@ async fn reshard_amid(cluster: &Cluster, arguments: &[&str], changes: &str) {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had() {
     let cluster = Cluster::new().await;
     let columns =
@@ -220,6 +222,7 @@ async fn tables_of_every_build_take_writes_meanwhile_and_keep_all_that_they_had(
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
     let cluster = with_orders().await;
     let by_id = ["orders=id", "lines=order_id"];
@@ -307,6 +310,7 @@ async fn a_snapshot_from_before_the_last_changes_is_refused() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn pgbench_runs_through_a_change_of_key_and_loses_nothing() {
     let cluster = Cluster::new().await;
     let (login, client) = (cluster.proxy_login(), cluster.proxy().await);

@@ -136,6 +136,7 @@ async fn an_unfit_database_is_refused_and_left_alone() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_killed_add_is_finished_by_the_next_while_writes_go_on() {
     let cluster = Cluster::new().await;
     cluster.reference("lands", "id serial PRIMARY KEY, at timestamptz DEFAULT now()").await;

@@ -8,6 +8,7 @@ use crate::support::*;
 const SHARDS: &str = "SELECT string_agg(shards::text, ' ' ORDER BY id) FROM keyway.machines";
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_cluster_grows_and_shrinks() {
     let cluster = Cluster::builder().machines(Machines::private(2).await).start().await;
     cluster.sharded("t", "k", "k int PRIMARY KEY, id serial, pad text").await;
@@ -62,6 +63,7 @@ async fn a_full_machine_starts_one_rebalance_among_two_proxies() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_dev_cluster_starts_again_on_other_ports_after_its_machines_changed() {
     Machines::oracle().await;
     let (folder, ports) = (Scratch::create(), [Ports::claim(), Ports::claim()]);

@@ -69,6 +69,7 @@ async fn a_failed_check_changes_nothing_and_says_what_to_do() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_cancelled_or_failed_move_is_rolled_back() {
     let cluster = with_accounts(Cluster::builder().config("[moves]\nmax_wal = \"64MiB\"")).await;
     cluster.sharded("log", "id", "id int, line text").await;

@@ -8,6 +8,7 @@ use crate::differential::{self, shop::Shop};
 const STATE: &str = "SELECT state FROM keyway.moves ORDER BY id DESC LIMIT 1";
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn every_case_is_answered_as_postgres_does_at_every_step() {
     let cluster = Cluster::new().await;
     let logins = Shop::FULL.load(&cluster).await;

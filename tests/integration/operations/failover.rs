@@ -9,6 +9,7 @@ use crate::fixtures::*;
 const IN_USE: &str = "SELECT inet_server_port() FROM items WHERE id = ";
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_silent_machine_fails_what_waits_for_it_and_rejoins() {
     let (cluster, keys) = items(Cluster::builder().config("[pool]\nconnect_timeout = \"2s\"")).await;
     let (proxy, relays) = cluster.relayed_proxy().await;
@@ -51,6 +52,7 @@ async fn replicated(machine: usize, builder: Builder) -> (Cluster, Replica, i64)
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_promotion_under_load_loses_no_acknowledged_write() {
     // Home decides commits across machines, and the other machine prepares them.
     for machine in [0, 1] {

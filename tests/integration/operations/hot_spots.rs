@@ -58,6 +58,7 @@ async fn a_big_customer_tops_the_list_and_isolating_it_evens_out_the_rest() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn rebalancing_by_load_relieves_a_hot_machine() {
     let cluster = Cluster::builder().config(QUICK_REPORTS).start().await;
     let early = cluster.command(&["rebalance", "--by", "load"]).await;

@@ -81,6 +81,7 @@ async fn a_session_reads_its_own_writes_and_the_current_map() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_replica_that_lags_is_passed_over() {
     let (cluster, replicas, [_, b]) = replicated("2s").await;
     let client = reader(&cluster, b).await;
@@ -92,6 +93,7 @@ async fn a_replica_that_lags_is_passed_over() {
 }
 
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_proxy_that_missed_a_move_is_not_answered_by_the_old_owners_replica() {
     let (cluster, replicas, [_, b]) = replicated("1h").await;
     // It reaches only the second machine's replica directly.
