@@ -67,15 +67,19 @@ async fn main() {
     }
 }
 
+/// Gives queries a second, their number, and the proxy's CPU time for all in microseconds.
+async fn run_pgbench((login, proxy): &Side, options: &str) -> [f64; 3] {
+    let spent = || proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64() * 1e6);
+    let before = spent();
+    let report = login.pgbench(&format!("-S -n -j 2 {options}")).await;
+    [figure(&report, "tps = "), figure(&report, "actually processed: "), spent() - before]
+}
+
 impl Bench {
     /// Gives queries a second, and the proxy's CPU time for each in microseconds.
-    async fn measure(&self, (login, proxy): &Side, mode: &str, clients: usize) -> [f64; 2] {
-        // Logging many clients in would otherwise weigh as much as their queries.
-        let seconds = if clients > CLIENTS { 5 * self.seconds } else { self.seconds };
-        let spent = || proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64());
-        let before = spent();
-        let report = login.pgbench(&format!("-S -n -c {clients} -j 2 -M {mode} -T {seconds}")).await;
-        [figure(&report, "tps = "), (spent() - before) * 1e6 / figure(&report, "actually processed: ")]
+    async fn measure(&self, side: &Side, mode: &str) -> [f64; 2] {
+        let [tps, queries, spent] = run_pgbench(side, &format!("-c {CLIENTS} -M {mode} -T {}", self.seconds)).await;
+        [tps, spent / queries]
     }
 
     fn keyway(&self) -> Side {
@@ -101,7 +105,7 @@ impl Bench {
         println!("mode      straight tps  PgBouncer tps  Keyway tps  PgBouncer µs  Keyway µs  ratio");
         for mode in MODES {
             let sides = [self.straight(), self.pooled(mode), self.keyway()];
-            let sample = async |side: usize| self.measure(&sides[side], mode, CLIENTS).await;
+            let sample = async |side: usize| self.measure(&sides[side], mode).await;
             let [[straight, _], [pooled, pooler], [sharded, keyway]] = interleaved(self.rounds, sample).await;
             let ratio = keyway / pooler;
             println!("{mode:<10}{straight:>12.0}{pooled:>15.0}{sharded:>12.0}{pooler:>14.1}{keyway:>11.1}{ratio:>7.2}");
@@ -145,16 +149,22 @@ impl Bench {
         let (_first, unbatched) = self.variant("io_uring = false", "").await;
         let (_second, uncounted) = self.variant("", "[activity]\ntrack = false").await;
         let sides = [self.keyway(), unbatched, uncounted];
-        let sample = async |side: usize| self.measure(&sides[side], "simple", CLIENTS).await;
+        let sample = async |side: usize| self.measure(&sides[side], "simple").await;
         let [[_, usual], [_, unbatched], [_, uncounted]] = interleaved(3 * self.rounds, sample).await;
         println!(
             "\nCPU µs a query: {usual:.2}; {unbatched:.2} without io_uring; {uncounted:.2} without activity.track"
         );
     }
 
+    /// Logging so many in would weigh as much as their queries, so a run of one query each is subtracted.
     async fn clients(&self) {
-        let sample = async |side: usize| self.measure(&self.keyway(), "simple", [100, 1000][side]).await;
-        let [[_, few], [_, many]] = interleaved(self.rounds.min(3), sample).await;
+        let sample = async |side: usize| {
+            let clients = [100, 1000][side];
+            let each = async |queries: usize| run_pgbench(&self.keyway(), &format!("-c {clients} -t {queries}")).await;
+            let ([_, few, logins], [_, many, all]) = (each(1).await, each(self.seconds * 25_000 / clients).await);
+            [(all - logins) / (many - few)]
+        };
+        let [[few], [many]] = interleaved(self.rounds, sample).await;
         println!("\nCPU µs a query: {few:.1} with 100 clients, {many:.1} with 1,000; ratio {:.2}", many / few);
     }
 
@@ -171,7 +181,7 @@ impl Bench {
         let wide = Proxy::start(&folder.write("keyway.toml", config), &self.cluster.database, Vec::new()).await;
         wide.login().pgbench(&self.initialize).await;
         let sides = [self.keyway(), (wide.login(), Some(wide.pid()))];
-        let sample = async |side: usize| self.measure(&sides[side], "simple", CLIENTS).await;
+        let sample = async |side: usize| self.measure(&sides[side], "simple").await;
         let [[_, few], [_, many]] = interleaved(self.rounds, sample).await;
         println!("\nCPU µs a query: {few:.1} with 4 machines, {many:.1} with 32; ratio {:.2}", many / few);
     }

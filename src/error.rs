@@ -70,6 +70,8 @@ pub struct Error {
 }
 
 impl Error {
+    #[cold]
+    #[inline(never)]
     pub fn new(code: &str, message: impl Into<String>) -> Self {
         Self { fields: vec![(field::CODE, code.to_owned()), (field::MESSAGE, message.into())] }
     }
@@ -88,6 +90,7 @@ impl Error {
     }
 
     /// Reads the body of an ErrorResponse.
+    #[cold]
     pub fn from_body(body: &[u8]) -> Self {
         let fields = body
             .split(|&byte| byte == 0)

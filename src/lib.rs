@@ -3,6 +3,7 @@
 mod activity;
 mod admin;
 mod advise;
+mod aside;
 mod backend;
 mod bench;
 mod catalog;

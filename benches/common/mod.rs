@@ -62,7 +62,7 @@ pub fn print_hardware() {
 /// The number that follows a label in pgbench's report.
 pub fn figure(report: &str, label: &str) -> f64 {
     let rest = report.split_once(label).unwrap_or_else(|| panic!("no {label:?} in:\n{report}")).1;
-    rest.split_whitespace().next().unwrap().parse().unwrap()
+    rest.split([' ', '/', '\n']).next().unwrap().parse().unwrap()
 }
 
 /// Config sections that shard pgbench's tables.

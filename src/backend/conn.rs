@@ -366,14 +366,7 @@ impl Conn {
                 (self.phase, self.hidden, self.in_use, self.question) = (Phase::Ready, 0, None, Question::None);
                 self.in_transaction = frame.body != b"I"[..];
             }
-            b'S' => {
-                let mut reader = Reader(&frame.body);
-                let [name, value] =
-                    [reader.string()?, reader.string()?].map(|text| String::from_utf8_lossy(text).into_owned());
-                Arc::make_mut(&mut self.reported).insert(name, value);
-                self.settings = None;
-                return Ok(None);
-            }
+            b'S' => return self.note_setting(&frame.body).map(|()| None),
             b'3' | b'A' => return Ok(None),
             tag if self.hidden > 0 => {
                 self.hidden -= u32::from(tag == b'C');
@@ -387,6 +380,16 @@ impl Conn {
         Ok(Some(frame))
     }
 
+    #[cold]
+    fn note_setting(&mut self, body: &[u8]) -> Result<()> {
+        let mut reader = Reader(body);
+        let [name, value] = [reader.string()?, reader.string()?].map(|text| String::from_utf8_lossy(text).into_owned());
+        Arc::make_mut(&mut self.reported).insert(name, value);
+        self.settings = None;
+        Ok(())
+    }
+
+    #[cold]
     fn fail(&mut self, body: &[u8]) -> Error {
         let error = Error::from_body(body);
         if is_fatal(body) {
@@ -416,6 +419,7 @@ impl Conn {
         error
     }
 
+    #[cold]
     fn lose(&mut self, cause: &str) -> Error {
         self.abandon();
         let cause = if self.dialer.is_silent(self.host) { "it has stopped answering" } else { cause };

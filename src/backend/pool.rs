@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
+use std::fmt;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use futures::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Conn, Dialer, Settings, Timeouts, login};
+use crate::aside::aside;
 use crate::config::{self, Config, Credentials, User};
 use crate::error::{Error, Result, code};
 use crate::placement::MachineId;
@@ -154,7 +156,7 @@ impl Pools {
         &self,
         queue: &Cell<u32>,
         unopened: u32,
-        what: &str,
+        what: impl fmt::Display,
         turn: impl Future<Output = Option<T>>,
     ) -> Result<T> {
         if queue.get() >= self.terms.max_waiting.saturating_add(unopened) {
@@ -179,7 +181,14 @@ impl Pools {
     }
 
     fn queue(&self, machine: MachineId, replica: Option<usize>) -> Rc<Queue> {
-        let (mut machines, place) = (self.machines.borrow_mut(), replica.map_or(0, |host| host + 1));
+        let place = replica.map_or(0, |host| host + 1);
+        let known = self.machines.borrow().get(machine).and_then(|pool| pool.queues.get(place).cloned());
+        known.unwrap_or_else(|| self.add_queue(machine, place))
+    }
+
+    #[cold]
+    fn add_queue(&self, machine: MachineId, place: usize) -> Rc<Queue> {
+        let mut machines = self.machines.borrow_mut();
         if machines.len() <= machine {
             machines.resize_with(machine + 1, MachinePool::default);
         }
@@ -272,18 +281,18 @@ impl Pools {
             Poll::Ready(None) => return Err(Error::internal("a pool failed at once")),
             Poll::Pending => {
                 let unopened = self.terms.size.saturating_sub(queue.slots.state().connections);
-                let what = format!("to machine \"{}\"", dialer.name);
-                Box::pin(self.wait(&queue.waiting, unopened, &what, getting)).await?
+                let what = fmt::from_fn(|f| write!(f, "to machine \"{}\"", dialer.name));
+                aside(|| self.wait(&queue.waiting, unopened, what, getting)).await?
             }
         };
         let idle = slot.take().and_then(|mut conn| conn.is_alive().then_some(conn));
         let conn = match idle {
             Some(conn) => conn,
-            None => Box::new(Box::pin(connect()).await?),
+            None => aside(|| async { connect().await.map(Box::new) }).await?,
         };
         let mut lease = Lease { conn, slot: Some(slot) };
         if lease.conn.settings.as_ref() != Some(settings)
-            && let Err(error) = Box::pin(lease.conn.adopt(settings)).await
+            && let Err(error) = aside(|| lease.conn.adopt(settings)).await
         {
             lease.release();
             return Err(error);

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::Executor;
 use super::settings::{CONSISTENT_READS, FAN_OUT, REPLICA_READS, switch};
+use crate::aside::aside;
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
@@ -102,7 +103,7 @@ impl Executor {
         if let Some(context) = self.context.as_ref().filter(|context| context.version == version) {
             return Ok(Rc::clone(context));
         }
-        let context = Box::pin(self.load_context()).await?;
+        let context = aside(|| self.load_context()).await?;
         self.clock.set_defaults(context.default_timeouts);
         Ok(Rc::clone(self.context.insert(context)))
     }

@@ -6,6 +6,7 @@ use std::task::Poll;
 use super::Executor;
 use super::client::Interrupt;
 use super::context::Context;
+use crate::aside::aside;
 use crate::backend::Reply;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
@@ -77,7 +78,7 @@ impl Executor {
             ));
         }
         if self.minds_view(context) {
-            Box::pin(self.align_view(machines, context)).await?;
+            aside(|| self.align_view(machines, context)).await?;
         }
         self.join(machines, &context.snapshot).await?;
         self.txn.note_access(machines, access);
@@ -133,7 +134,7 @@ impl Executor {
                 Ok((machine, reply)) => return reply.map(|frame| (machine, frame)),
                 // A statement that commits by itself may finish anyway, and the client must know if it did.
                 Err(Stop::Cancel(_)) if self.txn.state() == State::Idle && self.txn.may_have_written() => {
-                    Box::pin(self.txn.cancel()).await;
+                    aside(|| self.txn.cancel()).await;
                 }
                 Err(Stop::Cancel(error) | Stop::Gone(error)) => return Err(error),
             }

@@ -60,6 +60,7 @@ pub use upkeep::WorkerReport;
 pub use worker::{Cluster, Worker};
 
 use crate::activity::Strategy;
+use crate::aside::aside;
 use crate::backend::{Reported, Settings};
 use crate::catalog::Footprint;
 use crate::config::User;
@@ -185,7 +186,7 @@ impl Executor {
     pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
         let start = self.note_start();
         if !is_query(&call.statement.sql) {
-            let outcome = Box::pin(self.command(call)).await;
+            let outcome = aside(|| self.command(call)).await;
             self.sequences.end_statement();
             self.note_command(&call.statement.sql, start);
             return outcome;
@@ -199,7 +200,7 @@ impl Executor {
         self.with_job(call, async |executor, job, machines| {
             executor.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
             let outcome = if executor.needs_session(job, machines) {
-                Box::pin(executor.run_for_session(job, machines)).await
+                aside(|| executor.run_for_session(job, machines)).await
             } else {
                 executor.txn.replicas_since = executor.replicas_since(job);
                 executor.run(job, machines).await
@@ -226,7 +227,7 @@ impl Executor {
     async fn run(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         let Job { call, context, route, .. } = *job;
         if machines.len() > 1 || route.has_effects() || call.fetch == Fetch::Nothing {
-            return Box::pin(self.indirect(job, machines)).await;
+            return aside(|| self.indirect(job, machines)).await;
         }
         let machine = self.enlist_one(machines, route.access, context).await?;
         self.direct(call, machine, context).await
@@ -243,10 +244,10 @@ impl Executor {
             let (statement, context) = (call.statement, self.context().await?);
             let Routed { plan, literals } = match self.route(statement, &context) {
                 Ok(routed) => routed,
-                Err(refusal) => return Err(Box::pin(self.postgres_error_or(refusal, statement)).await),
+                Err(refusal) => return Err(aside(|| self.postgres_error_or(refusal, statement)).await),
             };
             let (route, needs) = &*plan;
-            if route.reach.held && !Box::pin(self.pass_table_hold(&context)).await? {
+            if route.reach.held && !aside(|| self.pass_table_hold(&context)).await? {
                 continue;
             }
             let none = Arguments::default();
@@ -269,7 +270,7 @@ impl Executor {
                 types,
             };
             if !std::mem::replace(&mut is_charged, true) {
-                Box::pin(self.await_turn(record::key_of(route, &values).as_ref())).await?;
+                aside(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
             }
             let mut machines = route.machines(&values, &context.snapshot.map);
             let reached = if route.reaches_any_shard() { context.snapshot.map.machines() } else { machines };
@@ -277,13 +278,13 @@ impl Executor {
                 let owners = |map: &ShardMap| {
                     if route.reaches_any_shard() { map.machines() } else { route.keys.machines(&values, map) }
                 };
-                if !Box::pin(self.enter(&context, reached, route.runs_trusted_code(), owners)).await? {
+                if !aside(|| self.enter(&context, reached, route.runs_trusted_code(), owners)).await? {
                     continue;
                 }
             }
             let owned_only = machines.len() > 1 && self.may_meet_foreign_rows(&context);
             if route.lookup.is_some() && machines.len() > 1 && !owned_only {
-                machines = Box::pin(self.look_up(route, &values, &context)).await?.unwrap_or(machines);
+                machines = aside(|| self.look_up(route, &values, &context)).await?.unwrap_or(machines);
             }
             return run(self, &Job { call, context: &context, route, needs, values, owned_only }, machines).await;
         }
@@ -303,14 +304,7 @@ impl Executor {
         let cached = self.worker.routes.get(&shape.key[..]);
         let plan = match cached.filter(|plan| plan.0.structural_literals.iter().all(agrees)) {
             Some(plan) => plan,
-            None => {
-                let text = Text::from_bytes(sql, context.standard_strings)?;
-                let route = plan::route(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
-                let needs = Needs::of(&text, context.names(), &route);
-                let size = sql.len() + 64 * text.len() + needs.shape.text.len();
-                self.worker.counters.plan_misses.increment(1);
-                self.worker.routes.insert(shape.key[..].into(), (route, needs), size)
-            }
+            None => self.route_afresh(sql, &shape.key, context)?,
         };
         shape.shrink();
         let routed = Routed { plan, literals };
@@ -318,6 +312,16 @@ impl Executor {
             *statement.routed.borrow_mut() = Some((context.id, routed.clone()));
         }
         Ok(routed)
+    }
+
+    #[cold]
+    fn route_afresh(&self, sql: &[u8], key: &[u8], context: &Context) -> Result<Rc<(plan::Route, Needs)>> {
+        let text = Text::from_bytes(sql, context.standard_strings)?;
+        let route = plan::route(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
+        let needs = Needs::of(&text, context.names(), &route);
+        let size = sql.len() + 64 * text.len() + needs.shape.text.len();
+        self.worker.counters.plan_misses.increment(1);
+        Ok(self.worker.routes.insert(key.into(), (route, needs), size))
     }
 
     /// An invalid statement gets Postgres's own error, not a refusal.
@@ -332,7 +336,7 @@ impl Executor {
     async fn enlist_one(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<MachineId> {
         let machine = match machines.first() {
             Some(machine) => machine,
-            None => Box::pin(self.join_any(context)).await?,
+            None => aside(|| self.join_any(context)).await?,
         };
         self.enlist(MachineSet::only(machine), access, context).await.map(|()| machine)
     }
@@ -345,7 +349,7 @@ impl Executor {
                 self.note_machines_used();
                 self.txn.end();
             }
-            State::Idle | State::Implicit => Box::pin(self.commit()).await?,
+            State::Idle | State::Implicit => aside(|| self.commit()).await?,
             State::Block | State::Failed => {}
         }
         Ok(())

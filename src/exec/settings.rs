@@ -66,6 +66,9 @@ impl Executor {
 
     /// Postgres reports changed settings just before ReadyForQuery.
     pub fn report_settings(&mut self) {
+        if self.owed_status.is_empty() {
+            return;
+        }
         let last_of_each: Reported = self.owed_status.drain(..).collect();
         for (name, value) in last_of_each {
             response::parameter_status(&mut self.client.link.output, &name, &value);

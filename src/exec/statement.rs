@@ -15,6 +15,7 @@ use super::traces::Traces;
 use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::activity::Shape;
+use crate::aside::aside;
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -313,23 +314,27 @@ impl Executor {
 
     /// The statement's description in this context, from a machine only if none is at hand.
     pub(super) async fn description(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
-        let earlier = statement.description.borrow().clone();
-        if let Some((_, description)) = earlier.as_ref().filter(|(id, _)| *id == context.id) {
+        if let Some((_, description)) = statement.description.borrow().as_ref().filter(|(id, _)| *id == context.id) {
             return Ok(Rc::clone(description));
         }
+        aside(|| self.describe_in(statement, context)).await
+    }
+
+    async fn describe_in(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
+        let earlier = statement.described();
         // Once described, its parameters keep their types.
         let fixed = statement.inner(0..statement.sql.len());
         let key = fixed.text_key(context);
         let description = match self.worker.descriptions.get(&key) {
             Some(description) => description,
             None => {
-                let (_, description) = Box::pin(self.describe_afresh(&fixed)).await?;
+                let (_, description) = aside(|| self.describe_afresh(&fixed)).await?;
                 let size = key.sql.len() + description.size();
                 self.worker.descriptions.insert(key.owned(), description, size)
             }
         };
         // The client would decode the new rows by the old description.
-        if earlier.is_some_and(|(_, earlier)| !earlier.column_types().eq(description.column_types())) {
+        if earlier.is_some_and(|earlier| !earlier.column_types().eq(description.column_types())) {
             let error = Error::new(code::NOT_SUPPORTED, "cached plan must not change result type");
             return Err(error.with(field::ROUTINE, "RevalidateCachedQuery"));
         }

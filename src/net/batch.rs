@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 
 use super::Writer;
+use super::ring::Ring;
 
 /// A longer write gains less from company than it loses by being copied.
 const MAX_WRITE: usize = 4096;
@@ -26,9 +27,16 @@ pub(super) struct Batch {
     pub writes: Vec<(Arc<Writer>, Range<usize>)>,
 }
 
+struct Batcher {
+    batch: Batch,
+    ring: Ring,
+    /// Sends the batch when its turn comes.
+    task: Waker,
+}
+
 thread_local! {
-    /// With the task that sends it. Absent on a thread that doesn't batch.
-    static BATCH: RefCell<Option<(Batch, Waker)>> = const { RefCell::new(None) };
+    /// Absent on a thread that doesn't batch.
+    static BATCHER: RefCell<Option<Batcher>> = const { RefCell::new(None) };
     static UNFINISHED: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -39,12 +47,14 @@ pub fn has_unsent() -> bool {
 
 /// False if the caller must send the bytes itself.
 pub(super) fn add(writer: &Arc<Writer>, bytes: &[u8]) -> bool {
-    BATCH.with_borrow_mut(|own| {
-        let has_room = |(batch, _): &&mut (Batch, Waker)| batch.writes.len() < MAX_WRITES && bytes.len() <= MAX_WRITE;
-        let Some((batch, sender)) = own.as_mut().filter(has_room) else { return false };
+    BATCHER.with_borrow_mut(|own| {
+        if own.as_ref().is_some_and(|own| own.batch.writes.len() == MAX_WRITES) {
+            send(own);
+        }
+        let Some(Batcher { batch, task, .. }) = own.as_mut().filter(|_| bytes.len() <= MAX_WRITE) else { return false };
         if batch.writes.is_empty() {
             // It joins the back of the queue, behind the tasks that may have more to add.
-            sender.wake_by_ref();
+            task.wake_by_ref();
         }
         writer.is_behind.store(true, Ordering::Release);
         batch.writes.push((Arc::clone(writer), batch.bytes.len()..batch.bytes.len() + bytes.len()));
@@ -54,32 +64,34 @@ pub(super) fn add(writer: &Arc<Writer>, bytes: &[u8]) -> bool {
 }
 
 /// For a thread with a local runtime. After an error its sockets make one system call for each write.
-#[cfg(target_os = "linux")]
 pub fn start_batching() -> io::Result<()> {
-    let mut ring = super::ring::Ring::new()?;
+    let mut ring = Some(Ring::new()?);
     spawn_local(poll_fn(move |cx| {
-        BATCH.with_borrow_mut(|own| {
-            let (batch, _) = own.get_or_insert_with(|| (Batch::default(), cx.waker().clone()));
-            let sent = match &mut batch.writes[..] {
-                [(writer, rest)] => {
-                    rest.start += writer.half.try_write(&batch.bytes).unwrap_or(0);
-                    Ok(())
-                }
-                _ => ring.send(batch),
-            };
-            batch.settle();
-            let Err(cause) = sent else { return Poll::Pending };
-            tracing::warn!("io_uring has failed, and is no longer used: {cause}");
-            *own = None;
-            Poll::Ready(())
-        })
+        BATCHER.with_borrow_mut(|own| {
+            if let Some(ring) = ring.take() {
+                *own = Some(Batcher { batch: Batch::default(), ring, task: cx.waker().clone() });
+            }
+            send(own);
+        });
+        Poll::<()>::Pending
     }));
     Ok(())
 }
 
-#[cfg(not(target_os = "linux"))]
-pub fn start_batching() -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+fn send(batcher: &mut Option<Batcher>) {
+    let Some(Batcher { batch, ring, .. }) = batcher else { return };
+    let sent = match &mut batch.writes[..] {
+        [(writer, rest)] => {
+            rest.start += writer.half.try_write(&batch.bytes).unwrap_or(0);
+            Ok(())
+        }
+        _ => ring.send(batch),
+    };
+    batch.settle();
+    if let Err(cause) = sent {
+        tracing::warn!("io_uring has failed, and is no longer used: {cause}");
+        *batcher = None;
+    }
 }
 
 impl Batch {

@@ -6,7 +6,7 @@
 //! accepted is sent in order, even after the socket is dropped, and a failure shows on the reading side.
 
 mod batch;
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), path = "no_ring.rs")]
 mod ring;
 mod spin;
 

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Session;
+use crate::aside::aside;
 use crate::error::{Error, Result, code};
 use crate::exec::{Call, Cursor, Fetch, Outcome, Statement};
 use crate::sql::command::{self, Command, Motion};
@@ -67,9 +68,9 @@ impl Session {
                     *describe = true;
                     Ok(())
                 }
-                _ => Box::pin(self.describe(body)).await,
+                _ => aside(|| self.describe(body)).await,
             },
-            b'C' => Box::pin(self.close_object(&body)).await,
+            b'C' => aside(|| self.close_object(&body)).await,
             _ => self.settle().await,
         }
     }
@@ -84,11 +85,12 @@ impl Session {
         match std::mem::replace(&mut self.pending, Pending::Nothing) {
             Pending::Nothing => {}
             Pending::Parse => {
-                Box::pin(self.exec.validate(&*self.statement_named(b"")?)).await?;
+                let statement = self.statement_named(b"")?;
+                aside(|| self.exec.validate(&statement)).await?;
                 self.exec.client.acknowledge();
             }
             Pending::Bind { portal, describe } => {
-                Box::pin(self.run_portal(&portal, describe, Fetch::Nothing, false)).await?
+                aside(|| self.run_portal(&portal, describe, Fetch::Nothing, false)).await?
             }
         }
         Ok(())
@@ -143,7 +145,7 @@ impl Session {
             return Ok(());
         }
         let statement = Statement::named(&sql, types);
-        Box::pin(self.exec.validate(&statement)).await?;
+        aside(|| self.exec.validate(&statement)).await?;
         self.exec.add_statement(&name, statement, self.portal_bytes)?;
         self.exec.client.send(b'1', &[]);
         Ok(())
@@ -290,7 +292,7 @@ impl Session {
                     })
                     .await?
             }
-            Progress::Open(cursor) => Box::pin(self.exec.resume(cursor, fetch)).await?,
+            Progress::Open(cursor) => aside(|| self.exec.resume(cursor, fetch)).await?,
             Progress::Done(tag) => match tag.split() {
                 Some((verb @ ("SELECT" | "FETCH"), _)) => Outcome::Done(Tag::counted(verb, 0)),
                 _ => return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name)))),

@@ -16,6 +16,7 @@ pub use login::{Gate, Logins};
 use tokio::net::TcpStream;
 
 use self::extended::{Pending, Portal};
+use crate::aside::aside;
 use crate::error::{Error, Result, code};
 use crate::exec::{Executor, Order, Outcome, Statement, Worker};
 use crate::txn::State;
@@ -35,11 +36,11 @@ struct Session {
 
 /// `_counted` is kept until the client has left.
 pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>, _counted: Arc<()>) {
-    // Boxed, with what it gives, so that no session keeps room for either.
-    let logging_in = Box::pin(async { gate.admit(tcp, worker).await.map(|(exec, seat)| (Session::new(exec), seat)) });
+    // On the heap, with what it gives, so that no session keeps room for either.
+    let logging_in = aside(|| async { gate.admit(tcp, worker).await.map(|(exec, seat)| (Session::new(exec), seat)) });
     let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.run().await;
-    Box::pin(session.close(ending.err())).await;
+    aside(|| session.close(ending.err())).await;
 }
 
 impl Session {
@@ -61,7 +62,7 @@ impl Session {
         let mut is_ready = true;
         loop {
             let message = match self.exec.minds_idling(is_ready) {
-                true => Box::pin(self.exec.idle(is_ready)).await?,
+                true => aside(|| self.exec.idle(is_ready)).await?,
                 false => self.exec.client.next_message().await?,
             };
             match message {
@@ -98,17 +99,17 @@ impl Session {
             _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
         };
         if let Err(error) = outcome {
-            Box::pin(self.fail(error)).await?;
+            aside(|| self.fail(error)).await?;
             self.skipping = !matches!(tag, b'Q' | b'S' | b'F');
         }
         *is_ready = std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F');
         if *is_ready {
             if self.exec.txn.may_unpin() {
-                Box::pin(self.exec.unpin_if_unused()).await;
+                aside(|| self.exec.unpin_if_unused()).await;
             }
             self.exec.check_alive()?;
             if self.exec.listens() {
-                Box::pin(self.exec.send_notifications()).await?;
+                aside(|| self.exec.send_notifications()).await?;
             }
             self.skipping = false;
             self.ready();

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::Session;
+use crate::aside::aside;
 use crate::error::{Error, Result, field};
 use crate::exec::{Call, Fetch, Outcome, Statement};
 use crate::sql::shape;
@@ -30,7 +31,7 @@ impl Session {
         if memchr::memchr(b';', trimmed).is_none_or(|at| at + 1 == trimmed.len()) {
             return self.statement(sql, true).await;
         }
-        Box::pin(self.statements(sql)).await
+        aside(|| self.statements(sql)).await
     }
 
     async fn statements(&mut self, sql: Bytes) -> Result<()> {
@@ -55,7 +56,7 @@ impl Session {
 
     async fn statement(&mut self, sql: Bytes, last: bool) -> Result<()> {
         let statement = Statement::unnamed(sql, Default::default());
-        let moved = if self.portals.is_empty() { None } else { Box::pin(self.move_portal(&statement.sql)).await? };
+        let moved = if self.portals.is_empty() { None } else { aside(|| self.move_portal(&statement.sql)).await? };
         let call = Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last };
         let outcome = match moved {
             Some(tag) => Outcome::Done(tag),

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::View;
 use super::deadlock::{Deadlocks, Watch};
 use super::own::Own;
+use crate::aside::aside;
 use crate::backend::{Admission, Conn, Lease, Pools, Settings};
 use crate::catalog::{Catalog, Snapshot};
 use crate::config::PoolMode;
@@ -226,7 +227,7 @@ impl Transaction {
             self.members.push(Member { machine: first, lease, access: None, epoch: snapshot.epoch });
             return Ok(());
         }
-        Box::pin(self.grow(machines, missing, snapshot)).await
+        aside(|| self.grow(machines, missing, snapshot)).await
     }
 
     async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
@@ -235,7 +236,7 @@ impl Transaction {
             (Admission { cluster, proxy, epoch: snapshot.epoch }, &snapshot.machines[machine].dialer);
         if let Some(since) = self.replicas_since.filter(|_| self.state == State::Idle)
             && let Some(lease) =
-                Box::pin(self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await
+                aside(|| self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await
         {
             return Ok(lease);
         }
@@ -243,7 +244,7 @@ impl Transaction {
             match self.pools.lease(machine, dialer, &admission, &self.settings).await {
                 // The machine has fenced some proxy since the statement was routed.
                 Err(error) if error.code() == code::WRONG_STATE => {
-                    admission.epoch = Box::pin(self.catalog.epoch_after(admission.epoch, error)).await?;
+                    admission.epoch = aside(|| self.catalog.epoch_after(admission.epoch, error)).await?;
                 }
                 lease => break lease?,
             }

@@ -27,7 +27,7 @@ pub fn put_frame(out: &mut BytesMut, tag: u8, body: impl FnOnce(&mut BytesMut)) 
     if out.capacity() == 0 {
         out.reserve(SMALLEST_WRITE);
     }
-    out.put_slice(&[tag, 0, 0, 0, 0]);
+    out.extend_from_slice(&[tag, 0, 0, 0, 0]);
     let start = out.len() - 4;
     body(out);
     let length = (out.len() - start) as u32;
@@ -35,7 +35,7 @@ pub fn put_frame(out: &mut BytesMut, tag: u8, body: impl FnOnce(&mut BytesMut)) 
 }
 
 pub fn put_body(out: &mut BytesMut, tag: u8, body: &[u8]) {
-    put_frame(out, tag, |out| out.put_slice(body));
+    put_frame(out, tag, |out| out.extend_from_slice(body));
 }
 
 /// The tag and whole length of the frame that starts `bytes`.

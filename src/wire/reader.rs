@@ -9,16 +9,21 @@ impl<'a> Reader<'a> {
         self.0.split_off(..count).ok_or_else(|| Error::protocol("insufficient data left in message"))
     }
 
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let bytes = self.bytes(N)?;
+        Ok(std::array::from_fn(|at| bytes[at]))
+    }
+
     pub fn u8(&mut self) -> Result<u8> {
-        Ok(self.bytes(1)?[0])
+        self.array().map(u8::from_be_bytes)
     }
 
     pub fn u16(&mut self) -> Result<u16> {
-        Ok(u16::from_be_bytes([self.u8()?, self.u8()?]))
+        self.array().map(u16::from_be_bytes)
     }
 
     pub fn u32(&mut self) -> Result<u32> {
-        Ok(u32::from(self.u16()?) << 16 | u32::from(self.u16()?))
+        self.array().map(u32::from_be_bytes)
     }
 
     /// A string, without its terminator.
