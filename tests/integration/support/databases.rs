@@ -2,7 +2,8 @@
 
 use futures::future::join_all;
 
-use super::{Login, PASSWORD, PATIENCE, run};
+use super::login::VERIFIER;
+use super::{Login, PATIENCE, run};
 
 pub(super) const EMPTY: &str = "template0";
 /// On the shared machines, a cluster that was set up once. Copying it takes a fraction of that time.
@@ -29,7 +30,7 @@ impl Databases {
                 run(&server.clone().database(name).connect().await, &own).await;
             }
             for role in roles {
-                let create = format!("CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'");
+                let create = format!("CREATE ROLE {role} LOGIN PASSWORD '{VERIFIER}'");
                 let tolerate = "EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL";
                 run(&client, &format!("DO $$ BEGIN {create}; {tolerate}; END $$")).await;
             }

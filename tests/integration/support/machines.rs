@@ -9,7 +9,8 @@ use nix::unistd::Uid;
 use tokio::process::Command;
 use tokio::sync::OnceCell;
 
-use super::{Login, PASSWORD, Ports, Process, Scratch, keyway, run};
+use super::login::VERIFIER;
+use super::{Login, PASSWORD, Ports, Process, SUPERUSER, Scratch, keyway, run};
 
 /// Numbered from 0, which is home and is named `m1`.
 pub struct Machines {
@@ -47,6 +48,7 @@ impl Machines {
         let dev = Process::spawn(dev.arg("--dir").arg(folder.path())).ready().await;
         let machines = Self { count, _dev: dev, ports, folder };
         for index in 0..count {
+            run(&machines.login(index).connect().await, &format!("ALTER ROLE {SUPERUSER} PASSWORD '{VERIFIER}'")).await;
             // Tests kill processes, never the computer, so nothing needs to reach the disk.
             machines.configure(index, &[("fsync", "off")]).await;
         }
