@@ -23,6 +23,11 @@ enum Stop {
     Gone(Error),
 }
 
+/// Replies after which a statement has more to come, so that passing them on can't complete it.
+fn may_precede_error(tag: u8) -> bool {
+    matches!(tag, b'1' | b'2' | b't' | b'T' | b'n' | b'D')
+}
+
 impl Executor {
     fn poll_interrupt(&mut self, cx: &mut std::task::Context<'_>) -> Poll<Stop> {
         match self.client.poll_interrupt(cx) {
@@ -106,6 +111,7 @@ impl Executor {
     /// The next reply from any of these machines, all of which must be busy. Notices go to the client.
     pub(super) async fn next(&mut self, from: MachineSet) -> Result<(MachineId, Frame)> {
         loop {
+            let is_cancelled = self.clock.is_winding_down();
             let event = poll_fn(|cx| {
                 if self.client.is_congested()
                     && let Poll::Ready(interrupt) = self.poll_interrupt(cx)
@@ -127,6 +133,10 @@ impl Executor {
                     self.client.send(b'N', &body)
                 }
                 Ok((_, Ok(Frame { tag: b'N', .. }))) => {}
+                Ok((machine, Ok(frame))) if is_cancelled && may_precede_error(frame.tag) => {
+                    return Ok((machine, frame));
+                }
+                Ok(_) | Err(Stop::Cancel(_)) if is_cancelled => return Err(self.clock.end_wind_down()),
                 Ok((machine, Ok(frame))) if frame.tag == b'Z' && self.sequences.is_watching() => {
                     self.collect_sequences(machine);
                     return Ok((machine, frame));
@@ -135,6 +145,11 @@ impl Executor {
                 // A statement that commits by itself may finish anyway, and the client must know if it did.
                 Err(Stop::Cancel(_)) if self.txn.state() == State::Idle && self.txn.may_have_written() => {
                     aside(|| self.txn.cancel()).await;
+                }
+                // A machine keeps its first replies in its buffer, and Postgres sends them ahead of the error.
+                Err(Stop::Cancel(_)) if !self.client.is_congested() => {
+                    aside(|| self.txn.cancel()).await;
+                    self.clock.wind_down();
                 }
                 Err(Stop::Cancel(error) | Stop::Gone(error)) => return Err(error),
             }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::Executor;
+use super::client::Interrupt;
 use super::statement::{Call, Outcome};
 use super::stream::{Source, Stream};
 use crate::backend::{IDLE_TIMEOUTS, Settings, Timeouts, stand_in};
@@ -20,12 +21,16 @@ use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::response::Tag;
 
-#[derive(Clone, Copy)]
+/// How long machines that were told to cancel are waited for, before the rest of their replies is thrown away.
+const WIND_DOWN: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Limit {
     Statement,
     Transaction,
     IdleInTransaction,
     IdleSession,
+    WindDown,
 }
 
 impl From<Limit> for Error {
@@ -36,6 +41,7 @@ impl From<Limit> for Error {
             Limit::Transaction => ends(code::TRANSACTION_TIMEOUT, "transaction"),
             Limit::IdleInTransaction => ends(code::IDLE_IN_TRANSACTION_TIMEOUT, "idle-in-transaction"),
             Limit::IdleSession => ends(code::IDLE_SESSION_TIMEOUT, "idle-session"),
+            Limit::WindDown => Interrupt::Cancel.into(),
         }
     }
 }
@@ -69,8 +75,23 @@ impl Clock {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         let (Some(limit), Some(timer)) = (self.running, &mut self.timer) else { return Poll::Pending };
         ready!(timer.as_mut().poll(cx));
-        self.expired = self.running.take();
+        (self.running, self.expired) = (None, self.expired.or(Some(limit)));
         Poll::Ready(limit.into())
+    }
+
+    /// Times the wait for machines that have been told to cancel.
+    pub(super) fn wind_down(&mut self) {
+        self.start((Limit::WindDown, WIND_DOWN), None);
+    }
+
+    pub(super) fn is_winding_down(&self) -> bool {
+        self.running == Some(Limit::WindDown)
+    }
+
+    /// Gives a cancel's error, which `blame` puts down to a timeout if that was its cause.
+    pub(super) fn end_wind_down(&mut self) -> Error {
+        self.running = None;
+        Limit::WindDown.into()
     }
 
     /// Runs a future that may be dropped at any point, unless the time runs out.

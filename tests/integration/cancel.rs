@@ -27,6 +27,36 @@ async fn a_cancel_reaches_every_machine_involved() {
 }
 
 #[tokio::test]
+async fn a_cancel_comes_after_the_replies_that_postgres_sends_first() {
+    let (cluster, [_, b, ..]) = items(Cluster::builder()).await;
+    let sleepers = format!(
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = '{}'",
+        cluster.database
+    );
+    let sides = [(cluster.oracle_login(), cluster.oracle().await), (cluster.proxy_login(), cluster.machine(1).await)];
+    for filter in [format!("id = {b}"), format!("id + 0 = {b}")] {
+        let sql =
+            format!("SELECT pg_sleep(CASE WHEN n > 1 THEN 600 END) FROM items, generate_series(1, 2) n WHERE {filter}");
+        let extended = || Script::new().parse("", &sql, &[]).bind("", "", &[]).describe_portal("").execute("", 0);
+        for first in ["", "BEGIN"] {
+            for script in [Script::new().send_query(&sql), extended().send_sync()] {
+                let mut transcripts = Vec::new();
+                for (login, watcher) in &sides {
+                    let mut client = login.raw().await;
+                    client.query(first).await;
+                    client.play(&script).await;
+                    eventually(watcher, &sleepers, "1").await;
+                    client.cancel().await;
+                    transcripts.push(client.play(&Script::new().until_ready()).await);
+                }
+                assert_eq!(transcripts[0], transcripts[1], "{first}; {sql}");
+                assert_eq!([lines(&transcripts[1], "Row").len(), lines(&transcripts[1], "Error").len()], [1, 1]);
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_late_or_forged_cancel_hits_nobody() {
     let (cluster, [_, b, ..]) = items(Cluster::builder().one_connection()).await;
     let keyed = format!("SELECT id FROM items WHERE id = {b}");
