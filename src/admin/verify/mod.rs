@@ -1,9 +1,10 @@
 //! `keyway verify`: whether the machines hold what the catalog says. It changes nothing and needs no proxy.
 //!
 //! A pass reads every machine at one moment, surveys each (`survey`), and compares the
-//! surveys with home's (`compare`).
+//! surveys with home's (`compare`), and the global indexes with their tables (`indexes`).
 
 mod compare;
+mod indexes;
 mod report;
 mod survey;
 
@@ -113,7 +114,10 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
             }
         }
     }
-    let is_whole = report.problems.is_empty();
+    if report.problems.is_empty() {
+        indexes::compare(&readers, &map, sound_tables, &mut report).await;
+    }
+    let is_whole = report.problems.iter().all(|problem| problem.check == Check::Index);
     compare::all(&surveys, &map, at_one_moment, &mut report);
 
     let tables: HashSet<&String> = surveys.iter().flat_map(|survey| survey.tables.keys()).collect();

@@ -23,6 +23,7 @@ pub enum Check {
     Read,
     Reference,
     Placement,
+    Index,
     Schema,
     Rule,
     Guard,

@@ -4,7 +4,8 @@
 //! indexes, and here they would have the control role's rights.
 
 use std::collections::{BTreeMap, HashSet};
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::iter::Sum;
 use std::pin::pin;
 
 use futures::TryStreamExt;
@@ -95,6 +96,23 @@ pub struct Digest {
     hash: u64,
 }
 
+impl Digest {
+    pub fn add(&mut self, row: impl Hash) {
+        let mut hasher = DefaultHasher::new();
+        row.hash(&mut hasher);
+        (self.rows, self.hash) = (self.rows + 1, self.hash.wrapping_add(hasher.finish()));
+    }
+}
+
+impl<'a> Sum<&'a Self> for Digest {
+    fn sum<I: Iterator<Item = &'a Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, part| Self {
+            rows: all.rows + part.rows,
+            hash: all.hash.wrapping_add(part.hash),
+        })
+    }
+}
+
 impl Survey {
     pub async fn take(reader: &Reader, map: &Map, skipped: &HashSet<String>) -> Result<Self> {
         let query = r"SELECT keyway.at_home(), current_setting('server_version_num')::int / 10000, keyway.owned_shards(),
@@ -169,18 +187,20 @@ async fn digest(reader: &Reader, table: &str) -> Result<Digest> {
     let mut digest = Digest::default();
     // Postgres sends each row in a message of its own.
     while let Some(row) = rows.try_next().await? {
-        let mut hasher = DefaultHasher::new();
-        hasher.write(&row);
-        digest = Digest { rows: digest.rows + 1, hash: digest.hash.wrapping_add(hasher.finish()) };
+        digest.add(row);
     }
     Ok(digest)
 }
 
-async fn strays(reader: &Reader, table: &str, key: Vec<&str>, scheme: &Scheme, allowed: &[bool]) -> Result<Strays> {
-    let columns = key.iter().map(|name| quote::name(name)).collect::<Vec<_>>().join(", ");
-    let stream = reader.copy_out(&format!("COPY {table} ({columns}) TO STDOUT (FORMAT binary)")).await?;
-    // As a bytea, any value comes as it was sent.
-    let mut rows = pin!(BinaryCopyOutStream::new(stream, &vec![Type::BYTEA; key.len()]));
+/// Each value is given as a bytea, and so as it was sent. No column may be named twice.
+pub async fn copy_columns(reader: &Reader, table: &str, columns: &[String]) -> Result<BinaryCopyOutStream> {
+    let list = columns.iter().map(|name| quote::name(name)).collect::<Vec<_>>().join(", ");
+    let stream = reader.copy_out(&format!("COPY {table} ({list}) TO STDOUT (FORMAT binary)")).await?;
+    Ok(BinaryCopyOutStream::new(stream, &vec![Type::BYTEA; columns.len()]))
+}
+
+async fn strays(reader: &Reader, table: &str, key: Vec<String>, scheme: &Scheme, allowed: &[bool]) -> Result<Strays> {
+    let mut rows = pin!(copy_columns(reader, table, &key).await?);
     let mut strays = Strays::default();
     while let Some(row) = rows.try_next().await? {
         let mut parts = Vec::new();
@@ -189,7 +209,7 @@ async fn strays(reader: &Reader, table: &str, key: Vec<&str>, scheme: &Scheme, a
                 KeyValue::Key(part) => parts.push(part),
                 KeyValue::Null => {}
                 KeyValue::Unknown => {
-                    return Err(Error::internal(format!("its key {columns} is not of the rule's type")));
+                    return Err(Error::internal(format!("its key {} is not of the rule's type", key.join(", "))));
                 }
             }
         }

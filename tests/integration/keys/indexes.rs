@@ -184,3 +184,32 @@ async fn a_cached_lookup_serves_other_values_and_what_the_index_cannot_keep_is_r
         assert_eq!(proxy.batch_execute(sql).await.unwrap_err().code().unwrap().code(), "0A000", "{sql}");
     }
 }
+
+#[tokio::test]
+async fn verify_compares_the_entries_with_the_rows_and_a_new_constraint_mends_them() {
+    let cluster = with_users(Cluster::builder()).await;
+    let (proxy, machine) = (cluster.proxy().await, cluster.machine(1).await);
+    for sql in [
+        "SELECT keyway.shard_table('visits', 'token, at, n'), keyway.global_index('visits', 'token')",
+        "CREATE TABLE visits (token uuid UNIQUE, at timestamptz, n smallint)",
+        "SET TimeZone = 'Asia/Kolkata'",
+        "INSERT INTO visits SELECT md5(n::text)::uuid, '2030-01-01', -n FROM generate_series(1, 20) n",
+        "INSERT INTO users VALUES (50, NULL), (51, E'Zoë\\t\"{,}')",
+    ] {
+        run(&proxy, sql).await;
+    }
+    assert_clean(&cluster).await;
+    let one = "entry = (SELECT min(entry) FROM keyway.index_entry WHERE entry LIKE '%@x')";
+    for (damage, how) in [
+        (format!("DELETE FROM keyway.index_entry WHERE {one}"), "it has 40 values, and the table 41"),
+        (format!("UPDATE keyway.index_entry SET key = '{{999}}' WHERE {one}"), "it has other values or keys"),
+    ] {
+        run(&machine, &damage).await;
+        let report = cluster.command(&["verify", "--json"]).await.json();
+        let [problem] = &report["problems"].as_array().unwrap()[..] else { panic!("{report}") };
+        assert!(problem["check"] == "index" && problem["object"] == "public.users", "{problem}");
+        assert!(problem["message"].as_str().unwrap().ends_with(how), "{problem}");
+        run(&proxy, "ALTER TABLE users DROP CONSTRAINT users_email_key; ALTER TABLE users ADD UNIQUE (email)").await;
+        assert_clean(&cluster).await;
+    }
+}
