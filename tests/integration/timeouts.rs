@@ -41,7 +41,7 @@ async fn idle_timeouts_end_only_a_client_that_is_idle() {
         assert_eq!(lines(&client.play(&Script::queries(queries)).await, "Error"), [""; 0]);
         assert_eq!(client.play(&Script::new().until_ready()).await, ["Error 57P05", "Closed"]);
     }
-    let script = Script::queries(["BEGIN", &format!("SET LOCAL {} = 300", IDLE[0]), &insert(b)]).until_ready();
+    let script = Script::queries(["BEGIN", &format!("SET LOCAL {} = 300; {}", IDLE[0], insert(b))]).until_ready();
     assert_eq!(lines(&cluster.same(script).await, "Error"), ["25P03"]);
     wait_until_quiet(&cluster).await;
     assert_empty(&cluster, "items").await;

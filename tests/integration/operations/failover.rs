@@ -146,15 +146,19 @@ async fn nothing_is_acknowledged_that_the_synchronous_replica_lacks() {
     eventually(&client, &note(key), "old").await;
 
     // Cancelled while it waits for the replica, Postgres would warn and report success.
-    run(&client, "SET statement_timeout = '300ms'").await;
-    assert_eq!(sqlstate(&client, &format!("UPDATE items SET note = 'alone' WHERE id = {key}")).await, "08007");
+    let (mut alone, primary) = (cluster.proxy_login().raw().await, cluster.machine(1).await);
+    let waiting = |sql: &str| {
+        format!("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query LIKE '%{sql}%'")
+    };
+    alone.play(&Script::new().send_query(&format!("UPDATE items SET note = 'alone' WHERE id = {key}"))).await;
+    eventually(&primary, &waiting("alone"), "1").await;
+    alone.cancel().await;
+    assert_eq!(lines(&alone.play(&Script::new().until_ready()).await, "Error"), ["08007"]);
 
-    run(&client, "RESET statement_timeout; SET synchronous_commit = off").await;
+    run(&client, "SET synchronous_commit = off").await;
     let both = format!("UPDATE items SET note = 'both' WHERE id IN ({home_key}, {key})");
     tokio::join!(run(&client, &both), async {
-        let waiting =
-            "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query LIKE '%PREPARE TRANSACTION%'";
-        eventually(&cluster.machine(1).await, waiting, "1").await;
+        eventually(&primary, &waiting("PREPARE TRANSACTION"), "1").await;
         replica.start(&[]).await;
     });
 }
