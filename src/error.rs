@@ -81,6 +81,10 @@ impl Error {
         Self::new(code::NOT_SUPPORTED, cause).hint(hint)
     }
 
+    pub fn cancelled() -> Self {
+        Self::new(code::CANCELED, "canceling statement due to user request")
+    }
+
     pub fn protocol(message: impl Into<String>) -> Self {
         Self::new(code::PROTOCOL_VIOLATION, message)
     }

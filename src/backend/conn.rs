@@ -179,7 +179,7 @@ impl Conn {
 
     /// A machine says nothing to an idle connection, except that it is ending it. No system call is
     /// made unless the socket is known to be readable.
-    pub(super) fn is_alive(&mut self) -> bool {
+    pub fn is_alive(&mut self) -> bool {
         self.link.unread() == 0 && self.link.poll_fill(&mut Context::from_waker(Waker::noop())).is_pending()
     }
 
@@ -256,12 +256,14 @@ impl Conn {
     }
 
     fn submit(&mut self, simple: bool) {
-        if self.phase == Phase::Composing {
-            (self.phase, self.simple, self.answer) = (Phase::Working, simple, None);
-            if let Question::Wanted(sql) = std::mem::replace(&mut self.question, Question::None) {
-                request::query(&mut self.link.output, sql.as_bytes());
-                self.question = Question::Sent;
-            }
+        if self.phase != Phase::Composing {
+            // An earlier request was given up on, and its replies would pass for this one's.
+            return self.abandon();
+        }
+        (self.phase, self.simple, self.answer) = (Phase::Working, simple, None);
+        if let Question::Wanted(sql) = std::mem::replace(&mut self.question, Question::None) {
+            request::query(&mut self.link.output, sql.as_bytes());
+            self.question = Question::Sent;
         }
     }
 
@@ -431,11 +433,24 @@ impl Conn {
 
     /// Reads to the end of the request, even past an error.
     pub async fn finish(&mut self) -> Result<Reply> {
+        self.finish_or_cancel(|_| Poll::Pending).await
+    }
+
+    /// The same, but passes each cancel on to the machine, whose reply tells what became of the request.
+    pub async fn finish_or_cancel(&mut self, poll_cancel: impl Fn(&Context<'_>) -> Poll<()>) -> Result<Reply> {
         let (mut reply, mut failure) = (Reply::default(), None);
         loop {
-            match poll_fn(|cx| self.poll_reply(cx)).await {
-                Ok(frame) => reply.add(frame),
-                Err(error) => failure = failure.or(Some(error)),
+            let event = poll_fn(|cx| match self.poll_reply(cx) {
+                Poll::Pending => poll_cancel(cx).map(|()| None),
+                ready => ready.map(Some),
+            });
+            match event.await {
+                Some(Ok(frame)) => reply.add(frame),
+                Some(Err(error)) => failure = failure.or(Some(error)),
+                None => {
+                    Box::pin(self.cancel()).await;
+                    continue;
+                }
             }
             if !self.is_busy() {
                 return failure.map_or(Ok(reply), Err);

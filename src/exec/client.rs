@@ -50,8 +50,14 @@ impl CancelSignal {
         self.waker.wake();
     }
 
-    fn take(&self) -> bool {
+    pub(super) fn take(&self) -> bool {
         self.raised.load(Ordering::Acquire) && self.raised.swap(false, Ordering::AcqRel)
+    }
+
+    /// Ready once for each request.
+    pub(super) fn poll(&self, cx: &Context<'_>) -> Poll<()> {
+        self.waker.register(cx.waker());
+        if self.take() { Poll::Ready(()) } else { Poll::Pending }
     }
 }
 
@@ -66,7 +72,7 @@ pub enum Interrupt {
 impl From<Interrupt> for Error {
     fn from(interrupt: Interrupt) -> Self {
         match interrupt {
-            Interrupt::Cancel => Self::new(code::CANCELED, "canceling statement due to user request"),
+            Interrupt::Cancel => Self::cancelled(),
             Interrupt::Gone => Self::new(code::CONNECTION_FAILURE, "the client has gone"),
             Interrupt::Unconvertible => Self::new(UNTRANSLATABLE, "a reply can't be put in the client's encoding"),
         }
@@ -75,7 +81,7 @@ impl From<Interrupt> for Error {
 
 pub struct Client {
     pub link: Edge,
-    signal: Arc<CancelSignal>,
+    pub(super) signal: Arc<CancelSignal>,
     /// Replies held back until a machine has accepted the statement, in this order.
     pub owes_parse: bool,
     pub owes_bind: bool,
@@ -170,8 +176,7 @@ impl Client {
 
     /// For use while waiting on something else. Also sends what has been written so far.
     pub(super) fn poll_interrupt(&mut self, cx: &mut Context<'_>) -> Poll<Interrupt> {
-        self.signal.waker.register(cx.waker());
-        if self.signal.take() {
+        if self.signal.poll(cx).is_ready() {
             return Poll::Ready(Interrupt::Cancel);
         }
         if self.link.presence.order() == Order::End || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use super::statement::{Call, Fetch, Outcome};
 use super::traces::Traces;
-use super::{Executor, failed_transaction};
+use super::{Executor, SavepointEnd, failed_transaction};
 use crate::backend::IDLE_TIMEOUTS;
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::{self, Access, Route};
 use crate::sql::command::{self, Command, Control};
 use crate::sql::shape;
 use crate::sql::text::Text;
 use crate::txn::State;
+use crate::wire::request;
 use crate::wire::response::{Severity, Tag};
 
 pub(super) fn several_commands() -> Error {
@@ -38,18 +39,28 @@ impl Executor {
                 other => matches!(other, Ok(Command::Anywhere)) && !text.is(0, "show"),
             })
         };
-        if self.txn.state() != State::Idle || !statements.iter().enumerate().any(is_suspect) {
+        if !statements.iter().enumerate().any(is_suspect) {
             return Ok(());
         }
-        let context = self.context().await?;
-        let machine = self.join_any(&context).await?;
-        match self.describe_on(machine, sql, &[], &context).await {
-            Err(error) if error.get(crate::error::field::ROUTINE) != Some("exec_parse_message") => Err(error),
-            _ => {
-                self.txn.quiesce().await;
-                Ok(())
-            }
+        // Even a sound query fails as a Parse, for having several statements.
+        const SAVEPOINT: &str = "SAVEPOINT \"keyway: syntax\"";
+        let is_open = self.txn.state() != State::Idle;
+        let machine = self.join_somewhere(&self.worker.cluster.catalog.snapshot()).await?;
+        if is_open {
+            self.ask(machine, SAVEPOINT, &[]).await?;
         }
+        let conn = self.txn.conn(machine)?;
+        request::parse(conn.request(), b"", sql, &[]);
+        conn.sync();
+        match self.replies(MachineSet::only(machine)).await {
+            Err(error) if error.get(field::ROUTINE) != Some("exec_parse_message") => return Err(error),
+            _ => self.txn.quiesce().await,
+        }
+        if is_open {
+            self.txn.conn(machine)?.query(format!("ROLLBACK TO {SAVEPOINT}; RELEASE {SAVEPOINT}").as_bytes());
+            self.replies(MachineSet::only(machine)).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn command(&mut self, call: Call<'_>) -> Result<Outcome> {
@@ -184,12 +195,14 @@ impl Executor {
                 self.keep_cursors(Some(depth));
                 self.keep_listens(depth);
                 self.keep_timeouts(depth);
+                self.savepoint_end = Some(SavepointEnd::Released(depth));
                 "RELEASE"
             }
             Control::RollbackTo(name) => {
                 needs_block("ROLLBACK TO SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.roll_back_to(&name)).await?;
                 self.undo(self.txn.depth());
+                self.savepoint_end = Some(SavepointEnd::Undone(self.txn.depth()));
                 self.context.take_if(|context| context.private);
                 if self.changes.any_setting {
                     self.tell_as_on_machines()?;
@@ -213,7 +226,7 @@ impl Executor {
         self.undo_timeouts(depth);
     }
 
-    /// Once begun, a commit runs to its end whatever the client does.
+    /// Once begun, a commit runs to its end even if the client leaves.
     pub(super) async fn commit(&mut self) -> Result<()> {
         let catalog = Arc::clone(&self.worker.cluster.catalog);
         let (snapshot, changed_schema) = (catalog.snapshot(), self.changes.schema);
@@ -234,9 +247,18 @@ impl Executor {
                 self.txn.note_access(self.txn.machines(), Access::Writes);
                 self.txn.note_unpreparable(MachineSet::only(HOME));
             }
-            if self.txn.state() == State::Idle { Ok(Vec::new()) } else { self.txn.commit(&snapshot).await }
+            if self.txn.state() == State::Idle {
+                return Ok(Vec::new());
+            }
+            // Home's COMMIT then runs the cursor's query, and so may take long or fail.
+            if self.has_new_held_cursor() && self.txn.can_decide(HOME) {
+                self.txn.note_access(MachineSet::only(HOME), Access::Writes);
+            }
+            self.txn.commit(&snapshot, |cx| self.client.signal.poll(cx)).await
         };
         let committed = committed.await;
+        // A cancel that came too late for the commit is not meant for the next statement.
+        self.client.signal.take();
         metrics::counter!("keyway_commits_total", "outcome" => if committed.is_ok() { "committed" } else { "failed" })
             .increment(1);
         self.end_listens(listens, committed.is_ok());

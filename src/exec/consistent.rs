@@ -114,6 +114,7 @@ impl Executor {
         let holds_something = self.txn.may_have_written()
             || self.changes.portals
             || self.cursors.values().any(|cursor| !cursor.held)
+            || self.has_new_held_cursor()
             || (self.changes.any_setting && self.txn.has_savepoints());
         match () {
             () if holds_something => Guard::Gates,

@@ -18,6 +18,7 @@ use crate::sql::command::Level;
 use crate::sql::names::Names;
 
 /// Postgres leaves out of the search path the schemas that are missing or forbidden, so it is asked.
+/// `parsing` only goes into the id: it has the unreported settings that give a prepared statement its meaning.
 const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'path', pg_catalog.current_schemas(false), \
     'isolation', pg_catalog.current_setting('default_transaction_isolation'), \
@@ -26,6 +27,8 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
     'replica_reads', coalesce(pg_catalog.current_setting('keyway.replica_reads', true), ''), \
     'rounds_floats', pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1, \
+    'parsing', ARRAY(SELECT pg_catalog.current_setting(name) FROM pg_catalog.unnest(ARRAY['array_nulls', \
+        'backslash_quote', 'lc_monetary', 'timezone_abbreviations', 'transform_null_equals', 'xmloption']) name), \
     'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
         'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
             FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \

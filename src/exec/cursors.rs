@@ -139,6 +139,11 @@ impl Executor {
         str::from_utf8(name).is_ok_and(|name| self.cursors.contains_key(name))
     }
 
+    /// Whether this transaction has declared one on home that is to outlive it.
+    pub(super) fn has_new_held_cursor(&self) -> bool {
+        self.cursors.values().any(|own| own.held && own.depth.is_some() && matches!(own.place, Place::Machine(_)))
+    }
+
     pub async fn close_cursor(&mut self, name: &str) -> Result<()> {
         self.txn.doubt_pin();
         match self.cursors.get(name).map(|cursor| &cursor.place) {

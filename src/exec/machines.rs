@@ -25,7 +25,7 @@ enum Stop {
 
 /// Replies after which a statement has more to come, so that passing them on can't complete it.
 fn may_precede_error(tag: u8) -> bool {
-    matches!(tag, b'1' | b'2' | b't' | b'T' | b'n' | b'D')
+    matches!(tag, b'1' | b'2' | b't' | b'T' | b'n' | b'H' | b'D')
 }
 
 impl Executor {

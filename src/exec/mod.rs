@@ -111,6 +111,15 @@ pub struct Executor {
     turn: Option<Box<quota::Turn>>,
     /// The worker's count of them when `user` was read.
     reloads: u32,
+    /// Left for the session, whose portals follow it.
+    pub savepoint_end: Option<SavepointEnd>,
+}
+
+/// Each with the number of savepoints that are left.
+#[derive(Clone, Copy)]
+pub enum SavepointEnd {
+    Released(usize),
+    Undone(usize),
 }
 
 /// What the current transaction has changed besides rows.
@@ -132,6 +141,13 @@ struct Changes {
     settings: BTreeSet<String>,
     /// The timeouts that it has set.
     timeouts: timeouts::Changed,
+}
+
+fn lost_session() -> Error {
+    Error::new(
+        code::CONNECTION_FAILURE,
+        "the session's own connection to a machine was lost, with its temporary tables and locks",
+    )
 }
 
 fn failed_transaction() -> Error {
@@ -176,6 +192,7 @@ impl Executor {
             fatal: None,
             strategy: None,
             turn: None,
+            savepoint_end: None,
         }
     }
 
@@ -185,6 +202,9 @@ impl Executor {
 
     pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
         let start = self.note_start();
+        if self.txn.notice_lost_connections() {
+            return Err(lost_session());
+        }
         if !is_query(&call.statement.sql) {
             let outcome = aside(|| self.command(call)).await;
             self.sequences.end_statement();
@@ -367,10 +387,7 @@ impl Executor {
     /// A session that has lost state which the client relies on must end, as a lost backend would.
     pub fn check_alive(&mut self) -> Result<()> {
         if self.txn.lost_session_state() {
-            return Err(Error::new(
-                code::CONNECTION_FAILURE,
-                "the session's own connection to a machine was lost, with its temporary tables and locks",
-            ));
+            return Err(lost_session());
         }
         self.fatal.take().map_or(Ok(()), Err)
     }

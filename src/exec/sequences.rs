@@ -35,6 +35,8 @@ struct Watch {
     question: Option<Arc<str>>,
     /// It calls the stand-ins for `currval` and `lastval`.
     recalls: bool,
+    /// Code that it runs calls Postgres's own, which give the connection's values.
+    read_in_code: bool,
     /// The machine with an INSERT's last row, whose values count as the latest, and those once known.
     latest: Option<(MachineId, Values)>,
 }
@@ -64,6 +66,11 @@ impl Sequences {
         }
     }
 
+    /// Whether another machine has since given a newer value for one of a connection's.
+    fn has_overtaken(&self, drawn: &Values) -> bool {
+        drawn.iter().filter(|(name, _)| *name != LAST).any(|(name, value)| self.values.get(name) != Some(value))
+    }
+
     fn as_setting(&self) -> String {
         let last = self.last.as_ref().and_then(|name| self.values.get(name));
         let json = serde_json::json!({ "last": last, "each": self.values }).to_string();
@@ -84,7 +91,8 @@ impl Executor {
             question = Some(named.query().into());
         }
         if question.is_some() || *recalls {
-            self.sequences.watch = Some(Watch { question, recalls: *recalls, latest: None });
+            self.sequences.watch =
+                Some(Watch { question, recalls: *recalls, read_in_code: draws.read_in_code, latest: None });
         }
     }
 
@@ -120,8 +128,9 @@ impl Executor {
         };
         let setting = watch.recalls.then(|| self.sequences.as_setting());
         for (_, conn) in self.txn.conns(machines) {
+            let is_overtaken = |drawn: &Values| watch.read_in_code && self.sequences.has_overtaken(drawn);
             // The stand-ins prefer the connection's values, which must then be this statement's own.
-            if conn.drawn.is_none() || watch.recalls {
+            if conn.drawn.as_ref().is_none_or(is_overtaken) || watch.recalls {
                 conn.discard_sequences();
             }
             setting.iter().for_each(|sql| conn.precede(sql));

@@ -10,7 +10,6 @@ use std::time::Duration;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::Executor;
-use super::client::Interrupt;
 use super::statement::{Call, Outcome};
 use super::stream::{Source, Stream};
 use crate::backend::{IDLE_TIMEOUTS, Settings, Timeouts, stand_in};
@@ -41,7 +40,7 @@ impl From<Limit> for Error {
             Limit::Transaction => ends(code::TRANSACTION_TIMEOUT, "transaction"),
             Limit::IdleInTransaction => ends(code::IDLE_IN_TRANSACTION_TIMEOUT, "idle-in-transaction"),
             Limit::IdleSession => ends(code::IDLE_SESSION_TIMEOUT, "idle-session"),
-            Limit::WindDown => Interrupt::Cancel.into(),
+            Limit::WindDown => Self::cancelled(),
         }
     }
 }

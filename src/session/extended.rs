@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::Session;
 use crate::aside::aside;
 use crate::error::{Error, Result, code};
-use crate::exec::{Call, Cursor, Fetch, Outcome, Statement};
+use crate::exec::{Call, Cursor, Fetch, Outcome, SavepointEnd, Statement};
 use crate::sql::command::{self, Command, Motion};
 use crate::sql::text::Text;
 use crate::txn::State;
@@ -35,6 +35,8 @@ pub(super) struct Portal {
     arguments: Arguments,
     /// It ends with this transaction.
     transaction: u64,
+    /// How many savepoints it lies within.
+    depth: usize,
     progress: Progress,
 }
 
@@ -111,6 +113,22 @@ impl Session {
         }
     }
 
+    /// The machines have closed their own portals.
+    #[cold]
+    pub(super) fn follow_savepoint(&mut self, end: SavepointEnd) {
+        match end {
+            SavepointEnd::Released(left) => {
+                let portals = self.portals.values_mut().chain(&mut self.unnamed_portal);
+                portals.for_each(|portal| portal.depth = portal.depth.min(left));
+            }
+            SavepointEnd::Undone(left) => {
+                self.unnamed_portal.take_if(|portal| portal.depth >= left);
+                let undone = self.portals.extract_if(|_, portal| portal.depth >= left);
+                self.portal_bytes -= undone.map(|(name, portal)| portal.size(&name)).sum::<usize>();
+            }
+        }
+    }
+
     fn take_portal(&mut self, name: &[u8]) -> Result<Portal> {
         let portal = match name {
             [] => self.unnamed_portal.take(),
@@ -175,7 +193,13 @@ impl Session {
         self.close_portal(&name);
         self.keep_portal(
             &name,
-            Portal { statement, arguments, transaction: self.exec.txn.serial, progress: Progress::Unstarted },
+            Portal {
+                statement,
+                arguments,
+                transaction: self.exec.txn.serial,
+                depth: self.exec.txn.depth(),
+                progress: Progress::Unstarted,
+            },
         );
         (self.pending, self.exec.client.owes_bind) = (Pending::Bind { portal: name, describe: false }, true);
         Ok(())

@@ -146,6 +146,9 @@ impl Session {
 
     /// Sends the reply that ends a statement. Gives back a portal that has more rows.
     fn complete(&mut self, outcome: Outcome) -> Option<Box<crate::exec::Cursor>> {
+        if let Some(end) = self.exec.savepoint_end.take() {
+            self.follow_savepoint(end);
+        }
         let client = &mut self.exec.client;
         client.acknowledge();
         match outcome {

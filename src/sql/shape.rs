@@ -25,7 +25,7 @@ impl Shape {
         for token in Lexer::new(sql, standard_strings) {
             let text = &sql[token.range()];
             if text == b";" {
-                ended = true;
+                ended = self.key.len() > size_of_val(&context);
                 continue;
             }
             self.several |= ended;

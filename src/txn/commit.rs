@@ -4,6 +4,9 @@
 //! at which the whole transaction commits. Whatever fails afterwards, recovery finds that row and
 //! finishes the others; whatever fails before, it finds none and rolls them back.
 
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+
 use bytes::Bytes;
 use futures::future::join_all;
 use tokio::time::timeout;
@@ -61,9 +64,20 @@ impl Transaction {
     }
 
     /// Gives the machines' notices. The members stay until `end`; after an error, roll back.
-    pub async fn commit(&mut self, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
-        let mut notices = Vec::new();
-        let writers = if self.members.len() > 1 { self.writers(&mut notices).await? } else { self.machines() };
+    /// A cancel can stop the deferred checks or a lone writer's COMMIT, but not a two-phase commit.
+    pub async fn commit(
+        &mut self,
+        snapshot: &Snapshot,
+        poll_cancel: impl Fn(&Context<'_>) -> Poll<()>,
+    ) -> Result<Vec<Bytes>> {
+        let (mut notices, mut writers) = (Vec::new(), self.machines());
+        if writers.len() > 1 {
+            writers = tokio::select! {
+                biased;
+                writers = self.writers(&mut notices) => writers?,
+                () = poll_fn(|cx| poll_cancel(cx)) => return Err(Error::cancelled()),
+            };
+        }
         // Home is first, so it decides whenever it wrote, unless only another holds what can't be prepared.
         let bound = if self.pins { self.unpreparable.union(MachineSet::only(HOME)) } else { self.unpreparable };
         let Some(decider) = writers.intersection(bound).first().or(writers.first()) else {
@@ -71,7 +85,9 @@ impl Transaction {
         };
         let others = writers.minus(MachineSet::only(decider));
         notices.extend(if others.is_empty() {
-            let reply = self.conn(decider)?.run("COMMIT").await.map_err(|cause| self.in_doubt(cause))?;
+            let conn = self.conn(decider)?;
+            conn.query(b"COMMIT");
+            let reply = conn.finish_or_cancel(poll_cancel).await.map_err(|cause| self.in_doubt(cause))?;
             expect_tag(reply, "COMMIT")?.notices
         } else {
             self.two_phase(decider, others, snapshot).await?
@@ -87,9 +103,10 @@ impl Transaction {
         let may_write = |member: &Member| member.access > Some(Access::Reads);
         if self.members.iter().filter(|member| may_write(member)).count() > 1 {
             let ask = async |member: &mut Member| {
-                const CHECK: &str = "SET CONSTRAINTS ALL IMMEDIATE";
-                const CHECK_AND_ASK: &str =
-                    "SET CONSTRAINTS ALL IMMEDIATE; SELECT pg_catalog.pg_current_xact_id_if_assigned()";
+                // Postgres doesn't time the checks that a commit runs.
+                const CHECK: &str = "SET LOCAL statement_timeout = 0; SET CONSTRAINTS ALL IMMEDIATE";
+                const CHECK_AND_ASK: &str = "SET LOCAL statement_timeout = 0; SET CONSTRAINTS ALL IMMEDIATE; \
+                                             SELECT pg_catalog.pg_current_xact_id_if_assigned()";
                 let is_known = member.access == Some(Access::Writes);
                 let reply = member.lease.conn.run(if is_known { CHECK } else { CHECK_AND_ASK }).await?;
                 let wrote = is_known || reply.text(0, 0).is_some();
@@ -120,7 +137,7 @@ impl Transaction {
 
     async fn two_phase(&mut self, decider: MachineId, others: MachineSet, snapshot: &Snapshot) -> Result<Vec<Bytes>> {
         metrics::counter!("keyway_two_phase_commits_total").increment(1);
-        let (catalog, writable) = (std::sync::Arc::clone(&self.catalog), self.writable_again());
+        let (catalog, writable) = (std::sync::Arc::clone(&self.catalog), self.writable_again(decider));
         let conn = self.conn(decider)?;
         let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
         let named = |command: &str, machine: MachineId| {

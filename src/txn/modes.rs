@@ -3,6 +3,7 @@
 use super::transaction::Entry;
 use super::{State, Transaction};
 use crate::error::Result;
+use crate::placement::{MachineId, MachineSet};
 use crate::sql::command::{Level, Modes};
 use crate::sql::quote;
 
@@ -35,11 +36,18 @@ impl Transaction {
     /// To precede what may make a transaction READ ONLY after it has written. Its decider must still
     /// write a row, and releasing a savepoint is the only way back.
     pub async fn keep_writable(&mut self) -> Result<()> {
-        if self.state != State::Idle && self.may_have_written() && !self.has_savepoints() && !self.kept_writable {
-            self.on_all("SAVEPOINT", WRITABLE).await?;
-            self.kept_writable = true;
+        if self.state != State::Idle && self.may_have_written() && !self.has_savepoints() {
+            for machine in self.machines().minus(self.kept_writable).iter() {
+                self.conn(machine)?.run(&format!("SAVEPOINT {}", quote::name(WRITABLE))).await?;
+                self.kept_writable = self.kept_writable.union(MachineSet::only(machine));
+            }
         }
         Ok(())
+    }
+
+    /// Whether the machine joined in time to be made writable again, if that is needed.
+    pub fn can_decide(&self, machine: MachineId) -> bool {
+        self.kept_writable.is_empty() || self.kept_writable.contains(machine)
     }
 
     pub fn is_read_only_in_savepoint(&self) -> bool {
@@ -47,10 +55,10 @@ impl Transaction {
     }
 
     /// The statements, each with its semicolon, after which a member that has written can write again.
-    pub(super) fn writable_again(&self) -> String {
+    pub(super) fn writable_again(&self, machine: MachineId) -> String {
         let release = |name: &str| format!("RELEASE {}; ", quote::name(name));
         match () {
-            () if self.kept_writable => release(WRITABLE),
+            () if self.kept_writable.contains(machine) => release(WRITABLE),
             () if self.is_read_only_in_savepoint() => {
                 self.log.iter().rev().filter_map(Entry::savepoint).map(release).collect()
             }

@@ -117,6 +117,14 @@ impl Transaction {
         self.own.iter().any(|own| !own.lease.conn.is_clean())
     }
 
+    /// Before a statement, which might use only other machines, and count on a lock that is gone.
+    pub fn notice_lost_connections(&mut self) -> bool {
+        let pinned = self.members.iter_mut().filter(|member| self.pins && member.machine == HOME);
+        let leases = self.own.iter_mut().map(|own| &mut own.lease).chain(pinned.map(|member| &mut member.lease));
+        let mut idle = leases.map(|lease| &mut lease.conn).filter(|conn| !conn.is_busy());
+        idle.any(|conn| (!conn.is_alive()).then(|| conn.abandon()).is_some())
+    }
+
     /// Closes the session's own connections, having first freed what they hold.
     pub async fn unpin(&mut self) {
         self.release();

@@ -79,8 +79,8 @@ pub struct Transaction {
     /// Counts the transactions that have ended.
     pub serial: u64,
     pub modes: Modes,
-    /// Its writers have a savepoint from before it became READ ONLY.
-    pub(super) kept_writable: bool,
+    /// The members that have a savepoint from before it became READ ONLY.
+    pub(super) kept_writable: MachineSet,
     pub view: View,
     /// The member that it used first, whose `now()` is the transaction's.
     pub timekeeper: Option<MachineId>,
@@ -127,7 +127,7 @@ impl Transaction {
             state: State::Idle,
             serial: 0,
             modes: Modes::default(),
-            kept_writable: false,
+            kept_writable: MachineSet::EMPTY,
             view: View::Separate,
             timekeeper: None,
             time: None,
@@ -313,6 +313,7 @@ impl Transaction {
             // A watch can't forget a backend, and this one is about to serve someone else.
             self.watch = None;
         }
+        self.kept_writable = self.kept_writable.intersection(self.machines());
         self.timekeeper.take_if(|keeper| leaving.iter().any(|member| member.machine == *keeper));
         self.watch_for_deadlocks();
         let own: MachineSet = leaving.iter().map(|member| member.machine).filter(|&at| self.owns(at)).collect();
@@ -344,7 +345,7 @@ impl Transaction {
         self.release();
         self.log.clear();
         (self.time, self.unpreparable) = (None, MachineSet::EMPTY);
-        (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, false, View::Separate);
+        (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, MachineSet::EMPTY, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }
 

@@ -49,8 +49,12 @@ async fn a_cancel_comes_after_the_replies_that_postgres_sends_first() {
                     client.cancel().await;
                     transcripts.push(client.play(&Script::new().until_ready()).await);
                 }
+                // A fan-out ends with the first machine to stop, which may not be the one that has the row.
+                for transcript in transcripts.iter_mut().filter(|_| filter.contains('+')) {
+                    transcript.retain(|line| !line.starts_with("Row"));
+                }
                 assert_eq!(transcripts[0], transcripts[1], "{first}; {sql}");
-                assert_eq!([lines(&transcripts[1], "Row").len(), lines(&transcripts[1], "Error").len()], [1, 1]);
+                assert_eq!(lines(&transcripts[1], "Error"), ["57014"]);
             }
         }
     }
@@ -115,4 +119,22 @@ async fn a_client_that_vanishes_in_mid_copy_leaves_nothing() {
     wait_until_quiet(&cluster).await;
     assert_empty(&cluster, "items").await;
     cluster.same(Script::queries([&insert(1), ALL_ITEMS])).await;
+}
+
+#[tokio::test]
+async fn a_cancel_stops_a_commit_that_waits_in_a_deferred_check_and_not_the_next_statement() {
+    let cluster = Cluster::new().await;
+    cluster.sharded("items", "id", "id bigint UNIQUE DEFERRABLE INITIALLY DEFERRED, note text").await;
+    let ([a, b], holder, watcher) = (cluster.keys().await, cluster.proxy().await, cluster.machine(1).await);
+    run(&holder, &format!("BEGIN; {}", insert(b))).await;
+    let waiting =
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()";
+    for other in [String::new(), insert(a)] {
+        let mut client = cluster.proxy_login().raw().await;
+        client.play(&Script::queries(["BEGIN", &other, &insert(b)]).send_query("COMMIT").send_query(ALL_ITEMS)).await;
+        eventually(&watcher, waiting, "1").await;
+        client.cancel().await;
+        let transcript = client.play(&Script::new().until_ready().until_ready()).await;
+        assert_eq!((lines(&transcript, "Error"), lines(&transcript, "Row").len()), (vec!["57014"], 0));
+    }
 }

@@ -106,3 +106,39 @@ async fn sql_moves_a_drivers_portal() {
         assert_eq!(lines(&transcript, "Row").len(), 2);
     }
 }
+
+#[tokio::test]
+async fn a_held_cursor_that_fails_at_commit_fails_the_transaction() {
+    let (cluster, [_, b, ..]) = empty_items(Cluster::builder()).await;
+    for other in [insert(b), format!("SELECT * FROM items WHERE id = {b}")] {
+        for last in [5, 2] {
+            let declare =
+                format!("DECLARE c CURSOR WITH HOLD FOR SELECT 1 / (n - 3) FROM generate_series(1, {last}) n");
+            let queries =
+                ["BEGIN", &other, &declare, "COMMIT", "FETCH ALL c", ALL_ITEMS, "CLOSE ALL; DELETE FROM items"];
+            let transcript = cluster.same(Script::queries(queries)).await;
+            assert_eq!(lines(&transcript, "Error").contains(&"22012"), last == 5);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_portal_ends_with_the_savepoint_that_it_was_made_in() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    let (write, groups) = (insert(500), "SELECT id % 3, count(*) FROM items GROUP BY 1 ORDER BY 1");
+    for (sql, rows) in [(&*write, 0), (groups, 1)] {
+        for (then, errors) in [("ROLLBACK TO s", 1), ("RELEASE s; SAVEPOINT t; ROLLBACK TO t", 0)] {
+            let script = Script::queries(["BEGIN", "SAVEPOINT s"]).parse("", sql, &[]).bind("p", "", &[]).sync();
+            let script = script.query(then).execute("p", rows).sync().query("ROLLBACK");
+            assert_eq!(lines(&cluster.same(script).await, "Error"), vec!["34000"; errors], "{sql}; {then}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_consistent_read_leaves_a_new_held_cursor_open() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    let declare = "DECLARE c CURSOR WITH HOLD FOR VALUES (1), (2)";
+    let queries = ["SET keyway.consistent_reads = on", "BEGIN", declare, ALL_ITEMS, "FETCH c", "COMMIT", "FETCH c"];
+    assert_eq!(lines(&cluster.same(Script::queries(queries)).await, "Error"), [""; 0]);
+}

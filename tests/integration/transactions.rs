@@ -108,3 +108,39 @@ async fn a_client_that_vanishes_in_a_transaction_leaves_nothing() {
     wait_until_quiet(&cluster).await;
     assert_eq!(value(&cluster.proxy().await, "SELECT count(*) FROM items").await, "0");
 }
+
+#[tokio::test]
+async fn a_query_with_a_syntax_error_commits_nothing_of_an_open_transaction() {
+    let (cluster, [a, b, ..]) = empty_items(Cluster::builder()).await;
+    for (rest, errors) in [("SELEC 1", 1), ("SELECT 1 +", 1), ("SELECT 1", 0)] {
+        let last = format!("{}; COMMIT; {rest}", insert(a));
+        let queries = ["BEGIN", &insert(b), &last, "ROLLBACK", ALL_ITEMS];
+        assert_eq!(lines(&cluster.same(Script::queries(queries)).await, "Error"), vec!["42601"; errors]);
+        for undo in ["ROLLBACK; BEGIN", "ROLLBACK TO s"] {
+            let last = format!("{undo}; DELETE FROM items; {last}");
+            cluster.same(Script::queries(["BEGIN", "SAVEPOINT s", "SELECT 1 / 0", &last, "ROLLBACK", ALL_ITEMS])).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_writer_may_join_after_a_mode_was_set() {
+    let (cluster, [a, b, ..]) = empty_items(Cluster::builder()).await;
+    for last in ["", "SET TRANSACTION READ ONLY"] {
+        let queries = ["BEGIN", &insert(b), "SET transaction_read_only = off", &insert(a), last, "COMMIT"];
+        let script = Script::queries(queries).query(ALL_ITEMS).query("DELETE FROM items");
+        assert_eq!(lines(&cluster.same(script).await, "Error"), [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn what_a_read_only_transaction_may_do_on_home_lets_it_commit() {
+    let (cluster, [_, b, ..]) = empty_items(Cluster::builder()).await;
+    for (first, last) in [
+        ("", "DECLARE c CURSOR WITH HOLD FOR SELECT 1"),
+        ("CREATE TEMP TABLE mine (n int)", "INSERT INTO mine VALUES (1)"),
+    ] {
+        let queries = [first, "BEGIN", &insert(b), "SET TRANSACTION READ ONLY", last, "COMMIT", "DELETE FROM items"];
+        assert_eq!(lines(&cluster.same(Script::queries(queries)).await, "Error"), [""; 0], "{last}");
+    }
+}
