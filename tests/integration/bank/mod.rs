@@ -43,7 +43,9 @@ async fn open_bank(builder: Builder) -> Cluster {
 #[tokio::test]
 async fn money_is_never_lost_doubled_or_seen_in_flight() {
     let (seconds, seed) = (setting("KEYWAY_BANK_SECONDS", 15), setting("KEYWAY_BANK_SEED", 1));
-    let mut cluster = open_bank(Cluster::builder().machines(Machines::private(3).await)).await;
+    // On a busy computer a transfer can outlast the usual limit, and then no move would ever end.
+    let builder = Cluster::builder().config("[moves]\nmax_hold = \"5s\"");
+    let mut cluster = open_bank(builder.machines(Machines::private(3).await)).await;
     cluster.server.kill().await;
     let mut seeds = StdRng::seed_from_u64(seed);
     let mut nemesis = Nemesis::new(&cluster, StdRng::from_rng(&mut seeds)).await;
