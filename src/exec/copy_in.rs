@@ -52,13 +52,16 @@ impl Executor {
         context: &Context,
     ) -> Result<Tag> {
         self.open_transaction();
+        if let Some(table) = table {
+            let max_depth = self.worker.config().limits.max_nesting_depth;
+            plan::check_bulk_write(table, crate::placement::schema::Event::Insert, context.names(), max_depth)?;
+        }
         if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
             if table.has(Trait::StatementTriggers) {
                 let cause =
                     format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
                 return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
             }
-            plan::check_copy(table, context.names(), self.worker.config().limits.max_nesting_depth)?;
             let shares = context.snapshot.machines.iter().map(|_| Share::default()).collect();
             let (dialect, fields) = (copy.dialect()?, Vec::new());
             let reach = context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));

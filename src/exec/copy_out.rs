@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::statement::{Call, Fetch, Job, Outcome};
+use super::traces::Traces;
 use super::{Context, Executor, oids};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation, Trait};
@@ -11,6 +12,7 @@ use crate::plan::Access;
 use crate::sql::copy::{Copy, Subject};
 use crate::sql::draws::Draws;
 use crate::sql::quote;
+use crate::sql::text::Text;
 use crate::wire::copy::{Encoder, Format};
 use crate::wire::request::Arguments;
 use crate::wire::response::Tag;
@@ -77,12 +79,22 @@ impl Executor {
             let draws = table.as_ref().map(|table| Draws::of_copy(table, &copy.columns, context.names()));
             let draws = draws.unwrap_or_default();
             self.watch_copy(&draws);
-            let tag = self.copy_in(call, copy, table.as_deref(), &context).await?;
+            let insert = format!("INSERT INTO {}", quote::qualified(name));
+            let (reach, traces) = (
+                context.names().reach_of_code(&insert),
+                Traces::of(&Text::new(&insert, true), &context.snapshot.schema),
+            );
+            traces.check()?;
+            let tag = self.copy_in(call, copy, table.as_deref(), &context).await;
+            self.confine(traces, MachineSet::EMPTY);
+            let tag = tag?;
             self.ask_after_copy(&draws).await?;
             // A trigger's SET must not reach the next client.
-            let sets = |name| context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(name))).settings;
-            if table.as_ref().is_some_and(|table| sets(&table.name)) {
+            if reach.settings {
                 self.txn.distrust_settings();
+            }
+            if reach.sets_sequence {
+                self.on_home_then_others("keyway.align_sequences", &context).await?;
             }
             return Ok(Outcome::Done(tag));
         }

@@ -12,9 +12,9 @@ use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::{Context, Executor, Statement};
 use crate::error::{Error, Result, code, field};
-use crate::placement::schema::Placement;
+use crate::placement::schema::{Event, Placement};
 use crate::placement::{HOME, MachineId, MachineSet};
-use crate::plan::Access;
+use crate::plan::{self, Access};
 use crate::sql::command::{Definition, Fill};
 use crate::sql::introspect::Introspection;
 use crate::sql::quote;
@@ -94,7 +94,8 @@ impl Executor {
         self.open_transaction();
         let rewrites = definition.alters.is_some() && (text.mentions("add") || text.mentions("type"));
         let calls_functions = rewrites || text.after_any(0, DEFINES_BY_QUERY).is_some();
-        let exact = calls_functions || definition.fills.is_some();
+        let reshapes = rewrites || (definition.alters.is_some() && text.mentions("drop"));
+        let exact = calls_functions || reshapes || definition.fills.is_some();
         let context = self.rough_context(exact).await?;
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
@@ -104,6 +105,11 @@ impl Executor {
         // DDL can run code, whose SET must not reach the next client.
         self.txn.distrust_settings();
         if definition.truncates_only {
+            let (names, max_depth) = (context.names(), self.worker.config().limits.max_nesting_depth);
+            let tables = (0..text.len()).filter(|&at| !text.follows(at, &["."]));
+            for table in tables.filter_map(|at| names.relation(&text.qualified_name(at)?.0)) {
+                plan::check_bulk_write(table, Event::Truncate, names, max_depth)?;
+            }
             return Ok(self.lead_then_follow(all, text.sql).await?.tag);
         }
         if calls_functions {
@@ -112,14 +118,15 @@ impl Executor {
         if let Some(fill) = &definition.fills {
             return self.fill(call, text, fill, &context).await;
         }
-        let altered = definition.alters.as_ref().filter(|_| rewrites).and_then(|name| context.names().relation(name));
+        let altered = definition.alters.as_ref().filter(|_| reshapes).and_then(|name| context.names().relation(name));
         let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
-        // Postgres won't change the type of a column that a trigger's condition reads.
+        // Postgres won't drop or retype a column that a trigger's condition reads.
         let is_guarded = |name: String| {
             altered.is_some_and(|table| table.guarded_columns().any(|at| table.columns[at].name == name))
         };
         let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
-        if (0..text.len()).any(|at| retypes(at) && text.name(at).is_some_and(is_guarded)) {
+        let drops = |at| text.follows(at, &["drop", "column", "exists"]) && text.is_any(at + 1, &["", ",", "restrict"]);
+        if (0..text.len()).any(|at| (retypes(at) || drops(at)) && text.name(at).is_some_and(is_guarded)) {
             self.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }
         let tag = match definition.alters.as_ref().and_then(|_| without_validation(text)) {
@@ -127,7 +134,7 @@ impl Executor {
             None => self.lead_then_follow(all, text.sql).await?.tag,
         };
         self.reconcile(&context).await?;
-        if altered.is_some_and(|table| table.placement == Placement::Reference) {
+        if rewrites && altered.is_some_and(|table| table.placement == Placement::Reference) {
             self.repair_copies(&name, &context).await?;
         }
         Ok(tag)

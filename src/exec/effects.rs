@@ -46,7 +46,11 @@ impl Executor {
             self.on_home_then_others("keyway.align_sequences", context).await?;
         }
         if route.reach.settings {
-            let machine = ran_on.first().or(self.txn.used().first()).unwrap_or(HOME);
+            // A plan for several machines leaves `set_config` to home.
+            let machine = match ran_on.len() {
+                2.. if !route.config_calls.is_empty() => self.join_one(HOME, context).await?,
+                _ => ran_on.first().or(self.txn.used().first()).unwrap_or(HOME),
+            };
             for (call, values) in route.config_calls.iter().filter_map(|call| Some((call, values?))) {
                 if let KeyValue::Key(Key::Text(name)) = call.name.key(KeyKind::Text, values)
                     && let Some(local) = call.local.truth(values)

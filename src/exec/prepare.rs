@@ -88,9 +88,10 @@ impl Executor {
             return Ok(prepared);
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
-        let tree = plan::resolve(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
+        let mut tree = plan::resolve(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
+        let needs_home = plan::keep_settings_at_home(&mut tree.query) || job.route.needs_home;
         let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
-        let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !job.route.needs_home);
+        let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !needs_home);
         let gives_rows = tree.query.width() > 0;
         let pipeline = plan::pipeline(tree, context.snapshot.map.machines().len(), trust);
         // Describing a long list of rows would cost home as much as inserting them costs the others.

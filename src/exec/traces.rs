@@ -18,6 +18,10 @@ pub(super) struct Traces {
     holds: bool,
 }
 
+fn may_write(text: &Text<'_>) -> bool {
+    ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb))
+}
+
 impl Traces {
     /// The text is a statement or procedural code.
     pub fn of(text: &Text<'_>, schema: &Schema) -> Self {
@@ -34,8 +38,8 @@ impl Traces {
 
     /// Gives the functions that the text may call or fire.
     fn scan<'a>(&mut self, text: &Text<'_>, schema: &'a Schema) -> Vec<&'a Function> {
-        let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
-        let mut functions = Vec::new();
+        let writes = may_write(text);
+        let (mut functions, mut expressions) = (Vec::new(), Vec::new());
         for (at, name) in (0..text.len()).filter_map(|at| Some((at, text.name(at)?))) {
             let starts_statement = at == 0 || text.follows(at, &[";", "begin", "then", "else", "loop"]);
             let is_command = |word, next: &[&str]| {
@@ -52,7 +56,13 @@ impl Traces {
             for table in schema.relations_named(&name).iter().filter(|_| writes) {
                 functions.extend(table.triggers.iter().flat_map(|trigger| schema.functions_named(trigger)));
                 functions.extend(table.fires.iter().filter_map(|trigger| schema.trigger_function(trigger)));
+                expressions.extend(table.evaluates.iter().map(|own| &own.code));
+                expressions.extend(table.columns.iter().filter_map(|column| column.default.as_ref()));
             }
+        }
+        // None of them has a write, so this goes no deeper.
+        for expression in expressions.into_iter().map(|sql| Text::new(sql, true)).filter(|own| !may_write(own)) {
+            functions.extend(self.scan(&expression, schema));
         }
         functions
     }

@@ -57,9 +57,11 @@ pub struct Relation {
     /// The names of its triggers' functions.
     #[serde(default)]
     pub triggers: Vec<String>,
-    /// The sharded tables' triggers that a write to it may fire, its own among them.
+    /// The triggers that a write to it may fire, its own among them.
     #[serde(default)]
     pub fires: Vec<Trigger>,
+    #[serde(default)]
+    pub evaluates: Vec<Evaluated>,
     /// The names of the other tables in its rewrite rules.
     #[serde(default)]
     pub rewritten_to: Vec<String>,
@@ -87,12 +89,25 @@ pub struct Trigger {
     pub function: QualifiedName,
 }
 
+/// What a write may run besides triggers, such as a check's function, on its own table or on another.
+#[derive(Debug, Deserialize)]
+pub struct Evaluated {
+    pub on: Event,
+    /// Enough SQL to name it.
+    pub code: String,
+    /// Of the table that it belongs to.
+    pub is_sharded: bool,
+}
+
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum Event {
     Insert,
     Update,
     Delete,
+    Truncate,
+    /// A read too.
+    Use,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq)]
@@ -145,6 +160,7 @@ pub enum Trait {
     ReachesIndex,
     SecurityInvoker,
     SecurityBarrier,
+    CheckOption,
     /// It is about to get another rule.
     Held,
     /// No replica has its rows.
@@ -214,6 +230,8 @@ pub struct Routine {
     pub arguments: Vec<Argument>,
     /// The fewest and the most that it may pass.
     pub arity: (usize, usize),
+    /// The table whose row is its first argument.
+    pub row_type: Option<String>,
     /// It is in SQL or PL/pgSQL.
     pub is_sql: bool,
     /// From its SET clause.

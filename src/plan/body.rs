@@ -13,6 +13,8 @@ pub(super) struct Body {
     /// Every token that can name a table or call a function is in one of these.
     pub statements: Vec<Statement>,
     pub assignments: Vec<Assignment>,
+    /// Each variable, and the text of its type.
+    pub types: Vec<(String, String)>,
     /// Other names for variables.
     aliases: Vec<String>,
 }
@@ -161,8 +163,13 @@ impl Reader<'_> {
             let query = self.until(at + 1, &["for", "is"]);
             self.overwrite(at..query);
             self.evaluate(query + 1..tokens.end);
-        } else if self.until(at + 1, &[":=", "=", "default"]) < tokens.end {
-            self.assign(name, self.until(at + 1, &[":=", "=", "default"]) + 1..tokens.end);
+        } else {
+            let sign = self.until(at + 1, &[":=", "=", "default"]);
+            let own_type = text.slice(text.skip(at + 1, &["constant"])..self.until(at + 1, &["not"]).min(sign));
+            self.body.types.extend(name.first().map(|name| (name.clone(), own_type.to_owned())));
+            if sign < tokens.end {
+                self.assign(name, sign + 1..tokens.end);
+            }
         }
     }
 

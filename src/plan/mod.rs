@@ -26,6 +26,6 @@ pub use finish::{Trust, default_sql, pipeline};
 pub use keys::Keys;
 pub use merge::{Merge, Order, Part, merge};
 pub use ownership::restrict_to_owned;
-pub use route::{Access, Route, route};
-pub use routine::{check_copy, resolve};
+pub use route::{Access, Route, keep_settings_at_home, route};
+pub use routine::{check_bulk_write, resolve};
 pub use steps::{InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey, Step, StepSql};

@@ -12,7 +12,7 @@ use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Names, Reach};
 use crate::sql::text::Text;
 use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
-use crate::sql::walk::Node;
+use crate::sql::walk::{Node, NodeMut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -222,7 +222,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
     let node = Node::Query(&query);
     writes(&query).try_for_each(check_write)?;
     let ships = reach.function_writes_reference || writes(&query).any(writes_reference);
-    let access = Access::of(&query);
+    let (access, config_calls) = (Access::of(&query), config_calls(&query)?);
     let mut parameters: Vec<&str> =
         (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
     parameters.sort_unstable();
@@ -237,13 +237,14 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
             || node.needs_home()
             || !node.has_sharded() && !node.has_keyed_call() && (access > Access::Reads || asks_about_server(text)),
         as_written: !ships
+            && config_calls.is_empty()
             && reach.confined_by.is_none()
             && locality::is_spread(&rels, &query)
             && writes(&query).all(|write| fires_once(write).is_ok()),
         access,
         ships,
         reach,
-        config_calls: config_calls(&query)?,
+        config_calls,
         structural_literals,
         reuses_parameters: parameters.windows(2).any(|pair| pair[0] == pair[1]),
         introspects: false,
@@ -295,13 +296,18 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
     let Some(key) = target_key(&write.target) else {
         return refuse("the shard key is not a column", "Write to the sharded table itself.");
     };
+    let (mut sharded, mut checks_new_rows) = (0, false);
+    Node::Table(&write.target).any_table(|table| {
+        sharded += usize::from(table.is_sharded());
+        checks_new_rows |= table.relation().is_some_and(|own| own.has(Trait::CheckOption));
+        false
+    });
     match &write.action {
+        // The conditions bound the keys that the subqueries need for the old rows only.
+        Action::Update(_) | Action::Merge(_) if sharded > 1 && checks_new_rows => {
+            return refuse("the check option can't evaluate the subqueries", "Write to the table itself.");
+        }
         Action::Insert(insert) => {
-            let mut sharded = 0;
-            Node::Table(&write.target).any_table(|table| {
-                sharded += usize::from(table.is_sharded());
-                false
-            });
             if sharded > 1 {
                 return refuse("an INSERT can't evaluate the subqueries", "Insert into the table itself.");
             }
@@ -362,6 +368,21 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
         Action::Update(_) | Action::Delete => {}
     }
     Ok(())
+}
+
+/// Across machines, one must make all the calls of `set_config`, so that the last of them counts. Gives whether
+/// there is any.
+pub fn keep_settings_at_home(query: &mut Query) -> bool {
+    let mut found = false;
+    NodeMut::Query(query).walk(&mut |node| {
+        if let NodeMut::Expr(Expr { kind: Kind::Call(call), .. }) = node
+            && call.name == "set_config"
+        {
+            (call.facts.home, found) = (true, true);
+        }
+        true
+    });
+    found
 }
 
 fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {

@@ -10,7 +10,7 @@ use super::route::{check_functions, check_write, writes};
 use super::variables::{Subject, parameter, variables};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
-use crate::placement::schema::{Function, Relation, Trigger};
+use crate::placement::schema::{Event, Function, Relation, Trigger};
 use crate::sql::bind::{Variables, bind, bind_with};
 use crate::sql::constant::Origin;
 use crate::sql::names::{Names, Reach};
@@ -29,17 +29,17 @@ pub fn resolve(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tr
     Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree)
 }
 
-/// Refuses a COPY into a sharded table whose triggers would miss rows. Gives true if one uses sharded tables.
-pub fn check_copy(table: &Relation, names: Names<'_>, max_depth: usize) -> Result<bool> {
-    let reach = names.reach_of_code(&format!("INSERT INTO {}", quote::qualified(&[&table.schema, &table.name])));
+/// Refuses a COPY or TRUNCATE whose triggers, checks or defaults would miss rows.
+pub fn check_bulk_write(table: &Relation, event: Event, names: Names<'_>, max_depth: usize) -> Result<()> {
+    let reach = names.reach_of_write(table, event);
+    check_functions(&reach)?;
     check_triggers(&reach, names, max_depth)?;
-    match reach.confined_by {
-        Some(why) => Err(Error::refusal(
+    reach.confined_by.filter(|_| table.key().is_some()).map_or(Ok(()), |why| {
+        Err(Error::refusal(
             format!("{why}, whose rows only the home machine has"),
             "Make that table a reference table, or shard it by the same key.",
-        )),
-        None => Ok(!reach.triggers.is_empty()),
-    }
+        ))
+    })
 }
 
 pub(super) fn check_triggers(reach: &Reach, names: Names<'_>, max_depth: usize) -> Result<()> {

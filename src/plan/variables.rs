@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::body::Body;
 use crate::placement::KeyKind;
-use crate::placement::schema::{Argument, Function, Relation};
+use crate::placement::schema::{Argument, Function, Holds, Relation};
 use crate::sql::bind::{Variables, bind_with};
 use crate::sql::constant::{Constant, Origin};
 use crate::sql::names::Names;
@@ -69,6 +69,8 @@ pub(super) fn variables(subject: Subject<'_>, body: &Body, names: Names<'_>, max
         }
         Subject::Row(_) => hope.rows = hope.keys.iter().copied().chain(["new", "old"]).collect(),
     }
+    let (_, kind) = subject.key()?;
+    hope.keys.retain(|name| body.types.iter().all(|(own, written)| own != name || keeps_key(written, kind, names)));
     loop {
         let (variables, before) = (hope.variables()?, (hope.keys.len(), hope.rows.len(), hope.spoiled_fields.len()));
         let is_key = |value: Option<&str>| {
@@ -81,6 +83,30 @@ pub(super) fn variables(subject: Subject<'_>, body: &Body, names: Names<'_>, max
         if before == (hope.keys.len(), hope.rows.len(), hope.spoiled_fields.len()) {
             return Some(variables);
         }
+    }
+}
+
+/// Whether a key is still itself once it is in a variable of this type, as `'01'` in an integer is not.
+fn keeps_key(written: &str, kind: KeyKind, names: Names<'_>) -> bool {
+    let text = Text::new(written, true);
+    if let Some((name, _)) = text.qualified_name(0).filter(|(_, end)| text.after(*end, "% type").is_some()) {
+        let column = name
+            .split_last()
+            .and_then(|(column, table)| names.relation(table)?.columns.iter().find(|own| own.name == *column));
+        return column.is_none_or(|column| column.key_kind == Some(kind));
+    }
+    let name = text.qualified_name(0).and_then(|(mut name, _)| name.pop()).unwrap_or_default();
+    let domain = names.schema.user_types().find(|own| own.name.ends_with(&format!(".{name}")));
+    if let Some(Holds::Base(base)) = domain.and_then(|own| own.holds) {
+        return KeyKind::of_type(base) == Some(kind);
+    }
+    let is_one_of = |types: &[&str]| text.after_any(text.skip(0, &["pg_catalog ."]), types);
+    match kind {
+        KeyKind::Integer | KeyKind::Uuid => is_one_of(&["real", "float4", "float8", "float", "double"]).is_none(),
+        KeyKind::Text => is_one_of(&["text", "varchar", "character varying"]).is_some() && !text.mentions("collate"),
+        KeyKind::Date => is_one_of(&["date"]) == Some(text.len()),
+        KeyKind::Timestamp => is_one_of(&["timestamp without time zone", "timestamp"]) == Some(text.len()),
+        KeyKind::Timestamptz => is_one_of(&["timestamptz", "timestamp with time zone"]) == Some(text.len()),
     }
 }
 

@@ -148,5 +148,6 @@ impl<'a> Scan<'a> {
             column.default.iter().for_each(|default| self.code(default));
         }
         table.triggers.iter().for_each(|function| self.call(function));
+        table.fires.iter().for_each(|trigger| self.call(&trigger.function.name));
     }
 }

@@ -119,7 +119,8 @@ impl<'a> Printer<'a> {
     fn query(&mut self, query: &Query) -> &mut Self {
         let with = if query.with.iter().any(|cte| cte.recursive) { "WITH RECURSIVE " } else { "WITH " };
         self.list(with, &query.with, ", ", |printer, cte| {
-            printer.alias(cte.rel).all_columns(cte.rel).text(" AS ").parenthesized(&cte.query).text(" ")
+            let link = if cte.materialized { " AS MATERIALIZED " } else { " AS " };
+            printer.alias(cte.rel).all_columns(cte.rel).text(link).parenthesized(&cte.query).text(" ")
         });
         match &query.body {
             Body::Select(select) => self.select(select),

@@ -235,3 +235,53 @@ async fn a_foreign_key_that_is_really_violated_says_so() {
     ]);
     assert_eq!(lines(&cluster.same(script).await, "Error"), ["23503"]);
 }
+
+#[tokio::test]
+async fn a_session_that_has_lost_its_lock_writes_nothing_more_on_any_machine() {
+    let (cluster, [_, b, ..]) = empty_items(Cluster::builder()).await;
+    let (home, other) = (cluster.machine(0).await, cluster.proxy().await);
+    let holders = "FROM pg_locks WHERE locktype = 'advisory' AND objid = 50505 \
+                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    for (before, after) in
+        [(String::new(), insert(b)), (format!("BEGIN; SELECT 1; {}", insert(b)), "COMMIT".to_owned())]
+    {
+        let mut leader = cluster.proxy_login().raw().await;
+        leader.play(&Script::queries(["SELECT pg_advisory_lock(50505)", &before])).await;
+        run(&home, &format!("SELECT pg_terminate_backend(pid, 60000) {holders}")).await;
+        assert_eq!(value(&other, "SELECT pg_try_advisory_xact_lock(50505)").await, "t");
+        let transcript = leader.query(&after).await;
+        assert!(
+            lines(&transcript, "Error").contains(&"08006") && transcript.last().unwrap() == "Closed",
+            "{transcript:?}"
+        );
+        assert_empty(&cluster, "items").await;
+    }
+}
+
+#[tokio::test]
+async fn what_a_default_check_or_policy_leaves_in_a_connection_reaches_no_other_client() {
+    let (cluster, _) = items(Cluster::builder().one_connection().role("tenant")).await;
+    let schema = "CREATE FUNCTION mark() RETURNS bool LANGUAGE sql AS $$ SELECT set_config('app.mark', 'left', false) > '' $$;
+        CREATE FUNCTION grab() RETURNS bool LANGUAGE sql AS 'SELECT pg_try_advisory_lock(60606)';
+        CREATE TABLE filled (n bool DEFAULT mark()); CREATE TABLE checked (n int CHECK (mark()));
+        CREATE TABLE locking (n int CHECK (grab()));
+        ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE POLICY marks ON items USING (mark()); GRANT ALL ON items TO tenant";
+    cluster.both(schema).await;
+    let marks = "SELECT count(*) FROM items WHERE current_setting('app.mark', true) = 'left'";
+    let other = cluster.proxy().await;
+    for sql in ["INSERT INTO filled DEFAULT VALUES", "INSERT INTO checked VALUES (1)"] {
+        run(&cluster.proxy().await, sql).await;
+        assert_eq!(value(&other, marks).await, "0", "{sql}");
+    }
+    let tenant = cluster.proxy().await;
+    for client in [&tenant, &other] {
+        run(client, "SET ROLE tenant").await;
+    }
+    run(&tenant, "TABLE items").await;
+    assert_eq!(value(&other, "SELECT current_setting('app.mark', true) IS DISTINCT FROM 'left'").await, "t");
+    let copy = Script::new().copy("COPY locking FROM STDIN", ["1\n"]);
+    for script in [Script::queries(["INSERT INTO locking VALUES (1)"]), copy] {
+        assert_eq!(lines(&cluster.proxy_login().raw().await.play(&script).await, "Error"), [""; 0]);
+        eventually(&cluster.machine(0).await, "SELECT pg_try_advisory_xact_lock(60606)", "t").await;
+    }
+}

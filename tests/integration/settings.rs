@@ -105,3 +105,28 @@ async fn the_search_path_decides_which_table_is_meant() {
     let script = Script::queries([&select, "SET search_path = other, public", &select, "RESET search_path", &select]);
     assert_eq!(lines(&cluster.same(script).await, "Row"), [&format!("n{b}"), "plain", &format!("n{b}")]);
 }
+
+#[tokio::test]
+async fn set_config_keeps_its_last_value_whichever_machines_had_the_rows() {
+    let (cluster, [_, b, c, d]) = items(Cluster::builder()).await;
+    let shown = format!("SELECT current_setting('app.tenant') FROM items WHERE id = {d}");
+    for rows in [format!("note = 'n{c}'"), format!("id IN ({b}, {c}) ORDER BY id"), "note = 'none'".to_owned()] {
+        for local in [true, false] {
+            let set = format!("SELECT set_config('app.tenant', note, {local}) FROM items WHERE {rows}");
+            let queries = ["SET app.tenant = 'old'", "BEGIN", &set, &shown, "COMMIT", &shown];
+            assert_eq!(lines(&cluster.same(Script::queries(queries)).await, "Error"), [""; 0], "{set}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn clients_that_parse_differently_share_no_prepared_statement() {
+    let cluster = Cluster::builder().one_connection().start().await;
+    let sql = "SELECT '2020-01-01 12:00 IST'::timestamptz, 1 = NULL, ('{NULL}'::text[])[1]";
+    for setting in
+        ["", "SET timezone_abbreviations = 'India'", "SET transform_null_equals = on", "SET array_nulls = off"]
+    {
+        let script = Script::queries([setting]).parse("s", sql, &[]).call("s", &[]).sync();
+        assert_eq!(lines(&cluster.same(script).await, "Row").len(), 1, "{setting}");
+    }
+}

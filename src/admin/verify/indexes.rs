@@ -21,6 +21,8 @@ struct Index {
     /// The indexed column, and then the key's.
     columns: Vec<String>,
     kinds: Vec<KeyKind>,
+    /// COPY leaves out such a column, and a query could run the table owner's code as the control role.
+    is_generated: bool,
 }
 
 /// `readers` are all the machines, at one moment, with home first.
@@ -33,12 +35,18 @@ pub async fn compare(readers: &[Reader], map: &Map, skipped: &HashSet<String>, r
             return Ok(());
         }
         for (&id, index) in &indexes {
+            let Index { table, columns, .. } = index;
+            if index.is_generated {
+                report
+                    .notes
+                    .push(format!("The global index on generated column {} of {table} was not compared.", columns[0]));
+                continue;
+            }
             let tally =
                 async |reader| Ok::<_, Error>([rows(reader, id, index).await?, entries(reader, id, index).await?]);
             let tallies = try_join_all(readers.iter().map(tally)).await?;
             let [rows, entries] = [0, 1].map(|side| tallies.iter().map(|own| &own[side]).sum::<Digest>());
             if rows != entries {
-                let Index { table, columns, .. } = index;
                 let how = match rows.rows == entries.rows {
                     true => "it has other values or keys".to_owned(),
                     false => format!("it has {}, and the table {}", counted(entries.rows, "value"), rows.rows),
@@ -56,7 +64,7 @@ pub async fn compare(readers: &[Reader], map: &Map, skipped: &HashSet<String>, r
 
 async fn list(home: &Reader, skipped: &HashSet<String>) -> Result<BTreeMap<i32, Index>> {
     let query = "SELECT i.id, format('%I.%I', i.schema_name, i.table_name), (i.column_name || b.key_columns)::text[],
-                        (to_jsonb(k.kind) || (b.scheme::jsonb -> 'kinds'))::text
+                        (to_jsonb(k.kind) || (b.scheme::jsonb -> 'kinds'))::text, a.attgenerated <> ''
                  FROM keyway.index_binding i JOIN keyway.binding b USING (relation)
                  JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.relation::oid, i.column_number)
                  JOIN keyway.key_type k ON k.type = a.atttypid";
@@ -64,7 +72,7 @@ async fn list(home: &Reader, skipped: &HashSet<String>) -> Result<BTreeMap<i32, 
     for row in home.query(query, &[]).await? {
         let kinds =
             serde_json::from_str(row.try_get(3)?).map_err(|_| Error::internal("a key is of an unknown kind"))?;
-        let index = Index { table: row.try_get(1)?, columns: row.try_get(2)?, kinds };
+        let index = Index { table: row.try_get(1)?, columns: row.try_get(2)?, kinds, is_generated: row.try_get(4)? };
         if !skipped.contains(&index.table) {
             indexes.insert(row.try_get(0)?, index);
         }

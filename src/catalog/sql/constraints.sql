@@ -39,7 +39,9 @@ BEGIN
     FROM keyway.binding b JOIN pg_index i ON i.indrelid = b.relation
     CROSS JOIN LATERAL (SELECT ARRAY(
         SELECT i.indkey[place] FROM generate_series(0, i.indnkeyatts - 1) place
-        WHERE (i.indkey[place] <> ALL (b.key_numbers) OR keyway.is_deterministic(i.indcollation[place]))
+        -- As `char`, two keys that differ in their trailing spaces would be equal.
+        WHERE (i.indkey[place] <> ALL (b.key_numbers) OR keyway.is_deterministic(i.indcollation[place])
+               AND i.indclass[place] NOT IN (SELECT oid FROM pg_opclass WHERE opcintype = 'bpchar'::regtype))
           AND (NOT i.indisexclusion OR EXISTS (
               SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
               WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=')))) equal (numbers)

@@ -19,12 +19,29 @@ CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc) RETURNS text LANGUAGE
         WHERE a.aggfnoid = p.oid AND f.oid >= 16384)), '')
 $$;
 
--- An operator is described as a function, named by its symbol, that calls its own.
+-- The functions of the user's own that a constraint, default, rule, policy or trigger's condition calls.
+CREATE OR REPLACE VIEW keyway.called_function AS
+SELECT d.classid, d.objid, p.oid, p.proname FROM pg_proc p
+JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
+WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL;
+
+-- Those that check a value of a domain, or of an array or domain over it.
+CREATE OR REPLACE VIEW keyway.domain_function AS
+WITH RECURSIVE checked (type, proname) AS (
+    SELECT contypid, proname FROM keyway.called_function
+    JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid) WHERE contypid <> 0
+    UNION SELECT t.oid, proname FROM checked JOIN pg_type t ON type IN (t.typbasetype, t.typelem))
+TABLE checked;
+
+-- An operator is described as a function, named by its symbol, that calls its own. So is a domain, as `::name`.
 CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
-        'schema', o.oprnamespace::regnamespace::text, 'name', o.oprname, 'source', format('%I()', p.proname))), '[]')
-    FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
-    WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
+        'schema', namespace::regnamespace::text, 'name', name, 'source', format('%I()', proname))), '[]')
+    FROM (SELECT o.oprnamespace, o.oprname::text, p.proname FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
+          WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
+          UNION ALL
+          SELECT typnamespace, '::' || typname, proname FROM keyway.domain_function JOIN pg_type t ON t.oid = type
+    ) own (namespace, name, proname)
 $$;
 
 -- What a call passes, which for a procedure includes its OUT arguments. `number` is the `$n` of the body.
@@ -48,6 +65,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_routine(p pg_proc) RETURNS json LANGU
     SELECT json_build_object(
         'arguments', coalesce(json_agg(a ORDER BY a.place), '[]'),
         'arity', ARRAY[count(*) - p.pronargdefaults, CASE p.provariadic WHEN 0 THEN count(*) ELSE 100 END],
+        'row_type', (SELECT typname FROM pg_type WHERE oid = p.proargtypes[0] AND typtype = 'c'),
         'is_sql', p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql', 'plpgsql')),
         'search_path', (SELECT option_value FROM pg_options_to_table(p.proconfig) WHERE option_name = 'search_path'),
         'rule', (SELECT argument FROM keyway.function_rule r JOIN pg_namespace n ON n.nspname = r.schema_name
@@ -169,32 +187,65 @@ CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF o
     SELECT object FROM reaching
 $$;
 
--- The sharded tables' triggers that a write to a relation may fire, through views, children and cascades too.
+-- Where one write may lead to another: through views, rules, children and cascades.
+CREATE OR REPLACE VIEW keyway.write_path (origin, cause, target, effect) AS
+WITH event (name) AS (VALUES ('insert'), ('delete'), ('update'))
+SELECT inhparent, name, inhrelid, name FROM pg_inherits, (TABLE event UNION ALL SELECT 'truncate') event
+-- An update may move a row to another partition.
+UNION SELECT inhparent, 'update', inhrelid, name FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid, event
+      WHERE relispartition
+UNION SELECT confrelid, 'delete', conrelid, CASE confdeltype WHEN 'c' THEN 'delete' ELSE 'update' END
+      FROM pg_constraint WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
+UNION SELECT confrelid, 'update', conrelid, 'update'
+      FROM pg_constraint WHERE contype = 'f' AND confupdtype IN ('c', 'n', 'd')
+UNION SELECT confrelid, 'truncate', conrelid, 'truncate' FROM pg_constraint WHERE contype = 'f'
+UNION SELECT r.ev_class, cause.name, d.refobjid, effect.name FROM event cause, event effect, pg_rewrite r
+      JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
+      WHERE r.ev_class >= 16384 AND (cause.name = effect.name OR r.ev_type <> '1');
+
+-- The triggers that a write to a relation may fire.
 CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires json) LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE event (name, bit) AS (
-        VALUES ('insert', 4), ('delete', 8), ('update', 16)
-    ), leads (origin, cause, target, effect) AS (
-        SELECT inhparent, name, inhrelid, name FROM pg_inherits, event
-        -- An update may move a row to another partition.
-        UNION SELECT inhparent, 'update', inhrelid, name FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid, event
-              WHERE relispartition
-        UNION SELECT confrelid, 'delete', conrelid, CASE confdeltype WHEN 'c' THEN 'delete' ELSE 'update' END
-              FROM pg_constraint WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
-        UNION SELECT confrelid, 'update', conrelid, 'update'
-              FROM pg_constraint WHERE contype = 'f' AND confupdtype IN ('c', 'n', 'd')
-        UNION SELECT r.ev_class, name, d.refobjid, name FROM event, pg_rewrite r
-              JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
-              WHERE r.ev_class >= 16384
-    ), fired (relation, event, owner, function) AS (
-        SELECT tgrelid, name, tgrelid, tgfoid FROM keyway.user_trigger JOIN event ON tgtype & bit <> 0
-        JOIN keyway.binding b ON b.relation::oid = tgrelid AND b.kind = 'sharded' WHERE tgenabled <> 'D'
+    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), fired (relation, event, owner, function) AS (
+        SELECT tgrelid, name, tgrelid, tgfoid FROM keyway.user_trigger
+        JOIN (VALUES ('insert', 4), ('delete', 8), ('update', 16), ('truncate', 32)) event (name, bit) ON tgtype & bit <> 0
+        WHERE tgenabled <> 'D'
         UNION SELECT origin, cause, owner, function FROM fired JOIN leads ON (target, effect) = (relation, event))
     SELECT relation, json_agg(json_build_object(
         'on', event, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
         'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname)
-    FROM fired JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
+    FROM fired JOIN pg_class c ON c.oid = owner JOIN keyway.lasting_schema cn ON cn.oid = c.relnamespace
     JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace
     GROUP BY relation
+$$;
+
+-- What else such a write may run: the functions in checks, domains, defaults, rules and triggers' conditions, and
+-- the tables in rules. Any use of a table may run the functions in its policies.
+CREATE OR REPLACE FUNCTION keyway.code_evaluated() RETURNS TABLE (oid oid, evaluates json) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), called AS MATERIALIZED (
+        TABLE keyway.called_function
+    ), storing (event) AS (
+        VALUES ('insert'), ('update')
+    ), writing (event) AS (
+        TABLE storing UNION ALL SELECT 'delete'
+    ), own (relation, event, code) AS (
+        SELECT relation, event, format('%I()', proname) FROM storing, (
+            SELECT conrelid, proname FROM called JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
+            UNION SELECT adrelid, proname FROM called JOIN pg_attrdef a ON (classid, objid) = ('pg_attrdef'::regclass, a.oid)
+            UNION SELECT attrelid, proname FROM keyway.domain_function JOIN pg_attribute ON atttypid = type) f (relation, proname)
+        UNION SELECT tgrelid, event, format('%I()', proname) FROM writing, called f
+              JOIN pg_trigger t ON (classid, objid) = ('pg_trigger'::regclass, t.oid) AND f.oid <> tgfoid AND tgenabled <> 'D'
+        UNION SELECT polrelid, 'use', format('%I()', proname) FROM called
+              JOIN pg_policy p ON (classid, objid) = ('pg_policy'::regclass, p.oid)
+        UNION SELECT ev_class, event, format('%I()', proname) FROM writing, called
+              JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid) AND ev_type <> '1'
+        UNION SELECT ev_class, event, format('TABLE %I', relname) FROM writing, pg_rewrite r
+              JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+              JOIN pg_class o ON o.oid = d.refobjid WHERE ev_type <> '1' AND ev_class >= 16384 AND o.oid <> ev_class
+    ), reached (relation, event, code, is_sharded) AS (
+        SELECT relation, event, code, relation IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded') FROM own
+        UNION SELECT origin, cause, code, is_sharded FROM reached JOIN leads ON (target, effect) = (relation, event))
+    SELECT relation, json_agg(json_build_object('on', event, 'code', code, 'is_sharded', is_sharded) ORDER BY code, event)
+    FROM reached GROUP BY relation
 $$;
 
 -- Columns whose value names one row of a sharded table: one that is unique alone, and the foreign
@@ -281,6 +332,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
             UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
+            UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions) WHERE option_name = 'check_option'
             UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
             UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions)
@@ -290,6 +342,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', coalesce(root, c.oid::bigint),
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
         'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
+        'evaluates', coalesce(evaluates, '[]'),
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
                              WHERE k.conrelid = c.oid AND k.contype = 'p'),
@@ -304,7 +357,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
     FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
     LEFT JOIN roots USING (oid) LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
-    LEFT JOIN keyway.triggers_fired() f USING (oid) LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
+    LEFT JOIN keyway.triggers_fired() f USING (oid) LEFT JOIN keyway.code_evaluated() e USING (oid)
+    LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
 $$;
 
 -- Escapes all but ASCII where the session's encoding would change it or reject it.

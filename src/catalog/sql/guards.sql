@@ -192,7 +192,7 @@ BEGIN
     END IF;
 END $$;
 
--- Postgres won't change the type of a column that a trigger's WHEN reads.
+-- Postgres won't drop or retype a column that a trigger's WHEN reads.
 CREATE OR REPLACE FUNCTION keyway.lift_guard(name text) RETURNS void LANGUAGE sql
 RETURN keyway.lift_guard_on_path(name, current_schemas(false));
 

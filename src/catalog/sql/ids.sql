@@ -33,7 +33,8 @@ DECLARE
     shard bigint;
 BEGIN
     EXECUTE format('SELECT %s FROM (SELECT ($1).*) new', keyway.shard_sql(bound.scheme, bound.key_columns)) INTO shard USING NEW;
-    RETURN jsonb_populate_record(NEW, jsonb_build_object(bound.id_column, keyway.next_id_in(shard)));
+    -- Outside a subquery, the call would remember the table's columns until the transaction ends, through any ALTER.
+    RETURN (SELECT jsonb_populate_record(NEW, jsonb_build_object(bound.id_column, keyway.next_id_in(shard))));
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.reject_stray_id() RETURNS trigger

@@ -133,7 +133,7 @@ impl Planner {
             if let (Some((leaf, column)), [item]) = (known, &select.items[..]) {
                 select.filter.push(self.among_values_of(item, leaf, column));
             }
-            select.distinct_on = Some(Vec::new());
+            select.distinct_on = select.items.iter().all(|item| self.rels.has_firm_equality(item)).then(Vec::new);
         }
         rows
     }

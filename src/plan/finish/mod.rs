@@ -30,6 +30,7 @@ use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Relation, Trait};
 use crate::sql::constant::Constant;
+use crate::sql::names::Use;
 use crate::sql::print;
 use crate::sql::text::Text;
 use crate::sql::tree::{Action, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
@@ -59,10 +60,11 @@ struct Planner {
 #[derive(Default)]
 struct Notes {
     rows: f64,
-    reads: Vec<Arc<Relation>>,
-    changes: Vec<Arc<Relation>>,
-    /// Through triggers or foreign keys, it may change any table.
+    reads: Vec<Use>,
+    changes: Vec<Use>,
+    /// Through triggers or foreign keys, it may change any table but a reference table, and even those.
     changes_others: bool,
+    changes_references: bool,
     /// It carries on the change that an earlier step began.
     continues: bool,
 }
@@ -131,6 +133,10 @@ fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
     found
 }
 
+fn uses(tables: &[Arc<Relation>], is_written: bool) -> Vec<Use> {
+    tables.iter().map(|table| Use::of(table, is_written)).collect()
+}
+
 fn numbered(width: usize) -> Vec<RelColumn> {
     (1..=width).map(|number| RelColumn { name: format!("c{number}"), ..RelColumn::default() }).collect()
 }
@@ -174,15 +180,25 @@ impl Planner {
             None => Some(query.clone()),
         };
         let mut notes = Notes { rows: self.estimate(query), ..Notes::default() };
-        notes.reads = relations(node);
+        notes.reads = uses(&relations(node), false);
         if let Some(write) = query.write() {
-            notes.changes = relations(Node::Table(&write.target));
+            let targets = relations(Node::Table(&write.target));
             let only_adds = matches!(&write.action, Action::Insert(insert) if insert.conflict.is_none());
             let spreads =
                 |table: &Arc<Relation>| !table.triggers.is_empty() || (table.has(Trait::Cascades) && !only_adds);
-            notes.changes_others = notes.changes.iter().any(spreads);
-            notes.reads.drain(..if only_adds { notes.changes.len() } else { 0 });
+            (notes.changes, notes.changes_others) = (uses(&targets, true), targets.iter().any(spreads));
+            notes.changes_references = targets.iter().any(|table| table.has(Trait::ReachesReference));
+            notes.reads.drain(..if only_adds { targets.len() } else { 0 });
         }
+        node.any_expr(|expr| {
+            let Some(Call { facts, .. }) = expr.call() else { return false };
+            match facts.volatile {
+                // In Postgres too, such a function sees what its statement has changed.
+                true => notes.changes.extend(facts.tables.iter().filter(|own| own.is_written).cloned()),
+                false => notes.reads.extend_from_slice(&facts.tables),
+            }
+            false
+        });
         let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
         self.steps.push(Step { sql, place, access, routings, key_update: None, probe });
         self.notes.push(notes);
@@ -272,7 +288,7 @@ impl Planner {
             return Ok(());
         }
         self.hoist_ctes(query)?;
-        split::narrow_set_operands(query);
+        split::narrow_set_operands(&self.rels, query);
         self.reduce(query, |planner, query| planner.split(query))
     }
 
@@ -350,9 +366,10 @@ impl Planner {
         order.sort_by_key(|&step| follows_write[step] || step + 1 == self.steps.len());
         let mut earlier: Vec<&Notes> = Vec::new();
         for notes in order.iter().map(|&step| &self.notes[step]) {
-            let is_changed = |table: &&Arc<Relation>| {
+            let is_changed = |table: &&Use| {
                 let changes = |step: &&Notes| step.changes.iter().any(|own| own.family == table.family);
-                earlier.iter().any(|step| step.changes_others || changes(step))
+                let spreads = |step: &&Notes| step.changes_others && (step.changes_references || !table.is_reference);
+                earlier.iter().any(|step| spreads(step) || changes(step))
             };
             if let Some(table) = notes.reads.iter().filter(|_| !notes.continues).find(is_changed) {
                 return Err(Error::refusal(

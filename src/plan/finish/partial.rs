@@ -158,12 +158,16 @@ impl Rewriter<'_> {
 
     /// The machines group by the operands as well, and so send each combination once.
     fn over_distinct_operands(&mut self, expr: &Expr) -> Option<Expr> {
-        let mut again = expr.clone();
+        let (mut again, filter) = (expr.clone(), expr.call()?.filter.map(|at| &expr.args[at]));
         let fields = again
             .args
             .iter_mut()
             .flat_map(|arg| if arg.is_anonymous_row() { &mut arg.args[..] } else { std::slice::from_mut(arg) });
         for operand in fields.filter(|operand| !Node::Expr(operand).is_closed()) {
+            // It may fail for the rows that FILTER leaves out.
+            if let Some(filter) = filter.filter(|&own| own != operand && !matches!(operand.kind, Kind::Column(_))) {
+                *operand = Expr::template("CASE WHEN ? THEN ? END", [filter.clone(), operand.clone()]);
+            }
             self.grouped.push(self.list.position(operand));
             *operand = self.list.column(operand);
         }

@@ -3,7 +3,7 @@
 use super::{Planner, keep_constant, numbered, partial};
 use crate::plan::aggregate::{decomposable, rows_needed};
 use crate::plan::locality::Locality;
-use crate::sql::tree::{Body, Expr, From, JoinKind, Kind, Query, RelId, Select, Sort, Source, Table};
+use crate::sql::tree::{Body, Expr, From, JoinKind, Kind, Query, RelId, Rels, Select, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
 /// The two halves. `finish` has no FROM yet, and reads `pushed`'s columns as those of one rel.
@@ -175,7 +175,7 @@ fn columns(query: &Query, list: &mut Pushed) -> Option<Halves> {
 }
 
 /// Has the operands of a set operation drop the rows that it would drop anyway.
-pub(super) fn narrow_set_operands(query: &mut Query) {
+pub(super) fn narrow_set_operands(rels: &Rels, query: &mut Query) {
     let (limit, order_by) = (rows_needed(query).filter(|_| !query.with_ties), query.order_by.clone());
     let Body::Set { operator, left, right } = &mut query.body else { return };
     for side in [left, right] {
@@ -188,7 +188,7 @@ pub(super) fn narrow_set_operands(query: &mut Query) {
             continue;
         }
         if !operator.ends_with("ALL") {
-            select.distinct_on = Some(Vec::new());
+            select.distinct_on = select.items.iter().all(|item| rels.has_firm_equality(item)).then(Vec::new);
         } else if *operator == "UNION ALL" && order_by.is_empty() {
             side.limit.clone_from(&limit);
         }

@@ -15,6 +15,7 @@ use crate::sql::tree::{
     Action, Assignment, Body, Expr, From, Insert, Kind, Query, RelColumn, Select, ShardKey, Source, When, Write,
 };
 use crate::sql::walk::Node;
+use crate::wire::oid;
 
 pub(super) fn as_key(expr: Expr, kind: KeyKind) -> Expr {
     Expr::template(&format!("CAST(? AS {})", kind.type_name()), [expr])
@@ -172,10 +173,19 @@ impl Planner {
             let node = Node::Expr(expr);
             node.free_rels().into_iter().all(|rel| rel == source.rel) && !node.is_volatile() && !node.has_sharded()
         };
+        // Cast to the key's type, a `char` would miss keys that it equals, and a `numeric` that matches none may fail.
+        let inserts = clauses.iter().any(|clause| matches!(clause.action, Some(Action::Insert(_))));
+        let is_unfit = |expr: &Expr| match expr.kind {
+            Kind::Column(own) => match self.rels.column(own).type_oid {
+                Some(oid::NUMERIC | oid::FLOAT4 | oid::FLOAT8) => !inserts,
+                other => other == Some(oid::BPCHAR),
+            },
+            _ => false,
+        };
         let joined_to = |&column| {
             let mut pairs = write.filter.iter().flat_map(Expr::equated);
             pairs
-                .find(|(own, other)| own.kind == Kind::Column(column) && of_source(other))
+                .find(|(own, other)| own.kind == Kind::Column(column) && of_source(other) && !is_unfit(other))
                 .map(|(_, other)| other.clone())
         };
         let joined: Option<Vec<Expr>> = key.columns.iter().map(joined_to).collect();

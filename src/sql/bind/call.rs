@@ -69,6 +69,28 @@ impl Binder<'_> {
         Ok(expr)
     }
 
+    /// `value.name`, where the value has no such field. Postgres reads it as `name(value)`, even for an aggregate.
+    pub(super) fn as_field_call(&mut self, name: String, template: Template) -> Expr {
+        let facts = self.names.facts(std::slice::from_ref(&name));
+        if !facts.aggregate && !facts.returns_set {
+            return template.finish();
+        }
+        self.unprintable(&format!("the call of \"{name}\" that is written as a field"));
+        let (Template { parts: template, args }, keyed, partition) = (template, None, None);
+        let call = Call {
+            name,
+            facts,
+            template,
+            arguments: 0,
+            distinct: false,
+            ordered: false,
+            filter: None,
+            partition,
+            keyed,
+        };
+        Expr::new(Kind::Call(Box::new(call)), args)
+    }
+
     /// A call up to the end of its arguments.
     fn open_call(
         &mut self,
@@ -89,8 +111,8 @@ impl Binder<'_> {
         let facts = self.names.facts(&parts);
         let keyed = || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), key: None });
         let call = Call {
-            facts,
             keyed: facts.sharded.then(keyed),
+            facts,
             name: parts.pop().unwrap_or_default(),
             template: Vec::new(),
             arguments: template.args.len(),

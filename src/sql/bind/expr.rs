@@ -13,6 +13,7 @@ use crate::sql::hide::{self, MARK};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::quote;
 use crate::sql::tree::{Expr, Kind, Query, Template};
+use crate::wire::oid;
 
 /// Stands around an operand's number in a printed expression.
 pub(super) const HOLE: char = '\u{2}';
@@ -98,7 +99,9 @@ impl Binder<'_> {
     }
 
     pub(super) fn subquery(&mut self, query: &ast::Query) -> Result<Box<Query>> {
-        Ok(Box::new(self.query(query)?.query))
+        let bound = self.query(query)?;
+        self.shared.subquery_name = bound.columns.into_iter().next().map(|column| column.name);
+        Ok(Box::new(bound.query))
     }
 
     pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
@@ -184,11 +187,19 @@ impl Binder<'_> {
         Ok(template.finish())
     }
 
-    /// sqlparser reads `-a ^ b` as `-(a ^ b)`, unlike Postgres, so no parentheses may be added here.
     fn unary(&mut self, op: ast::UnaryOperator, operand: &ast::Expr) -> Result<Expr> {
+        use ast::UnaryOperator::{Minus, Plus};
         let mut template = Template::default();
+        // sqlparser reads `-a ^ b` as `-(a ^ b)`, and Postgres as `(-a) ^ b`.
+        if let (Minus | Plus, ast::Expr::BinaryOp { left, op: power, right }) = (op, operand)
+            && power.to_string() == "^"
+        {
+            template.arg(self.unary(op, left)?).text(" ^ ");
+            self.operand(&mut template, right)?;
+            return Ok(template.finish());
+        }
         self.operand(template.text(&format!("{op} ")), operand)?;
-        let negates_constant = op == ast::UnaryOperator::Minus && template.args[0].constant().is_some();
+        let negates_constant = op == Minus && template.args[0].constant().is_some();
         Ok(if negates_constant { Expr::new(Kind::Negate, template.args) } else { template.finish() })
     }
 
@@ -247,7 +258,17 @@ impl Binder<'_> {
                 _ => return Err(unsupported("this field selection")),
             }
         }
-        Ok(template.finish())
+        let has_no_field = |name: &str| match template.args[0].kind {
+            Kind::WholeRow(rel) => self.shared.rels.0[rel].columns.iter().all(|own| own.name != name),
+            Kind::Column(own) => self.shared.rels.column(own).type_oid.is_some_and(|oid| oid < oid::FIRST_USER),
+            _ => false,
+        };
+        match chain {
+            [AccessExpr::Dot(ast::Expr::Identifier(name))] if has_no_field(&ident(name)) => {
+                Ok(self.as_field_call(ident(name), template))
+            }
+            _ => Ok(template.finish()),
+        }
     }
 
     fn value(&self, value: &ast::Value) -> Expr {
@@ -313,7 +334,7 @@ impl Binder<'_> {
         Expr::new(kind, vec![operand])
     }
 
-    /// The name that Postgres gives a select-list item with no alias.
+    /// The name that Postgres gives a select-list item with no alias, which has just been bound.
     pub(super) fn output_name(&self, expr: &ast::Expr) -> String {
         use ast::Expr as E;
         self.strong_name(expr).unwrap_or_else(|| match bare(expr) {
@@ -339,11 +360,7 @@ impl Binder<'_> {
             E::Cast { expr, .. } | E::Collate { expr, .. } | E::Case { else_result: Some(expr), .. } => {
                 self.strong_name(expr)
             }
-            E::Subquery(query) => match query.body.as_select()?.projection.first()? {
-                ast::SelectItem::UnnamedExpr(expr) => Some(self.output_name(expr)),
-                ast::SelectItem::ExprWithAlias { alias, .. } => Some(ident(alias)),
-                _ => None,
-            },
+            E::Subquery(_) => self.shared.subquery_name.clone(),
             E::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(marker), .. }) => {
                 self.text.name(hide::hidden_range(marker)?.next()?)
             }

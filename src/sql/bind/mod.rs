@@ -55,6 +55,8 @@ struct Shared {
     structural_literals: Vec<(usize, Box<str>)>,
     /// Rels with a column under another name than the client would see.
     renamed: Vec<RelId>,
+    /// The first column of the subquery that was bound last.
+    subquery_name: Option<String>,
     max_depth: usize,
 }
 

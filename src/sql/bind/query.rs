@@ -95,10 +95,11 @@ impl Binder<'_> {
                 Some((rel, ..)) => rel,
                 None => self.define(at, &cte.alias, columns, open)?,
             };
-            if !recursive && self.may_inline(&self.with[at].name, &query) {
+            let materialized = cte.materialized == Some(ast::CteAsMaterialized::Materialized);
+            if !recursive && !materialized && self.may_inline(&self.with[at].name, &query) {
                 self.with[at].inline = Some(query.clone());
             }
-            ctes.push(Cte { rel, query, recursive });
+            ctes.push(Cte { rel, query, recursive, materialized });
         }
         Ok(ctes)
     }
@@ -246,7 +247,8 @@ impl Binder<'_> {
         for item in list {
             let (columns, open) = match item {
                 SelectItem::UnnamedExpr(expr) => {
-                    (vec![(self.output_name(expr), self.expr(expr)?)], expands_fields(expr))
+                    let bound = self.expr(expr)?;
+                    (vec![(self.output_name(expr), bound)], expands_fields(expr))
                 }
                 SelectItem::ExprWithAlias { expr, alias } => (vec![(ident(alias), self.expr(expr)?)], false),
                 SelectItem::Wildcard(_) => {
@@ -335,7 +337,7 @@ impl Binder<'_> {
             return output(index);
         }
         let expr = self.expr(key)?;
-        if let Kind::Constant(constant) = &expr.kind
+        if let Some(constant) = expr.constant().filter(|own| own.cast.is_none() && !own.negated)
             && let Origin::Literal { text, position } = &constant.origin
             && let Ok(number) = text.parse::<u16>()
         {

@@ -4,7 +4,7 @@ use sqlparser::ast;
 
 use super::Binder;
 use crate::sql::quote;
-use crate::sql::tree::{Expr, Kind, RelColumn, RelId};
+use crate::sql::tree::{Expr, Kind, RelColumn, RelId, Template};
 
 const SYSTEM_COLUMNS: &[&str] = &["ctid", "xmin", "xmax", "cmin", "cmax", "tableoid"];
 
@@ -77,7 +77,11 @@ impl Binder<'_> {
         };
         found.unwrap_or_else(|| {
             self.unprintable(&format!("the name \"{}\", which Keyway can't resolve", parts.join(".")));
-            Expr::sql(quote::qualified(parts))
+            let template = Template { parts: vec![quote::qualified(parts)], args: Vec::new() };
+            match parts {
+                [_, .., name] => self.as_field_call(name.clone(), template),
+                _ => template.finish(),
+            }
         })
     }
 

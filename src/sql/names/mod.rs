@@ -7,7 +7,7 @@ use std::sync::Arc;
 use self::scan::{Scan, is_clock};
 use super::text::Text;
 use crate::placement::KeyKind;
-use crate::placement::schema::{Function, Relation, Schema, Trigger};
+use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trigger};
 
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
@@ -18,7 +18,7 @@ pub struct Names<'a> {
 }
 
 /// The worst that holds of any function of a name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Facts {
     pub aggregate: bool,
     pub volatile: bool,
@@ -29,6 +29,23 @@ pub struct Facts {
     pub home: bool,
     /// It may use sharded tables, so a call must run on the machine of its key.
     pub sharded: bool,
+    pub tables: Vec<Use>,
+}
+
+/// A table that is read or written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Use {
+    pub family: u32,
+    pub name: String,
+    pub is_written: bool,
+    pub is_reference: bool,
+}
+
+impl Use {
+    pub fn of(table: &Relation, is_written: bool) -> Self {
+        let is_reference = table.placement == Placement::Reference;
+        Self { family: table.family, name: table.name.clone(), is_written, is_reference }
+    }
 }
 
 /// What a piece of SQL or a function's body may touch, judged by the names in it. A name that only
@@ -39,6 +56,8 @@ pub struct Reach {
     pub sharded: Option<String>,
     pub reference: bool,
     pub plain: bool,
+    /// Of every kind, but without those that only triggers use.
+    pub tables: Vec<Use>,
     /// It runs SQL that is put together at run time.
     pub dynamic: bool,
     /// It holds DDL.
@@ -122,6 +141,7 @@ impl<'a> Names<'a> {
                 || scan.reach.plain
                 || scan.reach.function_writes_reference,
             sharded: scan.reach.opaque_function.is_some(),
+            tables: scan.reach.tables,
         }
     }
 
@@ -132,6 +152,11 @@ impl<'a> Names<'a> {
     /// The reach of procedural code, such as a DO block's.
     pub fn reach_of_code(&self, code: &str) -> Reach {
         Scan::new(self.schema).whole(|scan| scan.code(code))
+    }
+
+    /// What such a write to the table sets off.
+    pub fn reach_of_write(&self, table: &Relation, event: Event) -> Reach {
+        Scan::new(self.schema).whole(|scan| scan.written(table, |own| own == event))
     }
 
     pub fn reach_of_function(&self, function: &Function) -> Reach {

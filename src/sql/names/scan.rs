@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Names, Reach};
+use super::{Names, Reach, Use};
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger};
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
@@ -75,9 +75,6 @@ impl<'a> Scan<'a> {
             if own.plain || own.confined_by.is_some() {
                 reach.confined_by = Some(format!("a trigger of \"{}\" uses a plain table", trigger.table.name));
             }
-            reach.settings |= own.settings;
-            reach.settings_in_code |= own.settings;
-            reach.defines |= own.defines;
             reach.indexed |= own.indexed;
             reach.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
         }
@@ -88,7 +85,7 @@ impl<'a> Scan<'a> {
     pub fn names(&mut self, text: &Text<'_>, names: Option<&Names<'_>>) {
         for at in 0..text.len() {
             if text.kind(at) == Some(Kind::Operator) {
-                self.unseen_call(text.at(at));
+                self.unseen_call(text.at(at), |_| true);
             }
             let Some(name) = text.name(at) else { continue };
             if name == "pg_settings" && text.mentions("update") {
@@ -97,27 +94,42 @@ impl<'a> Scan<'a> {
             if text.is(at, "uescape") {
                 self.reach.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
             }
-            let start = if at > 1 && text.follows(at, &["."]) { at - 2 } else { at };
+            let qualified = |start: usize| if start > 1 && text.follows(start, &["."]) { start - 2 } else { start };
+            // By its schema, and then by its database.
+            let start = qualified(qualified(at));
+            let is_cast = text.follows(start, &["as"]) && text.is_any(at + 1, &[")", "["]);
+            if is_cast || text.follows(start, &["::"]) || text.kind(at + 1) == Some(Kind::String) {
+                self.unseen_call(&format!("::{name}"), |_| true);
+            }
+            let start = start - usize::from(start > 1 && text.after(start - 2, "only (").is_some());
             let start = start - usize::from(text.follows(start, &["only"]));
             let is_target =
                 text.follows(start, &["into", "update"]) || text.after(start.max(2) - 2, "delete from") == Some(start);
             // In code, a variable may share a table's name.
             if names.is_some() || start == 0 || text.follows(start, BEFORE_TABLE) {
-                let resolved = names.zip(text.qualified_name(start + usize::from(text.is(start, "only"))));
+                let resolved = names.zip(text.qualified_name(text.skip(start, &["only (", "only"])));
                 let resolved = resolved.and_then(|(names, (name, _))| names.relation(&name));
                 for relation in self.schema.relations_named(&name) {
                     self.relation(relation);
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
-                        self.fire(relation, text, start);
-                        self.written(relation);
+                        self.written(relation, |event| may_cause(text, start, event));
                     }
                 }
             }
             if !text.is(at + 1, "(") || text.follows(start, &["into"]) {
                 // `row.f` can mean `f(row)`.
-                if text.follows(at, &["."]) && !is_target && !self.schema.has_column(&name) {
-                    self.unseen_call(&name);
+                if text.follows(at, &["."]) && !is_target {
+                    let may_be_column = self.schema.has_column(&name);
+                    let is_named = |table: &String| (0..text.len()).any(|at| text.name(at).as_ref() == Some(table));
+                    self.unseen_call(&name, |own| {
+                        !may_be_column || own.routine.row_type.as_ref().is_some_and(is_named)
+                    });
                 }
+                continue;
+            }
+            // Listeners hear every machine, so in code it can run wherever the rows are.
+            if names.is_none() && name == "pg_notify" {
+                self.reach.volatile = true;
                 continue;
             }
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
@@ -129,18 +141,25 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// What some of the user's code reaches, apart from all else.
+    /// What some of the user's code reaches, apart from all else. What it does to the session counts for the whole.
     fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
         let (outer, seen) = (std::mem::take(&mut self.reach), self.seen.clone());
         scan(self);
         self.seen = seen;
-        let held = outer.held || self.reach.held;
-        std::mem::replace(&mut self.reach, Reach { held, ..outer })
+        let own = std::mem::replace(&mut self.reach, outer);
+        let whole = &mut self.reach;
+        whole.held |= own.held;
+        whole.settings |= own.settings;
+        whole.settings_in_code |= own.settings;
+        whole.defines |= own.defines;
+        whole.sets_sequence |= own.sets_sequence;
+        own
     }
 
     /// A call that the planner can't see, and so can't move to the machine that it needs.
-    fn unseen_call(&mut self, name: &str) {
-        for function in self.schema.functions_named(name).filter(|function| function.source.is_some()) {
+    fn unseen_call(&mut self, name: &str, fits: impl Fn(&Function) -> bool) {
+        for function in self.schema.functions_named(name).filter(|own| own.source.is_some() && fits(own)) {
+            let name = name.trim_start_matches("::");
             let reach = self.apart(|scan| scan.function(function));
             if reach.touches_sharded() {
                 self.unseen(name.to_owned());
@@ -155,54 +174,77 @@ impl<'a> Scan<'a> {
         self.reach.unseen_function = Some(function);
     }
 
-    /// Notes the sharded tables' triggers for a write whose target starts here.
-    fn fire(&mut self, table: &Relation, text: &Text<'_>, target: usize) {
-        let in_statement = |word| text.level(target).take_while(|&at| !text.is(at, ";")).any(|at| text.is(at, word));
-        let is_into = text.follows(target, &["into"]);
-        for trigger in &table.fires {
-            let applies = match trigger.on {
-                Event::Insert => is_into,
-                Event::Update => text.follows(target, &["update"]) || (is_into && in_statement("update")),
-                Event::Delete => text.follows(target, &["from"]) || (is_into && in_statement("delete")),
-            };
-            if applies && !self.fired.iter().any(|own| own.table == trigger.table && own.function == trigger.function) {
+    /// All that a write sets off, given the kinds of write that it may be.
+    pub fn written(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool) {
+        self.note_use(table, true);
+        for trigger in table.fires.iter().filter(|own| may_be(own.on)) {
+            let owner = self.schema.relation(&trigger.table.schema, &trigger.table.name);
+            if trigger.on == Event::Truncate || owner.is_some_and(|owner| owner.key().is_none()) {
+                self.keyless_trigger(trigger);
+            } else if !self.fired.iter().any(|own| own.table == trigger.table && own.function == trigger.function) {
                 self.fired.push(trigger.clone());
+            }
+        }
+        // Tables and views have different addresses from their lists of columns.
+        if self.seen.insert(table.columns.as_ptr().addr()) {
+            let defaults = table.columns.iter().filter_map(|column| column.default.as_deref());
+            let own = self.apart(|scan| defaults.for_each(|default| scan.names(&Text::new(default, true), None)));
+            self.evaluated(table, own, table.key().is_some(), false);
+        }
+        for item in table.evaluates.iter().filter(|own| may_be(own.on)) {
+            if self.seen.insert(std::ptr::from_ref(item).addr()) {
+                let text = Text::new(&item.code, true);
+                let own = self.apart(|scan| scan.names(&text, None));
+                // As in a keyless trigger, EXECUTE counts only for the tables that it names.
+                if !item.is_sharded && own.key_kinds.is_empty() && own.unseen_function.is_none() {
+                    continue;
+                }
+                let name = text.name(0).unwrap_or_default();
+                let is_declared = self.schema.functions_named(&name).any(|function| function.routine.rule.is_some());
+                self.evaluated(table, own, item.is_sharded, item.is_sharded && is_declared);
             }
         }
     }
 
-    /// A write also runs the table's defaults and rules, and the triggers of a table that has no key.
-    fn written(&mut self, table: &Relation) {
-        // Tables and views have different addresses from their lists of columns.
-        if !self.seen.insert(table.columns.as_ptr().addr()) {
-            return;
-        }
-        let (schema, is_sharded) = (self.schema, table.key().is_some());
-        let defaults = table.columns.iter().filter_map(|column| column.default.as_deref());
-        let mut own = self.apart(|scan| {
-            defaults.for_each(|default| scan.names(&Text::new(default, true), None));
-            table
-                .rewritten_to
-                .iter()
-                .flat_map(|name| schema.relations_named(name))
-                .for_each(|other| scan.relation(other));
-        });
-        let keyless = table.triggers.iter().filter(|_| !is_sharded);
-        let sources = keyless.flat_map(|name| schema.functions_named(name)).filter_map(|f| f.source.as_deref());
-        let triggers = self.apart(|scan| sources.for_each(|source| scan.code(source)));
-        if own.touches_sharded() || triggers.sharded.is_some() || !triggers.key_kinds.is_empty() {
-            self.unseen(own.opaque_function.take().unwrap_or_else(|| format!("trigger or rule on {}", table.name)));
-        }
+    /// `own` is the reach of an expression that runs wherever its row is.
+    fn evaluated(&mut self, table: &Relation, own: Reach, is_sharded: bool, keeps_to_key: bool) {
         if is_sharded && own.plain {
-            self.reach.confined_by = Some(format!("a default of \"{}\" uses a plain table", table.name));
+            self.reach.confined_by =
+                Some(format!("a default, check or condition of \"{}\" uses a plain table", table.name));
         }
-        self.reach.settings |= triggers.settings;
-        self.reach.settings_in_code |= triggers.settings;
-        self.reach.defines |= triggers.defines;
+        if own.touches_sharded() && !keeps_to_key {
+            self.unseen(own.opaque_function.unwrap_or_else(|| format!("rule on {}", table.name)));
+        }
+    }
+
+    /// One that has no row with a key, and so no machine on which it could use sharded tables.
+    fn keyless_trigger(&mut self, trigger: &Trigger) {
+        let Some(function) = self.schema.trigger_function(trigger) else { return };
+        let Some(source) = function.source.as_deref().filter(|source| self.seen.insert(source.as_ptr().addr())) else {
+            return;
+        };
+        let own = self.apart(|scan| scan.code(source));
+        let is_declared = trigger.on == Event::Truncate && function.routine.rule.is_some();
+        if own.unseen_function.is_some() || (!own.key_kinds.is_empty() && !is_declared) {
+            self.unseen(function.name.clone());
+        }
+    }
+
+    fn note_use(&mut self, table: &Relation, is_written: bool) {
+        if !self.reach.tables.iter().any(|own| (own.family, own.is_written) == (table.family, is_written)) {
+            self.reach.tables.push(Use::of(table, is_written));
+        }
     }
 
     fn relation(&mut self, relation: &Relation) {
         self.reach.held |= relation.has(Trait::Held);
+        self.note_use(relation, false);
+        // The tables that a policy uses were checked when it was made.
+        for policy in relation.evaluates.iter().filter(|own| own.on == Event::Use) {
+            if self.seen.insert(std::ptr::from_ref(policy).addr()) {
+                self.apart(|scan| scan.names(&Text::new(&policy.code, true), None));
+            }
+        }
         match &relation.placement {
             Placement::Plain => {
                 self.reach.plain = true;
@@ -229,7 +271,14 @@ impl<'a> Scan<'a> {
         self.names(&text, None);
         let starts = [";", "begin", "then", "else", "loop"];
         for at in 0..text.len() {
-            self.reach.dynamic |= text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]);
+            if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
+                self.reach.dynamic = true;
+                // Its strings may show some of the tables that it will use.
+                for piece in (at..text.len()).take_while(|&at| !text.is(at, ";")).filter_map(|at| text.string(at)) {
+                    let kinds = self.apart(|scan| scan.names(&Text::new(&piece, true), None)).key_kinds;
+                    self.reach.key_kinds.extend(kinds);
+                }
+            }
             let starts_statement = at == 0 || text.follows(at, &starts);
             self.reach.defines |= starts_statement
                 && text.is_any(at, &["create", "alter", "drop", "grant", "revoke", "comment", "truncate"]);
@@ -303,6 +352,18 @@ impl<'a> Scan<'a> {
         reach.defines |= defined;
         (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
         is_opaque
+    }
+}
+
+/// Whether the write whose target starts here may be of this kind.
+fn may_cause(text: &Text<'_>, target: usize, event: Event) -> bool {
+    let in_statement = |word| text.level(target).take_while(|&at| !text.is(at, ";")).any(|at| text.is(at, word));
+    let is_into = text.follows(target, &["into"]);
+    match event {
+        Event::Insert => is_into,
+        Event::Update => text.follows(target, &["update"]) || (is_into && in_statement("update")),
+        Event::Delete => text.follows(target, &["from"]) || (is_into && in_statement("delete")),
+        Event::Truncate | Event::Use => false,
     }
 }
 

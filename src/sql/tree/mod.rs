@@ -14,6 +14,7 @@ pub use write::{Action, Assignment, Conflict, Insert, MergeClause, When, Write};
 
 use crate::placement::schema::{Placement, Relation};
 use crate::placement::{KeyKind, Scheme};
+use crate::wire::oid;
 
 pub type RelId = usize;
 
@@ -92,6 +93,8 @@ pub struct Cte {
     pub rel: RelId,
     pub query: Query,
     pub recursive: bool,
+    /// No outer condition may be tested inside it.
+    pub materialized: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -232,6 +235,15 @@ impl Rels {
             Kind::Cast(cast, _) if !cast.array => self.key_column(&expr.args[0]).filter(|(_, kind)| *kind == cast.kind),
             _ => None,
         }
+    }
+
+    /// Whether it is a column whose equal values stay equal, whatever type or collation they are compared in.
+    /// Those of `citext` don't, once they meet `text`.
+    pub fn has_firm_equality(&self, expr: &Expr) -> bool {
+        const COLLATED: [u32; 5] = [oid::TEXT, oid::VARCHAR, oid::BPCHAR, oid::TEXT_ARRAY, oid::VARCHAR_ARRAY];
+        let is_firm = |own: u32| own < oid::FIRST_USER && !COLLATED.contains(&own);
+        self.key_column(expr).is_some()
+            || matches!(expr.kind, Kind::Column(column) if self.column(column).type_oid.is_some_and(is_firm))
     }
 
     /// Whether an expression is such a column, and compares as its sortable bytes do.

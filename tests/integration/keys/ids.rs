@@ -50,3 +50,17 @@ async fn ids_of_one_shard_never_repeat_though_machines_draw_at_once_and_a_clock_
     let ids = futures::future::join_all([0, 0, 1, 2, 3, 3].map(draw)).await.concat();
     assert_eq!(ids.iter().collect::<std::collections::HashSet<_>>().len(), 9000);
 }
+
+#[tokio::test]
+async fn an_id_is_filled_into_the_row_as_its_table_now_is() {
+    let cluster = Cluster::new().await;
+    let proxy = cluster.proxy().await;
+    run(&proxy, "SELECT keyway.shard_table('orders', 'k'), keyway.id_column('orders', 'id')").await;
+    cluster.both("CREATE TABLE orders (k int, id bigint, n int)").await;
+    let migration = "INSERT INTO orders (k, n) VALUES (4, 1); ALTER TABLE orders ADD note text, ALTER n TYPE numeric;
+                     INSERT INTO orders (k, n, note) VALUES (4, 1.5, 'kept'); ALTER TABLE orders RENAME id TO number;
+                     INSERT INTO orders (k, n) VALUES (4, 2)";
+    cluster.both(migration).await;
+    assert_same(&cluster, &["SELECT k, n, note FROM orders ORDER BY n"]).await;
+    assert_eq!(value(&proxy, "SELECT count(DISTINCT number) FROM orders").await, "3");
+}

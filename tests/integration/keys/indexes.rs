@@ -213,3 +213,15 @@ async fn verify_compares_the_entries_with_the_rows_and_a_new_constraint_mends_th
         assert_clean(&cluster).await;
     }
 }
+
+#[tokio::test]
+async fn an_indexed_column_may_be_generated_and_dropped_but_the_key_may_not_be_dropped() {
+    let cluster = with_users(Cluster::builder()).await;
+    run(&cluster.proxy().await, "SELECT keyway.global_index('users', 'loud')").await;
+    cluster.both("ALTER TABLE users ADD loud text GENERATED ALWAYS AS (upper(email)) STORED UNIQUE").await;
+    assert!(succeed(&cluster, &["verify"]).await.stdout.contains("generated column loud"));
+    cluster.both("ALTER TABLE users DROP loud; ALTER TABLE users DROP COLUMN IF EXISTS email").await;
+    assert_eq!(counts(&cluster, "keyway.index_entry").await, [0; 4]);
+    assert!(failure(&cluster.proxy().await, "ALTER TABLE users DROP id").await.hint().is_some());
+    assert_clean(&cluster).await;
+}
