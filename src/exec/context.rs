@@ -27,8 +27,9 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
     'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
     'replica_reads', coalesce(pg_catalog.current_setting('keyway.replica_reads', true), ''), \
     'rounds_floats', pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1, \
-    'parsing', ARRAY(SELECT pg_catalog.current_setting(name) FROM pg_catalog.unnest(ARRAY['array_nulls', \
-        'backslash_quote', 'lc_monetary', 'timezone_abbreviations', 'transform_null_equals', 'xmloption']) name), \
+    'parsing', ARRAY(SELECT pg_catalog.current_setting(name) FROM pg_catalog.unnest(ARRAY['backslash_quote', \
+        'lc_monetary', 'timezone_abbreviations', 'transform_null_equals', 'xmloption']) name), \
+    'array_nulls', pg_catalog.current_setting('array_nulls')::pg_catalog.bool, \
     'temporary', ARRAY(SELECT pg_catalog.json_build_object('schema', 'pg_temp', 'name', relname, 'placement', 'plain', \
         'columns', ARRAY(SELECT pg_catalog.json_build_object('name', attname, 'type_oid', atttypid::int8) \
             FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
@@ -54,6 +55,7 @@ struct Environment {
     fan_out: String,
     replica_reads: String,
     rounds_floats: bool,
+    array_nulls: bool,
     temporary: Vec<Relation>,
 }
 
@@ -75,6 +77,7 @@ pub struct Context {
     pub fan_out: bool,
     pub replica_reads: bool,
     pub rounds_floats: bool,
+    pub array_nulls: bool,
     pub reported: Arc<Reported>,
     settings: Arc<Settings>,
     default_timeouts: Timeouts,
@@ -157,6 +160,7 @@ impl Executor {
             fan_out: switch(FAN_OUT, &environment.fan_out)?.unwrap_or(true) && self.user.fan_out,
             replica_reads: switch(REPLICA_READS, &environment.replica_reads)?.unwrap_or(self.user.replica_reads),
             rounds_floats: environment.rounds_floats,
+            array_nulls: environment.array_nulls,
             reported,
             default_timeouts: self.txn.conn(machine)?.default_timeouts,
             settings: Arc::clone(&self.txn.settings),

@@ -256,12 +256,17 @@ impl Executor {
     }
 
     /// Some columns travel as text, which in some styles doesn't read back as the same value: a zone's
-    /// abbreviation may be another zone's too, and a float may be rounded.
+    /// abbreviation may be another zone's too, a day may be read as a month, and a float may be rounded.
     fn check_styles(&self, columns: &[Vec<Column>], job: &Job<'_>) -> Result<()> {
         let mut lossy: Vec<&str> = Vec::new();
-        if job.context.reported.get("DateStyle").is_some_and(|style| !style.starts_with("ISO")) {
+        if let Some(style) = job.context.reported.get("DateStyle").filter(|style| !style.starts_with("ISO")) {
             lossy.extend(["timestamptz", "tstz"]);
+            if style.ends_with("YMD") || style == "German, MDY" {
+                lossy.extend(["date", "timestamp", "tsrange", "tsmultirange"]);
+            }
         }
+        // The names of Postgres's own array types start with an underscore.
+        lossy.extend((!job.context.array_nulls).then_some("._"));
         if job.context.rounds_floats {
             lossy.extend(["float", "point", "line", "lseg", "box", "path", "polygon", "circle"]);
         }
@@ -273,7 +278,7 @@ impl Executor {
         columns.iter().flatten().find(may_change).map_or(Ok(()), |column| {
             Err(Error::refusal(
                 format!("in this session's style, values of type {} can't move between machines", column.type_name),
-                "Use DateStyle ISO and an extra_float_digits above 0.",
+                "Use DateStyle ISO, an extra_float_digits above 0, and array_nulls.",
             ))
         })
     }

@@ -82,10 +82,14 @@ impl<'a> Applier<'a> {
             match (&columns[at].equals, key.iter().position(|&own| own == at)) {
                 (Some(equals), _) => format!("{own} {equals} {}", parameter(&columns[at], number)),
                 (None, Some(part)) => format!("{own} = CAST(${number} AS {})", table.scheme.kinds[part].type_name()),
-                // Not every type has an equality, and some equalities ignore differences.
-                (None, None) => format!(
-                    "num_nulls({own}) = num_nulls(${number}::text) AND format('%s', {own}) = coalesce(${number}, '') COLLATE \"C\""
-                ),
+                // Not every type has an equality, and some equalities ignore differences. Both sides are read
+                // and printed, which changes an xml value.
+                (None, None) => {
+                    let old = parameter(&columns[at], number);
+                    format!(
+                        "num_nulls({own}) = num_nulls({old}) AND format('%s', {own}) = format('%s', {old}) COLLATE \"C\""
+                    )
+                }
             }
         };
         let equal = (1..).zip(&lookup).map(equality).collect::<Vec<_>>().join(" AND ");

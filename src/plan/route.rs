@@ -11,7 +11,7 @@ use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Names, Reach};
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
+use crate::sql::tree::{Action, Expr, From, Kind, Query, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -284,6 +284,16 @@ pub(super) fn fires_once(write: &Write) -> Result<()> {
     }
 }
 
+/// Whether a write to a view may assign a column that the subqueries in its condition depend on.
+fn may_change_subqueries(write: &Write) -> bool {
+    let (Action::Update(set), Some(view)) = (&write.action, write.target.query().and_then(Query::select)) else {
+        return true;
+    };
+    let is_assigned = |expr: &Expr| set.iter().flat_map(|own| &own.columns).any(|&at| view.items.get(at) == Some(expr));
+    let is_of_table = matches!(&view.from[..], [From::Table(base)] if base.is_sharded());
+    !is_of_table || view.filter.iter().map(Node::Expr).any(|own| own.has_sharded() && own.any_expr(is_assigned))
+}
+
 pub(super) fn check_write(write: &Write) -> Result<()> {
     let Some(table) = write.target.relation().filter(|_| Node::Table(&write.target).has_sharded()) else {
         return Ok(());
@@ -304,7 +314,7 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
     });
     match &write.action {
         // The conditions bound the keys that the subqueries need for the old rows only.
-        Action::Update(_) | Action::Merge(_) if sharded > 1 && checks_new_rows => {
+        Action::Update(_) | Action::Merge(_) if sharded > 1 && checks_new_rows && may_change_subqueries(write) => {
             return refuse("the check option can't evaluate the subqueries", "Write to the table itself.");
         }
         Action::Insert(insert) => {

@@ -333,18 +333,46 @@ async fn harmless_code_and_names_that_only_look_like_calls_are_not_refused() {
         CREATE FUNCTION total(banned) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT count(*) FROM items';
         CREATE FUNCTION tagged(who text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
             DECLARE own slug := who; BEGIN RETURN (SELECT count(*) FROM tags WHERE name = own); END $$;
+        CREATE FUNCTION few(tags text[], n int) RETURNS bool LANGUAGE sql IMMUTABLE AS 'SELECT (1, cardinality(tags)) < (n, array_length(tags, 1))';
+        CREATE TABLE lists (own text[] CHECK (few(own, 2)));
+        CREATE FUNCTION shout(text) RETURNS void LANGUAGE sql AS $$ SELECT pg_notify('loud', $1) $$;
+        CREATE FUNCTION listed() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM unnest(ARRAY[1, 2]) n, (tags JOIN rates ON true)';
+        CREATE VIEW noted AS SELECT * FROM items i WHERE EXISTS (SELECT FROM items WHERE id = i.id) WITH CHECK OPTION;
         CREATE VIEW untagged AS SELECT * FROM items WHERE NOT EXISTS (SELECT FROM tags WHERE name = note) WITH CHECK OPTION";
     cluster.both(schema).await;
     let answered = [
         "WITH changed AS (UPDATE items SET note = '' RETURNING id) SELECT sum(rated(id)) FROM changed",
         "SELECT t.email, t.total, lower(t.email) AS email FROM tags t",
         "SELECT tagged('a')",
+        "INSERT INTO lists VALUES ('{a}')",
+        "UPDATE noted SET note = 'other' WHERE id = 2",
     ];
     assert_answered(&cluster, &answered).await;
-    assert_refused(&cluster, &["UPDATE untagged SET note = 'other' WHERE id = 1 AND note = 'n1'"]).await;
+    assert_refused(&cluster, &["UPDATE untagged SET note = 'other' WHERE id = 1 AND note = 'n1'", "SELECT listed()"])
+        .await;
+    cluster.both("INSERT INTO tags SELECT note FROM items; SELECT shout(name) FROM tags").await;
     let mut listener = cluster.proxy_login().raw().await;
     listener.query("LISTEN news").await;
     run(&cluster.proxy().await, &format!("UPDATE items SET note = 'told' WHERE id = {b}")).await;
     let heard = listener.play(&Script::new().until(b'A')).await;
     assert!(matches!(&heard[..], [only] if only.contains("told")), "{heard:?}");
+}
+
+#[tokio::test]
+async fn the_sessions_styles_reach_cascades_and_change_no_value_in_a_step() {
+    let cluster = Cluster::new().await;
+    cluster.reference("zones", "id int PRIMARY KEY, since timestamptz").await;
+    let columns = "id int, zone int REFERENCES zones ON UPDATE CASCADE, shown text, days date[], words text[]";
+    cluster.sharded("visits", "id", columns).await;
+    let schema = "INSERT INTO zones VALUES (1, '2003-02-01 20:00Z');
+        INSERT INTO visits SELECT n, 1, '', '{2003-02-01}', '{a,NULL}' FROM generate_series(1, 20) n;
+        CREATE FUNCTION show() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.shown := (SELECT since FROM zones); RETURN NEW; END $$;
+        CREATE TRIGGER show BEFORE UPDATE ON visits FOR EACH ROW EXECUTE FUNCTION show()";
+    cluster.both(schema).await;
+    let cascade = "SET TimeZone = 'Asia/Tokyo'; SET DateStyle = 'SQL, DMY'; UPDATE zones SET id = 2; SELECT DISTINCT shown FROM visits";
+    assert_answered(&cluster, &[cascade]).await;
+    let copies = [("DateStyle = 'German, MDY'", "days"), ("array_nulls = off", "words")].map(|(setting, column)| {
+        format!("SET LOCAL {setting}; INSERT INTO visits (id, {column}) SELECT id + 100, {column} FROM visits")
+    });
+    assert_refused(&cluster, &copies.each_ref().map(String::as_str)).await;
 }

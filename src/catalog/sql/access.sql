@@ -24,6 +24,9 @@ BEGIN
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
     END LOOP;
 
+    -- It only reads times, which come in a form that any session reads alike. Its cascades may depend on these.
+    ALTER FUNCTION keyway.apply_changes RESET TimeZone RESET DateStyle;
+
     -- These query the system catalogs, where compiling a plan takes longer than running it.
     FOREACH routine IN ARRAY ARRAY['reconcile', 'align_sequences', 'take_changes', 'apply_changes', 'describe',
                                    'describe_builtin', 'user_types', 'take_index_changes'] LOOP

@@ -65,6 +65,8 @@ pub struct Reach {
     /// It reads or writes the rows of a table, as opposed to only naming one.
     pub uses_rows: bool,
     pub volatile: bool,
+    /// Its code calls `pg_notify`.
+    pub notifies: bool,
     /// It may leave a setting changed.
     pub settings: bool,
     /// It may do so where the planner can't see which, as in a function's body.
@@ -139,6 +141,8 @@ impl<'a> Names<'a> {
             builtin: functions.iter().all(|function| function.schema == "pg_catalog" || is_clock(function)),
             home: name.first().is_some_and(|schema| schema == "pg_temp")
                 || scan.reach.plain
+                // A transaction can notify on only one of the machines that it writes to.
+                || (scan.reach.notifies && scan.reach.opaque_function.is_none())
                 || scan.reach.function_writes_reference,
             sharded: scan.reach.opaque_function.is_some(),
             tables: scan.reach.tables,

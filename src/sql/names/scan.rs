@@ -8,8 +8,7 @@ use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Tra
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
 
-const BEFORE_TABLE: &[&str] =
-    &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on", ",", "("];
+const BEFORE_TABLE: &[&str] = &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on"];
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
 const CHANGES_RULES: &[&str] = &[
@@ -106,7 +105,7 @@ impl<'a> Scan<'a> {
             let is_target =
                 text.follows(start, &["into", "update"]) || text.after(start.max(2) - 2, "delete from") == Some(start);
             // In code, a variable may share a table's name.
-            if names.is_some() || start == 0 || text.follows(start, BEFORE_TABLE) {
+            if !self.schema.relations_named(&name).is_empty() && (names.is_some() || may_be_table(text, start)) {
                 let resolved = names.zip(text.qualified_name(text.skip(start, &["only (", "only"])));
                 let resolved = resolved.and_then(|(names, (name, _))| names.relation(&name));
                 for relation in self.schema.relations_named(&name) {
@@ -127,9 +126,9 @@ impl<'a> Scan<'a> {
                 }
                 continue;
             }
-            // Listeners hear every machine, so in code it can run wherever the rows are.
+            // Listeners hear every machine, so code can notify wherever its rows are.
             if names.is_none() && name == "pg_notify" {
-                self.reach.volatile = true;
+                (self.reach.volatile, self.reach.notifies) = (true, true);
                 continue;
             }
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
@@ -353,6 +352,22 @@ impl<'a> Scan<'a> {
         (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
         is_opaque
     }
+}
+
+/// Whether a name that starts here may be a table's. After a comma or a parenthesis, that depends on whose list it is in.
+fn may_be_table(text: &Text<'_>, mut start: usize) -> bool {
+    while text.follows(start, &[",", "(", "only", "lateral"]) {
+        start -= 1;
+        if text.is(start, ",") {
+            let mut depth = 0;
+            let opens_list = |&at: &usize| {
+                depth += i32::from(text.is(at, ")")) - i32::from(text.is(at, "("));
+                depth < 0 || (depth == 0 && (text.is(at, ";") || text.is_any(at, BEFORE_TABLE)))
+            };
+            start = (0..start).rfind(opens_list).map_or(0, |at| at + 1);
+        }
+    }
+    start == 0 || text.follows(start, BEFORE_TABLE)
 }
 
 /// Whether the write whose target starts here may be of this kind.
