@@ -22,6 +22,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/apply.sql"),
     include_str!("sql/reconcile.sql"),
     include_str!("sql/commit.sql"),
+    include_str!("sql/code.sql"),
     include_str!("sql/describe.sql"),
     include_str!("sql/inspect.sql"),
     include_str!("sql/moves.sql"),

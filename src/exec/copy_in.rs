@@ -13,7 +13,7 @@ use self::segment::Segment;
 use super::statement::Call;
 use super::{Context, Executor};
 use crate::error::{Error, Result, code};
-use crate::placement::schema::{Placement, Relation, Trait};
+use crate::placement::schema::{self, Placement, Relation, Trait};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
@@ -54,7 +54,7 @@ impl Executor {
         self.open_transaction();
         if let Some(table) = table {
             let max_depth = self.worker.config().limits.max_nesting_depth;
-            plan::check_bulk_write(table, crate::placement::schema::Event::Insert, context.names(), max_depth)?;
+            plan::check_bulk_write(table, schema::Event::Insert, context.names(), max_depth)?;
         }
         if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
             if table.has(Trait::StatementTriggers) {

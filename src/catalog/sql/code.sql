@@ -1,0 +1,132 @@
+-- The code that a call or a write may run. Postgres's own objects are those with OIDs below 16384.
+
+CREATE OR REPLACE FUNCTION keyway.function_source(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN p.prosqlbody IS NULL THEN p.prosrc ELSE pg_get_function_sqlbody(p.oid) END
+    WHERE p.oid >= 16384 AND p.pronamespace <> 'keyway'::regnamespace
+      AND p.prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))
+$$;
+
+-- All that a call may run: the body, the arguments' defaults, and an aggregate's own functions.
+CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT nullif(concat_ws(E'\n; ', keyway.function_source(p), pg_get_expr(p.proargdefaults, 0), (
+        SELECT string_agg(format('%I()', f.proname), '; ')
+        FROM pg_aggregate a JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn, a.aggmtransfn, a.aggmfinalfn)
+        WHERE a.aggfnoid = p.oid AND f.oid >= 16384)), '')
+$$;
+
+-- The functions of the user's own that a constraint, default, rule, policy or trigger's condition calls.
+CREATE OR REPLACE VIEW keyway.called_function AS
+SELECT d.classid, d.objid, p.oid, p.proname FROM pg_proc p
+JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
+WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL;
+
+-- Those that check a value of a domain, or of an array or domain over it.
+CREATE OR REPLACE VIEW keyway.domain_function AS
+WITH RECURSIVE checked (type, proname) AS (
+    SELECT contypid, proname FROM keyway.called_function
+    JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid) WHERE contypid <> 0
+    UNION SELECT t.oid, proname FROM checked JOIN pg_type t ON type IN (t.typbasetype, t.typelem))
+TABLE checked;
+
+-- The relations where a write may lead to a write to a reference table. A function is taken to
+-- write every table and call every function that its text names, and anything if it builds SQL.
+CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF oid LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE reference AS (
+        SELECT relation::oid FROM keyway.binding WHERE kind = 'reference'
+    ), body AS MATERIALIZED (
+        SELECT oid, source, regexp_split_to_array(source, '[^[:alnum:]_]+') AS words
+        FROM (SELECT p.oid, lower(keyway.function_source(p)) AS source FROM pg_proc p
+              WHERE p.oid >= 16384 AND p.provolatile = 'v' AND p.pronamespace <> 'keyway'::regnamespace) f
+        WHERE EXISTS (SELECT FROM reference)
+    ), named AS MATERIALIZED (
+        SELECT oid, lower(relname::text COLLATE "default") AS name, true AS is_table FROM pg_class
+        WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v')
+        UNION ALL
+        SELECT oid, lower(proname::text COLLATE "default"), false FROM pg_proc WHERE oid >= 16384
+    ), mention AS (
+        SELECT b.oid, b.words, n.oid AS other, n.is_table
+        FROM body b CROSS JOIN unnest(b.words) word JOIN named n ON n.name = word COLLATE "default"
+        UNION ALL
+        SELECT b.oid, b.words, n.oid, n.is_table
+        FROM named n JOIN body b ON strpos(b.source COLLATE "C", replace(n.name, '"', '""') COLLATE "C") > 0
+        WHERE n.name ~ '[^[:alnum:]_]'
+    ), leads (origin, target) AS MATERIALIZED (
+        SELECT oid, other FROM mention WHERE NOT is_table OR words && '{insert,update,delete,merge}'
+        UNION SELECT oid, (SELECT min(relation) FROM reference) FROM body WHERE 'execute' = ANY (words)
+        UNION SELECT tgrelid, tgfoid FROM keyway.user_trigger
+        UNION SELECT confrelid, conrelid FROM pg_constraint
+              WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
+        UNION SELECT inhparent, inhrelid FROM pg_inherits
+        UNION SELECT r.ev_class, d.refobjid FROM pg_rewrite r
+              JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
+              WHERE r.ev_class >= 16384
+    ), reaching (object) AS (
+        SELECT origin FROM leads JOIN reference ON relation = target
+        UNION SELECT origin FROM leads JOIN reaching ON object = target)
+    SELECT object FROM reaching
+$$;
+
+-- Where one write may lead to another: through views, rules, children and cascades.
+CREATE OR REPLACE VIEW keyway.write_path (origin, cause, target, effect) AS
+WITH event (name) AS (VALUES ('insert'), ('delete'), ('update'))
+SELECT inhparent, name, inhrelid, name FROM pg_inherits, (TABLE event UNION ALL SELECT 'truncate') event
+-- An update may move a row to another partition.
+UNION SELECT inhparent, 'update', inhrelid, name FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid, event
+      WHERE relispartition
+UNION SELECT confrelid, 'delete', conrelid, CASE confdeltype WHEN 'c' THEN 'delete' ELSE 'update' END
+      FROM pg_constraint WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
+UNION SELECT confrelid, 'update', conrelid, 'update'
+      FROM pg_constraint WHERE contype = 'f' AND confupdtype IN ('c', 'n', 'd')
+UNION SELECT confrelid, 'truncate', conrelid, 'truncate' FROM pg_constraint WHERE contype = 'f'
+UNION SELECT r.ev_class, cause.name, d.refobjid, effect.name FROM event cause, event effect, pg_rewrite r
+      JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
+      WHERE r.ev_class >= 16384 AND (cause.name = effect.name OR r.ev_type <> '1');
+
+-- The triggers that a write to a relation may fire.
+CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires json) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), fired (relation, event, owner, function) AS (
+        -- Where there is no key, only the function matters, and one table can stand for all that have it.
+        SELECT tgrelid, name, coalesce(b.relation::oid, min(tgrelid) OVER (PARTITION BY tgfoid, b.relation)), tgfoid
+        FROM keyway.user_trigger JOIN pg_class c ON c.oid = tgrelid AND relpersistence <> 't'
+        LEFT JOIN keyway.binding b ON b.relation::oid = tgrelid AND b.kind = 'sharded'
+        JOIN (VALUES ('insert', 4), ('delete', 8), ('update', 16), ('truncate', 32)) event (name, bit) ON tgtype & bit <> 0
+        WHERE tgenabled <> 'D'
+        UNION SELECT origin, cause, owner, function FROM fired JOIN leads ON (target, effect) = (relation, event))
+    SELECT relation, json_agg(json_build_object(
+        'on', event, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
+        'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname)
+    FROM fired JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
+    JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace
+    GROUP BY relation
+$$;
+
+-- What else such a write may run: the functions in checks, domains, defaults, rules and triggers' conditions, and
+-- the tables in rules. Any use of a table may run the functions in its policies.
+CREATE OR REPLACE FUNCTION keyway.code_evaluated() RETURNS TABLE (oid oid, evaluates json) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), called AS MATERIALIZED (
+        TABLE keyway.called_function
+    ), storing (event) AS (
+        VALUES ('insert'), ('update')
+    ), writing (event) AS (
+        TABLE storing UNION ALL SELECT 'delete'
+    ), own (relation, event, code) AS (
+        SELECT relation, event, format('%I()', proname) FROM storing, (
+            SELECT conrelid, proname FROM called JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
+            UNION SELECT adrelid, proname FROM called JOIN pg_attrdef a ON (classid, objid) = ('pg_attrdef'::regclass, a.oid)
+            UNION SELECT attrelid, proname FROM keyway.domain_function JOIN pg_attribute ON atttypid = type) f (relation, proname)
+        UNION SELECT tgrelid, event, format('%I()', proname) FROM writing, called f
+              JOIN pg_trigger t ON (classid, objid) = ('pg_trigger'::regclass, t.oid) AND f.oid <> tgfoid AND tgenabled <> 'D'
+        UNION SELECT polrelid, 'use', format('%I()', proname) FROM called
+              JOIN pg_policy p ON (classid, objid) = ('pg_policy'::regclass, p.oid)
+        UNION SELECT ev_class, event, format('%I()', proname) FROM writing, called
+              JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid) AND ev_type <> '1'
+        UNION SELECT ev_class, event, format('TABLE %I', relname) FROM writing, pg_rewrite r
+              JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+              JOIN pg_class o ON o.oid = d.refobjid WHERE ev_type <> '1' AND ev_class >= 16384 AND o.oid <> ev_class
+    ), reached (relation, event, code, is_sharded) AS (
+        SELECT relation, event, code, relation IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded') FROM own
+        UNION SELECT origin, cause, code, is_sharded FROM reached JOIN leads ON (target, effect) = (relation, event))
+    SELECT relation, json_agg(json_build_object('on', event, 'code', code, 'is_sharded', is_sharded) ORDER BY code, event)
+    FROM reached GROUP BY relation
+$$;
