@@ -18,12 +18,14 @@ use super::{Dialer, Settings, Stream, Timeouts};
 use crate::error::{Error, Result, code, field};
 use crate::wire::request::{self, Value};
 use crate::wire::response::Tag;
-use crate::wire::{Frame, Link, Reader, put_body, row};
+use crate::wire::{Frame, Link, Reader, put_body, row, split_frame};
 
 /// The settings that a server reports to its client by itself.
 pub type Reported = BTreeMap<String, String>;
 
 const IDLE_BUFFER: usize = 256 * 1024;
+const SHORT_RESULT: usize = 4096;
+const READY_SIZE: usize = 6;
 const FATAL_DETAIL: &str = "The machine's SQLSTATE was ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -337,6 +339,33 @@ impl Conn {
         Poll::Ready(Err(self.lose("it had already failed")))
     }
 
+    /// The rest of the request's replies, less its ReadyForQuery, if they have all come, are short, and are only
+    /// a statement's result. It saves taking them one by one.
+    pub fn take_result(&mut self) -> Option<Bytes> {
+        let is_plain = self.phase == Phase::Working && self.hidden == 0 && self.surplus.is_empty();
+        if !is_plain || self.question != Question::None || self.link.unread() > SHORT_RESULT {
+            return None;
+        }
+        let mut rest = self.link.input();
+        loop {
+            match split_frame(&mut rest)? {
+                (b'2' | b'T' | b'n' | b'D' | b'C', _) => {}
+                (b'Z', &[status]) if rest.is_empty() => {
+                    self.become_ready(&[status]);
+                    let result = self.link.take_frames(self.link.unread() - READY_SIZE);
+                    self.link.skip_frames(READY_SIZE);
+                    return Some(result);
+                }
+                _ => return None,
+            }
+        }
+    }
+
+    fn become_ready(&mut self, status: &[u8]) {
+        (self.phase, self.hidden, self.in_use, self.question) = (Phase::Ready, 0, None, Question::None);
+        self.in_transaction = status != b"I";
+    }
+
     fn accept(&mut self, frame: Frame) -> Result<Option<Frame>> {
         let is_answer = self.question == Question::Answering;
         match frame.tag {
@@ -364,10 +393,7 @@ impl Conn {
                 return Ok(None);
             }
             b'T' | b'C' | b'N' if is_answer => return Ok(None),
-            b'Z' => {
-                (self.phase, self.hidden, self.in_use, self.question) = (Phase::Ready, 0, None, Question::None);
-                self.in_transaction = frame.body != b"I"[..];
-            }
+            b'Z' => self.become_ready(&frame.body),
             b'S' => return self.note_setting(&frame.body).map(|()| None),
             b'3' | b'A' => return Ok(None),
             tag if self.hidden > 0 => {

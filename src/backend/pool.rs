@@ -226,6 +226,15 @@ impl Pools {
         all
     }
 
+    /// What `lease` would give, if that takes no wait and no round trip.
+    pub fn lease_at_once(&self, machine: MachineId, settings: &Arc<Settings>) -> Option<Lease> {
+        let machines = self.machines.borrow();
+        let queue = machines.get(machine)?.queues.first().filter(|queue| queue.waiting.get() == 0)?;
+        let mut slot = queue.slots.get_owned().now_or_never()?.ok()?;
+        let mut conn = slot.take_if(|conn| conn.settings.as_ref() == Some(settings))?;
+        conn.is_alive().then(|| Lease { conn, slot: Some(slot) })
+    }
+
     /// A connection to the primary that has these settings and no others.
     pub async fn lease(
         &self,

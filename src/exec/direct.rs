@@ -1,18 +1,20 @@
 //! The client's own bytes to a machine, and the machine's own bytes back.
 
+use bytes::Bytes;
+
 use super::statement::{Call, Fetch, Outcome};
 use super::stream::Cursor;
 use super::{Context, Executor, oids};
 use crate::activity::Strategy;
 use crate::backend::StatementKey;
 use crate::catalog::Snapshot;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
 use crate::txn::State;
 use crate::wire::request::{self, Formats, Object, Value};
 use crate::wire::response::{self, Field, Tag};
-use crate::wire::{oid, put_body};
+use crate::wire::{oid, put_body, split_frame};
 
 impl Executor {
     /// Runs the call on a machine that has joined.
@@ -112,25 +114,38 @@ impl Executor {
                     return Err(error);
                 }
             };
-            if frame.tag == b'1' {
-                self.client.acknowledge_parse();
-                continue;
+            let mut pass_on = |executor: &mut Self, tag: u8, body: &[u8], buffer: &Bytes| {
+                match tag {
+                    b'1' => executor.client.acknowledge_parse(),
+                    _ => executor.client.acknowledge(),
+                }
+                match tag {
+                    b'D' if columns.affect(machine) => {
+                        executor.emit(&columns.translate(body, machine, snapshot), None)?
+                    }
+                    b'D' => executor.emit(body, None)?,
+                    b'T' => executor.relay_description(body, machine, columns, formats, snapshot)?,
+                    b'C' => outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
+                    b'I' => outcome = Some(Outcome::Empty),
+                    b'1' | b'2' | b's' | b'Z' => {}
+                    tag => executor.client.send(tag, body),
+                }
+                Ok::<_, Error>(())
+            };
+            pass_on(self, frame.tag, &frame.body, &frame.body)?;
+            if frame.tag == b'Z' {
+                return Ok(outcome);
             }
-            self.client.acknowledge();
-            match frame.tag {
-                b'D' if columns.affect(machine) => {
-                    self.emit(&columns.translate(&frame.body, machine, snapshot), None)?
+            if let Some(result) = self.take_result(machine) {
+                let mut rest = &result[..];
+                while let Some((tag, body)) = split_frame(&mut rest) {
+                    pass_on(self, tag, body, &result)?;
                 }
-                b'D' => {
-                    self.emit(&frame.body, None)?;
-                    self.pass_rows(machine)?;
-                }
-                b'T' => self.relay_description(&frame.body, machine, columns, formats, snapshot)?,
-                b'C' => outcome = Some(Outcome::Done(Tag(frame.body))),
-                b'I' => outcome = Some(Outcome::Empty),
-                b'Z' => return Ok(outcome),
-                b'2' | b's' => {}
-                tag => self.client.send(tag, &frame.body),
+                self.client.acknowledge();
+                return Ok(outcome);
+            }
+            if frame.tag == b'D' && !columns.affect(machine) {
+                self.pass_rows(machine)?;
             }
         }
     }

@@ -3,6 +3,8 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
+use bytes::Bytes;
+
 use super::Executor;
 use super::client::Interrupt;
 use super::context::Context;
@@ -86,6 +88,11 @@ impl Executor {
             aside(|| self.align_view(machines, context)).await?;
         }
         self.join(machines, &context.snapshot).await?;
+        self.note_enlisted(machines, access);
+        Ok(())
+    }
+
+    pub(super) fn note_enlisted(&mut self, machines: MachineSet, access: Access) {
         self.txn.note_access(machines, access);
         self.txn.timekeeper = self.txn.timekeeper.or(machines.first());
         // Each time, since a rollback to a savepoint may have undone it.
@@ -98,7 +105,6 @@ impl Executor {
         if self.sequences.is_watching() {
             self.prime_sequences(machines, access);
         }
-        Ok(())
     }
 
     /// Makes the statement part of a transaction that the session will end.
@@ -154,6 +160,12 @@ impl Executor {
                 Err(Stop::Cancel(error) | Stop::Gone(error)) => return Err(error),
             }
         }
+    }
+
+    /// All that `next` has still to give from a machine, if nothing in it needs `next`'s care.
+    pub(super) fn take_result(&mut self, machine: MachineId) -> Option<Bytes> {
+        let is_plain = !self.clock.is_winding_down() && !self.sequences.is_watching() && !self.client.link.converts();
+        self.txn.conn(machine).ok().filter(|_| is_plain)?.take_result()
     }
 
     /// Waits until the client has taken enough of its rows.

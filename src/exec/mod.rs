@@ -1,7 +1,7 @@
 //! Carries out one client's statements.
 //!
-//! A keyed query takes `execute`, `route` and `direct`, and makes one write each way. A query for
-//! several machines goes on to `spread`, which runs it as written, as a merge (`stream`) or in `steps`.
+//! A keyed query takes `execute` (or its short cut, `lone`), `route` and `direct`, and makes one write each way. A
+//! query for several machines goes on to `spread`, which runs it as written, as a merge (`stream`) or in `steps`.
 //! Utility statements start in `command`. Any error may simply be returned: `fail` then ends whatever
 //! is under way on the machines.
 
@@ -22,6 +22,7 @@ mod idle;
 mod indexes;
 mod kept;
 mod listen;
+mod lone;
 mod machines;
 mod named;
 mod oids;
@@ -52,6 +53,7 @@ use std::time::Instant;
 
 pub use client::{CancelSignal, Client};
 use context::Context;
+pub use lone::Lone;
 pub use presence::{Order, Presence};
 pub use statement::{Call, Fetch, Outcome, Statement};
 use statement::{Job, Needs, Routed};
@@ -68,10 +70,8 @@ use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
 use crate::sql::command::{Level, is_query};
-use crate::sql::constant::Values;
 use crate::sql::text::Text;
 use crate::txn::{State, Transaction};
-use crate::wire::oid;
 use crate::wire::request::Arguments;
 
 pub struct Executor {
@@ -219,14 +219,15 @@ impl Executor {
         }
         self.with_job(call, async |executor, job, machines| {
             executor.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
-            let outcome = if executor.needs_session(job, machines) {
+            let outcome = if executor.needs_session(job.route, job.needs, machines) {
                 aside(|| executor.run_for_session(job, machines)).await
             } else {
                 executor.txn.replicas_since = executor.replicas_since(job);
                 executor.run(job, machines).await
             };
             executor.txn.replicas_since = None;
-            executor.note_query(job, machines, start, outcome.is_err());
+            let key = executor.tracked_key(job.route, &job.values);
+            executor.note_query(&call.statement.sql, job.needs, key, machines, start, outcome.is_err());
             outcome
         })
         .await
@@ -272,23 +273,11 @@ impl Executor {
             }
             let none = Arguments::default();
             let arguments = call.arguments.unwrap_or(&none);
-            // Untyped, a parameter has the key's type only if it is text and has no other use.
-            let is_unclear = |(index, value): (usize, crate::wire::request::Value<'_>)| {
-                (value.binary || route.reuses_parameters)
-                    && statement.declared.get(index).is_none_or(|&oid| oid == oid::UNSPECIFIED)
-            };
             let mut description = None;
-            if statement.description.borrow().is_some() || arguments.values().enumerate().any(is_unclear) {
+            if statement.routes_by_description(route, arguments) {
                 description = Some(self.description(statement, &context).await?);
             }
-            let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
-            let values = Values {
-                sql: &statement.sql,
-                literals: &literals,
-                standard_strings: context.standard_strings,
-                arguments,
-                types,
-            };
+            let values = statement.values(&literals, arguments, description.as_deref(), &context);
             if !std::mem::replace(&mut is_charged, true) {
                 aside(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
             }

@@ -9,7 +9,7 @@ use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::statement::Job;
+use super::statement::Needs;
 use super::{Executor, Worker};
 use crate::activity::{Event, KeyName, Strategy};
 use crate::error::Error;
@@ -87,7 +87,19 @@ impl Executor {
         now
     }
 
-    pub(super) fn note_query(&mut self, job: &Job<'_>, mut machines: MachineSet, start: Instant, has_failed: bool) {
+    pub(super) fn tracked_key(&self, route: &Route, values: &Values<'_>) -> Option<KeyName> {
+        self.worker.tracks_activity.get().then(|| key_of(route, values))?
+    }
+
+    pub(super) fn note_query(
+        &mut self,
+        sql: &[u8],
+        needs: &Needs,
+        key: Option<KeyName>,
+        mut machines: MachineSet,
+        start: Instant,
+        has_failed: bool,
+    ) {
         // A statement that was only bound has yet to run.
         let Some(strategy) = self.strategy.take().or(has_failed.then_some(Strategy::Direct)) else { return };
         if machines.is_empty() {
@@ -95,10 +107,10 @@ impl Executor {
         }
         let time = start.elapsed();
         if time >= self.worker.slow_statement.get() {
-            self.log_slow(&job.call.statement.sql, strategy.name(), machines, time);
+            self.log_slow(sql, strategy.name(), machines, time);
         }
         if self.worker.tracks_activity.get() {
-            let (shape, key) = (Arc::clone(&job.needs.shape), key_of(job.route, &job.values));
+            let shape = Arc::clone(&needs.shape);
             let mut events = self.worker.recorder.events.borrow_mut();
             events.push(Event { shape, strategy, machines, key, time, has_failed });
             if events.len() >= BATCH {

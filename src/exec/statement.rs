@@ -29,7 +29,8 @@ use crate::sql::redact::redact;
 use crate::sql::session;
 use crate::sql::text::Text;
 use crate::txn::State;
-use crate::wire::request::{self, Arguments, Object, Types};
+use crate::wire::oid;
+use crate::wire::request::{self, Arguments, Object, Types, Value};
 use crate::wire::response::{self, Field, Tag};
 
 pub struct Statement {
@@ -164,6 +165,31 @@ impl Statement {
 
     pub fn described(&self) -> Option<Rc<Description>> {
         self.description.borrow().as_ref().map(|(_, description)| Rc::clone(description))
+    }
+
+    pub(super) fn described_in(&self, context: &Context) -> Option<Rc<Description>> {
+        self.description.borrow().as_ref().filter(|(id, _)| *id == context.id).map(|(_, known)| Rc::clone(known))
+    }
+
+    /// Whether its parameters' types must be Postgres's own for its key to be read.
+    pub(super) fn routes_by_description(&self, route: &Route, arguments: &Arguments) -> bool {
+        // Untyped, a parameter has the key's type only if it is text and has no other use.
+        let is_unclear = |(index, value): (usize, Value<'_>)| {
+            (value.binary || route.reuses_parameters)
+                && self.declared.get(index).is_none_or(|&oid| oid == oid::UNSPECIFIED)
+        };
+        self.description.borrow().is_some() || arguments.values().enumerate().any(is_unclear)
+    }
+
+    pub(super) fn values<'a>(
+        &'a self,
+        literals: &'a [Token],
+        arguments: &'a Arguments,
+        description: Option<&'a Description>,
+        context: &Context,
+    ) -> Values<'a> {
+        let types = description.map_or(&self.declared[..], |known| &known.parameters);
+        Values { sql: &self.sql, literals, standard_strings: context.standard_strings, arguments, types }
     }
 
     /// A statement inside this one, such as an EXPLAIN's.
@@ -314,8 +340,8 @@ impl Executor {
 
     /// The statement's description in this context, from a machine only if none is at hand.
     pub(super) async fn description(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
-        if let Some((_, description)) = statement.description.borrow().as_ref().filter(|(id, _)| *id == context.id) {
-            return Ok(Rc::clone(description));
+        if let Some(description) = statement.described_in(context) {
+            return Ok(description);
         }
         aside(|| self.describe_in(statement, context)).await
     }

@@ -1,23 +1,23 @@
 //! One time, and one session's sequence values, whichever machines a statement runs on.
 
-use super::statement::{Call, Job, Outcome};
+use super::statement::{Call, Job, Needs, Outcome};
 use super::{Context, Executor, Statement};
 use crate::error::{Error, Result, field};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::Access;
+use crate::plan::Route;
 use crate::sql::text::Text;
 use crate::sql::{quote, session};
 use crate::txn::State;
 
 impl Executor {
-    pub(super) fn needs_session(&mut self, job: &Job<'_>, machines: MachineSet) -> bool {
-        let needs = job.needs;
+    pub(super) fn needs_session(&mut self, route: &Route, needs: &Needs, machines: MachineSet) -> bool {
         (needs.reads_clock && self.spans_clocks(machines))
             || needs.recalls
             || needs.lists_channels
             || needs.traces.any()
             || needs.question.is_some()
-            || job.route.introspects
+            || route.introspects
     }
 
     /// Runs a query that reads the clock or uses sequences.

@@ -19,7 +19,7 @@ use super::prepare::Prepared;
 use super::presence::Presence;
 use super::quota::Quotas;
 use super::record::Recorder;
-use super::statement::{Description, Needs};
+use super::statement::{Description, Needs, Routed};
 use super::upkeep::WorkerReport;
 use crate::activity::{Strategy, Totals};
 use crate::backend::Pools;
@@ -67,6 +67,8 @@ pub struct Worker {
     pub(super) recorder: Recorder,
     pub(super) shape: RefCell<Shape>,
     pub(super) routes: Cache<Box<[u8]>, (Route, Needs)>,
+    /// The routes of unnamed statements with parameters, by context and text, which saves lexing them.
+    pub(super) texts: Cache<(u64, Box<[u8]>), Routed>,
     pub(super) descriptions: Cache<TextKey, Description>,
     /// The flag is `Job::owned_only`.
     pub(super) prepared: Cache<(TextKey, Trust, bool), Prepared>,
@@ -104,7 +106,8 @@ impl Worker {
             sessions: RefCell::default(),
             recorder: Recorder::default(),
             shape: RefCell::default(),
-            routes: Cache::new(4 * eighth),
+            routes: Cache::new(7 * eighth / 2),
+            texts: Cache::new(eighth / 2),
             descriptions: Cache::new(eighth),
             prepared: Cache::new(2 * eighth),
             contexts: Cache::new(eighth),
@@ -139,6 +142,7 @@ impl Worker {
         // A cached route has passed only the limit that was in force.
         if self.config.replace(Arc::clone(&config)).limits.max_nesting_depth > config.limits.max_nesting_depth {
             self.routes.clear();
+            self.texts.clear();
         }
     }
 
@@ -153,7 +157,11 @@ impl Worker {
     }
 
     pub(super) fn cached_bytes(&self) -> u64 {
-        self.routes.bytes() + self.descriptions.bytes() + self.prepared.bytes() + self.contexts.bytes()
+        self.routes.bytes()
+            + self.texts.bytes()
+            + self.descriptions.bytes()
+            + self.prepared.bytes()
+            + self.contexts.bytes()
     }
 }
 

@@ -172,6 +172,14 @@ impl KeyKind {
 }
 
 fn integer(text: &[u8]) -> Option<i64> {
+    // So few digits can't overflow.
+    let add = |value: i64, byte: &u8| byte.is_ascii_digit().then(|| value * 10 + i64::from(byte - b'0'));
+    let plain = (1..=18).contains(&text.len()).then(|| text.iter().try_fold(0, add));
+    plain.flatten().or_else(|| any_integer(text))
+}
+
+#[cold]
+fn any_integer(text: &[u8]) -> Option<i64> {
     let is_blank = |byte: &u8| matches!(byte, b' ' | b'\t'..=b'\r');
     let start = text.iter().position(|byte| !is_blank(byte))?;
     let end = text.iter().rposition(|byte| !is_blank(byte))?;

@@ -16,7 +16,7 @@ use crate::sql::command::{self, Command, Motion};
 use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::Reader;
-use crate::wire::request::{Arguments, Bind, Formats, Object, Parse};
+use crate::wire::request::{Arguments, Bind, Formats, Object, Parse, Types};
 use crate::wire::response::{self, Tag};
 
 pub(super) enum Pending {
@@ -98,7 +98,7 @@ impl Session {
         Ok(())
     }
 
-    fn statement_named(&self, name: &[u8]) -> Result<Rc<Statement>> {
+    pub(super) fn statement_named(&self, name: &[u8]) -> Result<Rc<Statement>> {
         if !name.is_empty() {
             return self.exec.statements.get(name);
         }
@@ -158,8 +158,7 @@ impl Session {
         self.settle().await?;
         let Parse { name, sql, types } = Parse::read(&body)?;
         if name.is_empty() {
-            self.unnamed_statement = Some(Rc::new(Statement::unnamed(sql, types)));
-            (self.pending, self.exec.client.owes_parse) = (Pending::Parse, true);
+            self.hold_parse(sql, types);
             return Ok(());
         }
         let statement = Statement::named(&sql, types);
@@ -167,6 +166,11 @@ impl Session {
         self.exec.add_statement(&name, statement, self.portal_bytes)?;
         self.exec.client.send(b'1', &[]);
         Ok(())
+    }
+
+    pub(super) fn hold_parse(&mut self, sql: Bytes, types: Types) {
+        self.unnamed_statement = Some(Rc::new(Statement::unnamed(sql, types)));
+        (self.pending, self.exec.client.owes_parse) = (Pending::Parse, true);
     }
 
     async fn bind(&mut self, body: Bytes) -> Result<()> {

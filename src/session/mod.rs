@@ -4,6 +4,7 @@
 mod cancel;
 mod extended;
 mod login;
+mod lone;
 mod simple;
 mod startup;
 
@@ -65,11 +66,17 @@ impl Session {
                 true => aside(|| self.exec.idle(is_ready)).await?,
                 false => self.exec.client.next_message().await?,
             };
-            match message {
+            let mut frame = match message {
                 None | Some(Frame { tag: b'X', .. }) => return Ok(()),
-                // Boxed, so that an idle session doesn't carry the state of a statement.
-                Some(frame) => Box::pin(self.answer_run(frame, &mut is_ready)).await?,
+                Some(frame) => frame,
+            };
+            if is_ready && let Some(query) = self.lone_query(&mut frame)? {
+                let outcome = self.run_lone(query).await;
+                self.conclude(frame.tag, outcome, &mut is_ready).await?;
+                continue;
             }
+            // Boxed, so that an idle session doesn't carry the state of any other statement.
+            Box::pin(self.answer_run(frame, &mut is_ready)).await?;
         }
     }
 
@@ -98,6 +105,11 @@ impl Session {
             b'F' => Err(Error::refusal("the fast-path function call is not supported", "Call the function in SQL.")),
             _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
         };
+        self.conclude(tag, outcome, is_ready).await
+    }
+
+    /// Reports a message's error, and sends ReadyForQuery if it is due.
+    async fn conclude(&mut self, tag: u8, outcome: Result<()>, is_ready: &mut bool) -> Result<()> {
         if let Err(error) = outcome {
             aside(|| self.fail(error)).await?;
             self.skipping = !matches!(tag, b'Q' | b'S' | b'F');

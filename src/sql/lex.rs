@@ -42,12 +42,21 @@ pub struct Lexer<'a> {
     standard_strings: bool,
 }
 
-fn starts_word(byte: u8) -> bool {
+const fn starts_word(byte: u8) -> bool {
     byte.is_ascii_alphabetic() || byte == b'_' || byte >= 0x80
 }
 
+/// Most of a statement's bytes are tested by this, so it is a table.
 fn continues_word(byte: u8) -> bool {
-    starts_word(byte) || byte.is_ascii_digit() || byte == b'$'
+    static TABLE: [bool; 256] = {
+        let (mut table, mut at) = ([false; 256], 0);
+        while at < table.len() {
+            table[at] = starts_word(at as u8) || matches!(at as u8, b'0'..=b'9' | b'$');
+            at += 1;
+        }
+        table
+    };
+    TABLE[usize::from(byte)]
 }
 
 fn is_space(byte: u8) -> bool {
@@ -72,9 +81,11 @@ impl<'a> Lexer<'a> {
     }
 
     fn skip_while(&mut self, wanted: impl Fn(u8) -> bool) {
-        while self.sql.get(self.at).is_some_and(|&byte| wanted(byte)) {
-            self.at += 1;
+        let mut at = self.at;
+        while self.sql.get(at).is_some_and(|&byte| wanted(byte)) {
+            at += 1;
         }
+        self.at = at;
     }
 
     fn skip_spaces_and_line_comments(&mut self) {

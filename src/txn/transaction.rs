@@ -215,6 +215,27 @@ impl Transaction {
         }
     }
 
+    /// Whether it is idle, and no connection is the session's.
+    pub fn holds_nothing(&self) -> bool {
+        self.state == State::Idle && self.members.is_empty() && self.own.is_empty() && !self.owns(HOME)
+    }
+
+    /// `join` for one that `holds_nothing`. False if it would have to wait.
+    pub fn join_at_once(&mut self, machine: MachineId, snapshot: &Snapshot) -> bool {
+        let Some(lease) = self.pools.lease_at_once(machine, &self.settings) else { return false };
+        if self.is_cut_off(snapshot) {
+            lease.release();
+            return false;
+        }
+        self.members.push(Member { machine, lease, access: None, epoch: snapshot.epoch });
+        true
+    }
+
+    /// Ask once the connection is at hand, as it may have been admitted under the newest epoch.
+    fn is_cut_off(&self, snapshot: &Snapshot) -> bool {
+        self.catalog.version() != snapshot.version && snapshot.epoch < self.catalog.snapshot().moves.first_epoch
+    }
+
     /// Has the machines take part. Their BEGIN goes out with their first request.
     pub async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot) -> Result<()> {
         if self.state == State::Idle && self.machines() != machines {
@@ -249,8 +270,7 @@ impl Transaction {
                 lease => break lease?,
             }
         };
-        // Checked last, as the connection may have been admitted under the newest epoch.
-        if self.catalog.version() != snapshot.version && snapshot.epoch < self.catalog.snapshot().moves.first_epoch {
+        if self.is_cut_off(snapshot) {
             lease.release();
             return Err(Error::new(code::SERIALIZATION_FAILURE, "shards may have moved while this proxy was cut off")
                 .hint("Run the transaction again."));

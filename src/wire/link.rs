@@ -35,7 +35,22 @@ pub fn put_frame(out: &mut BytesMut, tag: u8, body: impl FnOnce(&mut BytesMut)) 
 }
 
 pub fn put_body(out: &mut BytesMut, tag: u8, body: &[u8]) {
-    put_frame(out, tag, |out| out.extend_from_slice(body));
+    if out.capacity() == 0 {
+        out.reserve(SMALLEST_WRITE);
+    }
+    let [a, b, c, d] = (body.len() as u32 + 4).to_be_bytes();
+    out.extend_from_slice(&[tag, a, b, c, d]);
+    if !body.is_empty() {
+        out.extend_from_slice(body);
+    }
+}
+
+/// Takes the tag and body of a whole frame off the front.
+pub fn split_frame<'a>(bytes: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {
+    let (tag, length) = header(bytes)?;
+    let body = bytes.get(HEADER..length)?;
+    *bytes = &bytes[length..];
+    Some((tag, body))
 }
 
 /// The tag and whole length of the frame that starts `bytes`.
@@ -74,6 +89,19 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
 
     pub fn unread(&self) -> usize {
         self.input.len()
+    }
+
+    pub fn input(&self) -> &[u8] {
+        &self.input
+    }
+
+    /// The first `length` bytes of the input, which are whole frames.
+    pub fn take_frames(&mut self, length: usize) -> Bytes {
+        self.input.split_to(length).freeze()
+    }
+
+    pub fn skip_frames(&mut self, length: usize) {
+        self.input.advance(length);
     }
 
     /// The next frame, if all of it has arrived.

@@ -11,5 +11,5 @@ pub mod request;
 pub mod response;
 pub mod row;
 
-pub use link::{Frame, Link, put_body, put_frame};
+pub use link::{Frame, Link, put_body, put_frame, split_frame};
 pub use reader::Reader;

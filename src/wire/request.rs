@@ -247,3 +247,9 @@ pub fn execute(out: &mut BytesMut, portal: &[u8], max_rows: u32) {
 pub fn sync(out: &mut BytesMut) {
     put_body(out, b'S', &[]);
 }
+
+/// What usually follows a Bind of the unnamed portal: perhaps its Describe, an Execute for all rows, and a Sync.
+pub fn usual_ending(describe: bool) -> &'static [u8] {
+    const DESCRIBED: &[u8] = b"D\0\0\0\x06P\0E\0\0\0\x09\0\0\0\0\0S\0\0\0\x04";
+    if describe { DESCRIBED } else { &DESCRIBED[7..] }
+}

@@ -28,6 +28,7 @@ mod keys;
 mod limits;
 mod listen;
 mod login;
+mod lone;
 mod machines;
 mod migrations;
 mod moves;

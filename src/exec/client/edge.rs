@@ -122,6 +122,10 @@ impl Edge {
         }
     }
 
+    pub fn converts(&self) -> bool {
+        self.transcoder.is_some()
+    }
+
     #[inline]
     pub fn convert(&mut self) {
         if let Some(transcoder) = &mut self.transcoder {

@@ -1,0 +1,86 @@
+//! Recognising a lone query (see `exec::lone`) whose messages have all come: a Query, or a Bind of the unnamed
+//! portal with its usual ending, perhaps after a Parse of the unnamed statement.
+
+use std::rc::Rc;
+
+use super::Session;
+use super::extended::Pending;
+use crate::error::Result;
+use crate::exec::{Call, Fetch, Lone, Statement};
+use crate::wire::request::{self, Arguments, Bind, Parse};
+use crate::wire::{Frame, Reader};
+
+pub(super) struct LoneQuery {
+    lone: Lone,
+    statement: Rc<Statement>,
+    /// Absent in the simple protocol.
+    arguments: Option<Arguments>,
+    describe: bool,
+}
+
+impl Session {
+    /// For the first message after ReadyForQuery. After `None`, `frame` is the next message to answer.
+    pub(super) fn lone_query(&mut self, frame: &mut Frame) -> Result<Option<LoneQuery>> {
+        if !self.exec.txn.holds_nothing() || self.exec.client.link.converts() {
+            return Ok(None);
+        }
+        if frame.tag == b'P'
+            && self.exec.client.link.next_tag() == Some(b'B')
+            && let Ok(Parse { name, sql, types }) = Parse::read(&frame.body)
+            && name.is_empty()
+            && let Some(bind) = self.exec.client.link.take()?
+        {
+            self.hold_parse(sql, types);
+            *frame = bind;
+        }
+        Ok(match frame.tag {
+            b'Q' => self.lone_simple(frame),
+            b'B' => self.lone_bind(frame),
+            _ => None,
+        })
+    }
+
+    fn lone_simple(&mut self, Frame { body, .. }: &Frame) -> Option<LoneQuery> {
+        let mut reader = Reader(body);
+        let sql = body.slice_ref(reader.string().ok()?);
+        reader.end().ok()?;
+        let statement = Rc::new(Statement::unnamed(sql, Default::default()));
+        let lone = self.route_lone(&statement, &Arguments::default())?;
+        self.unnamed_statement = None;
+        Some(LoneQuery { lone, statement, arguments: None, describe: true })
+    }
+
+    fn lone_bind(&mut self, Frame { body, .. }: &Frame) -> Option<LoneQuery> {
+        let describe = self.exec.client.link.next_tag() == Some(b'D');
+        let ending =
+            Some(request::usual_ending(describe)).filter(|own| self.exec.client.link.input().starts_with(own))?;
+        let Bind { portal, statement, arguments } = Bind::read(body).ok()?;
+        // A held Parse that this Bind doesn't use must be settled first.
+        if !portal.is_empty() || (matches!(self.pending, Pending::Parse) && !statement.is_empty()) {
+            return None;
+        }
+        let statement = self.statement_named(&statement).ok()?;
+        let lone = self.route_lone(&statement, &arguments)?;
+        let client = &mut self.exec.client;
+        client.link.skip_frames(ending.len());
+        (self.pending, client.owes_bind, client.took_sync) = (Pending::Nothing, true, true);
+        Some(LoneQuery { lone, statement, arguments: Some(arguments), describe })
+    }
+
+    fn route_lone(&mut self, statement: &Statement, arguments: &Arguments) -> Option<Lone> {
+        self.exec.resume_work();
+        self.exec.route_lone(statement, arguments)
+    }
+
+    /// No portal is kept, since the transaction ends with it.
+    pub(super) async fn run_lone(&mut self, query: LoneQuery) -> Result<()> {
+        let (statement, arguments) = (&*query.statement, query.arguments.as_ref());
+        let call = Call { statement, arguments, describe: query.describe, fetch: Fetch::All, last: true };
+        self.exec.start_statement();
+        let outcome = self.exec.run_lone(query.lone, call).await?;
+        // The machine has committed it, so this only lets the connection go.
+        self.exec.end_batch().await?;
+        self.complete(outcome);
+        Ok(())
+    }
+}
