@@ -33,7 +33,8 @@ struct Bench {
 async fn main() {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
-    let (rounds, seconds, scale) = (setting("BENCH_ROUNDS", 5), setting("BENCH_SECONDS", 2), setting("BENCH_SCALE", 4));
+    let (rounds, seconds, scale) =
+        (setting("BENCH_ROUNDS", 15), setting("BENCH_SECONDS", 1), setting("BENCH_SCALE", 4));
     // One thread, as PgBouncer has.
     let threads = setting("BENCH_THREADS", 1);
     let cluster = Cluster::builder().setting(&format!("threads = {threads}")).config(&pgbench_rules()).start().await;
@@ -75,11 +76,17 @@ async fn run_pgbench((login, proxy): &Side, options: &str) -> [f64; 3] {
     [figure(&report, "tps = "), figure(&report, "actually processed: "), spent() - before]
 }
 
+/// Gives queries a second, and the proxy's CPU time for each in microseconds. A run of one query for each client is
+/// subtracted, so that logging in doesn't count.
+async fn net_of_logins(side: &Side, options: &str, length: &str) -> [f64; 2] {
+    let [_, few, logins] = run_pgbench(side, &format!("{options} -t 1")).await;
+    let [tps, many, all] = run_pgbench(side, &format!("{options} {length}")).await;
+    [tps, (all - logins) / (many - few)]
+}
+
 impl Bench {
-    /// Gives queries a second, and the proxy's CPU time for each in microseconds.
     async fn measure(&self, side: &Side, mode: &str) -> [f64; 2] {
-        let [tps, queries, spent] = run_pgbench(side, &format!("-c {CLIENTS} -M {mode} -T {}", self.seconds)).await;
-        [tps, spent / queries]
+        net_of_logins(side, &format!("-c {CLIENTS} -M {mode}"), &format!("-T {}", self.seconds)).await
     }
 
     fn keyway(&self) -> Side {
@@ -132,9 +139,9 @@ impl Bench {
             );
             for mode in MODES {
                 let sides = [self.straight(), self.pooled(mode), self.keyway(), polling.clone()];
-                let options = format!("-n -M {mode} -T {} {script}", self.seconds.div_ceil(2));
+                let options = format!("-n -M {mode} -T {} {script}", self.seconds);
                 let sample = async |side: usize| [1e6 / figure(&sides[side].0.pgbench(&options).await, "tps = ")];
-                let [[straight], added @ ..] = interleaved::<4, 1>(self.rounds, sample).await;
+                let [[straight], added @ ..] = interleaved::<4, 1>(self.rounds.div_ceil(3), sample).await;
                 let [pooler, keyway, busy] = added.map(|[time]| time - straight);
                 let (ratio, busy_ratio) = (keyway / pooler, busy / pooler);
                 println!(
@@ -150,21 +157,19 @@ impl Bench {
         let (_second, uncounted) = self.variant("", "[activity]\ntrack = false").await;
         let sides = [self.keyway(), unbatched, uncounted];
         let sample = async |side: usize| self.measure(&sides[side], "simple").await;
-        let [[_, usual], [_, unbatched], [_, uncounted]] = interleaved(3 * self.rounds, sample).await;
+        let [[_, usual], [_, unbatched], [_, uncounted]] = interleaved(self.rounds, sample).await;
         println!(
             "\nCPU µs a query: {usual:.2}; {unbatched:.2} without io_uring; {uncounted:.2} without activity.track"
         );
     }
 
-    /// Logging so many in would weigh as much as their queries, so a run of one query each is subtracted.
     async fn clients(&self) {
         let sample = async |side: usize| {
             let clients = [100, 1000][side];
-            let each = async |queries: usize| run_pgbench(&self.keyway(), &format!("-c {clients} -t {queries}")).await;
-            let ([_, few, logins], [_, many, all]) = (each(1).await, each(self.seconds * 25_000 / clients).await);
-            [(all - logins) / (many - few)]
+            let length = format!("-t {}", self.seconds * 50_000 / clients);
+            net_of_logins(&self.keyway(), &format!("-c {clients}"), &length).await
         };
-        let [[few], [many]] = interleaved(self.rounds, sample).await;
+        let [[_, few], [_, many]] = interleaved(self.rounds.div_ceil(3), sample).await;
         println!("\nCPU µs a query: {few:.1} with 100 clients, {many:.1} with 1,000; ratio {:.2}", many / few);
     }
 

@@ -20,7 +20,8 @@ impl PgBouncer {
         let program = find_pgbouncer().unwrap_or_else(install_pgbouncer);
         let version = String::from_utf8(Command::new(&program).arg("--version").output().unwrap().stdout).unwrap();
         let (ports, folder) = (Ports::claim(), Scratch::create());
-        let users = folder.write("users.txt", format!("\"{}\" \"{}\"\n", server.user, server.password));
+        // Given the password itself, PgBouncer would spend 9 ms on hashing it at each login.
+        let users = folder.write("users.txt", format!("\"{}\" \"{VERIFIER}\"\n", server.user));
         let target = format!("host=127.0.0.1 port={} dbname={}", server.port, server.database);
         let config = format!(
             "[databases]\ntransaction = {target} pool_mode=transaction\nsession = {target} pool_mode=session\n\

@@ -8,7 +8,7 @@ pub const SUPERUSER: &str = "postgres";
 /// Of the superuser, and of every user that the harness creates.
 pub const PASSWORD: &str = "open-sesame";
 /// That password as the servers store it, hashed once. The usual 4,096 rounds would take an eighth of the tests' time.
-pub(super) const VERIFIER: &str = "SCRAM-SHA-256$1:a2V5d2F5LXRlc3Qtc2FsdA==\
+pub const VERIFIER: &str = "SCRAM-SHA-256$1:a2V5d2F5LXRlc3Qtc2FsdA==\
     $jrlb5Za3nsWW98bC+ZCMZKOY0NO2TnLjA74loqlBP6Q=:4SJrj5mR78xZn71jX5FFd1J8jJe2tH7FOyNQJtChv0k=";
 
 #[derive(Clone, Debug)]
