@@ -136,7 +136,10 @@ impl Executor {
             if frame.tag == b'Z' {
                 return Ok(outcome);
             }
-            if let Some(result) = self.take_result(machine) {
+            // After each row of a long result, it would look through the same rows again.
+            if frame.tag != b'D'
+                && let Some(result) = self.take_result(machine)
+            {
                 let mut rest = &result[..];
                 while let Some((tag, body)) = split_frame(&mut rest) {
                     pass_on(self, tag, body, &result)?;

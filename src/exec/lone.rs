@@ -21,8 +21,6 @@ use crate::wire::request::Arguments;
 
 /// One that proves not to be lone is routed again, which a long one shouldn't pay for.
 const MAX_TEXT: usize = 4096;
-/// For each byte of text. An entry keeps its plan alive after the cache of routes has dropped it.
-const PLAN_BYTES: usize = 20;
 
 /// A borrowed key of `Worker::texts`.
 #[derive(Hash)]
@@ -77,7 +75,9 @@ impl Executor {
         }
         let routed = is_query(sql).then(|| self.route(statement, context))?.ok()?;
         if is_kept {
-            texts.insert((context.id, sql.into()), routed.clone(), PLAN_BYTES * sql.len());
+            // It keeps its plan alive after the cache of routes has dropped that.
+            let size = sql.len() + size_of_val(&routed.literals[..]) + routed.plan.1.size;
+            texts.insert((context.id, sql.into()), routed.clone(), size);
         }
         Some(routed)
     }

@@ -328,7 +328,7 @@ impl Executor {
         let text = Text::from_bytes(sql, context.standard_strings)?;
         let route = plan::route(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
         let needs = Needs::of(&text, context.names(), &route);
-        let size = sql.len() + 64 * text.len() + needs.shape.text.len();
+        let size = needs.size;
         self.worker.counters.plan_misses.increment(1);
         Ok(self.worker.routes.insert(key.into(), (route, needs), size))
     }

@@ -68,13 +68,17 @@ pub(super) struct Needs {
     pub draws: Draws,
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
+    /// Roughly, with its route.
+    pub size: usize,
 }
 
 impl Needs {
     pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
         let draws = Draws::of_statement(text, names);
+        let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.reach.sharded.clone());
         Self {
-            shape: Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.reach.sharded.clone()),
+            size: text.sql.len() + 64 * text.len() + shape.text.len(),
+            shape,
             reads_clock: !session::clock_calls(text, names).is_empty(),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),
