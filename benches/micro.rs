@@ -69,7 +69,8 @@ fn keyed(criterion: &mut Criterion) {
         bencher.iter(|| {
             let (start, strategy, machines) = (Instant::now(), activity::Strategy::Direct, MachineSet::only(1));
             key += 1;
-            let (shape, key) = (Arc::clone(&shape), Some(activity::KeyName::Integer(key)));
+            let (shape, key) =
+                (Arc::clone(&shape), Some(activity::KeyName::Integer(key, placement::Key::Integer(key).shard())));
             totals.add(activity::Event { shape, strategy, machines, key, time: start.elapsed(), has_failed: false });
         });
     });

@@ -15,8 +15,8 @@ const MAX_TEXT: usize = 96;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum KeyName {
-    Integer(i64),
-    Uuid([u8; 16]),
+    Integer(i64, Shard),
+    Uuid([u8; 16], Shard),
     Text(SmallVec<[u8; 16]>, Shard),
 }
 
@@ -24,28 +24,24 @@ impl KeyName {
     pub fn new(parts: &[Key<'_>], shard: Shard) -> Self {
         let text = |text: &[u8]| Self::Text(text[..text.len().min(MAX_TEXT)].into(), shard);
         match parts {
-            [key @ Key::Integer(value)] if key.shard() == shard => Self::Integer(*value),
-            [key @ Key::Uuid(uuid)] if key.shard() == shard => Self::Uuid(*uuid),
+            [Key::Integer(value)] => Self::Integer(*value, shard),
+            [Key::Uuid(uuid)] => Self::Uuid(*uuid, shard),
             [Key::Text(own)] => text(own),
             _ => text(parts.iter().map(Key::to_string).collect::<Vec<_>>().join(", ").as_bytes()),
         }
     }
 
     pub(super) fn shard(&self) -> usize {
-        match self {
-            Self::Integer(value) => Key::Integer(*value).shard(),
-            Self::Uuid(uuid) => Key::Uuid(*uuid).shard(),
-            Self::Text(_, shard) => *shard,
-        }
-        .number()
+        let (Self::Integer(_, shard) | Self::Uuid(_, shard) | Self::Text(_, shard)) = self;
+        shard.number()
     }
 }
 
 impl fmt::Display for KeyName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Integer(value) => write!(f, "{value}"),
-            Self::Uuid(uuid) => {
+            Self::Integer(value, _) => write!(f, "{value}"),
+            Self::Uuid(uuid, _) => {
                 let digits = Key::Uuid(*uuid).to_string();
                 f.write_str(&[0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-"))
             }

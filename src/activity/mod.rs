@@ -191,7 +191,8 @@ mod tests {
     use super::*;
 
     fn event(shape: &Arc<Shape>, key: i64, micros: u64) -> Event {
-        let (key, time) = (Some(KeyName::Integer(key)), Duration::from_micros(micros));
+        let (key, time) =
+            (Some(KeyName::Integer(key, crate::placement::Key::Integer(key).shard())), Duration::from_micros(micros));
         let (strategy, machines) = (Strategy::Direct, MachineSet::only(0));
         Event { shape: Arc::clone(shape), strategy, machines, key, time, has_failed: false }
     }

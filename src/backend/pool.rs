@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::fmt;
 use std::pin::pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use bb8::{ManageConnection, Pool, PooledConnection, QueueStrategy};
 use futures::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::spawn_local;
 
 use super::{Conn, Dialer, Settings, Timeouts, login};
 use crate::aside::aside;
@@ -21,6 +22,8 @@ use crate::placement::MachineId;
 
 /// How long a machine that couldn't be reached is passed over, for work that any machine can do.
 const AVOID_FOR: Duration = Duration::from_secs(2);
+/// The longest that a connection is kept from bb8, and so from its idle timeout.
+const SPARE_FOR: Duration = Duration::from_secs(5);
 
 thread_local! {
     static WAITS: metrics::Histogram = metrics::histogram!("keyway_pool_wait_seconds");
@@ -47,6 +50,8 @@ impl ManageConnection for Slots {
     }
 }
 
+type Slot = PooledConnection<'static, Slots>;
+
 /// What a connection registers with its machine.
 pub struct Admission<'a> {
     pub cluster: &'a str,
@@ -57,14 +62,17 @@ pub struct Admission<'a> {
 /// Dropping it closes the connection; only `release` lets another client have it.
 pub struct Lease {
     pub conn: Box<Conn>,
-    slot: Option<PooledConnection<'static, Slots>>,
+    slot: Option<(Slot, Rc<Queue>)>,
 }
 
 impl Lease {
     pub fn release(mut self) {
-        if let Some(slot) = self.slot.as_mut().filter(|_| self.conn.is_clean() && !self.conn.retired) {
+        if let Some((mut slot, queue)) = self.slot.filter(|_| self.conn.is_clean() && !self.conn.retired) {
             self.conn.rest();
-            **slot = Some(self.conn);
+            *slot = Some(self.conn);
+            if queue.waiting.get() == 0 {
+                queue.spare.borrow_mut().push(slot);
+            }
         }
     }
 
@@ -77,7 +85,27 @@ impl Lease {
 /// The connections to one host.
 struct Queue {
     slots: Pool<Slots>,
+    /// Released while nobody waited, and not yet given back to bb8, whose locks and timers cost a keyed query 2%.
+    spare: RefCell<Vec<Slot>>,
     waiting: Cell<u32>,
+}
+
+impl Queue {
+    fn take_spare(&self) -> Option<Slot> {
+        self.spare.borrow_mut().pop()
+    }
+
+    /// With the spare ones given back, the latest last, so that bb8 counts them as idle and can time them out.
+    fn all_slots(&self) -> &Pool<Slots> {
+        self.spare.borrow_mut().clear();
+        &self.slots
+    }
+}
+
+async fn give_back_spares(queue: Weak<Queue>) {
+    while queue.upgrade().inspect(|queue| _ = queue.all_slots()).is_some() {
+        tokio::time::sleep(SPARE_FOR).await;
+    }
 }
 
 #[derive(Default)]
@@ -202,7 +230,9 @@ impl Pools {
                 .idle_timeout(self.terms.pool.idle_timeout)
                 .connection_timeout(self.terms.pool.wait_timeout)
                 .build_unchecked(Slots);
-            queues.push(Rc::new(Queue { slots, waiting: Cell::new(0) }));
+            let queue = Rc::new(Queue { slots, spare: RefCell::default(), waiting: Cell::new(0) });
+            spawn_local(give_back_spares(Rc::downgrade(&queue)));
+            queues.push(queue);
         }
         Rc::clone(&queues[place])
     }
@@ -218,7 +248,7 @@ impl Pools {
         for (machine, pool) in self.machines.borrow().iter().enumerate() {
             for (place, queue) in pool.queues.iter().enumerate() {
                 let (state, starting) =
-                    (queue.slots.state(), if all.is_empty() { self.waiting_for_permit.get() } else { 0 });
+                    (queue.all_slots().state(), if all.is_empty() { self.waiting_for_permit.get() } else { 0 });
                 let (busy, waiting) = (state.connections - state.idle_connections, queue.waiting.get() + starting);
                 all.push(PoolStatus { machine, replica: place.checked_sub(1), size: self.terms.size, busy, waiting });
             }
@@ -229,10 +259,11 @@ impl Pools {
     /// What `lease` would give, if that takes no wait and no round trip.
     pub fn lease_at_once(&self, machine: MachineId, settings: &Arc<Settings>) -> Option<Lease> {
         let machines = self.machines.borrow();
-        let queue = machines.get(machine)?.queues.first().filter(|queue| queue.waiting.get() == 0)?;
-        let mut slot = queue.slots.get_owned().now_or_never()?.ok()?;
-        let mut conn = slot.take_if(|conn| conn.settings.as_ref() == Some(settings))?;
-        conn.is_alive().then(|| Lease { conn, slot: Some(slot) })
+        let queue = machines.get(machine)?.queues.first()?;
+        let suits = |slot: &mut Slot| slot.as_ref().is_some_and(|conn| conn.settings.as_ref() == Some(settings));
+        let mut slot = queue.spare.borrow_mut().pop_if(suits)?;
+        let mut conn = slot.take()?;
+        conn.is_alive().then(|| Lease { conn, slot: Some((slot, Rc::clone(queue))) })
     }
 
     /// A connection to the primary that has these settings and no others.
@@ -264,9 +295,8 @@ impl Pools {
         let host = dialer.replica(since, epoch)?;
         let queue = self.queue(machine, Some(host));
         // A wait would outlast what is known of its lag.
-        if queue.slots.state().idle_connections == 0
-            && queue.slots.state().connections + queue.waiting.get() >= self.terms.size
-        {
+        let state = queue.all_slots().state();
+        if state.idle_connections == 0 && state.connections + queue.waiting.get() >= self.terms.size {
             return None;
         }
         let connect = async || login::connect_to_replica(dialer, host, &self.terms.role, self.terms.max_frame).await;
@@ -279,13 +309,17 @@ impl Pools {
 
     async fn lease_from(
         &self,
-        queue: &Queue,
+        queue: &Rc<Queue>,
         dialer: &Dialer,
         settings: &Arc<Settings>,
         connect: impl AsyncFnOnce() -> Result<Conn>,
     ) -> Result<Lease> {
         let mut getting = pin!(queue.slots.get_owned().map(Result::ok));
-        let mut slot = match futures::poll!(&mut getting) {
+        let at_once = match queue.take_spare() {
+            Some(slot) => Poll::Ready(Some(slot)),
+            None => futures::poll!(&mut getting),
+        };
+        let mut slot = match at_once {
             Poll::Ready(Some(slot)) => slot,
             Poll::Ready(None) => return Err(Error::internal("a pool failed at once")),
             Poll::Pending => {
@@ -299,7 +333,7 @@ impl Pools {
             Some(conn) => conn,
             None => aside(|| async { connect().await.map(Box::new) }).await?,
         };
-        let mut lease = Lease { conn, slot: Some(slot) };
+        let mut lease = Lease { conn, slot: Some((slot, Rc::clone(queue))) };
         if lease.conn.settings.as_ref() != Some(settings)
             && let Err(error) = aside(|| lease.conn.adopt(settings)).await
         {
@@ -316,9 +350,9 @@ impl Pools {
         let mut idle = Vec::new();
         while lease.slot.is_none()
             && idle.len() < LOOKS
-            && let Some(Ok(slot)) = queue.slots.get_owned().now_or_never()
+            && let Some(Ok(slot)) = queue.all_slots().get_owned().now_or_never()
         {
-            if slot.is_none() { lease.slot = Some(slot) } else { idle.push(slot) }
+            if slot.is_none() { lease.slot = Some((slot, Rc::clone(&queue))) } else { idle.push(slot) }
         }
         // The most recently used goes back last, to be the next one out.
         idle.into_iter().rev().for_each(drop);
