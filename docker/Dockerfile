@@ -10,6 +10,8 @@ COPY Cargo.toml Cargo.lock ./
 RUN mkdir src benches && touch src/lib.rs \
     && for bench in $(sed -n '/^\[\[bench\]\]/{n;s/name = "\(.*\)"/\1/p}' Cargo.toml); do touch "benches/$bench.rs"; done \
     && cargo build --release --locked --lib
+COPY build.rs ./
+COPY benches/layout/hot.ld benches/layout/
 COPY src src
 RUN touch src/lib.rs && cargo build --release --locked && strip target/release/keyway
 
