@@ -1,5 +1,6 @@
 """A sensor log: pipelines, COPY, server cursors and prepared statements."""
 
+import logging
 import os
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -15,6 +16,8 @@ START = datetime(2024, 1, 1, tzinfo=UTC)
 INSERT = "INSERT INTO readings (sensor, at, value) VALUES (%s, %s, %s)"
 TOTALS = "SELECT count(*), sum(value), max(at) FROM readings"
 Level = Enum("Level", ["low", "high"])
+# Whether psycopg warns of a failed pipeline depends on how soon the error arrives, with any server.
+logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 
 def load(conn: psycopg.Connection) -> None:
