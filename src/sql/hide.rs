@@ -92,6 +92,8 @@ enum Inside {
     Cast,
     Window,
     ColumnDefinitions,
+    /// ROLLUP, CUBE or GROUPING SETS.
+    Sets,
 }
 
 /// What is known within one pair of parentheses.
@@ -100,6 +102,8 @@ struct Level {
     inside: Inside,
     in_window_clause: bool,
     in_assignments: bool,
+    /// The set at hand was given a parenthesis, which is yet to be closed.
+    in_added_list: bool,
     /// Locking clauses. Postgres takes them before LIMIT too, sqlparser only after it.
     deferred: Vec<Token>,
 }
@@ -201,12 +205,11 @@ impl Hider<'_> {
     }
 
     fn punctuation(&mut self, at: usize) -> usize {
+        if self.text.is_any(at, &[",", ")"]) && std::mem::take(&mut self.level.in_added_list) {
+            self.out.push(Token::RParen);
+        }
         let token = match self.text.at(at) {
-            "(" => {
-                let level = Level { inside: self.inside(at), ..Level::default() };
-                self.enclosing.push(std::mem::replace(&mut self.level, level));
-                Token::LParen
-            }
+            "(" => return self.open(at),
             ")" => {
                 self.out.append(&mut self.level.deferred);
                 self.level = self.enclosing.pop().unwrap_or_default();
@@ -228,10 +231,41 @@ impl Hider<'_> {
         at + 1
     }
 
+    fn open(&mut self, at: usize) -> usize {
+        let text = self.text;
+        // sqlparser takes any parenthesis at the start of a set for that of a list.
+        let is_list =
+            || text.is_any(text.step(at), &[",", ")"]) && !text.is_any(at + 1, &["select", "with", "values", "table"]);
+        if self.level.inside == Inside::Sets && text.follows(at, &["(", ","]) && !is_list() {
+            self.level.in_added_list = true;
+            self.out.push(Token::LParen);
+        }
+        let level = Level { inside: self.inside(at), ..Level::default() };
+        self.enclosing.push(std::mem::replace(&mut self.level, level));
+        self.out.push(Token::LParen);
+        // In an expression it knows a subquery by its first word, so one that starts with a parenthesis gets a WITH
+        // that nothing reads. After INSERT's target, that would pass for a list of columns.
+        let is_operand = || {
+            text.follows(at, &["any", "some", "array", "exists", "in"])
+                || (text.follows(at, BEFORE_OPERAND) && !text.follows(at, &["("]))
+                || at.checked_sub(1).and_then(|before| text.kind(before)) == Some(Kind::Operator)
+        };
+        let continues = || text.is_any(text.step(at + 1), &["union", "intersect", "except", "limit", "offset"]);
+        if text.is(at + 1, "(") && continues() && is_operand() {
+            self.keywords("WITH");
+            self.name(at..at);
+            self.keywords("AS");
+            self.out.extend([Token::LParen, Token::make_keyword("SELECT"), Token::make_keyword("NULL"), Token::RParen]);
+        }
+        at + 1
+    }
+
     fn inside(&self, open: usize) -> Inside {
         let text = self.text;
         if text.follows(open, &["cast"]) {
             Inside::Cast
+        } else if text.follows(open, &["rollup", "cube", "sets"]) {
+            Inside::Sets
         } else if text.follows(open, &["over"]) || (self.level.in_window_clause && text.follows(open, &["as"])) {
             Inside::Window
         } else if open > 1
