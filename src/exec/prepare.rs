@@ -8,7 +8,7 @@ use super::statement::{Description, Job};
 use crate::error::{Error, Result, code, field};
 use crate::merge::{Combine, Comparable, SortKey};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet};
-use crate::plan::{self, Merge, Order, Part, Pipeline, Trust};
+use crate::plan::{self, Merge, Order, Part, Pipeline, StepSql, Trust};
 use crate::sql::constant::{Constant, Values};
 use crate::sql::print::Sql;
 use crate::sql::text::Text;
@@ -89,6 +89,7 @@ impl Executor {
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
         let mut tree = plan::resolve(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
+        plan::unite_repeats(&mut tree);
         let needs_home = plan::keep_settings_at_home(&mut tree.query) || job.route.needs_home;
         let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
         let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !needs_home);
@@ -119,6 +120,10 @@ impl Executor {
         let mut columns: Vec<Vec<Column>> = Vec::new();
         for (index, step) in pipeline.steps.iter().enumerate() {
             let is_last = index + 1 == pipeline.steps.len();
+            // No probe covers a write's conditions.
+            if let (plan::Access::Writes, StepSql::Whole(sql), 1..) = (step.access, &step.sql, index) {
+                self.describe_part(sql, job, description, &columns).await?;
+            }
             let found = match &step.probe {
                 Some(probe) if is_last && step.access != plan::Access::Writes => {
                     let (_, own) = self.describe_part(probe, job, description, &columns).await?;

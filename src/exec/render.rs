@@ -2,6 +2,7 @@
 //! one for each column, since a temporary table would keep the transaction from being prepared.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use bytes::Bytes;
@@ -65,6 +66,7 @@ pub(super) fn arrays<'r>(columns: &[Column], rows: impl Iterator<Item = &'r Byte
     builders.into_iter().map(|builder| builder.finish().freeze()).collect()
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Parameter {
     Client(usize),
     Input { step: usize, rel: RelId, column: usize },
@@ -75,8 +77,8 @@ pub(super) struct Rendered<'a> {
     pub sql: String,
     parameters: Vec<Parameter>,
     types: Vec<u32>,
-    /// For each of the client's parameters, its new number.
-    numbers: Vec<Option<usize>>,
+    /// One for all of a parameter's uses, so that Postgres still finds repeated expressions equal.
+    numbers: HashMap<Parameter, usize>,
     client_types: &'a [u32],
     columns: &'a [Vec<Column>],
 }
@@ -91,7 +93,7 @@ pub(super) struct Finish<'a> {
 
 impl<'a> Rendered<'a> {
     pub fn new(prefix: &str, client_types: &'a [u32], columns: &'a [Vec<Column>]) -> Self {
-        let numbers = vec![None; client_types.len()];
+        let numbers = HashMap::new();
         Self { sql: prefix.to_owned(), parameters: Vec::new(), types: Vec::new(), numbers, client_types, columns }
     }
 
@@ -107,9 +109,11 @@ impl<'a> Rendered<'a> {
     }
 
     fn parameter(&mut self, parameter: Parameter, type_oid: u32) -> usize {
-        self.parameters.push(parameter);
-        self.types.push(type_oid);
-        self.types.len()
+        *self.numbers.entry(parameter).or_insert_with(|| {
+            self.parameters.push(parameter);
+            self.types.push(type_oid);
+            self.types.len()
+        })
     }
 
     pub fn add(&mut self, sql: &Sql) -> Result<()> {
@@ -118,10 +122,8 @@ impl<'a> Rendered<'a> {
             match *piece {
                 Piece::Text(ref text) => self.sql.push_str(text),
                 Piece::Parameter(index) => {
-                    let known = *self.numbers.get(index).ok_or_else(missing)?;
-                    let number =
-                        known.unwrap_or_else(|| self.parameter(Parameter::Client(index), self.client_types[index]));
-                    self.numbers[index] = Some(number);
+                    let type_oid = *self.client_types.get(index).ok_or_else(missing)?;
+                    let number = self.parameter(Parameter::Client(index), type_oid);
                     let _ = write!(self.sql, "${number}");
                 }
                 Piece::TypeOf { step, column } => self.sql.push_str(&self.columns[step][column].type_name),

@@ -4,6 +4,8 @@
 //! table gains a condition on its key's shard. The table keeps its place in FROM, so its primary key,
 //! row type, system columns, privileges and policies mean what they did.
 
+use std::collections::HashMap;
+
 use super::keys::target_key;
 use super::locality::shown_key;
 use crate::error::{Error, Result};
@@ -27,7 +29,8 @@ pub(super) struct Restricted {
 }
 
 pub(super) fn restricted(rels: &mut Rels, query: &Query) -> Result<Restricted> {
-    let (mut query, mut restriction) = (query.clone(), Restriction { rels, opens_view: false, secured_view: None });
+    let mut restriction = Restriction { rels, one_rows: HashMap::new(), opens_view: false, secured_view: None };
+    let mut query = query.clone();
     NodeMut::Query(&mut query).walk(&mut |node| match node {
         NodeMut::Query(query) => {
             restriction.query(query);
@@ -69,6 +72,8 @@ pub(super) fn shown_key_of(rels: &Rels, table: &Table) -> Option<ShardKey> {
 
 struct Restriction<'a> {
     rels: &'a mut Rels,
+    /// The empty row that a scan was joined to, so that copies of a subquery stay alike.
+    one_rows: HashMap<RelId, RelId>,
     opens_view: bool,
     secured_view: Option<String>,
 }
@@ -125,10 +130,11 @@ impl Restriction<'_> {
 
     /// Where no condition discards its rows, a join to one empty row brings one that does.
     fn enclose(&mut self, from: &mut From) {
-        let on: Vec<Expr> = self.from(from).iter().map(is_owned).collect();
-        if !on.is_empty() {
-            let one_row = Query::new(Body::Select(Box::default()));
-            let right = From::Table(Table::derived(self.rels.add("owned", Vec::new()), one_row));
+        let scans = self.from(from);
+        if let Some(first) = scans.first() {
+            let rel = *self.one_rows.entry(rel_of(first)).or_insert_with(|| self.rels.add("owned", Vec::new()));
+            let right = From::Table(Table::derived(rel, Query::new(Body::Select(Box::default()))));
+            let on = scans.iter().map(is_owned).collect();
             *from = From::Join(Box::new(Join { kind: JoinKind::Inner, left: from.clone(), right, on }));
         }
     }

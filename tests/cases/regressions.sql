@@ -50,3 +50,50 @@ DELETE FROM coupons RETURNING (coupons).*
 SELECT code, percent, string_agg(code, ',') FROM coupons GROUP BY code, ROLLUP (percent)
 SELECT id, country, name, max(DISTINCT joined) FROM users WHERE id < 9 GROUP BY id, GROUPING SETS ((country), ())
 SELECT id, upper(country), country, count(*) FROM users WHERE id < 9 GROUP BY id, ROLLUP (upper(country))
+
+-- Subqueries that a query repeats, and that Postgres must still find equal.
+SELECT (SELECT name FROM users u WHERE u.id = o.user_id), count(*) FROM orders o GROUP BY (SELECT name FROM users u WHERE u.id = o.user_id)
+SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), count(*) FROM orders o GROUP BY (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id)
+SELECT 1 + (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), count(*) FROM orders o GROUP BY (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id)
+SELECT EXISTS (SELECT 1 FROM payments p WHERE p.order_id = o.id), count(*) FROM orders o GROUP BY EXISTS (SELECT 1 FROM payments p WHERE p.order_id = o.id)
+SELECT count(*) FROM orders o GROUP BY EXISTS (SELECT 1 FROM payments p WHERE p.order_id = o.id) ORDER BY EXISTS (SELECT 1 FROM payments p WHERE p.order_id = o.id)
+SELECT count(*) FROM orders o GROUP BY EXISTS (SELECT 1 FROM payments p WHERE p.order_id = o.id) HAVING EXISTS (SELECT 1 FROM payments p WHERE p.order_id = o.id)
+SELECT DISTINCT (SELECT name FROM users u WHERE u.id = o.user_id) FROM orders o ORDER BY (SELECT name FROM users u WHERE u.id = o.user_id) LIMIT 5
+SELECT DISTINCT total > (SELECT avg(total) FROM orders) FROM orders o ORDER BY total > (SELECT avg(total) FROM orders)
+SELECT total > (SELECT avg(total) FROM orders), count(*) FROM orders o GROUP BY total > (SELECT avg(total) FROM orders)
+SELECT DISTINCT ON (total > (SELECT avg(total) FROM orders)) id FROM orders o ORDER BY total > (SELECT avg(total) FROM orders), id
+SELECT DISTINCT ON ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id)) id FROM orders o ORDER BY (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), id
+SELECT array_agg(DISTINCT total > (SELECT avg(total) FROM orders) ORDER BY total > (SELECT avg(total) FROM orders)) FROM orders
+SELECT total > (SELECT avg(total) FROM orders), grouping(total > (SELECT avg(total) FROM orders)), count(*) FROM orders o GROUP BY ROLLUP (total > (SELECT avg(total) FROM orders))
+SELECT (SELECT count(*) FROM orders), count(*) FROM orders o GROUP BY ROLLUP ((SELECT count(*) FROM orders))
+SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), user_id, count(*) FROM orders o WHERE user_id < 5 GROUP BY user_id, ROLLUP ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id))
+SELECT (SELECT count(*) FROM products), count(*) FROM orders o GROUP BY ROLLUP ((SELECT count(*) FROM products))
+SELECT id IN (SELECT referrer FROM users), count(*) FROM users GROUP BY id IN (SELECT referrer FROM users)
+SELECT (SELECT name FROM countries c WHERE c.code = u.country), count(*) FROM users u GROUP BY (SELECT name FROM countries c WHERE c.code = u.country)
+SELECT user_id, (SELECT count(*) FROM reviews x WHERE x.user_id = o.user_id), count(*) FROM orders o WHERE user_id < 5 GROUP BY user_id, ROLLUP ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id))
+SELECT (SELECT count(*) FROM (SELECT product_id FROM reviews ORDER BY 1 LIMIT 50) r WHERE r.product_id = o.user_id), count(*) FROM orders o GROUP BY (SELECT count(*) FROM (SELECT product_id FROM reviews ORDER BY 1 LIMIT 50) r WHERE r.product_id = o.user_id)
+SELECT (WITH w AS MATERIALIZED (SELECT * FROM reviews WHERE stars > 3) SELECT count(*) FROM w WHERE w.user_id = u.id), count(*) FROM users u GROUP BY (WITH w AS MATERIALIZED (SELECT * FROM reviews WHERE stars > 3) SELECT count(*) FROM w WHERE w.user_id = u.id)
+SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5), sum((SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5)) FROM users u GROUP BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5)
+SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 4), id FROM users u ORDER BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5), id LIMIT 9
+SELECT DISTINCT (SELECT count(*) FROM orders o FULL JOIN payments p ON p.user_id = o.user_id AND p.order_id = o.id WHERE o.user_id = u.id) + 1 FROM users u GROUP BY (SELECT count(*) FROM orders o FULL JOIN payments p ON p.user_id = o.user_id AND p.order_id = o.id WHERE o.user_id = u.id)
+SELECT bool_and(x >= before) FROM (SELECT x, lag(x) OVER () AS before FROM (SELECT (SELECT random() FROM countries c WHERE c.code = u.country) AS x FROM users u ORDER BY (SELECT random() FROM countries c WHERE c.code = u.country)) s) t
+SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = $1), count(*) FROM users u GROUP BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = $1) -- args: [5]
+DELETE FROM flagged WHERE user_id IN (SELECT DISTINCT ON ((SELECT count(*) FROM reviews r WHERE r.user_id = u.id)) id FROM users u ORDER BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id), id) RETURNING user_id
+
+-- Parentheses that sqlparser would take for something else.
+SELECT (user_id + 1) * 2, count(*) FROM orders GROUP BY ROLLUP ((user_id + 1) * 2)
+SELECT (user_id % 2)::text, gift, count(*) FROM orders GROUP BY CUBE (gift, (user_id % 2)::text)
+SELECT (user_id % 2) + 1, gift, status, count(*) FROM orders GROUP BY GROUPING SETS ((user_id % 2) + 1, (gift, status), gift, ())
+SELECT count(*) FROM users WHERE id <> ALL ((SELECT user_id FROM flagged) UNION SELECT user_id FROM reviews WHERE stars = 5)
+SELECT count(*) FROM users WHERE id = ANY ((SELECT user_id FROM flagged) UNION (SELECT user_id FROM reviews WHERE stars = 5))
+SELECT count(*) FROM users WHERE id IN ((SELECT user_id FROM flagged) EXCEPT (SELECT user_id FROM reviews WHERE stars = 5))
+SELECT ((SELECT max(id) FROM users) UNION (SELECT max(id) FROM orders) ORDER BY 1 LIMIT 1), ((SELECT min(id) FROM users) LIMIT 1)
+SELECT ARRAY((SELECT max(id) FROM users) UNION (SELECT max(id) FROM orders) ORDER BY 1)
+SELECT EXISTS ((SELECT id FROM users) INTERSECT (SELECT id FROM orders))
+SELECT * FROM ((SELECT id FROM users) INTERSECT (SELECT id FROM orders)) s
+SELECT * FROM (((SELECT id FROM users) INTERSECT (SELECT id FROM orders)) UNION SELECT 0) s
+SELECT * FROM ((SELECT id FROM users) INTERSECT (SELECT id FROM orders)) s JOIN LATERAL ((SELECT s.id) UNION (SELECT referrer FROM users WHERE id = s.id)) t ON true
+WITH w AS ((SELECT id FROM users) INTERSECT (SELECT id FROM orders)) SELECT count(*) FROM w
+WITH RECURSIVE w AS ((SELECT id, referrer FROM users WHERE id = 40) UNION (SELECT u.id, u.referrer FROM users u JOIN w ON w.referrer = u.id)) SELECT * FROM w
+((SELECT id FROM users) UNION (SELECT id FROM orders)) ORDER BY 1 LIMIT 3
+INSERT INTO flagged ((SELECT 9001, $$a$$) UNION (SELECT id + 9000, $$a$$ FROM users WHERE id < 5))

@@ -26,6 +26,12 @@ fn find_query(within: &mut Query, address: *const Query) -> Option<&mut Query> {
     found
 }
 
+fn set_query(within: &mut Query, places: &[*const Query], query: &Query) {
+    for &address in places {
+        find_query(within, address).into_iter().for_each(|place| place.clone_from(query));
+    }
+}
+
 fn set_source(query: &mut Query, rel: RelId, source: &Source) {
     NodeMut::Query(query).walk(&mut |node| match node {
         NodeMut::Table(table) if table.rel == rel => {
@@ -39,30 +45,39 @@ fn set_source(query: &mut Query, rel: RelId, source: &Source) {
 impl Planner {
     /// Localizes the closed queries inside this one that the machines can't run as part of it.
     pub(super) fn localize_inner_queries(&mut self, query: &mut Query) -> Result<()> {
-        let mut changed: Vec<*const Query> = Vec::new();
+        let mut changed: Vec<Vec<*const Query>> = Vec::new();
         while let Some((rel, mut inner)) = self.next_unspread_table(query)? {
             self.localize(&mut inner)?;
             set_source(query, rel, &Table::derived(rel, inner).source);
-            Node::Query(query)
-                .any_table(|table| table.rel == rel && table.query().map(|inner| changed.push(inner)).is_some());
+            let mut places = Vec::new();
+            Node::Query(query).any_table(|table| {
+                places.extend(table.query().filter(|_| table.rel == rel).map(ptr::from_ref));
+                false
+            });
+            changed.push(places);
         }
         let is_set = matches!(query.body, Body::Set { .. });
-        let obstacles = Parts::of(query).inner.into_iter().filter(|inner| {
+        let parts = Parts::of(query);
+        let obstacles = parts.inner.iter().filter(|inner| {
             let may_be_tied = matches!(inner.within, Some(Expr { kind: Kind::InQuery(_), .. }));
             Node::Query(inner.query).has_sharded() && (is_set || !may_be_tied || !is_spread(&self.rels, inner.query))
         });
-        let obstacles: Vec<Inner<'_>> = obstacles.collect();
+        let first_copies = obstacles.map(|inner| (parts.places_of(inner), inner));
+        let obstacles: Vec<_> = first_copies.filter(|(places, inner)| ptr::eq(places[0], inner.query)).collect();
         let obstacles: Vec<_> =
-            obstacles.into_iter().map(|inner| (ptr::from_ref(inner.query), self.narrowed(&inner, None))).collect();
-        for (address, mut inner) in obstacles {
+            obstacles.into_iter().map(|(places, inner)| (places, self.narrowed(inner, None))).collect();
+        for (places, mut inner) in obstacles {
             self.localize(&mut inner)?;
-            find_query(query, address).into_iter().for_each(|place| *place = inner.take());
-            changed.push(address);
+            set_query(query, &places, &inner);
+            changed.push(places);
         }
         // If more is to be pushed down, the machines should get these results, not their makings.
         if Node::Query(query).has_sharded() {
-            for address in changed {
-                find_query(query, address).into_iter().for_each(|inner| self.materialize(inner));
+            for places in changed {
+                if let Some(mut inner) = places.first().and_then(|&first| find_query(query, first)).map(Query::take) {
+                    self.materialize(&mut inner);
+                    set_query(query, &places, &inner);
+                }
             }
             self.flatten_inputs(query);
         }
@@ -164,11 +179,11 @@ impl Planner {
         let inner = inner.map(|(at, inner)| (self.estimate(inner.query), at));
         match (leaf.min_by(by_size), inner.min_by(by_size)) {
             (leaf, Some((rows, at))) if leaf.is_none_or(|(other, _)| rows <= other) => {
-                let (address, mut rows) =
-                    (ptr::from_ref(parts.inner[at].query), self.narrowed(&parts.inner[at], Some(&parts)));
+                let places = parts.places_of(&parts.inner[at]);
+                let mut rows = self.narrowed(&parts.inner[at], Some(&parts).filter(|_| places.len() == 1));
                 self.localize(&mut rows)?;
                 self.materialize(&mut rows);
-                find_query(query, address).into_iter().for_each(|place| *place = rows.take());
+                set_query(query, &places, &rows);
             }
             (Some((_, at)), _) => {
                 let leaf = &parts.leaves[at];
@@ -179,7 +194,8 @@ impl Planner {
                 for (own, other, column) in leaf.matches(&parts) {
                     filter.push(self.among_values_of(own, other, column));
                 }
-                let applied = leaf.own_conditions().filter(|condition| !condition.padded);
+                let copies = parts.leaves.iter().filter(|copy| copy.table.rel == leaf.table.rel);
+                let applied = copies.flat_map(Leaf::own_conditions).filter(|condition| !condition.padded);
                 let applied: Vec<*const Expr> = applied.map(|condition| ptr::from_ref(condition.expr)).collect();
                 let table = leaf.table.clone();
                 NodeMut::Query(query)

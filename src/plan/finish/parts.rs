@@ -89,6 +89,15 @@ impl<'q> Parts<'q> {
         }
     }
 
+    /// Where an inner query stands: in several places if `unite_repeats` made copies of it.
+    pub fn places_of(&self, inner: &Inner<'q>) -> Vec<*const Query> {
+        // Queries without a table can be equal without being copies.
+        if !Node::Query(inner.query).any_table(|_| true) {
+            return vec![inner.query];
+        }
+        self.inner.iter().filter(|other| other.query == inner.query).map(|other| ptr::from_ref(other.query)).collect()
+    }
+
     pub fn leaf_of(&self, expr: &Expr) -> Option<(&Leaf<'q>, ColumnRef)> {
         let Kind::Column(column) = expr.kind else { return None };
         self.leaves.iter().find(|leaf| leaf.table.rel == column.rel).map(|leaf| (leaf, column))

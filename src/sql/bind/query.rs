@@ -106,7 +106,7 @@ impl Binder<'_> {
 
     fn define(&mut self, at: usize, alias: &ast::TableAlias, mut columns: Vec<RelColumn>, open: bool) -> Result<usize> {
         rename(&mut columns, Some(alias));
-        let rel = self.add_rel(&format!("with {}", self.shared.rels.0.len()), columns.clone())?;
+        let rel = self.add_rel("with query", columns.clone())?;
         self.with[at].definition = Some((rel, columns, open));
         Ok(rel)
     }

@@ -1,8 +1,9 @@
 //! A statement with every name resolved.
 //!
-//! Each table in FROM has an id that is unique in the statement, and a column is an id and a
-//! position. A part of the tree therefore means the same wherever it is moved. Only what placement
-//! depends on has a form of its own; all else is a template around its operands.
+//! Each table in FROM has an id that is unique in the statement, but for the copies that
+//! `plan::repeats` makes, and a column is an id and a position. A part of the tree therefore means
+//! the same wherever it is moved. Only what placement depends on has a form of its own; all else is
+//! a template around its operands.
 
 mod expr;
 mod write;
@@ -211,15 +212,26 @@ impl PartialEq for Named {
     }
 }
 
+/// As much of an alias as leaves room for a suffix.
+fn stem(alias: &str) -> &str {
+    let name = alias.split_once('#').map_or(alias, |(name, _)| name);
+    &name[..name.floor_char_boundary(40)]
+}
+
 impl Rels {
     /// Adds a rel under an alias that no other has.
     pub fn add(&mut self, alias: &str, columns: Vec<RelColumn>) -> RelId {
         let id = self.0.len();
         // Past a hundred rels, searching for a clash costs more than a suffix does.
         let taken = id > 100 || self.0.iter().any(|rel| rel.alias == alias);
-        let alias = if taken { format!("{}#{id}", &alias[..alias.floor_char_boundary(40)]) } else { alias.to_owned() };
+        let alias = if taken { format!("{}#{id}", stem(alias)) } else { alias.to_owned() };
         self.0.push(Rel { alias, columns });
         id
+    }
+
+    /// The start of the alias that a rel asked for, which others may have asked for too.
+    pub fn written_alias(&self, rel: RelId) -> &str {
+        stem(&self.0[rel].alias)
     }
 
     pub fn column(&self, column: ColumnRef) -> &RelColumn {

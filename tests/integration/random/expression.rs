@@ -135,11 +135,11 @@ impl Generator {
         }
     }
 
-    fn subquery_scope(&self, scope: &Scope) -> Scope {
+    pub fn subquery_scope(&self, scope: &Scope) -> Scope {
         if scope.loops <= MAX_SUBQUERY_LOOPS && self.chance(0.65) { scope.correlated() } else { scope.uncorrelated() }
     }
 
-    fn subquery_predicate(&self, scope: &Scope) -> String {
+    pub fn subquery_predicate(&self, scope: &Scope) -> String {
         let (inner, not) = (self.subquery_scope(scope), self.pick(&["", "", "NOT "]));
         let id = self.column_like(&scope.columns, self.pick(&[UserId, UserId, OrderId, ProductId]));
         let subject = id.filter(|_| self.chance(0.7)).unwrap_or_else(|| self.subject(scope));

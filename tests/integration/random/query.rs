@@ -133,7 +133,8 @@ impl Generator {
             }
         };
 
-        let hidden = self.any(input.scope.columns.iter()).filter(|_| !distinct).map(|column| self.function_of(column));
+        let hidden =
+            self.any(input.scope.columns.iter()).filter(|_| !distinct).map(|column| self.key(&input.scope, column));
         let (mut quantifier, mut tail, mut rows) = (String::new(), String::new(), input.rows);
         if distinct {
             quantifier += "DISTINCT ";
@@ -176,6 +177,17 @@ impl Generator {
         Query { sql: format!("SELECT {quantifier}{select_list} {}{tail}", input.sql), kinds, rows }
     }
 
+    /// Something to group or sort by, which the query may then repeat.
+    fn key(&self, scope: &Scope, column: &Column) -> Column {
+        match self.between(0, 15) {
+            0 if self.tables_left() > 0 => Column::computed(format!("({})", self.subquery_predicate(scope)), Bool),
+            1 if self.tables_left() > 0 => {
+                Column::computed(self.scalar_subquery(&self.subquery_scope(scope), Small), Small)
+            }
+            _ => self.function_of(column),
+        }
+    }
+
     fn ungrouped(&self, scope: &Scope, relation: Relation) -> Input {
         let id = self.column_like(&relation.columns, UserId).filter(|_| self.chance(0.6));
         let Relation { sql, columns, rows, unique, .. } = relation;
@@ -215,7 +227,7 @@ impl Generator {
                 (keys, clause, None)
             }
             _ => {
-                let keys = self.several(1, 2, || self.function_of(&column()));
+                let keys = self.several(1, 2, || self.key(&before, &column()));
                 (keys.clone(), list(&keys), Some(keys))
             }
         };

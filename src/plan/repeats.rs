@@ -1,0 +1,124 @@
+//! Subqueries that a SELECT repeats.
+//!
+//! Postgres matches the keys of GROUP BY, DISTINCT and ORDER BY with the select list by comparing
+//! expressions, so two that were written alike must still be alike once rewritten. A repeat therefore
+//! takes the rels of the key that it repeats, and the planner treats such copies as one.
+
+use std::collections::HashMap;
+
+use crate::sql::tree::{Body, Expr, Kind, Query, RelId, Rels, Source, Tree};
+use crate::sql::walk::{Node, NodeMut};
+
+/// An expression apart from the numbers that its own tables happen to have.
+#[derive(PartialEq)]
+struct Form<'a> {
+    aliases: Vec<&'a str>,
+    expr: Expr,
+}
+
+/// This compares the values of literals, so the tree then holds for one text, and not for its shape.
+pub fn unite_repeats(tree: &mut Tree) {
+    // The client's own text is sent for such a tree, and each table in it must keep its place.
+    if tree.unprintable.is_some() {
+        return;
+    }
+    NodeMut::Query(&mut tree.query).walk(&mut |node| {
+        if let NodeMut::Query(query) = node {
+            refer_to_outputs(&tree.rels, query);
+            share_subqueries(&tree.rels, query);
+        }
+        true
+    });
+}
+
+/// A key that is in the select list is evaluated once, even if it is volatile.
+fn refer_to_outputs(rels: &Rels, query: &mut Query) {
+    let Body::Select(select) = &mut query.body else { return };
+    let sorts = query.order_by.iter_mut().map(|sort| &mut sort.expr);
+    let keys = select.group_by.iter_mut().chain(select.distinct_on.iter_mut().flatten()).chain(sorts);
+    let mut outputs: Option<Vec<Form<'_>>> = None;
+    for key in keys.filter(|key| Node::Expr(key).any_table(|_| true)) {
+        let outputs = outputs.get_or_insert_with(|| select.items.iter().map(|item| form_of(rels, item)).collect());
+        let form = form_of(rels, key);
+        if let Some(index) = outputs.iter().position(|output| *output == form) {
+            *key = Expr::leaf(Kind::Output(index));
+        }
+    }
+}
+
+fn share_subqueries(rels: &Rels, query: &mut Query) {
+    let Some(select) = query.select() else { return };
+    let sorts = query.order_by.iter().map(|sort| &sort.expr);
+    let keys = select.group_by.iter().chain(select.distinct_on.iter().flatten()).chain(sorts);
+    let distinct_calls = query.own_exprs().into_iter().filter(|expr| expr.call().is_some_and(|call| call.distinct));
+    let mut originals: Vec<(Form<'_>, Expr)> = Vec::new();
+    let mut pending: Vec<&Expr> = keys.chain(distinct_calls).collect();
+    while let Some(expr) = pending.pop().map(|key| select.resolve(key)) {
+        pending.extend(&expr.args);
+        if can_be_shared(expr) {
+            originals.push((form_of(rels, expr), expr.clone()));
+        }
+    }
+    let Body::Select(select) = &mut query.body else { return };
+    if originals.is_empty() {
+        return;
+    }
+    // Not WHERE or ON, where a subquery may be narrowed to what a condition needs of it.
+    let sorts = query.order_by.iter_mut().map(|sort| &mut sort.expr);
+    let keys = select.group_by.iter_mut().chain(select.distinct_on.iter_mut().flatten()).chain(sorts);
+    for expr in keys.chain(&mut select.items).chain(&mut select.having) {
+        share(rels, expr, &originals);
+    }
+}
+
+fn can_be_shared(expr: &Expr) -> bool {
+    expr.subquery().is_some() && !Node::Expr(expr).is_volatile()
+}
+
+fn share(rels: &Rels, expr: &mut Expr, originals: &[(Form<'_>, Expr)]) {
+    if can_be_shared(expr) {
+        let form = form_of(rels, expr);
+        if let Some((_, original)) = originals.iter().find(|(own, _)| *own == form) {
+            expr.clone_from(original);
+        }
+    }
+    expr.args.iter_mut().for_each(|arg| share(rels, arg, originals));
+}
+
+fn form_of<'a>(rels: &'a Rels, expr: &Expr) -> Form<'a> {
+    // Counting down from the top keeps them apart from the rels of the queries around.
+    let (mut numbers, mut aliases) = (HashMap::new(), Vec::new());
+    let mut define = |rel: RelId| {
+        numbers.insert(rel, RelId::MAX - aliases.len());
+        aliases.push(rels.written_alias(rel));
+    };
+    Node::Expr(expr).walk(&mut |node| {
+        match node {
+            Node::Query(query) => query.with.iter().for_each(|cte| define(cte.rel)),
+            Node::Table(table) => define(table.rel),
+            Node::Expr(_) => {}
+        }
+        true
+    });
+    let renumber = |rel: &mut RelId| *rel = numbers.get(rel).copied().unwrap_or(*rel);
+    let mut expr = expr.clone();
+    NodeMut::Expr(&mut expr).walk(&mut |node| {
+        match node {
+            NodeMut::Query(query) => {
+                query.with.iter_mut().for_each(|cte| renumber(&mut cte.rel));
+                query.locks.iter_mut().flat_map(|lock| &mut lock.of).for_each(renumber);
+            }
+            NodeMut::Table(table) => {
+                renumber(&mut table.rel);
+                if let Source::Cte(cte) = &mut table.source {
+                    renumber(cte);
+                }
+            }
+            NodeMut::Expr(Expr { kind: Kind::Column(column), .. }) => renumber(&mut column.rel),
+            NodeMut::Expr(Expr { kind: Kind::WholeRow(rel), .. }) => renumber(rel),
+            NodeMut::Expr(_) => {}
+        }
+        true
+    });
+    Form { aliases, expr }
+}
