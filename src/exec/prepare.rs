@@ -89,7 +89,7 @@ impl Executor {
         }
         let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
         let mut tree = plan::resolve(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
-        plan::unite_repeats(&mut tree);
+        plan::unite_repeats(&mut tree)?;
         let needs_home = plan::keep_settings_at_home(&mut tree.query) || job.route.needs_home;
         let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
         let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !needs_home);

@@ -4,23 +4,31 @@
 //! expressions, so two that were written alike must still be alike once rewritten. A repeat therefore
 //! takes the rels of the key that it repeats, and the planner treats such copies as one.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use crate::sql::tree::{Body, Expr, Kind, Query, RelId, Rels, Source, Tree};
+use crate::error::{Error, Result};
+use crate::sql::tree::{Body, Expr, Kind, Query, RelId, Rels, Select, Source, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// An expression apart from the numbers that its own tables happen to have.
 #[derive(PartialEq)]
 struct Form<'a> {
-    aliases: Vec<&'a str>,
+    /// Of those tables, and of their columns, which a whole row shows.
+    names: Vec<&'a str>,
     expr: Expr,
 }
 
 /// This compares the values of literals, so the tree then holds for one text, and not for its shape.
-pub fn unite_repeats(tree: &mut Tree) {
+pub fn unite_repeats(tree: &mut Tree) -> Result<()> {
     // The client's own text is sent for such a tree, and each table in it must keep its place.
     if tree.unprintable.is_some() {
-        return;
+        return Ok(());
+    }
+    if Node::Query(&tree.query).any(|node| matches!(node, Node::Query(query) if may_repeat_a_set_member(query))) {
+        return Err(Error::refusal(
+            "across machines, a subquery in ROLLUP, CUBE or GROUPING SETS can't be repeated outside them",
+            "Group by its position in the select list, or compute it in a subquery in FROM.",
+        ));
     }
     NodeMut::Query(&mut tree.query).walk(&mut |node| {
         if let NodeMut::Query(query) = node {
@@ -29,6 +37,37 @@ pub fn unite_repeats(tree: &mut Tree) {
         }
         true
     });
+    Ok(())
+}
+
+/// The subqueries among some expressions of a SELECT, and their operands.
+fn subqueries<'q>(select: &'q Select, exprs: impl IntoIterator<Item = &'q Expr>) -> Vec<&'q Expr> {
+    let (mut pending, mut found) = (Vec::from_iter(exprs), Vec::new());
+    while let Some(expr) = pending.pop().map(|key| select.resolve(key)) {
+        pending.extend(&expr.args);
+        found.extend(expr.subquery().map(|_| expr));
+    }
+    found
+}
+
+/// A repeat is NULL in the sets that lack it, and anything else is not. Postgres tells the two apart by details that
+/// the tree doesn't keep, such as the names of outputs, so any subquery over the same tables counts.
+fn may_repeat_a_set_member(query: &Query) -> bool {
+    fn tables(expr: &Expr) -> BTreeSet<&str> {
+        let mut names = BTreeSet::new();
+        Node::Expr(expr).any_table(|table| {
+            names.extend(table.named().map(|named| named.sql.as_str()));
+            false
+        });
+        names
+    }
+    let Some(select) = query.select().filter(|select| select.has_grouping_sets()) else { return false };
+    let members = subqueries(select, select.group_by.iter().filter(|key| matches!(key.kind, Kind::Sets(_))));
+    let sorts = query.order_by.iter().map(|sort| &sort.expr);
+    let shown = select.items.iter().chain(&select.having).chain(select.distinct_on.iter().flatten()).chain(sorts);
+    let is_member = |expr: &Expr| members.iter().any(|member| std::ptr::eq(*member, expr));
+    let of_members: BTreeSet<_> = members.iter().map(|member| tables(member)).collect();
+    subqueries(select, shown).into_iter().any(|expr| of_members.contains(&tables(expr)) && !is_member(expr))
 }
 
 /// A key that is in the select list is evaluated once, even if it is volatile.
@@ -51,14 +90,8 @@ fn share_subqueries(rels: &Rels, query: &mut Query) {
     let sorts = query.order_by.iter().map(|sort| &sort.expr);
     let keys = select.group_by.iter().chain(select.distinct_on.iter().flatten()).chain(sorts);
     let distinct_calls = query.own_exprs().into_iter().filter(|expr| expr.call().is_some_and(|call| call.distinct));
-    let mut originals: Vec<(Form<'_>, Expr)> = Vec::new();
-    let mut pending: Vec<&Expr> = keys.chain(distinct_calls).collect();
-    while let Some(expr) = pending.pop().map(|key| select.resolve(key)) {
-        pending.extend(&expr.args);
-        if can_be_shared(expr) {
-            originals.push((form_of(rels, expr), expr.clone()));
-        }
-    }
+    let originals = subqueries(select, keys.chain(distinct_calls)).into_iter().filter(|expr| can_be_shared(expr));
+    let originals: Vec<(Form<'_>, Expr)> = originals.map(|expr| (form_of(rels, expr), expr.clone())).collect();
     let Body::Select(select) = &mut query.body else { return };
     if originals.is_empty() {
         return;
@@ -87,10 +120,11 @@ fn share(rels: &Rels, expr: &mut Expr, originals: &[(Form<'_>, Expr)]) {
 
 fn form_of<'a>(rels: &'a Rels, expr: &Expr) -> Form<'a> {
     // Counting down from the top keeps them apart from the rels of the queries around.
-    let (mut numbers, mut aliases) = (HashMap::new(), Vec::new());
+    let (mut numbers, mut names) = (HashMap::new(), Vec::new());
     let mut define = |rel: RelId| {
-        numbers.insert(rel, RelId::MAX - aliases.len());
-        aliases.push(rels.written_alias(rel));
+        numbers.insert(rel, RelId::MAX - names.len());
+        names.push(rels.written_alias(rel));
+        names.extend(rels.0[rel].columns.iter().map(|column| column.name.as_str()));
     };
     Node::Expr(expr).walk(&mut |node| {
         match node {
@@ -120,5 +154,5 @@ fn form_of<'a>(rels: &'a Rels, expr: &Expr) -> Form<'a> {
         }
         true
     });
-    Form { aliases, expr }
+    Form { names, expr }
 }

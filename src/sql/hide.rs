@@ -104,6 +104,7 @@ struct Level {
     in_assignments: bool,
     /// The set at hand was given a parenthesis, which is yet to be closed.
     in_added_list: bool,
+    open_brackets: usize,
     /// Locking clauses. Postgres takes them before LIMIT too, sqlparser only after it.
     deferred: Vec<Token>,
 }
@@ -205,7 +206,8 @@ impl Hider<'_> {
     }
 
     fn punctuation(&mut self, at: usize) -> usize {
-        if self.text.is_any(at, &[",", ")"]) && std::mem::take(&mut self.level.in_added_list) {
+        let ends_item = self.level.open_brackets == 0 && self.text.is_any(at, &[",", ")"]);
+        if ends_item && std::mem::take(&mut self.level.in_added_list) {
             self.out.push(Token::RParen);
         }
         let token = match self.text.at(at) {
@@ -219,8 +221,14 @@ impl Hider<'_> {
                 self.out.push(Token::DoubleColon);
                 return self.type_name(at + 1);
             }
-            "[" => Token::LBracket,
-            "]" => Token::RBracket,
+            "[" => {
+                self.level.open_brackets += 1;
+                Token::LBracket
+            }
+            "]" => {
+                self.level.open_brackets = self.level.open_brackets.saturating_sub(1);
+                Token::RBracket
+            }
             "," => Token::Comma,
             "." => Token::Period,
             ":" => Token::Colon,
@@ -236,22 +244,16 @@ impl Hider<'_> {
         // sqlparser takes any parenthesis at the start of a set for that of a list.
         let is_list =
             || text.is_any(text.step(at), &[",", ")"]) && !text.is_any(at + 1, &["select", "with", "values", "table"]);
-        if self.level.inside == Inside::Sets && text.follows(at, &["(", ","]) && !is_list() {
+        let starts_item = self.level.open_brackets == 0 && text.follows(at, &["(", ","]);
+        if self.level.inside == Inside::Sets && starts_item && !is_list() {
             self.level.in_added_list = true;
             self.out.push(Token::LParen);
         }
         let level = Level { inside: self.inside(at), ..Level::default() };
         self.enclosing.push(std::mem::replace(&mut self.level, level));
         self.out.push(Token::LParen);
-        // In an expression it knows a subquery by its first word, so one that starts with a parenthesis gets a WITH
-        // that nothing reads. After INSERT's target, that would pass for a list of columns.
-        let is_operand = || {
-            text.follows(at, &["any", "some", "array", "exists", "in"])
-                || (text.follows(at, BEFORE_OPERAND) && !text.follows(at, &["("]))
-                || at.checked_sub(1).and_then(|before| text.kind(before)) == Some(Kind::Operator)
-        };
-        let continues = || text.is_any(text.step(at + 1), &["union", "intersect", "except", "limit", "offset"]);
-        if text.is(at + 1, "(") && continues() && is_operand() {
+        // It knows a subquery by its first word, so one that starts with a parenthesis gets a WITH that nothing reads.
+        if self.opens_nested_query(at) {
             self.keywords("WITH");
             self.name(at..at);
             self.keywords("AS");
@@ -260,11 +262,31 @@ impl Hider<'_> {
         at + 1
     }
 
+    /// Whether the parenthesis opens a query that starts with another, and isn't the source of an INSERT.
+    fn opens_nested_query(&self, open: usize) -> bool {
+        let (text, after) = (self.text, self.text.step(open + 1));
+        // After a function's name, ORDER BY is an aggregate's.
+        let is_call = || {
+            open > 0
+                && text.name(open - 1).is_some()
+                && !text.follows(open, BEFORE_OPERAND)
+                && !text.follows(open, &["any", "some", "array", "exists", "in"])
+        };
+        let follows_target = || {
+            let before = (0..open).rfind(|&at| !text.is(at, "("));
+            before.is_some_and(|name| text.follows(name, &["into", "as", "."]))
+        };
+        text.is(open + 1, "(")
+            && (text.is_any(after, &["union", "intersect", "except", "limit", "offset"])
+                || (text.is(after, "order") && !is_call()))
+            && !follows_target()
+    }
+
     fn inside(&self, open: usize) -> Inside {
         let text = self.text;
         if text.follows(open, &["cast"]) {
             Inside::Cast
-        } else if text.follows(open, &["rollup", "cube", "sets"]) {
+        } else if text.follows(open, &["rollup", "cube", "sets"]) && text.follows(open - 1, &["by", ",", "grouping"]) {
             Inside::Sets
         } else if text.follows(open, &["over"]) || (self.level.in_window_clause && text.follows(open, &["as"])) {
             Inside::Window

@@ -7,3 +7,5 @@ DELETE FROM payments p WHERE p.ctid IN (SELECT q.ctid FROM payments q ORDER BY i
 WITH gone AS (DELETE FROM big_orders RETURNING user_id, id) SELECT count(*) FROM gone JOIN orders USING (user_id, id)
 SELECT row_to_json(t) FROM (SELECT u.id, o.id FROM users u JOIN orders o ON o.user_id = u.id ORDER BY o.id LIMIT 1) t
 INSERT INTO coupons VALUES ('SAVE1', 1) ON CONFLICT (code) DO UPDATE SET code = 'other'
+SELECT (SELECT count(*) AS n FROM coupons), count(*) FROM orders GROUP BY ROLLUP ((SELECT count(*) FROM coupons))
+SELECT (SELECT count(*) FROM coupons WHERE random() < 2), count(*) FROM orders GROUP BY ROLLUP ((SELECT count(*) FROM coupons WHERE random() < 2))

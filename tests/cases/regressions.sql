@@ -64,13 +64,8 @@ SELECT total > (SELECT avg(total) FROM orders), count(*) FROM orders o GROUP BY 
 SELECT DISTINCT ON (total > (SELECT avg(total) FROM orders)) id FROM orders o ORDER BY total > (SELECT avg(total) FROM orders), id
 SELECT DISTINCT ON ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id)) id FROM orders o ORDER BY (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), id
 SELECT array_agg(DISTINCT total > (SELECT avg(total) FROM orders) ORDER BY total > (SELECT avg(total) FROM orders)) FROM orders
-SELECT total > (SELECT avg(total) FROM orders), grouping(total > (SELECT avg(total) FROM orders)), count(*) FROM orders o GROUP BY ROLLUP (total > (SELECT avg(total) FROM orders))
-SELECT (SELECT count(*) FROM orders), count(*) FROM orders o GROUP BY ROLLUP ((SELECT count(*) FROM orders))
-SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), user_id, count(*) FROM orders o WHERE user_id < 5 GROUP BY user_id, ROLLUP ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id))
-SELECT (SELECT count(*) FROM products), count(*) FROM orders o GROUP BY ROLLUP ((SELECT count(*) FROM products))
 SELECT id IN (SELECT referrer FROM users), count(*) FROM users GROUP BY id IN (SELECT referrer FROM users)
 SELECT (SELECT name FROM countries c WHERE c.code = u.country), count(*) FROM users u GROUP BY (SELECT name FROM countries c WHERE c.code = u.country)
-SELECT user_id, (SELECT count(*) FROM reviews x WHERE x.user_id = o.user_id), count(*) FROM orders o WHERE user_id < 5 GROUP BY user_id, ROLLUP ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id))
 SELECT (SELECT count(*) FROM (SELECT product_id FROM reviews ORDER BY 1 LIMIT 50) r WHERE r.product_id = o.user_id), count(*) FROM orders o GROUP BY (SELECT count(*) FROM (SELECT product_id FROM reviews ORDER BY 1 LIMIT 50) r WHERE r.product_id = o.user_id)
 SELECT (WITH w AS MATERIALIZED (SELECT * FROM reviews WHERE stars > 3) SELECT count(*) FROM w WHERE w.user_id = u.id), count(*) FROM users u GROUP BY (WITH w AS MATERIALIZED (SELECT * FROM reviews WHERE stars > 3) SELECT count(*) FROM w WHERE w.user_id = u.id)
 SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5), sum((SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5)) FROM users u GROUP BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = 5)
@@ -79,6 +74,10 @@ SELECT DISTINCT (SELECT count(*) FROM orders o FULL JOIN payments p ON p.user_id
 SELECT bool_and(x >= before) FROM (SELECT x, lag(x) OVER () AS before FROM (SELECT (SELECT random() FROM countries c WHERE c.code = u.country) AS x FROM users u ORDER BY (SELECT random() FROM countries c WHERE c.code = u.country)) s) t
 SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = $1), count(*) FROM users u GROUP BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id AND stars = $1) -- args: [5]
 DELETE FROM flagged WHERE user_id IN (SELECT DISTINCT ON ((SELECT count(*) FROM reviews r WHERE r.user_id = u.id)) id FROM users u ORDER BY (SELECT count(*) FROM reviews r WHERE r.user_id = u.id), id) RETURNING user_id
+SELECT (SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id), count(*) FROM orders o GROUP BY ROLLUP (1)
+SELECT count(*) FROM orders o GROUP BY ROLLUP ((SELECT count(*) FROM reviews r WHERE r.user_id = o.user_id))
+SELECT (SELECT to_jsonb(s) FROM (SELECT 1 AS a) s) FROM users ORDER BY (SELECT to_jsonb(s) FROM (SELECT 1 AS b) s)::text LIMIT 1
+SELECT id, (SELECT count(*) FROM orders WHERE user_id = u.id) FROM users u ORDER BY (SELECT count(*) FROM orders TABLESAMPLE system(0) WHERE user_id = u.id) DESC, 1 LIMIT 2
 
 -- Parentheses that sqlparser would take for something else.
 SELECT (user_id + 1) * 2, count(*) FROM orders GROUP BY ROLLUP ((user_id + 1) * 2)
@@ -97,3 +96,9 @@ WITH w AS ((SELECT id FROM users) INTERSECT (SELECT id FROM orders)) SELECT coun
 WITH RECURSIVE w AS ((SELECT id, referrer FROM users WHERE id = 40) UNION (SELECT u.id, u.referrer FROM users u JOIN w ON w.referrer = u.id)) SELECT * FROM w
 ((SELECT id FROM users) UNION (SELECT id FROM orders)) ORDER BY 1 LIMIT 3
 INSERT INTO flagged ((SELECT 9001, $$a$$) UNION (SELECT id + 9000, $$a$$ FROM users WHERE id < 5))
+SELECT count(*) FROM users GROUP BY ROLLUP (ARRAY[id, (id)], (prefs) ?| ARRAY['n', 'b'])
+SELECT coalesce(((SELECT min(id) FROM users) UNION (SELECT min(id) FROM users)), 0)
+SELECT name FROM users WHERE id = ((SELECT user_id FROM orders) ORDER BY 1 LIMIT 1)
+SELECT array_agg((SELECT u.id) ORDER BY u.id DESC) FROM users u WHERE id < 5
+INSERT INTO flagged AS zone (((SELECT 9001, $$a$$) UNION (SELECT id + 9000, $$a$$ FROM users WHERE id < 5)))
+INSERT INTO flagged AS sets (SELECT id + 9000, (id + 1)::text FROM users WHERE id = 1)

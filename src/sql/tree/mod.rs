@@ -208,7 +208,7 @@ pub struct Written {
 
 impl PartialEq for Named {
     fn eq(&self, other: &Self) -> bool {
-        self.sql == other.sql
+        self.sql == other.sql && self.sample == other.sample
     }
 }
 
