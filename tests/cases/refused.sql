@@ -9,3 +9,4 @@ SELECT row_to_json(t) FROM (SELECT u.id, o.id FROM users u JOIN orders o ON o.us
 INSERT INTO coupons VALUES ('SAVE1', 1) ON CONFLICT (code) DO UPDATE SET code = 'other'
 SELECT (SELECT count(*) AS n FROM coupons), count(*) FROM orders GROUP BY ROLLUP ((SELECT count(*) FROM coupons))
 SELECT (SELECT count(*) FROM coupons WHERE random() < 2), count(*) FROM orders GROUP BY ROLLUP ((SELECT count(*) FROM coupons WHERE random() < 2))
+DELETE FROM flagged f WHERE user_id IN (SELECT DISTINCT ON ((SELECT count(*)::int8 FROM reviews r WHERE r.user_id = u.id)) id FROM users u WHERE u.referrer < f.user_id ORDER BY (SELECT count(*)::bigint FROM reviews r WHERE r.user_id = u.id), id)
