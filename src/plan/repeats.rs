@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::error::{Error, Result};
-use crate::sql::tree::{Body, Expr, Kind, Query, RelId, Rels, Select, Source, Tree};
+use crate::sql::tree::{Body, Expr, Kind, Query, RelId, Rels, Select, Source, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// An expression apart from the numbers that its own tables happen to have.
@@ -54,20 +54,13 @@ fn subqueries<'q>(select: &'q Select, exprs: impl IntoIterator<Item = &'q Expr>)
 /// the tree doesn't keep, such as the names of outputs, so any subquery over the same tables counts.
 fn may_repeat_a_set_member(query: &Query) -> bool {
     fn tables(expr: &Expr) -> BTreeSet<&str> {
-        let mut names = BTreeSet::new();
-        Node::Expr(expr).any_table(|table| {
-            names.extend(table.named().map(|named| named.sql.as_str()));
-            false
-        });
-        names
+        Node::Expr(expr).tables().into_iter().filter_map(Table::named).map(|named| named.sql.as_str()).collect()
     }
     let Some(select) = query.select().filter(|select| select.has_grouping_sets()) else { return false };
     let members = subqueries(select, select.group_by.iter().filter(|key| matches!(key.kind, Kind::Sets(_))));
-    let sorts = query.order_by.iter().map(|sort| &sort.expr);
-    let shown = select.items.iter().chain(&select.having).chain(select.distinct_on.iter().flatten()).chain(sorts);
     let is_member = |expr: &Expr| members.iter().any(|member| std::ptr::eq(*member, expr));
     let of_members: BTreeSet<_> = members.iter().map(|member| tables(member)).collect();
-    subqueries(select, shown).into_iter().any(|expr| of_members.contains(&tables(expr)) && !is_member(expr))
+    subqueries(select, query.shown()).into_iter().any(|expr| of_members.contains(&tables(expr)) && !is_member(expr))
 }
 
 /// A key that is in the select list is evaluated once, even if it is volatile.
@@ -92,16 +85,12 @@ fn share_subqueries(rels: &Rels, query: &mut Query) {
     let distinct_calls = query.own_exprs().into_iter().filter(|expr| expr.call().is_some_and(|call| call.distinct));
     let originals = subqueries(select, keys.chain(distinct_calls)).into_iter().filter(|expr| can_be_shared(expr));
     let originals: Vec<(Form<'_>, Expr)> = originals.map(|expr| (form_of(rels, expr), expr.clone())).collect();
-    let Body::Select(select) = &mut query.body else { return };
     if originals.is_empty() {
         return;
     }
     // Not WHERE or ON, where a subquery may be narrowed to what a condition needs of it.
-    let sorts = query.order_by.iter_mut().map(|sort| &mut sort.expr);
-    let keys = select.group_by.iter_mut().chain(select.distinct_on.iter_mut().flatten()).chain(sorts);
-    for expr in keys.chain(&mut select.items).chain(&mut select.having) {
-        share(rels, expr, &originals);
-    }
+    query.shown_mut().into_iter().for_each(|expr| share(rels, expr, &originals));
+    query.select_mut().into_iter().flat_map(|select| &mut select.group_by).for_each(|key| share(rels, key, &originals));
 }
 
 fn can_be_shared(expr: &Expr) -> bool {

@@ -159,6 +159,16 @@ impl<'a> Node<'a> {
         self.any(|node| matches!(node, Node::Table(table) if wanted(table)))
     }
 
+    /// The tables at any depth.
+    pub fn tables(self) -> Vec<&'a Table> {
+        let mut found = Vec::new();
+        self.any_table(|table| {
+            found.push(table);
+            false
+        });
+        found
+    }
+
     pub fn any_expr(self, mut wanted: impl FnMut(&'a Expr) -> bool) -> bool {
         self.any(|node| matches!(node, Node::Expr(expr) if wanted(expr)))
     }
@@ -240,6 +250,19 @@ impl Query {
             });
         });
         found
+    }
+
+    /// What a SELECT evaluates after grouping: its items, HAVING, DISTINCT ON and ORDER BY.
+    pub fn shown(&self) -> Vec<&Expr> {
+        let Body::Select(select) = &self.body else { return Vec::new() };
+        let sorts = self.order_by.iter().map(|sort| &sort.expr);
+        select.items.iter().chain(&select.having).chain(select.distinct_on.iter().flatten()).chain(sorts).collect()
+    }
+
+    pub fn shown_mut(&mut self) -> Vec<&mut Expr> {
+        let Body::Select(select) = &mut self.body else { return Vec::new() };
+        let keys = select.distinct_on.iter_mut().flatten().chain(self.order_by.iter_mut().map(|sort| &mut sort.expr));
+        select.items.iter_mut().chain(&mut select.having).chain(keys).collect()
     }
 
     pub fn is_aggregated(&self) -> bool {

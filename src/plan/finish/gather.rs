@@ -49,23 +49,23 @@ impl Planner {
         while let Some((rel, mut inner)) = self.next_unspread_table(query)? {
             self.localize(&mut inner)?;
             set_source(query, rel, &Table::derived(rel, inner).source);
-            let mut places = Vec::new();
-            Node::Query(query).any_table(|table| {
-                places.extend(table.query().filter(|_| table.rel == rel).map(ptr::from_ref));
-                false
-            });
-            changed.push(places);
+            let copies = Node::Query(query).tables().into_iter().filter(|table| table.rel == rel);
+            changed.push(copies.filter_map(Table::query).map(ptr::from_ref).collect());
         }
         let is_set = matches!(query.body, Body::Set { .. });
         let parts = Parts::of(query);
-        let obstacles = parts.inner.iter().filter(|inner| {
+        let mut obstacles = Vec::new();
+        for inner in &parts.inner {
             let may_be_tied = matches!(inner.within, Some(Expr { kind: Kind::InQuery(_), .. }));
-            Node::Query(inner.query).has_sharded() && (is_set || !may_be_tied || !is_spread(&self.rels, inner.query))
-        });
-        let first_copies = obstacles.map(|inner| (parts.places_of(inner), inner));
-        let obstacles: Vec<_> = first_copies.filter(|(places, inner)| ptr::eq(places[0], inner.query)).collect();
-        let obstacles: Vec<_> =
-            obstacles.into_iter().map(|(places, inner)| (places, self.narrowed(inner, None))).collect();
+            if Node::Query(inner.query).has_sharded() && (is_set || !may_be_tied || !is_spread(&self.rels, inner.query))
+            {
+                let places = parts.places_of(inner);
+                // The first copy stands for them all.
+                if ptr::eq(places[0], inner.query) {
+                    obstacles.push((places, self.narrowed(inner, None)));
+                }
+            }
+        }
         for (places, mut inner) in obstacles {
             self.localize(&mut inner)?;
             set_query(query, &places, &inner);

@@ -125,12 +125,7 @@ fn keyed_call(query: &Query) -> Option<&Call> {
 }
 
 fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
-    let mut found = Vec::new();
-    node.any_table(|table| {
-        found.extend(table.relation().cloned());
-        false
-    });
-    found
+    node.tables().into_iter().filter_map(Table::relation).cloned().collect()
 }
 
 fn uses(tables: &[Arc<Relation>], is_written: bool) -> Vec<Use> {

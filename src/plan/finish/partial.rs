@@ -2,7 +2,7 @@
 
 use super::split::{Halves, Pushed, take_rows};
 use crate::plan::aggregate::{Decomposable, aggregate, decomposable, sum_and_count};
-use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, Select};
+use crate::sql::tree::{ColumnRef, Expr, From, Kind, Query, Select};
 use crate::sql::walk::{Node, NodeMut};
 
 const JSON: u32 = 114;
@@ -32,10 +32,9 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
         determined.extend((!primary_key.is_empty() && primary_key.iter().all(is_key)).then_some(table.rel));
     }
     let aggregates: Vec<&Expr> = query.own_exprs().into_iter().filter(|expr| expr.is_aggregate()).collect();
-    let sorts = query.order_by.iter().map(|sort| &sort.expr);
     // A column of a grouping set is NULL in the other sets, whatever the primary key says.
     let (grouped, mut dependent): (_, Vec<Expr>) = (group_keys(select), Vec::new());
-    for shown in select.items.iter().chain(&select.having).chain(select.distinct_on.iter().flatten()).chain(sorts) {
+    for shown in query.shown() {
         Node::Expr(shown).walk(&mut |node| {
             let Node::Expr(expr) = node else { return true };
             if grouped.contains(expr) {
@@ -59,16 +58,12 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
     let (mut json, mut dependent): (Vec<Expr>, Vec<Expr>) = dependent.into_iter().partition(is_json);
     let as_text = |column: &Expr| Expr::template("CAST(? AS pg_catalog.text)", [column.clone()]);
     json.retain(|column| !keys.contains(&&as_text(column)));
-    let Body::Select(select) = &mut query.body else { return };
-    let sorts = query.order_by.iter_mut().map(|sort| &mut sort.expr);
-    for shown in
-        select.items.iter_mut().chain(&mut select.having).chain(select.distinct_on.iter_mut().flatten()).chain(sorts)
-    {
+    for shown in query.shown_mut() {
         let restored = |column: &Expr| Expr::template("CAST(? AS pg_catalog.json)", [as_text(column)]);
         NodeMut::Expr(shown).replace(&mut |expr| json.contains(expr).then(|| restored(expr)));
     }
     dependent.extend(json.iter().map(as_text));
-    select.group_by.append(&mut dependent);
+    query.select_mut().into_iter().for_each(|select| select.group_by.append(&mut dependent));
 }
 
 struct Rewriter<'a> {
