@@ -72,7 +72,7 @@ async fn main() {
 async fn run_pgbench((login, proxy): &Side, options: &str) -> [f64; 3] {
     let spent = || proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64() * 1e6);
     let before = spent();
-    let report = login.pgbench(&format!("-S -n -j 2 {options}")).await;
+    let report = login.pgbench(&format!("-n -j 2 {options}")).await;
     [figure(&report, "tps = "), figure(&report, "actually processed: "), spent() - before]
 }
 
@@ -86,7 +86,7 @@ async fn net_of_logins(side: &Side, options: &str, length: &str) -> [f64; 2] {
 
 impl Bench {
     async fn measure(&self, side: &Side, mode: &str) -> [f64; 2] {
-        net_of_logins(side, &format!("-c {CLIENTS} -M {mode}"), &format!("-T {}", self.seconds)).await
+        net_of_logins(side, &format!("-S -c {CLIENTS} -M {mode}"), &format!("-T {}", self.seconds)).await
     }
 
     fn keyway(&self) -> Side {
@@ -129,45 +129,47 @@ impl Bench {
     }
 
     async fn latency(&self) {
-        let (_proxy, polling) = self.variant("busy_poll = true", "").await;
+        let (_proxy, sleeping) = self.variant("busy_poll = false", "").await;
         let folder = Scratch::create();
         let script = folder.write("one.sql", "SELECT abalance FROM pgbench_accounts WHERE aid = :aid;\n");
+        let length = format!("-T {}", self.seconds);
         // With many keys, Keyway's four servers take turns and so run from colder caches than PgBouncer's one.
         for (keys, script) in [("one key", format!("-D aid=42 -f {}", script.display())), ("all keys", "-S".into())] {
-            println!(
-                "\nOne client, {keys}\nmode      straight µs  PgBouncer adds  Keyway adds  ratio  with busy_poll  ratio"
-            );
+            println!("\nOne client, {keys}: the µs that are added, their ratio, and the proxy's CPU µs");
+            println!("mode      straight µs{:>20}{:>20}{:>20}", "PgBouncer", "Keyway", "busy_poll = false");
             for mode in MODES {
-                let sides = [self.straight(), self.pooled(mode), self.keyway(), polling.clone()];
-                let options = format!("-n -M {mode} -T {} {script}", self.seconds);
-                let sample = async |side: usize| [1e6 / figure(&sides[side].0.pgbench(&options).await, "tps = ")];
-                let [[straight], added @ ..] = interleaved::<4, 1>(self.rounds.div_ceil(3), sample).await;
-                let [pooler, keyway, busy] = added.map(|[time]| time - straight);
-                let (ratio, busy_ratio) = (keyway / pooler, busy / pooler);
-                println!(
-                    "{mode:<10}{straight:>11.1}{pooler:>16.1}{keyway:>13.1}{ratio:>7.2}{busy:>16.1}{busy_ratio:>7.2}"
-                );
+                let sides = [self.straight(), self.pooled(mode), self.keyway(), sleeping.clone()];
+                let options = format!("-M {mode} {script}");
+                let sample = async |side: usize| net_of_logins(&sides[side], &options, &length).await;
+                let [[straight, _], proxies @ ..] = interleaved::<4, 2>(self.rounds.div_ceil(3), sample).await;
+                let added = |tps: f64| 1e6 / tps - 1e6 / straight;
+                let ratio = |tps: f64| added(tps) / added(proxies[0][0]);
+                let cells = proxies.map(|[tps, cpu]| format!("{:>8.1}{:>6.2}{cpu:>6.1}", added(tps), ratio(tps)));
+                println!("{mode:<10}{:>11.1}{}", 1e6 / straight, cells.concat());
             }
         }
     }
 
-    /// What batching saves, and what counting costs.
+    /// What pipelining and batching save, and what counting costs.
     async fn options(&self) {
-        let (_first, unbatched) = self.variant("io_uring = false", "").await;
-        let (_second, uncounted) = self.variant("", "[activity]\ntrack = false").await;
-        let sides = [self.keyway(), unbatched, uncounted];
+        let (_first, alone) = self.variant("pipeline_reads = false", "").await;
+        let (_second, unbatched) = self.variant("io_uring = false", "").await;
+        let (_third, uncounted) = self.variant("", "[activity]\ntrack = false").await;
+        let names = ["PgBouncer", "Keyway", "without pipeline_reads", "without io_uring", "without activity.track"];
+        let sides = [self.pooled("simple"), self.keyway(), alone, unbatched, uncounted];
         let sample = async |side: usize| self.measure(&sides[side], "simple").await;
-        let [[_, usual], [_, unbatched], [_, uncounted]] = interleaved(self.rounds, sample).await;
-        println!(
-            "\nCPU µs a query: {usual:.2}; {unbatched:.2} without io_uring; {uncounted:.2} without activity.track"
-        );
+        let figures = interleaved::<5, 2>(self.rounds, sample).await;
+        println!("\n{:<24}    tps  CPU µs  ratio", "simple");
+        for (name, [tps, cpu]) in names.into_iter().zip(figures) {
+            println!("{name:<24}{tps:>7.0}{cpu:>8.1}{:>7.2}", cpu / figures[0][1]);
+        }
     }
 
     async fn clients(&self) {
         let sample = async |side: usize| {
             let clients = [100, 1000][side];
             let length = format!("-t {}", self.seconds * 50_000 / clients);
-            net_of_logins(&self.keyway(), &format!("-c {clients}"), &length).await
+            net_of_logins(&self.keyway(), &format!("-S -c {clients}"), &length).await
         };
         let [[_, few], [_, many]] = interleaved(self.rounds.div_ceil(3), sample).await;
         println!("\nCPU µs a query: {few:.1} with 100 clients, {many:.1} with 1,000; ratio {:.2}", many / few);

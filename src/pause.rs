@@ -21,7 +21,8 @@ pub async fn at(point: &str) {
     }
 }
 
-/// Whether the folder holds `no-<mechanism>`, with which a test shows that it would notice the lack.
+/// Whether the folder holds `no-<mechanism>`, with which a test shows that it would notice the lack, or keeps
+/// clear of a rule that depends on timing.
 pub fn is_off(mechanism: &str) -> bool {
     cfg!(debug_assertions) && file(&format!("no-{mechanism}")).is_some_and(|path| path.exists())
 }

@@ -25,6 +25,7 @@ pub type Reported = BTreeMap<String, String>;
 
 const IDLE_BUFFER: usize = 256 * 1024;
 const SHORT_RESULT: usize = 4096;
+const MAX_SHARED_RESULT: usize = 128 * 1024;
 const READY_SIZE: usize = 6;
 const FATAL_DETAIL: &str = "The machine's SQLSTATE was ";
 
@@ -113,6 +114,19 @@ fn is_fatal(error: &[u8]) -> bool {
     error.split(|&byte| byte == 0).any(|field| field == b"VFATAL" || field == b"VPANIC")
 }
 
+/// The length of the replies at the front, with their ReadyForQuery. `None` if they are more than statements' results.
+fn plain_result(input: &[u8]) -> Poll<Option<usize>> {
+    let mut rest = input;
+    loop {
+        match split_frame(&mut rest) {
+            Some((b'1' | b'2' | b'3' | b'T' | b'n' | b'D' | b'C', _)) => {}
+            Some((b'Z', [_])) => return Poll::Ready(Some(input.len() - rest.len())),
+            Some(_) => return Poll::Ready(None),
+            None => return Poll::Pending,
+        }
+    }
+}
+
 /// The SQLSTATE with which a machine ended the connection, if that is what the error says.
 pub(super) fn fatal_state(error: &Error) -> Option<&str> {
     error.get(field::DETAIL)?.strip_prefix(FATAL_DETAIL)?.strip_suffix('.')
@@ -193,6 +207,10 @@ impl Conn {
     /// Has it closed rather than pooled, and assumes nothing more about its statements.
     pub fn retire(&mut self) {
         self.retired = true;
+        self.forget_statements();
+    }
+
+    pub fn forget_statements(&mut self) {
         self.prepared.clear();
     }
 
@@ -342,23 +360,37 @@ impl Conn {
     /// The rest of the request's replies, less its ReadyForQuery, if they have all come, are short, and are only
     /// a statement's result. It saves taking them one by one.
     pub fn take_result(&mut self) -> Option<Bytes> {
-        let is_plain = self.phase == Phase::Working && self.hidden == 0 && self.surplus.is_empty();
-        if !is_plain || self.question != Question::None || self.link.unread() > SHORT_RESULT {
-            return None;
-        }
-        let mut rest = self.link.input();
-        loop {
-            match split_frame(&mut rest)? {
-                (b'2' | b'T' | b'n' | b'D' | b'C', _) => {}
-                (b'Z', &[status]) if rest.is_empty() => {
-                    self.become_ready(&[status]);
-                    let result = self.link.take_frames(self.link.unread() - READY_SIZE);
-                    self.link.skip_frames(READY_SIZE);
-                    return Some(result);
+        let length = (self.is_plain() && self.link.unread() <= SHORT_RESULT).then(|| plain_result(self.link.input()));
+        (length == Some(Poll::Ready(Some(self.link.unread())))).then(|| self.take_plain_result())
+    }
+
+    /// The same for a request that several clients share, once they have come. After `None`, `drain` the connection.
+    pub fn poll_shared_result(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        while self.is_plain() {
+            match plain_result(self.link.input()) {
+                Poll::Ready(Some(length)) if length == self.link.unread() => {
+                    return Poll::Ready(Some(self.take_plain_result()));
                 }
-                _ => return None,
+                Poll::Pending if self.link.unread() <= MAX_SHARED_RESULT => {}
+                _ => break,
+            }
+            if matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) || ready!(self.link.poll_fill(cx)).is_err() {
+                self.abandon();
             }
         }
+        Poll::Ready(None)
+    }
+
+    /// Whether it is working on a request that has nothing of our own.
+    fn is_plain(&self) -> bool {
+        self.phase == Phase::Working && self.hidden == 0 && self.surplus.is_empty() && self.question == Question::None
+    }
+
+    fn take_plain_result(&mut self) -> Bytes {
+        let result = self.link.take_frames(self.link.unread() - READY_SIZE);
+        self.become_ready(&[self.link.input()[READY_SIZE - 1]]);
+        self.link.skip_frames(READY_SIZE);
+        result
     }
 
     fn become_ready(&mut self, status: &[u8]) {

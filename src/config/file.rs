@@ -16,8 +16,8 @@ pub struct File {
     pub database: Option<Name>,
     pub threads: Option<Spanned<NonZeroU32>>,
     pub io_uring: Option<bool>,
-    #[serde(default)]
-    pub busy_poll: bool,
+    pub busy_poll: Option<bool>,
+    pub pipeline_reads: Option<bool>,
     pub control: Option<Control>,
     #[serde(default)]
     pub machines: Vec<Machine>,

@@ -71,6 +71,7 @@ impl Source<'_> {
             threads,
             io_uring: file.io_uring.unwrap_or(true),
             busy_poll: file.busy_poll,
+            pipeline_reads: file.pipeline_reads.unwrap_or(true),
             control: Credentials { user: control.user.0, password: self.secret(control.password)? },
             machines: self.machines(file.machines)?,
             users: self.users(file.users, file.pool.size.map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,

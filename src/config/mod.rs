@@ -26,8 +26,10 @@ pub struct Config {
     pub threads: usize,
     /// Whether small writes are sent in batches, where the system allows it.
     pub io_uring: bool,
-    /// Whether a worker polls for a moment after each write, instead of sleeping.
-    pub busy_poll: bool,
+    /// Whether a worker polls for a moment after each write, instead of sleeping. If absent, it finds out whether that pays.
+    pub busy_poll: Option<bool>,
+    /// Whether keyed reads that are ready together may share a connection.
+    pub pipeline_reads: bool,
     /// The superuser that keeps the catalog and settles prepared transactions.
     pub control: Credentials,
     /// The first is home.

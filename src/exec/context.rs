@@ -122,9 +122,7 @@ impl Executor {
         let key = ContextKey { role, switches, settings, version };
         let private = self.changes.schema || self.changes.context;
         let shared = !private && !self.txn.pins;
-        if let Some(context) = self.worker.contexts.get(&key).filter(|_| shared) {
-            // Sessions with equal settings share one copy, so a connection's are compared by address.
-            self.txn.settings = Arc::clone(&context.settings);
+        if shared && let Some(context) = self.shared_context(&key) {
             return Ok(context);
         }
         // The steps of a move change nothing that a machine would have to be asked about.
@@ -168,7 +166,18 @@ impl Executor {
         Ok(if shared { self.share_context(key, context) } else { Rc::new(context) })
     }
 
-    fn share_context(&self, key: ContextKey, context: Context) -> Rc<Context> {
+    fn shared_context(&mut self, key: &ContextKey) -> Option<Rc<Context>> {
+        let context = self.worker.contexts.get(key)?;
+        // Sessions with equal settings share one copy, so a connection's are compared by address.
+        self.txn.settings = Arc::clone(&context.settings);
+        Some(context)
+    }
+
+    fn share_context(&mut self, key: ContextKey, context: Context) -> Rc<Context> {
+        // Sessions that asked a machine at the same time must still end up with one, or they couldn't form convoys.
+        if let Some(first) = self.shared_context(&key) {
+            return first;
+        }
         // Each context keeps its snapshot alive, so those of older ones go together.
         if self.worker.contexts_version.replace(context.version) != context.version {
             self.worker.contexts.clear();

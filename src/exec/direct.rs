@@ -6,7 +6,7 @@ use super::statement::{Call, Fetch, Outcome};
 use super::stream::Cursor;
 use super::{Context, Executor, oids};
 use crate::activity::Strategy;
-use crate::backend::StatementKey;
+use crate::backend::{Conn, StatementKey};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -15,6 +15,87 @@ use crate::txn::State;
 use crate::wire::request::{self, Formats, Object, Value};
 use crate::wire::response::{self, Field, Tag};
 use crate::wire::{oid, put_body, split_frame};
+
+/// Adds the call to the connection's request, in the extended protocol.
+pub(super) fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u8], context: &Context) {
+    let (statement, snapshot, fetch) = (call.statement, &*context.snapshot, call.fetch);
+    let description = statement.described();
+    let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
+    let local_types = || oids::on_machine(types, machine, snapshot);
+    let name = statement
+        .digest
+        .map(|digest| conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types));
+    let (name, out) = (name.as_ref().map_or(&[][..], |name| name.as_bytes()), conn.request());
+    if name.is_empty() {
+        request::parse(out, b"", &statement.sql, &local_types());
+    }
+    match call.arguments {
+        Some(arguments) if machine != HOME && types.iter().any(|&oid| oid >= oid::FIRST_USER) => {
+            let typed = arguments.values().zip(types.iter().chain(std::iter::repeat(&0)));
+            let changed: Vec<_> =
+                typed.map(|(value, &oid)| (value, oids::parameter(value, oid, machine, snapshot))).collect();
+            let values: Vec<Value<'_>> =
+                changed.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
+            request::bind(out, portal, name, &values, &arguments.results().codes());
+        }
+        Some(arguments) => request::rebind(out, portal, name, arguments),
+        None => request::bind(out, portal, name, &[], &[]),
+    }
+    if call.describe {
+        request::describe(out, Object::Portal, portal);
+    }
+    if fetch != Fetch::Nothing {
+        request::execute(out, portal, fetch.max_rows());
+    }
+}
+
+/// The formats of the call's result, and the columns that are known to need translating.
+fn result_of<'a>(call: Call<'a>, machine: MachineId, snapshot: &Snapshot) -> (Formats<'a>, oids::Columns) {
+    let formats = call.arguments.map(|arguments| arguments.results()).unwrap_or_default();
+    let known = call.statement.described().filter(|_| machine != HOME && formats.any_binary());
+    (formats, known.map(|known| oids::Columns::of(known.column_types(), formats, snapshot)).unwrap_or_default())
+}
+
+/// One machine's replies on their way to the client.
+struct Relay<'a> {
+    machine: MachineId,
+    columns: &'a mut oids::Columns,
+    formats: Formats<'a>,
+    snapshot: &'a Snapshot,
+    outcome: Option<Outcome>,
+}
+
+impl Relay<'_> {
+    /// `body` lies in `buffer`.
+    fn pass(&mut self, executor: &mut Executor, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
+        let &mut Self { machine, formats, snapshot, .. } = self;
+        match tag {
+            b'1' => executor.client.acknowledge_parse(),
+            _ => executor.client.acknowledge(),
+        }
+        match tag {
+            b'D' if self.columns.affect(machine) => {
+                executor.emit(&self.columns.translate(body, machine, snapshot), None)?
+            }
+            b'D' => executor.emit(body, None)?,
+            b'T' => executor.relay_description(body, machine, self.columns, formats, snapshot)?,
+            b'C' => self.outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
+            b'I' => self.outcome = Some(Outcome::Empty),
+            b'1' | b'2' | b'3' | b's' | b'Z' => {}
+            tag => executor.client.send(tag, body),
+        }
+        Ok(())
+    }
+
+    fn pass_all(&mut self, executor: &mut Executor, frames: &Bytes) -> Result<()> {
+        let mut rest = &frames[..];
+        while let Some((tag, body)) = split_frame(&mut rest) {
+            self.pass(executor, tag, body, frames)?;
+        }
+        executor.client.acknowledge();
+        Ok(())
+    }
+}
 
 impl Executor {
     /// Runs the call on a machine that has joined.
@@ -25,11 +106,7 @@ impl Executor {
             None => self.txn.conn(machine)?.query(&call.statement.sql),
             Some(_) => self.send_as_written(call, machine, &portal, call.fetch, context)?,
         }
-        let formats = call.arguments.map(|arguments| arguments.results()).unwrap_or_default();
-        let mut columns = oids::Columns::default();
-        if let Some(known) = call.statement.described().filter(|_| machine != HOME && formats.any_binary()) {
-            columns = oids::Columns::of(known.column_types(), formats, &context.snapshot);
-        }
+        let (formats, mut columns) = result_of(call, machine, &context.snapshot);
         Ok(match self.relay(machine, &mut columns, formats, &context.snapshot).await? {
             Some(outcome) => outcome,
             None => {
@@ -58,37 +135,25 @@ impl Executor {
         fetch: Fetch,
         context: &Context,
     ) -> Result<()> {
-        let (statement, snapshot, conn) = (call.statement, &*context.snapshot, self.txn.conn(machine)?);
-        let description = statement.described();
-        let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
-        let local_types = || oids::on_machine(types, machine, snapshot);
-        let name = statement
-            .digest
-            .map(|digest| conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types));
-        let (name, out) = (name.as_ref().map_or(&[][..], |name| name.as_bytes()), conn.request());
-        if name.is_empty() {
-            request::parse(out, b"", &statement.sql, &local_types());
-        }
-        match call.arguments {
-            Some(arguments) if machine != HOME && types.iter().any(|&oid| oid >= oid::FIRST_USER) => {
-                let typed = arguments.values().zip(types.iter().chain(std::iter::repeat(&0)));
-                let changed: Vec<_> =
-                    typed.map(|(value, &oid)| (value, oids::parameter(value, oid, machine, snapshot))).collect();
-                let values: Vec<Value<'_>> =
-                    changed.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
-                request::bind(out, portal, name, &values, &arguments.results().codes());
-            }
-            Some(arguments) => request::rebind(out, portal, name, arguments),
-            None => request::bind(out, portal, name, &[], &[]),
-        }
-        if call.describe {
-            request::describe(out, Object::Portal, portal);
-        }
-        if fetch != Fetch::Nothing {
-            request::execute(out, portal, fetch.max_rows());
-        }
+        let conn = self.txn.conn(machine)?;
+        add_call(conn, Call { fetch, ..call }, machine, portal, context);
         conn.sync();
         Ok(())
+    }
+
+    /// Passes on the whole result of a call that another session has sent.
+    pub(super) fn relay_result(
+        &mut self,
+        result: &Bytes,
+        call: Call<'_>,
+        machine: MachineId,
+        snapshot: &Snapshot,
+    ) -> Result<Outcome> {
+        self.runs_as(Strategy::Direct);
+        let (formats, columns) = &mut result_of(call, machine, snapshot);
+        let mut relay = Relay { machine, columns, formats: *formats, snapshot, outcome: None };
+        relay.pass_all(self, result)?;
+        relay.outcome.ok_or_else(|| Error::internal("a machine's result had no end"))
     }
 
     /// Passes on a machine's replies up to its ReadyForQuery. Gives `None` if the portal has more rows.
@@ -99,13 +164,13 @@ impl Executor {
         formats: Formats<'_>,
         snapshot: &Snapshot,
     ) -> Result<Option<Outcome>> {
-        let mut outcome = None;
+        let mut relay = Relay { machine, columns, formats, snapshot, outcome: None };
         loop {
             let frame = match self.next(MachineSet::only(machine)).await {
                 Ok((_, frame)) => frame,
                 Err(error) => {
                     // The statement ran, and its commit failed at the Sync.
-                    if let Some(Outcome::Done(tag)) = outcome
+                    if let Some(Outcome::Done(tag)) = relay.outcome
                         && self.txn.conn(machine)?.has_failed_extended()
                         && !self.tag_awaits_commit
                     {
@@ -114,40 +179,17 @@ impl Executor {
                     return Err(error);
                 }
             };
-            let mut pass_on = |executor: &mut Self, tag: u8, body: &[u8], buffer: &Bytes| {
-                match tag {
-                    b'1' => executor.client.acknowledge_parse(),
-                    _ => executor.client.acknowledge(),
-                }
-                match tag {
-                    b'D' if columns.affect(machine) => {
-                        executor.emit(&columns.translate(body, machine, snapshot), None)?
-                    }
-                    b'D' => executor.emit(body, None)?,
-                    b'T' => executor.relay_description(body, machine, columns, formats, snapshot)?,
-                    b'C' => outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
-                    b'I' => outcome = Some(Outcome::Empty),
-                    b'1' | b'2' | b's' | b'Z' => {}
-                    tag => executor.client.send(tag, body),
-                }
-                Ok::<_, Error>(())
-            };
-            pass_on(self, frame.tag, &frame.body, &frame.body)?;
+            relay.pass(self, frame.tag, &frame.body, &frame.body)?;
             if frame.tag == b'Z' {
-                return Ok(outcome);
+                return Ok(relay.outcome);
             }
             // After each row of a long result, it would look through the same rows again.
             if frame.tag != b'D'
                 && let Some(result) = self.take_result(machine)
             {
-                let mut rest = &result[..];
-                while let Some((tag, body)) = split_frame(&mut rest) {
-                    pass_on(self, tag, body, &result)?;
-                }
-                self.client.acknowledge();
-                return Ok(outcome);
+                return relay.pass_all(self, &result).map(|()| relay.outcome);
             }
-            if frame.tag == b'D' && !columns.affect(machine) {
+            if frame.tag == b'D' && !relay.columns.affect(machine) {
                 self.pass_rows(machine)?;
             }
         }

@@ -6,10 +6,11 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use quick_cache::Equivalent;
 
-use super::statement::{Call, Needs, Outcome, Routed, Statement};
+use super::statement::{Call, Fetch, Needs, Outcome, Routed, Statement};
 use super::{Context, Executor};
 use crate::activity::KeyName;
 use crate::aside::aside;
@@ -34,10 +35,26 @@ impl Equivalent<(u64, Box<[u8]>)> for TextIn<'_> {
 
 /// A lone query that has been routed and has entered.
 pub struct Lone {
-    context: Rc<Context>,
+    pub(super) context: Rc<Context>,
     plan: Rc<(Route, Needs)>,
-    machine: MachineId,
+    pub(super) machine: MachineId,
     key: Option<KeyName>,
+}
+
+/// A call for all rows that is the last of its batch, and owns its parts.
+#[derive(Clone)]
+pub struct Query {
+    pub statement: Rc<Statement>,
+    /// Absent in the simple protocol.
+    pub arguments: Option<Arguments>,
+    pub describe: bool,
+}
+
+impl Query {
+    pub(super) fn call(&self) -> Call<'_> {
+        let (statement, arguments) = (&*self.statement, self.arguments.as_ref());
+        Call { statement, arguments, describe: self.describe, fetch: Fetch::All, last: true }
+    }
 }
 
 impl Executor {
@@ -82,19 +99,44 @@ impl Executor {
         Some(routed)
     }
 
-    /// The call must be for all rows, and the last of its batch.
-    pub async fn run_lone(&mut self, lone: Lone, call: Call<'_>) -> Result<Outcome> {
-        let (start, machines, (route, needs)) = (self.note_start(), MachineSet::only(lone.machine), &*lone.plan);
+    pub async fn run_lone(&mut self, lone: Lone, query: &Query) -> Result<Outcome> {
+        let (start, needs) = (self.note_start(), &lone.plan.1);
         self.client.link.presence.shape.set(Some(Arc::clone(&needs.shape)));
+        // How long it waited for a connection, if it runs alone.
+        let mut pool_wait = None;
         let outcome = async {
-            match self.txn.join_at_once(lone.machine, &lone.context.snapshot) {
-                true => self.note_enlisted(machines, route.access),
-                false => aside(|| self.enlist(machines, route.access, &lone.context)).await?,
+            if let Some(convoys) = needs.convoys.as_ref().filter(|own| self.may_travel(own, query))
+                && let Some(result) = self.travel(convoys, &lone, query).await?
+            {
+                return self.relay_result(&result, query.call(), lone.machine, &lone.context.snapshot);
             }
-            self.direct(call, lone.machine, &lone.context).await
+            pool_wait = Some(Duration::ZERO);
+            if self.txn.holds_nothing() && !self.enlist_at_once(&lone) {
+                aside(|| self.enlist_lone(&lone)).await?;
+                pool_wait = Some(start.elapsed());
+            }
+            self.direct(query.call(), lone.machine, &lone.context).await
         };
-        let outcome = outcome.await;
-        self.note_query(&call.statement.sql, needs, lone.key, machines, start, outcome.is_err());
+        let (outcome, time) = (outcome.await, start.elapsed());
+        match (&needs.convoys, pool_wait) {
+            (Some(convoys), Some(wait)) => convoys.standing.note_alone(time, wait, outcome.is_err()),
+            (Some(convoys), None) => convoys.standing.note_shared(time),
+            (None, _) => {}
+        }
+        self.note_query(&query.statement.sql, needs, lone.key, MachineSet::only(lone.machine), time, outcome.is_err());
         outcome
+    }
+
+    /// False if that would take a wait.
+    pub(super) fn enlist_at_once(&mut self, lone: &Lone) -> bool {
+        let has_joined = self.txn.join_at_once(lone.machine, &lone.context.snapshot);
+        if has_joined {
+            self.note_enlisted(MachineSet::only(lone.machine), lone.plan.0.access);
+        }
+        has_joined
+    }
+
+    pub(super) async fn enlist_lone(&mut self, lone: &Lone) -> Result<()> {
+        self.enlist(MachineSet::only(lone.machine), lone.plan.0.access, &lone.context).await
     }
 }

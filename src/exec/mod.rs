@@ -10,6 +10,7 @@ mod client;
 mod command;
 mod consistent;
 mod context;
+mod convoy;
 mod copy_in;
 mod copy_out;
 mod cursors;
@@ -53,7 +54,7 @@ use std::time::Instant;
 
 pub use client::{CancelSignal, Client};
 use context::Context;
-pub use lone::Lone;
+pub use lone::{Lone, Query};
 pub use presence::{Order, Presence};
 pub use statement::{Call, Fetch, Outcome, Statement};
 use statement::{Job, Needs, Routed};
@@ -227,7 +228,7 @@ impl Executor {
             };
             executor.txn.replicas_since = None;
             let key = executor.tracked_key(job.route, &job.values);
-            executor.note_query(&call.statement.sql, job.needs, key, machines, start, outcome.is_err());
+            executor.note_query(&call.statement.sql, job.needs, key, machines, start.elapsed(), outcome.is_err());
             outcome
         })
         .await

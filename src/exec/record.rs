@@ -97,7 +97,7 @@ impl Executor {
         needs: &Needs,
         key: Option<KeyName>,
         mut machines: MachineSet,
-        start: Instant,
+        time: Duration,
         has_failed: bool,
     ) {
         // A statement that was only bound has yet to run.
@@ -105,7 +105,6 @@ impl Executor {
         if machines.is_empty() {
             machines = self.txn.used().first().map_or(machines, MachineSet::only);
         }
-        let time = start.elapsed();
         if time >= self.worker.slow_statement.get() {
             self.log_slow(sql, strategy.name(), machines, time);
         }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::context::Context;
+use super::convoy::Convoys;
 use super::stream::Cursor;
 use super::traces::Traces;
 use super::worker::TextKey;
@@ -68,6 +69,8 @@ pub(super) struct Needs {
     pub draws: Draws,
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
+    /// Absent if it may not travel in one.
+    pub convoys: Option<Convoys>,
     /// Roughly, with its route.
     pub size: usize,
 }
@@ -88,6 +91,7 @@ impl Needs {
             traces: Traces::of(text, names.schema),
             question: (!draws.is_empty()).then(|| draws.query().into()),
             draws,
+            convoys: Convoys::of(route),
         }
     }
 }

@@ -59,9 +59,10 @@ pub struct Worker {
     pub traffic: Traffic,
     config: RefCell<Arc<Config>>,
     pub(super) reloads: Cell<u32>,
-    /// The two settings that every statement reads.
+    /// The settings that every statement reads.
     pub(super) slow_statement: Cell<Duration>,
     pub(super) tracks_activity: Cell<bool>,
+    pub(super) pipelines_reads: Cell<bool>,
     pub(super) users: RefCell<HashMap<String, Account>>,
     pub(super) sessions: RefCell<Vec<Weak<Presence>>>,
     pub(super) recorder: Recorder,
@@ -82,6 +83,7 @@ pub(super) struct Counters {
     pub statements: [Counter; 3],
     pub plan_misses: Counter,
     pub gathered_rows: Counter,
+    pub pipelined: Counter,
 }
 
 /// One exact statement in one context.
@@ -102,6 +104,7 @@ impl Worker {
             reloads: Cell::default(),
             slow_statement: Cell::default(),
             tracks_activity: Cell::default(),
+            pipelines_reads: Cell::default(),
             users: RefCell::default(),
             sessions: RefCell::default(),
             recorder: Recorder::default(),
@@ -116,6 +119,7 @@ impl Worker {
                 statements: Strategy::ALL.map(|own| counter!("keyway_statements_total", "strategy" => own.name())),
                 plan_misses: counter!("keyway_plan_cache_misses_total"),
                 gathered_rows: counter!("keyway_gathered_rows_total"),
+                pipelined: counter!("keyway_pipelined_reads_total"),
             },
             cluster,
         };
@@ -138,6 +142,7 @@ impl Worker {
         self.users.replace(config.users.iter().map(account).collect());
         self.slow_statement.set(config.log.slow_statement);
         self.tracks_activity.set(config.activity.track);
+        self.pipelines_reads.set(config.pipeline_reads);
         self.reloads.set(self.reloads.get().wrapping_add(1));
         // A cached route has passed only the limit that was in force.
         if self.config.replace(Arc::clone(&config)).limits.max_nesting_depth > config.limits.max_nesting_depth {

@@ -65,8 +65,14 @@ pub(super) fn add(writer: &Arc<Writer>, bytes: &[u8]) -> bool {
 
 /// For a thread with a local runtime. After an error its sockets make one system call for each write.
 pub fn start_batching() -> io::Result<()> {
-    let mut ring = Some(Ring::new()?);
+    let (mut ring, mut has_waited) = (Some(Ring::new()?), true);
     spawn_local(poll_fn(move |cx| {
+        // The tasks that the first ones have woken get their turn too.
+        has_waited = !has_waited;
+        if has_waited {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         BATCHER.with_borrow_mut(|own| {
             if let Some(ring) = ring.take() {
                 *own = Some(Batcher { batch: Batch::default(), ring, task: cx.waker().clone() });

@@ -1,40 +1,142 @@
 //! Polling for a reply instead of sleeping. It saves the time that waking takes, and costs CPU meanwhile.
+//!
+//! Sleeping costs CPU too, on a virtual machine often as much as a short wait does. So by default a thread
+//! measures both, and polls only while that is nearly free.
 
-use std::cell::OnceCell;
-use std::rc::Rc;
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
-use tokio::sync::Notify;
+use nix::time::ClockId;
+use tokio::runtime::Handle;
 use tokio::task::{spawn_local, yield_now};
 
 /// How long the thread stays awake after a write.
 const WINDOW: Duration = Duration::from_micros(200);
+/// The most that polling may cost, against sleeping.
+const ALLOWANCE: f64 = 1.5;
+
+// These are counts of writes.
+/// Over which sleeping is measured. It doubles each time that polling costs too much.
+const SHORTEST_SLEEP: u64 = 128;
+const LONGEST_SLEEP: u64 = 16_384;
+/// After which sleeping is measured again.
+const LONGEST_POLL: u64 = 4096;
+/// Between two looks at the cost of polling. It may also be ahead of its allowance by twice as many.
+const STEP: u64 = 16;
 
 thread_local! {
-    static WRITES: OnceCell<Rc<Notify>> = const { OnceCell::new() };
+    static WRITES: Cell<u64> = const { Cell::new(0) };
+    /// The polling task, and the count of writes that it waits for.
+    static SLEEPER: Cell<Option<Waker>> = const { Cell::new(None) };
+    static AWAITED: Cell<u64> = const { Cell::new(0) };
 }
 
 pub(super) fn note_write() {
-    WRITES.with(|writes| writes.get().map(|writes| writes.notify_one()));
+    WRITES.set(WRITES.get() + 1);
+    if WRITES.get() == AWAITED.get() {
+        SLEEPER.take().map(Waker::wake);
+    }
+}
+
+async fn sleep_through(writes: u64) {
+    AWAITED.set(WRITES.get() + writes);
+    let is_over = || WRITES.get() >= AWAITED.get();
+    poll_fn(|cx| {
+        SLEEPER.set(Some(cx.waker().clone()));
+        if is_over() { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}
+
+/// Keeps the thread awake after each of the next writes. Stops early, and gives the time that was lost, if
+/// another program takes the core: a thread that polls doesn't get it back as promptly as one that is woken.
+async fn poll_through(writes: u64) -> Duration {
+    let (mut seen, mut written_at) = (WRITES.get(), Instant::now());
+    let end = seen + writes;
+    while seen < end {
+        // The runtime looks at its sockets before it comes back here.
+        yield_now().await;
+        let now = Instant::now();
+        if WRITES.get() != seen {
+            (seen, written_at) = (WRITES.get(), now);
+        } else if now - written_at < WINDOW {
+            // Whoever is to reply may be waiting for this very core.
+            std::thread::yield_now();
+            if now.elapsed() > 2 * WINDOW {
+                return now.elapsed();
+            }
+        } else {
+            sleep_through(1).await;
+        }
+    }
+    Duration::ZERO
+}
+
+/// What this thread has used and done.
+struct Usage {
+    cpu_seconds: f64,
+    writes: f64,
+    sleeps: f64,
+}
+
+impl Usage {
+    fn now() -> Option<Self> {
+        let cpu = Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().ok()?);
+        let sleeps = Handle::current().metrics().worker_park_count(0);
+        Some(Self { cpu_seconds: cpu.as_secs_f64(), writes: WRITES.get() as f64, sleeps: sleeps as f64 })
+    }
+
+    fn since(start: &Self) -> Option<Self> {
+        let Self { cpu_seconds, writes, sleeps } = Self::now()?;
+        let cpu_seconds = cpu_seconds - start.cpu_seconds;
+        Some(Self { cpu_seconds, writes: writes - start.writes, sleeps: sleeps - start.sleeps })
+    }
+
+    /// With more to do at a time, sleeping gathers batches, which polling would break up.
+    fn is_one_at_a_time(&self) -> bool {
+        self.sleeps > 0.75 * self.writes
+    }
+
+    fn is_cheap_beside(&self, sleeping: &Self, lost: Duration) -> bool {
+        let allowed = ALLOWANCE * sleeping.cpu_seconds / sleeping.writes * (self.writes + 2.0 * STEP as f64);
+        self.cpu_seconds + lost.as_secs_f64() <= allowed
+    }
 }
 
 /// For a thread with a local runtime.
 pub fn start_busy_polling() {
-    let writes = WRITES.with(|writes| Rc::clone(writes.get_or_init(Rc::default)));
-    spawn_local(async move {
+    spawn_local(async {
         loop {
-            writes.notified().await;
-            let mut written_at = Instant::now();
-            while written_at.elapsed() < WINDOW {
-                // The runtime looks at its sockets before it comes back here.
-                yield_now().await;
-                match writes.notified().now_or_never() {
-                    Some(()) => written_at = Instant::now(),
-                    // Whoever is to reply may be waiting for this very core.
-                    None => std::thread::yield_now(),
-                }
-            }
+            poll_through(LONGEST_POLL).await;
         }
     });
+}
+
+/// For a thread with a local runtime.
+pub fn start_polling_while_cheap() {
+    spawn_local(poll_while_cheap());
+}
+
+/// Ends only if the system doesn't tell a thread's CPU time.
+async fn poll_while_cheap() -> Option<()> {
+    let mut sleep = SHORTEST_SLEEP;
+    'measuring: loop {
+        sleep_through(sleep - SHORTEST_SLEEP).await;
+        let start = Usage::now()?;
+        sleep_through(SHORTEST_SLEEP).await;
+        let sleeping = Usage::since(&start)?;
+        if sleeping.is_one_at_a_time() {
+            let (start, mut lost) = (Usage::now()?, Duration::ZERO);
+            for _ in 0..LONGEST_POLL / STEP {
+                lost += poll_through(STEP).await;
+                if !Usage::since(&start)?.is_cheap_beside(&sleeping, lost) {
+                    sleep = (2 * sleep).min(LONGEST_SLEEP);
+                    continue 'measuring;
+                }
+            }
+            sleep = SHORTEST_SLEEP;
+        }
+    }
 }

@@ -6,17 +6,11 @@ use std::rc::Rc;
 use super::Session;
 use super::extended::Pending;
 use crate::error::Result;
-use crate::exec::{Call, Fetch, Lone, Statement};
+use crate::exec::{Lone, Query, Statement};
 use crate::wire::request::{self, Arguments, Bind, Parse};
 use crate::wire::{Frame, Reader};
 
-pub(super) struct LoneQuery {
-    lone: Lone,
-    statement: Rc<Statement>,
-    /// Absent in the simple protocol.
-    arguments: Option<Arguments>,
-    describe: bool,
-}
+type LoneQuery = (Lone, Query);
 
 impl Session {
     /// For the first message after ReadyForQuery. After `None`, `frame` is the next message to answer.
@@ -47,7 +41,7 @@ impl Session {
         let statement = Rc::new(Statement::unnamed(sql, Default::default()));
         let lone = self.route_lone(&statement, &Arguments::default())?;
         self.unnamed_statement = None;
-        Some(LoneQuery { lone, statement, arguments: None, describe: true })
+        Some((lone, Query { statement, arguments: None, describe: true }))
     }
 
     fn lone_bind(&mut self, Frame { body, .. }: &Frame) -> Option<LoneQuery> {
@@ -64,7 +58,7 @@ impl Session {
         let client = &mut self.exec.client;
         client.link.skip_frames(ending.len());
         (self.pending, client.owes_bind, client.took_sync) = (Pending::Nothing, true, true);
-        Some(LoneQuery { lone, statement, arguments: Some(arguments), describe })
+        Some((lone, Query { statement, arguments: Some(arguments), describe }))
     }
 
     fn route_lone(&mut self, statement: &Statement, arguments: &Arguments) -> Option<Lone> {
@@ -73,11 +67,9 @@ impl Session {
     }
 
     /// No portal is kept, since the transaction ends with it.
-    pub(super) async fn run_lone(&mut self, query: LoneQuery) -> Result<()> {
-        let (statement, arguments) = (&*query.statement, query.arguments.as_ref());
-        let call = Call { statement, arguments, describe: query.describe, fetch: Fetch::All, last: true };
+    pub(super) async fn run_lone(&mut self, (lone, query): LoneQuery) -> Result<()> {
         self.exec.start_statement();
-        let outcome = self.exec.run_lone(query.lone, call).await?;
+        let outcome = self.exec.run_lone(lone, &query).await?;
         // The machine has committed it, so this only lets the connection go.
         self.exec.end_batch().await?;
         self.complete(outcome);

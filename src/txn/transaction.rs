@@ -231,6 +231,13 @@ impl Transaction {
         true
     }
 
+    /// Hands the members of an idle transaction to another, which can end their requests in its own time.
+    pub fn split_off(&mut self) -> Self {
+        let (catalog, deadlocks) = (Arc::clone(&self.catalog), Arc::clone(&self.deadlocks));
+        let other = Self::new(catalog, Rc::clone(&self.pools), deadlocks, Arc::clone(&self.settings), self.pool_mode);
+        Self { members: std::mem::take(&mut self.members), ..other }
+    }
+
     /// Ask once the connection is at hand, as it may have been admitted under the newest epoch.
     fn is_cut_off(&self, snapshot: &Snapshot) -> bool {
         self.catalog.version() != snapshot.version && snapshot.epoch < self.catalog.snapshot().moves.first_epoch

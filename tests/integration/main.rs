@@ -9,6 +9,7 @@ mod cancel;
 mod catalog;
 mod commit_faults;
 mod consistent;
+mod convoys;
 mod copy;
 mod cursors;
 mod ddl;

@@ -14,6 +14,8 @@ use crate::sql::text::Text;
 const BEFORE_TABLE: &[&str] = &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on"];
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
+/// Though stable, some of these give the transaction an id, or tell it from others.
+const OF_THE_BACKEND: &[&str] = &["pg_", "txid_"];
 const CHANGES_RULES: &[&str] = &[
     "shard_table",
     "range_table",
@@ -109,7 +111,7 @@ impl<'a> Scan<'a> {
             }
             // Listeners hear every machine, so code can notify wherever its rows are.
             if names.is_none() && name == "pg_notify" {
-                (self.reach.volatile, self.reach.notifies) = (true, true);
+                (self.reach.volatile, self.reach.may_act, self.reach.notifies) = (true, true, true);
                 continue;
             }
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
@@ -129,6 +131,7 @@ impl<'a> Scan<'a> {
         let own = std::mem::replace(&mut self.reach, outer);
         let whole = &mut self.reach;
         whole.held |= own.held;
+        whole.may_act |= own.may_act;
         whole.settings |= own.settings;
         whole.settings_in_code |= own.settings;
         whole.defines |= own.defines;
@@ -221,6 +224,9 @@ impl<'a> Scan<'a> {
         }
         let (reach, name) = (&mut self.reach, function.name.as_str());
         reach.volatile |= function.volatile;
+        let is_builtin = function.schema == "pg_catalog" && function.source.is_none();
+        reach.may_act |=
+            function.volatile || !is_builtin || OF_THE_BACKEND.iter().any(|prefix| name.starts_with(prefix));
         if function.schema == "keyway" {
             // These answer on any machine.
             reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");

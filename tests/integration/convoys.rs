@@ -1,0 +1,321 @@
+//! Keyed reads that are ready together share a request. No client may be able to tell.
+
+use futures::future::join_all;
+use tokio_postgres::Client;
+
+use crate::fixtures::*;
+use crate::support::*;
+
+const BOARDING: &str = "convoy-boarding";
+const SHARED: &str = "keyway_pipelined_reads_total";
+const BROKEN: &str = "keyway_pipelines_broken_total";
+const DIVIDE: &str = "SELECT id, 12 / $2::int FROM items WHERE id = $1";
+const BLOCKED: &str = "SELECT count(*) FROM pg_locks WHERE NOT granted \
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+
+/// Clients of a proxy in which any read that may travel does, however slow the computer is.
+struct Party {
+    cluster: Cluster,
+    clients: Vec<Raw>,
+    bystander: Raw,
+    /// One that the second machine owns.
+    key: i64,
+}
+
+impl Party {
+    async fn of(count: usize, config: &str) -> Self {
+        let (cluster, [_, key, ..]) = items(Cluster::builder().setting("threads = 1").config(config)).await;
+        cluster.server.pauses.switch_off("convoy-standing");
+        cluster.server.pauses.switch_off("convoy-patience");
+        let clients = join_all((0..count).map(async |_| cluster.proxy_login().raw().await)).await;
+        Self { bystander: cluster.proxy_login().raw().await, cluster, clients, key }
+    }
+
+    /// Returns once the proxy has read all that was sent to it, since it has one thread.
+    async fn catch_up(&mut self) {
+        self.bystander.query("").await;
+    }
+
+    /// Has each client send its request while the first is held, and so leads.
+    async fn board(&mut self, requests: &[Script]) {
+        for client in &mut self.clients {
+            // After a change to the schema, a session's first statement takes the general way.
+            client.query("SELECT 1").await;
+        }
+        self.cluster.server.pauses.arm(BOARDING);
+        for (client, request) in self.clients.iter_mut().zip(requests) {
+            client.play(request).await;
+            self.cluster.server.pauses.reached(BOARDING).await;
+        }
+        self.catch_up().await;
+    }
+
+    fn depart(&self) {
+        self.cluster.server.pauses.release(BOARDING);
+    }
+
+    async fn reply(&mut self, client: usize) -> Vec<String> {
+        self.clients[client].play(&Script::new().until_ready()).await
+    }
+
+    /// Gives the replies, which are the oracle's, one after another.
+    async fn same(&mut self, requests: &[Script]) -> Vec<String> {
+        self.board(requests).await;
+        self.depart();
+        let mut all = Vec::new();
+        for (client, request) in requests.iter().enumerate() {
+            let expected = self.cluster.oracle_login().raw().await.play(&request.clone().until_ready()).await;
+            assert_eq!(self.reply(client).await, expected, "client {client}");
+            all.extend(expected);
+        }
+        all
+    }
+
+    /// The reads that have been shared, and the convoys that have broken up.
+    async fn counts(&self) -> [f64; 2] {
+        [self.cluster.server.metric(SHARED).await, self.cluster.server.metric(BROKEN).await]
+    }
+
+    fn divide(&self, divisors: &[i32]) -> Vec<Script> {
+        divisors.iter().map(|by| Script::new().statement(DIVIDE, &[&self.key, by]).send_sync()).collect()
+    }
+
+    /// For the start of a keyed statement, while `BOARDING` is armed.
+    async fn assert_runs_alone(&mut self, start: &str) {
+        let sql = format!("{start} WHERE id = {}", self.key);
+        tokio::select! {
+            reply = self.bystander.query(&sql) => assert_eq!(lines(&reply, "Error"), [""; 0], "{sql}"),
+            () = self.cluster.server.pauses.reached(BOARDING) => panic!("it would travel: {sql}"),
+        }
+    }
+
+    async fn lock_items(&self) -> Client {
+        let machine = self.cluster.machine(1).await;
+        run(&machine, "BEGIN; LOCK items").await;
+        machine
+    }
+}
+
+#[tokio::test]
+async fn each_client_gets_its_own_result_in_its_own_protocol() {
+    let mut party = Party::of(20, "").await;
+    party.cluster.both("CREATE TYPE mood AS ENUM ('calm')").await;
+    let (key, sql) = (party.key, "SELECT n, note FROM items, generate_series(1, $2::int) n WHERE id = $1");
+    let simple = |rows: usize| {
+        Script::new().send_query(&format!(
+            "SELECT n, '{rows}' FROM items, generate_series(1, {rows}) n WHERE id = {key}{}",
+            ["", ";", " -- ;"][rows % 3]
+        ))
+    };
+    let extended = |rows: usize| match rows % 3 {
+        0 => Script::new().statement(sql, &[&key, &rows]).send_sync(),
+        1 => Script::new().parse("", sql, &[]).call("", &[&key, &rows]).send_sync(),
+        _ => {
+            let values = [key.to_string(), rows.to_string()];
+            let values = values.each_ref().map(|value| Some(value.as_bytes()));
+            let bound = Script::new().parse("", sql, &[20, 23]).bind_as("", "", &[], &values, &[Format::Binary]);
+            bound.describe_portal("").execute("", 0).send_sync()
+        }
+    };
+    for requests in [Vec::from_iter((0..20).map(simple)), Vec::from_iter((0..20).map(extended))] {
+        assert_eq!(lines(&party.same(&requests).await, "Row").len(), 190);
+    }
+    assert_eq!(party.counts().await, [40.0, 0.0]);
+
+    // The machine has its own OID for the type, which is in the description and inside a binary array.
+    let sql = "SELECT ARRAY['calm'::mood] FROM items WHERE id = $1";
+    let bound = Script::new().parse("", sql, &[]);
+    let bound = bound.bind_as("", "", &[], &[Some(key.to_string().as_bytes())], &[Format::Binary]);
+    let request = bound.describe_portal("").execute("", 0).send_sync();
+    let alone = party.bystander.play(&request.clone().until_ready()).await;
+    party.board(&[request.clone(), request]).await;
+    party.depart();
+    assert_eq!([party.reply(0).await, party.reply(1).await], [alone.clone(), alone]);
+    assert_eq!(party.counts().await, [42.0, 0.0]);
+}
+
+#[tokio::test]
+async fn an_error_or_a_long_result_is_only_its_own_clients() {
+    let mut party = Party::of(3, "[pool]\nsize = 1").await;
+    for divisors in [[0, 2, 3], [1, 0, 3], [1, 2, 0]] {
+        let replies = party.same(&party.divide(&divisors)).await;
+        assert_eq!((lines(&replies, "Error").len(), lines(&replies, "Row").len()), (1, 2));
+    }
+    let sql = "SELECT note FROM items, generate_series(1, $2::int) WHERE id = $1";
+    let requests = [1, 50_000, 2].map(|rows| Script::new().statement(sql, &[&party.key, &rows]).send_sync());
+    assert_eq!(lines(&party.same(&requests).await, "Row").len(), 50_003);
+    party.same(&party.divide(&[1, 2, 3])).await;
+    assert_eq!(party.counts().await, [15.0, 4.0]);
+}
+
+#[tokio::test]
+async fn a_named_statement_that_an_error_kept_from_being_prepared_works_later() {
+    let mut party = Party::of(3, "[pool]\nsize = 1").await;
+    let key = party.key;
+    for (client, types) in party.clients.iter_mut().zip([[20, 23], [20, 21], [20, 21]]) {
+        client.play(&Script::new().parse("s", DIVIDE, &types).sync()).await;
+    }
+    for (divisors, first) in [([0, 2, 3], "Error 22012".to_owned()), ([1, 2, 3], format!("Row {key}|12"))] {
+        party.board(&divisors.map(|by| Script::new().call("s", &[&key, &by]).send_sync())).await;
+        party.depart();
+        for (client, expected) in [first, format!("Row {key}|6"), format!("Row {key}|4")].iter().enumerate() {
+            let reply = party.reply(client).await;
+            assert!(reply.contains(expected), "{reply:?}");
+        }
+    }
+    assert_eq!(party.counts().await, [6.0, 1.0]);
+}
+
+#[tokio::test]
+async fn a_cancel_a_timeout_or_a_hang_up_ends_no_other_read() {
+    let mut party = Party::of(4, "").await;
+    let machine = party.lock_items().await;
+    party.board(&party.divide(&[1, 2, 3, 4])).await;
+    party.depart();
+    eventually(&machine, BLOCKED, "1").await;
+    party.clients[1].cancel().await;
+    assert_eq!(party.reply(1).await, ["Error 57014", "Ready I"]);
+    party.clients[2].hang_up().await;
+    party.catch_up().await;
+    assert_eq!(party.counts().await, [4.0, 0.0]);
+    party.clients[0].cancel().await;
+    assert_eq!(party.reply(0).await, ["Error 57014", "Ready I"]);
+    run(&machine, "COMMIT").await;
+    assert_eq!(lines(&party.reply(3).await, "Row"), [format!("{}|3", party.key)]);
+
+    party.clients.truncate(2);
+    for client in &mut party.clients {
+        client.query("SET statement_timeout = '2s'").await;
+    }
+    let _machine = party.lock_items().await;
+    party.board(&party.divide(&[1, 2])).await;
+    party.depart();
+    for client in 0..2 {
+        assert_eq!(lines(&party.reply(client).await, "Error"), ["57014"]);
+        assert!(party.clients[client].last_error[&'M'].contains("statement timeout"));
+    }
+}
+
+#[tokio::test]
+async fn a_convoy_that_waits_breaks_up_and_leaves_nothing_running() {
+    let mut party = Party::of(3, "").await;
+    party.cluster.server.pauses.switch_on("convoy-patience");
+    let machine = party.lock_items().await;
+    party.board(&party.divide(&[1, 2, 3])).await;
+    party.depart();
+    wait_until("it breaks up", async || party.counts().await == [3.0, 1.0]).await;
+
+    eventually(&machine, BLOCKED, "3").await;
+    for client in 0..3 {
+        party.clients[client].cancel().await;
+        assert_eq!(lines(&party.reply(client).await, "Error"), ["57014"]);
+    }
+    eventually(&machine, BLOCKED, "0").await;
+}
+
+#[tokio::test]
+async fn reads_outlive_the_connection_that_they_shared() {
+    let mut party = Party::of(2, "").await;
+    let machine = party.lock_items().await;
+    party.board(&party.divide(&[1, 2])).await;
+    party.depart();
+    eventually(&machine, BLOCKED, "1").await;
+    run(&machine, &format!("{}; COMMIT", BLOCKED.replace("*", "pg_terminate_backend(pid, 60000)"))).await;
+    for (client, quotient) in [12, 6].into_iter().enumerate() {
+        assert_eq!(lines(&party.reply(client).await, "Row"), [format!("{}|{quotient}", party.key)]);
+    }
+}
+
+#[tokio::test]
+async fn followers_wait_for_the_pool_by_its_own_rules() {
+    let mut party = Party::of(3, "[pool]\nsize = 1\nwait_timeout = \"2s\"").await;
+    party.same(&party.divide(&[1, 2, 3])).await;
+    party.bystander.query(&format!("BEGIN; SELECT FROM items WHERE id = {}", party.key)).await;
+    for (client, request) in party.divide(&[1, 2, 3]).iter().enumerate() {
+        party.clients[client].play(request).await;
+    }
+    for client in 0..3 {
+        assert_eq!(lines(&party.reply(client).await, "Error"), ["53300"]);
+    }
+    assert_eq!(party.cluster.server.metric("keyway_pool_timeouts_total").await, 3.0);
+}
+
+#[tokio::test]
+async fn sessions_with_other_settings_or_roles_travel_apart() {
+    let mut party = Party::of(4, "").await;
+    party.cluster.both("GRANT SELECT ON items TO pg_monitor").await;
+    party.clients[1].query("SET app.tenant = 'one'").await;
+    party.clients[2].query("SET ROLE pg_monitor").await;
+    let sql = "SELECT current_user, coalesce(current_setting('app.tenant', true), '') FROM items WHERE id = $1";
+    party.board(&vec![Script::new().statement(sql, &[&party.key]).send_sync(); 4]).await;
+    party.depart();
+    let usual = format!("{SUPERUSER}|");
+    for (client, expected) in [&usual, &format!("{SUPERUSER}|one"), "pg_monitor|", &usual].into_iter().enumerate() {
+        assert_eq!(lines(&party.reply(client).await, "Row"), [expected]);
+    }
+    assert_eq!(party.counts().await, [2.0, 0.0]);
+}
+
+#[tokio::test]
+async fn what_might_show_if_it_ran_twice_or_in_company_never_travels() {
+    let mut party = Party::of(0, "").await;
+    let code = "CREATE FUNCTION act(int8) RETURNS bool LANGUAGE sql AS 'SELECT random() < 2'; \
+        CREATE FUNCTION pose(int8) RETURNS bool LANGUAGE sql STABLE AS 'SELECT act($1)'; \
+        CREATE OPERATOR !!! (RIGHTARG = int8, FUNCTION = pose); \
+        CREATE VIEW posed AS SELECT id FROM items WHERE pose(id)";
+    party.cluster.both(code).await;
+    party.cluster.sharded("guarded", "id", "id int8").await;
+    party
+        .cluster
+        .both("ALTER TABLE guarded ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON guarded USING (act(id))")
+        .await;
+    party.cluster.server.pauses.arm(BOARDING);
+    for start in [
+        "UPDATE items SET note = 'x'",
+        "SELECT FROM (SELECT * FROM items FOR SHARE) locked",
+        "SELECT random() FROM items",
+        "SELECT pose(id) FROM items",
+        "SELECT !!! id FROM items",
+        "SELECT txid_current() FROM items",
+        "SELECT pg_current_xact_id() FROM items",
+        "SELECT FROM posed",
+        "SELECT FROM guarded",
+    ] {
+        for _ in 0..2 {
+            party.assert_runs_alone(start).await;
+        }
+    }
+    let config = std::fs::read_to_string(party.cluster.config_path()).unwrap();
+    party.cluster.reload(&format!("pipeline_reads = false\n{config}")).await;
+    // A login has its thread take on the new settings.
+    party.cluster.proxy().await;
+    for _ in 0..2 {
+        party.assert_runs_alone("SELECT FROM items").await;
+    }
+}
+
+/// With no pause and no switch. Each client owns a row, and a few of its reads fail.
+#[tokio::test]
+async fn busy_clients_come_to_share_requests_and_read_their_own_writes() {
+    let cluster = Cluster::builder().setting("threads = 1").start().await;
+    cluster.sharded("counts", "id", "id int PRIMARY KEY, n int").await;
+    cluster.both("INSERT INTO counts SELECT generate_series(0, 15), 0").await;
+    let clients = join_all((0..16).map(|_| cluster.proxy())).await;
+    let mut round = 0;
+    let count = async |id: usize, client: &Client, round: usize| {
+        run(client, &format!("UPDATE counts SET n = {round} WHERE id = {id}")).await;
+        let read = |by: usize| format!("SELECT id, n / {by} FROM counts WHERE id = {id}");
+        for _ in 0..20 {
+            assert_eq!(rows(client, &read(1)).await, [format!("{id}|{round}")]);
+        }
+        if round % 16 == id {
+            assert_eq!(sqlstate(client, &read(0)).await, "22012");
+        }
+    };
+    wait_until("reads are shared", async || {
+        round += 1;
+        join_all(clients.iter().enumerate().map(|(id, client)| count(id, client, round))).await;
+        cluster.server.metric(SHARED).await > 300.0
+    })
+    .await;
+}
