@@ -32,6 +32,7 @@ use crate::backend::{Pools, Settings};
 use crate::error::Result;
 use crate::pause;
 use crate::placement::MachineId;
+use crate::placement::schema::Schema;
 use crate::plan::{Access, Route};
 use crate::txn::Transaction;
 use crate::wire::split_frame;
@@ -68,8 +69,9 @@ struct Follower {
 
 impl Convoys {
     /// For a route whose statements may be run twice with nobody the wiser.
-    pub fn of(route: &Route) -> Option<Self> {
-        (route.access == Access::Reads && !route.needs_home && !route.reach.may_act).then(Self::default)
+    pub fn of(route: &Route, schema: &Schema) -> Option<Self> {
+        let may_act = route.reach.may_act || !schema.acts_only_by_name;
+        (route.access == Access::Reads && !route.needs_home && !may_act).then(Self::default)
     }
 
     /// A convoy with room that goes the same way.

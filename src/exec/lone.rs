@@ -6,7 +6,6 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use quick_cache::Equivalent;
 
@@ -110,11 +109,10 @@ impl Executor {
             {
                 return self.relay_result(&result, query.call(), lone.machine, &lone.context.snapshot);
             }
-            pool_wait = Some(Duration::ZERO);
             if self.txn.holds_nothing() && !self.enlist_at_once(&lone) {
                 aside(|| self.enlist_lone(&lone)).await?;
-                pool_wait = Some(start.elapsed());
             }
+            pool_wait = Some(start.elapsed());
             self.direct(query.call(), lone.machine, &lone.context).await
         };
         let (outcome, time) = (outcome.await, start.elapsed());

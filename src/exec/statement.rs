@@ -91,7 +91,7 @@ impl Needs {
             traces: Traces::of(text, names.schema),
             question: (!draws.is_empty()).then(|| draws.query().into()),
             draws,
-            convoys: Convoys::of(route),
+            convoys: Convoys::of(route, names.schema),
         }
     }
 }

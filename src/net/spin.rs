@@ -109,6 +109,7 @@ impl Usage {
 pub fn start_busy_polling() {
     spawn_local(async {
         loop {
+            sleep_through(1).await;
             poll_through(LONGEST_POLL).await;
         }
     });

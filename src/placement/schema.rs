@@ -12,6 +12,8 @@ pub struct Schema {
     /// By bare name; those of one name differ in schema.
     relations: HashMap<String, Vec<Arc<Relation>>>,
     column_names: HashSet<String>,
+    /// No cast, operator, domain or policy may have a side effect.
+    pub acts_only_by_name: bool,
     user: Definitions,
     builtin: Arc<Definitions>,
 }
@@ -23,6 +25,7 @@ pub struct Objects {
     pub relations: Vec<Relation>,
     pub functions: Vec<Function>,
     pub operators: Vec<Function>,
+    pub acts_only_by_name: bool,
     pub types: Vec<Type>,
     pub collations: Vec<Collation>,
 }
@@ -319,7 +322,7 @@ impl Schema {
         for relation in std::mem::take(&mut user.relations) {
             relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
         }
-        Self { relations, column_names, user: user.into(), builtin }
+        Self { relations, column_names, acts_only_by_name: user.acts_only_by_name, user: user.into(), builtin }
     }
 
     pub fn builtin(&self) -> &Arc<Definitions> {

@@ -257,25 +257,54 @@ async fn sessions_with_other_settings_or_roles_travel_apart() {
 }
 
 #[tokio::test]
+async fn no_read_travels_while_code_that_needs_no_name_may_act() {
+    let mut party = Party::of(2, "").await;
+    party.cluster.reference("others", "id int8").await;
+    let harmless = "CREATE TYPE tag AS (id int8); CREATE DOMAIN positive AS int8 CHECK (abs(VALUE) > 0); \
+        CREATE POLICY tenant ON others USING (id::text = current_setting('app.tenant')); \
+        CREATE VIEW chance AS SELECT random(); \
+        CREATE FUNCTION tag_of(int8) RETURNS tag LANGUAGE sql AS 'SELECT $1'; \
+        CREATE FUNCTION pose(int8, text) RETURNS bool LANGUAGE sql STABLE AS 'SELECT tag_of($1) IS NULL'";
+    let client = party.cluster.proxy().await;
+    run(&client, harmless).await;
+    party.cluster.server.pauses.arm(BOARDING);
+    for (object, definition) in [
+        ("CAST (int8 AS tag)", "CAST (int8 AS tag) WITH FUNCTION tag_of(int8) AS IMPLICIT"),
+        ("OPERATOR ~~ (int8, text)", "OPERATOR ~~ (LEFTARG = int8, RIGHTARG = text, FUNCTION = pose)"),
+        ("OPERATOR !! (NONE, int8)", "OPERATOR !! (RIGHTARG = int8, FUNCTION = pg_try_advisory_xact_lock)"),
+        ("DOMAIN d", "DOMAIN d AS int8 CHECK (pg_try_advisory_xact_lock(VALUE))"),
+        ("POLICY p ON items", "POLICY p ON items USING (random() < 2)"),
+        ("POLICY p ON items", "POLICY p ON items USING (EXISTS (TABLE chance))"),
+        ("POLICY p ON items", "POLICY p ON items USING (EXISTS (SELECT FROM others FOR SHARE))"),
+    ] {
+        run(&client, &format!("CREATE {definition}")).await;
+        for _ in 0..2 {
+            party.assert_runs_alone("SELECT FROM items").await;
+        }
+        run(&client, &format!("DROP {object}")).await;
+    }
+    party.depart();
+    party.same(&party.divide(&[1, 2])).await;
+    assert_eq!(party.counts().await, [2.0, 0.0]);
+}
+
+#[tokio::test]
 async fn what_might_show_if_it_ran_twice_or_in_company_never_travels() {
     let mut party = Party::of(0, "").await;
     let code = "CREATE FUNCTION act(int8) RETURNS bool LANGUAGE sql AS 'SELECT random() < 2'; \
         CREATE FUNCTION pose(int8) RETURNS bool LANGUAGE sql STABLE AS 'SELECT act($1)'; \
-        CREATE OPERATOR !!! (RIGHTARG = int8, FUNCTION = pose); \
         CREATE VIEW posed AS SELECT id FROM items WHERE pose(id)";
     party.cluster.both(code).await;
     party.cluster.sharded("guarded", "id", "id int8").await;
-    party
-        .cluster
-        .both("ALTER TABLE guarded ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON guarded USING (act(id))")
-        .await;
+    party.cluster.both("CREATE POLICY p ON guarded USING (pose(id))").await;
     party.cluster.server.pauses.arm(BOARDING);
     for start in [
         "UPDATE items SET note = 'x'",
         "SELECT FROM (SELECT * FROM items FOR SHARE) locked",
         "SELECT random() FROM items",
         "SELECT pose(id) FROM items",
-        "SELECT !!! id FROM items",
+        "SELECT (id::int8).pg_try_advisory_xact_lock FROM items",
+        "SELECT now() = statement_timestamp() FROM items",
         "SELECT txid_current() FROM items",
         "SELECT pg_current_xact_id() FROM items",
         "SELECT FROM posed",

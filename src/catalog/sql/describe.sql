@@ -15,6 +15,24 @@ CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql
     ) own (namespace, name, proname)
 $$;
 
+-- Whether a read can act only through a function that it names. Casts, operators, domains' checks and policies run
+-- theirs unnamed. pg_depend leaves out Postgres's own functions, so the stored expressions are searched.
+CREATE OR REPLACE FUNCTION keyway.acts_only_by_name() RETURNS boolean LANGUAGE sql STABLE AS $$
+    WITH expression (tree, is_policy) AS (
+        SELECT conbin::text, false FROM pg_constraint WHERE contypid <> 0 AND oid >= 16384
+        UNION ALL SELECT polqual::text, true FROM pg_policy WHERE polcmd IN ('r', '*')
+    ), unnamed (function, is_policy) AS (
+        SELECT castfunc, false FROM pg_cast WHERE oid >= 16384
+        UNION SELECT oprcode, false FROM pg_operator WHERE oid >= 16384
+        UNION SELECT found[1]::oid, is_policy FROM expression, regexp_matches(tree, ':(?:funcid|aggfnoid|winfnoid) ([0-9]+)', 'g') found)
+    SELECT NOT EXISTS (SELECT FROM expression WHERE tree ~ ':hasForUpdate true|:relkind v')
+       AND NOT EXISTS (
+           SELECT FROM unnamed JOIN pg_proc p ON p.oid = function
+           WHERE provolatile = 'v' OR proname ~ '^(pg_|txid_|statement_timestamp)'
+              -- A stable function can call a volatile one. Those of a policy count against its own table.
+              OR provolatile = 's' AND NOT is_policy AND p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL)
+$$;
+
 -- What a call passes, which for a procedure includes its OUT arguments. `number` is the `$n` of the body.
 CREATE OR REPLACE FUNCTION keyway.passed_arguments(p pg_proc)
 RETURNS TABLE (place bigint, name text, number bigint, key_kind text) LANGUAGE sql STABLE AS $$
@@ -259,7 +277,7 @@ BEGIN
     FOR attempt IN 1 .. 5 LOOP
         BEGIN
             SELECT json_build_object('relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
-        'operators', keyway.describe_operators(),
+                                     'operators', keyway.describe_operators(), 'acts_only_by_name', keyway.acts_only_by_name(),
                                      'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false))
             INTO document;
             -- Printing a view locks its tables. Rolling back releases them, so that a transaction

@@ -65,8 +65,8 @@ pub struct Reach {
     /// It reads or writes the rows of a table, as opposed to only naming one.
     pub uses_rows: bool,
     pub volatile: bool,
-    /// It may do more than compute from rows, if only in a policy, an operator or a cast. Any function that isn't
-    /// Postgres's own counts, since a stable one can call a volatile one.
+    /// It names a function that may do more than compute from rows. Any that isn't Postgres's own counts, since a
+    /// stable one can call a volatile one.
     pub may_act: bool,
     /// Its code calls `pg_notify`.
     pub notifies: bool,

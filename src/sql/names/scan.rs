@@ -15,7 +15,7 @@ const BEFORE_TABLE: &[&str] = &["from", "join", "into", "update", "table", "usin
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
 /// Though stable, some of these give the transaction an id, or tell it from others.
-const OF_THE_BACKEND: &[&str] = &["pg_", "txid_"];
+const OF_THE_BACKEND: &[&str] = &["pg_", "txid_", "statement_timestamp"];
 const CHANGES_RULES: &[&str] = &[
     "shard_table",
     "range_table",
@@ -46,6 +46,11 @@ const CLOCKS: &[&str] = &[
 
 pub(super) fn is_clock(function: &Function) -> bool {
     function.schema == "keyway" && CLOCKS.contains(&function.name.as_str())
+}
+
+fn may_act(function: &Function) -> bool {
+    let is_builtin = function.schema == "pg_catalog" && function.source.is_none();
+    function.volatile || !is_builtin || OF_THE_BACKEND.iter().any(|prefix| function.name.starts_with(prefix))
 }
 
 pub(super) struct Scan<'a> {
@@ -101,6 +106,7 @@ impl<'a> Scan<'a> {
             if !text.is(at + 1, "(") || text.follows(start, &["into"]) {
                 // `row.f` can mean `f(row)`.
                 if text.follows(at, &["."]) && !is_target {
+                    self.reach.may_act |= self.schema.functions_named(&name).any(may_act);
                     let may_be_column = self.schema.has_column(&name);
                     let is_named = |table: &String| (0..text.len()).any(|at| text.name(at).as_ref() == Some(table));
                     self.unseen_call(&name, |own| {
@@ -224,9 +230,7 @@ impl<'a> Scan<'a> {
         }
         let (reach, name) = (&mut self.reach, function.name.as_str());
         reach.volatile |= function.volatile;
-        let is_builtin = function.schema == "pg_catalog" && function.source.is_none();
-        reach.may_act |=
-            function.volatile || !is_builtin || OF_THE_BACKEND.iter().any(|prefix| name.starts_with(prefix));
+        reach.may_act |= may_act(function);
         if function.schema == "keyway" {
             // These answer on any machine.
             reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");
