@@ -1,7 +1,7 @@
 //! Polling for a reply instead of sleeping. It saves the time that waking takes, and costs CPU meanwhile.
 //!
 //! Sleeping costs CPU too, on a virtual machine often as much as a short wait does. So by default a thread
-//! measures both, and polls only while that is nearly free.
+//! measures both, and polls only while that at most doubles its cost.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -15,7 +15,7 @@ use tokio::task::{spawn_local, yield_now};
 /// How long the thread stays awake after a write.
 const WINDOW: Duration = Duration::from_micros(200);
 /// The most that polling may cost, against sleeping.
-const ALLOWANCE: f64 = 1.5;
+const ALLOWANCE: f64 = 2.0;
 
 // These are counts of writes.
 /// Over which sleeping is measured. It doubles each time that polling costs too much.
@@ -23,6 +23,8 @@ const SHORTEST_SLEEP: u64 = 128;
 const LONGEST_SLEEP: u64 = 16_384;
 /// After which sleeping is measured again.
 const LONGEST_POLL: u64 = 4096;
+/// Polling that has kept to its allowance for so long ends by chance, and is soon tried again.
+const PROVEN: u64 = 512;
 /// Between two looks at the cost of polling. It may also be ahead of its allowance by twice as many.
 const STEP: u64 = 16;
 
@@ -35,8 +37,10 @@ thread_local! {
 
 pub(super) fn note_write() {
     WRITES.set(WRITES.get() + 1);
-    if WRITES.get() == AWAITED.get() {
-        SLEEPER.take().map(Waker::wake);
+    if WRITES.get() == AWAITED.get()
+        && let Some(sleeper) = SLEEPER.take()
+    {
+        sleeper.wake();
     }
 }
 
@@ -130,14 +134,49 @@ async fn poll_while_cheap() -> Option<()> {
         let sleeping = Usage::since(&start)?;
         if sleeping.is_one_at_a_time() {
             let (start, mut lost) = (Usage::now()?, Duration::ZERO);
-            for _ in 0..LONGEST_POLL / STEP {
+            for polled in (0..LONGEST_POLL).step_by(STEP as usize) {
                 lost += poll_through(STEP).await;
                 if !Usage::since(&start)?.is_cheap_beside(&sleeping, lost) {
-                    sleep = (2 * sleep).min(LONGEST_SLEEP);
+                    sleep = if polled < PROVEN { (2 * sleep).min(LONGEST_SLEEP) } else { SHORTEST_SLEEP };
                     continue 'measuring;
                 }
             }
             sleep = SHORTEST_SLEEP;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn usage(micros_each: f64, writes: f64, sleeps: f64) -> Usage {
+        Usage { cpu_seconds: micros_each * writes / 1e6, writes, sleeps }
+    }
+
+    #[test]
+    fn polling_goes_on_only_where_sleeping_is_nearly_as_dear() {
+        let (dear, cheap, polling) = (usage(35.0, 128.0, 128.0), usage(8.0, 128.0, 128.0), usage(50.0, 512.0, 0.0));
+        assert!(polling.is_cheap_beside(&dear, Duration::ZERO) && !polling.is_cheap_beside(&cheap, Duration::ZERO));
+        assert!(!polling.is_cheap_beside(&dear, Duration::from_millis(20)));
+        assert!(dear.is_one_at_a_time() && !usage(10.0, 128.0, 20.0).is_one_at_a_time());
+    }
+
+    /// A thread that polls never parks.
+    #[tokio::test]
+    async fn a_polling_thread_sleeps_once_its_writes_have_stopped() {
+        let polling = async {
+            start_busy_polling();
+            for _ in 0..3 {
+                yield_now().await;
+                note_write();
+                let start = Usage::now().unwrap();
+                while Usage::since(&start).unwrap().sleeps == 0.0 {
+                    assert!(Usage::since(&start).unwrap().cpu_seconds < 5.0);
+                    tokio::time::sleep(10 * WINDOW).await;
+                }
+            }
+        };
+        tokio::task::LocalSet::new().run_until(polling).await;
     }
 }
