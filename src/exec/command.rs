@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::ddl::check_temporary;
 use super::statement::{Call, Fetch, Outcome};
 use super::traces::Traces;
 use super::{Executor, SavepointEnd, failed_transaction};
@@ -289,12 +290,8 @@ impl Executor {
 
     async fn on_home(&mut self, call: Call<'_>, text: &Text<'_>, pins: bool) -> Result<Outcome> {
         let context = self.context().await?;
-        if pins && text.is(0, "create") && text.find(1, "as").is_some() && context.names().reach(text).touches_sharded()
-        {
-            return Err(Error::refusal(
-                "a temporary table or view can't be defined by a query on sharded tables",
-                "Create the temporary table first, and fill it with INSERT ... SELECT.",
-            ));
+        if pins && text.is(0, "create") {
+            check_temporary(text, &context)?;
         }
         if text.after(0, "discard sequences").is_some() {
             self.sequences = Default::default();

@@ -7,6 +7,7 @@ mod reading;
 
 use std::collections::BTreeSet;
 
+pub(super) use self::reading::check_temporary;
 use self::reading::{check_calls, is_temporary, without_validation};
 use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};

@@ -256,7 +256,11 @@ fn setting(text: &Text<'_>) -> Option<Set> {
 fn definition(text: &Text<'_>) -> Command {
     let creates = text.is(0, "create");
     let object = text.skip(text.skip(1, &["or replace"]), &["global", "local"]);
-    if creates && (text.is_any(object, &["temp", "temporary"]) || text.mentions("pg_temp")) {
+    // A lasting function may well have it in its `search_path`.
+    let is_temporary_schema = |at| {
+        text.name(at).is_some_and(|name| name == "pg_temp") && (text.is(at + 1, ".") || text.follows(at, &["schema"]))
+    };
+    if creates && (text.is_any(object, &["temp", "temporary"]) || (0..text.len()).any(is_temporary_schema)) {
         return Command::Home { pins: true };
     }
     let object = text.skip(object, &["unique", "unlogged"]);

@@ -66,6 +66,34 @@ async fn a_temporary_table_made_by_a_function_reaches_no_other_client() {
 }
 
 #[tokio::test]
+async fn only_what_is_in_pg_temp_stays_on_home() {
+    let (cluster, [_, b, ..]) = items(Cluster::builder()).await;
+    let call = format!("SELECT f() FROM items WHERE id = {b}");
+    let define = |path: &str, result: u8| {
+        format!("CREATE OR REPLACE FUNCTION f() RETURNS int LANGUAGE sql SET search_path = {path} AS 'SELECT {result}'")
+    };
+    let lasting = [define("public, pg_temp", 1), call.clone(), define("pg_temp", 2), call];
+    assert_eq!(lines(&cluster.same(Script::queries(lasting)).await, "Row"), ["1", "2"]);
+
+    let function = "CREATE FUNCTION pg_temp.g() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.n = 7; RETURN new; END'";
+    let trigger =
+        |table| format!("CREATE TRIGGER g BEFORE INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION pg_temp.g()");
+    let table = "CREATE TABLE \"pg_temp\".mine (n int)";
+    let temporary = [table, function, &trigger("mine"), "INSERT INTO mine VALUES (1) RETURNING n"];
+    assert_eq!(lines(&cluster.same(Script::queries(temporary)).await, "Row"), ["7"]);
+
+    let client = cluster.proxy().await;
+    run(&client, &format!("{function}; CREATE FUNCTION pg_temp.h(int8) RETURNS bool IMMUTABLE RETURN true")).await;
+    for sql in [
+        &trigger("items"),
+        "CREATE POLICY p ON items USING (pg_temp.h(id))",
+        "CREATE INDEX ON ONLY public.items (pg_temp.h(id))",
+    ] {
+        assert_eq!(sqlstate(&client, sql).await, "0A000", "{sql}");
+    }
+}
+
+#[tokio::test]
 async fn copy_goes_on_through_a_flood_of_notices() {
     let (cluster, _) = empty_items(Cluster::builder()).await;
     let body = "BEGIN RAISE NOTICE '%', repeat('x', 2000); RETURN new; END";

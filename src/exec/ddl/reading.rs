@@ -21,6 +21,28 @@ pub(super) fn is_temporary(text: &Text<'_>, context: &Context) -> Result<bool> {
     Ok(!temporary.is_empty())
 }
 
+/// A CREATE that makes or uses a temporary object runs on home alone, so it must need no other machine.
+pub(in crate::exec) fn check_temporary(text: &Text<'_>, context: &Context) -> Result<()> {
+    let names = context.names();
+    let kind = text.skip(text.skip(1, &["or replace"]), &["unique", "constraint"]);
+    let before_table = if text.is(kind, "rule") { "to" } else { "on" };
+    let table = text.find(kind, before_table).filter(|_| text.is_any(kind, &["index", "policy", "rule", "trigger"]));
+    let table = table.and_then(|at| names.relation(&text.qualified_name(text.skip(at + 1, &["only"]))?.0));
+    if let Some(table) = table.filter(|own| matches!(own.placement, Placement::Sharded { .. } | Placement::Reference)) {
+        return Err(Error::refusal(
+            format!("table \"{}\" is on several machines, and so can't use a temporary object", table.name),
+            "Create the function or type in a lasting schema.",
+        ));
+    }
+    if text.find(1, "as").is_some() && names.reach(text).touches_sharded() {
+        return Err(Error::refusal(
+            "a temporary table or view can't be defined by a query on sharded tables",
+            "Create the temporary table first, and fill it with INSERT ... SELECT.",
+        ));
+    }
+    Ok(())
+}
+
 /// One action of an ALTER TABLE, if it adds a foreign key, in a form that checks no rows.
 fn unvalidated_action(text: &Text<'_>, action: Range<usize>) -> Option<String> {
     let find = |phrase| text.find(action.start, phrase).filter(|at| action.contains(at));
