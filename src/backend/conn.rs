@@ -25,7 +25,7 @@ pub type Reported = BTreeMap<String, String>;
 
 const IDLE_BUFFER: usize = 256 * 1024;
 const SHORT_RESULT: usize = 4096;
-const MAX_SHARED_RESULT: usize = 128 * 1024;
+const MAX_SHARED_RESULT: usize = 256 * 1024;
 const READY_SIZE: usize = 6;
 const FATAL_DETAIL: &str = "The machine's SQLSTATE was ";
 
@@ -114,14 +114,13 @@ fn is_fatal(error: &[u8]) -> bool {
     error.split(|&byte| byte == 0).any(|field| field == b"VFATAL" || field == b"VPANIC")
 }
 
-/// The length of the replies at the front, with their ReadyForQuery. `None` if they are more than statements' results.
-fn plain_result(input: &[u8]) -> Poll<Option<usize>> {
-    let mut rest = input;
+/// Whether the replies are statements' results and a ReadyForQuery, and no more.
+fn is_plain_result(mut rest: &[u8]) -> Poll<bool> {
     loop {
         match split_frame(&mut rest) {
             Some((b'1' | b'2' | b'3' | b'T' | b'n' | b'D' | b'C', _)) => {}
-            Some((b'Z', [_])) => return Poll::Ready(Some(input.len() - rest.len())),
-            Some(_) => return Poll::Ready(None),
+            Some((b'Z', [_])) => return Poll::Ready(rest.is_empty()),
+            Some(_) => return Poll::Ready(false),
             None => return Poll::Pending,
         }
     }
@@ -360,17 +359,15 @@ impl Conn {
     /// The rest of the request's replies, less its ReadyForQuery, if they have all come, are short, and are only
     /// a statement's result. It saves taking them one by one.
     pub fn take_result(&mut self) -> Option<Bytes> {
-        let length = (self.is_plain() && self.link.unread() <= SHORT_RESULT).then(|| plain_result(self.link.input()));
-        (length == Some(Poll::Ready(Some(self.link.unread())))).then(|| self.take_plain_result())
+        let is_short = self.is_plain() && self.link.unread() <= SHORT_RESULT;
+        (is_short && is_plain_result(self.link.input()) == Poll::Ready(true)).then(|| self.take_plain_result())
     }
 
     /// The same for a request that several clients share, once they have come. After `None`, `drain` the connection.
     pub fn poll_shared_result(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         while self.is_plain() {
-            match plain_result(self.link.input()) {
-                Poll::Ready(Some(length)) if length == self.link.unread() => {
-                    return Poll::Ready(Some(self.take_plain_result()));
-                }
+            match is_plain_result(self.link.input()) {
+                Poll::Ready(true) => return Poll::Ready(Some(self.take_plain_result())),
                 Poll::Pending if self.link.unread() <= MAX_SHARED_RESULT => {}
                 _ => break,
             }

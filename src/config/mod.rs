@@ -28,7 +28,7 @@ pub struct Config {
     pub io_uring: bool,
     /// Whether a worker polls for a moment after each write, instead of sleeping. If absent, it finds out whether that pays.
     pub busy_poll: Option<bool>,
-    /// Whether keyed reads that are ready together may share a connection.
+    /// Whether keyed reads that are ready together may share one request.
     pub pipeline_reads: bool,
     /// The superuser that keeps the catalog and settles prepared transactions.
     pub control: Credentials,

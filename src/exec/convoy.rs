@@ -16,7 +16,6 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::Poll;
 
 use bytes::Bytes;
 use futures::channel::oneshot;
@@ -28,16 +27,17 @@ use super::direct::add_call;
 use super::lone::{Lone, Query};
 use super::{Context, Executor};
 use crate::aside::aside;
-use crate::backend::{Pools, Settings};
+use crate::backend::{Conn, Pools, Settings, StatementKey};
 use crate::error::Result;
+use crate::net::let_others_run;
 use crate::pause;
 use crate::placement::MachineId;
 use crate::placement::schema::Schema;
 use crate::plan::{Access, Route};
 use crate::txn::Transaction;
-use crate::wire::split_frame;
+use crate::wire::{request, split_frame};
 
-const MAX_FOLLOWERS: usize = 15;
+const MAX_FOLLOWERS: usize = 63;
 /// Of one statement. Each newcomer looks through them all.
 const MAX_BOARDING: usize = 128;
 const MAX_ARGUMENTS: usize = 4096;
@@ -120,6 +120,7 @@ impl Executor {
         for query in followers.iter().map(|follower| &follower.query).chain([query]) {
             add_call(conn, query.call(), lone.machine, b"", &lone.context);
         }
+        forbid_writes(conn);
         conn.sync();
         self.worker.counters.pipelined.increment(1 + followers.len() as u64);
         let patience = if pause::is_off("convoy-patience") { 600 * PATIENCE } else { PATIENCE };
@@ -128,7 +129,7 @@ impl Executor {
             Ok(Some(mut results)) => {
                 // A follower's client may have cancelled.
                 followers.into_iter().for_each(|follower| drop(follower.result.send(next_result(&mut results))));
-                Ok(Some(results))
+                Ok(Some(next_result(&mut results)))
             }
             failure => {
                 self.break_up(convoys, lone.machine)?;
@@ -187,14 +188,12 @@ fn next_result(results: &mut Bytes) -> Bytes {
     results.split_to(results.len() - rest.len())
 }
 
-/// Goes to the back of the queue of ready tasks. `yield_now` makes no promise of that order.
-fn let_others_run() -> impl Future<Output = ()> {
-    let mut has_waited = false;
-    poll_fn(move |cx| {
-        if std::mem::replace(&mut has_waited, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
+/// A write that the schema didn't reveal, or that DDL has just added, would be doubled if the convoy committed and
+/// then broke up. This fails its transaction first. It comes last, where a read-only mode would show to the reads.
+fn forbid_writes(conn: &mut Conn) {
+    const CHECK: &[u8] = b"/* Fails if a pipelined read wrote. */ \
+        SELECT WHERE pg_catalog.pg_current_xact_id_if_assigned()::pg_catalog.text::boolean";
+    let name = conn.prepare(StatementKey { digest: 0, context: 0 }, CHECK, Default::default);
+    request::bind(conn.request(), b"", name.as_bytes(), &[], &[]);
+    request::execute(conn.request(), b"", 0);
 }

@@ -101,7 +101,7 @@ impl Executor {
     pub async fn run_lone(&mut self, lone: Lone, query: &Query) -> Result<Outcome> {
         let (start, needs) = (self.note_start(), &lone.plan.1);
         self.client.link.presence.shape.set(Some(Arc::clone(&needs.shape)));
-        // How long it waited for a connection, if it runs alone.
+        // How long it waited for a connection, if it might have travelled but runs alone.
         let mut pool_wait = None;
         let outcome = async {
             if let Some(convoys) = needs.convoys.as_ref().filter(|own| self.may_travel(own, query))
@@ -112,14 +112,14 @@ impl Executor {
             if self.txn.holds_nothing() && !self.enlist_at_once(&lone) {
                 aside(|| self.enlist_lone(&lone)).await?;
             }
-            pool_wait = Some(start.elapsed());
+            pool_wait = needs.convoys.is_some().then(|| start.elapsed());
             self.direct(query.call(), lone.machine, &lone.context).await
         };
         let (outcome, time) = (outcome.await, start.elapsed());
         match (&needs.convoys, pool_wait) {
             (Some(convoys), Some(wait)) => convoys.standing.note_alone(time, wait, outcome.is_err()),
-            (Some(convoys), None) => convoys.standing.note_shared(time),
-            (None, _) => {}
+            (Some(convoys), None) if outcome.is_ok() => convoys.standing.note_shared(time),
+            _ => {}
         }
         self.note_query(&query.statement.sql, needs, lone.key, MachineSet::only(lone.machine), time, outcome.is_err());
         outcome

@@ -65,23 +65,31 @@ pub(super) fn add(writer: &Arc<Writer>, bytes: &[u8]) -> bool {
 
 /// For a thread with a local runtime. After an error its sockets make one system call for each write.
 pub fn start_batching() -> io::Result<()> {
-    let (mut ring, mut has_waited) = (Some(Ring::new()?), true);
-    spawn_local(poll_fn(move |cx| {
-        // The tasks that the first ones have woken get their turn too.
-        has_waited = !has_waited;
-        if has_waited {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
+    let ring = Ring::new()?;
+    spawn_local(async {
+        let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        BATCHER.set(Some(Batcher { batch: Batch::default(), ring, task }));
+        loop {
+            // Until `add` wakes it.
+            futures::pending!();
+            // The tasks that the first ones have woken get their turn too.
+            let_others_run().await;
+            BATCHER.with_borrow_mut(send);
         }
-        BATCHER.with_borrow_mut(|own| {
-            if let Some(ring) = ring.take() {
-                *own = Some(Batcher { batch: Batch::default(), ring, task: cx.waker().clone() });
-            }
-            send(own);
-        });
-        Poll::<()>::Pending
-    }));
+    });
     Ok(())
+}
+
+/// Goes to the back of the queue of ready tasks. `yield_now` makes no promise of that order.
+pub fn let_others_run() -> impl Future<Output = ()> {
+    let mut has_waited = false;
+    poll_fn(move |cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
 }
 
 fn send(batcher: &mut Option<Batcher>) {

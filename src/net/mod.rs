@@ -18,7 +18,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-pub use batch::{has_unsent, start_batching};
+pub use batch::{has_unsent, let_others_run, start_batching};
 use futures::task::AtomicWaker;
 use socket2::{SockRef, TcpKeepalive};
 pub use spin::{start_busy_polling, start_polling_while_cheap};

@@ -18,8 +18,9 @@ const WINDOW: Duration = Duration::from_micros(200);
 const ALLOWANCE: f64 = 2.0;
 
 // These are counts of writes.
-/// Over which sleeping is measured. It doubles each time that polling costs too much.
+/// Over which sleeping is measured.
 const SHORTEST_SLEEP: u64 = 128;
+/// The sleep between two tries at polling doubles, up to this, each time that it costs too much.
 const LONGEST_SLEEP: u64 = 16_384;
 /// After which sleeping is measured again.
 const LONGEST_POLL: u64 = 4096;

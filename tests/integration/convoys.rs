@@ -289,6 +289,37 @@ async fn no_read_travels_while_code_that_needs_no_name_may_act() {
 }
 
 #[tokio::test]
+async fn no_read_travels_while_a_policy_reads_a_table_whose_own_may_act() {
+    let mut party = Party::of(0, "").await;
+    party.cluster.reference("members", "id int8").await;
+    let code = "CREATE FUNCTION pose(int8) RETURNS bool LANGUAGE sql STABLE AS 'SELECT random() < 2'; \
+        CREATE POLICY p ON members USING (pose(id)); CREATE POLICY p ON items USING (id IN (TABLE members))";
+    party.cluster.both(code).await;
+    party.cluster.server.pauses.arm(BOARDING);
+    for _ in 0..2 {
+        party.assert_runs_alone("SELECT FROM items").await;
+    }
+}
+
+/// The cast's function claims to be immutable, so nothing in the schema shows that the read writes. Its notice
+/// breaks the convoy up.
+#[tokio::test]
+async fn a_hidden_write_is_made_once_though_its_convoy_breaks_up() {
+    let mut party = Party::of(2, "").await;
+    party.cluster.sharded("visits", "id", "id int8").await;
+    let code = "CREATE TYPE tag AS (id int8); \
+        CREATE FUNCTION visit(int8) RETURNS int8 LANGUAGE sql AS 'INSERT INTO visits VALUES ($1) RETURNING id'; \
+        CREATE FUNCTION tag_of(int8) RETURNS tag LANGUAGE plpgsql IMMUTABLE \
+            AS $$ BEGIN RAISE NOTICE 'seen'; RETURN ROW(visit($1)); END $$; \
+        CREATE CAST (int8 AS tag) WITH FUNCTION tag_of(int8)";
+    party.cluster.both(code).await;
+    let sql = format!("SELECT (id::tag).id FROM items WHERE id = {}", party.key);
+    party.same(&vec![Script::new().send_query(&sql); 2]).await;
+    assert_eq!(party.counts().await, [2.0, 1.0]);
+    assert_eq!(lines(&party.cluster.same(Script::queries(["SELECT count(*) FROM visits"])).await, "Row"), ["2"]);
+}
+
+#[tokio::test]
 async fn what_might_show_if_it_ran_twice_or_in_company_never_travels() {
     let mut party = Party::of(0, "").await;
     let code = "CREATE FUNCTION act(int8) RETURNS bool LANGUAGE sql AS 'SELECT random() < 2'; \

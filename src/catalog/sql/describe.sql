@@ -18,19 +18,23 @@ $$;
 -- Whether a read can act only through a function that it names. Casts, operators, domains' checks and policies run
 -- theirs unnamed. pg_depend leaves out Postgres's own functions, so the stored expressions are searched.
 CREATE OR REPLACE FUNCTION keyway.acts_only_by_name() RETURNS boolean LANGUAGE sql STABLE AS $$
-    WITH expression (tree, is_policy) AS (
+    WITH expression (tree, is_followed) AS (
         SELECT conbin::text, false FROM pg_constraint WHERE contypid <> 0 AND oid >= 16384
-        UNION ALL SELECT polqual::text, true FROM pg_policy WHERE polcmd IN ('r', '*')
-    ), unnamed (function, is_policy) AS (
+        -- A read doesn't name the tables that its policies read.
+        UNION ALL SELECT polqual::text, polrelid NOT IN (
+            SELECT refobjid FROM pg_depend JOIN pg_policy other ON (classid, objid) = ('pg_policy'::regclass, other.oid)
+            WHERE refclassid = 'pg_class'::regclass AND refobjid <> other.polrelid)
+        FROM pg_policy WHERE polcmd IN ('r', '*')
+    ), unnamed (function, is_followed) AS (
         SELECT castfunc, false FROM pg_cast WHERE oid >= 16384
         UNION SELECT oprcode, false FROM pg_operator WHERE oid >= 16384
-        UNION SELECT found[1]::oid, is_policy FROM expression, regexp_matches(tree, ':(?:funcid|aggfnoid|winfnoid) ([0-9]+)', 'g') found)
+        UNION SELECT found[1]::oid, is_followed FROM expression, regexp_matches(tree, ':(?:funcid|aggfnoid|winfnoid) ([0-9]+)', 'g') found)
     SELECT NOT EXISTS (SELECT FROM expression WHERE tree ~ ':hasForUpdate true|:relkind v')
        AND NOT EXISTS (
            SELECT FROM unnamed JOIN pg_proc p ON p.oid = function
            WHERE provolatile = 'v' OR proname ~ '^(pg_|txid_|statement_timestamp)'
               -- A stable function can call a volatile one. Those of a policy count against its own table.
-              OR provolatile = 's' AND NOT is_policy AND p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL)
+              OR provolatile = 's' AND NOT is_followed AND p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL)
 $$;
 
 -- What a call passes, which for a procedure includes its OUT arguments. `number` is the `$n` of the body.

@@ -14,7 +14,8 @@ use crate::sql::text::Text;
 const BEFORE_TABLE: &[&str] = &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on"];
 const RUNS_SQL: &[&str] = &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab"];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
-/// Though stable, some of these give the transaction an id, or tell it from others.
+/// Though stable, some of these give the transaction an id, or tell it from others. `keyway.acts_only_by_name` has
+/// the same list.
 const OF_THE_BACKEND: &[&str] = &["pg_", "txid_", "statement_timestamp"];
 const CHANGES_RULES: &[&str] = &[
     "shard_table",
