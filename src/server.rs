@@ -29,6 +29,8 @@ use crate::txn::recovery;
 /// Planning recurses as deep as a statement nests. Only the pages that it touches take memory.
 const WORKER_STACK: usize = 512 << 20;
 const BACKLOG: u32 = 4096;
+/// Turns of ready tasks between two looks at the sockets. A query takes several, and each look is a system call.
+const EVENT_INTERVAL: u32 = 256;
 
 /// A new client, with a share in its worker's count.
 type Arrival = (std::net::TcpStream, Arc<()>);
@@ -178,7 +180,8 @@ fn work(
     mut arrivals: mpsc::Receiver<Arrival>,
     mut stage: watch::Receiver<Stage>,
 ) {
-    let runtime = match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
+    let mut builder = Builder::new_current_thread();
+    let runtime = match builder.enable_all().event_interval(EVENT_INTERVAL).build_local(LocalOptions::default()) {
         Ok(runtime) => runtime,
         Err(cause) => return tracing::error!("cannot start a worker: {cause}"),
     };

@@ -49,6 +49,8 @@ impl Executor {
             Err(error) => Err(error),
         };
         self.txn.release();
+        // The context has swapped them for the copy that sessions share.
+        self.login_settings = Arc::clone(&self.txn.settings);
         self.tell(self.with_own_encoding(&context?.reported)?);
         Ok(())
     }
@@ -69,7 +71,7 @@ impl Executor {
         if self.owed_status.is_empty() {
             return;
         }
-        let last_of_each: Reported = self.owed_status.drain(..).collect();
+        let last_of_each: Reported = std::mem::take(&mut self.owed_status).into_iter().collect();
         for (name, value) in last_of_each {
             response::parameter_status(&mut self.client.link.output, &name, &value);
         }

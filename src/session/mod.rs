@@ -70,12 +70,12 @@ impl Session {
                 None | Some(Frame { tag: b'X', .. }) => return Ok(()),
                 Some(frame) => frame,
             };
+            // Both ways are boxed, so that an idle session doesn't carry the state of a statement.
             if is_ready && let Some(query) = self.lone_query(&mut frame)? {
-                let outcome = self.run_lone(query).await;
+                let outcome = Box::pin(self.run_lone(query)).await;
                 self.conclude(frame.tag, outcome, &mut is_ready).await?;
                 continue;
             }
-            // Boxed, so that an idle session doesn't carry the state of any other statement.
             Box::pin(self.answer_run(frame, &mut is_ready)).await?;
         }
     }

@@ -370,7 +370,8 @@ impl Transaction {
 
     pub fn end(&mut self) {
         self.release();
-        self.log.clear();
+        // An idle session keeps no room for either.
+        (self.members, self.log) = (Vec::new(), Vec::new());
         (self.time, self.unpreparable) = (None, MachineSet::EMPTY);
         (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, MachineSet::EMPTY, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
