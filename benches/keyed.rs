@@ -121,9 +121,13 @@ impl Bench {
 
     /// Another proxy on the same machines, with lines put before and after its config.
     async fn variant(&self, before: &str, after: &str) -> (Proxy, Side) {
-        let (config, folder) = (std::fs::read_to_string(self.cluster.config_path()).unwrap(), Scratch::create());
-        let config = folder.write("keyway.toml", format!("{before}\n{config}\n{after}"));
-        let proxy = Proxy::start(&config, &self.cluster.database, Vec::new()).await;
+        let config = std::fs::read_to_string(self.cluster.config_path()).unwrap();
+        self.proxy(&format!("{before}\n{config}\n{after}")).await
+    }
+
+    async fn proxy(&self, config: &str) -> (Proxy, Side) {
+        let folder = Scratch::create();
+        let proxy = Proxy::start(&folder.write("keyway.toml", config), &self.cluster.database, Vec::new()).await;
         let side = (proxy.login(), Some(proxy.pid()));
         (proxy, side)
     }
@@ -177,7 +181,7 @@ impl Bench {
 
     /// The 32 machines are eight databases on each of the four servers.
     async fn machines(&self) {
-        let (servers, folder) = (&self.cluster.machines, Scratch::create());
+        let servers = &self.cluster.machines;
         let own = std::fs::read_to_string(self.cluster.config_path()).unwrap();
         let mut config = own[..own.find("[[machines]]").unwrap()].to_owned() + &pgbench_rules();
         for machine in 0..32 {
@@ -185,12 +189,25 @@ impl Bench {
             let url = format!("postgres://127.0.0.1:{}/part_{machine}", servers.port(machine % 4));
             config += &format!("[[machines]]\nname = \"m{machine}\"\nurl = \"{url}\"\n");
         }
-        let wide = Proxy::start(&folder.write("keyway.toml", config), &self.cluster.database, Vec::new()).await;
-        wide.login().pgbench(&self.initialize).await;
-        let sides = [self.keyway(), (wide.login(), Some(wide.pid()))];
-        let sample = async |side: usize| self.measure(&sides[side], "simple").await;
+        let (_first, wide) = self.proxy(&config).await;
+        wide.0.pgbench(&self.initialize).await;
+        println!("\nCPU µs a query           4 machines  32 machines  ratio");
+        self.compare_widths("16 clients", [(self.keyway(), CLIENTS), (wide.clone(), CLIENTS)]).await;
+        // Reads share requests less often the fewer clients a machine has. These two leave that effect out.
+        self.compare_widths("4 clients a machine", [(self.keyway(), 4 * 4), (wide, 4 * 32)]).await;
+        let (_second, narrow) = self.variant("pipeline_reads = false", "").await;
+        let (_third, wide) = self.proxy(&format!("pipeline_reads = false\n{config}")).await;
+        self.compare_widths("without pipeline_reads", [(narrow, CLIENTS), (wide, CLIENTS)]).await;
+    }
+
+    async fn compare_widths(&self, name: &str, sides: [(Side, usize); 2]) {
+        let sample = async |side: usize| {
+            let (side, clients) = &sides[side];
+            // A time limit might pass before so many have logged in.
+            net_of_logins(side, &format!("-S -c {clients}"), &format!("-t {}", self.seconds * 12_800 / clients)).await
+        };
         let [[_, few], [_, many]] = interleaved(self.rounds, sample).await;
-        println!("\nCPU µs a query: {few:.1} with 4 machines, {many:.1} with 32; ratio {:.2}", many / few);
+        println!("{name:<24}{few:>11.1}{many:>13.1}{:>7.2}", many / few);
     }
 
     /// Each client runs one keyed query, and then stays silent.
