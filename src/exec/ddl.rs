@@ -4,11 +4,13 @@
 //! transaction, which guards new tables and refuses what can't hold across machines.
 
 mod reading;
+mod temporary;
 
 use std::collections::BTreeSet;
 
-pub(super) use self::reading::check_temporary;
-use self::reading::{check_calls, is_temporary, without_validation};
+use self::reading::{check_calls, without_validation};
+pub(super) use self::temporary::check_temporary;
+use self::temporary::is_temporary;
 use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::{Context, Executor, Statement};

@@ -253,9 +253,26 @@ fn setting(text: &Text<'_>) -> Option<Set> {
     Some(Set::Settings { names, local: has_scope && text.is(1, "local"), resets })
 }
 
+/// The position of the word that says what a CREATE or ALTER is about, such as TABLE or INDEX.
+pub fn object_kind(text: &Text<'_>) -> usize {
+    const MODIFIERS: &[&str] = &["or replace", "global", "local", "unique", "unlogged", "constraint", "foreign"];
+    text.skip(text.skip(1, MODIFIERS), MODIFIERS)
+}
+
+/// The table of an ALTER TABLE, or the one that an index, policy, rule or trigger is on.
+pub fn subject_table(text: &Text<'_>) -> Option<Vec<String>> {
+    let kind = object_kind(text);
+    let start = match text.at(kind).to_ascii_lowercase().as_str() {
+        "table" => text.skip(text.after(0, "alter table")?, &["if exists"]),
+        "index" | "policy" | "trigger" => text.find(kind, "on")? + 1,
+        "rule" => text.find(kind, "to")? + 1,
+        _ => return None,
+    };
+    text.qualified_name(text.skip(start, &["only"])).map(|(name, _)| name)
+}
+
 fn definition(text: &Text<'_>) -> Command {
-    let creates = text.is(0, "create");
-    let object = text.skip(text.skip(1, &["or replace"]), &["global", "local"]);
+    let (creates, object) = (text.is(0, "create"), object_kind(text));
     // A lasting function may well have it in its `search_path`.
     let is_temporary_schema = |at| {
         text.name(at).is_some_and(|name| name == "pg_temp") && (text.is(at + 1, ".") || text.follows(at, &["schema"]))
@@ -263,19 +280,16 @@ fn definition(text: &Text<'_>) -> Command {
     if creates && (text.is_any(object, &["temp", "temporary"]) || (0..text.len()).any(is_temporary_schema)) {
         return Command::Home { pins: true };
     }
-    let object = text.skip(object, &["unique", "unlogged"]);
     if creates && text.after(object, "index concurrently").is_some() {
-        let table = text.find(object, "on").and_then(|on| text.qualified_name(text.skip(on + 1, &["only"])));
         let name = Some(text.skip(object + 2, &["if not exists"]))
             .filter(|&at| !text.is(at, "on"))
             .and_then(|at| text.name(at));
-        return table.map_or(Command::Anywhere, |(table, _)| Command::IndexConcurrently { table, name });
+        return subject_table(text).map_or(Command::Anywhere, |table| Command::IndexConcurrently { table, name });
     }
     let detaches = text.is(0, "alter") && text.is(text.len() - 1, "concurrently");
     if text.after(0, "drop index concurrently").is_some() || detaches {
         return Command::Maintain;
     }
-    let altered = text.after(0, "alter table").map(|at| text.skip(text.skip(at, &["if exists"]), &["only"]));
     let fills = text.is(0, "refresh")
         || (creates
             && text.after_any(object, &["table", "materialized view"]).is_some()
@@ -285,7 +299,7 @@ fn definition(text: &Text<'_>) -> Command {
     let table = text.after(object, "table").and_then(|at| text.qualified_name(text.skip(at, &["if not exists"])));
     let table = table.zip(text.find(object, "as")).map(|((name, _), at)| (name, text.span(at + 1..end)));
     Command::Define(Definition {
-        alters: altered.and_then(|at| text.qualified_name(at)).map(|(name, _)| name),
+        alters: text.after(0, "alter table").and_then(|_| subject_table(text)),
         fills: (fills && !has_no_data).then(|| Fill { definition: text.span(0..end), table }),
         truncates_only: text.is(0, "truncate") && !text.mentions("restart"),
     })

@@ -83,14 +83,37 @@ async fn only_what_is_in_pg_temp_stays_on_home() {
     assert_eq!(lines(&cluster.same(Script::queries(temporary)).await, "Row"), ["7"]);
 
     let client = cluster.proxy().await;
+    run(&client, "CREATE TABLE plain (n int)").await;
+    run(&client, table).await;
     run(&client, &format!("{function}; CREATE FUNCTION pg_temp.h(int8) RETURNS bool IMMUTABLE RETURN true")).await;
     for sql in [
         &trigger("items"),
         "CREATE POLICY p ON items USING (pg_temp.h(id))",
         "CREATE INDEX ON ONLY public.items (pg_temp.h(id))",
+        "CREATE TABLE kept AS SELECT * FROM pg_temp.mine",
+        "CREATE UNLOGGED TABLE IF NOT EXISTS public.kept (LIKE pg_temp.mine)",
+        "CREATE TABLE kept (b bool DEFAULT pg_temp.h(1))",
+        "CREATE TYPE kept AS (n int, row pg_temp.mine)",
+        "CREATE OR REPLACE FUNCTION f() RETURNS int RETURN pg_temp.h(1)::int",
+        "CREATE FUNCTION kept(n pg_temp.mine.n%TYPE) RETURNS int RETURN n",
+        "CREATE OR REPLACE VIEW kept AS SELECT pg_temp.h(1)",
+        "CREATE SCHEMA kept CREATE TABLE t (LIKE pg_temp.mine)",
+        "CREATE DOMAIN kept AS int8 CHECK (pg_temp.h(VALUE))",
+        &trigger("plain").replace("CREATE", "CREATE OR REPLACE"),
     ] {
         assert_eq!(sqlstate(&client, sql).await, "0A000", "{sql}");
     }
+    let passing = [
+        table,
+        "CREATE TEMP TABLE twin (LIKE pg_temp.mine)",
+        "CREATE TABLE IF NOT EXISTS pg_temp.filled AS SELECT 3 AS n UNION SELECT n FROM pg_temp.twin",
+        "CREATE OR REPLACE VIEW seen AS SELECT * FROM pg_temp.filled",
+        "CREATE OR REPLACE FUNCTION twice(own pg_temp.filled) RETURNS int RETURN 2 * own.n",
+        "SELECT n FROM seen UNION ALL SELECT twice(filled) FROM filled",
+        "SET search_path = pg_temp, public",
+        "CREATE TABLE third AS SELECT * FROM pg_temp.filled",
+    ];
+    assert_eq!(lines(&cluster.same(Script::queries(passing)).await, "Row"), ["3", "6"]);
 }
 
 #[tokio::test]

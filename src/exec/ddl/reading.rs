@@ -5,43 +5,8 @@ use std::ops::Range;
 use crate::error::{Error, Result};
 use crate::exec::Context;
 use crate::placement::schema::Placement;
+use crate::sql::command::subject_table;
 use crate::sql::text::Text;
-
-/// Whether the statement is about temporary tables, which only home has.
-pub(super) fn is_temporary(text: &Text<'_>, context: &Context) -> Result<bool> {
-    let names = context.names();
-    let mentioned = (0..text.len())
-        .filter(|&at| !text.follows(at, &["."]))
-        .filter_map(|at| names.relation(&text.qualified_name(at)?.0));
-    let (temporary, lasting): (Vec<_>, Vec<_>) = mentioned.partition(|relation| relation.schema == "pg_temp");
-    let creates_lasting = text.is(0, "create") && !(1..4).any(|at| text.is_any(at, &["index", "trigger"]));
-    if !temporary.is_empty() && (creates_lasting || !lasting.is_empty()) {
-        return Err(Error::refusal("this statement mixes temporary and lasting objects", "Use a statement for each."));
-    }
-    Ok(!temporary.is_empty())
-}
-
-/// A CREATE that makes or uses a temporary object runs on home alone, so it must need no other machine.
-pub(in crate::exec) fn check_temporary(text: &Text<'_>, context: &Context) -> Result<()> {
-    let names = context.names();
-    let kind = text.skip(text.skip(1, &["or replace"]), &["unique", "constraint"]);
-    let before_table = if text.is(kind, "rule") { "to" } else { "on" };
-    let table = text.find(kind, before_table).filter(|_| text.is_any(kind, &["index", "policy", "rule", "trigger"]));
-    let table = table.and_then(|at| names.relation(&text.qualified_name(text.skip(at + 1, &["only"]))?.0));
-    if let Some(table) = table.filter(|own| matches!(own.placement, Placement::Sharded { .. } | Placement::Reference)) {
-        return Err(Error::refusal(
-            format!("table \"{}\" is on several machines, and so can't use a temporary object", table.name),
-            "Create the function or type in a lasting schema.",
-        ));
-    }
-    if text.find(1, "as").is_some() && names.reach(text).touches_sharded() {
-        return Err(Error::refusal(
-            "a temporary table or view can't be defined by a query on sharded tables",
-            "Create the temporary table first, and fill it with INSERT ... SELECT.",
-        ));
-    }
-    Ok(())
-}
 
 /// One action of an ALTER TABLE, if it adds a foreign key, in a form that checks no rows.
 fn unvalidated_action(text: &Text<'_>, action: Range<usize>) -> Option<String> {
@@ -88,9 +53,7 @@ pub(super) fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
         let function = names.reach(text).opaque_function;
         return function.map_or(Ok(()), |function| refuse(&function, "may use sharded tables"));
     }
-    let table =
-        if text.is(1, "policy") { text.skip(3, &["on"]) } else { text.skip(text.skip(2, &["if exists"]), &["only"]) };
-    let table = text.qualified_name(table).and_then(|(name, _)| names.relation(&name));
+    let table = subject_table(text).and_then(|name| names.relation(&name));
     let is_spread = table.is_some_and(|table| matches!(table.placement, Placement::Sharded { .. }));
     // A default for later rows is checked with each write.
     let calls = (0..text.len())
