@@ -118,7 +118,7 @@ fn is_fatal(error: &[u8]) -> bool {
 fn is_plain_result(mut rest: &[u8]) -> Poll<bool> {
     loop {
         match split_frame(&mut rest) {
-            Some((b'1' | b'2' | b'3' | b'T' | b'n' | b'D' | b'C', _)) => {}
+            Some((b'1' | b'2' | b'3' | b't' | b'T' | b'n' | b'D' | b'C', _)) => {}
             Some((b'Z', [_])) => return Poll::Ready(rest.is_empty()),
             Some(_) => return Poll::Ready(false),
             None => return Poll::Pending,

@@ -133,7 +133,7 @@ impl Executor {
     }
 
     pub(super) fn promise_no_rows(&mut self, call: Call<'_>) {
-        if call.describe && call.arguments.is_some() {
+        if call.describe.is_some() && call.arguments.is_some() {
             self.client.owe_description(None, Default::default());
         }
         self.client.acknowledge();

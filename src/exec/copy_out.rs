@@ -56,7 +56,7 @@ impl Executor {
     pub(super) async fn copy(&mut self, call: Call<'_>, copy: &Copy) -> Result<Outcome> {
         self.promise_no_rows(call);
         // It has no parameters, so the machines get it in the simple protocol.
-        let call = Call { arguments: None, describe: false, fetch: Fetch::All, ..call };
+        let call = Call { arguments: None, describe: None, fetch: Fetch::All, ..call };
         let name = match &copy.subject {
             Subject::Table(name) => name,
             Subject::Query(query) => {

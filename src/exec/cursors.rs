@@ -42,7 +42,7 @@ impl Executor {
             return Err(Error::new(code::DUPLICATE_PORTAL, format!("cursor \"{name}\" already exists")));
         }
         let arguments = call.arguments.cloned().unwrap_or_default().with_results(binary);
-        let query = Call { statement: &inner, arguments: Some(&arguments), describe: false, ..call };
+        let query = Call { statement: &inner, arguments: Some(&arguments), describe: None, ..call };
         let place = self
             .with_job(query, async |executor, job, machines| {
                 let needed = if hold { machines.union(MachineSet::only(HOME)) } else { machines };

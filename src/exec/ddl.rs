@@ -194,7 +194,7 @@ impl Executor {
         self.reconcile(context).await?;
         let insert = format!("INSERT INTO {} {}", quote::qualified(table), &text.sql[query.clone()]);
         let statement = Statement::unnamed(insert.into(), Default::default());
-        let call = Call { statement: &statement, arguments: None, describe: false, fetch: Fetch::All, ..call };
+        let call = Call { statement: &statement, arguments: None, describe: None, fetch: Fetch::All, ..call };
         match Box::pin(self.execute(call)).await? {
             Outcome::Done(inserted) => Ok(Tag::counted("SELECT", inserted.rows())),
             _ => Ok(tag),

@@ -1,8 +1,10 @@
 //! The client's own bytes to a machine, and the machine's own bytes back.
 
+use std::rc::Rc;
+
 use bytes::Bytes;
 
-use super::statement::{Call, Fetch, Outcome};
+use super::statement::{Call, Description, Fetch, Outcome, Statement};
 use super::stream::Cursor;
 use super::{Context, Executor, oids};
 use crate::activity::Strategy;
@@ -41,37 +43,67 @@ pub(super) fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, port
         Some(arguments) => request::rebind(out, portal, name, arguments),
         None => request::bind(out, portal, name, &[], &[]),
     }
-    if call.describe {
-        request::describe(out, Object::Portal, portal);
+    if let Some(object) = call.describe {
+        request::describe(out, object, if object == Object::Portal { portal } else { name });
     }
     if fetch != Fetch::Nothing {
         request::execute(out, portal, fetch.max_rows());
     }
 }
 
-/// The formats of the call's result, and the columns that are known to need translating.
-fn result_of<'a>(call: Call<'a>, machine: MachineId, snapshot: &Snapshot) -> (Formats<'a>, oids::Columns) {
-    let formats = call.arguments.map(|arguments| arguments.results()).unwrap_or_default();
+fn result_formats(call: Call<'_>) -> Formats<'_> {
+    call.arguments.map(|arguments| arguments.results()).unwrap_or_default()
+}
+
+/// The columns of the call's result that are known to need translating.
+fn translated_columns(call: Call<'_>, machine: MachineId, snapshot: &Snapshot) -> oids::Columns {
+    let formats = result_formats(call);
     let known = call.statement.described().filter(|_| machine != HOME && formats.any_binary());
-    (formats, known.map(|known| oids::Columns::of(known.column_types(), formats, snapshot)).unwrap_or_default())
+    known.map(|known| oids::Columns::of(known.column_types(), formats, snapshot)).unwrap_or_default()
 }
 
 /// One machine's replies on their way to the client.
-struct Relay<'a> {
+pub(super) struct Relay<'a> {
     machine: MachineId,
     columns: &'a mut oids::Columns,
     formats: Formats<'a>,
-    snapshot: &'a Snapshot,
+    context: &'a Context,
+    /// A statement whose description is among the replies, and as much of that as has come.
+    describing: Option<Box<(&'a Statement, Description)>>,
     outcome: Option<Outcome>,
 }
 
-impl Relay<'_> {
+impl<'a> Relay<'a> {
+    pub fn new(machine: MachineId, columns: &'a mut oids::Columns, formats: Formats<'a>, context: &'a Context) -> Self {
+        Self { machine, columns, formats, context, describing: None, outcome: None }
+    }
+
+    fn of(call: Call<'a>, machine: MachineId, columns: &'a mut oids::Columns, context: &'a Context) -> Self {
+        let describing =
+            (call.describe == Some(Object::Statement)).then(|| Box::new((call.statement, Description::default())));
+        Self { describing, ..Self::new(machine, columns, result_formats(call), context) }
+    }
+
+    /// The statement keeps its description, since the client may bind it again and will read the rows by this one.
+    fn note_description(&mut self, executor: &mut Executor, tag: u8, body: &[u8]) -> Result<()> {
+        let Some((statement, description)) = self.describing.as_deref_mut() else { return Ok(()) };
+        description.add(tag, body, self.machine, &self.context.snapshot)?;
+        match tag {
+            b't' => response::parameter_description(&mut executor.client.link.output, &description.parameters),
+            _ => *statement.description.borrow_mut() = Some((self.context.id, Rc::new(std::mem::take(description)))),
+        }
+        Ok(())
+    }
+
     /// `body` lies in `buffer`.
     fn pass(&mut self, executor: &mut Executor, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
-        let &mut Self { machine, formats, snapshot, .. } = self;
+        let (machine, formats, snapshot) = (self.machine, self.formats, &*self.context.snapshot);
         match tag {
             b'1' => executor.client.acknowledge_parse(),
             _ => executor.client.acknowledge(),
+        }
+        if self.describing.is_some() && matches!(tag, b't' | b'T' | b'n') {
+            self.note_description(executor, tag, body)?;
         }
         match tag {
             b'D' if self.columns.affect(machine) => {
@@ -81,7 +113,7 @@ impl Relay<'_> {
             b'T' => executor.relay_description(body, machine, self.columns, formats, snapshot)?,
             b'C' => self.outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
             b'I' => self.outcome = Some(Outcome::Empty),
-            b'1' | b'2' | b'3' | b's' | b'Z' => {}
+            b'1' | b'2' | b'3' | b's' | b't' | b'Z' => {}
             tag => executor.client.send(tag, body),
         }
         Ok(())
@@ -106,8 +138,8 @@ impl Executor {
             None => self.txn.conn(machine)?.query(&call.statement.sql),
             Some(_) => self.send_as_written(call, machine, &portal, call.fetch, context)?,
         }
-        let (formats, mut columns) = result_of(call, machine, &context.snapshot);
-        Ok(match self.relay(machine, &mut columns, formats, &context.snapshot).await? {
+        let mut columns = translated_columns(call, machine, &context.snapshot);
+        Ok(match self.relay(Relay::of(call, machine, &mut columns, context)).await? {
             Some(outcome) => outcome,
             None => {
                 // A member that seems unused may be dismissed, and the portal with it.
@@ -147,24 +179,18 @@ impl Executor {
         result: &Bytes,
         call: Call<'_>,
         machine: MachineId,
-        snapshot: &Snapshot,
+        context: &Context,
     ) -> Result<Outcome> {
         self.runs_as(Strategy::Direct);
-        let (formats, columns) = &mut result_of(call, machine, snapshot);
-        let mut relay = Relay { machine, columns, formats: *formats, snapshot, outcome: None };
+        let mut columns = translated_columns(call, machine, &context.snapshot);
+        let mut relay = Relay::of(call, machine, &mut columns, context);
         relay.pass_all(self, result)?;
         relay.outcome.ok_or_else(|| Error::internal("a machine's result had no end"))
     }
 
     /// Passes on a machine's replies up to its ReadyForQuery. Gives `None` if the portal has more rows.
-    pub(super) async fn relay(
-        &mut self,
-        machine: MachineId,
-        columns: &mut oids::Columns,
-        formats: Formats<'_>,
-        snapshot: &Snapshot,
-    ) -> Result<Option<Outcome>> {
-        let mut relay = Relay { machine, columns, formats, snapshot, outcome: None };
+    pub(super) async fn relay(&mut self, mut relay: Relay<'_>) -> Result<Option<Outcome>> {
+        let machine = relay.machine;
         loop {
             let frame = match self.next(MachineSet::only(machine)).await {
                 Ok((_, frame)) => frame,

@@ -76,7 +76,7 @@ impl Executor {
         }
         let arguments = call.arguments.map(|arguments| arguments.with_results(false));
         let inner_call =
-            Call { statement: &inner, arguments: arguments.as_ref(), describe: false, fetch: Fetch::All, ..call };
+            Call { statement: &inner, arguments: arguments.as_ref(), describe: None, fetch: Fetch::All, ..call };
         self.with_job(inner_call, async |executor, job, machines| {
             let (description, rows) = if explain.route {
                 executor.explain_route(call, job, machines).await?
@@ -204,7 +204,7 @@ impl Executor {
                         .conns(machines)
                         .for_each(|conn| rendered.send(conn, &context.snapshot, call.arguments, |_, _| None, finish));
                 } else {
-                    let call = Call { arguments: job.call.arguments, describe: false, ..call };
+                    let call = Call { arguments: job.call.arguments, describe: None, ..call };
                     machines
                         .iter()
                         .try_for_each(|machine| self.send_as_written(call, machine, b"", Fetch::All, context))?;

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::is_query;
-use crate::wire::request::Arguments;
+use crate::wire::request::{Arguments, Object};
 
 /// One that proves not to be lone is routed again, which a long one shouldn't pay for.
 const MAX_TEXT: usize = 4096;
@@ -46,7 +46,7 @@ pub struct Query {
     pub statement: Rc<Statement>,
     /// Absent in the simple protocol.
     pub arguments: Option<Arguments>,
-    pub describe: bool,
+    pub describe: Option<Object>,
 }
 
 impl Query {
@@ -107,7 +107,7 @@ impl Executor {
             if let Some(convoys) = needs.convoys.as_ref().filter(|own| self.may_travel(own, query))
                 && let Some(result) = self.travel(convoys, &lone, query).await?
             {
-                return self.relay_result(&result, query.call(), lone.machine, &lone.context.snapshot);
+                return self.relay_result(&result, query.call(), lone.machine, &lone.context);
             }
             if self.txn.holds_nothing() && !self.enlist_at_once(&lone) {
                 aside(|| self.enlist_lone(&lone)).await?;

@@ -141,7 +141,8 @@ impl Executor {
             Statement::unnamed(sql.into(), Types::from_slice(&description.parameters))
         });
         // The simple protocol has no NoData.
-        let describe = call.describe && (call.arguments.is_some() || explain.is_some() || description.fields.is_some());
+        let describe =
+            call.describe.filter(|_| call.arguments.is_some() || explain.is_some() || description.fields.is_some());
         let statement = explained.as_ref().unwrap_or(&prepared);
         self.tag_awaits_commit = call.arguments.is_none();
         let outcome = Box::pin(self.execute(Call { statement, arguments: Some(&arguments), describe, ..call })).await;
@@ -189,7 +190,7 @@ impl Executor {
         let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
         let arguments = kept::arguments(&[], binary)?;
         let call =
-            Call { statement: &select, arguments: Some(&arguments), describe: false, fetch: Fetch::All, last: false };
+            Call { statement: &select, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
         let run = async |executor: &mut Self, job: &Job<'_>, machines: MachineSet| {
             if machines.len() > 1 {
                 return Err(Error::refusal(

@@ -108,7 +108,7 @@ impl Executor {
     ) -> Result<()> {
         self.client.acknowledge_parse();
         description.check(call.arguments)?;
-        if call.describe && (call.arguments.is_some() || description.fields.is_some()) {
+        if call.describe.is_some() && (call.arguments.is_some() || description.fields.is_some()) {
             let formats = call.arguments.map(|arguments| arguments.results()).unwrap_or_default();
             self.client.owe_description(description.fields.as_deref(), formats);
         }
@@ -152,7 +152,7 @@ impl Executor {
         }
         let mut stream = self.stream(machines, portal, job);
         (stream.as_written, stream.is_write) = (Some(job.values.arguments.clone()), is_write);
-        (stream.describes, stream.is_simple) = (call.describe, call.arguments.is_none());
+        (stream.describes, stream.is_simple) = (call.describe.is_some(), call.arguments.is_none());
         if let Some(known) = call.statement.described() {
             stream.translated =
                 oids::Columns::of(known.column_types(), job.values.arguments.results(), &job.context.snapshot);

@@ -17,6 +17,7 @@ use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::activity::Shape;
 use crate::aside::aside;
+use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -101,8 +102,8 @@ pub struct Call<'a> {
     pub statement: &'a Statement,
     /// Absent in the simple protocol.
     pub arguments: Option<&'a Arguments>,
-    /// The client wants a RowDescription or NoData.
-    pub describe: bool,
+    /// What the client wants described. Only a lone query has its statement described here, and not apart.
+    pub describe: Option<Object>,
     pub fetch: Fetch,
     /// Nothing follows it before the client's implicit transaction ends.
     pub last: bool,
@@ -225,6 +226,21 @@ impl TextKey {
 }
 
 impl Description {
+    /// Takes in one of a machine's replies to a Describe.
+    pub(super) fn add(&mut self, tag: u8, body: &[u8], machine: MachineId, snapshot: &Snapshot) -> Result<()> {
+        if tag == b't' {
+            self.parameters = response::read_parameter_types(body)?;
+            self.parameters.iter_mut().for_each(|oid| *oid = snapshot.oid_at_home(machine, *oid));
+        } else if tag == b'T' {
+            for field in self.fields.insert(Field::read_all(body)?).iter_mut().filter(|_| machine != HOME) {
+                field.type_oid = snapshot.oid_at_home(machine, field.type_oid);
+                // On home, this machine's OID for the table would name another or none.
+                (field.table, field.column) = (0, 0);
+            }
+        }
+        Ok(())
+    }
+
     fn size(&self) -> usize {
         self.parameters.len() * 4
             + self.fields.iter().flatten().map(|field| field.name.len() + size_of::<Field>()).sum::<usize>()
@@ -327,23 +343,14 @@ impl Executor {
 
     /// The reply to a Describe of a statement.
     pub(super) async fn read_description(&mut self, machine: MachineId, context: &Context) -> Result<Description> {
-        let (snapshot, mut description) = (&context.snapshot, Description::default());
+        let mut description = Description::default();
         loop {
             let (_, frame) = self.next(MachineSet::only(machine)).await?;
-            match frame.tag {
-                b't' => description.parameters = response::read_parameter_types(&frame.body)?,
-                b'T' => description.fields = Some(Field::read_all(&frame.body)?),
-                b'Z' => break,
-                _ => {}
+            if frame.tag == b'Z' {
+                return Ok(description);
             }
+            description.add(frame.tag, &frame.body, machine, &context.snapshot)?;
         }
-        description.parameters.iter_mut().for_each(|oid| *oid = snapshot.oid_at_home(machine, *oid));
-        for field in description.fields.iter_mut().flatten().filter(|_| machine != HOME) {
-            field.type_oid = snapshot.oid_at_home(machine, field.type_oid);
-            // On home, this machine's OID for the table would name another or none.
-            (field.table, field.column) = (0, 0);
-        }
-        Ok(description)
     }
 
     /// The statement's description in this context, from a machine only if none is at hand.

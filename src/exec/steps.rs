@@ -350,13 +350,8 @@ impl Executor {
         let sql = [b"EXPLAIN ", &job.call.statement.sql[..]].concat();
         let statement = super::Statement::unnamed(sql.into(), job.values.types.into());
         let arguments = job.values.arguments.with_results(false);
-        let call = Call {
-            statement: &statement,
-            arguments: Some(&arguments),
-            describe: false,
-            fetch: Fetch::All,
-            last: false,
-        };
+        let call =
+            Call { statement: &statement, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
         self.send_as_written(call, machine, b"", Fetch::All, job.context)?;
         self.replies(MachineSet::only(machine)).await.map(drop)
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::budget::{Budget, ROW_OVERHEAD};
+use super::direct::Relay;
 use super::statement::{Fetch, Outcome};
 use super::{Executor, oids};
 use crate::catalog::Snapshot;
@@ -304,7 +305,7 @@ impl Executor {
         let conn = self.txn.conn(machine)?;
         request::execute(conn.request(), portal, fetch.max_rows());
         conn.sync();
-        match self.relay(machine, columns, request::Formats::default(), &context.snapshot).await? {
+        match self.relay(Relay::new(machine, columns, request::Formats::default(), &context)).await? {
             Some(outcome) => {
                 self.close(&cursor);
                 Ok(outcome)

@@ -285,7 +285,7 @@ impl Session {
         let call = Call {
             statement: &portal.statement,
             arguments: Some(&portal.arguments),
-            describe: false,
+            describe: None,
             fetch,
             last: false,
         };
@@ -314,7 +314,7 @@ impl Session {
                     .execute(Call {
                         statement: &portal.statement,
                         arguments: Some(&portal.arguments),
-                        describe,
+                        describe: describe.then_some(Object::Portal),
                         fetch,
                         last,
                     })

@@ -7,7 +7,7 @@ use super::Session;
 use super::extended::Pending;
 use crate::error::Result;
 use crate::exec::{Lone, Query, Statement};
-use crate::wire::request::{self, Arguments, Bind, Parse};
+use crate::wire::request::{self, Arguments, Bind, Object, Parse};
 use crate::wire::{Frame, Reader};
 
 type LoneQuery = (Lone, Query);
@@ -41,22 +41,21 @@ impl Session {
         let statement = Rc::new(Statement::unnamed(sql, Default::default()));
         let lone = self.route_lone(&statement, &Arguments::default())?;
         self.unnamed_statement = None;
-        Some((lone, Query { statement, arguments: None, describe: true }))
+        Some((lone, Query { statement, arguments: None, describe: Some(Object::Portal) }))
     }
 
     fn lone_bind(&mut self, Frame { body, .. }: &Frame) -> Option<LoneQuery> {
-        let describe = self.exec.client.link.next_tag() == Some(b'D');
-        let ending =
-            Some(request::usual_ending(describe)).filter(|own| self.exec.client.link.input().starts_with(own))?;
+        let (describe, ending) = request::usual_ending(self.exec.client.link.input())?;
         let Bind { portal, statement, arguments } = Bind::read(body).ok()?;
-        // A held Parse that this Bind doesn't use must be settled first.
-        if !portal.is_empty() || (matches!(self.pending, Pending::Parse) && !statement.is_empty()) {
+        // A Parse or Describe of another statement than this Bind's must be answered apart.
+        let is_about_unnamed = matches!(self.pending, Pending::Parse) || describe == Some(Object::Statement);
+        if !portal.is_empty() || (is_about_unnamed && !statement.is_empty()) {
             return None;
         }
         let statement = self.statement_named(&statement).ok()?;
         let lone = self.route_lone(&statement, &arguments)?;
         let client = &mut self.exec.client;
-        client.link.skip_frames(ending.len());
+        client.link.skip_frames(ending);
         (self.pending, client.owes_bind, client.took_sync) = (Pending::Nothing, true, true);
         Some((lone, Query { statement, arguments: Some(arguments), describe }))
     }

@@ -9,6 +9,7 @@ use crate::exec::{Call, Fetch, Outcome, Statement};
 use crate::sql::shape;
 use crate::txn::State;
 use crate::wire::Reader;
+use crate::wire::request::Object;
 
 /// Makes an error's position count from the start of the whole query.
 fn shifted(error: Error, before: &[u8]) -> Error {
@@ -57,7 +58,8 @@ impl Session {
     async fn statement(&mut self, sql: Bytes, last: bool) -> Result<()> {
         let statement = Statement::unnamed(sql, Default::default());
         let moved = if self.portals.is_empty() { None } else { aside(|| self.move_portal(&statement.sql)).await? };
-        let call = Call { statement: &statement, arguments: None, describe: true, fetch: Fetch::All, last };
+        let call =
+            Call { statement: &statement, arguments: None, describe: Some(Object::Portal), fetch: Fetch::All, last };
         let outcome = match moved {
             Some(tag) => Outcome::Done(tag),
             None => self.exec.execute(call).await?,

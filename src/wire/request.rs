@@ -248,8 +248,14 @@ pub fn sync(out: &mut BytesMut) {
     put_body(out, b'S', &[]);
 }
 
-/// What usually follows a Bind of the unnamed portal: perhaps its Describe, an Execute for all rows, and a Sync.
-pub fn usual_ending(describe: bool) -> &'static [u8] {
-    const DESCRIBED: &[u8] = b"D\0\0\0\x06P\0E\0\0\0\x09\0\0\0\0\0S\0\0\0\x04";
-    if describe { DESCRIBED } else { &DESCRIBED[7..] }
+/// What usually follows a Bind of the unnamed portal: perhaps a Describe of that or of the unnamed statement, an
+/// Execute for all rows, and a Sync. Gives what is described, and the length of it all.
+pub fn usual_ending(input: &[u8]) -> Option<(Option<Object>, usize)> {
+    const EXECUTE_AND_SYNC: &[u8] = b"E\0\0\0\x09\0\0\0\0\0S\0\0\0\x04";
+    let (describe, rest) = match input {
+        [b'D', 0, 0, 0, 6, b'P', 0, rest @ ..] => (Some(Object::Portal), rest),
+        [b'D', 0, 0, 0, 6, b'S', 0, rest @ ..] => (Some(Object::Statement), rest),
+        _ => (None, input),
+    };
+    rest.strip_prefix(EXECUTE_AND_SYNC).map(|rest| (describe, input.len() - rest.len()))
 }

@@ -134,6 +134,56 @@ async fn each_client_gets_its_own_result_in_its_own_protocol() {
     assert_eq!(party.counts().await, [42.0, 0.0]);
 }
 
+/// As `query_typed` of tokio-postgres asks.
+#[tokio::test]
+async fn a_statement_that_is_described_after_its_bind_takes_one_request() {
+    const MOODS: &str = "SELECT ARRAY[$2::mood], note FROM items WHERE id = $1";
+    let mut party = Party::of(2, "").await;
+    let key = party.key.to_string();
+    let bound = |name: &str, sql: &str, types: &[u32], value: &str| {
+        let values = [Some(key.as_bytes()), Some(value.as_bytes())];
+        Script::new().parse(name, sql, types).bind_as("", name, &[], &values, &[Format::Binary])
+    };
+    let ended = |script: Script| script.describe_statement("").execute("", 0).send_sync();
+    let divide = |types, by| ended(bound("", DIVIDE, types, by));
+    let replies = party.same(&[divide(&[20, 21], "4"), divide(&[], "3")]).await;
+    assert_eq!(lines(&replies, "Parameters").len(), 2);
+    assert_eq!(party.counts().await, [2.0, 0.0]);
+
+    let change = "UPDATE items SET note = $2 WHERE id = $1";
+    for request in [
+        divide(&[], "0"),
+        divide(&[], "no number"),
+        ended(bound("", change, &[], "changed")),
+        ended(bound("", &format!("{change} RETURNING note"), &[20, 1043], "again")),
+        ended(bound("named", DIVIDE, &[], "2")),
+        ended(Script::new().parse("", "SELECT 'other'", &[]).parse("named", DIVIDE, &[]).sync().bind(
+            "",
+            "named",
+            &[&key, &2],
+        )),
+    ] {
+        party.cluster.same(request.until_ready()).await;
+    }
+
+    // The machine has its own OID for the type.
+    run(&party.cluster.proxy().await, "CREATE TYPE mood AS ENUM ('calm')").await;
+    let oid = value(&party.cluster.machine(0).await, "SELECT 'mood'::regtype::oid").await;
+    party.bystander.query("SELECT 1").await;
+    let request = ended(bound("", "SELECT $2::mood FROM items WHERE id = $1", &[], "calm"));
+    let reply = party.bystander.play(&request.until_ready()).await;
+    assert!(lines(&reply, "Parameters")[0].ends_with(&oid), "{oid} in {reply:?}");
+
+    // A client that binds it again reads the rows by the description that it has.
+    let first = party.bystander.play(&ended(bound("", MOODS, &[], "calm")).until_ready()).await;
+    let values = [Some(key.as_bytes()), Some(&b"calm"[..])];
+    let again = Script::new().bind_as("", "", &[], &values, &[Format::Binary]).execute("", 0).sync();
+    assert_eq!(lines(&party.bystander.play(&again).await, "Row"), lines(&first, "Row"));
+    run(&party.cluster.proxy().await, "ALTER TABLE items ALTER note TYPE int USING 1").await;
+    let reply = party.bystander.play(&again).await;
+    assert!(lines(&reply, "Error")[0].contains("0A000"), "{reply:?}");
+}
+
 #[tokio::test]
 async fn an_error_or_a_long_result_is_only_its_own_clients() {
     let mut party = Party::of(3, "[pool]\nsize = 1").await;
