@@ -1,7 +1,7 @@
 //! Polling for a reply instead of sleeping. It saves the time that waking takes, and costs CPU meanwhile.
 //!
 //! Sleeping costs CPU too, on a virtual machine often as much as a short wait does. So by default a thread
-//! measures both, and polls only while that at most doubles its cost.
+//! measures both, and polls only while that stays within a few times the cost of sleeping.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -9,13 +9,13 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
-use tokio::runtime::Handle;
 use tokio::task::{spawn_local, yield_now};
 
-/// How long the thread stays awake after a write.
+/// How long the thread stays awake after a write, unless sleeping is so dear that its allowance covers more.
 const WINDOW: Duration = Duration::from_micros(200);
-/// The most that polling may cost, against sleeping.
-const ALLOWANCE: f64 = 2.0;
+const LONGEST_WINDOW: Duration = Duration::from_millis(1);
+/// The most that polling may cost, against sleeping. A keyed read on the same computer takes about three times.
+const ALLOWANCE: f64 = 4.0;
 
 // These are counts of writes.
 /// Over which sleeping is measured.
@@ -57,7 +57,7 @@ async fn sleep_through(writes: u64) {
 
 /// Keeps the thread awake after each of the next writes. Stops early, and gives the time that was lost, if
 /// another program takes the core: a thread that polls doesn't get it back as promptly as one that is woken.
-async fn poll_through(writes: u64) -> Duration {
+async fn poll_through(writes: u64, window: Duration) -> Duration {
     let (mut seen, mut written_at) = (WRITES.get(), Instant::now());
     let end = seen + writes;
     while seen < end {
@@ -66,7 +66,7 @@ async fn poll_through(writes: u64) -> Duration {
         let now = Instant::now();
         if WRITES.get() != seen {
             (seen, written_at) = (WRITES.get(), now);
-        } else if now - written_at < WINDOW {
+        } else if now - written_at < window {
             // Whoever is to reply may be waiting for this very core.
             std::thread::yield_now();
             if now.elapsed() > 2 * WINDOW {
@@ -79,6 +79,18 @@ async fn poll_through(writes: u64) -> Duration {
     Duration::ZERO
 }
 
+/// The runtime's count of parks won't do: with a few clients, most parks find a socket ready and don't sleep.
+#[cfg(target_os = "linux")]
+fn count_sleeps() -> Option<f64> {
+    use nix::sys::resource::{UsageWho, getrusage};
+    Some(getrusage(UsageWho::RUSAGE_THREAD).ok()?.voluntary_context_switches() as f64)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn count_sleeps() -> Option<f64> {
+    None
+}
+
 /// What this thread has used and done.
 struct Usage {
     cpu_seconds: f64,
@@ -89,8 +101,7 @@ struct Usage {
 impl Usage {
     fn now() -> Option<Self> {
         let cpu = Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().ok()?);
-        let sleeps = Handle::current().metrics().worker_park_count(0);
-        Some(Self { cpu_seconds: cpu.as_secs_f64(), writes: WRITES.get() as f64, sleeps: sleeps as f64 })
+        Some(Self { cpu_seconds: cpu.as_secs_f64(), writes: WRITES.get() as f64, sleeps: count_sleeps()? })
     }
 
     fn since(start: &Self) -> Option<Self> {
@@ -104,8 +115,18 @@ impl Usage {
         self.sleeps > 0.75 * self.writes
     }
 
+    /// The seconds that polling may cost for each write, where sleeping has cost this.
+    fn allowance(&self) -> f64 {
+        ALLOWANCE * self.cpu_seconds / self.writes
+    }
+
+    /// A query has two writes, and nearly all its waiting follows one of them.
+    fn window(&self) -> Duration {
+        Duration::try_from_secs_f64(2.0 * self.allowance()).map_or(WINDOW, |own| own.clamp(WINDOW, LONGEST_WINDOW))
+    }
+
     fn is_cheap_beside(&self, sleeping: &Self, lost: Duration) -> bool {
-        let allowed = ALLOWANCE * sleeping.cpu_seconds / sleeping.writes * (self.writes + 2.0 * STEP as f64);
+        let allowed = sleeping.allowance() * (self.writes + 2.0 * STEP as f64);
         self.cpu_seconds + lost.as_secs_f64() <= allowed
     }
 }
@@ -115,7 +136,7 @@ pub fn start_busy_polling() {
     spawn_local(async {
         loop {
             sleep_through(1).await;
-            poll_through(LONGEST_POLL).await;
+            poll_through(LONGEST_POLL, WINDOW).await;
         }
     });
 }
@@ -125,7 +146,7 @@ pub fn start_polling_while_cheap() {
     spawn_local(poll_while_cheap());
 }
 
-/// Ends only if the system doesn't tell a thread's CPU time.
+/// Ends only if the system doesn't tell a thread's CPU time and sleeps.
 async fn poll_while_cheap() -> Option<()> {
     let mut sleep = SHORTEST_SLEEP;
     'measuring: loop {
@@ -136,7 +157,7 @@ async fn poll_while_cheap() -> Option<()> {
         if sleeping.is_one_at_a_time() {
             let (start, mut lost) = (Usage::now()?, Duration::ZERO);
             for polled in (0..LONGEST_POLL).step_by(STEP as usize) {
-                lost += poll_through(STEP).await;
+                lost += poll_through(STEP, sleeping.window()).await;
                 if !Usage::since(&start)?.is_cheap_beside(&sleeping, lost) {
                     sleep = if polled < PROVEN { (2 * sleep).min(LONGEST_SLEEP) } else { SHORTEST_SLEEP };
                     continue 'measuring;
@@ -156,24 +177,40 @@ mod tests {
     }
 
     #[test]
-    fn polling_goes_on_only_where_sleeping_is_nearly_as_dear() {
-        let (dear, cheap, polling) = (usage(35.0, 128.0, 128.0), usage(8.0, 128.0, 128.0), usage(50.0, 512.0, 0.0));
+    fn polling_goes_on_only_where_sleeping_is_dear() {
+        let (dear, cheap, polling) = (usage(18.0, 128.0, 128.0), usage(8.0, 128.0, 128.0), usage(50.0, 512.0, 0.0));
         assert!(polling.is_cheap_beside(&dear, Duration::ZERO) && !polling.is_cheap_beside(&cheap, Duration::ZERO));
         assert!(!polling.is_cheap_beside(&dear, Duration::from_millis(20)));
         assert!(dear.is_one_at_a_time() && !usage(10.0, 128.0, 20.0).is_one_at_a_time());
     }
 
+    #[test]
+    fn a_slow_computer_polls_for_longer_but_never_for_long() {
+        let window = |micros_each| usage(micros_each, 128.0, 128.0).window();
+        assert_eq!([window(5.0), window(5000.0)], [WINDOW, LONGEST_WINDOW]);
+        assert!(WINDOW < window(50.0) && window(50.0) < LONGEST_WINDOW);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_sleep_is_counted() {
+        let start = Usage::now().unwrap();
+        std::thread::sleep(LONGEST_WINDOW);
+        assert!(Usage::since(&start).unwrap().sleeps >= 1.0);
+    }
+
     /// A thread that polls never parks.
     #[tokio::test]
     async fn a_polling_thread_sleeps_once_its_writes_have_stopped() {
+        let parks = || tokio::runtime::Handle::current().metrics().worker_park_count(0);
         let polling = async {
             start_busy_polling();
             for _ in 0..3 {
                 yield_now().await;
                 note_write();
-                let start = Usage::now().unwrap();
-                while Usage::since(&start).unwrap().sleeps == 0.0 {
-                    assert!(Usage::since(&start).unwrap().cpu_seconds < 5.0);
+                let (before, start) = (parks(), Instant::now());
+                while parks() == before {
+                    assert!(start.elapsed() < Duration::from_secs(60));
                     tokio::time::sleep(10 * WINDOW).await;
                 }
             }
