@@ -9,6 +9,8 @@ pub mod common;
 #[path = "../tests/integration/support/mod.rs"]
 pub mod support;
 
+use std::slice::from_ref;
+
 use common::*;
 use futures::{StreamExt, stream};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -42,7 +44,7 @@ async fn main() {
     for login in [cluster.oracle_login(), cluster.proxy_login()] {
         login.pgbench(&initialize).await;
     }
-    let bouncer = PgBouncer::start(&cluster.oracle_login()).await;
+    let bouncer = PgBouncer::start(&[cluster.oracle_login()]).await;
     print_hardware();
     println!("{}, Postgres {}", bouncer.version, value(&cluster.oracle().await, "SHOW server_version").await);
     println!("scale {scale}, {threads} Keyway thread(s), medians of {rounds} rounds of {seconds} s");
@@ -68,12 +70,32 @@ async fn main() {
     }
 }
 
+/// Before 1.21, PgBouncer can't share a connection that has prepared statements.
+fn pool_mode(mode: &str) -> &'static str {
+    if mode == "prepared" { "session" } else { "transaction" }
+}
+
+fn cpu_micros(proxy: Option<u32>) -> f64 {
+    proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64() * 1e6)
+}
+
+fn print_latency_heading(subject: &str) {
+    println!("\nOne client, {subject}: the µs that are added, their ratio, and the proxy's CPU µs");
+    println!("mode      straight µs{:>20}{:>20}{:>20}", "PgBouncer", "Keyway", "busy_poll = false");
+}
+
+fn print_latencies(mode: &str, [[straight, _], proxies @ ..]: [[f64; 2]; 4]) {
+    let added = |tps: f64| 1e6 / tps - 1e6 / straight;
+    let ratio = |tps: f64| added(tps) / added(proxies[0][0]);
+    let cells = proxies.map(|[tps, cpu]| format!("{:>8.1}{:>6.2}{cpu:>6.1}", added(tps), ratio(tps)));
+    println!("{mode:<10}{:>11.1}{}", 1e6 / straight, cells.concat());
+}
+
 /// Gives queries a second, their number, and the proxy's CPU time for all in microseconds.
 async fn run_pgbench((login, proxy): &Side, options: &str) -> [f64; 3] {
-    let spent = || proxy.map_or(0.0, |pid| cpu_time(pid).as_secs_f64() * 1e6);
-    let before = spent();
+    let before = cpu_micros(*proxy);
     let report = login.pgbench(&format!("-n -j 2 {options}")).await;
-    [figure(&report, "tps = "), figure(&report, "actually processed: "), spent() - before]
+    [figure(&report, "tps = "), figure(&report, "actually processed: "), cpu_micros(*proxy) - before]
 }
 
 /// Gives queries a second, and the proxy's CPU time for each in microseconds. A run of one query for each client is
@@ -97,12 +119,8 @@ impl Bench {
         (self.cluster.oracle_login(), None)
     }
 
-    /// Before 1.21, PgBouncer can't share a connection that has prepared statements.
     fn pooled(&self, mode: &str) -> Side {
-        (
-            self.bouncer.login(if mode == "prepared" { "session" } else { "transaction" }),
-            Some(self.bouncer.process.pid()),
-        )
+        (self.bouncer.login(0, pool_mode(mode)), Some(self.bouncer.process.pid()))
     }
 
     async fn cpu(&self) {
@@ -134,23 +152,36 @@ impl Bench {
 
     async fn latency(&self) {
         let (_proxy, sleeping) = self.variant("busy_poll = false", "").await;
-        let folder = Scratch::create();
-        let script = folder.write("one.sql", "SELECT abalance FROM pgbench_accounts WHERE aid = :aid;\n");
-        let length = format!("-T {}", self.seconds);
-        // With many keys, Keyway's four servers take turns and so run from colder caches than PgBouncer's one.
-        for (keys, script) in [("one key", format!("-D aid=42 -f {}", script.display())), ("all keys", "-S".into())] {
-            println!("\nOne client, {keys}: the µs that are added, their ratio, and the proxy's CPU µs");
-            println!("mode      straight µs{:>20}{:>20}{:>20}", "PgBouncer", "Keyway", "busy_poll = false");
-            for mode in MODES {
-                let sides = [self.straight(), self.pooled(mode), self.keyway(), sleeping.clone()];
-                let options = format!("-M {mode} {script}");
-                let sample = async |side: usize| net_of_logins(&sides[side], &options, &length).await;
-                let [[straight, _], proxies @ ..] = interleaved::<4, 2>(self.rounds.div_ceil(3), sample).await;
-                let added = |tps: f64| 1e6 / tps - 1e6 / straight;
-                let ratio = |tps: f64| added(tps) / added(proxies[0][0]);
-                let cells = proxies.map(|[tps, cpu]| format!("{:>8.1}{:>6.2}{cpu:>6.1}", added(tps), ratio(tps)));
-                println!("{mode:<10}{:>11.1}{}", 1e6 / straight, cells.concat());
+        self.latency_on_same_machines(&sleeping).await;
+        // Here Keyway's four servers take turns, and so run from colder caches than PgBouncer's one.
+        print_latency_heading("pgbench, with Keyway on four machines and the others on one");
+        for mode in MODES {
+            let sides = [self.straight(), self.pooled(mode), self.keyway(), sleeping.clone()];
+            let (options, length) = (format!("-S -M {mode}"), format!("-T {}", self.seconds));
+            let sample = async |side: usize| net_of_logins(&sides[side], &options, &length).await;
+            print_latencies(mode, interleaved(self.rounds.div_ceil(3), sample).await);
+        }
+    }
+
+    /// Postgres does the same work on every side, since without Keyway the client chooses the machine.
+    async fn latency_on_same_machines(&self, sleeping: &Side) {
+        let machines = [0, 1, 2, 3].map(|machine| self.cluster.machine_login(machine));
+        let (keys, bouncer) = (find_keys(&machines).await, PgBouncer::start(&machines).await);
+        let (keyway, count) = (self.keyway(), self.seconds * 5000);
+        let proxies = [None, Some(bouncer.process.pid()), keyway.1, sleeping.1];
+        print_latency_heading("all on the same four machines");
+        for mode in MODES {
+            let pools = [0, 1, 2, 3].map(|machine| bouncer.login(machine, pool_mode(mode)));
+            let mut readers = Vec::new();
+            for logins in [&machines, &pools, from_ref(&keyway.0), from_ref(&sleeping.0)] {
+                readers.push(KeyReader::connect(logins, mode).await);
             }
+            let sample = async |side: usize| {
+                let before = cpu_micros(proxies[side]);
+                let tps = readers[side].read(&keys, count).await;
+                [tps, (cpu_micros(proxies[side]) - before) / count as f64]
+            };
+            print_latencies(mode, interleaved(self.rounds, sample).await);
         }
     }
 
@@ -169,13 +200,18 @@ impl Bench {
         }
     }
 
-    async fn clients(&self) {
+    /// Each side has its number of clients, who share the queries. A time limit might pass before so many have logged in.
+    async fn cpu_with_clients(&self, sides: [(Side, usize); 2], rounds: usize, queries: usize) -> [f64; 2] {
         let sample = async |side: usize| {
-            let clients = [100, 1000][side];
-            let length = format!("-t {}", self.seconds * 50_000 / clients);
-            net_of_logins(&self.keyway(), &format!("-S -c {clients}"), &length).await
+            let (side, clients) = &sides[side];
+            net_of_logins(side, &format!("-S -c {clients}"), &format!("-t {}", self.seconds * queries / clients)).await
         };
-        let [[_, few], [_, many]] = interleaved(self.rounds.div_ceil(3), sample).await;
+        interleaved(rounds, sample).await.map(|[_, cpu]| cpu)
+    }
+
+    async fn clients(&self) {
+        let sides = [100, 1000].map(|clients| (self.keyway(), clients));
+        let [few, many] = self.cpu_with_clients(sides, self.rounds.div_ceil(3), 50_000).await;
         println!("\nCPU µs a query: {few:.1} with 100 clients, {many:.1} with 1,000; ratio {:.2}", many / few);
     }
 
@@ -192,7 +228,10 @@ impl Bench {
         let (_first, wide) = self.proxy(&config).await;
         wide.0.pgbench(&self.initialize).await;
         println!("\nCPU µs a query           4 machines  32 machines  ratio");
-        self.compare_widths("16 clients", [(self.keyway(), CLIENTS), (wide.clone(), CLIENTS)]).await;
+        for clients in [4, CLIENTS, 48] {
+            let sides = [(self.keyway(), clients), (wide.clone(), clients)];
+            self.compare_widths(&format!("{clients} clients"), sides).await;
+        }
         // Reads share requests less often the fewer clients a machine has. These two leave that effect out.
         self.compare_widths("4 clients a machine", [(self.keyway(), 4 * 4), (wide, 4 * 32)]).await;
         let (_second, narrow) = self.variant("pipeline_reads = false", "").await;
@@ -201,12 +240,7 @@ impl Bench {
     }
 
     async fn compare_widths(&self, name: &str, sides: [(Side, usize); 2]) {
-        let sample = async |side: usize| {
-            let (side, clients) = &sides[side];
-            // A time limit might pass before so many have logged in.
-            net_of_logins(side, &format!("-S -c {clients}"), &format!("-t {}", self.seconds * 12_800 / clients)).await
-        };
-        let [[_, few], [_, many]] = interleaved(self.rounds, sample).await;
+        let [few, many] = self.cpu_with_clients(sides, self.rounds, 12_800).await;
         println!("{name:<24}{few:>11.1}{many:>13.1}{:>7.2}", many / few);
     }
 

@@ -48,8 +48,8 @@ async fn main() {
 }
 
 async fn compare_reads(cluster: &Cluster, rounds: usize, count: usize) {
-    let bouncer = PgBouncer::start(&cluster.oracle_login()).await;
-    let clients = [cluster.oracle().await, bouncer.login("session").connect().await, cluster.proxy().await];
+    let bouncer = PgBouncer::start(&[cluster.oracle_login()]).await;
+    let clients = [cluster.oracle().await, bouncer.login(0, "session").connect().await, cluster.proxy().await];
     let proxies = [None, Some(bouncer.process.pid()), Some(cluster.server.pid())];
     for client in &clients {
         run(client, "SELECT count(*) FROM events").await;

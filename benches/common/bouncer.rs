@@ -1,4 +1,4 @@
-//! PgBouncer in front of one Postgres, as the measure of a plain pooler.
+//! PgBouncer in front of Postgres, as the measure of a plain pooler.
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -16,15 +16,20 @@ pub struct PgBouncer {
 }
 
 impl PgBouncer {
-    pub async fn start(server: &Login) -> Self {
+    pub async fn start(servers: &[Login]) -> Self {
         let program = find_pgbouncer().unwrap_or_else(install_pgbouncer);
         let version = String::from_utf8(Command::new(&program).arg("--version").output().unwrap().stdout).unwrap();
         let (ports, folder) = (Ports::claim(), Scratch::create());
         // Given the password itself, PgBouncer would spend 9 ms on hashing it at each login.
-        let users = folder.write("users.txt", format!("\"{}\" \"{VERIFIER}\"\n", server.user));
-        let target = format!("host=127.0.0.1 port={} dbname={}", server.port, server.database);
+        let users = folder.write("users.txt", format!("\"{}\" \"{VERIFIER}\"\n", servers[0].user));
+        let mut pools = String::new();
+        for (place, Login { port, database, .. }) in servers.iter().enumerate() {
+            for mode in ["transaction", "session"] {
+                pools += &format!("{mode}_{place} = host=127.0.0.1 port={port} dbname={database} pool_mode={mode}\n");
+            }
+        }
         let config = format!(
-            "[databases]\ntransaction = {target} pool_mode=transaction\nsession = {target} pool_mode=session\n\
+            "[databases]\n{pools}\
              [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {}\nunix_socket_dir =\n\
              auth_type = scram-sha-256\nauth_file = {}\ndefault_pool_size = 50\nmax_client_conn = 20000\nserver_tls_sslmode = disable\n\
              log_connections = 0\nlog_disconnections = 0\n",
@@ -42,8 +47,8 @@ impl PgBouncer {
     }
 
     /// `pool_mode` is `transaction` or `session`.
-    pub fn login(&self, pool_mode: &str) -> Login {
-        Login::superuser(self.ports.first, pool_mode)
+    pub fn login(&self, server: usize, pool_mode: &str) -> Login {
+        Login::superuser(self.ports.first, &format!("{pool_mode}_{server}"))
     }
 }
 

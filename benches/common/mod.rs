@@ -1,11 +1,13 @@
 //! Measuring, for all the benchmarks. The figures for a process come from Linux's /proc.
 
 mod bouncer;
+mod reader;
 
 use std::fs;
 use std::time::Duration;
 
 pub use bouncer::PgBouncer;
+pub use reader::{KeyReader, find_keys};
 
 /// A whole number from the environment.
 pub fn setting(name: &str, default: usize) -> usize {
