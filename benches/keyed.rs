@@ -209,10 +209,14 @@ impl Bench {
         interleaved(rounds, sample).await.map(|[_, cpu]| cpu)
     }
 
+    /// PgBouncer shows how much of the growth is the kernel's.
     async fn clients(&self) {
-        let sides = [100, 1000].map(|clients| (self.keyway(), clients));
-        let [few, many] = self.cpu_with_clients(sides, self.rounds.div_ceil(3), 50_000).await;
-        println!("\nCPU µs a query: {few:.1} with 100 clients, {many:.1} with 1,000; ratio {:.2}", many / few);
+        println!("\nCPU µs a query  100 clients  1,000 clients  ratio");
+        for (name, side) in [("PgBouncer", self.pooled("simple")), ("Keyway", self.keyway())] {
+            let sides = [100, 1000].map(|clients| (side.clone(), clients));
+            let [few, many] = self.cpu_with_clients(sides, self.rounds.div_ceil(2), 50_000).await;
+            println!("{name:<16}{few:>11.1}{many:>15.1}{:>7.2}", many / few);
+        }
     }
 
     /// The 32 machines are eight databases on each of the four servers.
