@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 
 use bb8::{ManageConnection, Pool, PooledConnection, QueueStrategy};
 use futures::FutureExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_local;
 
+use super::permits::{Permit, Permits, set_aside};
 use super::{Conn, Dialer, Settings, Timeouts, login};
 use crate::aside::aside;
 use crate::config::{self, Config, Credentials, User};
 use crate::error::{Error, Result, code};
-use crate::placement::MachineId;
+use crate::placement::{MachineId, MachineSet};
 
 /// How long a machine that couldn't be reached is passed over, for work that any machine can do.
 const AVOID_FOR: Duration = Duration::from_secs(2);
@@ -88,6 +88,8 @@ struct Queue {
     /// Released while nobody waited, and not yet given back to bb8, whose locks and timers cost a keyed query 2%.
     spare: RefCell<Vec<Slot>>,
     waiting: Cell<u32>,
+    /// For this machine alone. Only the primary's are used.
+    permits: Permits,
 }
 
 impl Queue {
@@ -128,6 +130,7 @@ pub struct PoolStatus {
 struct Terms {
     role: Credentials,
     size: u32,
+    set_aside: u32,
     max_waiting: u32,
     pool: config::Pool,
     max_frame: usize,
@@ -136,8 +139,8 @@ struct Terms {
 pub struct Pools {
     terms: Terms,
     machines: RefCell<Vec<MachinePool>>,
-    permits: Arc<Semaphore>,
-    waiting_for_permit: Cell<u32>,
+    /// For all machines.
+    permits: Permits,
 }
 
 /// A place in a queue, given up when it is dropped.
@@ -154,29 +157,44 @@ impl Terms {
         let [size, max_waiting] =
             [user.pool_size, config.pool.max_waiting].map(|all| all.div_ceil(config.threads as u32));
         let (role, pool) = (user.on_machines.clone(), config.pool.clone());
-        Self { role, size, max_waiting, pool, max_frame: config.limits.max_message_size }
+        let set_aside = set_aside(size, pool.single_machine_share);
+        Self { role, size, set_aside, max_waiting, pool, max_frame: config.limits.max_message_size }
     }
 }
 
 impl Pools {
     pub fn new(config: &Config, user: &User) -> Self {
         let terms = Terms::new(config, user);
-        let permits = Arc::new(Semaphore::new(terms.size as usize));
-        Self { terms, machines: RefCell::default(), permits, waiting_for_permit: Cell::new(0) }
+        Self { permits: Permits::new(terms.size - terms.set_aside), terms, machines: RefCell::default() }
     }
 
     pub fn suit(&self, config: &Config, user: &User) -> bool {
         self.terms == Terms::new(config, user)
     }
 
-    /// Needed, before the first, by whoever may hold several connections. With no more holders than
-    /// a pool has connections, they can't wait for each other in a ring.
-    pub async fn permit(&self) -> Result<OwnedSemaphorePermit> {
-        if let Ok(permit) = Arc::clone(&self.permits).try_acquire_owned() {
+    /// Needed, before it takes connections to these machines, by whoever may hold several.
+    ///
+    /// One that `holds_any` takes the first permit to come free, of either kind, since those ahead of it may be
+    /// waiting for its locks. One that starts on a single machine leaves the permits for all machines to them.
+    pub async fn permit(&self, machines: MachineSet, holds_any: bool) -> Result<Permit> {
+        let only = machines.first().filter(|_| machines.len() == 1 && self.terms.set_aside > 0);
+        let queue = only.map(|machine| self.queue(machine, None));
+        let one = queue.as_ref().map(|queue| &queue.permits);
+        let all = (holds_any || one.is_none()).then_some(&self.permits);
+        let at_once = one.and_then(Permits::at_once).map(Permit::OneMachine);
+        if let Some(permit) = at_once.or_else(|| all?.at_once().map(Permit::AllMachines)) {
             return Ok(permit);
         }
-        let permit = tokio::time::timeout(self.terms.pool.wait_timeout, Arc::clone(&self.permits).acquire_owned());
-        self.wait(&self.waiting_for_permit, 0, "for a transaction", async { permit.await.ok()?.ok() }).await
+        let first = async {
+            tokio::select! {
+                biased;
+                Some(permit) = async { one?.next().await } => Some(Permit::OneMachine(permit)),
+                Some(permit) = async { all?.next().await } => Some(Permit::AllMachines(permit)),
+                else => None,
+            }
+        };
+        let in_time = async { tokio::time::timeout(self.terms.pool.wait_timeout, first).await.ok()? };
+        self.wait(&one.unwrap_or(&self.permits).waiting, 0, "for a transaction", in_time).await
     }
 
     /// `unopened` of those in the queue only wait for bb8 to make their slot.
@@ -230,7 +248,8 @@ impl Pools {
                 .idle_timeout(self.terms.pool.idle_timeout)
                 .connection_timeout(self.terms.pool.wait_timeout)
                 .build_unchecked(Slots);
-            let queue = Rc::new(Queue { slots, spare: RefCell::default(), waiting: Cell::new(0) });
+            let permits = Permits::new(self.terms.set_aside);
+            let queue = Rc::new(Queue { slots, spare: RefCell::default(), waiting: Cell::new(0), permits });
             spawn_local(give_back_spares(Rc::downgrade(&queue)));
             queues.push(queue);
         }
@@ -242,13 +261,14 @@ impl Pools {
         failed_at.is_some_and(|at| at.elapsed() < AVOID_FOR)
     }
 
-    /// Of those that have been used. Transactions that wait to start count for home.
+    /// Of those that have been used. Those that wait for a permit for all machines count for home.
     pub fn status(&self) -> Vec<PoolStatus> {
         let mut all = Vec::new();
         for (machine, pool) in self.machines.borrow().iter().enumerate() {
             for (place, queue) in pool.queues.iter().enumerate() {
-                let (state, starting) =
-                    (queue.all_slots().state(), if all.is_empty() { self.waiting_for_permit.get() } else { 0 });
+                let state = queue.all_slots().state();
+                let starting =
+                    queue.permits.waiting.get() + if all.is_empty() { self.permits.waiting.get() } else { 0 };
                 let (busy, waiting) = (state.connections - state.idle_connections, queue.waiting.get() + starting);
                 all.push(PoolStatus { machine, replica: place.checked_sub(1), size: self.terms.size, busy, waiting });
             }

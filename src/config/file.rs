@@ -101,6 +101,7 @@ pub struct Tls {
 #[serde(deny_unknown_fields, expecting = "a [pool] section")]
 pub struct Pool {
     pub size: Option<NonZeroU32>,
+    pub single_machine_share: Option<Share>,
     pub wait_timeout: Option<Interval>,
     pub connect_timeout: Option<Interval>,
     pub idle_timeout: Option<Interval>,

@@ -78,6 +78,7 @@ impl Source<'_> {
             tables: self.tables(file.tables)?,
             tls: file.tls.map(|tls| self.tls(&tls)).transpose()?,
             pool: Pool {
+                single_machine_share: file.pool.single_machine_share.map_or(defaults.single_machine_share, |it| it.0),
                 wait_timeout: file.pool.wait_timeout.map_or(defaults.wait_timeout, |time| time.0),
                 connect_timeout: file.pool.connect_timeout.map_or(defaults.connect_timeout, |time| time.0),
                 idle_timeout: file.pool.idle_timeout.map_or(defaults.idle_timeout, |time| time.0),

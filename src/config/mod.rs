@@ -175,6 +175,8 @@ pub struct Tls {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
+    /// The part of each pool that is set aside for transactions that need a permit for that machine alone.
+    pub single_machine_share: f64,
     pub wait_timeout: Duration,
     pub connect_timeout: Duration,
     pub idle_timeout: Duration,
@@ -262,6 +264,7 @@ impl Default for Moves {
 impl Default for Pool {
     fn default() -> Self {
         Self {
+            single_machine_share: 0.0,
             wait_timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(5),
             idle_timeout: Duration::from_secs(600),

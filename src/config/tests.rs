@@ -73,6 +73,7 @@ fn secrets_paths_and_units() {
         url = "postgres://127.0.0.1:2/shop?sslmode=verify-full&sslrootcert=ca.pem"
         [pool]
         size = 7
+        single_machine_share = "75%"
         wait_timeout = "1m 500ms"
         [limits]
         max_message_size = "2 MiB"
@@ -86,7 +87,7 @@ fn secrets_paths_and_units() {
     assert_eq!(report.on_machines.password.as_ref().unwrap().expose(), env!("CARGO_PKG_NAME"));
     assert_eq!((config.users[0].pool_size, report.pool_size), (7, 3));
     assert!(config.machines[1].address.ssl_root_cert.as_ref().unwrap().is_absolute());
-    assert_eq!(config.pool.wait_timeout, Duration::from_millis(60_500));
+    assert_eq!((config.pool.single_machine_share, config.pool.wait_timeout), (0.75, Duration::from_millis(60_500)));
     assert_eq!((config.limits.max_message_size, config.limits.plan_cache_size), (2 << 20, 4096));
 }
 
@@ -124,6 +125,7 @@ fn faults_are_named_with_their_line() {
         ("[tables]\nname = \"t\"", 8, "double brackets"),
         ("[tls]\ncertificate = \"absent\"\nkey = \"absent\"", 9, "certificate: cannot read"),
         ("[tls]\ncertificate = \".\"\nkey = \"-----BEGIN hunter2\"", 10, "not its contents"),
+        ("[pool]\nsingle_machine_share = 0.75", 9, "expected a percentage"),
         ("[pool]\nwait_timeout = 30", 9, "with its unit"),
         ("[pool]\nwait_timeout = \"0s\"", 9, "from 1ms"),
         ("[limits]\nmax_gather_size = \"0MiB\"", 9, "above zero"),

@@ -81,7 +81,10 @@ impl Transaction {
         if !self.pins || self.is_in_session_mode() {
             return;
         }
-        self.members.iter_mut().filter(|member| member.machine == HOME).for_each(|member| member.lease.detach());
+        for member in self.members.iter_mut().filter(|member| member.machine == HOME) {
+            member.lease.detach();
+            member.permit = None;
+        }
         if self.members.iter().all(|member| member.machine == HOME) {
             self.permit = None;
         }

@@ -12,7 +12,7 @@ use super::View;
 use super::deadlock::{Deadlocks, Watch};
 use super::own::Own;
 use crate::aside::aside;
-use crate::backend::{Admission, Conn, Lease, Pools, Settings};
+use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings};
 use crate::catalog::{Catalog, Snapshot};
 use crate::config::PoolMode;
 use crate::error::{Error, Result, code};
@@ -45,6 +45,14 @@ pub(super) struct Member {
     pub access: Option<Access>,
     /// Of a map that is no newer than its snapshot.
     pub epoch: i64,
+    /// For this machine alone. It comes after `lease`, so that the connection is free before the permit is.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Member {
+    fn new(machine: MachineId, lease: Lease, snapshot: &Snapshot) -> Self {
+        Self { machine, lease, access: None, epoch: snapshot.epoch, permit: None }
+    }
 }
 
 pub(super) enum Entry {
@@ -89,6 +97,7 @@ pub struct Transaction {
     pub(super) log: Vec<Entry>,
     /// In machine order.
     pub(super) members: Vec<Member>,
+    /// For all machines.
     pub(super) permit: Option<OwnedSemaphorePermit>,
     watch: Option<Watch>,
     /// Whether home's connection holds state of this session, and so stays with it.
@@ -227,7 +236,7 @@ impl Transaction {
             lease.release();
             return false;
         }
-        self.members.push(Member { machine, lease, access: None, epoch: snapshot.epoch });
+        self.members.push(Member::new(machine, lease, snapshot));
         true
     }
 
@@ -252,7 +261,7 @@ impl Transaction {
         let Some(first) = missing.first() else { return Ok(()) };
         if self.state == State::Idle && missing.len() == 1 && !self.owns(first) {
             let lease = self.lease(first, snapshot).await?;
-            self.members.push(Member { machine: first, lease, access: None, epoch: snapshot.epoch });
+            self.members.push(Member::new(first, lease, snapshot));
             return Ok(());
         }
         aside(|| self.grow(machines, missing, snapshot)).await
@@ -288,9 +297,7 @@ impl Transaction {
     async fn grow(&mut self, wanted: MachineSet, mut missing: MachineSet, snapshot: &Snapshot) -> Result<()> {
         // All that an unused member did is in the log, and keeping it would make two machines of one.
         self.dismiss(|member| member.access.is_none() && !wanted.contains(member.machine)).await;
-        if self.permit.is_none() && !self.machines().union(missing).iter().all(|machine| self.owns(machine)) {
-            self.permit = Some(self.pools.permit().await?);
-        }
+        let mut permit = self.permit_for(missing).await?;
         let rejoining = missing;
         for own in self.own.iter_mut().filter(|own| rejoining.contains(own.machine)) {
             own.update_settings(&self.settings).await?;
@@ -302,13 +309,30 @@ impl Transaction {
         {
             self.catch_up(&mut lease.conn);
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
-            self.members.push(Member { machine, lease, access: None, epoch: snapshot.epoch });
+            let permit = permit.take_if(|_| !self.owns(machine));
+            self.members.push(Member { permit, ..Member::new(machine, lease, snapshot) });
         }
         self.members.sort_by_key(|member| member.machine);
         self.watch_for_deadlocks();
         self.joined_with = (self.pool_mode == PoolMode::Session).then(|| Arc::clone(&self.settings));
         self.detach_pinned();
         Ok(())
+    }
+
+    /// Gets the right to these machines' connections. Gives a permit that is for the one pooled machine among them.
+    async fn permit_for(&mut self, missing: MachineSet) -> Result<Option<OwnedSemaphorePermit>> {
+        let pooled: MachineSet = missing.iter().filter(|&machine| !self.owns(machine)).collect();
+        if self.permit.is_some() || pooled.is_empty() {
+            return Ok(None);
+        }
+        match self.pools.permit(pooled, !self.members.is_empty()).await? {
+            Permit::OneMachine(permit) => Ok(Some(permit)),
+            Permit::AllMachines(permit) => {
+                self.permit = Some(permit);
+                self.members.iter_mut().for_each(|member| member.permit = None);
+                Ok(None)
+            }
+        }
     }
 
     fn watch_for_deadlocks(&mut self) {

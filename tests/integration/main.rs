@@ -35,6 +35,7 @@ mod migrations;
 mod moves;
 mod operations;
 mod outages;
+mod permits;
 mod pgbench;
 mod placement;
 mod plans;
