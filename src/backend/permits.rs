@@ -30,6 +30,11 @@ impl Permits {
         Arc::clone(&self.free).try_acquire_owned().ok()
     }
 
+    /// How many are free, less how many are waited for.
+    pub fn room(&self) -> i64 {
+        self.free.available_permits() as i64 - i64::from(self.waiting.get())
+    }
+
     pub async fn next(&self) -> Option<OwnedSemaphorePermit> {
         Arc::clone(&self.free).acquire_owned().await.ok()
     }

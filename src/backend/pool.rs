@@ -174,13 +174,13 @@ impl Pools {
 
     /// Needed, before it takes connections to these machines, by whoever may hold several.
     ///
-    /// One that `holds_any` takes the first permit to come free, of either kind, since those ahead of it may be
-    /// waiting for its locks. One that starts on a single machine leaves the permits for all machines to them.
-    pub async fn permit(&self, machines: MachineSet, holds_any: bool) -> Result<Permit> {
+    /// One that `may_hold_locks` queues for both kinds, since those who have one kind may be waiting for these
+    /// locks. One that starts on a single machine leaves the permits for all machines to the others.
+    pub async fn permit(&self, machines: MachineSet, may_hold_locks: bool) -> Result<Permit> {
         let only = machines.first().filter(|_| machines.len() == 1 && self.terms.set_aside > 0);
         let queue = only.map(|machine| self.queue(machine, None));
         let one = queue.as_ref().map(|queue| &queue.permits);
-        let all = (holds_any || one.is_none()).then_some(&self.permits);
+        let all = (may_hold_locks || one.is_none()).then_some(&self.permits);
         let at_once = one.and_then(Permits::at_once).map(Permit::OneMachine);
         if let Some(permit) = at_once.or_else(|| all?.at_once().map(Permit::AllMachines)) {
             return Ok(permit);
@@ -194,7 +194,18 @@ impl Pools {
             }
         };
         let in_time = async { tokio::time::timeout(self.terms.pool.wait_timeout, first).await.ok()? };
-        self.wait(&one.unwrap_or(&self.permits).waiting, 0, "for a transaction", in_time).await
+        let outcome = self.wait(&one.unwrap_or(&self.permits).waiting, 0, "for a transaction", in_time).await;
+        outcome.map_err(|error| {
+            error
+                .hint("Look for long transactions, or change pool.size, pool.single_machine_share or pool.max_waiting.")
+        })
+    }
+
+    /// How many more transactions can start on a machine with permits for it alone. Below zero if some wait.
+    pub fn room_on(&self, machine: MachineId) -> i64 {
+        let machines = self.machines.borrow();
+        let queue = machines.get(machine).and_then(|pool| pool.queues.first());
+        queue.map_or(self.terms.set_aside.into(), |queue| queue.permits.room())
     }
 
     /// `unopened` of those in the queue only wait for bb8 to make their slot.

@@ -1,5 +1,6 @@
 //! Getting hold of machines, and waiting for them while minding the client.
 
+use std::cmp::Reverse;
 use std::future::poll_fn;
 use std::task::Poll;
 
@@ -51,7 +52,7 @@ impl Executor {
         self.join_somewhere(&context.snapshot).await
     }
 
-    /// For work that any machine can do: one that takes part already, or the first that answers.
+    /// For work that any machine can do: one that takes part already, or else one that answers and has room.
     pub(super) async fn join_somewhere(&mut self, snapshot: &Snapshot) -> Result<MachineId> {
         if self.txn.pins {
             return self.join(MachineSet::only(HOME), snapshot).await.map(|()| HOME);
@@ -61,7 +62,10 @@ impl Executor {
             return Ok(machine);
         }
         let mut machines: Vec<MachineId> = snapshot.map.machines().iter().collect();
-        machines.sort_by_key(|&at| self.txn.pools.seems_down(at) || snapshot.machines[at].dialer.is_down());
+        let pools = &self.txn.pools;
+        machines.sort_by_key(|&at| {
+            (pools.seems_down(at) || snapshot.machines[at].dialer.is_down(), Reverse(pools.room_on(at)))
+        });
         let mut first_failure = None;
         for machine in machines {
             match self.join(MachineSet::only(machine), snapshot).await {

@@ -325,7 +325,7 @@ impl Transaction {
         if self.permit.is_some() || pooled.is_empty() {
             return Ok(None);
         }
-        match self.pools.permit(pooled, !self.members.is_empty()).await? {
+        match self.pools.permit(pooled, self.pins || !self.members.is_empty()).await? {
             Permit::OneMachine(permit) => Ok(Some(permit)),
             Permit::AllMachines(permit) => {
                 self.permit = Some(permit);

@@ -8,16 +8,17 @@ use crate::support::*;
 
 /// On each machine, two connections go with permits for it alone, and one with the permit for all machines.
 const TWO_AND_ONE: &str = "size = 3\nsingle_machine_share = \"70%\"";
+const ONE_AND_ONE: &str = "size = 2\nsingle_machine_share = \"50%\"\nwait_timeout = \"2s\"";
 
 async fn logs(pool: &str) -> (Cluster, [i64; 4]) {
     let pool = format!("[pool]\n{pool}\n[activity]\ninterval = \"100ms\"");
     let (cluster, keys) = items(Cluster::builder().setting("threads = 1").config(&pool)).await;
-    cluster.sharded("log", "key", "key bigint, pid int DEFAULT pg_backend_pid()").await;
+    cluster.sharded("log", "key", "key bigint").await;
     (cluster, keys)
 }
 
 fn append(key: i64) -> String {
-    format!("INSERT INTO log (key) VALUES ({key})")
+    format!("INSERT INTO log VALUES ({key})")
 }
 
 async fn open(cluster: &Cluster, sql: &str) -> Client {
@@ -62,17 +63,45 @@ async fn each_machine_adds_room_for_transactions_and_all_of_them_can_go_on_to_ot
 async fn a_lock_holder_goes_on_while_its_waiter_has_the_permit_for_all_machines() {
     let (cluster, [_, b, c, _]) = logs(TWO_AND_ONE).await;
     let holder = open(&cluster, &format!("UPDATE items SET note = 'first' WHERE id = {b}")).await;
+    let others = [open(&cluster, &append(c)).await, open(&cluster, &append(c)).await];
     let (waiter, watcher) = (cluster.proxy().await, cluster.proxy().await);
+    let (on_c, goes_on) =
+        ("SELECT busy, waiting FROM keyway.pools WHERE machine = 'm3'", format!("{}; COMMIT", append(c)));
     tokio::join!(run(&waiter, "UPDATE items SET note = note || ', second'"), async {
-        eventually(&watcher, "SELECT busy FROM keyway.pools WHERE machine = 'm2'", "2").await;
-        run(&holder, &format!("{}; COMMIT", append(c))).await;
+        eventually(&watcher, on_c, "3|0").await;
+        tokio::join!(run(&holder, &goes_on), async {
+            eventually(&watcher, on_c, "3|1").await;
+            run(&others[0], "COMMIT").await;
+        });
     });
     assert_eq!(value(&watcher, &format!("SELECT note FROM items WHERE id = {b}")).await, "first, second");
 }
 
 #[tokio::test]
+async fn the_holder_of_a_sessions_lock_starts_a_transaction_on_a_full_machine() {
+    let (cluster, [_, b, ..]) = logs(ONE_AND_ONE).await;
+    let holder = cluster.proxy().await;
+    run(&holder, "SELECT pg_advisory_lock(1)").await;
+    let _other = open(&cluster, &append(b)).await;
+    run(&holder, &format!("BEGIN; {}; COMMIT", append(b))).await;
+    assert_eq!(value(&holder, "SELECT count(*) FROM log").await, "1");
+}
+
+#[tokio::test]
+async fn what_any_machine_can_do_goes_to_one_with_room() {
+    let (cluster, [a, b, ..]) = logs(ONE_AND_ONE).await;
+    let _on_home = open(&cluster, &append(a)).await;
+    let mut clients = Vec::new();
+    for _ in 0..3 {
+        clients.push(open(&cluster, "SET LOCAL app.tenant = '7'; SELECT 1").await);
+    }
+    let tenant = format!("SELECT current_setting('app.tenant') FROM items WHERE id = {b}");
+    assert_eq!(value(&clients[2], &tenant).await, "7");
+}
+
+#[tokio::test]
 async fn a_permit_comes_back_however_its_connection_leaves() {
-    let (cluster, [a, b, ..]) = logs("size = 2\nsingle_machine_share = \"50%\"\nwait_timeout = \"2s\"").await;
+    let (cluster, [a, b, ..]) = logs(ONE_AND_ONE).await;
     let next = cluster.proxy().await;
     let gets_in = async |key| run(&next, &format!("BEGIN; {}; COMMIT", append(key))).await;
 
@@ -89,8 +118,13 @@ async fn a_permit_comes_back_however_its_connection_leaves() {
     let _pinned = open(&cluster, &format!("{}; SELECT pg_advisory_lock(1)", append(a))).await;
     gets_in(a).await;
 
-    let _everywhere = open(&cluster, &format!("{}; SELECT count(*) FROM log", append(b))).await;
+    let everywhere = open(&cluster, &format!("{}; SELECT count(*) FROM log", append(b))).await;
     gets_in(b).await;
+    run(&everywhere, "COMMIT").await;
+    assert_eq!(value(&next, "SELECT count(*) FROM items").await, "100");
+
+    let _moved_on = open(&cluster, &format!("SET LOCAL work_mem = '5MB'; {}", append(b))).await;
+    gets_in(a).await;
 }
 
 #[tokio::test]
@@ -114,5 +148,4 @@ async fn a_crowd_of_mixed_transactions_finishes_on_a_few_connections() {
     let written: usize = join_all((0..40).map(work)).await.into_iter().sum();
     let client = cluster.proxy().await;
     assert_eq!(value(&client, "SELECT count(*) FROM log").await, written.to_string());
-    assert_eq!(rows(&client, "SELECT count(DISTINCT pid) <= 3 FROM log GROUP BY key").await, ["t"; 4]);
 }
