@@ -32,6 +32,7 @@ pub mod code {
     pub const TRANSACTION_ROLLBACK: &str = "40000";
     pub const SERIALIZATION_FAILURE: &str = "40001";
     pub const DEADLOCK: &str = "40P01";
+    pub const UNDEFINED_FUNCTION: &str = "42883";
     pub const UNDEFINED_PARAMETER: &str = "42P02";
     pub const NO_PRIVILEGE: &str = "42501";
     pub const SYNTAX_ERROR: &str = "42601";

@@ -72,7 +72,11 @@ impl Server {
     pub async fn start(config: Config) -> Result<Self> {
         metrics::install();
         let config = Arc::new(config);
-        let (gate, catalog) = (Arc::new(Gate::new(Logins::new(&config)?)), Catalog::open(&config).await?);
+        let gate = Arc::new(Gate::new(Logins::new(&config)?));
+        let catalog = tokio::select! {
+            opened = Catalog::open(&config) => opened?,
+            never = recovery::while_starting(&config) => match never {},
+        };
         let listener = listen(config.listen)?;
         let http_listener = match config.http_listen {
             HttpListen::At(address) => Some(listen(address)?),

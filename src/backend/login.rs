@@ -98,10 +98,15 @@ async fn admit(conn: &mut Conn, admission: &Admission<'_>) -> Result<()> {
     // The role's own defaults must not get in the way of registering.
     let admit = format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = off; \
-         SET LOCAL statement_timeout = 0; SELECT keyway.admit({cluster}, {machine}, {proxy}, {}); COMMIT",
-        admission.epoch
+         SET LOCAL statement_timeout = 0; SELECT keyway.admit({cluster}, {machine}, {proxy}, {}), \
+         keyway.has_routines({}); COMMIT",
+        admission.epoch, admission.routines
     );
-    let reply = conn.run(&admit).await?;
+    let reply = match conn.run(&admit).await {
+        Ok(reply) if reply.text(0, 1) == Some("t") => reply,
+        Err(error) if error.code() != code::UNDEFINED_FUNCTION => return Err(error),
+        _ => return Err(conn.dialer.unreachable("its catalog has yet to be upgraded")),
+    };
     conn.started = reply.text(0, 0).and_then(|start| start.parse().ok()).unwrap_or_default();
     conn.settings = Some(Arc::default());
     Ok(())

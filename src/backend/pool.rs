@@ -57,6 +57,8 @@ pub struct Admission<'a> {
     pub cluster: &'a str,
     pub proxy: &'a str,
     pub epoch: i64,
+    /// The version of the catalog's routines that this proxy needs.
+    pub routines: i32,
 }
 
 /// Dropping it closes the connection; only `release` lets another client have it.

@@ -9,7 +9,8 @@ use tokio_postgres::Transaction;
 use tracing::{info, warn};
 
 use super::control::Link;
-use super::members::{FORMAT, Identity};
+use super::members::Identity;
+use super::migrations::{self, FORMAT};
 use super::{preflight, routines, rules};
 use crate::backend::Dialer;
 use crate::config::Config;
@@ -18,8 +19,6 @@ use crate::placement::{HOME, MachineId, ShardMap};
 
 /// How long a start may wait for other proxies' starts and for locks.
 pub const LIMIT: Duration = Duration::from_secs(120);
-
-pub const TABLES: &str = concat!(include_str!("sql/format.sql"), include_str!("sql/format_moves.sql"));
 
 struct Founding<'a> {
     config: &'a Config,
@@ -44,6 +43,11 @@ pub async fn new_cluster(config: &Config) -> Result<()> {
     founding.check(&links).await?;
 
     for (machine, link) in links.iter_mut().enumerate() {
+        let name = &config.machines[machine].name;
+        // An earlier release may have begun the work.
+        if Identity::read(name, link).await?.is_some() {
+            migrations::upgrade(name, link).await?;
+        }
         let transaction = link.transaction().await?;
         founding.enroll(machine, &transaction).await?;
         transaction.commit().await?;
@@ -82,7 +86,7 @@ impl Founding<'_> {
         let name = &self.config.machines[machine].name;
         transaction.batch_execute("SET LOCAL synchronous_commit = on").await?;
         if Identity::read(name, transaction.client()).await?.is_none() {
-            transaction.batch_execute(TABLES).await?;
+            migrations::create(transaction).await?;
             transaction.execute("INSERT INTO keyway.secret (key) VALUES ($1)", &[&self.secret]).await?;
         }
         // An earlier attempt may have had other machines, so what it wrote is replaced.

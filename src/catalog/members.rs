@@ -8,12 +8,10 @@ use parking_lot::Mutex;
 use tokio_postgres::Client;
 
 use super::control::{Lease, Link, Pool};
+use super::migrations::FORMAT;
 use crate::backend::{Dialer, Lineage};
 use crate::config::{Config, Credentials};
 use crate::error::{Error, Result, code};
-
-/// The version of `sql/format.sql`.
-pub(super) const FORMAT: i32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -72,8 +70,8 @@ impl Identity {
         }
         let row = client.query_one("SELECT * FROM keyway.identity", &[]).await?;
         let format: i32 = row.try_get("format")?;
-        if format != FORMAT {
-            let message = format!("machine \"{name}\" has catalog format {format}, and this Keyway reads {FORMAT}");
+        if format > FORMAT && row.try_get::<_, i32>("oldest_format")? > FORMAT {
+            let message = format!("machine \"{name}\" has catalog format {format}, and this Keyway knows up to {FORMAT}");
             return Err(Error::new(code::WRONG_STATE, message).hint("Upgrade Keyway."));
         }
         Ok(Some(Self {

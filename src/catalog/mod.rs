@@ -9,6 +9,7 @@ mod health;
 mod install;
 pub mod join;
 mod members;
+mod migrations;
 mod moving;
 mod peers;
 mod preflight;
@@ -35,6 +36,7 @@ use crate::placement::{HOME, MachineId};
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
 pub use members::{Machine, Members};
+pub use routines::VERSION as ROUTINES_VERSION;
 pub use snapshot::Snapshot;
 pub use traffic::{Footprint, Traffic};
 
@@ -56,7 +58,7 @@ pub struct Catalog {
     news: Notify,
     /// Held from reading home to swapping, so that an older snapshot can't replace a newer one.
     refreshing: tokio::sync::Mutex<()>,
-    /// Machines that were down at the start, and have yet to get this proxy's functions and admins.
+    /// Machines that were down at the start, and have yet to get this release's catalog and this proxy's admins.
     unsynced: Mutex<Vec<Machine>>,
     channels: Arc<channels::Channels>,
     /// What each proxy that did not answer a change to the schema had last said.
@@ -68,11 +70,13 @@ impl Catalog {
     /// admins and table rules.
     pub async fn open(config: &Config) -> Result<Arc<Self>> {
         let admins = admins_of(config);
-        // Proxies start one at a time. The lock ends with this connection, even in a crash.
         let home = Link::open(&members::home_dialer(config)?, &config.control, install::LIMIT).await?;
-        home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
         if !members::is_installed(&home).await? {
-            install::new_cluster(config).await?;
+            // One proxy sets it up. The lock ends with this connection, even in a crash.
+            home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
+            if !members::is_installed(&home).await? {
+                install::new_cluster(config).await?;
+            }
         }
         let members = Members::read(config, &home).await?;
         let machines = members.list(&home).await?;
@@ -152,9 +156,9 @@ fn admins_of(config: &Config) -> Vec<String> {
 
 async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {
     let mut link = machine.connect(install::LIMIT).await?;
+    preflight::check_settings(&machine.dialer.name, &link).await?;
+    migrations::upgrade(&machine.dialer.name, &mut link).await?;
     let transaction = link.transaction().await?;
-    preflight::check_settings(&machine.dialer.name, transaction.client()).await?;
-    routines::sync(&transaction).await?;
     routines::sync_admins(&transaction, admins).await?;
     Ok(transaction.commit().await?)
 }

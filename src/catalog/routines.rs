@@ -1,8 +1,14 @@
 //! Keeping a machine's functions, views and admins as this proxy has them.
 
 use tokio_postgres::Transaction;
+use tokio_postgres::error::SqlState;
 
 use crate::error::Result;
+use crate::sql::shape;
+use crate::sql::text::Text;
+
+/// Rises with each change to the routines. They must still serve the proxies of the release before.
+pub const VERSION: i32 = 1;
 
 /// In order of dependence.
 const ROUTINES: &str = concat!(
@@ -37,14 +43,41 @@ const ROUTINES: &str = concat!(
     include_str!("sql/verify.sql"),
 );
 
-/// Replaces the functions and views if their text has changed. The lock on the identity row keeps
-/// two proxies from doing so at once.
+/// Replaces the functions and views, unless the machine has these or a later release's. The caller has locked
+/// the identity row, or has just made it.
 pub async fn sync(transaction: &Transaction<'_>) -> Result<()> {
-    let stamp = "UPDATE keyway.identity SET routines = sha256($1) WHERE routines IS DISTINCT FROM sha256($1)";
-    if transaction.execute(stamp, &[&ROUTINES.as_bytes()]).await? > 0 {
-        transaction.batch_execute(ROUTINES).await?;
+    let stamp = "UPDATE keyway.identity SET routines = sha256($1), routines_version = $2
+                 WHERE routines_version <= $2 AND routines IS DISTINCT FROM sha256($1)";
+    if transaction.execute(stamp, &[&ROUTINES.as_bytes(), &VERSION]).await? == 0 {
+        return Ok(());
+    }
+    let mut dropped = Vec::new();
+    while let Some((kind, name)) = replace(transaction, &dropped).await? {
+        let statements = "SELECT concat_ws(';', 'DROP VIEW IF EXISTS ' || CASE $1 WHEN 'VIEW' THEN 'keyway.' || $2 END,
+            (SELECT string_agg('DROP FUNCTION ' || oid::regprocedure, ';') FROM pg_proc
+             WHERE $1 = 'FUNCTION' AND pronamespace = 'keyway'::regnamespace AND proname = $2::text))";
+        let statements: String = transaction.query_one(statements, &[&kind, &name]).await?.try_get(0)?;
+        transaction.batch_execute(&statements).await?;
+        dropped.push(name);
     }
     Ok(())
+}
+
+/// Changes nothing, and gives the routine's kind and name, if one must be dropped first: Postgres replaces none
+/// that is to have another result type or other columns.
+async fn replace(transaction: &Transaction<'_>, dropped: &[String]) -> Result<Option<(String, String)>> {
+    let needs_drop = [SqlState::INVALID_FUNCTION_DEFINITION, SqlState::INVALID_TABLE_DEFINITION];
+    transaction.batch_execute("SAVEPOINT routines").await?;
+    for range in shape::statements(ROUTINES.as_bytes(), true) {
+        let Err(error) = transaction.batch_execute(&ROUTINES[range.clone()]).await else { continue };
+        let text = Text::new(&ROUTINES[range], true);
+        let name = text.after(0, "create or replace").and_then(|at| text.qualified_name(at + 1)?.0.pop());
+        let name = name.filter(|name| !dropped.contains(name) && error.code().is_some_and(|own| needs_drop.contains(own)));
+        let name = name.ok_or(error)?;
+        transaction.batch_execute("ROLLBACK TO routines").await?;
+        return Ok(Some((text.at(3).to_owned(), name)));
+    }
+    Ok(None)
 }
 
 pub async fn sync_admins(transaction: &Transaction<'_>, admins: &[String]) -> Result<()> {
@@ -52,4 +85,17 @@ pub async fn sync_admins(transaction: &Transaction<'_>, admins: &[String]) -> Re
                    INSERT INTO keyway.admin SELECT unnest($1) ON CONFLICT DO NOTHING";
     transaction.execute(replace, &[&admins]).await?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use sha2::{Digest, Sha256};
+
+    use super::*;
+
+    #[test]
+    fn the_version_rises_with_the_routines() {
+        let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
+        assert_eq!((VERSION, &*digest), (1, "DIGEST"), "raise VERSION, and put the new pair here");
+    }
 }

@@ -5,6 +5,7 @@
 //! ask, and when to end a deciding transaction that stays open.
 
 use std::collections::{BTreeMap, HashSet};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use tokio_postgres::types::Type;
 use tracing::{debug, info, warn};
 
 use super::id::CommitId;
-use crate::catalog::{CONTROL_POOL_SIZE, Catalog, Machine};
+use crate::catalog::{CONTROL_POOL_SIZE, Catalog, Machine, Members};
+use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::pause;
 
@@ -41,6 +43,16 @@ pub struct InDoubt {
 
 pub async fn run(catalog: Arc<Catalog>) {
     tokio::join!(sweep_for_ever(&catalog), collect_for_ever(&catalog));
+}
+
+/// For a proxy that is still opening the catalog. A commit in doubt may hold the locks that an upgrade needs.
+pub async fn while_starting(config: &Config) -> Infallible {
+    loop {
+        sleep(SWEEP_EVERY).await;
+        if let Ok((cluster, machines)) = Members::inspect(config).await {
+            join_all(machines.iter().map(|machine| sweep(&cluster, &machines, machine))).await;
+        }
+    }
 }
 
 /// Decides a commit now, ending its deciding transaction if that is still open, and finishes it on
@@ -97,7 +109,7 @@ async fn sweep_for_ever(catalog: &Catalog) {
             _ = ticks.tick() => {
                 for machine in catalog.snapshot().present().filter(|machine| busy.insert(machine.id)).cloned() {
                     sweeps.push(async move {
-                        if let Err(error) = sweep(catalog, &machine).await {
+                        if let Err(error) = sweep(&catalog.cluster, &catalog.snapshot().machines, &machine).await {
                             debug!(machine = machine.dialer.name, "cannot list prepared transactions: {}", error.message());
                         }
                         machine.id
@@ -108,19 +120,18 @@ async fn sweep_for_ever(catalog: &Catalog) {
     }
 }
 
-async fn sweep(catalog: &Catalog, machine: &Machine) -> Result<()> {
+async fn sweep(cluster: &str, machines: &[Machine], machine: &Machine) -> Result<()> {
     if pause::is_off("recovery") {
         return Ok(());
     }
     let mut by_decider: BTreeMap<i32, Vec<InDoubt>> = BTreeMap::new();
-    for prepared in in_doubt(&catalog.cluster, machine).await?.into_iter().filter(|prepared| prepared.age >= GRACE) {
+    for prepared in in_doubt(cluster, machine).await?.into_iter().filter(|prepared| prepared.age >= GRACE) {
         by_decider.entry(prepared.id.decider).or_default().push(prepared);
     }
     let count = by_decider.values().map(Vec::len).sum::<usize>();
     metrics::gauge!("keyway_in_doubt_transactions", "machine" => machine.dialer.name.clone()).set(count as f64);
 
-    let snapshot = catalog.snapshot();
-    let outcomes = join_all(by_decider.values().map(|group| recover(&snapshot.machines, machine, group))).await;
+    let outcomes = join_all(by_decider.values().map(|group| recover(machines, machine, group))).await;
     for error in outcomes.into_iter().filter_map(Result::err) {
         warn!(machine = machine.dialer.name, "a prepared transaction is still in doubt: {}", error.message());
     }

@@ -13,7 +13,7 @@ use super::deadlock::{Deadlocks, Watch};
 use super::own::Own;
 use crate::aside::aside;
 use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings};
-use crate::catalog::{Catalog, Snapshot};
+use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
 use crate::config::PoolMode;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -269,8 +269,8 @@ impl Transaction {
 
     async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
         let Catalog { cluster, proxy, .. } = &*self.catalog;
-        let (mut admission, dialer) =
-            (Admission { cluster, proxy, epoch: snapshot.epoch }, &snapshot.machines[machine].dialer);
+        let mut admission = Admission { cluster, proxy, epoch: snapshot.epoch, routines: ROUTINES_VERSION };
+        let dialer = &snapshot.machines[machine].dialer;
         if let Some(since) = self.replicas_since.filter(|_| self.state == State::Idle)
             && let Some(lease) =
                 aside(|| self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await

@@ -19,8 +19,9 @@ use tracing::info;
 use self::fitness::Found;
 pub use self::sequences::reclaim_share;
 use super::control::Link;
-use super::install::{LIMIT, TABLES};
-use super::members::{FORMAT, Machine, Members, Standing};
+use super::install::LIMIT;
+use super::migrations::{self, FORMAT};
+use super::members::{Machine, Members, Standing};
 use super::routines;
 use crate::backend::Dialer;
 use crate::config::{Address, Config, MAX_MACHINES};
@@ -85,6 +86,7 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
     }
 
     let home = listed[HOME].connect(LIMIT).await?;
+    migrations::require_same_release(&home).await?;
     locks::keep_ddl_out(&home).await?;
     // Under the lock, no machine comes or goes.
     let (_, mut machines) = Members::inspect(config).await?;
@@ -154,7 +156,7 @@ impl Joining<'_> {
             newcomer.batch_execute(include_str!("wipe.sql")).await?;
         }
         // The schema comes second, since its guards and the user's own objects call Keyway's functions.
-        newcomer.batch_execute(TABLES).await?;
+        migrations::create(newcomer).await?;
         let secret: Vec<u8> = home.query_one("SELECT key FROM keyway.secret", &[]).await?.try_get(0)?;
         newcomer.execute("INSERT INTO keyway.secret (key) VALUES ($1)", &[&secret]).await?;
         let identity = "INSERT INTO keyway.identity

@@ -57,7 +57,7 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
 GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.adopt_shadows, keyway.drop_shadows TO PUBLIC;
 
 -- For the proxy, on its users' connections.
-GRANT EXECUTE ON FUNCTION keyway.admit, keyway.check_epoch, keyway.commit_durably,
+GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.commit_durably,
     keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,

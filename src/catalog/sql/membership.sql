@@ -50,6 +50,11 @@ BEGIN
     RETURN keyway.microseconds(born);
 END $$;
 
+-- A machine that was down while the cluster was upgraded serves no newer proxy until it has caught up.
+CREATE OR REPLACE FUNCTION keyway.has_routines(version integer) RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN (SELECT routines_version >= version FROM keyway.identity);
+
 -- Goes ahead of each read on a replica, whose connections no barrier can end. The fence comes before a
 -- move's deletes in the log, so a replica that lacks the rows refuses the proxy that would look for them.
 CREATE OR REPLACE FUNCTION keyway.check_epoch(epoch bigint) RETURNS void
