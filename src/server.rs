@@ -102,6 +102,7 @@ impl Server {
         tasks.spawn(watching);
         tasks.spawn(recovery::run(Arc::clone(&catalog)));
         tasks.spawn(Arc::clone(&cluster.deadlocks).run(Arc::clone(&catalog)));
+        tasks.spawn(Arc::clone(&cluster.gates).run(Arc::clone(&catalog)));
         tasks.spawn(publish::run(cluster.clone()));
         tasks.spawn(metrics::upkeep());
         let mover = Mover::open(Arc::clone(&config)).await?;

@@ -5,18 +5,24 @@
 //! so if one fails the machine skips the rest instead of running it outside the transaction.
 //! It may also be followed by a question of our own, whose ReadyForQuery then counts as the request's.
 
+mod ahead;
+mod own;
+
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+pub use self::ahead::Ahead;
+pub use self::own::Own;
 use super::prepared::{Name, Prepared, StatementKey};
 use super::{Dialer, Settings, Stream, Timeouts};
 use crate::error::{Error, Result, code, field};
-use crate::wire::request::{self, Value};
+use crate::wire::request::{self, Object, Value};
 use crate::wire::response::Tag;
 use crate::wire::{Frame, Link, Reader, put_body, row, split_frame};
 
@@ -57,6 +63,7 @@ pub struct Conn {
     host: usize,
     /// On a replica, that of the map by which the current statement was routed.
     pub(super) replica_epoch: Option<i64>,
+    pub opened_at: Instant,
     pub pid: i32,
     pub(super) cancel_key: Bytes,
     /// The backend's start in microseconds, which tells it from a later one with the same pid.
@@ -64,12 +71,15 @@ pub struct Conn {
     /// Absent when they may have been changed in ways that we can't see.
     pub settings: Option<Arc<Settings>>,
     pub reported: Arc<Reported>,
+    major_version: u32,
     /// What its role has when it sets none.
     pub default_timeouts: Timeouts,
     phase: Phase,
     in_transaction: bool,
     /// How many of our own statements are still to be answered before the request proper.
     hidden: u32,
+    /// One more follows the request proper.
+    has_trailer: bool,
     /// Among them is the BEGIN.
     opening: bool,
     /// The request ends in a Query, which a machine skips along with the rest, until it gets a Sync.
@@ -79,6 +89,10 @@ pub struct Conn {
     /// It may hold something that no other client should meet.
     pub(super) retired: bool,
     prepared: Prepared,
+    /// A bit for each `Own` statement that the machine is known to have.
+    own: u8,
+    /// Portals to close ahead of the next request.
+    closing: Vec<Vec<u8>>,
     /// The statement that the request uses, and whether the machine is yet to confirm its Parse.
     in_use: Option<(StatementKey, bool)>,
     question: Question,
@@ -139,20 +153,25 @@ impl Conn {
             dialer,
             host,
             replica_epoch: None,
+            opened_at: Instant::now(),
             pid: 0,
             cancel_key: Bytes::new(),
             started: 0,
             settings: Some(Arc::default()),
             reported: Arc::default(),
+            major_version: u32::MAX,
             default_timeouts: Timeouts::default(),
             phase: Phase::Working,
             in_transaction: false,
             hidden: 0,
+            has_trailer: false,
             opening: false,
             simple: false,
             surplus: b"",
             retired: false,
             prepared: Prepared::default(),
+            own: 0,
+            closing: Vec::new(),
             in_use: None,
             question: Question::None,
             answer: None,
@@ -167,6 +186,14 @@ impl Conn {
     /// Whether a ReadyForQuery is still to come.
     pub fn is_busy(&self) -> bool {
         matches!(self.phase, Phase::Working | Phase::CopyingIn | Phase::Failed)
+    }
+
+    pub fn is_composing(&self) -> bool {
+        self.phase == Phase::Composing
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.replica_epoch.is_some()
     }
 
     pub fn has_failed(&self) -> bool {
@@ -198,6 +225,11 @@ impl Conn {
         self.link.unread() == 0 && self.link.poll_fill(&mut Context::from_waker(Waker::noop())).is_pending()
     }
 
+    /// Between requests.
+    pub fn check_alive(&mut self) -> Result<()> {
+        if self.is_alive() { Ok(()) } else { Err(self.lose("the connection was closed")) }
+    }
+
     pub(super) fn rest(&mut self) {
         self.link.shrink(IDLE_BUFFER);
         (self.question, self.drawn, self.replica_epoch) = (Question::None, None, None);
@@ -211,6 +243,7 @@ impl Conn {
 
     pub fn forget_statements(&mut self) {
         self.prepared.clear();
+        self.own = 0;
     }
 
     pub fn abandon(&mut self) {
@@ -222,6 +255,7 @@ impl Conn {
         if self.phase == Phase::Ready {
             self.phase = Phase::Composing;
             self.prepared.close_evicted(&mut self.link.output);
+            self.closing.drain(..).for_each(|portal| request::close(&mut self.link.output, Object::Portal, &portal));
             if let Some(epoch) = self.replica_epoch {
                 // The check must have the read's own snapshot.
                 self.precede("SET transaction_isolation = 'repeatable read'");
@@ -235,6 +269,21 @@ impl Conn {
     pub fn precede(&mut self, sql: &str) {
         self.statement(sql, &[], false);
         self.hidden += 1;
+    }
+
+    /// Ends the transaction that it is in, or was about to begin, ahead of the next request.
+    pub fn roll_back_first(&mut self) {
+        if self.in_transaction || self.opening {
+            self.precede("ROLLBACK");
+        }
+    }
+
+    /// Closes a portal along with the next request.
+    pub fn close_portal(&mut self, portal: &[u8]) {
+        match self.phase {
+            Phase::Composing => request::close(&mut self.link.output, Object::Portal, portal),
+            _ => self.closing.push(portal.to_vec()),
+        }
     }
 
     /// Puts a query for one value behind the next request, which must not be a COPY FROM.
@@ -291,11 +340,18 @@ impl Conn {
         self.submit(false);
     }
 
+    /// Ends a request that only gets a statement ready. The question about that statement waits for the next.
+    pub fn sync_early(&mut self) {
+        let question = std::mem::replace(&mut self.question, Question::None);
+        self.sync();
+        self.question = question;
+    }
+
     pub fn query(&mut self, sql: &[u8]) {
         request::query(self.request(), sql);
         // Postgres 18 leaves a Query uncommitted, in the transaction of the statements that precede it. A Sync
         // commits that, but only straight after another message of the extended protocol.
-        if self.hidden > 0 && !self.in_transaction && !self.opening {
+        if self.hidden > 0 && !self.in_transaction && !self.opening && self.major_version >= 18 {
             request::parse(self.request(), b"", b"", &[]);
             request::sync(self.request());
             self.surplus = b"Z1";
@@ -380,7 +436,8 @@ impl Conn {
 
     /// Whether it is working on a request that has nothing of our own.
     fn is_plain(&self) -> bool {
-        self.phase == Phase::Working && self.hidden == 0 && self.surplus.is_empty() && self.question == Question::None
+        (self.phase == Phase::Working && self.question == Question::None)
+            && (self.hidden == 0 && !self.has_trailer && self.surplus.is_empty())
     }
 
     fn take_plain_result(&mut self) -> Bytes {
@@ -391,8 +448,14 @@ impl Conn {
     }
 
     fn become_ready(&mut self, status: &[u8]) {
-        (self.phase, self.hidden, self.in_use, self.question) = (Phase::Ready, 0, None, Question::None);
+        (self.phase, self.hidden, self.has_trailer, self.in_use) = (Phase::Ready, 0, false, None);
         self.in_transaction = status != b"I";
+        if !matches!(self.question, Question::Wanted(_)) {
+            self.question = Question::None;
+        }
+        if !self.in_transaction {
+            self.closing.clear();
+        }
     }
 
     fn accept(&mut self, frame: Frame) -> Result<Option<Frame>> {
@@ -426,11 +489,12 @@ impl Conn {
             b'S' => return self.note_setting(&frame.body).map(|()| None),
             b'3' | b'A' => return Ok(None),
             tag if self.hidden > 0 => {
-                self.hidden -= u32::from(tag == b'C');
+                self.hidden -= u32::from(matches!(tag, b'C' | b's'));
                 self.opening &= self.hidden > 0;
                 return Ok(None);
             }
             b'1' => self.in_use.iter_mut().for_each(|(_, unconfirmed)| *unconfirmed = false),
+            b'C' => self.hidden = std::mem::take(&mut self.has_trailer).into(),
             b'G' => self.phase = Phase::CopyingIn,
             _ => {}
         }
@@ -441,6 +505,10 @@ impl Conn {
     fn note_setting(&mut self, body: &[u8]) -> Result<()> {
         let mut reader = Reader(body);
         let [name, value] = [reader.string()?, reader.string()?].map(|text| String::from_utf8_lossy(text).into_owned());
+        if name == "server_version" {
+            let digits = value.split(|letter: char| !letter.is_ascii_digit()).next();
+            self.major_version = digits.and_then(|digits| digits.parse().ok()).unwrap_or(u32::MAX);
+        }
         Arc::make_mut(&mut self.reported).insert(name, value);
         self.settings = None;
         Ok(())
@@ -462,6 +530,11 @@ impl Conn {
                 request::sync(&mut self.link.output);
                 self.question = Question::None;
             }
+        }
+        // Their Parses may have been skipped.
+        self.own = 0;
+        if matches!(self.question, Question::Wanted(_)) {
+            self.question = Question::None;
         }
         // Code on the machine has deallocated our statements.
         if self.in_use.is_some() && error.code() == code::UNKNOWN_STATEMENT {

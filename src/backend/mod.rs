@@ -13,7 +13,7 @@ mod settings;
 mod target;
 mod tls;
 
-pub use conn::{Conn, Reply, Reported};
+pub use conn::{Ahead, Conn, Own, Reply, Reported};
 pub use dial::{Dialer, Stream};
 pub use failover::HostStatus;
 pub use login::connect_unadmitted;
@@ -21,6 +21,6 @@ pub use permits::Permit;
 pub use pool::{Admission, Lease, Pools};
 pub use prepared::StatementKey;
 pub use roles::Lineage;
-pub use settings::{IDLE_TIMEOUTS, Settings, Timeouts, stand_in};
+pub use settings::{IDLE_TIMEOUTS, Settings, Timeouts, duration, stand_in};
 pub use target::{Connection, Target};
 pub use tls::crypto;

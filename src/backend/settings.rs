@@ -4,7 +4,7 @@ mod timeouts;
 
 use std::collections::BTreeMap;
 
-pub use self::timeouts::{IDLE_TIMEOUTS, Timeouts, stand_in};
+pub use self::timeouts::{IDLE_TIMEOUTS, Timeouts, duration, stand_in};
 use crate::sql::quote;
 
 /// Set last and in this order: the others may need the login role's privileges.

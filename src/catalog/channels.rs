@@ -3,6 +3,9 @@
 //! While any client listens, the proxy has one more connection to each machine, its *feed*. One task
 //! changes the feeds and adds the listeners, so a listener is either told that a feed was lost or was
 //! added after it was replaced.
+//!
+//! A notification comes as soon as its commit is decided. It is held back until that commit has ended on every
+//! machine, so that whoever is told of it, on any connection, finds its rows.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -12,14 +15,16 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{interval, timeout};
 use tokio_postgres::Notification;
+use tokio_postgres::types::Type;
 
 use super::control::Link;
 use super::members::{Machine, Standing};
-use super::{CONTROL_LIMIT, Catalog};
+use super::{CONTROL_LIMIT, Catalog, Snapshot};
 use crate::error::{Error, Result, code};
+use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::quote;
 
@@ -39,7 +44,10 @@ pub struct Inbox {
 
 #[derive(Default)]
 struct Mail {
-    queue: VecDeque<Bytes>,
+    /// Each with its number among all that the proxy has received.
+    queue: VecDeque<(u64, Bytes)>,
+    /// Those up to this number may be delivered.
+    released: u64,
     bytes: usize,
     /// Why some have been missed.
     lost: Option<Error>,
@@ -50,16 +58,21 @@ impl Inbox {
         Arc::new(Self { mail: Mutex::default(), limit, changed: Notify::new() })
     }
 
-    fn put(&self, body: &Bytes) {
+    fn put(&self, number: u64, body: &Bytes) {
         let mut mail = self.mail.lock();
         if mail.bytes + body.len() + OVERHEAD > self.limit {
             let error = Error::new(code::LIMIT_EXCEEDED, "this listener has fallen too far behind its notifications")
                 .hint("Read them sooner, keep transactions short, or raise limits.max_listener_queue.");
             *mail = Mail { lost: Some(error), ..Mail::default() };
+            self.changed.notify_one();
         } else if mail.lost.is_none() {
             mail.bytes += body.len() + OVERHEAD;
-            mail.queue.push_back(body.clone());
+            mail.queue.push_back((number, body.clone()));
         }
+    }
+
+    fn release(&self, number: u64) {
+        self.mail.lock().released = number;
         self.changed.notify_one();
     }
 
@@ -69,7 +82,10 @@ impl Inbox {
 
     pub fn take(&self) -> Option<Bytes> {
         let mut mail = self.mail.lock();
-        mail.queue.pop_front().inspect(|body| mail.bytes -= body.len() + OVERHEAD)
+        let released = mail.released;
+        let (_, body) = mail.queue.pop_front_if(|(number, _)| *number <= released)?;
+        mail.bytes -= body.len() + OVERHEAD;
+        Some(body)
     }
 
     /// An error once it has missed some, and has given all that came before those.
@@ -92,6 +108,19 @@ pub(super) struct Channels {
     feeds: Mutex<HashMap<MachineId, Arc<Link>>>,
     requests: Mutex<Vec<Request>>,
     wake: Notify,
+    held: Mutex<Held>,
+    arrived: Notify,
+    /// The number of the latest notification that may be delivered.
+    released: watch::Sender<u64>,
+}
+
+/// The notifications whose commits may still be prepared somewhere.
+#[derive(Default)]
+struct Held {
+    latest: u64,
+    from: MachineSet,
+    /// By address.
+    inboxes: HashMap<usize, Weak<Inbox>>,
 }
 
 fn for_each(verb: &str, channels: impl IntoIterator<Item = impl AsRef<str>>) -> String {
@@ -99,12 +128,17 @@ fn for_each(verb: &str, channels: impl IntoIterator<Item = impl AsRef<str>>) -> 
 }
 
 impl Channels {
-    fn pass_on(&self, notification: &Notification) {
+    fn pass_on(&self, machine: MachineId, notification: &Notification) {
         let (channel, payload) = (notification.channel(), notification.payload());
         let pid = notification.process_id().to_be_bytes();
         let body = [&pid[..], channel.as_bytes(), &[0], payload.as_bytes(), &[0]].concat().into();
-        let listeners = self.listeners.lock();
-        listeners.get(channel).into_iter().flatten().filter_map(Weak::upgrade).for_each(|inbox| inbox.put(&body));
+        let (listeners, mut held) = (self.listeners.lock(), self.held.lock());
+        (held.latest, held.from) = (held.latest + 1, held.from.union(MachineSet::only(machine)));
+        for inbox in listeners.get(channel).into_iter().flatten().filter_map(Weak::upgrade) {
+            inbox.put(held.latest, &body);
+            held.inboxes.insert(Arc::as_ptr(&inbox).addr(), Arc::downgrade(&inbox));
+        }
+        self.arrived.notify_one();
     }
 
     /// Gives the channels that nobody listens on any more.
@@ -124,7 +158,7 @@ impl Channels {
             let (feed, channels) = (machine.connect(CONTROL_LIMIT).await?, Arc::downgrade(self));
             feed.close_at(None);
             feed.hear_with(move |notification| match (channels.upgrade(), notification) {
-                (Some(channels), Some(notification)) => channels.pass_on(notification),
+                (Some(channels), Some(notification)) => channels.pass_on(position, notification),
                 (Some(channels), None) => channels.wake.notify_one(),
                 (None, _) => {}
             });
@@ -150,6 +184,21 @@ impl Channels {
     }
 }
 
+/// Waits on one machine for the prepared transactions that also used any of `others`. If it can't be reached, its
+/// feed ends the listeners.
+async fn await_commits(machine: MachineId, others: MachineSet, snapshot: &Snapshot) {
+    let ages: HashMap<i32, u8> = others.iter().filter_map(|at| Some((snapshot.machines.get(at)?.id, 0))).collect();
+    let request = serde_json::json!({ "limit": BEAT.as_millis() as u64, "ages": ages }).to_string();
+    let wait = async || -> Result<()> {
+        let client = snapshot.machines[machine].control(CONTROL_LIMIT).await?;
+        Ok(client.query_typed("SELECT keyway.await_commits($1)", &[(&request, Type::TEXT)]).await.map(drop)?)
+    };
+    while !ages.is_empty()
+        && !pause::is_off("waiting")
+        && wait().await.is_err_and(|error| error.code() == code::LOCK_NOT_AVAILABLE)
+    {}
+}
+
 impl Catalog {
     /// The inbox gets all that commits on these channels after this returns, and nothing from before the call.
     pub async fn add_listener(&self, inbox: &Arc<Inbox>, channels: Vec<String>) -> Result<()> {
@@ -165,14 +214,36 @@ impl Catalog {
             inboxes.retain(|own| own.as_ptr() != Arc::as_ptr(inbox));
         }
         let mut mail = inbox.mail.lock();
-        mail.queue.retain(|body| body[4..].split(|&byte| byte == 0).next() != Some(channel.as_bytes()));
-        mail.bytes = mail.queue.iter().map(|body| body.len() + OVERHEAD).sum();
+        mail.queue.retain(|(_, body)| body[4..].split(|&byte| byte == 0).next() != Some(channel.as_bytes()));
+        mail.bytes = mail.queue.iter().map(|(_, body)| body.len() + OVERHEAD).sum();
     }
 
     /// Waits a moment for the notifications that have committed on these machines.
     pub async fn hear(&self, machines: MachineSet) {
         let feeds: Vec<_> = machines.iter().filter_map(|at| self.channels.feeds.lock().get(&at).cloned()).collect();
-        let _ = timeout(HEARING_LIMIT, join_all(feeds.iter().map(|feed| feed.batch_execute("")))).await;
+        let hearing = async {
+            join_all(feeds.iter().map(|feed| feed.batch_execute(""))).await;
+            let latest = self.channels.held.lock().latest;
+            let _ = self.channels.released.subscribe().wait_for(|released| *released >= latest).await;
+        };
+        let _ = timeout(HEARING_LIMIT, hearing).await;
+    }
+
+    pub(super) async fn release_notifications(&self) {
+        loop {
+            self.channels.arrived.notified().await;
+            let Held { latest, from, inboxes } = {
+                let mut held = self.channels.held.lock();
+                let next = Held { latest: held.latest, ..Held::default() };
+                std::mem::replace(&mut *held, next)
+            };
+            let snapshot = self.snapshot();
+            let waits =
+                snapshot.map.machines().iter().map(|at| await_commits(at, from.minus(MachineSet::only(at)), &snapshot));
+            join_all(waits).await;
+            inboxes.values().filter_map(Weak::upgrade).for_each(|inbox| inbox.release(latest));
+            self.channels.released.send_replace(latest);
+        }
     }
 
     pub(super) async fn feed_listeners(&self) {

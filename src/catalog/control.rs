@@ -70,7 +70,7 @@ impl Link {
         let _ = self.hearer.set(Box::new(hear));
     }
 
-    pub(super) fn close_at(&self, deadline: Option<Instant>) {
+    pub fn close_at(&self, deadline: Option<Instant>) {
         self.deadline.send_replace(deadline);
     }
 }

@@ -71,7 +71,8 @@ impl Identity {
         let row = client.query_one("SELECT * FROM keyway.identity", &[]).await?;
         let format: i32 = row.try_get("format")?;
         if format > FORMAT && row.try_get::<_, i32>("oldest_format")? > FORMAT {
-            let message = format!("machine \"{name}\" has catalog format {format}, and this Keyway knows up to {FORMAT}");
+            let message =
+                format!("machine \"{name}\" has catalog format {format}, and this Keyway knows up to {FORMAT}");
             return Err(Error::new(code::WRONG_STATE, message).hint("Upgrade Keyway."));
         }
         Ok(Some(Self {

@@ -15,7 +15,11 @@ use crate::error::{Error, Result, code};
 use crate::pause;
 
 /// A released migration never changes. One that earlier proxies can't work with raises `identity.oldest_format`.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001_catalog.sql"), include_str!("migrations/002_versions.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/001_catalog.sql"),
+    include_str!("migrations/002_versions.sql"),
+    include_str!("migrations/003_visibility.sql"),
+];
 
 pub(super) const FORMAT: i32 = MIGRATIONS.len() as i32;
 

@@ -3,6 +3,7 @@
 //! Most of the work is done by the SQL in `sql/`, which the proxy calls inside its clients' own
 //! transactions. This side installs that SQL, and reads what it keeps into immutable snapshots.
 
+mod awaited;
 mod channels;
 mod control;
 mod health;
@@ -33,6 +34,7 @@ use tracing::warn;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId};
+pub use awaited::AwaitedTables;
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
 pub use members::{Machine, Members};
@@ -47,6 +49,9 @@ pub struct Catalog {
     pub cluster: String,
     /// This process, among the proxies of the cluster.
     pub proxy: String,
+    /// Only the control role can read it.
+    pub secret: Vec<u8>,
+    pub awaited: AwaitedTables,
     members: Members,
     admins: Mutex<Vec<String>>,
     current: ArcSwap<Snapshot>,
@@ -99,6 +104,8 @@ impl Catalog {
         Ok(Arc::new(Self {
             cluster: members.cluster.clone(),
             proxy,
+            secret: home.query_one("SELECT key FROM keyway.secret", &[]).await?.try_get(0)?,
+            awaited: AwaitedTables::default(),
             swapped: watch::Sender::new(()),
             passed: Mutex::new(vec![Some(Vec::new()); config.threads]),
             news: Notify::new(),

@@ -10,6 +10,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 use tracing::{debug, info, warn};
 
+use super::awaited::AWAITED;
 use super::control::Link;
 use super::members::{ENTRIES, Machine, Members, Standing};
 use super::moving::{MOVES, Moves, Stored};
@@ -35,7 +36,9 @@ impl Catalog {
         let _turn = self.refreshing.lock().await;
         let current = self.snapshot();
         let home = self.control(HOME).await?;
-        let stamp = read_stamp(&home.query_typed_one(&format!("SELECT {STAMP} FROM keyway.cluster"), &[]).await?)?;
+        let row = home.query_typed_one(&format!("SELECT {STAMP}, {AWAITED} FROM keyway.cluster"), &[]).await?;
+        let stamp = read_stamp(&row)?;
+        self.awaited.replace(parse(row.try_get(3)?)?);
         // A new epoch may be a hold, which must not wait for a machine that is down.
         let types_moved = stamp == current.stamp && join_all(lagging(&current).map(has_moved)).await.contains(&true);
         if stamp == current.stamp && !types_moved {
@@ -84,6 +87,7 @@ impl Catalog {
                 self.sync_latecomers(),
                 self.report_for_ever(),
                 self.feed_listeners(),
+                self.release_notifications(),
                 self.watch_machines()
             );
         })

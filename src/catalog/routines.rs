@@ -28,6 +28,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/apply.sql"),
     include_str!("sql/reconcile.sql"),
     include_str!("sql/commit.sql"),
+    include_str!("sql/visibility.sql"),
     include_str!("sql/code.sql"),
     include_str!("sql/describe.sql"),
     include_str!("sql/inspect.sql"),
@@ -43,6 +44,17 @@ const ROUTINES: &str = concat!(
     include_str!("sql/verify.sql"),
 );
 
+/// The statements that drop a routine, after the routines that use it. With no CASCADE, a user's view or a guard
+/// that depends on one fails the upgrade, and is not lost.
+const DROPS: &str = "WITH RECURSIVE doomed (class, id, depth) AS (
+        SELECT tableoid, oid, 0 FROM pg_proc WHERE $1 = 'FUNCTION' AND pronamespace = 'keyway'::regnamespace AND proname = $2::text
+        UNION SELECT tableoid, oid, 0 FROM pg_class WHERE $1 = 'VIEW' AND relnamespace = 'keyway'::regnamespace AND relname = $2::text
+        UNION SELECT CASE WHEN ev_class IS NULL THEN classid ELSE 'pg_class'::regclass END, coalesce(ev_class, objid), depth + 1
+        FROM doomed JOIN pg_depend ON (refclassid, refobjid, deptype) = (class, id, 'n')
+        LEFT JOIN pg_rewrite r ON (r.tableoid, r.oid) = (classid, objid) WHERE coalesce(ev_class, objid) <> id)
+    SELECT format('DROP %s %s', type, identity) FROM doomed, pg_identify_object(class, id, 0)
+    WHERE schema = 'keyway' AND type IN ('function', 'view') GROUP BY type, identity ORDER BY max(depth) DESC";
+
 /// Replaces the functions and views, unless the machine has these or a later release's. The caller has locked
 /// the identity row, or has just made it.
 pub async fn sync(transaction: &Transaction<'_>) -> Result<()> {
@@ -53,11 +65,9 @@ pub async fn sync(transaction: &Transaction<'_>) -> Result<()> {
     }
     let mut dropped = Vec::new();
     while let Some((kind, name)) = replace(transaction, &dropped).await? {
-        let statements = "SELECT concat_ws(';', 'DROP VIEW IF EXISTS ' || CASE $1 WHEN 'VIEW' THEN 'keyway.' || $2 END,
-            (SELECT string_agg('DROP FUNCTION ' || oid::regprocedure, ';') FROM pg_proc
-             WHERE $1 = 'FUNCTION' AND pronamespace = 'keyway'::regnamespace AND proname = $2::text))";
-        let statements: String = transaction.query_one(statements, &[&kind, &name]).await?.try_get(0)?;
-        transaction.batch_execute(&statements).await?;
+        for row in transaction.query(DROPS, &[&kind, &name]).await? {
+            transaction.batch_execute(row.try_get(0)?).await?;
+        }
         dropped.push(name);
     }
     Ok(())
@@ -72,7 +82,8 @@ async fn replace(transaction: &Transaction<'_>, dropped: &[String]) -> Result<Op
         let Err(error) = transaction.batch_execute(&ROUTINES[range.clone()]).await else { continue };
         let text = Text::new(&ROUTINES[range], true);
         let name = text.after(0, "create or replace").and_then(|at| text.qualified_name(at + 1)?.0.pop());
-        let name = name.filter(|name| !dropped.contains(name) && error.code().is_some_and(|own| needs_drop.contains(own)));
+        let name =
+            name.filter(|name| !dropped.contains(name) && error.code().is_some_and(|own| needs_drop.contains(own)));
         let name = name.ok_or(error)?;
         transaction.batch_execute("ROLLBACK TO routines").await?;
         return Ok(Some((text.at(3).to_owned(), name)));
@@ -96,6 +107,6 @@ mod tests {
     #[test]
     fn the_version_rises_with_the_routines() {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
-        assert_eq!((VERSION, &*digest), (1, "DIGEST"), "raise VERSION, and put the new pair here");
+        assert_eq!((VERSION, &*digest), (1, "7cf5680d59b73650"), "raise VERSION, and put the new pair here");
     }
 }

@@ -69,8 +69,7 @@ pub struct User {
     #[serde(default)]
     pub pool_mode: super::PoolMode,
     pub fan_out: Option<bool>,
-    #[serde(default)]
-    pub consistent_reads: bool,
+    pub consistent_reads: Option<bool>,
     #[serde(default)]
     pub replica_reads: bool,
     pub max_rate: Option<NonZeroU32>,

@@ -167,7 +167,7 @@ impl Source<'_> {
             pool_size: entry.pool_size.map_or(pool_size, NonZeroU32::get),
             pool_mode: entry.pool_mode,
             fan_out: entry.fan_out.unwrap_or(true),
-            consistent_reads: entry.consistent_reads,
+            consistent_reads: entry.consistent_reads.unwrap_or(true),
             replica_reads: entry.replica_reads,
             quota: quota(entry.max_rate, entry.max_concurrency),
             key_quota: quota(entry.max_key_rate, entry.max_key_concurrency),

@@ -83,6 +83,8 @@ impl Executor {
         if !call.last && !may_stand_alone && !matches!(command, Command::Transaction(_)) {
             self.open_transaction();
         }
+        self.txn.may_have_stakes |=
+            matches!(command, Command::Lock | Command::Do { .. } | Command::Call | Command::Copy(_));
         let tag = match command {
             Command::Copy(copy) => return self.copy(call, &copy).await,
             Command::Explain(explain) => {
@@ -235,7 +237,7 @@ impl Executor {
         let mut listens = None;
         let committed = async {
             listens = self.begin_listens().await?;
-            // Only a machine can tell what is left of the settings, and a consistent read may have let all go.
+            // Only a machine can tell what is left of the settings, and a statement that started over may have let all go.
             if self.changes.any_setting && self.txn.state() != State::Idle && self.txn.machines().is_empty() {
                 self.join_somewhere(&snapshot).await?;
             }
@@ -250,6 +252,12 @@ impl Executor {
             }
             if self.txn.state() == State::Idle {
                 return Ok(Vec::new());
+            }
+            // If this proxy died, home would free them while the writes could still commit.
+            if self.txn.has_session_locks && self.txn.may_have_written() {
+                self.txn.join(MachineSet::only(HOME), &snapshot).await?;
+                self.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
+                self.txn.may_have_stakes = true;
             }
             // Home's COMMIT then runs the cursor's query, and so may take long or fail.
             if self.has_new_held_cursor() && self.txn.can_decide(HOME) {

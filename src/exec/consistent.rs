@@ -1,35 +1,44 @@
-//! Which reads must see each commit across machines whole, and how each kind of transaction gets that.
+//! Which snapshots a statement gets: those of its transaction at REPEATABLE READ, and otherwise its own.
 
 use std::time::Duration;
 
-use super::statement::{Call, Fetch, Job};
+use super::statement::{Fetch, Job};
+use super::steps::candidates;
 use super::{Context, Executor};
-use crate::catalog::Snapshot;
+use crate::backend::{Conn, Own};
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineSet};
-use crate::plan::Access;
-use crate::sql::bind::bind;
+use crate::pause;
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::{Access, Pipeline, Step};
 use crate::sql::command::Level;
-use crate::sql::text::Text;
-use crate::sql::walk::Node;
-use crate::txn::{State, View};
+use crate::txn::{State, Tries, View, Wait};
+use crate::wire::request;
 
-/// How long a read may keep commits waiting. The machines allow a gate's holder a little more.
-const GATED_LIMIT: Duration = Duration::from_secs(3);
-/// Volatile functions that do nothing which a rollback would undo.
-const HARMLESS: &[&str] = &["random", "gen_random_uuid", "clock_timestamp", "timeofday", "nextval", "pg_sleep"];
-const USE_REPEATABLE_READ: &str = "Run it in a REPEATABLE READ transaction, or outside any transaction.";
-
-/// How one READ COMMITTED statement on several machines is kept from being torn.
+/// How the steps that read tables come to read them at one moment.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Guard {
-    None,
-    /// Nothing else is left of the transaction, so all of it becomes REPEATABLE READ.
-    Snapshot,
-    /// The transaction holds nothing yet, so REPEATABLE READ members stand in for the statement.
-    BorrowedSnapshot,
-    /// The members must stay, so the gates are held until the last row is read.
-    Gates,
+pub(super) enum StepSnapshot {
+    /// There is at most one such step, or the transaction has one snapshot, or none is wanted.
+    Own,
+    /// These machines keep one in a portal, under which each such step is opened.
+    Kept(MachineSet),
+}
+
+fn out_of_reach(machine: MachineId, context: &Context) -> Error {
+    let name = &context.snapshot.machines[machine].dialer.name;
+    let message = format!("machine \"{name}\" was out of reach, or had a commit in doubt, when the snapshot was taken");
+    Error::new(code::CANNOT_CONNECT, message).hint("Run the transaction again.")
+}
+
+impl StepSnapshot {
+    /// Whether a step on these machines is to be opened under the kept snapshot.
+    pub fn serves(self, step: &Step, machines: MachineSet, context: &Context) -> Result<bool> {
+        match self {
+            Self::Kept(kept) if step.tables.reads && !step.needs_latest() => {
+                machines.minus(kept).first().map_or(Ok(true), |machine| Err(out_of_reach(machine, context)))
+            }
+            _ => Ok(false),
+        }
+    }
 }
 
 impl Executor {
@@ -37,7 +46,7 @@ impl Executor {
         self.txn.modes.level.unwrap_or(context.default_level)
     }
 
-    fn patience(&self) -> Duration {
+    pub(super) fn patience(&self) -> Duration {
         self.worker.config().pool.wait_timeout
     }
 
@@ -50,6 +59,22 @@ impl Executor {
                 || self.txn.is_read_only_in_savepoint())
     }
 
+    /// Whether a statement on several machines has to take its own snapshots together.
+    pub(super) fn wants_statement_snapshot(&self, context: &Context) -> bool {
+        context.consistent_reads && self.level(context) < Level::RepeatableRead && self.txn.view == View::Separate
+    }
+
+    /// Has the next requests to these members wait for the commits that the session may have seen elsewhere.
+    pub(super) fn await_commits(&mut self, machines: MachineSet, is_query: bool, context: &Context) {
+        if context.consistent_reads && self.txn.view == View::Separate {
+            // Some utility statements must be the first of their transaction.
+            let shares_transaction = is_query || self.txn.state() != State::Idle;
+            let is_inline = shares_transaction && self.level(context) < Level::RepeatableRead;
+            let wait = if is_inline { Wait::Inline } else { Wait::Apart };
+            self.txn.await_commits(machines, wait, &context.snapshot, self.patience());
+        }
+    }
+
     /// Whether `align_view` has anything to do.
     pub(super) fn minds_view(&self, context: &Context) -> bool {
         self.txn.view != View::Separate || self.wants_one_snapshot(context)
@@ -58,9 +83,11 @@ impl Executor {
     /// Before a client's statement runs on these machines, in a transaction that has or wants one snapshot.
     pub(super) async fn align_view(&mut self, machines: MachineSet, context: &Context) -> Result<()> {
         self.take_due_snapshot().await?;
-        let (snapshot, used) = (&context.snapshot, self.txn.used());
+        let used = self.txn.used();
         match self.txn.view {
-            View::Separate if used.is_empty() => self.restart(machines, snapshot.map.machines(), snapshot).await?,
+            View::Separate if used.is_empty() => {
+                self.restart(machines, context.snapshot.map.machines(), context, |_, _| {}).await?
+            }
             View::Separate if used.union(machines).len() > 1 => {
                 return Err(Error::refusal(
                     "this transaction took its snapshot before it asked for consistent reads",
@@ -69,14 +96,8 @@ impl Executor {
             }
             _ => {}
         }
-        if self.txn.view == View::Separate {
-            return Ok(());
-        }
-        machines.minus(self.txn.machines()).first().map_or(Ok(()), |machine| {
-            let name = &snapshot.machines[machine].dialer.name;
-            let message = format!("machine \"{name}\" was out of reach when this transaction took its snapshot");
-            Err(Error::new(code::CANNOT_CONNECT, message).hint("Run the transaction again."))
-        })
+        let missing = machines.minus(self.txn.machines()).first().filter(|_| self.txn.view != View::Separate);
+        missing.map_or(Ok(()), |machine| Err(out_of_reach(machine, context)))
     }
 
     /// LOCK takes no snapshot, so that the first query sees what the lock waited for.
@@ -97,104 +118,70 @@ impl Executor {
             self.txn.view = View::Separate;
             return Ok(());
         }
-        let patience = self.patience();
-        self.client.unless_interrupted(self.clock.within(self.txn.share_snapshot(patience))).await
+        let (snapshot, tries) = (self.worker.cluster.catalog.snapshot(), Tries::new(self.patience()));
+        self.client.unless_interrupted(self.clock.within(self.txn.share_snapshot(&snapshot, tries))).await
     }
 
-    async fn restart(&mut self, needed: MachineSet, wanted: MachineSet, snapshot: &Snapshot) -> Result<()> {
-        let patience = self.patience();
-        self.client.unless_interrupted(self.clock.within(self.txn.restart(needed, wanted, snapshot, patience))).await
-    }
-
-    /// For a statement that only reads.
-    pub(super) fn guard(&self, call: Call<'_>, machines: MachineSet, context: &Context) -> Guard {
-        if !context.consistent_reads || machines.len() < 2 || self.level(context) >= Level::RepeatableRead {
-            return Guard::None;
-        }
-        let holds_something = self.txn.may_have_written()
-            || self.changes.portals
-            || self.cursors.values().any(|cursor| !cursor.held)
-            || self.has_new_held_cursor()
-            || (self.changes.any_setting && self.txn.has_savepoints());
-        match () {
-            () if holds_something => Guard::Gates,
-            () if call.last && self.txn.state() != State::Block => Guard::Snapshot,
-            () if call.fetch == Fetch::All => Guard::BorrowedSnapshot,
-            () => Guard::Gates,
-        }
-    }
-
-    /// Writes and row locks keep READ COMMITTED's own rule: they wait for a row and take its latest version.
-    pub(super) fn guard_for_query(&self, job: &Job<'_>, machines: MachineSet) -> Result<Guard> {
-        let (guard, context) = (self.guard(job.call, machines, job.context), job.context);
-        if guard == Guard::None || job.route.access == Access::Writes {
-            return Ok(Guard::None);
-        }
-        if job.route.access == Access::Reads && !job.route.has_effects() {
-            return Ok(guard);
-        }
-        let text = Text::from_bytes(&job.call.statement.sql, context.standard_strings)?;
-        let tree = bind(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
-        if Node::Query(&tree.query).has_locks() {
-            return Ok(Guard::None);
-        }
-        // The other two guards end in a rollback.
-        let rest: Vec<&str> = (0..text.len()).filter(|&at| !text.is_any(at, HARMLESS)).map(|at| text.at(at)).collect();
-        let is_volatile = context.names().reach(&Text::new(&rest.join(" "), context.standard_strings)).volatile;
-        if guard != Guard::Snapshot && (is_volatile || job.route.has_effects()) {
-            return Err(Error::refusal(
-                "a consistent read can't call a volatile function in a READ COMMITTED transaction",
-                format!("Declare the function STABLE if it is. {USE_REPEATABLE_READ}"),
-            ));
-        }
-        Ok(guard)
-    }
-
-    /// Runs `read`, which must leave nothing to be fetched unless the guard is `Snapshot` or `None`.
-    pub(super) async fn guarded<T>(
+    async fn restart(
         &mut self,
-        guard: Guard,
-        machines: MachineSet,
+        needed: MachineSet,
+        wanted: MachineSet,
         context: &Context,
-        read: impl AsyncFnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        if guard == Guard::None {
-            return read(self).await;
+        lock_tables: impl Fn(MachineId, &mut Conn),
+    ) -> Result<()> {
+        let tries = Tries::new(self.patience());
+        let restarting = self.txn.restart(needed, wanted, &context.snapshot, tries, lock_tables);
+        self.client.unless_interrupted(self.clock.within(restarting)).await
+    }
+
+    /// Takes one snapshot for all the steps of a statement, before the first of them.
+    pub(super) async fn snapshot_for_steps(&mut self, job: &Job<'_>, pipeline: &Pipeline) -> Result<StepSnapshot> {
+        let (context, map) = (job.context, &job.context.snapshot.map);
+        let steps = pipeline.order.iter().map(|&index| &pipeline.steps[index]);
+        let reading: Vec<(&Step, MachineSet)> = (steps.filter(|step| step.tables.reads && !step.needs_latest()))
+            .map(|step| (step, candidates(step, &job.values, map)))
+            .collect();
+        if reading.len() < 2 || !self.wants_statement_snapshot(context) {
+            return Ok(StepSnapshot::Own);
         }
-        context.check_fan_out(machines)?;
+        let (mut needed, mut wanted) = (MachineSet::EMPTY, MachineSet::EMPTY);
+        for &(step, machines) in &reading {
+            wanted = wanted.union(machines);
+            // Its inputs may lead it to only some.
+            if !step.routings.iter().any(|routing| routing.prunes) {
+                needed = needed.union(machines);
+            }
+        }
+        wanted = wanted.or_home();
+        // As in Postgres, the tables are locked first. A snapshot from before a TRUNCATE would show them empty.
+        let lock_tables = |machine: MachineId, conn: &mut Conn| {
+            let here = reading.iter().filter(|(_, machines)| machines.is_empty() || machines.contains(machine));
+            for naming in here.filter_map(|(step, _)| step.tables.naming.as_ref()) {
+                request::parse(conn.request(), b"", naming.as_bytes(), &[]);
+            }
+        };
         self.open_transaction();
-        // A step that no machine has rows for runs on home, and may read reference tables there.
-        let with_home = machines.union(MachineSet::only(HOME));
-        if guard == Guard::Gates {
-            return self.behind_gates(with_home, context, read).await;
+        // Postgres runs no cursor's query in parallel, so where nothing can tell, the transaction's level is raised.
+        if self.is_alone_in_transaction(job) {
+            return self.restart(needed, wanted, context, lock_tables).await.map(|()| StepSnapshot::Own);
         }
-        if self.changes.read_clock {
-            self.fix_time().await?;
-        }
-        self.restart(machines, with_home, &context.snapshot).await?;
-        if guard == Guard::BorrowedSnapshot {
-            self.txn.view = View::Borrowed;
-        }
-        let outcome = read(self).await?;
-        self.txn.end_borrowing().await;
-        Ok(outcome)
+        let joining = self.txn.join_reachable(needed, wanted, &context.snapshot);
+        let machines = self.client.unless_interrupted(self.clock.within(joining)).await?;
+        self.enlist_without_waiting(machines, Access::Reads, context).await?;
+        let keep = |machine: MachineId, conn: &mut Conn| {
+            lock_tables(machine, conn);
+            conn.bind_own(Own::KeepSnapshot, &[]);
+        };
+        self.bind_until_agreed(machines, Own::KeepSnapshot.name(), context, &keep, false).await?;
+        Ok(StepSnapshot::Kept(machines))
     }
 
-    async fn behind_gates<T>(
-        &mut self,
-        machines: MachineSet,
-        context: &Context,
-        read: impl AsyncFnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        let (machines, patience) = (machines.union(self.txn.used()), self.patience());
-        self.join(machines, &context.snapshot).await?;
-        self.txn.note_access(machines, Access::Reads);
-        self.client.unless_interrupted(self.clock.within(self.txn.enter_gates(machines, patience))).await?;
-        metrics::counter!("keyway_consistent_reads_total").increment(1);
-        let outcome = tokio::time::timeout(GATED_LIMIT, read(self)).await.unwrap_or_else(|_| {
-            let message = format!("canceling a consistent read that has held up commits for {GATED_LIMIT:?}");
-            Err(Error::new(code::CANCELED, message).hint(USE_REPEATABLE_READ))
-        })?;
-        self.client.unless_interrupted(self.txn.leave_gates(machines)).await.map(|()| outcome)
+    /// Whether the statement only reads, and its transaction holds nothing else and ends with it.
+    fn is_alone_in_transaction(&self, Job { call, route, .. }: &Job<'_>) -> bool {
+        (call.last && call.fetch == Fetch::All && self.txn.state() == State::Implicit)
+            && (route.access == Access::Reads && !route.has_effects())
+            && (!self.txn.may_have_written() && self.txn.log_size() == 0 && !self.changes.portals)
+            && !self.has_new_held_cursor()
+            && !pause::is_off("raised-level")
     }
 }

@@ -16,6 +16,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::channel::oneshot;
@@ -31,10 +32,11 @@ use crate::backend::{Conn, Pools, Settings, StatementKey};
 use crate::error::Result;
 use crate::net::let_others_run;
 use crate::pause;
-use crate::placement::MachineId;
 use crate::placement::schema::Schema;
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::{Access, Route};
-use crate::txn::Transaction;
+use crate::sql::command::Level;
+use crate::txn::{Transaction, add_wait};
 use crate::wire::{request, split_frame};
 
 const MAX_FOLLOWERS: usize = 63;
@@ -64,6 +66,8 @@ struct Convoy {
 /// Dropping it has its session run the query alone.
 struct Follower {
     query: Query,
+    /// The machines whose commits it must wait for.
+    ahead: MachineSet,
     result: oneshot::Sender<Bytes>,
 }
 
@@ -98,17 +102,27 @@ impl Convoys {
 }
 
 impl Executor {
-    pub(super) fn may_travel(&self, convoys: &Convoys, query: &Query) -> bool {
+    pub(super) fn may_travel(&self, convoys: &Convoys, lone: &Lone, query: &Query) -> bool {
         self.worker.pipelines_reads.get()
             && (convoys.standing.is_good() || pause::is_off("convoy-standing"))
             && query.arguments.as_ref().is_none_or(|own| own.size() <= MAX_ARGUMENTS)
+            // The wait would take the snapshot that the reads share.
+            && (lone.context.default_level < Level::RepeatableRead || self.ahead_of(lone).is_empty())
+    }
+
+    fn ahead_of(&self, lone: &Lone) -> MachineSet {
+        if lone.context.consistent_reads { self.txn.seen.ahead_of(lone.machine) } else { MachineSet::EMPTY }
     }
 
     /// Gives the query's replies. After `None` it must be run alone, and its machine may have joined.
     pub(super) async fn travel(&mut self, convoys: &Convoys, lone: &Lone, query: &Query) -> Result<Option<Bytes>> {
         if let Some(convoy) = convoys.find(lone, &self.txn) {
             let (sender, result) = oneshot::channel();
-            convoy.followers.borrow_mut().push(Follower { query: query.clone(), result: sender });
+            convoy.followers.borrow_mut().push(Follower {
+                query: query.clone(),
+                ahead: self.ahead_of(lone),
+                result: sender,
+            });
             drop(convoy);
             return self.client.unless_interrupted(self.clock.within(async { Ok(result.await.ok()) })).await;
         }
@@ -116,7 +130,11 @@ impl Executor {
         if followers.is_empty() {
             return Ok(None);
         }
-        let conn = self.txn.conn(lone.machine)?;
+        let ahead = followers.iter().fold(self.ahead_of(lone), |all, follower| all.union(follower.ahead));
+        let (limit, conn) = (self.patience(), self.txn.conn(lone.machine)?);
+        if !ahead.is_empty() {
+            add_wait(conn, ahead, |_| Duration::ZERO, &lone.context.snapshot, limit);
+        }
         for query in followers.iter().map(|follower| &follower.query).chain([query]) {
             add_call(conn, query.call(), lone.machine, b"", &lone.context);
         }
@@ -127,6 +145,9 @@ impl Executor {
         let results = async { Ok(timeout(patience, poll_fn(|cx| conn.poll_shared_result(cx))).await.ok().flatten()) };
         match self.client.unless_interrupted(self.clock.within(results)).await {
             Ok(Some(mut results)) => {
+                if !ahead.is_empty() {
+                    next_result(&mut results);
+                }
                 // A follower's client may have cancelled.
                 followers.into_iter().for_each(|follower| drop(follower.result.send(next_result(&mut results))));
                 Ok(Some(next_result(&mut results)))

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::attempts::Watched;
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::traces::Traces;
 use super::{Context, Executor, oids};
@@ -64,7 +65,7 @@ impl Executor {
                 let inner = Call { statement: &inner, ..call };
                 return self
                     .with_job(inner, async |executor, job, machines| {
-                        executor.copy_query(call, copy, job, machines).await
+                        executor.copy_query(call, copy, job, job.fallback.unwrap_or(machines)).await
                     })
                     .await;
             }
@@ -104,9 +105,7 @@ impl Executor {
                 true => own_rows(copy, &table, &context.snapshot.map.shards_of(machine)).into(),
                 false => call.statement.sql.clone(),
             };
-            let all = context.snapshot.map.machines();
-            let read = async |executor: &mut Self| executor.copy_table(sql, copy, &table, &context).await;
-            return self.guarded(self.guard(call, all, &context), all, &context, read).await.map(Outcome::Done);
+            return self.copy_table(sql, copy, &table, &context).await.map(Outcome::Done);
         }
         self.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
         self.direct(call, HOME, &context).await
@@ -128,7 +127,19 @@ impl Executor {
         context.check_fan_out(all)?;
         self.open_transaction();
         self.enlist(all, Access::Reads, context).await?;
-        self.txn.conns(all).for_each(|(machine, conn)| conn.query(&sql(machine)));
+        // It can't be bound ahead, and reading a table in vain would take long.
+        let mut tries = self.tries();
+        tries.is_careful = true;
+        loop {
+            let is_together = all.len() > 1 && self.wants_statement_snapshot(context);
+            let pass = if is_together { Some(self.pass(all, &mut tries, context).await?) } else { None };
+            self.txn.conns(all).for_each(|(machine, conn)| conn.query(&sql(machine)));
+            let Some(pass) = pass else { break };
+            if self.read_ahead(all, Some(Watched { pass, tries: &mut tries, starts_at_once: false })).await? {
+                break;
+            }
+            self.discard_replies(all).await?;
+        }
         let (mut busy, mut begun, mut responded, mut tag) = (all, MachineSet::EMPTY, false, Tag::default());
         while !busy.is_empty() {
             let (machine, frame) = self.next(busy).await?;

@@ -45,6 +45,7 @@ impl Executor {
         let query = Call { statement: &inner, arguments: Some(&arguments), describe: None, ..call };
         let place = self
             .with_job(query, async |executor, job, machines| {
+                let machines = job.fallback.unwrap_or(machines);
                 let needed = if hold { machines.union(MachineSet::only(HOME)) } else { machines };
                 if needed.len() > 1 || job.route.has_effects() {
                     let description = executor.description(call.statement, job.context).await?;
@@ -92,6 +93,7 @@ impl Executor {
         else {
             let context = self.context().await?;
             let machine = self.join_cursor(name, &context).await?;
+            self.txn.note_heard(MachineSet::only(machine));
             // What it was described as may be an earlier cursor of the name.
             let statement = call.statement.inner(0..call.statement.sql.len());
             if call.arguments.is_some_and(|arguments| arguments.results().any_binary()) && machine != HOME {

@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 use self::reading::{check_calls, without_validation};
 pub(super) use self::temporary::check_temporary;
 use self::temporary::is_temporary;
+use super::attempts::Locks;
 use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::{Context, Executor, Statement};
@@ -103,6 +104,7 @@ impl Executor {
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
         }
+        let is_first = !self.txn.may_have_written();
         let context = self.begin_change(exact).await?;
         let all = context.snapshot.map.machines();
         // DDL can run code, whose SET must not reach the next client.
@@ -113,7 +115,7 @@ impl Executor {
             for table in tables.filter_map(|at| names.relation(&text.qualified_name(at)?.0)) {
                 plan::check_bulk_write(table, Event::Truncate, names, max_depth)?;
             }
-            return Ok(self.lead_then_follow(all, text.sql).await?.tag);
+            return self.lock_everywhere(all, is_first, text.sql).await;
         }
         if calls_functions {
             check_calls(text, &context)?;
@@ -129,18 +131,34 @@ impl Executor {
         };
         let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
         let drops = |at| text.follows(at, &["drop", "column", "exists"]) && text.is_any(at + 1, &["", ",", "restrict"]);
-        if (0..text.len()).any(|at| (retypes(at) || drops(at)) && text.name(at).is_some_and(is_guarded)) {
-            self.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
-        }
-        let tag = match definition.alters.as_ref().and_then(|_| without_validation(text)) {
-            Some(unvalidated) => self.add_foreign_keys(text.sql, &unvalidated, &context).await?,
-            None => self.lead_then_follow(all, text.sql).await?.tag,
+        let lifts_guard = (0..text.len()).any(|at| (retypes(at) || drops(at)) && text.name(at).is_some_and(is_guarded));
+        let unvalidated = definition.alters.as_ref().and_then(|_| without_validation(text));
+        let change = async |executor: &mut Self| {
+            if lifts_guard {
+                executor.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
+            }
+            let tag = match &unvalidated {
+                Some(unvalidated) => executor.add_foreign_keys(text.sql, unvalidated, &context).await?,
+                None => executor.lead_then_follow(all, text.sql).await?.tag,
+            };
+            executor.reconcile(&context).await.map(|()| tag)
         };
-        self.reconcile(&context).await?;
+        // These lock no table, and within a savepoint Postgres wouldn't let the transaction use an enum's new values.
+        let is_of_enum =
+            text.after(0, "create type").is_some() || text.find(0, "add value").is_some() && text.is(1, "type");
+        let tag = match is_of_enum {
+            true => change(self).await?,
+            false => self.with_attempts(Locks::Tables, is_first, change).await?,
+        };
         if rewrites && altered.is_some_and(|table| table.placement == Placement::Reference) {
             self.repair_copies(&name, &context).await?;
         }
         Ok(tag)
+    }
+
+    async fn lock_everywhere(&mut self, all: MachineSet, is_first: bool, sql: &str) -> Result<Tag> {
+        let lock = async |executor: &mut Self| Ok(executor.lead_then_follow(all, sql).await?.tag);
+        self.with_attempts(Locks::Tables, is_first, lock).await
     }
 
     /// A machine checks a new foreign key against its own rows, so one that spans machines seems
@@ -241,7 +259,7 @@ impl Executor {
 
     /// LOCK, VACUUM and the like. No transaction is opened, so Postgres decides whether one is needed.
     pub(super) async fn maintain(&mut self, text: &Text<'_>) -> Result<Tag> {
-        let context = self.rough_context(false).await?;
+        let (is_first, context) = (!self.txn.may_have_written(), self.rough_context(false).await?);
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
         }
@@ -256,7 +274,7 @@ impl Executor {
             let tag = self.ask(HOME, text.sql, &[]).await?.tag;
             return self.reconcile_alone(&context).await.map(|()| tag);
         }
-        let tag = self.lead_then_follow(all, text.sql).await?.tag;
+        let tag = self.lock_everywhere(all, is_first, text.sql).await?;
         // The planner orders joins by home's row counts.
         if (text.mentions("analyze") || text.mentions("analyse")) && self.txn.state() == State::Idle {
             self.open_transaction();

@@ -15,6 +15,7 @@ impl Executor {
         }
         if route.reach.session_locks {
             self.txn.pin();
+            self.txn.has_session_locks = true;
         }
         if route.ships {
             self.start_shipping(context).await?;
@@ -30,6 +31,7 @@ impl Executor {
         ran_on: MachineSet,
         context: &Context,
     ) -> Result<()> {
+        self.txn.release_statement();
         // A function's own SET can't be followed, but it must not reach the next client.
         if route.reach.settings_in_code || (route.reach.settings && route.config_calls.is_empty()) {
             self.txn.distrust_settings();

@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::prepare::Plan;
-use super::render::{Finish, Rendered};
+use super::render::Rendered;
 use super::statement::{Call, Description, Fetch, Job, Outcome};
 use super::stream::Source;
 use super::{Context, Executor, steps};
@@ -155,12 +155,14 @@ impl Executor {
             Plan::Steps(pipeline, _) => pipeline,
         };
         let (mut lines, mut all) = (Vec::new(), MachineSet::EMPTY);
-        for &index in &pipeline.order {
+        let on_demand = (0..pipeline.steps.len()).filter(|index| !pipeline.order.contains(index));
+        for index in pipeline.order.iter().copied().chain(on_demand) {
+            let when = if pipeline.order.contains(&index) { "" } else { "only if a row was missed, " };
             let own = &pipeline.steps[index];
             let on = steps::candidates(own, &job.values, &context.snapshot.map);
             let on = if matches!(own.place, Place::Owners(_)) && on.is_empty() { MachineSet::only(HOME) } else { on };
             all = all.union(on);
-            lines.push(step(index, on, format!("on {}{}: {}", names(on, context), own.routing_note(), own.sql)));
+            lines.push(step(index, on, format!("{when}on {}{}: {}", names(on, context), own.routing_note(), own.sql)));
         }
         let strategy = if pipeline.is_split_insert() { "merge" } else { "finish" };
         lines.insert(0, whole(strategy, all, format!("{} on {}", pipeline.summary(), names(all, context))));
@@ -199,10 +201,9 @@ impl Executor {
                 if let Some((_, Plan::Merge(merge))) = other {
                     let mut rendered = Rendered::new(&explaining.prefix, job.values.types, &[]);
                     rendered.add(&merge.plan.sql)?;
-                    let finish = Finish { portal: b"", binary: &[], execute: true };
                     self.txn
                         .conns(machines)
-                        .for_each(|conn| rendered.send(conn, &context.snapshot, call.arguments, |_, _| None, finish));
+                        .for_each(|conn| rendered.send(conn, &context.snapshot, call.arguments, |_, _| None));
                 } else {
                     let call = Call { arguments: job.call.arguments, describe: None, ..call };
                     machines

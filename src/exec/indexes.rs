@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Context, Executor};
 use crate::error::{Error, Result};
 use crate::placement::{HOME, Key, MachineId, MachineSet};
-use crate::plan::{Access, Route};
+use crate::plan::{Access, Lookup, Route};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
 use crate::wire::request::Value;
@@ -18,16 +18,16 @@ impl Executor {
         values: &Values<'_>,
         context: &Context,
     ) -> Result<Option<MachineSet>> {
-        // Under a snapshot, the entry's machine and the row's could be at different moments.
-        let is_current = self.level(context) < Level::RepeatableRead && !context.consistent_reads;
-        let Some((lookup, entry)) =
-            route.lookup.as_ref().and_then(|own| Some((own, own.entry(values)?))).filter(|_| is_current)
-        else {
-            return Ok(None);
-        };
+        // The row may have another key by the time that the statement runs, which it must then notice.
+        let is_safe = |lookup: &&Lookup| lookup.shows_a_miss || !context.consistent_reads;
+        let lookup = route.lookup.as_deref().filter(is_safe).filter(|_| self.level(context) < Level::RepeatableRead);
+        let Some((lookup, entry)) = lookup.and_then(|own| Some((own, own.entry(values)?))) else { return Ok(None) };
         let map = &context.snapshot.map;
         let machine = self.join_one(map.owner(Key::Text(entry.as_bytes().into()).shard()), context).await?;
+        self.await_commits(MachineSet::only(machine), true, context);
         let reply = self.ask(machine, "SELECT keyway.find_key($1)", &[Value::text(&entry)]).await?;
+        self.txn.note_seen(true);
+        self.txn.seen.hear(MachineSet::only(machine));
         let Some(key) = (0..reply.rows.len()).map(|row| reply.text(row, 0)).collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };

@@ -104,16 +104,19 @@ impl Executor {
         // How long it waited for a connection, if it might have travelled but runs alone.
         let mut pool_wait = None;
         let outcome = async {
-            if let Some(convoys) = needs.convoys.as_ref().filter(|own| self.may_travel(own, query))
+            if let Some(convoys) = needs.convoys.as_ref().filter(|own| self.may_travel(own, &lone, query))
                 && let Some(result) = self.travel(convoys, &lone, query).await?
             {
+                self.txn.seen.note_wait(lone.machine, start);
+                self.txn.seen.hear(MachineSet::only(lone.machine));
                 return self.relay_result(&result, query.call(), lone.machine, &lone.context);
             }
             if self.txn.holds_nothing() && !self.enlist_at_once(&lone) {
                 aside(|| self.enlist_lone(&lone)).await?;
             }
             pool_wait = needs.convoys.is_some().then(|| start.elapsed());
-            self.direct(query.call(), lone.machine, &lone.context).await
+            self.await_commits(MachineSet::only(lone.machine), true, &lone.context);
+            self.direct(query.call(), lone.machine, &lone.context).await.inspect(|_| self.txn.note_seen(true))
         };
         let (outcome, time) = (outcome.await, start.elapsed());
         match (&needs.convoys, pool_wait) {
@@ -135,6 +138,6 @@ impl Executor {
     }
 
     pub(super) async fn enlist_lone(&mut self, lone: &Lone) -> Result<()> {
-        self.enlist(MachineSet::only(lone.machine), lone.plan.0.access, &lone.context).await
+        self.enlist_without_waiting(MachineSet::only(lone.machine), lone.plan.0.access, &lone.context).await
     }
 }

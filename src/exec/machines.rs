@@ -78,6 +78,31 @@ impl Executor {
 
     /// Joins the machines for one of the client's statements.
     pub(super) async fn enlist(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<()> {
+        self.join_for_statement(machines, context).await?;
+        self.await_commits(machines, false, context);
+        self.note_enlisted(machines, access);
+        Ok(())
+    }
+
+    /// The same for a query, which costs less.
+    pub(super) async fn enlist_query(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<()> {
+        self.join_for_statement(machines, context).await?;
+        self.await_commits(machines, true, context);
+        self.note_enlisted(machines, access);
+        Ok(())
+    }
+
+    /// The same for one that will see to the commits which the session may have seen.
+    pub(super) async fn enlist_without_waiting(
+        &mut self,
+        machines: MachineSet,
+        access: Access,
+        context: &Context,
+    ) -> Result<()> {
+        self.join_for_statement(machines, context).await.map(|()| self.note_enlisted(machines, access))
+    }
+
+    async fn join_for_statement(&mut self, machines: MachineSet, context: &Context) -> Result<()> {
         if machines.union(self.txn.used()).len() > 1
             && self.txn.state() != State::Idle
             && !self.changes.schema
@@ -91,9 +116,7 @@ impl Executor {
         if self.minds_view(context) {
             aside(|| self.align_view(machines, context)).await?;
         }
-        self.join(machines, &context.snapshot).await?;
-        self.note_enlisted(machines, access);
-        Ok(())
+        self.join(machines, &context.snapshot).await
     }
 
     pub(super) fn note_enlisted(&mut self, machines: MachineSet, access: Access) {
@@ -139,9 +162,7 @@ impl Executor {
                 self.poll_interrupt(cx).map(Err)
             });
             match event.await {
-                Ok((machine, Ok(Frame { tag: b'N', body }))) if !self.muted.contains(machine) => {
-                    self.client.send(b'N', &body)
-                }
+                Ok((machine, Ok(Frame { tag: b'N', body }))) if !self.muted.contains(machine) => self.pass_notice(body),
                 Ok((_, Ok(Frame { tag: b'N', .. }))) => {}
                 Ok((machine, Ok(frame))) if is_cancelled && may_precede_error(frame.tag) => {
                     return Ok((machine, frame));
@@ -202,6 +223,9 @@ impl Executor {
         values: &[Value<'_>],
     ) -> Result<Vec<Reply>> {
         self.txn.conns(machines).for_each(|(_, conn)| conn.call(sql, values, false));
+        if self.attempt.as_ref().is_some_and(|attempt| attempt.waits_for_tables()) {
+            aside(|| self.read_ahead(machines, None)).await?;
+        }
         self.replies(machines).await
     }
 

@@ -5,7 +5,9 @@
 //! Utility statements start in `command`. Any error may simply be returned: `fail` then ends whatever
 //! is under way on the machines.
 
+mod attempts;
 mod budget;
+mod chosen;
 mod client;
 mod command;
 mod consistent;
@@ -22,6 +24,7 @@ mod fetch;
 mod idle;
 mod indexes;
 mod kept;
+mod launch;
 mod listen;
 mod lone;
 mod machines;
@@ -50,7 +53,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use client::{CancelSignal, Client};
 use context::Context;
@@ -68,12 +71,15 @@ use crate::backend::{Reported, Settings};
 use crate::catalog::Footprint;
 use crate::config::User;
 use crate::error::{Error, Result, code};
-use crate::placement::{MachineId, MachineSet, ShardMap};
+use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
 use crate::sql::command::{Level, is_query};
 use crate::sql::text::Text;
 use crate::txn::{State, Transaction};
 use crate::wire::request::Arguments;
+
+/// A query that takes longer is not run before its snapshots are known to agree.
+const SLOW_QUERY: Duration = Duration::from_millis(100);
 
 pub struct Executor {
     pub worker: Rc<Worker>,
@@ -103,6 +109,8 @@ pub struct Executor {
     muted: MachineSet,
     /// Set while the running statement may change a global index, to the machines that note what it does.
     indexing: Option<MachineSet>,
+    /// Set while the running statement may start over.
+    attempt: Option<Box<attempts::Attempt>>,
     /// Changes to `told` that the client has yet to be sent.
     owed_status: Vec<(String, String)>,
     /// Why the session can't go on.
@@ -133,7 +141,8 @@ struct Changes {
     context: bool,
     /// It has opened a portal on a machine.
     portals: bool,
-    read_clock: bool,
+    /// The families of the tables that its queries have named.
+    tables: Vec<u32>,
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
@@ -164,8 +173,8 @@ impl Executor {
         settings.0.entry(settings::CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
         let (cluster, login_settings) = (&worker.cluster, Arc::new(settings));
         let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
-        let txn =
-            Transaction::new(catalog, worker.pools(&user), deadlocks, Arc::clone(&login_settings), user.pool_mode);
+        let (gates, settings) = (Arc::clone(&cluster.gates), Arc::clone(&login_settings));
+        let txn = Transaction::new(catalog, worker.pools(&user), deadlocks, gates, settings, user.pool_mode);
         Self {
             footprint: worker.traffic.add_session(),
             // A reload may have come during the login.
@@ -189,6 +198,7 @@ impl Executor {
             portals_opened: 0,
             muted: MachineSet::EMPTY,
             indexing: None,
+            attempt: None,
             owed_status: Vec::new(),
             fatal: None,
             strategy: None,
@@ -210,7 +220,7 @@ impl Executor {
             let outcome = aside(|| self.command(call)).await;
             self.sequences.end_statement();
             self.note_command(&call.statement.sql, start);
-            return outcome;
+            return outcome.inspect(|_| self.end_statement());
         }
         if self.txn.state() == State::Failed {
             return Err(failed_transaction());
@@ -220,27 +230,53 @@ impl Executor {
         }
         self.with_job(call, async |executor, job, machines| {
             executor.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
-            let outcome = if executor.needs_session(job.route, job.needs, machines) {
-                aside(|| executor.run_for_session(job, machines)).await
-            } else {
-                executor.txn.replicas_since = executor.replicas_since(job);
-                executor.run(job, machines).await
-            };
-            executor.txn.replicas_since = None;
-            let key = executor.tracked_key(job.route, &job.values);
-            executor.note_query(&call.statement.sql, job.needs, key, machines, start.elapsed(), outcome.is_err());
-            outcome
+            // Only a portal that has run shows whether an index's answer still held.
+            let machines = job.fallback.filter(|_| call.fetch == Fetch::Nothing).unwrap_or(machines);
+            let mut outcome = executor.run_query(job, machines).await;
+            if let (Some(all), Ok(Outcome::Done(tag))) = (job.fallback, &outcome)
+                && tag.rows() == 0
+            {
+                executor.end_statement();
+                outcome = aside(|| async {
+                    executor.run_query(&Job { call: Call { describe: None, ..call }, ..*job }, all).await
+                })
+                .await;
+            }
+            let (key, time) = (executor.tracked_key(job.route, &job.values), start.elapsed());
+            job.needs.is_slow.set(time > SLOW_QUERY);
+            executor.note_query(&call.statement.sql, job.needs, key, machines, time, outcome.is_err());
+            outcome.inspect(|_| executor.end_statement())
         })
         .await
     }
 
+    /// After a statement that has succeeded.
+    fn end_statement(&mut self) {
+        self.txn.note_seen(true);
+        self.txn.release_statement();
+    }
+
+    async fn run_query(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        if self.needs_session(job.route, job.needs, machines) {
+            return aside(|| self.run_for_session(job, machines)).await;
+        }
+        self.txn.replicas_since = self.replicas_since(job, machines);
+        let outcome = self.run(job, machines).await;
+        self.txn.replicas_since = None;
+        outcome
+    }
+
     /// For a statement that may read replicas, the time before which they must have every commit: the
     /// session's own, the catalog's, and all that are older than the bound on lag.
-    fn replicas_since(&self, &Job { call, context, route, needs, .. }: &Job<'_>) -> Option<Instant> {
+    fn replicas_since(
+        &self,
+        &Job { call, context, route, needs, .. }: &Job<'_>,
+        machines: MachineSet,
+    ) -> Option<Instant> {
         let may_use_them = context.replica_reads
             && (call.last && call.fetch == Fetch::All && self.txn.state() == State::Idle)
             && (route.access == Access::Reads && !route.has_effects() && !route.needs_home && !needs.names_unlogged)
-            && (!context.consistent_reads && context.default_level < Level::RepeatableRead)
+            && ((machines.len() < 2 || !context.consistent_reads) && context.default_level < Level::RepeatableRead)
             && (!self.txn.pins && !self.txn.is_in_session_mode() && context.snapshot.moves.running.is_empty());
         let oldest = may_use_them.then(|| Instant::now().checked_sub(self.worker.config().pool.max_replica_lag))?;
         oldest.into_iter().chain([self.txn.wrote_at, context.snapshot.read_at]).max()
@@ -248,6 +284,10 @@ impl Executor {
 
     async fn run(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         let Job { call, context, route, .. } = *job;
+        // The commit makes sure that the session's locks are held until the write is decided.
+        if self.txn.has_session_locks && route.access > Access::Reads && machines != MachineSet::only(HOME) {
+            self.open_transaction();
+        }
         if machines.len() > 1 || route.has_effects() || call.fetch == Fetch::Nothing {
             return aside(|| self.indirect(job, machines)).await;
         }
@@ -261,7 +301,7 @@ impl Executor {
         call: Call<'_>,
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
     ) -> Result<T> {
-        let mut is_charged = !self.has_quotas();
+        let (mut is_charged, mut has_queued) = (!self.has_quotas(), false);
         loop {
             let (statement, context) = (call.statement, self.context().await?);
             let Routed { plan, literals } = match self.route(statement, &context) {
@@ -283,6 +323,12 @@ impl Executor {
                 aside(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
             }
             let mut machines = route.machines(&values, &context.snapshot.map);
+            let is_open = self.txn.state() != State::Idle;
+            if self.worker.cluster.catalog.awaited.has_any() && (is_open || machines.len() > 1) && !has_queued {
+                aside(|| self.queue_behind_ddl(route)).await?;
+                has_queued = true;
+                continue;
+            }
             let reached = if route.reaches_any_shard() { context.snapshot.map.machines() } else { machines };
             if !self.enter_at_once(&context, reached) {
                 let owners = |map: &ShardMap| {
@@ -293,10 +339,23 @@ impl Executor {
                 }
             }
             let owned_only = machines.len() > 1 && self.may_meet_foreign_rows(&context);
-            if route.lookup.is_some() && machines.len() > 1 && !owned_only {
-                machines = aside(|| self.look_up(route, &values, &context)).await?.unwrap_or(machines);
+            let mut fallback = None;
+            if route.lookup.is_some()
+                && machines.len() > 1
+                && !owned_only
+                && let Some(found) = aside(|| self.look_up(route, &values, &context)).await?
+            {
+                fallback = (context.consistent_reads && found.len() == 1).then_some(machines);
+                machines = found;
             }
-            return run(self, &Job { call, context: &context, route, needs, values, owned_only }, machines).await;
+            self.txn.may_have_stakes |= route.access > Access::Reads && (route.reach.plain || route.reach.may_lock);
+            for table in route.reach.tables.iter().filter(|_| is_open) {
+                if !self.changes.tables.contains(&table.family) {
+                    self.changes.tables.push(table.family);
+                }
+            }
+            let job = Job { call, context: &context, route, needs, values, owned_only, fallback };
+            return run(self, &job, machines).await;
         }
     }
 
@@ -348,14 +407,13 @@ impl Executor {
             Some(machine) => machine,
             None => aside(|| self.join_any(context)).await?,
         };
-        self.enlist(MachineSet::only(machine), access, context).await.map(|()| machine)
+        self.enlist_query(MachineSet::only(machine), access, context).await.map(|()| machine)
     }
 
     /// Ends the client's implicit transaction, if that is all it has.
     pub async fn end_batch(&mut self) -> Result<()> {
         match self.txn.state() {
             State::Idle if !self.changes.any_setting && !self.changes.context => {
-                self.changes.read_clock = false;
                 self.note_machines_used();
                 self.txn.end();
             }
@@ -391,6 +449,7 @@ impl Executor {
         }
         record::count_error(&error);
         self.client.forget_debts();
+        self.attempt = None;
         self.sequences.end_statement();
         (self.muted, self.indexing) = (MachineSet::EMPTY, None);
         self.txn.fail().await;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Executor;
-use super::render::{Column, Finish, Rendered};
+use super::render::{Column, Rendered};
 use super::statement::{Description, Job};
 use crate::error::{Error, Result, code, field};
 use crate::merge::{Combine, Comparable, SortKey};
@@ -204,8 +204,7 @@ impl Executor {
         let mut rendered = Rendered::new(&head, &description.parameters, earlier);
         rendered.add(sql)?;
         rendered.sql += &format!(") AS part ({}) ON false", list(&mut (0..columns.len()), |index| format!("c{index}")));
-        let finish = Finish { portal: b"", binary: &[], execute: true };
-        rendered.send((machine, self.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None, finish);
+        rendered.send((machine, self.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None);
         let replies = self.replies(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
         for (position, index) in asked.into_iter().enumerate() {
             columns[index].collation = replies[0].text(0, position).map(str::to_owned);

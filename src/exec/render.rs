@@ -4,16 +4,17 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::oids;
-use crate::backend::Conn;
+use crate::backend::{Conn, Own};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::schema::TypeForm;
 use crate::placement::{KeyKind, MachineId};
-use crate::plan::OWNED_SHARDS;
+use crate::plan::{CANDIDATES, OWNED_SHARDS};
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
 use crate::wire::array::ArrayBuilder;
@@ -75,6 +76,10 @@ enum Parameter {
 /// SQL with its parameters numbered afresh, since each must be used.
 pub(super) struct Rendered<'a> {
     pub sql: String,
+    /// What `CANDIDATES` stands for.
+    pub candidates: u64,
+    /// Where each use of a parameter stands in the text.
+    uses: Vec<Range<usize>>,
     parameters: Vec<Parameter>,
     types: Vec<u32>,
     /// One for all of a parameter's uses, so that Postgres still finds repeated expressions equal.
@@ -83,18 +88,19 @@ pub(super) struct Rendered<'a> {
     columns: &'a [Vec<Column>],
 }
 
-/// How a request ends.
+/// The portal that a step is bound to, and the formats of its columns.
 #[derive(Clone, Copy)]
-pub(super) struct Finish<'a> {
-    pub portal: &'a [u8],
+pub(super) struct Portal<'a> {
+    pub name: &'a [u8],
     pub binary: &'a [bool],
-    pub execute: bool,
+    /// If it is to read under the snapshot that the machine keeps, a name for the cursor that does.
+    pub cursor: Option<&'a str>,
 }
 
 impl<'a> Rendered<'a> {
     pub fn new(prefix: &str, client_types: &'a [u32], columns: &'a [Vec<Column>]) -> Self {
-        let numbers = HashMap::new();
-        Self { sql: prefix.to_owned(), parameters: Vec::new(), types: Vec::new(), numbers, client_types, columns }
+        let (uses, parameters, types, numbers) = Default::default();
+        Self { sql: prefix.to_owned(), candidates: 0, uses, parameters, types, numbers, client_types, columns }
     }
 
     pub fn types(&self) -> &[u32] {
@@ -102,10 +108,36 @@ impl<'a> Rendered<'a> {
     }
 
     pub fn sql_for(&self, machine: MachineId, snapshot: &Snapshot) -> Cow<'_, str> {
-        match self.sql.contains(OWNED_SHARDS) {
-            true => self.sql.replace(OWNED_SHARDS, &snapshot.map.shards_of(machine).literal()).into(),
-            false => self.sql.as_str().into(),
+        self.filled(&self.sql, machine, snapshot)
+    }
+
+    fn filled<'s>(&self, sql: &'s str, machine: MachineId, snapshot: &Snapshot) -> Cow<'s, str> {
+        if !sql.contains('\0') {
+            return sql.into();
         }
+        let owned = snapshot.map.shards_of(machine).literal();
+        sql.replace(OWNED_SHARDS, &owned).replace(CANDIDATES, &self.candidates.to_string()).into()
+    }
+
+    /// The text as a pattern for Postgres's `format`, with an argument in place of each parameter.
+    fn pattern(&self) -> String {
+        let (mut pattern, mut at) = (String::new(), 0);
+        for own in &self.uses {
+            let _ = write!(
+                pattern,
+                "{}%{}$s",
+                self.sql[at..own.start].replace('%', "%%"),
+                &self.sql[own.start + 1..own.end]
+            );
+            at = own.end;
+        }
+        pattern + &self.sql[at..].replace('%', "%%")
+    }
+
+    fn write_parameter(&mut self, parameter: Parameter, type_oid: u32) {
+        let (start, number) = (self.sql.len(), self.parameter(parameter, type_oid));
+        let _ = write!(self.sql, "${number}");
+        self.uses.push(start..self.sql.len());
     }
 
     fn parameter(&mut self, parameter: Parameter, type_oid: u32) -> usize {
@@ -123,14 +155,13 @@ impl<'a> Rendered<'a> {
                 Piece::Text(ref text) => self.sql.push_str(text),
                 Piece::Parameter(index) => {
                     let type_oid = *self.client_types.get(index).ok_or_else(missing)?;
-                    let number = self.parameter(Parameter::Client(index), type_oid);
-                    let _ = write!(self.sql, "${number}");
+                    self.write_parameter(Parameter::Client(index), type_oid);
                 }
                 Piece::TypeOf { step, column } => self.sql.push_str(&self.columns[step][column].type_name),
                 Piece::Input { step, rel } => self.input(step, rel),
             }
         }
-        if self.types.len() > usize::from(u16::MAX) {
+        if self.types.len() >= usize::from(u16::MAX) {
             return Err(Error::new(
                 code::LIMIT_EXCEEDED,
                 "the statement would need more than 65535 parameters on a machine",
@@ -141,10 +172,8 @@ impl<'a> Rendered<'a> {
 
     /// `unnest` loses collations, and would flatten arrays, which therefore come as text.
     fn input(&mut self, step: usize, rel: RelId) {
-        let (mut values, mut sources, mut names) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, column) in self.columns[step].iter().enumerate() {
-            let array_oid = column.binary_array.unwrap_or(oid::TEXT_ARRAY);
-            let number = self.parameter(Parameter::Input { step, rel, column: index }, array_oid);
+        let (columns, mut values, mut names) = (&self.columns[step], Vec::new(), Vec::new());
+        for (index, column) in columns.iter().enumerate() {
             let value = if column.is_binary() {
                 format!("c{index}")
             } else {
@@ -152,21 +181,39 @@ impl<'a> Rendered<'a> {
             };
             let collation = column.collation.as_ref().filter(|name| *name != super::prepare::DEFAULT_COLLATION);
             values.push(collation.map_or(value.clone(), |name| format!("{value} COLLATE {name}")));
-            sources.push(format!("pg_catalog.unnest(${number})"));
             names.push(format!("c{index}"));
         }
-        let [values, sources, names] = [values, sources, names].map(|list| list.join(", "));
-        let _ = write!(self.sql, "(SELECT {values} FROM ROWS FROM ({sources}) AS t ({names}))");
+        let _ = write!(self.sql, "(SELECT {} FROM ROWS FROM (", values.join(", "));
+        for (index, column) in columns.iter().enumerate() {
+            self.sql += if index == 0 { "pg_catalog.unnest(" } else { ", pg_catalog.unnest(" };
+            let array_oid = column.binary_array.unwrap_or(oid::TEXT_ARRAY);
+            self.write_parameter(Parameter::Input { step, rel, column: index }, array_oid);
+            self.sql += ")";
+        }
+        let _ = write!(self.sql, ") AS t ({}))", names.join(", "));
     }
 
-    /// With no `arguments`, or where `input` has no arrays, parameters are NULL.
+    /// Runs it as a request of its own, with text results.
     pub fn send<'i>(
         &self,
         (machine, conn): (MachineId, &mut Conn),
         snapshot: &Snapshot,
         arguments: Option<&Arguments>,
         input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
-        finish: Finish<'_>,
+    ) {
+        self.bind((machine, conn), snapshot, arguments, input, Portal { name: b"", binary: &[], cursor: None });
+        request::execute(conn.request(), b"", 0);
+        conn.sync();
+    }
+
+    /// With no `arguments`, or where `input` has no arrays, parameters are NULL.
+    pub fn bind<'i>(
+        &self,
+        (machine, conn): (MachineId, &mut Conn),
+        snapshot: &Snapshot,
+        arguments: Option<&Arguments>,
+        input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
+        portal: Portal<'_>,
     ) {
         let given = self.parameters.iter().zip(&self.types).map(|(parameter, &type_oid)| match *parameter {
             Parameter::Client(index) => {
@@ -178,19 +225,30 @@ impl<'a> Rendered<'a> {
             }
         });
         let given: Vec<_> = given.collect();
-        let values: Vec<Value<'_>> =
+        let mut values: Vec<Value<'_>> =
             given.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
-        let out = conn.request();
-        request::parse(
-            out,
-            b"",
-            self.sql_for(machine, snapshot).as_bytes(),
-            &oids::on_machine(&self.types, machine, snapshot),
+        let mut types = oids::on_machine(&self.types, machine, snapshot);
+        let Some(cursor) = portal.cursor else {
+            request::parse(conn.request(), b"", self.sql_for(machine, snapshot).as_bytes(), &types);
+            return request::bind(conn.request(), portal.name, b"", &values, portal.binary);
+        };
+        // A function can't pass on any number of parameters, so the machine writes them into the text.
+        let literals: Vec<String> = (1..=types.len()).map(|number| format!("keyway.literal(${number})")).collect();
+        let text = format!(
+            "SELECT '{cursor}', pg_catalog.format(${}, VARIADIC ARRAY[{}]::pg_catalog.text[])",
+            types.len() + 1,
+            literals.join(", ")
         );
-        request::bind(out, finish.portal, b"", &values, finish.binary);
-        if finish.execute {
-            request::execute(out, finish.portal, 0);
-        }
-        conn.sync();
+        let pattern = self.pattern();
+        let pattern = self.filled(&pattern, machine, snapshot);
+        types.push(oid::TEXT);
+        values.push(Value::text(&*pattern));
+        let out = conn.request();
+        request::parse(out, b"", text.as_bytes(), &types);
+        request::bind(out, b"kw_step", b"", &values, &[]);
+        request::execute(out, Own::KeepSnapshot.name(), 1);
+        request::parse(out, b"", format!("FETCH ALL FROM {cursor}").as_bytes(), &[]);
+        request::bind(out, portal.name, b"", &[], portal.binary);
+        conn.hide_result();
     }
 }

@@ -37,6 +37,8 @@ struct Watch {
     recalls: bool,
     /// Code that it runs calls Postgres's own, which give the connection's values.
     read_in_code: bool,
+    /// What it draws may be stored on another machine.
+    hands_out: bool,
     /// The machine with an INSERT's last row, whose values count as the latest, and those once known.
     latest: Option<(MachineId, Values)>,
 }
@@ -79,7 +81,7 @@ impl Sequences {
 }
 
 impl Executor {
-    pub(super) fn watch_sequences(&mut self, job: &Job<'_>) {
+    pub(super) fn watch_sequences(&mut self, job: &Job<'_>, machines: MachineSet) {
         let Needs { draws, question, recalls, .. } = job.needs;
         let mut question = question.clone();
         if !draws.literals.is_empty() {
@@ -91,8 +93,13 @@ impl Executor {
             question = Some(named.query().into());
         }
         if question.is_some() || *recalls {
+            let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
+            // Its commit makes the draws durable.
+            if hands_out {
+                self.open_transaction();
+            }
             self.sequences.watch =
-                Some(Watch { question, recalls: *recalls, read_in_code: draws.read_in_code, latest: None });
+                Some(Watch { question, recalls: *recalls, read_in_code: draws.read_in_code, hands_out, latest: None });
         }
     }
 
@@ -105,7 +112,7 @@ impl Executor {
 
     /// Nothing can follow a COPY in its own write, so `ask_after_copy` asks instead.
     pub(super) fn watch_copy(&mut self, draws: &Draws) {
-        self.sequences.watch = (!draws.is_empty()).then(Watch::default);
+        self.sequences.watch = (!draws.is_empty()).then(|| Watch { hands_out: true, ..Watch::default() });
     }
 
     pub(super) async fn ask_after_copy(&mut self, draws: &Draws) -> Result<()> {
@@ -151,6 +158,9 @@ impl Executor {
             drawn.insert(LAST.to_owned(), last);
         }
         known.extend(now);
+        if !drawn.is_empty() && self.sequences.watch.as_ref().is_some_and(|watch| watch.hands_out) {
+            self.txn.note_draw(machine);
+        }
         let mut latest = Values::new();
         if let Some((own, values)) = self.sequences.watch.as_mut().and_then(|watch| watch.latest.as_mut()) {
             if *own == machine {

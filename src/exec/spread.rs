@@ -1,52 +1,31 @@
 //! Queries that need more than forwarding: several machines, or work before and after.
 
+use super::attempts::Locks;
 use super::budget::Budget;
-use super::consistent::Guard;
+use super::direct::add_call;
+use super::launch::Launch;
 use super::prepare::{Plan, Prepared, TypedMerge, count};
-use super::render::{Finish, Rendered};
+use super::render::{Portal, Rendered};
 use super::statement::{Call, Fetch, Job, Outcome};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
 use crate::activity::Strategy;
+use crate::backend::Conn;
 use crate::error::Result;
 use crate::merge::Groups;
 use crate::placement::MachineSet;
-use crate::plan::Access;
+use crate::plan::{Access, Tables};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
 
 impl Executor {
     pub(super) async fn indirect(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         let Job { call, context, route, .. } = *job;
-        let guard = self.guard_for_query(job, machines)?;
         if call.fetch == Fetch::Nothing
-            && (route.access == Access::Writes
-                || route.has_effects()
-                || guard != Guard::None
-                || job.needs.question.is_some())
+            && (route.access == Access::Writes || route.has_effects() || job.needs.question.is_some())
         {
             return self.defer(call).await;
         }
-        match guard {
-            Guard::None => self.unguarded(job, machines).await,
-            Guard::Gates => {
-                let whole = &Job { call: Call { fetch: Fetch::All, ..call }, ..*job };
-                let read = async |executor: &mut Self| {
-                    let mut stream = executor.spread(whole, machines).await?;
-                    executor.hold(&mut stream).await.map(|()| stream)
-                };
-                let stream = Box::pin(self.guarded(guard, machines, context, read)).await?;
-                self.deliver(stream, call.fetch).await
-            }
-            Guard::Snapshot | Guard::BorrowedSnapshot => {
-                let read = async |executor: &mut Self| executor.unguarded(job, machines).await;
-                Box::pin(self.guarded(guard, machines, context, read)).await
-            }
-        }
-    }
-
-    async fn unguarded(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
-        let Job { call, context, route, .. } = *job;
         // A plain read needs no transaction, which saves it a round trip.
         if route.access > Access::Reads
             || route.has_effects()
@@ -85,7 +64,7 @@ impl Executor {
         };
         self.hold(&mut stream).await?;
         // The planner doesn't read a statement that only home could run, so it may be a write.
-        stream.is_write |= stream.tag.split().is_some_and(|(verb, _)| verb != "SELECT");
+        stream.is_write |= stream.tag.split().is_some_and(|(verb, _)| !matches!(verb, "SELECT" | "FETCH"));
         self.after_effects(job.route, Some(&job.values), machines, job.context).await?;
         self.deliver(stream, job.call.fetch).await
     }
@@ -115,10 +94,9 @@ impl Executor {
         Ok(())
     }
 
-    /// Joins several machines for a query, if the session may use several.
+    /// Joins several machines for a query that is only explained.
     pub(super) async fn enlist_many(&mut self, machines: MachineSet, access: Access, job: &Job<'_>) -> Result<()> {
-        job.context.check_fan_out(machines)?;
-        // A machine where a write finds no rows needn't be prepared, and only it can tell.
+        job.check_fan_out(machines)?;
         self.enlist(machines, access.min(Access::MayWrite), job.context).await
     }
 
@@ -127,42 +105,66 @@ impl Executor {
     }
 
     async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
-        if job.runs_as_written() {
-            self.runs_as(Strategy::Merge);
-            self.enlist_many(machines, job.route.access, job).await?;
-            return self.as_written(job, machines).await;
+        let prepared = if job.runs_as_written() { None } else { Some(self.prepare(job).await?) };
+        let mut values = Values { ..job.values };
+        if let Some(prepared) = &prepared {
+            self.owe_description(job.call, &prepared.description)?;
+            values.types = &prepared.description.parameters;
         }
-        let prepared = self.prepare(job).await?;
-        self.owe_description(job.call, &prepared.description)?;
-        let values = Values { types: &prepared.description.parameters, ..job.values };
         let job = &Job { values, ..*job };
-        match &prepared.plan {
-            Plan::Merge(merge) => self.merge(job, &prepared, merge).await,
-            Plan::Steps(pipeline, columns) => self.steps(job, &prepared, pipeline, columns, None).await,
-        }
+        let plan = prepared.as_deref().map(|prepared| (prepared, &prepared.plan));
+        self.runs_as(match plan {
+            Some((_, Plan::Steps(pipeline, _))) if !pipeline.is_split_insert() => Strategy::Finish,
+            _ => Strategy::Merge,
+        });
+        let start = async |executor: &mut Self| match plan {
+            None => executor.as_written(job, machines).await,
+            Some((prepared, Plan::Merge(merge))) => executor.merge(job, prepared, merge).await,
+            Some((prepared, Plan::Steps(pipeline, columns))) => {
+                executor.steps(job, prepared, pipeline, columns, None).await
+            }
+        };
+        let may_start_over =
+            |access, tables: &Tables| !tables.locks.is_empty() || access == Access::Writes && tables.reads;
+        let may_start_over = match plan {
+            Some((_, Plan::Steps(pipeline, _))) => {
+                pipeline.steps.iter().any(|step| may_start_over(step.access, &step.tables))
+            }
+            _ => may_start_over(job.route.access, &job.route.tables),
+        };
+        let mut stream = match may_start_over {
+            true => Box::pin(self.with_attempts(Locks::Rows, !self.txn.may_have_written(), start)).await?,
+            false => start(self).await?,
+        };
+        self.complete_write(&mut stream, job.call.fetch).await?;
+        Ok(stream)
     }
 
-    /// Starts the client's own statement on machines that have joined.
+    /// Starts the client's own statement.
     async fn as_written(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
         let (call, is_write) = (job.call, job.route.access == Access::Writes);
         let portal = if is_write { Vec::new() } else { self.portal_for(call) };
-        let fetch = if portal.is_empty() { Fetch::All } else { Fetch::Nothing };
-        for machine in machines.iter() {
-            self.send_as_written(call, machine, &portal, fetch, job.context)?;
-        }
+        let only_bound = Call { describe: None, fetch: Fetch::Nothing, ..call };
+        let bind = |machine, conn: &mut Conn| add_call(conn, only_bound, machine, &portal, job.context);
+        let launch = Launch {
+            describes: call.describe.is_some(),
+            is_as_written: true,
+            ..Launch::whole(job, machines, &portal, &bind)
+        };
+        let key_check = self.launch(job, &launch).await?;
         let mut stream = self.stream(machines, portal, job);
         (stream.as_written, stream.is_write) = (Some(job.values.arguments.clone()), is_write);
+        stream.key_check = key_check;
         (stream.describes, stream.is_simple) = (call.describe.is_some(), call.arguments.is_none());
         if let Some(known) = call.statement.described() {
             stream.translated =
                 oids::Columns::of(known.column_types(), job.values.arguments.results(), &job.context.snapshot);
         }
-        self.complete_write(&mut stream, call.fetch).await?;
         Ok(stream)
     }
 
     /// A write runs to its end at the first Execute, however few rows that asks for.
-    pub(super) async fn complete_write(&mut self, stream: &mut Stream, fetch: Fetch) -> Result<()> {
+    async fn complete_write(&mut self, stream: &mut Stream, fetch: Fetch) -> Result<()> {
         if stream.is_write && fetch != Fetch::All && matches!(stream.source, Source::AnyOrder) {
             stream.source = Source::Held(self.collect(stream).await?.into_iter().map(|(_, row)| row).collect());
         }
@@ -170,21 +172,20 @@ impl Executor {
     }
 
     async fn merge(&mut self, job: &Job<'_>, prepared: &Prepared, merge: &TypedMerge) -> Result<Stream> {
-        self.runs_as(Strategy::Merge);
         let (plan, snapshot, formats) = (&merge.plan, &job.context.snapshot, job.values.arguments.results());
         let machines = plan.keys.machines(&job.values, &snapshot.map).or_home();
-        self.enlist_many(machines, job.route.access, job).await?;
         let portal = if merge.groups.is_some() { Vec::new() } else { self.portal_for(job.call) };
         let binary: Vec<bool> =
             plan.shown_as.iter().map(|shown| shown.is_none_or(|column| formats.is_binary(column))).collect();
         let mut rendered = Rendered::new("", job.values.types, &[]);
         rendered.add(&plan.sql)?;
-        let finish = Finish { portal: &portal, binary: &binary, execute: portal.is_empty() };
-        self.txn
-            .conns(machines)
-            .for_each(|conn| rendered.send(conn, snapshot, job.call.arguments, |_, _| None, finish));
+        let bound = Portal { name: &portal, binary: &binary, cursor: None };
+        let bind =
+            |machine, conn: &mut Conn| rendered.bind((machine, conn), snapshot, job.call.arguments, |_, _| None, bound);
+        let key_check = self.launch(job, &Launch::whole(job, machines, &portal, &bind)).await?;
 
         let mut stream = self.stream(machines, portal, job);
+        stream.key_check = key_check;
         let shown = prepared.description.column_types().count();
         stream.shown = Some(shown).filter(|&shown| merge.groups.is_some() || shown < binary.len());
         stream.remaining = count(plan.limit.as_ref(), &job.values).flatten();

@@ -1,6 +1,6 @@
 //! A client's statement, one execution of it, and what Postgres says of its types.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::context::Context;
 use super::convoy::Convoys;
 use super::stream::Cursor;
-use super::traces::Traces;
+use super::traces::{Traces, may_write};
 use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::activity::Shape;
@@ -66,6 +66,9 @@ pub(super) struct Needs {
     pub recalls: bool,
     pub lists_channels: bool,
     pub names_unlogged: bool,
+    pub names_a_write: bool,
+    /// Its latest run took long.
+    pub is_slow: Cell<bool>,
     pub traces: Traces,
     pub draws: Draws,
     /// The query for what it drew, if it may draw.
@@ -89,6 +92,8 @@ impl Needs {
             names_unlogged: (0..text.len())
                 .filter_map(|at| text.name(at))
                 .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
+            names_a_write: may_write(text),
+            is_slow: Cell::new(false),
             traces: Traces::of(text, names.schema),
             question: (!draws.is_empty()).then(|| draws.query().into()),
             draws,
@@ -135,9 +140,16 @@ pub(super) struct Job<'a> {
     pub values: Values<'a>,
     /// The machines must leave out the rows that they hold for a move and don't own.
     pub owned_only: bool,
+    /// If a global index chose its machine, those to ask when the row is no longer there.
+    pub fallback: Option<MachineSet>,
 }
 
 impl Job<'_> {
+    /// A statement that names its row by a global index is no fan-out to its client, whichever machines it must ask.
+    pub fn check_fan_out(&self, machines: MachineSet) -> Result<()> {
+        if self.route.lookup.is_some() { Ok(()) } else { self.context.check_fan_out(machines) }
+    }
+
     /// Whether each machine can run the client's own text.
     pub fn runs_as_written(&self) -> bool {
         self.route.as_written && !self.owned_only

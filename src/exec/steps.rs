@@ -4,14 +4,17 @@ use std::collections::{HashMap, VecDeque};
 
 use bytes::Bytes;
 
+use super::attempts::missed_row;
 use super::budget::Budget;
+use super::consistent::StepSnapshot;
 use super::explain::Explaining;
+use super::launch::Launch;
 use super::prepare::Prepared;
-use super::render::{self, Column, Finish, Rendered};
+use super::render::{self, Column, Portal, Rendered};
 use super::statement::{Call, Description, Fetch, Job};
 use super::stream::{Source, Stream};
 use super::{Executor, oids};
-use crate::activity::Strategy;
+use crate::backend::{Conn, Own};
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Holds;
 use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
@@ -19,21 +22,31 @@ use crate::plan::{Access, InsertRow, KeyUpdate, Pipeline, Place, Purpose, RowKey
 use crate::sql::constant::Values;
 use crate::sql::quote;
 use crate::sql::tree::RelId;
+use crate::txn::View;
 use crate::wire::response::Tag;
 use crate::wire::{oid, row};
 
 /// The constraint that a machine names when it rejects a row which it doesn't own.
 const PLACEMENT_GUARD: &str = "keyway_shard_guard";
 
-/// What the steps so far have given.
-struct Gathered<'a> {
-    columns: &'a [Vec<Column>],
-    rows: Vec<Vec<Bytes>>,
+/// One run of a pipeline.
+pub(super) struct Run<'a> {
+    pub job: &'a Job<'a>,
+    pub pipeline: &'a Pipeline,
+    description: &'a Description,
+    snapshot: StepSnapshot,
+    budget: Budget,
+    /// By step, as are the rest.
+    pub columns: &'a [Vec<Column>],
+    pub rows: Vec<Vec<Bytes>>,
+    /// How many rows it has written.
+    pub counts: Vec<u64>,
+    /// How many candidates for locking it is to give.
+    pub candidates: Vec<u64>,
 }
 
 /// A step made ready for its machines.
 struct Dispatch<'a> {
-    step: usize,
     machines: MachineSet,
     inputs: HashMap<usize, Vec<Bytes>>,
     routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
@@ -83,10 +96,10 @@ fn row_keys<'a>(
 }
 
 impl<'a> Dispatch<'a> {
-    fn new(index: usize, step: &'a Step, gathered: &'a Gathered<'_>, job: &Job<'a>) -> Result<Self> {
-        let snapshot = &job.context.snapshot;
+    /// A step that no machine has rows for runs on `spare`.
+    fn new(step: &'a Step, run: &'a Run<'_>, spare: MachineId) -> Result<Self> {
+        let (job, snapshot) = (run.job, &run.job.context.snapshot);
         let mut dispatch = Self {
-            step: index,
             machines: candidates(step, &job.values, &snapshot.map),
             inputs: HashMap::new(),
             routed: HashMap::new(),
@@ -94,7 +107,7 @@ impl<'a> Dispatch<'a> {
             last_row: None,
         };
         if let StepSql::Rows { rows, scheme, computed_by, .. } = &step.sql {
-            let computed = computed_by.iter().map(|step| step.map_or(&[][..], |step| &gathered.rows[step]));
+            let computed = computed_by.iter().map(|step| step.map_or(&[][..], |step| &run.rows[step]));
             dispatch.keys = row_keys(rows, scheme, &job.values, computed.collect())
                 .map(|key| (key.clone(), owner(key, scheme, &snapshot.map)))
                 .collect();
@@ -104,7 +117,7 @@ impl<'a> Dispatch<'a> {
         let mut shares = Vec::new();
         for routing in &step.routings {
             let (columns, scheme) =
-                (routing.columns.iter().map(|&at| &gathered.columns[routing.step][at]), &*routing.scheme);
+                (routing.columns.iter().map(|&at| &run.columns[routing.step][at]), &*routing.scheme);
             let is_exact = (columns.clone().filter_map(|column| column.collation.as_ref()))
                 .all(|name| snapshot.schema.collation(name).is_some_and(|own| own.deterministic));
             if !is_exact && routing.purpose == Purpose::Matching {
@@ -115,7 +128,7 @@ impl<'a> Dispatch<'a> {
             }
             let has_kinds = columns.map(Column::key_kind).eq(scheme.kinds.iter().copied().map(Some));
             if has_kinds && (is_exact || routing.purpose == Purpose::Storing) {
-                let rows = &gathered.rows[routing.step];
+                let rows = &run.rows[routing.step];
                 let key = |body: &'a Bytes| {
                     routing.columns.iter().zip(&scheme.kinds).map(|(&at, &kind)| key_in(body, at, kind))
                 };
@@ -132,24 +145,36 @@ impl<'a> Dispatch<'a> {
                 shares.push((routing, owners));
             }
         }
-        dispatch.machines =
-            if matches!(step.place, Place::Owners(_)) { dispatch.machines.or_home() } else { dispatch.machines };
+        if dispatch.machines.is_empty() {
+            dispatch.machines = MachineSet::only(spare);
+        }
         for (routing, owners) in &shares {
             for machine in dispatch.machines.iter() {
-                let own = gathered.rows[routing.step].iter().zip(owners).filter(|(_, owner)| **owner == machine);
+                let own = run.rows[routing.step].iter().zip(owners).filter(|(_, owner)| **owner == machine);
                 dispatch.routed.insert(
                     (routing.rel, machine),
-                    render::arrays(&gathered.columns[routing.step], own.map(|(body, _)| body)),
+                    render::arrays(&run.columns[routing.step], own.map(|(body, _)| body)),
                 );
             }
         }
         for (input, _) in step.inputs().filter(|(_, rel)| shares.iter().all(|(routing, _)| Some(routing.rel) != *rel)) {
-            dispatch
-                .inputs
-                .entry(input)
-                .or_insert_with(|| render::arrays(&gathered.columns[input], gathered.rows[input].iter()));
+            dispatch.inputs.entry(input).or_insert_with(|| render::arrays(&run.columns[input], run.rows[input].iter()));
         }
         Ok(dispatch)
+    }
+
+    /// Each machine's SQL for the step.
+    fn render_all<'r>(&self, run: &Run<'r>, index: usize, prefix: &str) -> Result<Vec<Rendered<'r>>> {
+        let render = |machine| {
+            let mut rendered = Rendered::new(prefix, run.job.values.types, run.columns);
+            rendered.candidates = run.candidates[index];
+            self.render(&run.pipeline.steps[index], machine, &mut rendered).map(|()| rendered)
+        };
+        self.machines.iter().map(render).collect()
+    }
+
+    fn input(&self, machine: MachineId, step: usize, rel: RelId) -> Option<&[Bytes]> {
+        self.routed.get(&(rel, machine)).or_else(|| self.inputs.get(&step)).map(Vec::as_slice)
     }
 
     fn render(&self, step: &Step, machine: MachineId, rendered: &mut Rendered<'_>) -> Result<()> {
@@ -195,6 +220,19 @@ impl<'a> Dispatch<'a> {
     }
 }
 
+impl Run<'_> {
+    /// A step that is run on demand asks what has become of rows since.
+    fn snapshot_for(&self, index: usize) -> StepSnapshot {
+        if self.pipeline.order.contains(&index) { self.snapshot } else { StepSnapshot::Own }
+    }
+
+    /// The client's description, for a step whose rows are the client's.
+    fn shown(&self, index: usize) -> Option<&Description> {
+        let last = self.pipeline.steps.len() - 1;
+        (index == last || self.pipeline.steps[last].stayed() == Some(index)).then_some(self.description)
+    }
+}
+
 impl Executor {
     pub(super) async fn steps(
         &mut self,
@@ -204,60 +242,120 @@ impl Executor {
         columns: &[Vec<Column>],
         mut explaining: Option<&mut Explaining>,
     ) -> Result<Stream> {
-        self.runs_as(if pipeline.is_split_insert() { Strategy::Merge } else { Strategy::Finish });
-        self.check_styles(columns, job)?;
         if pipeline.checks_privileges {
             self.check_privileges(job).await?;
         }
-        let mut gathered = Gathered { columns, rows: vec![Vec::new(); pipeline.steps.len()] };
-        let mut budget = Budget::new(&self.worker);
-        let (mut counts, last) = (vec![0; pipeline.steps.len()], pipeline.steps.len() - 1);
+        let snapshot =
+            if explaining.is_some() { StepSnapshot::Own } else { self.snapshot_for_steps(job, pipeline).await? };
+        self.check_styles(columns, snapshot, job)?;
+        let (description, budget, steps) = (&*prepared.description, Budget::new(&self.worker), pipeline.steps.len());
+        let (rows, counts, candidates) = (vec![Vec::new(); steps], vec![0; steps], vec![0; steps]);
+        let mut run = Run { job, pipeline, description, snapshot, budget, columns, rows, counts, candidates };
+        run.count_candidates(explaining.is_none())?;
+        let mut result = None;
         for &index in &pipeline.order {
-            let step = &pipeline.steps[index];
-            let mut dispatch = Dispatch::new(index, step, &gathered, job)?;
-            if dispatch.machines.is_empty() {
-                dispatch.machines = MachineSet::only(self.join_any(job.context).await?);
-            }
-            self.enlist_many(dispatch.machines, step.access, job).await?;
-            self.sequences.note_last_row(dispatch.last_row);
             if let Some(explaining) = &mut explaining {
-                let finish = Finish { portal: b"", binary: &[], execute: true };
-                self.send_step(step, &dispatch, &gathered, job, &explaining.prefix, finish)?;
-                explaining.add(index, dispatch.machines, self.replies(dispatch.machines).await?, job.context);
-                if index == last || !explaining.analyze {
+                self.explain_step(&run, index, explaining).await?;
+                if index + 1 == steps || !explaining.analyze {
                     continue;
                 }
             }
-            let for_client = index == last || pipeline.steps[last].stayed() == Some(index);
-            let shown = for_client.then_some(&*prepared.description);
-            let mut stream = self.start_step(step, &dispatch, &gathered, shown, job, budget)?;
-            if index == last && dispatch.keys.is_empty() && step.key_update.is_none() {
-                self.complete_write(&mut stream, job.call.fetch).await?;
-                return Ok(stream);
-            }
-            let rows = self.collect(&mut stream).await.map_err(|error| as_refusal(error, pipeline, step))?;
-            let width = shown.map_or(columns[index].len(), |shown| shown.column_types().count());
-            let mut rows = dispatch.in_listed_order(rows, width, step.returned_key());
-            counts[index] = stream.tag.rows();
-            if let Some(stayed) = step.stayed() {
-                rows.extend(std::mem::take(&mut gathered.rows[stayed]));
-                counts[index] += counts[stayed];
-            }
-            if index == last {
-                if step.key_update.is_some() {
-                    stream.tag = Tag::counted("UPDATE", counts[index]);
-                }
-                stream.source = Source::Held(rows);
-                return Ok(stream);
-            }
-            (gathered.rows[index], budget) = (rows.into(), stream.budget);
+            result = self.run_step(&mut run, index).await?;
         }
-        Ok(Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, budget))
+        if let StepSnapshot::Kept(machines) = snapshot {
+            self.close_portals(machines, Own::KeepSnapshot.name());
+        }
+        Ok(result.unwrap_or_else(|| Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, run.budget)))
+    }
+
+    /// Gives the last step's rows, and keeps any other's.
+    async fn run_step(&mut self, run: &mut Run<'_>, index: usize) -> Result<Option<Stream>> {
+        let (step, is_last) = (&run.pipeline.steps[index], index + 1 == run.pipeline.steps.len());
+        if let Some((chosen, limit)) = step.chosen.as_ref().and_then(|chosen| Some((chosen, chosen.limit.as_ref()?))) {
+            run.rows[index] = self.lock_first_rows(run, index, (chosen, limit)).await?;
+            return Ok(None);
+        }
+        let keeps_order = matches!(step.sql, StepSql::Rows { .. })
+            || step.probe.is_some() && step.routings.iter().any(|routing| routing.purpose == Purpose::Storing);
+        if is_last && !keeps_order && step.key_update.is_none() && step.chosen.is_none() {
+            let budget = std::mem::replace(&mut run.budget, Budget::new(&self.worker));
+            let dispatch = self.dispatch(run, index).await?;
+            return self.start_step(run, index, &dispatch, budget).await.map(Some);
+        }
+        let (mut stream, mut rows) = self.gather_step(run, index).await?;
+        run.counts[index] = stream.tag.rows();
+        if let Some(chosen) = &step.chosen {
+            self.check_chosen(run, chosen, run.counts[index]).await?;
+        }
+        if let Some(stayed) = step.stayed() {
+            rows.extend(std::mem::take(&mut run.rows[stayed]));
+            run.counts[index] += run.counts[stayed];
+        }
+        if !is_last {
+            run.rows[index] = rows.into();
+            return Ok(None);
+        }
+        if step.key_update.is_some() {
+            stream.tag = Tag::counted("UPDATE", run.counts[index]);
+        }
+        std::mem::swap(&mut stream.budget, &mut run.budget);
+        stream.source = Source::Held(rows);
+        Ok(Some(stream))
+    }
+
+    /// Runs a step to its end, and gives its rows, which count against the run's budget.
+    pub(super) async fn gather_step(&mut self, run: &mut Run<'_>, index: usize) -> Result<(Stream, VecDeque<Bytes>)> {
+        let (step, budget) =
+            (&run.pipeline.steps[index], std::mem::replace(&mut run.budget, Budget::new(&self.worker)));
+        let dispatch = self.dispatch(run, index).await?;
+        let mut stream = self.start_step(run, index, &dispatch, budget).await?;
+        let rows = self.collect(&mut stream).await.map_err(|error| as_refusal(error, run.pipeline, step))?;
+        self.close_stream(&stream);
+        if let Some(KeyUpdate::Departures(table)) = &step.key_update {
+            let note = format!("SELECT keyway.note_key_change({})", quote::literal(table));
+            self.txn
+                .conns(rows.iter().map(|(machine, _)| *machine).collect())
+                .for_each(|(_, conn)| conn.precede(&note));
+        }
+        let width = run.shown(index).map_or(run.columns[index].len(), |shown| shown.column_types().count());
+        let rows = dispatch.in_listed_order(rows, width, step.returned_key());
+        std::mem::swap(&mut stream.budget, &mut run.budget);
+        Ok((stream, rows))
+    }
+
+    async fn dispatch<'r>(&mut self, run: &'r Run<'_>, index: usize) -> Result<Dispatch<'r>> {
+        let step = &run.pipeline.steps[index];
+        let spare = match (run.snapshot_for(index), &step.place) {
+            (StepSnapshot::Kept(machines), _) if step.tables.reads && !step.needs_latest() => machines.first(),
+            (_, Place::Owners(_)) if self.txn.view == View::Shared => self.txn.machines().first(),
+            (_, Place::Anywhere) => Some(self.join_any(run.job.context).await?),
+            _ => None,
+        };
+        Dispatch::new(step, run, spare.unwrap_or(HOME))
+    }
+
+    async fn explain_step(&mut self, run: &Run<'_>, index: usize, explaining: &mut Explaining) -> Result<()> {
+        let (job, dispatch) = (run.job, self.dispatch(run, index).await?);
+        let (machines, rendered) = (dispatch.machines, dispatch.render_all(run, index, &explaining.prefix)?);
+        self.enlist_many(machines, run.pipeline.steps[index].access, job).await?;
+        for ((machine, conn), rendered) in self.txn.conns(machines).zip(&rendered) {
+            let input = |step, rel| dispatch.input(machine, step, rel);
+            rendered.send((machine, conn), &job.context.snapshot, job.call.arguments, input);
+        }
+        explaining.add(index, machines, self.replies(machines).await?, job.context);
+        Ok(())
     }
 
     /// Some columns travel as text, which in some styles doesn't read back as the same value: a zone's
     /// abbreviation may be another zone's too, a day may be read as a month, and a float may be rounded.
-    fn check_styles(&self, columns: &[Vec<Column>], job: &Job<'_>) -> Result<()> {
+    fn check_styles(&self, columns: &[Vec<Column>], snapshot: StepSnapshot, job: &Job<'_>) -> Result<()> {
+        // Under a kept snapshot every array travels as text.
+        if snapshot != StepSnapshot::Own && !job.context.array_nulls {
+            return Err(Error::refusal(
+                "without array_nulls, this statement's rows can't move between machines",
+                "Turn it on.",
+            ));
+        }
         let mut lossy: Vec<&str> = Vec::new();
         if let Some(style) = job.context.reported.get("DateStyle").filter(|style| !style.starts_with("ISO")) {
             lossy.extend(["timestamptz", "tstz"]);
@@ -283,61 +381,54 @@ impl Executor {
         })
     }
 
-    /// `shown` is the client's description, for a step whose rows are the client's.
-    fn start_step(
+    async fn start_step(
         &mut self,
-        step: &Step,
+        run: &Run<'_>,
+        index: usize,
         dispatch: &Dispatch<'_>,
-        gathered: &Gathered<'_>,
-        shown: Option<&Description>,
-        job: &Job<'_>,
         budget: Budget,
     ) -> Result<Stream> {
+        let (job, step, shown, machines) = (run.job, &run.pipeline.steps[index], run.shown(index), dispatch.machines);
         let (is_write, formats, snapshot) =
             (step.access == Access::Writes, job.values.arguments.results(), &job.context.snapshot);
-        let portal = if shown.is_some() && !is_write { self.portal_for(job.call) } else { Vec::new() };
+        let portal =
+            if shown.is_some() && !is_write && step.chosen.is_none() { self.portal_for(job.call) } else { Vec::new() };
         let mut binary: Vec<bool> = match shown {
             Some(shown) => (0..shown.column_types().count()).map(|column| formats.is_binary(column)).collect(),
-            None => gathered.columns[dispatch.step].iter().map(Column::is_binary).collect(),
+            None => run.columns[index].iter().map(Column::is_binary).collect(),
         };
         let width = binary.len();
         binary.extend(step.returned_key().iter().map(|_| true));
-        self.send_step(
-            step,
-            dispatch,
-            gathered,
-            job,
-            "",
-            Finish { portal: &portal, binary: &binary, execute: portal.is_empty() },
-        )?;
+        let cursor = run.snapshot_for(index).serves(step, machines, job.context)?.then(|| {
+            self.portals_opened += 1;
+            format!("kw_cursor_{}", self.portals_opened)
+        });
+        let (rendered, bound) = (
+            dispatch.render_all(run, index, "")?,
+            Portal { name: &portal, binary: &binary, cursor: cursor.as_deref() },
+        );
+        let bind = |machine, conn: &mut Conn| {
+            let input = |step, rel| dispatch.input(machine, step, rel);
+            rendered[machines.rank(machine)].bind((machine, conn), snapshot, job.call.arguments, input, bound);
+        };
+        self.sequences.note_last_row(dispatch.last_row);
+        let launch = Launch {
+            access: step.access,
+            tables: &step.tables,
+            takes_snapshot: cursor.is_none() && step.chosen.is_none() && run.pipeline.order.contains(&index),
+            is_last: shown.is_some(),
+            ..Launch::whole(job, machines, &portal, &bind)
+        };
+        let key_check = self.launch(job, &launch).await.map_err(|error| as_refusal(error, run.pipeline, step))?;
 
-        let mut stream = Stream::new(dispatch.machines, portal, snapshot, budget);
-        (stream.step, stream.is_last, stream.is_write) = (dispatch.step, shown.is_some(), is_write);
+        let mut stream = Stream::new(machines, portal, snapshot, budget);
+        (stream.step, stream.is_last, stream.is_write) = (index, shown.is_some(), is_write);
+        (stream.cursor, stream.key_check) = (cursor, key_check);
         if let Some(shown) = shown {
             stream.shown = (binary.len() > width || width == 0).then_some(width);
             stream.translated = oids::Columns::of(shown.column_types(), formats, snapshot);
         }
         Ok(stream)
-    }
-
-    fn send_step(
-        &mut self,
-        step: &Step,
-        dispatch: &Dispatch<'_>,
-        gathered: &Gathered<'_>,
-        job: &Job<'_>,
-        prefix: &str,
-        finish: Finish<'_>,
-    ) -> Result<()> {
-        for machine in dispatch.machines.iter() {
-            let mut rendered = Rendered::new(prefix, job.values.types, gathered.columns);
-            dispatch.render(step, machine, &mut rendered)?;
-            let input = |step, rel| {
-                dispatch.routed.get(&(rel, machine)).or_else(|| dispatch.inputs.get(&step)).map(Vec::as_slice)
-            };
-            rendered.send((machine, self.txn.conn(machine)?), &job.context.snapshot, job.call.arguments, input, finish);
-        }
-        Ok(())
     }
 
     /// EXPLAIN checks a statement's privileges without running it.
@@ -359,13 +450,14 @@ impl Executor {
 
 /// Some errors come from how the statement was cut into steps, and are no fault of its own.
 fn as_refusal(error: Error, pipeline: &Pipeline, step: &Step) -> Error {
-    if let Some(KeyUpdate::InPlace(why)) = step.key_update
-        && error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD)
-    {
-        return Error::refusal(
-            format!("a row can't move to another machine, because {why}"),
-            "Insert a row with the new key and delete the old one.",
-        );
+    match step.key_update.as_ref().filter(|_| error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD)) {
+        Some(KeyUpdate::InPlace(why)) => {
+            let cause = format!("a row can't move to another machine, because {why}");
+            return Error::refusal(cause, "Insert a row with the new key and delete the old one.");
+        }
+        // Another transaction has changed the row since the step before found that it would stay.
+        Some(KeyUpdate::Stayers) => return missed_row(),
+        _ => {}
     }
     if !pipeline.checks_privileges || error.code() != code::NO_PRIVILEGE {
         return error;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::budget::{Budget, ROW_OVERHEAD};
 use super::direct::Relay;
+use super::launch::KeyCheck;
 use super::statement::{Fetch, Outcome};
 use super::{Executor, oids};
 use crate::catalog::Snapshot;
@@ -14,7 +15,7 @@ use crate::error::{Error, Result, field};
 use crate::merge::{KWay, SortKey};
 use crate::placement::{MachineId, MachineSet};
 use crate::txn::State;
-use crate::wire::request::{self, Arguments, Object};
+use crate::wire::request::{self, Arguments};
 use crate::wire::response::Tag;
 
 /// The most that a machine is asked for at a time, for a portal that may be suspended.
@@ -58,6 +59,10 @@ pub struct Stream {
     pub(super) is_write: bool,
     /// Its rows go to the client, who is owed replies once a machine has accepted it.
     pub(super) is_last: bool,
+    /// The cursor from which its portal fetches, if it reads under a kept snapshot.
+    pub(super) cursor: Option<String>,
+    /// Due when it has given its last row.
+    pub(super) key_check: Option<KeyCheck>,
 }
 
 pub(super) enum Source {
@@ -99,6 +104,8 @@ impl Stream {
             tag: Tag::default(),
             is_write: false,
             is_last: true,
+            cursor: None,
+            key_check: None,
         }
     }
 
@@ -280,17 +287,29 @@ impl Executor {
         if sent == wanted {
             return Ok(Outcome::Suspended(Box::new(Cursor::Spread(Box::new(stream)))));
         }
+        if let Some(check) = stream.key_check.take() {
+            self.check_key_changes(&check).await?;
+        }
         // Postgres counts only the rows of a portal's last Execute.
         let tag = match stream.tag.split() {
             _ if !stream.is_write => Tag::counted("SELECT", sent),
             Some((verb, _)) if stream.has_sent_rows => Tag::counted(verb, sent),
             _ => stream.tag.clone(),
         };
-        self.close_portals(stream.machines, &stream.portal);
+        self.close_stream(&stream);
         Ok(Outcome::Done(tag))
     }
 
-    pub async fn resume(&mut self, mut cursor: Box<Cursor>, fetch: Fetch) -> Result<Outcome> {
+    pub async fn resume(&mut self, cursor: Box<Cursor>, fetch: Fetch) -> Result<Outcome> {
+        let machines = match &*cursor {
+            Cursor::Direct { machine, .. } => MachineSet::only(*machine),
+            Cursor::Spread(stream) => stream.machines,
+        };
+        self.txn.note_heard(machines);
+        self.fetch_more(cursor, fetch).await.inspect(|_| self.txn.note_seen(true))
+    }
+
+    async fn fetch_more(&mut self, mut cursor: Box<Cursor>, fetch: Fetch) -> Result<Outcome> {
         if self.txn.state() == State::Failed {
             return Err(super::failed_transaction());
         }
@@ -318,13 +337,16 @@ impl Executor {
     pub fn close(&mut self, cursor: &Cursor) {
         match cursor {
             Cursor::Direct { machine, portal, .. } => self.close_portals(MachineSet::only(*machine), portal),
-            Cursor::Spread(stream) => self.close_portals(stream.machines, &stream.portal),
+            Cursor::Spread(stream) => self.close_stream(stream),
         }
     }
 
-    fn close_portals(&mut self, machines: MachineSet, portal: &[u8]) {
-        for (_, conn) in self.txn.conns(machines).filter(|_| !portal.is_empty()) {
-            request::close(conn.request(), Object::Portal, portal);
-        }
+    pub(super) fn close_stream(&mut self, stream: &Stream) {
+        self.close_portals(stream.machines, &stream.portal);
+        self.close_portals(stream.machines, stream.cursor.as_ref().map_or(b"", |name| name.as_bytes()));
+    }
+
+    pub(super) fn close_portals(&mut self, machines: MachineSet, portal: &[u8]) {
+        self.txn.conns(machines).filter(|_| !portal.is_empty()).for_each(|(_, conn)| conn.close_portal(portal));
     }
 }

@@ -174,7 +174,7 @@ impl Executor {
     }
 
     /// Runs statements on one member, and gives the value that they SHOW. Unlike a query, that takes no snapshot.
-    async fn shown(&mut self, sql: &str) -> Result<String> {
+    pub(super) async fn shown(&mut self, sql: &str) -> Result<String> {
         let machine = self.txn.machines().first().unwrap_or(HOME);
         self.txn.conn(machine)?.query(sql.as_bytes());
         let replies = self.replies(MachineSet::only(machine)).await?;

@@ -18,7 +18,7 @@ pub(super) struct Traces {
     holds: bool,
 }
 
-fn may_write(text: &Text<'_>) -> bool {
+pub(super) fn may_write(text: &Text<'_>) -> bool {
     ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb))
 }
 
@@ -90,6 +90,7 @@ impl Executor {
         }
         if traces.holds && self.txn.used().contains(HOME) {
             self.txn.pin();
+            self.txn.has_session_locks = true;
         }
         for (machine, conn) in self.txn.conns(self.txn.used()) {
             if traces.prepares || (traces.holds && machine != HOME && machines == MachineSet::only(machine)) {

@@ -11,7 +11,7 @@ use crate::sql::{quote, session};
 use crate::txn::State;
 
 impl Executor {
-    pub(super) fn needs_session(&mut self, route: &Route, needs: &Needs, machines: MachineSet) -> bool {
+    pub(super) fn needs_session(&self, route: &Route, needs: &Needs, machines: MachineSet) -> bool {
         (needs.reads_clock && self.spans_clocks(machines))
             || needs.recalls
             || needs.lists_channels
@@ -24,7 +24,7 @@ impl Executor {
     pub(super) async fn run_for_session(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         job.needs.traces.check()?;
         let replaced = self.with_stand_ins(job.call.statement, job, machines, job.needs.recalls).await?;
-        self.watch_sequences(job);
+        self.watch_sequences(job, machines);
         let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
         let outcome = self.run(&Job { call, ..*job }, machines).await;
         self.sequences.end_statement();
@@ -70,9 +70,8 @@ impl Executor {
         Ok(Some(statement.reworded(session::replace(&text, replacements))))
     }
 
-    /// Notes that a statement on these machines reads the clock, and says whether theirs won't do.
-    fn spans_clocks(&mut self, machines: MachineSet) -> bool {
-        self.changes.read_clock = true;
+    /// Whether a statement on these machines can't read the clocks there.
+    fn spans_clocks(&self, machines: MachineSet) -> bool {
         let machines = if self.txn.pins { machines.or_home() } else { machines };
         let used = if self.txn.state() == State::Idle { MachineSet::EMPTY } else { self.txn.used() };
         self.txn.time.is_some() || machines.union(used).len() > 1
@@ -88,7 +87,7 @@ impl Executor {
     }
 
     /// Takes the transaction's time from the machine that it used first.
-    pub(super) async fn fix_time(&mut self) -> Result<()> {
+    async fn fix_time(&mut self) -> Result<()> {
         if let Some(machine) = self.txn.timekeeper.filter(|_| self.txn.time.is_none()) {
             // JSON's form of a time reads the same under any DateStyle.
             let reply = self.ask(machine, "SELECT pg_catalog.to_json(pg_catalog.now())", &[]).await?;

@@ -28,6 +28,7 @@ use crate::config::{Config, User};
 use crate::plan::{Route, Trust};
 use crate::sql::shape::Shape;
 use crate::txn::deadlock::Deadlocks;
+use crate::txn::gate::Gates;
 use crate::wire::request::Types;
 
 /// What all threads share.
@@ -36,6 +37,7 @@ pub struct Cluster {
     pub config: watch::Receiver<Arc<Config>>,
     pub catalog: Arc<Catalog>,
     pub deadlocks: Arc<Deadlocks>,
+    pub gates: Arc<Gates>,
     /// Bytes of rows held for all statements.
     pub(super) gathered: Arc<AtomicUsize>,
     pub(super) quotas: Arc<Quotas>,
@@ -47,8 +49,8 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>) -> Self {
         let reports = Arc::new(Mutex::new((0..config.borrow().threads).map(|_| WorkerReport::default()).collect()));
-        let (gathered, quotas, totals) = Default::default();
-        Self { config, catalog, deadlocks: Deadlocks::new(), gathered, quotas, totals, reports }
+        let (gates, gathered, quotas, totals) = Default::default();
+        Self { config, catalog, deadlocks: Deadlocks::new(), gates, gathered, quotas, totals, reports }
     }
 }
 

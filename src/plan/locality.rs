@@ -191,7 +191,11 @@ impl<'a> Locality<'a> {
         possible
     }
 
+    /// The first test of any query.
     fn with(&mut self, query: &Query) -> Option<()> {
+        if query.locks_reference() {
+            return None;
+        }
         for cte in &query.with {
             let node = Node::Query(&cte.query);
             if cte.query.write().is_some() || (cte.recursive && (node.has_sharded() || needs_one_evaluation(node))) {

@@ -4,7 +4,7 @@ use super::aggregate::{Decomposable, aggregate, decomposable, rows_needed, sum_a
 use super::keys::{self, Keys};
 use super::locality::Locality;
 use super::ownership::restricted;
-use crate::sql::constant::{Constant, Origin};
+use crate::sql::constant::Constant;
 use crate::sql::print::{self, Sql};
 use crate::sql::tree::{Expr, Kind, Query, Select, Sort, Tree};
 use crate::sql::walk::Node;
@@ -87,8 +87,7 @@ fn order(sort: &Sort, column: usize) -> Order {
 }
 
 fn count(expr: Option<&Expr>) -> Option<Option<Constant>> {
-    let one = || Constant::new(Origin::Literal { text: "1".into(), position: None });
-    expr.map_or(Some(None), |expr| if *expr == Expr::sql("1") { Some(Some(one())) } else { expr.constant().map(Some) })
+    expr.map_or(Some(None), |expr| expr.constant_count().map(Some))
 }
 
 pub fn merge(tree: &Tree) -> Option<Merge> {
@@ -103,6 +102,8 @@ pub fn merge(tree: &Tree) -> Option<Merge> {
         && locality.can_evaluate(query)
         && locality.windows_are_local(query)
         && !query.with_ties
+        // Each machine would lock as many rows as the limit allows.
+        && (query.limit.is_none() || query.locks.is_empty())
         && !query.expands_rows()
         && query.order_by.iter().all(|sort| sort.using.is_none())
         && !compared.chain(select.items.iter().filter(|_| repeats_all)).any(is_volatile);

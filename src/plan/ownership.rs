@@ -9,8 +9,8 @@ use std::collections::HashMap;
 use super::keys::target_key;
 use super::locality::shown_key;
 use crate::error::{Error, Result};
-use crate::placement::KeyKind;
 use crate::placement::schema::Trait;
+use crate::placement::{KeyKind, Scheme};
 use crate::sql::print::OWNED_SHARDS;
 use crate::sql::tree::{
     Action, Body, Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, ShardKey, Source, Table, Tree, When, Write,
@@ -56,9 +56,14 @@ fn rel_of(key: &ShardKey) -> RelId {
 }
 
 fn is_owned(key: &ShardKey) -> Expr {
+    is_owned_key(&key.scheme, &key.columns.iter().map(|&column| Expr::leaf(Kind::Column(column))).collect::<Vec<_>>())
+}
+
+/// Whether the machine owns the key with these parts.
+pub(super) fn is_owned_key(scheme: &Scheme, parts: &[Expr]) -> Expr {
     let mut operands = Vec::new();
-    let pattern = key.scheme.test(OWNED_SHARDS, |part| {
-        operands.push(Expr::leaf(Kind::Column(key.columns[part])));
+    let pattern = scheme.test(OWNED_SHARDS, |part| {
+        operands.push(parts[part].clone());
         "?".to_owned()
     });
     Expr::template(&pattern, operands)

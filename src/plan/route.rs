@@ -3,6 +3,7 @@
 use super::keys::{self, Keys, Lookup, key_change, target_key};
 use super::locality;
 use super::routine::{check_hidden_calls, check_triggers, resolve};
+use super::tables::Tables;
 use crate::error::{Error, Result, code};
 use crate::placement::schema::{Generated, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
@@ -30,6 +31,8 @@ pub struct Route {
     /// On several machines, each can run the client's own text.
     pub as_written: bool,
     pub access: Access,
+    /// Empty unless it was parsed, as it is whenever it may need several machines.
+    pub tables: Tables,
     /// It may write to a reference table, whose changes must be shipped from home.
     pub ships: bool,
     /// It may change a global index, whose entries must be carried to their machines.
@@ -201,6 +204,7 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
             || asks_about_server(text),
         as_written: false,
         access: if may_write || reach.volatile { Access::MayWrite } else { Access::Reads },
+        tables: Tables::default(),
         ships: (may_write && reach.reference) || reach.function_writes_reference,
         reach,
         config_calls: Vec::new(),
@@ -242,6 +246,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
             && locality::is_spread(&rels, &query)
             && writes(&query).all(|write| fires_once(write).is_ok()),
         access,
+        tables: Tables::of(&query),
         ships,
         reach,
         config_calls,

@@ -76,7 +76,7 @@ pub(super) fn unplaced(call: &tree::Call) -> Error {
     if call.facts.home {
         return Error::refusal(
             format!("function \"{}\" needs both its key's machine and the home machine", call.name),
-            "It uses a plain table or writes a reference table. Shard that table by the same key, or use it in a \
+            "It uses a plain table, or writes or locks a reference table's rows. Shard that table by the same key, or use it in a \
              statement of its own.",
         );
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Access, Keys};
+use super::{Access, Keys, Tables};
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::constant::Constant;
 use crate::sql::print::{Piece, Sql};
@@ -12,7 +12,8 @@ use crate::sql::tree::RelId;
 pub struct Pipeline {
     /// The last one's rows are the statement's.
     pub steps: Vec<Step>,
-    /// The order to run them in: reads first, as one statement's writes are hidden from its reads.
+    /// The order to run them in: reads first, as one statement's writes are hidden from its reads. It leaves
+    /// out the recounts.
     pub order: Vec<usize>,
     /// The plan holds only if each of these can be read as a key.
     pub trusted: Vec<(KeyKind, Constant)>,
@@ -25,10 +26,44 @@ pub struct Step {
     pub sql: StepSql,
     pub place: Place,
     pub access: Access,
+    pub tables: Tables,
     pub routings: Vec<Routing>,
+    /// Set if it writes or locks only the rows that an earlier step has named.
+    pub chosen: Option<Chosen>,
     pub key_update: Option<KeyUpdate>,
     /// A query with the same columns, which is safe to run with `LIMIT 0`. Absent if it gives no rows.
     pub probe: Option<Sql>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Chosen {
+    pub step: usize,
+    /// For when it has passed over some of them.
+    pub recount: Option<Recount>,
+    pub limit: Option<RowLimit>,
+}
+
+/// A chosen row that is neither written nor still there may have been given another key, or another `ctid`. Only
+/// starting over can follow it.
+#[derive(Clone, Debug)]
+pub struct Recount {
+    /// It gives, on each machine, the number of chosen rows that are there.
+    pub step: usize,
+    /// A step that has written some of them too.
+    pub earlier: Option<usize>,
+    /// A row that was written may no longer be counted.
+    pub written_rows_leave: bool,
+    /// Rows can also go missing through the statement's own triggers.
+    pub may_err: bool,
+}
+
+/// The LIMIT and OFFSET of a query that locks. Its rows start with the columns by which they were chosen.
+#[derive(Clone, Debug)]
+pub struct RowLimit {
+    pub limit: Constant,
+    pub offset: Option<Constant>,
+    /// The steps from this one to the chosen one find the candidates, and run again if more are needed.
+    pub first: usize,
 }
 
 /// A step's part in an UPDATE that assigns the shard key.
@@ -36,6 +71,10 @@ pub struct Step {
 pub enum KeyUpdate {
     /// It updates rows where they are. The machine rejects one that would have to move, for this reason.
     InPlace(&'static str),
+    /// It deletes the rows that leave their machines, from the table of this name.
+    Departures(String),
+    /// It updates the others where they are.
+    Stayers,
     /// It inserts the rows that moved. Those that an earlier step updated in place count as its own.
     Arrivals { stayed: Option<usize> },
 }
@@ -126,6 +165,11 @@ impl Pipeline {
 }
 
 impl Step {
+    /// Whether it takes a snapshot only when it runs, and can't be given an earlier one.
+    pub fn needs_latest(&self) -> bool {
+        self.access == Access::Writes || !self.tables.locks.is_empty()
+    }
+
     /// The steps whose rows it reads, each with the table that they stand as.
     pub fn inputs(&self) -> impl Iterator<Item = (usize, Option<RelId>)> {
         let (parts, computed_by): (Vec<&Sql>, &[_]) = match &self.sql {

@@ -12,6 +12,9 @@ use super::tree::{
 /// Stands in SQL for a `bytea` with a bit set for each shard that the machine owns. No client can send a NUL.
 pub const OWNED_SHARDS: &str = "\0owned\0";
 
+/// Stands for the most rows that a step is to give as candidates for locking.
+pub const CANDIDATES: &str = "\0candidates\0";
+
 /// SQL with gaps for what only an execution knows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sql(pub Vec<Piece>);
@@ -44,7 +47,9 @@ impl Sql {
 impl fmt::Display for Sql {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|piece| match piece {
-            Piece::Text(text) => f.write_str(&text.replace(OWNED_SHARDS, "<own shards>")),
+            Piece::Text(text) => {
+                f.write_str(&text.replace(OWNED_SHARDS, "<own shards>").replace(CANDIDATES, "<candidates>"))
+            }
             Piece::Parameter(index) => write!(f, "${}", index.wrapping_add(1)),
             Piece::Input { step, .. } => write!(f, "<step {}>", step + 1),
             Piece::TypeOf { step, column } => write!(f, "<type of step {} column {}>", step + 1, column + 1),

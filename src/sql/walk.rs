@@ -191,7 +191,9 @@ impl<'a> Node<'a> {
     }
 
     pub fn needs_home(self) -> bool {
-        self.any_table(Table::is_plain) || self.any_call(|facts| facts.home)
+        self.any_table(Table::is_plain)
+            || self.any_call(|facts| facts.home)
+            || self.any(|node| matches!(node, Node::Query(query) if query.locks_reference()))
     }
 
     pub fn has_locks(self) -> bool {
@@ -230,6 +232,14 @@ impl<'a> Node<'a> {
     }
 }
 
+impl Table {
+    /// Whether it is a reference table, or a view or subquery with one in its FROM.
+    pub fn scans_reference(&self) -> bool {
+        let inner = self.query().map_or(&[][..], Query::from);
+        self.is_reference() || inner.iter().flat_map(From::tables).any(Self::scans_reference)
+    }
+}
+
 impl From {
     pub fn tables(&self) -> Vec<&Table> {
         let mut tables = Vec::new();
@@ -239,6 +249,24 @@ impl From {
 }
 
 impl Query {
+    /// The tables and subqueries in its own FROM whose stored rows it locks.
+    pub fn locked_tables(&self) -> Vec<&Table> {
+        if self.locks.is_empty() {
+            return Vec::new();
+        }
+        let is_locked = |table: &&Table| {
+            self.locks.iter().any(|lock| lock.of.is_empty() || lock.of.contains(&table.rel))
+                && (table.named().is_some()
+                    || table.query().is_some_and(|own| Node::Query(own).any_table(|own| own.named().is_some())))
+        };
+        self.from().iter().flat_map(From::tables).filter(is_locked).collect()
+    }
+
+    /// Whether it locks a reference table's rows, which only home's copy can stand for.
+    pub fn locks_reference(&self) -> bool {
+        self.locked_tables().into_iter().any(Table::scans_reference)
+    }
+
     /// This query's own expressions at any depth, without those of the queries inside it.
     pub fn own_exprs(&self) -> Vec<&Expr> {
         let mut found = Vec::new();

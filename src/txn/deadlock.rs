@@ -36,6 +36,7 @@ struct Watched {
     since: Instant,
     backends: Mutex<SmallVec<[(MachineId, i32); 4]>>,
     victim: AtomicBool,
+    yields: AtomicBool,
 }
 
 /// Keeps one transaction under watch. Drop it before its connections go back to their pools.
@@ -48,6 +49,10 @@ impl Watch {
     /// To be called for each of the transaction's connections, the first one too.
     pub fn joined(&self, machine: MachineId, pid: i32) {
         self.watched.backends.lock().push((machine, pid));
+    }
+
+    pub fn offer_to_yield(&self, yields: bool) {
+        self.watched.yields.store(yields, Ordering::SeqCst);
     }
 
     /// Whether the detector has cancelled a statement since the last call.
@@ -76,8 +81,8 @@ impl Deadlocks {
 
     pub fn watch(self: &Arc<Self>) -> Watch {
         let number = self.next_number.fetch_add(1, Ordering::Relaxed);
-        let watched = Watched { number, since: Instant::now(), backends: Mutex::default(), victim: false.into() };
-        let watched = Arc::new(watched);
+        let (backends, victim, yields) = Default::default();
+        let watched = Arc::new(Watched { number, since: Instant::now(), backends, victim, yields });
         self.watched.lock().insert(number, Arc::clone(&watched));
         Watch { deadlocks: Arc::clone(self), watched }
     }
@@ -106,10 +111,15 @@ impl Deadlocks {
         // A transaction that is still watched had these connections all through the look.
         let own: Vec<Group> = suspects
             .into_iter()
-            .filter(|(number, _)| self.watched.lock().contains_key(number))
-            .map(|(number, pids)| {
+            .filter_map(|(number, pids)| {
+                let yields = self.watched.lock().get(&number)?.yields.load(Ordering::SeqCst);
                 let backend = |&(machine, pid): &(MachineId, i32)| activity.get(machine)?.by_pid.get(&pid).copied();
-                Group { proxy: catalog.proxy.clone(), number, backends: pids.iter().filter_map(backend).collect() }
+                Some(Group {
+                    proxy: catalog.proxy.clone(),
+                    number,
+                    yields,
+                    backends: pids.iter().filter_map(backend).collect(),
+                })
             })
             .filter(|group| group.backends.iter().any(|backend| waiting.contains(backend)))
             .collect();

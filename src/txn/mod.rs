@@ -2,15 +2,18 @@
 
 mod commit;
 pub mod deadlock;
-mod gate;
+pub mod gate;
 pub mod id;
 mod modes;
 pub mod moment;
 mod own;
 pub mod recovery;
 mod savepoints;
+mod seen;
 mod transaction;
+mod view;
 
-pub use gate::View;
 pub use own::NAMING;
+pub use seen::{Wait, add_wait};
 pub use transaction::{State, Transaction};
+pub use view::{Tries, View};

@@ -33,8 +33,8 @@ impl Transaction {
         Ok(Modes { level: reply.text(0, 0).and_then(Level::named), read_only: is_on(1), deferrable: is_on(2) })
     }
 
-    /// To precede what may make a transaction READ ONLY after it has written. Its decider must still
-    /// write a row, and releasing a savepoint is the only way back.
+    /// To precede what may make a transaction READ ONLY after it has written. Its commit must still
+    /// write, and releasing a savepoint is the only way back.
     pub async fn keep_writable(&mut self) -> Result<()> {
         if self.state != State::Idle && self.may_have_written() && !self.has_savepoints() {
             for machine in self.machines().minus(self.kept_writable).iter() {

@@ -111,7 +111,7 @@ impl Transaction {
                 self.pools.take_back(HOME, self.own.remove(at).lease);
             }
         }
-        self.pins = false;
+        (self.pins, self.has_session_locks) = (false, false);
         true
     }
 
@@ -133,6 +133,6 @@ impl Transaction {
         self.release();
         let mut own = std::mem::take(&mut self.own);
         let _ = timeout(CLEAN_UP_LIMIT, join_all(own.iter_mut().map(|own| own.lease.conn.run("DISCARD ALL")))).await;
-        (self.pins, self.pin_in_doubt) = (false, false);
+        (self.pins, self.pin_in_doubt, self.has_session_locks) = (false, false, false);
     }
 }

@@ -187,7 +187,11 @@ async fn collect_for_ever(catalog: &Catalog) {
 
 async fn collect(catalog: &Catalog, decider: &Machine) -> Result<()> {
     // Captured changes are taken before their transaction ends, so any that committed are litter.
-    decider.control(STEP_LIMIT).await?.batch_execute("DELETE FROM keyway.change").await?;
+    decider
+        .control(STEP_LIMIT)
+        .await?
+        .batch_execute("DELETE FROM keyway.change; SELECT keyway.forget_key_changes()")
+        .await?;
     let old = format!(
         "SELECT ARRAY(SELECT id FROM keyway.decision WHERE decided_at < now() - interval '{} s' LIMIT {COLLECT_BATCH})",
         RETENTION.as_secs()

@@ -1,15 +1,48 @@
-//! The client's savepoints, which every member has.
+//! The client's savepoints, which every member has, and the one from which a statement can start over.
 
 use std::collections::HashSet;
 
 use futures::future::join_all;
 
 use super::transaction::Entry;
-use super::{State, Transaction};
+use super::{State, Transaction, View};
 use crate::error::{Error, Result, code};
 use crate::sql::quote;
 
+pub(super) const STATEMENT_SAVEPOINT: &str = "keyway_statement_savepoint";
+
 impl Transaction {
+    /// Before a statement that may have to start over. A transaction that has done nothing needs no savepoint.
+    pub fn mark_statement(&mut self) {
+        self.release_statement();
+        self.has_statement_savepoint = !self.used().is_empty();
+        for member in self.members.iter_mut().filter(|_| self.has_statement_savepoint) {
+            member.lease.conn.precede(&format!("SAVEPOINT {STATEMENT_SAVEPOINT}"));
+        }
+    }
+
+    /// Ends what the statement is doing, undoes it, and frees its locks.
+    pub async fn undo_statement(&mut self) -> Result<()> {
+        self.cancel().await;
+        self.quiesce().await;
+        self.members.iter_mut().for_each(|member| member.waiting_since = None);
+        if !self.has_statement_savepoint {
+            self.dismiss(|_| true).await;
+            self.view = View::Separate;
+            return Ok(());
+        }
+        self.on_all("ROLLBACK TO", STATEMENT_SAVEPOINT).await
+    }
+
+    /// Once its members have nothing more to say.
+    pub fn release_statement(&mut self) {
+        if std::mem::take(&mut self.has_statement_savepoint) {
+            self.members
+                .iter_mut()
+                .for_each(|member| member.lease.conn.precede(&format!("RELEASE {STATEMENT_SAVEPOINT}")));
+        }
+    }
+
     pub(super) async fn on_all(&mut self, command: &str, savepoint: &str) -> Result<()> {
         let sql = format!("{command} {}", quote::name(savepoint));
         join_all(self.members.iter_mut().map(|member| member.lease.conn.run(&sql)))

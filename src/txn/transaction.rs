@@ -10,7 +10,10 @@ use tokio::time::timeout;
 
 use super::View;
 use super::deadlock::{Deadlocks, Watch};
+use super::gate::Gates;
 use super::own::Own;
+use super::savepoints::STATEMENT_SAVEPOINT;
+use super::seen::Seen;
 use crate::aside::aside;
 use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings};
 use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
@@ -18,7 +21,7 @@ use crate::config::PoolMode;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
-use crate::sql::command::{Level, Modes};
+use crate::sql::command::Modes;
 use crate::sql::quote;
 
 /// Most abandoned requests end sooner by themselves than a cancel could end them.
@@ -43,6 +46,10 @@ pub(super) struct Member {
     pub lease: Lease,
     /// Absent while it has run none of the client's queries.
     pub access: Option<Access>,
+    /// It has run a part of the current statement.
+    pub has_spoken: bool,
+    /// Set if its request for the current statement waits for commits.
+    pub waiting_since: Option<Instant>,
     /// Of a map that is no newer than its snapshot.
     pub epoch: i64,
     /// For this machine alone. It comes after `lease`, so that the connection is free before the permit is.
@@ -51,7 +58,15 @@ pub(super) struct Member {
 
 impl Member {
     fn new(machine: MachineId, lease: Lease, snapshot: &Snapshot) -> Self {
-        Self { machine, lease, access: None, epoch: snapshot.epoch, permit: None }
+        Self {
+            machine,
+            lease,
+            access: None,
+            has_spoken: false,
+            waiting_since: None,
+            epoch: snapshot.epoch,
+            permit: None,
+        }
     }
 }
 
@@ -81,6 +96,9 @@ pub struct Transaction {
     pub(super) catalog: Arc<Catalog>,
     pub pools: Rc<Pools>,
     deadlocks: Arc<Deadlocks>,
+    pub(super) gates: Arc<Gates>,
+    /// The session's.
+    pub seen: Seen,
     /// The session's, as of the transaction's start.
     pub settings: Arc<Settings>,
     pub(super) state: State,
@@ -99,7 +117,7 @@ pub struct Transaction {
     pub(super) members: Vec<Member>,
     /// For all machines.
     pub(super) permit: Option<OwnedSemaphorePermit>,
-    watch: Option<Watch>,
+    pub(super) watch: Option<Watch>,
     /// Whether home's connection holds state of this session, and so stays with it.
     pub pins: bool,
     /// That state may have ended since it was last looked for.
@@ -110,6 +128,14 @@ pub struct Transaction {
     pub(super) own: Vec<Own>,
     /// The members that may have notified, which Postgres then won't prepare.
     pub(super) unpreparable: MachineSet,
+    /// The members whose sequences have given values that may be stored elsewhere.
+    pub(super) drawn_on: MachineSet,
+    /// It has run something that can take an advisory or table lock, or write to a foreign table.
+    pub may_have_stakes: bool,
+    /// The session may hold an advisory lock that outlasts transactions.
+    pub has_session_locks: bool,
+    /// The members have a savepoint from before the running statement.
+    pub(super) has_statement_savepoint: bool,
     /// The machines may disagree on which savepoint a name stands for.
     pub(super) savepoints_in_doubt: bool,
     /// The settings that the members had when they joined, unless a failed commit has left others.
@@ -125,6 +151,7 @@ impl Transaction {
         catalog: Arc<Catalog>,
         pools: Rc<Pools>,
         deadlocks: Arc<Deadlocks>,
+        gates: Arc<Gates>,
         settings: Arc<Settings>,
         pool_mode: PoolMode,
     ) -> Self {
@@ -132,6 +159,8 @@ impl Transaction {
             catalog,
             pools,
             deadlocks,
+            gates,
+            seen: Seen::default(),
             settings,
             state: State::Idle,
             serial: 0,
@@ -149,6 +178,10 @@ impl Transaction {
             pool_mode,
             own: Vec::new(),
             unpreparable: MachineSet::EMPTY,
+            drawn_on: MachineSet::EMPTY,
+            may_have_stakes: false,
+            has_session_locks: false,
+            has_statement_savepoint: false,
             savepoints_in_doubt: false,
             joined_with: None,
             replicas_since: None,
@@ -202,7 +235,7 @@ impl Transaction {
     pub fn note_access(&mut self, machines: MachineSet, access: Access) {
         self.pin_in_doubt |= self.pins && access == Access::MayWrite && machines.contains(HOME);
         for member in self.members.iter_mut().filter(|member| machines.contains(member.machine)) {
-            member.access = member.access.max(Some(access));
+            (member.access, member.has_spoken) = (member.access.max(Some(access)), true);
         }
     }
 
@@ -211,8 +244,14 @@ impl Transaction {
         self.members.iter_mut().for_each(|member| member.lease.conn.settings = None);
     }
 
+    /// Whether the detector has cancelled a statement since the last call.
     pub fn is_deadlock_victim(&self) -> bool {
         self.watch.as_ref().is_some_and(Watch::is_victim)
+    }
+
+    /// Says whether the running statement would start over, so that the detector should cancel it first.
+    pub fn offer_to_yield(&self, yields: bool) {
+        self.watch.iter().for_each(|watch| watch.offer_to_yield(yields));
     }
 
     pub fn open(&mut self, state: State) {
@@ -242,8 +281,10 @@ impl Transaction {
 
     /// Hands the members of an idle transaction to another, which can end their requests in its own time.
     pub fn split_off(&mut self) -> Self {
-        let (catalog, deadlocks) = (Arc::clone(&self.catalog), Arc::clone(&self.deadlocks));
-        let other = Self::new(catalog, Rc::clone(&self.pools), deadlocks, Arc::clone(&self.settings), self.pool_mode);
+        let (catalog, pools, settings) =
+            (Arc::clone(&self.catalog), Rc::clone(&self.pools), Arc::clone(&self.settings));
+        let other =
+            Self::new(catalog, pools, Arc::clone(&self.deadlocks), Arc::clone(&self.gates), settings, self.pool_mode);
         Self { members: std::mem::take(&mut self.members), ..other }
     }
 
@@ -305,12 +346,11 @@ impl Transaction {
         }
         let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot))).await?;
         let own: Vec<Own> = self.own.extract_if(.., |own| rejoining.contains(own.machine)).collect();
-        for (machine, mut lease) in own.into_iter().map(|own| (own.machine, own.lease)).chain(missing.iter().zip(fresh))
-        {
-            self.catch_up(&mut lease.conn);
+        for (machine, lease) in own.into_iter().map(|own| (own.machine, own.lease)).chain(missing.iter().zip(fresh)) {
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
             let permit = permit.take_if(|_| !self.owns(machine));
             self.members.push(Member { permit, ..Member::new(machine, lease, snapshot) });
+            self.catch_up(self.members.len() - 1);
         }
         self.members.sort_by_key(|member| member.machine);
         self.watch_for_deadlocks();
@@ -342,15 +382,16 @@ impl Transaction {
         }
     }
 
-    fn catch_up(&self, conn: &mut Conn) {
-        if self.view == View::Starting {
-            // Some of the log's statements would take a snapshot.
-            return conn.begin(&format!("BEGIN{}", Modes { level: Some(Level::RepeatableRead), ..self.modes }));
-        }
-        if self.state != State::Idle {
+    /// Puts the member at this position into the transaction, ahead of its next request.
+    pub(super) fn catch_up(&mut self, at: usize) {
+        let conn = &mut self.members[at].lease.conn;
+        if self.state != State::Idle && self.view != View::Starting {
             conn.begin(&format!("BEGIN{}", self.modes));
+            self.log.iter().for_each(|entry| entry.replay(conn));
+            if self.has_statement_savepoint {
+                conn.precede(&format!("SAVEPOINT {STATEMENT_SAVEPOINT}"));
+            }
         }
-        self.log.iter().for_each(|entry| entry.replay(conn));
     }
 
     pub async fn dismiss_unused(&mut self) {
@@ -396,7 +437,8 @@ impl Transaction {
         self.release();
         // An idle session keeps no room for either.
         (self.members, self.log) = (Vec::new(), Vec::new());
-        (self.time, self.unpreparable) = (None, MachineSet::EMPTY);
+        (self.time, self.unpreparable, self.drawn_on) = (None, MachineSet::EMPTY, MachineSet::EMPTY);
+        (self.may_have_stakes, self.has_statement_savepoint) = (false, false);
         (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, MachineSet::EMPTY, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }
@@ -449,11 +491,13 @@ impl Transaction {
     /// After an error. As in Postgres, what can no longer commit gives up its locks at once.
     pub async fn fail(&mut self) {
         self.quiesce().await;
+        self.note_seen(false);
+        self.has_statement_savepoint = false;
         if matches!(self.state, State::Idle | State::Implicit) {
             return self.roll_back().await;
         }
         self.state = State::Failed;
-        self.end_borrowing().await;
+        self.abandon_start().await;
         self.dismiss(|member| member.lease.conn.is_opening()).await;
         let savepoint = self.log.iter().rev().find_map(Entry::savepoint).map(str::to_owned);
         if let Some(name) = savepoint.filter(|_| !self.savepoints_in_doubt)

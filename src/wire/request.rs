@@ -244,6 +244,10 @@ pub fn execute(out: &mut BytesMut, portal: &[u8], max_rows: u32) {
     });
 }
 
+pub fn flush(out: &mut BytesMut) {
+    put_body(out, b'H', &[]);
+}
+
 pub fn sync(out: &mut BytesMut) {
     put_body(out, b'S', &[]);
 }

@@ -55,7 +55,8 @@ impl Stage {
     async fn commit(&self, proxy: &Proxy, case: &str, point: &'static str, writers: &[usize]) -> Commit {
         let mark = format!("{case}, at {point}, writers {writers:?}");
         let client = proxy.login().connect().await;
-        run(&client, "BEGIN").await;
+        // It would otherwise wait for the commits that are held already.
+        run(&client, "BEGIN; SET LOCAL keyway.consistent_reads = off").await;
         for &writer in writers {
             run(&client, &format!("INSERT INTO marks VALUES ({}, '{mark}')", self.keys[writer])).await;
         }

@@ -4,6 +4,8 @@ use tokio_postgres::Client;
 
 use crate::support::{COUNT_PREPARED, Cluster, Machines, eventually, rows, run, value};
 
+const TOKEN: &str = "keyway.commit_token(pg_current_xact_id()::xid)";
+
 async fn with_table(cluster: Cluster) -> Cluster {
     for index in 0..cluster.machines.count {
         run(&cluster.machine(index).await, "CREATE TABLE marks (n int)").await;
@@ -20,7 +22,7 @@ async fn prepare(cluster: &Cluster, mark: u64, decider: usize, others: &[usize])
                           keyway.admit(cluster, machine_name, 'test', 1), '{mark:016x}') FROM keyway.identity"
     );
     let id = value(&client, &name).await;
-    run(&client, &format!("BEGIN; INSERT INTO marks VALUES ({mark}); SELECT keyway.decide('{id}')")).await;
+    run(&client, &format!("BEGIN; INSERT INTO marks VALUES ({mark}); SELECT keyway.decide({TOKEN}, '{id}')")).await;
     for &index in others {
         let sql = format!("BEGIN; INSERT INTO marks VALUES ({mark}); PREPARE TRANSACTION '{id}:{}'", index + 1);
         run(&cluster.machine(index).await, &sql).await;
@@ -103,7 +105,7 @@ async fn a_decision_is_durable_whatever_the_session_asked_for() {
     let machine = cluster.machine(0).await;
     for (asked, used) in [("off", "on"), ("local", "on"), ("remote_apply", "remote_apply")] {
         run(&machine, &format!("SET synchronous_commit = {asked}")).await;
-        run(&machine, "BEGIN; SELECT keyway.decide('keyway:c:1:' || pg_backend_pid())").await;
+        run(&machine, &format!("BEGIN; SELECT keyway.decide({TOKEN}, 'keyway:c:1:' || pg_backend_pid())")).await;
         assert_eq!(value(&machine, "SHOW synchronous_commit").await, used);
         run(&machine, "ROLLBACK").await;
     }

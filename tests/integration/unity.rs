@@ -63,7 +63,8 @@ async fn modes_and_local_settings_hold_on_every_machine() {
     const READ_ONLY: &str = "SET TRANSACTION READ ONLY";
     let shown = "SELECT DISTINCT current_setting('transaction_isolation'), current_setting('transaction_read_only'), \
         current_setting('work_mem') FROM items";
-    let cases: [(&[&str], usize); 8] = [
+    let cases: [(&[&str], usize); 9] = [
+        (&[READ_ONLY, "SAVEPOINT s", &b, "ROLLBACK TO s", &c, "ROLLBACK TO s"], 0),
         (&[&a, &b, READ_ONLY, shown], 2),
         (&[&b, &c, "SET transaction_read_only = on", "SAVEPOINT s", &d, "ROLLBACK TO s"], 2),
         (&[&b, &c, "SAVEPOINT s", "SAVEPOINT s", READ_ONLY, shown], 2),

@@ -24,7 +24,7 @@ pub fn stand_in(name: &str) -> String {
 }
 
 /// Reads a value that Postgres has accepted.
-fn duration(value: &str) -> Duration {
+pub fn duration(value: &str) -> Duration {
     const MILLISECONDS: [(&str, f64); 6] =
         [("us", 1e-3), ("ms", 1.0), ("s", 1e3), ("min", 6e4), ("h", 3.6e6), ("d", 8.64e7)];
     let value = value.trim();

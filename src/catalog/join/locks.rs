@@ -86,7 +86,7 @@ pub async fn in_short_tries(home: &Client, client: &Client, statement: &str, wha
 }
 
 async fn is_ddl_waiting(home: &Client) -> Result<bool> {
-    let query = "SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted
+    let query = "SELECT EXISTS (SELECT FROM pg_locks WHERE relation = 'keyway.schema_lock'::regclass AND NOT granted
                                 AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))";
     Ok(home.query_one(query, &[]).await?.try_get(0)?)
 }

@@ -57,15 +57,18 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
 GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.adopt_shadows, keyway.drop_shadows TO PUBLIC;
 
 -- For the proxy, on its users' connections.
-GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.commit_durably,
-    keyway.lock_schema, keyway.lift_guard, keyway.reconcile, keyway.announce,
+GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.flush_draws, keyway.stake,
+    keyway.enter_gate, keyway.await_commits, keyway.note_key_change, keyway.check_key_changes, keyway.open_step,
+    keyway.literal, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,
     keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key TO PUBLIC;
 
+GRANT SELECT ON keyway.last_commit TO PUBLIC;
+
 -- Called by those above, or by guards, with the user's rights.
-GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.set_rule, keyway.shard_on_path,
+GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, keyway.set_rule, keyway.shard_on_path,
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
     keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in TO PUBLIC;

@@ -14,17 +14,59 @@ BEGIN
     PERFORM keyway.commit_durably(), pg_logical_emit_message(true, 'keyway', '');
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.decide(id text) RETURNS void
+-- A value may be stored on another machine, whose log would not keep this one from drawing it again after a crash.
+-- A draw that logs nothing relies on a record which its own transaction may not have flushed.
+CREATE OR REPLACE FUNCTION keyway.flush_draws() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
+        PERFORM keyway.commit_durably();
+    ELSIF pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn() OR current_setting('synchronous_standby_names') <> '' THEN
+        PERFORM keyway.await_replica();
+    END IF;
+END $$;
+
+-- What a transaction that has written no row here still has at stake: `writes` to a foreign table, which its COMMIT
+-- makes, or `locks` that must not be freed before its writes elsewhere are decided. A notification counts as a lock.
+CREATE OR REPLACE FUNCTION keyway.stake(has_notified boolean) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NOT NULL OR current_setting('transaction_read_only')::boolean THEN
+        RETURN NULL;
+    END IF;
+    RETURN coalesce((
+        SELECT max(CASE WHEN mode = 'RowExclusiveLock' AND relation IN (SELECT ftrelid FROM pg_foreign_table) THEN 'writes'
+                        WHEN locktype = 'advisory' OR mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock') THEN 'locks' END)
+        FROM pg_locks WHERE pid = pg_backend_pid() AND locktype IN ('advisory', 'relation')), CASE WHEN has_notified THEN 'locks' END);
+END $$;
+
+-- Shows that a call is the proxy's, and holds for one transaction. `txn::commit` computes the same.
+CREATE OR REPLACE FUNCTION keyway.commit_token(transaction xid) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT encode(sha256(key || convert_to(machine_id || ':' || transaction, 'UTF8')), 'hex') FROM keyway.secret, keyway.identity);
+END $$;
+
+-- The advisory lock that a prepared transaction holds for each machine that it has used.
+CREATE OR REPLACE FUNCTION keyway.commit_lock(name text, machine integer) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN hashtextextended(name COLLATE "C", machine);
+
+-- What each machine of a commit does before it is prepared under this name, or decides.
+CREATE OR REPLACE FUNCTION keyway.enter_gate(token text, name text, machines integer[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 BEGIN
-    IF split_part(id, ':', 4) IS DISTINCT FROM pg_backend_pid()::text OR length(id) > 200 THEN
-        PERFORM keyway.refuse('a connection can decide only its own commit', 'Only Keyway itself calls this function.', '42501');
+    IF token IS DISTINCT FROM keyway.commit_token(pg_current_xact_id()::xid) THEN
+        PERFORM keyway.refuse('a connection can enter the gate only for its own commit', 'Only Keyway itself calls this function.', '42501');
     END IF;
+    PERFORM pg_advisory_xact_lock(keyway.commit_lock(token, 0)), pg_advisory_xact_lock(keyway.commit_lock(name, unnest(machines)));
     LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
+    PERFORM setval('keyway.last_commit', pg_current_xact_id()::text::bigint), keyway.commit_durably();
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.decide(token text, id text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+BEGIN
+    PERFORM keyway.enter_gate(token, id, '{0}');
     -- Until something is prepared, recovery can't see that a stopped proxy holds the gate.
     SET LOCAL idle_in_transaction_session_timeout = '8s';
     INSERT INTO keyway.decision (id, committed) VALUES (id, true);
-    PERFORM keyway.commit_durably();
 END $$;
 
 -- Whether the commit happened, after making sure that it no longer can if it hasn't. Null while the

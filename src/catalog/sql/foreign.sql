@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION keyway.claim_move(claimed bigint, own_turn integer, machine integer, stays_open boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock_shared(1801812343, 3);
+    LOCK keyway.replica_identity_lock IN ROW SHARE MODE;
     INSERT INTO keyway.move_claim AS c SELECT claimed, own_turn, stays_open FROM keyway.identity WHERE machine_id = machine
     ON CONFLICT (move_id) DO UPDATE SET turn = own_turn, is_open = stays_open WHERE c.turn <= own_turn;
     IF NOT FOUND THEN
@@ -27,7 +27,7 @@ DECLARE
     bitmap bytea;
     shard integer;
 BEGIN
-    PERFORM pg_advisory_xact_lock(1801812343, 4);
+    LOCK keyway.ownership_lock IN SHARE UPDATE EXCLUSIVE MODE;
     -- Taking any table's lock shows this backend the function as the last mover left it.
     LOCK TABLE keyway.spoiled_shard IN ACCESS SHARE MODE;
     EXECUTE 'SELECT keyway.owned_shards()' INTO before;
@@ -141,7 +141,7 @@ DECLARE
     item keyway.borrowed_identity;
 BEGIN
     -- A move that starts meanwhile has either claimed the machine by now, or will borrow afresh.
-    PERFORM pg_advisory_xact_lock(1801812343, 3);
+    LOCK keyway.replica_identity_lock IN EXCLUSIVE MODE;
     IF EXISTS (SELECT FROM keyway.move_claim WHERE is_open AND move_id <> ending) THEN
         RETURN false;
     END IF;

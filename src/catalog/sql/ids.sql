@@ -6,7 +6,7 @@ LANGUAGE plpgsql STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     tick bigint;
 BEGIN
-    PERFORM pg_advisory_xact_lock(1801812343, 9);
+    LOCK keyway.id_lock IN SHARE UPDATE EXCLUSIVE MODE;
     SELECT earliest + ((sequence_slot - earliest) % sequence_slots + sequence_slots) % sequence_slots INTO tick
     FROM keyway.identity, keyway.id_clock,
          greatest(last_value + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint - 1735689600000000) earliest;

@@ -146,15 +146,25 @@ CREATE OR REPLACE FUNCTION keyway.salt_key(name text, key text, shards integer, 
 RETURNS integer[] LANGUAGE sql
 RETURN keyway.salt_on_path(name, current_schemas(false), key, shards, salt, in_place IS TRUE);
 
-CREATE OR REPLACE VIEW keyway.ranges AS
+-- A rule's keys are rows' values, so they show only to an admin, and to a role that may read all those rows.
+CREATE OR REPLACE FUNCTION keyway.may_see_keys(schema_name name, table_name name) RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN keyway.is_admin() OR EXISTS (
+    SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE (nspname, relname) = (schema_name, table_name) AND has_table_privilege(keyway.caller(), c.oid, 'SELECT')
+      AND (NOT relrowsecurity OR pg_has_role(keyway.caller(), relowner, 'USAGE')));
+
+CREATE OR REPLACE VIEW keyway.ranges WITH (security_barrier) AS
 SELECT schema_name::text AS schema, table_name::text AS name,
        CASE WHEN cardinality(key_columns) = 1 THEN item #>> '{from,0}'
             ELSE nullif(ARRAY(SELECT jsonb_array_elements_text(item -> 'from')), '{}')::text END AS start,
        s.number AS shard, m.name AS machine
 FROM keyway.rule CROSS JOIN jsonb_array_elements(layout -> 'ranges') item
-JOIN keyway.shard s ON s.number = (item -> 'shard')::integer JOIN keyway.machine m ON m.id = s.machine_id;
+JOIN keyway.shard s ON s.number = (item -> 'shard')::integer JOIN keyway.machine m ON m.id = s.machine_id
+WHERE keyway.may_see_keys(schema_name, table_name);
 
-CREATE OR REPLACE VIEW keyway.salts AS
+CREATE OR REPLACE VIEW keyway.salts WITH (security_barrier) AS
 SELECT schema_name::text AS schema, table_name::text AS name, item ->> 'key' AS key, s.number AS shard, m.name AS machine
 FROM keyway.rule CROSS JOIN jsonb_array_elements(layout -> 'salts') item CROSS JOIN jsonb_array_elements(item -> 'shards') shard
-JOIN keyway.shard s ON s.number = shard::integer JOIN keyway.machine m ON m.id = s.machine_id;
+JOIN keyway.shard s ON s.number = shard::integer JOIN keyway.machine m ON m.id = s.machine_id
+WHERE keyway.may_see_keys(schema_name, table_name);

@@ -154,7 +154,10 @@ BEGIN
             SELECT FROM keyway.running_move, unnest(ARRAY[source_id, target_id]) machine
             WHERE machine IN (next.source_id, next.target_id) GROUP BY machine HAVING count(*) >= per_machine);
         -- DDL shares this lock, and checks for moves once it has it.
-        EXIT WHEN NOT pg_try_advisory_xact_lock(1801812343, 1);
+        BEGIN
+            LOCK keyway.schema_lock IN EXCLUSIVE MODE NOWAIT;
+        EXCEPTION WHEN lock_not_available THEN EXIT;
+        END;
         EXIT WHEN EXISTS (SELECT FROM keyway.shadow);
         PERFORM keyway.commit_durably();
         epoch := keyway.next_epoch();

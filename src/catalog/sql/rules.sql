@@ -1,10 +1,10 @@
 -- Declaring where a table's rows live. `reconcile` makes the declarations take effect.
 
 CREATE OR REPLACE FUNCTION keyway.lock_schema() RETURNS void LANGUAGE sql
-RETURN pg_advisory_xact_lock_shared(1801812343, 1);
+AS 'LOCK keyway.schema_lock IN ROW SHARE MODE';
 
 CREATE OR REPLACE FUNCTION keyway.lock_rules() RETURNS void LANGUAGE sql
-RETURN pg_advisory_xact_lock(1801812343, 1);
+AS 'LOCK keyway.schema_lock IN EXCLUSIVE MODE';
 
 -- The schema and table that a name means on a search path, whether or not the table exists.
 CREATE OR REPLACE FUNCTION keyway.locate(written text, path name[], OUT schema_name name, OUT table_name name)

@@ -33,7 +33,7 @@ DECLARE
     drawn jsonb := '{}';
 BEGIN
     IF names IS NULL THEN
-        names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence);
+        names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence WHERE seqrelid <> 'keyway.last_commit'::regclass);
     END IF;
     FOREACH item IN ARRAY names || ''::text LOOP
         BEGIN
@@ -75,7 +75,3 @@ END;
 GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.sequence_of, keyway.drawn,
     keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;
-
--- A reader must lock the gate before it takes a snapshot, which calling a function would do. This is
--- the least privilege that lets it, and the table has no column to update.
-GRANT UPDATE ON keyway.gate TO PUBLIC;

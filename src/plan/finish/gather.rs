@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use super::choose::Choice;
 use super::parts::{Inner, Leaf, Parts, is_strict};
 use super::{Planner, cannot};
 use crate::error::{Error, Result};
@@ -10,8 +11,21 @@ use crate::plan::locality::{is_spread, needs_one_evaluation};
 use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, RelColumn, RelId, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
-fn stands_in_the_way(node: Node<'_>) -> bool {
-    node.has_sharded() || needs_one_evaluation(node)
+/// Which tables and subqueries to gather.
+#[derive(Clone, Copy)]
+pub(super) enum Wanted<'a> {
+    /// Those that keep the machines from running the query.
+    Obstacles,
+    /// All that read stored rows, narrowed to what these chosen rows need.
+    All(Option<&'a Choice>),
+}
+
+impl Wanted<'_> {
+    fn includes(self, node: Node<'_>) -> bool {
+        node.has_sharded()
+            || needs_one_evaluation(node)
+            || matches!(self, Self::All(_)) && node.any_table(|table| table.named().is_some())
+    }
 }
 
 fn find_query(within: &mut Query, address: *const Query) -> Option<&mut Query> {
@@ -168,14 +182,20 @@ impl Planner {
         Expr::new(Kind::InQuery(Box::new(values)), vec![subject.clone()])
     }
 
+    /// Leaves a write nothing to read but its target.
+    pub(super) fn gather_rest(&mut self, query: &mut Query, choice: Option<&Choice>) -> Result<()> {
+        while self.gather_smallest(query, Wanted::All(choice))? {}
+        Ok(())
+    }
+
     /// Gives false when nothing is left to gather.
-    pub(super) fn gather_smallest(&mut self, query: &mut Query) -> Result<bool> {
+    pub(super) fn gather_smallest(&mut self, query: &mut Query, wanted: Wanted<'_>) -> Result<bool> {
         let parts = Parts::of(query);
         let by_size = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0);
-        let leaves = parts.leaves.iter().enumerate().filter(|(_, leaf)| stands_in_the_way(Node::Table(leaf.table)));
+        let leaves = parts.leaves.iter().enumerate().filter(|(_, leaf)| wanted.includes(Node::Table(leaf.table)));
         let leaf = leaves
             .map(|(at, leaf)| (self.estimate_leaf(leaf, &parts) + if leaf.locked { f64::MAX / 2.0 } else { 0.0 }, at));
-        let inner = parts.inner.iter().enumerate().filter(|(_, inner)| stands_in_the_way(Node::Query(inner.query)));
+        let inner = parts.inner.iter().enumerate().filter(|(_, inner)| wanted.includes(Node::Query(inner.query)));
         let inner = inner.map(|(at, inner)| (self.estimate(inner.query), at));
         match (leaf.min_by(by_size), inner.min_by(by_size)) {
             (leaf, Some((rows, at))) if leaf.is_none_or(|(other, _)| rows <= other) => {
@@ -193,6 +213,15 @@ impl Planner {
                 let mut filter: Vec<Expr> = leaf.own_conditions().map(|condition| condition.expr.clone()).collect();
                 for (own, other, column) in leaf.matches(&parts) {
                     filter.push(self.among_values_of(own, other, column));
+                }
+                if let Wanted::All(Some(choice)) = wanted {
+                    for (own, other) in leaf.conditions.iter().flat_map(|condition| condition.expr.equated()) {
+                        if let (Kind::Column(column), Kind::Column(other)) = (&own.kind, &other.kind)
+                            && let Some(at) = choice.position(*other).filter(|_| column.rel == leaf.table.rel)
+                        {
+                            filter.push(self.among(choice, vec![own.clone()], [at].into_iter()));
+                        }
+                    }
                 }
                 let copies = parts.leaves.iter().filter(|copy| copy.table.rel == leaf.table.rel);
                 let applied = copies.flat_map(Leaf::own_conditions).filter(|condition| !condition.padded);

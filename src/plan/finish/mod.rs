@@ -5,9 +5,11 @@
 //! for a SELECT whose joins are co-located. Until they are, `gather` turns its smallest table into a
 //! step, and the rows of that one narrow the next.
 
+mod choose;
 mod estimate;
 mod gather;
 mod insert;
+mod lock;
 mod partial;
 mod parts;
 mod routing;
@@ -16,16 +18,17 @@ mod write;
 
 use std::sync::Arc;
 
+use gather::Wanted;
 pub use insert::default_sql;
 
-use super::Access;
 use super::keys;
 use super::locality::{Locality, is_spread};
 use super::ownership::restricted;
 use super::route::{fires_once, writes};
 use super::routine::unplaced;
 use super::splice;
-use super::steps::{Pipeline, Place, Step, StepSql};
+use super::steps::{KeyUpdate, Pipeline, Place, Step, StepSql};
+use super::{Access, Tables};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Relation, Trait};
@@ -52,6 +55,8 @@ struct Planner {
     trusted: Vec<(KeyKind, Constant)>,
     owned_only: bool,
     checks_privileges: bool,
+    /// Several steps read tables, so those that write or lock must have their rows chosen first.
+    chooses: bool,
     /// Why one of the steps can't run.
     obstacle: Option<Error>,
 }
@@ -67,9 +72,27 @@ struct Notes {
     changes_references: bool,
     /// It carries on the change that an earlier step began.
     continues: bool,
+    is_on_demand: bool,
 }
 
 pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
+    let (tables, is_write) = (Tables::of(&tree.query), writes(&tree.query).next().is_some());
+    if !tables.reads || !is_write && tables.locks.is_empty() {
+        return plan(tree, machines, trust, false);
+    }
+    let plain = plan(tree.clone(), machines, trust, false)?;
+    let reading: Vec<&Step> = plain.steps.iter().filter(|step| step.tables.reads).collect();
+    let is_late = |step: &&Step| step.needs_latest() && step.chosen.is_none();
+    // Without chosen rows, a change of key may have to delete and insert even those whose key stays.
+    let moves_rows = reading.iter().any(|step| matches!(step.key_update, Some(KeyUpdate::Departures(_))));
+    if moves_rows || reading.len() > 1 && reading.iter().any(is_late) {
+        plan(tree, machines, trust, true)
+    } else {
+        Ok(plain)
+    }
+}
+
+fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipeline> {
     let Tree { mut query, rels, unprintable, text, local_column, owned_only, .. } = tree;
     // But for foreign rows, the machines would get the client's own text.
     let is_one_step = owned_only && is_spread(&rels, &query) && writes(&query).all(|write| fires_once(write).is_ok());
@@ -90,8 +113,18 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
         ));
     }
     let (steps, notes, trusted) = (Vec::new(), Vec::new(), Vec::new());
-    let mut planner =
-        Planner { rels, trust, machines, steps, notes, trusted, owned_only, checks_privileges: false, obstacle: None };
+    let mut planner = Planner {
+        rels,
+        trust,
+        machines,
+        steps,
+        notes,
+        trusted,
+        owned_only,
+        checks_privileges: false,
+        chooses,
+        obstacle: None,
+    };
     if let Some(sql) = spliced {
         let step = planner.add_step_as(&query, StepSql::Whole(sql));
         planner.steps[step].probe = None;
@@ -103,6 +136,7 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
         planner.localize(&mut query)?;
         if planner
             .whole_input(&query)
+            .filter(|&step| planner.steps[step].chosen.is_none())
             .is_none_or(|step| step + 1 != planner.steps.len() || !planner.notes[step].changes.is_empty())
         {
             planner.add_step(query);
@@ -195,7 +229,8 @@ impl Planner {
             false
         });
         let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
-        self.steps.push(Step { sql, place, access, routings, key_update: None, probe });
+        let tables = Tables::of(query);
+        self.steps.push(Step { sql, place, access, tables, routings, chosen: None, key_update: None, probe });
         self.notes.push(notes);
         self.steps.len() - 1
     }
@@ -266,7 +301,7 @@ impl Planner {
         if query.select().is_some_and(|select| select.items.iter().any(Expr::is_anonymous_row)) {
             return false;
         }
-        if is_spread(&self.rels, query) {
+        if is_spread(&self.rels, query) && !self.chooses_locks(query) {
             return true;
         }
         let keys = keys::demand(&self.rels, query);
@@ -284,14 +319,18 @@ impl Planner {
         }
         self.hoist_ctes(query)?;
         split::narrow_set_operands(&self.rels, query);
-        self.reduce(query, |planner, query| planner.split(query))
+        self.lock_on_home(query)?;
+        self.reduce(query, |planner, query| match planner.chooses_locks(query) {
+            true => planner.lock_chosen(query),
+            false => Ok(planner.split(query)),
+        })
     }
 
     /// Gathers parts of the query until none of it is sharded, or `done` has dealt with the rest.
-    fn reduce(&mut self, query: &mut Query, mut done: impl FnMut(&mut Self, &mut Query) -> bool) -> Result<()> {
+    fn reduce(&mut self, query: &mut Query, mut done: impl FnMut(&mut Self, &mut Query) -> Result<bool>) -> Result<()> {
         self.localize_inner_queries(query)?;
-        while Node::Query(query).has_sharded() && !done(self, query) {
-            if !self.gather_smallest(query)? {
+        while Node::Query(query).has_sharded() && !done(self, query)? {
+            if !self.gather_smallest(query, Wanted::Obstacles)? {
                 return Err(keyed_call(query).map_or_else(|| cannot("this statement"), unplaced));
             }
         }
@@ -357,7 +396,7 @@ impl Planner {
             let reads_late = step.inputs().any(|(input, _)| follows_write[input]);
             follows_write.push(reads_late || !notes.changes.is_empty());
         }
-        let mut order: Vec<usize> = (0..self.steps.len()).collect();
+        let mut order: Vec<usize> = (0..self.steps.len()).filter(|&step| !self.notes[step].is_on_demand).collect();
         order.sort_by_key(|&step| follows_write[step] || step + 1 == self.steps.len());
         let mut earlier: Vec<&Notes> = Vec::new();
         for notes in order.iter().map(|&step| &self.notes[step]) {

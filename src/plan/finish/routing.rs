@@ -52,7 +52,7 @@ impl<'q> Match<'q> {
 }
 
 /// The join conditions that every row of the result has met.
-fn required_conditions<'q>(from: &'q From, conjuncts: &mut Vec<&'q Expr>) {
+pub(super) fn required_conditions<'q>(from: &'q From, conjuncts: &mut Vec<&'q Expr>) {
     let From::Join(join) = from else { return };
     if join.kind == JoinKind::Inner {
         conjuncts.extend(&join.on);

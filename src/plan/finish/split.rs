@@ -12,7 +12,7 @@ pub(super) struct Halves {
     pub finish: Query,
 }
 
-type Way<'a> = &'a dyn Fn(&mut Pushed) -> Option<Halves>;
+pub(super) type Way<'a> = &'a dyn Fn(&mut Pushed) -> Option<Halves>;
 
 /// The select list of the pushed half, as it is built up.
 pub(super) struct Pushed {
@@ -97,7 +97,7 @@ impl Planner {
 
     /// Makes a step by the first way that works, and gives the query that finishes it. `for_checking`
     /// changes a copy of the pushed half into one whose rows must be spread.
-    fn cut(&mut self, query: &Query, ways: &[Way<'_>], for_checking: impl Fn(&mut Query)) -> Option<Query> {
+    pub(super) fn cut(&mut self, query: &Query, ways: &[Way<'_>], for_checking: impl Fn(&mut Query)) -> Option<Query> {
         let step = self.steps.len();
         let rel = self.rels.add(&format!("step{}", step + 1), Vec::new());
         let chosen = ways.iter().find_map(|way| {
@@ -150,14 +150,15 @@ fn first_rows(query: &Query, distinct_is_local: bool, list: &mut Pushed) -> Opti
     let body = Body::Select(Box::new(Select { distinct_on, items: items.collect(), ..Select::default() }));
     let finish = Query { body, order_by, locks: Vec::new(), ..query.clone() };
     let mut pushed = Query { with: Vec::new(), limit: rows_needed(query), offset: None, ..query.clone() };
-    if pushed.limit.is_none() && select.distinct_on.is_none() {
+    // Rows are locked in their order, on which clients count to avoid deadlocks.
+    if pushed.limit.is_none() && select.distinct_on.is_none() && query.locks.is_empty() {
         pushed.order_by.clear();
     }
     Some(Halves { pushed, finish })
 }
 
 /// The machines give the columns of the rows that pass WHERE.
-fn columns(query: &Query, list: &mut Pushed) -> Option<Halves> {
+pub(super) fn columns(query: &Query, list: &mut Pushed) -> Option<Halves> {
     let mut finish = query.clone();
     partial::group_by_dependent_columns(&mut finish);
     let tables: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();

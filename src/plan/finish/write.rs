@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{Planner, cannot, keep_constant};
+use super::{Planner, Wanted, cannot, keep_constant};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Generated, Trait};
 use crate::plan::keys::{key_change, key_positions, target_key};
 use crate::plan::locality::{Locality, is_spread};
+use crate::plan::ownership::is_owned_key;
 use crate::plan::route::fires_once;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
+use crate::sql::quote;
 use crate::sql::tree::{
     Action, Assignment, Body, Expr, From, Insert, Kind, Query, RelColumn, Select, ShardKey, Source, When, Write,
 };
@@ -37,12 +39,12 @@ impl Planner {
         self.hoist_ctes(&mut query)?;
         let write = write_of(&mut query)?;
         let Some(key) = &target_key(&write.target) else {
-            self.reduce(&mut query, |_, _| false)?;
-            return Ok(self.add_step(query));
+            self.reduce(&mut query, |_, _| Ok(false))?;
+            return self.add_write(query);
         };
         let (fires_once, action) = (fires_once(write), write.action.clone());
         let step = match action {
-            _ if is_spread(&self.rels, &query) => self.add_step(query),
+            _ if !self.chooses && is_spread(&self.rels, &query) => self.add_step(query),
             Action::Insert(_) => self.insert(query, key)?,
             Action::Merge(_) => self.merge(query, key)?,
             Action::Update(set) if key.columns.iter().any(|&own| key_change(&set, own, None).is_some()) => {
@@ -54,14 +56,30 @@ impl Planner {
     }
 
     fn in_place(&mut self, mut query: Query) -> Result<usize> {
-        self.reduce(&mut query, |planner, query| is_spread(&planner.rels, query))?;
-        Ok(self.add_step(query))
+        self.reduce(&mut query, |planner, query| Ok(is_spread(&planner.rels, query)))?;
+        self.add_write(query)
+    }
+
+    /// For a write that one step could do.
+    fn add_write(&mut self, mut query: Query) -> Result<usize> {
+        let mut chosen = None;
+        match write_of(&mut query)?.action {
+            _ if !self.chooses => {}
+            Action::Update(_) | Action::Delete => chosen = Some(self.choose(&mut query)?),
+            Action::Insert(_) | Action::Merge(_) => {
+                self.gather_rest(&mut query, None)?;
+                self.choose_unmatched(&mut query)?;
+            }
+        }
+        let step = self.add_step(query);
+        self.steps[step].chosen = chosen;
+        Ok(step)
     }
 
     /// Gathers all that a write reads besides its target.
     pub(super) fn gather_all(&mut self, query: &mut Query) -> Result<()> {
         self.localize_inner_queries(query)?;
-        while self.gather_smallest(query)? {}
+        while self.gather_smallest(query, if self.chooses { Wanted::All(None) } else { Wanted::Obstacles })? {}
         let mut elsewhere = false;
         Node::Query(query).children(&mut |child| {
             let is_target =
@@ -71,12 +89,13 @@ impl Planner {
         if elsewhere { Err(cannot("a write that calls a function which needs the home machine")) } else { Ok(()) }
     }
 
-    /// Rows that keep their key are updated in place, so that a concurrent writer still finds them.
+    /// Rows that stay on their machine are updated in place, so that a concurrent writer still finds them.
     /// The others are deleted, which returns them as they should become, and inserted.
     fn update_key(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
         self.reduce(&mut query, |planner, query| {
-            Locality::of_rows(&planner.rels, query).is_some_and(|mut own| own.can_evaluate(query))
+            Ok(Locality::of_rows(&planner.rels, query).is_some_and(|mut own| own.can_evaluate(query)))
         })?;
+        let mut chosen = self.chooses.then(|| self.choose(&mut query)).transpose()?;
         let in_place = query.clone();
         let write = write_of(&mut query)?;
         let (target, returning) = (write.target.clone(), std::mem::take(&mut write.returning));
@@ -95,7 +114,7 @@ impl Planner {
         ];
         if let Some((_, why)) = obstacles.into_iter().find(|(applies, _)| *applies) {
             let step = self.add_step(in_place);
-            self.steps[step].key_update = Some(KeyUpdate::InPlace(why));
+            (self.steps[step].key_update, self.steps[step].chosen) = (Some(KeyUpdate::InPlace(why)), chosen);
             return Ok(step);
         }
         let stored = |&index: &usize| table.columns[index].generated != Some(Generated::Expression);
@@ -121,16 +140,19 @@ impl Planner {
         });
         let some_stay =
             !reads_target && !write.filter.iter().chain(new_key.clone()).any(|expr| Node::Expr(expr).is_volatile());
-        let differs = |(new, &old): (&Expr, _)| {
-            Expr::template("(? IS DISTINCT FROM ?)", [new.clone(), Expr::leaf(Kind::Column(old))])
-        };
-        let moves = new_key.zip(&key.columns).map(differs).reduce(|a, b| Expr::new(Kind::Or, vec![a, b]));
-        write.filter.extend(moves.filter(|_| some_stay));
+        let new_key: Vec<Expr> = new_key.cloned().collect();
+        let leaves = Expr::template("NOT (?)", [is_owned_key(&key.scheme, &new_key)]);
+        write.filter.extend(some_stay.then_some(leaves));
         (write.action, write.returning) = (Action::Delete, values.clone());
         let deleted = self.add_step(query);
         let stayed = some_stay.then(|| self.add_step(in_place));
+        self.steps[deleted].key_update = Some(KeyUpdate::Departures(quote::qualified(&[&table.schema, &table.name])));
+        self.steps[deleted].chosen.clone_from(&chosen);
         if let Some(step) = stayed {
-            self.steps[step].key_update = Some(KeyUpdate::InPlace("another transaction changed it meanwhile"));
+            // Only the two together can tell whether rows are missing.
+            self.steps[deleted].chosen.iter_mut().for_each(|chosen| chosen.recount = None);
+            chosen.iter_mut().flat_map(|chosen| &mut chosen.recount).for_each(|own| own.earlier = Some(deleted));
+            (self.steps[step].key_update, self.steps[step].chosen) = (Some(KeyUpdate::Stayers), chosen);
             self.notes[step].continues = true;
         }
 
@@ -158,7 +180,7 @@ impl Planner {
     /// A write of which each machine gets its own rows of an input.
     pub(super) fn routed_write(&mut self, mut query: Query, routing: Routing) -> Result<usize> {
         self.gather_all(&mut query)?;
-        let step = self.add_step(query);
+        let step = self.add_write(query)?;
         self.steps[step].place = Place::Owners(Keys::All);
         self.steps[step].routings = vec![routing];
         Ok(step)
@@ -204,7 +226,7 @@ impl Planner {
         }
         let Some(joined) = joined else {
             self.gather_all(&mut query)?;
-            return Ok(self.add_step(query));
+            return self.add_write(query);
         };
         let (rel, prunes) = (source.rel, clauses.iter().all(|clause| clause.when != When::NotMatchedBySource));
         let (width, scheme) = (self.rels.0[rel].columns.len(), Arc::clone(&key.scheme));

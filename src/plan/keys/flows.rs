@@ -36,7 +36,29 @@ pub fn lookup(rels: &Rels, query: &Query) -> Option<Lookup> {
         flows.bounds.entry(column).or_default().push(Keys::Found(kind, part));
     }
     let (keys, is_alike) = (flows.keys(), flows.scans.iter().all(|(other, _)| other.scheme == key.scheme));
-    (keys != Keys::All && is_alike).then_some(Lookup { index, kind, value, keys })
+    let shows_a_miss = key.columns.first().is_some_and(|column| needs_row_of(query, column.rel));
+    (keys != Keys::All && is_alike).then_some(Lookup { index, kind, value, keys, shows_a_miss })
+}
+
+/// Whether each row that the query gives or writes comes from a row of this table.
+fn needs_row_of(query: &Query, rel: RelId) -> bool {
+    fn is_in(from: &From, rel: RelId) -> bool {
+        match from {
+            From::Table(table) => table.rel == rel || table.query().is_some_and(|inner| needs_row_of(inner, rel)),
+            From::Join(join) => {
+                matches!(join.kind, JoinKind::Inner | JoinKind::Left) && is_in(&join.left, rel)
+                    || matches!(join.kind, JoinKind::Inner | JoinKind::Right) && is_in(&join.right, rel)
+            }
+        }
+    }
+    let is_in_from = query.from().iter().any(|from| is_in(from, rel));
+    query.with.iter().all(|cte| cte.query.write().is_none())
+        && match query.write() {
+            Some(write) => {
+                matches!(write.action, Action::Update(_) | Action::Delete) && (is_in_from || write.target.rel == rel)
+            }
+            None => is_in_from && !query.is_aggregated(),
+        }
 }
 
 /// Where the values of one column of a key come from.

@@ -39,6 +39,8 @@ pub struct Lookup {
     kind: KeyKind,
     value: Constant,
     keys: Keys,
+    /// The statement gives or writes no row unless it finds that one, so a stale answer can be noticed.
+    pub shows_a_miss: bool,
 }
 
 impl Lookup {

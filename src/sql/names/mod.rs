@@ -68,6 +68,8 @@ pub struct Reach {
     /// It names a function that may do more than compute from rows. Any that isn't Postgres's own counts, since a
     /// stable one can call a volatile one.
     pub may_act: bool,
+    /// It names a volatile function that isn't Postgres's own, which may take any lock.
+    pub may_lock: bool,
     /// Its code calls `pg_notify`.
     pub notifies: bool,
     /// It may leave a setting changed.

@@ -222,7 +222,33 @@ impl<'a> Scan<'a> {
                 self.reach.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
             }
             self.reach.settings |= text.is_any(at, &["set", "reset"]) && starts_statement;
+            // A reference row has its one lock on home, like a plain table's.
+            self.reach.plain |= self.locks_reference(&text, at);
         }
+    }
+
+    /// Whether a locking clause starts here, and may apply to a reference table in the query that it ends.
+    fn locks_reference(&self, text: &Text<'_>, at: usize) -> bool {
+        let Some(end) = text.after_any(at, &["for update", "for no key update", "for share", "for key share"]) else {
+            return false;
+        };
+        let (mut depth, mut own) = (0, Vec::new());
+        for before in (0..at).rev().take_while(|&before| !text.is(before, ";")) {
+            depth += i32::from(text.is(before, ")")) - i32::from(text.is(before, "("));
+            if depth < 0 || depth == 0 && text.is_any(before, &["select", "perform"]) {
+                break;
+            }
+            own.extend((depth == 0).then_some(before));
+        }
+        let listed = (end + 1..).step_by(2).take_while(|&name| text.follows(name, &["of", ","]));
+        let listed: Vec<String> = listed.filter_map(|name| text.name(name)).collect();
+        own.into_iter().any(|table| {
+            let Some(name) = text.name(table) else { return false };
+            let is_listed = |own: Option<String>| own.is_some_and(|own| listed.contains(&own));
+            self.schema.relations_named(&name).iter().any(|own| own.placement == Placement::Reference)
+                && may_be_table(text, if text.follows(table, &["."]) { table.saturating_sub(2) } else { table })
+                && (listed.is_empty() || listed.contains(&name) || is_listed(text.name(text.skip(table + 1, &["as"]))))
+        })
     }
 
     pub fn function(&mut self, function: &Function) {
@@ -232,6 +258,7 @@ impl<'a> Scan<'a> {
         let (reach, name) = (&mut self.reach, function.name.as_str());
         reach.volatile |= function.volatile;
         reach.may_act |= may_act(function);
+        reach.may_lock |= function.volatile && function.schema != "pg_catalog";
         if function.schema == "keyway" {
             // These answer on any machine.
             reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");

@@ -166,6 +166,12 @@ impl Expr {
         }
     }
 
+    /// The same for a LIMIT, which FETCH FIRST ROW ONLY leaves unwritten.
+    pub fn constant_count(&self) -> Option<Constant> {
+        let one = || Constant::new(Origin::Literal { text: "1".into(), position: None });
+        if *self == Self::sql("1") { Some(one()) } else { self.constant() }
+    }
+
     /// Splits a condition at its ANDs, and an equality of rows into its columns'.
     pub fn into_conjuncts(self) -> Vec<Expr> {
         let is_row_of_plain = |side: &Expr| {

@@ -24,6 +24,8 @@ pub struct Wait {
 pub struct Group {
     pub proxy: String,
     pub number: u64,
+    /// Its statement would start over, and its client would not notice. It then counts as the youngest.
+    pub yields: bool,
     pub backends: Vec<Backend>,
 }
 
@@ -39,7 +41,7 @@ enum Node {
 pub fn victims<'a>(groups: &'a [Group], waits: &[Wait]) -> Vec<&'a Group> {
     let mut groups: Vec<&Group> = groups.iter().collect();
     groups.sort_by_key(|group| {
-        (group.backends.iter().map(|backend| backend.transaction_start).min(), &group.proxy, group.number)
+        (group.yields, group.backends.iter().map(|backend| backend.transaction_start).min(), &group.proxy, group.number)
     });
     let ranks: HashMap<Backend, usize> = (groups.iter().enumerate())
         .flat_map(|(rank, group)| group.backends.iter().map(move |&backend| (backend, rank)))
@@ -87,12 +89,13 @@ mod tests {
         Backend { machine, pid: client, transaction_start: client.into() }
     }
 
-    /// Clients 1 to 3 span both machines, and a higher number is younger. Each wait is a machine, a
+    /// Clients 0 to 3 span both machines, a higher number is younger, and 0 yields. Each wait is a machine, a
     /// waiter and a holder.
     fn losers(waits: &[(i32, i32, i32)]) -> Vec<u64> {
         let group = |client: i32| Group {
             proxy: String::new(),
             number: client as u64,
+            yields: client == 0,
             backends: vec![backend(1, client), backend(2, client)],
         };
         let wait = |&(on, waiter, holder): &(i32, i32, i32)| Wait {
@@ -101,7 +104,7 @@ mod tests {
             holder: backend(on, holder),
         };
         let waits: Vec<Wait> = waits.iter().map(wait).collect();
-        victims(&[3, 1, 2].map(group), &waits).iter().map(|group| group.number).collect()
+        victims(&[3, 1, 0, 2].map(group), &waits).iter().map(|group| group.number).collect()
     }
 
     #[test]
@@ -113,6 +116,11 @@ mod tests {
     #[test]
     fn a_cycle_may_pass_through_a_transaction_on_one_machine() {
         assert_eq!(losers(&[(1, 1, 9), (1, 9, 2), (2, 2, 1)]), [2]);
+    }
+
+    #[test]
+    fn a_statement_that_yields_is_cancelled_first() {
+        assert_eq!(losers(&[(1, 0, 2), (2, 2, 0)]), [0]);
     }
 
     #[test]

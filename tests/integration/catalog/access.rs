@@ -22,7 +22,7 @@ async fn an_ordinary_role_reads_only_the_views() {
                        AND has_table_privilege('visitor', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE') ORDER BY 1";
     let home = cluster.machine(0).await;
     // The views of activity ask for an admin themselves.
-    let expected = "clients|f functions|f gate|t global_indexes|f hosts|f hot_keys|f machine_load|f machines|f moves|f \
+    let expected = "clients|f functions|f global_indexes|f hosts|f hot_keys|f machine_load|f machines|f moves|f \
                     pools|f proxies|f ranges|f salts|f shard_load|f shards|f statements|f tables|f";
     assert_eq!(rows(&home, reachable).await.join(" "), expected);
     let unpinned = "SELECT proname FROM pg_proc WHERE pronamespace = 'keyway'::regnamespace AND prosecdef
@@ -53,8 +53,13 @@ async fn acting_on_a_table_takes_a_right_to_it() {
     ];
     run_each(&owner, &statements).await;
     let visitor = cluster.machine_login(0).user("visitor").connect().await;
-    let calls =
-        ["lift_guard('s')", "next_identity('s', 'id')", "ship_table('r')", "checksum('r')", "decide('k:c:1:1')"];
+    let calls = [
+        "lift_guard('s')",
+        "next_identity('s', 'id')",
+        "ship_table('r')",
+        "checksum('r')",
+        "decide('token', 'k:c:1:1')",
+    ];
     for call in calls {
         assert_eq!(sqlstate(&visitor, &format!("SELECT keyway.{call}")).await, "42501", "{call}");
     }

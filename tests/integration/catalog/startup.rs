@@ -87,7 +87,7 @@ async fn settings_that_contradict_the_catalog_are_refused() {
     assert_refuses(&cluster, swap("\"m2\"", "\"m3\""), "given for machine \"m2\" is machine \"m3\"").await;
     assert_refuses(&cluster, swap("\"m1\"", "\"m2\""), "given for machine \"m2\" is machine \"m1\"").await;
     assert_refuses(&cluster, swap("\"m4\"", "\"m5\""), "machine \"m5\" is not part of this cluster").await;
-    run(&cluster.machine(0).await, "UPDATE keyway.identity SET format = format + 1").await;
+    run(&cluster.machine(0).await, "UPDATE keyway.identity SET format = format + 1, oldest_format = format + 1").await;
     assert_refuses(&cluster, |text| text, "Upgrade Keyway").await;
 }
 

@@ -101,10 +101,19 @@ async fn a_lookup_asks_the_entrys_machine_and_then_the_rows() {
     cluster.sharded("orders", "user_id", "user_id int").await;
     cluster.both("INSERT INTO orders SELECT n % 40 FROM generate_series(1, 200) n").await;
     let cases = [("email = '7@x'", 1), ("email = 'nobody'", 1), ("email = '7@x' OR name = 'x'", 4)];
-    assert_reach(&cluster, "users", &cases).await;
-    assert_reach(&cluster, "users JOIN orders ON user_id = id", &cases).await;
     let proxy = cluster.proxy().await;
+    for (table, (condition, expected)) in
+        ["users", "users JOIN orders ON user_id = id"].iter().flat_map(|table| cases.map(|case| (table, case)))
+    {
+        let sql = format!("SELECT id FROM {table} WHERE {condition}");
+        assert_eq!(machines(&proxy, &sql).await, expected, "{sql}");
+        assert_same(&cluster, &[&sql]).await;
+    }
+    // A count wouldn't show that the row had just left the machine.
+    assert_reach(&cluster, "users", &[("email = '7@x'", 4)]).await;
     run(&proxy, "SET keyway.fan_out = off").await;
+    assert_eq!(value(&proxy, "SELECT count(*) FROM users WHERE email = '7@x'").await, "1");
+    assert_eq!(rows(&proxy, "SELECT id FROM users WHERE email = '7@x' AND id <> 7").await, [""; 0]);
     for id in 1..=40 {
         let row = proxy.query_one("SELECT id FROM users WHERE email = $1", &[&format!("{id}@x")]).await.unwrap();
         assert_eq!(row.get::<_, i32>(0), id);

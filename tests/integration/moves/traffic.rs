@@ -86,6 +86,7 @@ async fn a_long_transaction_delays_the_move_and_not_the_traffic() {
     let ([moving, other], [on_target]) = (keys_in(&oracle, 1024, 1535).await, keys_in(&oracle, 2048, 3071).await);
     let [long, old, current, proxy] =
         futures::future::join_all([(); 4].map(|()| cluster.proxy())).await.try_into().unwrap();
+    run(&old, "SET keyway.consistent_reads = off").await;
     // None of these has used the moving shards, so the move doesn't wait for them.
     run(&old, &format!("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM accounts WHERE id = {on_target}")).await;
     run(&current, &format!("BEGIN; SELECT FROM accounts WHERE id = {on_target}")).await;

@@ -41,7 +41,10 @@ async fn reader(cluster: &Cluster, key: i64) -> Client {
 async fn only_lone_reads_that_ask_for_it_go_to_replicas() {
     let (cluster, mut replicas, [a, b]) = replicated("1h").await;
     let (client, plain) = (reader(&cluster, b).await, cluster.proxy().await);
-    eventually(&client, "SELECT count(*), min(current_setting('in_hot_standby') || id * 0) FROM items", "2|on0").await;
+    let fan_out = "SELECT count(*), min(current_setting('in_hot_standby') || id * 0) FROM items";
+    assert_eq!(value(&client, fan_out).await, "2|off0");
+    run(&client, "SET keyway.consistent_reads = off").await;
+    eventually(&client, fan_out, "2|on0").await;
     let bound = client.query_one("SELECT current_setting('in_hot_standby') FROM items WHERE id = $1", &[&a]).await;
     assert_eq!(bound.unwrap().get::<_, &str>(0), "on");
     assert_eq!(value(&plain, &read(b)).await, "old|off");
@@ -50,7 +53,7 @@ async fn only_lone_reads_that_ask_for_it_go_to_replicas() {
     }
     run(&plain, "SELECT keyway.shard_table('scratch', 'id')").await;
     run(&plain, "CREATE UNLOGGED TABLE scratch (id bigint)").await;
-    run(&plain, "SET keyway.replica_reads = on").await;
+    run(&plain, "SET keyway.replica_reads = on; SET keyway.consistent_reads = off").await;
     eventually(&plain, &read(b), "old|on").await;
     assert_eq!(value(&plain, "SELECT count(*) FROM scratch").await, "0");
     eventually(&plain, "SELECT count(DISTINCT note), min(current_setting('in_hot_standby')) FROM items", "1|on").await;

@@ -12,7 +12,7 @@ use tokio_postgres::Client;
 
 use super::databases::{Databases, EMPTY, FOUNDED};
 use super::{
-    Finished, Login, Machines, PASSWORD, Process, Proxy, Relay, SUPERUSER, Scratch, Script, keyway, rows, run, value,
+    Finished, Login, Machines, PASSWORD, Process, Proxy, Relay, SUPERUSER, Scratch, Script, current, rows, run, value,
     wait_until,
 };
 
@@ -37,6 +37,7 @@ pub struct Builder {
     machines: Option<Arc<Machines>>,
     replicas: Vec<(usize, u16)>,
     has_own_oracle: bool,
+    program: Option<PathBuf>,
 }
 
 impl Builder {
@@ -88,6 +89,11 @@ impl Builder {
         Self { has_own_oracle: true, ..self }
     }
 
+    /// Has another build of Keyway set the cluster up and serve it.
+    pub fn program(self, program: PathBuf) -> Self {
+        Self { program: Some(program), ..self }
+    }
+
     /// Lists another host for a machine, ahead of its primary.
     pub fn replica(mut self, machine: usize, port: u16) -> Self {
         self.replicas.push((machine, port));
@@ -100,6 +106,7 @@ impl Builder {
         let oracle = if self.has_own_oracle { Machines::private(1).await } else { Machines::oracle().await };
         let (machines, template) = match &self.machines {
             Some(machines) => (machines.clone(), EMPTY),
+            None if self.program.is_some() => (Machines::shared().await, EMPTY),
             None => (Self::founded().await, FOUNDED),
         };
         let servers = (0..machines.count).map(|index| (machines.login(index), template));
@@ -107,7 +114,7 @@ impl Builder {
         let databases = Databases::create(servers.collect(), &database, &self.roles).await;
         let folder = Scratch::create();
         let config = folder.write("keyway.toml", self.config_text(&machines, &database));
-        let server = Proxy::start(&config, &database, self.env).await;
+        let server = Proxy::start_program(self.program.unwrap_or_else(current), &config, &database, self.env).await;
         Cluster { server, machines, database, oracle, folder, _databases: databases }
     }
 
@@ -198,7 +205,7 @@ impl Cluster {
     }
 
     fn cli(&self, arguments: &[&str]) -> Command {
-        let mut command = keyway();
+        let mut command = Command::new(&self.server.program);
         command.args(arguments).env("KEYWAY_CONFIG", self.config_path());
         command
     }

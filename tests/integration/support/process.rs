@@ -78,8 +78,12 @@ impl Scratch {
 }
 
 /// The program under test.
+pub fn current() -> PathBuf {
+    env!("CARGO_BIN_EXE_keyway").into()
+}
+
 pub fn keyway() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_keyway"));
+    let mut command = Command::new(current());
     command.env_remove("KEYWAY_CONFIG");
     command
 }

@@ -1,18 +1,19 @@
 //! One `keyway serve`.
 
 use std::path::{Path, PathBuf};
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::{Login, Pauses, Ports, Process, keyway};
+use super::{Login, Pauses, Ports, Process, current};
 
 pub struct Proxy {
     pub process: Process,
-    /// The environment of the next start.
+    /// The program and the environment of the next start.
+    pub program: PathBuf,
     pub env: Vec<(String, String)>,
     /// Its pause points, which outlast a restart.
     pub pauses: Pauses,
@@ -23,9 +24,13 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn start(config: &Path, database: &str, env: Vec<(String, String)>) -> Self {
+        Self::start_program(current(), config, database, env).await
+    }
+
+    pub async fn start_program(program: PathBuf, config: &Path, database: &str, env: Vec<(String, String)>) -> Self {
         let (ports, pauses) = (Ports::claim(), Pauses::create());
-        let process = serve(config, &ports, &pauses, &env).await;
-        Self { process, env, pauses, config: config.into(), database: database.into(), ports }
+        let process = serve(&program, config, &ports, &pauses, &env).await;
+        Self { process, program, env, pauses, config: config.into(), database: database.into(), ports }
     }
 
     pub fn login(&self) -> Login {
@@ -64,7 +69,7 @@ impl Proxy {
     /// Kills it if it is running, and starts it on the same ports.
     pub async fn restart(&mut self) {
         self.kill().await;
-        self.process = serve(&self.config, &self.ports, &self.pauses, &self.env).await;
+        self.process = serve(&self.program, &self.config, &self.ports, &self.pauses, &self.env).await;
     }
 }
 
@@ -75,8 +80,8 @@ impl Drop for Proxy {
     }
 }
 
-async fn serve(config: &Path, ports: &Ports, pauses: &Pauses, env: &[(String, String)]) -> Process {
-    let mut serve = keyway();
+async fn serve(program: &Path, config: &Path, ports: &Ports, pauses: &Pauses, env: &[(String, String)]) -> Process {
+    let mut serve = Command::new(program);
     serve.arg("serve").arg("--config").arg(config).envs([pauses.env()]).envs(env.iter().cloned());
     serve.arg(format!("--listen=127.0.0.1:{}", ports.first)).arg(format!("--http-listen=127.0.0.1:{}", ports.http()));
     Process::spawn(&mut serve).listening(ports.first).await

@@ -20,7 +20,10 @@ impl Scan<'_> {
             let own = self.apart(|scan| scan.code(source));
             let reach = &mut self.reach;
             if own.plain || own.confined_by.is_some() {
-                reach.confined_by = Some(format!("a trigger of \"{}\" uses a plain table", trigger.table.name));
+                reach.confined_by = Some(format!(
+                    "a trigger of \"{}\" locks a reference row or uses a plain table",
+                    trigger.table.name
+                ));
             }
             reach.indexed |= own.indexed;
             reach.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));

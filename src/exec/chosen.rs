@@ -1,0 +1,104 @@
+//! Running a step that writes or locks rows which an earlier step has chosen.
+
+use std::collections::{HashMap, HashSet};
+
+use bytes::{Bytes, BytesMut};
+
+use super::Executor;
+use super::attempts::missed_row;
+use super::prepare::count;
+use super::steps::Run;
+use crate::error::{Error, Result};
+use crate::plan::{Chosen, Recount, RowLimit};
+use crate::sql::constant::Values;
+use crate::wire::row;
+
+/// Candidates beyond those that are wanted, for the ones that others have locked. Running out multiplies them.
+const SPARE_CANDIDATES: u64 = 32;
+const GROWTH: u64 = 8;
+/// Postgres's own largest LIMIT.
+const ALL: u64 = i64::MAX as u64;
+
+/// How many rows a query with this limit locks: those that it returns, and those that its OFFSET passes.
+fn wanted(limit: &RowLimit, values: &Values<'_>) -> Result<u64> {
+    match (count(Some(&limit.limit), values), count(limit.offset.as_ref(), values)) {
+        (Some(limit), Some(offset)) => Ok(ALL.min(limit.map_or(ALL, |rows| rows.saturating_add(offset.unwrap_or(0))))),
+        _ => Err(Error::refusal(
+            "across machines, FOR UPDATE and FOR SHARE need a whole number from zero up as LIMIT and OFFSET",
+            "Give each as an integer.",
+        )),
+    }
+}
+
+impl Run<'_> {
+    /// Sets how many candidates each step is to give at first. A plan that is only explained locks them all.
+    pub fn count_candidates(&mut self, has_spares: bool) -> Result<()> {
+        for chosen in self.pipeline.steps.iter().filter_map(|step| step.chosen.as_ref()) {
+            if let Some(limit) = &chosen.limit {
+                let count = wanted(limit, &self.job.values)? + if has_spares { SPARE_CANDIDATES } else { 0 };
+                self.candidates[limit.first..=chosen.step].fill(ALL.min(count));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Executor {
+    /// Gives the rows of a locking step. It locks candidates in their order, never more at once than are still wanted.
+    pub(super) async fn lock_first_rows(
+        &mut self,
+        run: &mut Run<'_>,
+        index: usize,
+        (chosen, limit): (&Chosen, &RowLimit),
+    ) -> Result<Vec<Bytes>> {
+        let (wanted, width) = (wanted(limit, &run.job.values)?, run.columns[chosen.step].len());
+        let (mut is_locked, mut rows) = (HashMap::<Bytes, bool>::new(), Vec::new());
+        loop {
+            let candidates = std::mem::take(&mut run.rows[chosen.step]);
+            let (mut rest, mut found) = (candidates.iter(), 0);
+            while found < wanted && rest.len() > 0 {
+                let next: Vec<&Bytes> = rest.by_ref().take((wanted - found) as usize).collect();
+                run.rows[chosen.step] =
+                    next.iter().filter(|own| !is_locked.contains_key(**own)).copied().cloned().collect();
+                if !run.rows[chosen.step].is_empty() {
+                    is_locked.extend(run.rows[chosen.step].iter().map(|own| (own.clone(), false)));
+                    let (_, locked) = self.gather_step(run, index).await?;
+                    for body in &locked {
+                        let mut identity = BytesMut::new();
+                        row::put_prefix(&mut identity, body, width);
+                        is_locked.insert(identity.freeze(), true);
+                    }
+                    let count =
+                        run.rows[chosen.step].iter().filter(|own| is_locked[*own]).collect::<HashSet<_>>().len();
+                    self.check_chosen(run, chosen, count as u64).await?;
+                    rows.extend(locked);
+                }
+                found += next.into_iter().filter(|own| is_locked[*own]).count() as u64;
+            }
+            let asked = run.candidates[chosen.step];
+            if found >= wanted || (candidates.len() as u64) < asked {
+                return Ok(rows);
+            }
+            run.candidates[limit.first..=chosen.step].fill(ALL.min(asked.saturating_mul(GROWTH)));
+            for step in (limit.first..=chosen.step).filter(|step| run.pipeline.order.contains(step)) {
+                run.rows[step] = self.gather_step(run, step).await?.1.into();
+            }
+        }
+    }
+
+    /// After a step has written or locked so many of its chosen rows. Fails so that the statement starts over if one
+    /// of the others can no longer be found.
+    pub(super) async fn check_chosen(&mut self, run: &mut Run<'_>, chosen: &Chosen, taken: u64) -> Result<()> {
+        let Some(Recount { step, earlier, written_rows_leave, may_err }) = chosen.recount else { return Ok(()) };
+        let (rows, taken) = (&run.rows[chosen.step], taken + earlier.map_or(0, |step| run.counts[step]));
+        // A join can choose a row several times.
+        let expected = if taken < rows.len() as u64 { rows.iter().collect::<HashSet<_>>().len() as u64 } else { 0 };
+        let has_started_over = self.attempt.as_ref().is_none_or(|attempt| attempt.misses > 1);
+        if taken >= expected || may_err && has_started_over || !self.wants_statement_snapshot(run.job.context) {
+            return Ok(());
+        }
+        let number = |body: &Bytes| Some(u64::from_be_bytes(row::fields(body).next()??.try_into().ok()?));
+        let present: u64 = self.gather_step(run, step).await?.1.iter().filter_map(number).sum();
+        if present + if written_rows_leave { taken } else { 0 } < expected { Err(missed_row()) } else { Ok(()) }
+    }
+}

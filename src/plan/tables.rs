@@ -1,0 +1,56 @@
+//! What a statement or a step reads and locks, which decides when it must take its snapshot.
+
+use super::route::writes;
+use crate::sql::quote;
+use crate::sql::tree::{Action, Query, Table};
+use crate::sql::walk::Node;
+
+#[derive(Clone, Debug, Default)]
+pub struct Tables {
+    /// Its result depends on a snapshot. That of an INSERT of given rows doesn't.
+    pub reads: bool,
+    /// A query that takes the read locks on the tables that it names, merely by being parsed.
+    pub naming: Option<String>,
+    /// The names of the tables whose existing rows it may lock, and so wait for.
+    pub locks: Vec<String>,
+}
+
+impl Tables {
+    pub(super) fn of(query: &Query) -> Self {
+        let is_insert_target = |table: &Table| {
+            writes(query).any(|write| matches!(write.action, Action::Insert(_)) && write.target.rel == table.rel)
+        };
+        let (mut read, mut locked): (Vec<&Table>, Vec<&Table>) = Default::default();
+        let (mut reads_in_code, mut names) = (false, Vec::new());
+        Node::Query(query).walk(&mut |node| {
+            match node {
+                Node::Table(table) if table.named().is_some() => {
+                    read.extend((!is_insert_target(table)).then_some(table));
+                    return false;
+                }
+                Node::Expr(expr) => {
+                    reads_in_code |=
+                        expr.call().is_some_and(|call| !call.facts.volatile && !call.facts.tables.is_empty())
+                }
+                _ => {}
+            }
+            true
+        });
+        Node::Query(query).any(|node| {
+            locked.extend(if let Node::Query(inner) = node { inner.locked_tables() } else { Vec::new() });
+            false
+        });
+        let may_wait = |action: &Action| !matches!(action, Action::Insert(insert) if insert.conflict.is_none());
+        locked.extend(writes(query).filter(|write| may_wait(&write.action)).map(|write| &write.target));
+        let mut locks: Vec<String> = (locked.into_iter().flat_map(|table| Node::Table(table).tables()))
+            .filter_map(|table| Some(table.relation()?.name.clone()))
+            .collect();
+        locks.sort_unstable();
+        locks.dedup();
+        for relation in read.iter().filter_map(|table| table.relation()) {
+            names.push(format!("{} t{}", quote::qualified(&[&relation.schema, &relation.name]), names.len()));
+        }
+        let naming = (!names.is_empty()).then(|| format!("SELECT FROM {}", names.join(", ")));
+        Self { reads: reads_in_code || !read.is_empty(), naming, locks }
+    }
+}

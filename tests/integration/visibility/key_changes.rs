@@ -1,0 +1,77 @@
+//! Rows that an UPDATE of their key takes to another machine.
+
+use super::*;
+
+impl Stage {
+    /// Takes the account named 1 from the second machine to the third.
+    async fn change_key(&self) -> String {
+        let free =
+            "SELECT max(k) FROM generate_series(1::int8, 100) k WHERE (hashint8extended(k, 4096) & 4095) / 1024 = 2";
+        format!("UPDATE accounts SET id = {} WHERE name = 1", value(&self.cluster.oracle().await, free).await)
+    }
+}
+
+#[tokio::test]
+async fn the_row_is_seen_once() {
+    let stage = Stage::new(Cluster::builder()).await;
+    let (reader, change) = (stage.far().await, stage.change_key().await);
+    let scene = async || {
+        let names = rows(&reader, "SELECT name FROM accounts ORDER BY name");
+        assert_eq!(stage.half_commit(&change).await.holds_up(names).await, ["0", "1", "2", "3"]);
+    };
+    stage.still_and_moving(scene).await;
+}
+
+#[tokio::test]
+async fn a_statement_that_waited_for_the_row_follows_it() {
+    let stage = Stage::new(Cluster::builder()).await;
+    let (mover, waiter, change) = (stage.near().await, stage.far().await, stage.change_key().await);
+    let statements = [
+        "UPDATE accounts SET n = 7 WHERE name = 1 RETURNING name",
+        "BEGIN; UPDATE accounts SET n = 7 WHERE name = 0; UPDATE accounts SET n = 7 WHERE name = 1 RETURNING name; END",
+        "UPDATE accounts SET id = id + 1000 WHERE name = 1 RETURNING name",
+        "UPDATE accounts SET n = (SELECT count(*) FROM accounts) WHERE name = 1 RETURNING name",
+        "DELETE FROM accounts WHERE name = 1 RETURNING name",
+        "SELECT name FROM accounts WHERE name = 1 FOR UPDATE",
+        "SELECT name FROM accounts WHERE name > 0 ORDER BY name LIMIT 1 FOR UPDATE",
+    ];
+    let scene = async || {
+        for sql in statements {
+            stage.reset().await;
+            run(&mover, &format!("BEGIN; {change}")).await;
+            assert_eq!(stage.blocked(rows(&waiter, sql), run(&mover, "COMMIT")).await, ["1"], "{sql}");
+        }
+    };
+    stage.still_and_moving(scene).await;
+}
+
+#[tokio::test]
+async fn where_it_cant_follow_it_fails_or_finds_what_postgres_would() {
+    let stage = Stage::new(Cluster::builder()).await;
+    let (mover, waiter, change) = (stage.near().await, stage.far().await, stage.change_key().await);
+    let by_name = "UPDATE accounts SET n = 7 WHERE name = 1 RETURNING name";
+    let start = async || {
+        stage.reset().await;
+        run(&mover, &format!("BEGIN; {change}")).await;
+    };
+    start().await;
+    let repeatable = format!("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1; {by_name}");
+    assert_eq!(stage.blocked(sqlstate(&waiter, &repeatable), run(&mover, "COMMIT")).await, "40001");
+    run(&waiter, "ROLLBACK").await;
+
+    start().await;
+    let by_old_key = add(stage.keys[1], 1) + " RETURNING name";
+    assert_eq!(stage.blocked(rows(&waiter, &by_old_key), run(&mover, "COMMIT")).await, [""; 0]);
+
+    // Without the check, the row is missed.
+    start().await;
+    stage.far.pauses.switch_off("key-changes");
+    stage.far.pauses.switch_off("giving-way");
+    let commit = async {
+        eventually(&stage.cluster.machine(1).await, WAITING, "1").await;
+        let idle = "SELECT count(*) FROM pg_locks WHERE relation = 'accounts'::regclass AND mode = 'RowExclusiveLock'";
+        eventually(&stage.cluster.machine(2).await, idle, "2").await;
+        run(&mover, "COMMIT").await;
+    };
+    assert_eq!(tokio::join!(rows(&waiter, by_name), commit).0, [""; 0]);
+}
