@@ -13,7 +13,7 @@ use tokio_postgres::{Client, Error};
 use super::{ACCOUNTS, OPENING_BALANCE};
 use crate::support::{Login, PATIENCE, Told};
 
-const RETRY_AFTER: Duration = Duration::from_millis(50);
+pub const RETRY_AFTER: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct History {
@@ -106,14 +106,6 @@ pub enum Reading {
 impl Reading {
     pub const ALL: [Self; 3] = [Self::Alone, Self::ReadCommitted, Self::RepeatableRead];
 
-    pub async fn connect(self, login: &Login) -> Result<Client, Error> {
-        let client = login.try_connect().await?;
-        if self != Self::RepeatableRead {
-            client.batch_execute("SET keyway.consistent_reads = on").await?;
-        }
-        Ok(client)
-    }
-
     pub async fn total(self, client: &Client) -> Result<i64, Error> {
         let sum = async |condition: &str| -> Result<i64, Error> {
             let sql = format!("SELECT sum(balance)::bigint FROM accounts WHERE {condition}");
@@ -137,7 +129,7 @@ impl Reading {
     }
 }
 
-async fn answered<T>(what: &str, work: impl Future<Output = T>) -> T {
+pub async fn answered<T>(what: &str, work: impl Future<Output = T>) -> T {
     timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("{what} got no answer"))
 }
 
@@ -161,7 +153,7 @@ pub async fn teller(login: &Login, mut random: StdRng, history: &RefCell<History
 
 pub async fn reader(login: &Login, read: Reading, history: &RefCell<History>, open: &Cell<bool>) {
     while open.get() {
-        if let Ok(client) = answered("a login", read.connect(login)).await {
+        if let Ok(client) = answered("a login", login.try_connect()).await {
             while open.get() && !client.is_closed() {
                 let total = answered("a read", read.total(&client)).await;
                 history.borrow_mut().note_read(read, total);

@@ -1,15 +1,18 @@
-//! Transfers between accounts through two proxies, while shards move and a nemesis breaks things.
+//! Transfers between accounts, and appends to lists, through two proxies, while shards move and a nemesis breaks things.
 //!
 //!     KEYWAY_BANK_SECONDS=600 KEYWAY_BANK_SEED=7 cargo test --test integration bank::money -- --nocapture
 //!
-//! The seed fixes the transfers and the faults, but not how they interleave.
+//! The seed fixes the transfers and the faults, but not how they interleave. `KEYWAY_BANK_WITHOUT` switches a
+//! mechanism off, to show that the checks notice: `gate`, `waiting`, `lock-holders`, `key-changes` or `giving-way`.
 
 mod audit;
 mod clients;
+mod lists;
 mod mover;
 mod nemesis;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
@@ -46,21 +49,29 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
     // On a busy computer a transfer can outlast the usual limit, and then no move would ever end.
     let builder = Cluster::builder().config("[moves]\nmax_hold = \"5s\"");
     let mut cluster = open_bank(builder.machines(Machines::private(3).await)).await;
+    lists::create(&cluster).await;
     cluster.server.kill().await;
     let mut seeds = StdRng::seed_from_u64(seed);
     let mut nemesis = Nemesis::new(&cluster, StdRng::from_rng(&mut seeds)).await;
+    std::env::var("KEYWAY_BANK_WITHOUT").iter().for_each(|mechanism| nemesis.switch_off(mechanism));
     let (logins, history, open) = (nemesis.logins(), RefCell::new(History::default()), Cell::new(true));
 
     let tellers = logins.iter().cycle().take(6);
     let tellers = join_all(tellers.map(|login| clients::teller(login, StdRng::from_rng(&mut seeds), &history, &open)));
     let readers =
         logins.iter().flat_map(|login| Reading::ALL.map(|read| clients::reader(login, read, &history, &open)));
+    let appends = RefCell::new(lists::History::default());
+    let list_clients = logins.iter().flat_map(|login| [true, true, true, false, false].map(|writes| (login, writes)));
+    let list_clients = join_all(
+        list_clients.map(|(login, writes)| lists::client(login, writes, StdRng::from_rng(&mut seeds), &appends, &open)),
+    );
+    let is_enough = || history.borrow().is_enough(seconds) && appends.borrow().count(Told::Committed) >= seconds;
     let moved = Cell::new(0);
     let moves = mover::keep_moving(&cluster, StdRng::from_rng(&mut seeds), &open, &moved);
     let faults = async {
         // A slow computer gets longer, so that the run means as much there.
         let (began, length) = (Instant::now(), Duration::from_secs(seconds));
-        while began.elapsed() < length || !nemesis.has_done(seconds / 3) || !history.borrow().is_enough(seconds) {
+        while began.elapsed() < length || !nemesis.has_done(seconds / 3) || !is_enough() {
             assert!(began.elapsed() < length + 2 * PATIENCE, "too little got through: {}", history.borrow());
             let fault = nemesis.strike_and_mend().await;
             println!("{:>8.1?} {:>7} transfers  {fault}", began.elapsed(), history.borrow().count(Told::Committed));
@@ -69,13 +80,15 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
         wait_until("a move is done", async || moved.get() > 0).await;
         open.set(false);
     };
-    tokio::join!(tellers, join_all(readers), moves, faults);
+    tokio::join!(tellers, join_all(readers), list_clients, moves, faults);
 
-    let history = history.into_inner();
-    println!("seed {seed}, {seconds} s\n{nemesis}\n{history}\nmoves: {}", mover::outcomes(&cluster).await);
+    let (history, appends) = (history.into_inner(), appends.into_inner());
+    println!("seed {seed}, {seconds} s\n{nemesis}\n{history}\n{appends}\nmoves: {}", mover::outcomes(&cluster).await);
     cluster.wait_until_nothing_is_prepared().await;
-    let faults = audit(&cluster, &history).await;
-    assert!(faults.is_empty(), "{} faults, such as {:#?}", faults.len(), &faults[..faults.len().min(20)]);
+    let faults = [lists::anomalies(&cluster, &appends).await, audit(&cluster, &history).await].concat();
+    let mut kinds: BTreeMap<&str, usize> = BTreeMap::new();
+    faults.iter().for_each(|fault| *kinds.entry(fault.split_once(':').map_or("money", |own| own.0)).or_default() += 1);
+    assert!(faults.is_empty(), "{kinds:?}, such as {:#?}", &faults[..faults.len().min(20)]);
     let verified = cluster.command(&["verify"]).await;
     assert!(verified.status.success(), "{}", verified.output());
 }
@@ -96,10 +109,11 @@ async fn half_a_transfer(cluster: &Cluster) -> (Transfer, tokio::task::JoinHandl
 async fn without_the_gate_every_kind_of_read_is_caught_torn() {
     let cluster = open_bank(Cluster::builder()).await;
     cluster.server.pauses.switch_off("gate");
+    cluster.server.pauses.switch_off("waiting");
     let (transfer, told) = half_a_transfer(&cluster).await;
     let mut history = History::default();
     for read in Reading::ALL {
-        history.note_read(read, read.total(&read.connect(&cluster.proxy_login()).await.unwrap()).await);
+        history.note_read(read, read.total(&cluster.proxy().await).await);
     }
     cluster.server.pauses.release("commit-decided");
     history.transfers.push((transfer, told.await.unwrap()));

@@ -61,6 +61,10 @@ impl<'a> Nemesis<'a> {
         self.proxies.each_ref().map(|(proxy, _)| proxy.login())
     }
 
+    pub fn switch_off(&self, mechanism: &str) {
+        self.proxies.iter().for_each(|(proxy, _)| proxy.pauses.switch_off(mechanism));
+    }
+
     /// Whether it has struck this often, and in every way.
     pub fn has_done(&self, count: u64) -> bool {
         self.done.len() == FAULTS.len() && self.done.values().sum::<u64>() >= count
