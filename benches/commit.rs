@@ -25,7 +25,7 @@ struct Case {
 async fn main() {
     let (rounds, seconds) = (setting("BENCH_ROUNDS", 5), setting("BENCH_SECONDS", 2));
     let clients = setting("BENCH_CLIENTS", 8);
-    let builder = Cluster::builder().user("plain", "").user("careful", "consistent_reads = true");
+    let builder = Cluster::builder().user("plain", "").user("hasty", "consistent_reads = false");
     let cluster = builder.start().await;
     cluster.sharded("accounts", "id", "id bigint, slot int, balance bigint, PRIMARY KEY (id, slot)").await;
     let keys: [i64; 4] = cluster.keys().await;
@@ -47,8 +47,8 @@ async fn main() {
         ("commit, one machine", &plain, &transfer(&keys, [1, 1, 1]), 0),
         ("commit, two machines", &plain, &transfer(&keys, [1, 1, 2]), 1),
         ("commit, three machines", &plain, &transfer(&keys, [1, 2, 3]), 1),
-        ("read of four machines", &plain, &read, 4),
-        ("read of four, consistent", &cluster.proxy_login().user("careful"), &read, 4),
+        ("read of four, not consistent", &cluster.proxy_login().user("hasty"), &read, 4),
+        ("read of four, consistent", &plain, &read, 4),
     ]
     .map(|(name, login, statements, baseline)| {
         let script = folder.write(&name.replace(' ', "-"), statements.join(";\n") + ";\n");
