@@ -188,7 +188,9 @@ impl Channels {
 /// feed ends the listeners.
 async fn await_commits(machine: MachineId, others: MachineSet, snapshot: &Snapshot) {
     let ages: HashMap<i32, u8> = others.iter().filter_map(|at| Some((snapshot.machines.get(at)?.id, 0))).collect();
-    let request = serde_json::json!({ "limit": BEAT.as_millis() as u64, "ages": ages }).to_string();
+    let request =
+        serde_json::json!({ "own": snapshot.machines[machine].id, "limit": BEAT.as_millis() as u64, "ages": ages })
+            .to_string();
     let wait = async || -> Result<()> {
         let client = snapshot.machines[machine].control(CONTROL_LIMIT).await?;
         Ok(client.query_typed("SELECT keyway.await_commits($1)", &[(&request, Type::TEXT)]).await.map(drop)?)

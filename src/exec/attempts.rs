@@ -71,9 +71,12 @@ pub(super) fn no_mark() -> Error {
 }
 
 pub(super) fn missed_row() -> Error {
-    Error::new(code::SERIALIZATION_FAILURE, "could not serialize access due to concurrent updates of the rows' keys")
-        .hint("Run the transaction again.")
-        .with(field::CONSTRAINT, KEY_CHANGE)
+    Error::new(
+        code::SERIALIZATION_FAILURE,
+        "could not serialize access due to a concurrent update of rows on several machines",
+    )
+    .hint("Run the transaction again.")
+    .with(field::CONSTRAINT, KEY_CHANGE)
 }
 
 impl Attempt {

@@ -9,7 +9,8 @@ use super::attempts::missed_row;
 use super::prepare::count;
 use super::steps::Run;
 use crate::error::{Error, Result};
-use crate::plan::{Chosen, Recount, RowLimit};
+use crate::plan::{Chosen, Recount, RowLimit, Written};
+use crate::sql::command::Level;
 use crate::sql::constant::Values;
 use crate::wire::row;
 
@@ -52,10 +53,11 @@ impl Executor {
         (chosen, limit): (&Chosen, &RowLimit),
     ) -> Result<Vec<Bytes>> {
         let (wanted, width) = (wanted(limit, &run.job.values)?, run.columns[chosen.step].len());
-        let (mut is_locked, mut rows) = (HashMap::<Bytes, bool>::new(), Vec::new());
+        let (mut is_locked, mut rows, mut found) = (HashMap::<Bytes, bool>::new(), Vec::new(), 0);
         loop {
             let candidates = std::mem::take(&mut run.rows[chosen.step]);
-            let (mut rest, mut found) = (candidates.iter(), 0);
+            let untried: Vec<&Bytes> = candidates.iter().filter(|own| !is_locked.contains_key(*own)).collect();
+            let mut rest = untried.into_iter();
             while found < wanted && rest.len() > 0 {
                 let next: Vec<&Bytes> = rest.by_ref().take((wanted - found) as usize).collect();
                 run.rows[chosen.step] =
@@ -86,19 +88,44 @@ impl Executor {
         }
     }
 
+    /// After a miss, and before a write whose own effects would hide another: locks the chosen rows, and counts them.
+    pub(super) async fn secure_chosen(&mut self, run: &mut Run<'_>, chosen: &Chosen) -> Result<()> {
+        let sharers = run.pipeline.steps.iter().filter_map(|step| step.chosen.as_ref());
+        let recount = sharers.filter(|own| own.step == chosen.step).find_map(|own| own.recount);
+        if let Some(Recount { step, written: Written::Unknown { lock }, .. }) = recount
+            && self.attempt.as_ref().is_some_and(|attempt| attempt.misses > 0)
+            && !std::mem::replace(&mut run.is_secured[chosen.step], true)
+        {
+            self.gather_step(run, lock).await?;
+            self.recount(run, step, distinct(&run.rows[chosen.step])).await?;
+        }
+        Ok(())
+    }
+
     /// After a step has written or locked so many of its chosen rows. Fails so that the statement starts over if one
     /// of the others can no longer be found.
     pub(super) async fn check_chosen(&mut self, run: &mut Run<'_>, chosen: &Chosen, taken: u64) -> Result<()> {
-        let Some(Recount { step, earlier, written_rows_leave, may_err }) = chosen.recount else { return Ok(()) };
+        let Some(Recount { step, earlier, written }) = chosen.recount else { return Ok(()) };
         let (rows, taken) = (&run.rows[chosen.step], taken + earlier.map_or(0, |step| run.counts[step]));
-        // A join can choose a row several times.
-        let expected = if taken < rows.len() as u64 { rows.iter().collect::<HashSet<_>>().len() as u64 } else { 0 };
-        let has_started_over = self.attempt.as_ref().is_none_or(|attempt| attempt.misses > 1);
-        if taken >= expected || may_err && has_started_over || !self.wants_statement_snapshot(run.job.context) {
-            return Ok(());
+        let expected = if taken < rows.len() as u64 { distinct(rows) } else { 0 };
+        match written {
+            _ if taken >= expected || run.is_secured[chosen.step] => Ok(()),
+            // There the machine itself fails a write to a row that has changed.
+            _ if self.level(run.job.context) >= Level::RepeatableRead => Ok(()),
+            Written::Stay => self.recount(run, step, expected).await,
+            Written::Leave => self.recount(run, step, expected - taken).await,
+            Written::Unknown { .. } => Err(missed_row()),
         }
+    }
+
+    async fn recount(&mut self, run: &mut Run<'_>, step: usize, expected: u64) -> Result<()> {
         let number = |body: &Bytes| Some(u64::from_be_bytes(row::fields(body).next()??.try_into().ok()?));
         let present: u64 = self.gather_step(run, step).await?.1.iter().filter_map(number).sum();
-        if present + if written_rows_leave { taken } else { 0 } < expected { Err(missed_row()) } else { Ok(()) }
+        if present < expected { Err(missed_row()) } else { Ok(()) }
     }
+}
+
+/// A join can choose a row several times.
+fn distinct(rows: &[Bytes]) -> u64 {
+    rows.iter().collect::<HashSet<_>>().len() as u64
 }

@@ -13,7 +13,7 @@ use crate::plan::{self, Access, Route};
 use crate::sql::command::{self, Command, Control};
 use crate::sql::shape;
 use crate::sql::text::Text;
-use crate::txn::State;
+use crate::txn::{State, View};
 use crate::wire::request;
 use crate::wire::response::{Severity, Tag};
 
@@ -266,6 +266,10 @@ impl Executor {
             self.txn.commit(&snapshot, |cx| self.client.signal.poll(cx)).await
         };
         let committed = committed.await;
+        // A deferred check can wait for another commit, or fail because of one.
+        if self.txn.state() != State::Idle && self.txn.may_have_written() {
+            self.txn.seen.hear(self.txn.used());
+        }
         // A cancel that came too late for the commit is not meant for the next statement.
         self.client.signal.take();
         metrics::counter!("keyway_commits_total", "outcome" => if committed.is_ok() { "committed" } else { "failed" })
@@ -308,7 +312,13 @@ impl Executor {
             self.txn.pin();
             self.has_loaded |= text.is(0, "load");
         }
-        self.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
+        // NOTIFY takes no snapshot, so the isolation level may still be set after it.
+        if text.is(0, "notify") && self.txn.view == View::Separate {
+            self.join_one(HOME, &context).await?;
+            self.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
+        } else {
+            self.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
+        }
         if text.is(0, "notify") {
             self.txn.note_unpreparable(MachineSet::only(HOME));
         }

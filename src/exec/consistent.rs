@@ -88,6 +88,12 @@ impl Executor {
             View::Separate if used.is_empty() => {
                 self.restart(machines, context.snapshot.map.machines(), context, |_, _| {}).await?
             }
+            // It has only locked tables or notified.
+            View::Separate if self.txn.timekeeper.is_none() && !self.changes.schema => {
+                self.join(context.snapshot.map.machines(), &context.snapshot).await?;
+                self.txn.view = View::Due;
+                self.take_due_snapshot().await?;
+            }
             View::Separate if used.union(machines).len() > 1 => {
                 return Err(Error::refusal(
                     "this transaction took its snapshot before it asked for consistent reads",
@@ -182,6 +188,7 @@ impl Executor {
             && (route.access == Access::Reads && !route.has_effects())
             && (!self.txn.may_have_written() && self.txn.log_size() == 0 && !self.changes.portals)
             && !self.has_new_held_cursor()
+            && memchr::memmem::find(&call.statement.sql, b"transaction_isolation").is_none()
             && !pause::is_off("raised-level")
     }
 }

@@ -111,7 +111,7 @@ impl Executor {
     }
 
     fn ahead_of(&self, lone: &Lone) -> MachineSet {
-        if lone.context.consistent_reads { self.txn.seen.ahead_of(lone.machine) } else { MachineSet::EMPTY }
+        if lone.context.consistent_reads { self.txn.ahead_of(lone.machine) } else { MachineSet::EMPTY }
     }
 
     /// Gives the query's replies. After `None` it must be run alone, and its machine may have joined.
@@ -133,7 +133,7 @@ impl Executor {
         let ahead = followers.iter().fold(self.ahead_of(lone), |all, follower| all.union(follower.ahead));
         let (limit, conn) = (self.patience(), self.txn.conn(lone.machine)?);
         if !ahead.is_empty() {
-            add_wait(conn, ahead, |_| Duration::ZERO, &lone.context.snapshot, limit);
+            add_wait((lone.machine, conn), ahead, |_| Duration::ZERO, &lone.context.snapshot, limit);
         }
         for query in followers.iter().map(|follower| &follower.query).chain([query]) {
             add_call(conn, query.call(), lone.machine, b"", &lone.context);

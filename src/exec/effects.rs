@@ -82,6 +82,7 @@ impl Executor {
                 (self.changes.context, self.context) = (true, None);
             } else {
                 self.txn.conn(machine)?.retire();
+                self.txn.note_unpreparable(MachineSet::only(machine));
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::statement::Job;
 use super::{Context, Executor};
 use crate::error::{Error, Result};
 use crate::placement::{HOME, Key, MachineId, MachineSet};
@@ -33,6 +34,12 @@ impl Executor {
         };
         let home = if route.needs_home { MachineSet::only(HOME) } else { MachineSet::EMPTY };
         Ok(Some(lookup.keys(&key).machines(values, map).union(home)).filter(|machines| machines.len() <= 1))
+    }
+
+    /// For a statement that found no row on `asked`: where to run it again, if the row has taken another key.
+    pub(super) async fn look_up_again(&mut self, job: &Job<'_>, asked: MachineSet) -> Result<Option<MachineSet>> {
+        let found = self.look_up(job.route, &job.values, job.context).await?.or(job.fallback);
+        Ok(found.filter(|found| !found.minus(asked).is_empty()))
     }
 
     /// Without this, a machine refuses to change an indexed row.

@@ -231,16 +231,13 @@ impl Executor {
         self.with_job(call, async |executor, job, machines| {
             executor.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
             // Only a portal that has run shows whether an index's answer still held.
-            let machines = job.fallback.filter(|_| call.fetch == Fetch::Nothing).unwrap_or(machines);
+            let mut machines = job.fallback.filter(|_| call.fetch == Fetch::Nothing).unwrap_or(machines);
             let mut outcome = executor.run_query(job, machines).await;
-            if let (Some(all), Ok(Outcome::Done(tag))) = (job.fallback, &outcome)
-                && tag.rows() == 0
-            {
+            while job.fallback.is_some() && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0) {
                 executor.end_statement();
-                outcome = aside(|| async {
-                    executor.run_query(&Job { call: Call { describe: None, ..call }, ..*job }, all).await
-                })
-                .await;
+                let Some(now) = aside(|| executor.look_up_again(job, machines)).await? else { break };
+                let again = Job { call: Call { describe: None, ..call }, ..*job };
+                (machines, outcome) = (now, aside(|| executor.run_query(&again, now)).await);
             }
             let (key, time) = (executor.tracked_key(job.route, &job.values), start.elapsed());
             job.needs.is_slow.set(time > SLOW_QUERY);

@@ -81,7 +81,7 @@ impl Executor {
         if prepared.holds_for(&described) { Ok(prepared) } else { self.prepare_with(job, Trust::Nothing).await }
     }
 
-    async fn prepare_with(&mut self, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
+    pub(super) async fn prepare_with(&mut self, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
         let (statement, context) = (job.call.statement.inner(0..job.call.statement.sql.len()), job.context);
         let key = (statement.text_key(context), trust, job.owned_only);
         if let Some(prepared) = self.worker.prepared.get(&key) {

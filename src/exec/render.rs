@@ -158,7 +158,7 @@ impl<'a> Rendered<'a> {
                     self.write_parameter(Parameter::Client(index), type_oid);
                 }
                 Piece::TypeOf { step, column } => self.sql.push_str(&self.columns[step][column].type_name),
-                Piece::Input { step, rel } => self.input(step, rel),
+                Piece::Input { step, rel, width } => self.input(step, rel, width),
             }
         }
         if self.types.len() >= usize::from(u16::MAX) {
@@ -171,8 +171,9 @@ impl<'a> Rendered<'a> {
     }
 
     /// `unnest` loses collations, and would flatten arrays, which therefore come as text.
-    fn input(&mut self, step: usize, rel: RelId) {
-        let (columns, mut values, mut names) = (&self.columns[step], Vec::new(), Vec::new());
+    fn input(&mut self, step: usize, rel: RelId, width: usize) {
+        let columns = self.columns[step].get(..width).unwrap_or(&self.columns[step]);
+        let (mut values, mut names) = (Vec::new(), Vec::new());
         for (index, column) in columns.iter().enumerate() {
             let value = if column.is_binary() {
                 format!("c{index}")

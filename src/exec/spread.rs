@@ -1,5 +1,8 @@
 //! Queries that need more than forwarding: several machines, or work before and after.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use super::attempts::Locks;
 use super::budget::Budget;
 use super::direct::add_call;
@@ -11,10 +14,10 @@ use super::stream::{Source, Stream};
 use super::{Executor, oids};
 use crate::activity::Strategy;
 use crate::backend::Conn;
-use crate::error::Result;
+use crate::error::{Result, code, field};
 use crate::merge::Groups;
 use crate::placement::MachineSet;
-use crate::plan::{Access, Tables};
+use crate::plan::{Access, Tables, Trust};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
 
@@ -117,11 +120,23 @@ impl Executor {
             Some((_, Plan::Steps(pipeline, _))) if !pipeline.is_split_insert() => Strategy::Finish,
             _ => Strategy::Merge,
         });
-        let start = async |executor: &mut Self| match plan {
-            None => executor.as_written(job, machines).await,
-            Some((prepared, Plan::Merge(merge))) => executor.merge(job, prepared, merge).await,
-            Some((prepared, Plan::Steps(pipeline, columns))) => {
-                executor.steps(job, prepared, pipeline, columns, None).await
+        let is_described = Cell::new(plan.is_some());
+        let start = async |executor: &mut Self| {
+            if let Some(choosing) = executor.plan_after_miss(job, plan.map(|(_, plan)| plan)).await?
+                && let Plan::Steps(pipeline, columns) = &choosing.plan
+            {
+                if !is_described.replace(true) {
+                    executor.owe_description(job.call, &choosing.description)?;
+                }
+                let job = &Job { values: Values { types: &choosing.description.parameters, ..job.values }, ..*job };
+                return Box::pin(executor.steps(job, &choosing, pipeline, columns, None)).await;
+            }
+            match plan {
+                None => executor.as_written(job, machines).await,
+                Some((prepared, Plan::Merge(merge))) => executor.merge(job, prepared, merge).await,
+                Some((prepared, Plan::Steps(pipeline, columns))) => {
+                    executor.steps(job, prepared, pipeline, columns, None).await
+                }
             }
         };
         let may_start_over =
@@ -138,6 +153,20 @@ impl Executor {
         };
         self.complete_write(&mut stream, job.call.fetch).await?;
         Ok(stream)
+    }
+
+    /// A machine can say only that some row has left a table, which may happen all the time. So a statement that
+    /// has heard so twice goes on by a plan that knows its own rows, if there is one.
+    async fn plan_after_miss(&mut self, job: &Job<'_>, usual: Option<&Plan>) -> Result<Option<Rc<Prepared>>> {
+        let chooses = |plan: &Plan| matches!(plan, Plan::Steps(pipeline, _) if pipeline.steps.iter().any(|step| step.chosen.is_some()));
+        if self.attempt.as_ref().is_none_or(|attempt| attempt.misses < 2) || usual.is_some_and(chooses) {
+            return Ok(None);
+        }
+        match Box::pin(self.prepare_with(job, Trust::NotEvenWrites)).await {
+            // One that a machine has had a part in has failed the transaction.
+            Err(error) if error.code() == code::NOT_SUPPORTED && error.get(field::DETAIL).is_none() => Ok(None),
+            prepared => prepared.map(|own| Some(own).filter(|own| chooses(&own.plan))),
+        }
     }
 
     /// Starts the client's own statement.

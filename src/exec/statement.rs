@@ -140,7 +140,7 @@ pub(super) struct Job<'a> {
     pub values: Values<'a>,
     /// The machines must leave out the rows that they hold for a move and don't own.
     pub owned_only: bool,
-    /// If a global index chose its machine, those to ask when the row is no longer there.
+    /// If a global index chose its machine, those to ask where it could not be noticed that the row has left.
     pub fallback: Option<MachineSet>,
 }
 

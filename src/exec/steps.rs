@@ -43,6 +43,8 @@ pub(super) struct Run<'a> {
     pub counts: Vec<u64>,
     /// How many candidates for locking it is to give.
     pub candidates: Vec<u64>,
+    /// The rows that it chose have been locked, and were all there.
+    pub is_secured: Vec<bool>,
 }
 
 /// A step made ready for its machines.
@@ -250,7 +252,9 @@ impl Executor {
         self.check_styles(columns, snapshot, job)?;
         let (description, budget, steps) = (&*prepared.description, Budget::new(&self.worker), pipeline.steps.len());
         let (rows, counts, candidates) = (vec![Vec::new(); steps], vec![0; steps], vec![0; steps]);
-        let mut run = Run { job, pipeline, description, snapshot, budget, columns, rows, counts, candidates };
+        let is_secured = vec![false; steps];
+        let mut run =
+            Run { job, pipeline, description, snapshot, budget, columns, rows, counts, candidates, is_secured };
         run.count_candidates(explaining.is_none())?;
         let mut result = None;
         for &index in &pipeline.order {
@@ -281,6 +285,9 @@ impl Executor {
             let budget = std::mem::replace(&mut run.budget, Budget::new(&self.worker));
             let dispatch = self.dispatch(run, index).await?;
             return self.start_step(run, index, &dispatch, budget).await.map(Some);
+        }
+        if let Some(chosen) = &step.chosen {
+            self.secure_chosen(run, chosen).await?;
         }
         let (mut stream, mut rows) = self.gather_step(run, index).await?;
         run.counts[index] = stream.tag.rows();
@@ -459,7 +466,8 @@ fn as_refusal(error: Error, pipeline: &Pipeline, step: &Step) -> Error {
         Some(KeyUpdate::Stayers) => return missed_row(),
         _ => {}
     }
-    if !pipeline.checks_privileges || error.code() != code::NO_PRIVILEGE {
+    // A step names the types of its inputs, which the statement may not have.
+    if error.code() != code::NO_PRIVILEGE || !pipeline.checks_privileges && !error.message().contains("for schema") {
         return error;
     }
     Error::refusal(

@@ -31,5 +31,7 @@ pub use ownership::restrict_to_owned;
 pub use repeats::unite_repeats;
 pub use route::{Access, Route, keep_settings_at_home, route};
 pub use routine::{check_bulk_write, resolve};
-pub use steps::{Chosen, InsertRow, KeyUpdate, Pipeline, Place, Purpose, Recount, RowKey, RowLimit, Step, StepSql};
+pub use steps::{
+    Chosen, InsertRow, KeyUpdate, Pipeline, Place, Purpose, Recount, RowKey, RowLimit, Step, StepSql, Written,
+};
 pub use tables::Tables;

@@ -45,16 +45,24 @@ pub struct Chosen {
 
 /// A chosen row that is neither written nor still there may have been given another key, or another `ctid`. Only
 /// starting over can follow it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Recount {
     /// It gives, on each machine, the number of chosen rows that are there.
     pub step: usize,
     /// A step that has written some of them too.
     pub earlier: Option<usize>,
-    /// A row that was written may no longer be counted.
-    pub written_rows_leave: bool,
-    /// Rows can also go missing through the statement's own triggers.
-    pub may_err: bool,
+    pub written: Written,
+}
+
+/// Whether the rows that a step has written are still found by the columns that chose them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Written {
+    Stay,
+    Leave,
+    /// Then only a count before the write tells anything, once this step has locked the rows.
+    Unknown {
+        lock: usize,
+    },
 }
 
 /// The LIMIT and OFFSET of a query that locks. Its rows start with the columns by which they were chosen.
@@ -179,7 +187,7 @@ impl Step {
             }
         };
         let input =
-            |piece: &Piece| if let Piece::Input { step, rel } = *piece { Some((step, Some(rel))) } else { None };
+            |piece: &Piece| if let Piece::Input { step, rel, .. } = *piece { Some((step, Some(rel))) } else { None };
         parts
             .into_iter()
             .flat_map(|sql| &sql.0)

@@ -26,6 +26,8 @@ pub enum Piece {
     Parameter(usize),
     /// A subquery over an earlier step's rows. `rel` tells uses of one step apart.
     Input {
+        /// How many of the step's first columns it has.
+        width: usize,
         step: usize,
         rel: RelId,
     },
@@ -197,7 +199,7 @@ impl<'a> Printer<'a> {
             }
             Source::Cte(cte) => self.alias(*cte).text(" AS ").alias(rel).all_columns(rel),
             Source::Input { step, columns } => {
-                self.sql.0.push(Piece::Input { step: *step, rel });
+                self.sql.0.push(Piece::Input { step: *step, rel, width: columns.len().max(1) });
                 self.text(" AS ").alias(rel).column_list(rel, columns.iter().copied())
             }
         }

@@ -9,6 +9,7 @@
 //! holds the gates for a moment, on connections of its own and for all the statements that wait, so that they do.
 
 mod keeper;
+mod quiet;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -35,6 +36,7 @@ pub struct Gates {
     remembered: Mutex<Option<Arc<Readings>>>,
     /// A moving average, in microseconds.
     usual_window: AtomicU64,
+    promises: quiet::Promises,
 }
 
 struct Request {

@@ -121,6 +121,8 @@ async fn sweep_for_ever(catalog: &Catalog) {
 }
 
 async fn sweep(cluster: &str, machines: &[Machine], machine: &Machine) -> Result<()> {
+    // A machine that has yet to be upgraded lacks the function.
+    let _ = machine.control(STEP_LIMIT).await?.batch_execute("SELECT keyway.end_intruders()").await;
     if pause::is_off("recovery") {
         return Ok(());
     }

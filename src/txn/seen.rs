@@ -2,7 +2,8 @@
 //!
 //! A commit ends on its machines one after another, and Postgres's readers don't wait for a prepared transaction.
 //! But it is prepared on all before it shows on any. So before a statement runs on a machine, it waits there for
-//! the prepared transactions that also used a machine which the session has heard from since they were prepared.
+//! the transactions that were prepared before the session last heard from another. Once one is in doubt, only the
+//! sessions that have heard from one of its own machines go on waiting.
 
 use std::fmt::Write;
 use std::time::{Duration, Instant};
@@ -51,8 +52,7 @@ impl Seen {
         self.contact(machine).waited = Some(began);
     }
 
-    /// The machines that may have shown the session a commit which is still prepared on this one.
-    pub fn ahead_of(&self, machine: MachineId) -> MachineSet {
+    fn ahead_of(&self, machine: MachineId) -> MachineSet {
         let waited = self.0.get(machine).and_then(|own| own.waited);
         let is_ahead =
             |&other: &MachineId| other != machine && self.0[other].heard.is_some_and(|at| Some(at) >= waited);
@@ -62,13 +62,14 @@ impl Seen {
 
 /// Adds the wait to a request that has bound no portal yet. `age` is the time since a machine was heard from.
 pub fn add_wait(
-    conn: &mut Conn,
+    (own, conn): (MachineId, &mut Conn),
     ahead: MachineSet,
     age: impl Fn(MachineId) -> Duration,
     snapshot: &Snapshot,
     limit: Duration,
 ) {
-    let mut request = format!("{{\"limit\":{},\"ages\":{{", limit.as_millis());
+    let own = snapshot.machines.get(own).map_or(0, |machine| machine.id);
+    let mut request = format!("{{\"own\":{own},\"limit\":{},\"ages\":{{", limit.as_millis());
     for (place, (other, machine)) in ahead.iter().filter_map(|at| Some((at, snapshot.machines.get(at)?))).enumerate() {
         let _ = write!(request, "{}\"{}\":{}", if place == 0 { "" } else { "," }, machine.id, age(other).as_millis());
     }
@@ -76,6 +77,12 @@ pub fn add_wait(
 }
 
 impl Transaction {
+    /// The machines that may have shown the session a commit which is still prepared on this one.
+    pub fn ahead_of(&self, machine: MachineId) -> MachineSet {
+        let ahead = self.seen.ahead_of(machine);
+        if ahead.is_empty() || self.gates.is_quiet(machine, Instant::now()) { MachineSet::EMPTY } else { ahead }
+    }
+
     /// Has these members' next requests wait for the commits that the session may have seen.
     pub fn await_commits(&mut self, machines: MachineSet, wait: Wait, snapshot: &Snapshot, limit: Duration) {
         for at in 0..self.members.len() {
@@ -89,7 +96,7 @@ impl Transaction {
             {
                 continue;
             }
-            let ahead = self.seen.ahead_of(machine);
+            let ahead = self.ahead_of(machine);
             if ahead.is_empty() {
                 continue;
             }
@@ -99,7 +106,13 @@ impl Transaction {
                 conn.roll_back_first();
                 conn.precede("BEGIN ISOLATION LEVEL READ COMMITTED");
             }
-            add_wait(conn, ahead, |other| seen.0[other].heard.map_or(Duration::ZERO, |at| now - at), snapshot, limit);
+            add_wait(
+                (machine, conn),
+                ahead,
+                |other| seen.0[other].heard.map_or(Duration::ZERO, |at| now - at),
+                snapshot,
+                limit,
+            );
             conn.hide_result();
             member.waiting_since = Some(now);
             if wait == Wait::Apart {

@@ -151,7 +151,8 @@ impl Transaction {
         let begin = format!("BEGIN{}", Modes { level: Some(Level::RepeatableRead), ..self.modes });
         let covered = loop {
             let (pass, covered) = self.pass(needed, self.machines(), &mut tries, snapshot).await?;
-            if !pass.is_settled(covered) {
+            // A single snapshot is not tested against the readings, which may be old.
+            if covered.len() < 2 || !pass.is_settled(covered) {
                 self.await_commits(covered, Wait::Apart, snapshot, tries.patience);
             }
             for (machine, conn) in self.conns(covered) {

@@ -59,7 +59,7 @@ GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.ado
 -- For the proxy, on its users' connections.
 GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.flush_draws, keyway.stake,
     keyway.enter_gate, keyway.await_commits, keyway.note_key_change, keyway.check_key_changes, keyway.open_step,
-    keyway.literal, keyway.lift_guard, keyway.reconcile, keyway.announce,
+    keyway.literal, keyway.miss_row, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,

@@ -51,6 +51,8 @@ RETURN hashtextextended(name COLLATE "C", machine);
 -- What each machine of a commit does before it is prepared under this name, or decides.
 CREATE OR REPLACE FUNCTION keyway.enter_gate(token text, name text, machines integer[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+DECLARE
+    promised bigint;
 BEGIN
     IF token IS DISTINCT FROM keyway.commit_token(pg_current_xact_id()::xid) THEN
         PERFORM keyway.refuse('a connection can enter the gate only for its own commit', 'Only Keyway itself calls this function.', '42501');
@@ -58,6 +60,11 @@ BEGIN
     PERFORM pg_advisory_xact_lock(keyway.commit_lock(token, 0)), pg_advisory_xact_lock(keyway.commit_lock(name, unnest(machines)));
     LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
     PERFORM setval('keyway.last_commit', pg_current_xact_id()::text::bigint), keyway.commit_durably();
+    promised := pg_sequence_last_value('keyway.quiet_until') - keyway.microseconds(clock_timestamp());
+    -- The decider is never prepared. The bound is for a clock that has been set back.
+    IF promised > 0 AND machines <> '{0}' THEN
+        PERFORM pg_sleep(least(promised / 1e6, 1));
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.decide(token text, id text) RETURNS void

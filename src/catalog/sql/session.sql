@@ -33,7 +33,8 @@ DECLARE
     drawn jsonb := '{}';
 BEGIN
     IF names IS NULL THEN
-        names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence WHERE seqrelid <> 'keyway.last_commit'::regclass);
+        names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
+                       WHERE relnamespace <> 'keyway'::regnamespace);
     END IF;
     FOREACH item IN ARRAY names || ''::text LOOP
         BEGIN

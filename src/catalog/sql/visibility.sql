@@ -2,33 +2,63 @@
 
 -- Waits for the prepared transactions that the session may have seen elsewhere. `seen` has, for each other machine's
 -- id, the milliseconds since the session last heard from it. It can't have seen what was prepared after that.
+-- A machine that had no part in a commit can show the work of someone who saw it, so that counts for a second.
 CREATE OR REPLACE FUNCTION keyway.await_commits(seen text) RETURNS void
 LANGUAGE plpgsql STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 DECLARE
     request jsonb := seen;
     names text[];
     keys bigint[];
+    -- Those that a machine with a part in them may have shown.
+    direct bigint[];
+    own integer := request -> 'own';
 BEGIN
-    SELECT array_agg(gid), array_agg(keyway.commit_lock(gid, machine::integer)) INTO names, keys
-    FROM pg_prepared_xact(), jsonb_each_text(request -> 'ages') s (machine, age)
+    SELECT array_agg(gid), array_agg(keyway.commit_lock(gid, own)), array_agg(keyway.commit_lock(gid, machine::integer))
+    INTO names, keys, direct FROM pg_prepared_xact(), jsonb_each_text(request -> 'ages') s (machine, age)
     WHERE prepared <= statement_timestamp() - (age::bigint * 0.999 - 10) * interval '1 ms';
     WHILE names IS NOT NULL LOOP
         BEGIN
-            PERFORM pg_advisory_xact_lock_shared(key) FROM unnest(keys) key;
+            PERFORM pg_advisory_xact_lock_shared(CASE WHEN prepared > clock_timestamp() - interval '1 s' THEN key ELSE other END)
+            FROM unnest(names, keys, direct) k (gid, key, other) JOIN pg_prepared_xact() USING (gid);
             -- Rolling back frees the locks.
             RAISE SQLSTATE 'KW000';
         EXCEPTION
             WHEN SQLSTATE 'KW000' THEN RETURN;
             WHEN lock_not_available THEN NULL;
         END;
-        -- Once a transaction has ended, anyone may hold its lock.
-        SELECT array_agg(gid), array_agg(key) INTO names, keys FROM unnest(names, keys) k (gid, key) JOIN pg_prepared_xact() USING (gid);
-        IF names IS NOT NULL AND clock_timestamp() > statement_timestamp() + (request -> 'limit')::bigint * interval '1 ms' THEN
+        IF clock_timestamp() > statement_timestamp() + (request -> 'limit')::bigint * interval '1 ms' THEN
             PERFORM keyway.refuse(
                 format('a commit that this session may have seen is in doubt on machine "%s"', (SELECT machine_name FROM keyway.identity)),
                 'Run the statement again. keyway status shows the commits that are in doubt.', '55P03');
         END IF;
     END LOOP;
+END $$;
+
+-- Promises to prepare nothing for so long, if no commit is under way and none has come since the `settled` one.
+CREATE OR REPLACE FUNCTION keyway.promise_quiet(settled bigint, microseconds bigint, OUT last_commit bigint, OUT is_given boolean)
+LANGUAGE plpgsql AS $$
+BEGIN
+    last_commit := pg_sequence_last_value('keyway.last_commit');
+    is_given := false;
+    IF last_commit = settled THEN
+        LOCK TABLE keyway.gate IN SHARE MODE NOWAIT;
+        -- No commit can come between this and the end of the transaction, but another proxy's promise can.
+        PERFORM pg_advisory_xact_lock(hashtextextended(key::text, 0)) FROM keyway.secret;
+        PERFORM setval('keyway.quiet_until', greatest(pg_sequence_last_value('keyway.quiet_until'),
+                                                      keyway.microseconds(clock_timestamp()) + microseconds));
+        is_given := true;
+    END IF;
+EXCEPTION WHEN lock_not_available THEN NULL;
+END $$;
+
+-- Postgres takes some locks before it checks rights. No role may have commits queue behind one.
+CREATE OR REPLACE FUNCTION keyway.end_intruders() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_terminate_backend(pid) FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+    WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND relnamespace = 'keyway'::regnamespace
+      AND (mode = 'AccessExclusiveLock' OR relname = 'schema_lock' AND mode = 'RowExclusiveLock'
+           OR relname IN ('gate', 'decision', 'key_change') AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock'))
+      AND EXISTS (SELECT FROM pg_stat_get_activity(l.pid) WHERE NOT pg_has_role(usesysid, relowner, 'MEMBER'));
 END $$;
 
 -- Holds commits across machines here until the transaction ends, and gives the latest. `state` is one of:
@@ -109,14 +139,20 @@ BEGIN
     SELECT array_agg(relname) FROM keyway.family(coalesce(pg_partition_root(target), target)) member JOIN pg_class ON oid = member;
 END $$;
 
+-- The proxy knows this error by its constraint, and starts the statement over if it can.
+CREATE OR REPLACE FUNCTION keyway.miss_row() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE serialization_failure USING CONSTRAINT = 'keyway_key_change', HINT = 'Run the transaction again.',
+        MESSAGE = 'could not serialize access due to a concurrent update of rows on several machines';
+END $$;
+
 -- A statement that finds a row deleted passes over it, and can't tell that it lives on elsewhere.
 CREATE OR REPLACE FUNCTION keyway.check_key_changes(names text[], began pg_snapshot) RETURNS void
 LANGUAGE plpgsql STABLE STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF EXISTS (SELECT FROM keyway.key_change WHERE transaction >= pg_snapshot_xmin(began) AND tables && names::name[]
                AND NOT pg_visible_in_snapshot(transaction, began) AND transaction IS DISTINCT FROM pg_current_xact_id_if_assigned()) THEN
-        RAISE serialization_failure USING CONSTRAINT = 'keyway_key_change', HINT = 'Run the transaction again.',
-            MESSAGE = 'could not serialize access because a concurrent update moved rows to another machine';
+        PERFORM keyway.miss_row();
     END IF;
 END $$;
 

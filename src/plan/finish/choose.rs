@@ -4,20 +4,36 @@
 //! know nothing of. So a step before it names the rows that match, and the write keeps to those. It still tests
 //! its conditions on each one's latest version, as Postgres does after a wait.
 
+use std::sync::Arc;
+
 use super::write::write_of;
-use super::{Planner, cannot};
-use crate::error::Result;
-use crate::placement::schema::Trait;
+use super::{Planner, cannot, numbered};
+use crate::error::{Error, Result};
+use crate::placement::schema::{Generated, Placement, Relation, Trait};
 use crate::plan::Place;
-use crate::plan::steps::{Chosen, Recount};
-use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, Kind, Query, RelColumn, Select, Table, When};
-use crate::sql::walk::Node;
+use crate::plan::steps::{Chosen, Recount, Written};
+use crate::sql::tree::{
+    Action, Body, ColumnRef, Expr, From, Kind, Lock, Query, RelColumn, Select, Source, Table, When, Write,
+};
+use crate::sql::walk::{Node, NodeMut};
 
 /// The step that names some rows, and the columns by which it does.
 #[derive(Clone)]
 pub(super) struct Choice {
     pub step: usize,
     pub identity: Vec<Expr>,
+}
+
+fn reads(expr: &Expr, table: &Table) -> bool {
+    matches!(expr.kind, Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel) if rel == table.rel)
+}
+
+fn is_assigned(write: &Write, column: &Expr) -> bool {
+    let (Action::Update(set), Kind::Column(column)) = (&write.action, &column.kind) else { return false };
+    let is_generated = |table: &Arc<Relation>| {
+        table.columns.get(column.index).is_some_and(|own| own.generated == Some(Generated::Expression))
+    };
+    set.iter().any(|own| own.columns.contains(&column.index)) || write.target.relation().is_some_and(is_generated)
 }
 
 impl Planner {
@@ -62,9 +78,13 @@ impl Planner {
 
     /// A step, run only on demand, that counts the chosen rows which these tables still have.
     pub(super) fn recount(&mut self, choice: &Choice, tables: Vec<Table>) -> usize {
+        self.on_demand(choice, tables, "pg_catalog.count(*)", Vec::new())
+    }
+
+    fn on_demand(&mut self, choice: &Choice, tables: Vec<Table>, item: &str, locks: Vec<Lock>) -> usize {
         let (from, filter) = (tables.into_iter().map(From::Table).collect(), vec![self.is_chosen(choice)]);
-        let select = Select { items: vec![Expr::sql("pg_catalog.count(*)")], from, filter, ..Select::default() };
-        let step = self.add_step_where_written(Query::new(Body::Select(Box::new(select))));
+        let select = Select { items: vec![Expr::sql(item)], from, filter, ..Select::default() };
+        let step = self.add_step_where_written(Query { locks, ..Query::new(Body::Select(Box::new(select))) });
         self.notes[step].is_on_demand = true;
         step
     }
@@ -80,45 +100,90 @@ impl Planner {
 
     /// Restricts an UPDATE or DELETE, whose rows one step could find, to those that match under the statement's
     /// snapshot. All else that it reads is gathered under that snapshot too.
-    pub(super) fn choose(&mut self, query: &mut Query) -> Result<Chosen> {
-        let with = query.with.clone();
-        let write = write_of(query)?;
-        let (target, identity) = (write.target.clone(), self.identity(&write.target)?);
+    pub(super) fn choose(&mut self, query: &mut Query) -> Result<Option<Chosen>> {
+        let (with, target) = (query.with.clone(), write_of(query)?.target.clone());
+        // A view of plain tables is home's affair, and has nothing to tell its rows apart by.
+        if target.query().is_none()
+            && target.relation().is_some_and(|own| matches!(own.placement, Placement::View { .. }))
+        {
+            return self.gather_rest(query, None).map(|()| None);
+        }
+        let tables = Node::Table(&target).tables();
+        let has = |wanted| tables.iter().filter_map(|table| table.relation()).any(|table| table.has(wanted));
+        if has(Trait::RowSecurity) && !Node::Query(query).any_expr(|expr| reads(expr, &target)) {
+            return Err(Error::refusal(
+                "across machines, this write would have to read its table, whose policies for SELECT would then apply",
+                "Name one of the table's columns in WHERE, or run its subqueries first.",
+            ));
+        }
+        let (write, identity) = (write_of(query)?, self.identity(&target)?);
         // Nothing may be evaluated twice that could then differ, or that locks.
         let is_repeatable = |node: Node<'_>| !node.is_volatile() && !node.has_locks();
         let mut joins = true;
         write.from.iter().for_each(|from| Node::of_from(from, &mut |node| joins &= is_repeatable(node)));
         let is_own = |node: Node<'_>| node.free_rels().iter().all(|&rel| rel == target.rel);
-        let mut filter = Vec::new();
-        for conjunct in std::mem::take(&mut write.filter) {
-            let node = Node::Expr(&conjunct);
-            let (is_alike, is_own) = (is_repeatable(node), is_own(node));
-            let decides_once = !is_alike && is_own && !node.has_locks();
-            filter.extend((decides_once || is_alike && (joins || is_own)).then(|| conjunct.clone()));
-            write.filter.extend((!decides_once).then_some(conjunct));
-        }
+        let can_choose = |own: &&Expr| is_repeatable(Node::Expr(own)) && (joins || is_own(Node::Expr(own)));
+        let filter = write.filter.iter().filter(can_choose).cloned().collect();
         let from =
             [From::Table(target.clone())].into_iter().chain(write.from.iter().filter(|_| joins).cloned()).collect();
-        let is_assigned = |own: &Expr| match (&write.action, &own.kind) {
-            (Action::Update(set), Kind::Column(column)) => set.iter().any(|own| own.columns.contains(&column.index)),
-            _ => true,
-        };
-        let tables = Node::Table(&target).tables();
-        let has = |wanted| tables.iter().filter_map(|table| table.relation()).any(|table| table.has(wanted));
-        let written_rows_leave = identity.iter().any(is_assigned)
-            || target.relation().is_none_or(|table| table.primary_key.is_empty())
-            || has(Trait::RowSecurity);
-        let may_err = has(Trait::RowTriggers) || has(Trait::Cascades) || has(Trait::Rules);
 
-        let select = Select { items: identity.clone(), from, filter, ..Select::default() };
+        // No later version of the row can change these. Evaluated here, they have their tables' indexes.
+        let is_settled = |expr: &Expr| {
+            let node = Node::Expr(expr);
+            (is_repeatable(node) && node.free_rels().iter().eq([&target.rel]))
+                && node.any_table(|table| table.named().is_some())
+                && !node.any_expr(|part| reads(part, &target) && !identity.contains(part))
+        };
+        write.filter.retain(|conjunct| !is_settled(conjunct));
+        let (mut items, carrier) = (identity.clone(), self.rels.add("chosen", Vec::new()));
+        if let Action::Update(set) = &mut write.action {
+            for assignment in set.iter_mut().filter(|own| own.columns.len() == 1) {
+                NodeMut::Expr(&mut assignment.value).replace(&mut |expr| {
+                    (matches!(expr.kind, Kind::Subquery(_)) && is_settled(expr)).then(|| {
+                        items.push(expr.clone());
+                        Expr::column(carrier, items.len() - 1)
+                    })
+                });
+            }
+        }
+        let (width, select) = (items.len(), Select { items, from, filter, ..Select::default() });
         let step = self.add_step_where_written(Query { with, ..Query::new(Body::Select(Box::new(select))) });
         let choice = Choice { step, identity };
-        self.gather_rest(query, Some(&choice))?;
-        let condition = self.is_chosen(&choice);
-        write_of(query)?.filter.push(condition);
-        let recount = Recount { step: self.recount(&choice, vec![target]), earlier: None, written_rows_leave, may_err };
+
+        let has_code = has(Trait::RowTriggers) || has(Trait::Cascades) || has(Trait::Rules);
+        let may_change = |own: &Expr| has_code || is_assigned(write, own);
+        let written = match (&write.action, target.relation().filter(|_| target.query().is_none())) {
+            _ if has_code || has(Trait::RowSecurity) => None,
+            (Action::Delete, _) => Some(Written::Leave),
+            (_, Some(table)) if table.primary_key.is_empty() => Some(Written::Leave),
+            (_, Some(_)) if !choice.identity.iter().any(may_change) => Some(Written::Stay),
+            _ => None,
+        };
+        // RETURNING sees the new row, so other tables can't be narrowed to the old one's values.
+        let lasting =
+            |own: &Expr| if may_change(own) && !write.returning.is_empty() { Expr::sql("NULL") } else { own.clone() };
+        let narrowing = Choice { step, identity: choice.identity.iter().map(lasting).collect() };
+        self.gather_rest(query, Some(&narrowing))?;
+        let write = write_of(query)?;
+        if width > choice.identity.len() {
+            self.rels.0[carrier].columns = numbered(width);
+            write.from.push(From::Table(Table {
+                rel: carrier,
+                source: Source::Input { step, columns: (0..width).collect() },
+            }));
+            let same =
+                |(index, own): (usize, &Expr)| Expr::new(Kind::Equals, vec![own.clone(), Expr::column(carrier, index)]);
+            write.filter.extend(choice.identity.iter().enumerate().map(same));
+        } else {
+            write.filter.push(self.is_chosen(&choice));
+        }
+        let lock = Lock { strength: "FOR NO KEY UPDATE".to_owned(), of: vec![target.rel], wait: String::new() };
+        let written = written.unwrap_or_else(|| Written::Unknown {
+            lock: self.on_demand(&choice, vec![target.clone()], "true", vec![lock]),
+        });
+        let recount = Recount { step: self.recount(&choice, vec![target]), earlier: None, written };
         self.checks_privileges = true;
-        Ok(Chosen { step, recount: Some(recount), limit: None })
+        Ok(Some(Chosen { step, recount: Some(recount), limit: None }))
     }
 
     /// Keeps a MERGE from taking a row that has come since its source was read for one that the source lacks.

@@ -6,7 +6,7 @@ use super::split::{self, Halves, Pushed};
 use super::{Planner, cannot, numbered};
 use crate::error::{Error, Result};
 use crate::plan::locality::Locality;
-use crate::plan::steps::{Chosen, Recount, RowLimit};
+use crate::plan::steps::{Chosen, Recount, RowLimit, Written};
 use crate::sql::print::CANDIDATES;
 use crate::sql::tree::{ColumnRef, Expr, From, Kind, Lock, Query, RelId, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
@@ -75,8 +75,7 @@ impl Planner {
         let recount = (!skips_locked(query)).then(|| Recount {
             step: self.recount(&choice, tables),
             earlier: None,
-            written_rows_leave: false,
-            may_err: false,
+            written: Written::Stay,
         });
         let (mut restricted, condition) = (query.clone(), self.is_chosen(&choice));
         restricted.select_mut().into_iter().for_each(|select| select.filter.push(condition.clone()));
@@ -118,6 +117,7 @@ impl Planner {
         let others: Vec<RelId> = others.iter().map(|table| table.rel).collect();
         let (mut rows, mut finish) = (query.clone(), query.clone());
         (rows.locks, finish.locks) = (locks_on(query, &others), locks_on(query, &rels));
+        let finish_must_keep_rows = !rows.locks.is_empty() && query.limit.is_some();
         // Whichever is locked first must apply the limit.
         if rows.locks.is_empty() {
             (rows.order_by, rows.limit, rows.offset, rows.with_ties) = (Vec::new(), None, None, false);
@@ -153,8 +153,15 @@ impl Planner {
         let input = Table { rel, source: Source::Input { step: self.step_for(rows)?, columns: (0..width).collect() } };
         if let Some(select) = finish.select_mut() {
             select.from = [input].into_iter().chain(references.into_iter().cloned()).map(From::Table).collect();
+            // The limit has been applied, so another row may have to take the place of one that no longer fits.
+            if finish_must_keep_rows {
+                let fits = Expr::new(Kind::And, [std::mem::take(&mut select.filter), vec![Expr::sql("true")]].concat());
+                let test = "CASE WHEN (?) AND (?) IS NOT TRUE THEN keyway.miss_row() ELSE true END";
+                select.filter.push(Expr::template(test, [Expr::new(Kind::And, same_row.clone()), fits]));
+            }
             select.filter.extend(same_row);
         }
+        self.checks_privileges = true;
         *query = finish;
         Ok(())
     }

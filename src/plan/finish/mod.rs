@@ -44,6 +44,8 @@ use crate::sql::walk::{Node, NodeMut};
 pub enum Trust {
     Constants,
     Nothing,
+    /// Nor may it count on a write's finding all its rows by itself, so it chooses them first.
+    NotEvenWrites,
 }
 
 struct Planner {
@@ -85,7 +87,7 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
     let is_late = |step: &&Step| step.needs_latest() && step.chosen.is_none();
     // Without chosen rows, a change of key may have to delete and insert even those whose key stays.
     let moves_rows = reading.iter().any(|step| matches!(step.key_update, Some(KeyUpdate::Departures(_))));
-    if moves_rows || reading.len() > 1 && reading.iter().any(is_late) {
+    if moves_rows || (reading.len() > 1 || trust == Trust::NotEvenWrites) && reading.iter().any(is_late) {
         plan(tree, machines, trust, true)
     } else {
         Ok(plain)

@@ -65,7 +65,7 @@ impl Planner {
         let mut chosen = None;
         match write_of(&mut query)?.action {
             _ if !self.chooses => {}
-            Action::Update(_) | Action::Delete => chosen = Some(self.choose(&mut query)?),
+            Action::Update(_) | Action::Delete => chosen = self.choose(&mut query)?,
             Action::Insert(_) | Action::Merge(_) => {
                 self.gather_rest(&mut query, None)?;
                 self.choose_unmatched(&mut query)?;
@@ -95,7 +95,7 @@ impl Planner {
         self.reduce(&mut query, |planner, query| {
             Ok(Locality::of_rows(&planner.rels, query).is_some_and(|mut own| own.can_evaluate(query)))
         })?;
-        let mut chosen = self.chooses.then(|| self.choose(&mut query)).transpose()?;
+        let mut chosen = self.chooses.then(|| self.choose(&mut query)).transpose()?.flatten();
         let in_place = query.clone();
         let write = write_of(&mut query)?;
         let (target, returning) = (write.target.clone(), std::mem::take(&mut write.returning));

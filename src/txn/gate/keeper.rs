@@ -24,7 +24,8 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 /// How long a turn waits for a connection that is being opened, and how soon one that failed is tried again.
 const CONNECT_WAIT: Duration = Duration::from_millis(500);
 /// While commits are running, they have the gates for so many times as long as the last turn kept them out.
-const COMMITS_SHARE: u32 = 3;
+const COMMITS_SHARE: f64 = 1.25;
+const LONGEST_STAY: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_millis(250);
 /// Readings that a commit outdates sooner than this are not worth remembering.
 const QUIET_FOR: Duration = Duration::from_millis(50);
@@ -43,6 +44,10 @@ struct Gate {
 
 impl Gates {
     pub async fn run(self: Arc<Self>, catalog: Arc<Catalog>) {
+        tokio::join!(self.take_turns(&catalog), self.collect_promises(&catalog));
+    }
+
+    async fn take_turns(&self, catalog: &Catalog) {
         let (mut gates, mut previous) = (Vec::new(), None::<Arc<Readings>>);
         loop {
             while self.requests.lock().is_empty() {
@@ -59,20 +64,31 @@ impl Gates {
             metrics::counter!("keyway_gate_holds_total").increment(1);
             pause::at("gate-entered").await;
 
-            // Those that came meanwhile take their snapshots after the readings too. One whose connection is
-            // newer than the readings finds that out, and asks again.
-            let (requests, (hold, mut released)) = (std::mem::take(&mut *self.requests.lock()), mpsc::channel(1));
-            let limit = requests.iter().map(|request| request.hold).max().unwrap_or_default();
-            for request in requests {
-                let _ = request.reply.send(Pass { readings: Arc::clone(&readings), hold: Some(hold.clone()) });
+            // Getting the gates is most of a turn's cost, so busy readers keep them for as long again.
+            let until = Instant::now() + LONGEST_STAY.min(readings.began.elapsed());
+            while self.serve(&readings).await > 1 && Instant::now() < until {
+                if self.requests.lock().is_empty() {
+                    let _ = timeout_at(until.into(), self.wake.notified()).await;
+                }
             }
-            drop(hold);
-            let _ = timeout(limit, released.recv()).await;
             join_all(gates.iter_mut().map(Gate::release)).await;
             if !is_quiet || readings.began.elapsed() > QUIET_FOR {
-                sleep(LONGEST_REST.min(COMMITS_SHARE * readings.began.elapsed())).await;
+                sleep(LONGEST_REST.min(readings.began.elapsed().mul_f64(COMMITS_SHARE))).await;
             }
         }
+    }
+
+    /// Lets the waiting statements take their snapshots, and gives their number. One whose connection is newer than
+    /// the readings finds that out, and asks again.
+    async fn serve(&self, readings: &Arc<Readings>) -> usize {
+        let (requests, (hold, mut released)) = (std::mem::take(&mut *self.requests.lock()), mpsc::channel(1));
+        let (count, limit) = (requests.len(), requests.iter().map(|request| request.hold).max().unwrap_or_default());
+        for request in requests {
+            let _ = request.reply.send(Pass { readings: Arc::clone(readings), hold: Some(hold.clone()) });
+        }
+        drop(hold);
+        let _ = timeout(limit, released.recv()).await;
+        count
     }
 }
 

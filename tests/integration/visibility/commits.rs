@@ -61,3 +61,16 @@ async fn a_value_that_is_stored_is_not_drawn_again_after_home_crashes() {
         assert_eq!(value(&client, &format!("SELECT last_value >= {stored} AND is_called FROM ids")).await, "t");
     }
 }
+
+#[tokio::test]
+async fn a_writer_that_cant_be_prepared_decides_for_the_locks() {
+    let stage = Stage::new(Cluster::builder()).await;
+    let body = "BEGIN CREATE TEMP TABLE IF NOT EXISTS scratch () ON COMMIT DROP; RETURN NEW; END";
+    let trigger = "CREATE TRIGGER t BEFORE UPDATE ON accounts FOR EACH ROW EXECUTE FUNCTION scratch()";
+    let client = stage.near().await;
+    run(&client, &format!("CREATE FUNCTION scratch() RETURNS trigger LANGUAGE plpgsql AS '{body}'; {trigger}")).await;
+    for lock in ["SELECT pg_advisory_xact_lock(1)", "LOCK accounts", "SELECT pg_advisory_lock(1)"] {
+        run(&client, &format!("BEGIN; {lock}; {}; COMMIT", add(stage.keys[2], 1))).await;
+    }
+    assert_eq!(value(&client, TOTAL).await, "3");
+}

@@ -31,6 +31,7 @@ async fn a_statement_that_waited_for_the_row_follows_it() {
         "BEGIN; UPDATE accounts SET n = 7 WHERE name = 0; UPDATE accounts SET n = 7 WHERE name = 1 RETURNING name; END",
         "UPDATE accounts SET id = id + 1000 WHERE name = 1 RETURNING name",
         "UPDATE accounts SET n = (SELECT count(*) FROM accounts) WHERE name = 1 RETURNING name",
+        "WITH u AS (UPDATE accounts SET id = id WHERE name IN (SELECT name FROM accounts) RETURNING name) SELECT count(*) - 3 FROM u",
         "DELETE FROM accounts WHERE name = 1 RETURNING name",
         "SELECT name FROM accounts WHERE name = 1 FOR UPDATE",
         "SELECT name FROM accounts WHERE name > 0 ORDER BY name LIMIT 1 FOR UPDATE",
@@ -67,11 +68,42 @@ async fn where_it_cant_follow_it_fails_or_finds_what_postgres_would() {
     start().await;
     stage.far.pauses.switch_off("key-changes");
     stage.far.pauses.switch_off("giving-way");
+    let agreed = stage.far.metric("keyway_consistent_reads_total").await;
     let commit = async {
-        eventually(&stage.cluster.machine(1).await, WAITING, "1").await;
-        let idle = "SELECT count(*) FROM pg_locks WHERE relation = 'accounts'::regclass AND mode = 'RowExclusiveLock'";
-        eventually(&stage.cluster.machine(2).await, idle, "2").await;
+        wait_until("it has its snapshots", async || stage.far.metric("keyway_consistent_reads_total").await > agreed)
+            .await;
         run(&mover, "COMMIT").await;
     };
     assert_eq!(tokio::join!(rows(&waiter, by_name), commit).0, [""; 0]);
+}
+
+#[tokio::test]
+async fn other_rows_that_keep_changing_their_keys_starve_no_statement() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.reference("brake", "id int PRIMARY KEY").await;
+    let (mover, writer, brake) = (stage.near().await, stage.far().await, stage.cluster.machine(3).await);
+    run(&mover, "CREATE FUNCTION slow() RETURNS int LANGUAGE plpgsql AS 'BEGIN PERFORM FROM brake; RETURN 1; END'")
+        .await;
+    stage.far.pauses.switch_off("giving-way");
+    let (there, back) =
+        (stage.change_key().await, format!("UPDATE accounts SET id = {} WHERE name = 1", stage.keys[1]));
+    let (is_done, restarts) = (std::cell::Cell::new(false), "keyway_statements_restarted_total");
+    run(&brake, "BEGIN; LOCK brake").await;
+    let write = async {
+        let row = writer.query_one("UPDATE accounts SET n = n + slow() WHERE name = $1 RETURNING n", &[&3]).await;
+        is_done.set(true);
+        row.unwrap().get::<_, i32>(0)
+    };
+    // The other row changes its key during each try.
+    let interfere = async {
+        let is_stopped = async || is_done.get() || stage.cluster.on_machines(WAITING).await[3] != "0";
+        while !is_done.get() {
+            wait_until("the write is stopped", is_stopped).await;
+            run(&mover, &there).await;
+            run(&mover, &back).await;
+            run(&brake, "COMMIT; BEGIN; LOCK brake").await;
+        }
+    };
+    assert_eq!(tokio::join!(write, interfere).0, 1);
+    assert!(stage.far.metric(restarts).await <= 2.0);
 }

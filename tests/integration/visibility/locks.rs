@@ -137,3 +137,78 @@ async fn ddl_gets_its_turn_among_busy_transactions_and_fails_none() {
     tokio::join!(futures::future::join_all((0..4).map(work)), migrate);
     assert_eq!(value(&stage.far().await, &read(stage.keys[2])).await, commits.get().to_string());
 }
+
+#[tokio::test]
+async fn a_write_in_steps_that_waited_tests_its_row_again_and_loses_no_update() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.sharded("tallies", "k", "k int8, name int, n int").await;
+    let (holder, waiter, key) = (stage.near().await, stage.far().await, stage.keys[2]);
+    let trigger = "CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+        CREATE TRIGGER pass BEFORE UPDATE ON tallies FOR EACH ROW EXECUTE FUNCTION pass()";
+    run(&holder, &format!("INSERT INTO tallies VALUES ({key}, 1, 0); {trigger}")).await;
+    let bump = "UPDATE tallies SET n = n + 1 WHERE name IN (SELECT name FROM accounts)";
+    // The table has no primary key, so each update gives the row another identity.
+    for setting in ["on", "off"] {
+        run(&holder, &format!("BEGIN; {bump}")).await;
+        let sql = format!("SET keyway.consistent_reads = {setting}; {bump}");
+        let keep_bumping = async {
+            for _ in 0..4 {
+                run(&holder, &format!("COMMIT; BEGIN; UPDATE tallies SET n = n + 1 WHERE k = {key}")).await;
+            }
+            run(&holder, "COMMIT").await;
+        };
+        stage.blocked(run(&waiter, &sql), keep_bumping).await;
+    }
+    assert_eq!(value(&holder, "SELECT n FROM tallies").await, "12");
+
+    let claim =
+        "UPDATE accounts SET n = 1 WHERE n < random() * 0 + 1 AND id = (SELECT min(id) FROM accounts) RETURNING n";
+    run(&holder, &format!("BEGIN; {claim}")).await;
+    assert_eq!(stage.blocked(rows(&waiter, claim), run(&holder, "COMMIT")).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_limit_takes_the_next_row_when_a_reference_row_no_longer_fits() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.reference("goods", "id int PRIMARY KEY, stock int").await;
+    let (holder, waiter) = (stage.near().await, stage.far().await);
+    run(&holder, "INSERT INTO goods VALUES (1, 1), (2, 1); COMMIT; BEGIN; UPDATE goods SET stock = 0 WHERE id = 1")
+        .await;
+    let first =
+        "SELECT name FROM accounts JOIN goods g ON g.id = name WHERE stock > 0 ORDER BY name LIMIT 1 FOR UPDATE";
+    assert_eq!(stage.blocked(rows(&waiter, first), run(&holder, "COMMIT")).await, ["2"]);
+}
+
+#[tokio::test]
+async fn writes_in_steps_give_what_postgres_gives() {
+    let cluster = Cluster::new().await;
+    cluster.sharded("t", "id", "id int PRIMARY KEY, v int").await;
+    cluster.sharded("parts", "id", "id int, w int").await;
+    cluster.reference("r", "id int PRIMARY KEY, name text").await;
+    let fill = "INSERT INTO t SELECT n, n FROM generate_series(1, 12) n; INSERT INTO parts SELECT n % 9, n FROM generate_series(1, 30) n;
+        INSERT INTO r SELECT n, 'r' || n FROM generate_series(1, 40) n;
+        CREATE TABLE p AS SELECT n FROM generate_series(1, 40) n; CREATE VIEW pv AS TABLE p";
+    cluster.both(fill).await;
+    let among = "v IN (SELECT w FROM parts)";
+    let writes = [
+        format!("UPDATE t SET v = 1 + (SELECT sum(w) FROM parts WHERE parts.id = t.id) WHERE {among} RETURNING *"),
+        format!("DELETE FROM t WHERE NOT EXISTS (SELECT FROM parts WHERE parts.id = t.id) AND {among} RETURNING *"),
+        format!(
+            "UPDATE t SET id = 20 + (SELECT max(w) FROM parts WHERE parts.id = t.id) WHERE id < 9 AND {among} RETURNING *"
+        ),
+        "UPDATE t SET id = id + 20 WHERE id < 4 RETURNING id, (SELECT name FROM r WHERE r.id = t.id)".into(),
+        format!("UPDATE t SET id = id WHERE {among} AND id + random() * 0 < 5 RETURNING *"),
+        "UPDATE pv SET n = 0 WHERE n IN (SELECT w FROM parts) RETURNING *".into(),
+    ];
+    let (proxy, oracle) = (cluster.proxy().await, cluster.oracle().await);
+    for sql in writes {
+        let sorted = async |client: &Client| {
+            let mut found = rows(client, &format!("BEGIN; {sql}; ROLLBACK")).await;
+            found.sort();
+            found
+        };
+        assert_eq!(sorted(&proxy).await, sorted(&oracle).await, "{sql}");
+    }
+    run(&proxy, "ALTER TABLE t ENABLE ROW LEVEL SECURITY").await;
+    assert_eq!(sqlstate(&proxy, "UPDATE t SET v = (SELECT max(w) FROM parts)").await, "0A000");
+}

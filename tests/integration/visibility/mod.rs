@@ -126,6 +126,14 @@ impl Stopped<'_> {
         self.told.await.unwrap()
     }
 
+    async fn go_on_to(self, point: &'static str) -> Self {
+        let pauses = &self.stage.cluster.server.pauses;
+        pauses.arm(point);
+        pauses.release(self.point);
+        pauses.reached(point).await;
+        Self { point, ..self }
+    }
+
     async fn finish(self) {
         assert_eq!(self.resume().await, Told::Committed);
     }

@@ -61,3 +61,13 @@ async fn salted_keys_show_only_to_those_who_may_read_their_tables() {
     run(&owner, "GRANT SELECT ON posts TO visitor").await;
     assert_eq!(value(&visitor, count).await, "1");
 }
+
+#[tokio::test]
+async fn a_role_that_queues_for_the_gate_is_turned_out() {
+    let (stage, _) = with_visitor().await;
+    let login = stage.cluster.machine_login(1).user("visitor");
+    let (blocker, intruder) = (login.connect().await, login.connect().await);
+    run(&blocker, "BEGIN; PREPARE p AS TABLE keyway.gate").await;
+    assert_eq!(sqlstate(&intruder, "CREATE RULE r AS ON INSERT TO keyway.gate DO NOTHING").await, "57P01");
+    run(&stage.near().await, &stage.transfer()).await;
+}

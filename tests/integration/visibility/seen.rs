@@ -113,3 +113,40 @@ async fn a_transaction_that_has_lost_its_lock_does_not_commit() {
     }
     assert_eq!(value(&stage.far().await, &read(stage.keys[2])).await, "1");
 }
+
+#[tokio::test]
+async fn an_error_at_commit_shows_a_commit_too() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.sharded("names", "id", "id int8 PRIMARY KEY DEFERRABLE INITIALLY DEFERRED").await;
+    let (loser, insert) = (stage.far().await, format!("INSERT INTO names VALUES ({})", stage.keys[1]));
+    let winner = stage.stop_at("commit-begun", &format!("{insert}; {}", add(stage.keys[2], 1))).await;
+    run(&loser, &format!("BEGIN; {insert}")).await;
+    let commit = winner.go_on_to("commit-decided").await;
+    assert_eq!(sqlstate(&loser, "COMMIT").await, "23505");
+    assert_eq!(commit.holds_up(value(&loser, &read(stage.keys[2]))).await, "1");
+}
+
+#[tokio::test]
+async fn a_machines_promise_to_prepare_nothing_is_kept() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.far.pauses.switch_off("short-promises");
+    let (reader, third) = (stage.far().await, stage.cluster.machine(2).await);
+    let both = format!("{}; {}", read(stage.keys[1]), read(stage.keys[2]));
+    let has_promised = "SELECT last_value > keyway.microseconds(clock_timestamp()) FROM keyway.quiet_until";
+    eventually(&third, has_promised, "t").await;
+    let commit = stage.half_commit(&stage.transfer()).await;
+    assert_eq!(value(&third, has_promised).await, "f");
+    assert_eq!(commit.holds_up(rows(&reader, &both)).await, ["-1", "1"]);
+}
+
+#[tokio::test]
+async fn what_takes_no_snapshot_leaves_the_level_open() {
+    let stage = Stage::new(Cluster::builder()).await;
+    let (client, writer) = (stage.far().await, stage.near().await);
+    for (start, count) in ["NOTIFY x", "LOCK accounts IN ACCESS SHARE MODE"].iter().zip(0..) {
+        run(&client, &read(stage.keys[1])).await;
+        run(&client, &format!("BEGIN; {start}; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")).await;
+        run(&writer, &add(stage.keys[2], 1)).await;
+        assert_eq!(value(&client, &format!("{TOTAL}; COMMIT")).await, count.to_string());
+    }
+}
