@@ -112,7 +112,12 @@ async fn unthrottled(cluster: &Cluster, client: &Client, target: &Login) {
     let mut read =
         read.args(["-c", &format!("COPY (SELECT * FROM {moving}) TO STDOUT")]).stdout(Stdio::piped()).spawn().unwrap();
     let mut write = target.tool("psql").await;
-    write.args(["-qc", "SET session_replication_role = replica", "-c", "COPY pgbench_accounts FROM STDIN"]);
+    write.args([
+        "-qc",
+        "SET session_replication_role = replica; SET keyway.copying = on",
+        "-c",
+        "COPY pgbench_accounts FROM STDIN",
+    ]);
     assert!(
         write.stdin(read.stdout.take().unwrap()).status().await.unwrap().success() && read.wait().unwrap().success()
     );

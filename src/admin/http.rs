@@ -1,14 +1,16 @@
 //! The HTTP server. Health and metrics are open to all, and every other route needs an admin's login.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::join_all;
 use hyper_util::rt::TokioIo;
@@ -52,8 +54,9 @@ pub async fn serve(listener: TcpListener, cluster: Cluster, dashboard: Dashboard
         tokio::select! {
             Some(_) = connections.join_next() => {}
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((tcp, _)) => {
-                    let serving = http.serve_connection(TokioIo::new(tcp), TowerToHyperService::new(routes.clone()));
+                Ok((tcp, peer)) => {
+                    let service = TowerToHyperService::new(routes.clone().layer(Extension(peer.ip())));
+                    let serving = http.serve_connection(TokioIo::new(tcp), service);
                     connections.spawn(timeout(CONNECTION_LIMIT, serving));
                 }
                 Err(_) => sleep(REFUSAL_PAUSE).await,
@@ -63,6 +66,11 @@ pub async fn serve(listener: TcpListener, cluster: Cluster, dashboard: Dashboard
 }
 
 async fn require_admin(State(cluster): State<Cluster>, request: Request, next: Next) -> Response {
+    if !request.extensions().get::<IpAddr>().is_some_and(|peer| is_private(*peer, request.headers())) {
+        let refusal =
+            "A login here would send the password in clear. Use an SSH tunnel, or a web server with TLS in front.\n";
+        return (StatusCode::FORBIDDEN, refusal).into_response();
+    }
     let offered = request.headers().get(header::AUTHORIZATION).map(|value| value.as_bytes());
     if offered.is_some_and(|offered| is_admin(&cluster.config.borrow(), offered)) {
         return next.run(request).await;
@@ -72,6 +80,18 @@ async fn require_admin(State(cluster): State<Cluster>, request: Request, next: N
     }
     let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"Keyway\", charset=\"UTF-8\"")];
     (StatusCode::UNAUTHORIZED, challenge, "Log in as a user that has admin = true and a password.\n").into_response()
+}
+
+/// Whether the browser's own connection is on loopback or has TLS. Behind a port that is forwarded or a web
+/// server, only its headers show that. They are believed, since this protects their sender.
+fn is_private(peer: IpAddr, headers: &HeaderMap) -> bool {
+    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()?.parse::<Authority>().ok());
+    let is_loopback = |name: &str| {
+        name == "localhost" || name.trim_matches(['[', ']']).parse().is_ok_and(|own: IpAddr| own.is_loopback())
+    };
+    peer.to_canonical().is_loopback()
+        || host.is_some_and(|host| is_loopback(host.host()))
+        || headers.get("x-forwarded-proto").is_some_and(|own| own == "https")
 }
 
 fn is_admin(config: &Config, authorization: &[u8]) -> bool {
@@ -107,4 +127,19 @@ async fn probe(catalog: &Catalog) -> Vec<(String, bool)> {
 async fn is_up(machine: &Machine) -> bool {
     let Ok(client) = machine.control(PROBE_LIMIT).await else { return false };
     client.batch_execute("SELECT").await.is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_is_taken_only_on_loopback_or_behind_tls() {
+        let allows = |peer: &str, name: &'static str, value: &str| {
+            is_private(peer.parse().unwrap(), &HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]))
+        };
+        assert!(allows("::ffff:127.0.0.1", "host", "db.example") && allows("172.17.0.1", "host", "[::1]:9432"));
+        assert!(allows("10.0.0.2", "x-forwarded-proto", "https"));
+        assert!(!allows("10.0.0.2", "host", "db.example:9432") && !allows("10.0.0.2", "x-forwarded-proto", "http"));
+    }
 }

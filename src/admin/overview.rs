@@ -86,6 +86,8 @@ pub struct Move {
     pub shards: i32,
     pub rows_expected: u64,
     pub rows_copied: u64,
+    /// Why it is getting nowhere.
+    pub stuck: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -113,6 +115,11 @@ pub struct InDoubt {
     pub age_seconds: f64,
 }
 
+const MOVES: &str =
+    "SELECT v.*, CASE WHEN lease_until < now() - interval '10 seconds' THEN 'no proxy is carrying it on'
+                                     WHEN turn >= 5 THEN m.error END AS stuck
+    FROM keyway.moves v JOIN keyway.move m USING (id) WHERE m.finished_at IS NULL ORDER BY id";
+
 /// The rows of a query, by their columns' names.
 pub(super) async fn select<T: DeserializeOwned>(home: &Machine, query: &str) -> Result<Vec<T>> {
     let query = format!("SELECT coalesce(json_agg(rows), '[]')::text FROM ({query}) rows");
@@ -135,7 +142,7 @@ impl Overview {
             machines: select(home, listed).await?,
             tables: select(home, "SELECT * FROM keyway.tables ORDER BY 1, 2").await?,
             proxies: select(home, "SELECT * FROM keyway.proxies ORDER BY host, listen").await?,
-            moves: select(home, "SELECT * FROM keyway.moves WHERE finished_at IS NULL ORDER BY id").await?,
+            moves: select(home, MOVES).await?,
             hot_shards: select(home, hot_shards).await?,
             hot_keys: select(home, "TABLE keyway.hot_keys").await?,
             in_doubt: Vec::new(),

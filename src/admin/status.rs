@@ -11,12 +11,13 @@ use crate::error::Result;
 /// A key with less of the requests than this is not worth a line.
 const NOTABLE_SHARE: f64 = 0.01;
 
-/// Returns whether every machine is up.
+/// Returns whether every machine is up and no move is stuck.
 pub async fn print(config: &Config, json: bool) -> Result<bool> {
     let (cluster, machines) = Members::inspect(config).await?;
     let overview = Overview::gather(&cluster, &machines).await?;
     super::print(&overview, json, render)?;
-    Ok(overview.machines.iter().all(|machine| machine.own.error.is_none()))
+    Ok(overview.machines.iter().all(|machine| machine.own.error.is_none())
+        && overview.moves.iter().all(|own| own.stuck.is_none()))
 }
 
 fn render(status: &Overview) -> String {
@@ -56,6 +57,9 @@ fn render(status: &Overview) -> String {
     sections.push(grid(Proxy::HEADS, status.proxies.iter().map(Proxy::cells)).unwrap_or("No proxy is running.".into()));
     sections.push(grid(["TABLE", "KIND", "KEY"], tables).unwrap_or("No tables.".into()));
     sections.extend(grid(Move::HEADS, status.moves.iter().map(Move::cells)));
+    sections.extend(
+        status.moves.iter().filter_map(|own| Some(format!("Move {} is stuck: {}", own.id, own.stuck.as_ref()?))),
+    );
     sections.extend(grid(["HOT SHARD", "MACHINE", "REQUESTS/S"], shards));
     sections.extend(grid(HotKey::HEADS, keys.take(5).map(HotKey::cells)));
     sections.push(grid(["IN DOUBT", "MACHINE", "AGE"], in_doubt).unwrap_or("No transactions in doubt.".into()));

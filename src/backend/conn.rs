@@ -71,7 +71,9 @@ pub struct Conn {
     /// Absent when they may have been changed in ways that we can't see.
     pub settings: Option<Arc<Settings>>,
     pub reported: Arc<Reported>,
-    major_version: u32,
+    pub(super) major_version: u32,
+    /// Which of its pool's defaults it logged in with.
+    pub(super) generation: u32,
     /// What its role has when it sets none.
     pub default_timeouts: Timeouts,
     phase: Phase,
@@ -160,6 +162,7 @@ impl Conn {
             settings: Some(Arc::default()),
             reported: Arc::default(),
             major_version: u32::MAX,
+            generation: 0,
             default_timeouts: Timeouts::default(),
             phase: Phase::Working,
             in_transaction: false,

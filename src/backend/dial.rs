@@ -105,6 +105,14 @@ impl Dialer {
             .hint(format!("Check that Postgres is running at {}.", self.address.host_list()))
     }
 
+    pub fn serves_another_home(&self) -> Error {
+        let message = format!("machine \"{}\" serves another home than the one in this configuration", self.name);
+        Error::new(code::CONFIG_FILE, message).hint(
+            "If that home is a restored copy, restore the other machines too, list them all, and run keyway adopt. \
+             If home itself has moved, run keyway adopt --with-originals.",
+        )
+    }
+
     /// An error's message, without the name of the machine that it is about.
     pub fn cause_of(error: &Error) -> &str {
         let names_machine = |(before, _): &(&str, &str)| before.contains("machine \"");

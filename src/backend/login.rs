@@ -25,9 +25,10 @@ pub async fn connect(
     dialer: &Arc<Dialer>,
     role: &Credentials,
     admission: &Admission<'_>,
+    defaults: &[(&str, &str)],
     max_frame: usize,
 ) -> Result<Conn> {
-    let mut conn = connect_unadmitted(dialer, role, &[], max_frame).await?;
+    let mut conn = connect_unadmitted(dialer, role, defaults, max_frame).await?;
     dialer.in_time(admit(&mut conn, admission)).await?;
     Ok(conn)
 }
@@ -37,9 +38,10 @@ pub async fn connect_to_replica(
     dialer: &Arc<Dialer>,
     host: usize,
     role: &Credentials,
+    defaults: &[(&str, &str)],
     max_frame: usize,
 ) -> Result<Conn> {
-    let mut conn = dialer.in_time(open(dialer, host, dialer.dial_host(host).await?, role, &[], max_frame)).await?;
+    let mut conn = dialer.in_time(open(dialer, host, dialer.dial_host(host).await?, role, defaults, max_frame)).await?;
     conn.settings = Some(Arc::default());
     Ok(conn)
 }
@@ -90,6 +92,10 @@ async fn start(conn: &mut Conn, role: &Credentials, settings: &[(&str, &str)]) -
             conn.cancel_key = Bytes::copy_from_slice(&body[4..]);
         }
     }
+    // Earlier versions would refuse it in the startup message.
+    if conn.major_version >= 17 && settings.contains(&("idle_in_transaction_session_timeout", "0")) {
+        conn.run("SET transaction_timeout = 0").await?;
+    }
     Ok(())
 }
 
@@ -99,14 +105,19 @@ async fn admit(conn: &mut Conn, admission: &Admission<'_>) -> Result<()> {
     let admit = format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = off; \
          SET LOCAL statement_timeout = 0; SELECT keyway.admit({cluster}, {machine}, {proxy}, {}), \
-         keyway.has_routines({}); COMMIT",
-        admission.epoch, admission.routines
+         keyway.has_routines({}), keyway.knows_home({}); COMMIT",
+        admission.epoch,
+        admission.routines,
+        quote::text_array(admission.home_marks)
     );
     let reply = match conn.run(&admit).await {
         Ok(reply) if reply.text(0, 1) == Some("t") => reply,
         Err(error) if error.code() != code::UNDEFINED_FUNCTION => return Err(error),
         _ => return Err(conn.dialer.unreachable("its catalog has yet to be upgraded")),
     };
+    if reply.text(0, 2) != Some("t") {
+        return Err(conn.dialer.serves_another_home());
+    }
     conn.started = reply.text(0, 0).and_then(|start| start.parse().ok()).unwrap_or_default();
     conn.settings = Some(Arc::default());
     Ok(())
@@ -134,6 +145,7 @@ async fn authenticate(conn: &mut Conn, role: &Credentials) -> Result<()> {
         None => return Err(dialer.unreachable(format!("it wants a password for role \"{}\"", role.user))),
     };
     match method {
+        CLEARTEXT if !dialer.may_send_password() => Err(dialer.unreachable(super::cleartext::REFUSAL)),
         CLEARTEXT => send(conn, &Password::new(password.to_owned())),
         MD5 => send(conn, &Password::new(hash_md5_password(&role.user, password, &data))),
         SASL => {

@@ -1,5 +1,6 @@
 //! Connections to the machines.
 
+mod cleartext;
 mod conn;
 mod dial;
 mod failover;
@@ -13,6 +14,7 @@ mod settings;
 mod target;
 mod tls;
 
+pub use cleartext::Guarded;
 pub use conn::{Ahead, Conn, Own, Reply, Reported};
 pub use dial::{Dialer, Stream};
 pub use failover::HostStatus;

@@ -1,6 +1,7 @@
 //! One user's connections to the machines, on one thread.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fmt;
 use std::pin::pin;
@@ -13,6 +14,7 @@ use bb8::{ManageConnection, Pool, PooledConnection, QueueStrategy};
 use futures::FutureExt;
 use tokio::task::spawn_local;
 
+use super::conn::fatal_state;
 use super::permits::{Permit, Permits, set_aside};
 use super::{Conn, Dialer, Settings, Timeouts, login};
 use crate::aside::aside;
@@ -59,6 +61,7 @@ pub struct Admission<'a> {
     pub epoch: i64,
     /// The version of the catalog's routines that this proxy needs.
     pub routines: i32,
+    pub home_marks: &'a [String],
 }
 
 /// Dropping it closes the connection; only `release` lets another client have it.
@@ -143,6 +146,11 @@ pub struct Pools {
     machines: RefCell<Vec<MachinePool>>,
     /// For all machines.
     permits: Permits,
+    /// The settings that a new session of the role has on home, and how often they have changed.
+    defaults: RefCell<Arc<BTreeMap<String, String>>>,
+    generation: Cell<u32>,
+    /// The state of the role in which home last let it log in.
+    checked_login: Cell<Option<i64>>,
 }
 
 /// A place in a queue, given up when it is dropped.
@@ -167,7 +175,36 @@ impl Terms {
 impl Pools {
     pub fn new(config: &Config, user: &User) -> Self {
         let terms = Terms::new(config, user);
-        Self { permits: Permits::new(terms.size - terms.set_aside), terms, machines: RefCell::default() }
+        let (machines, defaults, generation, checked_login) = Default::default();
+        Self {
+            permits: Permits::new(terms.size - terms.set_aside),
+            terms,
+            machines,
+            defaults,
+            generation,
+            checked_login,
+        }
+    }
+
+    /// A connection that logged in with others is replaced when it is next wanted.
+    pub fn set_defaults(&self, defaults: &Arc<BTreeMap<String, String>>) {
+        if self.defaults.replace(Arc::clone(defaults)) != *defaults {
+            self.generation.set(self.generation.get().wrapping_add(1));
+        }
+    }
+
+    /// Has home judge the role's login again, if it has changed. Clients still get in while home is down or full.
+    pub async fn check_login(&self, home: &Arc<Dialer>, state: i64) -> Result<()> {
+        if self.checked_login.get() == Some(state) {
+            return Ok(());
+        }
+        if let Err(error) = login::connect_unadmitted(home, &self.terms.role, &[], self.terms.max_frame).await
+            && let Some(state) = fatal_state(&error).filter(|own| own.starts_with("28") || *own == code::NO_PRIVILEGE)
+        {
+            return Err(Error::new(state, error.message()));
+        }
+        self.checked_login.set(Some(state));
+        Ok(())
     }
 
     pub fn suit(&self, config: &Config, user: &User) -> bool {
@@ -296,7 +333,8 @@ impl Pools {
         let suits = |slot: &mut Slot| slot.as_ref().is_some_and(|conn| conn.settings.as_ref() == Some(settings));
         let mut slot = queue.spare.borrow_mut().pop_if(suits)?;
         let mut conn = slot.take()?;
-        conn.is_alive().then(|| Lease { conn, slot: Some((slot, Rc::clone(queue))) })
+        (conn.generation == self.generation.get() && conn.is_alive())
+            .then(|| Lease { conn, slot: Some((slot, Rc::clone(queue))) })
     }
 
     /// A connection to the primary that has these settings and no others.
@@ -307,9 +345,9 @@ impl Pools {
         admission: &Admission<'_>,
         settings: &Arc<Settings>,
     ) -> Result<Lease> {
-        self.lease_from(&self.queue(machine, None), dialer, settings, async || {
+        self.lease_from(&self.queue(machine, None), dialer, settings, async |defaults| {
             let Terms { role, pool, max_frame, .. } = &self.terms;
-            let connect = async || login::connect(dialer, role, admission, *max_frame).await;
+            let connect = async || login::connect(dialer, role, admission, defaults, *max_frame).await;
             let conn = dialer.through_failover(pool.failover_wait, connect).await;
             self.machines.borrow_mut()[machine].unreachable_at = conn.is_err().then(Instant::now);
             conn
@@ -332,7 +370,9 @@ impl Pools {
         if state.idle_connections == 0 && state.connections + queue.waiting.get() >= self.terms.size {
             return None;
         }
-        let connect = async || login::connect_to_replica(dialer, host, &self.terms.role, self.terms.max_frame).await;
+        let connect = async |defaults: &[(&str, &str)]| {
+            login::connect_to_replica(dialer, host, &self.terms.role, defaults, self.terms.max_frame).await
+        };
         let mut lease =
             self.lease_from(&queue, dialer, settings, connect).await.inspect_err(|_| dialer.distrust(host)).ok()?;
         metrics::counter!("keyway_replica_reads_total", "machine" => dialer.name.clone()).increment(1);
@@ -345,7 +385,7 @@ impl Pools {
         queue: &Rc<Queue>,
         dialer: &Dialer,
         settings: &Arc<Settings>,
-        connect: impl AsyncFnOnce() -> Result<Conn>,
+        connect: impl AsyncFnOnce(&[(&str, &str)]) -> Result<Conn>,
     ) -> Result<Lease> {
         let mut getting = pin!(queue.slots.get_owned().map(Result::ok));
         let at_once = match queue.take_spare() {
@@ -361,10 +401,18 @@ impl Pools {
                 aside(|| self.wait(&queue.waiting, unopened, what, getting)).await?
             }
         };
-        let idle = slot.take().and_then(|mut conn| conn.is_alive().then_some(conn));
+        let generation = self.generation.get();
+        let idle = slot.take().and_then(|mut conn| (conn.generation == generation && conn.is_alive()).then_some(conn));
+        let open = async || {
+            let defaults = Arc::clone(&self.defaults.borrow());
+            let defaults: Vec<_> = defaults.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+            let mut conn = Box::new(connect(&defaults).await?);
+            conn.generation = generation;
+            Ok::<_, Error>(conn)
+        };
         let conn = match idle {
             Some(conn) => conn,
-            None => aside(|| async { connect().await.map(Box::new) }).await?,
+            None => aside(open).await?,
         };
         let mut lease = Lease { conn, slot: Some((slot, Rc::clone(queue))) };
         if lease.conn.settings.as_ref() != Some(settings)

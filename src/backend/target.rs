@@ -91,7 +91,7 @@ impl Target {
         self.credentials.password.iter().for_each(|password| _ = login.password(password.expose()));
         let connecting = async {
             let (_, stream) = self.dialer.dial().await?;
-            self.dialer.in_time(async { Ok(login.connect_raw(stream, NoTls).await?) }).await
+            self.dialer.in_time(async { Ok(login.connect_raw(self.dialer.guard(stream), NoTls).await?) }).await
         };
         let (client, connection) = connecting.await.map_err(|error| self.unreachable(&error))?;
         Ok(Connection { client, driver: tokio::spawn(connection).abort_handle() })

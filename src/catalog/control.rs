@@ -14,7 +14,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_postgres::{AsyncMessage, Client, Connection, NoTls, Notification, tls::NoTlsStream};
 
-use crate::backend::{Dialer, Stream};
+use crate::backend::{Dialer, Guarded};
 use crate::config::Credentials;
 use crate::error::{Error, Result, code, field};
 
@@ -55,11 +55,17 @@ impl Link {
         let dialer = Arc::clone(dialer);
         let opening = runtime.spawn(async move {
             let (_, stream) = dialer.dial().await?;
-            let login = async { config.connect_raw(stream, NoTls).await.map_err(|cause| login_error(&dialer, cause)) };
+            let login = async {
+                config.connect_raw(dialer.guard(stream), NoTls).await.map_err(|cause| login_error(&dialer, cause))
+            };
             let (client, connection) = dialer.in_time(login).await?;
+            let has_transaction_timeout = connection.parameter("server_version").is_some_and(|own| own >= "17");
             let (deadline, expiry) = watch::channel(Some(Instant::now() + limit));
             let (wake, hearer) = (Arc::new(Notify::new()), Arc::default());
             tokio::spawn(drive(connection, expiry, Arc::clone(&wake), Arc::clone(&hearer)));
+            if has_transaction_timeout {
+                client.batch_execute("SET transaction_timeout = 0").await?;
+            }
             Ok(Self { client, deadline, wake, hearer })
         });
         opening.await.map_err(|cause| Error::internal(cause.to_string()))?
@@ -96,7 +102,7 @@ fn login_error(dialer: &Dialer, cause: tokio_postgres::Error) -> Error {
 }
 
 async fn drive(
-    mut connection: Connection<Stream, NoTlsStream>,
+    mut connection: Connection<Guarded, NoTlsStream>,
     mut expiry: watch::Receiver<Option<Instant>>,
     wake: Arc<Notify>,
     hearer: Arc<Hearer>,

@@ -4,8 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::Type;
 
 use super::control::{Lease, Link, Pool};
 use super::migrations::FORMAT;
@@ -31,6 +34,8 @@ pub struct Machine {
     cluster: Arc<str>,
     credentials: Arc<Credentials>,
     pool: Arc<Pool>,
+    /// What tells this cluster's home from a restored copy of it. Shared by all the machines.
+    home_marks: Arc<ArcSwap<Vec<String>>>,
 }
 
 impl Machine {
@@ -48,11 +53,37 @@ impl Machine {
         let link = Link::open(&self.dialer, &self.credentials, limit).await?;
         let name = &self.dialer.name;
         match Identity::read(name, &link).await? {
-            Some(found) if *found.cluster == *self.cluster && found.machine_id == self.id => Ok(link),
+            Some(found) if *found.cluster == *self.cluster && found.machine_id == self.id => {
+                self.check_home(&link, found.is_home).await.map(|()| link)
+            }
             Some(found) => Err(found.mismatch(name)),
             None => Err(misconfigured(format!("the database given for machine \"{name}\" is not part of any cluster"))),
         }
     }
+
+    pub fn home_marks(&self) -> Arc<Vec<String>> {
+        self.home_marks.load_full()
+    }
+
+    /// Home is asked for its marks, and the others whether they know them.
+    pub(super) async fn check_home(&self, client: &Client, is_home: bool) -> Result<()> {
+        if is_home {
+            self.home_marks.store(Arc::new(read_marks(client, &self.dialer).await?));
+            return Ok(());
+        }
+        match client.query_typed_one("SELECT keyway.serve_home($1)", &[(&*self.home_marks(), Type::TEXT_ARRAY)]).await {
+            // It has yet to be upgraded.
+            Err(error) if error.code() == Some(&SqlState::UNDEFINED_FUNCTION) => Ok(()),
+            row => row?.try_get::<_, bool>(0)?.then_some(()).ok_or_else(|| self.dialer.serves_another_home()),
+        }
+    }
+}
+
+async fn read_marks(home: &Client, dialer: &Dialer) -> Result<Vec<String>> {
+    let run = "SELECT concat_ws(' ', 'run', system_identifier, extract(epoch FROM pg_postmaster_start_time()), current_database())
+               FROM pg_control_system()";
+    let routes = dialer.address.hosts.iter().map(|host| format!("at {host}/{}", dialer.address.database));
+    Ok(routes.chain([home.query_typed_one(run, &[]).await?.try_get(0)?]).collect())
 }
 
 /// What a database says it is.
@@ -111,6 +142,9 @@ pub struct Members {
     pub cluster: String,
     config: Config,
     known: Mutex<Vec<Machine>>,
+    home_marks: Arc<ArcSwap<Vec<String>>>,
+    /// Those that the users log in to the machines as.
+    pub(super) roles: Mutex<Vec<String>>,
 }
 
 /// A machine's id, name and address, its latest primary's system and timeline, and whether it is leaving.
@@ -147,7 +181,13 @@ impl Members {
         if !identity.is_home {
             return Err(misconfigured(format!("machine \"{name}\" is listed first, but is not the cluster's home")));
         }
-        let members = Self { cluster: identity.cluster, config: config.clone(), known: Mutex::default() };
+        let members = Self {
+            cluster: identity.cluster,
+            config: config.clone(),
+            known: Mutex::default(),
+            home_marks: Arc::new(ArcSwap::from_pointee(read_marks(home, &*home_dialer(config)?).await?)),
+            roles: Mutex::new(super::roles::names(config)),
+        };
         let listed = members.list(home).await?;
         let former = home.query_one("SELECT ARRAY(SELECT name FROM keyway.former_machine)", &[]).await?;
         let mut names: Vec<String> = former.try_get(0)?;
@@ -200,6 +240,7 @@ impl Members {
             cluster: self.cluster.as_str().into(),
             credentials: Arc::new(self.config.control.clone()),
             pool: Arc::new(Pool::new()),
+            home_marks: Arc::clone(&self.home_marks),
         })
     }
 }

@@ -19,6 +19,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/001_catalog.sql"),
     include_str!("migrations/002_versions.sql"),
     include_str!("migrations/003_visibility.sql"),
+    include_str!("migrations/004_wholeness.sql"),
 ];
 
 pub(super) const FORMAT: i32 = MIGRATIONS.len() as i32;
@@ -61,6 +62,9 @@ async fn attempt(name: &str, client: &mut Client) -> Result<()> {
         transaction.execute("UPDATE keyway.identity SET format = $1", &[&FORMAT]).await?;
     }
     routines::sync(&transaction).await?;
+    if !missing.is_empty() {
+        transaction.batch_execute("SELECT keyway.note_probed_indexes(), keyway.try_renewing_guards()").await?;
+    }
     pause::at(&format!("upgrade-committing-{name}")).await;
     transaction.commit().await?;
     if !missing.is_empty() {

@@ -3,6 +3,7 @@
 //! Most of the work is done by the SQL in `sql/`, which the proxy calls inside its clients' own
 //! transactions. This side installs that SQL, and reads what it keeps into immutable snapshots.
 
+mod adopt;
 mod awaited;
 mod channels;
 mod control;
@@ -16,6 +17,7 @@ mod peers;
 mod preflight;
 mod presence;
 mod refresh;
+mod roles;
 mod routines;
 mod rules;
 mod snapshot;
@@ -34,6 +36,7 @@ use tracing::warn;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId};
+pub use adopt::adopt;
 pub use awaited::AwaitedTables;
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
@@ -123,6 +126,7 @@ impl Catalog {
     /// Applies the admins and table rules of a changed file. Needs every machine only if they have changed.
     pub async fn reload(&self, config: &Config, running: &Config) -> Result<()> {
         let (admins, machines): (_, Vec<Machine>) = (admins_of(config), self.snapshot().present().cloned().collect());
+        *self.members.roles.lock() = roles::names(config);
         if config.tables != running.tables {
             rules::apply(&config.tables, &machines).await?;
             self.spread_schema().await?;
@@ -134,6 +138,8 @@ impl Catalog {
             try_join_all(transactions.into_iter().map(|own| own.commit())).await?;
             *self.admins.lock() = admins;
         }
+        // A new user's role. The next poll reads it if home is down.
+        let _ = self.refresh_with_roles().await;
         Ok(())
     }
 
@@ -165,6 +171,7 @@ async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {
     let mut link = machine.connect(install::LIMIT).await?;
     preflight::check_settings(&machine.dialer.name, &link).await?;
     migrations::upgrade(&machine.dialer.name, &mut link).await?;
+    machine.check_home(&link, false).await?;
     let transaction = link.transaction().await?;
     routines::sync_admins(&transaction, admins).await?;
     Ok(transaction.commit().await?)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
@@ -15,7 +15,7 @@ use super::control::Link;
 use super::members::{ENTRIES, Machine, Members, Standing};
 use super::moving::{MOVES, Moves, Stored};
 use super::snapshot::{Layout, Snapshot, Stamp, UserTypes, parse};
-use super::{CONTROL_LIMIT, Catalog};
+use super::{CONTROL_LIMIT, Catalog, roles};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Objects, Schema};
 use crate::placement::{HOME, SHARDS, ShardMap};
@@ -33,6 +33,15 @@ const STAMP: &str = "epoch, revision, keyway.schema_version()";
 impl Catalog {
     /// Makes the current snapshot at least as new as all that had committed before the call.
     pub async fn refresh(&self) -> Result<()> {
+        self.refresh_as_needed(false).await
+    }
+
+    /// Also notices what has changed about the roles without any DDL through a proxy.
+    pub(super) async fn refresh_with_roles(&self) -> Result<()> {
+        self.refresh_as_needed(true).await
+    }
+
+    async fn refresh_as_needed(&self, reads_roles: bool) -> Result<()> {
         let _turn = self.refreshing.lock().await;
         let current = self.snapshot();
         let home = self.control(HOME).await?;
@@ -41,10 +50,12 @@ impl Catalog {
         self.awaited.replace(parse(row.try_get(3)?)?);
         // A new epoch may be a hold, which must not wait for a machine that is down.
         let types_moved = stamp == current.stamp && join_all(lagging(&current).map(has_moved)).await.contains(&true);
-        if stamp == current.stamp && !types_moved {
+        let roles_changed =
+            reads_roles && stamp == current.stamp && roles::read(&self.members, &home).await? != *current.roles;
+        if stamp == current.stamp && !types_moved && !roles_changed {
             return Ok(());
         }
-        let snapshot = match stamp.has_same_schema(&current.stamp) && !types_moved {
+        let snapshot = match stamp.has_same_schema(&current.stamp) && !types_moved && !roles_changed {
             true => match layout(&self.members, &self.proxy, &home, Some(&current), "NULL").await?.0 {
                 layout
                     if layout.stamp.has_same_schema(&current.stamp)
@@ -96,13 +107,21 @@ impl Catalog {
     async fn follow_home(&self, listener: Link) {
         let (mut listener, mut name) = (Some(listener), String::new());
         let mut failing = false;
-        let mut pause = POLL;
+        let (mut pause, mut roles_read_at) = (POLL, Instant::now());
         loop {
             if listener.as_ref().is_none_or(|link| link.is_closed()) {
                 (listener, name) = (self.listen().await.ok(), String::new());
+                // Home may have restarted. A new connection tells a machine of that run.
+                for machine in self.snapshot().present().skip(1).filter(|_| listener.is_some()).cloned() {
+                    tokio::spawn(async move { machine.connect(CONTROL_LIMIT).await.map(drop) });
+                }
             }
             let before = self.version();
-            let outcome = self.refresh().await;
+            let reads_roles = roles_read_at.elapsed() >= POLL / 2;
+            if reads_roles {
+                roles_read_at = Instant::now();
+            }
+            let outcome = self.refresh_as_needed(reads_roles).await;
             match &outcome {
                 Err(error) if !failing => warn!("cannot read the catalog; keeping the last copy: {}", error.message()),
                 Ok(()) if failing => info!("the catalog can be read again"),
@@ -190,7 +209,7 @@ pub(super) async fn load(
     // Home's OIDs need no translation.
     let mut types = vec![Arc::default()];
     types.extend(join_all(layout.machines.iter().skip(1).map(|machine| latest_types(machine, previous))).await);
-    Ok(Snapshot::new(layout, schema, types))
+    Ok(Snapshot::new(layout, schema, types, Arc::new(roles::read(members, home).await?)))
 }
 
 /// Also gives the value of `extra`. It is one statement, so nothing in it is older than the stamp,

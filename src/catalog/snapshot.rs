@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::members::{Machine, Standing};
 use super::moving::Moves;
+use super::roles::Roles;
 use crate::error::{Error, Result};
 use crate::placement::schema::Schema;
 use crate::placement::{MachineId, ShardMap};
@@ -28,6 +29,7 @@ pub struct Snapshot {
     pub schema_id: u64,
     /// Home first.
     pub machines: Vec<Machine>,
+    pub roles: Arc<Roles>,
     pub(super) stamp: Stamp,
     /// By machine, as are the next.
     pub(super) types: Vec<Arc<UserTypes>>,
@@ -72,12 +74,25 @@ struct Translation {
 }
 
 impl Snapshot {
-    pub(super) fn new(layout: Layout, schema: Schema, types: Vec<Arc<UserTypes>>) -> Self {
+    pub(super) fn new(layout: Layout, schema: Schema, types: Vec<Arc<UserTypes>>, roles: Arc<Roles>) -> Self {
         let Layout { stamp, map, moves, machines } = layout;
         let translations = types.iter().map(|types| Translation::new(&schema, types)).collect();
         let (version, schema, epoch) = (next_version(), Arc::new(schema), stamp.epoch);
         let read_at = Instant::now();
-        Self { version, read_at, epoch, map, moves, schema, schema_id: version, machines, stamp, types, translations }
+        Self {
+            version,
+            read_at,
+            epoch,
+            map,
+            moves,
+            schema,
+            schema_id: version,
+            machines,
+            roles,
+            stamp,
+            types,
+            translations,
+        }
     }
 
     pub(super) fn with_layout(&self, layout: Layout) -> Self {
@@ -118,8 +133,8 @@ impl Snapshot {
                 *known = Arc::new(UserTypes { schema_version: None, by_name: parse(json)? });
             }
         }
-        let Self { stamp, map, moves, machines, .. } = self.clone();
-        Ok(Self::new(Layout { stamp, map, moves, machines }, schema, types))
+        let Self { stamp, map, moves, machines, roles, .. } = self.clone();
+        Ok(Self::new(Layout { stamp, map, moves, machines }, schema, types, roles))
     }
 }
 

@@ -24,9 +24,9 @@ use tracing_subscriber::EnvFilter;
 
 use crate::admin::{restore_point, status, verify};
 use crate::config::{Config, HttpListen, LogFormat, default_threads, listen_address};
-use crate::dev;
 use crate::error::{Error, code};
 use crate::server::Server;
+use crate::{catalog, dev};
 
 #[derive(Parser)]
 #[command(name = "keyway", version, about)]
@@ -50,7 +50,7 @@ enum Command {
         #[arg(long, value_name = "ADDR")]
         http_listen: Option<HttpListen>,
     },
-    /// Show the machines, proxies, tables and hot spots; exit with 1 if something is down
+    /// Show the machines, proxies, tables and hot spots; exit with 1 if something is down or stuck
     Status(Common),
     /// Check that rows lie on their owners and that copies and schemas agree; exit with 1 if not
     Verify(Common),
@@ -68,6 +68,14 @@ enum Command {
         name: String,
         #[command(flatten)]
         common: Common,
+    },
+    /// Make a cluster of its own out of restored machines, at the addresses in the config file
+    Adopt {
+        /// Allow machines that are still at their old addresses; they leave their old cluster
+        #[arg(long)]
+        with_originals: bool,
+        #[command(flatten)]
+        config: ConfigFile,
     },
     /// Compare shard keys for an existing database, by its rows and its workload
     Advise(advise::Options),
@@ -155,6 +163,10 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Isolate(options) => rebalance::isolate(options).await?,
         Command::RestorePoint { name, common } => {
             restore_point::make(&common.config.load()?, &name, common.json).await?
+        }
+        Command::Adopt { with_originals, config } => {
+            let cluster = catalog::adopt(&config.load()?, with_originals).await?;
+            say(&format!("The machines now form cluster {cluster}. Run keyway verify, and then start the proxies."))?;
         }
         Command::Bench(options) => return Ok(exit(bench::run(options).await?)),
     }

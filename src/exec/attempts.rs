@@ -193,6 +193,7 @@ impl Executor {
             self.learn_table_locks(table_locks).await;
         }
         self.muted = MachineSet::EMPTY;
+        self.observation.iter_mut().for_each(|observation| observation.machines = MachineSet::EMPTY);
         self.txn.undo_statement().await?;
         if is_first_wait {
             self.join_somewhere(&self.worker.cluster.catalog.snapshot()).await?;

@@ -378,12 +378,12 @@ impl Executor {
         }
         let (only, traces) = (MachineSet::only(machine), Traces::of(&Text::new(code, true), &context.snapshot.schema));
         traces.check()?;
-        self.watch_code(code, context);
-        self.before_effects(route, context).await?;
+        self.watch_code(code, context).await;
+        self.before_effects(call, route, context).await?;
         self.enlist(only, route.access, context).await?;
         let outcome = self.direct(call, machine, context).await;
         self.confine(traces, only);
         let outcome = outcome?;
-        self.after_effects(route, None, only, context).await.map(|()| outcome)
+        self.after_effects(call, route, None, only, context).await.map(|()| outcome)
     }
 }

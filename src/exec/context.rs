@@ -117,6 +117,7 @@ impl Executor {
     async fn load_context(&mut self) -> Result<Rc<Context>> {
         let mut snapshot = self.worker.cluster.catalog.snapshot();
         let version = snapshot.version;
+        self.follow_role(&snapshot);
         let (role, settings) = (self.user.on_machines.user.clone(), Arc::clone(&self.txn.settings));
         let switches = [self.user.fan_out, self.user.consistent_reads, self.user.replica_reads];
         let key = ContextKey { role, switches, settings, version };

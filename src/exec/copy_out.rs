@@ -79,23 +79,28 @@ impl Executor {
         if copy.inward {
             let draws = table.as_ref().map(|table| Draws::of_copy(table, &copy.columns, context.names()));
             let draws = draws.unwrap_or_default();
-            self.watch_copy(&draws);
-            let insert = format!("INSERT INTO {}", quote::qualified(name));
+            self.watch_copy(&draws, &context).await;
+            let columns: Vec<String> = copy.columns.iter().map(|column| quote::name(column)).collect();
+            let list = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
+            let insert = format!("INSERT INTO {} {list}", quote::qualified(name));
             let (reach, traces) = (
                 context.names().reach_of_code(&insert),
                 Traces::of(&Text::new(&insert, true), &context.snapshot.schema),
             );
             traces.check()?;
+            self.begin_checks(call, &reach)?;
             let tag = self.copy_in(call, copy, table.as_deref(), &context).await;
             self.confine(traces, MachineSet::EMPTY);
             let tag = tag?;
             self.ask_after_copy(&draws).await?;
+            self.finish_observing(call, &context).await?;
+            self.finish_probing(&context).await?;
             // A trigger's SET must not reach the next client.
             if reach.settings {
                 self.txn.distrust_settings();
             }
             if reach.sets_sequence {
-                self.on_home_then_others("keyway.align_sequences", &context).await?;
+                self.align_sequences(&context).await?;
             }
             return Ok(Outcome::Done(tag));
         }

@@ -28,7 +28,7 @@ use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::response::Tag;
 
-const DEFINES_BY_QUERY: &[&str] = &["create policy", "alter policy", "create materialized view"];
+const DEFINES_BY_QUERY: &[&str] = &["create policy", "alter policy", "create materialized view", "create cast"];
 
 fn others(context: &Context) -> MachineSet {
     context.snapshot.map.machines().minus(MachineSet::only(HOME))
@@ -60,7 +60,7 @@ impl Executor {
     }
 
     /// Joins all machines for a change to the schema, which no move may overlap.
-    async fn begin_change(&mut self, exact: bool) -> Result<std::rc::Rc<Context>> {
+    pub(super) async fn begin_change(&mut self, exact: bool) -> Result<std::rc::Rc<Context>> {
         self.await_no_moves().await?;
         loop {
             let context = self.rough_context(exact).await?;
@@ -72,13 +72,18 @@ impl Executor {
         }
     }
 
-    async fn reconcile(&mut self, context: &Context) -> Result<()> {
+    pub(super) async fn reconcile(&mut self, context: &Context) -> Result<()> {
         self.changes.schema = true;
         self.changes.earlier = self.context.take().or(self.changes.earlier.take());
+        // A new unique index has checked only each machine's own rows.
+        self.join(context.snapshot.map.machines(), &context.snapshot).await?;
+        self.probing = Some(MachineSet::EMPTY);
+        self.start_probing(context.snapshot.map.machines());
         let outcome = self.on_home_then_others("keyway.reconcile", context).await;
         // The catalog's call stack would bury the hint.
         outcome
             .map_err(|error| if error.get(field::HINT).is_some() { error.without(field::CONTEXT) } else { error })?;
+        self.finish_probing(context).await?;
         // A new global index gets the rows that are there.
         self.carry_entries(context.snapshot.map.machines(), true, context).await
     }
@@ -96,7 +101,8 @@ impl Executor {
             return Err(Error::refusal("schema \"keyway\" holds the cluster's state", "Leave it out."));
         }
         self.open_transaction();
-        let rewrites = definition.alters.is_some() && (text.mentions("add") || text.mentions("type"));
+        let rewrites =
+            definition.alters.is_some() && ["add", "type", "expression"].iter().any(|own| text.mentions(own));
         let calls_functions = rewrites || text.after_any(0, DEFINES_BY_QUERY).is_some();
         let reshapes = rewrites || (definition.alters.is_some() && text.mentions("drop"));
         let exact = calls_functions || reshapes || definition.fills.is_some();
@@ -129,6 +135,13 @@ impl Executor {
         let is_guarded = |name: String| {
             altered.is_some_and(|table| table.guarded_columns().any(|at| table.columns[at].name == name))
         };
+        let recomputes = |at| text.after(at + 1, "set expression").is_some() && text.name(at).is_some_and(is_guarded);
+        if (0..text.len()).any(recomputes) {
+            return Err(Error::refusal(
+                "SET EXPRESSION would leave the column's global index with the old values",
+                "In one transaction, drop the unique constraint, set the expression, and add the constraint again.",
+            ));
+        }
         let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
         let drops = |at| text.follows(at, &["drop", "column", "exists"]) && text.is_any(at + 1, &["", ",", "restrict"]);
         let lifts_guard = (0..text.len()).any(|at| (retypes(at) || drops(at)) && text.name(at).is_some_and(is_guarded));

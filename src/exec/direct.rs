@@ -140,7 +140,13 @@ impl Executor {
         }
         let mut columns = translated_columns(call, machine, &context.snapshot);
         Ok(match self.relay(Relay::of(call, machine, &mut columns, context)).await? {
-            Some(outcome) => outcome,
+            Some(outcome) => {
+                // The client's Close will find no cursor, and an open portal keeps DDL from its tables.
+                if !portal.is_empty() {
+                    self.txn.conn(machine)?.close_portal(&portal);
+                }
+                outcome
+            }
             None => {
                 // A member that seems unused may be dismissed, and the portal with it.
                 self.txn.note_access(MachineSet::only(machine), Access::Reads);

@@ -1,15 +1,20 @@
 //! What a query on one machine must bring about on the others.
 
+use super::observe::{self, Observation};
+use super::statement::Call;
 use super::{Context, Executor};
 use crate::error::{Error, Result};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineSet};
 use crate::plan::{Access, Route};
 use crate::sql::constant::Values;
+use crate::sql::names::Reach;
+use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::row;
 
 impl Executor {
-    pub(super) async fn before_effects(&mut self, route: &Route, context: &Context) -> Result<()> {
+    pub(super) async fn before_effects(&mut self, call: Call<'_>, route: &Route, context: &Context) -> Result<()> {
+        observe::check_arguments(call, &route.reach, context)?;
         if route.reach.reads_last_value {
             self.check_last_values()?;
         }
@@ -21,18 +26,34 @@ impl Executor {
             self.start_shipping(context).await?;
         }
         self.indexing = route.indexes.then_some(MachineSet::EMPTY);
+        self.begin_checks(call, &route.reach)
+    }
+
+    /// For what can be checked only once the statement has run.
+    pub(super) fn begin_checks(&mut self, call: Call<'_>, reach: &Reach) -> Result<()> {
+        let ends_with_it = call.last && matches!(self.txn.state(), State::Idle | State::Implicit);
+        if reach.conduct.sets_unnamed.is_some_and(|may_last| may_last || !ends_with_it) {
+            return Err(Error::refusal(
+                "this statement's code changes a setting whose name Keyway can't read, so other machines would miss it",
+                "Name the setting with a literal, or set it from the client.",
+            ));
+        }
+        (self.probing, self.observation) = (reach.supplies.then_some(MachineSet::EMPTY), Observation::of(reach));
         Ok(())
     }
 
     pub(super) async fn after_effects(
         &mut self,
+        call: Call<'_>,
         route: &Route,
         values: Option<&Values<'_>>,
         ran_on: MachineSet,
         context: &Context,
     ) -> Result<()> {
         self.txn.release_statement();
-        // A function's own SET can't be followed, but it must not reach the next client.
+        self.finish_observing(call, context).await?;
+        self.finish_probing(context).await?;
+        // What code has set must not reach the next client.
         if route.reach.settings_in_code || (route.reach.settings && route.config_calls.is_empty()) {
             self.txn.distrust_settings();
             self.follow_names_in_session_mode();
@@ -45,7 +66,7 @@ impl Executor {
             self.ship(context).await?;
         }
         if route.reach.sets_sequence {
-            self.on_home_then_others("keyway.align_sequences", context).await?;
+            self.align_sequences(context).await?;
         }
         if route.reach.settings {
             // A plan for several machines leaves `set_config` to home.
@@ -68,6 +89,13 @@ impl Executor {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// After `setval`.
+    pub(super) async fn align_sequences(&mut self, context: &Context) -> Result<()> {
+        self.on_home_then_others("keyway.align_sequences", context).await?;
+        self.worker.cluster.furthest.forget();
         Ok(())
     }
 

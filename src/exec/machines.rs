@@ -129,6 +129,10 @@ impl Executor {
         if self.indexing.is_some() {
             self.start_indexing(machines);
         }
+        if self.probing.is_some() {
+            self.start_probing(machines);
+        }
+        self.start_observing(machines);
         if self.sequences.is_watching() {
             self.prime_sequences(machines, access);
         }

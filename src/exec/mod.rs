@@ -29,6 +29,7 @@ mod listen;
 mod lone;
 mod machines;
 mod named;
+mod observe;
 mod oids;
 mod pinning;
 mod placement;
@@ -37,20 +38,22 @@ mod presence;
 mod quota;
 mod record;
 mod render;
+mod rising;
 mod sequences;
 mod settings;
 mod spread;
 mod statement;
 mod steps;
 mod stream;
+mod supplied;
 mod timeouts;
 mod traces;
 mod unity;
 mod upkeep;
 mod worker;
 
-use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -70,10 +73,11 @@ use crate::aside::aside;
 use crate::backend::{Reported, Settings};
 use crate::catalog::Footprint;
 use crate::config::User;
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
 use crate::sql::command::{Level, is_query};
+use crate::sql::defaults::with_clock_defaults;
 use crate::sql::text::Text;
 use crate::txn::{State, Transaction};
 use crate::wire::request::Arguments;
@@ -109,6 +113,9 @@ pub struct Executor {
     muted: MachineSet,
     /// Set while the running statement may change a global index, to the machines that note what it does.
     indexing: Option<MachineSet>,
+    /// The same while it may supply a unique value.
+    probing: Option<MachineSet>,
+    observation: Option<Box<observe::Observation>>,
     /// Set while the running statement may start over.
     attempt: Option<Box<attempts::Attempt>>,
     /// Changes to `told` that the client has yet to be sent.
@@ -147,8 +154,8 @@ struct Changes {
     any_setting: bool,
     /// What the client had been told before that.
     told: Option<Arc<Reported>>,
-    /// Settings that may outlast it.
-    settings: BTreeSet<String>,
+    /// Settings that may outlast it, each with the machine that alone knows, if code has made it there.
+    settings: BTreeMap<String, Option<MachineId>>,
     /// The timeouts that it has set.
     timeouts: timeouts::Changed,
 }
@@ -198,6 +205,8 @@ impl Executor {
             portals_opened: 0,
             muted: MachineSet::EMPTY,
             indexing: None,
+            probing: None,
+            observation: None,
             attempt: None,
             owed_status: Vec::new(),
             fatal: None,
@@ -299,7 +308,9 @@ impl Executor {
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
     ) -> Result<T> {
         let (mut is_charged, mut has_queued) = (!self.has_quotas(), false);
+        let reworded: OnceCell<Box<Statement>> = OnceCell::new();
         loop {
+            let call = Call { statement: reworded.get().map_or(call.statement, |own| own), ..call };
             let (statement, context) = (call.statement, self.context().await?);
             let Routed { plan, literals } = match self.route(statement, &context) {
                 Ok(routed) => routed,
@@ -320,6 +331,13 @@ impl Executor {
                 aside(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
             }
             let mut machines = route.machines(&values, &context.snapshot.map);
+            if needs.has_clock_defaults && reworded.get().is_none() && self.spans_clocks(machines) {
+                let sql =
+                    with_clock_defaults(&Text::from_bytes(&statement.sql, context.standard_strings)?, context.names());
+                if sql.is_some_and(|sql| reworded.set(Box::new(statement.reworded(sql))).is_ok()) {
+                    continue;
+                }
+            }
             let is_open = self.txn.state() != State::Idle;
             if self.worker.cluster.catalog.awaited.has_any() && (is_open || machines.len() > 1) && !has_queued {
                 aside(|| self.queue_behind_ddl(route)).await?;
@@ -352,7 +370,9 @@ impl Executor {
                 }
             }
             let job = Job { call, context: &context, route, needs, values, owned_only, fallback };
-            return run(self, &job, machines).await;
+            let outcome = run(self, &job, machines).await;
+            return outcome
+                .map_err(|error| if reworded.get().is_some() { error.without(field::POSITION) } else { error });
         }
     }
 
@@ -448,7 +468,10 @@ impl Executor {
         self.client.forget_debts();
         self.attempt = None;
         self.sequences.end_statement();
-        (self.muted, self.indexing) = (MachineSet::EMPTY, None);
+        (self.muted, self.indexing, self.probing) = (MachineSet::EMPTY, None, None);
+        if self.end_observation().is_some() {
+            self.txn.distrust_settings();
+        }
         self.txn.fail().await;
         self.undo_timeouts(self.txn.depth());
         match self.txn.state() {

@@ -3,11 +3,14 @@
 //! A statement that may draw from a sequence is followed, in the same write, by a question for what it
 //! drew. The session keeps the answers, and sends them along with a statement that asks.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::rising;
 use super::statement::{Job, Needs};
-use super::{Context, Executor};
+use super::{Cluster, Context, Executor};
+use crate::aside::aside;
 use crate::error::{Error, Result};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
@@ -41,6 +44,8 @@ struct Watch {
     hands_out: bool,
     /// The machine with an INSERT's last row, whose values count as the latest, and those once known.
     latest: Option<(MachineId, Values)>,
+    /// The sequences whose values must rise, and the schema that they are of.
+    rising: Option<(BTreeSet<String>, u64)>,
 }
 
 impl Sequences {
@@ -81,16 +86,16 @@ impl Sequences {
 }
 
 impl Executor {
-    pub(super) fn watch_sequences(&mut self, job: &Job<'_>, machines: MachineSet) {
+    pub(super) async fn watch_sequences(&mut self, job: &Job<'_>, machines: MachineSet) {
         let Needs { draws, question, recalls, .. } = job.needs;
-        let mut question = question.clone();
+        let (mut question, mut draws) = (question.clone(), Cow::Borrowed(draws));
         if !draws.literals.is_empty() {
-            let (mut named, values) = (draws.clone(), &job.values);
-            for token in draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
+            let values = &job.values;
+            for token in job.needs.draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
                 let name = quote::unquote_string(&values.sql[token.range()], values.standard_strings);
-                named.add(name.as_deref().and_then(|name| str::from_utf8(name).ok()), job.context.names());
+                draws.to_mut().add(name.as_deref().and_then(|name| str::from_utf8(name).ok()), job.context.names());
             }
-            question = Some(named.query().into());
+            question = Some(draws.query().into());
         }
         if question.is_some() || *recalls {
             let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
@@ -98,21 +103,38 @@ impl Executor {
             if hands_out {
                 self.open_transaction();
             }
-            self.sequences.watch =
-                Some(Watch { question, recalls: *recalls, read_in_code: draws.read_in_code, hands_out, latest: None });
+            let rising =
+                if job.route.reach.sets_sequence { None } else { self.learn_furthest(&draws, job.context).await };
+            let (recalls, read_in_code) = (*recalls, draws.read_in_code);
+            self.sequences.watch = Some(Watch { question, recalls, read_in_code, hands_out, latest: None, rising });
         }
     }
 
-    pub(super) fn watch_code(&mut self, code: &str, context: &Context) {
+    pub(super) async fn watch_code(&mut self, code: &str, context: &Context) {
         let draws = Draws::of_code(code, context.names());
         if !draws.is_empty() {
-            self.sequences.watch = Some(Watch { question: Some(draws.query().into()), ..Watch::default() });
+            let rising = self.learn_furthest(&draws, context).await;
+            self.sequences.watch = Some(Watch { question: Some(draws.query().into()), rising, ..Watch::default() });
         }
     }
 
     /// Nothing can follow a COPY in its own write, so `ask_after_copy` asks instead.
-    pub(super) fn watch_copy(&mut self, draws: &Draws) {
-        self.sequences.watch = (!draws.is_empty()).then(|| Watch { hands_out: true, ..Watch::default() });
+    pub(super) async fn watch_copy(&mut self, draws: &Draws, context: &Context) {
+        let rising = self.learn_furthest(draws, context).await;
+        self.sequences.watch = (!draws.is_empty()).then(|| Watch { hands_out: true, rising, ..Watch::default() });
+    }
+
+    async fn learn_furthest(&self, draws: &Draws, context: &Context) -> Option<(BTreeSet<String>, u64)> {
+        // The transaction may have restarted a sequence, or have locked it.
+        if draws.sequences.is_empty() || self.changes.schema {
+            return None;
+        }
+        let (furthest, snapshot) = (&self.worker.cluster.furthest, &context.snapshot);
+        let due = furthest.due(&draws.sequences, snapshot.schema_id);
+        if !due.is_empty() {
+            aside(|| furthest.ask(due, snapshot)).await;
+        }
+        Some((draws.sequences.clone(), snapshot.schema_id))
     }
 
     pub(super) async fn ask_after_copy(&mut self, draws: &Draws) -> Result<()> {
@@ -134,7 +156,12 @@ impl Executor {
             return;
         };
         let setting = watch.recalls.then(|| self.sequences.as_setting());
-        for (_, conn) in self.txn.conns(machines) {
+        for (machine, conn) in self.txn.conns(machines) {
+            let Cluster { furthest, catalog, .. } = &self.worker.cluster;
+            let ahead = watch.rising.as_ref().map(|(names, schema)| furthest.ahead_of(machine, names, *schema));
+            if let Some(ahead) = ahead.filter(|ahead| !ahead.is_empty()) {
+                conn.precede(&rising::lifting_sql(&ahead, &catalog.secret));
+            }
             let is_overtaken = |drawn: &Values| watch.read_in_code && self.sequences.has_overtaken(drawn);
             // The stand-ins prefer the connection's values, which must then be this statement's own.
             if conn.drawn.as_ref().is_none_or(is_overtaken) || watch.recalls {
@@ -160,6 +187,9 @@ impl Executor {
         known.extend(now);
         if !drawn.is_empty() && self.sequences.watch.as_ref().is_some_and(|watch| watch.hands_out) {
             self.txn.note_draw(machine);
+        }
+        if let Some((_, schema)) = self.sequences.watch.as_ref().and_then(|watch| watch.rising.as_ref()) {
+            self.worker.cluster.furthest.note(machine, &drawn, *schema);
         }
         let mut latest = Values::new();
         if let Some((own, values)) = self.sequences.watch.as_mut().and_then(|watch| watch.latest.as_mut()) {

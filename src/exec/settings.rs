@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::Executor;
 use super::client::known_charset;
 use crate::backend::{Reported, Settings};
+use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::sql::command::{Modes, Set};
@@ -44,6 +45,7 @@ fn affects_plans(name: &str) -> bool {
 impl Executor {
     /// Checks the settings that the client logged in with, and reports the server's.
     pub async fn start(&mut self) -> Result<()> {
+        self.check_role().await?;
         let context = match self.adopt_login_encoding().await {
             Ok(()) => self.context().await,
             Err(error) => Err(error),
@@ -53,6 +55,24 @@ impl Executor {
         self.login_settings = Arc::clone(&self.txn.settings);
         self.tell(self.with_own_encoding(&context?.reported)?);
         Ok(())
+    }
+
+    /// The pool's connections would serve a role that may no longer log in.
+    async fn check_role(&mut self) -> Result<()> {
+        let snapshot = self.worker.cluster.catalog.snapshot();
+        self.follow_role(&snapshot);
+        match snapshot.roles.get(&self.user.on_machines.user) {
+            Some(role) => self.txn.pools.check_login(&snapshot.machines[HOME].dialer, role.login).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn follow_role(&self, snapshot: &Snapshot) {
+        snapshot
+            .roles
+            .get(&self.user.on_machines.user)
+            .iter()
+            .for_each(|role| self.txn.pools.set_defaults(&role.settings));
     }
 
     fn tell(&mut self, reported: Arc<Reported>) {
@@ -98,7 +118,7 @@ impl Executor {
         }
         // The seed can be set but not read.
         if !local && name != "seed" {
-            self.changes.settings.insert(name.to_owned());
+            self.changes.settings.insert(name.to_owned(), None);
         }
         self.check_session_size(0)
     }
@@ -157,7 +177,7 @@ impl Executor {
             Set::Settings { names, local, resets } => (names, local, resets),
             Set::ResetAll => {
                 let names =
-                    self.txn.settings.0.keys().chain(self.login_settings.0.keys()).chain(&self.changes.settings);
+                    self.txn.settings.0.keys().chain(self.login_settings.0.keys()).chain(self.changes.settings.keys());
                 let is_reset = |name: &&String| !matches!(name.as_str(), "role" | "session_authorization");
                 (names.filter(is_reset).cloned().chain(["search_path".to_owned()]).collect(), false, true)
             }
@@ -203,6 +223,15 @@ impl Executor {
         self.tell_as_on_machines()
     }
 
+    /// The same for one that code has made. Only the end of the transaction will show whether it lasts.
+    pub(super) async fn adopt_setting(&mut self, name: &str, may_last: bool, ran_on: MachineId) -> Result<()> {
+        self.spread_setting(name, true, ran_on).await?;
+        if may_last && name != "seed" {
+            self.changes.settings.insert(name.to_owned(), Some(ran_on));
+        }
+        self.follow_timeout(name, !may_last).await
+    }
+
     async fn read_settings(
         &mut self,
         names: impl Iterator<Item = &str> + Clone,
@@ -220,13 +249,19 @@ impl Executor {
     pub(super) async fn keep_settings(&mut self) -> Result<()> {
         let names = std::mem::take(&mut self.changes.settings);
         let machines = self.txn.machines();
-        let alive = self.txn.conns(machines).find(|(_, conn)| conn.is_clean()).map(|(machine, _)| machine);
+        let alive: MachineSet =
+            self.txn.conns(machines).filter(|(_, conn)| conn.is_clean()).map(|(at, _)| at).collect();
         if !names.is_empty() {
-            let machine = alive.ok_or_else(|| {
-                Error::new(code::CONNECTION_FAILURE, "the session's settings were lost with a machine")
-            })?;
+            let lost = || Error::new(code::CONNECTION_FAILURE, "the session's settings were lost with a machine");
+            let first = alive.first().ok_or_else(lost)?;
             let mut settings = Settings::clone(&self.txn.settings);
-            settings.0.extend(self.read_settings(names.iter().map(String::as_str), machine).await?.0);
+            for machine in names.values().map(|own| own.unwrap_or(first)).collect::<MachineSet>().iter() {
+                let own =
+                    names.iter().filter(|(_, own)| own.unwrap_or(first) == machine).map(|(name, _)| name.as_str());
+                settings.0.extend(
+                    self.read_settings(own, Some(machine).filter(|&at| alive.contains(at)).ok_or_else(lost)?).await?.0,
+                );
+            }
             self.txn.settings = Arc::new(settings);
         }
         self.client.new_encoding = None;

@@ -14,7 +14,7 @@ use super::stream::{Source, Stream};
 use super::{Executor, oids};
 use crate::activity::Strategy;
 use crate::backend::Conn;
-use crate::error::{Result, code, field};
+use crate::error::{Error, Result, code, field};
 use crate::merge::Groups;
 use crate::placement::MachineSet;
 use crate::plan::{Access, Tables, Trust};
@@ -40,7 +40,7 @@ impl Executor {
         if route.reach.changes_rules {
             return self.change_rules(job).await;
         }
-        self.before_effects(route, context).await?;
+        self.before_effects(call, route, context).await?;
         if route.has_effects() && call.fetch != Fetch::All {
             return self.run_ahead(job, machines).await;
         }
@@ -51,7 +51,7 @@ impl Executor {
             let machine = self.enlist_one(machines, route.access, context).await?;
             self.direct(call, machine, context).await?
         };
-        self.after_effects(route, Some(&job.values), machines, context).await?;
+        self.after_effects(call, route, Some(&job.values), machines, context).await?;
         Ok(outcome)
     }
 
@@ -68,7 +68,7 @@ impl Executor {
         self.hold(&mut stream).await?;
         // The planner doesn't read a statement that only home could run, so it may be a write.
         stream.is_write |= stream.tag.split().is_some_and(|(verb, _)| !matches!(verb, "SELECT" | "FETCH"));
-        self.after_effects(job.route, Some(&job.values), machines, job.context).await?;
+        self.after_effects(job.call, job.route, Some(&job.values), machines, job.context).await?;
         self.deliver(stream, job.call.fetch).await
     }
 
@@ -108,6 +108,9 @@ impl Executor {
     }
 
     async fn spread(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
+        if let Some(refusal) = &job.route.unsplittable {
+            return Err(Error::clone(refusal));
+        }
         let prepared = if job.runs_as_written() { None } else { Some(self.prepare(job).await?) };
         let mut values = Values { ..job.values };
         if let Some(prepared) = &prepared {

@@ -24,6 +24,7 @@ use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{self, Command};
 use crate::sql::constant::Values;
+use crate::sql::defaults::with_clock_defaults;
 use crate::sql::draws::Draws;
 use crate::sql::lex::{Kind, Lexer, Token};
 use crate::sql::names::Names;
@@ -62,6 +63,7 @@ pub(super) struct Routed {
 pub(super) struct Needs {
     pub shape: Arc<Shape>,
     pub reads_clock: bool,
+    pub has_clock_defaults: bool,
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,
     pub lists_channels: bool,
@@ -87,6 +89,7 @@ impl Needs {
             size: text.sql.len() + 64 * text.len() + shape.text.len(),
             shape,
             reads_clock: !session::clock_calls(text, names).is_empty(),
+            has_clock_defaults: with_clock_defaults(text, names).is_some(),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),
             names_unlogged: (0..text.len())

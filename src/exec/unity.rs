@@ -24,7 +24,7 @@ impl Executor {
     pub(super) async fn run_for_session(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         job.needs.traces.check()?;
         let replaced = self.with_stand_ins(job.call.statement, job, machines, job.needs.recalls).await?;
-        self.watch_sequences(job, machines);
+        self.watch_sequences(job, machines).await;
         let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
         let outcome = self.run(&Job { call, ..*job }, machines).await;
         self.sequences.end_statement();
@@ -71,7 +71,7 @@ impl Executor {
     }
 
     /// Whether a statement on these machines can't read the clocks there.
-    fn spans_clocks(&self, machines: MachineSet) -> bool {
+    pub(super) fn spans_clocks(&self, machines: MachineSet) -> bool {
         let machines = if self.txn.pins { machines.or_home() } else { machines };
         let used = if self.txn.state() == State::Idle { MachineSet::EMPTY } else { self.txn.used() };
         self.txn.time.is_some() || machines.union(used).len() > 1

@@ -132,6 +132,7 @@ impl Executor {
             {
                 self.context.take_if(|_| *user != self.user);
                 (self.user, self.txn.pools) = (Arc::clone(user), Rc::clone(pools));
+                self.follow_role(&self.worker.cluster.catalog.snapshot());
             }
         }
     }

@@ -19,6 +19,7 @@ use super::prepare::Prepared;
 use super::presence::Presence;
 use super::quota::Quotas;
 use super::record::Recorder;
+use super::rising::Furthest;
 use super::statement::{Description, Needs, Routed};
 use super::upkeep::WorkerReport;
 use crate::activity::{Strategy, Totals};
@@ -41,6 +42,7 @@ pub struct Cluster {
     /// Bytes of rows held for all statements.
     pub(super) gathered: Arc<AtomicUsize>,
     pub(super) quotas: Arc<Quotas>,
+    pub(super) furthest: Arc<Furthest>,
     pub totals: Arc<Mutex<Totals>>,
     /// By thread.
     pub reports: Arc<Mutex<Vec<WorkerReport>>>,
@@ -49,8 +51,8 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>) -> Self {
         let reports = Arc::new(Mutex::new((0..config.borrow().threads).map(|_| WorkerReport::default()).collect()));
-        let (gates, gathered, quotas, totals) = Default::default();
-        Self { config, catalog, deadlocks: Deadlocks::new(), gates, gathered, quotas, totals, reports }
+        let (gates, gathered, quotas, furthest, totals) = Default::default();
+        Self { config, catalog, deadlocks: Deadlocks::new(), gates, gathered, quotas, furthest, totals, reports }
     }
 }
 

@@ -55,7 +55,7 @@ impl Import<'_> {
         let (mut differences, mut rows) = (Vec::new(), 0);
         for table in tables {
             let sum = format!(
-                "pg_catalog.sum(pg_catalog.hashtextextended(ROW({})::text COLLATE \"C\", 0))",
+                "pg_catalog.sum(pg_catalog.hashtextextended(pg_catalog.md5(pg_catalog.convert_to(ROW({})::text, 'UTF8')) COLLATE \"C\", 0))",
                 table.column_list()
             );
             let query = format!("SELECT pg_catalog.count(*), {sum} FROM ONLY {}", table.name);

@@ -21,9 +21,14 @@ const STAYS_READ_ONLY: &str = "The source is read-only until you run this again,
 const PATIENCE: Duration = Duration::from_secs(5);
 const SEQUENCES: &str = "SELECT format('SELECT format(''SELECT pg_catalog.setval(%%L, %%s, %%L)'', %L, last_value, is_called) FROM %s', name, name)
     FROM (SELECT format('%I.%I', schemaname, sequencename) FROM pg_catalog.pg_sequences WHERE schemaname !~ '^pg_temp') own (name)";
-/// One that reads another is created after it.
-const VIEWS: &str = "SELECT format('REFRESH MATERIALIZED VIEW %I.%I', nspname, relname) FROM pg_catalog.pg_class c
-    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE relkind = 'm' AND relispopulated ORDER BY c.oid";
+/// Each comes after those that it reads, also through views.
+const VIEWS: &str = "WITH RECURSIVE reader (relation, path) AS (
+        SELECT oid, ARRAY[oid] FROM pg_catalog.pg_class WHERE relkind = 'm'
+        UNION SELECT ev_class, path || ev_class FROM reader
+        JOIN pg_catalog.pg_depend ON (refclassid, refobjid, classid) = ('pg_class'::regclass, relation, 'pg_rewrite'::regclass)
+        JOIN pg_catalog.pg_rewrite r ON r.oid = objid WHERE ev_class <> ALL (path))
+    SELECT format('REFRESH MATERIALIZED VIEW %s', relation::regclass) FROM reader JOIN pg_catalog.pg_class c ON c.oid = relation
+    WHERE relkind = 'm' AND relispopulated GROUP BY relation ORDER BY max(cardinality(path)), relation";
 
 impl Import<'_> {
     pub(super) async fn cut_over(

@@ -46,7 +46,7 @@ const SETTINGS: &[(&str, &str)] = &[
 ];
 
 /// Foreign keys would reject rows that arrive before their parents, and cascade what the log has anyway.
-const AS_REPLICA: &[(&str, &str)] = &[("session_replication_role", "replica")];
+const AS_REPLICA: &[(&str, &str)] = &[("session_replication_role", "replica"), ("keyway.copying", "on")];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {

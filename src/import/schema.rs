@@ -1,19 +1,28 @@
 //! Giving the cluster the source's schema.
 
-use super::{Import, text, texts};
+use super::{Import, json, text, texts};
 use crate::catalog::join::dump;
 use crate::error::{Error, Result, code, field};
-use crate::sql::{redact, shape};
+use crate::sql::{quote, redact, shape};
 
-/// The users' triggers and rules, but for a partition's copy of its parent's. Their effects are in the log
-/// already, so they are created once to see that they can be, and then held back until the cutover.
+/// The users' triggers and rules, whose effects are in the log already, and the checks that old rows may fail. They
+/// are created once to see that they can be, and then held back until the cutover. A partition's copy of its parent's
+/// trigger comes and goes with that, but has a state of its own.
 const HELD_BACK: &str = "
-    SELECT 'TRIGGER' AS kind, tgname AS name, tgrelid AS relation, pg_get_triggerdef(oid) AS definition,
+    SELECT 'TRIGGER' AS kind, tgname AS name, tgrelid AS relation, CASE tgparentid WHEN 0 THEN pg_get_triggerdef(oid) END AS definition,
            tgenabled AS enabled, obj_description(oid, 'pg_trigger') AS remark
-    FROM pg_catalog.pg_trigger WHERE NOT tgisinternal AND tgparentid = 0
+    FROM pg_catalog.pg_trigger WHERE NOT tgisinternal
     UNION ALL
     SELECT 'RULE', rulename, ev_class, pg_get_ruledef(oid), ev_enabled, obj_description(oid, 'pg_rewrite')
-    FROM pg_catalog.pg_rewrite WHERE ev_type <> '1'";
+    FROM pg_catalog.pg_rewrite WHERE ev_type <> '1'
+    UNION ALL
+    SELECT 'CONSTRAINT', conname, conrelid, format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid)),
+           NULL, obj_description(oid, 'pg_constraint')
+    FROM pg_catalog.pg_constraint WHERE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0";
+/// Those of ALTER DATABASE and of ALTER ROLE ... IN DATABASE.
+const SETTINGS: &str = "SELECT coalesce(json_agg(json_build_array(nullif(setrole, 0)::regrole::text, entry)), '[]')
+    FROM pg_catalog.pg_db_role_setting JOIN pg_catalog.pg_database d ON d.oid = setdatabase, unnest(setconfig) entry
+    WHERE datname = current_database() AND entry !~ '^default_transaction_read_only='";
 const ON_TABLES: &str = "JOIN pg_catalog.pg_class c ON c.oid = relation AND c.oid >= 16384 AND relkind IN ('r', 'p')
     WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE (classid, objid, deptype) = ('pg_catalog.pg_class'::regclass, c.oid, 'e'))";
 
@@ -38,18 +47,29 @@ impl Import<'_> {
     }
 
     pub(super) async fn held_back(&mut self) -> Result<Vec<String>> {
-        self.about_held_back(
-            "definition,
-             'ALTER TABLE ' || relation::regclass || CASE enabled WHEN 'D' THEN ' DISABLE ' WHEN 'A' THEN ' ENABLE ALWAYS '
+        let mut statements = self.about_held_back("definition").await?;
+        let states = "'ALTER TABLE ONLY ' || relation::regclass || CASE enabled WHEN 'D' THEN ' DISABLE ' WHEN 'A' THEN ' ENABLE ALWAYS '
                  WHEN 'R' THEN ' ENABLE REPLICA ' END || kind || ' ' || quote_ident(name),
-             'COMMENT ON ' || kind || ' ' || quote_ident(name) || ' ON ' || relation::regclass || ' IS ' || quote_literal(remark)",
-        )
-        .await
+             'COMMENT ON ' || kind || ' ' || quote_ident(name) || ' ON ' || relation::regclass || ' IS ' || quote_literal(remark)";
+        statements.extend(self.about_held_back(states).await?);
+        Ok(statements)
+    }
+
+    /// Each machine may have another name for its database, so each works the statement out for itself.
+    async fn setting_statements(&mut self) -> Result<Vec<String>> {
+        let statement = |(role, entry): (Option<String>, String)| {
+            let role = role.map_or_else(|| "NULL".to_owned(), |role| quote::literal(&role));
+            format!("SELECT keyway.set_default({role}, {})", quote::literal(&entry))
+        };
+        Ok(json::<Vec<_>>(&mut self.source, SETTINGS).await?.into_iter().map(statement).collect())
     }
 
     /// In the cluster's open transaction.
     pub(super) async fn create_schema(&mut self, script: &str) -> Result<()> {
-        let drops = self.about_held_back("format('DROP %s %I ON %s', kind, name, relation::regclass)").await?;
+        let drop_each = "CASE WHEN kind = 'CONSTRAINT' THEN format('ALTER TABLE %s DROP CONSTRAINT %I', relation::regclass, name)
+                         WHEN definition IS NOT NULL THEN format('DROP %s %I ON %s', kind, name, relation::regclass) END";
+        let mut drops = self.about_held_back(drop_each).await?;
+        drops.extend(self.setting_statements().await?);
         let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
         for sql in statements.chain(drops.iter().map(String::as_str)) {
             self.cluster.run(sql).await.map_err(|error| {

@@ -13,6 +13,12 @@ use crate::sql::quote;
 
 pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
 
+/// Without the encoding, which the import converts. C and its kin all sort by code point.
+const COLLATION: &str = "SELECT concat_ws(' ', regexp_replace(lower(split_part(name, '.', 1)), '^(posix|pg_unicode_fast)$', 'c'),
+                                         CASE datlocprovider WHEN 'i' THEN 'of ICU' END, j ->> 'daticurules')
+    FROM pg_catalog.pg_database d, pg_catalog.to_jsonb(d) j, coalesce(j ->> 'daticulocale', j ->> 'datlocale', datcollate) name
+    WHERE datname = current_database()";
+
 #[derive(Deserialize)]
 pub struct Table {
     pub oid: u32,
@@ -96,6 +102,10 @@ impl Import<'_> {
             quote::literal(LARGE_OBJECTS)
         );
         let mut faults = texts(&mut self.source, &general).await?;
+        let [theirs, ours] = [text(&mut self.source, COLLATION).await?, text(&mut self.cluster, COLLATION).await?];
+        if theirs != ours {
+            faults.push(format!("It has collation {theirs} and the cluster {ours}, so text would sort differently. Create the machines' databases with its collation."));
+        }
         if tables.iter().all(|table| table.key.is_empty()) {
             faults.push(
                 "None of its tables has a rule in the cluster. Declare them first; keyway advise prints them.".into(),

@@ -12,6 +12,7 @@ use super::drive::Turn;
 use super::tables::Table;
 use crate::backend::Conn;
 use crate::error::Result;
+use crate::sql::quote;
 use crate::wire::put_body;
 
 const CHUNK: usize = 64 * 1024;
@@ -55,7 +56,9 @@ impl Pace {
 pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &mut Conn) -> Result<bool> {
     let (name, columns) = (&table.name, table.column_list());
     let read = format!("COPY (SELECT {columns} FROM ONLY {name} WHERE {}) TO STDOUT", table.in_shards(&turn.shards));
-    target.query(format!("{}; COPY {name} ({columns}) FROM STDIN", turn.check_sql()).as_bytes());
+    let [suspend, resume] =
+        [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
+    target.query(format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql()).as_bytes());
     while poll_fn(|cx| target.poll_reply(cx)).await?.tag != b'G' {}
     source.query(read.as_bytes());
 

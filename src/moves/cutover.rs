@@ -23,12 +23,20 @@ const SWITCH_ALLOWANCE: Duration = Duration::from_secs(1);
 struct Cutover<'a> {
     turn: &'a Turn<'a>,
     markers: &'a Markers,
+    /// The state in which the move left its publication.
+    published: &'a str,
     sent: u64,
 }
 
 /// Returns once the map has flipped.
-pub async fn run(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'_>, markers: &Markers) -> Result<()> {
-    let (mut cutover, max_hold) = (Cutover { turn, markers, sent: 0 }, turn.mover.config().moves.max_hold);
+pub async fn run(
+    turn: &Turn<'_>,
+    source: &mut Work<'_>,
+    target: &mut Work<'_>,
+    markers: &Markers,
+    published: &str,
+) -> Result<()> {
+    let (mut cutover, max_hold) = (Cutover { turn, markers, published, sent: 0 }, turn.mover.config().moves.max_hold);
     let mut floor = SHORTEST_LIMIT;
     loop {
         pause::at("move-following").await;
@@ -42,7 +50,7 @@ pub async fn run(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'_>, 
         // Until holds have failed, one is tried only if it promises to be short.
         if rehearsal.elapsed() <= floor.min(max_hold) {
             let start = Instant::now();
-            let has_flipped = cutover.hold(target, limit).await?;
+            let has_flipped = cutover.hold(source, target, limit).await?;
             if has_flipped {
                 switch(turn, Some(source), target).await?;
             }
@@ -100,7 +108,7 @@ impl Cutover<'_> {
     }
 
     /// Gives whether the shards are to be switched. If not, the hold has been released.
-    async fn hold(&mut self, target: &mut Work<'_>, limit: Duration) -> Result<bool> {
+    async fn hold(&mut self, source: &mut Work<'_>, target: &mut Work<'_>, limit: Duration) -> Result<bool> {
         let turn = self.turn;
         let barrier = turn.advance(&["draining"], "holding", Some(limit + SWITCH_ALLOWANCE)).await?;
         pause::at("move-holding").await;
@@ -115,7 +123,11 @@ impl Cutover<'_> {
         }
         pause::at("move-drained").await;
         // Writers of reference rows have been drained too, so this can't change any more.
-        if target.is_spoiled().await? {
+        let (is_spoiled, published) = tokio::try_join!(target.is_spoiled(), source.publication_state())?;
+        if published != self.published {
+            return Err(Error::new(AGAIN, "the move's publication was changed, so the target may lack rows"));
+        }
+        if is_spoiled {
             return Err(Error::new(AGAIN, "a reference row changed while copied rows pointed at it"));
         }
         // The point of no return: nobody can release the hold from here on, only finish the switch.

@@ -193,6 +193,7 @@ impl<'a> Turn<'a> {
             source.end_stream().await?;
             pause::at("move-cleaning").await;
             source.outlast_writers().await?;
+            target.await_replicas().await?;
             source.delete_rows(&Table::list(&self.source).await?).await?;
             "done"
         };
@@ -211,7 +212,7 @@ impl<'a> Turn<'a> {
         // From here every statement that could meet a foreign row on the target leaves it out.
         self.pass(self.barrier).await?;
         target.delete_rows(&tables).await?;
-        source.publish(&tables, |table| whole.contains(&table.name)).await?;
+        let published = source.publish(&tables, |table| whole.contains(&table.name)).await?;
         pause::at("move-published").await;
 
         let mut stream = self.connect(&self.source, true).await?;
@@ -249,7 +250,7 @@ impl<'a> Turn<'a> {
         let markers = Markers::new();
         tokio::select! {
             biased;
-            flipped = cutover::run(self, source, target, &markers) => flipped,
+            flipped = cutover::run(self, source, target, &markers, &published) => flipped,
             Err(error) = follow::run(self, &tables, &mut stream, &markers) => Err(error),
         }
     }

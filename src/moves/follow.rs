@@ -80,7 +80,10 @@ impl<'a> Applier<'a> {
         let equality = |(number, &at): (usize, &usize)| {
             let own = quote::name(&columns[at].name);
             match (&columns[at].equals, key.iter().position(|&own| own == at)) {
-                (Some(equals), _) => format!("{own} {equals} {}", parameter(&columns[at], number)),
+                (Some(equals), _) => {
+                    let base = &columns[at].base_type;
+                    format!("CAST({own} AS {base}) {equals} CAST({} AS {base})", parameter(&columns[at], number))
+                }
                 (None, Some(part)) => format!("{own} = CAST(${number} AS {})", table.scheme.kinds[part].type_name()),
                 // Not every type has an equality, and some equalities ignore differences. Both sides are read
                 // and printed, which changes an xml value.

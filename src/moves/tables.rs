@@ -21,6 +21,7 @@ pub struct Table {
     pub definitions: Vec<String>,
     /// Whether Postgres logs enough to say which row was updated or deleted.
     pub has_identity: bool,
+    pub is_published: bool,
     /// Why it can't be moved, and what to do.
     pub obstacle: Option<(String, String)>,
     /// Without the generated ones.
@@ -31,6 +32,8 @@ pub struct Table {
 pub struct Column {
     pub name: String,
     pub type_name: String,
+    /// Without its domains.
+    pub base_type: String,
     /// No UPDATE can assign it.
     pub is_fixed: bool,
     /// The operator to find a row by, if the column is part of the table's primary key or replica identity.

@@ -21,6 +21,7 @@ const PAGES_PER_BATCH: u64 = 128;
 /// Rows must print and read alike on both machines, and no trigger may fire a second time.
 const SETTINGS: &[(&str, &str)] = &[
     ("session_replication_role", "replica"),
+    ("keyway.copying", "on"),
     ("search_path", "pg_catalog, public, pg_temp"),
     ("DateStyle", "ISO, YMD"),
     ("IntervalStyle", "postgres"),
@@ -154,6 +155,10 @@ impl<'a> Work<'a> {
     pub async fn delete_rows(&mut self, tables: &[Table]) -> Result<()> {
         for table in tables {
             let rows = format!("ONLY {} WHERE {}", table.name, table.in_shards(&self.turn.shards));
+            // Under someone else's publication, Postgres would refuse the DELETE.
+            if table.is_published && !table.has_identity {
+                self.borrow_identity(table).await?;
+            }
             // A pass can miss rows if the table is rewritten meanwhile.
             while !self.conn.run(&format!("SELECT FROM {rows} LIMIT 1")).await?.rows.is_empty() {
                 let size = format!(
@@ -173,9 +178,29 @@ impl<'a> Work<'a> {
         self.write(&format!("DELETE FROM {}", self.spoiled_rows())).await.map(drop)
     }
 
-    pub async fn publish(&mut self, tables: &[Table], needs_whole_rows: impl Fn(&Table) -> bool) -> Result<()> {
+    async fn borrow_identity(&mut self, table: &Table) -> Result<()> {
+        self.write_gently(&format!("SELECT keyway.borrow_identity({})", quote::literal(&table.name))).await.map(drop)
+    }
+
+    /// Until then a failover would lose rows that the other machine is about to delete.
+    pub async fn await_replicas(&mut self) -> Result<()> {
+        let now = self.conn.run("SELECT pg_current_wal_flush_lsn()").await?;
+        let behind = format!("SELECT keyway.replicas_behind({})", quote::literal(now.text(0, 0).unwrap_or_default()));
+        while !self.conn.run(&behind).await?.rows.is_empty() {
+            sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    }
+
+    pub async fn publication_state(&mut self) -> Result<String> {
+        let state = self.conn.run(&format!("SELECT keyway.publication_state('{}')", self.turn.publication())).await?;
+        Ok(state.text(0, 0).unwrap_or_default().to_owned())
+    }
+
+    /// Gives the publication's state.
+    pub async fn publish(&mut self, tables: &[Table], needs_whole_rows: impl Fn(&Table) -> bool) -> Result<String> {
         for table in tables.iter().filter(|table| !table.has_identity || needs_whole_rows(table)) {
-            self.write_gently(&format!("SELECT keyway.borrow_identity({})", quote::literal(&table.name))).await?;
+            self.borrow_identity(table).await?;
         }
         let names: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
         let list = if names.is_empty() { String::new() } else { format!("FOR TABLE {}", names.join(", ")) };
@@ -185,7 +210,8 @@ impl<'a> Work<'a> {
         let options = if major >= Some(18) { "WITH (publish_generated_columns = stored)" } else { "" };
         let name = self.turn.publication();
         let create = format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {list} {options}");
-        self.write(&create).await.map(drop)
+        self.write(&create).await?;
+        self.publication_state().await
     }
 
     /// Leaves nothing of the move behind. Its foreign rows must be gone.

@@ -14,6 +14,7 @@ pub struct Schema {
     column_names: HashSet<String>,
     /// No cast, operator, domain or policy may have a side effect.
     pub acts_only_by_name: bool,
+    pub has_probed_index: bool,
     user: Definitions,
     builtin: Arc<Definitions>,
 }
@@ -76,6 +77,20 @@ pub struct Relation {
     pub id_column: Option<usize>,
     #[serde(default)]
     pub global_indexes: Vec<GlobalIndex>,
+    /// Its own and its children's.
+    #[serde(default)]
+    pub probed: Vec<ProbedIndex>,
+    /// For a sequence, the name that the machines report it by.
+    #[serde(default)]
+    pub sequence: Option<String>,
+}
+
+/// A unique index without the shard key. Values that no default has drawn are looked for on the other machines.
+#[derive(Debug, Deserialize)]
+pub struct ProbedIndex {
+    pub columns: Vec<String>,
+    /// Those whose defaults never repeat.
+    pub drawn: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -166,6 +181,8 @@ pub enum Trait {
     CheckOption,
     /// It is about to get another rule.
     Held,
+    /// Some role has rights to only some of its columns.
+    ColumnGrants,
     /// No replica has its rows.
     Unlogged,
 }
@@ -181,12 +198,18 @@ pub struct Column {
     /// Of such text, for `Schema::collation`.
     #[serde(default)]
     pub collation: Option<String>,
+    /// Of such text, if it is `varchar(n)`.
+    #[serde(default)]
+    pub max_length: Option<u32>,
     /// SQL for the value that an INSERT gives the column when it is left out; its domain's if it
     /// has none of its own.
     #[serde(default)]
     pub default: Option<String>,
     #[serde(default)]
     pub generated: Option<Generated>,
+    /// An identity column's, as in `Relation::sequence`.
+    #[serde(default)]
+    pub sequence: Option<String>,
     /// A foreign key points at it.
     #[serde(default)]
     pub is_referenced: bool,
@@ -203,7 +226,7 @@ pub enum Generated {
     Expression,
 }
 
-/// One overload. The planner doesn't resolve argument types, so it assumes the worst of a name.
+/// One overload. The planner assumes the worst of those that it can't rule out.
 #[derive(Debug, Deserialize)]
 pub struct Function {
     pub schema: String,
@@ -223,6 +246,21 @@ pub struct Function {
     pub source: Option<String>,
     #[serde(default)]
     pub routine: Routine,
+    /// The types of its arguments, if every call passes just these.
+    #[serde(default)]
+    pub takes: Option<Vec<u32>>,
+    #[serde(default)]
+    pub unread: Option<Unread>,
+}
+
+/// What a function in C or of an extension may do.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Unread {
+    /// Whatever SQL can.
+    Acts,
+    /// It may also leave something in its backend's memory.
+    KeepsState,
 }
 
 /// What routing a call takes. Empty for a function with no source.
@@ -319,10 +357,12 @@ impl Schema {
         let mut relations: HashMap<String, Vec<Arc<Relation>>> = HashMap::new();
         let columns = user.relations.iter().flat_map(|relation| &relation.columns);
         let column_names = columns.map(|column| column.name.clone()).collect();
+        let has_probed_index = user.relations.iter().any(|relation| !relation.probed.is_empty());
         for relation in std::mem::take(&mut user.relations) {
             relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
         }
-        Self { relations, column_names, acts_only_by_name: user.acts_only_by_name, user: user.into(), builtin }
+        let acts_only_by_name = user.acts_only_by_name;
+        Self { relations, column_names, acts_only_by_name, has_probed_index, user: user.into(), builtin }
     }
 
     pub fn builtin(&self) -> &Arc<Definitions> {

@@ -18,8 +18,9 @@ pub fn machines_of_code(code: &str, names: Names<'_>, map: &ShardMap, max_depth:
         if !is_query && !reach.touches_sharded() && !reach.reference {
             continue;
         }
-        // Global indexes are brought up to date once, after the whole block.
-        let route = Route { indexes: false, ..route(&statement, names, max_depth).ok()? };
+        // Global indexes, supplied values and unread code are seen to once, after the whole block.
+        let mut route = Route { indexes: false, ..route(&statement, names, max_depth).ok()? };
+        (route.reach.supplies, route.reach.conduct) = Default::default();
         if route.has_effects() && !route.needs_home {
             return None;
         }

@@ -21,6 +21,7 @@ mod splice;
 mod steps;
 mod tables;
 mod variables;
+mod whole;
 
 pub use crate::sql::print::{CANDIDATES, OWNED_SHARDS};
 pub use code::machines_of_code;

@@ -4,6 +4,7 @@ use super::keys::{self, Keys, Lookup, key_change, target_key};
 use super::locality;
 use super::routine::{check_hidden_calls, check_triggers, resolve};
 use super::tables::Tables;
+use super::whole;
 use crate::error::{Error, Result, code};
 use crate::placement::schema::{Generated, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
@@ -45,6 +46,8 @@ pub struct Route {
     pub reuses_parameters: bool,
     /// It reads catalogs or sequences that would show Keyway's own doings.
     pub introspects: bool,
+    /// Why it is refused if it needs several machines.
+    pub unsplittable: Option<Box<Error>>,
 }
 
 /// A call of `set_config`.
@@ -119,9 +122,9 @@ impl Route {
         self.keys.machines(values, map).union(home)
     }
 
-    /// A change to a reference row may cascade to any shard, and an index's entries are in all.
+    /// A change to a reference row may cascade to any shard, and an index's entries or a value's duplicate may be in any.
     pub fn reaches_any_shard(&self) -> bool {
-        self.ships || self.indexes
+        self.ships || self.indexes || self.reach.supplies
     }
 
     /// Whether it needs more than to be forwarded.
@@ -134,6 +137,7 @@ impl Route {
             || reads_last_value
             || changes_rules
             || defines
+            || self.reach.conduct.needs_watching()
     }
 }
 
@@ -145,6 +149,12 @@ pub(super) fn writes(query: &Query) -> impl Iterator<Item = &Write> {
 pub(super) fn check_functions(reach: &Reach) -> Result<()> {
     if let Some(function) = &reach.internal_function {
         return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
+    }
+    if let Some(catalog) = &reach.written_catalog {
+        return Err(Error::refusal(
+            format!("a write to system catalog {catalog} would change only one machine's"),
+            "Use the ALTER statement that has the same effect.",
+        ));
     }
     // A statement that changes rules runs on every machine.
     let repeated = reach.opaque_function.as_ref().filter(|_| reach.changes_rules);
@@ -185,7 +195,9 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         Some(tree) => analyzed(text, tree, reach),
         None => Ok(unparsed(text, reach)),
     }?;
-    Ok(Route { introspects: route.needs_home && !Introspection::of(text, names).is_empty(), ..route })
+    whole::check_object_ids(text, &route.reach, names)?;
+    let unsplittable = route.reach.sharded.as_ref().and_then(|_| whole::unsplittable(text)).map(Box::new);
+    Ok(Route { introspects: route.needs_home && !Introspection::of(text, names).is_empty(), unsplittable, ..route })
 }
 
 /// Home has every row of the tables that aren't sharded.
@@ -200,6 +212,7 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
             || may_read
             || reach.plain
             || reach.confined_by.is_some()
+            || reach.conduct.unread.is_some()
             || reach.volatile && !reach.reads_last_value
             || asks_about_server(text),
         as_written: false,
@@ -211,6 +224,7 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
         structural_literals: Vec::new(),
         reuses_parameters: false,
         introspects: false,
+        unsplittable: None,
     }
 }
 
@@ -239,7 +253,9 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
         needs_home: ships
             || reach.confined_by.is_some()
             || node.needs_home()
-            || !node.has_sharded() && !node.has_keyed_call() && (access > Access::Reads || asks_about_server(text)),
+            || !node.has_sharded()
+                && !node.has_keyed_call()
+                && (access > Access::Reads || reach.conduct.unread.is_some() || asks_about_server(text)),
         as_written: !ships
             && config_calls.is_empty()
             && reach.confined_by.is_none()
@@ -253,6 +269,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
         structural_literals,
         reuses_parameters: parameters.windows(2).any(|pair| pair[0] == pair[1]),
         introspects: false,
+        unsplittable: None,
     })
 }
 

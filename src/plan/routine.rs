@@ -137,6 +137,14 @@ impl Prover {
                 ));
             }
             let (position, kind) = self.key_of_function(function, names).ok_or_else(|| not_routed(name))?;
+            if let Some(other) = self.second_key(function, position, names) {
+                return Err(Error::refusal(
+                    format!(
+                        "function \"{name}\" also finds rows by its argument \"{other}\", which may be another machine's key"
+                    ),
+                    "Split it into one function for each key, and call them in one transaction.",
+                ));
+            }
             if !reach.key_kinds.is_empty() && !reach.key_kinds.contains(&Some(kind)) {
                 return Err(Error::refusal(
                     format!("function \"{name}\" is routed by an argument of another type than its tables' keys"),
@@ -178,6 +186,29 @@ impl Prover {
         key
     }
 
+    /// An admin's word counts for what can't be read, and not against a statement that plainly keeps to another argument.
+    fn second_key<'f>(&mut self, function: &'f Function, declared: usize, names: Names<'_>) -> Option<&'f str> {
+        let body = function.source.as_deref().filter(|_| function.routine.rule.is_some()).and_then(body::read)?;
+        if self.depth >= MAX_CALLS {
+            return None;
+        }
+        self.depth += 1;
+        let path = own_path(function);
+        let names = Names { path: path.as_deref().unwrap_or(names.path), ..names };
+        let mut keeps_to = |argument, sql: &str| {
+            let subject = Subject::Argument(function, argument);
+            let known = variables(subject, &body, names, self.max_depth);
+            known.is_some_and(|known| self.statement_keeps_to(subject, sql, &known, names).unwrap_or(false))
+        };
+        let arguments = &function.routine.arguments;
+        let found = body.statements.iter().find_map(|own| match keeps_to(&arguments[declared], &own.sql) {
+            true => None,
+            false => arguments.iter().find(|other| other.key_kind.is_some() && keeps_to(other, &own.sql)),
+        });
+        self.depth -= 1;
+        found.map(|argument| argument.name.as_str())
+    }
+
     fn trigger_keeps(&mut self, trigger: &Trigger, names: Names<'_>) -> bool {
         let table = names.schema.relation(&trigger.table.schema, &trigger.table.name);
         table.zip(names.schema.trigger_function(trigger)).is_some_and(|(table, function)| {
@@ -186,10 +217,7 @@ impl Prover {
     }
 
     fn keeps_to(&mut self, subject: Subject<'_>, function: &Function, names: Names<'_>) -> bool {
-        let own_path = function.routine.search_path.as_deref().map(|list| {
-            let list = Text::new(list, true);
-            (0..list.len()).filter_map(|at| list.name(at)).collect::<Vec<_>>()
-        });
+        let own_path = own_path(function);
         let names = Names { path: own_path.as_deref().unwrap_or(names.path), ..names };
         let source = function.source.as_deref().filter(|_| function.routine.is_sql && subject.key().is_some());
         let Some(body) = source.filter(|source| !names.reach_of_code(source).dynamic).and_then(body::read) else {
@@ -227,6 +255,11 @@ impl Prover {
         writes(&query).try_for_each(check_write)?;
         Ok(keys::demand(&rels, &query).is_only(kind, key))
     }
+}
+
+fn own_path(function: &Function) -> Option<Vec<String>> {
+    let list = Text::new(function.routine.search_path.as_deref()?, true);
+    Some((0..list.len()).filter_map(|at| list.name(at)).collect())
 }
 
 /// Some clauses are kept as text, where no key can be found for a call.

@@ -172,7 +172,8 @@ impl Gate {
         }
         let deadline = Instant::now() + limits.login_timeout;
         net::tune(&tcp).ok()?;
-        let presence = Presence::new(tcp.peer_addr().ok()?).await;
+        let peer = tcp.peer_addr().ok()?;
+        let presence = Presence::new(peer).await;
         let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, logins.tls.clone())).await.ok()?.ok()??;
         let login = timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat)).await.ok()?.transpose()?;
 
@@ -200,7 +201,10 @@ impl Gate {
             }
             Err(error) => error,
         };
-        debug!(code = error.code(), "refused a login: {:?}", error.message());
+        match error.code().starts_with("28") || error.code() == code::NO_PRIVILEGE {
+            true => warn!(client = %peer, code = error.code(), "refused a login: {:?}", error.message()),
+            false => debug!(client = %peer, code = error.code(), "refused a login: {:?}", error.message()),
+        }
         client.report(Severity::Fatal, &error);
         let _ = timeout_at(deadline.max(Instant::now() + limits.login_timeout), client.flush()).await;
         None

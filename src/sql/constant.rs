@@ -14,6 +14,8 @@ pub struct Constant {
     pub negated: bool,
     /// Set when it is cast, and only ever to types of one kind of key.
     pub cast: Option<Cast>,
+    /// Set when it is stored in a `varchar` of this length, which cuts off the spaces beyond.
+    pub max_length: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +73,7 @@ enum Raw<'a> {
 
 impl Constant {
     pub fn new(origin: Origin) -> Self {
-        Self { origin, negated: false, cast: None }
+        Self { origin, negated: false, cast: None, max_length: None }
     }
 
     /// Which of the statement's literals it is.
@@ -132,6 +134,12 @@ impl Constant {
                 value.checked_neg().map_or(KeyValue::Unknown, |value| KeyValue::Key(Key::Integer(value)))
             }
             KeyValue::Key(_) if self.negated => KeyValue::Unknown,
+            KeyValue::Key(Key::Text(text)) if self.max_length.is_some() && text.ends_with(b" ") => {
+                let mut starts = str::from_utf8(&text).unwrap_or_default().char_indices();
+                let end =
+                    self.max_length.and_then(|length| starts.nth(length as usize)).map_or(text.len(), |(at, _)| at);
+                KeyValue::Key(Key::Text(text[..end].to_vec().into()))
+            }
             value => value,
         }
     }

@@ -7,12 +7,12 @@ use super::lex::Kind;
 use super::names::Names;
 use super::quote;
 use super::text::Text;
-use crate::placement::schema::{Generated, Placement, Relation};
+use crate::placement::schema::{Placement, Relation};
 
 #[derive(Clone, Debug, Default)]
 pub struct Draws {
-    /// SQL for the qualified name of each.
-    sequences: BTreeSet<String>,
+    /// As the machines name them.
+    pub sequences: BTreeSet<String>,
     /// Those of the statement's literals that name one. Statements of one shape differ in them.
     pub literals: Vec<usize>,
     /// It may draw from one that can't be named.
@@ -48,13 +48,12 @@ impl Draws {
         let temporary = names.temporary.iter().filter(|relation| relation.name == name);
         let mut found = names.schema.relations_named(&name).iter().chain(temporary).peekable();
         self.any |= found.peek().is_none();
-        self.sequences.extend(found.map(|sequence| quote::literal(&qualified(sequence))));
+        self.sequences.extend(found.map(|own| own.sequence.clone().unwrap_or_else(|| qualified(own))));
     }
 
     /// A query for what the connection last drew from each.
     pub fn query(&self) -> String {
-        let names = self.sequences.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
-        let argument = if self.any { "NULL".to_owned() } else { format!("ARRAY[{names}]::pg_catalog.text[]") };
+        let argument = if self.any { "NULL".to_owned() } else { quote::text_array(&self.sequences) };
         format!("SELECT keyway.drawn({argument})")
     }
 }
@@ -141,10 +140,7 @@ impl<'a> Scan<'a> {
                 || matches!(table.placement, Placement::View { .. })
                 || !table.rewritten_to.is_empty());
         for column in table.columns.iter().filter(|column| defaults(&column.name)) {
-            if matches!(column.generated, Some(Generated::IdentityAlways | Generated::IdentityByDefault)) {
-                let [table, column] = [&qualified(table), &column.name].map(|name| quote::literal(name));
-                self.draws.sequences.insert(format!("keyway.sequence_of({table}, {column})"));
-            }
+            self.draws.sequences.extend(column.sequence.clone());
             column.default.iter().for_each(|default| self.code(default));
         }
         table.triggers.iter().for_each(|function| self.call(function));

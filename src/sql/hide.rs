@@ -68,6 +68,9 @@ const VALUE_WORDS: &[&str] = &[
     "user",
 ];
 
+pub const JSON_FORMS: &[&str] =
+    &["json", "json_array", "json_exists", "json_object", "json_query", "json_serialize", "json_table", "json_value"];
+
 const INTERVAL_FIELDS: &[&str] = &["year", "month", "day", "hour", "minute", "second"];
 
 fn marker(range: Range<usize>) -> String {
@@ -389,6 +392,24 @@ impl Hider<'_> {
             "isnull" => self.keywords("IS NULL"),
             "notnull" => self.keywords("IS NOT NULL"),
             "asymmetric" => {}
+            "is" if text.is(text.skip(at + 1, &["not"]), "json") => {
+                let end = text.skip(text.skip(at + 1, &["not"]) + 1, &["value", "array", "object", "scalar"]);
+                let end = text
+                    .after_any(end, &["with unique", "without unique"])
+                    .map_or(end, |end| text.skip(end, &["keys"]));
+                self.operator(at..end);
+                self.value(0..0);
+                return Some(end);
+            }
+            word if JSON_FORMS.contains(&word) && self.is_json_syntax(at) => {
+                if word != "json_table" {
+                    return Some(self.value(at..text.step(at + 1)));
+                }
+                self.out.extend([plain_word(word.to_owned()), Token::LParen]);
+                self.value(at..text.step(at + 1));
+                self.out.push(Token::RParen);
+                return Some(text.step(at + 1));
+            }
             "as" if text.follows(at, &[")"]) && self.defines_columns(at + 1) => {
                 self.out.extend([Token::make_keyword("AS"), plain_word("record".to_owned())]);
             }
@@ -430,6 +451,22 @@ impl Hider<'_> {
             }
         }
         Some(at + 1)
+    }
+
+    /// Whether the call has clauses of SQL/JSON, and nothing that the planner must see: no query, and no other call,
+    /// which might be an aggregate's.
+    fn is_json_syntax(&self, at: usize) -> bool {
+        let (text, inside) = (self.text, at + 2..self.text.step(at + 1));
+        let clauses = [":", "value", "returning", "format", "passing", "on", "with", "without", "columns"];
+        let is_call = |own: usize| {
+            let is_known =
+                text.is_any(own, JSON_FORMS) || text.is_any(own, &["columns", "varchar", "varying", "numeric"]);
+            text.is(own + 1, "(") && text.name(own).is_some() && !is_known
+        };
+        text.is(at + 1, "(")
+            && text.level(at + 2).any(|own| text.is_any(own, &clauses) && !text.follows(own, &["(", ",", "."]))
+            && !self.has_subquery(inside.clone())
+            && !inside.into_iter().any(is_call)
     }
 
     fn note_clause(&mut self, at: usize, word: &str) {

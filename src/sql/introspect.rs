@@ -64,6 +64,8 @@ enum Source {
     Steps,
     StandardSequences,
     SequenceView,
+    /// With the steps that identity columns were given.
+    StandardColumns,
     Sequence,
 }
 
@@ -123,6 +125,13 @@ fn groups_by_key(text: &Text<'_>) -> bool {
         .any(|start| text.level(start).take_while(|&at| !text.is_any(at, ENDS_FROM)).any(is_key))
 }
 
+fn shows_steps(text: &Text<'_>) -> bool {
+    (0..text.len()).any(|at| {
+        text.name(at).is_some_and(|name| name == "identity_increment")
+            || text.is(at, "*") && text.follows(at, &["select", ",", "."])
+    })
+}
+
 fn read_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Read> {
     let (parts, end) = text.qualified_name(at).filter(|(_, end)| !text.is(*end, "("))?;
     let (name, qualifiers) = parts.split_last()?;
@@ -136,6 +145,8 @@ fn read_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Read> {
         (is_sequence && relation.schema != "pg_temp").then(|| (relation.schema.clone(), Source::Sequence))?
     } else if let Some(schema) = is_named("pg_catalog", "pg_namespace").filter(|_| text.mentions("tableoid")) {
         (schema, Source::SchemasToDump)
+    } else if let Some(schema) = is_named("information_schema", "columns").filter(|_| shows_steps(text)) {
+        (schema, Source::StandardColumns)
     } else if let Some((schema, _, column)) = LISTS.iter().find(|(schema, own, _)| is_in(schema, own)) {
         ((*schema).to_owned(), Source::Filtered(format!("{column} NOT IN ('keyway', 'keyway_reshard')")))
     } else if let Some((schema, _, condition)) = FILTERS.iter().find(|(schema, own, _)| is_in(schema, own)) {
@@ -204,7 +215,8 @@ impl<'a> Introspection<'a> {
     pub fn replacements(&self, answers: &[&str]) -> Vec<Replacement> {
         let (text, others) = (self.text, quote::literal(&format!("[{}]", answers.join(", "))));
         let asks_for_ours = names_ours(text);
-        let is_hiding = |read: &&Read| matches!(read.source, Source::Filtered(_) | Source::SchemasToDump);
+        let is_hiding =
+            |read: &&Read| matches!(read.source, Source::Filtered(_) | Source::SchemasToDump | Source::StandardColumns);
         let used = SYSTEM_COLUMNS.iter().filter(|column| text.mentions(column));
         let system_columns: String = used.map(|column| format!("{column}, ")).collect();
 
@@ -263,6 +275,20 @@ impl Read {
                  cycle_option"
                     .into(),
                 with_oid("sequence_schema", "sequence_name"),
+            ),
+            Source::StandardColumns => (
+                "table_catalog, table_schema, table_name, column_name, ordinal_position, column_default, is_nullable, \
+                 data_type, character_maximum_length, character_octet_length, numeric_precision, numeric_precision_radix, \
+                 numeric_scale, datetime_precision, interval_type, interval_precision, character_set_catalog, \
+                 character_set_schema, character_set_name, collation_catalog, collation_schema, collation_name, \
+                 domain_catalog, domain_schema, domain_name, udt_catalog, udt_schema, udt_name, scope_catalog, \
+                 scope_schema, scope_name, maximum_cardinality, dtd_identifier, is_self_referencing, is_identity, \
+                 identity_generation, identity_start, CASE is_identity WHEN 'YES' THEN coalesce(keyway.identity_step(\
+                 table_schema, table_name, column_name)::information_schema.character_data, identity_increment) END \
+                 AS identity_increment, identity_maximum, identity_minimum, identity_cycle, is_generated, \
+                 generation_expression, is_updatable"
+                    .into(),
+                "WHERE table_schema NOT IN ('keyway', 'keyway_reshard')".into(),
             ),
             Source::SequenceView => (
                 format!(

@@ -9,6 +9,7 @@ pub mod bind;
 pub mod command;
 pub mod constant;
 pub mod copy;
+pub mod defaults;
 pub mod draws;
 mod hide;
 pub mod introspect;

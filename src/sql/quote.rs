@@ -28,6 +28,10 @@ pub fn unquote_name(token: &str) -> String {
     truncate_name(name)
 }
 
+pub fn text_array<'a>(items: impl IntoIterator<Item = &'a String>) -> String {
+    format!("ARRAY[{}]::pg_catalog.text[]", items.into_iter().map(|item| literal(item)).collect::<Vec<_>>().join(", "))
+}
+
 pub fn truncate_name(mut name: String) -> String {
     name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
     name

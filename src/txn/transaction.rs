@@ -310,7 +310,8 @@ impl Transaction {
 
     async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
         let Catalog { cluster, proxy, .. } = &*self.catalog;
-        let mut admission = Admission { cluster, proxy, epoch: snapshot.epoch, routines: ROUTINES_VERSION };
+        let home_marks = &snapshot.machines[machine].home_marks();
+        let mut admission = Admission { cluster, proxy, epoch: snapshot.epoch, routines: ROUTINES_VERSION, home_marks };
         let dialer = &snapshot.machines[machine].dialer;
         if let Some(since) = self.replicas_since.filter(|_| self.state == State::Idle)
             && let Some(lease) =

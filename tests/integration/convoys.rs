@@ -357,13 +357,13 @@ async fn no_read_travels_while_a_policy_reads_a_table_whose_own_may_act() {
 async fn a_hidden_write_is_made_once_though_its_convoy_breaks_up() {
     let mut party = Party::of(2, "").await;
     party.cluster.sharded("visits", "id", "id int8").await;
-    let code = "CREATE TYPE tag AS (id int8); \
-        CREATE FUNCTION visit(int8) RETURNS int8 LANGUAGE sql AS 'INSERT INTO visits VALUES ($1) RETURNING id'; \
-        CREATE FUNCTION tag_of(int8) RETURNS tag LANGUAGE plpgsql IMMUTABLE \
-            AS $$ BEGIN RAISE NOTICE 'seen'; RETURN ROW(visit($1)); END $$; \
-        CREATE CAST (int8 AS tag) WITH FUNCTION tag_of(int8)";
+    let code = "CREATE FUNCTION visit(int8) RETURNS int8 LANGUAGE sql AS 'SELECT $1'; \
+        CREATE FUNCTION ring(int8) RETURNS circle LANGUAGE plpgsql IMMUTABLE \
+            AS $$ BEGIN RAISE NOTICE 'seen'; RETURN circle('(0,0)', visit($1)); END $$; \
+        CREATE CAST (int8 AS circle) WITH FUNCTION ring(int8) AS IMPLICIT; \
+        CREATE OR REPLACE FUNCTION visit(int8) RETURNS int8 LANGUAGE sql AS 'INSERT INTO visits VALUES ($1) RETURNING id'";
     party.cluster.both(code).await;
-    let sql = format!("SELECT (id::tag).id FROM items WHERE id = {}", party.key);
+    let sql = format!("SELECT radius(id) FROM items WHERE id = {}", party.key);
     party.same(&vec![Script::new().send_query(&sql); 2]).await;
     assert_eq!(party.counts().await, [2.0, 1.0]);
     assert_eq!(lines(&party.cluster.same(Script::queries(["SELECT count(*) FROM visits"])).await, "Row"), ["2"]);

@@ -129,6 +129,6 @@ async fn the_catalogs_show_only_the_users_objects() {
         ]))
         .await;
     assert_eq!(lines(&transcript, "Error"), [""; 0]);
-    let asked = "SELECT count(*) FROM pg_trigger WHERE tgname = 'keyway_shard_guard'";
+    let asked = "SELECT count(*) FROM pg_trigger WHERE tgname = 'Keyway_shard_guard'";
     assert_eq!(value(&cluster.proxy().await, asked).await, "1");
 }

@@ -90,7 +90,8 @@ async fn volatile_functions_run_as_often_as_in_postgres() {
 #[tokio::test]
 async fn nextval_is_drawn_once_for_each_row() {
     let (cluster, _) = tagged_items(Cluster::builder()).await;
-    cluster.both("CREATE SEQUENCE numbers").await;
+    // One that cycles is never skipped ahead, so the machines' positions count the draws.
+    cluster.both("CREATE SEQUENCE numbers CYCLE").await;
     let script = Script::queries([
         "SELECT count(DISTINCT n) FROM (SELECT nextval('numbers') AS n FROM items) drawn",
         "SELECT count(*), count(DISTINCT n) FROM items, (SELECT nextval('numbers') AS n) drawn",

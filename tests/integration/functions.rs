@@ -97,7 +97,7 @@ async fn a_declared_function_runs_on_its_keys_machine() {
         ],
     )
     .await;
-    assert_eq!(sqlstate(&proxy, &format!("SELECT stray({b}, {c})")).await, "23514");
+    assert_eq!(sqlstate(&proxy, &format!("SELECT stray({b}, {c})")).await, "0A000");
     assert_empty(&cluster, "audit").await;
 
     run(&proxy, "SELECT keyway.route_function('lookup', 'what')").await;

@@ -53,4 +53,5 @@ mod unity;
 mod upgrades;
 mod verify;
 mod visibility;
+mod whole;
 mod writes;

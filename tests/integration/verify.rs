@@ -76,7 +76,7 @@ fn unguarded(table: &str, guard: &str, sql: &str) -> String {
 }
 
 fn as_replica(sql: &str) -> String {
-    format!("SET session_replication_role = replica; {sql}; RESET session_replication_role")
+    format!("SET session_replication_role = replica; SET keyway.copying = on; {sql}; RESET session_replication_role")
 }
 
 #[tokio::test]
@@ -98,7 +98,7 @@ async fn each_kind_of_difference_is_named_and_nothing_else() {
         (2, &other_value, "reference public.rates"),
         (4, &extra_row, "reference public.zones"),
         (2, "SELECT keyway.own_shards(set_bit(keyway.owned_shards(), 7, 1))", "map"),
-        (3, "DROP TRIGGER keyway_shard_guard ON orders", "guard public.orders"),
+        (3, "DROP TRIGGER \"Keyway_shard_guard\" ON orders", "guard public.orders"),
         (1, "ALTER TABLE zones DISABLE TRIGGER keyway_capture_update", "guard public.zones"),
         (3, "ALTER TABLE rates ENABLE TRIGGER same", "guard public.rates"),
         (2, "INSERT INTO keyway.rule VALUES ('public', 'later', 'reference', '{}')", "rule public.later"),

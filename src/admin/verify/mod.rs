@@ -4,6 +4,7 @@
 //! surveys with home's (`compare`), and the global indexes with their tables (`indexes`).
 
 mod compare;
+mod duplicates;
 mod indexes;
 mod report;
 mod survey;
@@ -116,6 +117,7 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
     }
     if report.problems.is_empty() {
         indexes::compare(&readers, &map, sound_tables, &mut report).await;
+        duplicates::find(&readers, &map, sound_tables, &mut report).await;
     }
     let is_whole = report.problems.iter().all(|problem| problem.check == Check::Index);
     compare::all(&surveys, &map, at_one_moment, &mut report);

@@ -52,6 +52,8 @@ pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -
             "verify-full"
         }
     };
+    // From version 16, libpq can be kept from sending the password in clear.
+    command.envs((home.ssl_mode != SslMode::VerifyFull).then_some(("PGREQUIREAUTH", "!password")));
     let failed = |cause: &str| Error::new(code::WRONG_STATE, format!("cannot read the schema: {cause}"));
     let output = command.env("PGSSLMODE", mode).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|cause| failed(&format!("cannot run {}: {cause}", pg_dump.display())))?;

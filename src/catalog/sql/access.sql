@@ -18,7 +18,8 @@ BEGIN
 
     -- These print or read values and names that must mean the same on every machine.
     FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe', 'log_row_change',
-                                   'net_row_changes', 'plan_shadow', 'create_shadows'] LOOP
+                                   'net_row_changes', 'plan_shadow', 'create_shadows', 'note_supplied', 'probe_values',
+                                   'note_probed_indexes'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET DateStyle = ISO, YMD SET IntervalStyle = postgres SET TimeZone = UTC '
                        'SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = "C" SET xmloption = content '
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
@@ -50,6 +51,7 @@ GRANT EXECUTE ON FUNCTION keyway.reports TO PUBLIC;
 -- For users.
 GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.plain_table, keyway.colocate_references,
     keyway.range_table, keyway.split_range, keyway.salt_key, keyway.id_column, keyway.global_index, keyway.take_hold,
+    keyway.trust_unique,
     keyway.next_id(bigint), keyway.next_id(text), keyway.next_id(uuid),
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
 
@@ -62,8 +64,9 @@ GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch,
     keyway.literal, keyway.miss_row, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
-    keyway.members_epoch, keyway.own_step, keyway.read_positions, keyway.pg_get_sequence_data,
-    keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key TO PUBLIC;
+    keyway.members_epoch, keyway.own_step, keyway.identity_step, keyway.read_positions, keyway.pg_get_sequence_data,
+    keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key,
+    keyway.take_supplied, keyway.claim_values, keyway.probe_values, keyway.lift_sequences, keyway.knows_home TO PUBLIC;
 
 GRANT SELECT ON keyway.last_commit TO PUBLIC;
 
@@ -71,4 +74,5 @@ GRANT SELECT ON keyway.last_commit TO PUBLIC;
 GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, keyway.set_rule, keyway.shard_on_path,
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
     keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
-    keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in TO PUBLIC;
+    keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
+    keyway.is_copying, keyway.is_probing, keyway.base_type TO PUBLIC;

@@ -25,7 +25,8 @@ BEGIN
            string_agg(format('o.%1$I <> n.%1$I', attname), ' OR ') FILTER (WHERE attidentity = 'a') AS renumbered
     INTO list FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
 
-    SELECT string_agg(format('t.%1$I OPERATOR(%2$s.%3$s) o.%1$I', a.attname, o.oprnamespace::regnamespace, o.oprname), ' AND ')
+    SELECT string_agg(format('t.%1$I::%4$s OPERATOR(%2$s.%3$s) o.%1$I::%4$s', a.attname, o.oprnamespace::regnamespace, o.oprname,
+                             format_type(keyway.base_type(a.atttypid), -1)), ' AND ')
     INTO same_row
     FROM pg_index i CROSS JOIN generate_series(0, i.indnkeyatts - 1) place
     JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = i.indkey[place]
@@ -117,10 +118,12 @@ BEGIN
         IF run.operation IN ('CLEAR', 'REFILL') THEN
             SET LOCAL session_replication_role = replica;
         END IF;
+        PERFORM keyway.suspend_checks(run.target, true) WHERE run.operation = 'REFILL';
         EXECUTE format('SELECT keyway.%I($1, $2, $3, $4)', 'applier_' || run.target::oid)
         USING run.target, run.operation, run.old_rows, run.new_rows;
         -- The owner's code has run, and may have set anything.
         SET LOCAL search_path = pg_catalog, pg_temp;
+        PERFORM keyway.suspend_checks(run.target, false) WHERE run.operation = 'REFILL';
         PERFORM set_config('session_replication_role', usual_role, true);
     END LOOP;
     PERFORM set_config('keyway.applying', '', true);

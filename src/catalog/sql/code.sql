@@ -7,6 +7,15 @@ CREATE OR REPLACE FUNCTION keyway.function_source(p pg_proc) RETURNS text LANGUA
       AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))
 $$;
 
+-- For a function whose code Keyway doesn't read, in the form of `placement::schema::Unread`. Null if it is harmless.
+CREATE OR REPLACE FUNCTION keyway.unread_kind(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN lanname = 'c' AND p.provolatile = 'v' AND p.prorettype <> 'trigger'::regtype THEN 'keeps_state' ELSE 'acts' END
+    FROM pg_language WHERE oid = p.prolang AND p.provolatile <> 'i' AND keyway.function_source(p) IS NULL AND NOT EXISTS (
+        SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
+        WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e') AND lanname IN ('c', 'internal')
+          AND extname IN ('uuid-ossp', 'pgcrypto', 'unaccent', 'moddatetime', 'insert_username', 'pg_stat_statements', 'pg_uuidv7'))
+$$;
+
 -- All that a call may run: the body, the arguments' defaults, and an aggregate's own functions.
 CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT nullif(concat_ws(E'\n; ', keyway.function_source(p), pg_get_expr(p.proargdefaults, 0), (

@@ -52,6 +52,22 @@ WITH RECURSIVE known (type, kind) AS (
     WHERE NOT (starts_with(kind, 'time') AND t.typtypmod BETWEEN 0 AND 5))
 SELECT * FROM known;
 
+-- What is left of a type without its domains.
+CREATE OR REPLACE FUNCTION keyway.base_type(type oid) RETURNS regtype LANGUAGE plpgsql STABLE STRICT
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN coalesce(keyway.base_type((SELECT typbasetype FROM pg_type WHERE oid = type AND typtype = 'd')), type::regtype);
+END $$;
+
+-- Lets this transaction store rows that are older than the table's NOT VALID checks, until it calls again. Dropping
+-- the checks instead would lock everyone else out.
+CREATE OR REPLACE FUNCTION keyway.suspend_checks(target regclass, is_suspended boolean) RETURNS void LANGUAGE sql AS $$
+    UPDATE pg_catalog.pg_class SET relchecks = CASE WHEN is_suspended THEN 0 ELSE checks END
+    FROM (SELECT count(*), bool_and(convalidated) FROM pg_catalog.pg_constraint WHERE conrelid = target AND contype = 'c')
+         own (checks, are_valid)
+    WHERE oid = target AND NOT are_valid
+$$;
+
 -- Without those that have been dropped.
 CREATE OR REPLACE FUNCTION keyway.column_names(relation regclass, numbers smallint[]) RETURNS name[] LANGUAGE sql STABLE
 RETURN ARRAY(SELECT attname FROM unnest(numbers) WITH ORDINALITY n (number, place)

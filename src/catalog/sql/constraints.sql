@@ -15,19 +15,6 @@ BEGIN
           AND (own.kind, own.key_columns, own.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout);
 END $$;
 
--- Whether the column's default, or that of the table it is a partition of, never repeats.
-CREATE OR REPLACE FUNCTION keyway.has_unique_default(target regclass, column_number smallint) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-    SELECT EXISTS (
-        SELECT FROM pg_attribute own
-        JOIN pg_attribute a ON a.attrelid IN (target, pg_partition_root(target)) AND a.attname = own.attname
-        JOIN pg_type t ON t.oid = a.atttypid
-        LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
-        WHERE (own.attrelid, own.attnum) = (target, column_number) AND a.attgenerated = ''
-          AND (a.attidentity <> '' OR pg_get_expr(CASE a.attgenerated WHEN '' THEN coalesce(d.adbin, t.typdefaultbin) END, 0)
-               ~ '(nextval|gen_random_uuid|uuid_generate_v[147][a-z]*|uuid_?v[47])[(]'))
-$$;
-
 CREATE OR REPLACE FUNCTION keyway.check_unique_constraints() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
@@ -35,7 +22,7 @@ BEGIN
                CASE WHEN i.indisexclusion THEN 'exclusion constraint' ELSE 'unique constraint' END,
                i.indexrelid::regclass, b.relation, array_to_string(b.key_columns, ', ')),
         'Each machine checks only its own rows. Add the key to the constraint, compared by equality; give a unique column '
-        'a default from a sequence or a random uuid; or declare keyway.global_index for a constraint on one column.')
+        'a default from a sequence or a whole random uuid; or declare keyway.global_index for a constraint on one column.')
     FROM keyway.binding b JOIN pg_index i ON i.indrelid = b.relation
     CROSS JOIN LATERAL (SELECT ARRAY(
         SELECT i.indkey[place] FROM generate_series(0, i.indnkeyatts - 1) place
@@ -48,7 +35,10 @@ BEGIN
     WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND CASE
         WHEN b.relation IN (SELECT shadow FROM keyway.shadow) THEN false
         WHEN b.key_numbers <@ numbers OR b.id_number = ANY (numbers) THEN false
-        WHEN EXISTS (SELECT FROM unnest(numbers) number WHERE keyway.has_unique_default(b.relation, number)) THEN false
+        -- A part of a uuid does repeat. A constraint that has been accepted with one must not stop all other DDL.
+        WHEN EXISTS (SELECT FROM unnest(keyway.column_names(b.relation, numbers)) name, keyway.default_kind(b.relation, name) own
+                     WHERE own.kind <> 'cut' OR own.kind = 'cut' AND i.indexrelid IN (
+                         SELECT to_regclass(p.name) FROM keyway.probed_index p WHERE p.relation = b.relation)) THEN false
         ELSE i.indexrelid NOT IN (SELECT indexrelid FROM keyway.backed_index) END;
 END $$;
 
@@ -189,4 +179,35 @@ BEGIN
     JOIN pg_class c ON c.oid = cascade.relation
     JOIN pg_class r ON r.oid = cascade.origin
     WHERE NOT pg_has_role(c.relowner, r.relowner, 'USAGE');
+END $$;
+
+-- Its subscribers would get the catalog, with the cluster's secret.
+CREATE OR REPLACE FUNCTION keyway.check_publications() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(format('publication "%s" would include Keyway''s own tables', pubname),
+                          'Name the tables, or use FOR TABLES IN SCHEMA.')
+    FROM pg_publication p
+    WHERE puballtables AND age(p.xmin) <= 0
+       OR EXISTS (SELECT FROM pg_publication_namespace n
+                  WHERE pnpubid = p.oid AND pnnspid = 'keyway'::regnamespace AND age(n.xmin) <= 0)
+       OR EXISTS (SELECT FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid
+                  WHERE prpubid = p.oid AND relnamespace = 'keyway'::regnamespace AND age(r.xmin) <= 0);
+END $$;
+
+-- A crash would empty one machine's copy of such a table, or have such a sequence give its values again.
+CREATE OR REPLACE FUNCTION keyway.log_shared_relations() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    item record;
+BEGIN
+    FOR item IN
+        SELECT c.oid::regclass AS relation, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END AS kind FROM pg_class c
+        WHERE c.oid >= 16384 AND relpersistence = 'u' AND relnamespace <> 'keyway'::regnamespace AND CASE relkind
+            WHEN 'r' THEN c.oid IN (SELECT relation FROM keyway.binding WHERE kind = 'reference')
+            WHEN 'S' THEN NOT EXISTS (
+                SELECT FROM pg_depend WHERE (classid, objid, refclassid) = ('pg_class'::regclass, c.oid, 'pg_class'::regclass)
+                  AND refobjid NOT IN (SELECT relation FROM keyway.binding)) END
+        ORDER BY c.oid
+    LOOP
+        EXECUTE format('ALTER %s %s SET LOGGED', item.kind, item.relation);
+    END LOOP;
 END $$;

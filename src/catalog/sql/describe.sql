@@ -4,7 +4,8 @@
 CREATE OR REPLACE VIEW keyway.lasting_schema AS
 SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp_)';
 
--- An operator is described as a function, named by its symbol, that calls its own. So is a domain, as `::name`.
+-- An operator is described as a function, named by its symbol, that calls its own. So are a domain and a cast
+-- to a type, as `::name`.
 CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
         'schema', namespace::regnamespace::text, 'name', name, 'source', format('%I()', proname))), '[]')
@@ -12,6 +13,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql
           WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
           UNION ALL
           SELECT typnamespace, '::' || typname, proname FROM keyway.domain_function JOIN pg_type t ON t.oid = type
+          UNION ALL
+          SELECT typnamespace, '::' || typname, proname FROM keyway.called_function
+          JOIN pg_cast c ON (classid, objid) = ('pg_cast'::regclass, c.oid) JOIN pg_type t ON t.oid = casttarget
     ) own (namespace, name, proname)
 $$;
 
@@ -70,6 +74,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS js
     SELECT coalesce(json_agg(json_build_object(
         'schema', n.nspname, 'name', p.proname, 'aggregate', p.prokind = 'a', 'volatile', p.provolatile = 'v',
         'returns_set', p.proretset,
+        'takes', CASE WHEN p.provariadic = 0 AND p.pronargdefaults = 0 AND p.prokind <> 'p'
+                       AND p.oid NOT IN (SELECT aggfnoid FROM pg_aggregate WHERE aggkind <> 'n') THEN p.proargtypes::oid[]::bigint[] END,
+        'unread', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.unread_kind(p) END,
         'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p) END,
         'routine', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.function_source(p) IS NOT NULL
                         THEN keyway.describe_routine(p) ELSE '{}' END,
@@ -175,6 +182,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             'collation', CASE k.kind WHEN 'text' THEN a.attcollation::regcollation::text END,
             -- A default names no column, and printing it without its table takes no lock.
             'default', CASE a.attgenerated WHEN '' THEN pg_get_expr(coalesce(d.adbin, t.typdefaultbin), 0) END,
+            'max_length', CASE k.kind WHEN 'text' THEN nullif(greatest(a.atttypmod, t.typtypmod), -1) - 4 END,
+            'sequence', CASE WHEN a.attidentity <> '' THEN (keyway.default_kind(a.attrelid, a.attname)).source::text END,
             'generated', CASE WHEN a.attgenerated <> '' THEN 'expression' WHEN a.attidentity = 'a' THEN 'identity_always'
                               WHEN a.attidentity = 'd' THEN 'identity_by_default' END) ORDER BY a.attnum) AS columns
         FROM listed c
@@ -222,11 +231,16 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         JOIN keyway.binding b ON b.relation::oid = i.indrelid AND b.kind = 'sharded'
         WHERE i.indisunique AND NOT b.key_numbers <@ i.indkey[:i.indnkeyatts - 1]
           AND (b.id_number = ANY (i.indkey[:i.indnkeyatts - 1])) IS NOT TRUE GROUP BY i.indrelid
+    ), probes AS MATERIALIZED (
+        SELECT oid, json_agg(json_build_object('columns', columns, 'drawn', drawn)) AS probed FROM (
+            SELECT relation::oid, columns, drawn FROM keyway.probed_index
+            UNION SELECT ancestor, columns, drawn FROM keyway.probed_index JOIN ancestry ON oid = relation) own (oid) GROUP BY oid
     ), traits AS MATERIALIZED (
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
             UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions) WHERE option_name = 'check_option'
+            UNION ALL SELECT attrelid, 'column_grants' FROM pg_attribute WHERE attacl IS NOT NULL
             UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
             UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions)
@@ -236,7 +250,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', coalesce(root, c.oid::bigint),
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
         'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
-        'evaluates', coalesce(evaluates, '[]'),
+        'evaluates', coalesce(evaluates, '[]'), 'probed', coalesce(probed, '[]'),
+        'sequence', CASE c.relkind WHEN 'S' THEN c.oid::regclass::text END,
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
                              WHERE k.conrelid = c.oid AND k.contype = 'p'),
@@ -251,6 +266,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
     FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
     LEFT JOIN roots USING (oid) LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
+    LEFT JOIN probes USING (oid)
     LEFT JOIN keyway.triggers_fired() f USING (oid) LEFT JOIN keyway.code_evaluated() e USING (oid)
     LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
 $$;

@@ -70,6 +70,18 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Changes with the publication. From Postgres 18, a stream only warns if its publication is missing, and skips the rows.
+CREATE OR REPLACE FUNCTION keyway.publication_state(publication text) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT coalesce((SELECT concat_ws(' ', p.oid, p.xmin, ARRAY(SELECT oid FROM pg_publication_rel WHERE prpubid = p.oid ORDER BY 1))
+                     FROM pg_publication p WHERE pubname = publication), '')
+$$;
+
+-- The streaming replicas that lack some of the log up to this position.
+CREATE OR REPLACE FUNCTION keyway.replicas_behind(wanted pg_lsn) RETURNS SETOF integer LANGUAGE sql AS $$
+    SELECT pid FROM pg_stat_replication r JOIN pg_stat_activity USING (pid)
+    WHERE datid IS NULL AND r.state IN ('catchup', 'streaming') AND flush_lsn < wanted
+$$;
+
 -- The open transactions that may have written sharded rows.
 CREATE OR REPLACE FUNCTION keyway.writers() RETURNS SETOF text LANGUAGE sql AS $$
     SELECT DISTINCT virtualtransaction FROM pg_locks l JOIN keyway.placed b ON b.relation::oid = l.relation
@@ -87,6 +99,7 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
                                    WHERE conrelid = c.oid AND contype <> 'n' ORDER BY 1),
         'has_identity', c.relreplident = 'f' OR c.relreplident <> 'n' AND i.indexrelid IS NOT NULL
                                                 AND i.indisreplident = (c.relreplident = 'i'),
+        'is_published', c.oid IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text)),
         'obstacle', CASE
             WHEN c.relpersistence = 'u' THEN ARRAY['is unlogged, so its changes cannot be followed',
                                                    'Run ALTER TABLE ... SET LOGGED.']
@@ -101,6 +114,7 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
         'columns', ARRAY(
             SELECT json_build_object(
                 'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod), 'is_fixed', a.attidentity = 'a',
+                'base_type', format_type(keyway.base_type(a.atttypid), -1),
                 'equals', (SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
                            FROM generate_series(0, i.indnkeyatts - 1) place
                            JOIN pg_opclass p ON p.oid = i.indclass[place]

@@ -16,10 +16,10 @@ BEGIN
         END IF;
     END LOOP;
     key := array_to_string(columns, ', ');
-    RAISE check_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key, CONSTRAINT = TG_NAME,
+    RAISE feature_not_supported USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key, CONSTRAINT = lower(TG_NAME),
         MESSAGE = format('new row for relation "%s" does not belong on machine "%s"', TG_TABLE_NAME,
                          (SELECT machine_name FROM keyway.identity)),
-        HINT = format('Its shard key "%s" belongs to another machine. A trigger, function or UPDATE must keep '
+        HINT = format('Its shard key "%s" belongs to another machine. A trigger, function, cascade or UPDATE must keep '
                       'to the key that it ran for; write other keys in statements of their own.', key);
 END $$;
 
@@ -111,11 +111,30 @@ RETURN ARRAY(SELECT 'shard' UNION SELECT 'colocate' FROM keyway.local_reference 
              UNION SELECT 'id' FROM keyway.binding b WHERE b.relation = sharded_duties.relation AND id_number IS NOT NULL
              UNION SELECT 'index' FROM keyway.index_binding i WHERE i.relation = sharded_duties.relation);
 
+-- Whether a move or an import is writing rows that have been checked where they came from.
+CREATE OR REPLACE FUNCTION keyway.is_copying() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pg_catalog.current_setting('session_replication_role') OPERATOR(pg_catalog.=) 'replica'
+       AND (pg_catalog.current_setting('keyway.copying', true) OPERATOR(pg_catalog.=) 'on') IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.is_probing() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (pg_catalog.current_setting('keyway.probing', true) OPERATOR(pg_catalog.=) 'on') IS TRUE AND NOT keyway.is_copying();
+END $$;
+
 -- Each guard, with %1$s for its table and %2$s for its `guard_test`. A move writes foreign rows as a replica, and
--- only those that are marked `always` fire then.
+-- only those that are marked `always` fire then. Triggers fire in the order of their names, so those with a capital
+-- come before a foreign key's.
 CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
-    ('keyway_shard_guard'::name, 'shard', false,
-     'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
+    ('Keyway_shard_guard'::name, 'shard', true, 'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW '
+     'WHEN (%2$s AND NOT keyway.is_copying()) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
+    -- Format 1's, until `renew_guards` has replaced it.
+    ('keyway_shard_guard', 'former', false, NULL),
+    ('keyway_supply_insert', 'probe', true, 'AFTER INSERT ON %1$s REFERENCING NEW TABLE new_rows '
+     'WHEN (keyway.is_probing()) EXECUTE FUNCTION keyway.note_supplied()'),
+    ('keyway_supply_update', 'probe', true, 'AFTER UPDATE ON %1$s REFERENCING OLD TABLE old_rows NEW TABLE new_rows '
+     'WHEN (keyway.is_probing()) EXECUTE FUNCTION keyway.note_supplied()'),
     ('keyway_reference_guard', 'colocate', false,
      'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.keep_references_local()'),
     ('keyway_id_filler', 'id', false, 'BEFORE INSERT ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.fill_id()'),
@@ -136,7 +155,6 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
      'BEFORE INSERT ON %1$s EXECUTE FUNCTION keyway.reject_write_without_rule()'),
     ('keyway_copy_guard', 'copy', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_unshipped_write()'),
-    -- Triggers fire in the order of their names, and this one must come before those of foreign keys.
     ('Keyway_release_guard', 'release', true, 'AFTER UPDATE OR DELETE ON %1$s FOR EACH ROW '
      'WHEN (keyway.holds_foreign_rows()) EXECUTE FUNCTION keyway.release_reference_row()'),
     ('keyway_capture_insert', 'capture', true, 'AFTER INSERT ON %1$s FOR EACH ROW '
@@ -214,27 +232,33 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION keyway.wanted_guards(home boolean)
+RETURNS TABLE (relation oid, name name, duty text, always boolean, definition text) LANGUAGE sql STABLE AS $$
+    SELECT t.relation, g.*
+    FROM keyway.user_relation t
+    LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
+    CROSS JOIN unnest(CASE
+        WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN keyway.sharded_duties(b.relation) END || CASE
+            WHEN t.relation IN (SELECT p.relation::oid FROM keyway.probed_index p UNION SELECT inhparent FROM pg_inherits)
+            THEN ARRAY['probe'] END
+        WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
+        WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
+        WHEN b.kind = 'reference' THEN ARRAY['copy']
+        WHEN t.relation IN (SELECT conrelid FROM pg_constraint
+                            JOIN keyway.binding s ON s.relation = confrelid AND s.kind = 'sharded') THEN ARRAY['await rule']
+        WHEN NOT home THEN ARRAY['stay empty'] END
+        || ARRAY(SELECT 'log' FROM keyway.shadow s WHERE s.relation::oid = t.relation AND (home OR b.kind = 'sharded'))) d (duty)
+    JOIN keyway.guard g USING (duty)
+    WHERE t.relkind IN ('r', 'p')
+$$;
+
 CREATE OR REPLACE FUNCTION keyway.install_guards(home boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN
-        WITH awaiting AS (
-            SELECT conrelid FROM pg_constraint JOIN keyway.binding ON relation = confrelid AND kind = 'sharded'
-        ), wanted AS (
-            SELECT t.relation, g.*
-            FROM keyway.user_relation t
-            LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
-            CROSS JOIN unnest(CASE
-                WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN keyway.sharded_duties(b.relation) END
-                WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
-                WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
-                WHEN b.kind = 'reference' THEN ARRAY['copy']
-                WHEN t.relation IN (SELECT conrelid FROM awaiting) THEN ARRAY['await rule']
-                WHEN NOT home THEN ARRAY['stay empty'] END
-                || ARRAY(SELECT 'log' FROM keyway.shadow s WHERE s.relation::oid = t.relation AND (home OR b.kind = 'sharded'))) d (duty)
-            JOIN keyway.guard g USING (duty)
-            WHERE t.relkind IN ('r', 'p')
+        WITH wanted AS (
+            SELECT * FROM keyway.wanted_guards(home)
         ), present AS (
             SELECT tgrelid AS relation, tgname AS name, tgenabled FROM pg_trigger
             WHERE tgname IN (SELECT name FROM keyway.guard))
@@ -255,6 +279,22 @@ BEGIN
             PERFORM keyway.switch_trigger(item.relation, item.name, CASE WHEN item.always THEN 'A' ELSE 'O' END);
         END IF;
     END LOOP;
+END $$;
+
+-- The part of the upgrade from format 1 that locks the user's tables. The former guard has vouched for their rows.
+CREATE OR REPLACE FUNCTION keyway.renew_guards() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.create_guard(tgrelid, 'Keyway_shard_guard') FROM pg_trigger WHERE tgname = 'keyway_shard_guard';
+    IF FOUND THEN
+        PERFORM keyway.install_guards(keyway.at_home());
+    END IF;
+END $$;
+
+-- A commit in doubt keeps its tables locked until a proxy has started, so the upgrade can't wait for them.
+CREATE OR REPLACE FUNCTION keyway.try_renewing_guards() RETURNS void LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+BEGIN
+    PERFORM keyway.renew_guards();
+EXCEPTION WHEN lock_not_available OR deadlock_detected THEN NULL;
 END $$;
 
 -- `state` is as in pg_trigger.tgenabled.

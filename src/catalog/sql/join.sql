@@ -10,6 +10,14 @@ CREATE OR REPLACE FUNCTION keyway.setting_clause(entry text) RETURNS text LANGUA
     FROM split_part(entry, '=', 1) name, substr(entry, length(name) + 2) value
 $$;
 
+-- For an import: a stored setting of this database, or of a role in it. It runs with its caller's rights.
+CREATE OR REPLACE FUNCTION keyway.set_default(who regrole, entry text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('ALTER %s DATABASE %I %s', 'ROLE ' || who || ' IN', current_database(), keyway.setting_clause(entry));
+END $$;
+GRANT EXECUTE ON FUNCTION keyway.set_default TO PUBLIC;
+
 -- On home: the statements that give a server the roles that it lacks, and every membership.
 CREATE OR REPLACE FUNCTION keyway.role_statements(present text[]) RETURNS SETOF text LANGUAGE sql STABLE AS $$
     SELECT statement FROM (
@@ -115,6 +123,7 @@ CREATE OR REPLACE FUNCTION keyway.welcome() RETURNS jsonb LANGUAGE sql AS $$
         'rule', (SELECT jsonb_agg(r) FROM keyway.rule r),
         'function_rule', (SELECT jsonb_agg(r) FROM keyway.function_rule r),
         'index_rule', (SELECT jsonb_agg(r) FROM keyway.index_rule r), 'indexes', keyway.wanted_indexes(),
+        'trusted_column', (SELECT jsonb_agg(r) FROM keyway.trusted_column r),
         'admin', (SELECT jsonb_agg(a) FROM keyway.admin a),
         'schema_version', keyway.schema_version(),
         'sequences', (
@@ -129,7 +138,7 @@ CREATE OR REPLACE FUNCTION keyway.settle_in(welcome jsonb) RETURNS void LANGUAGE
 DECLARE
     name text;
 BEGIN
-    FOREACH name IN ARRAY ARRAY['rule', 'function_rule', 'index_rule', 'admin'] LOOP
+    FOREACH name IN ARRAY ARRAY['rule', 'function_rule', 'index_rule', 'trusted_column', 'admin'] LOOP
         EXECUTE format('INSERT INTO keyway.%1$I SELECT * FROM jsonb_populate_recordset(NULL::keyway.%1$I, $1)', name)
         USING nullif(welcome -> name, 'null');
     END LOOP;

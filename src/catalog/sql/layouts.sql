@@ -43,7 +43,7 @@ BEGIN
         DELETE FROM keyway.binding WHERE relation = wanted.relation;
         INSERT INTO keyway.binding SELECT (wanted).*;
         PERFORM keyway.create_guard(wanted.relation, tgname), keyway.switch_trigger(wanted.relation, tgname, tgenabled::text)
-        FROM pg_trigger WHERE tgrelid = wanted.relation AND tgname IN ('keyway_shard_guard', 'keyway_index_update');
+        FROM pg_trigger WHERE tgrelid = wanted.relation AND tgname IN ('Keyway_shard_guard', 'keyway_index_update');
     END LOOP;
 EXCEPTION WHEN lock_not_available THEN
     PERFORM keyway.refuse(format('a transaction is keeping table %I.%I busy', new_rule.schema_name, new_rule.table_name),

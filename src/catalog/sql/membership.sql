@@ -55,6 +55,27 @@ CREATE OR REPLACE FUNCTION keyway.has_routines(version integer) RETURNS boolean
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 RETURN (SELECT routines_version >= version FROM keyway.identity);
 
+-- A restored copy of home has the same catalog as the original. It differs in its address and in its server's run,
+-- while home itself changes only one of these at a time. `marks` has both.
+CREATE OR REPLACE FUNCTION keyway.knows_home(marks text[]) RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN keyway.at_home() OR (SELECT bool_or(mark = ANY (marks)) IS NOT FALSE FROM keyway.known_home JOIN keyway.identity USING (cluster));
+
+CREATE OR REPLACE FUNCTION keyway.serve_home(marks text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT keyway.knows_home(marks) THEN
+        RETURN false;
+    END IF;
+    IF NOT keyway.at_home() AND NOT pg_is_in_recovery()
+       AND NOT marks <@ ARRAY(SELECT mark FROM keyway.known_home JOIN keyway.identity USING (cluster)) THEN
+        SET LOCAL synchronous_commit = local;
+        INSERT INTO keyway.known_home SELECT cluster, unnest(marks) FROM keyway.identity ORDER BY 2 ON CONFLICT DO NOTHING;
+        DELETE FROM keyway.known_home WHERE mark IN (
+            SELECT mark FROM keyway.known_home WHERE starts_with(mark, 'run ') ORDER BY noted_at DESC OFFSET 16);
+    END IF;
+    RETURN true;
+END $$;
+
 -- Goes ahead of each read on a replica, whose connections no barrier can end. The fence comes before a
 -- move's deletes in the log, so a replica that lacks the rows refuses the proxy that would look for them.
 CREATE OR REPLACE FUNCTION keyway.check_epoch(epoch bigint) RETURNS void

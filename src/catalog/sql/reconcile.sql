@@ -15,16 +15,18 @@ BEGIN
     -- Home's lock is released while its holder is still prepared elsewhere. This waits for it here.
     PERFORM CASE WHEN NOT home AND keyway.is_on('keyway.rules_changed') THEN keyway.lock_rules()
                  ELSE keyway.lock_schema() END;
-    PERFORM keyway.follow_renames(), keyway.follow_index_renames(), keyway.follow_layouts(orders -> 'layouts');
+    PERFORM keyway.renew_guards();
+    PERFORM keyway.follow_trust_renames(), keyway.follow_renames(), keyway.follow_index_renames(), keyway.follow_layouts(orders -> 'layouts');
     released := keyway.bind_rules();
     IF home THEN
         PERFORM keyway.check_inheritance(), keyway.check_unique_constraints(), keyway.check_foreign_keys(),
-                keyway.check_hidden_reads(), keyway.check_reference_tables(), keyway.check_cascades();
+                keyway.check_hidden_reads(), keyway.check_reference_tables(), keyway.check_cascades(),
+                keyway.check_publications();
     END IF;
     indexes := CASE WHEN home THEN keyway.wanted_indexes() ELSE orders -> 'indexes' END;
-    PERFORM keyway.bind_indexes(indexes), keyway.note_local_references();
+    PERFORM keyway.bind_indexes(indexes), keyway.note_local_references(), keyway.note_probed_indexes();
     PERFORM keyway.install_guards(home);
-    PERFORM keyway.forget_dropped_sequences();
+    PERFORM keyway.log_shared_relations(), keyway.forget_dropped_sequences();
     IF home THEN
         RETURN keyway.seal('reconcile', jsonb_build_object(
             'sequences', keyway.lead_sequences(), 'indexes', indexes,

@@ -253,6 +253,10 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT step FROM keyway.sequence WHERE relation = target::regclass
 $$;
 
+CREATE OR REPLACE FUNCTION keyway.identity_step(schema_name name, table_name name, column_name name) RETURNS bigint
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN keyway.own_step(pg_get_serial_sequence(format('%I.%I', schema_name, table_name), column_name)::regclass);
+
 -- A name for it that is the same on every machine, and in every encoding.
 CREATE OR REPLACE FUNCTION keyway.position_key(target regclass) RETURNS text LANGUAGE sql STABLE
 RETURN encode(convert_to(target::text, 'UTF8'), 'hex');

@@ -17,16 +17,8 @@ RETURN keyway.now()::time;
 CREATE OR REPLACE FUNCTION keyway."localtimestamp"() RETURNS timestamp LANGUAGE sql STABLE PARALLEL SAFE
 RETURN keyway.now()::timestamp;
 
--- The next two follow a client's statement, in its transaction, so they must not fail.
-CREATE OR REPLACE FUNCTION keyway.sequence_of(table_name text, column_name text) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN pg_catalog.pg_get_serial_sequence(table_name, column_name);
-EXCEPTION WHEN OTHERS THEN
-    RETURN NULL;
-END $$;
-
--- This connection's currval of the named sequences, or with null of all, and under '' its lastval.
+-- This connection's currval of the named sequences, or with null of all, and under '' its lastval. It follows a client's
+-- statement, in its transaction, so it must not fail.
 CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog AS $$
 DECLARE
     item text;
@@ -74,5 +66,5 @@ BEGIN ATOMIC
 END;
 
 GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway."current_timestamp", keyway."current_date",
-    keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.sequence_of, keyway.drawn,
+    keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn,
     keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;

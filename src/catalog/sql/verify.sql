@@ -161,22 +161,13 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT label, format('guard %s on table %s %s', g.name, label, flaw) COLLATE "default"
-    FROM keyway.user_relation t
-    LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
-    JOIN keyway.guard g ON g.duty = ANY (CASE
-        WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN keyway.sharded_duties(b.relation) END
-        WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
-        WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
-        WHEN b.kind = 'reference' THEN ARRAY['copy']
-        WHEN t.relation IN (SELECT conrelid FROM pg_constraint
-                            JOIN keyway.binding s ON s.relation = confrelid AND s.kind = 'sharded') THEN ARRAY['await rule']
-        WHEN NOT home THEN ARRAY['stay empty'] END)
+    FROM keyway.user_relation t JOIN keyway.wanted_guards(home) g USING (relation)
     LEFT JOIN pg_trigger ON (tgrelid, tgname) = (t.relation, g.name)
     CROSS JOIN LATERAL (SELECT format('%I.%I', t.schema_name, t.table_name) COLLATE "default", CASE
         WHEN tgenabled IS NULL THEN 'is missing'
         WHEN tgenabled::text <> CASE WHEN g.always THEN 'A' ELSE 'O' END THEN 'is not enabled as Keyway left it'
         WHEN strpos(g.definition, tgfoid::regproc::text || '(') = 0 THEN 'calls another function' END) f (label, flaw)
-    WHERE t.relkind IN ('r', 'p') AND flaw IS NOT NULL
+    WHERE flaw IS NOT NULL
     UNION ALL
     SELECT r.target::text, format('trigger %I on reference table %s would fire on this copy too', trigger_name, r.target)
     FROM keyway.triggers_run_at_home(ARRAY(SELECT relation FROM keyway.binding WHERE kind = 'reference')) r

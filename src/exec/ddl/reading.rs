@@ -53,6 +53,16 @@ pub(super) fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
         let function = names.reach(text).opaque_function;
         return function.map_or(Ok(()), |function| refuse(&function, "may use sharded tables"));
     }
+    if let Some(at) = text.after(0, "create cast").and_then(|_| text.find(0, "with function")) {
+        let functions = text.qualified_name(at + 2).map(|(name, _)| names.functions(&name)).unwrap_or_default();
+        return match functions.into_iter().find(|own| names.reach_of_function(own).touches_sharded()) {
+            Some(function) => Err(Error::refusal(
+                format!("function \"{}\" may use sharded tables, and a cast runs it on any machine", function.name),
+                "Let it read only reference tables.",
+            )),
+            None => Ok(()),
+        };
+    }
     let table = subject_table(text).and_then(|name| names.relation(&name));
     let is_spread = table.is_some_and(|table| matches!(table.placement, Placement::Sharded { .. }));
     // A default for later rows is checked with each write.

@@ -14,7 +14,7 @@ use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
 use crate::sql::quote;
 use crate::sql::tree::{
-    Action, Assignment, Body, Expr, From, Insert, Kind, Query, RelColumn, Select, ShardKey, Source, When, Write,
+    Action, Assignment, Body, Expr, From, Insert, Kind, Query, Select, ShardKey, Source, When, Write,
 };
 use crate::sql::walk::Node;
 use crate::wire::oid;
@@ -234,10 +234,8 @@ impl Planner {
         let items: Vec<Expr> = (0..width).map(|index| Expr::column(rel, index)).chain(added).collect();
         let columns: Vec<usize> = (width..items.len()).collect();
         let step = self.step_for(Query::select_from(items, source.clone(), vec![]))?;
-        let named =
-            |index: &usize| RelColumn { name: format!("shard key {}", index - width + 1), ..RelColumn::default() };
-        self.rels.0[rel].columns.extend(columns.iter().map(named));
-        source.source = Source::Input { step, columns: (0..width + columns.len()).collect() };
+        // The keys only route the rows. As columns they would show in the source's whole row.
+        source.source = Source::Input { step, columns: (0..width).collect() };
         self.routed_write(query, Routing { step, rel, columns, scheme, prunes, purpose: Purpose::Matching })
     }
 }

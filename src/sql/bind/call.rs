@@ -6,10 +6,13 @@ use sqlparser::ast;
 
 use super::{Binder, ident, object_name, unsupported};
 use crate::error::Result;
+use crate::sql::names::Given;
 use crate::sql::print::sort_suffix;
 use crate::sql::quote;
+use crate::sql::text::Text;
 use crate::sql::tree::{Call, Expr, Keyed, Kind, Template};
 use crate::sql::walk::Node;
+use crate::wire::oid::FIRST_USER;
 
 fn label(arg: &ast::FunctionArg) -> Option<String> {
     match arg {
@@ -71,7 +74,7 @@ impl Binder<'_> {
 
     /// `value.name`, where the value has no such field. Postgres reads it as `name(value)`, even for an aggregate.
     pub(super) fn as_field_call(&mut self, name: String, template: Template) -> Expr {
-        let facts = self.names.facts(std::slice::from_ref(&name));
+        let facts = self.names.facts(std::slice::from_ref(&name), &[Given::Unknown]);
         if !facts.aggregate && !facts.returns_set {
             return template.finish();
         }
@@ -108,7 +111,14 @@ impl Binder<'_> {
         for (index, arg) in args.iter().enumerate() {
             self.argument(template.text(if index == 0 { "" } else { ", " }), arg, parts == ["row"])?;
         }
-        let facts = self.names.facts(&parts);
+        // Named arguments may come in any order.
+        let is_plain = args.iter().all(|own| label(own).is_none());
+        let is_overloaded = self.names.functions(&parts).iter().any(|own| own.schema != "pg_catalog");
+        let given = |arg| if is_plain && is_overloaded { self.given(arg) } else { Given::Unknown };
+        let facts = self.names.facts(&parts, &template.args.iter().map(given).collect::<Vec<_>>());
+        if facts.is_ambiguous {
+            self.unprintable(&format!("a call of \"{}\" that may or may not be an aggregate's", parts.join(".")));
+        }
         let keyed = || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), key: None });
         let call = Call {
             keyed: facts.sharded.then(keyed),
@@ -122,6 +132,31 @@ impl Binder<'_> {
             partition: None,
         };
         Ok((call, template))
+    }
+
+    fn given(&self, argument: &Expr) -> Given {
+        let type_of = |column| self.shared.rels.column(column).type_oid;
+        if let Kind::Column(column) = argument.kind {
+            return type_of(column).map_or(Given::Unknown, Given::Exactly);
+        }
+        let names_user_type = |sql: &String| {
+            let text = Text::new(sql, true);
+            let mut names = (0..text.len()).filter_map(|at| text.name(at));
+            names.any(|name| {
+                self.names
+                    .schema
+                    .user_types()
+                    .any(|own| own.name.split_once('.').is_some_and(|(_, own)| quote::unquote_name(own) == name))
+            })
+        };
+        let may_be_users = Node::Expr(argument).any_expr(|part| match &part.kind {
+            Kind::Column(column) => type_of(*column).is_none_or(|oid| oid >= FIRST_USER),
+            Kind::Call(call) => !call.facts.builtin,
+            Kind::Template(parts) => parts.iter().any(names_user_type),
+            Kind::WholeRow(_) | Kind::Subquery(_) => true,
+            _ => false,
+        });
+        if may_be_users { Given::Unknown } else { Given::Builtin }
     }
 
     fn argument(&mut self, template: &mut Template, arg: &ast::FunctionArg, in_row: bool) -> Result<()> {

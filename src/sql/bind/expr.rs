@@ -114,7 +114,12 @@ impl Binder<'_> {
             E::Value(value) => self.value(&value.value),
             chain @ E::BinaryOp { op: op @ (Operator::And | Operator::Or), .. } => self.connective(chain, op)?,
             E::BinaryOp { left, op: Operator::Eq, right } => {
-                Expr::new(Kind::Equals, vec![self.expr(left)?, self.expr(right)?])
+                let sides = vec![self.expr(left)?, self.expr(right)?];
+                // Under `transform_null_equals` this is IS NULL.
+                match sides.contains(&constant(Origin::Null)) {
+                    true => Expr::template("(? = ?)", sides),
+                    false => Expr::new(Kind::Equals, sides),
+                }
             }
             E::BinaryOp { left, op, right } => self.binary(left, op, right)?,
             E::UnaryOp { op, expr: operand } => self.unary(*op, operand)?,
@@ -271,13 +276,16 @@ impl Binder<'_> {
         }
     }
 
-    fn value(&self, value: &ast::Value) -> Expr {
+    fn value(&mut self, value: &ast::Value) -> Expr {
         let tokens = match value {
             ast::Value::Null => return constant(Origin::Null),
             ast::Value::Placeholder(marker) => hide::hidden_range(marker).unwrap_or_default(),
             other => return Expr::sql(other.to_string()),
         };
         let (text, first, last) = (self.text, tokens.start, tokens.end.saturating_sub(1));
+        if tokens.len() > 2 && text.is_any(first, hide::JSON_FORMS) && text.is(first + 1, "(") {
+            self.unprintable("its SQL/JSON syntax");
+        }
         match (tokens.len(), text.kind(first)) {
             (1, Some(Lexed::Number | Lexed::String)) => self.literal(first),
             (1, Some(Lexed::Parameter)) => Expr::verbatim(text, tokens).args.remove(0),

@@ -125,8 +125,9 @@ impl<'a> Binder<'a> {
             if name.contains([hide::MARK, expr::HOLE]) {
                 return Err(unsupported("a name with a control character"));
             }
-            if name.contains('"') {
-                self.unprintable("a name with a double quote");
+            // sqlparser's printer would take these for escapes.
+            if name.contains("\"\"") || name.contains("\\\"") {
+                self.unprintable("a name with a double quote after another or after a backslash");
             }
         }
         self.statement(&parse::parse(self.text, self.shared.max_depth)?)

@@ -339,7 +339,7 @@ impl Binder<'_> {
         let expr = self.expr(key)?;
         if let Some(constant) = expr.constant().filter(|own| own.cast.is_none() && !own.negated)
             && let Origin::Literal { text, position } = &constant.origin
-            && let Ok(number) = text.parse::<u16>()
+            && let Some(number) = small_integer(text)
         {
             self.shared.structural_literals.extend(position.map(|position| (position, text.clone())));
             return match usize::from(number).checked_sub(1) {
@@ -379,4 +379,12 @@ impl Binder<'_> {
         let wait = if at < tokens.end { format!(" {}", text.slice(at..tokens.end)) } else { String::new() };
         Ok(Lock { strength: text.slice(tokens.start..strength_end).to_owned(), of, wait })
     }
+}
+
+/// Postgres 16 also reads other bases, and underscores between digits.
+fn small_integer(literal: &str) -> Option<u16> {
+    let digits = literal.to_ascii_lowercase().replace('_', "");
+    let based = |(prefix, base)| Some((digits.strip_prefix(prefix)?, base));
+    let (digits, base) = [("0x", 16), ("0o", 8), ("0b", 2), ("", 10)].into_iter().find_map(based)?;
+    u16::from_str_radix(digits, base).ok()
 }

@@ -8,7 +8,7 @@ use super::{Binder, Bound, hidden, object_name, unsupported};
 use crate::error::Result;
 use crate::sql::quote;
 use crate::sql::tree::{
-    Action, Assignment, Body, Conflict, Expr, From, Insert, MergeClause, Query, RelId, Table, When, Write,
+    Action, Assignment, Body, Conflict, Expr, From, Insert, Kind, MergeClause, Query, RelId, Table, When, Write,
 };
 
 impl Binder<'_> {
@@ -96,6 +96,13 @@ impl Binder<'_> {
             None => (Query::new(Body::Values(vec![Vec::new()])), false),
         };
         let mut bound = self.insert_into(target.rel, &insert.columns, source, open)?;
+        if let (Some(table), Body::Values(rows)) = (target.relation(), &mut bound.source.body) {
+            for (value, &column) in rows.iter_mut().flat_map(|row| row.iter_mut().zip(&bound.columns)) {
+                if let Kind::Constant(constant) = &mut value.kind {
+                    constant.max_length = table.columns.get(column).and_then(|own| own.max_length);
+                }
+            }
+        }
         bound.overriding = match insert.overriding {
             Some(ast::InsertOverriding::System) => " OVERRIDING SYSTEM VALUE",
             Some(ast::InsertOverriding::User) => " OVERRIDING USER VALUE",

@@ -2,12 +2,14 @@
 
 mod scan;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::scan::{Scan, is_clock};
 use super::text::Text;
 use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trigger};
+use crate::wire::oid::FIRST_USER;
 
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
@@ -25,6 +27,8 @@ pub struct Facts {
     pub returns_set: bool,
     /// Every function of the name is Postgres's own.
     pub builtin: bool,
+    /// Some are aggregates and some are not.
+    pub is_ambiguous: bool,
     /// It uses something that only home has.
     pub home: bool,
     /// It may use sharded tables, so a call must run on the machine of its key.
@@ -62,6 +66,13 @@ pub struct Reach {
     pub dynamic: bool,
     /// It holds DDL.
     pub defines: bool,
+    /// That DDL isn't only about temporary relations.
+    pub defines_lasting: bool,
+    pub conduct: Conduct,
+    /// It may give a value for a unique index without the shard key, in place of a default's.
+    pub supplies: bool,
+    /// A system catalog that it writes to.
+    pub written_catalog: Option<String>,
     /// It reads or writes the rows of a table, as opposed to only naming one.
     pub uses_rows: bool,
     pub volatile: bool,
@@ -105,6 +116,46 @@ pub struct Reach {
     pub internal_function: Option<String>,
 }
 
+/// What code may do that only running it will show.
+#[derive(Clone, Debug, Default)]
+pub struct Conduct {
+    /// A function that may do anything: an extension's, or one that builds SQL.
+    pub unread: Option<String>,
+    /// One of those may leave something in its backend's memory.
+    pub keeps_state: bool,
+    /// The settings that it may change, each with whether that may outlast the transaction.
+    pub settings: BTreeMap<String, bool>,
+    /// Set if it may change one whose name is worked out at run time, to the same.
+    pub sets_unnamed: Option<bool>,
+}
+
+impl Conduct {
+    pub fn needs_watching(&self) -> bool {
+        self.unread.is_some() || !self.settings.is_empty()
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.unread = self.unread.take().or_else(|| other.unread.clone());
+        self.keeps_state |= other.keeps_state;
+        self.sets_unnamed = self.sets_unnamed.max(other.sets_unnamed);
+        other.settings.iter().for_each(|(name, may_last)| *self.settings.entry(name.clone()).or_default() |= may_last);
+    }
+}
+
+/// What is known of the type of a call's argument.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Given {
+    Exactly(u32),
+    Builtin,
+    Unknown,
+}
+
+impl Given {
+    fn is_builtin(self) -> bool {
+        matches!(self, Self::Builtin | Self::Exactly(..FIRST_USER))
+    }
+}
+
 impl Reach {
     pub fn touches_sharded(&self) -> bool {
         self.sharded.is_some() || self.opaque_function.is_some()
@@ -133,14 +184,40 @@ impl<'a> Names<'a> {
         self.schema.functions_named(name).filter(visible).collect()
     }
 
-    pub fn facts(&self, name: &[String]) -> Facts {
-        let functions = self.functions(name);
+    /// The overloads that Postgres may choose for these arguments.
+    fn overloads(&self, name: &[String], arguments: &[Given]) -> Vec<&'a Function> {
+        let mut functions = self.functions(name);
+        let takes = |function: &Function, suits: fn(u32, Given) -> bool| {
+            let fit = |own: &Vec<u32>| {
+                own.len() == arguments.len() && own.iter().zip(arguments).all(|(&own, &given)| suits(own, given))
+            };
+            function.takes.as_ref().is_none_or(fit)
+        };
+        if functions.iter().any(|own| takes(own, |_, _| true)) {
+            functions.retain(|own| takes(own, |_, _| true));
+        }
+        // A domain or a cast may lead to a user's type, but Postgres's own aggregates take their types as they are.
+        let is_builtin_aggregate = |own: &&Function| own.aggregate && own.schema == "pg_catalog";
+        if functions.iter().any(is_builtin_aggregate) && arguments.iter().all(|own| own.is_builtin()) {
+            functions.retain(|own| !own.aggregate || own.takes.iter().flatten().all(|&oid| oid < FIRST_USER));
+        }
+        let is_exact = |own: &Function| takes(own, |own, given| given == Given::Exactly(own));
+        if functions.iter().any(|own| own.takes.is_some() && is_exact(own)) {
+            functions.retain(|own| is_exact(own));
+        }
+        functions
+    }
+
+    pub fn facts(&self, name: &[String], arguments: &[Given]) -> Facts {
+        let functions = self.overloads(name, arguments);
         let mut scan = Scan::new(self.schema);
         functions.iter().for_each(|function| scan.function(function));
         Facts {
             // These two are grammar, not entries of the catalog.
             aggregate: functions.iter().any(|function| function.aggregate)
                 || matches!(name, [only] if only == "json_arrayagg" || only == "json_objectagg"),
+            is_ambiguous: functions.iter().any(|own| own.aggregate != functions[0].aggregate)
+                && functions.iter().any(|own| own.schema != "pg_catalog"),
             volatile: scan.reach.volatile,
             returns_set: functions.iter().any(|function| function.returns_set),
             builtin: functions.iter().all(|function| function.schema == "pg_catalog" || is_clock(function)),

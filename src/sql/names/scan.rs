@@ -1,5 +1,6 @@
 //! Follows the names in SQL through views, functions, defaults and triggers, without parsing any of it.
 
+mod conduct;
 mod writes;
 
 use std::collections::HashSet;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use self::writes::may_cause;
 use super::{Names, Reach, Use};
-use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger};
+use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger, Unread};
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
 
@@ -28,6 +29,8 @@ const CHANGES_RULES: &[&str] = &[
     "salt_key",
     "id_column",
     "global_index",
+    "trust_unique",
+    "set_default",
     "take_hold",
     "empty_tables",
     "create_shadows",
@@ -93,6 +96,9 @@ impl<'a> Scan<'a> {
             let start = start - usize::from(text.follows(start, &["only"]));
             let is_target =
                 text.follows(start, &["into", "update"]) || text.after(start.max(2) - 2, "delete from") == Some(start);
+            if is_target && is_catalog_write(text, start, at, &name) && self.schema.relations_named(&name).is_empty() {
+                self.reach.written_catalog = Some(name.clone());
+            }
             // In code, a variable may share a table's name.
             if !self.schema.relations_named(&name).is_empty() && (names.is_some() || may_be_table(text, start)) {
                 let resolved = names.zip(text.qualified_name(text.skip(start, &["only (", "only"])));
@@ -101,6 +107,7 @@ impl<'a> Scan<'a> {
                     self.relation(relation);
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
                         self.written(relation, |event| may_cause(text, start, event));
+                        self.reach.supplies |= self.may_supply(text, start, relation);
                     }
                 }
             }
@@ -143,6 +150,9 @@ impl<'a> Scan<'a> {
         whole.settings_in_code |= own.settings;
         whole.defines |= own.defines;
         whole.sets_sequence |= own.sets_sequence;
+        whole.supplies |= own.supplies;
+        whole.conduct.add(&own.conduct);
+        whole.written_catalog = whole.written_catalog.take().or_else(|| own.written_catalog.clone());
         own
     }
 
@@ -203,27 +213,37 @@ impl<'a> Scan<'a> {
     pub fn code(&mut self, code: &str) {
         let text = Text::new(code, true);
         self.names(&text, None);
-        let starts = [";", "begin", "then", "else", "loop"];
+        self.note_conduct(&text);
         for at in 0..text.len() {
             if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
                 self.reach.dynamic = true;
                 // Its strings may show some of the tables that it will use.
                 for piece in (at..text.len()).take_while(|&at| !text.is(at, ";")).filter_map(|at| text.string(at)) {
-                    let kinds = self.apart(|scan| scan.names(&Text::new(&piece, true), None)).key_kinds;
-                    self.reach.key_kinds.extend(kinds);
+                    let piece = Text::new(&piece, true);
+                    let own = self.apart(|scan| {
+                        scan.names(&piece, None);
+                        scan.note_settings(&piece);
+                    });
+                    self.reach.key_kinds.extend(own.key_kinds);
+                    self.reach.supplies |= ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
+                        && self.schema.has_probed_index;
                 }
             }
-            let starts_statement = at == 0 || text.follows(at, &starts);
-            self.reach.defines |= starts_statement
-                && text.is_any(at, &["create", "alter", "drop", "grant", "revoke", "comment", "truncate"]);
             if text.is_any(at, &["from", "join", "into", "update"])
                 && let Some((name, _)) = text.qualified_name(text.skip(at + 1, &["only"]))
             {
                 self.reach.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
             }
-            self.reach.settings |= text.is_any(at, &["set", "reset"]) && starts_statement;
             // A reference row has its one lock on home, like a plain table's.
             self.reach.plain |= self.locks_reference(&text, at);
+        }
+    }
+
+    /// A function's code, in a reach that has yet to meet any DDL or EXECUTE.
+    fn body(&mut self, function: &str, source: &str) {
+        self.code(source);
+        if self.reach.dynamic || self.reach.defines_lasting {
+            self.reach.conduct.unread.get_or_insert_with(|| function.to_owned());
         }
     }
 
@@ -259,6 +279,10 @@ impl<'a> Scan<'a> {
         reach.volatile |= function.volatile;
         reach.may_act |= may_act(function);
         reach.may_lock |= function.volatile && function.schema != "pg_catalog";
+        if let Some(unread) = function.unread {
+            reach.conduct.unread.get_or_insert_with(|| name.to_owned());
+            reach.conduct.keeps_state |= unread == Unread::KeepsState;
+        }
         if function.schema == "keyway" {
             // These answer on any machine.
             reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");
@@ -293,8 +317,8 @@ impl<'a> Scan<'a> {
         let (sharded, reference) = (self.reach.sharded.take(), std::mem::take(&mut self.reach.reference));
         let (dynamic, changed_rules) = (std::mem::take(&mut self.reach.dynamic), self.reach.changes_rules);
         let settings = std::mem::take(&mut self.reach.settings);
-        let defined = std::mem::take(&mut self.reach.defines);
-        self.code(source);
+        let defined = [&mut self.reach.defines, &mut self.reach.defines_lasting].map(std::mem::take);
+        self.body(&function.name, source);
         let reach = &mut self.reach;
         reach.settings_in_code |= reach.settings;
         reach.settings |= settings;
@@ -302,19 +326,29 @@ impl<'a> Scan<'a> {
         let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
         reach.function_writes_reference |= reach.reference && writes;
         // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
-        let mentions = |words: &[&str]| words.iter().any(|word| text.mentions(word));
-        let is_lasting = mentions(&["create", "alter", "drop", "grant", "revoke"]) && !mentions(&["temp", "temporary"]);
         let truncates_copies = (reach.reference || reach.sharded.is_some()) && text.mentions("truncate");
-        let defines = (reach.defines && (is_lasting || truncates_copies)) || (reach.changes_rules && !changed_rules);
+        let defines =
+            reach.defines_lasting || (reach.defines && truncates_copies) || (reach.changes_rules && !changed_rules);
         if defines {
             reach.defining_function = Some(function.name.clone());
         }
         let is_opaque = reach.touches_sharded() || reach.dynamic || defines || function.routine.rule.is_some();
         (reach.opaque_function, reach.unseen_function) = (opaque, unseen);
-        reach.defines |= defined;
+        (reach.defines, reach.defines_lasting) = (reach.defines || defined[0], reach.defines_lasting || defined[1]);
         (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
         is_opaque
     }
+}
+
+/// Whether the name at `at`, which is a write's target from `start` on, is a catalog's that every machine has rows in.
+fn is_catalog_write(text: &Text<'_>, start: usize, at: usize, name: &str) -> bool {
+    let is_variable = text.follows(start, &["into"]) && !text.follows(start - 1, &["insert", "merge"]);
+    let is_elsewhere = text.is(at + 1, ".") || at > 1 && text.follows(at, &["."]) && !text.is(at - 2, "pg_catalog");
+    name.starts_with("pg_")
+        && name != "pg_settings"
+        && !name.starts_with("pg_largeobject")
+        && !is_variable
+        && !is_elsewhere
 }
 
 /// Whether a name that starts here may be a table's. After a comma or a parenthesis, that depends on whose list it is in.

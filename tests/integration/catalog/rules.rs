@@ -85,7 +85,7 @@ async fn a_key_may_be_retyped_while_its_rows_stay_put() {
     assert_refused(&owner, "ALTER TABLE t ALTER COLUMN k TYPE text").await;
     assert_refused(&owner, "ALTER TABLE t ALTER COLUMN k TYPE bigint USING k + 1").await;
     let [first] = cluster.keys().await;
-    assert_eq!(sqlstate(&cluster.machine(1).await, &format!("INSERT INTO t VALUES ({first})")).await, "23514");
+    assert_eq!(sqlstate(&cluster.machine(1).await, &format!("INSERT INTO t VALUES ({first})")).await, "0A000");
 }
 
 #[tokio::test]
@@ -93,9 +93,9 @@ async fn guards_come_back_when_disabled_or_dropped() {
     let (cluster, owner) = as_owner().await;
     let [first] = cluster.keys().await;
     run_each(&owner, &["SELECT keyway.shard_table('t', 'k')", "CREATE TABLE t (k int)"]).await;
-    for ddl in ["ALTER TABLE t DISABLE TRIGGER USER", "DROP TRIGGER keyway_shard_guard ON t"] {
+    for ddl in ["ALTER TABLE t DISABLE TRIGGER USER", "DROP TRIGGER \"Keyway_shard_guard\" ON t"] {
         run(&owner, ddl).await;
-        assert_eq!(sqlstate(&cluster.machine(1).await, &format!("INSERT INTO t VALUES ({first})")).await, "23514");
+        assert_eq!(sqlstate(&cluster.machine(1).await, &format!("INSERT INTO t VALUES ({first})")).await, "0A000");
     }
 }
 
@@ -117,7 +117,7 @@ async fn partitions_take_their_roots_rule_and_keep_it_when_detached() {
 
     run(&owner, "ALTER TABLE events DETACH PARTITION early").await;
     assert_eq!(rows(&owner, RULES).await, ["public|early|k|t", "public|events|k|t"]);
-    assert_eq!(sqlstate(&cluster.machine(0).await, &format!("INSERT INTO early VALUES ({second}, 1)")).await, "23514");
+    assert_eq!(sqlstate(&cluster.machine(0).await, &format!("INSERT INTO early VALUES ({second}, 1)")).await, "0A000");
     run(&owner, "ALTER TABLE events ATTACH PARTITION early FOR VALUES FROM (0) TO (10)").await;
     assert_eq!(cluster.on_machines("SELECT count(*) FROM events").await, ["0", "1", "0", "0"]);
 }

@@ -80,7 +80,7 @@ async fn a_new_server_becomes_a_machine_like_the_others() {
     let as_clerk = login.clone().user("clerk").password("till").connect().await;
     assert_eq!(value(&as_clerk, "SELECT current_schema, count(*) FROM orders").await, "Sh,op|0");
     for (sql, state) in [
-        ("INSERT INTO orders (buyer) VALUES (1)", "23514"),
+        ("INSERT INTO orders (buyer) VALUES (1)", "0A000"),
         ("INSERT INTO notes VALUES (1)", "0A000"),
         ("DELETE FROM lands", "0A000"),
         ("SELECT nextval('notes_id_seq')", "2200H"),

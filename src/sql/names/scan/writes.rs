@@ -1,6 +1,7 @@
 //! The triggers, defaults and checks that a write sets off.
 
 use super::Scan;
+use super::conduct::assigns_unique;
 use crate::placement::schema::{Event, Relation, Trigger};
 use crate::sql::names::Reach;
 use crate::sql::text::Text;
@@ -15,9 +16,15 @@ impl Scan<'_> {
             let source = self.schema.trigger_function(&trigger).and_then(|own| own.source.as_deref());
             let table = self.schema.relation(&trigger.table.schema, &trigger.table.name);
             self.reach.changes_keys |= source.zip(table).is_none_or(|(source, table)| may_change_key(source, table));
-            let Some(source) = source else { continue };
+            let Some(source) = source else {
+                self.unread_trigger(&trigger);
+                self.reach.supplies |=
+                    table.is_some_and(|table| !table.probed.is_empty()) && self.reach.conduct.unread.is_some();
+                continue;
+            };
+            self.reach.supplies |= table.is_some_and(|table| assigns_unique(source, table));
             self.seen.clear();
-            let own = self.apart(|scan| scan.code(source));
+            let own = self.apart(|scan| scan.body(&trigger.function.name, source));
             let reach = &mut self.reach;
             if own.plain || own.confined_by.is_some() {
                 reach.confined_by = Some(format!(
@@ -74,13 +81,20 @@ impl Scan<'_> {
         }
     }
 
+    fn unread_trigger(&mut self, trigger: &Trigger) {
+        if self.schema.trigger_function(trigger).is_some_and(|function| function.unread.is_some()) {
+            self.reach.conduct.unread.get_or_insert_with(|| trigger.function.name.clone());
+        }
+    }
+
     /// One that has no row with a key, and so no machine on which it could use sharded tables.
     fn keyless_trigger(&mut self, trigger: &Trigger) {
+        self.unread_trigger(trigger);
         let Some(function) = self.schema.trigger_function(trigger) else { return };
         let Some(source) = function.source.as_deref().filter(|source| self.seen.insert(source.as_ptr().addr())) else {
             return;
         };
-        let own = self.apart(|scan| scan.code(source));
+        let own = self.apart(|scan| scan.body(&function.name, source));
         let is_declared = trigger.on == Event::Truncate && function.routine.rule.is_some();
         if own.unseen_function.is_some() || (!own.key_kinds.is_empty() && !is_declared) {
             self.unseen(function.name.clone());

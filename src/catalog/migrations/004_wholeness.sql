@@ -1,0 +1,59 @@
+-- Format 4: what keeps a statement or an operator from acting on a part of the database.
+
+ALTER TABLE keyway.identity ALTER oldest_format SET DEFAULT 4;
+UPDATE keyway.identity SET oldest_format = 4;
+
+-- The home that this machine serves: the addresses at which proxies have reached it, and its latest runs.
+CREATE TABLE keyway.known_home (
+    cluster text,
+    mark text,
+    noted_at timestamptz NOT NULL DEFAULT pg_catalog.now(),
+    PRIMARY KEY (cluster, mark)
+);
+
+-- The unique indexes without the shard key whose supplied values are looked for on the other machines.
+CREATE TABLE keyway.probed_index (
+    -- Qualified, and so the same on every machine.
+    name text PRIMARY KEY,
+    index_id oid NOT NULL,
+    relation regclass NOT NULL,
+    columns name[] NOT NULL,
+    -- Null if its values can't be probed for.
+    types regtype[],
+    -- Those of its columns whose defaults never repeat, and the sequence behind the first, if any.
+    drawn name[] NOT NULL,
+    source regclass
+);
+
+-- The columns whose supplied values are taken on trust. The same on every machine.
+CREATE TABLE keyway.trusted_column (
+    schema_name name,
+    table_name name,
+    column_name name,
+    PRIMARY KEY (schema_name, table_name, column_name)
+);
+
+-- A statement's supplied values, on their way to the other machines. Each of `columns` is an array as text.
+CREATE UNLOGGED TABLE keyway.supplied (
+    transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    index_name text NOT NULL,
+    hashes bigint[] NOT NULL,
+    columns text[] NOT NULL
+);
+CREATE INDEX supplied_transaction ON keyway.supplied (transaction);
+
+-- Whoever supplies a value locks its row here, on home. It stays while an older snapshot could miss the value.
+CREATE UNLOGGED TABLE keyway.claimed_value (hash bigint PRIMARY KEY);
+
+DO $$
+DECLARE
+    target regclass;
+BEGIN
+    -- Under a publication of all tables, Postgres changes no row of a table that has no replica identity.
+    FOR target IN
+        SELECT oid FROM pg_catalog.pg_class c WHERE relnamespace = 'keyway'::regnamespace AND relkind = 'r'
+          AND NOT EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid = c.oid AND indisprimary) AND relname <> 'gate'
+    LOOP
+        EXECUTE pg_catalog.format('ALTER TABLE %s REPLICA IDENTITY FULL', target);
+    END LOOP;
+END $$;

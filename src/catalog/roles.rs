@@ -1,0 +1,34 @@
+//! What home says of the roles that the users log in as. A pooled connection outlives a change to its role, and a
+//! machine may have other defaults than home, so neither can be left to Postgres.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use super::Members;
+use super::snapshot::parse;
+use crate::config::Config;
+use crate::error::Result;
+
+/// By name.
+pub type Roles = BTreeMap<String, Role>;
+
+#[derive(Deserialize, PartialEq, Eq)]
+pub struct Role {
+    /// Changes with anything that decides whether it may log in.
+    pub login: i64,
+    /// What a new session of it has on home.
+    pub settings: Arc<BTreeMap<String, String>>,
+}
+
+pub(super) fn names(config: &Config) -> Vec<String> {
+    config.users.iter().map(|user| user.on_machines.user.clone()).collect()
+}
+
+pub(super) async fn read(members: &Members, home: &Client) -> Result<Roles> {
+    let names = members.roles.lock().clone();
+    parse(home.query_typed_one("SELECT keyway.describe_roles($1)", &[(&names, Type::TEXT_ARRAY)]).await?.try_get(0)?)
+}

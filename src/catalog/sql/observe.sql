@@ -1,0 +1,51 @@
+-- Watching what code does that Keyway can't read.
+
+-- What this transaction has done so far to all that such code must leave alone: the rows of the tables that this
+-- machine has only a part of, but for those that the statement itself uses, and the schema. Unlike locks, the
+-- counters also show what a block did before it caught an exception.
+CREATE OR REPLACE FUNCTION keyway.work_done(spared text[], writes boolean) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    IF NOT current_setting('track_counts')::boolean THEN
+        PERFORM keyway.refuse('Keyway can''t tell what this statement''s code reads while track_counts is off', 'Turn it on.');
+    END IF;
+    RETURN jsonb_build_object(
+        'tables', (
+            WITH RECURSIVE own (relation) AS (
+                SELECT keyway.family(oid)::oid FROM pg_class WHERE relname = ANY (spared::name[])
+                UNION SELECT CASE relation WHEN conrelid THEN confrelid ELSE conrelid END
+                      FROM own JOIN pg_constraint ON contype = 'f' AND relation IN (conrelid, confrelid) WHERE writes
+            ), counted AS (
+                SELECT coalesce(indrelid, c.oid) AS relation, pg_stat_get_xact_numscans(c.oid) AS scans,
+                       pg_stat_get_xact_tuples_returned(c.oid) + pg_stat_get_xact_tuples_inserted(c.oid)
+                       + pg_stat_get_xact_tuples_updated(c.oid) + pg_stat_get_xact_tuples_deleted(c.oid) AS rows
+                FROM pg_class c LEFT JOIN pg_index ON indexrelid = c.oid WHERE c.oid >= 16384 AND relkind IN ('r', 'i')
+            ), used AS MATERIALIZED (
+                SELECT relation, sum(scans) AS scans, sum(rows) AS rows FROM counted WHERE scans + rows > 0 GROUP BY relation)
+            SELECT coalesce(jsonb_object_agg(u.relation::regclass::text, ARRAY[scans, rows]), '{}')
+            FROM used u JOIN keyway.user_relation USING (relation) LEFT JOIN keyway.binding b ON b.relation::oid = u.relation
+            WHERE spared IS NOT NULL AND u.relation NOT IN (TABLE own)
+              AND (b.kind = 'sharded' OR b.kind IS NULL AND NOT keyway.at_home())),
+        -- TRUNCATE counts no rows.
+        'files', (SELECT coalesce(sum(relfilenode::bigint), 0) FROM keyway.binding JOIN pg_class ON oid = relation))
+        || (SELECT jsonb_build_object('catalogs', sum(changes), 'roles', sum(changes) FILTER (WHERE relname ~ '^pg_(auth|db_role|database)'))
+            FROM pg_class, LATERAL (SELECT pg_stat_get_xact_tuples_inserted(oid) + pg_stat_get_xact_tuples_updated(oid)
+                                           + pg_stat_get_xact_tuples_deleted(oid)) c (changes)
+            WHERE oid < 16384 AND relkind = 'r' AND relname !~ '^pg_(statistic|largeobject)');
+END $$;
+
+-- In the form of `exec::observe::Footprint`. It has no settings of its own, which would hide the session's.
+CREATE OR REPLACE FUNCTION keyway.footprint(names text[], is_observed boolean, spared text[], writes boolean) RETURNS text
+LANGUAGE sql RETURN keyway.portable((jsonb_build_object(
+    'settings', (SELECT coalesce(jsonb_object_agg(lower(name), current_setting(name, true)), '{}') FROM (
+        SELECT unnest(names) UNION ALL SELECT name FROM pg_settings WHERE is_observed AND source = 'session' AND name !~ '^transaction_') own (name)))
+    || CASE WHEN is_observed THEN keyway.work_done(spared, writes) ELSE '{}' END)::json);
+
+-- Equal on machines that have the same lasting objects.
+CREATE OR REPLACE FUNCTION keyway.schema_digest() RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    SELECT sum(hashtextextended(concat_ws(' ', kind, name, facts, CASE WHEN kind IN ('table', 'column', 'constraint', 'index') THEN printed END), 0))::text
+    FROM keyway.schema_items()
+$$;
+
+GRANT EXECUTE ON FUNCTION keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.portable TO PUBLIC;

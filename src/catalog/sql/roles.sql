@@ -1,0 +1,30 @@
+-- On home: what a new session of each of these roles starts from, in the form of `catalog::roles::Role`.
+CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANGUAGE sql STABLE AS $$
+    WITH known AS MATERIALIZED (
+        SELECT lower(name) AS name, source, reset_val, boot_val FROM pg_settings WHERE context = 'user'
+    ), server AS MATERIALIZED (
+        -- Those that change what a statement means. This connection's own settings hide some of the server's.
+        SELECT name, CASE WHEN source IN ('default', 'environment variable', 'configuration file', 'command line') THEN reset_val
+                          ELSE coalesce((SELECT setting FROM pg_file_settings f WHERE lower(f.name) = k.name AND error IS NULL
+                                         ORDER BY seqno DESC LIMIT 1), boot_val) END AS value
+        FROM known k WHERE name IN (
+            'timezone', 'datestyle', 'intervalstyle', 'timezone_abbreviations', 'search_path', 'extra_float_digits', 'bytea_output',
+            'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmloption', 'xmlbinary', 'array_nulls',
+            'standard_conforming_strings', 'backslash_quote', 'transform_null_equals', 'quote_all_identifiers', 'row_security',
+            'default_transaction_isolation', 'gin_fuzzy_search_limit'))
+    SELECT coalesce(jsonb_object_agg(wanted, jsonb_build_object(
+        'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, rolpassword, rolvaliduntil < now(),
+                                            has_database_privilege(r.oid, current_database(), 'CONNECT')), 0),
+        'settings', (
+            SELECT jsonb_object_agg(name, value ORDER BY rank) FROM (
+                SELECT name, value, 0 FROM server WHERE value IS NOT NULL
+                UNION ALL
+                SELECT name, substr(entry, strpos(entry, '=') + 1), 1 + (setdatabase <> 0)::int + 2 * (setrole <> 0)::int
+                FROM pg_db_role_setting, unnest(setconfig) entry, lower(split_part(entry, '=', 1)) name
+                WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())) AND setrole IN (0, r.oid)
+                  AND (name IN (SELECT name FROM known) OR name ~ '[.]' AND pg_settings_get_flags(name) IS NULL)
+                  AND name <> 'client_encoding') s (name, value, rank)))), '{}')::text
+    FROM unnest(names) wanted LEFT JOIN pg_authid r ON rolname = wanted
+$$;
+
+REVOKE ALL ON FUNCTION keyway.describe_roles FROM PUBLIC;

@@ -1,0 +1,206 @@
+//! Code that Keyway can't read runs where its statement does, and is judged by what it did there.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::statement::{Call, Fetch};
+use super::{Context, Executor};
+use crate::error::{Error, Result};
+use crate::placement::{HOME, MachineId, MachineSet};
+use crate::sql::names::{Conduct, Reach};
+use crate::sql::quote;
+use crate::sql::text::Text;
+
+/// A running statement's.
+pub(super) struct Observation {
+    conduct: Conduct,
+    /// A call of `keyway.footprint`.
+    footprint: String,
+    /// Those that have noted how things stood before it.
+    pub machines: MachineSet,
+    /// It uses no table by itself, so that it may be run again on the other machines.
+    is_repeatable: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Footprint {
+    settings: BTreeMap<String, Option<String>>,
+    /// Scans, and rows read or written.
+    tables: BTreeMap<String, (u64, u64)>,
+    files: u64,
+    /// Rows changed in the system catalogs.
+    catalogs: u64,
+    roles: u64,
+}
+
+/// One machine's footprints from before and after.
+struct Change(MachineId, Footprint, Footprint);
+
+impl Change {
+    fn used_table(&self, needs_rows: bool) -> Option<&String> {
+        let is_used = |(name, now): &(&String, &(u64, u64))| {
+            let before = self.1.tables.get(*name).copied().unwrap_or_default();
+            now.1 != before.1 || !needs_rows && now.0 != before.0
+        };
+        self.2.tables.iter().find(is_used).map(|(name, _)| name)
+    }
+}
+
+fn partial_use(code: &str, table: &str) -> Error {
+    Error::refusal(
+        format!("function \"{code}\" used table {table}, of which one machine has only a part"),
+        "Keyway can't read its code. Send its statements from the client, or make the table a reference table.",
+    )
+}
+
+fn partial_change(code: &str) -> Error {
+    Error::refusal(
+        format!("function \"{code}\" changed the schema or emptied a table, and can't do the same on every machine"),
+        "Send that DDL from the client, or call the function in a statement of its own.",
+    )
+}
+
+impl Observation {
+    pub fn of(reach: &Reach) -> Option<Box<Self>> {
+        let conduct = Some(&reach.conduct).filter(|own| own.needs_watching())?;
+        // Code that is known to keep to a key may use any table's rows for that key.
+        let spared = match reach.opaque_function.is_none() && reach.triggers.is_empty() {
+            true => quote::text_array(reach.tables.iter().map(|table| &table.name)),
+            false => "NULL".to_owned(),
+        };
+        let (names, writes) =
+            (quote::text_array(conduct.settings.keys()), reach.tables.iter().any(|table| table.is_written));
+        let footprint = format!("keyway.footprint({names}, {}, {spared}, {writes})", conduct.unread.is_some());
+        let is_repeatable = reach.tables.is_empty();
+        Some(Box::new(Self { conduct: conduct.clone(), footprint, machines: MachineSet::EMPTY, is_repeatable }))
+    }
+}
+
+/// The statement's own use of a table hides any other, so code must not be given that table's name.
+pub(super) fn check_arguments(call: Call<'_>, reach: &Reach, context: &Context) -> Result<()> {
+    let (Some(code), Some(_)) = (&reach.conduct.unread, &reach.sharded) else { return Ok(()) };
+    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
+    let parameters =
+        call.arguments.iter().flat_map(|own| own.values()).filter_map(|own| str::from_utf8(own.bytes?).ok());
+    let is_called = (0..text.len()).any(|at| text.name(at).as_ref() == Some(code));
+    for value in
+        (0..text.len()).filter_map(|at| text.string(at)).chain(parameters.map(str::to_owned)).filter(|_| is_called)
+    {
+        if let Some(table) = context.names().reach_of_code(&value).sharded {
+            return Err(partial_use(code, &table));
+        }
+    }
+    Ok(())
+}
+
+impl Executor {
+    /// Before the statement's first request to each of these machines.
+    pub(super) fn start_observing(&mut self, machines: MachineSet) {
+        let Some(observation) = &mut self.observation else { return };
+        let sql = format!("SELECT pg_catalog.set_config('keyway.footprint', {}, true)", observation.footprint);
+        self.txn.conns(machines.minus(observation.machines)).for_each(|(_, conn)| conn.precede(&sql));
+        observation.machines = observation.machines.union(machines);
+    }
+
+    /// Also after an error, which undoes nothing in a library's memory. That stays with this session, or is ended.
+    pub(super) fn end_observation(&mut self) -> Option<Box<Observation>> {
+        let observation = self.observation.take()?;
+        let marked = if observation.conduct.keeps_state { observation.machines } else { MachineSet::EMPTY };
+        if marked.intersection(self.txn.machines()).contains(HOME) {
+            self.txn.pin();
+            self.has_loaded = true;
+        }
+        self.txn.conns(marked.minus(MachineSet::only(HOME))).for_each(|(_, conn)| conn.retire());
+        Some(observation)
+    }
+
+    pub(super) async fn finish_observing(&mut self, call: Call<'_>, context: &Context) -> Result<()> {
+        let Some(observation) = self.end_observation() else { return Ok(()) };
+        self.txn.distrust_settings();
+        let (code, changes) =
+            (observation.conduct.unread.as_deref().unwrap_or_default(), self.changes_of(&observation).await?);
+        let may_define = changes.iter().any(|Change(_, before, now)| before.catalogs != now.catalogs);
+        let has_defined = may_define && self.has_lasting_change(&changes, context).await?;
+        // DDL looks into the tables that it makes. If it finds no rows on any machine, it has missed none.
+        if let Some(table) = changes.iter().find_map(|change| change.used_table(has_defined)) {
+            return Err(partial_use(code, table));
+        }
+        if has_defined {
+            if !observation.is_repeatable || observation.machines != MachineSet::only(HOME) {
+                return Err(partial_change(code));
+            }
+            self.repeat_elsewhere(call, &observation).await?;
+        } else if changes.iter().any(|Change(_, before, now)| before.files != now.files) {
+            return Err(partial_change(code));
+        }
+        if may_define {
+            self.confine_temporary_tables().await?;
+        }
+        for Change(machine, before, now) in &changes {
+            for name in now.settings.keys().chain(before.settings.keys().filter(|own| !now.settings.contains_key(*own)))
+            {
+                if before.settings.get(name) != now.settings.get(name) {
+                    self.adopt_setting(name, observation.conduct.settings.get(name) != Some(&false), *machine).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn changes_of(&mut self, observation: &Observation) -> Result<Vec<Change>> {
+        let machines = observation.machines.intersection(self.txn.machines());
+        let sql = format!("SELECT pg_catalog.current_setting('keyway.footprint', true), {}", observation.footprint);
+        let replies = self.ask_each(machines, &sql, &[]).await?;
+        let change = |(machine, reply): (MachineId, &crate::backend::Reply)| {
+            let [before, now] = [0, 1].map(|column| serde_json::from_str(reply.text(0, column)?).ok());
+            Some(Change(machine, before?, now?))
+        };
+        machines.iter().zip(&replies).map(change).collect::<Option<_>>().ok_or_else(|| {
+            Error::refusal("this statement's code has reset all settings, Keyway's too", "Have it reset them by name.")
+        })
+    }
+
+    /// As opposed to one to temporary objects.
+    async fn has_lasting_change(&mut self, changes: &[Change], context: &Context) -> Result<bool> {
+        let all = context.snapshot.map.machines();
+        if all.len() == 1 || changes.iter().any(|Change(_, before, now)| before.roles != now.roles) {
+            return Ok(true);
+        }
+        self.join(all, &context.snapshot).await?;
+        self.schemas_agree(all).await.map(|agree| !agree)
+    }
+
+    async fn schemas_agree(&mut self, all: MachineSet) -> Result<bool> {
+        let digests = self.ask_each(all, "SELECT keyway.schema_digest()", &[]).await?;
+        Ok(digests.iter().all(|digest| digest.rows == digests[0].rows))
+    }
+
+    async fn repeat_elsewhere(&mut self, call: Call<'_>, observation: &Observation) -> Result<()> {
+        let (code, context) =
+            (observation.conduct.unread.as_deref().unwrap_or_default(), self.begin_change(false).await?);
+        let all = context.snapshot.map.machines();
+        let (others, footprint) = (all.minus(MachineSet::only(HOME)), observation.footprint.clone());
+        self.observation =
+            Some(Box::new(Observation { conduct: observation.conduct.clone(), footprint, ..*observation }));
+        self.start_observing(others);
+        for machine in others.iter() {
+            self.send_as_written(Call { describe: None, ..call }, machine, b"", Fetch::All, &context)?;
+        }
+        self.muted = others;
+        // It has worked on home, so an error here is no fault of the statement's.
+        self.replies(others).await.map_err(|error| partial_change(code).detail(error.message()))?;
+        self.muted = MachineSet::EMPTY;
+        if let Some(mut repeated) = self.end_observation() {
+            repeated.machines = others;
+            if let Some(table) = self.changes_of(&repeated).await?.iter().find_map(|change| change.used_table(true)) {
+                return Err(partial_use(code, table));
+            }
+        }
+        if !self.schemas_agree(all).await? {
+            return Err(partial_change(code));
+        }
+        self.reconcile(&context).await
+    }
+}

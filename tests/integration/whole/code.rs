@@ -1,0 +1,142 @@
+//! Code that Keyway can't read, or that does more than use rows.
+
+use super::*;
+use crate::moves::succeed;
+
+/// Keyway reads no function that belongs to an extension.
+async fn add_unread(cluster: &Cluster, signature: &str, body: &str) {
+    let create = format!("CREATE FUNCTION {signature} RETURNS bigint LANGUAGE plpgsql AS $$ BEGIN {body} END $$");
+    cluster.both("CREATE EXTENSION IF NOT EXISTS tablefunc").await;
+    cluster.both(&create).await;
+    cluster.both(&format!("ALTER EXTENSION tablefunc ADD FUNCTION {signature}")).await;
+}
+
+#[tokio::test]
+async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster.both("CREATE TABLE plain AS SELECT 1 AS n").await;
+    add_unread(&cluster, "size_of(t text)", "EXECUTE 'SELECT count(*)::text FROM ' || t INTO t; RETURN t;").await;
+    add_unread(
+        &cluster,
+        "hiding()",
+        "RAISE '%', (SELECT count(*) FROM items); EXCEPTION WHEN OTHERS THEN RETURN SQLERRM;",
+    )
+    .await;
+    add_unread(&cluster, "emptying()", "DELETE FROM items; RETURN 0;").await;
+    add_unread(&cluster, "truncating()", "TRUNCATE items; RETURN 0;").await;
+    assert_same(&cluster, &["SELECT size_of('plain')"]).await;
+
+    let client = cluster.proxy().await;
+    for sql in [
+        "SELECT size_of('ite' || 'ms')",
+        "SELECT size_of('items') FROM items WHERE k = 1",
+        "SELECT hiding()",
+        "SELECT emptying()",
+        "DO $$ BEGIN PERFORM emptying(); END $$",
+        "SELECT * FROM connectby('items', 'k', 'n', '0', 0) AS t (k bigint, n bigint, depth int)",
+    ] {
+        assert_refused(&client, sql, "items").await;
+    }
+    assert_refused(&client, "SELECT truncating()", "emptied a table").await;
+    assert_refused(&client, "SELECT size_of('plain') FROM items", "plain").await;
+    assert_eq!(value(&client, "SELECT count(*) FROM items").await, "40");
+}
+
+#[tokio::test]
+async fn an_extensions_ddl_reaches_every_machine() {
+    let cluster = Cluster::new().await;
+    run(&cluster.proxy().await, "SELECT keyway.shard_table('readings', 'meter')").await;
+    cluster.both("CREATE TABLE readings (meter bigint, week int) PARTITION BY LIST (week)").await;
+    let partition = "EXECUTE format('CREATE TABLE week_%1$s PARTITION OF readings FOR VALUES IN (%1$s)', w); RETURN w;";
+    add_unread(&cluster, "open_week(w int)", partition).await;
+    add_unread(&cluster, "uneven()", "EXECUTE format('CREATE TABLE %I ()', random()); RETURN 0;").await;
+    add_unread(&cluster, "scratch()", "CREATE TEMP TABLE scratch AS SELECT 7 AS n; RETURN 0;").await;
+    let fill = "INSERT INTO readings SELECT g, 1 + g % 2 FROM generate_series(1, 40) g";
+    let statements =
+        ["SELECT open_week(1)", "DO $$ BEGIN PERFORM open_week(2); END $$", fill, "SELECT count(*) FROM week_2"];
+    assert_same(&cluster, &statements).await;
+    assert_same(&cluster, &["SELECT scratch()", "TABLE scratch"]).await;
+    assert_refused(&cluster.proxy().await, "SELECT uneven()", "can't do the same on every machine").await;
+    succeed(&cluster, &["verify"]).await;
+}
+
+#[tokio::test]
+async fn ddl_in_a_function_or_trigger_is_refused_unless_it_is_temporary() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster
+        .both(
+            "CREATE TABLE signups (name text);
+             CREATE FUNCTION widen() RETURNS void LANGUAGE plpgsql AS 'BEGIN ALTER TABLE signups ADD temp int; END';
+             CREATE FUNCTION jot() RETURNS int LANGUAGE plpgsql AS
+                 'BEGIN CREATE TEMP TABLE jotted (n int); CREATE INDEX ON jotted (n); DROP TABLE jotted; RETURN 1; END';
+             CREATE FUNCTION obey() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN EXECUTE NEW.name; RETURN NEW; END';
+             CREATE TRIGGER obey AFTER INSERT ON signups FOR EACH ROW EXECUTE FUNCTION obey()",
+        )
+        .await;
+    assert_same(&cluster, &["SELECT jot()", "INSERT INTO signups VALUES ('SELECT 1')"]).await;
+    let client = cluster.proxy().await;
+    assert_refused(&client, "SELECT widen()", "widen").await;
+    assert_refused(&client, "INSERT INTO signups VALUES ('CREATE TABLE acme ()')", "changed the schema").await;
+    assert_refused(&client, "INSERT INTO signups VALUES ('DELETE FROM items')", "items").await;
+    succeed(&cluster, &["verify"]).await;
+}
+
+#[tokio::test]
+async fn a_cast_may_not_read_sharded_rows() {
+    let cluster = with_items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    let define =
+        |body: &str| format!("CREATE OR REPLACE FUNCTION to_tally(int) RETURNS tally LANGUAGE sql AS '{body}'");
+    let (harmless, counting) = (define("SELECT 1::bigint"), define("SELECT count(*) FROM items"));
+    let cast = "CREATE CAST (int AS tally) WITH FUNCTION to_tally(int)";
+    run(&client, &format!("CREATE TYPE tally AS (n bigint); {counting}")).await;
+    assert_refused(&client, cast, "to_tally").await;
+    run(&client, &format!("{harmless}; {cast}; SELECT 1::tally; {counting}")).await;
+    assert_refused(&client, "SELECT 1::tally", "tally").await;
+}
+
+#[tokio::test]
+async fn a_functions_setting_holds_on_every_machine_for_as_long_as_in_postgres() {
+    let cluster = with_items(Cluster::builder().one_connection()).await;
+    for (name, body) in [
+        ("briefly", "SET LOCAL app.who = 'ann'"),
+        ("lastingly", "PERFORM set_config('app.who', 'bob', false); SET TimeZone = 'Asia/Tokyo'"),
+        ("undone", "BEGIN SET app.who = 'eve'; RAISE 'no'; EXCEPTION WHEN OTHERS THEN NULL; END"),
+        ("unnamed", "PERFORM set_config('app.' || 'who', 'eve', false)"),
+    ] {
+        cluster
+            .both(&format!("CREATE FUNCTION {name}() RETURNS void LANGUAGE plpgsql AS $$ BEGIN {body}; END $$"))
+            .await;
+    }
+    let seen =
+        "SELECT nullif(current_setting('app.who', true), ''), to_timestamp(0), count(*) FROM items GROUP BY 1, 2";
+    let calls = ["BEGIN", "SELECT briefly()", seen, "COMMIT", seen, "BEGIN", "SELECT lastingly()", "ROLLBACK", seen];
+    assert_same(&cluster, &calls).await;
+    assert_same(
+        &cluster,
+        &["SELECT lastingly()", seen, "SELECT undone()", seen, "DO 'BEGIN RESET app.who; END'", seen],
+    )
+    .await;
+    assert_same(&cluster, &[seen]).await;
+    assert_refused(&cluster.proxy().await, "SELECT unnamed()", "name Keyway can't read").await;
+}
+
+#[tokio::test]
+async fn a_librarys_state_stays_with_its_session() {
+    let cluster = with_items(Cluster::builder().one_connection()).await;
+    cluster.both("CREATE EXTENSION pg_trgm").await;
+    let similar = "SELECT count(*) FROM items WHERE ('word' || n) % 'words'";
+    assert_same(&cluster, &[similar, "SELECT set_limit(0.9)", similar, "SELECT show_limit()"]).await;
+    assert_same(&cluster, &[similar, "SELECT show_limit()"]).await;
+}
+
+#[tokio::test]
+async fn a_declared_routine_may_not_plainly_use_a_second_key() {
+    let cluster = with_items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    let create = "CREATE PROCEDURE pay(payer bigint, payee bigint) LANGUAGE plpgsql AS $$ BEGIN
+        UPDATE items SET n = n - 1 WHERE k = payer; UPDATE items SET n = n + 1 WHERE k = payee; END $$";
+    run(&client, create).await;
+    run(&client, "SELECT keyway.route_function('pay', 'payer')").await;
+    assert_refused(&client, "CALL pay(1, 2)", "\"payee\"").await;
+}

@@ -1,0 +1,57 @@
+//! Logins and default settings, which pooled connections would outlive.
+
+use super::*;
+
+async fn with_own_role() -> Cluster {
+    let builder = Cluster::builder().machines(Machines::private(2).await).own_oracle();
+    with_items(builder.user("clerk", "")).await
+}
+
+#[tokio::test]
+async fn every_connection_has_homes_settings() {
+    let cluster = with_own_role().await;
+    let database = &cluster.database;
+    let zones = "SELECT DISTINCT current_setting('TimeZone') FROM items";
+    let client = cluster.proxy().await;
+    run(&cluster.machine(1).await, &format!("ALTER DATABASE {database} SET TimeZone = 'Asia/Tokyo'")).await;
+    run(&cluster.machine(0).await, &format!("ALTER DATABASE {database} SET TimeZone = 'America/Lima'")).await;
+    eventually(&client, zones, "America/Lima").await;
+    run(&client, "ALTER ROLE postgres SET TimeZone = 'Europe/Oslo'").await;
+    assert_eq!(value(&cluster.proxy().await, zones).await, "Europe/Oslo");
+}
+
+#[tokio::test]
+async fn a_role_that_may_no_longer_log_in_is_turned_away() {
+    let cluster = with_own_role().await;
+    let (admin, login) = (cluster.proxy().await, cluster.proxy_login().user("clerk"));
+    let (session, database) = (login.connect().await, &cluster.database);
+    for (change, undo, state) in [
+        ("ALTER ROLE clerk NOLOGIN".to_owned(), "ALTER ROLE clerk LOGIN".to_owned(), "28000"),
+        ("ALTER ROLE clerk PASSWORD 'other'".into(), format!("ALTER ROLE clerk PASSWORD '{PASSWORD}'"), "28P01"),
+        ("ALTER ROLE clerk VALID UNTIL '2001-01-01'".into(), "ALTER ROLE clerk VALID UNTIL 'infinity'".into(), "28P01"),
+        (
+            format!("REVOKE CONNECT ON DATABASE {database} FROM PUBLIC"),
+            format!("GRANT CONNECT ON DATABASE {database} TO PUBLIC"),
+            "42501",
+        ),
+    ] {
+        run(&admin, &change).await;
+        let error = login.try_connect().await.err().unwrap_or_else(|| panic!("it logged in after {change}"));
+        assert_eq!(error.code().map(|code| code.code()), Some(state), "{change}: {error:?}");
+        run(&session, "SELECT 1").await;
+        run(&admin, &undo).await;
+        login.connect().await;
+    }
+    assert_eq!(cluster.server.process.output().matches("refused a login").count(), 4);
+}
+
+#[tokio::test]
+async fn no_password_is_sent_in_clear() {
+    let cluster = with_own_role().await;
+    cluster.machines.write(0, "pg_hba.conf", "host all all 127.0.0.1/32 password\n");
+    cluster.machines.restart(0).await;
+    let status = cluster.command(&["status"]).await;
+    assert!(!status.status.success() && status.stderr.contains("password in clear"), "{}", status.output());
+    let error = failure(&cluster.proxy().await, "TABLE items").await;
+    assert!(error.message().contains("password in clear"), "{error:?}");
+}

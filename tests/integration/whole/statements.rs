@@ -1,0 +1,105 @@
+//! Statements that would mean something else on several machines.
+
+use super::*;
+
+#[tokio::test]
+async fn what_names_one_machines_rows_or_objects_is_refused() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster.both("CREATE EXTENSION tsm_system_rows; CREATE TYPE stage AS ENUM ('a')").await;
+    cluster.sharded("trail", "k", "k bigint, source regclass").await;
+    cluster.both("INSERT INTO trail SELECT k, 'items' FROM items").await;
+    let client = cluster.proxy().await;
+    for (sql, cause) in [
+        ("DELETE FROM items WHERE ctid = '(0,1)'", "ctid"),
+        ("UPDATE items i SET n = 0 WHERE '(0,1)'::tid = i.ctid", "ctid"),
+        ("SELECT * FROM items WHERE ctid = ANY (ARRAY['(0,1)'::tid])", "ctid"),
+        ("SELECT count(*) FROM items TABLESAMPLE system_rows(10)", "TABLESAMPLE"),
+        ("UPDATE pg_enum SET enumlabel = 'b'", "pg_enum"),
+        ("DO 'BEGIN DELETE FROM pg_catalog.pg_description WHERE false; END'", "pg_description"),
+        ("SELECT relname FROM trail JOIN pg_class c ON c.oid = source", "OIDs"),
+        ("SELECT DISTINCT source::oid FROM trail", "OIDs"),
+    ] {
+        assert_refused(&client, sql, cause).await;
+    }
+    run(&client, "DELETE FROM items WHERE k = 1 AND ctid = '(9,9)'").await;
+    assert_same(
+        &cluster,
+        &["SELECT DISTINCT source::text FROM trail", "SELECT count(*) FROM items TABLESAMPLE system (100)"],
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_key_that_changes_out_of_sight_is_refused_with_its_cause() {
+    let cluster = Cluster::new().await;
+    cluster.reference("orgs", "slug text PRIMARY KEY").await;
+    cluster.sharded("files", "org", "org text REFERENCES orgs ON UPDATE CASCADE").await;
+    cluster.sharded("members", "k", "k bigint PRIMARY KEY").await;
+    cluster.sharded("loans", "k", "k bigint REFERENCES members").await;
+    let ([a, b], client) = (cluster.keys().await, cluster.proxy().await);
+    let setup = format!(
+        "INSERT INTO orgs SELECT generate_series(1, 9); INSERT INTO files TABLE orgs;
+         INSERT INTO members VALUES ({a}), ({b}); INSERT INTO loans VALUES ({a});
+         CREATE FUNCTION same() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+         CREATE TRIGGER same BEFORE UPDATE ON loans FOR EACH ROW EXECUTE FUNCTION same()"
+    );
+    run(&client, &setup).await;
+    assert_refused(&client, "UPDATE orgs SET slug = slug || 'x'", "does not belong").await;
+    assert_refused(&client, &format!("UPDATE loans SET k = {b}"), "can't move to another machine").await;
+    run(&client, "SET session_replication_role = replica").await;
+    assert_refused(&client, &format!("UPDATE loans SET k = {b}"), "can't move to another machine").await;
+}
+
+#[tokio::test]
+async fn a_call_is_taken_for_the_overload_that_postgres_chooses() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster
+        .both(
+            "CREATE FUNCTION max(a int, b int) RETURNS int IMMUTABLE RETURN greatest(a, b);
+             CREATE TYPE tint AS ENUM ('red');
+             CREATE FUNCTION min(tint, tint) RETURNS tint IMMUTABLE RETURN $1;
+             CREATE AGGREGATE sum(tint) (sfunc = min, stype = tint)",
+        )
+        .await;
+    let sums = "SELECT sum(n), sum(n * 2), max(n), min(k) FROM items";
+    assert_same(&cluster, &["SELECT max(n, 20) FROM items ORDER BY 1", sums, "SELECT sum('red'::tint) FROM items"])
+        .await;
+    let route = rows(&cluster.proxy().await, &format!("EXPLAIN (ROUTE) {sums}")).await;
+    assert!(route[0].starts_with("merge"), "{route:?}");
+}
+
+#[tokio::test]
+async fn unusual_statements_give_postgress_answer() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster
+        .sharded("docs", "k", "k bigint, \"size 3\"\"\" jsonb, id int GENERATED ALWAYS AS IDENTITY (INCREMENT 3)")
+        .await;
+    cluster.sharded("codes", "code", "code varchar(3)").await;
+    cluster.both("CREATE TYPE tier AS ENUM ('free'); CREATE DOMAIN plan AS tier").await;
+    cluster.reference("plans", "id plan PRIMARY KEY, seats int").await;
+    let statements = [
+        "MERGE INTO docs d USING (SELECT 41 - k AS k FROM items) s ON d.k = s.k WHEN NOT MATCHED THEN INSERT VALUES (s.k, to_jsonb(s))",
+        "SELECT \"size 3\"\"\" FROM docs ORDER BY 1",
+        "SELECT identity_increment FROM information_schema.columns WHERE table_name = 'docs' ORDER BY 1",
+        "SELECT * FROM information_schema.columns WHERE table_name = 'codes'",
+        "INSERT INTO codes VALUES ('abc  '), ('abd  '), ('äbe  '), ('a     '), ('b ')",
+        "SELECT length(code) FROM codes WHERE code IN ('abc', 'äbe', 'a  ', 'b ') ORDER BY 1",
+        "INSERT INTO plans VALUES ('free', -1)",
+        "UPDATE plans SET seats = seats - 1",
+        "ALTER TABLE plans ADD CHECK (seats > 0) NOT VALID",
+        "ALTER TABLE plans ADD token uuid DEFAULT gen_random_uuid()",
+        "SET transform_null_equals = on",
+        "SELECT count(*) FROM items i LEFT JOIN docs d ON d.k = i.k AND i.n > 9 WHERE d.k = NULL",
+    ];
+    assert_same(&cluster, &statements).await;
+    assert_eq!(sqlstate(&cluster.proxy().await, "INSERT INTO plans VALUES ('free', -1)").await, "23514");
+    crate::moves::succeed(&cluster, &["verify"]).await;
+}
+
+#[tokio::test]
+async fn a_portal_that_ends_in_its_first_execute_is_closed() {
+    let cluster = with_items(Cluster::builder()).await;
+    let script = Script::queries(["BEGIN"]).parse("", "SELECT n FROM items WHERE k = 1", &[]);
+    let script = script.bind("rows", "", &[]).execute("rows", 50).close_portal("rows").sync();
+    cluster.same(script.query("ALTER TABLE items ADD note text").query("COMMIT")).await;
+}
