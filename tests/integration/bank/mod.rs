@@ -53,14 +53,15 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
     cluster.server.kill().await;
     let mut seeds = StdRng::seed_from_u64(seed);
     let mut nemesis = Nemesis::new(&cluster, StdRng::from_rng(&mut seeds)).await;
-    std::env::var("KEYWAY_BANK_WITHOUT").iter().for_each(|mechanism| nemesis.switch_off(mechanism));
+    let without = std::env::var("KEYWAY_BANK_WITHOUT").ok();
+    without.iter().for_each(|mechanism| nemesis.switch_off(mechanism));
     let (logins, history, open) = (nemesis.logins(), RefCell::new(History::default()), Cell::new(true));
 
     let tellers = logins.iter().cycle().take(6);
     let tellers = join_all(tellers.map(|login| clients::teller(login, StdRng::from_rng(&mut seeds), &history, &open)));
     let readers =
         logins.iter().flat_map(|login| Reading::ALL.map(|read| clients::reader(login, read, &history, &open)));
-    let appends = RefCell::new(lists::History::default());
+    let appends = RefCell::new(lists::History::without(without.as_deref()));
     let list_clients = logins.iter().flat_map(|login| [true, true, true, false, false].map(|writes| (login, writes)));
     let list_clients = join_all(
         list_clients.map(|(login, writes)| lists::client(login, writes, StdRng::from_rng(&mut seeds), &appends, &open)),

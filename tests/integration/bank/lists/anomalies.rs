@@ -103,7 +103,8 @@ fn each_kind_of_anomaly_is_named() {
         rows: rows.iter().map(|(name, items)| (*name, items.to_vec())).collect(),
     };
     let kinds = |told: [Told; 3], events: Vec<Event>| -> Vec<String> {
-        let history = History { appends: told.map(|told| (vec![1, 2], told)).into(), sessions: vec![events] };
+        let history =
+            History { appends: told.map(|told| (vec![1, 2], told)).into(), sessions: vec![events], only: None };
         let found = check(&history, &Lists::from([(1, vec![0, 1]), (2, vec![0, 1])]));
         found.iter().map(|anomaly| anomaly.split(':').next().unwrap().to_owned()).collect()
     };

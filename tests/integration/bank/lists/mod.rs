@@ -58,16 +58,28 @@ pub struct History {
     /// By id: the lists that it appends to, and how it ended.
     pub appends: Vec<(Vec<i64>, Told)>,
     pub sessions: Vec<Vec<Event>>,
+    /// All clients keep to this one.
+    only: Option<Habit>,
 }
 
 impl History {
+    /// A run without a mechanism is short, so it crowds all clients into a habit that needs it.
+    pub fn without(mechanism: Option<&str>) -> Self {
+        let only = mechanism.map(|mechanism| match mechanism {
+            "key-changes" => Habit::ChangingKey,
+            "giving-way" => Habit::SortedUpsert,
+            _ => Habit::UnderRowLock,
+        });
+        Self { only, ..Self::default() }
+    }
+
     pub fn count(&self, wanted: Told) -> u64 {
         self.appends.iter().filter(|(_, told)| *told == wanted).count() as u64
     }
 
     fn group(&self, random: &mut StdRng) -> Group {
         let (round, width) = (self.appends.len() as i64 / APPENDS_PER_ROUND, HABITS.len() as i64);
-        Group((round * width + random.random_range(0..width)) % GROUPS)
+        Group((round * width + self.only.map_or_else(|| random.random_range(0..width), |habit| habit as i64)) % GROUPS)
     }
 }
 
