@@ -1,6 +1,6 @@
-//! What consistent reads cost, against the last release, which didn't have them by default. The servers sync to disk.
+//! What consistent reads and exact, rising ids cost, against commit `9d136ff`, which had neither. The servers sync to disk.
 //!
-//!     cargo bench --bench visibility [-- quiet busy outage]
+//!     cargo bench --bench visibility [-- quiet busy ids outage]
 //!
 //! `BENCH_ROUNDS`, `BENCH_SECONDS` and `BENCH_CLIENTS` change the run.
 
@@ -17,6 +17,10 @@ const ONE_MACHINE: &str = "\\set id random(1, 100000)\nBEGIN;\nSELECT balance FR
 UPDATE accounts SET balance = balance + 1 WHERE id = :id;\nCOMMIT;";
 const FAN_OUT: &str = "SELECT sum(balance) FROM tills";
 const IN_STEPS: &str = "SELECT count(*) FROM tills WHERE balance >= (SELECT avg(balance) FROM tills)";
+const DRAWN: &str = "\\set k random(1, 100000)\nINSERT INTO notes (author, body) VALUES (:k, 'x');";
+const SUPPLIED: &str =
+    "\\set k random(1, 100000)\n\\set id random(-900000000000000, -1)\nINSERT INTO notes VALUES (:id, :k, 'x');";
+const COPIED_ROWS: usize = 300_000;
 
 /// Each client has rows of its own, so none waits for another's.
 fn transfer(from: i64, to: i64) -> String {
@@ -48,9 +52,30 @@ impl Bench {
         };
         let [before, now] = interleaved(self.rounds, sample).await;
         for (((name, ..), before), now) in loads.iter().zip(before).zip(now) {
-            println!("{name:<44}{before:>9.0}{now:>9.0}{:>7.2}", now / before);
+            print_line(name, before, now);
         }
     }
+
+    async fn copy_with_ids(&self) {
+        let data: String = (1..=COPIED_ROWS).map(|id| format!("{id}\t{}\tnote {id}\n", id % 5000)).collect();
+        let script = Script::new().copy("COPY notes FROM STDIN", data.as_bytes().chunks(1 << 16));
+        let sample = async |side: usize| -> [f64; 1] {
+            run(&self.clusters[side].proxy().await, "TRUNCATE notes RESTART IDENTITY").await;
+            let (mut session, start) = (self.clusters[side].proxy_login().raw().await, std::time::Instant::now());
+            let transcript = session.play(&script).await;
+            assert!(transcript.iter().any(|line| line.contains(&COPIED_ROWS.to_string())), "{transcript:?}");
+            [COPIED_ROWS as f64 / start.elapsed().as_secs_f64()]
+        };
+        let [[before], [now]] = interleaved(self.rounds, sample).await;
+        print_line("rows of a COPY that supplies ids", before, now);
+        for cluster in &self.clusters {
+            run(&cluster.proxy().await, "TRUNCATE notes RESTART IDENTITY").await;
+        }
+    }
+}
+
+fn print_line(name: &str, before: f64, now: f64) {
+    println!("{name:<44}{before:>9.0}{now:>9.0}{:>7.2}", now / before);
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -91,6 +116,14 @@ async fn main() {
         bench.compare([("commits on two machines", "prepared", &across)]).await;
         let commits = ("commits on two machines, beside fan-outs", "prepared", &*across);
         bench.compare([commits, ("fan-outs, beside those commits", "prepared", FAN_OUT)]).await;
+    }
+    if is_wanted("ids") {
+        for cluster in &bench.clusters {
+            cluster.sharded("notes", "author", "id bigserial PRIMARY KEY, author bigint, body text").await;
+        }
+        bench.copy_with_ids().await;
+        bench.compare([("inserts that draw an id", "prepared", DRAWN)]).await;
+        bench.compare([("inserts that supply an id", "prepared", SUPPLIED)]).await;
     }
     if is_wanted("outage") {
         machines.crash(3).await;

@@ -65,6 +65,15 @@ impl Machine {
         self.home_marks.load_full()
     }
 
+    /// It will serve whichever home comes next.
+    pub async fn forget_home(&self) -> Result<()> {
+        let link = Link::open(&self.dialer, &self.credentials, super::CONTROL_LIMIT).await?;
+        match link.batch_execute("DELETE FROM keyway.known_home").await {
+            Err(error) if error.code() != Some(&SqlState::UNDEFINED_TABLE) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// Home is asked for its marks, and the others whether they know them.
     pub(super) async fn check_home(&self, client: &Client, is_home: bool) -> Result<()> {
         if is_home {

@@ -24,7 +24,7 @@ use self::folder::Folder;
 use self::machine::Machine;
 use self::postgres::Postgres;
 pub use self::postgres::find_pg_dump;
-use crate::catalog::Members;
+use crate::catalog::{Members, is_outage};
 use crate::config::{Address, Config, MAX_MACHINES, Secret};
 use crate::error::code;
 use crate::placement::HOME;
@@ -178,6 +178,10 @@ async fn follow_ports(config: &Config, last_port: u16, servers: u16) -> Result<(
             let moved = address.on_port(config.listen.port() + number).to_string();
             home.execute("UPDATE keyway.machine SET address = $2 WHERE id = $1", &[&id, &moved]).await?;
         }
+    }
+    // Home has a new address and a new run, as a restored copy would.
+    for machine in Members::inspect(config).await?.1.iter().filter(|_| last_port != config.listen.port()) {
+        machine.forget_home().await.or_else(|error| if is_outage(&error) { Ok(()) } else { Err(error) })?;
     }
     Ok(())
 }

@@ -305,6 +305,10 @@ impl Executor {
         if pins && text.is(0, "create") {
             check_temporary(text, &context)?;
         }
+        let has_unread_code = pins && text.is(0, "create") && context.names().reach(text).conduct.unread.is_some();
+        if has_unread_code {
+            self.open_transaction();
+        }
         if text.after(0, "discard sequences").is_some() {
             self.sequences = Default::default();
         }
@@ -325,7 +329,8 @@ impl Executor {
         if self.txn.pins {
             (self.changes.context, self.context) = (true, None);
         }
-        self.direct(call, HOME, &context).await
+        let run = async |executor: &mut Self| executor.direct(call, HOME, &context).await;
+        if has_unread_code { self.filling_on_home(run).await } else { run(self).await }
     }
 
     async fn run_block(&mut self, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {

@@ -210,7 +210,7 @@ impl Executor {
     async fn fill(&mut self, call: Call<'_>, text: &Text<'_>, fill: &Fill, context: &Context) -> Result<Tag> {
         let empty = format!("{} WITH NO DATA", &text.sql[fill.definition.clone()]);
         let Some((table, query)) = &fill.table else {
-            let tag = self.ask(HOME, text.sql, &[]).await?.tag;
+            let tag = self.filling_on_home(async |executor| executor.ask(HOME, text.sql, &[]).await).await?.tag;
             if text.is(0, "create") {
                 self.follow(others(context), &empty, &[]).await?;
                 self.reconcile(context).await?;

@@ -52,7 +52,14 @@ impl Executor {
     ) -> Result<()> {
         self.txn.release_statement();
         self.finish_observing(call, context).await?;
-        self.finish_probing(context).await?;
+        self.finish_probing(context).await.map_err(|error| match error.code() {
+            "23505" if route.reach.conduct.catches_duplicates => Error::refusal(
+                "a duplicate is on another machine, where this code's exception handler can't catch it",
+                "Catch the error in the client, or add the shard key to the constraint.",
+            )
+            .detail(error.message()),
+            _ => error,
+        })?;
         // What code has set must not reach the next client.
         if route.reach.settings_in_code || (route.reach.settings && route.config_calls.is_empty()) {
             self.txn.distrust_settings();

@@ -73,7 +73,7 @@ impl Observation {
         let (names, writes) =
             (quote::text_array(conduct.settings.keys()), reach.tables.iter().any(|table| table.is_written));
         let footprint = format!("keyway.footprint({names}, {}, {spared}, {writes})", conduct.unread.is_some());
-        let is_repeatable = reach.tables.is_empty();
+        let is_repeatable = reach.tables.is_empty() && !conduct.keeps_state;
         Some(Box::new(Self { conduct: conduct.clone(), footprint, machines: MachineSet::EMPTY, is_repeatable }))
     }
 }
@@ -81,15 +81,16 @@ impl Observation {
 /// The statement's own use of a table hides any other, so code must not be given that table's name.
 pub(super) fn check_arguments(call: Call<'_>, reach: &Reach, context: &Context) -> Result<()> {
     let (Some(code), Some(_)) = (&reach.conduct.unread, &reach.sharded) else { return Ok(()) };
-    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
-    let parameters =
-        call.arguments.iter().flat_map(|own| own.values()).filter_map(|own| str::from_utf8(own.bytes?).ok());
-    let is_called = (0..text.len()).any(|at| text.name(at).as_ref() == Some(code));
-    for value in
-        (0..text.len()).filter_map(|at| text.string(at)).chain(parameters.map(str::to_owned)).filter(|_| is_called)
-    {
-        if let Some(table) = context.names().reach_of_code(&value).sharded {
-            return Err(partial_use(code, &table));
+    // The route is that of the statement's shape, which may have come with other literals.
+    let own = context.names().reach(&Text::from_bytes(&call.statement.sql, context.standard_strings)?).conduct;
+    let parameter = |number: &usize| str::from_utf8(call.arguments?.get(number.checked_sub(1)?)?.bytes?).ok();
+    for value in own.strings.iter().map(String::as_str).chain(own.parameters.iter().filter_map(parameter)) {
+        let is_used = |table: &String| reach.tables.iter().any(|own| own.name == *table);
+        if let Some(table) = context.names().reach_of_code(value).sharded.filter(is_used) {
+            return Err(Error::refusal(
+                format!("function \"{code}\" is given the name of table {table}, of which one machine has only a part"),
+                "Call it in a statement that doesn't use that table, so that Keyway can see whether it reads the rows.",
+            ));
         }
     }
     Ok(())
@@ -147,6 +148,25 @@ impl Executor {
             }
         }
         Ok(())
+    }
+
+    /// Runs DDL that stores a query's rows on home, which would miss any sharded rows that its code reads.
+    pub(super) async fn filling_on_home<T>(&mut self, fill: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (footprint, conduct) = ("keyway.footprint('{}', true, '{}', false)".to_owned(), Conduct::default());
+        self.observation =
+            Some(Box::new(Observation { conduct, footprint, machines: MachineSet::EMPTY, is_repeatable: false }));
+        self.start_observing(MachineSet::only(HOME));
+        let outcome = fill(self).await?;
+        let Some(observation) = self.end_observation() else { return Ok(outcome) };
+        self.changes_of(&observation).await?.iter().find_map(|change| change.used_table(false)).map_or(
+            Ok(outcome),
+            |table| {
+                Err(Error::refusal(
+                    format!("a function in this query used table {table}, of which one machine has only a part"),
+                    "Fill a table with INSERT, from a query that names its tables.",
+                ))
+            },
+        )
     }
 
     async fn changes_of(&mut self, observation: &Observation) -> Result<Vec<Change>> {

@@ -105,6 +105,8 @@ pub struct Trigger {
     pub on: Event,
     pub table: QualifiedName,
     pub function: QualifiedName,
+    #[serde(default)]
+    pub is_deferrable: bool,
 }
 
 /// What a write may run besides triggers, such as a check's function, on its own table or on another.
@@ -183,6 +185,8 @@ pub enum Trait {
     Held,
     /// Some role has rights to only some of its columns.
     ColumnGrants,
+    /// It configures an extension whose functions read each machine's own copy.
+    Configuration,
     /// No replica has its rows.
     Unlogged,
 }

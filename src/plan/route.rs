@@ -152,8 +152,8 @@ pub(super) fn check_functions(reach: &Reach) -> Result<()> {
     }
     if let Some(catalog) = &reach.written_catalog {
         return Err(Error::refusal(
-            format!("a write to system catalog {catalog} would change only one machine's"),
-            "Use the ALTER statement that has the same effect.",
+            format!("a write to {catalog} would change only one machine's copy"),
+            "Use the ALTER statement that has the same effect, or run this on each machine itself.",
         ));
     }
     // A statement that changes rules runs on every machine.

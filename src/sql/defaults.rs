@@ -5,7 +5,20 @@ use super::quote;
 use super::session::{self, Replacement};
 use super::text::Text;
 use crate::placement::schema::{Column, Relation, Trait};
+use crate::wire::oid;
 
+const COMPARABLE: &[u32] = &[
+    oid::TIMESTAMPTZ,
+    oid::TIMESTAMP,
+    oid::DATE,
+    oid::TIME,
+    oid::INT4,
+    oid::INT8,
+    oid::NUMERIC,
+    oid::FLOAT8,
+    oid::TEXT,
+    oid::VARCHAR,
+];
 const ENDS_ITEMS: &[&str] = &[
     "from",
     "where",
@@ -32,8 +45,10 @@ pub fn with_clock_defaults(text: &Text<'_>, names: Names<'_>) -> Option<String> 
     (!replacements.is_empty()).then(|| session::replace(text, replacements))
 }
 
+/// One that means the same in the client's statement: any role and any settings read it alike, and DISTINCT sees one value.
 fn clock_default<'a>(column: &'a Column, names: Names<'_>) -> Option<&'a str> {
-    column.default.as_deref().filter(|sql| !session::clock_calls(&Text::new(sql, true), names).is_empty())
+    let sql = column.default.as_deref().filter(|sql| COMPARABLE.contains(&column.type_oid) && !sql.contains('\\'))?;
+    (!session::clock_calls(&Text::new(sql, true), names).is_empty() && !names.reach_of_code(sql).may_act).then_some(sql)
 }
 
 fn after_token(text: &Text<'_>, at: usize, sql: &str) -> Replacement {
@@ -51,6 +66,7 @@ fn of_insert(text: &Text<'_>, target: usize, names: Names<'_>) -> Option<Vec<Rep
     let source = text.skip(source, &["overriding system value", "overriding user value"]);
     let rows = text.is(source, "values").then(|| rows(text, source + 1));
     let given: Vec<String> = match &rows {
+        Some(_) if !is_listed && (source..text.len()).any(|at| text.after(at, ". *").is_some()) => return None,
         _ if is_listed => values(text, list).map(|at| text.name(at)).collect::<Option<_>>()?,
         Some(rows) => {
             table.columns.iter().take(values(text, *rows.first()?).count()).map(|own| own.name.clone()).collect()
@@ -60,6 +76,8 @@ fn of_insert(text: &Text<'_>, target: usize, names: Names<'_>) -> Option<Vec<Rep
     let missing = table.columns.iter().filter(|column| !given.contains(&column.name));
     let (columns, defaults): (Vec<String>, Vec<&str>) =
         missing.filter_map(|column| Some((quote::name(&column.name), clock_default(column, names)?))).unzip();
+    // A name such as `now` could clash with one in ORDER BY.
+    let items: String = defaults.iter().map(|sql| format!(", {sql} AS \"column default\"")).collect();
     let (columns, defaults) = (columns.join(", "), defaults.join(", "));
     if text.is(source, "default") {
         return Some(vec![(source..source + 2, format!("({columns}) VALUES ({defaults})"))]);
@@ -77,8 +95,7 @@ fn of_insert(text: &Text<'_>, target: usize, names: Names<'_>) -> Option<Vec<Rep
             replacements.extend(rows.iter().map(|&row| (text.step(row) - 1..text.step(row), format!(", {defaults})"))));
         }
         Some(_) => return None,
-        None => replacements
-            .extend(item_ends(text, source)?.into_iter().map(|at| after_token(text, at, &format!(", {defaults}")))),
+        None => replacements.extend(item_ends(text, source)?.into_iter().map(|at| after_token(text, at, &items))),
     }
     replacements.push(match is_listed {
         true => (text.step(list) - 1..text.step(list), format!(", {columns})")),

@@ -45,6 +45,9 @@ CREATE INDEX supplied_transaction ON keyway.supplied (transaction);
 -- Whoever supplies a value locks its row here, on home. It stays while an older snapshot could miss the value.
 CREATE UNLOGGED TABLE keyway.claimed_value (hash bigint PRIMARY KEY);
 
+-- Held for a moment by whoever sets a sequence far ahead.
+CREATE VIEW keyway.lift_lock AS SELECT;
+
 DO $$
 DECLARE
     target regclass;

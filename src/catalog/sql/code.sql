@@ -13,7 +13,8 @@ CREATE OR REPLACE FUNCTION keyway.unread_kind(p pg_proc) RETURNS text LANGUAGE s
     FROM pg_language WHERE oid = p.prolang AND p.provolatile <> 'i' AND keyway.function_source(p) IS NULL AND NOT EXISTS (
         SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
         WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e') AND lanname IN ('c', 'internal')
-          AND extname IN ('uuid-ossp', 'pgcrypto', 'unaccent', 'moddatetime', 'insert_username', 'pg_stat_statements', 'pg_uuidv7'))
+          AND extname IN ('uuid-ossp', 'pgcrypto', 'unaccent', 'moddatetime', 'insert_username', 'pg_stat_statements', 'pg_uuidv7',
+                          'pg_trgm', 'postgis') AND p.proname NOT IN ('set_limit', 'st_estimatedextent'))
 $$;
 
 -- All that a call may run: the body, the arguments' defaults, and an aggregate's own functions.
@@ -94,16 +95,16 @@ UNION SELECT r.ev_class, cause.name, d.refobjid, effect.name FROM event cause, e
 
 -- The triggers that a write to a relation may fire.
 CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires json) LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), fired (relation, event, owner, function) AS (
+    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), fired (relation, event, owner, function, may_wait) AS (
         -- Where there is no key, only the function matters, and one table can stand for all that have it.
-        SELECT tgrelid, name, coalesce(b.relation::oid, min(tgrelid) OVER (PARTITION BY tgfoid, b.relation)), tgfoid
+        SELECT tgrelid, name, coalesce(b.relation::oid, min(tgrelid) OVER (PARTITION BY tgfoid, b.relation)), tgfoid, tgdeferrable
         FROM keyway.user_trigger JOIN pg_class c ON c.oid = tgrelid AND relpersistence <> 't'
         LEFT JOIN keyway.binding b ON b.relation::oid = tgrelid AND b.kind = 'sharded'
         JOIN (VALUES ('insert', 4), ('delete', 8), ('update', 16), ('truncate', 32)) event (name, bit) ON tgtype & bit <> 0
         WHERE tgenabled <> 'D'
-        UNION SELECT origin, cause, owner, function FROM fired JOIN leads ON (target, effect) = (relation, event))
+        UNION SELECT origin, cause, owner, function, may_wait FROM fired JOIN leads ON (target, effect) = (relation, event))
     SELECT relation, json_agg(json_build_object(
-        'on', event, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
+        'on', event, 'is_deferrable', may_wait, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
         'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname)
     FROM fired JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
     JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace

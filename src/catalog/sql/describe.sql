@@ -75,7 +75,11 @@ CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS js
         'schema', n.nspname, 'name', p.proname, 'aggregate', p.prokind = 'a', 'volatile', p.provolatile = 'v',
         'returns_set', p.proretset,
         'takes', CASE WHEN p.provariadic = 0 AND p.pronargdefaults = 0 AND p.prokind <> 'p'
-                       AND p.oid NOT IN (SELECT aggfnoid FROM pg_aggregate WHERE aggkind <> 'n') THEN p.proargtypes::oid[]::bigint[] END,
+                       AND p.oid NOT IN (SELECT aggfnoid FROM pg_aggregate WHERE aggkind <> 'n')
+                       AND NOT (p.prokind = 'a' AND NOT builtin AND p.proargtypes::oid[] && ARRAY(
+                           SELECT oid FROM pg_type WHERE typtype = 'd' UNION ALL
+                           SELECT casttarget FROM pg_cast WHERE castcontext = 'i' AND castsource < 16384 AND casttarget >= 16384))
+                      THEN p.proargtypes::oid[]::bigint[] END,
         'unread', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.unread_kind(p) END,
         'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p) END,
         'routine', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.function_source(p) IS NOT NULL
@@ -241,6 +245,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions) WHERE option_name = 'check_option'
             UNION ALL SELECT attrelid, 'column_grants' FROM pg_attribute WHERE attacl IS NOT NULL
+            UNION ALL SELECT unnest(extconfig), 'configuration' FROM pg_extension e WHERE extconfig IS NOT NULL AND EXISTS (
+                SELECT FROM pg_depend JOIN pg_proc p ON (classid, objid) = ('pg_proc'::regclass, p.oid)
+                JOIN pg_language l ON l.oid = prolang WHERE refobjid = e.oid AND provolatile = 'i' AND lanname = 'c')
             UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
             UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions)

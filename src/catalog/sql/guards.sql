@@ -165,7 +165,7 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
      'WHEN (keyway.mark_change(OLD.tableoid, OLD.ctid, NULL)) EXECUTE FUNCTION keyway.capture_change()');
 
 CREATE OR REPLACE VIEW keyway.user_trigger AS
-SELECT tgrelid, tgname, tgtype, tgfoid, tgenabled FROM pg_trigger
+SELECT tgrelid, tgname, tgtype, tgfoid, tgenabled, tgdeferrable FROM pg_trigger
 WHERE NOT tgisinternal AND tgname NOT IN (SELECT name FROM keyway.guard);
 
 CREATE OR REPLACE FUNCTION keyway.misplaced_test(target regclass) RETURNS text LANGUAGE sql STABLE AS $$

@@ -3,13 +3,27 @@
 -- Afterwards it gives only values beyond `bound`.
 CREATE OR REPLACE FUNCTION keyway.lift_sequence(state keyway.sequence, bound numeric) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    draws numeric := floor((bound - coalesce(pg_sequence_last_value(state.relation)::numeric + state.increment,
-                                             (keyway.read_sequence(state.relation, state.increment)).next)) / state.increment) + 1;
+    coming numeric := coalesce(pg_sequence_last_value(state.relation)::numeric + state.increment,
+                               (keyway.read_sequence(state.relation, state.increment)).next);
+    draws numeric := floor((bound - coming) / state.increment) + 1;
+    goal bigint;
 BEGIN
-    -- Drawing takes no lock, and can't undo someone else's draw as setval could.
-    IF draws > 500000 THEN
-        PERFORM keyway.align_sequence(state, bound + sign(state.step::numeric));
-    ELSIF draws > 0 THEN
+    -- setval could undo someone else's draw, so it is used only from further behind than anyone draws meanwhile.
+    -- Locking the sequence instead would hold up all inserts until the client's commit.
+    IF draws > 200000 THEN
+        BEGIN
+            LOCK keyway.lift_lock;
+            goal := coming + (draws - 1) * state.increment;
+            draws := (goal - coalesce(pg_sequence_last_value(state.relation), coming - state.increment)) / state.increment;
+            IF draws > 200000 THEN
+                PERFORM setval(state.relation, goal);
+                draws := 0;
+            END IF;
+            RAISE SQLSTATE 'KW000';
+        EXCEPTION WHEN SQLSTATE 'KW000' THEN NULL;
+        END;
+    END IF;
+    IF draws > 0 THEN
         PERFORM nextval(state.relation) FROM generate_series(1, draws::integer);
     END IF;
 END $$;

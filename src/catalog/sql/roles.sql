@@ -23,7 +23,10 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
                 FROM pg_db_role_setting, unnest(setconfig) entry, lower(split_part(entry, '=', 1)) name
                 WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())) AND setrole IN (0, r.oid)
                   AND (name IN (SELECT name FROM known) OR name ~ '[.]' AND pg_settings_get_flags(name) IS NULL)
-                  AND name <> 'client_encoding') s (name, value, rank)))), '{}')::text
+                  -- At a login, a missing tablespace is an error, and a library's settings come before it is loaded.
+                  AND name !~ '^client_encoding$|tablespace|^default_table_access_method$'
+                  AND (name !~ '[.]' OR NOT EXISTS (SELECT FROM pg_db_role_setting WHERE setconfig::text ~ '_preload_libraries=')
+                                        AND current_setting('session_preload_libraries') = '')) s (name, value, rank)))), '{}')::text
     FROM unnest(names) wanted LEFT JOIN pg_authid r ON rolname = wanted
 $$;
 

@@ -111,22 +111,24 @@ DECLARE
     own keyway.probed_index;
     query text;
     is_all boolean;
+    is_given boolean;
 BEGIN
     FOR own IN
         SELECT * FROM keyway.probed_index WHERE relation = TG_RELID
         UNION ALL SELECT p.* FROM keyway.family(TG_RELID) member JOIN keyway.probed_index p ON relation = member
                   WHERE member <> TG_RELID AND name::regclass NOT IN (SELECT inhrelid FROM pg_inherits)
     LOOP
+        query := keyway.index_values_sql(own, 'new_rows')
+                 || CASE TG_OP WHEN 'UPDATE' THEN ' EXCEPT ' || keyway.index_values_sql(own, 'old_rows') ELSE '' END;
         IF own.types IS NULL THEN
-            IF EXISTS (SELECT FROM new_rows) THEN
+            EXECUTE format('SELECT EXISTS (%s)', query) INTO is_given;
+            IF is_given THEN
                 PERFORM keyway.refuse(format('values that are given for constraint %s can''t be checked across machines', own.name),
                     'It is partial, or has an expression or an unusual type. Leave its column to its default, add the shard key '
                     'to it, or vouch for the values with keyway.trust_unique.');
             END IF;
             CONTINUE;
         END IF;
-        query := keyway.index_values_sql(own, 'new_rows')
-                 || CASE TG_OP WHEN 'UPDATE' THEN ' EXCEPT ' || keyway.index_values_sql(own, 'old_rows') ELSE '' END;
         -- The statement's rows may lie in other children than the index's own table.
         SELECT relkind = 'p' OR NOT relhassubclass INTO is_all FROM pg_class WHERE oid = TG_RELID AND oid = own.relation;
         IF is_all IS NOT TRUE THEN
@@ -191,7 +193,10 @@ BEGIN
                    format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
                    keyway.misplaced_test(own.relation))
     INTO duplicate USING batch;
-    IF duplicate IS NOT NULL THEN
+    IF duplicate IS NOT NULL AND (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
+        PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
+                              'Exchange the values in one statement.');
+    ELSIF duplicate IS NOT NULL THEN
         RAISE unique_violation USING SCHEMA = (parse_ident(own.name))[1], CONSTRAINT = (parse_ident(own.name))[2],
             TABLE = (SELECT relname FROM pg_class WHERE oid = own.relation),
             MESSAGE = format('duplicate key value violates unique constraint "%s"', (parse_ident(own.name))[2]),

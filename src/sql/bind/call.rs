@@ -61,6 +61,11 @@ impl Binder<'_> {
         if let Some(window) = &function.over {
             call.partition = Some(self.window(&mut template, window)?);
         }
+        if call.facts.is_ambiguous
+            && !(call.distinct || call.ordered || call.filter.is_some() || call.partition.is_some())
+        {
+            self.unprintable(&format!("a call of \"{}\" that may or may not be an aggregate's", call.name));
+        }
         let expr = Expr::new(Kind::Call(Box::new(Call { template: template.parts, ..call })), template.args);
         if expr.is_aggregate() {
             // Such an aggregate groups the query that its columns come from.
@@ -116,9 +121,6 @@ impl Binder<'_> {
         let is_overloaded = self.names.functions(&parts).iter().any(|own| own.schema != "pg_catalog");
         let given = |arg| if is_plain && is_overloaded { self.given(arg) } else { Given::Unknown };
         let facts = self.names.facts(&parts, &template.args.iter().map(given).collect::<Vec<_>>());
-        if facts.is_ambiguous {
-            self.unprintable(&format!("a call of \"{}\" that may or may not be an aggregate's", parts.join(".")));
-        }
         let keyed = || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), key: None });
         let call = Call {
             keyed: facts.sharded.then(keyed),

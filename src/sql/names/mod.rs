@@ -71,7 +71,7 @@ pub struct Reach {
     pub conduct: Conduct,
     /// It may give a value for a unique index without the shard key, in place of a default's.
     pub supplies: bool,
-    /// A system catalog that it writes to.
+    /// A system catalog that it writes to, or a table that configures an extension.
     pub written_catalog: Option<String>,
     /// It reads or writes the rows of a table, as opposed to only naming one.
     pub uses_rows: bool,
@@ -127,6 +127,10 @@ pub struct Conduct {
     pub settings: BTreeMap<String, bool>,
     /// Set if it may change one whose name is worked out at run time, to the same.
     pub sets_unnamed: Option<bool>,
+    pub catches_duplicates: bool,
+    /// The strings, and the numbers of the parameters, that unread functions are passed.
+    pub strings: Vec<String>,
+    pub parameters: Vec<usize>,
 }
 
 impl Conduct {
@@ -137,6 +141,8 @@ impl Conduct {
     fn add(&mut self, other: &Self) {
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;
+        self.strings.extend_from_slice(&other.strings);
+        self.catches_duplicates |= other.catches_duplicates;
         self.sets_unnamed = self.sets_unnamed.max(other.sets_unnamed);
         other.settings.iter().for_each(|(name, may_last)| *self.settings.entry(name.clone()).or_default() |= may_last);
     }
@@ -196,7 +202,7 @@ impl<'a> Names<'a> {
         if functions.iter().any(|own| takes(own, |_, _| true)) {
             functions.retain(|own| takes(own, |_, _| true));
         }
-        // A domain or a cast may lead to a user's type, but Postgres's own aggregates take their types as they are.
+        // One whose type a domain or an implicit cast leads to has no `takes`, and stays.
         let is_builtin_aggregate = |own: &&Function| own.aggregate && own.schema == "pg_catalog";
         if functions.iter().any(is_builtin_aggregate) && arguments.iter().all(|own| own.is_builtin()) {
             functions.retain(|own| !own.aggregate || own.takes.iter().flatten().all(|&oid| oid < FIRST_USER));

@@ -107,6 +107,9 @@ impl<'a> Scan<'a> {
                     self.relation(relation);
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
                         self.written(relation, |event| may_cause(text, start, event));
+                        if relation.has(Trait::Configuration) {
+                            self.reach.written_catalog = Some(name.clone());
+                        }
                         self.reach.supplies |= self.may_supply(text, start, relation);
                     }
                 }
@@ -131,10 +134,19 @@ impl<'a> Scan<'a> {
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
             let functions = match names {
                 Some(names) => names.functions(&qualifier.into_iter().chain([name]).collect::<Vec<_>>()),
-                None => self.schema.functions_named(&name).collect(),
+                None => self.functions_in_code(qualifier.as_deref(), &name),
             };
+            if functions.iter().any(|function| function.unread.is_some()) {
+                self.note_arguments(text, at + 1, names.is_some());
+            }
             functions.into_iter().for_each(|function| self.function(function));
         }
+    }
+
+    /// The catalog's count only where they are meant.
+    fn functions_in_code(&self, qualifier: Option<&str>, name: &str) -> Vec<&'a Function> {
+        let (ours, others): (Vec<_>, _) = self.schema.functions_named(name).partition(|own| own.schema == "keyway");
+        if others.is_empty() || qualifier == Some("keyway") { ours } else { others }
     }
 
     /// What some of the user's code reaches, apart from all else. What it does to the session counts for the whole.
@@ -214,15 +226,20 @@ impl<'a> Scan<'a> {
         let text = Text::new(code, true);
         self.names(&text, None);
         self.note_conduct(&text);
+        self.reach.conduct.catches_duplicates |= text.mentions("unique_violation");
         for at in 0..text.len() {
             if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
                 self.reach.dynamic = true;
                 // Its strings may show some of the tables that it will use.
-                for piece in (at..text.len()).take_while(|&at| !text.is(at, ";")).filter_map(|at| text.string(at)) {
+                let pieces = (at..text.len()).take_while(|&at| !text.is(at, ";")).filter_map(|at| text.string(at));
+                for (position, piece) in pieces.enumerate() {
                     let piece = Text::new(&piece, true);
                     let own = self.apart(|scan| {
                         scan.names(&piece, None);
-                        scan.note_settings(&piece);
+                        // A later piece may start in the middle of an UPDATE.
+                        if position == 0 {
+                            scan.note_settings(&piece);
+                        }
                     });
                     self.reach.key_kinds.extend(own.key_kinds);
                     self.reach.supplies |= ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))

@@ -24,12 +24,16 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
     .await;
     add_unread(&cluster, "emptying()", "DELETE FROM items; RETURN 0;").await;
     add_unread(&cluster, "truncating()", "TRUNCATE items; RETURN 0;").await;
-    assert_same(&cluster, &["SELECT size_of('plain')"]).await;
+    cluster.both("CREATE VIEW sizes AS SELECT size_of('items')").await;
+    assert_same(&cluster, &["SELECT size_of('plain')", "CREATE TEMP TABLE own AS SELECT size_of('plain')"]).await;
 
     let client = cluster.proxy().await;
     for sql in [
         "SELECT size_of('ite' || 'ms')",
         "SELECT size_of('items') FROM items WHERE k = 1",
+        "SELECT (TABLE sizes) FROM items WHERE k = 1",
+        "CREATE MATERIALIZED VIEW kept AS SELECT hiding()",
+        "CREATE TEMP TABLE kept AS SELECT hiding()",
         "SELECT hiding()",
         "SELECT emptying()",
         "DO $$ BEGIN PERFORM emptying(); END $$",
@@ -78,6 +82,9 @@ async fn ddl_in_a_function_or_trigger_is_refused_unless_it_is_temporary() {
     assert_refused(&client, "SELECT widen()", "widen").await;
     assert_refused(&client, "INSERT INTO signups VALUES ('CREATE TABLE acme ()')", "changed the schema").await;
     assert_refused(&client, "INSERT INTO signups VALUES ('DELETE FROM items')", "items").await;
+    let later = "CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON signups INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION obey()";
+    run(&client, later).await;
+    assert_refused(&client, "UPDATE signups SET name = 'DELETE FROM items'", "obey").await;
     succeed(&cluster, &["verify"]).await;
 }
 
@@ -118,7 +125,13 @@ async fn a_functions_setting_holds_on_every_machine_for_as_long_as_in_postgres()
     )
     .await;
     assert_same(&cluster, &[seen]).await;
-    assert_refused(&cluster.proxy().await, "SELECT unnamed()", "name Keyway can't read").await;
+    let client = cluster.proxy().await;
+    assert_refused(&client, "SELECT unnamed()", "name Keyway can't read").await;
+    let trigger = "CREATE TABLE marks (name text);
+        CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN EXECUTE format('SET %s = 1', NEW.name); RETURN NEW; END $$;
+        CREATE TRIGGER mark BEFORE INSERT ON marks FOR EACH ROW EXECUTE FUNCTION mark()";
+    run(&client, trigger).await;
+    assert_refused(&client, "INSERT INTO marks VALUES ('app.who')", "name Keyway can't read").await;
 }
 
 #[tokio::test]
@@ -128,6 +141,13 @@ async fn a_librarys_state_stays_with_its_session() {
     let similar = "SELECT count(*) FROM items WHERE ('word' || n) % 'words'";
     assert_same(&cluster, &[similar, "SELECT set_limit(0.9)", similar, "SELECT show_limit()"]).await;
     assert_same(&cluster, &[similar, "SELECT show_limit()"]).await;
+}
+
+#[tokio::test]
+async fn code_may_call_a_function_that_has_the_name_of_one_of_keyways() {
+    let cluster = Cluster::new().await;
+    cluster.both("CREATE FUNCTION announce() RETURNS int RETURN 1; CREATE FUNCTION twice() RETURNS int RETURN 2 * announce()").await;
+    assert_same(&cluster, &["SELECT twice()"]).await;
 }
 
 #[tokio::test]

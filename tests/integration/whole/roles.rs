@@ -17,6 +17,7 @@ async fn every_connection_has_homes_settings() {
     run(&cluster.machine(0).await, &format!("ALTER DATABASE {database} SET TimeZone = 'America/Lima'")).await;
     eventually(&client, zones, "America/Lima").await;
     run(&client, "ALTER ROLE postgres SET TimeZone = 'Europe/Oslo'").await;
+    run(&client, "ALTER ROLE postgres SET default_tablespace = 'gone'").await;
     assert_eq!(value(&cluster.proxy().await, zones).await, "Europe/Oslo");
 }
 

@@ -58,12 +58,17 @@ async fn a_call_is_taken_for_the_overload_that_postgres_chooses() {
             "CREATE FUNCTION max(a int, b int) RETURNS int IMMUTABLE RETURN greatest(a, b);
              CREATE TYPE tint AS ENUM ('red');
              CREATE FUNCTION min(tint, tint) RETURNS tint IMMUTABLE RETURN $1;
+             CREATE DOMAIN label AS text;
+             CREATE FUNCTION tick(int, label) RETURNS int IMMUTABLE RETURN coalesce($1, 0) + 1;
+             CREATE AGGREGATE bit_or(label) (sfunc = tick, stype = int);
+             CREATE FUNCTION mode() RETURNS int RETURN 1;
              CREATE AGGREGATE sum(tint) (sfunc = min, stype = tint)",
         )
         .await;
     let sums = "SELECT sum(n), sum(n * 2), max(n), min(k) FROM items";
     assert_same(&cluster, &["SELECT max(n, 20) FROM items ORDER BY 1", sums, "SELECT sum('red'::tint) FROM items"])
         .await;
+    assert_same(&cluster, &["SELECT bit_or(n::text), mode() WITHIN GROUP (ORDER BY k) FROM items"]).await;
     let route = rows(&cluster.proxy().await, &format!("EXPLAIN (ROUTE) {sums}")).await;
     assert!(route[0].starts_with("merge"), "{route:?}");
 }

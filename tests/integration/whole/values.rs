@@ -97,6 +97,33 @@ async fn no_sequence_draws_what_was_supplied_and_verify_names_what_was_trusted()
 }
 
 #[tokio::test]
+async fn a_far_value_holds_up_no_other_insert() {
+    let (cluster, [a, b, ..]) = with_notes().await;
+    let (open, client) = (cluster.proxy().await, cluster.proxy().await);
+    run(&open, &format!("BEGIN; INSERT INTO notes (k) VALUES ({b})")).await;
+    run(&client, &format!("BEGIN; INSERT INTO notes VALUES (900000000, {a})")).await;
+    assert_eq!(value(&open, &format!("INSERT INTO notes (k) VALUES ({b}) RETURNING id")).await, "900000002");
+}
+
+#[tokio::test]
+async fn a_duplicate_that_postgres_might_let_pass_is_refused() {
+    let (cluster, [a, b, ..]) = with_notes().await;
+    cluster.sharded("ranks", "k", "id serial UNIQUE DEFERRABLE INITIALLY DEFERRED, k bigint").await;
+    let client = cluster.proxy().await;
+    run(&client, &format!("INSERT INTO notes VALUES (7, {a}); INSERT INTO ranks VALUES (1, {a}), (2, {b})")).await;
+    run(&client, "UPDATE ranks SET id = 3 - id").await;
+    assert_refused(&client, &format!("UPDATE ranks SET id = 1 WHERE k = {a}"), "can't be deferred").await;
+    let caught =
+        format!("DO 'BEGIN INSERT INTO notes VALUES (7, {b}); EXCEPTION WHEN unique_violation THEN NULL; END'");
+    assert_refused(&client, &caught, "exception handler").await;
+
+    let trigger = "CREATE FUNCTION renumber() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN jsonb_populate_record(NEW, '{\"id\": 7}'); END $$;
+        CREATE TRIGGER renumber BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION renumber()";
+    run(&client, trigger).await;
+    assert_eq!(sqlstate(&client, &format!("INSERT INTO notes (k) VALUES ({b})")).await, "23505");
+}
+
+#[tokio::test]
 async fn a_partitioned_tables_supplied_values_are_checked_too() {
     let cluster = Cluster::new().await;
     let ([a, b], client) = (cluster.keys().await, cluster.proxy().await);
@@ -153,7 +180,8 @@ async fn a_crash_repeats_no_id_of_an_unlogged_table_and_empties_no_copy() {
 async fn an_inserts_defaults_have_the_transactions_time() {
     let cluster = Cluster::new().await;
     let columns =
-        "k bigint DEFAULT 5, at timestamptz DEFAULT now(), due timestamp DEFAULT CURRENT_TIMESTAMP(6) + '1 day'";
+        "k bigint DEFAULT 5, at timestamptz DEFAULT now(), due timestamp DEFAULT CURRENT_TIMESTAMP(6) + '1 day',
+                   token text DEFAULT md5(random()::text || now()), doc json DEFAULT to_json(now())";
     cluster.sharded("events", "k", columns).await;
     let [a, b, c, d] = cluster.keys().await;
     let statements = [
@@ -163,6 +191,7 @@ async fn an_inserts_defaults_have_the_transactions_time() {
         &format!("INSERT INTO events AS e (at, k) VALUES (DEFAULT, {c}), (DEFAULT, {d})"),
         "INSERT INTO events DEFAULT VALUES",
         "INSERT INTO events (k) SELECT DISTINCT k + 1 FROM events WHERE k > 0 UNION ALL SELECT generate_series(1, 40)",
+        "INSERT INTO events (k) SELECT DISTINCT k % 3 AS now FROM events ORDER BY now",
         "WITH new AS (INSERT INTO events (k) SELECT k FROM events RETURNING 1) SELECT count(*) FROM new",
         "SELECT count(*), bool_and(at = now() AND due = now() + '1 day') FROM events",
     ];

@@ -41,6 +41,11 @@ impl Scan<'_> {
             if text.is_any(at, &["set", "reset"]) && starts_statement(text, at) && !is_assignment(text, at) {
                 self.reach.settings = true;
                 let end = statement(text, at).last().map_or(at, |last| text.step(last));
+                let name = text.qualified_name(text.skip(at + 1, &["local", "session"]));
+                // Code may add the name to this text.
+                if name.is_none_or(|(_, end)| text.is(end, "%")) {
+                    self.note_setting(None, text.is(at + 1, "local"));
+                }
                 match command::classify(&Text::new(text.slice(at..end), true)) {
                     Ok(Command::Set(Set::Settings { names, local, .. })) => {
                         names.into_iter().for_each(|name| self.note_setting(Some(name), local));
@@ -49,6 +54,17 @@ impl Scan<'_> {
                     _ => {}
                 }
             }
+        }
+    }
+
+    /// Of a call of unread code, which may be given a table's name or a query.
+    pub(super) fn note_arguments(&mut self, text: &Text<'_>, open: usize, is_statement: bool) {
+        for at in open..text.step(open) {
+            let conduct = &mut self.reach.conduct;
+            conduct.strings.extend(text.string(at));
+            conduct.parameters.extend(
+                text.at(at).strip_prefix('$').filter(|_| is_statement).and_then(|own| own.parse::<usize>().ok()),
+            );
         }
     }
 
@@ -148,10 +164,16 @@ fn assigned_columns(text: &Text<'_>, target: usize) -> Vec<String> {
 pub(super) fn assigns_unique(source: &str, table: &Relation) -> bool {
     let text = Text::new(source, true);
     let is_unique = |name: String| table.probed.iter().any(|index| index.columns.contains(&name));
-    (0..text.len()).filter(|&at| text.is(at, "new") && !table.probed.is_empty()).any(|at| {
-        (starts_statement(&text, at) || text.follows(at, &["into", "strict", ","]) && is_after_into(&text, at))
+    let assigns = |at: usize| {
+        text.is(at, "new")
+            && (starts_statement(&text, at) || text.follows(at, &["into", "strict", ","]) && is_after_into(&text, at))
             && (!text.is(at + 1, ".") || text.name(at + 2).is_some_and(is_unique))
-    })
+    };
+    let returns_other = |at: usize| {
+        text.is(at, "return")
+            && text.after_any(at + 1, &["new ;", "old ;", "null ;", "coalesce ( new , old )"]).is_none()
+    };
+    !table.probed.is_empty() && (0..text.len()).any(|at| assigns(at) || returns_other(at))
 }
 
 /// Whether only names stand between the last INTO and here.

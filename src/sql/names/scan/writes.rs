@@ -96,7 +96,9 @@ impl Scan<'_> {
         };
         let own = self.apart(|scan| scan.body(&function.name, source));
         let is_declared = trigger.on == Event::Truncate && function.routine.rule.is_some();
-        if own.unseen_function.is_some() || (!own.key_kinds.is_empty() && !is_declared) {
+        // At the commit it would be too late to see what it does.
+        let escapes = trigger.is_deferrable && own.conduct.unread.is_some();
+        if escapes || own.unseen_function.is_some() || (!own.key_kinds.is_empty() && !is_declared) {
             self.unseen(function.name.clone());
         }
     }
