@@ -1,0 +1,1 @@
+SELECT keyway.shard_table('readings', 'meter'), keyway.shard_table('places', 'region');
