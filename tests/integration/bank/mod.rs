@@ -54,7 +54,7 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
     let mut seeds = StdRng::seed_from_u64(seed);
     let mut nemesis = Nemesis::new(&cluster, StdRng::from_rng(&mut seeds)).await;
     let without = std::env::var("KEYWAY_BANK_WITHOUT").ok();
-    without.iter().for_each(|mechanism| nemesis.switch_off(mechanism));
+    without.iter().flat_map(|list| list.split(',')).for_each(|mechanism| nemesis.switch_off(mechanism));
     let (logins, history, open) = (nemesis.logins(), RefCell::new(History::default()), Cell::new(true));
 
     let tellers = logins.iter().cycle().take(6);

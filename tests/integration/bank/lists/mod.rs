@@ -66,7 +66,8 @@ impl History {
     /// A run without a mechanism is short, so it crowds all clients into a habit that needs it.
     pub fn without(mechanism: Option<&str>) -> Self {
         let only = mechanism.map(|mechanism| match mechanism {
-            "key-changes" => Habit::ChangingKey,
+            _ if mechanism.starts_with("key-changes") => Habit::ChangingKey,
+            "lock-holders" => Habit::UnderAdvisoryLock,
             "giving-way" => Habit::SortedUpsert,
             _ => Habit::UnderRowLock,
         });
