@@ -112,7 +112,8 @@ impl Catalog {
             if listener.as_ref().is_none_or(|link| link.is_closed()) {
                 (listener, name) = (self.listen().await.ok(), String::new());
                 // Home may have restarted. A new connection tells a machine of that run.
-                for machine in self.snapshot().present().skip(1).filter(|_| listener.is_some()).cloned() {
+                for machine in self.snapshot().present().skip(1).filter(|_| listener.is_some()) {
+                    let machine = machine.clone();
                     tokio::spawn(async move { machine.connect(CONTROL_LIMIT).await.map(drop) });
                 }
             }

@@ -70,20 +70,24 @@ WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND i.indisvali
       SELECT FROM keyway.trusted_column JOIN keyway.binding root USING (schema_name, table_name)
       WHERE column_name = ANY (own.columns) AND b.relation IN (SELECT keyway.family(root.relation)));
 
--- Queues the values that a query gives in the index's columns.
-CREATE OR REPLACE FUNCTION keyway.supply_sql(own keyway.probed_index, query text) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('INSERT INTO keyway.supplied (index_name, hashes, columns) SELECT %L, array_agg(hashtextextended(%s, %s)), ARRAY[%s] '
-                  'FROM (SELECT *, row_number() OVER () / 20000 AS "batch number" FROM (%s) given) numbered GROUP BY "batch number"',
-                  own.name, format('concat_ws('' '', %s) COLLATE "C"', string_agg(quote_ident(name), ', ')),
-                  hashtext(own.relation::text), string_agg(format('array_agg(%I)::text', name), ', '), query)
-    FROM unnest(own.columns) name
-$$;
+-- Queues the values that a query gives in the index's columns. It and the next are in PL/pgSQL, which keeps its plans.
+CREATE OR REPLACE FUNCTION keyway.supply_sql(own keyway.probed_index, query text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT format(
+        'INSERT INTO keyway.supplied (index_name, hashes, columns) SELECT %L, array_agg(hashtextextended(%s, %s)), ARRAY[%s] '
+        'FROM (SELECT *, row_number() OVER () / 20000 AS "batch number" FROM (%s) given) numbered GROUP BY "batch number"',
+        own.name, format('concat_ws('' '', %s) COLLATE "C"', string_agg(quote_ident(name), ', ')),
+        hashtext(own.relation::text), string_agg(format('array_agg(%I)::text', name), ', '), query) FROM unnest(own.columns) name);
+END $$;
 
-CREATE OR REPLACE FUNCTION keyway.index_values_sql(own keyway.probed_index, source text) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('SELECT %1$s FROM %2$s WHERE ROW(%1$s) IS NOT NULL', string_agg(quote_ident(name), ', '), coalesce(
-        source, (SELECT CASE relkind WHEN 'r' THEN 'ONLY ' ELSE '' END || own.relation || ' new' FROM pg_class WHERE oid = own.relation)))
-    FROM unnest(own.columns) name
-$$;
+CREATE OR REPLACE FUNCTION keyway.index_values_sql(own keyway.probed_index, source text) RETURNS text
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    source := coalesce(source, (SELECT CASE relkind WHEN 'r' THEN 'ONLY ' ELSE '' END || own.relation || ' new'
+                                FROM pg_class WHERE oid = own.relation));
+    RETURN (SELECT format('SELECT %1$s FROM %2$s WHERE ROW(%1$s) IS NOT NULL', string_agg(quote_ident(name), ', '), source)
+            FROM unnest(own.columns) name);
+END $$;
 
 -- The rows that a new index finds are probed for too.
 CREATE OR REPLACE FUNCTION keyway.note_probed_indexes() RETURNS void LANGUAGE plpgsql AS $$
@@ -116,7 +120,8 @@ BEGIN
     FOR own IN
         SELECT * FROM keyway.probed_index WHERE relation = TG_RELID
         UNION ALL SELECT p.* FROM keyway.family(TG_RELID) member JOIN keyway.probed_index p ON relation = member
-                  WHERE member <> TG_RELID AND name::regclass NOT IN (SELECT inhrelid FROM pg_inherits)
+                  WHERE (SELECT relhassubclass FROM pg_class WHERE oid = TG_RELID) AND member <> TG_RELID
+                    AND name::regclass NOT IN (SELECT inhrelid FROM pg_inherits)
     LOOP
         query := keyway.index_values_sql(own, 'new_rows')
                  || CASE TG_OP WHEN 'UPDATE' THEN ' EXCEPT ' || keyway.index_values_sql(own, 'old_rows') ELSE '' END;
@@ -177,13 +182,15 @@ BEGIN
     INSERT INTO keyway.claimed_value SELECT DISTINCT unnest(hashes) ORDER BY 1 ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash;
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.probe_values(sealed text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- A table that is being loaded has no statistics, and any other plan would take rows times values.
+CREATE OR REPLACE FUNCTION keyway.probe_values(sealed text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     batch text[] := ARRAY(SELECT jsonb_array_elements_text(keyway.open_seal('probe', sealed)));
     own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch[1]);
     names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
-    arrays text := (SELECT string_agg(format('$1[%s]::%s[]', place + 1, format_type(type, -1)), ', ')
+    arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place + 1, format_type(type, -1)), ', ')
                     FROM unnest(own.types) WITH ORDINALITY t (type, place));
     duplicate text;
 BEGIN
@@ -191,7 +198,7 @@ BEGIN
     PERFORM keyway.pass_supplied(own, batch[2:]);
     EXECUTE format('SELECT concat_ws('', '', %s) FROM (%s AND %s AND NOT (%s) LIMIT 1) found', names, keyway.index_values_sql(own, NULL),
                    format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
-                   keyway.misplaced_test(own.relation))
+                   CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END)
     INTO duplicate USING batch;
     IF duplicate IS NOT NULL AND (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
         PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
