@@ -32,5 +32,6 @@ CREATE VIEW keyway.replica_identity_lock AS SELECT;
 CREATE VIEW keyway.ownership_lock AS SELECT;
 CREATE VIEW keyway.id_lock AS SELECT;
 
--- Until this time, in microseconds, the machine has promised to prepare nothing.
-CREATE UNLOGGED SEQUENCE keyway.quiet_until;
+-- Until this time, in microseconds, the machine has promised to prepare nothing. An unlogged sequence can be
+-- unreadable on a replica that has been promoted.
+CREATE SEQUENCE keyway.quiet_until;

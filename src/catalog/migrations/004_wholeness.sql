@@ -52,6 +52,10 @@ DO $$
 DECLARE
     target regclass;
 BEGIN
+    -- An unlogged sequence can be unreadable on a replica that has been promoted.
+    FOR target IN SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = 'keyway'::regnamespace AND (relkind, relpersistence) = ('S', 'u') LOOP
+        EXECUTE pg_catalog.format('ALTER SEQUENCE %s SET LOGGED', target);
+    END LOOP;
     -- Under a publication of all tables, Postgres changes no row of a table that has no replica identity.
     FOR target IN
         SELECT oid FROM pg_catalog.pg_class c WHERE relnamespace = 'keyway'::regnamespace AND relkind = 'r'

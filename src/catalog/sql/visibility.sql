@@ -44,6 +44,7 @@ BEGIN
         LOCK TABLE keyway.gate IN SHARE MODE NOWAIT;
         -- No commit can come between this and the end of the transaction, but another proxy's promise can.
         PERFORM pg_advisory_xact_lock(hashtextextended(key::text, 0)) FROM keyway.secret;
+        SET LOCAL synchronous_commit = off;
         PERFORM setval('keyway.quiet_until', greatest(pg_sequence_last_value('keyway.quiet_until'),
                                                       keyway.microseconds(clock_timestamp()) + microseconds));
         is_given := true;
