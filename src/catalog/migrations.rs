@@ -10,7 +10,7 @@ use tokio_postgres::{Client, Transaction};
 use tracing::info;
 
 use super::install::LIMIT;
-use super::routines;
+use super::{CONTROL_LIMIT, Machine, routines};
 use crate::error::{Error, Result, code};
 use crate::pause;
 
@@ -71,6 +71,17 @@ async fn attempt(name: &str, client: &mut Client) -> Result<()> {
         info!(machine = name, "upgraded the catalog from format {format} to {FORMAT}");
     }
     Ok(())
+}
+
+/// Finishes what an upgrade had to leave while the user's tables were locked.
+pub(super) async fn renew_guards(machine: &Machine) {
+    let attempt = async || -> Result<bool> {
+        let client = machine.control(CONTROL_LIMIT).await?;
+        Ok(client.query_typed_one("SELECT keyway.try_renewing_guards()", &[]).await?.try_get(0)?)
+    };
+    while !attempt().await.unwrap_or(false) {
+        sleep(RETRY_AFTER).await;
+    }
 }
 
 /// A new machine gets this release's catalog, which must be the one that the others have.

@@ -15,7 +15,7 @@ use super::control::Link;
 use super::members::{ENTRIES, Machine, Members, Standing};
 use super::moving::{MOVES, Moves, Stored};
 use super::snapshot::{Layout, Snapshot, Stamp, UserTypes, parse};
-use super::{CONTROL_LIMIT, Catalog, roles};
+use super::{CONTROL_LIMIT, Catalog, migrations, roles};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Objects, Schema};
 use crate::placement::{HOME, SHARDS, ShardMap};
@@ -92,10 +92,12 @@ impl Catalog {
     pub async fn watch(self: Arc<Self>) -> Result<impl Future<Output = ()>> {
         let listener = self.listen().await?;
         self.refresh().await?;
+        let machines: Vec<Machine> = self.snapshot().present().cloned().collect();
         Ok(async move {
             tokio::join!(
                 self.follow_home(listener),
                 self.sync_latecomers(),
+                join_all(machines.iter().map(migrations::renew_guards)),
                 self.report_for_ever(),
                 self.feed_listeners(),
                 self.release_notifications(),

@@ -194,7 +194,6 @@ async fn collect(catalog: &Catalog, decider: &Machine) -> Result<()> {
         .await?
         .batch_execute("DELETE FROM keyway.change; SELECT keyway.forget_key_changes(), keyway.forget_claims()")
         .await?;
-    decider.control(STEP_LIMIT).await?.batch_execute("SELECT keyway.try_renewing_guards()").await?;
     let old = format!(
         "SELECT ARRAY(SELECT id FROM keyway.decision WHERE decided_at < now() - interval '{} s' LIMIT {COLLECT_BATCH})",
         RETENTION.as_secs()

@@ -77,6 +77,8 @@ async fn a_cluster_of_the_last_release_opens_whole() {
     cluster.server.restart().await;
     assert_eq!(cluster.on_machines(FORMAT).await, vec![value(&Cluster::new().await.machine(0).await, FORMAT).await; 4]);
     cluster.wait_until_nothing_is_prepared().await;
+    eventually(&cluster.machine(2).await, "SELECT count(*) FROM pg_trigger WHERE tgname = 'keyway_shard_guard'", "0")
+        .await;
     let client = cluster.proxy().await;
     assert_eq!(rows(&client, catalog).await, before);
 

@@ -291,10 +291,11 @@ BEGIN
 END $$;
 
 -- A commit in doubt keeps its tables locked until a proxy has started, so the upgrade can't wait for them.
-CREATE OR REPLACE FUNCTION keyway.try_renewing_guards() RETURNS void LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+CREATE OR REPLACE FUNCTION keyway.try_renewing_guards() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
 BEGIN
     PERFORM keyway.renew_guards();
-EXCEPTION WHEN lock_not_available OR deadlock_detected THEN NULL;
+    RETURN true;
+EXCEPTION WHEN lock_not_available OR deadlock_detected THEN RETURN false;
 END $$;
 
 -- `state` is as in pg_trigger.tgenabled.

@@ -257,7 +257,7 @@ async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
             &["lines", "--rules", "BEGIN; SELECT keyway.shard_table('lines', 'total'); COMMIT"],
             "can't be part of the rules: BEGIN",
         ),
-        (&["audited=n"], "a trigger of \"audited\" uses a plain table"),
+        (&["audited=n"], "a trigger of \"audited\" locks a reference row or uses a plain table"),
         (&["published=n"], "is in publication"),
         (&["lines", "--rules", "ALTER TABLE lines ADD CHECK (total > 2)"], "violates check constraint"),
         (&["lines", "--rules", "ALTER TABLE lines ADD FOREIGN KEY (total) REFERENCES orders"], "lines_total_fkey"),
