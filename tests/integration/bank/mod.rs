@@ -72,13 +72,13 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
     let faults = async {
         // A slow computer gets longer, so that the run means as much there.
         let (began, length) = (Instant::now(), Duration::from_secs(seconds));
-        while began.elapsed() < length || !nemesis.has_done(seconds / 3) || !is_enough() {
+        while began.elapsed() < length || without.is_none() && !(nemesis.has_done(seconds / 3) && is_enough()) {
             assert!(began.elapsed() < length + 2 * PATIENCE, "too little got through: {}", history.borrow());
             let fault = nemesis.strike_and_mend().await;
             println!("{:>8.1?} {:>7} transfers  {fault}", began.elapsed(), history.borrow().count(Told::Committed));
         }
         // Faults this frequent may have cut every move short.
-        wait_until("a move is done", async || moved.get() > 0).await;
+        wait_until("a move is done", async || moved.get() > 0 || without.is_some()).await;
         open.set(false);
     };
     tokio::join!(tellers, join_all(readers), list_clients, moves, faults);

@@ -111,12 +111,12 @@ impl<'a> Nemesis<'a> {
     async fn end_lock_holders(&mut self) -> String {
         let pauses = &self.proxies[0].0.pauses;
         pauses.arm("commit-begun");
-        let _ = timeout(Duration::from_millis(300), pauses.reached("commit-begun")).await;
-        sleep(Duration::from_millis(100)).await;
+        // The lock goes round until one of this proxy's clients stops with it.
+        sleep(Duration::from_secs(1)).await;
         let end = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
         run(&self.cluster.machine(0).await, end).await;
-        sleep(Duration::from_millis(300)).await;
+        sleep(Duration::from_millis(500)).await;
         pauses.release("commit-begun");
         "ended the holders of advisory locks".to_owned()
     }
