@@ -210,7 +210,10 @@ impl Executor {
     async fn fill(&mut self, call: Call<'_>, text: &Text<'_>, fill: &Fill, context: &Context) -> Result<Tag> {
         let empty = format!("{} WITH NO DATA", &text.sql[fill.definition.clone()]);
         let Some((table, query)) = &fill.table else {
-            let tag = self.filling_on_home(async |executor| executor.ask(HOME, text.sql, &[]).await).await?.tag;
+            let run = async |executor: &mut Self| executor.ask(HOME, text.sql, &[]).await;
+            // `reconcile` refuses one that names a sharded table, with the better cause.
+            let is_doomed = context.names().reach(text).sharded.is_some();
+            let tag = if is_doomed { run(self).await } else { self.filling_on_home(run).await }?.tag;
             if text.is(0, "create") {
                 self.follow(others(context), &empty, &[]).await?;
                 self.reconcile(context).await?;

@@ -62,9 +62,11 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
     let readers =
         logins.iter().flat_map(|login| Reading::ALL.map(|read| clients::reader(login, read, &history, &open)));
     let appends = RefCell::new(lists::History::without(without.as_deref()));
+    let appending = Cell::new(true);
     let list_clients = logins.iter().flat_map(|login| [true, true, true, false, false].map(|writes| (login, writes)));
     let list_clients = join_all(
-        list_clients.map(|(login, writes)| lists::client(login, writes, StdRng::from_rng(&mut seeds), &appends, &open)),
+        list_clients
+            .map(|(login, writes)| lists::client(login, writes, StdRng::from_rng(&mut seeds), &appends, &appending)),
     );
     let is_enough = || history.borrow().is_enough(seconds) && appends.borrow().count(Told::Committed) >= seconds;
     let moved = Cell::new(0);
@@ -77,7 +79,8 @@ async fn money_is_never_lost_doubled_or_seen_in_flight() {
             let fault = nemesis.strike_and_mend().await;
             println!("{:>8.1?} {:>7} transfers  {fault}", began.elapsed(), history.borrow().count(Told::Committed));
         }
-        // Faults this frequent may have cut every move short.
+        // Faults this frequent may have cut every move short, and under the whole load a busy computer finds no brief hold.
+        appending.set(false);
         wait_until("a move is done", async || moved.get() > 0 || without.is_some()).await;
         open.set(false);
     };

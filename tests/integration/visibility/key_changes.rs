@@ -105,5 +105,7 @@ async fn other_rows_that_keep_changing_their_keys_starve_no_statement() {
         }
     };
     assert_eq!(tokio::join!(write, interfere).0, 1);
-    assert!(stage.far.metric(restarts).await <= 2.0);
+    // It also starts over if its snapshots were taken during one of those commits.
+    let retaken = async |cause| stage.far.metric(&format!("keyway_snapshots_retaken_total{{cause=\"{cause}\"}}")).await;
+    assert!(stage.far.metric(restarts).await <= 2.0 + retaken("commit").await + retaken("delay").await);
 }

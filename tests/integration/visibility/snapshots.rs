@@ -135,7 +135,10 @@ async fn a_slow_statement_keeps_its_snapshot_and_holds_up_no_commit() {
     for sql in [before.to_owned(), format!("BEGIN; {before}; COMMIT"), write.to_owned()] {
         stage.reset().await;
         let meanwhile = format!("{}; {}", stage.transfer(), add(stage.keys[3], 1));
-        assert_eq!(Brake::on(&stage, 3).await.during(&stage, value(&client, &sql), &meanwhile).await, "0", "{sql}");
+        let given = Brake::on(&stage, 3).await.during(&stage, value(&client, &sql), &meanwhile).await;
+        // On a busy computer the write may start over, and then rightly has a later snapshot.
+        let has_restarted = stage.far.metric("keyway_statements_restarted_total").await > 0.0;
+        assert!(given == "0" || has_restarted && given == "1", "{sql} gave {given}");
     }
 }
 

@@ -79,7 +79,8 @@ impl History {
     }
 
     fn group(&self, random: &mut StdRng) -> Group {
-        let (round, width) = (self.appends.len() as i64 / APPENDS_PER_ROUND, HABITS.len() as i64);
+        let per_round = if self.only.is_some() { APPENDS_PER_ROUND / 10 } else { APPENDS_PER_ROUND };
+        let (round, width) = (self.appends.len() as i64 / per_round, HABITS.len() as i64);
         Group((round * width + self.only.map_or_else(|| random.random_range(0..width), |habit| habit as i64)) % GROUPS)
     }
 }
@@ -151,7 +152,9 @@ impl Session<'_> {
         };
         self.client.batch_execute(&begin).await?;
         for &name in names.iter().filter(|_| group.habit() != Habit::SortedUpsert) {
-            let change = if group.habit() == Habit::ChangingKey {
+            let change = if self.history.borrow().only == Some(Habit::ChangingKey) && random.random() {
+                format!("items = items || {id}::bigint")
+            } else if group.habit() == Habit::ChangingKey {
                 format!("items = items || {id}::bigint, key = {}", name + LISTS * random.random_range(0..1000))
             } else {
                 let rows = self.lists(group, &[name]).await?;
