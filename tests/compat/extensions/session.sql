@@ -6,7 +6,7 @@ CREATE EXTENSION postgis;
 CREATE TABLE readings (meter bigint, week int NOT NULL) PARTITION BY RANGE (week);
 SELECT create_parent('public.readings', 'week', 'native', '10');
 SELECT create_partition_id('public.readings', '{100}');
-INSERT INTO readings SELECT g, CASE WHEN g % 2 = 0 THEN 105 ELSE g END FROM generate_series(1, 40) g;
+INSERT INTO readings SELECT g, week FROM generate_series(1, 20) g, unnest('{0, 10, 20, 30, 40, 105, 999}'::int[]) week;
 SELECT partition_tablename FROM show_partitions('public.readings');
 SELECT count(*) FROM readings_p100;
 

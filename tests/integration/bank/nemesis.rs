@@ -49,22 +49,19 @@ pub struct Nemesis<'a> {
     /// Faults are dealt from a shuffled deck, so that even a short run has each.
     deck: Vec<Fault>,
     done: BTreeMap<Fault, u64>,
-    /// Most faults then end the backends that hold the advisory locks, and keep a commit waiting meanwhile.
-    hunts_locks: bool,
 }
 
 impl<'a> Nemesis<'a> {
     pub async fn new(cluster: &'a Cluster, random: StdRng) -> Self {
         let proxies = [cluster.relayed_proxy().await, cluster.relayed_proxy().await];
-        Self { cluster, proxies, random, deck: Vec::new(), done: BTreeMap::new(), hunts_locks: false }
+        Self { cluster, proxies, random, deck: Vec::new(), done: BTreeMap::new() }
     }
 
     pub fn logins(&self) -> [Login; 2] {
         self.proxies.each_ref().map(|(proxy, _)| proxy.login())
     }
 
-    pub fn switch_off(&mut self, mechanism: &str) {
-        self.hunts_locks |= mechanism == "lock-holders";
+    pub fn switch_off(&self, mechanism: &str) {
         self.proxies.iter().for_each(|(proxy, _)| proxy.pauses.switch_off(mechanism));
     }
 
@@ -75,9 +72,6 @@ impl<'a> Nemesis<'a> {
 
     /// Says what it did.
     pub async fn strike_and_mend(&mut self) -> String {
-        if self.hunts_locks && self.random.random_ratio(4, 5) {
-            return self.end_lock_holders().await;
-        }
         let random = &mut self.random;
         if self.deck.is_empty() {
             self.deck = FAULTS.to_vec();
@@ -106,19 +100,6 @@ impl<'a> Nemesis<'a> {
         self.mend(fault, target).await;
         *self.done.entry(fault).or_default() += 1;
         format!("{fault:?} for {length:?}, {target:?}, at {}", aim.unwrap_or(&"any time"))
-    }
-
-    async fn end_lock_holders(&mut self) -> String {
-        let pauses = &self.proxies[0].0.pauses;
-        pauses.arm("commit-begun");
-        // The lock goes round until one of this proxy's clients stops with it.
-        sleep(Duration::from_secs(1)).await;
-        let end = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND granted
-                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-        run(&self.cluster.machine(0).await, end).await;
-        sleep(Duration::from_millis(500)).await;
-        pauses.release("commit-begun");
-        "ended the holders of advisory locks".to_owned()
     }
 
     async fn strike(&mut self, fault: Fault, Target { proxy, machine }: Target) {

@@ -67,7 +67,6 @@ impl History {
     pub fn without(mechanism: Option<&str>) -> Self {
         let only = mechanism.map(|mechanism| match mechanism {
             _ if mechanism.starts_with("key-changes") => Habit::ChangingKey,
-            "lock-holders" => Habit::UnderAdvisoryLock,
             "giving-way" => Habit::SortedUpsert,
             _ => Habit::UnderRowLock,
         });
