@@ -198,12 +198,16 @@ impl Pools {
         if self.checked_login.get() == Some(state) {
             return Ok(());
         }
-        if let Err(error) = login::connect_unadmitted(home, &self.terms.role, &[], self.terms.max_frame).await
-            && let Some(state) = fatal_state(&error).filter(|own| own.starts_with("28") || *own == code::NO_PRIVILEGE)
-        {
-            return Err(Error::new(state, error.message()));
+        match login::connect_unadmitted(home, &self.terms.role, &[], self.terms.max_frame).await {
+            Ok(_) => self.checked_login.set(Some(state)),
+            Err(error) => {
+                if let Some(state) =
+                    fatal_state(&error).filter(|own| own.starts_with("28") || *own == code::NO_PRIVILEGE)
+                {
+                    return Err(Error::new(state, error.message()));
+                }
+            }
         }
-        self.checked_login.set(Some(state));
         Ok(())
     }
 

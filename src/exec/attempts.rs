@@ -137,7 +137,7 @@ impl Executor {
         is_first: bool,
         work: impl AsyncFn(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        if self.attempt.is_some() || self.txn.state() == State::Idle {
+        if self.attempt.is_some() {
             return work(self).await;
         }
         let began = Instant::now();
@@ -239,7 +239,8 @@ impl Executor {
     /// Takes the locks that an earlier try wanted, so that no long work is done before the wait.
     async fn lock_tables_first(&mut self, table_locks: &mut TableLocks) -> Result<()> {
         table_locks.is_taking = true;
-        for statement in &table_locks.statements {
+        let is_open = self.txn.state() != State::Idle;
+        for statement in table_locks.statements.iter().filter(|_| is_open) {
             self.follow(self.txn.machines(), statement, &[]).await?;
         }
         table_locks.is_taking = false;

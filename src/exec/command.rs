@@ -330,7 +330,9 @@ impl Executor {
             (self.changes.context, self.context) = (true, None);
         }
         let run = async |executor: &mut Self| executor.direct(call, HOME, &context).await;
-        if has_unread_code { self.filling_on_home(run).await } else { run(self).await }
+        let (outcome, verdict) =
+            if has_unread_code { self.filling_on_home(run).await? } else { (run(self).await?, Ok(())) };
+        verdict.map(|()| outcome)
     }
 
     async fn run_block(&mut self, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {

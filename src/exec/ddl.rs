@@ -14,6 +14,7 @@ use self::temporary::is_temporary;
 use super::attempts::Locks;
 use super::machines::on_machine;
 use super::statement::{Call, Fetch, Job, Outcome};
+use super::stream::Source;
 use super::{Context, Executor, Statement};
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::{Event, Placement};
@@ -211,14 +212,13 @@ impl Executor {
         let empty = format!("{} WITH NO DATA", &text.sql[fill.definition.clone()]);
         let Some((table, query)) = &fill.table else {
             let run = async |executor: &mut Self| executor.ask(HOME, text.sql, &[]).await;
+            let (reply, verdict) = self.filling_on_home(run).await?;
             // `reconcile` refuses one that names a sharded table, with the better cause.
-            let is_doomed = context.names().reach(text).sharded.is_some();
-            let tag = if is_doomed { run(self).await } else { self.filling_on_home(run).await }?.tag;
             if text.is(0, "create") {
                 self.follow(others(context), &empty, &[]).await?;
                 self.reconcile(context).await?;
             }
-            return Ok(tag);
+            return verdict.map(|()| reply.tag);
         };
         let existed = context.names().relation(table).is_some() && text.find(0, "if not exists").is_some();
         let tag = self.lead_then_follow(context.snapshot.map.machines(), &empty).await?.tag;
@@ -259,18 +259,33 @@ impl Executor {
                 "Use a statement for each.",
             ));
         }
-        let context = &*self.begin_change(true).await?;
-        let all = context.snapshot.map.machines();
-        self.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = on"));
-        let outcome = self.direct(call, HOME, context).await?;
-        for machine in others(context).iter() {
-            self.send_as_written(call, machine, b"", Fetch::All, context)?;
+        let (is_first, context) = (!self.txn.may_have_written(), &*self.begin_change(true).await?);
+        let (all, description) = (context.snapshot.map.machines(), self.description(call.statement, context).await?);
+        self.owe_description(call, &description)?;
+        self.client.acknowledge();
+        let change = async |executor: &mut Self| {
+            executor.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = on"));
+            executor.send_as_written(Call { describe: None, ..call }, HOME, b"", Fetch::All, context)?;
+            let reply = executor.replies(MachineSet::only(HOME)).await?.pop().unwrap_or_default();
+            executor.repeat_call(call, others(context), context).await?;
+            executor.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
+            executor.reconcile(context).await.map(|()| reply)
+        };
+        let reply = Box::pin(self.with_attempts(Locks::Tables, is_first, change)).await?;
+        let mut stream = self.stream(MachineSet::EMPTY, Vec::new(), job);
+        (stream.source, stream.is_write, stream.tag) = (Source::Held(reply.rows.into()), true, reply.tag);
+        self.deliver(stream, Fetch::All).await
+    }
+
+    /// Runs what home has run, whose rows and notices the client has had.
+    pub(super) async fn repeat_call(&mut self, call: Call<'_>, machines: MachineSet, context: &Context) -> Result<()> {
+        for machine in machines.iter() {
+            self.send_as_written(Call { describe: None, ..call }, machine, b"", Fetch::All, context)?;
         }
-        self.muted = others(context);
-        self.replies(others(context)).await?;
+        self.muted = machines;
+        self.replies(machines).await?;
         self.muted = MachineSet::EMPTY;
-        self.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
-        self.reconcile(context).await.map(|()| outcome)
+        Ok(())
     }
 
     /// LOCK, VACUUM and the like. No transaction is opened, so Postgres decides whether one is needed.
@@ -290,7 +305,19 @@ impl Executor {
             let tag = self.ask(HOME, text.sql, &[]).await?.tag;
             return self.reconcile_alone(&context).await.map(|()| tag);
         }
-        let tag = self.lock_everywhere(all, is_first, text.sql).await?;
+        // These shut others out, and lose nothing by starting over.
+        let is_exclusive = text.is(0, "cluster") || text.is(0, "reindex") && !text.mentions("concurrently");
+        let tag = match self.txn.state() {
+            State::Idle if is_exclusive || text.is(0, "vacuum") && text.mentions("full") => {
+                let run = async |executor: &mut Self| {
+                    executor.join_all(&context).await?;
+                    executor.lead_then_follow(all, text.sql).await
+                };
+                self.with_attempts(Locks::Tables, true, run).await?.tag
+            }
+            State::Idle => self.lead_then_follow(all, text.sql).await?.tag,
+            _ => self.lock_everywhere(all, is_first, text.sql).await?,
+        };
         // The planner orders joins by home's row counts.
         if (text.mentions("analyze") || text.mentions("analyse")) && self.txn.state() == State::Idle {
             self.open_transaction();

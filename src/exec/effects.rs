@@ -38,8 +38,27 @@ impl Executor {
                 "Name the setting with a literal, or set it from the client.",
             ));
         }
+        self.changes.unguarded.extend_from_slice(&reach.conduct.unguarded);
+        self.changes.unguarded.sort_unstable();
+        self.changes.unguarded.dedup();
         (self.probing, self.observation) = (reach.supplies.then_some(MachineSet::EMPTY), Observation::of(reach));
         Ok(())
+    }
+
+    /// A lock that code has taken on home's copy of a reference row stops no foreign key's check elsewhere. That shows
+    /// only to a transaction which goes on to read the rows that point to it.
+    pub(super) fn check_guarded(&self, route: &Route, machines: MachineSet) -> Result<()> {
+        let reads_elsewhere = route.tables.reads && machines != MachineSet::only(HOME);
+        match route.reach.tables.iter().find(|own| reads_elsewhere && self.changes.unguarded.contains(&own.family)) {
+            Some(table) => Err(Error::refusal(
+                format!(
+                    "a function has locked a reference row FOR UPDATE, which didn't keep new rows out of \"{}\"",
+                    table.name
+                ),
+                "Have the function use FOR NO KEY UPDATE, and if new rows must wait, lock the row from the client.",
+            )),
+            None => Ok(()),
+        }
     }
 
     pub(super) async fn after_effects(

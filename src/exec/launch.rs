@@ -100,6 +100,9 @@ impl Executor {
     /// Leaves the machines busy with its results. Gives a check that is due once a named portal has been read.
     pub(super) async fn launch(&mut self, job: &Job<'_>, launch: &Launch<'_>) -> Result<Option<KeyCheck>> {
         job.check_fan_out(launch.machines)?;
+        if !launch.tables.locks.is_empty() {
+            pause::at("step-locking").await;
+        }
         let outcome = self.launch_on_machines(job, launch).await;
         outcome.map_err(|error| if launch.is_as_written { error } else { error.without(field::POSITION) })
     }

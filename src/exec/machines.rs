@@ -208,6 +208,9 @@ impl Executor {
 
     /// Each machine's whole reply to the request that it was sent, in machine order.
     pub(super) async fn replies(&mut self, machines: MachineSet) -> Result<Vec<Reply>> {
+        if self.attempt.as_ref().is_some_and(|attempt| attempt.waits_for_tables()) {
+            aside(|| self.read_ahead(machines, None)).await?;
+        }
         let (mut replies, mut busy): (Vec<Reply>, _) = (machines.iter().map(|_| Reply::default()).collect(), machines);
         while !busy.is_empty() {
             let (machine, frame) = self.next(busy).await?;
@@ -227,9 +230,6 @@ impl Executor {
         values: &[Value<'_>],
     ) -> Result<Vec<Reply>> {
         self.txn.conns(machines).for_each(|(_, conn)| conn.call(sql, values, false));
-        if self.attempt.as_ref().is_some_and(|attempt| attempt.waits_for_tables()) {
-            aside(|| self.read_ahead(machines, None)).await?;
-        }
         self.replies(machines).await
     }
 

@@ -150,6 +150,8 @@ struct Changes {
     portals: bool,
     /// The families of the tables that its queries have named.
     tables: Vec<u32>,
+    /// Those of the tables whose new rows its code's locks would have kept out on one server.
+    unguarded: Vec<u32>,
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
@@ -362,6 +364,9 @@ impl Executor {
             {
                 fallback = (context.consistent_reads && found.len() == 1).then_some(machines);
                 machines = found;
+            }
+            if !self.changes.unguarded.is_empty() {
+                self.check_guarded(route, machines)?;
             }
             self.txn.may_have_stakes |= route.access > Access::Reads && (route.reach.plain || route.reach.may_lock);
             for table in route.reach.tables.iter().filter(|_| is_open) {

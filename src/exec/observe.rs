@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::statement::{Call, Fetch};
+use super::statement::Call;
 use super::{Context, Executor};
 use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -150,23 +150,26 @@ impl Executor {
         Ok(())
     }
 
-    /// Runs DDL that stores a query's rows on home, which would miss any sharded rows that its code reads.
-    pub(super) async fn filling_on_home<T>(&mut self, fill: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    /// Runs DDL that stores a query's rows on home, which would miss any sharded rows that its code reads. Also gives
+    /// the refusal, if it did.
+    pub(super) async fn filling_on_home<T>(
+        &mut self,
+        fill: impl AsyncFnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, Result<()>)> {
         let (footprint, conduct) = ("keyway.footprint('{}', true, '{}', false)".to_owned(), Conduct::default());
         self.observation =
             Some(Box::new(Observation { conduct, footprint, machines: MachineSet::EMPTY, is_repeatable: false }));
         self.start_observing(MachineSet::only(HOME));
         let outcome = fill(self).await?;
-        let Some(observation) = self.end_observation() else { return Ok(outcome) };
-        self.changes_of(&observation).await?.iter().find_map(|change| change.used_table(false)).map_or(
-            Ok(outcome),
-            |table| {
-                Err(Error::refusal(
+        let Some(observation) = self.end_observation() else { return Ok((outcome, Ok(()))) };
+        let refusal =
+            self.changes_of(&observation).await?.iter().find_map(|change| change.used_table(false)).map(|table| {
+                Error::refusal(
                     format!("a function in this query used table {table}, of which one machine has only a part"),
                     "Fill a table with INSERT, from a query that names its tables.",
-                ))
-            },
-        )
+                )
+            });
+        Ok((outcome, refusal.map_or(Ok(()), Err)))
     }
 
     async fn changes_of(&mut self, observation: &Observation) -> Result<Vec<Change>> {
@@ -205,13 +208,8 @@ impl Executor {
         self.observation =
             Some(Box::new(Observation { conduct: observation.conduct.clone(), footprint, ..*observation }));
         self.start_observing(others);
-        for machine in others.iter() {
-            self.send_as_written(Call { describe: None, ..call }, machine, b"", Fetch::All, &context)?;
-        }
-        self.muted = others;
         // It has worked on home, so an error here is no fault of the statement's.
-        self.replies(others).await.map_err(|error| partial_change(code).detail(error.message()))?;
-        self.muted = MachineSet::EMPTY;
+        self.repeat_call(call, others, &context).await.map_err(|error| partial_change(code).detail(error.message()))?;
         if let Some(mut repeated) = self.end_observation() {
             repeated.machines = others;
             if let Some(table) = self.changes_of(&repeated).await?.iter().find_map(|change| change.used_table(true)) {

@@ -148,9 +148,10 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// A statement that names its row by a global index is no fan-out to its client, whichever machines it must ask.
+    /// A statement that names its row by a global index, or no sharded table, is no fan-out to its client.
     pub fn check_fan_out(&self, machines: MachineSet) -> Result<()> {
-        if self.route.lookup.is_some() { Ok(()) } else { self.context.check_fan_out(machines) }
+        let is_narrow = self.route.lookup.is_some() || !self.route.reach.touches_sharded();
+        if is_narrow { Ok(()) } else { self.context.check_fan_out(machines) }
     }
 
     /// Whether each machine can run the client's own text.

@@ -279,6 +279,10 @@ impl Executor {
             run.rows[index] = self.lock_first_rows(run, index, (chosen, limit)).await?;
             return Ok(None);
         }
+        // The rows that an earlier step has locked may still be prepared where this one is to lock their copies.
+        if step.access == Access::MayWrite && !step.tables.reads && !step.tables.locks.is_empty() {
+            self.txn.note_seen(true);
+        }
         let keeps_order = matches!(step.sql, StepSql::Rows { .. })
             || step.probe.is_some() && step.routings.iter().any(|routing| routing.purpose == Purpose::Storing);
         if is_last && !keeps_order && step.key_update.is_none() && step.chosen.is_none() {

@@ -58,6 +58,9 @@ pub struct Relation {
     /// The same for a table and its partitions or children.
     #[serde(default)]
     pub family: u32,
+    /// For a reference table, the families of the sharded tables whose foreign keys point to it.
+    #[serde(default)]
+    pub sharded_children: Vec<u32>,
     /// The names of its triggers' functions.
     #[serde(default)]
     pub triggers: Vec<String>,

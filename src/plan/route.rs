@@ -138,6 +138,7 @@ impl Route {
             || changes_rules
             || defines
             || self.reach.conduct.needs_watching()
+            || !self.reach.conduct.unguarded.is_empty()
     }
 }
 
@@ -244,9 +245,10 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
     let mut parameters: Vec<&str> =
         (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
     parameters.sort_unstable();
+    let locks_copies = node.locks_copies();
     Ok(Route {
-        keys: keys::demand(&rels, &query),
-        lookup: reach.indexed.then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
+        keys: if locks_copies { Keys::All } else { keys::demand(&rels, &query) },
+        lookup: (reach.indexed && !locks_copies).then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
         indexes: reach.indexed
             && access > Access::Reads
             && (reach.opaque_function.is_some() || !reach.triggers.is_empty() || writes(&query).any(changes_index)),

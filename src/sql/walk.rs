@@ -200,6 +200,10 @@ impl<'a> Node<'a> {
         self.any(|node| matches!(node, Node::Query(query) if !query.locks.is_empty()))
     }
 
+    pub fn locks_copies(self) -> bool {
+        self.any(|node| matches!(node, Node::Query(query) if !query.locked_copies().is_empty()))
+    }
+
     /// The tables and CTEs that it uses but doesn't define.
     pub fn free_rels(self) -> BTreeSet<RelId> {
         let (mut used, mut defined) = (BTreeSet::new(), BTreeSet::new());
@@ -235,8 +239,12 @@ impl<'a> Node<'a> {
 impl Table {
     /// Whether it is a reference table, or a view or subquery with one in its FROM.
     pub fn scans_reference(&self) -> bool {
+        self.scans(&Self::is_reference)
+    }
+
+    fn scans(&self, wanted: &dyn Fn(&Self) -> bool) -> bool {
         let inner = self.query().map_or(&[][..], Query::from);
-        self.is_reference() || inner.iter().flat_map(From::tables).any(Self::scans_reference)
+        wanted(self) || inner.iter().flat_map(From::tables).any(|table| table.scans(wanted))
     }
 }
 
@@ -265,6 +273,18 @@ impl Query {
     /// Whether it locks a reference table's rows, which only home's copy can stand for.
     pub fn locks_reference(&self) -> bool {
         self.locked_tables().into_iter().any(Table::scans_reference)
+    }
+
+    /// Those that it locks FOR UPDATE and that are, or scan, reference tables which sharded rows point to.
+    pub fn locked_copies(&self) -> Vec<&Table> {
+        let is_exclusive = |table: &Table| {
+            let mut locks = self.locks.iter().filter(|lock| lock.of.is_empty() || lock.of.contains(&table.rel));
+            locks.any(|lock| lock.strength.eq_ignore_ascii_case("for update"))
+        };
+        let is_pointed_to = |table: &Table| table.relation().is_some_and(|own| !own.sharded_children.is_empty());
+        let mut tables = self.locked_tables();
+        tables.retain(|table| is_exclusive(table) && table.scans(&is_pointed_to));
+        tables
     }
 
     /// This query's own expressions at any depth, without those of the queries inside it.

@@ -119,6 +119,9 @@ impl Gates {
         if marks.len() < 2 || pause::is_off("gate") {
             return Verdict::Agreed;
         }
+        if failures == 0 && pause::is_off("first-try") {
+            return Verdict::Torn;
+        }
         let (mut first, mut last) = (i64::MAX, i64::MIN);
         for (machine, mark) in marks {
             match pass.reading(*machine) {

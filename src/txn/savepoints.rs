@@ -15,7 +15,7 @@ impl Transaction {
     /// Before a statement that may have to start over. A transaction that has done nothing needs no savepoint.
     pub fn mark_statement(&mut self) {
         self.release_statement();
-        self.has_statement_savepoint = !self.used().is_empty();
+        self.has_statement_savepoint = self.state != State::Idle && !self.used().is_empty();
         for member in self.members.iter_mut().filter(|_| self.has_statement_savepoint) {
             member.lease.conn.precede(&format!("SAVEPOINT {STATEMENT_SAVEPOINT}"));
         }

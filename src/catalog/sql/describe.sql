@@ -255,6 +255,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         ) every GROUP BY oid)
     SELECT coalesce(json_agg(json_build_object(
         'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', coalesce(root, c.oid::bigint),
+        'sharded_children', CASE b.kind WHEN 'reference' THEN ARRAY(
+            SELECT DISTINCT coalesce(pg_partition_root(conrelid)::oid, conrelid)::bigint FROM pg_constraint
+            JOIN keyway.binding child ON child.relation::oid = conrelid AND child.kind = 'sharded' WHERE confrelid = c.oid) ELSE '{}' END,
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
         'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
         'evaluates', coalesce(evaluates, '[]'), 'probed', coalesce(probed, '[]'),

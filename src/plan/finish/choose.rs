@@ -81,16 +81,30 @@ impl Planner {
         self.on_demand(choice, tables, "pg_catalog.count(*)", Vec::new())
     }
 
+    /// The same for those that the query which chose them would still give.
+    pub(super) fn recount_matches(&mut self, choice: &Choice, mut query: Query) -> usize {
+        let row = Expr::new(Kind::Row, [vec![Expr::sql("true")], choice.identity.clone()].concat());
+        if let Some(select) = query.select_mut() {
+            select.items = vec![Expr::template("pg_catalog.count(DISTINCT CAST(? AS text))", [row])];
+            select.filter.push(self.is_chosen(choice));
+        }
+        self.add_on_demand(query)
+    }
+
     fn on_demand(&mut self, choice: &Choice, tables: Vec<Table>, item: &str, locks: Vec<Lock>) -> usize {
         let (from, filter) = (tables.into_iter().map(From::Table).collect(), vec![self.is_chosen(choice)]);
         let select = Select { items: vec![Expr::sql(item)], from, filter, ..Select::default() };
-        let step = self.add_step_where_written(Query { locks, ..Query::new(Body::Select(Box::new(select))) });
+        self.add_on_demand(Query { locks, ..Query::new(Body::Select(Box::new(select))) })
+    }
+
+    fn add_on_demand(&mut self, query: Query) -> usize {
+        let step = self.add_step_where_written(query);
         self.notes[step].is_on_demand = true;
         step
     }
 
     /// A reference table's copies have other `ctid`s than home's.
-    fn add_step_where_written(&mut self, query: Query) -> usize {
+    pub(super) fn add_step_where_written(&mut self, query: Query) -> usize {
         let step = self.add_step(query);
         if matches!(self.steps[step].place, Place::Anywhere) {
             self.steps[step].place = Place::Home;

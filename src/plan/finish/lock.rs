@@ -7,6 +7,7 @@ use super::{Planner, cannot, numbered};
 use crate::error::{Error, Result};
 use crate::plan::locality::Locality;
 use crate::plan::steps::{Chosen, Recount, RowLimit, Written};
+use crate::plan::{Keys, Place};
 use crate::sql::print::CANDIDATES;
 use crate::sql::tree::{ColumnRef, Expr, From, Kind, Lock, Query, RelId, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
@@ -30,6 +31,34 @@ fn locks_on(query: &Query, rels: &[RelId]) -> Vec<Lock> {
     query.locks.iter().filter_map(narrowed).collect()
 }
 
+/// Whether its rows depend on other stored rows than those of the tables that it locks.
+fn reads_others(query: &Query) -> bool {
+    let node = Node::Query(query);
+    let stored = node.tables().into_iter().filter(|table| table.named().is_some() && table.query().is_none());
+    stored.count() > query.locked_tables().len() || node.any_call(|facts| !facts.volatile && !facts.tables.is_empty())
+}
+
+/// One value for all that a row of the join takes from the tables that aren't locked.
+fn joined_values(query: &Query) -> Option<Expr> {
+    let (locked, mut joined) = (query.locked_tables(), query.from().iter().flat_map(From::tables).collect::<Vec<_>>());
+    joined.retain(|table| !locked.contains(table) && Node::Table(table).any_table(|own| own.named().is_some()));
+    let mut values = vec![Expr::sql("true")];
+    Node::Query(query).any_expr(|expr| {
+        let (Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel)) = expr.kind else { return false };
+        values.extend((joined.iter().any(|table| table.rel == rel) && !values.contains(expr)).then(|| expr.clone()));
+        false
+    });
+    (values.len() > 1).then(|| Expr::template("pg_catalog.md5(CAST(? AS text))", [Expr::new(Kind::Row, values)]))
+}
+
+/// The columns by which a reference row's copies are found.
+fn key_of_copies(table: &Table) -> Vec<Expr> {
+    let Some(relation) = table.relation() else { return Vec::new() };
+    let referenced = || (0..relation.columns.len()).filter(|&at| relation.columns[at].is_referenced).collect();
+    let columns = if relation.primary_key.is_empty() { referenced() } else { relation.primary_key.clone() };
+    columns.into_iter().map(|index| Expr::column(table.rel, index)).collect()
+}
+
 impl Planner {
     /// Whether the query must find the rows that it locks in a step of their own.
     pub(super) fn chooses_locks(&self, query: &Query) -> bool {
@@ -40,13 +69,15 @@ impl Planner {
     /// Finds candidates without locking, and then locks those. Under a LIMIT that is done a few at a time, in order,
     /// until there are enough. Gives false, and changes nothing, if more must be gathered first.
     pub(super) fn lock_chosen(&mut self, query: &mut Query) -> Result<bool> {
+        let is_sharded = Node::Query(query).has_sharded();
         let shows_sharded = query.shown().into_iter().any(|expr| Node::Expr(expr).has_sharded());
-        if shows_sharded || Locality::of_rows(&self.rels, query).is_none() {
+        if shows_sharded || is_sharded && Locality::of_rows(&self.rels, query).is_none() {
             return Ok(false);
         }
-        let tables: Vec<Table> =
-            query.locked_tables().into_iter().filter(|table| Node::Table(table).has_sharded()).cloned().collect();
-        let identity = tables.iter().map(|table| self.identity(table)).collect::<Result<Vec<_>>>()?.concat();
+        let tables: Vec<Table> = query.locked_tables().into_iter().cloned().collect();
+        let mut identity = tables.iter().map(|table| self.identity(table)).collect::<Result<Vec<_>>>()?.concat();
+        // The locking step reads under a later snapshot, so it may take only the rows whose partners haven't changed.
+        identity.extend(joined_values(query));
         let (first, order_by) = (self.steps.len(), own_order(query));
         let limit = match (&query.limit, query.offset.as_ref().map(Expr::constant)) {
             (None, _) => None,
@@ -70,37 +101,82 @@ impl Planner {
             select.items.clone_from(&identity);
             select.filter.retain(|conjunct| !Node::Expr(conjunct).is_volatile() && !Node::Expr(conjunct).has_locks());
         }
-        let choice = Choice { step: self.step_for(candidates)?, identity };
+        let present = Query { order_by: Vec::new(), limit: None, ..candidates.clone() };
+        let step = if is_sharded { self.step_for(candidates)? } else { self.add_step_where_written(candidates) };
+        let choice = Choice { step, identity };
         // A row that has changed meanwhile was locked for a moment, so SKIP LOCKED may pass over it.
         let recount = (!skips_locked(query)).then(|| Recount {
-            step: self.recount(&choice, tables),
+            step: if reads_others(query) {
+                self.recount_matches(&choice, present)
+            } else {
+                self.recount(&choice, tables)
+            },
             earlier: None,
             written: Written::Stay,
         });
         let (mut restricted, condition) = (query.clone(), self.is_chosen(&choice));
         restricted.select_mut().into_iter().for_each(|select| select.filter.push(condition.clone()));
+        let copied = restricted.locked_copies();
+        let mut first_columns = choice.identity.clone();
+        first_columns.extend(copied.iter().flat_map(|table| key_of_copies(table)));
         let identified = |list: &mut Pushed| {
-            list.items.clone_from(&choice.identity);
+            list.items.clone_from(&first_columns);
             let Halves { pushed, finish } = split::columns(&restricted, list)?;
             let order_by = order_by.iter().filter(|sort| !Node::Expr(&sort.expr).is_volatile()).cloned().collect();
             Some(Halves { pushed: Query { order_by, ..pushed }, finish })
         };
         *query = self.cut(&restricted, &[&identified], |_| {}).ok_or_else(|| cannot("this FOR UPDATE or FOR SHARE"))?;
-        if let Some(step) = self.steps.last_mut() {
-            step.chosen = Some(Chosen { step: choice.step, recount, limit });
-        }
+        let locked = Choice { step: self.steps.len() - 1, identity: first_columns };
+        self.steps[locked.step].chosen = Some(Chosen { step: choice.step, recount, limit });
+        copied.into_iter().for_each(|table| self.lock_copies(&restricted, table, &locked));
         self.checks_privileges = true;
         Ok(true)
     }
 
+    /// A foreign key's check locks its own machine's copy of a row, and FOR UPDATE must conflict with that.
+    fn lock_copies(&mut self, query: &Query, table: &Table, locked: &Choice) {
+        let key = key_of_copies(table);
+        let places: Vec<usize> = key.iter().filter_map(|own| locked.identity.iter().position(|at| at == own)).collect();
+        let filter = vec![self.among(locked, key, places.into_iter())];
+        let mut locks = locks_on(query, &[table.rel]);
+        locks.iter_mut().filter(|_| skips_locked(query)).for_each(|lock| lock.wait.clear());
+        let step = self.add_step(Query { locks, ..Query::select_from(Vec::new(), table.clone(), filter) });
+        (self.steps[step].place, self.steps[step].tables.reads) = (Place::Owners(Keys::All), false);
+    }
+
+    /// For a query that has no sharded table, and so would read later than the statement's other steps, or lock on home alone.
+    pub(super) fn lock_unsharded(&mut self, query: &mut Query, has_its_rows: bool) -> Result<()> {
+        let reads_late = self.chooses && !query.locked_tables().is_empty() && (!has_its_rows || reads_others(query));
+        let node = Node::Query(query);
+        if (reads_late || !query.locked_copies().is_empty()) && node.is_closed() && !node.has_sharded() {
+            self.lock_chosen(query)?;
+        }
+        Ok(())
+    }
+
+    /// The same for those anywhere in a statement.
+    pub(super) fn lock_all_unsharded(&mut self, query: &mut Query) -> Result<()> {
+        let mut outcome = Ok(());
+        NodeMut::Query(query).walk(&mut |node| match node {
+            NodeMut::Query(inner) if outcome.is_ok() => {
+                outcome = self.lock_unsharded(inner, false);
+                true
+            }
+            NodeMut::Table(table) => table.named().is_none(),
+            _ => true,
+        });
+        outcome
+    }
+
     /// Each machine's copy of a reference row has a lock of its own, so only home's counts. The machines do the
-    /// join, and home then locks the reference rows that it gave, and tests their conditions again.
-    pub(super) fn lock_on_home(&mut self, query: &mut Query) -> Result<()> {
+    /// join, and home then locks the reference rows that it gave, and tests their conditions again. Gives whether
+    /// the query is such a join.
+    pub(super) fn lock_on_home(&mut self, query: &mut Query) -> Result<bool> {
         let (references, others): (Vec<&Table>, Vec<&Table>) =
             query.locked_tables().into_iter().partition(|table| table.scans_reference());
         let joined: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();
         if references.is_empty() || !joined.iter().any(|table| Node::Table(table).has_sharded()) {
-            return Ok(());
+            return Ok(false);
         }
         let mut keys = Vec::new();
         for table in &references {
@@ -163,6 +239,6 @@ impl Planner {
         }
         self.checks_privileges = true;
         *query = finish;
-        Ok(())
+        Ok(true)
     }
 }

@@ -127,6 +127,7 @@ fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipe
         chooses,
         obstacle: None,
     };
+    planner.lock_all_unsharded(&mut query)?;
     if let Some(sql) = spliced {
         let step = planner.add_step_as(&query, StepSql::Whole(sql));
         planner.steps[step].probe = None;
@@ -181,6 +182,15 @@ impl Planner {
     fn add_step(&mut self, mut query: Query) -> usize {
         if let Some(select) = query.select_mut().filter(|select| select.items.is_empty()) {
             select.items.push(Expr::sql("true"));
+        }
+        // Only a query that stands alone and names its tables has steps that lock their copies.
+        let mut hides_copies = query.locked_copies().iter().any(|table| !table.is_reference());
+        Node::Query(&query).children(&mut |child| hides_copies |= child.locks_copies());
+        if hides_copies {
+            self.obstacle = Some(Error::refusal(
+                "in a view or a correlated subquery, FOR UPDATE can't lock a reference row against foreign keys",
+                "Use FOR NO KEY UPDATE, or lock the row in a statement of its own.",
+            ));
         }
         let restricted = self.without_foreign_rows(&query);
         let sql = print::query(&self.rels, restricted.as_ref().unwrap_or(&query));
@@ -312,7 +322,7 @@ impl Planner {
     }
 
     fn localize(&mut self, query: &mut Query) -> Result<()> {
-        if !Node::Query(query).has_sharded() && writes(query).next().is_none() {
+        if !Node::Query(query).has_sharded() && writes(query).next().is_none() && query.locks.is_empty() {
             return Ok(());
         }
         if self.runs_whole(query) {
@@ -321,11 +331,12 @@ impl Planner {
         }
         self.hoist_ctes(query)?;
         split::narrow_set_operands(&self.rels, query);
-        self.lock_on_home(query)?;
+        let has_its_rows = self.lock_on_home(query)?;
         self.reduce(query, |planner, query| match planner.chooses_locks(query) {
             true => planner.lock_chosen(query),
             false => Ok(planner.split(query)),
-        })
+        })?;
+        self.lock_unsharded(query, has_its_rows)
     }
 
     /// Gathers parts of the query until none of it is sharded, or `done` has dealt with the rest.

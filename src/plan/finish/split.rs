@@ -121,8 +121,9 @@ impl Planner {
 
     fn are_sound(&self, whole: &Query, pushed: &Query, finish: &Query, rel: RelId) -> bool {
         let outer = Node::Query(whole).free_rels();
+        let is_local = || Locality::of_rows(&self.rels, pushed).is_some_and(|mut own| own.can_evaluate(pushed));
         Node::Query(pushed).is_closed()
-            && Locality::of_rows(&self.rels, pushed).is_some_and(|mut locality| locality.can_evaluate(pushed))
+            && (!Node::Query(pushed).has_sharded() || is_local())
             && !Node::Query(finish).has_sharded()
             && Node::Query(finish).free_rels().iter().all(|free| *free == rel || outer.contains(free))
     }

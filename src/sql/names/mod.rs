@@ -128,6 +128,8 @@ pub struct Conduct {
     /// Set if it may change one whose name is worked out at run time, to the same.
     pub sets_unnamed: Option<bool>,
     pub catches_duplicates: bool,
+    /// The families of the sharded tables that point to reference rows which it locks FOR UPDATE, on home alone.
+    pub unguarded: Vec<u32>,
     /// The strings, and the numbers of the parameters, that unread functions are passed.
     pub strings: Vec<String>,
     pub parameters: Vec<usize>,
@@ -143,6 +145,7 @@ impl Conduct {
         self.keeps_state |= other.keeps_state;
         self.strings.extend_from_slice(&other.strings);
         self.catches_duplicates |= other.catches_duplicates;
+        self.unguarded.extend_from_slice(&other.unguarded);
         self.sets_unnamed = self.sets_unnamed.max(other.sets_unnamed);
         other.settings.iter().for_each(|(name, may_last)| *self.settings.entry(name.clone()).or_default() |= may_last);
     }

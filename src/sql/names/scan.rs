@@ -252,7 +252,13 @@ impl<'a> Scan<'a> {
                 self.reach.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
             }
             // A reference row has its one lock on home, like a plain table's.
-            self.reach.plain |= self.locks_reference(&text, at);
+            for table in self.locked_references(&text, at) {
+                self.reach.plain = true;
+                self.reach
+                    .conduct
+                    .unguarded
+                    .extend(table.sharded_children.iter().filter(|_| text.is(at + 1, "update")));
+            }
         }
     }
 
@@ -264,10 +270,10 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// Whether a locking clause starts here, and may apply to a reference table in the query that it ends.
-    fn locks_reference(&self, text: &Text<'_>, at: usize) -> bool {
+    /// If a locking clause starts here, the reference tables that it may apply to.
+    fn locked_references(&self, text: &Text<'_>, at: usize) -> Vec<&'a Arc<Relation>> {
         let Some(end) = text.after_any(at, &["for update", "for no key update", "for share", "for key share"]) else {
-            return false;
+            return Vec::new();
         };
         let (mut depth, mut own) = (0, Vec::new());
         for before in (0..at).rev().take_while(|&before| !text.is(before, ";")) {
@@ -279,13 +285,14 @@ impl<'a> Scan<'a> {
         }
         let listed = (end + 1..).step_by(2).take_while(|&name| text.follows(name, &["of", ","]));
         let listed: Vec<String> = listed.filter_map(|name| text.name(name)).collect();
-        own.into_iter().any(|table| {
-            let Some(name) = text.name(table) else { return false };
-            let is_listed = |own: Option<String>| own.is_some_and(|own| listed.contains(&own));
-            self.schema.relations_named(&name).iter().any(|own| own.placement == Placement::Reference)
-                && may_be_table(text, if text.follows(table, &["."]) { table.saturating_sub(2) } else { table })
-                && (listed.is_empty() || listed.contains(&name) || is_listed(text.name(text.skip(table + 1, &["as"]))))
-        })
+        let is_listed = |table: usize| text.name(table).is_some_and(|own| listed.contains(&own));
+        own.retain(|&table| {
+            may_be_table(text, if text.follows(table, &["."]) { table.saturating_sub(2) } else { table })
+                && (listed.is_empty() || is_listed(table) || is_listed(text.skip(table + 1, &["as"])))
+        });
+        let named =
+            own.into_iter().filter_map(|table| text.name(table)).flat_map(|name| self.schema.relations_named(&name));
+        named.filter(|table| table.placement == Placement::Reference).collect()
     }
 
     pub fn function(&mut self, function: &Function) {

@@ -3,7 +3,7 @@
 //!     KEYWAY_BANK_SECONDS=600 KEYWAY_BANK_SEED=7 cargo test --test integration bank::money -- --nocapture
 //!
 //! The seed fixes the transfers and the faults, but not how they interleave. `KEYWAY_BANK_WITHOUT` switches a
-//! mechanism off, to show that the checks notice: `gate`, `waiting`, `lock-holders`, `key-changes` or `giving-way`.
+//! mechanism off, to show that the checks notice: `gate`, `waiting`, `key-changes` or `giving-way`.
 
 mod audit;
 mod clients;

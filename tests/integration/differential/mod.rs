@@ -85,6 +85,15 @@ async fn traps_and_regressions() {
     assert_proxy_matches(&[TRAPS, REGRESSIONS]).await;
 }
 
+/// On a busy computer any statement may have to take its snapshots again.
+#[tokio::test]
+async fn a_statement_that_starts_over_gives_the_same() {
+    let cluster = Cluster::new().await;
+    let logins = Shop::FULL.load(&cluster).await;
+    cluster.server.pauses.switch_off("first-try");
+    assert_same(&logins, &[MERGE, FINISH, WRITE_ACROSS, TRAPS, REGRESSIONS]).await;
+}
+
 #[tokio::test]
 async fn keyed_reads_go_to_one_machine() {
     let cluster = Cluster::new().await;

@@ -45,10 +45,10 @@ async fn a_value_that_is_stored_is_not_drawn_again_after_home_crashes() {
     cluster.sharded("events", "tenant", "tenant int8, id int8").await;
     let ([_, tenant], client) = (cluster.keys().await, cluster.proxy().await);
     run(&client, "CREATE SEQUENCE ids").await;
-    let (mut stored, draw) = (0, "SELECT nextval('ids')");
+    let (mut stored, draw, other) = (0, "SELECT nextval('ids')", cluster.another_proxy(&[]).await);
     for ending in ["COMMIT", "ROLLBACK"] {
         // This draw logs the next 32, and its transaction doesn't end. The draws after it log nothing.
-        let first = cluster.proxy().await;
+        let first = other.login().connect().await;
         run(&first, &format!("BEGIN; {draw}")).await;
         let id = value(&client, &format!("BEGIN; {draw}")).await;
         run(&client, &format!("INSERT INTO events VALUES ({tenant}, {id}); COMMIT")).await;

@@ -26,6 +26,70 @@ async fn a_reference_row_has_one_lock() {
 }
 
 #[tokio::test]
+async fn a_reference_rows_lock_and_a_foreign_keys_check_wait_for_each_other() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.reference("goods", "id int PRIMARY KEY, stock int").await;
+    stage.cluster.sharded("lines", "k", "k int8, good int REFERENCES goods").await;
+    let (holder, other, key) = (stage.near().await, stage.far().await, stage.keys[2]);
+    let hold = "CREATE FUNCTION hold() RETURNS int LANGUAGE sql AS 'SELECT stock FROM goods WHERE id = 0 FOR UPDATE'";
+    run(&holder, &format!("INSERT INTO goods VALUES (0, 1), (1, 1); CREATE VIEW shelf AS TABLE goods; {hold}")).await;
+    let (point_to, count) =
+        (|good: i32| format!("INSERT INTO lines VALUES ({key}, {good})"), "SELECT count(*) FROM lines");
+    let locks = [
+        "SELECT stock FROM goods WHERE id = 0 FOR UPDATE".to_owned(),
+        "SELECT stock FROM goods ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED".to_owned(),
+        format!("SELECT stock FROM accounts a JOIN goods g ON g.id = n WHERE a.id = {} FOR UPDATE OF g", stage.keys[0]),
+        "UPDATE goods SET stock = 1 WHERE id IN (SELECT id FROM goods WHERE id = 0 FOR UPDATE) RETURNING stock"
+            .to_owned(),
+    ];
+    let scene = async || {
+        for lock in &locks {
+            assert_eq!(value(&holder, &format!("DELETE FROM lines; COMMIT; BEGIN; {lock}")).await, "1");
+            run(&other, &point_to(1)).await;
+            stage.blocked(run(&other, &point_to(0)), run(&holder, "COMMIT")).await;
+
+            run(&holder, &format!("BEGIN; {}", point_to(0))).await;
+            let counted = async { rows(&other, &format!("BEGIN; {lock}; {count}; COMMIT")).await };
+            assert_eq!(stage.blocked(counted, run(&holder, "COMMIT")).await, ["1", "3"], "{lock}");
+        }
+    };
+    stage.still_and_moving(scene).await;
+
+    run(&holder, &format!("BEGIN; SELECT FROM shelf FOR NO KEY UPDATE; SELECT hold(); {}", point_to(0))).await;
+    assert_eq!(sqlstate(&holder, count).await, "0A000");
+    assert_eq!(sqlstate(&other, "SELECT FROM shelf FOR UPDATE").await, "0A000");
+}
+
+#[tokio::test]
+async fn a_locking_step_reads_its_other_tables_as_the_rest_of_its_statement_did() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.sharded("cards", "account", "account int8 PRIMARY KEY").await;
+    let (writer, reader, [_, second, third, _]) = (stage.near().await, stage.far().await, stage.keys);
+    run(&writer, &format!("INSERT INTO cards VALUES ({second}); CREATE TABLE notes (account int8 PRIMARY KEY)")).await;
+    let overtaken = async |sql: &str, change: &str| {
+        stage.far.pauses.arm("step-locking");
+        let change = async {
+            stage.far.pauses.reached("step-locking").await;
+            run(&writer, change).await;
+            stage.far.pauses.release("step-locking");
+        };
+        tokio::join!(rows(&reader, sql), change).0
+    };
+    let join = format!("FROM cards JOIN accounts a ON a.id = account, (SELECT n FROM accounts WHERE id = {third}) b");
+    let scene = async || {
+        for rest in ["", "LIMIT 1", "WHERE a.n + b.n = 0"] {
+            let sql = format!("SELECT a.n + b.n {join} {rest} FOR UPDATE OF cards");
+            assert_eq!(overtaken(&sql, &stage.transfer()).await, ["0"], "{sql}");
+        }
+        let orphans = "SELECT FROM notes WHERE account NOT IN (SELECT id FROM accounts) FOR UPDATE";
+        let add = "INSERT INTO accounts VALUES (-5); INSERT INTO notes VALUES (-5)";
+        assert_eq!(overtaken(orphans, add).await, [""; 0]);
+        run(&writer, "DELETE FROM notes").await;
+    };
+    stage.still_and_moving(scene).await;
+}
+
+#[tokio::test]
 async fn a_limit_locks_only_the_rows_that_it_returns() {
     let stage = Stage::new(Cluster::builder()).await;
     let (first, second, third) = (stage.near().await, stage.far().await, stage.far().await);
@@ -94,6 +158,9 @@ async fn ddl_waits_for_a_transaction_that_goes_on_to_other_machines() {
         "ALTER TABLE accounts ADD note text",
         "BEGIN; CREATE TABLE other (); CREATE INDEX ON accounts (n); COMMIT",
         "BEGIN; LOCK accounts; COMMIT",
+        "VACUUM FULL accounts",
+        "CLUSTER accounts USING accounts_pkey",
+        "REINDEX TABLE accounts",
         "TRUNCATE accounts",
     ];
     let rest = format!("{}; {TOTAL}; COMMIT", add(stage.keys[0], 1));
@@ -109,6 +176,22 @@ async fn ddl_waits_for_a_transaction_that_goes_on_to_other_machines() {
 
     run(&app, &format!("BEGIN; {}", read(stage.keys[3]))).await;
     assert_eq!(sqlstate(&migration, "SET lock_timeout = 200; ALTER TABLE accounts DROP note").await, "55P03");
+}
+
+/// Each of the two holds the table on one machine, and wants it on the other's, where the statement is queueing.
+#[tokio::test]
+async fn maintenance_and_rule_changes_let_open_transactions_pass() {
+    let stage = Stage::new(Cluster::builder()).await;
+    stage.cluster.sharded("users", "k", "k int8 PRIMARY KEY, email text").await;
+    let (first, second, admin) = (stage.near().await, stage.far().await, stage.far().await);
+    let touch = |machine: usize| format!("DELETE FROM users WHERE k = {}", stage.keys[machine]);
+    for sql in ["VACUUM FULL users", "CLUSTER users USING users_pkey", "SELECT keyway.reference_table('users')"] {
+        run(&first, &format!("BEGIN; {}", touch(2))).await;
+        run(&second, &format!("BEGIN; {}", touch(3))).await;
+        let (one, other) = (format!("{}; COMMIT", touch(3)), format!("{}; COMMIT", touch(2)));
+        stage.blocked(run(&admin, sql), async { _ = tokio::join!(run(&first, &one), run(&second, &other)) }).await;
+    }
+    assert_eq!(value(&admin, "SELECT kind FROM keyway.tables WHERE name = 'users'").await, "reference");
 }
 
 #[tokio::test]

@@ -34,20 +34,21 @@ async fn an_ordinary_role_cant_take_the_gate() {
 async fn locks_that_need_no_rights_hold_up_nobody() {
     let (stage, visitor) = with_visitor().await;
     let keys = "SELECT pg_advisory_xact_lock(1801812343, k), pg_advisory_xact_lock(k) FROM generate_series(0, 20) k";
-    run(&visitor, &format!("BEGIN; {keys}")).await;
-    // Postgres locks a statement's tables as it parses, and checks rights only when it runs.
-    let direct = stage.cluster.machine_login(1).user("visitor").connect().await;
-    run(&direct, &format!("BEGIN; {keys}; PREPARE p AS DELETE FROM keyway.gate")).await;
-
     let client = stage.near().await;
-    run(&client, &stage.transfer()).await;
-    assert_eq!(value(&client, TOTAL).await, "0");
-    run(
-        &client,
-        "SELECT keyway.shard_table('later', 'k'); CREATE TABLE later (k bigserial); INSERT INTO later DEFAULT VALUES",
-    )
-    .await;
-    assert!(direct.batch_execute("SELECT 1").await.is_err());
+    let scene = async || {
+        run(&visitor, &format!("BEGIN; {keys}")).await;
+        // Postgres locks a statement's tables as it parses, and checks rights only when it runs.
+        let direct = stage.cluster.machine_login(1).user("visitor").connect().await;
+        run(&direct, &format!("BEGIN; {keys}; PREPARE p AS DELETE FROM keyway.gate")).await;
+        run(&client, &stage.transfer()).await;
+        assert_eq!(value(&client, TOTAL).await, "0");
+        assert!(direct.batch_execute("SELECT 1").await.is_err());
+        run(&visitor, "ROLLBACK").await;
+    };
+    stage.still_and_moving(scene).await;
+    run(&visitor, &format!("BEGIN; {keys}")).await;
+    let later = "SELECT keyway.shard_table('later', 'k'); CREATE TABLE later (k bigserial)";
+    run(&client, &format!("{later}; INSERT INTO later DEFAULT VALUES")).await;
 }
 
 #[tokio::test]

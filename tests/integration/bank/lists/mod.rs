@@ -7,16 +7,16 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::time::Duration;
 
-use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, SeedableRng};
 use tokio::time::sleep;
 use tokio_postgres::{Client, Error};
 
 pub use self::anomalies::anomalies;
 use super::clients::{RETRY_AFTER, answered};
 use crate::fixtures::list;
-use crate::support::{Cluster, Login, Told, run};
+use crate::support::{Cluster, Login, Told, rows, run, wait_until};
 
 /// Lists are used in groups, each in one way and only for a while, so that they stay short and much contended.
 const GROUPS: i64 = 600;
@@ -124,7 +124,12 @@ struct Session<'a> {
     number: usize,
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    fn open(client: Client, history: &'a RefCell<History>) -> Self {
+        history.borrow_mut().sessions.push(Vec::new());
+        Self { client, history, number: history.borrow().sessions.len() - 1 }
+    }
+
     fn note(&self, event: Event) {
         self.history.borrow_mut().sessions[self.number].push(event);
     }
@@ -172,6 +177,10 @@ impl Session<'_> {
         if random.random() {
             names.remove(random.random_range(0..names.len()));
         }
+        self.write_to(group, names, random).await
+    }
+
+    async fn write_to(&self, group: Group, names: Vec<i64>, random: &mut StdRng) -> bool {
         let id = self.history.borrow().appends.len();
         self.history.borrow_mut().appends.push((names.clone(), Told::Unknown));
         let told = match self.append(id as i64, group, &names, random).await {
@@ -229,8 +238,7 @@ impl Session<'_> {
 pub async fn client(login: &Login, writes: bool, mut random: StdRng, history: &RefCell<History>, open: &Cell<bool>) {
     while open.get() {
         if let Ok(client) = answered("a login", login.try_connect()).await {
-            let session = Session { client, history, number: history.borrow().sessions.len() };
-            history.borrow_mut().sessions.push(Vec::new());
+            let session = Session::open(client, history);
             while open.get() && !session.client.is_closed() {
                 let has_worked = if writes {
                     answered("an append", session.write(&mut random)).await
@@ -244,4 +252,45 @@ pub async fn client(login: &Login, writes: bool, mut random: StdRng, history: &R
         }
         sleep(RETRY_AFTER).await;
     }
+}
+
+/// The first of two appends loses its lock in the middle of its commit. Random faults seldom hit that moment.
+async fn lose_a_lock(cluster: &Cluster) -> Vec<String> {
+    create(cluster).await;
+    let (history, other, home) =
+        (RefCell::<History>::default(), cluster.another_proxy(&[]).await, cluster.machine(0).await);
+    let at_home = rows(&home, "SELECT name FROM lists").await;
+    let is_away = |group: &Group| !group.names().iter().any(|name| at_home.contains(&name.to_string()));
+    let group = (0..GROUPS).map(Group).find(|own| own.habit() == Habit::UnderAdvisoryLock && is_away(own)).unwrap();
+    let append = async |client: Client| {
+        let session = Session::open(client, &history);
+        session.write_to(group, group.names(), &mut StdRng::seed_from_u64(1)).await
+    };
+    let pauses = &cluster.server.pauses;
+    pauses.arm("commit-begun");
+    let overtake = async {
+        pauses.reached("commit-begun").await;
+        let holders = "FROM pg_locks JOIN pg_database d ON d.oid = database AND datname = current_database() \
+            WHERE locktype = 'advisory'";
+        run(&home, &format!("SELECT pg_terminate_backend(pid, 10000) {holders}")).await;
+        let release = async {
+            wait_until("the second has read", async || {
+                history.borrow().sessions.get(1).is_some_and(|own| !own.is_empty())
+            })
+            .await;
+            pauses.release("commit-begun");
+        };
+        tokio::join!(append(other.login().connect().await), release);
+    };
+    tokio::join!(append(cluster.proxy().await), overtake);
+    anomalies(cluster, &history.into_inner()).await
+}
+
+#[tokio::test]
+async fn without_lock_holders_in_the_commit_a_lost_update_is_caught() {
+    assert_eq!(lose_a_lock(&Cluster::new().await).await, [""; 0]);
+    let cluster = Cluster::new().await;
+    cluster.server.pauses.switch_off("lock-holders");
+    let found = lose_a_lock(&cluster).await;
+    assert!(found.iter().any(|anomaly| anomaly.starts_with("lost update")), "{found:?}");
 }
