@@ -20,6 +20,7 @@ mod refresh;
 mod roles;
 mod routines;
 mod rules;
+mod sequences;
 mod snapshot;
 mod traffic;
 

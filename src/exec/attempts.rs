@@ -211,7 +211,7 @@ impl Executor {
         Ok(())
     }
 
-    async fn rest_for(&mut self, time: Duration) -> Result<()> {
+    pub(super) async fn rest_for(&mut self, time: Duration) -> Result<()> {
         let resting = async {
             sleep(time).await;
             Ok(())

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::ddl::check_temporary;
 use super::statement::{Call, Fetch, Outcome};
-use super::traces::Traces;
 use super::{Executor, SavepointEnd, failed_transaction};
 use crate::backend::IDLE_TIMEOUTS;
 use crate::error::{Error, Result, code, field};
@@ -349,8 +348,12 @@ impl Executor {
     async fn run_code(&mut self, call: Call<'_>, text: &Text<'_>, block: Option<&str>) -> Result<Outcome> {
         let context = self.context().await?;
         let reach = block.map_or_else(|| context.names().reach(text), |code| context.names().reach_of_code(code));
-        if reach.defines && !reach.uses_rows && !reach.dynamic && reach.opaque_function.is_none() {
-            Traces::of(&Text::new(block.unwrap_or(text.sql), true), &context.snapshot.schema).check()?;
+        if reach.defines
+            && !reach.uses_rows
+            && !reach.dynamic
+            && reach.opaque_function.is_none()
+            && !reach.conduct.leftovers.listens
+        {
             self.promise_no_rows(call);
             let tag = self.define(call, text, &command::Definition::default()).await?;
             return self.confine_temporary_tables().await.map(|()| Outcome::Done(tag));
@@ -372,7 +375,7 @@ impl Executor {
         self.run_code_on(machine, call, block.unwrap_or(text.sql), &route, &context).await
     }
 
-    async fn run_code_on(
+    pub(super) async fn run_code_on(
         &mut self,
         machine: crate::placement::MachineId,
         call: Call<'_>,
@@ -383,13 +386,14 @@ impl Executor {
         if route.has_effects() {
             self.open_transaction();
         }
-        let (only, traces) = (MachineSet::only(machine), Traces::of(&Text::new(code, true), &context.snapshot.schema));
-        traces.check()?;
-        self.watch_code(code, context).await;
+        // A route leaves the sequences that its literals name to each execution.
+        let (only, conduct) = (MachineSet::only(machine), context.names().reach_of_code(code).conduct);
+        self.interleave_sequences(&conduct.draws, only, context).await?;
+        self.watch_code(&conduct.draws, context).await;
         self.before_effects(call, route, context).await?;
         self.enlist(only, route.access, context).await?;
         let outcome = self.direct(call, machine, context).await;
-        self.confine(traces, only);
+        self.confine(route.reach.conduct.leftovers, only);
         let outcome = outcome?;
         self.after_effects(call, route, None, only, context).await.map(|()| outcome)
     }

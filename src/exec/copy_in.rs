@@ -2,6 +2,7 @@
 
 mod dealer;
 mod segment;
+mod times;
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -14,10 +15,10 @@ use super::statement::Call;
 use super::{Context, Executor};
 use crate::error::{Error, Result, code};
 use crate::placement::schema::{self, Placement, Relation, Trait};
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{HOME, MachineId, MachineSet, Scheme};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
-use crate::sql::quote;
+use crate::sql::{clocks, quote};
 use crate::wire::copy::{Dialect, Encoder, Format, KeyField, Piece, Splitter};
 use crate::wire::response::Tag;
 use crate::wire::{Frame, put_body, row};
@@ -62,12 +63,9 @@ impl Executor {
                     format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
                 return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
             }
-            let shares = context.snapshot.machines.iter().map(|_| Share::default()).collect();
-            let (dialect, fields) = (copy.dialect()?, Vec::new());
             let reach = context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
             self.indexing = reach.indexed.then_some(MachineSet::EMPTY);
-            let dealer = Dealer { table, context, dialect, key, scheme, fields, shares, last_row: None };
-            let tag = self.copy_sharded(call, copy, dealer).await?;
+            let tag = self.copy_dealt(call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;
             return self.finish_indexing(context).await.map(|()| tag);
         }
         let reach = table.map(|table| context.names().reach_of_code(&quote::name(&table.name))).unwrap_or_default();
@@ -82,6 +80,29 @@ impl Executor {
             self.start_shipping(context).await?;
         }
         self.enlist(home, Access::MayWrite, context).await?;
+        let lacks_time = |table: &&Relation| {
+            let mut left =
+                table.columns.iter().filter(|own| !copy.columns.is_empty() && !copy.columns.contains(&own.name));
+            self.txn.timekeeper != Some(HOME) && left.any(|own| clocks::clock_default(own, context.names()).is_some())
+        };
+        let tag = match table.filter(lacks_time) {
+            Some(_) if !copy.with_client => {
+                return Err(clocks::own_time("a default of this table", "Use STDIN, as psql's \\copy does."));
+            }
+            Some(table) => {
+                self.copy_dealt(call, copy, Dealer::new(copy, table, &[], &Scheme::default(), context)?).await?
+            }
+            None => self.copy_to_home(call, copy).await?,
+        };
+        if reach.reference {
+            self.ship(context).await?;
+        }
+        Ok(tag)
+    }
+
+    /// The client's data goes there unread.
+    async fn copy_to_home(&mut self, call: Call<'_>, copy: &Copy) -> Result<Tag> {
+        let home = MachineSet::only(HOME);
         if copy.with_client {
             self.start_copy(home, &call.statement.sql, true).await?;
             loop {
@@ -94,11 +115,7 @@ impl Executor {
         } else {
             self.txn.conn(HOME)?.query(&call.statement.sql);
         }
-        let tag = self.replies(home).await?.pop().unwrap_or_default().tag;
-        if reach.reference {
-            self.ship(context).await?;
-        }
-        Ok(tag)
+        Ok(self.replies(home).await?.pop().unwrap_or_default().tag)
     }
 
     /// Waits until every machine is ready for data, and only then asks the client for it.
@@ -181,8 +198,9 @@ impl Executor {
         }
     }
 
-    async fn copy_sharded(&mut self, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
-        let (table, all) = (dealer.table, dealer.context.snapshot.map.machines());
+    async fn copy_dealt(&mut self, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
+        let table = dealer.table;
+        let all = if dealer.key.is_empty() { MachineSet::only(HOME) } else { dealer.context.snapshot.map.machines() };
         let stored = table
             .columns
             .iter()
@@ -204,11 +222,12 @@ impl Executor {
         let mut splitter = Splitter::new(dealer.dialect.clone(), key_field, max_row).for_version(version.unwrap_or(15));
 
         self.enlist(all, Access::MayWrite, dealer.context).await?;
+        let added = self.clock_columns(copy, table, all, dealer.context).await?;
         self.start_copy(all, &call.statement.sql, true).await?;
-        // If home is to work out keys, this COPY only checks the statement. Later ones carry the rows.
+        // If columns are to be added or home is to work out keys, this COPY only checks the statement.
         let has_times = !dealer.is_binary() && dealer.scheme.kinds.iter().any(|kind| kind.is_time());
         let mut segment = (has_times || dealer.fields.iter().any(Option::is_none)).then(Segment::default);
-        if segment.is_some() {
+        if segment.is_some() || !added.is_empty() {
             match dealer.dialect.format {
                 Format::Binary => dealer.preamble(EMPTY_BINARY),
                 _ if dealer.dialect.header => dealer.preamble(&header_of(&listed, &dealer.dialect)),
@@ -216,6 +235,12 @@ impl Executor {
             }
             self.end_copy(all, &mut dealer, None).await?;
         }
+        if segment.is_none() && !added.is_empty() {
+            let wider = times::widened(copy, table, added.iter().map(|(name, _)| name));
+            self.start_copy(all, wider.as_bytes(), false).await?;
+            dealer.shares.fill_with(Share::default);
+        }
+        dealer.added = added;
         let (copying, mut tag) = (if segment.is_some() { MachineSet::EMPTY } else { all }, Tag::counted("COPY", 0));
         loop {
             let event = self.copy_event(copying).await?;

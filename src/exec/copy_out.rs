@@ -4,16 +4,13 @@ use bytes::Bytes;
 
 use super::attempts::Watched;
 use super::statement::{Call, Fetch, Job, Outcome};
-use super::traces::Traces;
 use super::{Context, Executor, oids};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, ShardSet};
-use crate::plan::Access;
+use crate::plan::{self, Access};
 use crate::sql::copy::{Copy, Subject};
-use crate::sql::draws::Draws;
 use crate::sql::quote;
-use crate::sql::text::Text;
 use crate::wire::copy::{Encoder, Format};
 use crate::wire::request::Arguments;
 use crate::wire::response::Tag;
@@ -77,22 +74,19 @@ impl Executor {
             return Err(needs_client());
         }
         if copy.inward {
-            let draws = table.as_ref().map(|table| Draws::of_copy(table, &copy.columns, context.names()));
-            let draws = draws.unwrap_or_default();
-            self.watch_copy(&draws, &context).await;
             let columns: Vec<String> = copy.columns.iter().map(|column| quote::name(column)).collect();
             let list = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
             let insert = format!("INSERT INTO {} {list}", quote::qualified(name));
-            let (reach, traces) = (
-                context.names().reach_of_code(&insert),
-                Traces::of(&Text::new(&insert, true), &context.snapshot.schema),
-            );
-            traces.check()?;
+            let reach = context.names().reach_of_code(&insert);
+            let (draws, all) = (&reach.conduct.draws, context.snapshot.map.machines());
+            plan::check_functions(&reach)?;
+            self.interleave_sequences(draws, if is_sharded { all } else { MachineSet::EMPTY }, &context).await?;
+            self.watch_copy(draws, &context).await;
             self.begin_checks(call, &reach)?;
             let tag = self.copy_in(call, copy, table.as_deref(), &context).await;
-            self.confine(traces, MachineSet::EMPTY);
+            self.confine(reach.conduct.leftovers, MachineSet::EMPTY);
             let tag = tag?;
-            self.ask_after_copy(&draws).await?;
+            self.ask_after_copy(draws).await?;
             self.finish_observing(call, &context).await?;
             self.finish_probing(&context).await?;
             // A trigger's SET must not reach the next client.

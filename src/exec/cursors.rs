@@ -2,12 +2,17 @@
 //!
 //! A cursor that one machine can answer is declared there. The rest are the proxy's own; see `fetch`.
 
+use std::rc::Rc;
+
 use super::fetch::OwnCursor;
+use super::observe;
 use super::statement::{Call, Description, Outcome};
 use super::{Context, Executor};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
+use crate::plan::Route;
 use crate::sql::command::{Declare, Motion};
+use crate::sql::names::Reach;
 use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::request::Value;
@@ -23,7 +28,8 @@ pub(super) struct SqlCursor {
 }
 
 enum Place {
-    Machine(MachineId),
+    /// With its query's route, if each FETCH may have effects to follow up.
+    Machine(MachineId, Option<Rc<Route>>),
     Proxy(Box<OwnCursor>),
     /// A FETCH is using it, or has failed.
     Spoiled,
@@ -47,7 +53,12 @@ impl Executor {
             .with_job(query, async |executor, job, machines| {
                 let machines = job.fallback.unwrap_or(machines);
                 let needed = if hold { machines.union(MachineSet::only(HOME)) } else { machines };
-                if needed.len() > 1 || job.route.has_effects() {
+                let route = Some(job.route).filter(|own| own.has_effects() || own.reach.conduct.leftovers.any());
+                let needs_statement = |own: &Route| {
+                    let Reach { changes_rules, reads_last_value, .. } = own.reach;
+                    own.has_effects() && (hold || changes_rules || reads_last_value || !own.config_calls.is_empty())
+                };
+                if needed.len() > 1 || route.is_some_and(needs_statement) {
                     let description = executor.description(call.statement, job.context).await?;
                     executor.owe_description(call, &description)?;
                     executor.client.acknowledge();
@@ -57,13 +68,15 @@ impl Executor {
                     }
                     return Ok(Place::Proxy(Box::new(executor.open_cursor(&declare, job, machines).await?)));
                 }
+                observe::check_arguments(job.call, &job.route.reach, job.context)?;
                 if hold {
                     executor.txn.pin();
                 }
                 let replaced = executor.with_stand_ins(call.statement, job, needed, false).await?;
                 let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
                 let machine = executor.enlist_one(needed, job.route.access, job.context).await?;
-                executor.direct(call, machine, job.context).await.map(|_| Place::Machine(machine))
+                executor.direct(call, machine, job.context).await?;
+                Ok(Place::Machine(machine, route.filter(|_| !hold).cloned().map(Rc::new)))
             })
             .await?;
         let depth = (self.txn.state() != State::Idle).then(|| self.txn.depth());
@@ -73,7 +86,7 @@ impl Executor {
 
     /// Joins the machine that has the cursor, or one that will say that there is none.
     async fn join_cursor(&mut self, name: &str, context: &Context) -> Result<MachineId> {
-        if let Some(SqlCursor { place: Place::Machine(machine), .. }) = self.cursors.get(name) {
+        if let Some(SqlCursor { place: Place::Machine(machine, _), .. }) = self.cursors.get(name) {
             return self.join_one(*machine, context).await;
         }
         // A function may have opened it, on the machine where that ran.
@@ -89,7 +102,7 @@ impl Executor {
     }
 
     pub(super) async fn fetch(&mut self, call: Call<'_>, name: &str, motion: Motion, moves: bool) -> Result<Outcome> {
-        let Some(cursor) = self.cursors.get_mut(name).filter(|cursor| !matches!(cursor.place, Place::Machine(_)))
+        let Some(cursor) = self.cursors.get_mut(name).filter(|cursor| !matches!(cursor.place, Place::Machine(..)))
         else {
             let context = self.context().await?;
             let machine = self.join_cursor(name, &context).await?;
@@ -100,7 +113,13 @@ impl Executor {
                 let description = self.describe_on(machine, &statement.sql, &statement.declared, &context).await?;
                 *statement.description.borrow_mut() = Some((context.id, description.into()));
             }
-            return self.direct(Call { statement: &statement, ..call }, machine, &context).await;
+            let call = Call { statement: &statement, ..call };
+            return match self.cursors.get(name).map(|cursor| &cursor.place) {
+                Some(Place::Machine(_, Some(route))) => {
+                    self.run_code_on(machine, call, "", &Rc::clone(route), &context).await
+                }
+                _ => self.direct(call, machine, &context).await,
+            };
         };
         let Place::Proxy(mut own) = std::mem::replace(&mut cursor.place, Place::Spoiled) else {
             self.client.acknowledge();
@@ -143,13 +162,13 @@ impl Executor {
 
     /// Whether this transaction has declared one on home that is to outlive it.
     pub(super) fn has_new_held_cursor(&self) -> bool {
-        self.cursors.values().any(|own| own.held && own.depth.is_some() && matches!(own.place, Place::Machine(_)))
+        self.cursors.values().any(|own| own.held && own.depth.is_some() && matches!(own.place, Place::Machine(..)))
     }
 
     pub async fn close_cursor(&mut self, name: &str) -> Result<()> {
         self.txn.doubt_pin();
         match self.cursors.get(name).map(|cursor| &cursor.place) {
-            None | Some(Place::Machine(_)) => {
+            None | Some(Place::Machine(..)) => {
                 let context = self.context().await?;
                 let machine = self.join_cursor(name, &context).await?;
                 self.ask(machine, &format!("CLOSE {}", quote::name(name)), &[]).await?;
@@ -163,7 +182,7 @@ impl Executor {
     fn discard_cursor(&mut self, cursor: SqlCursor) {
         match cursor.place {
             Place::Proxy(own) => own.portal().into_iter().for_each(|portal| self.close(portal)),
-            Place::Machine(_) | Place::Spoiled => {}
+            Place::Machine(..) | Place::Spoiled => {}
         }
     }
 
@@ -171,7 +190,7 @@ impl Executor {
         self.txn.doubt_pin();
         let mut machines = self.txn.used();
         for (_, cursor) in std::mem::take(&mut self.cursors) {
-            if let Place::Machine(machine) = cursor.place {
+            if let Place::Machine(machine, _) = cursor.place {
                 machines = machines.union(MachineSet::only(machine));
             }
             self.discard_cursor(cursor);

@@ -8,7 +8,7 @@ mod temporary;
 
 use std::collections::BTreeSet;
 
-use self::reading::{check_calls, without_validation};
+use self::reading::{check_calls, gives_number, without_validation};
 pub(super) use self::temporary::check_temporary;
 use self::temporary::is_temporary;
 use super::attempts::Locks;
@@ -148,6 +148,9 @@ impl Executor {
         let lifts_guard = (0..text.len()).any(|at| (retypes(at) || drops(at)) && text.name(at).is_some_and(is_guarded));
         let unvalidated = definition.alters.as_ref().and_then(|_| without_validation(text));
         let change = async |executor: &mut Self| {
+            if text.is(0, "alter") && (0..text.len()).any(|at| text.is(at, "increment") && gives_number(text, at + 1)) {
+                executor.txn.conn(HOME)?.precede("SET LOCAL keyway.increment_given = on");
+            }
             if lifts_guard {
                 executor.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
             }

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineSet};
 use crate::plan::{Access, Route};
 use crate::sql::constant::Values;
-use crate::sql::names::Reach;
+use crate::sql::names::{Leftovers, Reach};
 use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::row;
@@ -38,6 +38,7 @@ impl Executor {
                 "Name the setting with a literal, or set it from the client.",
             ));
         }
+        self.changes.sets_sequence = reach.sets_sequence;
         self.changes.unguarded.extend_from_slice(&reach.conduct.unguarded);
         self.changes.unguarded.sort_unstable();
         self.changes.unguarded.dedup();
@@ -118,11 +119,30 @@ impl Executor {
         Ok(())
     }
 
+    /// After a statement on these machines, even one that failed: an error undoes few of these.
+    pub(super) fn confine(&mut self, leftovers: Leftovers, machines: MachineSet) {
+        let machines = if machines.is_empty() { self.txn.used() } else { machines };
+        if leftovers.notifies {
+            self.txn.note_unpreparable(machines);
+        }
+        if leftovers.holds && self.txn.used().contains(HOME) {
+            self.txn.pin();
+            self.txn.has_session_locks = true;
+        }
+        for (machine, conn) in self.txn.conns(self.txn.used()) {
+            if leftovers.prepares || (leftovers.holds && machine != HOME && machines == MachineSet::only(machine)) {
+                conn.retire();
+            }
+        }
+    }
+
     /// After `setval`.
     pub(super) async fn align_sequences(&mut self, context: &Context) -> Result<()> {
         self.on_home_then_others("keyway.align_sequences", context).await?;
         self.worker.cluster.furthest.forget();
-        Ok(())
+        // A sequence that was set back must pass the ids that other machines have.
+        self.probing = Some(context.snapshot.map.machines());
+        self.finish_probing(context).await.map(|()| self.changes.sets_sequence = false)
     }
 
     /// After code that may have made temporary tables. On home they stay with the session, and

@@ -1,7 +1,7 @@
 //! The proxy's own cursors, for queries that no one machine can keep open.
 //!
 //! One that only goes forward, within its transaction, streams from the machines' portals. One that is
-//! held or scrolls, or whose query can't be left half run, has all its rows gathered when it is declared.
+//! held or scrolls, or whose effects on several machines can't be left half done, has all its rows gathered when it is declared.
 
 use std::rc::Rc;
 

@@ -23,6 +23,7 @@ mod explain;
 mod fetch;
 mod idle;
 mod indexes;
+mod interleave;
 mod kept;
 mod launch;
 mod listen;
@@ -47,7 +48,6 @@ mod steps;
 mod stream;
 mod supplied;
 mod timeouts;
-mod traces;
 mod unity;
 mod upkeep;
 mod worker;
@@ -77,7 +77,6 @@ use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
 use crate::sql::command::{Level, is_query};
-use crate::sql::defaults::with_clock_defaults;
 use crate::sql::text::Text;
 use crate::txn::{State, Transaction};
 use crate::wire::request::Arguments;
@@ -152,6 +151,8 @@ struct Changes {
     tables: Vec<u32>,
     /// Those of the tables whose new rows its code's locks would have kept out on one server.
     unguarded: Vec<u32>,
+    /// The running statement may have called `setval`, which nothing undoes.
+    sets_sequence: bool,
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
@@ -309,7 +310,7 @@ impl Executor {
         call: Call<'_>,
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
     ) -> Result<T> {
-        let (mut is_charged, mut has_queued) = (!self.has_quotas(), false);
+        let (mut is_charged, mut has_queued, mut has_interleaved) = (!self.has_quotas(), false, false);
         let reworded: OnceCell<Box<Statement>> = OnceCell::new();
         loop {
             let call = Call { statement: reworded.get().map_or(call.statement, |own| own), ..call };
@@ -333,10 +334,16 @@ impl Executor {
                 aside(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
             }
             let mut machines = route.machines(&values, &context.snapshot.map);
-            if needs.has_clock_defaults && reworded.get().is_none() && self.spans_clocks(machines) {
-                let sql =
-                    with_clock_defaults(&Text::from_bytes(&statement.sql, context.standard_strings)?, context.names());
-                if sql.is_some_and(|sql| reworded.set(Box::new(statement.reworded(sql))).is_ok()) {
+            if needs.hides_clock && reworded.get().is_none() && self.spans_clocks(machines) {
+                let shown = aside(|| self.show_clocks(call, values.types, &context)).await?;
+                if shown.is_some_and(|own| reworded.set(Box::new(own)).is_ok()) {
+                    continue;
+                }
+            }
+            if needs.question.is_some() && !context.snapshot.schema.free_sequences.is_empty() && !has_interleaved {
+                let draws = sequences::with_literals(&route.reach.conduct.draws, &values, context.names());
+                has_interleaved = aside(|| self.interleave_sequences(&draws, machines, &context)).await?;
+                if has_interleaved {
                     continue;
                 }
             }
@@ -478,6 +485,10 @@ impl Executor {
             self.txn.distrust_settings();
         }
         self.txn.fail().await;
+        if std::mem::take(&mut self.changes.sets_sequence) {
+            self.worker.cluster.catalog.realign_sequences().await;
+            self.worker.cluster.furthest.forget();
+        }
         self.undo_timeouts(self.txn.depth());
         match self.txn.state() {
             State::Idle => self.roll_back().await,

@@ -78,19 +78,25 @@ impl Observation {
     }
 }
 
-/// The statement's own use of a table hides any other, so code must not be given that table's name.
+/// The statement's own use of a table hides any other, so code must not be able to name that table.
 pub(super) fn check_arguments(call: Call<'_>, reach: &Reach, context: &Context) -> Result<()> {
-    let (Some(code), Some(_)) = (&reach.conduct.unread, &reach.sharded) else { return Ok(()) };
+    let (Some(code), Some(table)) = (&reach.conduct.unread, &reach.sharded) else { return Ok(()) };
+    let refuse = |code: &str, use_of_it: &str, table: &str| {
+        Err(Error::refusal(
+            format!("function \"{code}\" {use_of_it} table {table}, of which one machine has only a part"),
+            "Call it in a statement that doesn't use that table, so that Keyway can see whether it reads the rows.",
+        ))
+    };
+    if let Some(code) = &reach.conduct.may_read_any {
+        return refuse(code, "may use", table);
+    }
     // The route is that of the statement's shape, which may have come with other literals.
     let own = context.names().reach(&Text::from_bytes(&call.statement.sql, context.standard_strings)?).conduct;
     let parameter = |number: &usize| str::from_utf8(call.arguments?.get(number.checked_sub(1)?)?.bytes?).ok();
     for value in own.strings.iter().map(String::as_str).chain(own.parameters.iter().filter_map(parameter)) {
         let is_used = |table: &String| reach.tables.iter().any(|own| own.name == *table);
         if let Some(table) = context.names().reach_of_code(value).sharded.filter(is_used) {
-            return Err(Error::refusal(
-                format!("function \"{code}\" is given the name of table {table}, of which one machine has only a part"),
-                "Call it in a statement that doesn't use that table, so that Keyway can see whether it reads the rows.",
-            ));
+            return refuse(code, "is given the name of", &table);
         }
     }
     Ok(())

@@ -14,7 +14,8 @@ use crate::aside::aside;
 use crate::error::{Error, Result};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
-use crate::sql::draws::Draws;
+use crate::sql::constant;
+use crate::sql::names::{Draws, Names};
 use crate::sql::quote;
 
 /// The name under which a machine reports `lastval`.
@@ -46,6 +47,25 @@ struct Watch {
     latest: Option<(MachineId, Values)>,
     /// The sequences whose values must rise, and the schema that they are of.
     rising: Option<(BTreeSet<String>, u64)>,
+    /// A connection may have values of one in its cache, which others have since passed or been supplied with.
+    is_cached: bool,
+}
+
+impl Watch {
+    fn of(draws: &Draws, rising: Option<(BTreeSet<String>, u64)>, context: &Context) -> Self {
+        let is_cached = context.snapshot.schema.cached_sequences.iter().any(|own| draws.sequences.contains(own));
+        Self { rising, is_cached, ..Self::default() }
+    }
+}
+
+/// With the sequences that this execution's literals name.
+pub(super) fn with_literals<'a>(draws: &'a Draws, values: &constant::Values<'_>, names: Names<'_>) -> Cow<'a, Draws> {
+    let mut all = Cow::Borrowed(draws);
+    for token in draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
+        let name = quote::unquote_string(&values.sql[token.range()], values.standard_strings);
+        all.to_mut().add_named(name.as_deref().and_then(|name| str::from_utf8(name).ok()), names);
+    }
+    all
 }
 
 impl Sequences {
@@ -87,16 +107,9 @@ impl Sequences {
 
 impl Executor {
     pub(super) async fn watch_sequences(&mut self, job: &Job<'_>, machines: MachineSet) {
-        let Needs { draws, question, recalls, .. } = job.needs;
-        let (mut question, mut draws) = (question.clone(), Cow::Borrowed(draws));
-        if !draws.literals.is_empty() {
-            let values = &job.values;
-            for token in job.needs.draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
-                let name = quote::unquote_string(&values.sql[token.range()], values.standard_strings);
-                draws.to_mut().add(name.as_deref().and_then(|name| str::from_utf8(name).ok()), job.context.names());
-            }
-            question = Some(draws.query().into());
-        }
+        let Needs { question, recalls, .. } = job.needs;
+        let draws = with_literals(&job.route.reach.conduct.draws, &job.values, job.context.names());
+        let question = if draws.literals.is_empty() { question.clone() } else { Some(draws.query().into()) };
         if question.is_some() || *recalls {
             let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
             // Its commit makes the draws durable.
@@ -106,22 +119,24 @@ impl Executor {
             let rising =
                 if job.route.reach.sets_sequence { None } else { self.learn_furthest(&draws, job.context).await };
             let (recalls, read_in_code) = (*recalls, draws.read_in_code);
-            self.sequences.watch = Some(Watch { question, recalls, read_in_code, hands_out, latest: None, rising });
+            self.sequences.watch =
+                Some(Watch { question, recalls, read_in_code, hands_out, ..Watch::of(&draws, rising, job.context) });
         }
     }
 
-    pub(super) async fn watch_code(&mut self, code: &str, context: &Context) {
-        let draws = Draws::of_code(code, context.names());
+    pub(super) async fn watch_code(&mut self, draws: &Draws, context: &Context) {
         if !draws.is_empty() {
-            let rising = self.learn_furthest(&draws, context).await;
-            self.sequences.watch = Some(Watch { question: Some(draws.query().into()), rising, ..Watch::default() });
+            let rising = self.learn_furthest(draws, context).await;
+            self.sequences.watch =
+                Some(Watch { question: Some(draws.query().into()), ..Watch::of(draws, rising, context) });
         }
     }
 
     /// Nothing can follow a COPY in its own write, so `ask_after_copy` asks instead.
     pub(super) async fn watch_copy(&mut self, draws: &Draws, context: &Context) {
         let rising = self.learn_furthest(draws, context).await;
-        self.sequences.watch = (!draws.is_empty()).then(|| Watch { hands_out: true, rising, ..Watch::default() });
+        self.sequences.watch =
+            (!draws.is_empty()).then(|| Watch { hands_out: true, ..Watch::of(draws, rising, context) });
     }
 
     async fn learn_furthest(&self, draws: &Draws, context: &Context) -> Option<(BTreeSet<String>, u64)> {
@@ -164,7 +179,7 @@ impl Executor {
             }
             let is_overtaken = |drawn: &Values| watch.read_in_code && self.sequences.has_overtaken(drawn);
             // The stand-ins prefer the connection's values, which must then be this statement's own.
-            if conn.drawn.as_ref().is_none_or(is_overtaken) || watch.recalls {
+            if conn.drawn.as_ref().is_none_or(is_overtaken) || watch.recalls || watch.is_cached {
                 conn.discard_sequences();
             }
             setting.iter().for_each(|sql| conn.precede(sql));

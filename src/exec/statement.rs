@@ -12,7 +12,6 @@ use smallvec::SmallVec;
 use super::context::Context;
 use super::convoy::Convoys;
 use super::stream::Cursor;
-use super::traces::{Traces, may_write};
 use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::activity::Shape;
@@ -22,10 +21,9 @@ use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
+use crate::sql::clocks;
 use crate::sql::command::{self, Command};
 use crate::sql::constant::Values;
-use crate::sql::defaults::with_clock_defaults;
-use crate::sql::draws::Draws;
 use crate::sql::lex::{Kind, Lexer, Token};
 use crate::sql::names::Names;
 use crate::sql::redact::redact;
@@ -63,7 +61,8 @@ pub(super) struct Routed {
 pub(super) struct Needs {
     pub shape: Arc<Shape>,
     pub reads_clock: bool,
-    pub has_clock_defaults: bool,
+    /// A default or a view of its does.
+    pub hides_clock: bool,
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,
     pub lists_channels: bool,
@@ -71,8 +70,6 @@ pub(super) struct Needs {
     pub names_a_write: bool,
     /// Its latest run took long.
     pub is_slow: Cell<bool>,
-    pub traces: Traces,
-    pub draws: Draws,
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
     /// Absent if it may not travel in one.
@@ -83,23 +80,21 @@ pub(super) struct Needs {
 
 impl Needs {
     pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
-        let draws = Draws::of_statement(text, names);
+        let draws = &route.reach.conduct.draws;
         let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.reach.sharded.clone());
         Self {
             size: text.sql.len() + 64 * text.len() + shape.text.len(),
             shape,
             reads_clock: !session::clock_calls(text, names).is_empty(),
-            has_clock_defaults: with_clock_defaults(text, names).is_some(),
+            hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
             recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),
             names_unlogged: (0..text.len())
                 .filter_map(|at| text.name(at))
                 .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
-            names_a_write: may_write(text),
+            names_a_write: ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb)),
             is_slow: Cell::new(false),
-            traces: Traces::of(text, names.schema),
             question: (!draws.is_empty()).then(|| draws.query().into()),
-            draws,
             convoys: Convoys::of(route, names.schema),
         }
     }

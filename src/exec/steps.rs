@@ -13,7 +13,7 @@ use super::prepare::Prepared;
 use super::render::{self, Column, Portal, Rendered};
 use super::statement::{Call, Description, Fetch, Job};
 use super::stream::{Source, Stream};
-use super::{Executor, oids};
+use super::{Context, Executor, oids};
 use crate::backend::{Conn, Own};
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Holds;
@@ -442,19 +442,28 @@ impl Executor {
         Ok(stream)
     }
 
-    /// EXPLAIN checks a statement's privileges without running it.
     async fn check_privileges(&mut self, job: &Job<'_>) -> Result<()> {
         let machine = if job.route.needs_home {
             self.join_one(HOME, job.context).await?
         } else {
             self.join_any(job.context).await?
         };
-        let sql = [b"EXPLAIN ", &job.call.statement.sql[..]].concat();
-        let statement = super::Statement::unnamed(sql.into(), job.values.types.into());
-        let arguments = job.values.arguments.with_results(false);
+        self.check_privileges_on(machine, job.call, job.values.types, job.context).await
+    }
+
+    /// EXPLAIN checks a statement's privileges without running it.
+    pub(super) async fn check_privileges_on(
+        &mut self,
+        machine: MachineId,
+        call: Call<'_>,
+        types: &[u32],
+        context: &Context,
+    ) -> Result<()> {
+        let statement = super::Statement::unnamed([b"EXPLAIN ", &call.statement.sql[..]].concat().into(), types.into());
+        let arguments = call.arguments.cloned().unwrap_or_default().with_results(false);
         let call =
             Call { statement: &statement, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
-        self.send_as_written(call, machine, b"", Fetch::All, job.context)?;
+        self.send_as_written(call, machine, b"", Fetch::All, context)?;
         self.replies(MachineSet::only(machine)).await.map(drop)
     }
 }
@@ -469,6 +478,15 @@ fn as_refusal(error: Error, pipeline: &Pipeline, step: &Step) -> Error {
         // Another transaction has changed the row since the step before found that it would stay.
         Some(KeyUpdate::Stayers) => return missed_row(),
         _ => {}
+    }
+    let last_write = pipeline.order.iter().map(|&at| &pipeline.steps[at]).rfind(|own| own.access == Access::Writes);
+    let is_early = step.key_update.is_none() && last_write.is_some_and(|last| !std::ptr::eq(last, step));
+    if error.code() == code::FOREIGN_KEY_VIOLATION && is_early {
+        return Error::refusal(
+            "across machines, a foreign key is checked after each of a statement's writes, and one failed",
+            "Put the writes in an order in which each holds, or make the foreign key deferred.",
+        )
+        .detail(error.message());
     }
     // A step names the types of its inputs, which the statement may not have.
     if error.code() != code::NO_PRIVILEGE || !pipeline.checks_privileges && !error.message().contains("for schema") {

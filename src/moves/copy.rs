@@ -9,7 +9,7 @@ use foldhash::quality::FixedState;
 use tokio::time::{Instant, sleep_until};
 
 use super::drive::Turn;
-use super::tables::Table;
+use super::tables::{Column, Table};
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::sql::quote;
@@ -55,12 +55,11 @@ impl Pace {
 /// `source` is in the transaction that holds the snapshot. Gives whether the copy is exact.
 pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &mut Conn) -> Result<bool> {
     let (name, columns) = (&table.name, table.column_list());
-    let read = format!("COPY (SELECT {columns} FROM ONLY {name} WHERE {}) TO STDOUT", table.in_shards(&turn.shards));
     let [suspend, resume] =
         [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
     target.query(format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql()).as_bytes());
     while poll_fn(|cx| target.poll_reply(cx)).await?.tag != b'G' {}
-    source.query(read.as_bytes());
+    source.query(read_sql(turn, table, &columns).as_bytes());
 
     let (mut sent, mut chunk, mut pace) = (Tally::default(), BytesMut::new(), Pace::new(turn.rate));
     let (chunk_size, mut counted) = (turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10)), 0);
@@ -83,16 +82,36 @@ pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &m
     }
     target.end_copy(true);
     target.finish().await?;
+    if compared_columns(table) != columns {
+        sent = tally(turn, table, source).await?;
+    }
+    Ok(tally(turn, table, target).await? == sent)
+}
 
+fn read_sql(turn: &Turn<'_>, table: &Table, columns: &str) -> String {
+    format!("COPY (SELECT {columns} FROM ONLY {} WHERE {}) TO STDOUT", table.name, table.in_shards(&turn.shards))
+}
+
+/// Each time that an xml value is printed, it loses one of its leading line breaks.
+fn compared_columns(table: &Table) -> String {
+    let compared = |column: &Column| match quote::name(&column.name) {
+        name if column.base_type.ends_with("xml") => format!("ltrim(format('%s', {name}), chr(10)), {name} IS NULL"),
+        name => name,
+    };
+    table.columns.iter().map(compared).collect::<Vec<_>>().join(", ")
+}
+
+/// Of the table's rows in the moving shards.
+pub async fn tally(turn: &Turn<'_>, table: &Table, conn: &mut Conn) -> Result<Tally> {
     let (mut stored, mut unpaid) = (Tally::default(), 0);
     let mut pace = Pace::new(turn.rate.map(|rate| rate.saturating_mul(CHECK_SPEEDUP)));
-    target.query(read.as_bytes());
-    while let Some(row) = target.next_copy_row().await? {
+    conn.query(read_sql(turn, table, &compared_columns(table)).as_bytes());
+    while let Some(row) = conn.next_copy_row().await? {
         stored.add(&row);
         unpaid += row.len();
         if unpaid > CHUNK {
             pace.spend(std::mem::take(&mut unpaid)).await;
         }
     }
-    Ok(stored == sent)
+    Ok(stored)
 }

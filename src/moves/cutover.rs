@@ -2,15 +2,18 @@
 //!
 //! Each hold is rehearsed first, with nobody waiting. So a long transaction, or a target that lags,
 //! delays the move and not the traffic, and a hold is given about as long as its rehearsal took.
+//!
+//! The first hold that succeeds only takes a snapshot on both machines, under which their rows are then compared.
 
 use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 
-use super::CONTROL_LIMIT;
 use super::drive::{AGAIN, Turn};
 use super::follow::Markers;
+use super::tables::Table;
 use super::work::Work;
+use super::{CONTROL_LIMIT, copy};
 use crate::catalog::Machine;
 use crate::error::{Error, Result};
 use crate::pause;
@@ -26,17 +29,21 @@ struct Cutover<'a> {
     /// The state in which the move left its publication.
     published: &'a str,
     sent: u64,
+    /// The two machines have been found to have the same rows.
+    is_proved: bool,
 }
 
 /// Returns once the map has flipped.
 pub async fn run(
     turn: &Turn<'_>,
+    tables: &[Table],
     source: &mut Work<'_>,
     target: &mut Work<'_>,
     markers: &Markers,
     published: &str,
 ) -> Result<()> {
-    let (mut cutover, max_hold) = (Cutover { turn, markers, published, sent: 0 }, turn.mover.config().moves.max_hold);
+    let (mut cutover, max_hold) =
+        (Cutover { turn, markers, published, sent: 0, is_proved: false }, turn.mover.config().moves.max_hold);
     let mut floor = SHORTEST_LIMIT;
     loop {
         pause::at("move-following").await;
@@ -50,7 +57,8 @@ pub async fn run(
         // Until holds have failed, one is tried only if it promises to be short.
         if rehearsal.elapsed() <= floor.min(max_hold) {
             let start = Instant::now();
-            let has_flipped = cutover.hold(source, target, limit).await?;
+            let has_held = cutover.hold(source, target, limit).await?;
+            let has_flipped = has_held && cutover.is_proved;
             if has_flipped {
                 switch(turn, Some(source), target).await?;
             }
@@ -60,6 +68,9 @@ pub async fn run(
             });
             if has_flipped {
                 return Ok(());
+            } else if has_held {
+                cutover.compare(tables, source, target).await?;
+                continue;
             }
             sleep(4 * limit).await;
         } else {
@@ -107,7 +118,25 @@ impl Cutover<'_> {
         }
     }
 
-    /// Gives whether the shards are to be switched. If not, the hold has been released.
+    /// Under the snapshots that `hold` took.
+    async fn compare(&mut self, tables: &[Table], source: &mut Work<'_>, target: &mut Work<'_>) -> Result<()> {
+        for table in tables {
+            let [here, there] = [&mut source.conn, &mut target.conn].map(|conn| copy::tally(self.turn, table, conn));
+            let (here, there) = tokio::try_join!(here, there)?;
+            if here != there {
+                let (name, rows) = (&table.name, (there.rows, here.rows));
+                return Err(Error::new(
+                    AGAIN,
+                    format!("table {name} differs on the target, which has {} of {} rows", rows.0, rows.1),
+                ));
+            }
+        }
+        tokio::try_join!(source.conn.run("COMMIT"), target.conn.run("COMMIT"))?;
+        self.is_proved = true;
+        Ok(())
+    }
+
+    /// Gives whether it got the two machines level. Unless the shards are then to be switched, the hold has been released.
     async fn hold(&mut self, source: &mut Work<'_>, target: &mut Work<'_>, limit: Duration) -> Result<bool> {
         let turn = self.turn;
         let barrier = turn.advance(&["draining"], "holding", Some(limit + SWITCH_ALLOWANCE)).await?;
@@ -116,10 +145,18 @@ impl Cutover<'_> {
             turn.pass(barrier).await?;
             self.mark(true).await
         };
-        if timeout(limit, drained).await.ok().transpose()?.is_none() {
+        let is_level = timeout(limit, drained).await.ok().transpose()?.is_some();
+        if is_level && !self.is_proved {
+            let snapshot = "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ; SELECT";
+            tokio::try_join!(source.conn.run(snapshot), target.conn.run(snapshot))?;
+            // Had a proxy released the hold meanwhile, the snapshots would be of two moments.
+            turn.advance(&["holding"], "following", None).await?;
+        } else if !is_level {
             turn.advance(&["holding", "following"], "following", None).await?;
+        }
+        if !is_level || !self.is_proved {
             self.markers.last.send_replace(None);
-            return Ok(false);
+            return Ok(is_level);
         }
         pause::at("move-drained").await;
         // Writers of reference rows have been drained too, so this can't change any more.

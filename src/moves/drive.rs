@@ -250,7 +250,7 @@ impl<'a> Turn<'a> {
         let markers = Markers::new();
         tokio::select! {
             biased;
-            flipped = cutover::run(self, source, target, &markers, &published) => flipped,
+            flipped = cutover::run(self, &tables, source, target, &markers, &published) => flipped,
             Err(error) = follow::run(self, &tables, &mut stream, &markers) => Err(error),
         }
     }

@@ -15,6 +15,10 @@ pub struct Schema {
     /// No cast, operator, domain or policy may have a side effect.
     pub acts_only_by_name: bool,
     pub has_probed_index: bool,
+    /// The sequences that no table owns, and that only home has drawn from so far.
+    pub free_sequences: Vec<String>,
+    /// The interleaved sequences of which a connection keeps several values.
+    pub cached_sequences: Vec<String>,
     user: Definitions,
     builtin: Arc<Definitions>,
 }
@@ -192,6 +196,9 @@ pub enum Trait {
     Configuration,
     /// No replica has its rows.
     Unlogged,
+    /// These two are as in `Schema`'s lists of sequences.
+    Free,
+    Cached,
 }
 
 #[derive(Debug, Deserialize)]
@@ -258,6 +265,9 @@ pub struct Function {
     pub takes: Option<Vec<u32>>,
     #[serde(default)]
     pub unread: Option<Unread>,
+    /// The body of such a function, unless it is in C. It shows what the function may do, and proves nothing.
+    #[serde(default)]
+    pub unread_source: Option<String>,
 }
 
 /// What a function in C or of an extension may do.
@@ -365,11 +375,23 @@ impl Schema {
         let columns = user.relations.iter().flat_map(|relation| &relation.columns);
         let column_names = columns.map(|column| column.name.clone()).collect();
         let has_probed_index = user.relations.iter().any(|relation| !relation.probed.is_empty());
+        let sequences =
+            |wanted| user.relations.iter().filter(|own| own.has(wanted)).flat_map(|own| own.sequence.clone()).collect();
+        let (free_sequences, cached_sequences) = (sequences(Trait::Free), sequences(Trait::Cached));
         for relation in std::mem::take(&mut user.relations) {
             relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
         }
         let acts_only_by_name = user.acts_only_by_name;
-        Self { relations, column_names, acts_only_by_name, has_probed_index, user: user.into(), builtin }
+        Self {
+            relations,
+            column_names,
+            acts_only_by_name,
+            has_probed_index,
+            free_sequences,
+            cached_sequences,
+            user: user.into(),
+            builtin,
+        }
     }
 
     pub fn builtin(&self) -> &Arc<Definitions> {

@@ -9,7 +9,7 @@ use super::span::BEYOND;
 use super::{Key, KeyKind, KeyValue, MachineSet, SHARDS, Shard, ShardMap, Span, Spans};
 
 /// Tables whose schemes are equal are co-located.
-#[derive(Debug, Deserialize, PartialEq, Eq)]
+#[derive(Debug, Default, Deserialize, PartialEq, Eq)]
 pub struct Scheme {
     /// One for each column of the key.
     pub kinds: Vec<KeyKind>,

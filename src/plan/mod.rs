@@ -30,7 +30,7 @@ pub use keys::{Keys, Lookup};
 pub use merge::{Merge, Order, Part, merge};
 pub use ownership::restrict_to_owned;
 pub use repeats::unite_repeats;
-pub use route::{Access, Route, keep_settings_at_home, route};
+pub use route::{Access, Route, check_functions, keep_settings_at_home, route};
 pub use routine::{check_bulk_write, resolve};
 pub use steps::{
     Chosen, InsertRow, KeyUpdate, Pipeline, Place, Purpose, Recount, RowKey, RowLimit, Step, StepSql, Written,

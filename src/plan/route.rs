@@ -147,7 +147,7 @@ pub(super) fn writes(query: &Query) -> impl Iterator<Item = &Write> {
     query.with.iter().map(|cte| &cte.query).chain([query]).filter_map(Query::write)
 }
 
-pub(super) fn check_functions(reach: &Reach) -> Result<()> {
+pub fn check_functions(reach: &Reach) -> Result<()> {
     if let Some(function) = &reach.internal_function {
         return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
     }
@@ -155,6 +155,20 @@ pub(super) fn check_functions(reach: &Reach) -> Result<()> {
         return Err(Error::refusal(
             format!("a write to {catalog} would change only one machine's copy"),
             "Use the ALTER statement that has the same effect, or run this on each machine itself.",
+        ));
+    }
+    if reach.conduct.leftovers.listens {
+        return Err(Error::refusal(
+            "LISTEN is not supported inside a function or DO block",
+            "Send it from the client.",
+        ));
+    }
+    if let Some(function) = &reach.supplies_late {
+        return Err(Error::refusal(
+            format!(
+                "deferrable trigger function \"{function}\" may supply a unique value too late for it to be checked"
+            ),
+            "Make the trigger immediate, or leave the column to its default.",
         ));
     }
     // A statement that changes rules runs on every machine.

@@ -36,12 +36,20 @@ impl Session {
     }
 
     async fn statements(&mut self, sql: Bytes) -> Result<()> {
-        let ranges = shape::statements(&sql, self.exec.standard_strings());
+        let standard_strings = self.exec.standard_strings();
+        let ranges = shape::statements(&sql, standard_strings);
         if ranges.len() <= 1 {
             return self.statement(sql, true).await;
         }
         self.exec.check_syntax(&sql, &ranges).await?;
         for (index, range) in ranges.iter().enumerate() {
+            // Postgres would have read all of the query's strings before it ran any statement.
+            if self.exec.standard_strings() != standard_strings && sql[range.clone()].contains(&b'\\') {
+                return Err(Error::refusal(
+                    "this query changes standard_conforming_strings, and then has a backslash",
+                    "Change the setting in a query of its own.",
+                ));
+            }
             if self.exec.txn.state() == State::Idle {
                 self.exec.txn.open(State::Implicit);
             }

@@ -389,6 +389,7 @@ impl Hider<'_> {
                 self.out.push(Token::Mul);
                 self.keywords("FROM");
             }
+            "with" if text.follows(at, &["returning"]) && text.is(at + 1, "(") => return Some(text.step(at + 1)),
             "isnull" => self.keywords("IS NULL"),
             "notnull" => self.keywords("IS NOT NULL"),
             "asymmetric" => {}

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::from::{ENDS_FROM, as_subquery, defines_cte, table_places};
 use super::names::Names;
 use super::quote;
 use super::session::Replacement;
@@ -39,23 +40,6 @@ const FILTERS: &[(&str, &str, &str)] = &[
 const POSITION_FUNCTIONS: &[&str] = &["pg_get_sequence_data", "pg_sequence_last_value"];
 const SEQUENCE_COLUMNS: [&str; 3] = ["last_value", "log_cnt", "is_called"];
 const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"];
-const ENDS_FROM: &[&str] = &[
-    "where",
-    "group",
-    "having",
-    "window",
-    "order",
-    "limit",
-    "offset",
-    "fetch",
-    "for",
-    "union",
-    "intersect",
-    "except",
-    "returning",
-];
-const CONTINUES_FROM: &[&str] = &["join", "left", "right", "full", "inner", "cross", "natural", "on", "using"];
-
 enum Source {
     /// Without the rows that fail this condition.
     Filtered(String),
@@ -81,40 +65,6 @@ pub struct Introspection<'a> {
     text: &'a Text<'a>,
     reads: Vec<Read>,
     calls: Vec<Range<usize>>,
-}
-
-/// Where the items of each SELECT's FROM start.
-fn table_places(text: &Text<'_>) -> Vec<usize> {
-    #[derive(Clone, Copy, PartialEq)]
-    enum Clause {
-        Other,
-        Select,
-        From,
-    }
-    let (mut places, mut outer, mut clause) = (Vec::new(), Vec::new(), Clause::Other);
-    for at in 0..text.len() {
-        let is_place = clause == Clause::From
-            && text.follows(at, &["from", "join", ",", "("])
-            && !text.follows(at - 1, &["distinct"]);
-        match () {
-            () if text.is_any(at, &["(", "["]) => {
-                outer.push(clause);
-                clause = if is_place { Clause::From } else { Clause::Other };
-            }
-            () if text.is_any(at, &[")", "]"]) => clause = outer.pop().unwrap_or(Clause::Other),
-            () if text.follows(at, &[".", "as"]) => {}
-            () if text.is(at, "select") => clause = Clause::Select,
-            () if text.is(at, "from") && clause == Clause::Select && !text.follows(at, &["distinct"]) => {
-                clause = Clause::From;
-            }
-            () if clause == Clause::From && (text.is_any(at, ENDS_FROM) || text.is_any(at, &["values", "with"])) => {
-                clause = Clause::Other;
-            }
-            () if is_place => places.push(at),
-            () => {}
-        }
-    }
-    places
 }
 
 /// A subquery has no primary key, so its other columns couldn't be selected.
@@ -161,13 +111,6 @@ fn read_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Read> {
     let is_other = qualifiers.is_empty() && defines_cte(text, name);
     let read = Read { tokens: at..end, schema, name: name.clone(), source };
     (!is_padded && !is_other && !text.is(end, "tablesample")).then_some(read)
-}
-
-fn defines_cte(text: &Text<'_>, name: &str) -> bool {
-    (0..text.len()).filter(|&at| text.follows(at, &["with", "recursive", ","])).any(|at| {
-        let has_body = text.after_any(text.skip_parentheses(at + 1), &["as (", "as not", "as materialized"]).is_some();
-        has_body && text.name(at).is_some_and(|own| own == name)
-    })
 }
 
 /// Whoever asks for Keyway's objects by name gets them. The database may have the same name.
@@ -223,15 +166,8 @@ impl<'a> Introspection<'a> {
         let call = |tokens: &Range<usize>| (tokens.clone(), format!("keyway.{}({others}, ", text.at(tokens.end - 2)));
         let mut replacements: Vec<Replacement> = self.calls.iter().map(call).collect();
         for read in self.reads.iter().filter(|read| !(asks_for_ours && is_hiding(read))) {
-            let (end, name) = (read.tokens.end, quote::name(&read.name));
-            let has_alias =
-                text.name(end).is_some() && !text.is_any(end, ENDS_FROM) && !text.is_any(end, CONTINUES_FROM);
             let query = read.query(if read.is_table() { &system_columns } else { "" }, &others);
-            replacements.push((read.tokens.clone(), format!("({query}) {}", if has_alias { "" } else { &name })));
-            // A subquery's name has no schema.
-            let is_own = |parts: &[String]| parts.len() == 3 && parts[0] == read.schema && parts[1] == read.name;
-            let is_qualifier = |&at: &usize| text.qualified_name(at).is_some_and(|(parts, _)| is_own(&parts));
-            replacements.extend((0..text.len()).filter(is_qualifier).map(|at| (at..at + 3, name.clone())));
+            replacements.extend(as_subquery(text, read.tokens.clone(), [&read.schema, &read.name], &query));
         }
         replacements
     }

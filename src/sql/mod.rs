@@ -6,11 +6,12 @@
 //! rewritten tree into SQL again.
 
 pub mod bind;
+pub mod clocks;
+mod columns;
 pub mod command;
 pub mod constant;
 pub mod copy;
-pub mod defaults;
-pub mod draws;
+mod from;
 mod hide;
 pub mod introspect;
 pub mod lex;

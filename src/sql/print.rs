@@ -9,6 +9,10 @@ use super::tree::{
     When, Write,
 };
 
+/// A table may be called `old` or `new`.
+const OLD_ROW: &str = "\"old row\"";
+const NEW_ROW: &str = "\"new row\"";
+
 /// Stands in SQL for a `bytea` with a bit set for each shard that the machine owns. No client can send a NUL.
 pub const OWNED_SHARDS: &str = "\0owned\0";
 
@@ -239,7 +243,12 @@ impl<'a> Printer<'a> {
                 })
             }
         };
-        self.exprs(" RETURNING ", &write.returning)
+        self.returning(write)
+    }
+
+    fn returning(&mut self, write: &Write) -> &mut Self {
+        let with = format!(" RETURNING WITH (OLD AS {OLD_ROW}, NEW AS {NEW_ROW}) ");
+        self.exprs(if write.returns_versions() { &with } else { " RETURNING " }, &write.returning)
     }
 
     /// An INSERT up to its source.
@@ -266,7 +275,7 @@ impl<'a> Printer<'a> {
             self.text(if conflict.set.is_empty() { " DO NOTHING" } else { " DO UPDATE" });
             self.assignments(write.target.rel, &conflict.set).conjuncts(" WHERE ", &conflict.filter);
         }
-        self.exprs(" RETURNING ", &write.returning)
+        self.returning(write)
     }
 
     fn assignments(&mut self, rel: RelId, set: &[Assignment]) -> &mut Self {
@@ -320,6 +329,12 @@ impl<'a> Printer<'a> {
                 }
             },
             Kind::Default => self.text("DEFAULT"),
+            Kind::Version { is_old } => match args[0].kind {
+                Kind::Column(own) => {
+                    self.text(if *is_old { OLD_ROW } else { NEW_ROW }).text(".").column_name(own.rel, own.index)
+                }
+                _ => self.expr(&args[0]),
+            },
             Kind::And => self.conjuncts("", args),
             Kind::Or => self.list("", args, " OR ", Self::connected),
             Kind::Equals => self.list("", args, " = ", Self::operand),

@@ -40,7 +40,10 @@ fn clock_word(text: &Text<'_>, at: usize) -> Option<Replacement> {
 }
 
 pub fn clock_calls(text: &Text<'_>, names: Names<'_>) -> Vec<Replacement> {
-    let call = |at| builtin_call(text, at, names, &["now", "transaction_timestamp"]).filter(|_| text.is(at + 2, ")"));
+    let call = |at| {
+        builtin_call(text, at, names, &["now", "transaction_timestamp", "statement_timestamp"])
+            .filter(|_| text.is(at + 2, ")"))
+    };
     (0..text.len()).filter_map(|at| clock_word(text, at).or_else(|| call(at))).collect()
 }
 

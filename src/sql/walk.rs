@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::names::Facts;
-use super::tree::{Action, Body, Expr, From, Kind, Query, RelId, Source, Table};
+use super::tree::{Action, Body, Expr, From, Kind, Query, RelId, Source, Table, Write};
 
 #[derive(Clone, Copy)]
 pub enum Node<'a> {
@@ -245,6 +245,12 @@ impl Table {
     fn scans(&self, wanted: &dyn Fn(&Self) -> bool) -> bool {
         let inner = self.query().map_or(&[][..], Query::from);
         wanted(self) || inner.iter().flat_map(From::tables).any(|table| table.scans(wanted))
+    }
+}
+
+impl Write {
+    pub fn returns_versions(&self) -> bool {
+        self.returning.iter().any(|item| Node::Expr(item).any_expr(|own| matches!(own.kind, Kind::Version { .. })))
     }
 }
 

@@ -361,6 +361,7 @@ async fn a_hidden_write_is_made_once_though_its_convoy_breaks_up() {
         CREATE FUNCTION ring(int8) RETURNS circle LANGUAGE plpgsql IMMUTABLE \
             AS $$ BEGIN RAISE NOTICE 'seen'; RETURN circle('(0,0)', visit($1)); END $$; \
         CREATE CAST (int8 AS circle) WITH FUNCTION ring(int8) AS IMPLICIT; \
+        CREATE EXTENSION tablefunc; ALTER EXTENSION tablefunc ADD FUNCTION ring(int8); \
         CREATE OR REPLACE FUNCTION visit(int8) RETURNS int8 LANGUAGE sql AS 'INSERT INTO visits VALUES ($1) RETURNING id'";
     party.cluster.both(code).await;
     let sql = format!("SELECT radius(id) FROM items WHERE id = {}", party.key);

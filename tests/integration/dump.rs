@@ -65,6 +65,7 @@ async fn a_dump_through_the_proxy_restores_into_one_postgres() {
         run(&proxy, &format!("SELECT keyway.shard_table('{table}', 'k'); CREATE TABLE {table} (k int)")).await;
     }
     // One machine runs far ahead of home.
+    run(&proxy, "SELECT nextval('tickets') FROM t").await;
     run(&cluster.machine(2).await, "SELECT nextval('tickets') FROM generate_series(1, 50)").await;
     for format in ["--format=plain", "--inserts", "--format=custom"] {
         run(&oracle, EMPTY).await;

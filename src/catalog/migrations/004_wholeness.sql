@@ -37,13 +37,19 @@ CREATE TABLE keyway.trusted_column (
 CREATE UNLOGGED TABLE keyway.supplied (
     transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
     index_name text NOT NULL,
-    hashes bigint[] NOT NULL,
+    values_given integer NOT NULL,
+    -- The least and the greatest for the index's sequence, if it has one.
+    extremes bigint[],
     columns text[] NOT NULL
 );
+ALTER TABLE keyway.supplied ALTER columns SET STORAGE EXTERNAL;
 CREATE INDEX supplied_transaction ON keyway.supplied (transaction);
 
 -- Whoever supplies a value locks its row here, on home. It stays while an older snapshot could miss the value.
 CREATE UNLOGGED TABLE keyway.claimed_value (hash bigint PRIMARY KEY);
+
+-- Held by whoever may have stored unique values without claiming them: by drawing them, or by supplying many at once.
+CREATE VIEW keyway.unclaimed_lock AS SELECT;
 
 -- Held for a moment by whoever sets a sequence far ahead.
 CREATE VIEW keyway.lift_lock AS SELECT;

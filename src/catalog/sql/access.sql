@@ -61,7 +61,7 @@ GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.ado
 -- For the proxy, on its users' connections.
 GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.flush_draws, keyway.stake,
     keyway.enter_gate, keyway.await_commits, keyway.note_key_change, keyway.check_key_changes, keyway.open_step,
-    keyway.literal, keyway.miss_row, keyway.lift_guard, keyway.reconcile, keyway.announce,
+    keyway.literal, keyway.exact_text, keyway.miss_row, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.identity_step, keyway.read_positions, keyway.pg_get_sequence_data,
@@ -75,4 +75,4 @@ GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, key
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
     keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
-    keyway.is_copying, keyway.is_probing, keyway.base_type TO PUBLIC;
+    keyway.is_copying, keyway.is_probing, keyway.note_unclaimed, keyway.base_type TO PUBLIC;

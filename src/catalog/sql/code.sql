@@ -17,27 +17,32 @@ CREATE OR REPLACE FUNCTION keyway.unread_kind(p pg_proc) RETURNS text LANGUAGE s
                           'pg_trgm', 'postgis') AND p.proname NOT IN ('set_limit', 'st_estimatedextent'))
 $$;
 
--- All that a call may run: the body, the arguments' defaults, and an aggregate's own functions.
-CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT nullif(concat_ws(E'\n; ', keyway.function_source(p), pg_get_expr(p.proargdefaults, 0), (
-        SELECT string_agg(format('%I()', f.proname), '; ')
-        FROM pg_aggregate a JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn, a.aggmtransfn, a.aggmfinalfn)
-        WHERE a.aggfnoid = p.oid AND f.oid >= 16384)), '')
-$$;
-
 -- The functions of the user's own that a constraint, default, rule, policy or trigger's condition calls.
 CREATE OR REPLACE VIEW keyway.called_function AS
 SELECT d.classid, d.objid, p.oid, p.proname FROM pg_proc p
 JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
 WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL;
 
--- Those that check a value of a domain, or of an array or domain over it.
+-- Those that check a value of a domain, or of a type that is made of it.
 CREATE OR REPLACE VIEW keyway.domain_function AS
 WITH RECURSIVE checked (type, proname) AS (
     SELECT contypid, proname FROM keyway.called_function
     JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid) WHERE contypid <> 0
-    UNION SELECT t.oid, proname FROM checked JOIN pg_type t ON type IN (t.typbasetype, t.typelem))
+    UNION SELECT whole, proname FROM checked, LATERAL (
+        SELECT oid FROM pg_type WHERE type IN (typbasetype, typelem)
+        UNION ALL SELECT reltype FROM pg_attribute JOIN pg_class c ON c.oid = attrelid AND relkind = 'c' WHERE atttypid = type
+        UNION ALL SELECT unnest(ARRAY[rngtypid, rngmultitypid]) FROM pg_range WHERE rngsubtype = type) made (whole))
 TABLE checked;
+
+-- All that a call may run: the body, the arguments' defaults, an aggregate's own functions, and the `checks` of domains.
+CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc, checks jsonb) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT nullif(concat_ws(E'\n; ', keyway.function_source(p), pg_get_expr(p.proargdefaults, 0), (
+        SELECT string_agg(format('%I()', f.proname), '; ')
+        FROM pg_aggregate a JOIN pg_proc f ON f.oid IN (a.aggtransfn, a.aggfinalfn, a.aggmtransfn, a.aggmfinalfn)
+        WHERE a.aggfnoid = p.oid AND f.oid >= 16384), (
+        SELECT string_agg(checks ->> type::text, '; ') FROM unnest(coalesce(p.proallargtypes, p.proargtypes::oid[]) || p.prorettype) type
+        WHERE checks IS NOT NULL)), '')
+$$;
 
 -- The relations where a write may lead to a write to a reference table. A function is taken to
 -- write every table and call every function that its text names, and anything if it builds SQL.

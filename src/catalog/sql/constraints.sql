@@ -202,7 +202,7 @@ BEGIN
     FOR item IN
         SELECT c.oid::regclass AS relation, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END AS kind FROM pg_class c
         WHERE c.oid >= 16384 AND relpersistence = 'u' AND relnamespace <> 'keyway'::regnamespace AND CASE relkind
-            WHEN 'r' THEN c.oid IN (SELECT relation FROM keyway.binding WHERE kind = 'reference')
+            WHEN 'r' THEN c.oid IN (SELECT relation FROM keyway.binding WHERE schema_name <> 'keyway_reshard')
             WHEN 'S' THEN NOT EXISTS (
                 SELECT FROM pg_depend WHERE (classid, objid, refclassid) = ('pg_class'::regclass, c.oid, 'pg_class'::regclass)
                   AND refobjid NOT IN (SELECT relation FROM keyway.binding)) END

@@ -5,7 +5,7 @@ CREATE OR REPLACE VIEW keyway.lasting_schema AS
 SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp_)';
 
 -- An operator is described as a function, named by its symbol, that calls its own. So are a domain and a cast
--- to a type, as `::name`.
+-- to a type, as `::name`, and an implicit cast, as `::`.
 CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
         'schema', namespace::regnamespace::text, 'name', name, 'source', format('%I()', proname))), '[]')
@@ -14,8 +14,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql
           UNION ALL
           SELECT typnamespace, '::' || typname, proname FROM keyway.domain_function JOIN pg_type t ON t.oid = type
           UNION ALL
-          SELECT typnamespace, '::' || typname, proname FROM keyway.called_function
-          JOIN pg_cast c ON (classid, objid) = ('pg_cast'::regclass, c.oid) JOIN pg_type t ON t.oid = casttarget
+          SELECT typnamespace, '::' || name, proname FROM keyway.called_function
+          JOIN pg_cast c ON (classid, objid) = ('pg_cast'::regclass, c.oid) JOIN pg_type t ON t.oid = casttarget,
+          LATERAL (SELECT typname::text UNION SELECT '' WHERE castcontext <> 'e') n (name)
     ) own (namespace, name, proname)
 $$;
 
@@ -81,7 +82,12 @@ CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS js
                            SELECT casttarget FROM pg_cast WHERE castcontext = 'i' AND castsource < 16384 AND casttarget >= 16384))
                       THEN p.proargtypes::oid[]::bigint[] END,
         'unread', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.unread_kind(p) END,
-        'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p) END,
+        'unread_source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.unread_kind(p) IS NOT NULL
+                               AND p.prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
+                              THEN coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) END,
+        'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p, (
+            SELECT jsonb_object_agg(type, calls) FROM (
+                SELECT type, string_agg(format('%I()', proname), '; ') FROM keyway.domain_function GROUP BY type) own (type, calls))) END,
         'routine', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.function_source(p) IS NOT NULL
                         THEN keyway.describe_routine(p) ELSE '{}' END,
         'columns', CASE
@@ -248,6 +254,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
             UNION ALL SELECT unnest(extconfig), 'configuration' FROM pg_extension e WHERE extconfig IS NOT NULL AND EXISTS (
                 SELECT FROM pg_depend JOIN pg_proc p ON (classid, objid) = ('pg_proc'::regclass, p.oid)
                 JOIN pg_language l ON l.oid = prolang WHERE refobjid = e.oid AND provolatile = 'i' AND lanname = 'c')
+            UNION ALL SELECT relation, 'free' FROM keyway.sequence WHERE NOT interleaved AND relation NOT IN (SELECT sequence FROM keyway.owned_sequence)
+            UNION ALL SELECT seqrelid, 'cached' FROM keyway.sequence JOIN pg_sequence ON seqrelid = relation WHERE interleaved AND seqcache > 1
             UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
             UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions)

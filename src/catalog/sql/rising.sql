@@ -24,6 +24,9 @@ BEGIN
         END;
     END IF;
     IF draws > 0 THEN
+        IF (SELECT seqcache > 1 FROM pg_sequence WHERE seqrelid = state.relation) THEN
+            DISCARD SEQUENCES;
+        END IF;
         PERFORM nextval(state.relation) FROM generate_series(1, draws::integer);
     END IF;
 END $$;
@@ -43,6 +46,6 @@ CREATE OR REPLACE FUNCTION keyway.last_draws(names text[]) RETURNS TABLE (name t
 LANGUAGE sql SET lock_timeout = '100ms' AS $$
     SELECT name, coalesce(sign(step::numeric)::bigint, 0), pg_sequence_last_value(seqrelid)
     FROM unnest(names) name LEFT JOIN (
-        keyway.sequence JOIN pg_sequence ON seqrelid = relation AND interleaved AND seqcache = 1 AND NOT seqcycle
+        keyway.sequence JOIN pg_sequence ON seqrelid = relation AND interleaved AND NOT seqcycle
     ) ON relation = to_regclass(name)
 $$;

@@ -61,7 +61,12 @@ CREATE OR REPLACE FUNCTION keyway.forget_dropped_sequences() RETURNS void LANGUA
     DELETE FROM keyway.sequence WHERE NOT EXISTS (SELECT FROM pg_sequence WHERE seqrelid = relation)
 $$;
 
--- On home: settles each sequence that is new or was altered, and returns orders for the others.
+CREATE OR REPLACE VIEW keyway.owned_sequence AS
+SELECT objid AS sequence, refobjid IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded') AS is_sharded FROM pg_depend
+WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass AND deptype IN ('a', 'i') AND refobjsubid > 0;
+
+-- On home: settles each sequence that is new or was altered, and returns orders for the others. One that no table owns
+-- is interleaved from when the setting `keyway.interleaving` first names it.
 CREATE OR REPLACE FUNCTION keyway.lead_sequences() RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     slots integer := (SELECT sequence_slots FROM keyway.identity);
@@ -72,25 +77,31 @@ DECLARE
     orders jsonb[] := '{}';
 BEGIN
     FOR item IN
-        WITH owned AS (
-            SELECT objid FROM pg_depend
-            WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass AND deptype IN ('a', 'i')
-              AND refobjsubid > 0 AND refobjid NOT IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded')
-        ), shared AS (
+        WITH shared AS (
             SELECT d.refobjid FROM keyway.binding b
             JOIN pg_attrdef a ON a.adrelid = b.relation
             JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_attrdef'::regclass, a.oid, 'pg_class'::regclass)
             WHERE b.kind = 'sharded'
         ), wanted AS MATERIALIZED (
-            SELECT t.relation, t.relfilenode, q.seqincrement, q.seqcycle,
-                   t.relation NOT IN (SELECT * FROM owned) OR t.relation IN (SELECT * FROM shared) AS interleaved
+            SELECT t.relation, t.relfilenode, q.seqincrement, q.seqcycle, seqmax::numeric - seqmin AS span,
+                   t.relation IN (TABLE shared) OR coalesce(
+                       (SELECT bool_or(is_sharded) FROM keyway.owned_sequence WHERE sequence = t.relation),
+                       t.relation IN (SELECT relation::oid FROM keyway.sequence WHERE interleaved)
+                       OR t.relation::regclass::text = ANY (nullif(current_setting('keyway.interleaving', true), '')::text[]),
+                       false) AS interleaved
             FROM keyway.user_relation t JOIN pg_sequence q ON q.seqrelid = t.relation)
         SELECT w.*, s AS known, coalesce(s.interleaved, false) AS was_interleaved,
-               CASE w.seqincrement WHEN s.increment THEN s.step ELSE w.seqincrement END AS step
+               -- An increment that the client has just given may equal the multiplied one.
+               CASE WHEN w.seqincrement = s.increment AND NOT keyway.is_on('keyway.increment_given') THEN s.step
+                    ELSE w.seqincrement END AS step
         FROM wanted w LEFT JOIN keyway.sequence s ON s.relation::oid = w.relation
         WHERE (w.interleaved, w.seqincrement, w.relfilenode) IS DISTINCT FROM (s.interleaved, s.increment, s.filenode)
         ORDER BY w.relation
     LOOP
+        IF item.interleaved AND item.seqcycle AND item.span < 1e9 THEN
+            PERFORM keyway.refuse(format('sequence %s would repeat values early when it cycles on several machines', item.relation::regclass),
+                'Draw from it in a statement of its own, or use NO CYCLE and take the remainder of its values.');
+        END IF;
         state := item.known;
         state.relation := item.relation;
         state.increment := item.step * CASE WHEN item.interleaved THEN slots ELSE 1 END;
@@ -116,9 +127,11 @@ BEGIN
             PERFORM keyway.move_sequence(state.relation, keyway.aligned_position(state, NULL));
         END IF;
         PERFORM keyway.remember_sequence(state);
+        PERFORM keyway.supply_furthest(state, here.next) WHERE state.interleaved AND keyway.is_probing();
         orders := orders || jsonb_build_object('name', state.relation::text, 'state', to_jsonb(state) - 'relation',
                                                'next', here.next, 'cycles', item.seqcycle, 'regrouped', regrouped);
     END LOOP;
+    PERFORM set_config('keyway.increment_given', 'off', true);
     RETURN to_jsonb(orders);
 END $$;
 
@@ -165,6 +178,7 @@ BEGIN
         PERFORM keyway.move_sequence(state.relation, CASE WHEN was_interleaved
             THEN keyway.aligned_position(state, item.next) ELSE keyway.own_value(state, item.next) END);
         PERFORM keyway.remember_sequence(state);
+        PERFORM keyway.supply_furthest(state, item.next) WHERE keyway.is_probing();
     END LOOP;
 END $$;
 
@@ -209,7 +223,10 @@ DECLARE
     bounds jsonb := '{}';
 BEGIN
     IF from_home IS NOT NULL OR NOT keyway.at_home() THEN
-        PERFORM keyway.raise_sequences(keyway.unseal('align', from_home));
+        bounds := keyway.unseal('align', from_home);
+        PERFORM keyway.raise_sequences(bounds);
+        PERFORM keyway.supply_furthest(s, bound.value::numeric)
+        FROM jsonb_each_text(bounds) bound JOIN keyway.sequence s ON s.relation = to_regclass(bound.key);
         RETURN NULL;
     END IF;
     -- setval keeps its lock, which tells which sequences to look at. With no such lock, it ran in
@@ -221,6 +238,7 @@ BEGIN
         WHERE s.interleaved AND (touched IS NULL OR s.relation::oid = ANY (touched)) ORDER BY s.relation
     LOOP
         bounds := bounds || jsonb_build_object(state.relation::text, keyway.align_sequence(state, NULL));
+        PERFORM keyway.supply_furthest(state, (bounds -> state.relation::text)::numeric);
     END LOOP;
     RETURN keyway.seal('align', bounds);
 END $$;

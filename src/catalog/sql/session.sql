@@ -6,6 +6,8 @@ RETURN coalesce(nullif(current_setting('keyway.now', true), '')::timestamptz, pg
 
 CREATE OR REPLACE FUNCTION keyway.transaction_timestamp() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
 RETURN keyway.now();
+CREATE OR REPLACE FUNCTION keyway.statement_timestamp() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
+RETURN current_setting('keyway.statement_time')::timestamptz;
 CREATE OR REPLACE FUNCTION keyway."current_timestamp"() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
 RETURN keyway.now();
 CREATE OR REPLACE FUNCTION keyway."current_date"() RETURNS date LANGUAGE sql STABLE PARALLEL SAFE
@@ -24,6 +26,7 @@ DECLARE
     item text;
     drawn jsonb := '{}';
 BEGIN
+    PERFORM keyway.note_unclaimed();
     IF names IS NULL THEN
         names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
                        WHERE relnamespace <> 'keyway'::regnamespace);
@@ -65,6 +68,7 @@ BEGIN ATOMIC
     SELECT unnest(channels);
 END;
 
-GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway."current_timestamp", keyway."current_date",
+GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
+    keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn,
     keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;

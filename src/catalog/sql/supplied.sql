@@ -1,5 +1,5 @@
 -- Unique constraints that rest on a default which never repeats. A value that a statement supplies instead is
--- locked on home, and then looked for on the other machines.
+-- noted here, and `probes.sql` then looks for it on the other machines.
 
 CREATE OR REPLACE FUNCTION keyway.set_trust_rule(written text, path name[], trusted text, enabled boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -70,14 +70,24 @@ WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND i.indisvali
       SELECT FROM keyway.trusted_column JOIN keyway.binding root USING (schema_name, table_name)
       WHERE column_name = ANY (own.columns) AND b.relation IN (SELECT keyway.family(root.relation)));
 
+-- SQL for whether the index's sequence must pass a row's value. One at the very end of the range marks a special row,
+-- and would use the sequence up.
+CREATE OR REPLACE FUNCTION keyway.usual_id_sql(own keyway.probed_index) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT format('%I BETWEEN %L::bigint AND %L::bigint', own.drawn[1], seqmin + (seqmax / 100 - seqmin / 100) * (seqincrement < 0)::int,
+                          seqmax - (seqmax / 100 - seqmin / 100) * (seqincrement > 0)::int) FROM pg_sequence WHERE seqrelid = own.source);
+END $$;
+
 -- Queues the values that a query gives in the index's columns. It and the next are in PL/pgSQL, which keeps its plans.
 CREATE OR REPLACE FUNCTION keyway.supply_sql(own keyway.probed_index, query text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    usual text := keyway.usual_id_sql(own);
 BEGIN
     RETURN (SELECT format(
-        'INSERT INTO keyway.supplied (index_name, hashes, columns) SELECT %L, array_agg(hashtextextended(%s, %s)), ARRAY[%s] '
-        'FROM (SELECT *, row_number() OVER () / 20000 AS "batch number" FROM (%s) given) numbered GROUP BY "batch number"',
-        own.name, format('concat_ws('' '', %s) COLLATE "C"', string_agg(quote_ident(name), ', ')),
-        hashtext(own.relation::text), string_agg(format('array_agg(%I)::text', name), ', '), query) FROM unnest(own.columns) name);
+        'INSERT INTO keyway.supplied (index_name, values_given, extremes, columns) SELECT %L, count(*), %s, ARRAY[%s] '
+        'FROM (SELECT *, row_number() OVER () / 50000 AS "batch number" FROM (%s) given) numbered GROUP BY "batch number"', own.name,
+        CASE WHEN usual IS NULL THEN 'NULL' ELSE format('ARRAY[min(%1$I) FILTER (WHERE %2$s), max(%1$I) FILTER (WHERE %2$s)]', own.drawn[1], usual) END,
+        string_agg(format('array_agg(%I)::text', name), ', '), query) FROM unnest(own.columns) name);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.index_values_sql(own keyway.probed_index, source text) RETURNS text
@@ -144,77 +154,15 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Keeps the index's sequence from drawing any of these values here, where no other machine would notice.
-CREATE OR REPLACE FUNCTION keyway.pass_supplied(own keyway.probed_index, columns text[]) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    -- One at the very end of the range marks a special row, and would use the sequence up.
-    PERFORM keyway.lift_sequence(s, sign(step::numeric) * max(value * sign(step)::bigint))
-    FROM keyway.sequence s JOIN pg_sequence ON seqrelid = s.relation,
-         unnest(CASE WHEN own.source IS NOT NULL THEN columns[array_position(own.columns, own.drawn[1])] END::bigint[]) value
-    WHERE s.relation = own.source AND interleaved
-      AND value BETWEEN seqmin + (seqmax / 100 - seqmin / 100) * (step < 0)::int AND seqmax - (seqmax / 100 - seqmin / 100) * (step > 0)::int
-    GROUP BY s, step;
-END $$;
-
--- The statement's next batch, sealed for home and for the other machines.
-CREATE OR REPLACE FUNCTION keyway.take_supplied() RETURNS TABLE (claim text, probe text, has_more boolean)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- For a sequence that may have been set back to `next`: counts this machine's furthest id as supplied, if that lies ahead.
+CREATE OR REPLACE FUNCTION keyway.supply_furthest(state keyway.sequence, next numeric) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    batch keyway.supplied;
+    own keyway.probed_index;
 BEGIN
-    PERFORM set_config('keyway.probing', 'off', true);
-    DELETE FROM keyway.supplied WHERE ctid = (SELECT ctid FROM keyway.supplied WHERE transaction = pg_current_xact_id_if_assigned() LIMIT 1)
-    RETURNING * INTO batch;
-    IF FOUND THEN
-        PERFORM keyway.pass_supplied(own, batch.columns) FROM keyway.probed_index own WHERE name = batch.index_name;
-        RETURN QUERY SELECT keyway.seal('claim', to_jsonb(batch.hashes::text)),
-                            keyway.seal('probe', to_jsonb(batch.index_name || batch.columns)),
-                            EXISTS (SELECT FROM keyway.supplied WHERE transaction = batch.transaction);
-    END IF;
+    FOR own IN SELECT * FROM keyway.probed_index WHERE source = state.relation AND types IS NOT NULL
+               AND index_id NOT IN (SELECT inhrelid FROM pg_inherits) AND abs(next) < 2 ^ 63 - 1 LOOP
+        EXECUTE keyway.supply_sql(own, format('%1$s AND %2$s AND %3$I %4$s %5$L::bigint ORDER BY %3$I %6$s LIMIT 1',
+            keyway.index_values_sql(own, NULL), keyway.usual_id_sql(own), own.drawn[1], CASE WHEN state.step > 0 THEN '>=' ELSE '<=' END,
+            trunc(next), CASE WHEN state.step > 0 THEN 'DESC' END));
+    END LOOP;
 END $$;
-
--- Waits for whoever is supplying the same values.
-CREATE OR REPLACE FUNCTION keyway.claim_values(sealed text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    hashes bigint[] := keyway.open_seal('claim', sealed) #>> '{}';
-BEGIN
-    INSERT INTO keyway.claimed_value SELECT DISTINCT unnest(hashes) ORDER BY 1 ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash;
-END $$;
-
--- A table that is being loaded has no statistics, and any other plan would take rows times values.
-CREATE OR REPLACE FUNCTION keyway.probe_values(sealed text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    batch text[] := ARRAY(SELECT jsonb_array_elements_text(keyway.open_seal('probe', sealed)));
-    own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch[1]);
-    names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
-    arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place + 1, format_type(type, -1)), ', ')
-                    FROM unnest(own.types) WITH ORDINALITY t (type, place));
-    duplicate text;
-BEGIN
-    -- First, so that no draw can come between the two.
-    PERFORM keyway.pass_supplied(own, batch[2:]);
-    EXECUTE format('SELECT concat_ws('', '', %s) FROM (%s AND %s AND NOT (%s) LIMIT 1) found', names, keyway.index_values_sql(own, NULL),
-                   format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
-                   CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END)
-    INTO duplicate USING batch;
-    IF duplicate IS NOT NULL AND (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
-        PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
-                              'Exchange the values in one statement.');
-    ELSIF duplicate IS NOT NULL THEN
-        RAISE unique_violation USING SCHEMA = (parse_ident(own.name))[1], CONSTRAINT = (parse_ident(own.name))[2],
-            TABLE = (SELECT relname FROM pg_class WHERE oid = own.relation),
-            MESSAGE = format('duplicate key value violates unique constraint "%s"', (parse_ident(own.name))[2]),
-            DETAIL = format('Key (%s)=(%s) already exists.', names, duplicate);
-    END IF;
-END $$;
-
-CREATE OR REPLACE FUNCTION keyway.forget_claims() RETURNS void LANGUAGE sql AS $$
-    DELETE FROM keyway.supplied;
-    DELETE FROM keyway.claimed_value WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM keyway.claimed_value
-        WHERE age(xmin) > (SELECT max(age(backend_xmin)) FROM pg_stat_activity WHERE datname = current_database())
-        LIMIT 200000 FOR UPDATE SKIP LOCKED));
-$$;

@@ -184,6 +184,13 @@ BEGIN
     RETURN pg_catalog.format('CAST(%L AS %s)', value, pg_catalog.format_type(pg_catalog.pg_typeof(value), -1));
 END $$;
 
+-- The same as text.
+CREATE OR REPLACE FUNCTION keyway.exact_text(value anyelement) RETURNS text LANGUAGE plpgsql STABLE STRICT
+SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 3 AS $$
+BEGIN
+    RETURN pg_catalog.format('%s', value);
+END $$;
+
 -- The table locks that a backend holds or waits for, as statements that take them.
 CREATE OR REPLACE FUNCTION keyway.table_locks(backend integer) RETURNS TABLE (name text, statement text) LANGUAGE sql AS $$
     SELECT relname::text, format('LOCK TABLE ONLY %s IN %s MODE', c.oid::regclass,

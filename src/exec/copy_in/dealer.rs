@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 
 use bytes::BytesMut;
 
-use crate::error::{Error, field};
+use super::times::AddedColumn;
+use crate::error::{Error, Result, field};
 use crate::exec::Context;
 use crate::placement::schema::Relation;
 use crate::placement::{HOME, KeyKind, KeyValue, MachineId, Scheme, Shard};
-use crate::wire::copy::{Dialect, Format, KeyField, Row};
+use crate::sql::copy::Copy;
+use crate::wire::copy::{Dialect, Format, KeyField, Row, append_field};
 
 /// More lines than the sockets and the machine can hold unread, so a failing one is still known.
 const REMEMBERED_LINES: usize = 1 << 20;
@@ -39,6 +41,16 @@ impl Share {
     }
 }
 
+fn put_line<'a>(dialect: &Dialect, line: &[u8], mut added: impl Iterator<Item = &'a [u8]>, out: &mut BytesMut) {
+    let (start, Some(first)) = (out.len(), added.next()) else { return out.extend_from_slice(line) };
+    append_field(dialect, line, first, out);
+    for value in added {
+        let shorter = out[start..].to_vec();
+        out.truncate(start);
+        append_field(dialect, &shorter, value, out);
+    }
+}
+
 /// Deals rows out to the machines.
 pub(super) struct Dealer<'a> {
     pub table: &'a Relation,
@@ -48,11 +60,25 @@ pub(super) struct Dealer<'a> {
     pub scheme: &'a Scheme,
     /// For each column of the key, its place in the client's rows, if they have it.
     pub fields: Vec<Option<KeyField>>,
+    /// These go at the end of every row.
+    pub added: Vec<AddedColumn>,
     pub shares: Vec<Share>,
     pub last_row: Option<MachineId>,
 }
 
-impl Dealer<'_> {
+impl<'a> Dealer<'a> {
+    /// With no key, all rows go to home.
+    pub fn new(
+        copy: &Copy,
+        table: &'a Relation,
+        key: &'a [usize],
+        scheme: &'a Scheme,
+        context: &'a Context,
+    ) -> Result<Self> {
+        let (dialect, shares) = (copy.dialect()?, context.snapshot.machines.iter().map(|_| Share::default()).collect());
+        Ok(Self { table, context, dialect, key, scheme, fields: Vec::new(), added: Vec::new(), shares, last_row: None })
+    }
+
     pub fn is_binary(&self) -> bool {
         self.dialect.format == Format::Binary
     }
@@ -71,8 +97,9 @@ impl Dealer<'_> {
 
     pub fn preamble(&mut self, bytes: &[u8]) {
         let lines = u64::from(!matches!(self.dialect.format, Format::Binary));
+        let names = self.added.iter().filter(|_| lines > 0).map(|(name, _)| name.as_bytes());
         for share in &mut self.shares {
-            share.unsent.extend_from_slice(bytes);
+            put_line(&self.dialect, bytes, names.clone(), &mut share.unsent);
             share.note(1..1 + lines);
         }
     }
@@ -89,12 +116,13 @@ impl Dealer<'_> {
 
     /// A row whose key can't be read goes to home, for Postgres's own error.
     pub fn deal(&mut self, row: &Row<'_>, shard: Option<Shard>) {
-        let machine = shard.map_or(HOME, |shard| self.context.snapshot.map.owner(shard));
+        let machine =
+            shard.filter(|_| !self.key.is_empty()).map_or(HOME, |shard| self.context.snapshot.map.owner(shard));
         self.last_row = Some(machine);
         let (share, end) = (&mut self.shares[machine], row.line + u64::from(row.lines));
         // Until it has seen a line end, Postgres doesn't count quoted line feeds.
         let counted = if share.lines == 0 && !row.bytes.ends_with(b"\r\n") { 1 } else { row.lines.into() };
-        share.unsent.extend_from_slice(row.bytes);
+        put_line(&self.dialect, row.bytes, self.added.iter().map(|(_, value)| &value[..]), &mut share.unsent);
         share.note(end - counted..end);
     }
 

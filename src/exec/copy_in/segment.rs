@@ -4,12 +4,12 @@ use bytes::{Bytes, BytesMut};
 
 use super::Failure;
 use super::dealer::{Dealer, Share};
+use super::times::{widened, with_one_time};
 use crate::error::{Error, Result, code};
 use crate::exec::Executor;
 use crate::placement::{HOME, KeyValue, MachineSet};
 use crate::plan;
 use crate::sql::copy::Copy;
-use crate::sql::quote;
 use crate::wire::array::ArrayBuilder;
 use crate::wire::copy::{Row, append_field};
 use crate::wire::request::Value;
@@ -45,8 +45,10 @@ impl Executor {
         let (column, kind) = (dealer.key[part], dealer.scheme.kinds[part]);
         let own_type = dealer.context.snapshot.schema.type_of(dealer.table.columns[column].type_oid);
         if dealer.fields[part].is_none() {
-            let (default, type_name) =
-                (plan::default_sql(dealer.table, column), own_type.map_or(kind.type_name(), |known| &known.name));
+            let (default, type_name) = (
+                with_one_time(&plan::default_sql(dealer.table, column), dealer.context),
+                own_type.map_or(kind.type_name(), |known| &known.name),
+            );
             let sql =
                 format!("SELECT CAST({default} AS {type_name}) FROM pg_catalog.generate_series(1, {})", rows.len());
             self.txn.conn(HOME)?.call(&sql, &[], true);
@@ -77,11 +79,8 @@ impl Executor {
         }
         let lacking = dealer.key.iter().zip(&dealer.fields).filter(|(_, field)| field.is_none());
         let added: Vec<&String> = lacking.map(|(&column, _)| &table.columns[column].name).collect();
-        let columns: Vec<String> =
-            copy.columns.iter().chain(added.iter().copied()).map(|name| quote::name(name)).collect();
-        let wider =
-            format!("COPY {} ({}) {}", quote::qualified(&[&table.schema, &table.name]), columns.join(", "), copy.tail);
-        self.start_copy(all, if added.is_empty() { sql } else { wider.as_bytes() }, false).await?;
+        let wider = widened(copy, table, added.iter().copied().chain(dealer.added.iter().map(|(name, _)| name)));
+        self.start_copy(all, if added.len() + dealer.added.len() == 0 { sql } else { wider.as_bytes() }, false).await?;
         dealer.shares.fill_with(Share::default);
         let dialect = dealer.dialect.clone();
         let with_field = |row: &[u8], value: &[u8]| {

@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::exec::Context;
 use crate::placement::schema::Placement;
 use crate::sql::command::subject_table;
+use crate::sql::lex::Kind;
 use crate::sql::text::Text;
 
 /// One action of an ALTER TABLE, if it adds a foreign key, in a form that checks no rows.
@@ -37,6 +38,11 @@ pub(super) fn without_validation(text: &Text<'_>) -> Option<String> {
         start = end + 1;
     }
     changed.then(|| actions.join(", "))
+}
+
+/// Whether the value of an option such as INCREMENT starts here.
+pub(super) fn gives_number(text: &Text<'_>, at: usize) -> bool {
+    text.kind(text.skip(text.skip(at, &["by"]), &["-", "+"])) == Some(Kind::Number)
 }
 
 /// A function in DDL runs on each machine by itself, at once or whenever a policy or check is tested.
@@ -73,6 +79,16 @@ pub(super) fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
             let reach = names.reach_of_function(function);
             if reach.touches_sharded() && !(is_spread && function.routine.rule.is_some()) {
                 return refuse(&function.name, "may use sharded tables");
+            }
+            let sets = reach.conduct.sets_unnamed.is_some() || !reach.conduct.settings.is_empty();
+            if sets && !text.is(1, "policy") {
+                return Err(Error::refusal(
+                    format!(
+                        "function \"{}\" changes a setting, which DDL would do on each machine by itself",
+                        function.name
+                    ),
+                    "Give the function a SET clause, or fill the column with UPDATE.",
+                ));
             }
             if is_spread && reach.plain {
                 return refuse(&function.name, "uses a plain table");

@@ -16,7 +16,7 @@ use crate::sql::quote;
 use crate::sql::tree::{
     Action, Assignment, Body, Expr, From, Insert, Kind, Query, Select, ShardKey, Source, When, Write,
 };
-use crate::sql::walk::Node;
+use crate::sql::walk::{Node, NodeMut};
 use crate::wire::oid;
 
 pub(super) fn as_key(expr: Expr, kind: KeyKind) -> Expr {
@@ -25,7 +25,10 @@ pub(super) fn as_key(expr: Expr, kind: KeyKind) -> Expr {
 
 pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
     let from = [From::Table(write.target.clone())].into_iter().chain(write.from.iter().cloned()).collect();
-    let select = Select { items: write.returning.clone(), from, ..Select::default() };
+    let mut select = Select { items: write.returning.clone(), from, ..Select::default() };
+    for item in &mut select.items {
+        NodeMut::Expr(item).replace(&mut |own| matches!(own.kind, Kind::Version { .. }).then(|| own.args[0].clone()));
+    }
     (!write.returning.is_empty()).then(|| Query::new(Body::Select(Box::new(select))))
 }
 
@@ -111,6 +114,7 @@ impl Planner {
             (table.has(Trait::Inherited), "its table has child tables"),
             (set.iter().any(|assignment| assignment.target.is_some()), "SET assigns a row or part of a column"),
             (returning.iter().any(foreign), "RETURNING shows another table"),
+            (in_place.write().is_some_and(Write::returns_versions), "RETURNING names its old or new version"),
         ];
         if let Some((_, why)) = obstacles.into_iter().find(|(applies, _)| *applies) {
             let step = self.add_step(in_place);

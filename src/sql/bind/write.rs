@@ -3,12 +3,13 @@
 use sqlparser::ast;
 
 use super::query::bare;
-use super::scope::Scope;
+use super::scope::{Scope, Visible};
 use super::{Binder, Bound, hidden, object_name, unsupported};
 use crate::error::Result;
 use crate::sql::quote;
 use crate::sql::tree::{
-    Action, Assignment, Body, Conflict, Expr, From, Insert, Kind, MergeClause, Query, RelId, Table, When, Write,
+    Action, Assignment, Body, Conflict, Expr, From, Insert, Kind, MergeClause, Query, RelColumn, RelId, Table, When,
+    Write,
 };
 
 impl Binder<'_> {
@@ -54,10 +55,32 @@ impl Binder<'_> {
         returning: Option<&[ast::SelectItem]>,
     ) -> Result<Bound> {
         self.within(scope, |binder| {
-            let (filter, items) = (binder.conjuncts(filter)?, binder.items(returning.unwrap_or_default())?);
+            let (filter, versions) = (binder.conjuncts(filter)?, binder.row_versions(target.rel));
+            binder.scopes.last_mut().into_iter().for_each(|scope| scope.tables.extend(versions.clone()));
+            let items = binder.items(returning.unwrap_or_default())?;
             let write = Write { target, action, from, filter, returning: items.exprs };
             Ok(Bound { query: Query::new(Body::Write(Box::new(write))), columns: items.columns, open: items.open })
         })
+    }
+
+    /// What RETURNING can call the target's old and new row.
+    fn row_versions(&mut self, target: RelId) -> Vec<Visible> {
+        let text = self.text;
+        let lists: Vec<usize> = (0..text.len()).filter_map(|at| text.after(at, "returning with (")).collect();
+        if !lists.is_empty() && (0..text.len()).filter(|&at| text.is(at, "returning")).count() > 1 {
+            self.unprintable("RETURNING WITH beside another RETURNING");
+        }
+        let version = |word: &str| {
+            let alias = lists.iter().find_map(|&list| text.name(text.find(list, &format!("{word} as"))? + 2));
+            let name = alias.unwrap_or_else(|| word.to_owned());
+            let column = |(at, own): (usize, &RelColumn)| {
+                (own.name.clone(), Expr::new(Kind::Version { is_old: word == "old" }, vec![Expr::column(target, at)]))
+            };
+            let columns = self.shared.rels.0[target].columns.iter().enumerate().map(column).collect();
+            let is_free = self.visible_table(std::slice::from_ref(&name)).is_none();
+            is_free.then(|| Visible { name, schema: None, rel: None, columns, open: false })
+        };
+        ["old", "new"].into_iter().filter_map(version).collect()
     }
 
     fn target_column(&self, target: RelId, name: &[String]) -> Result<usize> {

@@ -1,10 +1,12 @@
 //! What a name stands for in one session, and what calling a function may touch.
 
+mod draws;
 mod scan;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use self::draws::Draws;
 use self::scan::{Scan, is_clock};
 use super::text::Text;
 use crate::placement::KeyKind;
@@ -71,6 +73,8 @@ pub struct Reach {
     pub conduct: Conduct,
     /// It may give a value for a unique index without the shard key, in place of a default's.
     pub supplies: bool,
+    /// A trigger function that may do so at the commit.
+    pub supplies_late: Option<String>,
     /// A system catalog that it writes to, or a table that configures an extension.
     pub written_catalog: Option<String>,
     /// It reads or writes the rows of a table, as opposed to only naming one.
@@ -123,6 +127,10 @@ pub struct Conduct {
     pub unread: Option<String>,
     /// One of those may leave something in its backend's memory.
     pub keeps_state: bool,
+    /// One of those that builds SQL or names a sharded table.
+    pub may_read_any: Option<String>,
+    pub leftovers: Leftovers,
+    pub draws: Draws,
     /// The settings that it may change, each with whether that may outlast the transaction.
     pub settings: BTreeMap<String, bool>,
     /// Set if it may change one whose name is worked out at run time, to the same.
@@ -135,6 +143,29 @@ pub struct Conduct {
     pub parameters: Vec<usize>,
 }
 
+/// What code may leave in its connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leftovers {
+    pub notifies: bool,
+    pub listens: bool,
+    pub prepares: bool,
+    /// A cursor WITH HOLD, or a session's advisory lock.
+    pub holds: bool,
+}
+
+impl Leftovers {
+    pub fn any(self) -> bool {
+        self != Self::default()
+    }
+
+    fn add(&mut self, other: Self) {
+        self.notifies |= other.notifies;
+        self.listens |= other.listens;
+        self.prepares |= other.prepares;
+        self.holds |= other.holds;
+    }
+}
+
 impl Conduct {
     pub fn needs_watching(&self) -> bool {
         self.unread.is_some() || !self.settings.is_empty()
@@ -143,6 +174,9 @@ impl Conduct {
     fn add(&mut self, other: &Self) {
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;
+        self.may_read_any = self.may_read_any.take().or_else(|| other.may_read_any.clone());
+        self.leftovers.add(other.leftovers);
+        self.draws.add(&other.draws);
         self.strings.extend_from_slice(&other.strings);
         self.catches_duplicates |= other.catches_duplicates;
         self.unguarded.extend_from_slice(&other.unguarded);
@@ -251,7 +285,7 @@ impl<'a> Names<'a> {
 
     /// What such a write to the table sets off.
     pub fn reach_of_write(&self, table: &Relation, event: Event) -> Reach {
-        Scan::new(self.schema).whole(|scan| scan.written(table, |own| own == event))
+        Scan::new(self.schema).whole(|scan| scan.written(table, |own| own == event, |_| event == Event::Insert))
     }
 
     pub fn reach_of_function(&self, function: &Function) -> Reach {

@@ -6,7 +6,7 @@ mod writes;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use self::writes::may_cause;
+use self::writes::{GivenColumns, may_cause};
 use super::{Names, Reach, Use};
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger, Unread};
 use crate::sql::lex::Kind;
@@ -37,10 +37,13 @@ const CHANGES_RULES: &[&str] = &[
     "adopt_shadows",
     "drop_shadows",
 ];
+/// The name under which `keyway.describe_operators` lists them.
+const IMPLICIT_CAST: &str = "::";
 /// The catalog's stand-ins for Postgres's functions, which give the transaction's one time on any machine.
 const CLOCKS: &[&str] = &[
     "now",
     "transaction_timestamp",
+    "statement_timestamp",
     "current_timestamp",
     "current_date",
     "current_time",
@@ -81,6 +84,7 @@ impl<'a> Scan<'a> {
             let Some(name) = text.name(at) else { continue };
             if name == "pg_settings" && text.mentions("update") {
                 (self.reach.settings, self.reach.settings_in_code) = (true, true);
+                self.reach.conduct.unread.get_or_insert_with(|| name.clone());
             }
             if text.is(at, "uescape") {
                 self.reach.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
@@ -89,7 +93,9 @@ impl<'a> Scan<'a> {
             // By its schema, and then by its database.
             let start = qualified(qualified(at));
             let is_cast = text.follows(start, &["as"]) && text.is_any(at + 1, &[")", "["]);
-            if is_cast || text.follows(start, &["::"]) || text.kind(at + 1) == Some(Kind::String) {
+            // In code, a domain may also be a variable's type.
+            let is_declared = names.is_none() && !text.is_any(at + 1, &["(", "."]);
+            if is_cast || is_declared || text.follows(start, &["::"]) || text.kind(at + 1) == Some(Kind::String) {
                 self.unseen_call(&format!("::{name}"), |_| true);
             }
             let start = start - usize::from(start > 1 && text.after(start - 2, "only (").is_some());
@@ -99,6 +105,11 @@ impl<'a> Scan<'a> {
             if is_target && is_catalog_write(text, start, at, &name) && self.schema.relations_named(&name).is_empty() {
                 self.reach.written_catalog = Some(name.clone());
             }
+            // A temporary table's defaults aren't known here.
+            self.reach.conduct.draws.unknown |= text.after(start.max(2) - 2, "insert into") == Some(start)
+                && !text.is(at + 1, ".")
+                && (self.schema.relations_named(&name).is_empty()
+                    || names.is_some_and(|names| names.temporary.iter().any(|own| own.name == name)));
             // In code, a variable may share a table's name.
             if !self.schema.relations_named(&name).is_empty() && (names.is_some() || may_be_table(text, start)) {
                 let resolved = names.zip(text.qualified_name(text.skip(start, &["only (", "only"])));
@@ -106,11 +117,12 @@ impl<'a> Scan<'a> {
                 for relation in self.schema.relations_named(&name) {
                     self.relation(relation);
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
-                        self.written(relation, |event| may_cause(text, start, event));
+                        let columns = GivenColumns::of(text, start, relation);
+                        self.written(relation, |event| may_cause(text, start, event), |own| columns.defaults(own));
                         if relation.has(Trait::Configuration) {
                             self.reach.written_catalog = Some(name.clone());
                         }
-                        self.reach.supplies |= self.may_supply(text, start, relation);
+                        self.reach.supplies |= self.may_supply(&columns, relation);
                     }
                 }
             }
@@ -126,6 +138,7 @@ impl<'a> Scan<'a> {
                 }
                 continue;
             }
+            self.note_call(text, at, &name, names.is_some());
             // Listeners hear every machine, so code can notify wherever its rows are.
             if names.is_none() && name == "pg_notify" {
                 (self.reach.volatile, self.reach.may_act, self.reach.notifies) = (true, true, true);
@@ -149,12 +162,17 @@ impl<'a> Scan<'a> {
         if others.is_empty() || qualifier == Some("keyway") { ours } else { others }
     }
 
-    /// What some of the user's code reaches, apart from all else. What it does to the session counts for the whole.
-    fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+    /// What some code reaches, of which nothing counts for the whole.
+    fn alone(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
         let (outer, seen) = (std::mem::take(&mut self.reach), self.seen.clone());
         scan(self);
         self.seen = seen;
-        let own = std::mem::replace(&mut self.reach, outer);
+        std::mem::replace(&mut self.reach, outer)
+    }
+
+    /// What some of the user's code reaches, apart from all else. What it does to the session counts for the whole.
+    fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+        let own = self.alone(scan);
         let whole = &mut self.reach;
         whole.held |= own.held;
         whole.may_act |= own.may_act;
@@ -163,6 +181,7 @@ impl<'a> Scan<'a> {
         whole.defines |= own.defines;
         whole.sets_sequence |= own.sets_sequence;
         whole.supplies |= own.supplies;
+        whole.supplies_late = whole.supplies_late.take().or_else(|| own.supplies_late.clone());
         whole.conduct.add(&own.conduct);
         whole.written_catalog = whole.written_catalog.take().or_else(|| own.written_catalog.clone());
         own
@@ -181,6 +200,23 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Nothing in a statement shows that it runs an implicit cast. So while one uses tables, all statements are observed.
+    fn implicit_casts(&mut self) {
+        for cast in self.schema.functions_named(IMPLICIT_CAST) {
+            let own = self.alone(|scan| cast.source.iter().for_each(|call| scan.code(call)));
+            let Some(function) = cast.source.as_deref().and_then(|call| Text::new(call, true).name(0)) else {
+                continue;
+            };
+            let is_shared =
+                |table: &Use| !table.is_reference && self.reach.tables.iter().any(|own| own.family == table.family);
+            if own.touches_sharded() && self.reach.sharded.is_some() && own.tables.iter().any(is_shared) {
+                self.unseen(function);
+            } else if own.touches_sharded() || own.plain {
+                self.reach.conduct.unread.get_or_insert(function);
+            }
+        }
+    }
+
     fn unseen(&mut self, function: String) {
         self.reach.opaque_function = Some(function.clone());
         self.reach.unseen_function = Some(function);
@@ -195,11 +231,8 @@ impl<'a> Scan<'a> {
     fn relation(&mut self, relation: &Relation) {
         self.reach.held |= relation.has(Trait::Held);
         self.note_use(relation, false);
-        // The tables that a policy uses were checked when it was made.
         for policy in relation.evaluates.iter().filter(|own| own.on == Event::Use) {
-            if self.seen.insert(std::ptr::from_ref(policy).addr()) {
-                self.apart(|scan| scan.names(&Text::new(&policy.code, true), None));
-            }
+            self.evaluate(relation, policy);
         }
         match &relation.placement {
             Placement::Plain => {
@@ -242,6 +275,7 @@ impl<'a> Scan<'a> {
                         }
                     });
                     self.reach.key_kinds.extend(own.key_kinds);
+                    self.reach.conduct.draws.computed |= piece.mentions("nextval");
                     self.reach.supplies |= ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
                         && self.schema.has_probed_index;
                 }
@@ -307,6 +341,16 @@ impl<'a> Scan<'a> {
             reach.conduct.unread.get_or_insert_with(|| name.to_owned());
             reach.conduct.keeps_state |= unread == Unread::KeepsState;
         }
+        if let Some(source) = function.unread_source.as_ref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
+            let (fired, own) = (self.fired.clone(), self.alone(|scan| scan.code(source)));
+            self.fired = fired;
+            if own.dynamic || own.touches_sharded() || own.conduct.may_read_any.is_some() {
+                self.reach.conduct.may_read_any = Some(name.to_owned());
+            }
+            self.reach.conduct.leftovers.add(own.conduct.leftovers);
+            self.reach.conduct.draws.add(&own.conduct.draws);
+        }
+        let reach = &mut self.reach;
         if function.schema == "keyway" {
             // These answer on any machine.
             reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");

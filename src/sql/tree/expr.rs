@@ -23,6 +23,10 @@ pub enum Kind {
     Output(usize),
     Constant(Box<Constant>),
     Default,
+    /// In RETURNING, the operand, which is a column of the target, as it was before the write or is after it.
+    Version {
+        is_old: bool,
+    },
     And,
     Or,
     Equals,

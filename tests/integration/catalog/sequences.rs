@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::{as_owner, assert_refused, run_each};
-use crate::support::{Cluster, rows, run, sqlstate, value};
+use super::{as_owner, assert_refused};
+use crate::support::{Cluster, interleaving, rows, run, sqlstate, value};
 
 /// One value from each machine, in machine order.
 async fn draw(cluster: &Cluster, sequence: &str) -> Vec<i64> {
@@ -14,7 +14,14 @@ async fn draw(cluster: &Cluster, sequence: &str) -> Vec<i64> {
 #[tokio::test]
 async fn machines_take_turns_at_the_users_step() {
     let (cluster, owner) = as_owner().await;
-    run_each(&owner, &["CREATE SEQUENCE up INCREMENT 10 START 100", "CREATE SEQUENCE down INCREMENT -1"]).await;
+    run(
+        &owner,
+        &interleaving(
+            "public.up,public.down",
+            "CREATE SEQUENCE up INCREMENT 10 START 100; CREATE SEQUENCE down INCREMENT -1",
+        ),
+    )
+    .await;
     assert_eq!([draw(&cluster, "up").await, draw(&cluster, "up").await], [[100, 110, 120, 130], [140, 150, 160, 170]]);
     assert_eq!([draw(&cluster, "down").await, draw(&cluster, "down").await], [[-1, -2, -3, -4], [-5, -6, -7, -8]]);
     run(&owner, "ALTER SEQUENCE up MAXVALUE 100000").await;
@@ -47,7 +54,7 @@ async fn a_plain_tables_sequence_counts_on_home_until_a_sharded_table_shares_it(
 #[tokio::test]
 async fn setval_raises_every_machine() {
     let (cluster, owner) = as_owner().await;
-    run(&owner, "CREATE SEQUENCE s").await;
+    run(&owner, &interleaving("public.s", "CREATE SEQUENCE s")).await;
     assert_eq!(value(&owner, "SELECT setval('s', 1002)").await, "1002");
     let drawn: HashSet<i64> = [draw(&cluster, "s").await, draw(&cluster, "s").await].concat().into_iter().collect();
     assert_eq!(drawn, (1003..=1010).collect());
@@ -56,7 +63,7 @@ async fn setval_raises_every_machine() {
 #[tokio::test]
 async fn a_new_increment_repeats_nothing_however_far_a_machine_has_run_ahead() {
     let (cluster, owner) = as_owner().await;
-    run(&owner, "CREATE SEQUENCE s INCREMENT 2").await;
+    run(&owner, &interleaving("public.s", "CREATE SEQUENCE s INCREMENT 2")).await;
     let mut drawn = draw(&cluster, "s").await;
     let ahead = rows(&cluster.machine(2).await, "SELECT nextval('s') FROM generate_series(1, 200)").await;
     drawn.extend(ahead.iter().map(|value| value.parse::<i64>().unwrap()));

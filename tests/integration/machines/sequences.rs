@@ -23,7 +23,8 @@ async fn draw(machines: &[Client], seen: &mut HashSet<(&'static str, i64)>) {
 async fn shares_are_halved_and_used_again() {
     let cluster = Cluster::new().await;
     let (client, mut seen) = (cluster.proxy().await, HashSet::new());
-    run(&client, "CREATE SEQUENCE up AS int; CREATE SEQUENCE down INCREMENT -3; CREATE SEQUENCE cached CACHE 50").await;
+    let create = "CREATE SEQUENCE up AS int; CREATE SEQUENCE down INCREMENT -3; CREATE SEQUENCE cached CACHE 50";
+    run(&client, &interleaving("public.up,public.down,public.cached", create)).await;
     let mut machines = futures::future::join_all((0..4).map(|index| cluster.machine(index))).await;
     draw(&machines, &mut seen).await;
     machines.push(add(&cluster, "m5").await.connect().await);

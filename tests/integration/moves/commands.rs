@@ -57,7 +57,6 @@ async fn a_failed_check_changes_nothing_and_says_what_to_do() {
     for (harm, repair, wanted) in [
         ("ADD extra int", "DROP extra", "machine \"m2\" has table public.accounts with column \"extra\" integer"),
         ("ADD CONSTRAINT c CHECK (balance >= 0)", "DROP CONSTRAINT c", "CHECK"),
-        ("SET UNLOGGED", "SET LOGGED", "SET LOGGED"),
     ] {
         run(&target, &format!("ALTER TABLE accounts {harm}")).await;
         let said = refusal(&cluster, &["move", "--shards", "1", "--to", "m2"]).await;

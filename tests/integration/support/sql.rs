@@ -50,3 +50,8 @@ pub async fn eventually(client: &Client, sql: &str, expected: &str) {
     let gives = async || attempt(client, sql).await.is_ok_and(|rows| rows == [expected]);
     wait_until(&format!("{sql} gives {expected}"), gives).await;
 }
+
+/// Has the sequences that this DDL creates interleaved at once, as they would be after a draw off home.
+pub fn interleaving(names: &str, ddl: &str) -> String {
+    format!("SET LOCAL keyway.interleaving = '{{{names}}}'; {ddl}")
+}

@@ -35,6 +35,8 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
         "CREATE MATERIALIZED VIEW kept AS SELECT hiding()",
         "CREATE TEMP TABLE kept AS SELECT hiding()",
         "SELECT hiding()",
+        "SELECT hiding() FROM items WHERE k = 1",
+        "SELECT size_of('ite' || 'ms') FROM items WHERE k = 1",
         "SELECT emptying()",
         "DO $$ BEGIN PERFORM emptying(); END $$",
         "SELECT * FROM connectby('items', 'k', 'n', '0', 0) AS t (k bigint, n bigint, depth int)",
@@ -42,7 +44,8 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
         assert_refused(&client, sql, "items").await;
     }
     assert_refused(&client, "SELECT truncating()", "emptied a table").await;
-    assert_refused(&client, "SELECT size_of('plain') FROM items", "plain").await;
+    add_unread(&cluster, "plain_size()", "RETURN (SELECT count(*) FROM plain);").await;
+    assert_refused(&client, "SELECT plain_size() FROM items", "plain").await;
     assert_eq!(value(&client, "SELECT count(*) FROM items").await, "40");
 }
 
@@ -100,6 +103,52 @@ async fn a_cast_may_not_read_sharded_rows() {
     assert_refused(&client, cast, "to_tally").await;
     run(&client, &format!("{harmless}; {cast}; SELECT 1::tally; {counting}")).await;
     assert_refused(&client, "SELECT 1::tally", "tally").await;
+
+    let show = "CREATE FUNCTION show(t tally) RETURNS bigint RETURN (t).n";
+    run(&client, &format!("{harmless}; DROP CAST (int AS tally); {cast} AS IMPLICIT; {show}; {counting}")).await;
+    assert_refused(&client, "SELECT show(1)", "to_tally").await;
+    assert_refused(&client, "SELECT show(n) FROM items WHERE k = 1", "to_tally").await;
+    assert_eq!(value(&client, "SELECT 1").await, "1");
+}
+
+#[tokio::test]
+async fn a_domain_may_not_either_wherever_it_is_used() {
+    let cluster = with_items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    let schema = "CREATE FUNCTION is_item(int) RETURNS bool LANGUAGE sql AS 'SELECT $1 IN (SELECT n FROM items)';
+        CREATE DOMAIN item AS int CHECK (is_item(VALUE)); CREATE TYPE pair AS (own item, n int);
+        CREATE FUNCTION takes(item) RETURNS int LANGUAGE sql AS 'SELECT 1';
+        CREATE FUNCTION declares() RETURNS int LANGUAGE plpgsql AS 'DECLARE own item := 3; BEGIN RETURN 1; END'";
+    run(&client, schema).await;
+    for sql in ["SELECT takes(3)", "SELECT declares()", "SELECT (3, 0)::pair"] {
+        assert_eq!(sqlstate(&client, sql).await, "0A000", "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn nor_may_a_policys_function_that_has_been_replaced() {
+    let cluster = with_items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    let define =
+        |body: &str| format!("CREATE OR REPLACE FUNCTION allows() RETURNS bool STABLE LANGUAGE sql AS '{body}'");
+    run(&client, &format!("{}; CREATE POLICY own ON items USING (allows()); TABLE items", define("SELECT true"))).await;
+    run(&client, &define("SELECT count(*) > 20 FROM items")).await;
+    assert_refused(&client, "SELECT * FROM items WHERE k = 1", "allows").await;
+}
+
+#[tokio::test]
+async fn a_cursors_code_runs_as_its_rows_are_fetched() {
+    let cluster = with_items(Cluster::builder()).await;
+    let body = "BEGIN PERFORM set_config('app.n', n::text, true); RETURN 6 / (3 - n); END";
+    cluster.both(&format!("CREATE FUNCTION step(n int) RETURNS int LANGUAGE plpgsql AS $$ {body} $$")).await;
+    let (declare, seen) = (
+        "DECLARE c CURSOR FOR SELECT step(g) FROM generate_series(1, 3) g",
+        "SELECT DISTINCT current_setting('app.n') FROM items",
+    );
+    cluster.same(Script::queries(["BEGIN", declare, "FETCH c", seen, "FETCH c", seen, "FETCH c", "ROLLBACK"])).await;
+    let update = "UPDATE pg_settings SET setting = 'Asia/Tokyo' WHERE name = 'TimeZone'";
+    assert_same(&cluster, &[update, "SELECT DISTINCT current_setting('TimeZone') FROM items"]).await;
+    assert_refused(&cluster.proxy().await, "ALTER TABLE items ADD m int DEFAULT step(1)", "changes a setting").await;
 }
 
 #[tokio::test]

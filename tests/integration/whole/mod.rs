@@ -4,6 +4,7 @@ mod code;
 mod operations;
 mod roles;
 mod statements;
+mod times;
 mod values;
 
 use tokio_postgres::Client;

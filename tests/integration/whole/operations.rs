@@ -61,6 +61,35 @@ async fn a_move_whose_publication_loses_a_table_starts_over() {
 }
 
 #[tokio::test]
+async fn a_move_whose_target_differs_starts_over() {
+    let cluster = with_items(Cluster::builder()).await;
+    let moving = Paused::at(&cluster, "1024-2047", "m1", "move-following").await;
+    let spoil = "SET session_replication_role = replica; SET keyway.copying = on; \
+        UPDATE items SET n = 0 WHERE keyway.shard_of('items', k) >= 1024";
+    run(&cluster.machine(0).await, spoil).await;
+    moving.finish("move-following").await;
+    assert_same(&cluster, &["SELECT * FROM items ORDER BY k"]).await;
+}
+
+/// From Postgres 17 on, these include `transaction_timeout`.
+#[tokio::test]
+async fn a_databases_timeouts_stop_no_move() {
+    let cluster = with_items(Cluster::builder()).await;
+    let limit = format!(
+        "DO $$ DECLARE own text; BEGIN FOR own IN SELECT name FROM pg_settings WHERE name ~ 'transaction.*_timeout' LOOP
+             EXECUTE format('ALTER DATABASE {} SET %s = 200', own); END LOOP; END $$; SELECT 1",
+        cluster.database
+    );
+    cluster.on_machines(&limit).await;
+    let moving = Paused::at(&cluster, "1024-2047", "m1", "move-copying").await;
+    let is_old = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() \
+        AND backend_type = 'walsender' AND state_change < now() - interval '500 ms'";
+    eventually(&cluster.machine(1).await, is_old, "1").await;
+    moving.finish("move-copying").await;
+    assert_eq!(value(&cluster.machine(0).await, "SELECT turn FROM keyway.move").await, "1");
+}
+
+#[tokio::test]
 async fn old_rows_and_unusual_keys_stop_no_move() {
     let cluster = Cluster::new().await;
     cluster.both("CREATE TYPE tier AS ENUM ('free'); CREATE DOMAIN plan AS tier").await;

@@ -51,6 +51,17 @@ async fn a_key_that_changes_out_of_sight_is_refused_with_its_cause() {
 }
 
 #[tokio::test]
+async fn what_postgres_does_for_a_whole_statement_or_query_is_not_done_in_parts() {
+    let cluster = Cluster::new().await;
+    cluster.sharded("members", "k", "k bigint PRIMARY KEY").await;
+    cluster.sharded("loans", "k", "k bigint REFERENCES members").await;
+    let client = cluster.proxy().await;
+    run(&client, "INSERT INTO members SELECT generate_series(1, 9); INSERT INTO loans TABLE members").await;
+    assert_refused(&client, "WITH gone AS (DELETE FROM members) DELETE FROM loans", "foreign key is checked").await;
+    assert_refused(&client, r"SET standard_conforming_strings = off; SELECT 'a\b'", "backslash").await;
+}
+
+#[tokio::test]
 async fn a_call_is_taken_for_the_overload_that_postgres_chooses() {
     let cluster = with_items(Cluster::builder()).await;
     cluster
@@ -107,4 +118,27 @@ async fn a_portal_that_ends_in_its_first_execute_is_closed() {
     let script = Script::queries(["BEGIN"]).parse("", "SELECT n FROM items WHERE k = 1", &[]);
     let script = script.bind("rows", "", &[]).execute("rows", 50).close_portal("rows").sync();
     cluster.same(script.query("ALTER TABLE items ADD note text").query("COMMIT")).await;
+}
+
+/// Before Postgres 18, both sides reject some of these.
+#[tokio::test]
+async fn newer_syntax_gives_postgress_answer() {
+    let cluster = Cluster::new().await;
+    cluster.sharded("counts", "k", "k bigint PRIMARY KEY, n int, doc jsonb DEFAULT '[1, 2]'").await;
+    cluster.both("INSERT INTO counts SELECT g, g FROM generate_series(1, 20) g").await;
+    let statements = [
+        "INSERT INTO counts VALUES (1), (2), (25), (27) ON CONFLICT (k) DO UPDATE SET n = 0 RETURNING k, old.n, new.n",
+        "UPDATE counts SET n = 2 WHERE k = 3 RETURNING WITH (OLD AS was) was.n",
+        "WITH w AS (UPDATE counts old SET n = -n RETURNING WITH (OLD AS o) o.n - old.n AS d) SELECT sum(d) FROM w",
+        "SELECT k FROM counts ORDER BY 0x1 DESC LIMIT 5",
+        "SELECT json_object('n': n), doc IS JSON FROM counts WHERE k = 3",
+        "SELECT x.m FROM counts, JSON_TABLE(doc, '$[*]' COLUMNS (m int PATH '$')) x WHERE k = 3 ORDER BY 1",
+    ];
+    cluster.same(Script::queries(statements)).await;
+
+    let client = cluster.proxy().await;
+    let members = "SELECT keyway.shard_table('members', 'k'), keyway.global_index('members', 'login');
+        CREATE TABLE members (k bigint, email text, login text GENERATED ALWAYS AS (email) STORED UNIQUE)";
+    run(&client, members).await;
+    assert_refused(&client, "ALTER TABLE members ALTER login SET EXPRESSION AS (lower(email))", "SET EXPRESSION").await;
 }

@@ -1,4 +1,4 @@
-//! Unique values, ids and times.
+//! Unique values and ids.
 
 use super::*;
 use crate::moves::succeed;
@@ -162,38 +162,125 @@ async fn ids_rise_through_one_proxy_and_soon_through_another() {
 }
 
 #[tokio::test]
-async fn a_crash_repeats_no_id_of_an_unlogged_table_and_empties_no_copy() {
+async fn a_crash_repeats_no_id_of_an_unlogged_table_and_empties_no_part_of_one() {
     let cluster = Cluster::builder().machines(Machines::private(2).await).start().await;
     let ([_, b], client) = (cluster.keys().await, cluster.proxy().await);
     run(&client, "SELECT keyway.shard_table('jobs', 'k'), keyway.reference_table('kinds')").await;
     run(&client, "CREATE UNLOGGED TABLE jobs (id bigserial, k bigint); CREATE UNLOGGED TABLE kinds (n int)").await;
     let add = format!("INSERT INTO jobs (k) VALUES ({b}) RETURNING id");
     let before = value(&client, &add).await;
+    let kept = "SELECT count(*) FROM jobs";
     run(&client, "INSERT INTO kinds VALUES (1)").await;
     cluster.machines.crash(1).await;
     cluster.machines.start(1).await;
     assert_eq!(cluster.on_machines("SELECT count(*) FROM kinds").await, ["1", "1"]);
+    assert_eq!(cluster.on_machines(kept).await, ["0", "1"]);
     assert_ne!(value(&cluster.machine(1).await, &add).await, before);
 }
 
 #[tokio::test]
-async fn an_inserts_defaults_have_the_transactions_time() {
-    let cluster = Cluster::new().await;
-    let columns =
-        "k bigint DEFAULT 5, at timestamptz DEFAULT now(), due timestamp DEFAULT CURRENT_TIMESTAMP(6) + '1 day',
-                   token text DEFAULT md5(random()::text || now()), doc json DEFAULT to_json(now())";
-    cluster.sharded("events", "k", columns).await;
-    let [a, b, c, d] = cluster.keys().await;
-    let statements = [
-        "BEGIN",
-        &format!("INSERT INTO events (k) VALUES ({a})"),
-        &format!("INSERT INTO events VALUES ({b}) RETURNING k"),
-        &format!("INSERT INTO events AS e (at, k) VALUES (DEFAULT, {c}), (DEFAULT, {d})"),
-        "INSERT INTO events DEFAULT VALUES",
-        "INSERT INTO events (k) SELECT DISTINCT k + 1 FROM events WHERE k > 0 UNION ALL SELECT generate_series(1, 40)",
-        "INSERT INTO events (k) SELECT DISTINCT k % 3 AS now FROM events ORDER BY now",
-        "WITH new AS (INSERT INTO events (k) SELECT k FROM events RETURNING 1) SELECT count(*) FROM new",
-        "SELECT count(*), bool_and(at = now() AND due = now() + '1 day') FROM events",
+async fn a_supplied_id_waits_for_a_row_that_has_drawn_it_or_came_in_bulk() {
+    let (cluster, [_, b, c, _]) = with_notes().await;
+    let (first, second, machine) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(1).await);
+    let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
+        AND query LIKE 'SELECT keyway.probe_again%' AND query_start > ";
+    let draw = format!("INSERT INTO notes (k) VALUES ({b}) RETURNING id");
+    let [undone, kept] = [7000, 9000]
+        .map(|id| format!("INSERT INTO notes SELECT {id} + g, {b} FROM generate_series(0, 999) g RETURNING id"));
+    for (insert, ending) in [(&draw, "ROLLBACK"), (&draw, "COMMIT"), (&undone, "ROLLBACK"), (&kept, "COMMIT")] {
+        let (id, now) =
+            (rows(&first, &format!("BEGIN; {insert}")).await.remove(0), value(&machine, "SELECT now()").await);
+        let supply = format!("BEGIN; INSERT INTO notes VALUES ({id}, {c})");
+        let (outcome, ()) = tokio::join!(second.batch_execute(&supply), async {
+            eventually(&machine, &format!("{looks} '{now}'"), "t").await;
+            run(&first, ending).await;
+        });
+        let state = outcome.err().and_then(|error| error.code().map(|code| code.code().to_owned()));
+        assert_eq!(state.as_deref(), (ending == "COMMIT").then_some("23505"), "{insert}");
+        run(&second, "ROLLBACK").await;
+    }
+    let overlapping = format!("INSERT INTO notes SELECT g, {c} FROM generate_series(9999, 11000) g");
+    assert_eq!(sqlstate(&second, &overlapping).await, "23505");
+
+    // A snapshot hides a newer row, but a row of one's own that is deleted is no duplicate.
+    run(&second, "BEGIN ISOLATION LEVEL REPEATABLE READ; DELETE FROM notes WHERE id = 9500").await;
+    run(&second, &format!("INSERT INTO notes VALUES (9500, {c})")).await;
+    let id = value(&first, &draw).await;
+    assert_eq!(sqlstate(&second, &format!("INSERT INTO notes VALUES ({id}, {c})")).await, "23505");
+}
+
+#[tokio::test]
+async fn a_sequence_that_is_set_back_or_has_a_cache_gives_no_id_that_is_taken() {
+    let (cluster, [a, b, ..]) = with_notes().await;
+    let (client, other) = (cluster.proxy().await, cluster.proxy().await);
+    let (draw, duplicates) =
+        ("INSERT INTO notes (k) SELECT generate_series(1, 50)", "SELECT count(*) - count(DISTINCT id) FROM notes");
+    run(&client, &format!("INSERT INTO notes SELECT g, {b} FROM generate_series(1, 200) g")).await;
+    for back in ["ALTER SEQUENCE notes_id_seq RESTART", "SELECT setval('notes_id_seq', 1)"] {
+        run(&client, back).await;
+        run(&cluster.machine(0).await, &format!("INSERT INTO notes (k) VALUES ({a})")).await;
+        run(&client, draw).await;
+        assert_eq!(value(&client, duplicates).await, "0", "{back}");
+    }
+    run(&client, "ALTER SEQUENCE notes_id_seq CACHE 50").await;
+    let add = format!("INSERT INTO notes (k) VALUES ({a}) RETURNING id");
+    let id: i64 = value(&client, &format!("BEGIN; {add}")).await.parse().unwrap();
+    run(&other, &format!("INSERT INTO notes VALUES ({}, {b})", id + 4)).await;
+    run(&client, &format!("{add}; COMMIT")).await;
+    assert_eq!(value(&client, duplicates).await, "0");
+
+    let late = "CREATE FUNCTION echo() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO notes VALUES (1, OLD.k); RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER echo AFTER DELETE ON notes INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION echo()";
+    run(&client, late).await;
+    assert_refused(&client, &format!("DELETE FROM notes WHERE k = {a}"), "too late").await;
+}
+
+#[tokio::test]
+async fn a_free_sequence_counts_by_one_until_another_machine_draws_from_it() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster.both("CREATE SEQUENCE receipts; CREATE TABLE plain (n bigint DEFAULT nextval('receipts'), k bigint)").await;
+    let counted = [
+        "SELECT nextval('receipts'), nextval('receipts')",
+        "INSERT INTO plain (k) SELECT k FROM items ORDER BY k RETURNING n",
+        "SELECT nextval('receipts')",
     ];
-    assert_same(&cluster, &statements).await;
+    assert_same(&cluster, &counted).await;
+
+    let (client, far) = (cluster.proxy().await, cluster.another_proxy(&[]).await);
+    let function = "CREATE FUNCTION draw() RETURNS bigint LANGUAGE sql AS $$ SELECT nextval('s') $$";
+    run(&client, &format!("CREATE SEQUENCE s; {function}")).await;
+    for (before, value_of_n) in [
+        ("SELECT nextval('s'); COMMIT", "nextval('s')"),
+        ("BEGIN; SELECT count(*) FROM items", "draw()"),
+        ("BEGIN; SELECT nextval('s')", "nextval('s')"),
+        ("SELECT", "nextval(lower('S'))"),
+    ] {
+        run(&client, "DROP SEQUENCE s; CREATE SEQUENCE s").await;
+        run(&client, "SELECT nextval('s')").await;
+        run(&client, before).await;
+        run(&client, &format!("UPDATE items SET n = {value_of_n} WHERE k <= 20; COMMIT")).await;
+        run(&far.login().connect().await, &format!("UPDATE items SET n = {value_of_n} WHERE k > 20")).await;
+        assert_eq!(value(&client, "SELECT count(DISTINCT n), min(n) > 1 FROM items").await, "40|t", "{before}");
+    }
+    succeed(&cluster, &["verify"]).await;
+}
+
+#[tokio::test]
+async fn no_change_to_a_sequence_has_two_machines_give_one_value() {
+    let (cluster, [a, b, ..]) = with_notes().await;
+    let client = cluster.proxy().await;
+    let draw = async |key: i64| -> i64 {
+        value(&client, &format!("INSERT INTO notes (k) VALUES ({key}) RETURNING id")).await.parse().unwrap()
+    };
+    assert_eq!(sqlstate(&client, "SELECT setval('notes_id_seq', 102), 1 / (random() * 0)::int").await, "22012");
+    assert_eq!(draw(a).await % 4, 1);
+    run(&client, "ALTER SEQUENCE notes_id_seq INCREMENT BY 4").await;
+    let (first, second) = (draw(a).await, draw(b).await);
+    assert_eq!(value(&client, "SELECT increment_by FROM pg_sequences").await, "4", "{first}, {second}");
+    assert_refused(&client, "ALTER SEQUENCE notes_id_seq MAXVALUE 9999 CYCLE", "cycles").await;
+    assert_same(
+        &cluster,
+        &["CREATE SEQUENCE turns MAXVALUE 2 CYCLE", "SELECT nextval('turns') FROM generate_series(1, 3)"],
+    )
+    .await;
 }

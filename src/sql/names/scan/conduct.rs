@@ -1,12 +1,15 @@
-//! What code does besides using rows: its DDL, its settings, and the unique values that it supplies.
+//! What code does besides using rows: its DDL, its settings, its draws, and what it leaves in its connection.
 
 use super::Scan;
-use crate::placement::schema::{Placement, Relation};
+use crate::placement::schema::Relation;
+use crate::sql::columns::statement;
 use crate::sql::command::{self, Command, Set};
+use crate::sql::lex::Kind;
+use crate::sql::names::Names;
 use crate::sql::text::Text;
 
 const DEFINES: &[&str] = &["create", "alter", "drop", "grant", "revoke", "comment"];
-const ENDS_ASSIGNMENTS: &[&str] = &["from", "where", "returning", "when", ";"];
+const ENDS_TARGETS: &[&str] = &["from", "where", "returning", "when", ";"];
 
 fn starts_statement(text: &Text<'_>, at: usize) -> bool {
     at == 0 || text.follows(at, &[";", "begin", "then", "else", "loop"])
@@ -17,18 +20,40 @@ fn is_assignment(text: &Text<'_>, at: usize) -> bool {
     text.is_any(at + 1, &[":=", "=", "."])
 }
 
-/// The tokens of the statement that starts here, without those in parentheses.
-fn statement<'t>(text: &'t Text<'_>, start: usize) -> impl Iterator<Item = usize> + 't {
-    text.level(start).take_while(|&at| !text.is(at, ";"))
-}
-
 impl Scan<'_> {
     pub(super) fn note_conduct(&mut self, text: &Text<'_>) {
         for at in (0..text.len()).filter(|&at| starts_statement(text, at) && !is_assignment(text, at)) {
             self.reach.defines |= text.is_any(at, DEFINES) || text.is(at, "truncate");
             self.reach.defines_lasting |= text.is_any(at, DEFINES) && !self.is_temporary(text, at);
+            let is_command =
+                |word, next: &[&str]| text.is(at, word) && text.name(at + 1).is_some() && text.is_any(at + 2, next);
+            let leftovers = &mut self.reach.conduct.leftovers;
+            leftovers.notifies |= is_command("notify", &["", ";", ","]);
+            leftovers.listens |= is_command("listen", &["", ";"]);
+            leftovers.prepares |= is_command("prepare", &["as", "("]);
         }
+        self.reach.conduct.leftovers.holds |= text.sql.to_ascii_lowercase().contains("with hold");
         self.note_settings(text);
+    }
+
+    /// For a call, whose name is here, of one of the functions of Postgres's own that the session must know of.
+    pub(super) fn note_call(&mut self, text: &Text<'_>, at: usize, name: &str, is_statement: bool) {
+        let (conduct, argument) = (&mut self.reach.conduct, at + 2);
+        conduct.leftovers.notifies |= name == "pg_notify";
+        conduct.leftovers.holds |= name.starts_with("pg_") && name.contains("_advisory_lock");
+        conduct.draws.read_in_code |= matches!(name, "currval" | "lastval") && !is_statement;
+        if !matches!(name, "nextval" | "setval") {
+            return;
+        }
+        let end = text.skip(argument + 1, &[":: regclass"]);
+        if text.kind(argument) != Some(Kind::String) || !text.is_any(end, &[")", ","]) {
+            conduct.draws.computed = true;
+        } else if is_statement {
+            conduct.draws.literals.push(text.tokens[..argument].iter().filter(|token| token.is_literal()).count());
+        } else {
+            let names = Names { schema: self.schema, path: &[], temporary: &[] };
+            conduct.draws.add_named(text.string(argument).as_deref(), names);
+        }
     }
 
     pub(super) fn note_settings(&mut self, text: &Text<'_>) {
@@ -102,62 +127,6 @@ impl Scan<'_> {
             () => text.is(at, "alter") && is_not_lasting(name),
         }
     }
-
-    /// Whether the write whose target starts here may give a unique value that no default has drawn.
-    pub(super) fn may_supply(&self, text: &Text<'_>, start: usize, table: &Relation) -> bool {
-        if let Placement::View { definition } = &table.placement {
-            let reach = Scan::new(self.schema).whole(|scan| scan.names(&Text::new(definition, true), None));
-            let mut tables = reach.tables.iter().flat_map(|own| self.schema.relations_named(&own.name));
-            return !text.follows(start, &["from"]) && tables.any(|own| !own.probed.is_empty());
-        }
-        let assigned = assigned_columns(text, start);
-        let given = text.after(start.max(2) - 2, "insert into").map(|_| given_columns(text, start, table));
-        let merges =
-            text.follows(start, &["into"]) && given.is_none() && statement(text, start).any(|at| text.is(at, "insert"));
-        table.probed.iter().any(|index| {
-            merges
-                || index.columns.iter().any(|column| assigned.contains(column))
-                || given.as_ref().is_some_and(|given| index.drawn.iter().all(|column| given.contains(column)))
-        })
-    }
-}
-
-/// Those that an INSERT gives something other than DEFAULT.
-fn given_columns(text: &Text<'_>, target: usize, table: &Relation) -> Vec<String> {
-    let end = text.qualified_name(target).map_or(target, |(_, end)| end);
-    let list = if text.is(end, "as") { end + 2 } else { end };
-    let is_listed = text.is(list, "(") && !text.is_any(list + 1, &["select", "with", "values", "table", "("]);
-    let columns: Vec<String> = match is_listed {
-        true => text.name_list(list),
-        false => table.columns.iter().map(|column| column.name.clone()).collect(),
-    };
-    let source = text.skip(if is_listed { text.step(list) } else { list }, &["overriding system value"]);
-    if text.is(source, "default") {
-        return Vec::new();
-    }
-    if !text.is(source, "values") {
-        return columns;
-    }
-    let (mut is_given, mut row) = (vec![false; columns.len()], source + 1);
-    while text.is(row, "(") {
-        let values = text.level(row + 1).filter(|&at| at == row + 1 || text.follows(at, &[","]));
-        is_given.iter_mut().zip(values).for_each(|(is_given, at)| *is_given |= !text.is(at, "default"));
-        row = Some(text.step(row)).filter(|&next| text.is(next, ",")).map_or(text.len(), |comma| comma + 1);
-    }
-    columns.into_iter().zip(is_given).filter_map(|(name, is_given)| is_given.then_some(name)).collect()
-}
-
-/// Those in the SET lists of an UPDATE, a MERGE or an ON CONFLICT.
-fn assigned_columns(text: &Text<'_>, target: usize) -> Vec<String> {
-    let (mut names, mut is_in_list) = (Vec::new(), false);
-    for at in statement(text, target) {
-        if is_in_list && text.follows(at, &["set", ","]) {
-            names.extend(if text.is(at, "(") { text.name_list(at) } else { text.name(at).into_iter().collect() });
-        }
-        // These words also occur within values, so a list may seem longer than it is, but never shorter.
-        is_in_list = text.is(at, "set") || is_in_list && !text.is_any(at, &ENDS_ASSIGNMENTS[1..3]);
-    }
-    names
 }
 
 /// Whether a trigger's code may set a column of one of the table's probed indexes.
@@ -179,6 +148,6 @@ pub(super) fn assigns_unique(source: &str, table: &Relation) -> bool {
 /// Whether only names stand between the last INTO and here.
 fn is_after_into(text: &Text<'_>, at: usize) -> bool {
     let is_target =
-        |&own: &usize| text.is_any(own, &[",", "."]) || text.name(own).is_some() && !text.is_any(own, ENDS_ASSIGNMENTS);
+        |&own: &usize| text.is_any(own, &[",", "."]) || text.name(own).is_some() && !text.is_any(own, ENDS_TARGETS);
     (0..at).rev().take_while(is_target).any(|own| text.is(own, "into"))
 }

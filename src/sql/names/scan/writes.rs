@@ -2,11 +2,45 @@
 
 use super::Scan;
 use super::conduct::assigns_unique;
-use crate::placement::schema::{Event, Relation, Trigger};
+use crate::placement::schema::{Evaluated, Event, Placement, Relation, Trigger};
+use crate::sql::columns::{self, Insertion};
 use crate::sql::names::Reach;
 use crate::sql::text::Text;
 
+/// What one write does to its table's columns.
+pub(super) struct GivenColumns<'t> {
+    text: &'t Text<'t>,
+    insertions: Vec<Insertion>,
+    assignments: Vec<(String, usize)>,
+}
+
+impl<'t> GivenColumns<'t> {
+    pub fn of(text: &'t Text<'t>, target: usize, table: &Relation) -> Self {
+        Self { text, insertions: Insertion::all(text, target, table), assignments: columns::assignments(text, target) }
+    }
+
+    /// Whether a row may get the column's default.
+    pub fn defaults(&self, column: &str) -> bool {
+        self.insertions.iter().any(|own| own.fills(self.text, column).0)
+            || self.assignments.iter().any(|(own, value)| own == column && self.text.is(*value, "default"))
+    }
+}
+
 impl Scan<'_> {
+    /// Whether the write may give a unique value that no default has drawn.
+    pub(super) fn may_supply(&self, given: &GivenColumns<'_>, table: &Relation) -> bool {
+        if let Placement::View { definition } = &table.placement {
+            let reach = Scan::new(self.schema).whole(|scan| scan.names(&Text::new(definition, true), None));
+            let mut tables = reach.tables.iter().flat_map(|own| self.schema.relations_named(&own.name));
+            let stores = !given.insertions.is_empty() || !given.assignments.is_empty();
+            return stores && tables.any(|own| !own.probed.is_empty());
+        }
+        table.probed.iter().any(|index| {
+            given.assignments.iter().any(|(column, _)| index.columns.contains(column))
+                || given.insertions.iter().any(|own| index.drawn.iter().all(|column| own.fills(given.text, column).1))
+        })
+    }
+
     /// Scans, and then goes through the sharded tables' triggers that were met, and those that they fire.
     pub fn whole(mut self, scan: impl FnOnce(&mut Self)) -> Reach {
         scan(&mut self);
@@ -33,14 +67,31 @@ impl Scan<'_> {
                 ));
             }
             reach.indexed |= own.indexed;
+            if own.supplies && trigger.is_deferrable {
+                reach.supplies_late = Some(trigger.function.name.clone());
+            }
             reach.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
         }
+        self.implicit_casts();
         self.reach
     }
 
-    /// All that a write sets off, given the kinds of write that it may be.
-    pub fn written(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool) {
+    /// All that a write sets off, given the kinds of write that it may be and the columns that may get their defaults.
+    pub fn written(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool, defaults: impl Fn(&str) -> bool) {
         self.note_use(table, true);
+        let draws = &mut self.reach.conduct.draws;
+        let is_view = matches!(table.placement, Placement::View { .. });
+        draws.unknown |= may_be(Event::Insert) && (is_view || !table.rewritten_to.is_empty());
+        let before = (draws.anywhere.clone(), draws.computed);
+        self.set_off(table, may_be, defaults);
+        if matches!(table.placement, Placement::Plain | Placement::Reference) {
+            let draws = &mut self.reach.conduct.draws;
+            draws.unknown |= draws.computed;
+            (draws.anywhere, draws.computed) = before;
+        }
+    }
+
+    fn set_off(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool, defaults: impl Fn(&str) -> bool) {
         for trigger in table.fires.iter().filter(|own| may_be(own.on)) {
             let owner = self.schema.relation(&trigger.table.schema, &trigger.table.name);
             if trigger.on == Event::Truncate || owner.is_some_and(|owner| owner.key().is_none()) {
@@ -49,24 +100,33 @@ impl Scan<'_> {
                 self.fired.push(trigger.clone());
             }
         }
-        // Tables and views have different addresses from their lists of columns.
-        if self.seen.insert(table.columns.as_ptr().addr()) {
-            let defaults = table.columns.iter().filter_map(|column| column.default.as_deref());
-            let own = self.apart(|scan| defaults.for_each(|default| scan.names(&Text::new(default, true), None)));
-            self.evaluated(table, own, table.key().is_some(), false);
+        for column in table.columns.iter().filter(|column| defaults(&column.name)) {
+            column.sequence.iter().for_each(|sequence| self.reach.conduct.draws.add_sequence(sequence));
+            if let Some(default) = column.default.as_deref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
+                let own = self.apart(|scan| scan.names(&Text::new(default, true), None));
+                self.evaluated(table, own, table.key().is_some(), false);
+            }
         }
         for item in table.evaluates.iter().filter(|own| may_be(own.on)) {
-            if self.seen.insert(std::ptr::from_ref(item).addr()) {
-                let text = Text::new(&item.code, true);
-                let own = self.apart(|scan| scan.names(&text, None));
-                // As in a keyless trigger, EXECUTE counts only for the tables that it names.
-                if !item.is_sharded && own.key_kinds.is_empty() && own.unseen_function.is_none() {
-                    continue;
-                }
-                let name = text.name(0).unwrap_or_default();
-                let is_declared = self.schema.functions_named(&name).any(|function| function.routine.rule.is_some());
-                self.evaluated(table, own, item.is_sharded, item.is_sharded && is_declared);
-            }
+            self.evaluate(table, item);
+        }
+    }
+
+    pub(super) fn evaluate(&mut self, table: &Relation, item: &Evaluated) {
+        if !self.seen.insert(std::ptr::from_ref(item).addr()) {
+            return;
+        }
+        let (text, draws) = (Text::new(&item.code, true), self.reach.conduct.draws.clone());
+        let own = self.apart(|scan| scan.names(&text, None));
+        // These include the defaults, which an UPDATE uses only where it says so.
+        if item.on != Event::Insert {
+            self.reach.conduct.draws = draws;
+        }
+        // As in a keyless trigger, EXECUTE counts only for the tables that it names.
+        if item.is_sharded || !own.key_kinds.is_empty() || own.unseen_function.is_some() {
+            let name = text.name(0).unwrap_or_default();
+            let is_declared = self.schema.functions_named(&name).any(|function| function.routine.rule.is_some());
+            self.evaluated(table, own, item.is_sharded, item.is_sharded && is_declared);
         }
     }
 
@@ -74,7 +134,7 @@ impl Scan<'_> {
     fn evaluated(&mut self, table: &Relation, own: Reach, is_sharded: bool, keeps_to_key: bool) {
         if is_sharded && own.plain {
             self.reach.confined_by =
-                Some(format!("a default, check or condition of \"{}\" uses a plain table", table.name));
+                Some(format!("a default, check, policy or condition of \"{}\" uses a plain table", table.name));
         }
         if own.touches_sharded() && !keeps_to_key {
             self.unseen(own.opaque_function.unwrap_or_else(|| format!("rule on {}", table.name)));

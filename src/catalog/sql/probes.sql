@@ -1,0 +1,139 @@
+-- Looking for supplied values on the other machines. `exec::supplied` has the order of these steps.
+
+-- Keeps the index's sequence from drawing any of a batch's values here, where no other machine would notice.
+CREATE OR REPLACE FUNCTION keyway.pass_supplied(own keyway.probed_index, batch keyway.supplied) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.lift_sequence(s, furthest) FROM keyway.sequence s, coalesce(batch.extremes[1 + (step > 0)::int]) furthest
+    WHERE s.relation = own.source AND interleaved AND furthest IS NOT NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.note_unclaimed() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    LOCK keyway.unclaimed_lock IN ACCESS SHARE MODE;
+END $$;
+
+-- The statement's next batch, sealed.
+CREATE OR REPLACE FUNCTION keyway.take_supplied() RETURNS TABLE (sealed text, is_bulk boolean, has_more boolean)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    batch keyway.supplied;
+BEGIN
+    PERFORM set_config('keyway.probing', 'off', true);
+    IF pg_current_xact_id_if_assigned() IS NULL THEN
+        RETURN;
+    END IF;
+    DELETE FROM keyway.supplied WHERE ctid = (SELECT ctid FROM keyway.supplied WHERE transaction = pg_current_xact_id_if_assigned() LIMIT 1)
+    RETURNING * INTO batch;
+    IF FOUND THEN
+        is_bulk := batch.values_given >= 500;
+        PERFORM keyway.note_unclaimed() WHERE is_bulk;
+        PERFORM keyway.pass_supplied(own, batch) FROM keyway.probed_index own WHERE name = batch.index_name;
+        RETURN QUERY SELECT keyway.seal('probe', to_jsonb(batch)), is_bulk,
+                            EXISTS (SELECT FROM keyway.supplied WHERE transaction = batch.transaction);
+    END IF;
+END $$;
+
+-- On home: waits for whoever has claimed the same values.
+CREATE OR REPLACE FUNCTION keyway.claim_values(sealed text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, keyway.open_seal('probe', sealed));
+    seed integer := (SELECT hashtext(relation::text) FROM keyway.probed_index WHERE name = batch.index_name);
+BEGIN
+    INSERT INTO keyway.claimed_value SELECT DISTINCT hashtextextended(string_agg(value, ' ' ORDER BY place) COLLATE "C", seed)
+    FROM unnest(batch.columns) WITH ORDINALITY c (list, place), unnest(list::text[]) WITH ORDINALITY v (value, number)
+    GROUP BY number ORDER BY 1 ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash;
+END $$;
+
+-- How many entries of the index, or of its partitions, this transaction's scans have met.
+CREATE OR REPLACE FUNCTION keyway.entries_met(index_id regclass) RETURNS numeric LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT current_setting('track_counts')::boolean THEN
+        PERFORM keyway.refuse('Keyway can''t check a supplied unique value while track_counts is off', 'Turn it on.');
+    END IF;
+    -- Another index with the same first column may serve the scan.
+    RETURN (SELECT sum(pg_stat_get_xact_tuples_returned(other.indexrelid)) FROM pg_index own, pg_index other
+            WHERE own.indexrelid IN (SELECT index_id UNION SELECT relid FROM pg_partition_tree(index_id)) AND other.indrelid = own.indrelid);
+END $$;
+
+-- Fails if a row has one of the batch's values. Gives whether the index has an entry for one all the same: that of a row which
+-- is dead, is newer than the snapshot, or isn't committed. A table that is being loaded has no statistics, and any plan
+-- but a scan of the index would take rows times values.
+CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, locking text) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off SET max_parallel_workers_per_gather = 0 SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
+    arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place, format_type(type, -1)), ', ')
+                    FROM unnest(own.types) WITH ORDINALITY t (type, place));
+    met numeric := keyway.entries_met(own.index_id);
+    duplicate text;
+BEGIN
+    EXECUTE format('SELECT concat_ws('', '', %s) FROM (%s AND %s AND NOT (%s) LIMIT 1 %s) found', names, keyway.index_values_sql(own, NULL),
+                   format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
+                   CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, locking)
+    INTO duplicate USING batch.columns;
+    IF duplicate IS NULL THEN
+        RETURN keyway.entries_met(own.index_id) > met;
+    ELSIF (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
+        PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
+                              'Exchange the values in one statement.');
+    END IF;
+    RAISE unique_violation USING SCHEMA = (parse_ident(own.name))[1], CONSTRAINT = (parse_ident(own.name))[2],
+        TABLE = (SELECT relname FROM pg_class WHERE oid = own.relation),
+        MESSAGE = format('duplicate key value violates unique constraint "%s"', (parse_ident(own.name))[2]),
+        DETAIL = format('Key (%s)=(%s) already exists.', names, duplicate);
+END $$;
+
+-- The other transactions, begun by `since`, that write to the index's table.
+CREATE OR REPLACE FUNCTION keyway.rival_writers(own keyway.probed_index, backend integer, since timestamptz)
+RETURNS TABLE (has_unclaimed boolean, is_drawing boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    RETURN QUERY WITH writer AS (
+        SELECT pid, array_agg(relation) AS locked FROM pg_locks
+        WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid IS DISTINCT FROM backend
+        GROUP BY pid, virtualtransaction HAVING bool_or(mode = 'RowExclusiveLock' AND relation IN (SELECT keyway.family(own.relation))))
+    SELECT 'keyway.unclaimed_lock'::regclass = ANY (locked) OR own.source = ANY (locked) AND 'keyway.supplied'::regclass <> ALL (locked),
+           own.source = ANY (locked) AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Lock' AND query_start <= since
+    FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid) WHERE coalesce(xact_start <= since, true);
+END $$;
+
+-- Fails on a duplicate. Gives the time, in microseconds, if there may be one that this transaction can't see.
+CREATE OR REPLACE FUNCTION keyway.probe_values(sealed text) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, keyway.open_seal('probe', sealed));
+    own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
+    is_drawn boolean;
+BEGIN
+    -- First, so that no draw can come after the search.
+    PERFORM keyway.pass_supplied(own, batch);
+    -- A value that has just been drawn may not have reached the index yet.
+    SELECT EXISTS (SELECT FROM keyway.rival_writers(own, pg_backend_pid(), clock_timestamp()) WHERE is_drawing) INTO is_drawn
+    FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
+    RETURN CASE WHEN keyway.find_values(own, batch, '') OR is_drawn THEN keyway.microseconds(clock_timestamp()) END;
+END $$;
+
+-- The same under a new snapshot, for the transaction of `backend`, whose own deleted rows it passes over. Gives
+-- whether a transaction that was writing at that time may still turn out to have one of the values.
+CREATE OR REPLACE FUNCTION keyway.probe_again(sealed text, backend integer, microseconds bigint) RETURNS boolean
+LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, convert_from(decode(substr(sealed, 65), 'base64'), 'UTF8')::jsonb);
+    own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
+    since timestamptz := to_timestamp(microseconds / 1e6);
+    rivals record;
+BEGIN
+    SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing INTO rivals FROM keyway.rival_writers(own, backend, since);
+    RETURN (keyway.find_values(own, batch, 'FOR KEY SHARE OF new SKIP LOCKED') AND (rivals.have_unclaimed OR rivals.are_drawing)
+            OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.forget_claims() RETURNS void LANGUAGE sql AS $$
+    DELETE FROM keyway.supplied;
+    DELETE FROM keyway.claimed_value WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM keyway.claimed_value
+        WHERE age(xmin) > (SELECT max(age(backend_xmin)) FROM pg_stat_activity WHERE datname = current_database())
+        LIMIT 200000 FOR UPDATE SKIP LOCKED));
+$$;

@@ -1,0 +1,43 @@
+//! A sequence that no table owns counts on home, one by one, until another machine first has to draw from it.
+
+use std::sync::Arc;
+
+use super::{Context, Executor};
+use crate::error::Result;
+use crate::placement::{HOME, MachineSet};
+use crate::sql::names::Draws;
+use crate::sql::quote;
+
+impl Executor {
+    /// Before a statement that may make these draws on these machines. Gives whether the schema has changed.
+    pub(super) async fn interleave_sequences(
+        &mut self,
+        draws: &Draws,
+        machines: MachineSet,
+        context: &Context,
+    ) -> Result<bool> {
+        let free = context.snapshot.schema.free_sequences.iter();
+        let names: Vec<&String> = free.filter(|name| draws.computed || draws.anywhere.contains(*name)).collect();
+        if names.is_empty() || machines.minus(MachineSet::only(HOME)).is_empty() {
+            return Ok(false);
+        }
+        let names = quote::text_array(names);
+        let request = format!("SELECT pg_catalog.set_config('keyway.interleaving', {names}::pg_catalog.text, true)");
+        // No other transaction could see a sequence that this one has made, or alter one that it has drawn from.
+        if self.changes.schema || self.has_locked_on_home(&names).await? {
+            let context = self.begin_change(false).await?;
+            self.ask(HOME, &request, &[]).await?;
+            return self.reconcile(&context).await.map(|()| true);
+        }
+        let (catalog, patience) = (Arc::clone(&self.worker.cluster.catalog), self.patience());
+        self.client.unless_interrupted(self.clock.within(catalog.interleave(&request, patience))).await.map(|()| true)
+    }
+
+    async fn has_locked_on_home(&mut self, names: &str) -> Result<bool> {
+        let locks = format!(
+            "SELECT FROM pg_catalog.pg_locks, pg_catalog.pg_identify_object('pg_catalog.pg_class'::pg_catalog.regclass, relation, 0) \
+             WHERE pid = pg_catalog.pg_backend_pid() AND identity = ANY ({names})"
+        );
+        Ok(self.txn.used().contains(HOME) && !self.ask(HOME, &locks, &[]).await?.rows.is_empty())
+    }
+}

@@ -1,0 +1,58 @@
+//! Which sequences a statement may draw from. Naming too many costs only time.
+
+use std::collections::BTreeSet;
+
+use super::Names;
+use crate::sql::quote;
+use crate::sql::text::Text;
+
+#[derive(Clone, Debug, Default)]
+pub struct Draws {
+    /// As the machines name them.
+    pub sequences: BTreeSet<String>,
+    /// Those of them that it may draw from wherever it runs, as opposed to for a row on home.
+    pub anywhere: BTreeSet<String>,
+    /// Those of the statement's literals that name one. Statements of one shape differ in them.
+    pub literals: Vec<usize>,
+    /// It may draw from one that isn't known here, such as a temporary table's.
+    pub(super) unknown: bool,
+    /// It may draw from one whose name is worked out at run time.
+    pub computed: bool,
+    /// Code that it runs calls `currval` or `lastval`.
+    pub read_in_code: bool,
+}
+
+impl Draws {
+    pub fn is_empty(&self) -> bool {
+        self.sequences.is_empty() && self.literals.is_empty() && !self.unknown && !self.computed && !self.read_in_code
+    }
+
+    /// Adds every sequence that the argument of a `nextval` may mean.
+    pub fn add_named(&mut self, argument: Option<&str>, names: Names<'_>) {
+        let name = argument.and_then(|argument| Text::new(argument, true).qualified_name(0)?.0.pop());
+        let Some(name) = name else { return self.computed = true };
+        let found = names.schema.relations_named(&name);
+        self.unknown |= found.is_empty() || names.temporary.iter().any(|relation| relation.name == name);
+        found.iter().filter_map(|own| own.sequence.as_ref()).for_each(|sequence| self.add_sequence(sequence));
+    }
+
+    pub(super) fn add_sequence(&mut self, name: &str) {
+        self.sequences.insert(name.to_owned());
+        self.anywhere.insert(name.to_owned());
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.sequences.extend(other.sequences.iter().cloned());
+        self.anywhere.extend(other.anywhere.iter().cloned());
+        self.unknown |= other.unknown;
+        self.computed |= other.computed;
+        self.read_in_code |= other.read_in_code;
+    }
+
+    /// A query for what the connection last drew from each.
+    pub fn query(&self) -> String {
+        let argument =
+            if self.unknown || self.computed { "NULL".to_owned() } else { quote::text_array(&self.sequences) };
+        format!("SELECT keyway.drawn({argument})")
+    }
+}

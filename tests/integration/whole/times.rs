@@ -1,0 +1,75 @@
+//! Defaults and views have the transaction's one time.
+
+use super::*;
+
+#[tokio::test]
+async fn an_inserts_defaults_have_the_transactions_time() {
+    let cluster = Cluster::new().await;
+    let columns =
+        "k bigint DEFAULT 5, at timestamptz DEFAULT now(), due timestamp DEFAULT CURRENT_TIMESTAMP(6) + '1 day',
+                   token text DEFAULT md5(random()::text || now()), doc json DEFAULT to_json(now())";
+    cluster.sharded("events", "k", columns).await;
+    let [a, b, c, d] = cluster.keys().await;
+    let statements = [
+        "BEGIN",
+        &format!("INSERT INTO events (k) VALUES ({a})"),
+        &format!("INSERT INTO events VALUES ({b}) RETURNING k"),
+        &format!("INSERT INTO events AS e (at, k) VALUES (DEFAULT, {c}), (DEFAULT, {d})"),
+        "INSERT INTO events DEFAULT VALUES",
+        "INSERT INTO events (k) SELECT DISTINCT k + 1 FROM events WHERE k > 0 UNION ALL SELECT generate_series(1, 40)",
+        "INSERT INTO events (k) SELECT DISTINCT k % 3 AS now FROM events ORDER BY now",
+        "WITH new AS (INSERT INTO events (k) SELECT k FROM events RETURNING 1) SELECT count(*) FROM new",
+        "INSERT INTO events SELECT * FROM (SELECT generate_series(1, 40)) g",
+        "INSERT INTO events (k) (SELECT k FROM events) UNION (VALUES (1000)) RETURNING 1",
+        "MERGE INTO events USING (SELECT generate_series(2000, 2040) AS n) s ON k = n WHEN NOT MATCHED THEN INSERT VALUES (n)",
+        "UPDATE events SET at = DEFAULT, (due, token) = (DEFAULT, DEFAULT) WHERE k > 7",
+        "SELECT count(DISTINCT doc::text) FROM events",
+        "SELECT count(*), bool_and(at = now() AND due = now() + '1 day') FROM events",
+    ];
+    assert_same(&cluster, &statements).await;
+}
+
+#[tokio::test]
+async fn the_defaults_of_a_copy_have_it_too() {
+    let cluster = Cluster::new().await;
+    let columns = "k bigint DEFAULT 5, n int, at timestamptz DEFAULT now(), due date DEFAULT CURRENT_DATE + 1";
+    cluster.sharded("events", "k", columns).await;
+    cluster.both(&format!("CREATE TABLE plain ({columns})")).await;
+    let ([_, away], lines) = (cluster.keys().await, (1..40).map(|k| format!("{k}\n")).collect::<String>());
+    let binary = [&b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0"[..], b"\0\x01\0\0\0\x08\0\0\0\0\0\0\0\x09\xff\xff"].concat();
+    for table in ["events", "plain"] {
+        let script = Script::queries(["SET DateStyle = SQL; BEGIN", &format!("SELECT FROM events WHERE k = {away}")])
+            .copy(&format!("COPY {table} (k) FROM STDIN"), [&lines])
+            .copy(&format!("COPY {table} (k) FROM STDIN (FORMAT csv, HEADER match)"), [format!("k\n{lines}")])
+            .copy(&format!("COPY {table} (n) FROM STDIN"), [&lines])
+            .copy(&format!("COPY {table} (k) FROM STDIN (FORMAT binary)"), [&binary])
+            .query(&format!("SELECT count(*), bool_and(at = now() AND due = CURRENT_DATE + 1) FROM {table}"));
+        assert!(cluster.same(script).await.contains(&"Row 118|t".to_owned()));
+    }
+}
+
+#[tokio::test]
+async fn a_view_has_it_for_whoever_may_read_its_tables() {
+    let cluster = with_items(Cluster::builder().user("clerk", "")).await;
+    let views = "CREATE VIEW stamped AS SELECT k, now() AS at FROM items; CREATE VIEW nested AS TABLE stamped";
+    cluster.both(views).await;
+    let statements = [
+        "SELECT count(DISTINCT at) FROM stamped",
+        "SELECT count(*), bool_and(at >= now()) FROM (SELECT DISTINCT statement_timestamp() AS at FROM items) s",
+        "SELECT bool_and(at = now()), max(public.nested.k) FROM public.nested",
+        "SELECT count(DISTINCT at) FROM (TABLE nested UNION ALL SELECT s.* FROM items JOIN stamped s USING (k)) u",
+        "UPDATE items SET n = 0 FROM stamped s WHERE s.k = items.k AND at = now() RETURNING 1",
+        "BEGIN; SELECT FROM items WHERE k = 1; DECLARE c CURSOR FOR SELECT at = now() FROM stamped WHERE k = 3; FETCH c",
+        "DELETE FROM items USING nested WHERE at <> now() RETURNING 1",
+    ];
+    assert_same(&cluster, &statements).await;
+
+    let (admin, clerk) = (cluster.proxy().await, cluster.proxy_login().user("clerk").connect().await);
+    assert_eq!(sqlstate(&clerk, "TABLE stamped").await, "42501");
+    run(&admin, "GRANT SELECT ON stamped TO clerk").await;
+    assert_eq!(value(&clerk, "SELECT k FROM stamped WHERE k = 3").await, "3");
+    assert_refused(&clerk, "TABLE stamped", "reads the clock").await;
+    run(&admin, "GRANT SELECT ON items TO clerk").await;
+    assert_eq!(value(&clerk, statements[0]).await, "1");
+    assert_eq!(sqlstate(&clerk, "TABLE nested").await, "42501");
+}
