@@ -24,15 +24,16 @@ type Answer = Result<Vec<String>, (String, String)>;
 pub struct Side {
     login: Login,
     raw: Raw,
-    /// The OID of the shop's enum, as it appears inside binary arrays and records.
-    enum_oid: String,
+    /// The OIDs of the shop's enum, as they appear inside binary arrays and records. A price or a time can have the
+    /// same bytes, so each side hides the other's too.
+    enum_oids: Vec<String>,
 }
 
 impl Side {
     pub async fn connect(login: &Login) -> Self {
         let oid = value(&login.connect().await, "SELECT 'order_status'::regtype::oid").await;
         let enum_oid = oid.parse::<u32>().unwrap().to_be_bytes().escape_ascii().to_string();
-        Self { login: login.clone(), raw: login.raw().await, enum_oid }
+        Self { login: login.clone(), raw: login.raw().await, enum_oids: vec![enum_oid] }
     }
 
     pub async fn ask(&mut self, script: &Script, ordered: bool) -> Answer {
@@ -52,7 +53,7 @@ impl Side {
                     columns.split('|').map(|column| hide_user_type(column, &mut embeds_oids)).collect();
                 *line = format!("Columns {}", columns.join("|"));
             } else if embeds_oids {
-                *line = line.replace(&self.enum_oid, "<enum>");
+                self.enum_oids.iter().for_each(|oid| *line = line.replace(oid, "<enum>"));
             }
         }
         if !ordered {
@@ -102,7 +103,10 @@ pub struct Pair {
 
 impl Pair {
     pub async fn connect([tested, oracle]: &[Login; 2]) -> Self {
-        Self { tested: Side::connect(tested).await, oracle: Side::connect(oracle).await }
+        let (mut tested, mut oracle) = (Side::connect(tested).await, Side::connect(oracle).await);
+        tested.enum_oids.append(&mut oracle.enum_oids);
+        oracle.enum_oids.clone_from(&tested.enum_oids);
+        Self { tested, oracle }
     }
 
     pub async fn judge(&mut self, case: &Case<'_>, format: Format) -> Verdict {
