@@ -81,7 +81,7 @@ fn cpu_micros(proxy: Option<u32>) -> f64 {
 
 fn print_latency_heading(subject: &str) {
     println!("\nOne client, {subject}: the µs that are added, their ratio, and the proxy's CPU µs");
-    println!("mode      straight µs{:>20}{:>20}{:>20}", "PgBouncer", "Keyway", "busy_poll = false");
+    println!("mode      straight µs{:>20}{:>20}{:>20}", "PgBouncer", "Keyway", "busy_poll = true");
 }
 
 fn print_latencies(mode: &str, [[straight, _], proxies @ ..]: [[f64; 2]; 4]) {
@@ -151,12 +151,12 @@ impl Bench {
     }
 
     async fn latency(&self) {
-        let (_proxy, sleeping) = self.variant("busy_poll = false", "").await;
-        self.latency_on_same_machines(&sleeping).await;
+        let (_proxy, polling) = self.variant("busy_poll = true", "").await;
+        self.latency_on_same_machines(&polling).await;
         // Here Keyway's four servers take turns, and so run from colder caches than PgBouncer's one.
         print_latency_heading("pgbench, with Keyway on four machines and the others on one");
         for mode in MODES {
-            let sides = [self.straight(), self.pooled(mode), self.keyway(), sleeping.clone()];
+            let sides = [self.straight(), self.pooled(mode), self.keyway(), polling.clone()];
             let (options, length) = (format!("-S -M {mode}"), format!("-T {}", self.seconds));
             let sample = async |side: usize| net_of_logins(&sides[side], &options, &length).await;
             print_latencies(mode, interleaved(self.rounds.div_ceil(3), sample).await);
@@ -164,16 +164,16 @@ impl Bench {
     }
 
     /// Postgres does the same work on every side, since without Keyway the client chooses the machine.
-    async fn latency_on_same_machines(&self, sleeping: &Side) {
+    async fn latency_on_same_machines(&self, polling: &Side) {
         let machines = [0, 1, 2, 3].map(|machine| self.cluster.machine_login(machine));
         let (keys, bouncer) = (find_keys(&machines).await, PgBouncer::start(&machines).await);
         let (keyway, count) = (self.keyway(), self.seconds * 5000);
-        let proxies = [None, Some(bouncer.process.pid()), keyway.1, sleeping.1];
+        let proxies = [None, Some(bouncer.process.pid()), keyway.1, polling.1];
         print_latency_heading("all on the same four machines");
         for mode in MODES {
             let pools = [0, 1, 2, 3].map(|machine| bouncer.login(machine, pool_mode(mode)));
             let mut readers = Vec::new();
-            for logins in [&machines, &pools, from_ref(&keyway.0), from_ref(&sleeping.0)] {
+            for logins in [&machines, &pools, from_ref(&keyway.0), from_ref(&polling.0)] {
                 readers.push(KeyReader::connect(logins, mode).await);
             }
             let sample = async |side: usize| {

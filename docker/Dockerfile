@@ -9,22 +9,20 @@ WORKDIR /keyway
 COPY Cargo.toml Cargo.lock ./
 RUN mkdir src benches && touch src/lib.rs \
     && for bench in $(sed -n '/^\[\[bench\]\]/{n;s/name = "\(.*\)"/\1/p}' Cargo.toml); do touch "benches/$bench.rs"; done \
-    && cargo build --release --locked --lib
-COPY build.rs ./
-COPY benches/layout/hot.ld benches/layout/
+    && cargo build --profile dist --locked --lib
 COPY src src
-RUN touch src/lib.rs && cargo build --release --locked && strip target/release/keyway
+RUN touch src/lib.rs && cargo build --profile dist --locked && strip target/dist/keyway
 
 # For operators' commands: `keyway machine add` needs a pg_dump that is as new as the machines.
 FROM ${POSTGRES_IMAGE} AS tools
-COPY --from=build /keyway/target/release/keyway /usr/local/bin/
+COPY --from=build /keyway/target/dist/keyway /usr/local/bin/
 ENV KEYWAY_CONFIG=/etc/keyway/keyway.toml
 USER postgres
 ENTRYPOINT ["keyway"]
 
 FROM ${RUNTIME_IMAGE} AS proxy
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /keyway/target/release/keyway /usr/local/bin/
+COPY --from=build /keyway/target/dist/keyway /usr/local/bin/
 ENV KEYWAY_CONFIG=/etc/keyway/keyway.toml
 USER 65532:65532
 EXPOSE 6432 9432

@@ -199,10 +199,8 @@ fn work(
         {
             info!("io_uring is not available, so each write is a system call of its own: {cause}");
         }
-        match worker.config().busy_poll {
-            Some(true) => net::start_busy_polling(),
-            Some(false) => {}
-            None => net::start_polling_while_cheap(),
+        if worker.config().busy_poll {
+            net::start_busy_polling();
         }
         let (watcher, keeper) = (Rc::clone(&worker), Rc::clone(&worker));
         spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });

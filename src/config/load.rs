@@ -70,7 +70,7 @@ impl Source<'_> {
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
             threads,
             io_uring: file.io_uring.unwrap_or(true),
-            busy_poll: file.busy_poll,
+            busy_poll: file.busy_poll.unwrap_or(false),
             pipeline_reads: file.pipeline_reads.unwrap_or(true),
             control: Credentials { user: control.user.0, password: self.secret(control.password)? },
             machines: self.machines(file.machines)?,

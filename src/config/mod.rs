@@ -26,8 +26,8 @@ pub struct Config {
     pub threads: usize,
     /// Whether small writes are sent in batches, where the system allows it.
     pub io_uring: bool,
-    /// Whether a worker polls for a moment after each write, instead of sleeping. If absent, it finds out whether that pays.
-    pub busy_poll: Option<bool>,
+    /// Whether a worker polls for a moment after each write, instead of sleeping.
+    pub busy_poll: bool,
     /// Whether keyed reads that are ready together may share one request.
     pub pipeline_reads: bool,
     /// The superuser that keeps the catalog and settles prepared transactions.

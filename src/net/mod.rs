@@ -21,7 +21,7 @@ use std::time::Duration;
 pub use batch::{has_unsent, let_others_run, start_batching};
 use futures::task::AtomicWaker;
 use socket2::{SockRef, TcpKeepalive};
-pub use spin::{start_busy_polling, start_polling_while_cheap};
+pub use spin::start_busy_polling;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};

@@ -11,8 +11,8 @@ const TABLES: [(&str, &str, &str); 4] = [
 ];
 
 #[tokio::test]
-async fn it_runs_without_io_uring_and_with_or_without_busy_polling() {
-    for setting in ["io_uring = false", "busy_poll = true", "busy_poll = false"] {
+async fn it_runs_without_io_uring_and_with_busy_polling() {
+    for setting in ["io_uring = false", "busy_poll = true"] {
         let rule = "[[tables]]\nname = \"pgbench_accounts\"\nkey = \"aid\"";
         let cluster = Cluster::builder().setting(setting).config(rule).start().await;
         cluster.proxy_login().pgbench("-i -q -I dtgp").await;
