@@ -24,7 +24,7 @@ use super::{Dialer, Settings, Stream, Timeouts};
 use crate::error::{Error, Result, code, field};
 use crate::wire::request::{self, Object, Value};
 use crate::wire::response::Tag;
-use crate::wire::{Frame, Link, Reader, put_body, row, split_frame};
+use crate::wire::{Frame, Link, Reader, put_body, row, split_frame, tag};
 
 /// The settings that a server reports to its client by itself.
 pub type Reported = BTreeMap<String, String>;
@@ -114,9 +114,9 @@ pub struct Reply {
 impl Reply {
     pub fn add(&mut self, frame: Frame) {
         match frame.tag {
-            b'D' => self.rows.push(frame.body),
-            b'C' => self.tag = Tag(frame.body),
-            b'N' => self.notices.push(frame.body),
+            tag::DATA_ROW => self.rows.push(frame.body),
+            tag::COMMAND_COMPLETE => self.tag = Tag(frame.body),
+            tag::NOTICE_RESPONSE => self.notices.push(frame.body),
             _ => {}
         }
     }
@@ -134,8 +134,18 @@ fn is_fatal(error: &[u8]) -> bool {
 fn is_plain_result(mut rest: &[u8]) -> Poll<bool> {
     loop {
         match split_frame(&mut rest) {
-            Some((b'1' | b'2' | b'3' | b't' | b'T' | b'n' | b'D' | b'C', _)) => {}
-            Some((b'Z', [_])) => return Poll::Ready(rest.is_empty()),
+            Some((
+                tag::PARSE_COMPLETE
+                | tag::BIND_COMPLETE
+                | tag::CLOSE_COMPLETE
+                | tag::PARAMETER_DESCRIPTION
+                | tag::ROW_DESCRIPTION
+                | tag::NO_DATA
+                | tag::DATA_ROW
+                | tag::COMMAND_COMPLETE,
+                _,
+            )) => {}
+            Some((tag::READY_FOR_QUERY, [_])) => return Poll::Ready(rest.is_empty()),
             Some(_) => return Poll::Ready(false),
             None => return Poll::Pending,
         }
@@ -370,7 +380,7 @@ impl Conn {
     /// The next row of a COPY TO; `None` once the request has ended.
     pub async fn next_copy_row(&mut self) -> Result<Option<Bytes>> {
         while self.is_busy() {
-            if let Frame { tag: b'd', body } = poll_fn(|cx| self.poll_reply(cx)).await? {
+            if let Frame { tag: tag::COPY_DATA, body } = poll_fn(|cx| self.poll_reply(cx)).await? {
                 return Ok(Some(body));
             }
         }
@@ -391,7 +401,8 @@ impl Conn {
     /// Ends the data of a COPY, as complete or as abandoned.
     pub fn end_copy(&mut self, complete: bool) {
         if self.phase == Phase::CopyingIn {
-            let (tag, body): (u8, &[u8]) = if complete { (b'c', b"") } else { (b'f', b"the statement failed\0") };
+            let (tag, body): (u8, &[u8]) =
+                if complete { (tag::COPY_DONE, b"") } else { (tag::COPY_FAIL, b"the statement failed\0") };
             put_body(&mut self.link.output, tag, body);
             self.phase = Phase::Working;
         }
@@ -465,40 +476,42 @@ impl Conn {
         let is_answer = self.question == Question::Answering;
         match frame.tag {
             // The question's failure matters only if it spoils a transaction that was sound.
-            b'E' if is_answer && (self.has_failed() || !self.in_transaction) && !is_fatal(&frame.body) => {
+            tag::ERROR_RESPONSE
+                if is_answer && (self.has_failed() || !self.in_transaction) && !is_fatal(&frame.body) =>
+            {
                 return Ok(None);
             }
-            b'E' => return Err(self.fail(&frame.body)),
+            tag::ERROR_RESPONSE => return Err(self.fail(&frame.body)),
             // A cancel has ended a commit's wait, and Postgres is about to report success all the same.
-            b'N' if Error::from_body(&frame.body).get(field::ROUTINE) == Some("SyncRepWaitForLSN") => {
+            tag::NOTICE_RESPONSE if Error::from_body(&frame.body).get(field::ROUTINE) == Some("SyncRepWaitForLSN") => {
                 return Err(self.lose("its synchronous replica has not confirmed the commit"));
             }
             tag if self.surplus.first() == Some(&tag) => {
                 self.surplus = &self.surplus[1..];
                 return Ok(None);
             }
-            b'Z' if self.question == Question::Sent => {
+            tag::READY_FOR_QUERY if self.question == Question::Sent => {
                 (self.question, self.hidden, self.in_use) = (Question::Answering, 0, None);
                 self.in_transaction = frame.body != b"I"[..];
                 return Ok(None);
             }
-            b'D' if is_answer => {
+            tag::DATA_ROW if is_answer => {
                 let value = row::fields(&frame.body).next().flatten().unwrap_or_default();
                 self.answer = Some(Bytes::copy_from_slice(value));
                 return Ok(None);
             }
-            b'T' | b'C' | b'N' if is_answer => return Ok(None),
-            b'Z' => self.become_ready(&frame.body),
-            b'S' => return self.note_setting(&frame.body).map(|()| None),
-            b'3' | b'A' => return Ok(None),
+            tag::ROW_DESCRIPTION | tag::COMMAND_COMPLETE | tag::NOTICE_RESPONSE if is_answer => return Ok(None),
+            tag::READY_FOR_QUERY => self.become_ready(&frame.body),
+            tag::PARAMETER_STATUS => return self.note_setting(&frame.body).map(|()| None),
+            tag::CLOSE_COMPLETE | tag::NOTIFICATION_RESPONSE => return Ok(None),
             tag if self.hidden > 0 => {
-                self.hidden -= u32::from(matches!(tag, b'C' | b's'));
+                self.hidden -= u32::from(matches!(tag, tag::COMMAND_COMPLETE | tag::PORTAL_SUSPENDED));
                 self.opening &= self.hidden > 0;
                 return Ok(None);
             }
-            b'1' => self.in_use.iter_mut().for_each(|(_, unconfirmed)| *unconfirmed = false),
-            b'C' => self.hidden = std::mem::take(&mut self.has_trailer).into(),
-            b'G' => self.phase = Phase::CopyingIn,
+            tag::PARSE_COMPLETE => self.in_use.iter_mut().for_each(|(_, unconfirmed)| *unconfirmed = false),
+            tag::COMMAND_COMPLETE => self.hidden = std::mem::take(&mut self.has_trailer).into(),
+            tag::COPY_IN_RESPONSE => self.phase = Phase::CopyingIn,
             _ => {}
         }
         Ok(Some(frame))

@@ -14,7 +14,7 @@ use super::{Admission, Conn, Dialer, Stream};
 use crate::config::Credentials;
 use crate::error::{Result, code, field};
 use crate::sql::quote;
-use crate::wire::{Frame, Link, Reader};
+use crate::wire::{Frame, Link, Reader, tag};
 
 const AUTHENTICATION_OK: u32 = 0;
 const CLEARTEXT: u32 = 3;
@@ -87,7 +87,7 @@ async fn start(conn: &mut Conn, role: &Credentials, settings: &[(&str, &str)]) -
     send(conn, &startup)?;
     authenticate(conn, role).await?;
     while conn.is_busy() {
-        if let Frame { tag: b'K', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
+        if let Frame { tag: tag::BACKEND_KEY_DATA, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
             conn.pid = Reader(&body).u32()? as i32;
             conn.cancel_key = Bytes::copy_from_slice(&body[4..]);
         }
@@ -130,7 +130,7 @@ fn send(conn: &mut Conn, message: &impl Message) -> Result<()> {
 /// The next Authentication message's kind and data.
 async fn challenge(conn: &mut Conn) -> Result<(u32, Bytes)> {
     loop {
-        if let Frame { tag: b'R', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
+        if let Frame { tag: tag::AUTHENTICATION, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
             return Ok((Reader(&body).u32()?, body.slice(4..)));
         }
     }

@@ -21,6 +21,7 @@ use crate::pause;
 use crate::placement::MachineSet;
 use crate::plan::Route;
 use crate::txn::{State, Tries};
+use crate::wire::tag;
 
 /// The constraints that errors name, by which `with_attempts` knows them. The catalog raises the second too.
 const TORN: &str = "keyway_snapshot";
@@ -114,7 +115,7 @@ impl Executor {
 
     /// A notice of a try that is undone would come again.
     pub(super) fn pass_notice(&mut self, body: Bytes) {
-        let Some(attempt) = &mut self.attempt else { return self.client.send(b'N', &body) };
+        let Some(attempt) = &mut self.attempt else { return self.client.send(tag::NOTICE_RESPONSE, &body) };
         attempt.notice_bytes += body.len();
         attempt.notices.push(Bytes::copy_from_slice(&body));
         if attempt.notice_bytes > MAX_HELD_NOTICES {
@@ -124,7 +125,7 @@ impl Executor {
 
     pub(super) fn release_notices(&mut self) {
         if let Some(attempt) = &mut self.attempt {
-            attempt.notices.drain(..).for_each(|body| self.client.send(b'N', &body));
+            attempt.notices.drain(..).for_each(|body| self.client.send(tag::NOTICE_RESPONSE, &body));
             attempt.notice_bytes = 0;
         }
     }

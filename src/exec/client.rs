@@ -26,7 +26,7 @@ use crate::wire::charset::UNTRANSLATABLE;
 use crate::wire::copy::Encoder;
 use crate::wire::request::Formats;
 use crate::wire::response::{self, Field, Severity};
-use crate::wire::{Frame, Link, put_body, put_frame, row};
+use crate::wire::{Frame, Link, put_body, put_frame, row, tag};
 
 /// Past this many unsent bytes, nothing more is read from the machines.
 const HIGH_WATER: usize = 64 * 1024;
@@ -122,14 +122,14 @@ impl Client {
 
     pub fn acknowledge_parse(&mut self) {
         if std::mem::take(&mut self.owes_parse) {
-            self.send(b'1', &[]);
+            self.send(tag::PARSE_COMPLETE, &[]);
         }
     }
 
     pub fn acknowledge(&mut self) {
         self.acknowledge_parse();
         if std::mem::take(&mut self.owes_bind) {
-            self.send(b'2', &[]);
+            self.send(tag::BIND_COMPLETE, &[]);
         }
         if !self.owed_description.is_empty() {
             self.link.output.extend_from_slice(&std::mem::take(&mut self.owed_description));
@@ -140,7 +140,7 @@ impl Client {
     pub fn owe_description(&mut self, fields: Option<&[Field]>, formats: Formats<'_>) {
         match fields {
             Some(fields) => response::row_description(&mut self.owed_description, fields, formats),
-            None => put_body(&mut self.owed_description, b'n', &[]),
+            None => put_body(&mut self.owed_description, tag::NO_DATA, &[]),
         }
     }
 
@@ -157,9 +157,11 @@ impl Client {
     pub(super) fn row(&mut self, body: &[u8], shown: Option<usize>) {
         match (&self.copy_encoder, shown) {
             _ if self.skips_rows => {}
-            (None, None) => self.send(b'D', body),
-            (None, Some(columns)) => put_frame(&mut self.link.output, b'D', |out| row::put_prefix(out, body, columns)),
-            (Some(encoder), None) => put_frame(&mut self.link.output, b'd', |out| encoder.encode(body, out)),
+            (None, None) => self.send(tag::DATA_ROW, body),
+            (None, Some(columns)) => {
+                put_frame(&mut self.link.output, tag::DATA_ROW, |out| row::put_prefix(out, body, columns))
+            }
+            (Some(encoder), None) => put_frame(&mut self.link.output, tag::COPY_DATA, |out| encoder.encode(body, out)),
             (Some(_), Some(columns)) => {
                 let mut cut = BytesMut::with_capacity(body.len());
                 row::put_prefix(&mut cut, body, columns);
@@ -273,7 +275,7 @@ impl Client {
 
     /// A Bind, Describe or Execute that has come already, unless something else must be seen to first.
     pub fn next_step(&mut self) -> Result<Option<Frame>> {
-        let is_step = matches!(self.link.next_tag(), Some(b'B' | b'D' | b'E'));
+        let is_step = matches!(self.link.next_tag(), Some(tag::BIND | tag::DESCRIBE | tag::EXECUTE));
         if is_step && self.link.output.len() <= HIGH_WATER && !self.must_leave() {
             self.link.take_request()
         } else {
@@ -289,11 +291,11 @@ impl Client {
         }
         loop {
             match self.link.next_tag() {
-                Some(b'S') if self.link.take()?.is_some() => {
+                Some(tag::SYNC) if self.link.take()?.is_some() => {
                     self.took_sync = true;
                     return Ok(true);
                 }
-                Some(b'S') | None if poll_fn(|cx| self.poll_more(cx)).await => {}
+                Some(tag::SYNC) | None if poll_fn(|cx| self.poll_more(cx)).await => {}
                 _ => {
                     // The statement now runs, however long it takes.
                     self.link.presence.unread_since.set(None);

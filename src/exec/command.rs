@@ -15,6 +15,7 @@ use crate::sql::text::Text;
 use crate::txn::{State, View};
 use crate::wire::request;
 use crate::wire::response::{Severity, Tag};
+use crate::wire::tag;
 
 pub(super) fn several_commands() -> Error {
     Error::new(code::SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement")
@@ -275,7 +276,7 @@ impl Executor {
             .increment(1);
         self.end_listens(listens, committed.is_ok());
         match committed {
-            Ok(notices) => notices.iter().for_each(|notice| self.client.send(b'N', notice)),
+            Ok(notices) => notices.iter().for_each(|notice| self.client.send(tag::NOTICE_RESPONSE, notice)),
             Err(error) => {
                 let error = self.blame_deadlock(error);
                 self.txn.quiesce().await;

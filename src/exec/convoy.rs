@@ -37,7 +37,7 @@ use crate::placement::{MachineId, MachineSet};
 use crate::plan::{Access, Route};
 use crate::sql::command::Level;
 use crate::txn::{Transaction, add_wait};
-use crate::wire::{request, split_frame};
+use crate::wire::{request, split_frame, tag};
 
 const MAX_FOLLOWERS: usize = 63;
 /// Of one statement. Each newcomer looks through them all.
@@ -205,7 +205,7 @@ impl Executor {
 /// Takes the replies up to the first CommandComplete off the front.
 fn next_result(results: &mut Bytes) -> Bytes {
     let mut rest = &results[..];
-    while split_frame(&mut rest).is_some_and(|(tag, _)| tag != b'C') {}
+    while split_frame(&mut rest).is_some_and(|(tag, _)| tag != tag::COMMAND_COMPLETE) {}
     results.split_to(results.len() - rest.len())
 }
 

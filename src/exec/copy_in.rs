@@ -21,7 +21,7 @@ use crate::sql::copy::Copy;
 use crate::sql::{clocks, quote};
 use crate::wire::copy::{Dialect, Encoder, Format, KeyField, Piece, Splitter};
 use crate::wire::response::Tag;
-use crate::wire::{Frame, put_body, row};
+use crate::wire::{Frame, put_body, row, tag};
 
 /// The client is read no further while a machine has this much unsent.
 const HIGH_WATER: usize = 256 * 1024;
@@ -107,7 +107,7 @@ impl Executor {
             self.start_copy(home, &call.statement.sql, true).await?;
             loop {
                 match self.copy_event(home).await? {
-                    Event::Data(data) => put_body(&mut self.txn.conn(HOME)?.link.output, b'd', &data),
+                    Event::Data(data) => put_body(&mut self.txn.conn(HOME)?.link.output, tag::COPY_DATA, &data),
                     Event::End => break self.txn.conn(HOME)?.end_copy(true),
                     Event::Failed(_, error) => return Err(error),
                 }
@@ -124,14 +124,16 @@ impl Executor {
         let mut waiting = machines;
         while !waiting.is_empty() {
             match self.next(waiting).await? {
-                (machine, Frame { tag: b'G', body }) => {
+                (machine, Frame { tag: tag::COPY_IN_RESPONSE, body }) => {
                     waiting = waiting.minus(MachineSet::only(machine));
                     if invite && waiting.is_empty() {
-                        self.client.send(b'G', &body);
+                        self.client.send(tag::COPY_IN_RESPONSE, &body);
                         self.client.took_sync = false;
                     }
                 }
-                (_, Frame { tag: b'Z', .. }) => return Err(Error::protocol("a machine did not start the COPY")),
+                (_, Frame { tag: tag::READY_FOR_QUERY, .. }) => {
+                    return Err(Error::protocol("a machine did not start the COPY"));
+                }
                 _ => {}
             }
         }
@@ -157,7 +159,9 @@ impl Executor {
                             && let Poll::Ready(reply) = conn.poll_reply(cx)
                         {
                             match reply {
-                                Ok(notice) if notice.tag == b'N' => self.client.send(b'N', &notice.body),
+                                Ok(notice) if notice.tag == tag::NOTICE_RESPONSE => {
+                                    self.client.send(tag::NOTICE_RESPONSE, &notice.body)
+                                }
                                 Ok(_) => {}
                                 Err(error) => return Poll::Ready(Ok(Err(Event::Failed(machine, error)))),
                             }
@@ -183,10 +187,10 @@ impl Executor {
                 }
             });
             match frame.await? {
-                Ok(Frame { tag: b'd', body }) => return Ok(Event::Data(body)),
-                Ok(Frame { tag: b'c', .. }) => return Ok(Event::End),
-                Ok(Frame { tag: b'H' | b'S', .. }) => {}
-                Ok(Frame { tag: b'f', body }) => {
+                Ok(Frame { tag: tag::COPY_DATA, body }) => return Ok(Event::Data(body)),
+                Ok(Frame { tag: tag::COPY_DONE, .. }) => return Ok(Event::End),
+                Ok(Frame { tag: tag::FLUSH | tag::SYNC, .. }) => {}
+                Ok(Frame { tag: tag::COPY_FAIL, body }) => {
                     let why = String::from_utf8_lossy(body.strip_suffix(&[0]).unwrap_or(&body));
                     return Err(Error::new(code::CANCELED, format!("COPY from stdin failed: {why}")));
                 }
@@ -288,7 +292,7 @@ impl Executor {
         for (machine, conn) in self.txn.conns(machines) {
             let unsent = &mut dealer.shares[machine].unsent;
             if !unsent.is_empty() {
-                put_body(&mut conn.link.output, b'd', unsent);
+                put_body(&mut conn.link.output, tag::COPY_DATA, unsent);
                 unsent.clear();
             }
         }
@@ -308,8 +312,8 @@ impl Executor {
         let (mut failures, mut tag) = (Vec::from_iter(failure), Tag::default());
         while !busy.is_empty() {
             match self.next(busy).await {
-                Ok((_, Frame { tag: b'C', body })) => tag = tag.plus(&Tag(body)),
-                Ok((machine, Frame { tag: b'Z', .. })) => busy = busy.minus(MachineSet::only(machine)),
+                Ok((_, Frame { tag: tag::COMMAND_COMPLETE, body })) => tag = tag.plus(&Tag(body)),
+                Ok((machine, Frame { tag: tag::READY_FOR_QUERY, .. })) => busy = busy.minus(MachineSet::only(machine)),
                 Ok(_) => {}
                 Err(error) => {
                     let Some((machine, _)) = self.txn.conns(busy).find(|(_, conn)| conn.has_failed()) else {

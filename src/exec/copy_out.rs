@@ -14,6 +14,7 @@ use crate::sql::quote;
 use crate::wire::copy::{Encoder, Format};
 use crate::wire::request::Arguments;
 use crate::wire::response::Tag;
+use crate::wire::tag;
 
 /// Postgres sends the signature, flags and an empty extension along with the first row.
 const BINARY_HEADER: usize = 19;
@@ -143,8 +144,10 @@ impl Executor {
         while !busy.is_empty() {
             let (machine, frame) = self.next(busy).await?;
             match frame.tag {
-                b'H' if !std::mem::replace(&mut responded, true) => self.client.send(b'H', &frame.body),
-                b'd' => {
+                tag::COPY_OUT_RESPONSE if !std::mem::replace(&mut responded, true) => {
+                    self.client.send(tag::COPY_OUT_RESPONSE, &frame.body)
+                }
+                tag::COPY_DATA => {
                     let header = match () {
                         () if begun.contains(machine) => 0,
                         () if binary => BINARY_HEADER.min(frame.body.len()),
@@ -155,13 +158,13 @@ impl Executor {
                     begun = begun.union(MachineSet::only(machine));
                     if header < end && translated.affect(machine) {
                         let row = translated.translate(rest, machine, &context.snapshot);
-                        self.client.send(b'd', &[&frame.body[skipped..header], &row].concat());
+                        self.client.send(tag::COPY_DATA, &[&frame.body[skipped..header], &row].concat());
                     } else if skipped < end {
-                        self.client.send(b'd', &frame.body[skipped..end]);
+                        self.client.send(tag::COPY_DATA, &frame.body[skipped..end]);
                     }
                 }
-                b'C' => tag = tag.plus(&Tag(frame.body)),
-                b'Z' => busy = busy.minus(MachineSet::only(machine)),
+                tag::COMMAND_COMPLETE => tag = tag.plus(&Tag(frame.body)),
+                tag::READY_FOR_QUERY => busy = busy.minus(MachineSet::only(machine)),
                 _ => {}
             }
         }
@@ -171,9 +174,9 @@ impl Executor {
 
     fn end_copy_out(&mut self, binary: bool) {
         if binary {
-            self.client.send(b'd', BINARY_TRAILER);
+            self.client.send(tag::COPY_DATA, BINARY_TRAILER);
         }
-        self.client.send(b'c', &[]);
+        self.client.send(tag::COPY_DONE, &[]);
     }
 
     /// The query runs as any other, and the proxy writes its rows in COPY's format.
@@ -213,11 +216,11 @@ impl Executor {
                 .await
                 .map_err(|error| error.without(crate::error::field::POSITION))?;
             match frame.tag {
-                b'd' if binary => {
-                    self.client.send(b'd', frame.body.strip_suffix(BINARY_TRAILER).unwrap_or(&frame.body))
+                tag::COPY_DATA if binary => {
+                    self.client.send(tag::COPY_DATA, frame.body.strip_suffix(BINARY_TRAILER).unwrap_or(&frame.body))
                 }
-                b'H' | b'd' => self.client.send(frame.tag, &frame.body),
-                b'Z' => break,
+                tag::COPY_OUT_RESPONSE | tag::COPY_DATA => self.client.send(frame.tag, &frame.body),
+                tag::READY_FOR_QUERY => break,
                 _ => {}
             }
         }

@@ -16,7 +16,7 @@ use crate::plan::Access;
 use crate::txn::State;
 use crate::wire::request::{self, Formats, Object, Value};
 use crate::wire::response::{self, Field, Tag};
-use crate::wire::{oid, put_body, split_frame};
+use crate::wire::{oid, put_body, split_frame, tag};
 
 /// Adds the call to the connection's request, in the extended protocol.
 pub(super) fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u8], context: &Context) {
@@ -89,7 +89,9 @@ impl<'a> Relay<'a> {
         let Some((statement, description)) = self.describing.as_deref_mut() else { return Ok(()) };
         description.add(tag, body, self.machine, &self.context.snapshot)?;
         match tag {
-            b't' => response::parameter_description(&mut executor.client.link.output, &description.parameters),
+            tag::PARAMETER_DESCRIPTION => {
+                response::parameter_description(&mut executor.client.link.output, &description.parameters)
+            }
             _ => *statement.description.borrow_mut() = Some((self.context.id, Rc::new(std::mem::take(description)))),
         }
         Ok(())
@@ -99,21 +101,27 @@ impl<'a> Relay<'a> {
     fn pass(&mut self, executor: &mut Executor, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
         let (machine, formats, snapshot) = (self.machine, self.formats, &*self.context.snapshot);
         match tag {
-            b'1' => executor.client.acknowledge_parse(),
+            tag::PARSE_COMPLETE => executor.client.acknowledge_parse(),
             _ => executor.client.acknowledge(),
         }
-        if self.describing.is_some() && matches!(tag, b't' | b'T' | b'n') {
+        if self.describing.is_some() && matches!(tag, tag::PARAMETER_DESCRIPTION | tag::ROW_DESCRIPTION | tag::NO_DATA)
+        {
             self.note_description(executor, tag, body)?;
         }
         match tag {
-            b'D' if self.columns.affect(machine) => {
+            tag::DATA_ROW if self.columns.affect(machine) => {
                 executor.emit(&self.columns.translate(body, machine, snapshot), None)?
             }
-            b'D' => executor.emit(body, None)?,
-            b'T' => executor.relay_description(body, machine, self.columns, formats, snapshot)?,
-            b'C' => self.outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
-            b'I' => self.outcome = Some(Outcome::Empty),
-            b'1' | b'2' | b'3' | b's' | b't' | b'Z' => {}
+            tag::DATA_ROW => executor.emit(body, None)?,
+            tag::ROW_DESCRIPTION => executor.relay_description(body, machine, self.columns, formats, snapshot)?,
+            tag::COMMAND_COMPLETE => self.outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
+            tag::EMPTY_QUERY_RESPONSE => self.outcome = Some(Outcome::Empty),
+            tag::PARSE_COMPLETE
+            | tag::BIND_COMPLETE
+            | tag::CLOSE_COMPLETE
+            | tag::PORTAL_SUSPENDED
+            | tag::PARAMETER_DESCRIPTION
+            | tag::READY_FOR_QUERY => {}
             tag => executor.client.send(tag, body),
         }
         Ok(())
@@ -206,22 +214,22 @@ impl Executor {
                         && self.txn.conn(machine)?.has_failed_extended()
                         && !self.tag_awaits_commit
                     {
-                        self.client.send(b'C', &tag.0);
+                        self.client.send(tag::COMMAND_COMPLETE, &tag.0);
                     }
                     return Err(error);
                 }
             };
             relay.pass(self, frame.tag, &frame.body, &frame.body)?;
-            if frame.tag == b'Z' {
+            if frame.tag == tag::READY_FOR_QUERY {
                 return Ok(relay.outcome);
             }
             // After each row of a long result, it would look through the same rows again.
-            if frame.tag != b'D'
+            if frame.tag != tag::DATA_ROW
                 && let Some(result) = self.take_result(machine)
             {
                 return relay.pass_all(self, &result).map(|()| relay.outcome);
             }
-            if frame.tag == b'D' && !relay.columns.affect(machine) {
+            if frame.tag == tag::DATA_ROW && !relay.columns.affect(machine) {
                 self.pass_rows(machine)?;
             }
         }
@@ -242,7 +250,7 @@ impl Executor {
             *columns = oids::Columns::of(types, formats, snapshot);
         }
         if machine == HOME {
-            put_body(&mut self.client.link.output, b'T', body);
+            put_body(&mut self.client.link.output, tag::ROW_DESCRIPTION, body);
             return Ok(());
         }
         response::retyped_row_description(&mut self.client.link.output, body, at_home)

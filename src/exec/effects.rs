@@ -11,6 +11,7 @@ use crate::sql::names::{Leftovers, Reach};
 use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::row;
+use crate::wire::tag;
 
 impl Executor {
     pub(super) async fn before_effects(&mut self, call: Call<'_>, route: &Route, context: &Context) -> Result<()> {
@@ -180,7 +181,7 @@ impl Executor {
         self.txn.conn(HOME)?.call("SELECT keyway.take_changes()", &[], false);
         loop {
             match self.next(home).await?.1 {
-                frame if frame.tag == b'D' => {
+                frame if frame.tag == tag::DATA_ROW => {
                     self.join(all, snapshot).await?;
                     self.txn.note_access(all, Access::Writes);
                     let batch = Value { bytes: row::fields(&frame.body).next().flatten(), binary: false };
@@ -188,7 +189,7 @@ impl Executor {
                     self.ask_each(all.minus(home), "SELECT keyway.apply_changes($1)", &[batch]).await?;
                     self.muted = MachineSet::EMPTY;
                 }
-                frame if frame.tag == b'Z' => return Ok(()),
+                frame if frame.tag == tag::READY_FOR_QUERY => return Ok(()),
                 _ => {}
             }
         }

@@ -7,6 +7,7 @@ use super::Executor;
 use crate::error::Result;
 use crate::txn::State;
 use crate::wire::Frame;
+use crate::wire::tag;
 
 impl Executor {
     /// Whether waiting takes more than reading the next message.
@@ -24,7 +25,7 @@ impl Executor {
                     && !self.client.is_congested()
                     && let Some(body) = inbox.take()
                 {
-                    self.client.send(b'A', &body);
+                    self.client.send(tag::NOTIFICATION_RESPONSE, &body);
                 }
                 inbox.check()?;
             }

@@ -17,7 +17,7 @@ use crate::txn::Tries;
 use crate::txn::gate::{Mark, Pass};
 use crate::wire::array::ArrayBuilder;
 use crate::wire::request::{self, Value};
-use crate::wire::{oid, row};
+use crate::wire::{oid, row, tag};
 
 pub(super) struct Launch<'a> {
     pub machines: MachineSet,
@@ -185,7 +185,7 @@ impl Executor {
                 }
                 launch.run(machine, conn, None);
             }
-            let marks = self.read_marks(machines, b'C', launch.is_last).await?;
+            let marks = self.read_marks(machines, tag::COMMAND_COMPLETE, launch.is_last).await?;
             if self.agrees(pass, &marks, &mut tries)? {
                 if launch.is_last {
                     self.client.acknowledge();
@@ -231,7 +231,7 @@ impl Executor {
             conn.add_own(Own::Mark, &[]);
             conn.sync_early();
         }
-        self.read_marks(machines, b'Z', is_last).await
+        self.read_marks(machines, tag::READY_FOR_QUERY, is_last).await
     }
 
     /// Reads each machine's replies up to the first with the tag `until`.
@@ -240,8 +240,8 @@ impl Executor {
         while !waiting.is_empty() {
             let (machine, frame) = self.next(waiting).await?;
             match frame.tag {
-                b'1' if is_last => self.client.acknowledge_parse(),
-                b'D' => marks.push((machine, frame.body)),
+                tag::PARSE_COMPLETE if is_last => self.client.acknowledge_parse(),
+                tag::DATA_ROW => marks.push((machine, frame.body)),
                 tag if tag == until => waiting = waiting.minus(MachineSet::only(machine)),
                 _ => {}
             }
@@ -258,7 +258,9 @@ impl Executor {
     /// Reads these machines' requests to their ends. A cancel would fail the transaction.
     pub(super) async fn discard_replies(&mut self, mut busy: MachineSet) -> Result<()> {
         while !busy.is_empty() {
-            if let (machine, b'Z') = self.next(busy).await.map(|(machine, frame)| (machine, frame.tag))? {
+            if let (machine, tag::READY_FOR_QUERY) =
+                self.next(busy).await.map(|(machine, frame)| (machine, frame.tag))?
+            {
                 busy = busy.minus(MachineSet::only(machine));
             }
         }

@@ -13,6 +13,7 @@ use crate::sql::session::Replacement;
 use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::response::Tag;
+use crate::wire::tag;
 
 /// What a channel or a pending command may cost the proxy.
 const ENTRY_SIZE: usize = 512;
@@ -110,7 +111,7 @@ impl Executor {
         };
         self.worker.cluster.catalog.hear(std::mem::take(&mut listening.used)).await;
         for body in std::iter::from_fn(|| listening.inbox.take()).take(listening.inbox.waiting()) {
-            self.client.send(b'A', &body);
+            self.client.send(tag::NOTIFICATION_RESPONSE, &body);
             if self.client.is_congested() {
                 self.client.flush().await?;
             }

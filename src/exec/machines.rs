@@ -19,6 +19,7 @@ use crate::sql::command::Level;
 use crate::txn::State;
 use crate::wire::Frame;
 use crate::wire::request::Value;
+use crate::wire::tag;
 
 /// Why a wait has ended early.
 enum Stop {
@@ -28,7 +29,16 @@ enum Stop {
 
 /// Replies after which a statement has more to come, so that passing them on can't complete it.
 fn may_precede_error(tag: u8) -> bool {
-    matches!(tag, b'1' | b'2' | b't' | b'T' | b'n' | b'H' | b'D')
+    matches!(
+        tag,
+        tag::PARSE_COMPLETE
+            | tag::BIND_COMPLETE
+            | tag::PARAMETER_DESCRIPTION
+            | tag::ROW_DESCRIPTION
+            | tag::NO_DATA
+            | tag::COPY_OUT_RESPONSE
+            | tag::DATA_ROW
+    )
 }
 
 impl Executor {
@@ -166,13 +176,15 @@ impl Executor {
                 self.poll_interrupt(cx).map(Err)
             });
             match event.await {
-                Ok((machine, Ok(Frame { tag: b'N', body }))) if !self.muted.contains(machine) => self.pass_notice(body),
-                Ok((_, Ok(Frame { tag: b'N', .. }))) => {}
+                Ok((machine, Ok(Frame { tag: tag::NOTICE_RESPONSE, body }))) if !self.muted.contains(machine) => {
+                    self.pass_notice(body)
+                }
+                Ok((_, Ok(Frame { tag: tag::NOTICE_RESPONSE, .. }))) => {}
                 Ok((machine, Ok(frame))) if is_cancelled && may_precede_error(frame.tag) => {
                     return Ok((machine, frame));
                 }
                 Ok(_) | Err(Stop::Cancel(_)) if is_cancelled => return Err(self.clock.end_wind_down()),
-                Ok((machine, Ok(frame))) if frame.tag == b'Z' && self.sequences.is_watching() => {
+                Ok((machine, Ok(frame))) if frame.tag == tag::READY_FOR_QUERY && self.sequences.is_watching() => {
                     self.collect_sequences(machine);
                     return Ok((machine, frame));
                 }
@@ -214,7 +226,7 @@ impl Executor {
         let (mut replies, mut busy): (Vec<Reply>, _) = (machines.iter().map(|_| Reply::default()).collect(), machines);
         while !busy.is_empty() {
             let (machine, frame) = self.next(busy).await?;
-            if frame.tag == b'Z' {
+            if frame.tag == tag::READY_FOR_QUERY {
                 busy = busy.minus(MachineSet::only(machine));
             }
             replies[machines.rank(machine)].add(frame);

@@ -33,6 +33,7 @@ use crate::txn::State;
 use crate::wire::oid;
 use crate::wire::request::{self, Arguments, Object, Types, Value};
 use crate::wire::response::{self, Field, Tag};
+use crate::wire::tag;
 
 pub struct Statement {
     pub sql: Bytes,
@@ -239,10 +240,10 @@ impl TextKey {
 impl Description {
     /// Takes in one of a machine's replies to a Describe.
     pub(super) fn add(&mut self, tag: u8, body: &[u8], machine: MachineId, snapshot: &Snapshot) -> Result<()> {
-        if tag == b't' {
+        if tag == tag::PARAMETER_DESCRIPTION {
             self.parameters = response::read_parameter_types(body)?;
             self.parameters.iter_mut().for_each(|oid| *oid = snapshot.oid_at_home(machine, *oid));
-        } else if tag == b'T' {
+        } else if tag == tag::ROW_DESCRIPTION {
             for field in self.fields.insert(Field::read_all(body)?).iter_mut().filter(|_| machine != HOME) {
                 field.type_oid = snapshot.oid_at_home(machine, field.type_oid);
                 // On home, this machine's OID for the table would name another or none.
@@ -357,7 +358,7 @@ impl Executor {
         let mut description = Description::default();
         loop {
             let (_, frame) = self.next(MachineSet::only(machine)).await?;
-            if frame.tag == b'Z' {
+            if frame.tag == tag::READY_FOR_QUERY {
                 return Ok(description);
             }
             description.add(frame.tag, &frame.body, machine, &context.snapshot)?;

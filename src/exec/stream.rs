@@ -17,6 +17,7 @@ use crate::placement::{MachineId, MachineSet};
 use crate::txn::State;
 use crate::wire::request::{self, Arguments};
 use crate::wire::response::Tag;
+use crate::wire::tag;
 
 /// The most that a machine is asked for at a time, for a portal that may be suspended.
 const MAX_BATCH: u32 = 1000;
@@ -124,24 +125,28 @@ impl Executor {
         let (machine, frame) =
             self.next(from).await.map_err(|error| if rewritten { error.without(field::POSITION) } else { error })?;
         let only = MachineSet::only(machine);
-        stream.uncounted += u64::from(rewritten && frame.tag == b'D');
+        stream.uncounted += u64::from(rewritten && frame.tag == tag::DATA_ROW);
         match frame.tag {
-            b'D' if stream.translated.affect(machine) => {
+            tag::DATA_ROW if stream.translated.affect(machine) => {
                 return Ok(Some((
                     machine,
                     stream.translated.translate(&frame.body, machine, &stream.snapshot).freeze(),
                 )));
             }
-            b'D' => return Ok(Some((machine, frame.body))),
-            b'1' if stream.is_last => self.client.acknowledge_parse(),
-            b'2' if stream.is_last => self.client.acknowledge(),
-            b'T' if std::mem::take(&mut stream.describes) => {
+            tag::DATA_ROW => return Ok(Some((machine, frame.body))),
+            tag::PARSE_COMPLETE if stream.is_last => self.client.acknowledge_parse(),
+            tag::BIND_COMPLETE if stream.is_last => self.client.acknowledge(),
+            tag::ROW_DESCRIPTION if std::mem::take(&mut stream.describes) => {
                 let formats = stream.as_written.as_ref().map(Arguments::results).unwrap_or_default();
                 self.relay_description(&frame.body, machine, &mut stream.translated, formats, &stream.snapshot)?;
             }
-            b'n' if std::mem::take(&mut stream.describes) && !stream.is_simple => self.client.send(b'n', &[]),
-            b'C' => (stream.tag, stream.paused) = (stream.tag.plus(&Tag(frame.body)), stream.paused.minus(only)),
-            b'Z' => {
+            tag::NO_DATA if std::mem::take(&mut stream.describes) && !stream.is_simple => {
+                self.client.send(tag::NO_DATA, &[])
+            }
+            tag::COMMAND_COMPLETE => {
+                (stream.tag, stream.paused) = (stream.tag.plus(&Tag(frame.body)), stream.paused.minus(only))
+            }
+            tag::READY_FOR_QUERY => {
                 stream.busy = stream.busy.minus(only);
                 if stream.busy.is_empty() {
                     self.worker.counters.gathered_rows.increment(std::mem::take(&mut stream.uncounted));

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::placement::hash;
 use crate::sql::redact::redact;
 use crate::wire::Frame;
+use crate::wire::tag;
 
 /// A query's rows in any order, without holding them.
 #[derive(Default, PartialEq)]
@@ -26,7 +27,7 @@ async fn digest(conn: &mut Conn, sql: &str) -> Result<Digest> {
     let mut digest = Digest::default();
     conn.query(sql.as_bytes());
     while conn.is_busy() {
-        if let Frame { tag: b'D', body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
+        if let Frame { tag: tag::DATA_ROW, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
             digest = Digest { rows: digest.rows + 1, sum: digest.sum.wrapping_add(hash::bytes(&body, 0)) };
         }
     }

@@ -13,6 +13,7 @@ use crate::backend::Conn;
 use crate::error::Result;
 use crate::pause;
 use crate::wire::put_body;
+use crate::wire::tag;
 
 pub(super) const CHUNK: usize = 64 * 1024;
 pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
@@ -41,7 +42,7 @@ impl Import<'_> {
     async fn copy_table(&mut self, snapshot: &mut Conn, table: &Table) -> Result<u64> {
         let (name, columns, cluster) = (&table.name, table.column_list(), &mut self.cluster);
         cluster.query(format!("COPY {name} ({columns}) FROM STDIN").as_bytes());
-        while poll_fn(|cx| cluster.poll_reply(cx)).await?.tag != b'G' {}
+        while poll_fn(|cx| cluster.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
         snapshot.query(format!("COPY {name} ({columns}) TO STDOUT").as_bytes());
         let (mut chunk, mut rows, start, mut said_at) = (BytesMut::new(), 0, Instant::now(), Instant::now());
         while snapshot.is_busy() {
@@ -51,7 +52,7 @@ impl Import<'_> {
                 chunk.extend_from_slice(&row);
                 rows += 1;
             }
-            put_body(&mut cluster.link.output, b'd', &chunk.split());
+            put_body(&mut cluster.link.output, tag::COPY_DATA, &chunk.split());
             cluster.send_copy_data().await?;
             if said_at.elapsed() > SAY_EVERY {
                 let [done, all, rate] =

@@ -18,6 +18,7 @@ use crate::error::{Error, Result, code};
 use crate::moves::changes::{self, Change, Message, Row};
 use crate::pause;
 use crate::wire::put_body;
+use crate::wire::tag;
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// The cluster has caught up when it takes no longer than this to apply what came in meanwhile.
@@ -80,15 +81,15 @@ impl<'a> Follower<'a> {
             let deadline = self.batch_end.filter(|_| self.current.is_none()).unwrap_or(Instant::now() + SAY_EVERY);
             let frame = timeout_at(deadline, poll_fn(|cx| self.stream.poll_reply(cx))).await.ok().transpose()?;
             match frame {
-                Some(frame) if frame.tag == b'd' => {
+                Some(frame) if frame.tag == tag::COPY_DATA => {
                     let message = Message::read(&frame.body)?;
                     if matches!(message.change, Change::Other) && self.current.is_none() && self.batch_end.is_none() {
                         // Nothing is under way, so the source may forget what it has read for other tables.
-                        put_body(&mut self.stream.link.output, b'd', &changes::feedback(message.position));
+                        put_body(&mut self.stream.link.output, tag::COPY_DATA, &changes::feedback(message.position));
                     }
                     self.apply(&mut import.cluster, progress, message.change).await?;
                 }
-                Some(frame) if matches!(frame.tag, b'c' | b'C' | b'Z') => {
+                Some(frame) if matches!(frame.tag, tag::COPY_DONE | tag::COMMAND_COMPLETE | tag::READY_FOR_QUERY) => {
                     return Err(Error::new(code::CONNECTION_FAILURE, "the source ended its stream of changes"));
                 }
                 _ => {}
@@ -135,7 +136,7 @@ impl<'a> Follower<'a> {
             apply::settle(cluster).await?;
             progress.commit(cluster).await?;
             pause::at("import-applied").await;
-            put_body(&mut self.stream.link.output, b'd', &changes::feedback(progress.applied));
+            put_body(&mut self.stream.link.output, tag::COPY_DATA, &changes::feedback(progress.applied));
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ use crate::backend::Conn;
 use crate::error::Result;
 use crate::sql::quote;
 use crate::wire::put_body;
+use crate::wire::tag;
 
 const CHUNK: usize = 64 * 1024;
 /// Reading the copy back costs its machine much less than writing it did.
@@ -58,7 +59,7 @@ pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &m
     let [suspend, resume] =
         [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
     target.query(format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql()).as_bytes());
-    while poll_fn(|cx| target.poll_reply(cx)).await?.tag != b'G' {}
+    while poll_fn(|cx| target.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
     source.query(read_sql(turn, table, &columns).as_bytes());
 
     let (mut sent, mut chunk, mut pace) = (Tally::default(), BytesMut::new(), Pace::new(turn.rate));
@@ -70,7 +71,7 @@ pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &m
             sent.add(&row);
             chunk.extend_from_slice(&row);
         }
-        put_body(&mut target.link.output, b'd', &chunk);
+        put_body(&mut target.link.output, tag::COPY_DATA, &chunk);
         target.send_copy_data().await?;
         turn.note(|progress| {
             progress.rows_copied += sent.rows - counted;

@@ -21,6 +21,7 @@ use crate::placement::{KeyValue, ShardSet};
 use crate::sql::quote;
 use crate::wire::put_body;
 use crate::wire::request::{self, Value};
+use crate::wire::tag;
 
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_TIME: Duration = Duration::from_millis(20);
@@ -209,8 +210,10 @@ pub async fn run(turn: &Turn<'_>, tables: &[Table], source: &mut Conn, markers: 
             };
             let frame = frame?;
             match frame.tag {
-                b'd' => {}
-                b'c' | b'C' | b'Z' => return Err(Error::new(AGAIN, "the source ended its stream of changes")),
+                tag::COPY_DATA => {}
+                tag::COPY_DONE | tag::COMMAND_COMPLETE | tag::READY_FOR_QUERY => {
+                    return Err(Error::new(AGAIN, "the source ended its stream of changes"));
+                }
                 _ => continue,
             }
             let Message { position: read, wants_reply, change } = Message::read(&frame.body)?;
@@ -246,7 +249,7 @@ pub async fn run(turn: &Turn<'_>, tables: &[Table], source: &mut Conn, markers: 
                 break;
             }
         }
-        put_body(&mut source.link.output, b'd', &changes::feedback(position));
+        put_body(&mut source.link.output, tag::COPY_DATA, &changes::feedback(position));
         // The commit before a switch waits for the disk on behalf of all earlier ones.
         if marker.is_some() && marker == *markers.last.borrow() {
             target.precede("SELECT set_config('synchronous_commit', 'on', true)");

@@ -18,6 +18,7 @@ use crate::txn::State;
 use crate::wire::Reader;
 use crate::wire::request::{Arguments, Bind, Formats, Object, Parse, Types};
 use crate::wire::response::{self, Tag};
+use crate::wire::tag;
 
 pub(super) enum Pending {
     Nothing,
@@ -60,10 +61,10 @@ impl Session {
     pub(super) async fn extended(&mut self, tag: u8, body: Bytes) -> Result<()> {
         self.exec.start_statement();
         match tag {
-            b'P' => self.parse(body).await,
-            b'B' => self.bind(body).await,
-            b'E' => self.execute(body).await,
-            b'D' => match (Object::read(&body), &mut self.pending) {
+            tag::PARSE => self.parse(body).await,
+            tag::BIND => self.bind(body).await,
+            tag::EXECUTE => self.execute(body).await,
+            tag::DESCRIBE => match (Object::read(&body), &mut self.pending) {
                 (Ok((Object::Portal, name)), Pending::Bind { portal, describe: describe @ false })
                     if portal == name =>
                 {
@@ -72,7 +73,7 @@ impl Session {
                 }
                 _ => aside(|| self.describe(body)).await,
             },
-            b'C' => aside(|| self.close_object(&body)).await,
+            tag::CLOSE => aside(|| self.close_object(&body)).await,
             _ => self.settle().await,
         }
     }
@@ -164,7 +165,7 @@ impl Session {
         let statement = Statement::named(&sql, types);
         aside(|| self.exec.validate(&statement)).await?;
         self.exec.add_statement(&name, statement, self.portal_bytes)?;
-        self.exec.client.send(b'1', &[]);
+        self.exec.client.send(tag::PARSE_COMPLETE, &[]);
         Ok(())
     }
 
@@ -250,7 +251,7 @@ impl Session {
             }
             (Object::Portal, name) => self.close_portal(name),
         }
-        self.exec.client.send(b'3', &[]);
+        self.exec.client.send(tag::CLOSE_COMPLETE, &[]);
         Ok(())
     }
 
@@ -332,7 +333,7 @@ impl Session {
         if let Some(cursor) = self.complete(outcome) {
             portal.progress = Progress::Open(cursor);
             if fetch != Fetch::Nothing {
-                self.exec.client.send(b's', &[]);
+                self.exec.client.send(tag::PORTAL_SUSPENDED, &[]);
             }
         }
         self.keep_portal(name, portal);

@@ -36,6 +36,7 @@ use crate::exec::{CancelSignal, Client, Executor, Presence, Worker};
 use crate::net;
 use crate::wire::Link;
 use crate::wire::response::Severity;
+use crate::wire::tag;
 
 type Socket = Framed<MaybeTls, PgWireMessageServerCodec<()>>;
 
@@ -187,13 +188,13 @@ impl Gate {
             Client::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal), presence);
         let error = match login {
             Ok((user, settings)) => {
-                client.send(b'R', &[0; 4]);
+                client.send(tag::AUTHENTICATION, &[0; 4]);
                 worker.add_session(&client.link.presence);
                 let mut exec = Executor::new(worker, client, user, settings);
                 let Err(error) = exec.start().await else {
                     let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
                     exec.report_settings();
-                    exec.client.send(b'K', &[&pid.to_be_bytes(), &secret[..]].concat());
+                    exec.client.send(tag::BACKEND_KEY_DATA, &[&pid.to_be_bytes(), &secret[..]].concat());
                     return Some((exec, seat));
                 };
                 client = exec.client;
@@ -278,7 +279,7 @@ async fn exchange(socket: &mut Socket, challenge: Authentication) -> Result<Pass
         socket.read_buffer_mut().extend_from_slice(&[byte]);
     }
     let mut header = crate::wire::Reader(socket.read_buffer());
-    if header.u8()? != b'p' || header.u32()? > MAX_ANSWER {
+    if header.u8()? != tag::PASSWORD || header.u32()? > MAX_ANSWER {
         return Err(broken("a password message was expected"));
     }
     match socket.next().await {

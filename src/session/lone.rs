@@ -8,7 +8,7 @@ use super::extended::Pending;
 use crate::error::Result;
 use crate::exec::{Lone, Query, Statement};
 use crate::wire::request::{self, Arguments, Bind, Object, Parse};
-use crate::wire::{Frame, Reader};
+use crate::wire::{Frame, Reader, tag};
 
 type LoneQuery = (Lone, Query);
 
@@ -18,8 +18,8 @@ impl Session {
         if !self.exec.txn.holds_nothing() || self.exec.client.link.converts() {
             return Ok(None);
         }
-        if frame.tag == b'P'
-            && self.exec.client.link.next_tag() == Some(b'B')
+        if frame.tag == tag::PARSE
+            && self.exec.client.link.next_tag() == Some(tag::BIND)
             && let Ok(Parse { name, sql, types }) = Parse::read(&frame.body)
             && name.is_empty()
             && let Some(bind) = self.exec.client.link.take()?
@@ -28,8 +28,8 @@ impl Session {
             *frame = bind;
         }
         Ok(match frame.tag {
-            b'Q' => self.lone_simple(frame),
-            b'B' => self.lone_bind(frame),
+            tag::QUERY => self.lone_simple(frame),
+            tag::BIND => self.lone_bind(frame),
             _ => None,
         })
     }

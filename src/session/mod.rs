@@ -21,8 +21,8 @@ use crate::aside::aside;
 use crate::error::{Error, Result, code};
 use crate::exec::{Executor, Order, Outcome, Statement, Worker};
 use crate::txn::State;
-use crate::wire::Frame;
 use crate::wire::response::Severity;
+use crate::wire::{Frame, tag};
 
 struct Session {
     exec: Executor,
@@ -42,6 +42,11 @@ pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>, _counted
     let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.run().await;
     aside(|| session.close(ending.err())).await;
+}
+
+/// Whether the message is answered by ReadyForQuery.
+fn ends_batch(tag: u8) -> bool {
+    matches!(tag, tag::QUERY | tag::SYNC | tag::FUNCTION_CALL)
 }
 
 impl Session {
@@ -67,7 +72,7 @@ impl Session {
                 false => self.exec.client.next_message().await?,
             };
             let mut frame = match message {
-                None | Some(Frame { tag: b'X', .. }) => return Ok(()),
+                None | Some(Frame { tag: tag::TERMINATE, .. }) => return Ok(()),
                 Some(frame) => frame,
             };
             // Both ways are boxed, so that an idle session doesn't carry the state of a statement.
@@ -93,17 +98,21 @@ impl Session {
 
     async fn answer(&mut self, Frame { tag, body }: Frame, is_ready: &mut bool) -> Result<()> {
         // What is left of a COPY that has already failed.
-        if matches!(tag, b'd' | b'c' | b'f') {
+        if matches!(tag, tag::COPY_DATA | tag::COPY_DONE | tag::COPY_FAIL) {
             return Ok(());
         }
         self.exec.resume_work();
+        let is_extended =
+            matches!(tag, tag::PARSE | tag::BIND | tag::DESCRIBE | tag::EXECUTE | tag::CLOSE | tag::FLUSH);
+        if !is_extended && !ends_batch(tag) {
+            return Err(Error::protocol(format!("invalid frontend message type {tag}")));
+        }
         let outcome = match tag {
-            b'S' => self.sync().await,
-            b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' | b'F' if self.skipping => return Ok(()),
-            b'Q' => self.query(body).await,
-            b'P' | b'B' | b'D' | b'E' | b'C' | b'H' => self.extended(tag, body).await,
-            b'F' => Err(Error::refusal("the fast-path function call is not supported", "Call the function in SQL.")),
-            _ => return Err(Error::protocol(format!("invalid frontend message type {tag}"))),
+            tag::SYNC => self.sync().await,
+            _ if self.skipping => return Ok(()),
+            tag::QUERY => self.query(body).await,
+            _ if is_extended => self.extended(tag, body).await,
+            _ => Err(Error::refusal("the fast-path function call is not supported", "Call the function in SQL.")),
         };
         self.conclude(tag, outcome, is_ready).await
     }
@@ -112,9 +121,9 @@ impl Session {
     async fn conclude(&mut self, tag: u8, outcome: Result<()>, is_ready: &mut bool) -> Result<()> {
         if let Err(error) = outcome {
             aside(|| self.fail(error)).await?;
-            self.skipping = !matches!(tag, b'Q' | b'S' | b'F');
+            self.skipping = !ends_batch(tag);
         }
-        *is_ready = std::mem::take(&mut self.exec.client.took_sync) || matches!(tag, b'Q' | b'S' | b'F');
+        *is_ready = std::mem::take(&mut self.exec.client.took_sync) || ends_batch(tag);
         if *is_ready {
             if self.exec.txn.may_unpin() {
                 aside(|| self.exec.unpin_if_unused()).await;
@@ -153,7 +162,7 @@ impl Session {
         }
         self.exec.become_ready();
         self.exec.report_settings();
-        self.exec.client.send(b'Z', &[status]);
+        self.exec.client.send(tag::READY_FOR_QUERY, &[status]);
     }
 
     /// Sends the reply that ends a statement. Gives back a portal that has more rows.
@@ -164,8 +173,8 @@ impl Session {
         let client = &mut self.exec.client;
         client.acknowledge();
         match outcome {
-            Outcome::Done(tag) => client.send(b'C', &tag.0),
-            Outcome::Empty => client.send(b'I', &[]),
+            Outcome::Done(tag) => client.send(tag::COMMAND_COMPLETE, &tag.0),
+            Outcome::Empty => client.send(tag::EMPTY_QUERY_RESPONSE, &[]),
             Outcome::Deferred => {}
             Outcome::Suspended(cursor) => return Some(cursor),
         }

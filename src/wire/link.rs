@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::tag;
 use crate::error::{Error, Result, code};
 
 const HEADER: usize = 5;
@@ -126,7 +127,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     /// Moves the whole DataRows at the front into `out` in one copy, and gives their number.
     pub fn move_rows(&mut self, out: &mut BytesMut) -> u64 {
         let (mut end, mut rows) = (0, 0);
-        while let Some((b'D', length)) = header(&self.input[end..])
+        while let Some((tag::DATA_ROW, length)) = header(&self.input[end..])
             && (HEADER..=self.input.len() - end).contains(&length)
         {
             (end, rows) = (end + length, rows + 1);

@@ -10,6 +10,7 @@ mod reader;
 pub mod request;
 pub mod response;
 pub mod row;
+pub mod tag;
 
 pub use link::{Frame, Link, put_body, put_frame, split_frame};
 pub use reader::Reader;

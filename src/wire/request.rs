@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::{BufMut, Bytes, BytesMut};
 use smallvec::SmallVec;
 
-use super::{Reader, put_body, put_frame};
+use super::{Reader, put_body, put_frame, tag};
 use crate::error::{Error, Result, code};
 
 pub type Types = SmallVec<[u32; 6]>;
@@ -160,11 +160,11 @@ pub(super) fn put_string(out: &mut BytesMut, text: &[u8]) {
 }
 
 pub fn query(out: &mut BytesMut, sql: &[u8]) {
-    put_frame(out, b'Q', |out| put_string(out, sql));
+    put_frame(out, tag::QUERY, |out| put_string(out, sql));
 }
 
 pub fn parse(out: &mut BytesMut, name: &[u8], sql: &[u8], types: &[u32]) {
-    put_frame(out, b'P', |out| {
+    put_frame(out, tag::PARSE, |out| {
         put_string(out, name);
         put_string(out, sql);
         out.put_u16(types.len() as u16);
@@ -174,7 +174,7 @@ pub fn parse(out: &mut BytesMut, name: &[u8], sql: &[u8], types: &[u32]) {
 
 /// A Bind with the client's own bytes under other names.
 pub fn rebind(out: &mut BytesMut, portal: &[u8], statement: &[u8], arguments: &Arguments) {
-    put_frame(out, b'B', |out| {
+    put_frame(out, tag::BIND, |out| {
         put_string(out, portal);
         put_string(out, statement);
         out.put_slice(if arguments.bytes.is_empty() { &[0; 6] } else { &arguments.bytes });
@@ -182,7 +182,7 @@ pub fn rebind(out: &mut BytesMut, portal: &[u8], statement: &[u8], arguments: &A
 }
 
 pub fn bind(out: &mut BytesMut, portal: &[u8], statement: &[u8], values: &[Value<'_>], binary_results: &[bool]) {
-    put_frame(out, b'B', |out| {
+    put_frame(out, tag::BIND, |out| {
         put_string(out, portal);
         put_string(out, statement);
         out.put_u16(values.len() as u16);
@@ -229,27 +229,27 @@ impl Object {
 }
 
 pub fn describe(out: &mut BytesMut, object: Object, name: &[u8]) {
-    object.put(out, b'D', name);
+    object.put(out, tag::DESCRIBE, name);
 }
 
 pub fn close(out: &mut BytesMut, object: Object, name: &[u8]) {
-    object.put(out, b'C', name);
+    object.put(out, tag::CLOSE, name);
 }
 
 /// A `max_rows` of 0 means all.
 pub fn execute(out: &mut BytesMut, portal: &[u8], max_rows: u32) {
-    put_frame(out, b'E', |out| {
+    put_frame(out, tag::EXECUTE, |out| {
         put_string(out, portal);
         out.put_u32(max_rows);
     });
 }
 
 pub fn flush(out: &mut BytesMut) {
-    put_body(out, b'H', &[]);
+    put_body(out, tag::FLUSH, &[]);
 }
 
 pub fn sync(out: &mut BytesMut) {
-    put_body(out, b'S', &[]);
+    put_body(out, tag::SYNC, &[]);
 }
 
 /// What usually follows a Bind of the unnamed portal: perhaps a Describe of that or of the unnamed statement, an
@@ -257,8 +257,8 @@ pub fn sync(out: &mut BytesMut) {
 pub fn usual_ending(input: &[u8]) -> Option<(Option<Object>, usize)> {
     const EXECUTE_AND_SYNC: &[u8] = b"E\0\0\0\x09\0\0\0\0\0S\0\0\0\x04";
     let (describe, rest) = match input {
-        [b'D', 0, 0, 0, 6, b'P', 0, rest @ ..] => (Some(Object::Portal), rest),
-        [b'D', 0, 0, 0, 6, b'S', 0, rest @ ..] => (Some(Object::Statement), rest),
+        [tag::DESCRIBE, 0, 0, 0, 6, b'P', 0, rest @ ..] => (Some(Object::Portal), rest),
+        [tag::DESCRIBE, 0, 0, 0, 6, b'S', 0, rest @ ..] => (Some(Object::Statement), rest),
         _ => (None, input),
     };
     rest.strip_prefix(EXECUTE_AND_SYNC).map(|rest| (describe, input.len() - rest.len()))

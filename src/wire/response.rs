@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::request::{Formats, put_string};
-use super::{Reader, put_body, put_frame};
+use super::{Reader, put_body, put_frame, tag};
 use crate::error::{Error, Result};
 
 /// One column of a RowDescription.
@@ -35,7 +35,7 @@ impl Field {
 }
 
 pub fn row_description(out: &mut BytesMut, fields: &[Field], formats: Formats<'_>) {
-    put_frame(out, b'T', |out| {
+    put_frame(out, tag::ROW_DESCRIPTION, |out| {
         out.put_u16(fields.len() as u16);
         for (index, field) in fields.iter().enumerate() {
             put_string(out, &field.name);
@@ -51,7 +51,7 @@ pub fn row_description(out: &mut BytesMut, fields: &[Field], formats: Formats<'_
 
 /// Copies a RowDescription, changing each column's type and dropping its table, whose OID only that machine knows.
 pub fn retyped_row_description(out: &mut BytesMut, body: &[u8], retype: impl Fn(u32) -> u32) -> Result<()> {
-    put_body(out, b'T', body);
+    put_body(out, tag::ROW_DESCRIPTION, body);
     let mut reader = Reader(body);
     for _ in 0..reader.u16()? {
         reader.string()?;
@@ -71,14 +71,14 @@ pub fn read_parameter_types(body: &[u8]) -> Result<Vec<u32>> {
 }
 
 pub fn parameter_description(out: &mut BytesMut, types: &[u32]) {
-    put_frame(out, b't', |out| {
+    put_frame(out, tag::PARAMETER_DESCRIPTION, |out| {
         out.put_u16(types.len() as u16);
         types.iter().for_each(|&oid| out.put_u32(oid));
     });
 }
 
 pub fn parameter_status(out: &mut BytesMut, name: &str, value: &str) {
-    put_frame(out, b'S', |out| {
+    put_frame(out, tag::PARAMETER_STATUS, |out| {
         put_string(out, name.as_bytes());
         put_string(out, value.as_bytes());
     });
@@ -94,10 +94,10 @@ pub enum Severity {
 
 pub fn report(out: &mut BytesMut, severity: Severity, error: &Error) {
     let (tag, label) = match severity {
-        Severity::Notice => (b'N', "NOTICE"),
-        Severity::Warning => (b'N', "WARNING"),
-        Severity::Error => (b'E', "ERROR"),
-        Severity::Fatal => (b'E', "FATAL"),
+        Severity::Notice => (tag::NOTICE_RESPONSE, "NOTICE"),
+        Severity::Warning => (tag::NOTICE_RESPONSE, "WARNING"),
+        Severity::Error => (tag::ERROR_RESPONSE, "ERROR"),
+        Severity::Fatal => (tag::ERROR_RESPONSE, "FATAL"),
     };
     put_frame(out, tag, |out| {
         for (field, text) in [(b'S', label), (b'V', label)].into_iter().chain(error.fields()) {

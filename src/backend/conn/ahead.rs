@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::Conn;
 use crate::error::Error;
 use crate::wire::split_frame;
+use crate::wire::tag;
 
 const MAX_AHEAD: usize = 256 * 1024;
 
@@ -25,9 +26,9 @@ impl Conn {
             let (mut rest, mut last_row) = (self.link.input(), None);
             while let Some((tag, body)) = split_frame(&mut rest) {
                 match tag {
-                    b'D' => last_row = Some(body).filter(|_| self.has_trailer),
-                    b'E' => return Poll::Ready(Ahead::Failed(Some(Error::from_body(body)))),
-                    b'Z' => return Poll::Ready(Ahead::Ended(last_row.map(Bytes::copy_from_slice))),
+                    tag::DATA_ROW => last_row = Some(body).filter(|_| self.has_trailer),
+                    tag::ERROR_RESPONSE => return Poll::Ready(Ahead::Failed(Some(Error::from_body(body)))),
+                    tag::READY_FOR_QUERY => return Poll::Ready(Ahead::Ended(last_row.map(Bytes::copy_from_slice))),
                     _ => {}
                 }
             }

@@ -17,7 +17,7 @@ use crate::sql::text::Text;
 use crate::wire::charset::Charset;
 use crate::wire::nested::{self, Layout, Rewriter};
 use crate::wire::request::{self, Bind, Value};
-use crate::wire::{Frame, Link, Reader, oid};
+use crate::wire::{Frame, Link, Reader, oid, tag};
 
 const INVALID: &[u8] = b"\xff";
 
@@ -27,7 +27,7 @@ fn frame(tag: u8, body: impl Into<Bytes>) -> Frame {
 
 /// A Parse that fails at once.
 pub(super) fn failing_message() -> Frame {
-    frame(b'P', [b"keyway\0", INVALID, b"\0\0\0"].concat())
+    frame(tag::PARSE, [b"keyway\0", INVALID, b"\0\0\0"].concat())
 }
 
 /// Converts the text inside binary values.
@@ -101,7 +101,7 @@ impl Transcoder {
         if let Errand::Describing { bind, parameters, results } = std::mem::replace(&mut self.errand, Errand::None) {
             // With no description, the session is skipping messages after an error.
             let converted = parameters.zip(results).and_then(|(types, results)| self.bind(&bind, &types, results));
-            return Ok(Some(frame(b'B', converted.unwrap_or(bind))));
+            return Ok(Some(frame(tag::BIND, converted.unwrap_or(bind))));
         }
         // The session finds what is malformed.
         Ok(link.take()?.map(|original| self.convert_request(&original).unwrap_or(original)))
@@ -109,50 +109,50 @@ impl Transcoder {
 
     fn convert_request(&mut self, Frame { tag, body }: &Frame) -> Option<Frame> {
         let (was_idle, mut reader) = (self.idle, Reader(body));
-        self.in_query = *tag == b'Q' || (self.in_query && matches!(tag, b'd' | b'c'));
-        self.idle &= !matches!(tag, b'Q' | b'P' | b'B' | b'E');
-        match tag {
-            b'Q' => {
+        self.in_query = *tag == tag::QUERY || (self.in_query && matches!(*tag, tag::COPY_DATA | tag::COPY_DONE));
+        self.idle &= !matches!(*tag, tag::QUERY | tag::PARSE | tag::BIND | tag::EXECUTE);
+        match *tag {
+            tag::QUERY => {
                 let sql = self.sql(reader.string().ok()?);
-                let query = frame(b'Q', [&sql[..], b"\0", reader.0].concat());
+                let query = frame(tag::QUERY, [&sql[..], b"\0", reader.0].concat());
                 (self.in_execute, self.columns) = (false, None);
                 let gives_rows = is_query(&sql) || Text::from_bytes(&sql, true).is_ok_and(|text| text.is(0, "copy"));
                 if !(was_idle && gives_rows && shape::statements(&sql, true).len() == 1) {
                     return Some(query);
                 }
                 self.errand = Errand::Opening;
-                self.queue.extend([frame(b'B', vec![0; 8]), frame(b'E', vec![0; 5]), query]);
-                Some(frame(b'P', vec![0; 4]))
+                self.queue.extend([frame(tag::BIND, vec![0; 8]), frame(tag::EXECUTE, vec![0; 5]), query]);
+                Some(frame(tag::PARSE, vec![0; 4]))
             }
-            b'P' => {
+            tag::PARSE => {
                 let (name, sql) = (reader.string().ok()?, self.sql(reader.string().ok()?));
-                Some(frame(b'P', [name, b"\0", &sql, b"\0", reader.0].concat()))
+                Some(frame(tag::PARSE, [name, b"\0", &sql, b"\0", reader.0].concat()))
             }
-            b'B' => {
+            tag::BIND => {
                 let statement = Bind::read(body).ok()?.statement;
                 self.errand = Errand::Describing { bind: body.clone(), parameters: None, results: None };
-                Some(frame(b'D', [b"S", &statement[..], b"\0"].concat()))
+                Some(frame(tag::DESCRIBE, [b"S", &statement[..], b"\0"].concat()))
             }
-            b'E' => {
+            tag::EXECUTE => {
                 (self.in_execute, self.columns) = (true, self.portals.get(reader.string().ok()?).cloned());
                 None
             }
-            b'C' if reader.u8().ok()? == b'P' => {
+            tag::CLOSE if reader.u8().ok()? == b'P' => {
                 self.portals.remove(reader.string().ok()?);
                 None
             }
             // The data ends at its first bad character.
-            b'd' if self.bad_input.is_some() => Some(frame(b'd', Bytes::new())),
-            b'd' => Some(self.copy_data(body)),
-            b'c' if !self.cut.is_empty() => {
+            tag::COPY_DATA if self.bad_input.is_some() => Some(frame(tag::COPY_DATA, Bytes::new())),
+            tag::COPY_DATA => Some(self.copy_data(body)),
+            tag::COPY_DONE if !self.cut.is_empty() => {
                 let cut = std::mem::take(&mut self.cut);
                 self.bad_input = self.bad_input.take().or(self.charset.decode(&cut, &mut BytesMut::new()).err());
-                self.queue.push_back(frame(b'c', body.clone()));
-                Some(frame(b'd', INVALID))
+                self.queue.push_back(frame(tag::COPY_DONE, body.clone()));
+                Some(frame(tag::COPY_DATA, INVALID))
             }
-            b'f' => {
+            tag::COPY_FAIL => {
                 let mut reason = BytesMut::new();
-                self.charset.decode(body, &mut reason).ok().map(|()| frame(b'f', reason))
+                self.charset.decode(body, &mut reason).ok().map(|()| frame(tag::COPY_FAIL, reason))
             }
             _ => None,
         }
@@ -222,6 +222,6 @@ impl Transcoder {
                 out.put_slice(INVALID);
             }
         }
-        frame(b'd', out)
+        frame(tag::COPY_DATA, out)
     }
 }

@@ -8,7 +8,7 @@ use crate::error::{Error, Result, code, field};
 use crate::wire::charset::UNTRANSLATABLE;
 use crate::wire::nested::{self, put_sized};
 use crate::wire::response::{self, Field, Severity};
-use crate::wire::{Reader, oid, put_body, put_frame, row};
+use crate::wire::{Reader, oid, put_body, put_frame, row, tag};
 
 const HEADER: usize = 5;
 const MACHINES_ENCODING: &[u8] = b"UTF8";
@@ -36,9 +36,11 @@ impl Transcoder {
 
     fn is_for_errand(&mut self, tag: u8, body: &[u8]) -> bool {
         match (&mut self.errand, tag) {
-            (Errand::Opening, b'1' | b'2' | b'I') => {}
-            (Errand::Describing { parameters, .. }, b't') => *parameters = response::read_parameter_types(body).ok(),
-            (Errand::Describing { parameters: Some(_), results, .. }, b'T' | b'n') => {
+            (Errand::Opening, tag::PARSE_COMPLETE | tag::BIND_COMPLETE | tag::EMPTY_QUERY_RESPONSE) => {}
+            (Errand::Describing { parameters, .. }, tag::PARAMETER_DESCRIPTION) => {
+                *parameters = response::read_parameter_types(body).ok()
+            }
+            (Errand::Describing { parameters: Some(_), results, .. }, tag::ROW_DESCRIPTION | tag::NO_DATA) => {
                 let fields = Field::read_all(body).ok();
                 let is_show = |fields: &Vec<Field>| matches!(&fields[..], [only] if only.name == b"client_encoding");
                 self.show = if fields.as_ref().is_some_and(is_show) { Show::Perhaps } else { Show::No };
@@ -51,24 +53,28 @@ impl Transcoder {
 
     fn reply(&mut self, tag: u8, body: &[u8], out: &mut BytesMut) -> Result<()> {
         if self.show == Show::Held {
-            let name = if (tag, body) == (b'C', b"SHOW\0") { self.charset.name.as_bytes() } else { MACHINES_ENCODING };
-            put_frame(out, b'D', |out| row::put_row(out, [Some(name)]));
+            let name = if (tag, body) == (tag::COMMAND_COMPLETE, b"SHOW\0") {
+                self.charset.name.as_bytes()
+            } else {
+                MACHINES_ENCODING
+            };
+            put_frame(out, tag::DATA_ROW, |out| row::put_row(out, [Some(name)]));
             self.show = Show::Perhaps;
         }
         match tag {
-            b'E' => self.error(body, out),
-            b'Z' => self.ready(body, out),
-            b'S' => put_frame(out, tag, |out| self.charset.encode_roughly(body, out)),
-            b'A' => self.notification(body, out),
+            tag::ERROR_RESPONSE => self.error(body, out),
+            tag::READY_FOR_QUERY => self.ready(body, out),
+            tag::PARAMETER_STATUS => put_frame(out, tag, |out| self.charset.encode_roughly(body, out)),
+            tag::NOTIFICATION_RESPONSE => self.notification(body, out),
             _ if self.fault.is_some() => {}
-            b'N' => put_frame(out, tag, |out| self.charset.encode_roughly(body, out)),
-            b'D' if self.show == Show::Perhaps && row::fields(body).eq([Some(MACHINES_ENCODING)]) => {
+            tag::NOTICE_RESPONSE => put_frame(out, tag, |out| self.charset.encode_roughly(body, out)),
+            tag::DATA_ROW if self.show == Show::Perhaps && row::fields(body).eq([Some(MACHINES_ENCODING)]) => {
                 self.show = Show::Held;
             }
-            b'D' => try_frame(out, tag, |out| self.row(body, out))?,
-            b'T' => try_frame(out, tag, |out| self.description(body, out))?,
-            b'd' => try_frame(out, tag, |out| self.copy_row(body, out))?,
-            b'G' | b'H' => {
+            tag::DATA_ROW => try_frame(out, tag, |out| self.row(body, out))?,
+            tag::ROW_DESCRIPTION => try_frame(out, tag, |out| self.description(body, out))?,
+            tag::COPY_DATA => try_frame(out, tag, |out| self.copy_row(body, out))?,
+            tag::COPY_IN_RESPONSE | tag::COPY_OUT_RESPONSE => {
                 put_body(out, tag, body);
                 self.cut.clear();
                 if body.first() == Some(&1) {
@@ -171,11 +177,11 @@ impl Transcoder {
         if self.idle {
             self.portals.clear();
         }
-        put_body(out, b'Z', status);
+        put_body(out, tag::READY_FOR_QUERY, status);
     }
 
     fn notification(&self, body: &[u8], out: &mut BytesMut) {
-        let sent = try_frame(out, b'A', |out| {
+        let sent = try_frame(out, tag::NOTIFICATION_RESPONSE, |out| {
             out.put_slice(Reader(body).bytes(4)?);
             self.charset.encode(&body[4..], out)
         });

@@ -26,6 +26,7 @@ use crate::moves::changes::Datum;
 use crate::sql::quote;
 use crate::txn::moment::{self, Reader};
 use crate::wire::put_body;
+use crate::wire::tag;
 
 /// A step that takes no longer than this leaves little for the hold.
 const SHORT_STEP: Duration = Duration::from_millis(100);
@@ -126,13 +127,13 @@ impl<'a> Filler<'a> {
         for pair @ Pair { name, shadow, .. } in &self.pairs {
             let proxy = &mut self.proxy;
             proxy.query(format!("COPY {} ({}) FROM STDIN", shadow.name, shadow.column_list()).as_bytes());
-            while poll_fn(|cx| proxy.poll_reply(cx)).await?.tag != b'G' {}
+            while poll_fn(|cx| proxy.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
             let (mut rows, mut chunk, mut count, mut said_at) = (pin!(pair.rows()), BytesMut::new(), 0, Instant::now());
             while let Some(row) = rows.try_next().await? {
                 chunk.extend_from_slice(&row);
                 count += 1;
                 if chunk.len() >= CHUNK {
-                    put_body(&mut proxy.link.output, b'd', &chunk.split());
+                    put_body(&mut proxy.link.output, tag::COPY_DATA, &chunk.split());
                     proxy.send_copy_data().await?;
                     if said_at.elapsed() > SAY_EVERY {
                         (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(count)));
@@ -140,7 +141,7 @@ impl<'a> Filler<'a> {
                     }
                 }
             }
-            put_body(&mut proxy.link.output, b'd', &chunk);
+            put_body(&mut proxy.link.output, tag::COPY_DATA, &chunk);
             proxy.end_copy(true);
             proxy.finish().await?;
             proxy.run(&format!("ANALYZE {}", shadow.name)).await?;
