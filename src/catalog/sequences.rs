@@ -1,5 +1,6 @@
 //! Keeping each machine to its share of a sequence, apart from the client's transaction.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
@@ -8,6 +9,7 @@ use tokio::time::sleep;
 use super::{CONTROL_LIMIT, Catalog};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineSet};
+use crate::sql::quote;
 
 /// Other draws queue behind each try.
 const BEGIN: &str = "BEGIN; SET LOCAL lock_timeout = '100ms'; SELECT keyway.commit_durably()";
@@ -41,6 +43,21 @@ impl Catalog {
         };
         if let Err(error) = realign().await {
             tracing::warn!("cannot return home to its share of a sequence: {}", error.message());
+        }
+    }
+
+    /// Has home draw past these values.
+    pub async fn skip_values(&self, sequence: &str, values: &RangeInclusive<i64>) {
+        let (name, least, greatest) = (quote::literal(sequence), values.start(), values.end());
+        let sql = format!(
+            "SET LOCAL lock_timeout = '100ms'; \
+             SELECT keyway.lift_sequence(s, CASE WHEN step > 0 THEN {greatest} ELSE {least} END) \
+             FROM keyway.sequence s WHERE relation = to_regclass({name})"
+        );
+        let skip = async || -> Result<()> { Ok(self.control(HOME).await?.batch_execute(&sql).await?) };
+        // While it is locked, the change has not been rolled back.
+        if let Some(error) = skip().await.err().filter(|error| error.code() != code::LOCK_NOT_AVAILABLE) {
+            tracing::warn!("cannot skip the values that a transaction drew: {}", error.message());
         }
     }
 

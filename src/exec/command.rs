@@ -10,6 +10,7 @@ use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::{self, Access, Route};
 use crate::sql::command::{self, Command, Control};
+use crate::sql::names::Draws;
 use crate::sql::shape;
 use crate::sql::text::Text;
 use crate::txn::{State, View};
@@ -204,6 +205,7 @@ impl Executor {
             Control::RollbackTo(name) => {
                 needs_block("ROLLBACK TO SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.roll_back_to(&name)).await?;
+                self.skip_undone_draws().await;
                 self.undo(self.txn.depth());
                 self.savepoint_end = Some(SavepointEnd::Undone(self.txn.depth()));
                 self.context.take_if(|context| context.private);
@@ -218,6 +220,7 @@ impl Executor {
 
     pub async fn roll_back(&mut self) {
         self.txn.roll_back().await;
+        self.skip_undone_draws().await;
         self.undo(0);
         self.forget_transaction();
     }
@@ -363,7 +366,8 @@ impl Executor {
             return self
                 .with_job(call, async |executor, job, machines| {
                     let machine = job.route.machine_of_call(machines)?;
-                    executor.run_code_on(machine, call, text.sql, job.route, job.context).await
+                    let draws = job.context.names().reach_of_code(text.sql).conduct.draws;
+                    executor.run_code_on(machine, call, &draws, job.route, job.context).await
                 })
                 .await;
         }
@@ -373,24 +377,25 @@ impl Executor {
             block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
         let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
         let (route, machine) = Route::of_code(reach, keyed)?;
-        self.run_code_on(machine, call, block.unwrap_or(text.sql), &route, &context).await
+        let draws = context.names().reach_of_code(block.unwrap_or(text.sql)).conduct.draws;
+        self.run_code_on(machine, call, &draws, &route, &context).await
     }
 
+    /// `draws` has the sequences that literals name, which a route leaves to each execution.
     pub(super) async fn run_code_on(
         &mut self,
         machine: crate::placement::MachineId,
         call: Call<'_>,
-        code: &str,
+        draws: &Draws,
         route: &Route,
         context: &super::context::Context,
     ) -> Result<Outcome> {
         if route.has_effects() {
             self.open_transaction();
         }
-        // A route leaves the sequences that its literals name to each execution.
-        let (only, conduct) = (MachineSet::only(machine), context.names().reach_of_code(code).conduct);
-        self.interleave_sequences(&conduct.draws, only, context).await?;
-        self.watch_code(&conduct.draws, context).await;
+        let only = MachineSet::only(machine);
+        self.interleave_sequences(draws, only, context).await?;
+        self.watch_code(draws, context).await;
         self.before_effects(call, route, context).await?;
         self.enlist(only, route.access, context).await?;
         let outcome = self.direct(call, machine, context).await;

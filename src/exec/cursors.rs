@@ -6,13 +6,14 @@ use std::rc::Rc;
 
 use super::fetch::OwnCursor;
 use super::observe;
+use super::sequences::with_literals;
 use super::statement::{Call, Description, Outcome};
 use super::{Context, Executor};
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{Declare, Motion};
-use crate::sql::names::Reach;
+use crate::sql::names::{Draws, Reach};
 use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::request::Value;
@@ -28,8 +29,8 @@ pub(super) struct SqlCursor {
 }
 
 enum Place {
-    /// With its query's route, if each FETCH may have effects to follow up.
-    Machine(MachineId, Option<Rc<Route>>),
+    /// With its query's route and draws, if each FETCH may have effects to follow up.
+    Machine(MachineId, Option<Rc<(Route, Draws)>>),
     Proxy(Box<OwnCursor>),
     /// A FETCH is using it, or has failed.
     Spoiled,
@@ -53,7 +54,9 @@ impl Executor {
             .with_job(query, async |executor, job, machines| {
                 let machines = job.fallback.unwrap_or(machines);
                 let needed = if hold { machines.union(MachineSet::only(HOME)) } else { machines };
-                let route = Some(job.route).filter(|own| own.has_effects() || own.reach.conduct.leftovers.any());
+                let draws = with_literals(&job.route.reach.conduct.draws, &job.values, job.context.names());
+                let route = Some(job.route)
+                    .filter(|own| own.has_effects() || own.reach.conduct.leftovers.any() || !draws.is_empty());
                 let needs_statement = |own: &Route| {
                     let Reach { changes_rules, reads_last_value, .. } = own.reach;
                     own.has_effects() && (hold || changes_rules || reads_last_value || !own.config_calls.is_empty())
@@ -76,7 +79,10 @@ impl Executor {
                 let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
                 let machine = executor.enlist_one(needed, job.route.access, job.context).await?;
                 executor.direct(call, machine, job.context).await?;
-                Ok(Place::Machine(machine, route.filter(|_| !hold).cloned().map(Rc::new)))
+                Ok(Place::Machine(
+                    machine,
+                    route.filter(|_| !hold).map(|own| Rc::new((own.clone(), draws.into_owned()))),
+                ))
             })
             .await?;
         let depth = (self.txn.state() != State::Idle).then(|| self.txn.depth());
@@ -115,8 +121,9 @@ impl Executor {
             }
             let call = Call { statement: &statement, ..call };
             return match self.cursors.get(name).map(|cursor| &cursor.place) {
-                Some(Place::Machine(_, Some(route))) => {
-                    self.run_code_on(machine, call, "", &Rc::clone(route), &context).await
+                Some(Place::Machine(_, Some(query))) => {
+                    let (route, draws) = &*Rc::clone(query);
+                    self.run_code_on(machine, call, draws, route, &context).await
                 }
                 _ => self.direct(call, machine, &context).await,
             };
@@ -154,6 +161,20 @@ impl Executor {
         self.client.owe_description(Some(&fields), Default::default());
         self.client.acknowledge();
         Ok(true)
+    }
+
+    /// A machine doesn't know a cursor that the proxy keeps.
+    pub(super) fn blame_cursor(&self, error: Error) -> Error {
+        let is_named = |(name, own): (&String, &SqlCursor)| {
+            matches!(own.place, Place::Proxy(_)) && error.message().contains(&format!("\"{name}\""))
+        };
+        if error.code() != code::UNKNOWN_PORTAL || !self.cursors.iter().any(is_named) {
+            return error;
+        }
+        Error::refusal(
+            "WHERE CURRENT OF and functions can't use a cursor that spans machines",
+            "Name the row by its primary key.",
+        )
     }
 
     pub fn has_cursor(&self, name: &[u8]) -> bool {

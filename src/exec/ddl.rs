@@ -111,6 +111,11 @@ impl Executor {
         if self.txn.pins && is_temporary(text, &context)? {
             return self.on_home_alone(text, &context).await;
         }
+        let altered = definition.alters.as_ref().filter(|_| rewrites).and_then(|name| context.names().relation(name));
+        if altered.is_some_and(|table| table.placement == Placement::Reference || table.key().is_some()) {
+            let draws = context.names().reach_of_code(text.sql).conduct.draws;
+            self.interleave_sequences(&draws, context.snapshot.map.machines(), &context).await?;
+        }
         let is_first = !self.txn.may_have_written();
         let context = self.begin_change(exact).await?;
         let all = context.snapshot.map.machines();

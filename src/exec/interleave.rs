@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Context, Executor};
+use crate::aside::aside;
 use crate::error::Result;
 use crate::placement::{HOME, MachineSet};
 use crate::sql::names::Draws;
@@ -16,21 +17,35 @@ impl Executor {
         machines: MachineSet,
         context: &Context,
     ) -> Result<bool> {
-        let free = context.snapshot.schema.free_sequences.iter();
-        let names: Vec<&String> = free.filter(|name| draws.computed || draws.anywhere.contains(*name)).collect();
+        let schema = &context.snapshot.schema;
+        // One that cycles can't be interleaved, and a name that is only computed is most likely another's.
+        let may_draw = |name: &&String| {
+            draws.anywhere.contains(*name) || draws.computed && !schema.cycling_sequences.contains(name)
+        };
+        let names: Vec<&String> = schema.free_sequences.iter().filter(may_draw).collect();
         if names.is_empty() || machines.minus(MachineSet::only(HOME)).is_empty() {
             return Ok(false);
         }
-        let names = quote::text_array(names);
-        let request = format!("SELECT pg_catalog.set_config('keyway.interleaving', {names}::pg_catalog.text, true)");
+        let list = quote::text_array(names.iter().copied());
+        let request = format!("SELECT pg_catalog.set_config('keyway.interleaving', {list}::pg_catalog.text, true)");
         // No other transaction could see a sequence that this one has made, or alter one that it has drawn from.
-        if self.changes.schema || self.has_locked_on_home(&names).await? {
+        if self.changes.schema || self.has_locked_on_home(&list).await? {
+            self.sequences.undoable.extend(names.into_iter().map(|name| (name.clone(), None)));
             let context = self.begin_change(false).await?;
             self.ask(HOME, &request, &[]).await?;
             return self.reconcile(&context).await.map(|()| true);
         }
         let (catalog, patience) = (Arc::clone(&self.worker.cluster.catalog), self.patience());
         self.client.unless_interrupted(self.clock.within(catalog.interleave(&request, patience))).await.map(|()| true)
+    }
+
+    /// A rollback returns a sequence that this transaction has interleaved to where it stood, though a draw is for good.
+    pub(super) async fn skip_undone_draws(&self) {
+        for (name, drawn) in &self.sequences.undoable {
+            if let Some(drawn) = drawn {
+                aside(|| self.worker.cluster.catalog.skip_values(name, drawn)).await;
+            }
+        }
     }
 
     async fn has_locked_on_home(&mut self, names: &str) -> Result<bool> {

@@ -471,7 +471,7 @@ impl Executor {
 
     /// Cleans up after an error, and gives what the client should be told.
     pub async fn fail(&mut self, error: Error) -> Error {
-        let error = self.blame_deadlock(error);
+        let error = self.blame_cursor(self.blame_deadlock(error));
         let mut error = self.clock.blame(error);
         if self.txn.state() == State::Idle {
             error = self.txn.in_doubt(error);

@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::rising;
@@ -17,6 +18,7 @@ use crate::plan::Access;
 use crate::sql::constant;
 use crate::sql::names::{Draws, Names};
 use crate::sql::quote;
+use crate::wire::oid;
 
 /// The name under which a machine reports `lastval`.
 const LAST: &str = "";
@@ -31,6 +33,8 @@ pub(super) struct Sequences {
     last: Option<String>,
     /// What the running statement needs.
     watch: Option<Watch>,
+    /// Those that the transaction has interleaved, with the span of what it has drawn since.
+    pub undoable: BTreeMap<String, Option<RangeInclusive<i64>>>,
 }
 
 #[derive(Default)]
@@ -58,12 +62,17 @@ impl Watch {
     }
 }
 
-/// With the sequences that this execution's literals name.
+/// With the sequences that this execution's literals and parameters name.
 pub(super) fn with_literals<'a>(draws: &'a Draws, values: &constant::Values<'_>, names: Names<'_>) -> Cow<'a, Draws> {
     let mut all = Cow::Borrowed(draws);
     for token in draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
         let name = quote::unquote_string(&values.sql[token.range()], values.standard_strings);
         all.to_mut().add_named(name.as_deref().and_then(|name| str::from_utf8(name).ok()), names);
+    }
+    for &index in &draws.parameters {
+        let is_text = values.types.get(index).is_some_and(|own| [oid::TEXT, oid::VARCHAR].contains(own));
+        let name = values.arguments.get(index).filter(|own| is_text || !own.binary).and_then(|own| own.bytes);
+        all.to_mut().add_named(name.and_then(|name| str::from_utf8(name).ok()), names);
     }
     all
 }
@@ -82,6 +91,9 @@ impl Sequences {
     }
 
     fn learn(&mut self, mut drawn: Values) {
+        for (span, &value) in self.undoable.iter_mut().filter_map(|(name, span)| Some((span, drawn.get(name)?))) {
+            *span = Some(span.take().map_or(value..=value, |own| value.min(*own.start())..=value.max(*own.end())));
+        }
         if let Some(last) = drawn.remove(LAST) {
             let source = drawn.iter().find(|(_, value)| **value == last).map_or(LAST, |(name, _)| name).to_owned();
             drawn.insert(source.clone(), last);
@@ -109,7 +121,7 @@ impl Executor {
     pub(super) async fn watch_sequences(&mut self, job: &Job<'_>, machines: MachineSet) {
         let Needs { question, recalls, .. } = job.needs;
         let draws = with_literals(&job.route.reach.conduct.draws, &job.values, job.context.names());
-        let question = if draws.literals.is_empty() { question.clone() } else { Some(draws.query().into()) };
+        let question = if matches!(draws, Cow::Owned(_)) { Some(draws.query().into()) } else { question.clone() };
         if question.is_some() || *recalls {
             let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
             // Its commit makes the draws durable.

@@ -279,6 +279,7 @@ impl Executor {
             self.context = None;
         }
         self.cursors.retain(|_, cursor| cursor.held);
+        self.sequences.undoable.clear();
     }
 
     pub(super) async fn discard_all(&mut self) -> Result<()> {

@@ -97,6 +97,7 @@ fn read_sql(turn: &Turn<'_>, table: &Table, columns: &str) -> String {
 fn compared_columns(table: &Table) -> String {
     let compared = |column: &Column| match quote::name(&column.name) {
         name if column.base_type.ends_with("xml") => format!("ltrim(format('%s', {name}), chr(10)), {name} IS NULL"),
+        name if column.base_type.ends_with("xml[]") => format!("translate({name}::text, chr(10) || '\"', '')"),
         name => name,
     };
     table.columns.iter().map(compared).collect::<Vec<_>>().join(", ")

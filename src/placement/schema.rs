@@ -17,6 +17,8 @@ pub struct Schema {
     pub has_probed_index: bool,
     /// The sequences that no table owns, and that only home has drawn from so far.
     pub free_sequences: Vec<String>,
+    /// The sequences that soon start over.
+    pub cycling_sequences: Vec<String>,
     /// The interleaved sequences of which a connection keeps several values.
     pub cached_sequences: Vec<String>,
     user: Definitions,
@@ -196,8 +198,9 @@ pub enum Trait {
     Configuration,
     /// No replica has its rows.
     Unlogged,
-    /// These two are as in `Schema`'s lists of sequences.
+    /// These three are as in `Schema`'s lists of sequences.
     Free,
+    Cycles,
     Cached,
 }
 
@@ -377,7 +380,8 @@ impl Schema {
         let has_probed_index = user.relations.iter().any(|relation| !relation.probed.is_empty());
         let sequences =
             |wanted| user.relations.iter().filter(|own| own.has(wanted)).flat_map(|own| own.sequence.clone()).collect();
-        let (free_sequences, cached_sequences) = (sequences(Trait::Free), sequences(Trait::Cached));
+        let [free_sequences, cycling_sequences, cached_sequences] =
+            [Trait::Free, Trait::Cycles, Trait::Cached].map(sequences);
         for relation in std::mem::take(&mut user.relations) {
             relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
         }
@@ -388,6 +392,7 @@ impl Schema {
             acts_only_by_name,
             has_probed_index,
             free_sequences,
+            cycling_sequences,
             cached_sequences,
             user: user.into(),
             builtin,

@@ -8,12 +8,25 @@ use super::names::Names;
 use super::quote;
 use super::session::{self, Replacement};
 use super::text::Text;
-use super::tree::{Action, Query};
+use super::tree::{Action, Expr, Kind, Query};
 use super::walk::Node;
 use crate::error::{Error, Result};
 use crate::placement::schema::{Column, Placement, Relation, Trait};
+use crate::wire::oid;
 
 const MAX_DEPTH: usize = 100;
+const WITH_EQUALITY: &[u32] =
+    &[oid::BOOL, oid::FLOAT4, oid::FLOAT8, oid::NUMERIC, oid::TIME, oid::INTERVAL, oid::JSONB];
+const TAKE_RECORDS: &[&str] = &[
+    "count",
+    "row_to_json",
+    "to_json",
+    "to_jsonb",
+    "json_agg",
+    "jsonb_agg",
+    "json_build_object",
+    "jsonb_build_object",
+];
 
 /// A statement with those clocks written out.
 pub struct Shown {
@@ -95,6 +108,9 @@ impl Rewriter<'_> {
             if !view.has(Trait::SecurityInvoker) && bases(view, names).iter().any(|own| own.has(Trait::RowSecurity)) {
                 return Err(own_time(&format!("view \"{}\"", view.name), "Set security_invoker on the view."));
             }
+            if self.needs_row_type(view) {
+                return Err(own_time(&format!("view \"{}\"", view.name), "Select its columns instead of whole rows."));
+            }
             let inner = shown(&Text::new(definition, true), Names { path: &[], temporary: &[], ..names })?;
             let query = self.stored(inner.as_ref().map_or(definition, |own| &own.sql));
             let start = at - usize::from(text.follows(at, &["only"]));
@@ -105,6 +121,23 @@ impl Rewriter<'_> {
             self.needs_more = true;
         }
         Ok(())
+    }
+
+    /// Written out, a view's rows are plain records, which only some functions can't tell from rows of its type.
+    fn needs_row_type(&self, view: &Relation) -> bool {
+        let Ok(tree) = bind(self.text, self.names, MAX_DEPTH) else { return false };
+        let mut scans = Node::Query(&tree.query).tables();
+        scans.retain(|table| table.relation().is_some_and(|own| own.family == view.family));
+        let is_row = |expr: &Expr| matches!(expr.kind, Kind::WholeRow(rel) if scans.iter().any(|own| own.rel == rel));
+        let (mut rows, mut harmless) = (0, 0);
+        Node::Query(&tree.query).any_expr(|expr| {
+            rows += usize::from(is_row(expr));
+            if matches!(&expr.kind, Kind::Call(call) if TAKE_RECORDS.contains(&call.name.as_str())) {
+                harmless += expr.args.iter().filter(|own| is_row(own)).count();
+            }
+            false
+        });
+        rows > harmless
     }
 
     fn write(&mut self, target: usize, table: &Relation) -> Result<()> {
@@ -157,9 +190,14 @@ impl Rewriter<'_> {
             insertion.columns.clone().unwrap_or_else(|| first(self.width(target).unwrap_or(usize::MAX)));
         let missing = table.columns.iter().filter(|column| !given.contains(&column.name));
         // Not every type has the equality that these need.
-        let compares = ["distinct", "union", "intersect", "except"].into_iter().any(|word| text.mentions(word));
+        let compares = (source..text.len()).any(|at| {
+            text.after(at, "select distinct").is_some_and(|next| !text.is(next, "on"))
+                || text.is_any(at, &["intersect", "except"])
+                || text.is(at, "union") && !text.is(at + 1, "all")
+        });
+        let has_equality = |own: &Column| own.key_kind.is_some() || WITH_EQUALITY.contains(&own.type_oid);
         let fits_select_list =
-            !compares || missing.clone().all(|own| own.key_kind.is_some() || clock_default(own, self.names).is_none());
+            !compares || missing.clone().all(|own| has_equality(own) || clock_default(own, self.names).is_none());
         let (columns, defaults): (Vec<String>, Vec<String>) = missing
             .filter_map(|own| Some((quote::name(&own.name), self.stored(clock_default(own, self.names)?))))
             .unzip();

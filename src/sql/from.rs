@@ -71,8 +71,8 @@ pub fn as_subquery(text: &Text<'_>, tokens: Range<usize>, [schema, name]: [&str;
     let (end, alias) = (tokens.end, quote::name(name));
     let has_alias = text.name(end).is_some() && !text.is_any(end, ENDS_FROM) && !text.is_any(end, CONTINUES_FROM);
     // A subquery's name has no schema.
-    let is_own = |parts: &[String]| parts.len() == 3 && parts[0] == schema && parts[1] == name;
-    let qualifiers = (0..text.len()).filter(|&at| text.qualified_name(at).is_some_and(|(parts, _)| is_own(&parts)));
+    let is_part = |at: usize, part: &str| text.is(at + 1, ".") && text.name(at).is_some_and(|own| own == part);
+    let qualifiers = (0..text.len()).filter(|&at| is_part(at, schema) && is_part(at + 2, name));
     let subquery = (tokens, format!("({query}) {}", if has_alias { "" } else { &alias }));
     qualifiers.map(|at| (at..at + 3, alias.clone())).chain([subquery]).collect()
 }

@@ -255,6 +255,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
                 SELECT FROM pg_depend JOIN pg_proc p ON (classid, objid) = ('pg_proc'::regclass, p.oid)
                 JOIN pg_language l ON l.oid = prolang WHERE refobjid = e.oid AND provolatile = 'i' AND lanname = 'c')
             UNION ALL SELECT relation, 'free' FROM keyway.sequence WHERE NOT interleaved AND relation NOT IN (SELECT sequence FROM keyway.owned_sequence)
+            UNION ALL SELECT seqrelid, 'cycles' FROM pg_sequence WHERE seqcycle AND seqmax::numeric - seqmin < 1e9
             UNION ALL SELECT seqrelid, 'cached' FROM keyway.sequence JOIN pg_sequence ON seqrelid = relation WHERE interleaved AND seqcache > 1
             UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
             UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid

@@ -57,7 +57,7 @@ BEGIN
 END $$;
 
 -- Fails if a row has one of the batch's values. Gives whether the index has an entry for one all the same: that of a row which
--- is dead, is newer than the snapshot, or isn't committed. A table that is being loaded has no statistics, and any plan
+-- is dead, is newer than the snapshot, or isn't committed. With `locking`, locked rows count as neither. A table that is being loaded has no statistics, and any plan
 -- but a scan of the index would take rows times values.
 CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, locking text) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
@@ -67,14 +67,22 @@ DECLARE
     arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place, format_type(type, -1)), ', ')
                     FROM unnest(own.types) WITH ORDINALITY t (type, place));
     met numeric := keyway.entries_met(own.index_id);
+    matches text := keyway.index_values_sql(own, NULL) || format(
+        CASE cardinality(own.columns) WHEN 1 THEN ' AND %s = ANY (%s)' ELSE ' AND (%s) IN (SELECT * FROM unnest(%s))' END, names, arrays);
+    visible bigint;
+    has_unseen boolean;
     duplicate text;
 BEGIN
-    EXECUTE format('SELECT concat_ws('', '', %s) FROM (%s AND %s AND NOT (%s) LIMIT 1 %s) found', names, keyway.index_values_sql(own, NULL),
-                   format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
+    -- First, since a row that it counts must also be visible to the search.
+    IF locking <> '' THEN
+        EXECUTE format('SELECT count(*) FROM (%s) found', matches) INTO visible USING batch.columns;
+        has_unseen := keyway.entries_met(own.index_id) - met > visible;
+    END IF;
+    EXECUTE format('SELECT concat_ws('', '', %s) FROM (%s AND NOT (%s) LIMIT 1 %s) found', names, matches,
                    CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, locking)
     INTO duplicate USING batch.columns;
     IF duplicate IS NULL THEN
-        RETURN keyway.entries_met(own.index_id) > met;
+        RETURN coalesce(has_unseen, keyway.entries_met(own.index_id) > met);
     ELSIF (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
         PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
                               'Exchange the values in one statement.');
@@ -112,13 +120,24 @@ BEGIN
     -- A value that has just been drawn may not have reached the index yet.
     SELECT EXISTS (SELECT FROM keyway.rival_writers(own, pg_backend_pid(), clock_timestamp()) WHERE is_drawing) INTO is_drawn
     FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
-    RETURN CASE WHEN keyway.find_values(own, batch, '') OR is_drawn THEN keyway.microseconds(clock_timestamp()) END;
+    IF (keyway.find_values(own, batch, '') OR is_drawn) IS NOT TRUE THEN
+        RETURN NULL;
+    END IF;
+    -- Such a lock keeps out other writers, and `probe_again` too.
+    IF NOT EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode IN ('ExclusiveLock', 'AccessExclusiveLock')
+                   AND relation = own.relation) THEN
+        RETURN keyway.microseconds(clock_timestamp());
+    ELSIF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
+        PERFORM keyway.refuse(format('a value for constraint %s may be in a row that is newer than the snapshot', own.name),
+                              'Use READ COMMITTED for a transaction that locks the table and reuses its values.');
+    END IF;
+    RETURN NULL;
 END $$;
 
 -- The same under a new snapshot, for the transaction of `backend`, whose own deleted rows it passes over. Gives
 -- whether a transaction that was writing at that time may still turn out to have one of the values.
 CREATE OR REPLACE FUNCTION keyway.probe_again(sealed text, backend integer, microseconds bigint) RETURNS boolean
-LANGUAGE plpgsql SET jit = off AS $$
+LANGUAGE plpgsql SET jit = off SET lock_timeout = '100ms' AS $$
 DECLARE
     batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, convert_from(decode(substr(sealed, 65), 'base64'), 'UTF8')::jsonb);
     own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
@@ -128,6 +147,8 @@ BEGIN
     SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing INTO rivals FROM keyway.rival_writers(own, backend, since);
     RETURN (keyway.find_values(own, batch, 'FOR KEY SHARE OF new SKIP LOCKED') AND (rivals.have_unclaimed OR rivals.are_drawing)
             OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN true;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.forget_claims() RETURNS void LANGUAGE sql AS $$

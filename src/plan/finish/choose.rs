@@ -46,6 +46,12 @@ impl Planner {
             return self.identity(base)?.into_iter().map(shown).collect::<Option<_>>().ok_or_else(hidden);
         }
         let relation = table.relation().ok_or_else(|| cannot("a write or a row lock on a system catalog"))?;
+        if matches!(relation.placement, Placement::View { .. }) {
+            return Err(Error::refusal(
+                format!("beside sharded tables, rows can't be written or locked through view \"{}\"", relation.name),
+                "Name the view's table instead.",
+            ));
+        }
         let mut columns: Vec<usize> = relation.key().map(|(key, _)| key.to_vec()).unwrap_or_default();
         columns
             .extend(relation.primary_key.iter().filter(|own| relation.key().is_none_or(|(key, _)| !key.contains(own))));

@@ -39,16 +39,22 @@ fn reads_others(query: &Query) -> bool {
 }
 
 /// One value for all that a row of the join takes from the tables that aren't locked.
-fn joined_values(query: &Query) -> Option<Expr> {
+fn joined_values(query: &Query) -> Result<Option<Expr>> {
     let (locked, mut joined) = (query.locked_tables(), query.from().iter().flat_map(From::tables).collect::<Vec<_>>());
     joined.retain(|table| !locked.contains(table) && Node::Table(table).any_table(|own| own.named().is_some()));
+    if joined.iter().any(|table| Node::Table(table).is_volatile()) {
+        return Err(Error::refusal(
+            "across machines, FOR UPDATE and FOR SHARE can't join a subquery that calls a volatile function",
+            "Call the function in the outer select list.",
+        ));
+    }
     let mut values = vec![Expr::sql("true")];
     Node::Query(query).any_expr(|expr| {
         let (Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel)) = expr.kind else { return false };
         values.extend((joined.iter().any(|table| table.rel == rel) && !values.contains(expr)).then(|| expr.clone()));
         false
     });
-    (values.len() > 1).then(|| Expr::template("pg_catalog.md5(CAST(? AS text))", [Expr::new(Kind::Row, values)]))
+    Ok((values.len() > 1).then(|| Expr::template("pg_catalog.md5(CAST(? AS text))", [Expr::new(Kind::Row, values)])))
 }
 
 /// The columns by which a reference row's copies are found.
@@ -77,7 +83,8 @@ impl Planner {
         let tables: Vec<Table> = query.locked_tables().into_iter().cloned().collect();
         let mut identity = tables.iter().map(|table| self.identity(table)).collect::<Result<Vec<_>>>()?.concat();
         // The locking step reads under a later snapshot, so it may take only the rows whose partners haven't changed.
-        identity.extend(joined_values(query));
+        let partners = joined_values(query)?;
+        identity.extend(partners.clone());
         let (first, order_by) = (self.steps.len(), own_order(query));
         let limit = match (&query.limit, query.offset.as_ref().map(Expr::constant)) {
             (None, _) => None,
@@ -104,8 +111,9 @@ impl Planner {
         let present = Query { order_by: Vec::new(), limit: None, ..candidates.clone() };
         let step = if is_sharded { self.step_for(candidates)? } else { self.add_step_where_written(candidates) };
         let choice = Choice { step, identity };
-        // A row that has changed meanwhile was locked for a moment, so SKIP LOCKED may pass over it.
-        let recount = (!skips_locked(query)).then(|| Recount {
+        // A row that has changed meanwhile was locked for a moment, so SKIP LOCKED may pass over it, but not over
+        // one whose partner has.
+        let recount = (!skips_locked(query) || partners.is_some()).then(|| Recount {
             step: if reads_others(query) {
                 self.recount_matches(&choice, present)
             } else {

@@ -188,7 +188,7 @@ impl Planner {
         Node::Query(&query).children(&mut |child| hides_copies |= child.locks_copies());
         if hides_copies {
             self.obstacle = Some(Error::refusal(
-                "in a view or a correlated subquery, FOR UPDATE can't lock a reference row against foreign keys",
+                "through this view or subquery, FOR UPDATE can't lock a reference row against foreign keys",
                 "Use FOR NO KEY UPDATE, or lock the row in a statement of its own.",
             ));
         }

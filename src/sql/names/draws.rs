@@ -14,6 +14,8 @@ pub struct Draws {
     pub anywhere: BTreeSet<String>,
     /// Those of the statement's literals that name one. Statements of one shape differ in them.
     pub literals: Vec<usize>,
+    /// The same for its parameters.
+    pub parameters: Vec<usize>,
     /// It may draw from one that isn't known here, such as a temporary table's.
     pub(super) unknown: bool,
     /// It may draw from one whose name is worked out at run time.
@@ -24,7 +26,12 @@ pub struct Draws {
 
 impl Draws {
     pub fn is_empty(&self) -> bool {
-        self.sequences.is_empty() && self.literals.is_empty() && !self.unknown && !self.computed && !self.read_in_code
+        self.sequences.is_empty()
+            && self.literals.is_empty()
+            && self.parameters.is_empty()
+            && !self.unknown
+            && !self.computed
+            && !self.read_in_code
     }
 
     /// Adds every sequence that the argument of a `nextval` may mean.

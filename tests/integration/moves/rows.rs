@@ -140,7 +140,7 @@ async fn foreign_rows_neither_block_nor_take_a_reference_rows_change() {
 #[tokio::test]
 async fn a_row_with_no_primary_key_is_found_even_if_carrying_it_changed_its_text() {
     let cluster = Cluster::new().await;
-    cluster.sharded("pages", "id", "id int, n int, body xml").await;
+    cluster.sharded("pages", "id", "id int, n int, body xml, parts xml[] DEFAULT ARRAY[E'\\n\\n<a/>'::xml]").await;
     let paused = Paused::at(&cluster, "0-1023", "m2", "move-following").await;
     let add = r#"INSERT INTO pages SELECT id, n, E'<?xml version="1.0"?>\n\n<a/>' FROM generate_series(1, 20) id, generate_series(1, 2) n"#;
     for sql in [add, "UPDATE pages SET n = 3 WHERE n = 1", "DELETE FROM pages WHERE n = 2"] {

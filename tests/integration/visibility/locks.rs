@@ -81,6 +81,11 @@ async fn a_locking_step_reads_its_other_tables_as_the_rest_of_its_statement_did(
             let sql = format!("SELECT a.n + b.n {join} {rest} FOR UPDATE OF cards");
             assert_eq!(overtaken(&sql, &stage.transfer()).await, ["0"], "{sql}");
         }
+        let skipping = format!("SELECT a.n + b.n {join} LIMIT 1 FOR UPDATE OF cards SKIP LOCKED");
+        assert_eq!(overtaken(&skipping, &stage.transfer()).await, ["0"]);
+        let volatile = "SELECT x.r FROM cards, LATERAL (SELECT random() r FROM accounts WHERE id = account) x \
+            LIMIT 1 FOR UPDATE OF cards SKIP LOCKED";
+        assert_eq!(sqlstate(&reader, volatile).await, "0A000");
         let orphans = "SELECT FROM notes WHERE account NOT IN (SELECT id FROM accounts) FOR UPDATE";
         let add = "INSERT INTO accounts VALUES (-5); INSERT INTO notes VALUES (-5)";
         assert_eq!(overtaken(orphans, add).await, [""; 0]);

@@ -6,6 +6,7 @@ use super::*;
 async fn what_names_one_machines_rows_or_objects_is_refused() {
     let cluster = with_items(Cluster::builder()).await;
     cluster.both("CREATE EXTENSION tsm_system_rows; CREATE TYPE stage AS ENUM ('a')").await;
+    cluster.both("CREATE TABLE plain (n int PRIMARY KEY); CREATE VIEW shown AS TABLE plain").await;
     cluster.sharded("trail", "k", "k bigint, source regclass").await;
     cluster.both("INSERT INTO trail SELECT k, 'items' FROM items").await;
     let client = cluster.proxy().await;
@@ -17,6 +18,7 @@ async fn what_names_one_machines_rows_or_objects_is_refused() {
         ("UPDATE pg_enum SET enumlabel = 'b'", "pg_enum"),
         ("DO 'BEGIN DELETE FROM pg_catalog.pg_description WHERE false; END'", "pg_description"),
         ("SELECT relname FROM trail JOIN pg_class c ON c.oid = source", "OIDs"),
+        ("SELECT FROM shown WHERE n IN (SELECT k FROM items) FOR UPDATE", "through view"),
         ("SELECT DISTINCT source::oid FROM trail", "OIDs"),
     ] {
         assert_refused(&client, sql, cause).await;

@@ -22,6 +22,7 @@ async fn an_inserts_defaults_have_the_transactions_time() {
         "INSERT INTO events SELECT * FROM (SELECT generate_series(1, 40)) g",
         "INSERT INTO events (k) (SELECT k FROM events) UNION (VALUES (1000)) RETURNING 1",
         "MERGE INTO events USING (SELECT generate_series(2000, 2040) AS n) s ON k = n WHEN NOT MATCHED THEN INSERT VALUES (n)",
+        "INSERT INTO events (k, token) SELECT DISTINCT ON (g) '7', NULL FROM generate_series(1, 3) g WHERE g IS DISTINCT FROM 2",
         "UPDATE events SET at = DEFAULT, (due, token) = (DEFAULT, DEFAULT) WHERE k > 7",
         "SELECT count(DISTINCT doc::text) FROM events",
         "SELECT count(*), bool_and(at = now() AND due = now() + '1 day') FROM events",
@@ -60,11 +61,14 @@ async fn a_view_has_it_for_whoever_may_read_its_tables() {
         "SELECT count(DISTINCT at) FROM (TABLE nested UNION ALL SELECT s.* FROM items JOIN stamped s USING (k)) u",
         "UPDATE items SET n = 0 FROM stamped s WHERE s.k = items.k AND at = now() RETURNING 1",
         "BEGIN; SELECT FROM items WHERE k = 1; DECLARE c CURSOR FOR SELECT at = now() FROM stamped WHERE k = 3; FETCH c",
+        "SELECT count(DISTINCT to_jsonb(s) -> 'at') FROM stamped s",
+        "SELECT count(*) FROM (SELECT public.stamped.* FROM public.stamped) s",
         "DELETE FROM items USING nested WHERE at <> now() RETURNING 1",
     ];
     assert_same(&cluster, &statements).await;
 
     let (admin, clerk) = (cluster.proxy().await, cluster.proxy_login().user("clerk").connect().await);
+    assert_refused(&admin, "SELECT pg_typeof(s) FROM stamped s", "reads the clock").await;
     assert_eq!(sqlstate(&clerk, "TABLE stamped").await, "42501");
     run(&admin, "GRANT SELECT ON stamped TO clerk").await;
     assert_eq!(value(&clerk, "SELECT k FROM stamped WHERE k = 3").await, "3");

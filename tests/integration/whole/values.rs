@@ -284,3 +284,54 @@ async fn no_change_to_a_sequence_has_two_machines_give_one_value() {
     )
     .await;
 }
+
+#[tokio::test]
+async fn no_rollback_takes_back_the_first_draws_on_other_machines() {
+    let cluster = with_items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    for (options, start, undo) in [
+        ("", "SELECT nextval('s')", "ROLLBACK"),
+        ("", "SELECT nextval('s'); SAVEPOINT a", "ROLLBACK TO a"),
+        ("INCREMENT -1", "CREATE TABLE other ()", "ROLLBACK"),
+    ] {
+        run(&client, &format!("DROP SEQUENCE IF EXISTS s; CREATE SEQUENCE s {options}")).await;
+        run(&client, &format!("BEGIN; {start}")).await;
+        let undone = rows(&client, "SELECT nextval('s') FROM items").await;
+        run(&client, undo).await;
+        let later = rows(&client, "SELECT nextval('s') FROM generate_series(1, 100)").await;
+        assert!(later.iter().all(|value| !undone.contains(value)), "{start}: {undone:?}, then {later:?}");
+        run(&client, "COMMIT").await;
+    }
+}
+
+#[tokio::test]
+async fn a_draw_interleaves_just_the_sequence_that_it_names() {
+    let (cluster, [_, b, ..]) = with_notes().await;
+    cluster
+        .both("CREATE SEQUENCE tick MAXVALUE 99 CYCLE; CREATE SEQUENCE receipts; CREATE SEQUENCE s; CREATE SEQUENCE t")
+        .await;
+    let client = cluster.proxy().await;
+    run(&client, &format!("INSERT INTO notes VALUES (nextval(pg_get_serial_sequence('notes', 'id')), {b})")).await;
+    let by_parameter = format!("SELECT nextval($1::text) FROM notes WHERE k = {b}");
+    assert_eq!(client.query(&by_parameter, &[&"s"]).await.unwrap().len(), 1);
+    run(&client, "ALTER TABLE notes ADD n bigint DEFAULT nextval('t')").await;
+    let by_cursor = [
+        "SELECT nextval('receipts'), nextval('receipts')",
+        "BEGIN; DECLARE c CURSOR FOR SELECT nextval('receipts') FROM generate_series(1, 3); FETCH ALL c",
+        "SELECT currval('receipts'), lastval()",
+    ];
+    assert_same(&cluster, &by_cursor).await;
+    run(&client, &format!("SELECT nextval(lower('S')) FROM notes WHERE k = {b}")).await;
+}
+
+#[tokio::test]
+async fn a_transaction_reuses_an_id_that_it_has_deleted_without_waiting() {
+    let (cluster, [a, b, ..]) = with_notes().await;
+    let (open, client) = (cluster.proxy().await, cluster.proxy().await);
+    let reuse = format!("DELETE FROM notes WHERE k = {b}; INSERT INTO notes VALUES (2, {a}); ROLLBACK");
+    run(&client, &format!("INSERT INTO notes VALUES (2, {b})")).await;
+    run(&client, &format!("BEGIN; LOCK notes; {reuse}")).await;
+    run(&open, &format!("BEGIN; INSERT INTO notes (k) VALUES ({b})")).await;
+    run(&client, &format!("BEGIN; {reuse}")).await;
+    assert_eq!(sqlstate(&client, &format!("INSERT INTO notes VALUES (2, {a})")).await, "23505");
+}

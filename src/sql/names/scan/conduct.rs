@@ -45,8 +45,15 @@ impl Scan<'_> {
         if !matches!(name, "nextval" | "setval") {
             return;
         }
-        let end = text.skip(argument + 1, &[":: regclass"]);
-        if text.kind(argument) != Some(Kind::String) || !text.is_any(end, &[")", ","]) {
+        let end = text.skip(text.skip(argument + 1, &[":: text"]), &[":: regclass"]);
+        let is_whole = text.is_any(end, &[")", ","]);
+        let parameter = text.at(argument).strip_prefix('$').and_then(|own| own.parse::<usize>().ok()?.checked_sub(1));
+        if text.is(text.skip(argument, &["pg_catalog ."]), "pg_get_serial_sequence") {
+            // A table owns it, so it is interleaved already if it needs to be.
+            conduct.draws.unknown = true;
+        } else if let Some(index) = parameter.filter(|_| is_statement && is_whole) {
+            conduct.draws.parameters.push(index);
+        } else if text.kind(argument) != Some(Kind::String) || !is_whole {
             conduct.draws.computed = true;
         } else if is_statement {
             conduct.draws.literals.push(text.tokens[..argument].iter().filter(|token| token.is_literal()).count());

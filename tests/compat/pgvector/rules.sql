@@ -1,0 +1,1 @@
+SELECT keyway.shard_table('passages', 'tenant');
