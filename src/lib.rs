@@ -3,11 +3,11 @@
 mod activity;
 mod admin;
 mod advise;
-mod aside;
 mod backend;
 mod bench;
 mod catalog;
 pub mod cli;
+mod cold;
 mod config;
 mod dev;
 mod error;

@@ -19,7 +19,7 @@ pub struct Overview {
     pub cluster: String,
     pub epoch: i64,
     pub machines: Vec<MachineStatus>,
-    pub tables: Vec<Table>,
+    pub tables: Vec<TableOverview>,
     pub proxies: Vec<Proxy>,
     /// Those that have yet to end.
     pub moves: Vec<Move>,
@@ -58,7 +58,7 @@ pub struct OwnReport {
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct Table {
+pub struct TableOverview {
     pub schema: String,
     pub name: String,
     pub kind: String,

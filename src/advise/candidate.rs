@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::demand::Use;
-use super::source::{Database, Sample, Table};
+use super::source::{Database, Sample, SourceTable};
 use crate::error::{Error, Result, code};
 
 const MAX_COLUMNS: usize = 8;
@@ -43,7 +43,7 @@ impl fmt::Display for Candidate {
 }
 
 impl Candidate {
-    pub(super) fn positions(&self, table: &Table) -> Result<Vec<usize>> {
+    pub(super) fn positions(&self, table: &SourceTable) -> Result<Vec<usize>> {
         self.columns.iter().map(|column| table.column(column)).collect()
     }
 }
@@ -82,7 +82,7 @@ pub(super) fn columns(given: &[Candidate], database: &Database, focus: usize, us
 /// Each column by hash, and by range if it is asked for in ranges. A column with very few values is also
 /// tried with the most used one behind it.
 pub(super) fn propose(
-    table: &Table,
+    table: &SourceTable,
     columns: &[usize],
     uses: &[Use],
     sample: &Sample,

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio_postgres::Client;
 
 use super::design::Design;
-use super::source::{Database, Sample, Table};
+use super::source::{Database, Sample, SourceTable};
 use super::workload::Statement;
 use crate::config::Limits;
 use crate::error::{Error, Result, code};
@@ -100,7 +100,7 @@ pub fn analyze(database: &Database, focus: usize, statements: Vec<Statement>) ->
 }
 
 impl Use {
-    fn new(text: String, share: f64, tree: &Tree, table: &Table, examples: Vec<String>) -> Self {
+    fn new(text: String, share: f64, tree: &Tree, table: &SourceTable, examples: Vec<String>) -> Self {
         let (root, mut scans) = (Node::Query(&tree.query), Vec::new());
         root.any_table(|own| {
             scans.extend(own.relation().filter(|relation| relation.family == table.oid).map(|_| own.rel));
@@ -230,7 +230,7 @@ fn constant_sql(expr: &Expr) -> Option<String> {
 /// By statement and column. Postgres does the comparing, so every type and expression means what it should.
 pub async fn locate_spans(
     client: &Client,
-    table: &Table,
+    table: &SourceTable,
     uses: &[Use],
     sample: &Sample,
 ) -> Result<HashMap<(usize, usize), Stretch>> {

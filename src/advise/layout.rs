@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::source::{Sample, Table};
+use super::source::{Sample, SourceTable};
 use crate::error::Result;
 use crate::placement::{Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
 
@@ -36,7 +36,13 @@ fn owner(kind: KeyKind, text: &str, map: &ShardMap) -> MachineId {
 
 impl Layout {
     /// Ranges are cut so that they hold equal numbers of rows, as far as whole keys allow.
-    pub fn new(table: &Table, sample: &Sample, columns: &[usize], by_range: bool, machines: usize) -> Result<Self> {
+    pub fn new(
+        table: &SourceTable,
+        sample: &Sample,
+        columns: &[usize],
+        by_range: bool,
+        machines: usize,
+    ) -> Result<Self> {
         let values: Vec<_> = columns.iter().map(|column| &sample.columns[column]).collect();
         let keyed = (0..sample.rows).filter_map(|place| {
             Some(Row { place, key: values.iter().map(|own| own.ranks[place]).collect::<Option<_>>()?, machine: 0 })

@@ -16,13 +16,13 @@ use crate::sql::quote;
 const SCAN_BYTES: i64 = 1 << 30;
 
 pub struct Database {
-    pub tables: Vec<Table>,
+    pub tables: Vec<SourceTable>,
     pub path: Vec<String>,
     pub definitions: Arc<Definitions>,
 }
 
 #[derive(Deserialize)]
-pub struct Table {
+pub struct SourceTable {
     pub oid: u32,
     pub schema: String,
     pub name: String,
@@ -104,7 +104,7 @@ impl Database {
     }
 }
 
-impl Table {
+impl SourceTable {
     /// By its name as SQL has it.
     pub fn column(&self, written: &str) -> Result<usize> {
         let name = quote::unquote_name(written);
@@ -144,7 +144,7 @@ pub struct Values {
 impl Sample {
     pub async fn take(
         client: &Client,
-        table: &Table,
+        table: &SourceTable,
         columns: impl Iterator<Item = usize>,
         wanted: u32,
     ) -> Result<Self> {

@@ -1,4 +1,4 @@
--- The tables and views, in the form of `source::Table`. Partitions count for their topmost table.
+-- The tables and views, in the form of `source::SourceTable`. Partitions count for their topmost table.
 WITH RECURSIVE base (type, root) AS (
     SELECT oid, oid FROM pg_catalog.pg_type WHERE typtype <> 'd'
     UNION ALL

@@ -17,7 +17,7 @@ use tokio::task::spawn_local;
 use super::conn::fatal_state;
 use super::permits::{Permit, Permits, set_aside};
 use super::{Conn, Dialer, Settings, Timeouts, login};
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::config::{self, Config, Credentials, User};
 use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet};
@@ -402,7 +402,7 @@ impl Pools {
             Poll::Pending => {
                 let unopened = self.terms.size.saturating_sub(queue.slots.state().connections);
                 let what = fmt::from_fn(|f| write!(f, "to machine \"{}\"", dialer.name));
-                aside(|| self.wait(&queue.waiting, unopened, what, getting)).await?
+                cold(|| self.wait(&queue.waiting, unopened, what, getting)).await?
             }
         };
         let generation = self.generation.get();
@@ -416,11 +416,11 @@ impl Pools {
         };
         let conn = match idle {
             Some(conn) => conn,
-            None => aside(open).await?,
+            None => cold(open).await?,
         };
         let mut lease = Lease { conn, slot: Some((slot, Rc::clone(queue))) };
         if lease.conn.settings.as_ref() != Some(settings)
-            && let Err(error) = aside(|| lease.conn.adopt(settings)).await
+            && let Err(error) = cold(|| lease.conn.adopt(settings)).await
         {
             lease.release();
             return Err(error);

@@ -24,7 +24,7 @@ pub struct File {
     #[serde(default)]
     pub users: Vec<User>,
     #[serde(default)]
-    pub tables: Vec<Table>,
+    pub tables: Vec<TableSection>,
     pub tls: Option<Tls>,
     #[serde(default)]
     pub pool: Pool,
@@ -80,7 +80,7 @@ pub struct User {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[tables]] section")]
-pub struct Table {
+pub struct TableSection {
     pub name: Spanned<String>,
     pub key: Option<Name>,
     #[serde(default)]

@@ -174,9 +174,9 @@ impl Source<'_> {
         })
     }
 
-    fn tables(&self, entries: Vec<file::Table>) -> Result<Vec<TableRule>> {
+    fn tables(&self, entries: Vec<file::TableSection>) -> Result<Vec<TableRule>> {
         self.distinct("table", entries.iter().map(|entry| (&entry.name, entry.name.get_ref().as_str())))?;
-        let rule = |file::Table { name, key, reference }| {
+        let rule = |file::TableSection { name, key, reference }| {
             if name.get_ref().trim().is_empty() || name.get_ref().contains('\0') {
                 return Err(self.error(&name, "expected a table's name"));
             }

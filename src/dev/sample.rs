@@ -34,7 +34,7 @@ const GIVEN_NAMES: [&str; 9] = ["Amara", "Björn", "Chen", "Divya", "Emeka", "Fa
 const FAMILY_NAMES: [&str; 7] = ["Alves", "Becker", "Iyer", "Kamau", "Mori", "O'Neill", "Reyes"];
 const STATUSES: [&str; 5] = ["new", "paid", "shipped", "shipped", "shipped"];
 
-struct Table {
+struct SampleTable {
     name: &'static str,
     /// None for a reference table.
     key: Option<&'static str>,
@@ -44,21 +44,21 @@ struct Table {
 }
 
 /// Parents come before their children.
-const TABLES: [Table; 4] = [
-    Table { name: "countries", key: None, columns: "code text PRIMARY KEY, name text NOT NULL", rows: countries },
-    Table {
+const TABLES: [SampleTable; 4] = [
+    SampleTable { name: "countries", key: None, columns: "code text PRIMARY KEY, name text NOT NULL", rows: countries },
+    SampleTable {
         name: "products",
         key: None,
         columns: "id int PRIMARY KEY, name text NOT NULL, price numeric(10, 2) NOT NULL",
         rows: products,
     },
-    Table {
+    SampleTable {
         name: "customers",
         key: Some("id"),
         columns: "id bigint PRIMARY KEY, name text NOT NULL, country text NOT NULL REFERENCES countries",
         rows: customers,
     },
-    Table {
+    SampleTable {
         name: "orders",
         key: Some("customer_id"),
         columns: "customer_id bigint REFERENCES customers, number int, product_id int NOT NULL REFERENCES products, \
@@ -72,7 +72,7 @@ const TABLES: [Table; 4] = [
 pub async fn load(url: &str) -> Result<()> {
     let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
     tokio::spawn(connection);
-    for Table { name, key, columns, rows } in TABLES {
+    for SampleTable { name, key, columns, rows } in TABLES {
         if !has_rows(&client, &format!("SELECT 1 WHERE to_regclass('{name}') IS NOT NULL")).await? {
             let rule = match key {
                 Some(key) => format!("SELECT keyway.shard_table('{name}', '{key}')"),

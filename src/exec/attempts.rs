@@ -252,7 +252,8 @@ impl Executor {
     pub(super) async fn queue_behind_ddl(&mut self, route: &Route) -> Result<()> {
         let (catalog, began) = (std::sync::Arc::clone(&self.worker.cluster.catalog), Instant::now());
         let is_new = |family| !self.changes.tables.contains(&family);
-        let new: Vec<&str> = route.reach.tables.iter().filter(|own| is_new(own.family)).map(|own| &*own.name).collect();
+        let new: Vec<&str> =
+            route.effects.tables.iter().filter(|own| is_new(own.family)).map(|own| &*own.name).collect();
         while !self.changes.schema
             && began.elapsed() < LONGEST_HOLD
             && new.iter().any(|name| catalog.awaited.contains(name))

@@ -10,7 +10,7 @@ use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::{self, Access, Route};
 use crate::sql::command::{self, Command, Control};
-use crate::sql::names::Draws;
+use crate::sql::names::Nextvals;
 use crate::sql::shape;
 use crate::sql::text::Text;
 use crate::txn::{State, View};
@@ -84,7 +84,7 @@ impl Executor {
         if !call.last && !may_stand_alone && !matches!(command, Command::Transaction(_)) {
             self.open_transaction();
         }
-        self.txn.may_have_stakes |=
+        self.txn.may_hold_more_than_rows |=
             matches!(command, Command::Lock | Command::Do { .. } | Command::Call | Command::Copy(_));
         let tag = match command {
             Command::Copy(copy) => return self.copy(call, &copy).await,
@@ -210,7 +210,7 @@ impl Executor {
                 self.savepoint_end = Some(SavepointEnd::Undone(self.txn.depth()));
                 self.context.take_if(|context| context.private);
                 if self.changes.any_setting {
-                    self.tell_as_on_machines()?;
+                    self.report_as_on_machines()?;
                 }
                 "ROLLBACK"
             }
@@ -260,7 +260,7 @@ impl Executor {
             if self.txn.has_session_locks && self.txn.may_have_written() {
                 self.txn.join(MachineSet::only(HOME), &snapshot).await?;
                 self.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
-                self.txn.may_have_stakes = true;
+                self.txn.may_hold_more_than_rows = true;
             }
             // Home's COMMIT then runs the cursor's query, and so may take long or fail.
             if self.has_new_held_cursor() && self.txn.can_decide(HOME) {
@@ -308,7 +308,7 @@ impl Executor {
         if pins && text.is(0, "create") {
             check_temporary(text, &context)?;
         }
-        let has_unread_code = pins && text.is(0, "create") && context.names().reach(text).conduct.unread.is_some();
+        let has_unread_code = pins && text.is(0, "create") && context.names().effects(text).conduct.unread.is_some();
         if has_unread_code {
             self.open_transaction();
         }
@@ -351,23 +351,23 @@ impl Executor {
     /// DO or CALL, whose statements the planner never sees.
     async fn run_code(&mut self, call: Call<'_>, text: &Text<'_>, block: Option<&str>) -> Result<Outcome> {
         let context = self.context().await?;
-        let reach = block.map_or_else(|| context.names().reach(text), |code| context.names().reach_of_code(code));
-        if reach.defines
-            && !reach.uses_rows
-            && !reach.dynamic
-            && reach.opaque_function.is_none()
-            && !reach.conduct.leftovers.listens
+        let effects = block.map_or_else(|| context.names().effects(text), |code| context.names().effects_of_code(code));
+        if effects.defines
+            && !effects.uses_rows
+            && !effects.dynamic
+            && effects.opaque_function.is_none()
+            && !effects.conduct.leftovers.listens
         {
             self.promise_no_rows(call);
             let tag = self.define(call, text, &command::Definition::default()).await?;
             return self.confine_temporary_tables().await.map(|()| Outcome::Done(tag));
         }
-        if block.is_none() && reach.touches_sharded() {
+        if block.is_none() && effects.touches_sharded() {
             return self
                 .with_job(call, async |executor, job, machines| {
                     let machine = job.route.machine_of_call(machines)?;
-                    let draws = job.context.names().reach_of_code(text.sql).conduct.draws;
-                    executor.run_code_on(machine, call, &draws, job.route, job.context).await
+                    let nextvals = job.context.names().effects_of_code(text.sql).conduct.nextvals;
+                    executor.run_code_on(machine, call, &nextvals, job.route, job.context).await
                 })
                 .await;
         }
@@ -376,17 +376,17 @@ impl Executor {
         let readable =
             block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
         let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
-        let (route, machine) = Route::of_code(reach, keyed)?;
-        let draws = context.names().reach_of_code(block.unwrap_or(text.sql)).conduct.draws;
-        self.run_code_on(machine, call, &draws, &route, &context).await
+        let (route, machine) = Route::of_code(effects, keyed)?;
+        let nextvals = context.names().effects_of_code(block.unwrap_or(text.sql)).conduct.nextvals;
+        self.run_code_on(machine, call, &nextvals, &route, &context).await
     }
 
-    /// `draws` has the sequences that literals name, which a route leaves to each execution.
+    /// `nextvals` has the sequences that literals name, which a route leaves to each execution.
     pub(super) async fn run_code_on(
         &mut self,
         machine: crate::placement::MachineId,
         call: Call<'_>,
-        draws: &Draws,
+        nextvals: &Nextvals,
         route: &Route,
         context: &super::context::Context,
     ) -> Result<Outcome> {
@@ -394,12 +394,12 @@ impl Executor {
             self.open_transaction();
         }
         let only = MachineSet::only(machine);
-        self.interleave_sequences(draws, only, context).await?;
-        self.watch_code(draws, context).await;
+        self.interleave_sequences(nextvals, only, context).await?;
+        self.watch_code(nextvals, context).await;
         self.before_effects(call, route, context).await?;
         self.enlist(only, route.access, context).await?;
         let outcome = self.direct(call, machine, context).await;
-        self.confine(route.reach.conduct.leftovers, only);
+        self.confine(route.effects.conduct.leftovers, only);
         let outcome = outcome?;
         self.after_effects(call, route, None, only, context).await.map(|()| outcome)
     }

@@ -8,9 +8,9 @@ use serde::Deserialize;
 
 use super::Executor;
 use super::settings::{CONSISTENT_READS, FAN_OUT, REPLICA_READS, switch};
-use crate::aside::aside;
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::catalog::Snapshot;
+use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::placement::schema::Relation;
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -109,7 +109,7 @@ impl Executor {
         if let Some(context) = self.context.as_ref().filter(|context| context.version == version) {
             return Ok(Rc::clone(context));
         }
-        let context = aside(|| self.load_context()).await?;
+        let context = cold(|| self.load_context()).await?;
         self.clock.set_defaults(context.default_timeouts);
         Ok(Rc::clone(self.context.insert(context)))
     }
@@ -175,7 +175,7 @@ impl Executor {
     }
 
     fn share_context(&mut self, key: ContextKey, context: Context) -> Rc<Context> {
-        // Sessions that asked a machine at the same time must still end up with one, or they couldn't form convoys.
+        // Sessions that asked a machine at the same time must still end up with one, or they couldn't form batches.
         if let Some(first) = self.shared_context(&key) {
             return first;
         }

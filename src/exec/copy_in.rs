@@ -63,20 +63,20 @@ impl Executor {
                     format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
                 return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
             }
-            let reach = context.names().reach_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
-            self.indexing = reach.indexed.then_some(MachineSet::EMPTY);
+            let effects = context.names().effects_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
+            self.indexing = effects.indexed.then_some(MachineSet::EMPTY);
             let tag = self.copy_dealt(call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;
             return self.finish_indexing(context).await.map(|()| tag);
         }
-        let reach = table.map(|table| context.names().reach_of_code(&quote::name(&table.name))).unwrap_or_default();
-        if table.is_some_and(|table| matches!(table.placement, Placement::View { .. })) && reach.sharded.is_some() {
+        let effects = table.map(|table| context.names().effects_of_code(&quote::name(&table.name))).unwrap_or_default();
+        if table.is_some_and(|table| matches!(table.placement, Placement::View { .. })) && effects.sharded.is_some() {
             return Err(Error::refusal(
                 "COPY into a view of sharded tables is not supported",
                 "Copy into the table itself.",
             ));
         }
         let home = MachineSet::only(HOME);
-        if reach.reference {
+        if effects.reference {
             self.start_shipping(context).await?;
         }
         self.enlist(home, Access::MayWrite, context).await?;
@@ -94,7 +94,7 @@ impl Executor {
             }
             None => self.copy_to_home(call, copy).await?,
         };
-        if reach.reference {
+        if effects.reference {
             self.ship(context).await?;
         }
         Ok(tag)

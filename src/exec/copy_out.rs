@@ -78,23 +78,23 @@ impl Executor {
             let columns: Vec<String> = copy.columns.iter().map(|column| quote::name(column)).collect();
             let list = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
             let insert = format!("INSERT INTO {} {list}", quote::qualified(name));
-            let reach = context.names().reach_of_code(&insert);
-            let (draws, all) = (&reach.conduct.draws, context.snapshot.map.machines());
-            plan::check_functions(&reach)?;
-            self.interleave_sequences(draws, if is_sharded { all } else { MachineSet::EMPTY }, &context).await?;
-            self.watch_copy(draws, &context).await;
-            self.begin_checks(call, &reach)?;
+            let effects = context.names().effects_of_code(&insert);
+            let (nextvals, all) = (&effects.conduct.nextvals, context.snapshot.map.machines());
+            plan::check_functions(&effects)?;
+            self.interleave_sequences(nextvals, if is_sharded { all } else { MachineSet::EMPTY }, &context).await?;
+            self.watch_copy(nextvals, &context).await;
+            self.begin_checks(call, &effects)?;
             let tag = self.copy_in(call, copy, table.as_deref(), &context).await;
-            self.confine(reach.conduct.leftovers, MachineSet::EMPTY);
+            self.confine(effects.conduct.leftovers, MachineSet::EMPTY);
             let tag = tag?;
-            self.ask_after_copy(draws).await?;
+            self.ask_after_copy(nextvals).await?;
             self.finish_observing(call, &context).await?;
             self.finish_probing(&context).await?;
             // A trigger's SET must not reach the next client.
-            if reach.settings {
+            if effects.settings {
                 self.txn.distrust_settings();
             }
-            if reach.sets_sequence {
+            if effects.sets_sequence {
                 self.align_sequences(&context).await?;
             }
             return Ok(Outcome::Done(tag));

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{Declare, Motion};
-use crate::sql::names::{Draws, Reach};
+use crate::sql::names::{Effects, Nextvals};
 use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::request::Value;
@@ -30,7 +30,7 @@ pub(super) struct SqlCursor {
 
 enum Place {
     /// With its query's route and draws, if each FETCH may have effects to follow up.
-    Machine(MachineId, Option<Rc<(Route, Draws)>>),
+    Machine(MachineId, Option<Rc<(Route, Nextvals)>>),
     Proxy(Box<OwnCursor>),
     /// A FETCH is using it, or has failed.
     Spoiled,
@@ -54,11 +54,11 @@ impl Executor {
             .with_job(query, async |executor, job, machines| {
                 let machines = job.fallback.unwrap_or(machines);
                 let needed = if hold { machines.union(MachineSet::only(HOME)) } else { machines };
-                let draws = with_literals(&job.route.reach.conduct.draws, &job.values, job.context.names());
+                let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());
                 let route = Some(job.route)
-                    .filter(|own| own.has_effects() || own.reach.conduct.leftovers.any() || !draws.is_empty());
+                    .filter(|own| own.has_effects() || own.effects.conduct.leftovers.any() || !nextvals.is_empty());
                 let needs_statement = |own: &Route| {
-                    let Reach { changes_rules, reads_last_value, .. } = own.reach;
+                    let Effects { changes_rules, reads_last_value, .. } = own.effects;
                     own.has_effects() && (hold || changes_rules || reads_last_value || !own.config_calls.is_empty())
                 };
                 if needed.len() > 1 || route.is_some_and(needs_statement) {
@@ -71,7 +71,7 @@ impl Executor {
                     }
                     return Ok(Place::Proxy(Box::new(executor.open_cursor(&declare, job, machines).await?)));
                 }
-                observe::check_arguments(job.call, &job.route.reach, job.context)?;
+                observe::check_arguments(job.call, &job.route.effects, job.context)?;
                 if hold {
                     executor.txn.pin();
                 }
@@ -81,7 +81,7 @@ impl Executor {
                 executor.direct(call, machine, job.context).await?;
                 Ok(Place::Machine(
                     machine,
-                    route.filter(|_| !hold).map(|own| Rc::new((own.clone(), draws.into_owned()))),
+                    route.filter(|_| !hold).map(|own| Rc::new((own.clone(), nextvals.into_owned()))),
                 ))
             })
             .await?;
@@ -122,8 +122,8 @@ impl Executor {
             let call = Call { statement: &statement, ..call };
             return match self.cursors.get(name).map(|cursor| &cursor.place) {
                 Some(Place::Machine(_, Some(query))) => {
-                    let (route, draws) = &*Rc::clone(query);
-                    self.run_code_on(machine, call, draws, route, &context).await
+                    let (route, nextvals) = &*Rc::clone(query);
+                    self.run_code_on(machine, call, nextvals, route, &context).await
                 }
                 _ => self.direct(call, machine, &context).await,
             };

@@ -113,8 +113,8 @@ impl Executor {
         }
         let altered = definition.alters.as_ref().filter(|_| rewrites).and_then(|name| context.names().relation(name));
         if altered.is_some_and(|table| table.placement == Placement::Reference || table.key().is_some()) {
-            let draws = context.names().reach_of_code(text.sql).conduct.draws;
-            self.interleave_sequences(&draws, context.snapshot.map.machines(), &context).await?;
+            let nextvals = context.names().effects_of_code(text.sql).conduct.nextvals;
+            self.interleave_sequences(&nextvals, context.snapshot.map.machines(), &context).await?;
         }
         let is_first = !self.txn.may_have_written();
         let context = self.begin_change(exact).await?;
@@ -261,7 +261,7 @@ impl Executor {
             return Err(Error::new(code::NO_PRIVILEGE, "only an admin may change table rules")
                 .hint("Set admin = true for the user."));
         }
-        if job.route.reach.sharded.is_some() && job.route.keys != crate::plan::Keys::NONE {
+        if job.route.effects.sharded.is_some() && job.route.keys != crate::plan::Keys::NONE {
             return Err(Error::refusal(
                 "a statement that changes rules can't also read sharded tables",
                 "Use a statement for each.",

@@ -196,7 +196,7 @@ impl Executor {
                 }
                 self.steps(job, prepared, pipeline, columns, Some(&mut explaining)).await?;
             }
-            _ if explain.analyze && (route.reach.supplies || route.reach.conduct.needs_watching()) => {
+            _ if explain.analyze && (route.effects.supplies || route.effects.conduct.needs_watching()) => {
                 return Err(Error::refusal(
                     "across machines, EXPLAIN ANALYZE can't check this statement's unique values or its code",
                     "Use EXPLAIN or EXPLAIN (ROUTE).",

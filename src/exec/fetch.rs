@@ -8,7 +8,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Executor;
-use super::kept::Kept;
+use super::buffered::Buffered;
 use super::statement::{Call, Description, Fetch, Job, Outcome};
 use super::stream::{Cursor, Source, Stream};
 use crate::error::{Error, Result, code, field};
@@ -35,7 +35,7 @@ enum Rows {
     Streaming(Box<Cursor>),
     /// It streamed, and is now past its last row.
     Spent,
-    Gathered(Kept),
+    Gathered(Buffered),
 }
 
 /// A motion in two parts: going to a position, and then reading so many rows on from it.
@@ -55,7 +55,7 @@ impl OwnCursor {
         match &self.rows {
             Rows::Streaming(_) => u64::MAX,
             Rows::Spent => self.position,
-            Rows::Gathered(kept) => kept.rows.len() as u64 + 1,
+            Rows::Gathered(buffered) => buffered.rows.len() as u64 + 1,
         }
     }
 
@@ -103,13 +103,13 @@ impl Executor {
         let streams = !declare.hold && declare.scroll != Some(true);
         let rows = match if streams { run(self, Fetch::Nothing).await? } else { Outcome::Deferred } {
             Outcome::Suspended(portal) => Rows::Streaming(portal),
-            _ => Rows::Gathered(self.keeping(async |executor| run(executor, Fetch::All).await).await?.1),
+            _ => Rows::Gathered(self.buffering(async |executor| run(executor, Fetch::All).await).await?.1),
         };
         Ok(OwnCursor { description, binary: declare.binary, scroll: declare.scroll, rows, position: 0 })
     }
 
     /// Moves over so many rows, or as many as there are, and gives them.
-    async fn step(&mut self, cursor: &mut OwnCursor, count: u64, backward: bool) -> Result<Kept> {
+    async fn step(&mut self, cursor: &mut OwnCursor, count: u64, backward: bool) -> Result<Buffered> {
         let (here, end) = (cursor.position, cursor.end());
         match std::mem::replace(&mut cursor.rows, Rows::Spent) {
             Rows::Spent => Ok(self.no_rows()),
@@ -121,17 +121,17 @@ impl Executor {
                     false => (here + 1..=cursor.position).filter_map(row).collect(),
                 };
                 cursor.rows = Rows::Gathered(all);
-                Ok(Kept { rows, ..self.no_rows() })
+                Ok(Buffered { rows, ..self.no_rows() })
             }
             Rows::Streaming(portal) => {
                 let read = async |executor: &mut Self| executor.resume(portal, Fetch::Rows(count as u32)).await;
-                let (outcome, kept) = self.keeping(read).await?;
-                cursor.position += kept.rows.len() as u64;
+                let (outcome, buffered) = self.buffering(read).await?;
+                cursor.position += buffered.rows.len() as u64;
                 match outcome {
                     Outcome::Suspended(portal) => cursor.rows = Rows::Streaming(portal),
                     _ => cursor.position += 1,
                 }
-                Ok(kept)
+                Ok(buffered)
             }
         }
     }

@@ -3,24 +3,24 @@
 use std::sync::Arc;
 
 use super::{Context, Executor};
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::error::Result;
 use crate::placement::{HOME, MachineSet};
-use crate::sql::names::Draws;
+use crate::sql::names::Nextvals;
 use crate::sql::quote;
 
 impl Executor {
     /// Before a statement that may make these draws on these machines. Gives whether the schema has changed.
     pub(super) async fn interleave_sequences(
         &mut self,
-        draws: &Draws,
+        nextvals: &Nextvals,
         machines: MachineSet,
         context: &Context,
     ) -> Result<bool> {
         let schema = &context.snapshot.schema;
         // One that cycles can't be interleaved, and a name that is only computed is most likely another's.
         let may_draw = |name: &&String| {
-            draws.anywhere.contains(*name) || draws.computed && !schema.cycling_sequences.contains(name)
+            nextvals.anywhere.contains(*name) || nextvals.computed && !schema.cycling_sequences.contains(name)
         };
         let names: Vec<&String> = schema.free_sequences.iter().filter(may_draw).collect();
         if names.is_empty() || machines.minus(MachineSet::only(HOME)).is_empty() {
@@ -43,7 +43,7 @@ impl Executor {
     pub(super) async fn skip_undone_draws(&self) {
         for (name, drawn) in &self.sequences.undoable {
             if let Some(drawn) = drawn {
-                aside(|| self.worker.cluster.catalog.skip_values(name, drawn)).await;
+                cold(|| self.worker.cluster.catalog.skip_values(name, drawn)).await;
             }
         }
     }

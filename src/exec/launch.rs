@@ -123,7 +123,7 @@ impl Executor {
             return if is_watched { self.read_ahead(machines, None).await.map(|_| None) } else { Ok(None) };
         }
         // A quick read that may run twice doesn't wait to be told that its snapshots agree.
-        if access == Access::Reads && portal.is_empty() && !job.route.reach.may_act && !job.needs.is_slow.get() {
+        if access == Access::Reads && portal.is_empty() && !job.route.effects.may_act && !job.needs.is_slow.get() {
             self.enlist_without_waiting(machines, access, context).await?;
             return self.run_unless_torn(launch, context).await.map(|()| None);
         }
@@ -137,7 +137,7 @@ impl Executor {
             self.bind_until_agreed(machines, portal, context, bind, launch.is_last).await?
         };
         let mut tries = self.tries();
-        tries.is_careful |= job.route.reach.may_lock;
+        tries.is_careful |= job.route.effects.may_lock;
         let pass = if is_write { Some(self.pass(machines, &mut tries, context).await?) } else { None };
         let check = (is_write || !tables.locks.is_empty()).then(|| KeyCheck::new(tables, &marks));
         if launch.is_last {

@@ -9,9 +9,9 @@ use bytes::Bytes;
 use super::Executor;
 use super::client::Interrupt;
 use super::context::Context;
-use crate::aside::aside;
 use crate::backend::Reply;
 use crate::catalog::Snapshot;
+use crate::cold::cold;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
@@ -124,7 +124,7 @@ impl Executor {
             ));
         }
         if self.minds_view(context) {
-            aside(|| self.align_view(machines, context)).await?;
+            cold(|| self.align_view(machines, context)).await?;
         }
         self.join(machines, &context.snapshot).await
     }
@@ -191,11 +191,11 @@ impl Executor {
                 Ok((machine, reply)) => return reply.map(|frame| (machine, frame)),
                 // A statement that commits by itself may finish anyway, and the client must know if it did.
                 Err(Stop::Cancel(_)) if self.txn.state() == State::Idle && self.txn.may_have_written() => {
-                    aside(|| self.txn.cancel()).await;
+                    cold(|| self.txn.cancel()).await;
                 }
                 // A machine keeps its first replies in its buffer, and Postgres sends them ahead of the error.
                 Err(Stop::Cancel(_)) if !self.client.is_congested() => {
-                    aside(|| self.txn.cancel()).await;
+                    cold(|| self.txn.cancel()).await;
                     self.clock.wind_down();
                 }
                 Err(Stop::Cancel(error) | Stop::Gone(error)) => return Err(error),
@@ -221,7 +221,7 @@ impl Executor {
     /// Each machine's whole reply to the request that it was sent, in machine order.
     pub(super) async fn replies(&mut self, machines: MachineSet) -> Result<Vec<Reply>> {
         if self.attempt.as_ref().is_some_and(|attempt| attempt.waits_for_tables()) {
-            aside(|| self.read_ahead(machines, None)).await?;
+            cold(|| self.read_ahead(machines, None)).await?;
         }
         let (mut replies, mut busy): (Vec<Reply>, _) = (machines.iter().map(|_| Reply::default()).collect(), machines);
         while !busy.is_empty() {

@@ -1,33 +1,31 @@
 //! Carries out one client's statements.
 //!
-//! A keyed query takes `execute` (or its short cut, `lone`), `route` and `direct`, and makes one write each way. A
+//! A keyed query takes `execute` (or its short cut, `autocommit`), `route` and `direct`, and makes one write each way. A
 //! query for several machines goes on to `spread`, which runs it as written, as a merge (`stream`) or in `steps`.
 //! Utility statements start in `command`. Any error may simply be returned: `fail` then ends whatever
 //! is under way on the machines.
 
 mod attempts;
+mod autocommit;
 mod budget;
+mod buffered;
 mod chosen;
 mod client;
 mod command;
 mod consistent;
 mod context;
-mod convoy;
 mod copy_in;
 mod copy_out;
 mod cursors;
 mod ddl;
 mod direct;
-mod effects;
 mod explain;
 mod fetch;
 mod idle;
 mod indexes;
 mod interleave;
-mod kept;
 mod launch;
 mod listen;
-mod lone;
 mod machines;
 mod named;
 mod observe;
@@ -36,19 +34,21 @@ mod pinning;
 mod placement;
 mod prepare;
 mod presence;
+mod propagate;
 mod quota;
+mod read_batch;
 mod record;
 mod render;
 mod rising;
 mod sequences;
 mod settings;
 mod spread;
+mod stand_ins;
 mod statement;
 mod steps;
 mod stream;
 mod supplied;
 mod timeouts;
-mod unity;
 mod upkeep;
 mod worker;
 
@@ -58,9 +58,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use autocommit::{Autocommit, Query};
 pub use client::{CancelSignal, Client};
 use context::Context;
-pub use lone::{Lone, Query};
 pub use presence::{Order, Presence};
 pub use statement::{Call, Fetch, Outcome, Statement};
 use statement::{Job, Needs, Routed};
@@ -69,9 +69,9 @@ pub use upkeep::WorkerReport;
 pub use worker::{Cluster, Worker};
 
 use crate::activity::Strategy;
-use crate::aside::aside;
 use crate::backend::{Reported, Settings};
 use crate::catalog::Footprint;
+use crate::cold::cold;
 use crate::config::User;
 use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
@@ -92,7 +92,7 @@ pub struct Executor {
     /// What RESET returns to.
     login_settings: Arc<Settings>,
     /// The reported settings as the client knows them.
-    told: Arc<Reported>,
+    parameter_status: Arc<Reported>,
     context: Option<Rc<Context>>,
     changes: Changes,
     footprint: Rc<RefCell<Footprint>>,
@@ -102,7 +102,7 @@ pub struct Executor {
     listening: Option<Box<listen::Listening>>,
     pub clock: timeouts::Clock,
     /// Set while the running statement's rows are not for the client.
-    kept: Option<Box<kept::Kept>>,
+    buffered: Option<Box<buffered::Buffered>>,
     /// The client speaks the simple protocol, although its statement has been given parameters.
     tag_awaits_commit: bool,
     /// Its connection to home has loaded a library, which can't be undone.
@@ -117,15 +117,15 @@ pub struct Executor {
     observation: Option<Box<observe::Observation>>,
     /// Set while the running statement may start over.
     attempt: Option<Box<attempts::Attempt>>,
-    /// Changes to `told` that the client has yet to be sent.
+    /// Changes to `parameter_status` that the client has yet to be sent.
     owed_status: Vec<(String, String)>,
     /// Why the session can't go on.
     fatal: Option<Error>,
     /// That of the running statement, once it is known.
     strategy: Option<Strategy>,
     turn: Option<Box<quota::Turn>>,
-    /// The worker's count of them when `user` was read.
-    reloads: u32,
+    /// When `user` was read.
+    config_generation: u32,
     /// Left for the session, whose portals follow it.
     pub savepoint_end: Option<SavepointEnd>,
 }
@@ -156,7 +156,7 @@ struct Changes {
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
-    told: Option<Arc<Reported>>,
+    parameter_status: Option<Arc<Reported>>,
     /// Settings that may outlast it, each with the machine that alone knows, if code has made it there.
     settings: BTreeMap<String, Option<MachineId>>,
     /// The timeouts that it has set.
@@ -188,13 +188,13 @@ impl Executor {
         Self {
             footprint: worker.traffic.add_session(),
             // A reload may have come during the login.
-            reloads: worker.reloads.get().wrapping_sub(1),
+            config_generation: worker.config_generation.get().wrapping_sub(1),
             worker,
             client,
             txn,
             user,
             login_settings,
-            told: Arc::default(),
+            parameter_status: Arc::default(),
             context: None,
             changes: Changes::default(),
             sequences: Default::default(),
@@ -202,7 +202,7 @@ impl Executor {
             cursors: HashMap::new(),
             listening: None,
             clock: Default::default(),
-            kept: None,
+            buffered: None,
             tag_awaits_commit: false,
             has_loaded: false,
             portals_opened: 0,
@@ -220,7 +220,7 @@ impl Executor {
     }
 
     pub fn standard_strings(&self) -> bool {
-        context::has_standard_strings(&self.told)
+        context::has_standard_strings(&self.parameter_status)
     }
 
     pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
@@ -229,7 +229,7 @@ impl Executor {
             return Err(lost_session());
         }
         if !is_query(&call.statement.sql) {
-            let outcome = aside(|| self.command(call)).await;
+            let outcome = cold(|| self.command(call)).await;
             self.sequences.end_statement();
             self.note_command(&call.statement.sql, start);
             return outcome.inspect(|_| self.end_statement());
@@ -247,9 +247,9 @@ impl Executor {
             let mut outcome = executor.run_query(job, machines).await;
             while job.fallback.is_some() && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0) {
                 executor.end_statement();
-                let Some(now) = aside(|| executor.look_up_again(job, machines)).await? else { break };
+                let Some(now) = cold(|| executor.look_up_again(job, machines)).await? else { break };
                 let again = Job { call: Call { describe: None, ..call }, ..*job };
-                (machines, outcome) = (now, aside(|| executor.run_query(&again, now)).await);
+                (machines, outcome) = (now, cold(|| executor.run_query(&again, now)).await);
             }
             let (key, time) = (executor.tracked_key(job.route, &job.values), start.elapsed());
             job.needs.is_slow.set(time > SLOW_QUERY);
@@ -267,7 +267,7 @@ impl Executor {
 
     async fn run_query(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         if self.needs_session(job.route, job.needs, machines) {
-            return aside(|| self.run_for_session(job, machines)).await;
+            return cold(|| self.run_for_session(job, machines)).await;
         }
         self.txn.replicas_since = self.replicas_since(job, machines);
         let outcome = self.run(job, machines).await;
@@ -298,7 +298,7 @@ impl Executor {
             self.open_transaction();
         }
         if machines.len() > 1 || route.has_effects() || call.fetch == Fetch::Nothing {
-            return aside(|| self.indirect(job, machines)).await;
+            return cold(|| self.indirect(job, machines)).await;
         }
         let machine = self.enlist_one(machines, route.access, context).await?;
         self.direct(call, machine, context).await
@@ -317,10 +317,10 @@ impl Executor {
             let (statement, context) = (call.statement, self.context().await?);
             let Routed { plan, literals } = match self.route(statement, &context) {
                 Ok(routed) => routed,
-                Err(refusal) => return Err(aside(|| self.postgres_error_or(refusal, statement)).await),
+                Err(refusal) => return Err(cold(|| self.postgres_error_or(refusal, statement)).await),
             };
             let (route, needs) = &*plan;
-            if route.reach.held && !aside(|| self.pass_table_hold(&context)).await? {
+            if route.effects.held && !cold(|| self.pass_table_hold(&context)).await? {
                 continue;
             }
             let none = Arguments::default();
@@ -331,25 +331,25 @@ impl Executor {
             }
             let values = statement.values(&literals, arguments, description.as_deref(), &context);
             if !std::mem::replace(&mut is_charged, true) {
-                aside(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
+                cold(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
             }
             let mut machines = route.machines(&values, &context.snapshot.map);
             if needs.hides_clock && reworded.get().is_none() && self.spans_clocks(machines) {
-                let shown = aside(|| self.show_clocks(call, values.types, &context)).await?;
+                let shown = cold(|| self.show_clocks(call, values.types, &context)).await?;
                 if shown.is_some_and(|own| reworded.set(Box::new(own)).is_ok()) {
                     continue;
                 }
             }
             if needs.question.is_some() && !context.snapshot.schema.free_sequences.is_empty() && !has_interleaved {
-                let draws = sequences::with_literals(&route.reach.conduct.draws, &values, context.names());
-                has_interleaved = aside(|| self.interleave_sequences(&draws, machines, &context)).await?;
+                let nextvals = sequences::with_literals(&route.effects.conduct.nextvals, &values, context.names());
+                has_interleaved = cold(|| self.interleave_sequences(&nextvals, machines, &context)).await?;
                 if has_interleaved {
                     continue;
                 }
             }
             let is_open = self.txn.state() != State::Idle;
             if self.worker.cluster.catalog.awaited.has_any() && (is_open || machines.len() > 1) && !has_queued {
-                aside(|| self.queue_behind_ddl(route)).await?;
+                cold(|| self.queue_behind_ddl(route)).await?;
                 has_queued = true;
                 continue;
             }
@@ -358,7 +358,7 @@ impl Executor {
                 let owners = |map: &ShardMap| {
                     if route.reaches_any_shard() { map.machines() } else { route.keys.machines(&values, map) }
                 };
-                if !aside(|| self.enter(&context, reached, route.runs_trusted_code(), owners)).await? {
+                if !cold(|| self.enter(&context, reached, route.runs_trusted_code(), owners)).await? {
                     continue;
                 }
             }
@@ -367,7 +367,7 @@ impl Executor {
             if route.lookup.is_some()
                 && machines.len() > 1
                 && !owned_only
-                && let Some(found) = aside(|| self.look_up(route, &values, &context)).await?
+                && let Some(found) = cold(|| self.look_up(route, &values, &context)).await?
             {
                 fallback = (context.consistent_reads && found.len() == 1).then_some(machines);
                 machines = found;
@@ -375,8 +375,9 @@ impl Executor {
             if !self.changes.unguarded.is_empty() {
                 self.check_guarded(route, machines)?;
             }
-            self.txn.may_have_stakes |= route.access > Access::Reads && (route.reach.plain || route.reach.may_lock);
-            for table in route.reach.tables.iter().filter(|_| is_open) {
+            self.txn.may_hold_more_than_rows |=
+                route.access > Access::Reads && (route.effects.plain || route.effects.may_lock);
+            for table in route.effects.tables.iter().filter(|_| is_open) {
                 if !self.changes.tables.contains(&table.family) {
                     self.changes.tables.push(table.family);
                 }
@@ -434,7 +435,7 @@ impl Executor {
     async fn enlist_one(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<MachineId> {
         let machine = match machines.first() {
             Some(machine) => machine,
-            None => aside(|| self.join_any(context)).await?,
+            None => cold(|| self.join_any(context)).await?,
         };
         self.enlist_query(MachineSet::only(machine), access, context).await.map(|()| machine)
     }
@@ -446,7 +447,7 @@ impl Executor {
                 self.note_machines_used();
                 self.txn.end();
             }
-            State::Idle | State::Implicit => aside(|| self.commit()).await?,
+            State::Idle | State::Implicit => cold(|| self.commit()).await?,
             State::Block | State::Failed => {}
         }
         Ok(())
@@ -492,8 +493,8 @@ impl Executor {
         self.undo_timeouts(self.txn.depth());
         match self.txn.state() {
             State::Idle => self.roll_back().await,
-            _ if self.changes.any_setting && self.txn.machines().is_empty() => self.tell_as_before(),
-            _ if self.changes.any_setting => drop(self.tell_as_on_machines()),
+            _ if self.changes.any_setting && self.txn.machines().is_empty() => self.report_as_before(),
+            _ if self.changes.any_setting => drop(self.report_as_on_machines()),
             _ => {}
         }
         error

@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::render::Column;
 use super::statement::{Call, Fetch, Job, Outcome, Statement};
-use super::{Executor, kept, oids};
+use super::{Executor, buffered, oids};
 use crate::error::{Error, Result, code, field};
 use crate::placement::MachineSet;
 use crate::sql::command::{Command, Execute, Explain, Prepare};
@@ -166,7 +166,7 @@ impl Executor {
         let plain = execute.arguments.iter().zip(types).map(|(tokens, &oid)| plain_value(text, tokens, oid));
         if let Some(plain) = plain.collect::<Option<Vec<_>>>() {
             let values: Vec<_> = plain.iter().map(|bytes| Value { bytes: bytes.as_deref(), binary: false }).collect();
-            return kept::arguments(&values, results);
+            return buffered::arguments(&values, results);
         }
         let snapshot = &self.context().await?.snapshot;
         // The text of a float or a time may not give its value back.
@@ -178,7 +178,7 @@ impl Executor {
             error.without(field::POSITION).with(field::MESSAGE, message)
         })?;
         let values: Vec<_> = row::fields(&row).zip(binary).map(|(bytes, binary)| Value { bytes, binary }).collect();
-        kept::arguments(&values, results)
+        buffered::arguments(&values, results)
     }
 
     /// Has a machine's own EXECUTE check, convert and give back the expressions, wherever a SELECT of
@@ -188,7 +188,7 @@ impl Executor {
         let select = Statement::unnamed(format!("SELECT {list}").into(), Types::new());
         let echo = Statement::unnamed(format!("EXECUTE {SCRATCH} ({list})").into(), Types::new());
         let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
-        let arguments = kept::arguments(&[], binary)?;
+        let arguments = buffered::arguments(&[], binary)?;
         let call =
             Call { statement: &select, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
         let run = async |executor: &mut Self, job: &Job<'_>, machines: MachineSet| {
@@ -206,7 +206,7 @@ impl Executor {
             let job = Job { call: Call { statement: &echo, ..call }, ..*job };
             executor.run_for_session(&job, MachineSet::only(machine)).await
         };
-        let (_, mut kept) = self.keeping(async |executor| executor.with_job(call, run).await).await?;
-        kept.rows.pop().ok_or_else(|| Error::internal("the arguments of EXECUTE gave no row"))
+        let (_, mut buffered) = self.buffering(async |executor| executor.with_job(call, run).await).await?;
+        buffered.rows.pop().ok_or_else(|| Error::internal("the arguments of EXECUTE gave no row"))
     }
 }

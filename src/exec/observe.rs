@@ -8,7 +8,7 @@ use super::statement::Call;
 use super::{Context, Executor};
 use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineId, MachineSet};
-use crate::sql::names::{Conduct, Reach};
+use crate::sql::names::{Conduct, Effects};
 use crate::sql::quote;
 use crate::sql::text::Text;
 
@@ -63,39 +63,39 @@ fn partial_change(code: &str) -> Error {
 }
 
 impl Observation {
-    pub fn of(reach: &Reach) -> Option<Box<Self>> {
-        let conduct = Some(&reach.conduct).filter(|own| own.needs_watching())?;
+    pub fn of(effects: &Effects) -> Option<Box<Self>> {
+        let conduct = Some(&effects.conduct).filter(|own| own.needs_watching())?;
         // Code that is known to keep to a key may use any table's rows for that key.
-        let spared = match reach.opaque_function.is_none() && reach.triggers.is_empty() {
-            true => quote::text_array(reach.tables.iter().map(|table| &table.name)),
+        let spared = match effects.opaque_function.is_none() && effects.triggers.is_empty() {
+            true => quote::text_array(effects.tables.iter().map(|table| &table.name)),
             false => "NULL".to_owned(),
         };
         let (names, writes) =
-            (quote::text_array(conduct.settings.keys()), reach.tables.iter().any(|table| table.is_written));
+            (quote::text_array(conduct.settings.keys()), effects.tables.iter().any(|table| table.is_written));
         let footprint = format!("keyway.footprint({names}, {}, {spared}, {writes})", conduct.unread.is_some());
-        let is_repeatable = reach.tables.is_empty() && !conduct.keeps_state;
+        let is_repeatable = effects.tables.is_empty() && !conduct.keeps_state;
         Some(Box::new(Self { conduct: conduct.clone(), footprint, machines: MachineSet::EMPTY, is_repeatable }))
     }
 }
 
 /// The statement's own use of a table hides any other, so code must not be able to name that table.
-pub(super) fn check_arguments(call: Call<'_>, reach: &Reach, context: &Context) -> Result<()> {
-    let (Some(code), Some(table)) = (&reach.conduct.unread, &reach.sharded) else { return Ok(()) };
+pub(super) fn check_arguments(call: Call<'_>, effects: &Effects, context: &Context) -> Result<()> {
+    let (Some(code), Some(table)) = (&effects.conduct.unread, &effects.sharded) else { return Ok(()) };
     let refuse = |code: &str, use_of_it: &str, table: &str| {
         Err(Error::refusal(
             format!("function \"{code}\" {use_of_it} table {table}, of which one machine has only a part"),
             "Call it in a statement that doesn't use that table, so that Keyway can see whether it reads the rows.",
         ))
     };
-    if let Some(code) = &reach.conduct.may_read_any {
+    if let Some(code) = &effects.conduct.may_read_any {
         return refuse(code, "may use", table);
     }
     // The route is that of the statement's shape, which may have come with other literals.
-    let own = context.names().reach(&Text::from_bytes(&call.statement.sql, context.standard_strings)?).conduct;
+    let own = context.names().effects(&Text::from_bytes(&call.statement.sql, context.standard_strings)?).conduct;
     let parameter = |number: &usize| str::from_utf8(call.arguments?.get(number.checked_sub(1)?)?.bytes?).ok();
     for value in own.strings.iter().map(String::as_str).chain(own.parameters.iter().filter_map(parameter)) {
-        let is_used = |table: &String| reach.tables.iter().any(|own| own.name == *table);
-        if let Some(table) = context.names().reach_of_code(value).sharded.filter(is_used) {
+        let is_used = |table: &String| effects.tables.iter().any(|own| own.name == *table);
+        if let Some(table) = context.names().effects_of_code(value).sharded.filter(is_used) {
             return refuse(code, "is given the name of", &table);
         }
     }

@@ -70,7 +70,7 @@ fn as_refusal(error: Error) -> Error {
 
 impl Executor {
     pub(super) async fn prepare(&mut self, job: &Job<'_>) -> Result<Rc<Prepared>> {
-        if let Some(why) = &job.route.reach.confined_by {
+        if let Some(why) = &job.route.effects.confined_by {
             return Err(Error::refusal(
                 format!("{why}, whose rows only the home machine has"),
                 "Make that table a reference table, or shard it by the same key.",

@@ -11,12 +11,12 @@ use std::sync::Arc;
 use super::rising;
 use super::statement::{Job, Needs};
 use super::{Cluster, Context, Executor};
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::constant;
-use crate::sql::names::{Draws, Names};
+use crate::sql::names::{Names, Nextvals};
 use crate::sql::quote;
 use crate::wire::oid;
 
@@ -56,20 +56,24 @@ struct Watch {
 }
 
 impl Watch {
-    fn of(draws: &Draws, rising: Option<(BTreeSet<String>, u64)>, context: &Context) -> Self {
-        let is_cached = context.snapshot.schema.cached_sequences.iter().any(|own| draws.sequences.contains(own));
+    fn of(nextvals: &Nextvals, rising: Option<(BTreeSet<String>, u64)>, context: &Context) -> Self {
+        let is_cached = context.snapshot.schema.cached_sequences.iter().any(|own| nextvals.sequences.contains(own));
         Self { rising, is_cached, ..Self::default() }
     }
 }
 
 /// With the sequences that this execution's literals and parameters name.
-pub(super) fn with_literals<'a>(draws: &'a Draws, values: &constant::Values<'_>, names: Names<'_>) -> Cow<'a, Draws> {
-    let mut all = Cow::Borrowed(draws);
-    for token in draws.literals.iter().filter_map(|&index| values.literals.get(index)) {
+pub(super) fn with_literals<'a>(
+    nextvals: &'a Nextvals,
+    values: &constant::Values<'_>,
+    names: Names<'_>,
+) -> Cow<'a, Nextvals> {
+    let mut all = Cow::Borrowed(nextvals);
+    for token in nextvals.literals.iter().filter_map(|&index| values.literals.get(index)) {
         let name = quote::unquote_string(&values.sql[token.range()], values.standard_strings);
         all.to_mut().add_named(name.as_deref().and_then(|name| str::from_utf8(name).ok()), names);
     }
-    for &index in &draws.parameters {
+    for &index in &nextvals.parameters {
         let is_text = values.types.get(index).is_some_and(|own| [oid::TEXT, oid::VARCHAR].contains(own));
         let name = values.arguments.get(index).filter(|own| is_text || !own.binary).and_then(|own| own.bytes);
         all.to_mut().add_named(name.and_then(|name| str::from_utf8(name).ok()), names);
@@ -120,8 +124,8 @@ impl Sequences {
 impl Executor {
     pub(super) async fn watch_sequences(&mut self, job: &Job<'_>, machines: MachineSet) {
         let Needs { question, recalls, .. } = job.needs;
-        let draws = with_literals(&job.route.reach.conduct.draws, &job.values, job.context.names());
-        let question = if matches!(draws, Cow::Owned(_)) { Some(draws.query().into()) } else { question.clone() };
+        let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());
+        let question = if matches!(nextvals, Cow::Owned(_)) { Some(nextvals.query().into()) } else { question.clone() };
         if question.is_some() || *recalls {
             let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
             // Its commit makes the draws durable.
@@ -129,46 +133,46 @@ impl Executor {
                 self.open_transaction();
             }
             let rising =
-                if job.route.reach.sets_sequence { None } else { self.learn_furthest(&draws, job.context).await };
-            let (recalls, read_in_code) = (*recalls, draws.read_in_code);
+                if job.route.effects.sets_sequence { None } else { self.learn_furthest(&nextvals, job.context).await };
+            let (recalls, read_in_code) = (*recalls, nextvals.read_in_code);
             self.sequences.watch =
-                Some(Watch { question, recalls, read_in_code, hands_out, ..Watch::of(&draws, rising, job.context) });
+                Some(Watch { question, recalls, read_in_code, hands_out, ..Watch::of(&nextvals, rising, job.context) });
         }
     }
 
-    pub(super) async fn watch_code(&mut self, draws: &Draws, context: &Context) {
-        if !draws.is_empty() {
-            let rising = self.learn_furthest(draws, context).await;
+    pub(super) async fn watch_code(&mut self, nextvals: &Nextvals, context: &Context) {
+        if !nextvals.is_empty() {
+            let rising = self.learn_furthest(nextvals, context).await;
             self.sequences.watch =
-                Some(Watch { question: Some(draws.query().into()), ..Watch::of(draws, rising, context) });
+                Some(Watch { question: Some(nextvals.query().into()), ..Watch::of(nextvals, rising, context) });
         }
     }
 
     /// Nothing can follow a COPY in its own write, so `ask_after_copy` asks instead.
-    pub(super) async fn watch_copy(&mut self, draws: &Draws, context: &Context) {
-        let rising = self.learn_furthest(draws, context).await;
+    pub(super) async fn watch_copy(&mut self, nextvals: &Nextvals, context: &Context) {
+        let rising = self.learn_furthest(nextvals, context).await;
         self.sequences.watch =
-            (!draws.is_empty()).then(|| Watch { hands_out: true, ..Watch::of(draws, rising, context) });
+            (!nextvals.is_empty()).then(|| Watch { hands_out: true, ..Watch::of(nextvals, rising, context) });
     }
 
-    async fn learn_furthest(&self, draws: &Draws, context: &Context) -> Option<(BTreeSet<String>, u64)> {
+    async fn learn_furthest(&self, nextvals: &Nextvals, context: &Context) -> Option<(BTreeSet<String>, u64)> {
         // The transaction may have restarted a sequence, or have locked it.
-        if draws.sequences.is_empty() || self.changes.schema {
+        if nextvals.sequences.is_empty() || self.changes.schema {
             return None;
         }
         let (furthest, snapshot) = (&self.worker.cluster.furthest, &context.snapshot);
-        let due = furthest.due(&draws.sequences, snapshot.schema_id);
+        let due = furthest.due(&nextvals.sequences, snapshot.schema_id);
         if !due.is_empty() {
-            aside(|| furthest.ask(due, snapshot)).await;
+            cold(|| furthest.ask(due, snapshot)).await;
         }
-        Some((draws.sequences.clone(), snapshot.schema_id))
+        Some((nextvals.sequences.clone(), snapshot.schema_id))
     }
 
-    pub(super) async fn ask_after_copy(&mut self, draws: &Draws) -> Result<()> {
+    pub(super) async fn ask_after_copy(&mut self, nextvals: &Nextvals) -> Result<()> {
         if !self.sequences.is_watching() {
             return Ok(());
         }
-        let (question, mut asked): (Arc<str>, _) = (draws.query().into(), MachineSet::EMPTY);
+        let (question, mut asked): (Arc<str>, _) = (nextvals.query().into(), MachineSet::EMPTY);
         for (machine, conn) in self.txn.conns(self.txn.machines()).filter(|(_, conn)| conn.drawn.is_some()) {
             conn.follow_with(&question);
             conn.sync();

@@ -78,12 +78,12 @@ impl Executor {
     fn tell(&mut self, reported: Arc<Reported>) {
         let charset = reported.get(encoding::NAME).and_then(|name| known_charset(name));
         self.client.link.set_charset(charset, &self.worker.cluster.catalog);
-        for (name, value) in reported.iter().filter(|(name, value)| self.told.get(*name) != Some(value)) {
+        for (name, value) in reported.iter().filter(|(name, value)| self.parameter_status.get(*name) != Some(value)) {
             self.owed_status.push((name.clone(), value.clone()));
         }
         let application = reported.get("application_name").map_or("", String::as_str);
         self.client.link.presence.names.replace([self.user.name.as_str().into(), application.into()]);
-        self.told = reported;
+        self.parameter_status = reported;
     }
 
     /// Postgres reports changed settings just before ReadyForQuery.
@@ -97,22 +97,22 @@ impl Executor {
         }
     }
 
-    pub(super) fn tell_as_on_machines(&mut self) -> Result<()> {
+    pub(super) fn report_as_on_machines(&mut self) -> Result<()> {
         let reported = self.txn.conns(self.txn.machines()).next().map(|(_, conn)| Arc::clone(&conn.reported));
         reported.map_or(Ok(()), |reported| self.with_own_encoding(&reported).map(|reported| self.tell(reported)))
     }
 
     /// After a rollback.
-    pub(super) fn tell_as_before(&mut self) {
+    pub(super) fn report_as_before(&mut self) {
         self.client.new_encoding = None;
-        if let Some(before) = self.changes.told.take() {
+        if let Some(before) = self.changes.parameter_status.take() {
             self.tell(before);
         }
     }
 
     fn note_setting(&mut self, name: &str, local: bool) -> Result<()> {
         self.changes.any_setting = true;
-        self.changes.told.get_or_insert_with(|| Arc::clone(&self.told));
+        self.changes.parameter_status.get_or_insert_with(|| Arc::clone(&self.parameter_status));
         if affects_plans(name) {
             (self.changes.context, self.context) = (true, None);
         }
@@ -204,7 +204,7 @@ impl Executor {
             self.read_modes().await?;
         }
         names.iter().try_for_each(|name| self.note_setting(name, local))?;
-        self.tell_as_on_machines().map(|()| tag)
+        self.report_as_on_machines().map(|()| tag)
     }
 
     /// Carries a `set_config` that ran on one machine to the rest of the transaction.
@@ -220,7 +220,7 @@ impl Executor {
         if name == encoding::NAME {
             self.take_over_encoding(ran_on, false, local).await?;
         }
-        self.tell_as_on_machines()
+        self.report_as_on_machines()
     }
 
     /// The same for one that code has made. Only the end of the transaction will show whether it lasts.
@@ -265,15 +265,15 @@ impl Executor {
             self.txn.settings = Arc::new(settings);
         }
         self.client.new_encoding = None;
-        if self.changes.told.take().is_some() {
-            self.tell_as_on_machines()?;
+        if self.changes.parameter_status.take().is_some() {
+            self.report_as_on_machines()?;
         }
         Ok(())
     }
 
     /// Drops what only the ended transaction knew.
     pub(super) fn forget_transaction(&mut self) {
-        self.tell_as_before();
+        self.report_as_before();
         let changes = std::mem::take(&mut self.changes);
         if changes.context || changes.schema || self.context.as_ref().is_some_and(|context| context.private) {
             self.context = None;

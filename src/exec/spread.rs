@@ -37,7 +37,7 @@ impl Executor {
         {
             self.open_transaction();
         }
-        if route.reach.changes_rules {
+        if route.effects.changes_rules {
             return self.change_rules(job).await;
         }
         self.before_effects(call, route, context).await?;

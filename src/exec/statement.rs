@@ -10,13 +10,13 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::context::Context;
-use super::convoy::Convoys;
+use super::read_batch::ReadBatches;
 use super::stream::Cursor;
 use super::worker::TextKey;
 use super::{Executor, explain};
 use crate::activity::Shape;
-use crate::aside::aside;
 use crate::catalog::Snapshot;
+use crate::cold::cold;
 use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -74,29 +74,29 @@ pub(super) struct Needs {
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
     /// Absent if it may not travel in one.
-    pub convoys: Option<Convoys>,
+    pub batches: Option<ReadBatches>,
     /// Roughly, with its route.
     pub size: usize,
 }
 
 impl Needs {
     pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
-        let draws = &route.reach.conduct.draws;
-        let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.reach.sharded.clone());
+        let nextvals = &route.effects.conduct.nextvals;
+        let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.effects.sharded.clone());
         Self {
             size: text.sql.len() + 64 * text.len() + shape.text.len(),
             shape,
             reads_clock: !session::clock_calls(text, names).is_empty(),
             hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
-            recalls: !draws.read_in_code && !session::last_value_calls(text, names).is_empty(),
+            recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: super::listen::channel_lists(text).next().is_some(),
             names_unlogged: (0..text.len())
                 .filter_map(|at| text.name(at))
                 .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
             names_a_write: ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb)),
             is_slow: Cell::new(false),
-            question: (!draws.is_empty()).then(|| draws.query().into()),
-            convoys: Convoys::of(route, names.schema),
+            question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
+            batches: ReadBatches::of(route, names.schema),
         }
     }
 }
@@ -106,7 +106,7 @@ pub struct Call<'a> {
     pub statement: &'a Statement,
     /// Absent in the simple protocol.
     pub arguments: Option<&'a Arguments>,
-    /// What the client wants described. Only a lone query has its statement described here, and not apart.
+    /// What the client wants described. Only an autocommit query has its statement described here, and not apart.
     pub describe: Option<Object>,
     pub fetch: Fetch,
     /// Nothing follows it before the client's implicit transaction ends.
@@ -146,7 +146,7 @@ pub(super) struct Job<'a> {
 impl Job<'_> {
     /// A statement that names its row by a global index, or no sharded table, is no fan-out to its client.
     pub fn check_fan_out(&self, machines: MachineSet) -> Result<()> {
-        let is_narrow = self.route.lookup.is_some() || !self.route.reach.touches_sharded();
+        let is_narrow = self.route.lookup.is_some() || !self.route.effects.touches_sharded();
         if is_narrow { Ok(()) } else { self.context.check_fan_out(machines) }
     }
 
@@ -370,7 +370,7 @@ impl Executor {
         if let Some(description) = statement.described_in(context) {
             return Ok(description);
         }
-        aside(|| self.describe_in(statement, context)).await
+        cold(|| self.describe_in(statement, context)).await
     }
 
     async fn describe_in(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
@@ -381,7 +381,7 @@ impl Executor {
         let description = match self.worker.descriptions.get(&key) {
             Some(description) => description,
             None => {
-                let (_, description) = aside(|| self.describe_afresh(&fixed)).await?;
+                let (_, description) = cold(|| self.describe_afresh(&fixed)).await?;
                 let size = key.sql.len() + description.size();
                 self.worker.descriptions.insert(key.owned(), description, size)
             }

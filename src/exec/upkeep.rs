@@ -125,8 +125,8 @@ impl Executor {
     /// At a client's message. A session keeps what it had if its user is gone, or has become another role.
     pub fn resume_work(&mut self) {
         let was_idle = self.client.link.presence.doing.replace(Doing::Working) == Doing::Idle;
-        if was_idle && self.reloads != self.worker.reloads.get() {
-            self.reloads = self.worker.reloads.get();
+        if was_idle && self.config_generation != self.worker.config_generation.get() {
+            self.config_generation = self.worker.config_generation.get();
             if let Some((user, pools)) = self.worker.users.borrow().get(&self.user.name)
                 && (&user.on_machines.user, user.pool_mode) == (&self.user.on_machines.user, self.user.pool_mode)
             {

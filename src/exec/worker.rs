@@ -62,7 +62,7 @@ pub struct Worker {
     pub cluster: Cluster,
     pub traffic: Traffic,
     config: RefCell<Arc<Config>>,
-    pub(super) reloads: Cell<u32>,
+    pub(super) config_generation: Cell<u32>,
     /// The settings that every statement reads.
     pub(super) slow_statement: Cell<Duration>,
     pub(super) tracks_activity: Cell<bool>,
@@ -105,7 +105,7 @@ impl Worker {
         let worker = Self {
             traffic: Traffic::default(),
             config: RefCell::new(Arc::clone(&config)),
-            reloads: Cell::default(),
+            config_generation: Cell::default(),
             slow_statement: Cell::default(),
             tracks_activity: Cell::default(),
             pipelines_reads: Cell::default(),
@@ -147,7 +147,7 @@ impl Worker {
         self.slow_statement.set(config.log.slow_statement);
         self.tracks_activity.set(config.activity.track);
         self.pipelines_reads.set(config.pipeline_reads);
-        self.reloads.set(self.reloads.get().wrapping_add(1));
+        self.config_generation.set(self.config_generation.get().wrapping_add(1));
         // A cached route has passed only the limit that was in force.
         if self.config.replace(Arc::clone(&config)).limits.max_nesting_depth > config.limits.max_nesting_depth {
             self.routes.clear();

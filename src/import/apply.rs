@@ -1,6 +1,6 @@
 //! Writing single rows through a proxy. The statements are queued, and the caller waits for their results.
 
-use super::source::Table;
+use super::source::ImportedTable;
 use crate::backend::{Conn, StatementKey};
 use crate::error::{Error, Result};
 use crate::moves::changes::{Datum, Row};
@@ -22,7 +22,7 @@ pub async fn settle(cluster: &mut Conn) -> Result<()> {
 
 /// One table's statements. An update is a delete and an insert, which also serves for a row that changes its key.
 pub struct Applier<'a> {
-    pub table: &'a Table,
+    pub table: &'a ImportedTable,
     key: Vec<usize>,
     /// The columns that a row is found by.
     lookup: Vec<usize>,
@@ -36,8 +36,8 @@ fn value<'r>(datum: &'r Datum<'_>) -> Value<'r> {
 }
 
 impl<'a> Applier<'a> {
-    pub fn new(table: &'a Table) -> Self {
-        let Table { name, columns, .. } = table;
+    pub fn new(table: &'a ImportedTable) -> Self {
+        let ImportedTable { name, columns, .. } = table;
         let key: Vec<usize> = (0..columns.len()).filter(|&at| table.key.contains(&columns[at].name)).collect();
         let is_unique = columns.iter().any(|column| column.identifies);
         let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || columns[at].identifies).collect();

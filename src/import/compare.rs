@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 use super::Import;
 use super::follow::{Follower, Until};
 use super::progress::Progress;
-use super::source::Table;
+use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::{Error, Result};
 use crate::placement::hash;
@@ -47,7 +47,7 @@ impl Import<'_> {
         &mut self,
         follower: &mut Follower<'_>,
         progress: &mut Progress,
-        tables: &[Table],
+        tables: &[ImportedTable],
     ) -> Result<()> {
         let (mut snapshot, position) = self.snapshot().await?;
         self.mark().await?;

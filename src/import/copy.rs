@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 
 use super::Import;
 use super::progress::Progress;
-use super::source::Table;
+use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::pause;
@@ -20,8 +20,9 @@ pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
 
 impl Import<'_> {
     /// After a kill, the tables that are left get a later snapshot, and skip the changes that it has.
-    pub(super) async fn copy(&mut self, progress: &mut Progress, tables: &[Table]) -> Result<()> {
-        let left: Vec<&Table> = tables.iter().filter(|table| !progress.copied.contains_key(&table.name)).collect();
+    pub(super) async fn copy(&mut self, progress: &mut Progress, tables: &[ImportedTable]) -> Result<()> {
+        let left: Vec<&ImportedTable> =
+            tables.iter().filter(|table| !progress.copied.contains_key(&table.name)).collect();
         if left.is_empty() {
             return Ok(());
         }
@@ -39,7 +40,7 @@ impl Import<'_> {
         Ok(())
     }
 
-    async fn copy_table(&mut self, snapshot: &mut Conn, table: &Table) -> Result<u64> {
+    async fn copy_table(&mut self, snapshot: &mut Conn, table: &ImportedTable) -> Result<u64> {
         let (name, columns, cluster) = (&table.name, table.column_list(), &mut self.cluster);
         cluster.query(format!("COPY {name} ({columns}) FROM STDIN").as_bytes());
         while poll_fn(|cx| cluster.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::follow::{Follower, Until};
 use super::progress::Progress;
 use super::schema::schema_changed;
-use super::source::{LARGE_OBJECTS, Table};
+use super::source::{ImportedTable, LARGE_OBJECTS};
 use super::{Import, text, texts};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
@@ -35,7 +35,7 @@ impl Import<'_> {
         &mut self,
         mut follower: Follower<'_>,
         progress: &mut Progress,
-        tables: &[Table],
+        tables: &[ImportedTable],
     ) -> Result<()> {
         self.check_schema_is(&progress.schema_digest).await?;
         // A replica's writes aren't checked for pointing to a row with another key.
@@ -76,7 +76,7 @@ impl Import<'_> {
     }
 
     /// Waits for prepared transactions, and for sessions that have made themselves writable.
-    async fn await_writers(&mut self, tables: &[Table]) -> Result<()> {
+    async fn await_writers(&mut self, tables: &[ImportedTable]) -> Result<()> {
         let names: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
         let lock =
             format!("SET LOCAL lock_timeout = {}; LOCK {} IN SHARE MODE", PATIENCE.as_millis(), names.join(", "));
@@ -91,7 +91,7 @@ impl Import<'_> {
         &mut self,
         follower: &mut Follower<'_>,
         progress: &mut Progress,
-        tables: &[Table],
+        tables: &[ImportedTable],
         held_back: &[String],
     ) -> Result<()> {
         set_read_only(&mut self.source, true).await?;

@@ -11,7 +11,7 @@ use super::apply::{self, Applier};
 use super::copy::SAY_EVERY;
 use super::progress::Progress;
 use super::schema::schema_changed;
-use super::source::Table;
+use super::source::ImportedTable;
 use super::{Import, text};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
@@ -34,7 +34,7 @@ pub enum Until {
 
 pub struct Follower<'a> {
     stream: Conn,
-    tables: &'a [Table],
+    tables: &'a [ImportedTable],
     /// Each with the position before which its table's copy has the commits.
     appliers: HashMap<u32, (Applier<'a>, u64)>,
     /// Where the commit lies of the transaction that is being read.
@@ -44,13 +44,13 @@ pub struct Follower<'a> {
     said_at: Instant,
 }
 
-fn keyless_row(table: &Table) -> Error {
+fn keyless_row(table: &ImportedTable) -> Error {
     Error::new(code::NOT_NULL_VIOLATION, format!("a row with no shard key was written to table {}", table.name))
         .hint("Make the column NOT NULL on the source. Then end this import with --abort, empty the cluster, and start again.")
 }
 
 impl<'a> Follower<'a> {
-    pub async fn start(import: &Import<'_>, progress: &Progress, tables: &'a [Table]) -> Result<Self> {
+    pub async fn start(import: &Import<'_>, progress: &Progress, tables: &'a [ImportedTable]) -> Result<Self> {
         let (mut stream, name) = (import.replication().await?, &progress.name);
         // A killed run's sender may not have noticed yet.
         let end_other = format!(

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 use self::follow::{Follower, Until};
 use self::progress::Progress;
-use self::source::Table;
+use self::source::ImportedTable;
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::pause;
@@ -132,7 +132,7 @@ impl Import<'_> {
         let tables = self.tables().await?;
         self.check(&tables).await?;
         let (script, digest) = self.read_schema().await?;
-        let borrowed = tables.iter().filter_map(Table::lacking_identity).collect();
+        let borrowed = tables.iter().filter_map(ImportedTable::lacking_identity).collect();
         self.cluster.run("BEGIN").await?;
         self.create_schema(&script).await?;
         let progress = Progress::create(&mut self.cluster, identity, digest, borrowed).await?;

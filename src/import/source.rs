@@ -20,7 +20,7 @@ const COLLATION: &str = "SELECT concat_ws(' ', regexp_replace(lower(split_part(n
     WHERE datname = current_database()";
 
 #[derive(Deserialize)]
-pub struct Table {
+pub struct ImportedTable {
     pub oid: u32,
     /// Qualified and quoted.
     pub name: String,
@@ -49,7 +49,7 @@ pub struct Column {
     pub equality: Option<(String, String)>,
 }
 
-impl Table {
+impl ImportedTable {
     /// Gives JSON for all of a database's.
     pub const LIST: &str = include_str!("tables.sql");
 
@@ -77,8 +77,8 @@ impl Import<'_> {
         .await
     }
 
-    pub(super) async fn tables(&mut self) -> Result<Vec<Table>> {
-        let mut tables: Vec<Table> = json(&mut self.source, Table::LIST).await?;
+    pub(super) async fn tables(&mut self) -> Result<Vec<ImportedTable>> {
+        let mut tables: Vec<ImportedTable> = json(&mut self.source, ImportedTable::LIST).await?;
         let rules = "SELECT coalesce(json_agg(json_build_array(schema, name, key_columns)), '[]') FROM keyway.tables WHERE kind = 'sharded'";
         for (schema, name, key) in json::<Vec<(String, String, Vec<String>)>>(&mut self.cluster, rules).await? {
             let ruled = [schema, name];
@@ -91,7 +91,7 @@ impl Import<'_> {
     }
 
     /// Reports all that is wrong at once, since finding it reads the tables.
-    pub(super) async fn check(&mut self, tables: &[Table]) -> Result<()> {
+    pub(super) async fn check(&mut self, tables: &[ImportedTable]) -> Result<()> {
         let general = format!(
             "SELECT fault FROM (VALUES
             (current_setting('wal_level') <> 'logical', 'Its wal_level must be logical, which takes a restart.'),
@@ -111,7 +111,7 @@ impl Import<'_> {
                 "None of its tables has a rule in the cluster. Declare them first; keyway advise prints them.".into(),
             );
         }
-        for table @ Table { name, .. } in tables {
+        for table @ ImportedTable { name, .. } in tables {
             if !table.is_logged {
                 faults.push(format!("Table {name} is unlogged, so its changes can't be followed. Make it logged."));
             }
@@ -121,7 +121,7 @@ impl Import<'_> {
                 ));
             }
         }
-        for (table @ Table { name, .. }, key) in
+        for (table @ ImportedTable { name, .. }, key) in
             tables.iter().flat_map(|table| table.key.iter().map(move |key| (table, key)))
         {
             if table.columns.iter().all(|column| column.name != *key) {
@@ -158,7 +158,7 @@ impl Import<'_> {
     }
 
     /// Has the source keep its changes from here on, unless it does already.
-    pub(super) async fn publish(&mut self, progress: &Progress, tables: &[Table]) -> Result<()> {
+    pub(super) async fn publish(&mut self, progress: &Progress, tables: &[ImportedTable]) -> Result<()> {
         let name = &progress.name;
         let slot = format!("SELECT wal_status FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}'");
         match &*text(&mut self.source, &slot).await? {

@@ -1,4 +1,4 @@
--- The tables that hold rows, in the form of `source::Table`.
+-- The tables that hold rows, in the form of `source::ImportedTable`.
 WITH RECURSIVE ancestry (oid, ancestor) AS (
     SELECT oid, oid FROM pg_catalog.pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence <> 't'
     UNION

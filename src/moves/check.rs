@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::CONTROL_LIMIT;
-use super::tables::Table;
+use super::tables::MovedTable;
 use crate::catalog::Machine;
 use crate::error::{Error, Result, code};
 
 /// Gives the source's tables.
-pub async fn pair(source: &Machine, target: &Machine) -> Result<Vec<Table>> {
+pub async fn pair(source: &Machine, target: &Machine) -> Result<Vec<MovedTable>> {
     can_send_changes(source).await?;
-    let (ours, theirs) = tokio::try_join!(Table::list(source), Table::list(target))?;
+    let (ours, theirs) = tokio::try_join!(MovedTable::list(source), MovedTable::list(target))?;
     for (machine, table) in ours.iter().map(|table| (source, table)).chain(theirs.iter().map(|table| (target, table))) {
         if let Some((obstacle, hint)) = &table.obstacle {
             let message = format!("table {} on machine \"{}\" {obstacle}", table.name, machine.dialer.name);
@@ -24,7 +24,7 @@ pub async fn pair(source: &Machine, target: &Machine) -> Result<Vec<Table>> {
         .hint("Make their schemas agree; keyway verify lists all that differs."))
 }
 
-fn facts(table: &Table) -> impl Iterator<Item = String> {
+fn facts(table: &MovedTable) -> impl Iterator<Item = String> {
     let columns = table.columns.iter().map(|column| format!("column \"{}\" {}", column.name, column.type_name));
     let parts =
         columns.chain(table.definitions.iter().cloned()).map(|part| format!("table {} with {part}", table.name));

@@ -9,7 +9,7 @@ use foldhash::quality::FixedState;
 use tokio::time::{Instant, sleep_until};
 
 use super::drive::Turn;
-use super::tables::{Column, Table};
+use super::tables::{Column, MovedTable};
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::sql::quote;
@@ -54,7 +54,7 @@ impl Pace {
 }
 
 /// `source` is in the transaction that holds the snapshot. Gives whether the copy is exact.
-pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &mut Conn) -> Result<bool> {
+pub async fn table(turn: &Turn<'_>, table: &MovedTable, source: &mut Conn, target: &mut Conn) -> Result<bool> {
     let (name, columns) = (&table.name, table.column_list());
     let [suspend, resume] =
         [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
@@ -89,12 +89,12 @@ pub async fn table(turn: &Turn<'_>, table: &Table, source: &mut Conn, target: &m
     Ok(tally(turn, table, target).await? == sent)
 }
 
-fn read_sql(turn: &Turn<'_>, table: &Table, columns: &str) -> String {
+fn read_sql(turn: &Turn<'_>, table: &MovedTable, columns: &str) -> String {
     format!("COPY (SELECT {columns} FROM ONLY {} WHERE {}) TO STDOUT", table.name, table.in_shards(&turn.shards))
 }
 
 /// Each time that an xml value is printed, it loses one of its leading line breaks.
-fn compared_columns(table: &Table) -> String {
+fn compared_columns(table: &MovedTable) -> String {
     let compared = |column: &Column| match quote::name(&column.name) {
         name if column.base_type.ends_with("xml") => format!("ltrim(format('%s', {name}), chr(10)), {name} IS NULL"),
         name if column.base_type.ends_with("xml[]") => format!("translate({name}::text, chr(10) || '\"', '')"),
@@ -104,7 +104,7 @@ fn compared_columns(table: &Table) -> String {
 }
 
 /// Of the table's rows in the moving shards.
-pub async fn tally(turn: &Turn<'_>, table: &Table, conn: &mut Conn) -> Result<Tally> {
+pub async fn tally(turn: &Turn<'_>, table: &MovedTable, conn: &mut Conn) -> Result<Tally> {
     let (mut stored, mut unpaid) = (Tally::default(), 0);
     let mut pace = Pace::new(turn.rate.map(|rate| rate.saturating_mul(CHECK_SPEEDUP)));
     conn.query(read_sql(turn, table, &compared_columns(table)).as_bytes());

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::drive::{AGAIN, Turn};
 use super::follow::Markers;
-use super::tables::Table;
+use super::tables::MovedTable;
 use super::work::Work;
 use super::{CONTROL_LIMIT, copy};
 use crate::catalog::Machine;
@@ -36,7 +36,7 @@ struct Cutover<'a> {
 /// Returns once the map has flipped.
 pub async fn run(
     turn: &Turn<'_>,
-    tables: &[Table],
+    tables: &[MovedTable],
     source: &mut Work<'_>,
     target: &mut Work<'_>,
     markers: &Markers,
@@ -119,7 +119,7 @@ impl Cutover<'_> {
     }
 
     /// Under the snapshots that `hold` took.
-    async fn compare(&mut self, tables: &[Table], source: &mut Work<'_>, target: &mut Work<'_>) -> Result<()> {
+    async fn compare(&mut self, tables: &[MovedTable], source: &mut Work<'_>, target: &mut Work<'_>) -> Result<()> {
         for table in tables {
             let [here, there] = [&mut source.conn, &mut target.conn].map(|conn| copy::tally(self.turn, table, conn));
             let (here, there) = tokio::try_join!(here, there)?;

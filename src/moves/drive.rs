@@ -19,7 +19,7 @@ use tracing::{info, warn};
 
 use super::barrier::{Fences, Roll};
 use super::follow::{self, Markers};
-use super::tables::Table;
+use super::tables::MovedTable;
 use super::work::Work;
 use super::{CONTROL_LIMIT, Mover, RENEW_EVERY, check, copy, cutover, shard_set, with_id};
 use crate::catalog::{self, Machine};
@@ -180,7 +180,7 @@ impl<'a> Turn<'a> {
         let (mut source, mut target) =
             tokio::try_join!(Work::claim(self, &self.source), Work::claim(self, &self.target))?;
         let ending = if self.state == "undoing" {
-            target.delete_rows(&Table::list(&self.target).await?).await?;
+            target.delete_rows(&MovedTable::list(&self.target).await?).await?;
             "failed"
         } else {
             if self.state == "preparing" {
@@ -194,7 +194,7 @@ impl<'a> Turn<'a> {
             pause::at("move-cleaning").await;
             source.outlast_writers().await?;
             target.await_replicas().await?;
-            source.delete_rows(&Table::list(&self.source).await?).await?;
+            source.delete_rows(&MovedTable::list(&self.source).await?).await?;
             "done"
         };
         pause::at("move-cleaned").await;
@@ -235,7 +235,7 @@ impl<'a> Turn<'a> {
         stream.run("COMMIT").await?;
         self.stop_clock();
         // A table that had next to no rows has no statistics to plan by.
-        for table in Table::list(&self.target).await? {
+        for table in MovedTable::list(&self.target).await? {
             let stale = format!(
                 "SELECT FROM pg_class WHERE oid = {} AND pg_relation_size(oid) / 8192 > 2 * relpages",
                 table.oid
@@ -255,7 +255,7 @@ impl<'a> Turn<'a> {
         }
     }
 
-    async fn begin_copy(&self, tables: &[Table]) -> Result<()> {
+    async fn begin_copy(&self, tables: &[MovedTable]) -> Result<()> {
         let owned = "SELECT greatest(count(*), 1) FROM keyway.shard WHERE machine_id = $1";
         let owned: i64 = self.mover.home().await?.query_one(owned, &[&self.source.id]).await?.try_get(0)?;
         let rows_expected =

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::changes::{self, Change, Datum, Message, Row};
 use super::drive::{AGAIN, Turn};
-use super::tables::{Column, Table};
+use super::tables::{Column, MovedTable};
 use crate::backend::{Conn, StatementKey};
 use crate::error::{Error, Result, field};
 use crate::placement::{KeyValue, ShardSet};
@@ -50,9 +50,9 @@ impl Markers {
     }
 }
 
-/// One table's statements. Their values are text, in the order of `Table::columns`.
+/// One table's statements. Their values are text, in the order of `MovedTable::columns`.
 struct Applier<'a> {
-    table: &'a Table,
+    table: &'a MovedTable,
     shards: &'a ShardSet,
     /// Where each column is in a replicated row.
     places: Vec<usize>,
@@ -70,8 +70,8 @@ fn parameter(column: &Column, number: usize) -> String {
 }
 
 impl<'a> Applier<'a> {
-    fn new(table: &'a Table, names: &[&[u8]], shards: &'a ShardSet) -> Option<Self> {
-        let Table { name, columns, .. } = table;
+    fn new(table: &'a MovedTable, names: &[&[u8]], shards: &'a ShardSet) -> Option<Self> {
+        let MovedTable { name, columns, .. } = table;
         let place = |column: &Column| names.iter().position(|name| *name == column.name.as_bytes());
         let key = table.key.iter().map(|name| columns.iter().position(|own| own.name == *name));
         let (places, key): (_, Vec<usize>) =
@@ -195,7 +195,7 @@ fn values<'r>(data: impl Iterator<Item = Datum<'r>>) -> Vec<Value<'r>> {
 
 /// Streams from the slot that `source` made, until something fails. A batch need not end with one of
 /// the source's transactions, since nobody reads the target's copy before a marker has been applied.
-pub async fn run(turn: &Turn<'_>, tables: &[Table], source: &mut Conn, markers: &Markers) -> Result<Infallible> {
+pub async fn run(turn: &Turn<'_>, tables: &[MovedTable], source: &mut Conn, markers: &Markers) -> Result<Infallible> {
     let mut target = turn.connect(&turn.target, false).await?;
     let options = format!("proto_version '1', publication_names '{}', messages 'true'", turn.publication());
     source.query(format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", turn.slot()).as_bytes());

@@ -9,7 +9,7 @@ use crate::placement::{Scheme, ShardSet};
 use crate::sql::quote;
 
 #[derive(Deserialize)]
-pub struct Table {
+pub struct MovedTable {
     pub oid: u32,
     /// Qualified and quoted.
     pub name: String,
@@ -40,7 +40,7 @@ pub struct Column {
     pub equals: Option<String>,
 }
 
-impl Table {
+impl MovedTable {
     pub async fn list(machine: &Machine) -> Result<Vec<Self>> {
         let row = machine.control(CONTROL_LIMIT).await?.query_one("SELECT keyway.moved_tables()", &[]).await?;
         serde_json::from_str(row.try_get(0)?).map_err(|cause| Error::internal(format!("cannot list tables: {cause}")))

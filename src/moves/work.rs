@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use super::drive::Turn;
-use super::tables::Table;
+use super::tables::MovedTable;
 use crate::backend::{self, Conn, Reply};
 use crate::catalog::Machine;
 use crate::error::{Result, code};
@@ -152,7 +152,7 @@ impl<'a> Work<'a> {
     }
 
     /// Deletes the rows of the shards, in one pass over each table and in small transactions.
-    pub async fn delete_rows(&mut self, tables: &[Table]) -> Result<()> {
+    pub async fn delete_rows(&mut self, tables: &[MovedTable]) -> Result<()> {
         for table in tables {
             let rows = format!("ONLY {} WHERE {}", table.name, table.in_shards(&self.turn.shards));
             // Under someone else's publication, Postgres would refuse the DELETE.
@@ -178,7 +178,7 @@ impl<'a> Work<'a> {
         self.write(&format!("DELETE FROM {}", self.spoiled_rows())).await.map(drop)
     }
 
-    async fn borrow_identity(&mut self, table: &Table) -> Result<()> {
+    async fn borrow_identity(&mut self, table: &MovedTable) -> Result<()> {
         self.write_gently(&format!("SELECT keyway.borrow_identity({})", quote::literal(&table.name))).await.map(drop)
     }
 
@@ -198,7 +198,11 @@ impl<'a> Work<'a> {
     }
 
     /// Gives the publication's state.
-    pub async fn publish(&mut self, tables: &[Table], needs_whole_rows: impl Fn(&Table) -> bool) -> Result<String> {
+    pub async fn publish(
+        &mut self,
+        tables: &[MovedTable],
+        needs_whole_rows: impl Fn(&MovedTable) -> bool,
+    ) -> Result<String> {
         for table in tables.iter().filter(|table| !table.has_identity || needs_whole_rows(table)) {
             self.borrow_identity(table).await?;
         }

@@ -14,13 +14,13 @@ pub fn machines_of_code(code: &str, names: Names<'_>, map: &ShardMap, max_depth:
     let mut machines = MachineSet::EMPTY;
     for body::Statement { sql, is_query } in body::read(code)?.statements {
         let statement = Text::new(&sql, true);
-        let reach = names.reach(&statement);
-        if !is_query && !reach.touches_sharded() && !reach.reference {
+        let effects = names.effects(&statement);
+        if !is_query && !effects.touches_sharded() && !effects.reference {
             continue;
         }
         // Global indexes, supplied values and unread code are seen to once, after the whole block.
         let mut route = Route { indexes: false, ..route(&statement, names, max_depth).ok()? };
-        (route.reach.supplies, route.reach.conduct) = Default::default();
+        (route.effects.supplies, route.effects.conduct) = Default::default();
         if route.has_effects() && !route.needs_home {
             return None;
         }

@@ -11,7 +11,7 @@ use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
-use crate::sql::names::{Names, Reach};
+use crate::sql::names::{Effects, Names};
 use crate::sql::text::Text;
 use crate::sql::tree::{Action, Expr, From, Kind, Query, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
@@ -38,7 +38,7 @@ pub struct Route {
     pub ships: bool,
     /// It may change a global index, whose entries must be carried to their machines.
     pub indexes: bool,
-    pub reach: Reach,
+    pub effects: Effects,
     pub config_calls: Vec<ConfigCall>,
     /// The plan holds only for statements with these literals.
     pub structural_literals: Vec<(usize, Box<str>)>,
@@ -72,18 +72,18 @@ impl Access {
 
 impl Route {
     /// For a DO block or a CALL, given the machines that its use of sharded tables is known to need.
-    pub fn of_code(reach: Reach, keyed: Option<MachineSet>) -> Result<(Self, MachineId)> {
-        check_functions(&reach)?;
+    pub fn of_code(effects: Effects, keyed: Option<MachineSet>) -> Result<(Self, MachineId)> {
+        check_functions(&effects)?;
         let home = MachineSet::only(HOME);
-        let machines = match reach.touches_sharded() {
+        let machines = match effects.touches_sharded() {
             false => Some(home),
-            true if reach.settings => None,
-            true if reach.plain || reach.confined_by.is_some() || reach.function_writes_reference => {
+            true if effects.settings => None,
+            true if effects.plain || effects.confined_by.is_some() || effects.function_writes_reference => {
                 keyed.map(|keyed| keyed.union(home))
             }
             true => keyed.map(MachineSet::or_home),
         };
-        let is_opaque = reach.dynamic || reach.defines || reach.changes_rules;
+        let is_opaque = effects.dynamic || effects.defines || effects.changes_rules;
         let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
         else {
             return Err(Error::refusal(
@@ -93,9 +93,14 @@ impl Route {
                  keyway.route_function.",
             ));
         };
-        let ships = machine == HOME && (reach.reference || reach.function_writes_reference);
+        let ships = machine == HOME && (effects.reference || effects.function_writes_reference);
         Ok((
-            Self { access: Access::MayWrite, ships, indexes: reach.indexed, ..unparsed(&Text::new("", true), reach) },
+            Self {
+                access: Access::MayWrite,
+                ships,
+                indexes: effects.indexed,
+                ..unparsed(&Text::new("", true), effects)
+            },
             machine,
         ))
     }
@@ -113,7 +118,7 @@ impl Route {
 
     /// Whether it may run a trigger or function that uses other keys than its own, which only the guards check.
     pub fn runs_trusted_code(&self) -> bool {
-        self.reach.opaque_function.is_some() || !self.reach.triggers.is_empty() || self.reach.changes_keys
+        self.effects.opaque_function.is_some() || !self.effects.triggers.is_empty() || self.effects.changes_keys
     }
 
     /// Where it must run. Empty when any machine will do.
@@ -124,12 +129,13 @@ impl Route {
 
     /// A change to a reference row may cascade to any shard, and an index's entries or a value's duplicate may be in any.
     pub fn reaches_any_shard(&self) -> bool {
-        self.ships || self.indexes || self.reach.supplies
+        self.ships || self.indexes || self.effects.supplies
     }
 
     /// Whether it needs more than to be forwarded.
     pub fn has_effects(&self) -> bool {
-        let Reach { settings, session_locks, sets_sequence, reads_last_value, changes_rules, defines, .. } = self.reach;
+        let Effects { settings, session_locks, sets_sequence, reads_last_value, changes_rules, defines, .. } =
+            self.effects;
         self.reaches_any_shard()
             || settings
             || session_locks
@@ -137,8 +143,8 @@ impl Route {
             || reads_last_value
             || changes_rules
             || defines
-            || self.reach.conduct.needs_watching()
-            || !self.reach.conduct.unguarded.is_empty()
+            || self.effects.conduct.needs_watching()
+            || !self.effects.conduct.unguarded.is_empty()
     }
 }
 
@@ -147,23 +153,23 @@ pub(super) fn writes(query: &Query) -> impl Iterator<Item = &Write> {
     query.with.iter().map(|cte| &cte.query).chain([query]).filter_map(Query::write)
 }
 
-pub fn check_functions(reach: &Reach) -> Result<()> {
-    if let Some(function) = &reach.internal_function {
+pub fn check_functions(effects: &Effects) -> Result<()> {
+    if let Some(function) = &effects.internal_function {
         return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
     }
-    if let Some(catalog) = &reach.written_catalog {
+    if let Some(catalog) = &effects.written_catalog {
         return Err(Error::refusal(
             format!("a write to {catalog} would change only one machine's copy"),
             "Use the ALTER statement that has the same effect, or run this on each machine itself.",
         ));
     }
-    if reach.conduct.leftovers.listens {
+    if effects.conduct.leftovers.listens {
         return Err(Error::refusal(
             "LISTEN is not supported inside a function or DO block",
             "Send it from the client.",
         ));
     }
-    if let Some(function) = &reach.supplies_late {
+    if let Some(function) = &effects.supplies_late {
         return Err(Error::refusal(
             format!(
                 "deferrable trigger function \"{function}\" may supply a unique value too late for it to be checked"
@@ -172,8 +178,8 @@ pub fn check_functions(reach: &Reach) -> Result<()> {
         ));
     }
     // A statement that changes rules runs on every machine.
-    let repeated = reach.opaque_function.as_ref().filter(|_| reach.changes_rules);
-    reach.defining_function.as_ref().or(reach.unseen_function.as_ref()).or(repeated).map_or(Ok(()), |function| {
+    let repeated = effects.opaque_function.as_ref().filter(|_| effects.changes_rules);
+    effects.defining_function.as_ref().or(effects.unseen_function.as_ref()).or(repeated).map_or(Ok(()), |function| {
         Err(Error::refusal(
             format!(
                 "function \"{function}\" may use sharded tables or change the schema, and would reach only one machine"
@@ -190,33 +196,33 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         let route = route(&Text::new(&select, text.standard_strings), names, max_depth)?;
         return Ok(Route { access: route.access.max(Access::MayWrite), ..route });
     }
-    let reach = names.reach(text);
-    check_functions(&reach)?;
-    check_triggers(&reach, names, max_depth)?;
+    let effects = names.effects(text);
+    check_functions(&effects)?;
+    check_triggers(&effects, names, max_depth)?;
     if text.level(0).any(|at| text.is(at, "into") && !text.follows(at, &["insert", "merge", "as", "."])) {
         return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
     }
-    let must_parse = reach.touches_sharded() || text.mentions("set_config");
-    let tree = match must_parse || reach.reference {
+    let must_parse = effects.touches_sharded() || text.mentions("set_config");
+    let tree = match must_parse || effects.reference {
         true => {
             resolve(text, names, max_depth).map(Some).or_else(|error| if must_parse { Err(error) } else { Ok(None) })?
         }
         false => None,
     };
     let route = match tree {
-        Some(tree) if reach.opaque_function.is_some() => {
-            check_hidden_calls(&tree.query, names).and_then(|()| analyzed(text, tree, reach))
+        Some(tree) if effects.opaque_function.is_some() => {
+            check_hidden_calls(&tree.query, names).and_then(|()| analyzed(text, tree, effects))
         }
-        Some(tree) => analyzed(text, tree, reach),
-        None => Ok(unparsed(text, reach)),
+        Some(tree) => analyzed(text, tree, effects),
+        None => Ok(unparsed(text, effects)),
     }?;
-    whole::check_object_ids(text, &route.reach, names)?;
-    let unsplittable = route.reach.sharded.as_ref().and_then(|_| whole::unsplittable(text)).map(Box::new);
+    whole::check_object_ids(text, &route.effects, names)?;
+    let unsplittable = route.effects.sharded.as_ref().and_then(|_| whole::unsplittable(text)).map(Box::new);
     Ok(Route { introspects: route.needs_home && !Introspection::of(text, names).is_empty(), unsplittable, ..route })
 }
 
 /// Home has every row of the tables that aren't sharded.
-fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
+fn unparsed(text: &Text<'_>, effects: Effects) -> Route {
     let may_write = ["insert", "update", "delete", "merge", "share"].into_iter().any(|word| text.mentions(word));
     let may_read = text.mentions("from") || text.mentions("table");
     Route {
@@ -225,16 +231,16 @@ fn unparsed(text: &Text<'_>, reach: Reach) -> Route {
         indexes: false,
         needs_home: may_write
             || may_read
-            || reach.plain
-            || reach.confined_by.is_some()
-            || reach.conduct.unread.is_some()
-            || reach.volatile && !reach.reads_last_value
+            || effects.plain
+            || effects.confined_by.is_some()
+            || effects.conduct.unread.is_some()
+            || effects.volatile && !effects.reads_last_value
             || asks_about_server(text),
         as_written: false,
-        access: if may_write || reach.volatile { Access::MayWrite } else { Access::Reads },
+        access: if may_write || effects.volatile { Access::MayWrite } else { Access::Reads },
         tables: Tables::default(),
-        ships: (may_write && reach.reference) || reach.function_writes_reference,
-        reach,
+        ships: (may_write && effects.reference) || effects.function_writes_reference,
+        effects,
         config_calls: Vec::new(),
         structural_literals: Vec::new(),
         reuses_parameters: false,
@@ -250,11 +256,11 @@ fn asks_about_server(text: &Text<'_>) -> bool {
     (0..text.len()).filter_map(|at| text.name(at)).any(|name| telling(&name))
 }
 
-fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
+fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     let Tree { query, rels, structural_literals, .. } = tree;
     let node = Node::Query(&query);
     writes(&query).try_for_each(check_write)?;
-    let ships = reach.function_writes_reference || writes(&query).any(writes_reference);
+    let ships = effects.function_writes_reference || writes(&query).any(writes_reference);
     let (access, config_calls) = (Access::of(&query), config_calls(&query)?);
     let mut parameters: Vec<&str> =
         (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
@@ -262,25 +268,25 @@ fn analyzed(text: &Text<'_>, tree: Tree, reach: Reach) -> Result<Route> {
     let locks_copies = node.locks_copies();
     Ok(Route {
         keys: if locks_copies { Keys::All } else { keys::demand(&rels, &query) },
-        lookup: (reach.indexed && !locks_copies).then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
-        indexes: reach.indexed
+        lookup: (effects.indexed && !locks_copies).then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
+        indexes: effects.indexed
             && access > Access::Reads
-            && (reach.opaque_function.is_some() || !reach.triggers.is_empty() || writes(&query).any(changes_index)),
+            && (effects.opaque_function.is_some() || !effects.triggers.is_empty() || writes(&query).any(changes_index)),
         needs_home: ships
-            || reach.confined_by.is_some()
+            || effects.confined_by.is_some()
             || node.needs_home()
             || !node.has_sharded()
                 && !node.has_keyed_call()
-                && (access > Access::Reads || reach.conduct.unread.is_some() || asks_about_server(text)),
+                && (access > Access::Reads || effects.conduct.unread.is_some() || asks_about_server(text)),
         as_written: !ships
             && config_calls.is_empty()
-            && reach.confined_by.is_none()
+            && effects.confined_by.is_none()
             && locality::is_spread(&rels, &query)
             && writes(&query).all(|write| fires_once(write).is_ok()),
         access,
         tables: Tables::of(&query),
         ships,
-        reach,
+        effects,
         config_calls,
         structural_literals,
         reuses_parameters: parameters.windows(2).any(|pair| pair[0] == pair[1]),

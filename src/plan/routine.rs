@@ -13,7 +13,7 @@ use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Relation, Trigger};
 use crate::sql::bind::{Variables, bind, bind_with};
 use crate::sql::constant::Origin;
-use crate::sql::names::{Names, Reach};
+use crate::sql::names::{Effects, Names};
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::sql::tree::{self, Expr, Keyed, Kind, Query, Tree};
@@ -31,10 +31,10 @@ pub fn resolve(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tr
 
 /// Refuses a COPY or TRUNCATE whose triggers, checks or defaults would miss rows.
 pub fn check_bulk_write(table: &Relation, event: Event, names: Names<'_>, max_depth: usize) -> Result<()> {
-    let reach = names.reach_of_write(table, event);
-    check_functions(&reach)?;
-    check_triggers(&reach, names, max_depth)?;
-    reach.confined_by.filter(|_| table.key().is_some()).map_or(Ok(()), |why| {
+    let effects = names.effects_of_write(table, event);
+    check_functions(&effects)?;
+    check_triggers(&effects, names, max_depth)?;
+    effects.confined_by.filter(|_| table.key().is_some()).map_or(Ok(()), |why| {
         Err(Error::refusal(
             format!("{why}, whose rows only the home machine has"),
             "Make that table a reference table, or shard it by the same key.",
@@ -42,9 +42,9 @@ pub fn check_bulk_write(table: &Relation, event: Event, names: Names<'_>, max_de
     })
 }
 
-pub(super) fn check_triggers(reach: &Reach, names: Names<'_>, max_depth: usize) -> Result<()> {
+pub(super) fn check_triggers(effects: &Effects, names: Names<'_>, max_depth: usize) -> Result<()> {
     let mut prover = Prover::new(max_depth);
-    let Some(Trigger { table, function, .. }) = reach.triggers.iter().find(|own| !prover.trigger_keeps(own, names))
+    let Some(Trigger { table, function, .. }) = effects.triggers.iter().find(|own| !prover.trigger_keeps(own, names))
     else {
         return Ok(());
     };
@@ -124,11 +124,11 @@ impl Prover {
         };
         let mut agreed = None;
         for function in names.functions(&call.name).into_iter().filter(fits) {
-            let reach = names.reach_of_function(function);
-            if !reach.touches_sharded() {
+            let effects = names.effects_of_function(function);
+            if !effects.touches_sharded() {
                 continue;
             }
-            if reach.key_kinds.contains(&None) {
+            if effects.key_kinds.contains(&None) {
                 return Err(Error::refusal(
                     format!(
                         "function \"{name}\" uses a table with a compound, salted or range key, so no argument can route it"
@@ -145,7 +145,7 @@ impl Prover {
                     "Split it into one function for each key, and call them in one transaction.",
                 ));
             }
-            if !reach.key_kinds.is_empty() && !reach.key_kinds.contains(&Some(kind)) {
+            if !effects.key_kinds.is_empty() && !effects.key_kinds.contains(&Some(kind)) {
                 return Err(Error::refusal(
                     format!("function \"{name}\" is routed by an argument of another type than its tables' keys"),
                     "Give the argument the key's type, or name another with keyway.route_function.",
@@ -220,7 +220,7 @@ impl Prover {
         let own_path = own_path(function);
         let names = Names { path: own_path.as_deref().unwrap_or(names.path), ..names };
         let source = function.source.as_deref().filter(|_| function.routine.is_sql && subject.key().is_some());
-        let Some(body) = source.filter(|source| !names.reach_of_code(source).dynamic).and_then(body::read) else {
+        let Some(body) = source.filter(|source| !names.effects_of_code(source).dynamic).and_then(body::read) else {
             return false;
         };
         variables(subject, &body, names, self.max_depth).is_some_and(|variables| {
@@ -239,9 +239,9 @@ impl Prover {
         names: Names<'_>,
     ) -> Result<bool> {
         let text = Text::new(sql, true);
-        let reach = names.reach(&text);
-        check_functions(&reach)?;
-        if !reach.touches_sharded() {
+        let effects = names.effects(&text);
+        check_functions(&effects)?;
+        if !effects.touches_sharded() {
             return Ok(true);
         }
         let Some((key, kind)) = subject.key() else { return Ok(false) };
@@ -267,7 +267,7 @@ pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> 
     let mut hidden = None;
     Node::Query(query).any_expr(|expr| {
         if let Kind::Template(parts) = &expr.kind {
-            hidden = names.reach_of_code(&parts.join(" ")).opaque_function;
+            hidden = names.effects_of_code(&parts.join(" ")).opaque_function;
         }
         hidden.is_some()
     });

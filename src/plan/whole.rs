@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::sql::lex::Kind;
-use crate::sql::names::{Names, Reach};
+use crate::sql::names::{Effects, Names};
 use crate::sql::text::Text;
 
 /// The refusal for a statement on sharded tables, if it can't keep to one machine.
@@ -35,11 +35,11 @@ pub(super) fn unsplittable(text: &Text<'_>) -> Option<Error> {
 }
 
 /// Each machine has OIDs of its own, so one in a sharded row means nothing to home's catalogs or to the client.
-pub(super) fn check_object_ids(text: &Text<'_>, reach: &Reach, names: Names<'_>) -> Result<()> {
+pub(super) fn check_object_ids(text: &Text<'_>, effects: &Effects, names: Names<'_>) -> Result<()> {
     let has_name =
         |wanted: &dyn Fn(&str) -> bool| (0..text.len()).filter_map(|at| text.name(at)).any(|own| wanted(&own));
     let is_object_id = |oid| names.schema.type_of(oid).is_some_and(|own| own.name.starts_with("pg_catalog.reg"));
-    let tables = reach.tables.iter().flat_map(|table| names.schema.relations_named(&table.name));
+    let tables = effects.tables.iter().flat_map(|table| names.schema.relations_named(&table.name));
     let mut columns = tables.filter(|table| table.key().is_some()).flat_map(|table| &table.columns);
     let is_read_as_number = |column: &str| {
         let is_cast = |at| text.after_any(at + 1, &[":: oid", ":: int", ":: integer", ":: bigint", "as oid"]).is_some();

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Session;
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::error::{Error, Result, code};
 use crate::exec::{Call, Cursor, Fetch, Outcome, SavepointEnd, Statement};
 use crate::sql::command::{self, Command, Motion};
@@ -71,9 +71,9 @@ impl Session {
                     *describe = true;
                     Ok(())
                 }
-                _ => aside(|| self.describe(body)).await,
+                _ => cold(|| self.describe(body)).await,
             },
-            tag::CLOSE => aside(|| self.close_object(&body)).await,
+            tag::CLOSE => cold(|| self.close_object(&body)).await,
             _ => self.settle().await,
         }
     }
@@ -89,11 +89,11 @@ impl Session {
             Pending::Nothing => {}
             Pending::Parse => {
                 let statement = self.statement_named(b"")?;
-                aside(|| self.exec.validate(&statement)).await?;
+                cold(|| self.exec.validate(&statement)).await?;
                 self.exec.client.acknowledge();
             }
             Pending::Bind { portal, describe } => {
-                aside(|| self.run_portal(&portal, describe, Fetch::Nothing, false)).await?
+                cold(|| self.run_portal(&portal, describe, Fetch::Nothing, false)).await?
             }
         }
         Ok(())
@@ -163,7 +163,7 @@ impl Session {
             return Ok(());
         }
         let statement = Statement::named(&sql, types);
-        aside(|| self.exec.validate(&statement)).await?;
+        cold(|| self.exec.validate(&statement)).await?;
         self.exec.add_statement(&name, statement, self.portal_bytes)?;
         self.exec.client.send(tag::PARSE_COMPLETE, &[]);
         Ok(())
@@ -321,7 +321,7 @@ impl Session {
                     })
                     .await?
             }
-            Progress::Open(cursor) => aside(|| self.exec.resume(cursor, fetch)).await?,
+            Progress::Open(cursor) => cold(|| self.exec.resume(cursor, fetch)).await?,
             Progress::Done(tag) => match tag.split() {
                 Some((verb @ ("SELECT" | "FETCH"), _)) => Outcome::Done(Tag::counted(verb, 0)),
                 _ => return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name)))),

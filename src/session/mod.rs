@@ -1,10 +1,10 @@
 //! One client from login to goodbye: the messages that it sends, and the statements and portals
 //! that it believes a server holds for it.
 
+mod autocommit;
 mod cancel;
 mod extended;
 mod login;
-mod lone;
 mod simple;
 mod startup;
 
@@ -17,7 +17,7 @@ pub use login::{Gate, Logins};
 use tokio::net::TcpStream;
 
 use self::extended::{Pending, Portal};
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::error::{Error, Result, code};
 use crate::exec::{Executor, Order, Outcome, Statement, Worker};
 use crate::txn::State;
@@ -38,10 +38,10 @@ struct Session {
 /// `_counted` is kept until the client has left.
 pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>, _counted: Arc<()>) {
     // On the heap, with what it gives, so that no session keeps room for either.
-    let logging_in = aside(|| async { gate.admit(tcp, worker).await.map(|(exec, seat)| (Session::new(exec), seat)) });
+    let logging_in = cold(|| async { gate.admit(tcp, worker).await.map(|(exec, seat)| (Session::new(exec), seat)) });
     let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.run().await;
-    aside(|| session.close(ending.err())).await;
+    cold(|| session.close(ending.err())).await;
 }
 
 /// Whether the message is answered by ReadyForQuery.
@@ -68,7 +68,7 @@ impl Session {
         let mut is_ready = true;
         loop {
             let message = match self.exec.minds_idling(is_ready) {
-                true => aside(|| self.exec.idle(is_ready)).await?,
+                true => cold(|| self.exec.idle(is_ready)).await?,
                 false => self.exec.client.next_message().await?,
             };
             let mut frame = match message {
@@ -76,8 +76,8 @@ impl Session {
                 Some(frame) => frame,
             };
             // Both ways are boxed, so that an idle session doesn't carry the state of a statement.
-            if is_ready && let Some(query) = self.lone_query(&mut frame)? {
-                let outcome = Box::pin(self.run_lone(query)).await;
+            if is_ready && let Some(query) = self.autocommit_query(&mut frame)? {
+                let outcome = Box::pin(self.run_autocommit(query)).await;
                 self.conclude(frame.tag, outcome, &mut is_ready).await?;
                 continue;
             }
@@ -120,17 +120,17 @@ impl Session {
     /// Reports a message's error, and sends ReadyForQuery if it is due.
     async fn conclude(&mut self, tag: u8, outcome: Result<()>, is_ready: &mut bool) -> Result<()> {
         if let Err(error) = outcome {
-            aside(|| self.fail(error)).await?;
+            cold(|| self.fail(error)).await?;
             self.skipping = !ends_batch(tag);
         }
         *is_ready = std::mem::take(&mut self.exec.client.took_sync) || ends_batch(tag);
         if *is_ready {
             if self.exec.txn.may_unpin() {
-                aside(|| self.exec.unpin_if_unused()).await;
+                cold(|| self.exec.unpin_if_unused()).await;
             }
             self.exec.check_alive()?;
             if self.exec.listens() {
-                aside(|| self.exec.send_notifications()).await?;
+                cold(|| self.exec.send_notifications()).await?;
             }
             self.skipping = false;
             self.ready();

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::Session;
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::error::{Error, Result, field};
 use crate::exec::{Call, Fetch, Outcome, Statement};
 use crate::sql::shape;
@@ -32,7 +32,7 @@ impl Session {
         if memchr::memchr(b';', trimmed).is_none_or(|at| at + 1 == trimmed.len()) {
             return self.statement(sql, true).await;
         }
-        aside(|| self.statements(sql)).await
+        cold(|| self.statements(sql)).await
     }
 
     async fn statements(&mut self, sql: Bytes) -> Result<()> {
@@ -65,7 +65,7 @@ impl Session {
 
     async fn statement(&mut self, sql: Bytes, last: bool) -> Result<()> {
         let statement = Statement::unnamed(sql, Default::default());
-        let moved = if self.portals.is_empty() { None } else { aside(|| self.move_portal(&statement.sql)).await? };
+        let moved = if self.portals.is_empty() { None } else { cold(|| self.move_portal(&statement.sql)).await? };
         let call =
             Call { statement: &statement, arguments: None, describe: Some(Object::Portal), fetch: Fetch::All, last };
         let outcome = match moved {

@@ -52,7 +52,7 @@ pub fn shown(text: &Text<'_>, names: Names<'_>) -> Result<Option<Shown>> {
 /// The column's default, if it reads the clock. In a volatile one nothing could tell whose time it was.
 pub fn clock_default<'a>(column: &'a Column, names: Names<'_>) -> Option<&'a str> {
     let sql = column.default.as_deref()?;
-    (!session::clock_calls(&Text::new(sql, true), names).is_empty() && !names.reach_of_code(sql).volatile)
+    (!session::clock_calls(&Text::new(sql, true), names).is_empty() && !names.effects_of_code(sql).volatile)
         .then_some(sql)
 }
 
@@ -63,7 +63,7 @@ pub fn own_time(what: &str, hint: &str) -> Error {
 /// The tables and views that a view reads, at any depth.
 fn bases<'a>(view: &Relation, names: Names<'a>) -> Vec<&'a Relation> {
     let Placement::View { definition } = &view.placement else { return Vec::new() };
-    let used = names.reach_of_code(definition).tables;
+    let used = names.effects_of_code(definition).tables;
     let named = |own: &super::names::Use| {
         let family = own.family;
         names.schema.relations_named(&own.name).iter().filter(move |table| table.family == family).map(|table| &**table)

@@ -88,7 +88,7 @@ impl Transaction {
     }
 
     /// Gives the machines' notices. The members stay until `end`; after an error, roll back.
-    /// A cancel can stop the deferred checks or a lone writer's COMMIT, but not a two-phase commit.
+    /// A cancel can stop the deferred checks or a single writer's COMMIT, but not a two-phase commit.
     pub async fn commit(
         &mut self,
         snapshot: &Snapshot,
@@ -148,7 +148,7 @@ impl Transaction {
     /// A SELECT can write and an UPDATE may not, so where several may have, the machines are asked.
     /// Deferred checks run now, since they can wait for row locks and must not do so inside the gate.
     async fn participants(&mut self, notices: &mut Vec<Bytes>) -> Result<Vec<Participant>> {
-        let (is_alone, may_have_stakes) = (self.members.len() == 1, self.may_have_stakes);
+        let (is_alone, may_hold_more_than_rows) = (self.members.len() == 1, self.may_have_stakes);
         let was_writable = if self.is_read_only_in_savepoint() { self.machines() } else { self.kept_writable };
         let mut asked: Vec<&mut Member> =
             self.members.iter_mut().filter(|member| is_alone || member.access > Some(Access::Reads)).collect();
@@ -166,7 +166,7 @@ impl Transaction {
                 Some(Access::Writes) => "CASE WHEN pg_catalog.current_setting('transaction_read_only')::pg_catalog.bool \
                     THEN pg_catalog.pg_current_xact_id_if_assigned() ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid"
                     .to_owned(),
-                _ if may_have_stakes || has_notified => format!(
+                _ if may_hold_more_than_rows || has_notified => format!(
                     "CASE WHEN stake IS NULL THEN pg_catalog.pg_current_xact_id_if_assigned() \
                      ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid, stake FROM keyway.stake({has_notified}) stake"
                 ),

@@ -1,11 +1,11 @@
 //! Transactions that span machines.
 
+pub mod cluster_snapshot;
 mod commit;
 pub mod deadlock;
 pub mod gate;
 pub mod id;
 mod modes;
-pub mod moment;
 mod own;
 pub mod recovery;
 mod savepoints;

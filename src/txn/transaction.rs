@@ -14,9 +14,9 @@ use super::gate::Gates;
 use super::own::Own;
 use super::savepoints::STATEMENT_SAVEPOINT;
 use super::seen::Seen;
-use crate::aside::aside;
 use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings};
 use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
+use crate::cold::cold;
 use crate::config::PoolMode;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
@@ -131,7 +131,7 @@ pub struct Transaction {
     /// The members whose sequences have given values that may be stored elsewhere.
     pub(super) drawn_on: MachineSet,
     /// It has run something that can take an advisory or table lock, or write to a foreign table.
-    pub may_have_stakes: bool,
+    pub may_hold_more_than_rows: bool,
     /// The session may hold an advisory lock that outlasts transactions.
     pub has_session_locks: bool,
     /// The members have a savepoint from before the running statement.
@@ -140,7 +140,7 @@ pub struct Transaction {
     pub(super) savepoints_in_doubt: bool,
     /// The settings that the members had when they joined, unless a failed commit has left others.
     pub(super) joined_with: Option<Arc<Settings>>,
-    /// The running statement is a lone read, and may use replicas that have all that was committed before this.
+    /// The running statement is an autocommit read, and may use replicas that have all that was committed before this.
     pub replicas_since: Option<Instant>,
     /// When a transaction that may have written last ended.
     pub wrote_at: Instant,
@@ -179,7 +179,7 @@ impl Transaction {
             own: Vec::new(),
             unpreparable: MachineSet::EMPTY,
             drawn_on: MachineSet::EMPTY,
-            may_have_stakes: false,
+            may_hold_more_than_rows: false,
             has_session_locks: false,
             has_statement_savepoint: false,
             savepoints_in_doubt: false,
@@ -305,7 +305,7 @@ impl Transaction {
             self.members.push(Member::new(first, lease, snapshot));
             return Ok(());
         }
-        aside(|| self.grow(machines, missing, snapshot)).await
+        cold(|| self.grow(machines, missing, snapshot)).await
     }
 
     async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
@@ -315,7 +315,7 @@ impl Transaction {
         let dialer = &snapshot.machines[machine].dialer;
         if let Some(since) = self.replicas_since.filter(|_| self.state == State::Idle)
             && let Some(lease) =
-                aside(|| self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await
+                cold(|| self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await
         {
             return Ok(lease);
         }
@@ -323,7 +323,7 @@ impl Transaction {
             match self.pools.lease(machine, dialer, &admission, &self.settings).await {
                 // The machine has fenced some proxy since the statement was routed.
                 Err(error) if error.code() == code::WRONG_STATE => {
-                    admission.epoch = aside(|| self.catalog.epoch_after(admission.epoch, error)).await?;
+                    admission.epoch = cold(|| self.catalog.epoch_after(admission.epoch, error)).await?;
                 }
                 lease => break lease?,
             }
@@ -439,7 +439,7 @@ impl Transaction {
         // An idle session keeps no room for either.
         (self.members, self.log) = (Vec::new(), Vec::new());
         (self.time, self.unpreparable, self.drawn_on) = (None, MachineSet::EMPTY, MachineSet::EMPTY);
-        (self.may_have_stakes, self.has_statement_savepoint) = (false, false);
+        (self.may_hold_more_than_rows, self.has_statement_savepoint) = (false, false);
         (self.savepoints_in_doubt, self.kept_writable, self.view) = (false, MachineSet::EMPTY, View::Separate);
         (self.state, self.modes, self.serial) = (State::Idle, Modes::default(), self.serial + 1);
     }

@@ -120,7 +120,7 @@ async fn ids_never_repeat_across_machines_proxies_and_restarts() {
 }
 
 #[tokio::test]
-async fn a_lone_simple_query_that_draws_an_id_commits() {
+async fn an_autocommit_simple_query_that_draws_an_id_commits() {
     let cluster = Cluster::new().await;
     cluster.both("CREATE TABLE notes (id serial, n int UNIQUE INITIALLY DEFERRED)").await;
     let insert = "INSERT INTO notes (n) VALUES (1)";

@@ -12,7 +12,7 @@ use super::report::{Check, Report, counted};
 use super::survey::{Map, copy_columns};
 use crate::error::Result;
 use crate::placement::KeyKind;
-use crate::txn::moment::Reader;
+use crate::txn::cluster_snapshot::Reader;
 
 /// At 16 bytes each. A larger table is read several times, for a part of its values each time.
 const MAX_VALUES: u64 = 16 << 20;

@@ -14,7 +14,7 @@ use super::report::{Check, Report, counted};
 use super::survey::{Digest, Map, copy_columns};
 use crate::error::{Error, Result};
 use crate::placement::{Key, KeyKind};
-use crate::txn::moment::Reader;
+use crate::txn::cluster_snapshot::Reader;
 
 struct Index {
     table: String,

@@ -16,7 +16,7 @@ use futures::future::join_all;
 use crate::catalog::Members;
 use crate::config::Config;
 use crate::error::Result;
-use crate::txn::moment::{self, Reader};
+use crate::txn::cluster_snapshot::{self, Reader};
 use report::{Check, Problem, Report};
 use survey::{Map, Survey};
 
@@ -60,7 +60,7 @@ async fn verify(config: &Config) -> Result<Report> {
 async fn begin(readers: &mut Vec<Reader>, report: &mut Report) -> bool {
     let mut gated = true;
     loop {
-        match moment::begin(readers, gated).await {
+        match cluster_snapshot::begin(readers, gated).await {
             Ok(()) => return gated,
             Err((index, Some(error))) => report.down(&readers.remove(index).name, &error),
             Err((index, None)) => {

@@ -16,7 +16,7 @@ use tokio_postgres::types::Type;
 use crate::error::{Error, Result};
 use crate::placement::{KeyValue, SHARDS, Scheme};
 use crate::sql::quote;
-use crate::txn::moment::Reader;
+use crate::txn::cluster_snapshot::Reader;
 
 /// Waits of half a second for DDL to release a table whose definition is to be printed.
 const SCHEMA_ATTEMPTS: usize = 120;

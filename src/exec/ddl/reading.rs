@@ -56,12 +56,12 @@ pub(super) fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
         ))
     };
     if text.after(0, "create materialized view").is_some() {
-        let function = names.reach(text).opaque_function;
+        let function = names.effects(text).opaque_function;
         return function.map_or(Ok(()), |function| refuse(&function, "may use sharded tables"));
     }
     if let Some(at) = text.after(0, "create cast").and_then(|_| text.find(0, "with function")) {
         let functions = text.qualified_name(at + 2).map(|(name, _)| names.functions(&name)).unwrap_or_default();
-        return match functions.into_iter().find(|own| names.reach_of_function(own).touches_sharded()) {
+        return match functions.into_iter().find(|own| names.effects_of_function(own).touches_sharded()) {
             Some(function) => Err(Error::refusal(
                 format!("function \"{}\" may use sharded tables, and a cast runs it on any machine", function.name),
                 "Let it read only reference tables.",
@@ -76,11 +76,11 @@ pub(super) fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
         .filter(|&at| !text.follows(at, &[".", "references"]) && text.after(at.max(2) - 2, "set default") != Some(at));
     for (name, _) in calls.filter_map(|at| text.qualified_name(at)).filter(|(_, end)| text.is(*end, "(")) {
         for function in names.functions(&name).into_iter().filter(|function| function.source.is_some()) {
-            let reach = names.reach_of_function(function);
-            if reach.touches_sharded() && !(is_spread && function.routine.rule.is_some()) {
+            let effects = names.effects_of_function(function);
+            if effects.touches_sharded() && !(is_spread && function.routine.rule.is_some()) {
                 return refuse(&function.name, "may use sharded tables");
             }
-            let sets = reach.conduct.sets_unnamed.is_some() || !reach.conduct.settings.is_empty();
+            let sets = effects.conduct.sets_unnamed.is_some() || !effects.conduct.settings.is_empty();
             if sets && !text.is(1, "policy") {
                 return Err(Error::refusal(
                     format!(
@@ -90,7 +90,7 @@ pub(super) fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
                     "Give the function a SET clause, or fill the column with UPDATE.",
                 ));
             }
-            if is_spread && reach.plain {
+            if is_spread && effects.plain {
                 return refuse(&function.name, "uses a plain table");
             }
         }

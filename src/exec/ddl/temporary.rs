@@ -73,7 +73,7 @@ pub(in crate::exec) fn check_temporary(text: &Text<'_>, context: &Context) -> Re
             "Create the function or type in a lasting schema.",
         ));
     }
-    if text.find(1, "as").is_some() && names.reach(text).touches_sharded() {
+    if text.find(1, "as").is_some() && names.effects(text).touches_sharded() {
         return Err(Error::refusal(
             "a temporary table or view can't be defined by a query on sharded tables",
             "Create the temporary table first, and fill it with INSERT ... SELECT.",

@@ -51,7 +51,7 @@ impl Executor {
     pub(super) async fn take_over_encoding(&mut self, machine: MachineId, resets: bool, local: bool) -> Result<()> {
         let reported = self.txn.conn(machine)?.reported.get(NAME).cloned().unwrap_or_default();
         let name = converted(&self.login_settings).filter(|_| resets).cloned().unwrap_or(reported);
-        let old = self.told.get(NAME).cloned().unwrap_or_default();
+        let old = self.parameter_status.get(NAME).cloned().unwrap_or_default();
         // Outside a transaction, SET LOCAL has done nothing.
         if (is_native(&name) && is_native(&old) && self.client.new_encoding.is_none())
             || self.txn.state() == State::Idle

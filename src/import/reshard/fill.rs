@@ -20,11 +20,11 @@ use crate::error::{Error, Result, code};
 use crate::import::SETTINGS;
 use crate::import::apply::{self, Applier};
 use crate::import::copy::{CHUNK, SAY_EVERY};
-use crate::import::source::Table;
+use crate::import::source::ImportedTable;
 use crate::moves::Tally;
 use crate::moves::changes::Datum;
 use crate::sql::quote;
-use crate::txn::moment::{self, Reader};
+use crate::txn::cluster_snapshot::{self, Reader};
 use crate::wire::put_body;
 use crate::wire::tag;
 
@@ -44,7 +44,7 @@ struct Pair<'a> {
     name: String,
     /// The machines that have its rows, or the first copy of them.
     sources: &'a [Reader],
-    shadow: Table,
+    shadow: ImportedTable,
 }
 
 pub struct Filler<'a> {
@@ -81,10 +81,11 @@ impl Pair<'_> {
 
 impl<'a> Filler<'a> {
     pub async fn open(request: &Request, readers: &'a [Reader], plans: &[Value]) -> Result<Self> {
-        let listed = readers[0].query_one(&format!("SELECT ({})::text", Table::LIST), &[]).await?;
+        let listed = readers[0].query_one(&format!("SELECT ({})::text", ImportedTable::LIST), &[]).await?;
         let unreadable = |cause| Error::internal(format!("cannot read what the shadows are like: {cause}"));
         let (tables, plans) = (serde_json::from_str(listed.try_get(0)?), Vec::deserialize(Value::from(plans)));
-        let (tables, plans): (Vec<Table>, Vec<Plan>) = (tables.map_err(unreadable)?, plans.map_err(unreadable)?);
+        let (tables, plans): (Vec<ImportedTable>, Vec<Plan>) =
+            (tables.map_err(unreadable)?, plans.map_err(unreadable)?);
         let mut pairs = Vec::new();
         for mut shadow in tables {
             let is_its = |plan: &&Plan| shadow.family == [["keyway_reshard", &plan.shadow]];
@@ -104,7 +105,7 @@ impl<'a> Filler<'a> {
     }
 
     async fn begin_step(&self) -> Result<()> {
-        moment::begin(self.readers, true).await.map_err(|(at, error)| {
+        cluster_snapshot::begin(self.readers, true).await.map_err(|(at, error)| {
             let in_doubt = format!("a commit is in doubt on machine \"{}\"", self.readers[at].name);
             error.unwrap_or_else(|| Error::new(code::WRONG_STATE, in_doubt).hint("See keyway status."))
         })

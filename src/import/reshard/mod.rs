@@ -22,7 +22,7 @@ use crate::moves::Mover;
 use crate::moves::hold::Hold;
 use crate::pause;
 use crate::sql::quote;
-use crate::txn::moment::Reader;
+use crate::txn::cluster_snapshot::Reader;
 
 const ONLY_ONE: &str = "SET lock_timeout = '3s'; SELECT pg_advisory_lock(1801812343, 103); RESET lock_timeout";
 /// A hold would wait for these, and the tables' statements with it.

@@ -234,8 +234,8 @@ impl Binder<'_> {
 
     /// A view of plain tables alone is itself plain, whatever its SQL.
     fn view_body(&mut self, definition: &str) -> Result<Option<crate::sql::tree::Query>> {
-        let reach = self.names.reach_of_code(definition);
-        (reach.touches_sharded() || reach.reference).then(|| self.view(definition)).transpose()
+        let effects = self.names.effects_of_code(definition);
+        (effects.touches_sharded() || effects.reference).then(|| self.view(definition)).transpose()
     }
 
     fn function(

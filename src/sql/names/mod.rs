@@ -1,12 +1,12 @@
 //! What a name stands for in one session, and what calling a function may touch.
 
-mod draws;
+mod nextvals;
 mod scan;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use self::draws::Draws;
+pub use self::nextvals::Nextvals;
 use self::scan::{Scan, is_clock};
 use super::text::Text;
 use crate::placement::KeyKind;
@@ -57,7 +57,7 @@ impl Use {
 /// What a piece of SQL or a function's body may touch, judged by the names in it. A name that only
 /// looks like a table's counts too, which errs towards refusing.
 #[derive(Clone, Debug, Default)]
-pub struct Reach {
+pub struct Effects {
     /// A sharded table that it names.
     pub sharded: Option<String>,
     pub reference: bool,
@@ -130,7 +130,7 @@ pub struct Conduct {
     /// One of those that builds SQL or names a sharded table.
     pub may_read_any: Option<String>,
     pub leftovers: Leftovers,
-    pub draws: Draws,
+    pub nextvals: Nextvals,
     /// The settings that it may change, each with whether that may outlast the transaction.
     pub settings: BTreeMap<String, bool>,
     /// Set if it may change one whose name is worked out at run time, to the same.
@@ -176,7 +176,7 @@ impl Conduct {
         self.keeps_state |= other.keeps_state;
         self.may_read_any = self.may_read_any.take().or_else(|| other.may_read_any.clone());
         self.leftovers.add(other.leftovers);
-        self.draws.add(&other.draws);
+        self.nextvals.add(&other.nextvals);
         self.strings.extend_from_slice(&other.strings);
         self.catches_duplicates |= other.catches_duplicates;
         self.unguarded.extend_from_slice(&other.unguarded);
@@ -199,7 +199,7 @@ impl Given {
     }
 }
 
-impl Reach {
+impl Effects {
     pub fn touches_sharded(&self) -> bool {
         self.sharded.is_some() || self.opaque_function.is_some()
     }
@@ -261,34 +261,34 @@ impl<'a> Names<'a> {
                 || matches!(name, [only] if only == "json_arrayagg" || only == "json_objectagg"),
             is_ambiguous: functions.iter().any(|own| own.aggregate != functions[0].aggregate)
                 && functions.iter().any(|own| own.schema != "pg_catalog"),
-            volatile: scan.reach.volatile,
+            volatile: scan.effects.volatile,
             returns_set: functions.iter().any(|function| function.returns_set),
             builtin: functions.iter().all(|function| function.schema == "pg_catalog" || is_clock(function)),
             home: name.first().is_some_and(|schema| schema == "pg_temp")
-                || scan.reach.plain
+                || scan.effects.plain
                 // A transaction can notify on only one of the machines that it writes to.
-                || (scan.reach.notifies && scan.reach.opaque_function.is_none())
-                || scan.reach.function_writes_reference,
-            sharded: scan.reach.opaque_function.is_some(),
-            tables: scan.reach.tables,
+                || (scan.effects.notifies && scan.effects.opaque_function.is_none())
+                || scan.effects.function_writes_reference,
+            sharded: scan.effects.opaque_function.is_some(),
+            tables: scan.effects.tables,
         }
     }
 
-    pub fn reach(&self, text: &Text<'_>) -> Reach {
+    pub fn effects(&self, text: &Text<'_>) -> Effects {
         Scan::new(self.schema).whole(|scan| scan.names(text, Some(self)))
     }
 
-    /// The reach of procedural code, such as a DO block's.
-    pub fn reach_of_code(&self, code: &str) -> Reach {
+    /// The effects of procedural code, such as a DO block's.
+    pub fn effects_of_code(&self, code: &str) -> Effects {
         Scan::new(self.schema).whole(|scan| scan.code(code))
     }
 
     /// What such a write to the table sets off.
-    pub fn reach_of_write(&self, table: &Relation, event: Event) -> Reach {
+    pub fn effects_of_write(&self, table: &Relation, event: Event) -> Effects {
         Scan::new(self.schema).whole(|scan| scan.written(table, |own| own == event, |_| event == Event::Insert))
     }
 
-    pub fn reach_of_function(&self, function: &Function) -> Reach {
+    pub fn effects_of_function(&self, function: &Function) -> Effects {
         Scan::new(self.schema).whole(|scan| scan.function(function))
     }
 }

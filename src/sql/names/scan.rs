@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use self::writes::{GivenColumns, may_cause};
-use super::{Names, Reach, Use};
+use super::{Effects, Names, Use};
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger, Unread};
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
@@ -67,12 +67,12 @@ pub(super) struct Scan<'a> {
     /// The functions among those that may touch sharded tables.
     opaque: HashSet<usize>,
     fired: Vec<Trigger>,
-    pub reach: Reach,
+    pub effects: Effects,
 }
 
 impl<'a> Scan<'a> {
     pub fn new(schema: &'a Schema) -> Self {
-        Self { schema, seen: HashSet::new(), opaque: HashSet::new(), fired: Vec::new(), reach: Reach::default() }
+        Self { schema, seen: HashSet::new(), opaque: HashSet::new(), fired: Vec::new(), effects: Effects::default() }
     }
 
     /// Function bodies resolve names when they run, so without `names` every schema counts.
@@ -83,11 +83,11 @@ impl<'a> Scan<'a> {
             }
             let Some(name) = text.name(at) else { continue };
             if name == "pg_settings" && text.mentions("update") {
-                (self.reach.settings, self.reach.settings_in_code) = (true, true);
-                self.reach.conduct.unread.get_or_insert_with(|| name.clone());
+                (self.effects.settings, self.effects.settings_in_code) = (true, true);
+                self.effects.conduct.unread.get_or_insert_with(|| name.clone());
             }
             if text.is(at, "uescape") {
-                self.reach.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
+                self.effects.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
             }
             let qualified = |start: usize| if start > 1 && text.follows(start, &["."]) { start - 2 } else { start };
             // By its schema, and then by its database.
@@ -103,10 +103,10 @@ impl<'a> Scan<'a> {
             let is_target =
                 text.follows(start, &["into", "update"]) || text.after(start.max(2) - 2, "delete from") == Some(start);
             if is_target && is_catalog_write(text, start, at, &name) && self.schema.relations_named(&name).is_empty() {
-                self.reach.written_catalog = Some(name.clone());
+                self.effects.written_catalog = Some(name.clone());
             }
             // A temporary table's defaults aren't known here.
-            self.reach.conduct.draws.unknown |= text.after(start.max(2) - 2, "insert into") == Some(start)
+            self.effects.conduct.nextvals.unknown |= text.after(start.max(2) - 2, "insert into") == Some(start)
                 && !text.is(at + 1, ".")
                 && (self.schema.relations_named(&name).is_empty()
                     || names.is_some_and(|names| names.temporary.iter().any(|own| own.name == name)));
@@ -120,16 +120,16 @@ impl<'a> Scan<'a> {
                         let columns = GivenColumns::of(text, start, relation);
                         self.written(relation, |event| may_cause(text, start, event), |own| columns.defaults(own));
                         if relation.has(Trait::Configuration) {
-                            self.reach.written_catalog = Some(name.clone());
+                            self.effects.written_catalog = Some(name.clone());
                         }
-                        self.reach.supplies |= self.may_supply(&columns, relation);
+                        self.effects.supplies |= self.may_supply(&columns, relation);
                     }
                 }
             }
             if !text.is(at + 1, "(") || text.follows(start, &["into"]) {
                 // `row.f` can mean `f(row)`.
                 if text.follows(at, &["."]) && !is_target {
-                    self.reach.may_act |= self.schema.functions_named(&name).any(may_act);
+                    self.effects.may_act |= self.schema.functions_named(&name).any(may_act);
                     let may_be_column = self.schema.has_column(&name);
                     let is_named = |table: &String| (0..text.len()).any(|at| text.name(at).as_ref() == Some(table));
                     self.unseen_call(&name, |own| {
@@ -141,7 +141,7 @@ impl<'a> Scan<'a> {
             self.note_call(text, at, &name, names.is_some());
             // Listeners hear every machine, so code can notify wherever its rows are.
             if names.is_none() && name == "pg_notify" {
-                (self.reach.volatile, self.reach.may_act, self.reach.notifies) = (true, true, true);
+                (self.effects.volatile, self.effects.may_act, self.effects.notifies) = (true, true, true);
                 continue;
             }
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
@@ -163,17 +163,17 @@ impl<'a> Scan<'a> {
     }
 
     /// What some code reaches, of which nothing counts for the whole.
-    fn alone(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
-        let (outer, seen) = (std::mem::take(&mut self.reach), self.seen.clone());
+    fn alone(&mut self, scan: impl FnOnce(&mut Self)) -> Effects {
+        let (outer, seen) = (std::mem::take(&mut self.effects), self.seen.clone());
         scan(self);
         self.seen = seen;
-        std::mem::replace(&mut self.reach, outer)
+        std::mem::replace(&mut self.effects, outer)
     }
 
     /// What some of the user's code reaches, apart from all else. What it does to the session counts for the whole.
-    fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+    fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Effects {
         let own = self.alone(scan);
-        let whole = &mut self.reach;
+        let whole = &mut self.effects;
         whole.held |= own.held;
         whole.may_act |= own.may_act;
         whole.settings |= own.settings;
@@ -191,11 +191,11 @@ impl<'a> Scan<'a> {
     fn unseen_call(&mut self, name: &str, fits: impl Fn(&Function) -> bool) {
         for function in self.schema.functions_named(name).filter(|own| own.source.is_some() && fits(own)) {
             let name = name.trim_start_matches("::");
-            let reach = self.apart(|scan| scan.function(function));
-            if reach.touches_sharded() {
+            let effects = self.apart(|scan| scan.function(function));
+            if effects.touches_sharded() {
                 self.unseen(name.to_owned());
-            } else if reach.plain {
-                self.reach.confined_by = Some(format!("\"{name}\" uses a plain table"));
+            } else if effects.plain {
+                self.effects.confined_by = Some(format!("\"{name}\" uses a plain table"));
             }
         }
     }
@@ -208,45 +208,45 @@ impl<'a> Scan<'a> {
                 continue;
             };
             let is_shared =
-                |table: &Use| !table.is_reference && self.reach.tables.iter().any(|own| own.family == table.family);
-            if own.touches_sharded() && self.reach.sharded.is_some() && own.tables.iter().any(is_shared) {
+                |table: &Use| !table.is_reference && self.effects.tables.iter().any(|own| own.family == table.family);
+            if own.touches_sharded() && self.effects.sharded.is_some() && own.tables.iter().any(is_shared) {
                 self.unseen(function);
             } else if own.touches_sharded() || own.plain {
-                self.reach.conduct.unread.get_or_insert(function);
+                self.effects.conduct.unread.get_or_insert(function);
             }
         }
     }
 
     fn unseen(&mut self, function: String) {
-        self.reach.opaque_function = Some(function.clone());
-        self.reach.unseen_function = Some(function);
+        self.effects.opaque_function = Some(function.clone());
+        self.effects.unseen_function = Some(function);
     }
 
     fn note_use(&mut self, table: &Relation, is_written: bool) {
-        if !self.reach.tables.iter().any(|own| (own.family, own.is_written) == (table.family, is_written)) {
-            self.reach.tables.push(Use::of(table, is_written));
+        if !self.effects.tables.iter().any(|own| (own.family, own.is_written) == (table.family, is_written)) {
+            self.effects.tables.push(Use::of(table, is_written));
         }
     }
 
     fn relation(&mut self, relation: &Relation) {
-        self.reach.held |= relation.has(Trait::Held);
+        self.effects.held |= relation.has(Trait::Held);
         self.note_use(relation, false);
         for policy in relation.evaluates.iter().filter(|own| own.on == Event::Use) {
             self.evaluate(relation, policy);
         }
         match &relation.placement {
             Placement::Plain => {
-                self.reach.plain = true;
-                self.reach.reference |= relation.has(Trait::ReachesReference);
+                self.effects.plain = true;
+                self.effects.reference |= relation.has(Trait::ReachesReference);
             }
-            Placement::Reference => self.reach.reference = true,
+            Placement::Reference => self.effects.reference = true,
             Placement::Sharded { .. } => {
-                self.reach.sharded.get_or_insert_with(|| relation.name.clone());
+                self.effects.sharded.get_or_insert_with(|| relation.name.clone());
                 let kind = relation.hashed_key().map(|(_, kind)| kind);
-                self.reach.key_kinds.extend((!self.reach.key_kinds.contains(&kind)).then_some(kind));
-                self.reach.indexed |= relation.has(Trait::ReachesIndex);
+                self.effects.key_kinds.extend((!self.effects.key_kinds.contains(&kind)).then_some(kind));
+                self.effects.indexed |= relation.has(Trait::ReachesIndex);
             }
-            Placement::View { .. } if relation.schema == "keyway" => self.reach.plain = true,
+            Placement::View { .. } if relation.schema == "keyway" => self.effects.plain = true,
             Placement::View { definition } => {
                 if self.seen.insert(std::ptr::from_ref(relation).addr()) {
                     self.names(&Text::new(definition, true), None);
@@ -259,10 +259,10 @@ impl<'a> Scan<'a> {
         let text = Text::new(code, true);
         self.names(&text, None);
         self.note_conduct(&text);
-        self.reach.conduct.catches_duplicates |= text.mentions("unique_violation");
+        self.effects.conduct.catches_duplicates |= text.mentions("unique_violation");
         for at in 0..text.len() {
             if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
-                self.reach.dynamic = true;
+                self.effects.dynamic = true;
                 // Its strings may show some of the tables that it will use.
                 let pieces = (at..text.len()).take_while(|&at| !text.is(at, ";")).filter_map(|at| text.string(at));
                 for (position, piece) in pieces.enumerate() {
@@ -274,21 +274,21 @@ impl<'a> Scan<'a> {
                             scan.note_settings(&piece);
                         }
                     });
-                    self.reach.key_kinds.extend(own.key_kinds);
-                    self.reach.conduct.draws.computed |= piece.mentions("nextval");
-                    self.reach.supplies |= ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
+                    self.effects.key_kinds.extend(own.key_kinds);
+                    self.effects.conduct.nextvals.computed |= piece.mentions("nextval");
+                    self.effects.supplies |= ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
                         && self.schema.has_probed_index;
                 }
             }
             if text.is_any(at, &["from", "join", "into", "update"])
                 && let Some((name, _)) = text.qualified_name(text.skip(at + 1, &["only"]))
             {
-                self.reach.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
+                self.effects.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
             }
             // A reference row has its one lock on home, like a plain table's.
             for table in self.locked_references(&text, at) {
-                self.reach.plain = true;
-                self.reach
+                self.effects.plain = true;
+                self.effects
                     .conduct
                     .unguarded
                     .extend(table.sharded_children.iter().filter(|_| text.is(at + 1, "update")));
@@ -296,11 +296,11 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// A function's code, in a reach that has yet to meet any DDL or EXECUTE.
+    /// A function's code, among effects that have yet to meet any DDL or EXECUTE.
     fn body(&mut self, function: &str, source: &str) {
         self.code(source);
-        if self.reach.dynamic || self.reach.defines_lasting {
-            self.reach.conduct.unread.get_or_insert_with(|| function.to_owned());
+        if self.effects.dynamic || self.effects.defines_lasting {
+            self.effects.conduct.unread.get_or_insert_with(|| function.to_owned());
         }
     }
 
@@ -333,31 +333,31 @@ impl<'a> Scan<'a> {
         if is_clock(function) {
             return;
         }
-        let (reach, name) = (&mut self.reach, function.name.as_str());
-        reach.volatile |= function.volatile;
-        reach.may_act |= may_act(function);
-        reach.may_lock |= function.volatile && function.schema != "pg_catalog";
+        let (effects, name) = (&mut self.effects, function.name.as_str());
+        effects.volatile |= function.volatile;
+        effects.may_act |= may_act(function);
+        effects.may_lock |= function.volatile && function.schema != "pg_catalog";
         if let Some(unread) = function.unread {
-            reach.conduct.unread.get_or_insert_with(|| name.to_owned());
-            reach.conduct.keeps_state |= unread == Unread::KeepsState;
+            effects.conduct.unread.get_or_insert_with(|| name.to_owned());
+            effects.conduct.keeps_state |= unread == Unread::KeepsState;
         }
         if let Some(source) = function.unread_source.as_ref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
             let (fired, own) = (self.fired.clone(), self.alone(|scan| scan.code(source)));
             self.fired = fired;
             if own.dynamic || own.touches_sharded() || own.conduct.may_read_any.is_some() {
-                self.reach.conduct.may_read_any = Some(name.to_owned());
+                self.effects.conduct.may_read_any = Some(name.to_owned());
             }
-            self.reach.conduct.leftovers.add(own.conduct.leftovers);
-            self.reach.conduct.draws.add(&own.conduct.draws);
+            self.effects.conduct.leftovers.add(own.conduct.leftovers);
+            self.effects.conduct.nextvals.add(&own.conduct.nextvals);
         }
-        let reach = &mut self.reach;
+        let effects = &mut self.effects;
         if function.schema == "keyway" {
             // These answer on any machine.
-            reach.plain |= !matches!(name, "currval" | "lastval" | "next_id");
+            effects.plain |= !matches!(name, "currval" | "lastval" | "next_id");
             match name {
-                _ if CHANGES_RULES.contains(&name) => reach.changes_rules = true,
+                _ if CHANGES_RULES.contains(&name) => effects.changes_rules = true,
                 "shard_of" | "checksum" | "next_id" => {}
-                _ => reach.internal_function = Some(name.to_owned()),
+                _ => effects.internal_function = Some(name.to_owned()),
             }
         } else if let Some(source) = &function.source {
             let address = std::ptr::from_ref(function).addr();
@@ -365,14 +365,14 @@ impl<'a> Scan<'a> {
                 self.opaque.insert(address);
             }
             if self.opaque.contains(&address) {
-                self.reach.opaque_function = Some(name.to_owned());
+                self.effects.opaque_function = Some(name.to_owned());
             }
         } else {
-            reach.plain |= HOME_ONLY.iter().any(|prefix| name.starts_with(prefix));
-            reach.session_locks |= name.contains("_advisory_lock");
-            reach.settings |= name == "set_config";
-            reach.sets_sequence |= name == "setval";
-            reach.reads_last_value |= matches!(name, "currval" | "lastval");
+            effects.plain |= HOME_ONLY.iter().any(|prefix| name.starts_with(prefix));
+            effects.session_locks |= name.contains("_advisory_lock");
+            effects.settings |= name == "set_config";
+            effects.sets_sequence |= name == "setval";
+            effects.reads_last_value |= matches!(name, "currval" | "lastval");
             if RUNS_SQL.iter().any(|prefix| name.starts_with(prefix)) {
                 self.unseen(name.to_owned());
             }
@@ -381,29 +381,31 @@ impl<'a> Scan<'a> {
 
     /// Gives whether the function may touch sharded tables. What it calls unseen is its own affair.
     fn enter(&mut self, function: &Function, source: &str) -> bool {
-        let (opaque, unseen) = (self.reach.opaque_function.take(), self.reach.unseen_function.take());
-        let (sharded, reference) = (self.reach.sharded.take(), std::mem::take(&mut self.reach.reference));
-        let (dynamic, changed_rules) = (std::mem::take(&mut self.reach.dynamic), self.reach.changes_rules);
-        let settings = std::mem::take(&mut self.reach.settings);
-        let defined = [&mut self.reach.defines, &mut self.reach.defines_lasting].map(std::mem::take);
+        let (opaque, unseen) = (self.effects.opaque_function.take(), self.effects.unseen_function.take());
+        let (sharded, reference) = (self.effects.sharded.take(), std::mem::take(&mut self.effects.reference));
+        let (dynamic, changed_rules) = (std::mem::take(&mut self.effects.dynamic), self.effects.changes_rules);
+        let settings = std::mem::take(&mut self.effects.settings);
+        let defined = [&mut self.effects.defines, &mut self.effects.defines_lasting].map(std::mem::take);
         self.body(&function.name, source);
-        let reach = &mut self.reach;
-        reach.settings_in_code |= reach.settings;
-        reach.settings |= settings;
+        let effects = &mut self.effects;
+        effects.settings_in_code |= effects.settings;
+        effects.settings |= settings;
         let text = Text::new(source, true);
         let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
-        reach.function_writes_reference |= reach.reference && writes;
+        effects.function_writes_reference |= effects.reference && writes;
         // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
-        let truncates_copies = (reach.reference || reach.sharded.is_some()) && text.mentions("truncate");
-        let defines =
-            reach.defines_lasting || (reach.defines && truncates_copies) || (reach.changes_rules && !changed_rules);
+        let truncates_copies = (effects.reference || effects.sharded.is_some()) && text.mentions("truncate");
+        let defines = effects.defines_lasting
+            || (effects.defines && truncates_copies)
+            || (effects.changes_rules && !changed_rules);
         if defines {
-            reach.defining_function = Some(function.name.clone());
+            effects.defining_function = Some(function.name.clone());
         }
-        let is_opaque = reach.touches_sharded() || reach.dynamic || defines || function.routine.rule.is_some();
-        (reach.opaque_function, reach.unseen_function) = (opaque, unseen);
-        (reach.defines, reach.defines_lasting) = (reach.defines || defined[0], reach.defines_lasting || defined[1]);
-        (reach.sharded, reach.reference, reach.dynamic) = (sharded, reference, dynamic);
+        let is_opaque = effects.touches_sharded() || effects.dynamic || defines || function.routine.rule.is_some();
+        (effects.opaque_function, effects.unseen_function) = (opaque, unseen);
+        (effects.defines, effects.defines_lasting) =
+            (effects.defines || defined[0], effects.defines_lasting || defined[1]);
+        (effects.sharded, effects.reference, effects.dynamic) = (sharded, reference, dynamic);
         is_opaque
     }
 }

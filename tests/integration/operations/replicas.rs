@@ -38,7 +38,7 @@ async fn reader(cluster: &Cluster, key: i64) -> Client {
 }
 
 #[tokio::test]
-async fn only_lone_reads_that_ask_for_it_go_to_replicas() {
+async fn only_autocommit_reads_that_ask_for_it_go_to_replicas() {
     let (cluster, mut replicas, [a, b]) = replicated("1h").await;
     let (client, plain) = (reader(&cluster, b).await, cluster.proxy().await);
     let fan_out = "SELECT count(*), min(current_setting('in_hot_standby') || id * 0) FROM items";

@@ -23,25 +23,25 @@ fn is_assignment(text: &Text<'_>, at: usize) -> bool {
 impl Scan<'_> {
     pub(super) fn note_conduct(&mut self, text: &Text<'_>) {
         for at in (0..text.len()).filter(|&at| starts_statement(text, at) && !is_assignment(text, at)) {
-            self.reach.defines |= text.is_any(at, DEFINES) || text.is(at, "truncate");
-            self.reach.defines_lasting |= text.is_any(at, DEFINES) && !self.is_temporary(text, at);
+            self.effects.defines |= text.is_any(at, DEFINES) || text.is(at, "truncate");
+            self.effects.defines_lasting |= text.is_any(at, DEFINES) && !self.is_temporary(text, at);
             let is_command =
                 |word, next: &[&str]| text.is(at, word) && text.name(at + 1).is_some() && text.is_any(at + 2, next);
-            let leftovers = &mut self.reach.conduct.leftovers;
+            let leftovers = &mut self.effects.conduct.leftovers;
             leftovers.notifies |= is_command("notify", &["", ";", ","]);
             leftovers.listens |= is_command("listen", &["", ";"]);
             leftovers.prepares |= is_command("prepare", &["as", "("]);
         }
-        self.reach.conduct.leftovers.holds |= text.sql.to_ascii_lowercase().contains("with hold");
+        self.effects.conduct.leftovers.holds |= text.sql.to_ascii_lowercase().contains("with hold");
         self.note_settings(text);
     }
 
     /// For a call, whose name is here, of one of the functions of Postgres's own that the session must know of.
     pub(super) fn note_call(&mut self, text: &Text<'_>, at: usize, name: &str, is_statement: bool) {
-        let (conduct, argument) = (&mut self.reach.conduct, at + 2);
+        let (conduct, argument) = (&mut self.effects.conduct, at + 2);
         conduct.leftovers.notifies |= name == "pg_notify";
         conduct.leftovers.holds |= name.starts_with("pg_") && name.contains("_advisory_lock");
-        conduct.draws.read_in_code |= matches!(name, "currval" | "lastval") && !is_statement;
+        conduct.nextvals.read_in_code |= matches!(name, "currval" | "lastval") && !is_statement;
         if !matches!(name, "nextval" | "setval") {
             return;
         }
@@ -50,16 +50,16 @@ impl Scan<'_> {
         let parameter = text.at(argument).strip_prefix('$').and_then(|own| own.parse::<usize>().ok()?.checked_sub(1));
         if text.is(text.skip(argument, &["pg_catalog ."]), "pg_get_serial_sequence") {
             // A table owns it, so it is interleaved already if it needs to be.
-            conduct.draws.unknown = true;
+            conduct.nextvals.unknown = true;
         } else if let Some(index) = parameter.filter(|_| is_statement && is_whole) {
-            conduct.draws.parameters.push(index);
+            conduct.nextvals.parameters.push(index);
         } else if text.kind(argument) != Some(Kind::String) || !is_whole {
-            conduct.draws.computed = true;
+            conduct.nextvals.computed = true;
         } else if is_statement {
-            conduct.draws.literals.push(text.tokens[..argument].iter().filter(|token| token.is_literal()).count());
+            conduct.nextvals.literals.push(text.tokens[..argument].iter().filter(|token| token.is_literal()).count());
         } else {
             let names = Names { schema: self.schema, path: &[], temporary: &[] };
-            conduct.draws.add_named(text.string(argument).as_deref(), names);
+            conduct.nextvals.add_named(text.string(argument).as_deref(), names);
         }
     }
 
@@ -71,7 +71,7 @@ impl Scan<'_> {
                 self.note_setting(name.map(|name| name.to_ascii_lowercase()), is_local);
             }
             if text.is_any(at, &["set", "reset"]) && starts_statement(text, at) && !is_assignment(text, at) {
-                self.reach.settings = true;
+                self.effects.settings = true;
                 let end = statement(text, at).last().map_or(at, |last| text.step(last));
                 let name = text.qualified_name(text.skip(at + 1, &["local", "session"]));
                 // Code may add the name to this text.
@@ -92,7 +92,7 @@ impl Scan<'_> {
     /// Of a call of unread code, which may be given a table's name or a query.
     pub(super) fn note_arguments(&mut self, text: &Text<'_>, open: usize, is_statement: bool) {
         for at in open..text.step(open) {
-            let conduct = &mut self.reach.conduct;
+            let conduct = &mut self.effects.conduct;
             conduct.strings.extend(text.string(at));
             conduct.parameters.extend(
                 text.at(at).strip_prefix('$').filter(|_| is_statement).and_then(|own| own.parse::<usize>().ok()),
@@ -101,7 +101,7 @@ impl Scan<'_> {
     }
 
     fn note_setting(&mut self, name: Option<String>, is_local: bool) {
-        let conduct = &mut self.reach.conduct;
+        let conduct = &mut self.effects.conduct;
         *match name {
             Some(name) => conduct.settings.entry(name).or_default(),
             None => conduct.sets_unnamed.get_or_insert_default(),

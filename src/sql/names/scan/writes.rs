@@ -4,7 +4,7 @@ use super::Scan;
 use super::conduct::assigns_unique;
 use crate::placement::schema::{Evaluated, Event, Placement, Relation, Trigger};
 use crate::sql::columns::{self, Insertion};
-use crate::sql::names::Reach;
+use crate::sql::names::Effects;
 use crate::sql::text::Text;
 
 /// What one write does to its table's columns.
@@ -30,8 +30,8 @@ impl Scan<'_> {
     /// Whether the write may give a unique value that no default has drawn.
     pub(super) fn may_supply(&self, given: &GivenColumns<'_>, table: &Relation) -> bool {
         if let Placement::View { definition } = &table.placement {
-            let reach = Scan::new(self.schema).whole(|scan| scan.names(&Text::new(definition, true), None));
-            let mut tables = reach.tables.iter().flat_map(|own| self.schema.relations_named(&own.name));
+            let effects = Scan::new(self.schema).whole(|scan| scan.names(&Text::new(definition, true), None));
+            let mut tables = effects.tables.iter().flat_map(|own| self.schema.relations_named(&own.name));
             let stores = !given.insertions.is_empty() || !given.assignments.is_empty();
             return stores && tables.any(|own| !own.probed.is_empty());
         }
@@ -42,52 +42,52 @@ impl Scan<'_> {
     }
 
     /// Scans, and then goes through the sharded tables' triggers that were met, and those that they fire.
-    pub fn whole(mut self, scan: impl FnOnce(&mut Self)) -> Reach {
+    pub fn whole(mut self, scan: impl FnOnce(&mut Self)) -> Effects {
         scan(&mut self);
         let mut next = 0;
         while let Some(trigger) = self.fired.get(next).cloned() {
             next += 1;
             let source = self.schema.trigger_function(&trigger).and_then(|own| own.source.as_deref());
             let table = self.schema.relation(&trigger.table.schema, &trigger.table.name);
-            self.reach.changes_keys |= source.zip(table).is_none_or(|(source, table)| may_change_key(source, table));
+            self.effects.changes_keys |= source.zip(table).is_none_or(|(source, table)| may_change_key(source, table));
             let Some(source) = source else {
                 self.unread_trigger(&trigger);
-                self.reach.supplies |=
-                    table.is_some_and(|table| !table.probed.is_empty()) && self.reach.conduct.unread.is_some();
+                self.effects.supplies |=
+                    table.is_some_and(|table| !table.probed.is_empty()) && self.effects.conduct.unread.is_some();
                 continue;
             };
-            self.reach.supplies |= table.is_some_and(|table| assigns_unique(source, table));
+            self.effects.supplies |= table.is_some_and(|table| assigns_unique(source, table));
             self.seen.clear();
             let own = self.apart(|scan| scan.body(&trigger.function.name, source));
-            let reach = &mut self.reach;
+            let effects = &mut self.effects;
             if own.plain || own.confined_by.is_some() {
-                reach.confined_by = Some(format!(
+                effects.confined_by = Some(format!(
                     "a trigger of \"{}\" locks a reference row or uses a plain table",
                     trigger.table.name
                 ));
             }
-            reach.indexed |= own.indexed;
+            effects.indexed |= own.indexed;
             if own.supplies && trigger.is_deferrable {
-                reach.supplies_late = Some(trigger.function.name.clone());
+                effects.supplies_late = Some(trigger.function.name.clone());
             }
-            reach.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
+            effects.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
         }
         self.implicit_casts();
-        self.reach
+        self.effects
     }
 
     /// All that a write sets off, given the kinds of write that it may be and the columns that may get their defaults.
     pub fn written(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool, defaults: impl Fn(&str) -> bool) {
         self.note_use(table, true);
-        let draws = &mut self.reach.conduct.draws;
+        let nextvals = &mut self.effects.conduct.nextvals;
         let is_view = matches!(table.placement, Placement::View { .. });
-        draws.unknown |= may_be(Event::Insert) && (is_view || !table.rewritten_to.is_empty());
-        let before = (draws.anywhere.clone(), draws.computed);
+        nextvals.unknown |= may_be(Event::Insert) && (is_view || !table.rewritten_to.is_empty());
+        let before = (nextvals.anywhere.clone(), nextvals.computed);
         self.set_off(table, may_be, defaults);
         if matches!(table.placement, Placement::Plain | Placement::Reference) {
-            let draws = &mut self.reach.conduct.draws;
-            draws.unknown |= draws.computed;
-            (draws.anywhere, draws.computed) = before;
+            let nextvals = &mut self.effects.conduct.nextvals;
+            nextvals.unknown |= nextvals.computed;
+            (nextvals.anywhere, nextvals.computed) = before;
         }
     }
 
@@ -101,7 +101,7 @@ impl Scan<'_> {
             }
         }
         for column in table.columns.iter().filter(|column| defaults(&column.name)) {
-            column.sequence.iter().for_each(|sequence| self.reach.conduct.draws.add_sequence(sequence));
+            column.sequence.iter().for_each(|sequence| self.effects.conduct.nextvals.add_sequence(sequence));
             if let Some(default) = column.default.as_deref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
                 let own = self.apart(|scan| scan.names(&Text::new(default, true), None));
                 self.evaluated(table, own, table.key().is_some(), false);
@@ -116,11 +116,11 @@ impl Scan<'_> {
         if !self.seen.insert(std::ptr::from_ref(item).addr()) {
             return;
         }
-        let (text, draws) = (Text::new(&item.code, true), self.reach.conduct.draws.clone());
+        let (text, nextvals) = (Text::new(&item.code, true), self.effects.conduct.nextvals.clone());
         let own = self.apart(|scan| scan.names(&text, None));
         // These include the defaults, which an UPDATE uses only where it says so.
         if item.on != Event::Insert {
-            self.reach.conduct.draws = draws;
+            self.effects.conduct.nextvals = nextvals;
         }
         // As in a keyless trigger, EXECUTE counts only for the tables that it names.
         if item.is_sharded || !own.key_kinds.is_empty() || own.unseen_function.is_some() {
@@ -130,10 +130,10 @@ impl Scan<'_> {
         }
     }
 
-    /// `own` is the reach of an expression that runs wherever its row is.
-    fn evaluated(&mut self, table: &Relation, own: Reach, is_sharded: bool, keeps_to_key: bool) {
+    /// `own` has the effects of an expression that runs wherever its row is.
+    fn evaluated(&mut self, table: &Relation, own: Effects, is_sharded: bool, keeps_to_key: bool) {
         if is_sharded && own.plain {
-            self.reach.confined_by =
+            self.effects.confined_by =
                 Some(format!("a default, check, policy or condition of \"{}\" uses a plain table", table.name));
         }
         if own.touches_sharded() && !keeps_to_key {
@@ -143,7 +143,7 @@ impl Scan<'_> {
 
     fn unread_trigger(&mut self, trigger: &Trigger) {
         if self.schema.trigger_function(trigger).is_some_and(|function| function.unread.is_some()) {
-            self.reach.conduct.unread.get_or_insert_with(|| trigger.function.name.clone());
+            self.effects.conduct.unread.get_or_insert_with(|| trigger.function.name.clone());
         }
     }
 

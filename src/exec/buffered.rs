@@ -9,12 +9,12 @@ use crate::placement::MachineId;
 use crate::wire::request::{self, Arguments, Bind, Value};
 use crate::wire::row;
 
-pub(super) struct Kept {
+pub(super) struct Buffered {
     pub rows: Vec<Bytes>,
     pub budget: Budget,
 }
 
-impl Kept {
+impl Buffered {
     /// It is copied, since a slice would keep a machine's whole read buffer alive.
     pub fn add(&mut self, body: &[u8], shown: Option<usize>) -> Result<()> {
         self.budget.spend(body.len() + ROW_OVERHEAD, 0)?;
@@ -35,8 +35,8 @@ pub(super) fn arguments(values: &[Value<'_>], binary_results: &[bool]) -> Result
 
 impl Executor {
     pub(super) fn emit(&mut self, body: &[u8], shown: Option<usize>) -> Result<()> {
-        match &mut self.kept {
-            Some(kept) => kept.add(body, shown)?,
+        match &mut self.buffered {
+            Some(buffered) => buffered.add(body, shown)?,
             None => self.client.row(body, shown),
         }
         Ok(())
@@ -44,21 +44,24 @@ impl Executor {
 
     /// After a row that was emitted as it came, does the same in bulk for those that have arrived behind it.
     pub(super) fn pass_rows(&mut self, machine: MachineId) -> Result<u64> {
-        if self.client.copy_encoder.is_some() || self.kept.is_some() || self.client.skips_rows {
+        if self.client.copy_encoder.is_some() || self.buffered.is_some() || self.client.skips_rows {
             return Ok(0);
         }
         Ok(self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output))
     }
 
-    pub(super) fn no_rows(&self) -> Kept {
-        Kept { rows: Vec::new(), budget: Budget::new(&self.worker) }
+    pub(super) fn no_rows(&self) -> Buffered {
+        Buffered { rows: Vec::new(), budget: Budget::new(&self.worker) }
     }
 
     /// Runs a statement that was asked for no description, and keeps its rows.
-    pub(super) async fn keeping<T>(&mut self, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<(T, Kept)> {
-        self.kept = Some(Box::new(self.no_rows()));
+    pub(super) async fn buffering<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, Buffered)> {
+        self.buffered = Some(Box::new(self.no_rows()));
         let outcome = work(self).await;
-        let kept = self.kept.take().ok_or_else(|| Error::internal("the kept rows are missing"))?;
-        Ok((outcome?, *kept))
+        let buffered = self.buffered.take().ok_or_else(|| Error::internal("the buffered rows are missing"))?;
+        Ok((outcome?, *buffered))
     }
 }

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineSet};
 use crate::plan::{Access, Route};
 use crate::sql::constant::Values;
-use crate::sql::names::{Leftovers, Reach};
+use crate::sql::names::{Effects, Leftovers};
 use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::row;
@@ -15,11 +15,11 @@ use crate::wire::tag;
 
 impl Executor {
     pub(super) async fn before_effects(&mut self, call: Call<'_>, route: &Route, context: &Context) -> Result<()> {
-        observe::check_arguments(call, &route.reach, context)?;
-        if route.reach.reads_last_value {
+        observe::check_arguments(call, &route.effects, context)?;
+        if route.effects.reads_last_value {
             self.check_last_values()?;
         }
-        if route.reach.session_locks {
+        if route.effects.session_locks {
             self.txn.pin();
             self.txn.has_session_locks = true;
         }
@@ -27,23 +27,23 @@ impl Executor {
             self.start_shipping(context).await?;
         }
         self.indexing = route.indexes.then_some(MachineSet::EMPTY);
-        self.begin_checks(call, &route.reach)
+        self.begin_checks(call, &route.effects)
     }
 
     /// For what can be checked only once the statement has run.
-    pub(super) fn begin_checks(&mut self, call: Call<'_>, reach: &Reach) -> Result<()> {
+    pub(super) fn begin_checks(&mut self, call: Call<'_>, effects: &Effects) -> Result<()> {
         let ends_with_it = call.last && matches!(self.txn.state(), State::Idle | State::Implicit);
-        if reach.conduct.sets_unnamed.is_some_and(|may_last| may_last || !ends_with_it) {
+        if effects.conduct.sets_unnamed.is_some_and(|may_last| may_last || !ends_with_it) {
             return Err(Error::refusal(
                 "this statement's code changes a setting whose name Keyway can't read, so other machines would miss it",
                 "Name the setting with a literal, or set it from the client.",
             ));
         }
-        self.changes.sets_sequence = reach.sets_sequence;
-        self.changes.unguarded.extend_from_slice(&reach.conduct.unguarded);
+        self.changes.sets_sequence = effects.sets_sequence;
+        self.changes.unguarded.extend_from_slice(&effects.conduct.unguarded);
         self.changes.unguarded.sort_unstable();
         self.changes.unguarded.dedup();
-        (self.probing, self.observation) = (reach.supplies.then_some(MachineSet::EMPTY), Observation::of(reach));
+        (self.probing, self.observation) = (effects.supplies.then_some(MachineSet::EMPTY), Observation::of(effects));
         Ok(())
     }
 
@@ -51,7 +51,7 @@ impl Executor {
     /// only to a transaction which goes on to read the rows that point to it.
     pub(super) fn check_guarded(&self, route: &Route, machines: MachineSet) -> Result<()> {
         let reads_elsewhere = route.tables.reads && machines != MachineSet::only(HOME);
-        match route.reach.tables.iter().find(|own| reads_elsewhere && self.changes.unguarded.contains(&own.family)) {
+        match route.effects.tables.iter().find(|own| reads_elsewhere && self.changes.unguarded.contains(&own.family)) {
             Some(table) => Err(Error::refusal(
                 format!(
                     "a function has locked a reference row FOR UPDATE, which didn't keep new rows out of \"{}\"",
@@ -74,7 +74,7 @@ impl Executor {
         self.txn.release_statement();
         self.finish_observing(call, context).await?;
         self.finish_probing(context).await.map_err(|error| match error.code() {
-            "23505" if route.reach.conduct.catches_duplicates => Error::refusal(
+            "23505" if route.effects.conduct.catches_duplicates => Error::refusal(
                 "a duplicate is on another machine, where this code's exception handler can't catch it",
                 "Catch the error in the client, or add the shard key to the constraint.",
             )
@@ -82,21 +82,21 @@ impl Executor {
             _ => error,
         })?;
         // What code has set must not reach the next client.
-        if route.reach.settings_in_code || (route.reach.settings && route.config_calls.is_empty()) {
+        if route.effects.settings_in_code || (route.effects.settings && route.config_calls.is_empty()) {
             self.txn.distrust_settings();
             self.follow_names_in_session_mode();
         }
-        if route.reach.defines {
+        if route.effects.defines {
             self.confine_temporary_tables().await?;
         }
         self.finish_indexing(context).await?;
         if route.ships {
             self.ship(context).await?;
         }
-        if route.reach.sets_sequence {
+        if route.effects.sets_sequence {
             self.align_sequences(context).await?;
         }
-        if route.reach.settings {
+        if route.effects.settings {
             // A plan for several machines leaves `set_config` to home.
             let machine = match ran_on.len() {
                 2.. if !route.config_calls.is_empty() => self.join_one(HOME, context).await?,

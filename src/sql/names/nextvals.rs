@@ -7,7 +7,7 @@ use crate::sql::quote;
 use crate::sql::text::Text;
 
 #[derive(Clone, Debug, Default)]
-pub struct Draws {
+pub struct Nextvals {
     /// As the machines name them.
     pub sequences: BTreeSet<String>,
     /// Those of them that it may draw from wherever it runs, as opposed to for a row on home.
@@ -24,7 +24,7 @@ pub struct Draws {
     pub read_in_code: bool,
 }
 
-impl Draws {
+impl Nextvals {
     pub fn is_empty(&self) -> bool {
         self.sequences.is_empty()
             && self.literals.is_empty()

@@ -1,4 +1,4 @@
-//! The short way for a *lone* query: one that is its own transaction, goes as written to one machine, and needs
+//! The short way for an *autocommit* query: one that is its own transaction, goes as written to one machine, and needs
 //! nothing of its session.
 //!
 //! It takes the steps that `execute` would. But each query's code has left the processor's cache by the next,
@@ -12,14 +12,14 @@ use quick_cache::Equivalent;
 use super::statement::{Call, Fetch, Needs, Outcome, Routed, Statement};
 use super::{Context, Executor};
 use crate::activity::KeyName;
-use crate::aside::aside;
+use crate::cold::cold;
 use crate::error::Result;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::is_query;
 use crate::wire::request::{Arguments, Object};
 
-/// One that proves not to be lone is routed again, which a long one shouldn't pay for.
+/// One that proves not to be one is routed again, which a long one shouldn't pay for.
 const MAX_TEXT: usize = 4096;
 
 /// A borrowed key of `Worker::texts`.
@@ -32,8 +32,8 @@ impl Equivalent<(u64, Box<[u8]>)> for TextIn<'_> {
     }
 }
 
-/// A lone query that has been routed and has entered.
-pub struct Lone {
+/// An autocommit query that has been routed and has entered.
+pub struct Autocommit {
     pub(super) context: Rc<Context>,
     plan: Rc<(Route, Needs)>,
     pub(super) machine: MachineId,
@@ -58,7 +58,7 @@ impl Query {
 
 impl Executor {
     /// After `None`, which also stands for any error, `execute` finds things as they were.
-    pub fn route_lone(&mut self, statement: &Statement, arguments: &Arguments) -> Option<Lone> {
+    pub fn route_autocommit(&mut self, statement: &Statement, arguments: &Arguments) -> Option<Autocommit> {
         if !self.txn.holds_nothing() || self.has_quotas() || statement.sql.len() > MAX_TEXT {
             return None;
         }
@@ -75,11 +75,11 @@ impl Executor {
         let values = statement.values(&literals, arguments, description.as_deref(), &context);
         let machines = route.machines(&values, &context.snapshot.map);
         let machine = machines.first().filter(|_| machines.len() == 1)?;
-        if route.reach.held || route.has_effects() || self.needs_session(route, needs, machines) {
+        if route.effects.held || route.has_effects() || self.needs_session(route, needs, machines) {
             return None;
         }
         let key = self.tracked_key(route, &values);
-        self.enter_at_once(&context, machines).then_some(Lone { context, plan, machine, key })
+        self.enter_at_once(&context, machines).then_some(Autocommit { context, plan, machine, key })
     }
 
     fn route_if_query(&self, statement: &Statement, arguments: &Arguments, context: &Context) -> Option<Routed> {
@@ -98,46 +98,56 @@ impl Executor {
         Some(routed)
     }
 
-    pub async fn run_lone(&mut self, lone: Lone, query: &Query) -> Result<Outcome> {
-        let (start, needs) = (self.note_start(), &lone.plan.1);
+    pub async fn run_autocommit(&mut self, autocommit: Autocommit, query: &Query) -> Result<Outcome> {
+        let (start, needs) = (self.note_start(), &autocommit.plan.1);
         self.client.link.presence.shape.set(Some(Arc::clone(&needs.shape)));
-        // How long it waited for a connection, if it might have travelled but runs alone.
+        // How long it waited for a connection, if it might have been batched but runs alone.
         let mut pool_wait = None;
         let outcome = async {
-            if let Some(convoys) = needs.convoys.as_ref().filter(|own| self.may_travel(own, &lone, query))
-                && let Some(result) = self.travel(convoys, &lone, query).await?
+            if let Some(batches) = needs.batches.as_ref().filter(|own| self.may_batch(own, &autocommit, query))
+                && let Some(result) = self.run_batched(batches, &autocommit, query).await?
             {
-                self.txn.seen.note_wait(lone.machine, start);
-                self.txn.seen.hear(MachineSet::only(lone.machine));
-                return self.relay_result(&result, query.call(), lone.machine, &lone.context);
+                self.txn.seen.note_wait(autocommit.machine, start);
+                self.txn.seen.hear(MachineSet::only(autocommit.machine));
+                return self.relay_result(&result, query.call(), autocommit.machine, &autocommit.context);
             }
-            if self.txn.holds_nothing() && !self.enlist_at_once(&lone) {
-                aside(|| self.enlist_lone(&lone)).await?;
+            if self.txn.holds_nothing() && !self.enlist_at_once(&autocommit) {
+                cold(|| self.enlist_autocommit(&autocommit)).await?;
             }
-            pool_wait = needs.convoys.is_some().then(|| start.elapsed());
-            self.await_commits(MachineSet::only(lone.machine), true, &lone.context);
-            self.direct(query.call(), lone.machine, &lone.context).await.inspect(|_| self.txn.note_seen(true))
+            pool_wait = needs.batches.is_some().then(|| start.elapsed());
+            self.await_commits(MachineSet::only(autocommit.machine), true, &autocommit.context);
+            self.direct(query.call(), autocommit.machine, &autocommit.context)
+                .await
+                .inspect(|_| self.txn.note_seen(true))
         };
         let (outcome, time) = (outcome.await, start.elapsed());
-        match (&needs.convoys, pool_wait) {
-            (Some(convoys), Some(wait)) => convoys.standing.note_alone(time, wait, outcome.is_err()),
-            (Some(convoys), None) if outcome.is_ok() => convoys.standing.note_shared(time),
+        match (&needs.batches, pool_wait) {
+            (Some(batches), Some(wait)) => batches.eligibility.note_alone(time, wait, outcome.is_err()),
+            (Some(batches), None) if outcome.is_ok() => batches.eligibility.note_shared(time),
             _ => {}
         }
-        self.note_query(&query.statement.sql, needs, lone.key, MachineSet::only(lone.machine), time, outcome.is_err());
+        self.note_query(
+            &query.statement.sql,
+            needs,
+            autocommit.key,
+            MachineSet::only(autocommit.machine),
+            time,
+            outcome.is_err(),
+        );
         outcome
     }
 
     /// False if that would take a wait.
-    pub(super) fn enlist_at_once(&mut self, lone: &Lone) -> bool {
-        let has_joined = self.txn.join_at_once(lone.machine, &lone.context.snapshot);
+    pub(super) fn enlist_at_once(&mut self, autocommit: &Autocommit) -> bool {
+        let has_joined = self.txn.join_at_once(autocommit.machine, &autocommit.context.snapshot);
         if has_joined {
-            self.note_enlisted(MachineSet::only(lone.machine), lone.plan.0.access);
+            self.note_enlisted(MachineSet::only(autocommit.machine), autocommit.plan.0.access);
         }
         has_joined
     }
 
-    pub(super) async fn enlist_lone(&mut self, lone: &Lone) -> Result<()> {
-        self.enlist_without_waiting(MachineSet::only(lone.machine), lone.plan.0.access, &lone.context).await
+    pub(super) async fn enlist_autocommit(&mut self, autocommit: &Autocommit) -> Result<()> {
+        self.enlist_without_waiting(MachineSet::only(autocommit.machine), autocommit.plan.0.access, &autocommit.context)
+            .await
     }
 }

@@ -6,6 +6,6 @@ use futures::future::LocalBoxFuture;
 /// room for the step's whole state and its code would hold the step's, so that every poll touched more pages.
 #[cold]
 #[inline(never)]
-pub fn aside<'a, F: Future + 'a>(start: impl FnOnce() -> F) -> LocalBoxFuture<'a, F::Output> {
+pub fn cold<'a, F: Future + 'a>(start: impl FnOnce() -> F) -> LocalBoxFuture<'a, F::Output> {
     Box::pin(start())
 }
