@@ -29,7 +29,7 @@ pub fn parse(text: &Text<'_>, max_depth: usize) -> Result<Statement> {
         Ok(statement) if parser.peek_token_ref().token == Token::EOF => Ok(statement),
         _ => Err(Error::refusal(
             "this statement names a sharded or reference table, and uses syntax that Keyway can't analyze",
-            "Write it in a more common form; the manual's SQL page lists the forms that are not read.",
+            "Write it in a more common form; the manual's page of refusals lists the forms that are not read.",
         )),
     }
 }

@@ -10,13 +10,13 @@ use nix::sys::signal::Signal;
 
 use crate::support::*;
 
-struct Dev {
+pub struct Dev {
     ports: Ports,
-    folder: Scratch,
+    pub folder: Scratch,
 }
 
 impl Dev {
-    async fn new() -> Self {
+    pub async fn new() -> Self {
         // Postgres is installed, if it has to be, before tests race to do it.
         Machines::oracle().await;
         Self { ports: Ports::claim(), folder: Scratch::create() }
@@ -29,7 +29,7 @@ impl Dev {
         command
     }
 
-    async fn start(&self, options: &str) -> Process {
+    pub async fn start(&self, options: &str) -> Process {
         Process::spawn(&mut self.command(options)).ready().await
     }
 
@@ -43,7 +43,7 @@ impl Dev {
 }
 
 /// The logins of the URLs that it printed.
-fn printed(dev: &Process) -> Vec<Login> {
+pub fn printed(dev: &Process) -> Vec<Login> {
     let login = |url: &str| {
         let url = url::Url::parse(url).unwrap();
         Login::superuser(url.port().unwrap(), &url.path()[1..]).user(url.username()).password(url.password().unwrap())

@@ -29,6 +29,7 @@ mod limits;
 mod listen;
 mod login;
 mod machines;
+mod manual;
 mod migrations;
 mod moves;
 mod operations;

@@ -121,7 +121,7 @@ impl Planner {
             return Ok(None);
         };
         if leaf.locked {
-            return Err(cannot("FOR UPDATE or FOR SHARE on this subquery"));
+            return Err(cannot("FOR UPDATE or FOR SHARE on a subquery that combines rows"));
         }
         if let Some(view) = leaf.table.relation() {
             // Taken apart, a view reads its tables as the user and not as its owner.

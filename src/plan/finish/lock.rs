@@ -133,7 +133,9 @@ impl Planner {
             let order_by = order_by.iter().filter(|sort| !Node::Expr(&sort.expr).is_volatile()).cloned().collect();
             Some(Halves { pushed: Query { order_by, ..pushed }, finish })
         };
-        *query = self.cut(&restricted, &[&identified], |_| {}).ok_or_else(|| cannot("this FOR UPDATE or FOR SHARE"))?;
+        *query = self.cut(&restricted, &[&identified], |_| {}).ok_or_else(|| {
+            cannot("FOR UPDATE or FOR SHARE on a query whose columns can't be computed apart from its locks")
+        })?;
         let locked = Choice { step: self.steps.len() - 1, identity: first_columns };
         self.steps[locked.step].chosen = Some(Chosen { step: choice.step, recount, limit });
         copied.into_iter().for_each(|table| self.lock_copies(&restricted, table, &locked));

@@ -344,7 +344,10 @@ impl Planner {
         self.localize_inner_queries(query)?;
         while Node::Query(query).has_sharded() && !done(self, query)? {
             if !self.gather_smallest(query, Wanted::Obstacles)? {
-                return Err(keyed_call(query).map_or_else(|| cannot("this statement"), unplaced));
+                return Err(keyed_call(query).map_or_else(
+                    || cannot("a query whose sharded tables can't be read apart from the rest of it"),
+                    unplaced,
+                ));
             }
         }
         Ok(())

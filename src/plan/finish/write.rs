@@ -103,7 +103,7 @@ impl Planner {
         let write = write_of(&mut query)?;
         let (target, returning) = (write.target.clone(), std::mem::take(&mut write.returning));
         let (Action::Update(set), Some(table)) = (write.action.clone(), target.relation()) else {
-            return Err(cannot("this UPDATE"));
+            return Err(cannot("an UPDATE of the key through a target that isn't a table"));
         };
         let foreign = |expr: &Expr| Node::Expr(expr).free_rels().into_iter().any(|rel| rel != target.rel);
         let obstacles = [

@@ -38,13 +38,13 @@ impl Binder<'_> {
             ast::FunctionArguments::Subquery(query) if object_name(&function.name) == ["array"] => {
                 return Ok(Expr::template("ARRAY?", [Expr::leaf(Kind::Subquery(self.subquery(query)?))]));
             }
-            _ => return Err(unsupported("this function call")),
+            _ => return Err(unsupported("a subquery as a call's whole argument list")),
         };
         let distinct = list.duplicate_treatment == Some(ast::DuplicateTreatment::Distinct);
         let (mut call, mut template) = self.open_call(&function.name, distinct, &list.args)?;
         for clause in &list.clauses {
             let ast::FunctionArgumentClause::OrderBy(keys) = clause else {
-                return Err(unsupported("this function call"));
+                return Err(unsupported("a clause other than ORDER BY among a call's arguments"));
             };
             self.order_by(&mut template, keys)?;
         }
@@ -170,20 +170,25 @@ impl Binder<'_> {
                 template.text(&quote::name(&ident(name))).text(" => ");
                 arg
             }
-            FunctionArg::ExprNamed { .. } => return Err(unsupported("this argument")),
+            FunctionArg::ExprNamed { .. } => return Err(unsupported("an argument that is named by an expression")),
         };
         match value {
             FunctionArgExpr::Expr(expr) => template.arg(self.expr(expr)?),
             FunctionArgExpr::Wildcard => template.text("*"),
             FunctionArgExpr::QualifiedWildcard(name) if in_row => {
                 let table = self.visible_table(&object_name(name)).filter(|table| !table.open);
-                for (index, (_, column)) in table.ok_or_else(|| unsupported("this row"))?.columns.iter().enumerate() {
+                for (index, (_, column)) in table
+                    .ok_or_else(|| unsupported("ROW(table.*) over columns that Keyway doesn't know"))?
+                    .columns
+                    .iter()
+                    .enumerate()
+                {
                     template.text(if index == 0 { "" } else { ", " }).arg(column.clone());
                 }
                 template
             }
             FunctionArgExpr::QualifiedWildcard(name) => template.arg(self.whole_row(name)),
-            FunctionArgExpr::WildcardWithOptions(_) => return Err(unsupported("this argument")),
+            FunctionArgExpr::WildcardWithOptions(_) => return Err(unsupported("a * argument with options")),
         };
         Ok(())
     }

@@ -141,7 +141,7 @@ impl Binder<'_> {
                 }
                 return Ok((from, scope));
             }
-            _ => return Err(unsupported("this kind of table expression")),
+            _ => return Err(unsupported("a FROM item other than a table, function, subquery or join")),
         };
         Ok((From::Table(table), scope))
     }
@@ -181,7 +181,7 @@ impl Binder<'_> {
     /// A table or view, even where a CTE has its name.
     pub(super) fn stored(&mut self, factor: &ast::TableFactor) -> Result<(Table, Scope)> {
         let ast::TableFactor::Table { name, alias, sample, inheritance, .. } = factor else {
-            return Err(unsupported("this target"));
+            return Err(unsupported("a write to anything but a table or view"));
         };
         let sample = match sample {
             Some(ast::TableSampleKind::AfterTableAlias(sample)) => {

@@ -41,7 +41,7 @@ impl Binder<'_> {
                 self.write(target, Action::Delete, from, scope, delete.selection.as_ref(), delete.returning.as_deref())
             }
             ast::Statement::Merge(merge) => self.merge(merge),
-            _ => Err(unsupported("this statement")),
+            _ => Err(unsupported("a statement other than a query, INSERT, UPDATE, DELETE or MERGE")),
         }
     }
 
@@ -85,7 +85,9 @@ impl Binder<'_> {
 
     fn target_column(&self, target: RelId, name: &[String]) -> Result<usize> {
         let mut columns = self.shared.rels.0[target].columns.iter();
-        columns.position(|column| name == [column.name.as_str()]).ok_or_else(|| unsupported("this target column"))
+        columns
+            .position(|column| name == [column.name.as_str()])
+            .ok_or_else(|| unsupported("a write to a field of a column, or to a column that Keyway doesn't know"))
     }
 
     fn target_columns(&self, target: RelId, names: &[ast::ObjectName]) -> Result<Vec<usize>> {
@@ -106,7 +108,9 @@ impl Binder<'_> {
     }
 
     fn insert(&mut self, insert: &ast::Insert) -> Result<Bound> {
-        let ast::TableObject::TableName(name) = &insert.table else { return Err(unsupported("this target")) };
+        let ast::TableObject::TableName(name) = &insert.table else {
+            return Err(unsupported("a write to anything but a table or view"));
+        };
         let alias = insert.table_alias.as_ref().map(|alias| ast::TableAlias {
             explicit: true,
             name: alias.alias.clone(),
