@@ -19,6 +19,7 @@ mod net;
 mod pause;
 mod placement;
 mod plan;
+mod replication;
 mod server;
 mod session;
 mod sql;

@@ -103,19 +103,19 @@ impl Attempt {
 
 impl Executor {
     pub(super) fn tries(&self) -> Tries {
-        self.attempt.as_ref().map_or_else(|| Tries::new(self.patience()), |attempt| attempt.tries)
+        self.running.attempt.as_ref().map_or_else(|| Tries::new(self.patience()), |attempt| attempt.tries)
     }
 
     /// The error that has a write start over because its snapshots didn't agree.
     pub(super) fn start_over_with(&mut self, tries: Tries) -> Error {
-        self.attempt.iter_mut().for_each(|attempt| attempt.tries = tries);
+        self.running.attempt.iter_mut().for_each(|attempt| attempt.tries = tries);
         Error::new(code::SERIALIZATION_FAILURE, "could not take one snapshot of several machines")
             .with(field::CONSTRAINT, TORN)
     }
 
     /// A notice of a try that is undone would come again.
     pub(super) fn pass_notice(&mut self, body: Bytes) {
-        let Some(attempt) = &mut self.attempt else { return self.client.send(tag::NOTICE_RESPONSE, &body) };
+        let Some(attempt) = &mut self.running.attempt else { return self.client.send(tag::NOTICE_RESPONSE, &body) };
         attempt.notice_bytes += body.len();
         attempt.notices.push(Bytes::copy_from_slice(&body));
         if attempt.notice_bytes > MAX_HELD_NOTICES {
@@ -124,7 +124,7 @@ impl Executor {
     }
 
     pub(super) fn release_notices(&mut self) {
-        if let Some(attempt) = &mut self.attempt {
+        if let Some(attempt) = &mut self.running.attempt {
             attempt.notices.drain(..).for_each(|body| self.client.send(tag::NOTICE_RESPONSE, &body));
             attempt.notice_bytes = 0;
         }
@@ -138,11 +138,11 @@ impl Executor {
         is_first: bool,
         work: impl AsyncFn(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        if self.attempt.is_some() {
+        if self.running.attempt.is_some() {
             return work(self).await;
         }
         let began = Instant::now();
-        self.attempt = Some(Box::new(Attempt {
+        self.running.attempt = Some(Box::new(Attempt {
             locks,
             is_first,
             began,
@@ -168,7 +168,7 @@ impl Executor {
             }
         };
         self.release_notices();
-        self.attempt = None;
+        self.running.attempt = None;
         if !table_locks.names.is_empty() {
             let _ = self.worker.cluster.catalog.await_tables(&table_locks.names(), Duration::ZERO).await;
         }
@@ -178,7 +178,7 @@ impl Executor {
     /// Undoes the try that ended with this error, or gives the error for the client.
     async fn start_over(&mut self, error: Error, first_began: Instant, table_locks: &mut TableLocks) -> Result<()> {
         let patience = self.patience();
-        let Some(attempt) = &mut self.attempt else { return Err(error) };
+        let Some(attempt) = &mut self.running.attempt else { return Err(error) };
         let (cause, locks) = (error.get(field::CONSTRAINT).unwrap_or_default(), attempt.locks);
         match cause {
             TORN => {}
@@ -193,13 +193,14 @@ impl Executor {
         if cause == GAVE_WAY && locks == Locks::Tables {
             self.learn_table_locks(table_locks).await;
         }
-        self.muted = MachineSet::EMPTY;
-        self.observation.iter_mut().for_each(|observation| observation.machines = MachineSet::EMPTY);
+        self.running.muted = MachineSet::EMPTY;
+        self.running.observation.iter_mut().for_each(|observation| observation.machines = MachineSet::EMPTY);
         self.txn.undo_statement().await?;
         if is_first_wait {
             self.join_somewhere(&self.worker.cluster.catalog.snapshot()).await?;
             let limit = duration(&self.shown("SHOW lock_timeout").await?);
-            self.attempt
+            self.running
+                .attempt
                 .iter_mut()
                 .for_each(|own| own.lock_deadline = (!limit.is_zero()).then(|| Instant::now() + limit));
         }
@@ -208,7 +209,7 @@ impl Executor {
             let rest = FIRST_PATIENCE.mul_f64(rand::random::<f64>() + if locks == Locks::Tables { 2.0 } else { 0.0 });
             self.rest_for(rest).await?;
         }
-        self.attempt.iter_mut().for_each(|attempt| attempt.began = Instant::now());
+        self.running.attempt.iter_mut().for_each(|attempt| attempt.began = Instant::now());
         Ok(())
     }
 
@@ -232,7 +233,7 @@ impl Executor {
             table_locks.names.extend(row.try_get::<_, String>(0));
             table_locks.statements.extend(row.try_get::<_, String>(1).ok().filter(|_| !table_locks.are_refused));
         }
-        if let Some(patience) = self.attempt.as_ref().and_then(|attempt| attempt.patience(0, Duration::ZERO)) {
+        if let Some(patience) = self.running.attempt.as_ref().and_then(|attempt| attempt.patience(0, Duration::ZERO)) {
             let _ = catalog.await_tables(&table_locks.names(), patience + LONGEST_HOLD / 2).await;
         }
     }

@@ -35,7 +35,7 @@ pub(super) fn arguments(values: &[Value<'_>], binary_results: &[bool]) -> Result
 
 impl Executor {
     pub(super) fn emit(&mut self, body: &[u8], shown: Option<usize>) -> Result<()> {
-        match &mut self.buffered {
+        match &mut self.running.buffered {
             Some(buffered) => buffered.add(body, shown)?,
             None => self.client.row(body, shown),
         }
@@ -44,7 +44,7 @@ impl Executor {
 
     /// After a row that was emitted as it came, does the same in bulk for those that have arrived behind it.
     pub(super) fn pass_rows(&mut self, machine: MachineId) -> Result<u64> {
-        if self.client.copy_encoder.is_some() || self.buffered.is_some() || self.client.skips_rows {
+        if self.client.copy_encoder.is_some() || self.running.buffered.is_some() || self.client.skips_rows {
             return Ok(0);
         }
         Ok(self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output))
@@ -59,9 +59,9 @@ impl Executor {
         &mut self,
         work: impl AsyncFnOnce(&mut Self) -> Result<T>,
     ) -> Result<(T, Buffered)> {
-        self.buffered = Some(Box::new(self.no_rows()));
+        self.running.buffered = Some(Box::new(self.no_rows()));
         let outcome = work(self).await;
-        let buffered = self.buffered.take().ok_or_else(|| Error::internal("the buffered rows are missing"))?;
+        let buffered = self.running.buffered.take().ok_or_else(|| Error::internal("the buffered rows are missing"))?;
         Ok((outcome?, *buffered))
     }
 }

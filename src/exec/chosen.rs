@@ -93,7 +93,7 @@ impl Executor {
         let sharers = run.pipeline.steps.iter().filter_map(|step| step.chosen.as_ref());
         let recount = sharers.filter(|own| own.step == chosen.step).find_map(|own| own.recount);
         if let Some(Recount { step, written: Written::Unknown { lock }, .. }) = recount
-            && self.attempt.as_ref().is_some_and(|attempt| attempt.misses > 0)
+            && self.running.attempt.as_ref().is_some_and(|attempt| attempt.misses > 0)
             && !std::mem::replace(&mut run.is_secured[chosen.step], true)
         {
             self.gather_step(run, lock).await?;

@@ -64,7 +64,7 @@ impl Executor {
                 return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
             }
             let effects = context.names().effects_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
-            self.indexing = effects.indexed.then_some(MachineSet::EMPTY);
+            self.running.indexing = effects.indexed.then_some(MachineSet::EMPTY);
             let tag = self.copy_dealt(call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;
             return self.finish_indexing(context).await.map(|()| tag);
         }

@@ -78,7 +78,7 @@ impl Executor {
         self.changes.earlier = self.context.take().or(self.changes.earlier.take());
         // A new unique index has checked only each machine's own rows.
         self.join(context.snapshot.map.machines(), &context.snapshot).await?;
-        self.probing = Some(MachineSet::EMPTY);
+        self.running.probing = Some(MachineSet::EMPTY);
         self.start_probing(context.snapshot.map.machines());
         let outcome = self.on_home_then_others("keyway.reconcile", context).await;
         // The catalog's call stack would bury the hint.
@@ -290,9 +290,9 @@ impl Executor {
         for machine in machines.iter() {
             self.send_as_written(Call { describe: None, ..call }, machine, b"", Fetch::All, context)?;
         }
-        self.muted = machines;
+        self.running.muted = machines;
         self.replies(machines).await?;
-        self.muted = MachineSet::EMPTY;
+        self.running.muted = MachineSet::EMPTY;
         Ok(())
     }
 

@@ -212,7 +212,7 @@ impl Executor {
                     // The statement ran, and its commit failed at the Sync.
                     if let Some(Outcome::Done(tag)) = relay.outcome
                         && self.txn.conn(machine)?.has_failed_extended()
-                        && !self.tag_awaits_commit
+                        && !self.running.tag_awaits_commit
                     {
                         self.client.send(tag::COMMAND_COMPLETE, &tag.0);
                     }

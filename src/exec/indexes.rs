@@ -44,12 +44,12 @@ impl Executor {
 
     /// Without this, a machine refuses to change an indexed row.
     pub(super) fn start_indexing(&mut self, machines: MachineSet) {
-        self.indexing = self.indexing.map(|noting| noting.union(machines));
+        self.running.indexing = self.running.indexing.map(|noting| noting.union(machines));
         self.txn.conns(machines).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.indexing = on"));
     }
 
     pub(super) async fn finish_indexing(&mut self, context: &Context) -> Result<()> {
-        let Some(machines) = self.indexing.take().map(|noting| noting.intersection(self.txn.machines())) else {
+        let Some(machines) = self.running.indexing.take().map(|noting| noting.intersection(self.txn.machines())) else {
             return Ok(());
         };
         // A value may have passed from one row to another.

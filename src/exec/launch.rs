@@ -113,7 +113,8 @@ impl Executor {
         let (context, access) = (job.context, launch.access.min(Access::MayWrite));
         let is_together =
             machines.len() > 1 && tables.reads && launch.takes_snapshot && self.wants_statement_snapshot(context);
-        let is_watched = portal.is_empty() && self.attempt.is_some() && (!tables.locks.is_empty() || is_together);
+        let is_watched =
+            portal.is_empty() && self.running.attempt.is_some() && (!tables.locks.is_empty() || is_together);
         if !is_together {
             self.enlist_query(machines, access, context).await?;
             for (machine, conn) in self.txn.conns(machines) {

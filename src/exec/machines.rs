@@ -136,10 +136,10 @@ impl Executor {
         if let Some(time) = self.txn.time.clone() {
             self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
         }
-        if self.indexing.is_some() {
+        if self.running.indexing.is_some() {
             self.start_indexing(machines);
         }
-        if self.probing.is_some() {
+        if self.running.probing.is_some() {
             self.start_probing(machines);
         }
         self.start_observing(machines);
@@ -176,7 +176,9 @@ impl Executor {
                 self.poll_interrupt(cx).map(Err)
             });
             match event.await {
-                Ok((machine, Ok(Frame { tag: tag::NOTICE_RESPONSE, body }))) if !self.muted.contains(machine) => {
+                Ok((machine, Ok(Frame { tag: tag::NOTICE_RESPONSE, body })))
+                    if !self.running.muted.contains(machine) =>
+                {
                     self.pass_notice(body)
                 }
                 Ok((_, Ok(Frame { tag: tag::NOTICE_RESPONSE, .. }))) => {}
@@ -220,7 +222,7 @@ impl Executor {
 
     /// Each machine's whole reply to the request that it was sent, in machine order.
     pub(super) async fn replies(&mut self, machines: MachineSet) -> Result<Vec<Reply>> {
-        if self.attempt.as_ref().is_some_and(|attempt| attempt.waits_for_tables()) {
+        if self.running.attempt.as_ref().is_some_and(|attempt| attempt.waits_for_tables()) {
             cold(|| self.read_ahead(machines, None)).await?;
         }
         let (mut replies, mut busy): (Vec<Reply>, _) = (machines.iter().map(|_| Reply::default()).collect(), machines);
@@ -260,9 +262,9 @@ impl Executor {
 
     /// An error names its machine, since the leader had none.
     pub(super) async fn follow(&mut self, machines: MachineSet, sql: &str, values: &[Value<'_>]) -> Result<()> {
-        self.muted = machines;
+        self.running.muted = machines;
         let outcome = self.ask_each(machines, sql, values).await;
-        self.muted = MachineSet::EMPTY;
+        self.running.muted = MachineSet::EMPTY;
         outcome.map(drop).map_err(|error| match self.txn.conns(machines).find(|(_, conn)| conn.has_failed()) {
             Some((_, conn)) => on_machine(error, &conn.dialer.name),
             None => error,

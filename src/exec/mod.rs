@@ -101,22 +101,10 @@ pub struct Executor {
     cursors: HashMap<String, cursors::SqlCursor>,
     listening: Option<Box<listen::Listening>>,
     pub clock: timeouts::Clock,
-    /// Set while the running statement's rows are not for the client.
-    buffered: Option<Box<buffered::Buffered>>,
-    /// The client speaks the simple protocol, although its statement has been given parameters.
-    tag_awaits_commit: bool,
+    running: StatementRun,
     /// Its connection to home has loaded a library, which can't be undone.
     has_loaded: bool,
     portals_opened: u64,
-    /// Machines whose notices would repeat another's.
-    muted: MachineSet,
-    /// Set while the running statement may change a global index, to the machines that note what it does.
-    indexing: Option<MachineSet>,
-    /// The same while it may supply a unique value.
-    probing: Option<MachineSet>,
-    observation: Option<Box<observe::Observation>>,
-    /// Set while the running statement may start over.
-    attempt: Option<Box<attempts::Attempt>>,
     /// Changes to `parameter_status` that the client has yet to be sent.
     owed_status: Vec<(String, String)>,
     /// Why the session can't go on.
@@ -128,6 +116,26 @@ pub struct Executor {
     config_generation: u32,
     /// Left for the session, whose portals follow it.
     pub savepoint_end: Option<SavepointEnd>,
+}
+
+/// What the running statement has under way. An error drops it.
+#[derive(Default)]
+struct StatementRun {
+    /// Set while its rows are not for the client.
+    buffered: Option<Box<buffered::Buffered>>,
+    /// The client speaks the simple protocol, although its statement has been given parameters.
+    tag_awaits_commit: bool,
+    /// Machines whose notices would repeat another's.
+    muted: MachineSet,
+    /// Set if it may change a global index, to the machines that note what it does.
+    indexing: Option<MachineSet>,
+    /// The same if it may supply a unique value.
+    probing: Option<MachineSet>,
+    observation: Option<Box<observe::Observation>>,
+    /// Set if it may start over.
+    attempt: Option<Box<attempts::Attempt>>,
+    /// It may have called `setval`, which nothing undoes.
+    sets_sequence: bool,
 }
 
 /// Each with the number of savepoints that are left.
@@ -151,8 +159,6 @@ struct Changes {
     tables: Vec<u32>,
     /// Those of the tables whose new rows its code's locks would have kept out on one server.
     unguarded: Vec<u32>,
-    /// The running statement may have called `setval`, which nothing undoes.
-    sets_sequence: bool,
     /// Any setting, even for the transaction alone.
     any_setting: bool,
     /// What the client had been told before that.
@@ -202,15 +208,9 @@ impl Executor {
             cursors: HashMap::new(),
             listening: None,
             clock: Default::default(),
-            buffered: None,
-            tag_awaits_commit: false,
+            running: StatementRun::default(),
             has_loaded: false,
             portals_opened: 0,
-            muted: MachineSet::EMPTY,
-            indexing: None,
-            probing: None,
-            observation: None,
-            attempt: None,
             owed_status: Vec::new(),
             fatal: None,
             strategy: None,
@@ -479,14 +479,13 @@ impl Executor {
         }
         record::count_error(&error);
         self.client.forget_debts();
-        self.attempt = None;
         self.sequences.end_statement();
-        (self.muted, self.indexing, self.probing) = (MachineSet::EMPTY, None, None);
         if self.end_observation().is_some() {
             self.txn.distrust_settings();
         }
+        let StatementRun { sets_sequence, .. } = std::mem::take(&mut self.running);
         self.txn.fail().await;
-        if std::mem::take(&mut self.changes.sets_sequence) {
+        if sets_sequence {
             self.worker.cluster.catalog.realign_sequences().await;
             self.worker.cluster.furthest.forget();
         }

@@ -144,9 +144,9 @@ impl Executor {
         let describe =
             call.describe.filter(|_| call.arguments.is_some() || explain.is_some() || description.fields.is_some());
         let statement = explained.as_ref().unwrap_or(&prepared);
-        self.tag_awaits_commit = call.arguments.is_none();
+        self.running.tag_awaits_commit = call.arguments.is_none();
         let outcome = Box::pin(self.execute(Call { statement, arguments: Some(&arguments), describe, ..call })).await;
-        self.tag_awaits_commit = false;
+        self.running.tag_awaits_commit = false;
         outcome.map_err(|error| error.without(field::POSITION))
     }
 

@@ -105,7 +105,7 @@ pub(super) fn check_arguments(call: Call<'_>, effects: &Effects, context: &Conte
 impl Executor {
     /// Before the statement's first request to each of these machines.
     pub(super) fn start_observing(&mut self, machines: MachineSet) {
-        let Some(observation) = &mut self.observation else { return };
+        let Some(observation) = &mut self.running.observation else { return };
         let sql = format!("SELECT pg_catalog.set_config('keyway.footprint', {}, true)", observation.footprint);
         self.txn.conns(machines.minus(observation.machines)).for_each(|(_, conn)| conn.precede(&sql));
         observation.machines = observation.machines.union(machines);
@@ -113,7 +113,7 @@ impl Executor {
 
     /// Also after an error, which undoes nothing in a library's memory. That stays with this session, or is ended.
     pub(super) fn end_observation(&mut self) -> Option<Box<Observation>> {
-        let observation = self.observation.take()?;
+        let observation = self.running.observation.take()?;
         let marked = if observation.conduct.keeps_state { observation.machines } else { MachineSet::EMPTY };
         if marked.intersection(self.txn.machines()).contains(HOME) {
             self.txn.pin();
@@ -163,7 +163,7 @@ impl Executor {
         fill: impl AsyncFnOnce(&mut Self) -> Result<T>,
     ) -> Result<(T, Result<()>)> {
         let (footprint, conduct) = ("keyway.footprint('{}', true, '{}', false)".to_owned(), Conduct::default());
-        self.observation =
+        self.running.observation =
             Some(Box::new(Observation { conduct, footprint, machines: MachineSet::EMPTY, is_repeatable: false }));
         self.start_observing(MachineSet::only(HOME));
         let outcome = fill(self).await?;
@@ -211,7 +211,7 @@ impl Executor {
             (observation.conduct.unread.as_deref().unwrap_or_default(), self.begin_change(false).await?);
         let all = context.snapshot.map.machines();
         let (others, footprint) = (all.minus(MachineSet::only(HOME)), observation.footprint.clone());
-        self.observation =
+        self.running.observation =
             Some(Box::new(Observation { conduct: observation.conduct.clone(), footprint, ..*observation }));
         self.start_observing(others);
         // It has worked on home, so an error here is no fault of the statement's.

@@ -26,7 +26,7 @@ impl Executor {
         if route.ships {
             self.start_shipping(context).await?;
         }
-        self.indexing = route.indexes.then_some(MachineSet::EMPTY);
+        self.running.indexing = route.indexes.then_some(MachineSet::EMPTY);
         self.begin_checks(call, &route.effects)
     }
 
@@ -39,11 +39,12 @@ impl Executor {
                 "Name the setting with a literal, or set it from the client.",
             ));
         }
-        self.changes.sets_sequence = effects.sets_sequence;
+        self.running.sets_sequence = effects.sets_sequence;
         self.changes.unguarded.extend_from_slice(&effects.conduct.unguarded);
         self.changes.unguarded.sort_unstable();
         self.changes.unguarded.dedup();
-        (self.probing, self.observation) = (effects.supplies.then_some(MachineSet::EMPTY), Observation::of(effects));
+        (self.running.probing, self.running.observation) =
+            (effects.supplies.then_some(MachineSet::EMPTY), Observation::of(effects));
         Ok(())
     }
 
@@ -142,8 +143,8 @@ impl Executor {
         self.on_home_then_others("keyway.align_sequences", context).await?;
         self.worker.cluster.furthest.forget();
         // A sequence that was set back must pass the ids that other machines have.
-        self.probing = Some(context.snapshot.map.machines());
-        self.finish_probing(context).await.map(|()| self.changes.sets_sequence = false)
+        self.running.probing = Some(context.snapshot.map.machines());
+        self.finish_probing(context).await.map(|()| self.running.sets_sequence = false)
     }
 
     /// After code that may have made temporary tables. On home they stay with the session, and
@@ -185,9 +186,9 @@ impl Executor {
                     self.join(all, snapshot).await?;
                     self.txn.note_access(all, Access::Writes);
                     let batch = Value { bytes: row::fields(&frame.body).next().flatten(), binary: false };
-                    self.muted = all.minus(home);
+                    self.running.muted = all.minus(home);
                     self.ask_each(all.minus(home), "SELECT keyway.apply_changes($1)", &[batch]).await?;
-                    self.muted = MachineSet::EMPTY;
+                    self.running.muted = MachineSet::EMPTY;
                 }
                 frame if frame.tag == tag::READY_FOR_QUERY => return Ok(()),
                 _ => {}

@@ -217,7 +217,7 @@ fn next_result(results: &mut Bytes) -> Bytes {
 }
 
 /// A write that the schema didn't reveal, or that DDL has just added, would be doubled if the batch committed and
-/// then broke up. This fails its transaction first. It comes last, where a read-only mode would show to the reads.
+/// was then abandoned. This fails its transaction first. It comes last, where a read-only mode would show to the reads.
 fn forbid_writes(conn: &mut Conn) {
     const CHECK: &[u8] = b"/* Fails if a pipelined read wrote. */ \
         SELECT WHERE pg_catalog.pg_current_xact_id_if_assigned()::pg_catalog.text::boolean";

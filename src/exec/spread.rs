@@ -162,7 +162,7 @@ impl Executor {
     /// has heard so twice goes on by a plan that knows its own rows, if there is one.
     async fn plan_after_miss(&mut self, job: &Job<'_>, usual: Option<&Plan>) -> Result<Option<Rc<Prepared>>> {
         let chooses = |plan: &Plan| matches!(plan, Plan::Steps(pipeline, _) if pipeline.steps.iter().any(|step| step.chosen.is_some()));
-        if self.attempt.as_ref().is_none_or(|attempt| attempt.misses < 2) || usual.is_some_and(chooses) {
+        if self.running.attempt.as_ref().is_none_or(|attempt| attempt.misses < 2) || usual.is_some_and(chooses) {
             return Ok(None);
         }
         match Box::pin(self.prepare_with(job, Trust::NotEvenWrites)).await {

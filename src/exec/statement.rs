@@ -73,7 +73,7 @@ pub(super) struct Needs {
     pub is_slow: Cell<bool>,
     /// The query for what it drew, if it may draw.
     pub question: Option<Arc<str>>,
-    /// Absent if it may not travel in one.
+    /// Absent if it may not share a request.
     pub batches: Option<ReadBatches>,
     /// Roughly, with its route.
     pub size: usize,

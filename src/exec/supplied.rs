@@ -22,12 +22,12 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 impl Executor {
     /// From here the machines note the values that they are given.
     pub(super) fn start_probing(&mut self, machines: MachineSet) {
-        self.probing = self.probing.map(|noting| noting.union(machines));
+        self.running.probing = self.running.probing.map(|noting| noting.union(machines));
         self.txn.conns(machines).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.probing = on"));
     }
 
     pub(super) async fn finish_probing(&mut self, context: &Context) -> Result<()> {
-        let Some(noting) = self.probing.take() else { return Ok(()) };
+        let Some(noting) = self.running.probing.take() else { return Ok(()) };
         let mut pending = noting.intersection(self.txn.machines());
         while !pending.is_empty() {
             let asked = std::mem::take(&mut pending);

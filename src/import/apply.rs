@@ -3,7 +3,7 @@
 use super::source::ImportedTable;
 use crate::backend::{Conn, StatementKey};
 use crate::error::{Error, Result};
-use crate::moves::changes::{Datum, Row};
+use crate::replication::pgoutput::{Datum, Row};
 use crate::sql::quote;
 use crate::wire::request::{self, Value};
 use crate::wire::row;

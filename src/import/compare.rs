@@ -11,33 +11,26 @@ use super::progress::Progress;
 use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::{Error, Result};
-use crate::placement::hash;
+use crate::replication::Checksum;
 use crate::sql::redact::redact;
 use crate::wire::Frame;
 use crate::wire::tag;
 
-/// A query's rows in any order, without holding them.
-#[derive(Default, PartialEq)]
-struct Digest {
-    rows: u64,
-    sum: u64,
-}
-
-async fn digest(conn: &mut Conn, sql: &str) -> Result<Digest> {
-    let mut digest = Digest::default();
+async fn checksum(conn: &mut Conn, sql: &str) -> Result<Checksum> {
+    let mut checksum = Checksum::default();
     conn.query(sql.as_bytes());
     while conn.is_busy() {
         if let Frame { tag: tag::DATA_ROW, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
-            digest = Digest { rows: digest.rows + 1, sum: digest.sum.wrapping_add(hash::bytes(&body, 0)) };
+            checksum.add(&body);
         }
     }
-    Ok(digest)
+    Ok(checksum)
 }
 
 /// The inner error is the query's own.
-async fn outcome(conn: &mut Conn, sql: &str) -> Result<Result<Digest>> {
+async fn outcome(conn: &mut Conn, sql: &str) -> Result<Result<Checksum>> {
     conn.run("SAVEPOINT sample").await?;
-    let outcome = digest(conn, sql).await;
+    let outcome = checksum(conn, sql).await;
     conn.drain().await;
     conn.run("ROLLBACK TO sample; RELEASE sample").await.map(|_| outcome)
 }

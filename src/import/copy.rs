@@ -1,9 +1,7 @@
 //! Copying the tables, each in a transaction of its own.
 
-use std::future::poll_fn;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use indicatif::HumanCount;
 
 use super::Import;
@@ -12,10 +10,8 @@ use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::pause;
-use crate::wire::put_body;
-use crate::wire::tag;
+use crate::replication::{CHUNK, CopyIn};
 
-pub(super) const CHUNK: usize = 64 * 1024;
 pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
 
 impl Import<'_> {
@@ -41,20 +37,14 @@ impl Import<'_> {
     }
 
     async fn copy_table(&mut self, snapshot: &mut Conn, table: &ImportedTable) -> Result<u64> {
-        let (name, columns, cluster) = (&table.name, table.column_list(), &mut self.cluster);
-        cluster.query(format!("COPY {name} ({columns}) FROM STDIN").as_bytes());
-        while poll_fn(|cx| cluster.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
+        let (name, columns) = (&table.name, table.column_list());
+        let mut copy = CopyIn::start(&mut self.cluster, &format!("COPY {name} ({columns}) FROM STDIN"), CHUNK).await?;
         snapshot.query(format!("COPY {name} ({columns}) TO STDOUT").as_bytes());
-        let (mut chunk, mut rows, start, mut said_at) = (BytesMut::new(), 0, Instant::now(), Instant::now());
+        let (start, mut said_at) = (Instant::now(), Instant::now());
         while snapshot.is_busy() {
-            while chunk.len() < CHUNK
-                && let Some(row) = snapshot.next_copy_row().await?
-            {
-                chunk.extend_from_slice(&row);
-                rows += 1;
-            }
-            put_body(&mut cluster.link.output, tag::COPY_DATA, &chunk.split());
-            cluster.send_copy_data().await?;
+            copy.fill_from(snapshot).await?;
+            copy.flush().await?;
+            let rows = copy.checksum.rows;
             if said_at.elapsed() > SAY_EVERY {
                 let [done, all, rate] =
                     [rows, table.rows.max(rows), (rows as f64 / start.elapsed().as_secs_f64()) as u64].map(HumanCount);
@@ -62,7 +52,6 @@ impl Import<'_> {
                 said_at = Instant::now();
             }
         }
-        cluster.end_copy(true);
-        cluster.finish().await.map(|_| rows)
+        Ok(copy.finish().await?.rows)
     }
 }

@@ -1,9 +1,9 @@
 //! Applying the source's changes to the cluster, several of its transactions in each of ours.
 
 use std::collections::HashMap;
-use std::future::poll_fn;
 use std::time::Duration;
 
+use bytes::Bytes;
 use bytesize::ByteSize;
 use tokio::time::{Instant, timeout_at};
 
@@ -15,10 +15,9 @@ use super::source::ImportedTable;
 use super::{Import, text};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
-use crate::moves::changes::{self, Change, Message, Row};
 use crate::pause;
-use crate::wire::put_body;
-use crate::wire::tag;
+use crate::replication::pgoutput::{Change, Message, Row};
+use crate::replication::stream;
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// The cluster has caught up when it takes no longer than this to apply what came in meanwhile.
@@ -57,8 +56,7 @@ impl<'a> Follower<'a> {
             "SELECT pg_terminate_backend(active_pid, 10000) FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}'"
         );
         stream.run(&end_other).await?;
-        let options = format!("proto_version '1', publication_names '{name}', messages 'true'");
-        stream.query(format!("START_REPLICATION SLOT {name} LOGICAL 0/0 ({options})").as_bytes());
+        stream::start(&mut stream, name, name);
         Ok(Self { stream, tables, appliers: HashMap::new(), current: None, batch_end: None, said_at: Instant::now() })
     }
 
@@ -76,23 +74,20 @@ impl<'a> Follower<'a> {
         }
     }
 
+    async fn next(&mut self) -> Result<Bytes> {
+        stream::next(&mut self.stream, code::CONNECTION_FAILURE).await
+    }
+
     async fn apply_before(&mut self, import: &mut Import<'_>, progress: &mut Progress, end: u64) -> Result<()> {
         while self.current.is_none_or(|commit| commit < end) {
             let deadline = self.batch_end.filter(|_| self.current.is_none()).unwrap_or(Instant::now() + SAY_EVERY);
-            let frame = timeout_at(deadline, poll_fn(|cx| self.stream.poll_reply(cx))).await.ok().transpose()?;
-            match frame {
-                Some(frame) if frame.tag == tag::COPY_DATA => {
-                    let message = Message::read(&frame.body)?;
-                    if matches!(message.change, Change::Other) && self.current.is_none() && self.batch_end.is_none() {
-                        // Nothing is under way, so the source may forget what it has read for other tables.
-                        put_body(&mut self.stream.link.output, tag::COPY_DATA, &changes::feedback(message.position));
-                    }
-                    self.apply(&mut import.cluster, progress, message.change).await?;
+            if let Some(body) = timeout_at(deadline, self.next()).await.ok().transpose()? {
+                let message = Message::read(&body)?;
+                if matches!(message.change, Change::Other) && self.current.is_none() && self.batch_end.is_none() {
+                    // Nothing is under way, so the source may forget what it has read for other tables.
+                    stream::confirm(&mut self.stream, message.position);
                 }
-                Some(frame) if matches!(frame.tag, tag::COPY_DONE | tag::COMMAND_COMPLETE | tag::READY_FOR_QUERY) => {
-                    return Err(Error::new(code::CONNECTION_FAILURE, "the source ended its stream of changes"));
-                }
-                _ => {}
+                self.apply(&mut import.cluster, progress, message.change).await?;
             }
             if self.current.is_none() && self.batch_end.is_some_and(|end| end <= Instant::now()) {
                 self.commit(&mut import.cluster, progress).await?;
@@ -108,8 +103,7 @@ impl<'a> Follower<'a> {
     /// Whether any row was changed between where it has stopped and a later mark. It can't go on after this.
     pub async fn finds_changes_before(&mut self, mark: u64) -> Result<bool> {
         loop {
-            let frame = poll_fn(|cx| self.stream.poll_reply(cx)).await?;
-            match Message::read(&frame.body)?.change {
+            match Message::read(&self.next().await?)?.change {
                 Change::Begin { commit } if commit >= mark => return Ok(false),
                 Change::Insert { .. } | Change::Update { .. } | Change::Delete { .. } | Change::Truncate { .. } => {
                     return Ok(true);
@@ -136,7 +130,7 @@ impl<'a> Follower<'a> {
             apply::settle(cluster).await?;
             progress.commit(cluster).await?;
             pause::at("import-applied").await;
-            put_body(&mut self.stream.link.output, tag::COPY_DATA, &changes::feedback(progress.applied));
+            stream::confirm(&mut self.stream, progress.applied);
         }
         Ok(())
     }

@@ -1,37 +1,18 @@
 //! Copying the shards' rows at one snapshot, and checking that they all arrived.
 
-use std::future::poll_fn;
-use std::hash::BuildHasher;
 use std::time::Duration;
 
-use bytes::BytesMut;
-use foldhash::quality::FixedState;
 use tokio::time::{Instant, sleep_until};
 
 use super::drive::Turn;
 use super::tables::{Column, MovedTable};
 use crate::backend::Conn;
 use crate::error::Result;
+use crate::replication::{CHUNK, Checksum, CopyIn};
 use crate::sql::quote;
-use crate::wire::put_body;
-use crate::wire::tag;
 
-const CHUNK: usize = 64 * 1024;
 /// Reading the copy back costs its machine much less than writing it did.
 const CHECK_SPEEDUP: u64 = 4;
-
-/// A count and a checksum of rows, in any order.
-#[derive(Default, PartialEq, Eq)]
-pub struct Tally {
-    pub rows: u64,
-    sum: u64,
-}
-
-impl Tally {
-    pub fn add(&mut self, row: &[u8]) {
-        (self.rows, self.sum) = (self.rows + 1, self.sum.wrapping_add(FixedState::default().hash_one(row)));
-    }
-}
 
 /// Keeps to a rate. Time that was not used isn't saved up.
 struct Pace {
@@ -58,35 +39,25 @@ pub async fn table(turn: &Turn<'_>, table: &MovedTable, source: &mut Conn, targe
     let (name, columns) = (&table.name, table.column_list());
     let [suspend, resume] =
         [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
-    target.query(format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql()).as_bytes());
-    while poll_fn(|cx| target.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
+    let write = format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql());
+    let chunk_size = turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10));
+    let (mut copy, mut pace) = (CopyIn::start(target, &write, chunk_size).await?, Pace::new(turn.rate));
     source.query(read_sql(turn, table, &columns).as_bytes());
-
-    let (mut sent, mut chunk, mut pace) = (Tally::default(), BytesMut::new(), Pace::new(turn.rate));
-    let (chunk_size, mut counted) = (turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10)), 0);
     while source.is_busy() {
-        while chunk.len() <= chunk_size
-            && let Some(row) = source.next_copy_row().await?
-        {
-            sent.add(&row);
-            chunk.extend_from_slice(&row);
-        }
-        put_body(&mut target.link.output, tag::COPY_DATA, &chunk);
-        target.send_copy_data().await?;
+        let before = copy.checksum.rows;
+        copy.fill_from(source).await?;
+        let bytes = copy.flush().await?;
         turn.note(|progress| {
-            progress.rows_copied += sent.rows - counted;
-            progress.bytes_copied += chunk.len() as u64;
+            progress.rows_copied += copy.checksum.rows - before;
+            progress.bytes_copied += bytes as u64;
         });
-        counted = sent.rows;
-        pace.spend(chunk.len()).await;
-        chunk.clear();
+        pace.spend(bytes).await;
     }
-    target.end_copy(true);
-    target.finish().await?;
+    let mut sent = copy.finish().await?;
     if compared_columns(table) != columns {
-        sent = tally(turn, table, source).await?;
+        sent = checksum(turn, table, source).await?;
     }
-    Ok(tally(turn, table, target).await? == sent)
+    Ok(checksum(turn, table, target).await? == sent)
 }
 
 fn read_sql(turn: &Turn<'_>, table: &MovedTable, columns: &str) -> String {
@@ -104,8 +75,8 @@ fn compared_columns(table: &MovedTable) -> String {
 }
 
 /// Of the table's rows in the moving shards.
-pub async fn tally(turn: &Turn<'_>, table: &MovedTable, conn: &mut Conn) -> Result<Tally> {
-    let (mut stored, mut unpaid) = (Tally::default(), 0);
+pub async fn checksum(turn: &Turn<'_>, table: &MovedTable, conn: &mut Conn) -> Result<Checksum> {
+    let (mut stored, mut unpaid) = (Checksum::default(), 0);
     let mut pace = Pace::new(turn.rate.map(|rate| rate.saturating_mul(CHECK_SPEEDUP)));
     conn.query(read_sql(turn, table, &compared_columns(table)).as_bytes());
     while let Some(row) = conn.next_copy_row().await? {

@@ -121,7 +121,7 @@ impl Cutover<'_> {
     /// Under the snapshots that `hold` took.
     async fn compare(&mut self, tables: &[MovedTable], source: &mut Work<'_>, target: &mut Work<'_>) -> Result<()> {
         for table in tables {
-            let [here, there] = [&mut source.conn, &mut target.conn].map(|conn| copy::tally(self.turn, table, conn));
+            let [here, there] = [&mut source.conn, &mut target.conn].map(|conn| copy::checksum(self.turn, table, conn));
             let (here, there) = tokio::try_join!(here, there)?;
             if here != there {
                 let (name, rows) = (&table.name, (there.rows, here.rows));

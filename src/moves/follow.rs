@@ -6,22 +6,20 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::changes::{self, Change, Datum, Message, Row};
 use super::drive::{AGAIN, Turn};
 use super::tables::{Column, MovedTable};
 use crate::backend::{Conn, StatementKey};
 use crate::error::{Error, Result, field};
 use crate::placement::{KeyValue, ShardSet};
+use crate::replication::pgoutput::{Change, Datum, Message, Row};
+use crate::replication::stream;
 use crate::sql::quote;
-use crate::wire::put_body;
 use crate::wire::request::{self, Value};
-use crate::wire::tag;
 
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_TIME: Duration = Duration::from_millis(20);
@@ -197,26 +195,15 @@ fn values<'r>(data: impl Iterator<Item = Datum<'r>>) -> Vec<Value<'r>> {
 /// the source's transactions, since nobody reads the target's copy before a marker has been applied.
 pub async fn run(turn: &Turn<'_>, tables: &[MovedTable], source: &mut Conn, markers: &Markers) -> Result<Infallible> {
     let mut target = turn.connect(&turn.target, false).await?;
-    let options = format!("proto_version '1', publication_names '{}', messages 'true'", turn.publication());
-    source.query(format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", turn.slot()).as_bytes());
+    stream::start(source, &turn.slot(), &turn.publication());
     let (mut appliers, mut position) = (HashMap::new(), 0);
     loop {
         target.precede(&turn.check_sql());
         let (mut marker, mut deadline) = (None, None);
         while marker.is_none() && target.link.output.len() < BATCH_BYTES {
-            let frame = poll_fn(|cx| source.poll_reply(cx));
-            let Ok(frame) = timeout_at(deadline.unwrap_or(Instant::now() + 100 * BATCH_TIME), frame).await else {
-                break;
-            };
-            let frame = frame?;
-            match frame.tag {
-                tag::COPY_DATA => {}
-                tag::COPY_DONE | tag::COMMAND_COMPLETE | tag::READY_FOR_QUERY => {
-                    return Err(Error::new(AGAIN, "the source ended its stream of changes"));
-                }
-                _ => continue,
-            }
-            let Message { position: read, wants_reply, change } = Message::read(&frame.body)?;
+            let next = timeout_at(deadline.unwrap_or(Instant::now() + 100 * BATCH_TIME), stream::next(source, AGAIN));
+            let Some(body) = next.await.ok().transpose()? else { break };
+            let Message { position: read, wants_reply, change } = Message::read(&body)?;
             position = position.max(read);
             let unknown = || Error::new(AGAIN, "a table has changed its definition");
             let applier = |table: u32| appliers.get(&table).ok_or_else(unknown);
@@ -249,7 +236,7 @@ pub async fn run(turn: &Turn<'_>, tables: &[MovedTable], source: &mut Conn, mark
                 break;
             }
         }
-        put_body(&mut source.link.output, tag::COPY_DATA, &changes::feedback(position));
+        stream::confirm(source, position);
         // The commit before a switch waits for the disk on behalf of all earlier ones.
         if marker.is_some() && marker == *markers.last.borrow() {
             target.precede("SELECT set_config('synchronous_commit', 'on', true)");

@@ -9,7 +9,6 @@
 
 pub mod balance;
 mod barrier;
-pub mod changes;
 mod check;
 mod copy;
 mod cutover;
@@ -31,7 +30,6 @@ use tokio::time::sleep;
 use tokio_postgres::types::Type;
 use tracing::debug;
 
-pub use self::copy::Tally;
 use crate::catalog::{Lease, Machine, Members};
 use crate::config::Config;
 use crate::error::{Error, Result, code};

@@ -148,7 +148,7 @@ impl Transaction {
     /// A SELECT can write and an UPDATE may not, so where several may have, the machines are asked.
     /// Deferred checks run now, since they can wait for row locks and must not do so inside the gate.
     async fn participants(&mut self, notices: &mut Vec<Bytes>) -> Result<Vec<Participant>> {
-        let (is_alone, may_hold_more_than_rows) = (self.members.len() == 1, self.may_have_stakes);
+        let (is_alone, may_hold_more_than_rows) = (self.members.len() == 1, self.may_hold_more_than_rows);
         let was_writable = if self.is_read_only_in_savepoint() { self.machines() } else { self.kept_writable };
         let mut asked: Vec<&mut Member> =
             self.members.iter_mut().filter(|member| is_alone || member.access > Some(Access::Reads)).collect();

@@ -67,7 +67,7 @@ impl Executor {
         machines: MachineSet,
         view: Option<Watched<'_>>,
     ) -> Result<bool> {
-        if let Some(attempt) = &mut self.attempt {
+        if let Some(attempt) = &mut self.running.attempt {
             attempt.locked_on = attempt.locked_on.union(machines);
             self.txn.offer_to_yield(attempt.may_yield());
         }
@@ -93,7 +93,8 @@ impl Executor {
             if running.union(unmarked).is_empty() {
                 return Ok(true);
             }
-            let watched = if minds_waits && self.attempt.is_some() { running.union(unmarked) } else { unmarked };
+            let watched =
+                if minds_waits && self.running.attempt.is_some() { running.union(unmarked) } else { unmarked };
             match self.next_event(running, watched, look_at, &snapshot).await? {
                 Event::Read(_, Ahead::Failed(error)) => return self.judge_failure(error),
                 Event::Read(machine, ahead) => {
@@ -168,7 +169,7 @@ impl Executor {
 
     /// `rank` is that of the first machine where the statement waits for a lock. Gives whether to look again.
     fn mind_wait(&mut self, rank: Option<usize>, since: Instant) -> Result<bool> {
-        let Some(attempt) = &mut self.attempt else { return Ok(false) };
+        let Some(attempt) = &mut self.running.attempt else { return Ok(false) };
         let Some(patience) = attempt.patience(rank.unwrap_or(0), since - attempt.began) else { return Ok(false) };
         if rank.is_some() && attempt.lock_deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Err(Error::new(code::LOCK_NOT_AVAILABLE, "canceling statement due to lock timeout"));
@@ -182,7 +183,7 @@ impl Executor {
 
     /// Any failure but one that has the statement start over is left to be read in its turn.
     fn judge_failure(&mut self, error: Option<Error>) -> Result<bool> {
-        match (error, &mut self.attempt) {
+        match (error, &mut self.running.attempt) {
             (Some(error), _) if error.get(field::CONSTRAINT) == Some(KEY_CHANGE) => Err(error),
             (Some(error), Some(attempt))
                 if error.code() == code::CANCELED && attempt.may_yield() && self.txn.is_deadlock_victim() =>

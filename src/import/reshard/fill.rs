@@ -3,11 +3,10 @@
 //! Each step reads all machines at one moment, and takes from their logs just the changes that it sees. So after
 //! each the shadows are as the tables once were, and no constraint fails over a row that was on its way.
 
-use std::future::poll_fn;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::future::try_join_all;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use indicatif::HumanCount;
@@ -19,14 +18,12 @@ use crate::backend::Conn;
 use crate::error::{Error, Result, code};
 use crate::import::SETTINGS;
 use crate::import::apply::{self, Applier};
-use crate::import::copy::{CHUNK, SAY_EVERY};
+use crate::import::copy::SAY_EVERY;
 use crate::import::source::ImportedTable;
-use crate::moves::Tally;
-use crate::moves::changes::Datum;
+use crate::replication::pgoutput::Datum;
+use crate::replication::{CHUNK, Checksum, CopyIn};
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::{self, Reader};
-use crate::wire::put_body;
-use crate::wire::tag;
 
 /// A step that takes no longer than this leaves little for the hold.
 const SHORT_STEP: Duration = Duration::from_millis(100);
@@ -126,26 +123,20 @@ impl<'a> Filler<'a> {
             pair.check_keys().await?;
         }
         for pair @ Pair { name, shadow, .. } in &self.pairs {
-            let proxy = &mut self.proxy;
-            proxy.query(format!("COPY {} ({}) FROM STDIN", shadow.name, shadow.column_list()).as_bytes());
-            while poll_fn(|cx| proxy.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
-            let (mut rows, mut chunk, mut count, mut said_at) = (pin!(pair.rows()), BytesMut::new(), 0, Instant::now());
+            let write = format!("COPY {} ({}) FROM STDIN", shadow.name, shadow.column_list());
+            let mut copy = CopyIn::start(&mut self.proxy, &write, CHUNK).await?;
+            let (mut rows, mut said_at) = (pin!(pair.rows()), Instant::now());
             while let Some(row) = rows.try_next().await? {
-                chunk.extend_from_slice(&row);
-                count += 1;
-                if chunk.len() >= CHUNK {
-                    put_body(&mut proxy.link.output, tag::COPY_DATA, &chunk.split());
-                    proxy.send_copy_data().await?;
+                if copy.add(&row) {
+                    copy.flush().await?;
                     if said_at.elapsed() > SAY_EVERY {
-                        (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(count)));
+                        (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(copy.checksum.rows)));
                         said_at = Instant::now();
                     }
                 }
             }
-            put_body(&mut proxy.link.output, tag::COPY_DATA, &chunk);
-            proxy.end_copy(true);
-            proxy.finish().await?;
-            proxy.run(&format!("ANALYZE {}", shadow.name)).await?;
+            let count = copy.finish().await?.rows;
+            self.proxy.run(&format!("ANALYZE {}", shadow.name)).await?;
             (self.say)(&format!("Copied {name}: {} rows.", HumanCount(count)));
         }
         self.end_step().await
@@ -207,7 +198,7 @@ impl<'a> Filler<'a> {
         self.begin_step().await?;
         self.write_changes().await?;
         for pair @ Pair { name, shadow, .. } in &self.pairs {
-            let (mut original, mut copy, mut rows) = (Tally::default(), Tally::default(), pin!(pair.rows()));
+            let (mut original, mut copy, mut rows) = (Checksum::default(), Checksum::default(), pin!(pair.rows()));
             while let Some(row) = rows.try_next().await? {
                 original.add(&row);
             }

@@ -3,6 +3,17 @@
 use crate::error::{Error, Result};
 use crate::wire::Reader;
 
+const KEEPALIVE: u8 = b'k';
+const RELATION: u8 = b'R';
+const INSERT: u8 = b'I';
+const UPDATE: u8 = b'U';
+const DELETE: u8 = b'D';
+const TRUNCATE: u8 = b'T';
+const BEGIN: u8 = b'B';
+const COMMIT: u8 = b'C';
+const LOGICAL_MESSAGE: u8 = b'M';
+const NEW_ROW: u8 = b'N';
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Datum<'a> {
     /// Also a column of an old row that is outside the replica identity.
@@ -61,16 +72,16 @@ impl<'a> Message<'a> {
     pub fn read(body: &'a [u8]) -> Result<Self> {
         let mut reader = Reader(body);
         let (kind, position) = (reader.u8()?, position(&mut reader)?);
-        reader.bytes(if kind == b'k' { 8 } else { 16 })?;
+        reader.bytes(if kind == KEEPALIVE { 8 } else { 16 })?;
         match kind {
-            b'k' => Ok(Self { position, wants_reply: reader.u8()? == 1, change: Change::Other }),
+            KEEPALIVE => Ok(Self { position, wants_reply: reader.u8()? == 1, change: Change::Other }),
             _ => Ok(Self { position, wants_reply: false, change: change(&mut reader)? }),
         }
     }
 }
 
-/// Tells the server that it may forget its log up to here.
-pub fn feedback(position: u64) -> Vec<u8> {
+/// A standby status update.
+pub(super) fn feedback(position: u64) -> Vec<u8> {
     [&b"r"[..], &position.to_be_bytes().repeat(3), &[0; 9]].concat()
 }
 
@@ -80,7 +91,7 @@ fn position(reader: &mut Reader<'_>) -> Result<u64> {
 
 fn change<'a>(reader: &mut Reader<'a>) -> Result<Change<'a>> {
     Ok(match reader.u8()? {
-        b'R' => {
+        RELATION => {
             let (table, _schema, _name, _identity) = (reader.u32()?, reader.string()?, reader.string()?, reader.u8()?);
             let count = reader.u16()?;
             let column = |_| {
@@ -89,20 +100,20 @@ fn change<'a>(reader: &mut Reader<'a>) -> Result<Change<'a>> {
             };
             Change::Describe { table, columns: (0..count).map(column).collect::<Result<_>>()? }
         }
-        b'I' => Change::Insert { table: reader.u32()?, new: row(reader)? },
-        b'U' => {
+        INSERT => Change::Insert { table: reader.u32()?, new: row(reader)? },
+        UPDATE => {
             let table = reader.u32()?;
-            let old = if reader.0.first() == Some(&b'N') { None } else { Some(row(reader)?) };
+            let old = if reader.0.first() == Some(&NEW_ROW) { None } else { Some(row(reader)?) };
             Change::Update { table, old, new: row(reader)? }
         }
-        b'D' => Change::Delete { table: reader.u32()?, old: row(reader)? },
-        b'T' => {
+        DELETE => Change::Delete { table: reader.u32()?, old: row(reader)? },
+        TRUNCATE => {
             let (count, _options) = (reader.u32()?, reader.u8()?);
             Change::Truncate { tables: (0..count).map(|_| reader.u32()).collect::<Result<_>>()? }
         }
-        b'B' => Change::Begin { commit: position(reader)? },
-        b'C' => Change::Commit { end: reader.bytes(9).and_then(|_| position(reader))? },
-        b'M' => match (reader.bytes(9)?, reader.string()?, reader.value()?) {
+        BEGIN => Change::Begin { commit: position(reader)? },
+        COMMIT => Change::Commit { end: reader.bytes(9).and_then(|_| position(reader))? },
+        LOGICAL_MESSAGE => match (reader.bytes(9)?, reader.string()?, reader.value()?) {
             (_, b"keyway", Some(content)) => Change::Marker(content),
             _ => Change::Other,
         },
