@@ -22,6 +22,22 @@ pub struct Role {
     pub login: i64,
     /// What a new session of it has on home.
     pub settings: Arc<BTreeMap<String, String>>,
+    /// The server's own values of those that only a role or the database sets.
+    #[serde(default)]
+    overridden: BTreeMap<String, String>,
+}
+
+impl Role {
+    /// What must be set on a new connection to give it the defaults that there were before.
+    pub fn changes_since<'a>(
+        &'a self,
+        before: &'a BTreeMap<String, String>,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let changed = before.iter().filter(|(name, value)| self.settings.get(*name) != Some(value));
+        let added = self.settings.keys().filter(|name| !before.contains_key(*name));
+        let added = added.map(|name| (name.as_str(), self.overridden.get(name).map_or("", String::as_str)));
+        changed.map(|(name, value)| (name.as_str(), value.as_str())).chain(added)
+    }
 }
 
 pub(super) fn names(config: &Config) -> Vec<String> {

@@ -66,6 +66,8 @@ impl Executor {
     }
 
     pub(super) async fn command(&mut self, call: Call<'_>) -> Result<Outcome> {
+        // A query does this with its context, which many commands don't need.
+        self.follow_role(&self.worker.cluster.catalog.snapshot());
         let text = Text::from_bytes(&call.statement.sql, self.standard_strings())?;
         let command = self.classify(&text)?;
         if self.txn.state() == State::Failed && !command.ends_failure() {

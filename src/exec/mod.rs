@@ -91,6 +91,8 @@ pub struct Executor {
     user: Arc<User>,
     /// What RESET returns to.
     login_settings: Arc<Settings>,
+    /// Those that `login_settings` are on top of.
+    role_defaults: Option<Arc<BTreeMap<String, String>>>,
     /// The reported settings as the client knows them.
     parameter_status: Arc<Reported>,
     context: Option<Rc<Context>>,
@@ -200,6 +202,7 @@ impl Executor {
             txn,
             user,
             login_settings,
+            role_defaults: None,
             parameter_status: Arc::default(),
             context: None,
             changes: Changes::default(),

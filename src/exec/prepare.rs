@@ -7,6 +7,7 @@ use super::render::{Column, Rendered};
 use super::statement::{Description, Job};
 use crate::error::{Error, Result, code, field};
 use crate::merge::{Combine, Comparable, SortKey};
+use crate::placement::schema::Holds;
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet};
 use crate::plan::{self, Merge, Order, Part, Pipeline, StepSql, Trust};
 use crate::sql::constant::{Constant, Values};
@@ -193,19 +194,33 @@ impl Executor {
         let collatable =
             |&index: &usize| snapshot.schema.type_of(columns[index].type_oid).is_some_and(|known| known.collatable);
         let asked: Vec<usize> = (0..columns.len()).filter(collatable).collect();
-        if asked.is_empty() {
+        // A description has only a domain's base type, which is all that Postgres's other functions look at.
+        let may_tell = job.route.effects.may_act
+            || Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?.mentions("pg_typeof");
+        let minds_domains =
+            may_tell && snapshot.schema.user_types().any(|own| matches!(own.holds, Some(Holds::Base(_))));
+        let typed = 0..if minds_domains { columns.len() } else { 0 };
+        if asked.is_empty() && typed.is_empty() {
             return Ok(Some(columns));
         }
-        let list = |indexes: &mut dyn Iterator<Item = usize>, form: fn(usize) -> String| {
-            indexes.map(form).collect::<Vec<_>>().join(", ")
-        };
-        let questions = list(&mut asked.iter().copied(), |index| format!("pg_catalog.pg_collation_for(c{index})"));
+        let collations = asked.iter().map(|index| format!("pg_catalog.pg_collation_for(c{index})"));
+        let domains = typed.clone().map(|index| {
+            format!(
+                "(SELECT pg_catalog.format_type(t.oid, NULL) FROM pg_catalog.pg_type t \
+                 WHERE t.oid = pg_catalog.pg_typeof(c{index}) AND t.typtype = 'd')"
+            )
+        });
+        let questions = collations.chain(domains).collect::<Vec<_>>().join(", ");
         let head = format!("SELECT {questions} FROM (SELECT) AS one LEFT JOIN (");
         let mut rendered = Rendered::new(&head, &description.parameters, earlier);
         rendered.add(sql)?;
-        rendered.sql += &format!(") AS part ({}) ON false", list(&mut (0..columns.len()), |index| format!("c{index}")));
+        let names: Vec<String> = (0..columns.len()).map(|index| format!("c{index}")).collect();
+        rendered.sql += &format!(") AS part ({}) ON false", names.join(", "));
         rendered.send((machine, self.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None);
         let replies = self.replies(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
+        for index in typed {
+            columns[index].domain = replies[0].text(0, asked.len() + index).map(str::to_owned);
+        }
         for (position, index) in asked.into_iter().enumerate() {
             columns[index].collation = replies[0].text(0, position).map(str::to_owned);
         }

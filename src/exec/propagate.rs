@@ -108,6 +108,11 @@ impl Executor {
                     && let Some(local) = call.local.truth(values)
                 {
                     let name = String::from_utf8_lossy(&name).to_ascii_lowercase();
+                    // The commit could then not write its decision.
+                    if name == "transaction_read_only" && self.txn.used().len() > 1 {
+                        let cause = "set_config can't change transaction_read_only once several machines are in use";
+                        return Err(Error::refusal(cause, "Use SET TRANSACTION READ ONLY."));
+                    }
                     self.spread_setting(&name, local, machine).await?;
                     self.follow_timeout(&name, local).await?;
                 } else {

@@ -28,6 +28,8 @@ pub(super) struct Column {
     pub type_name: String,
     /// As SQL, if it has one.
     pub collation: Option<String>,
+    /// As SQL, if it is of a domain and the statement could tell that from its base type.
+    pub domain: Option<String>,
     /// The array type that it travels in, if it travels in binary. Other types go as text.
     binary_array: Option<u32>,
 }
@@ -44,6 +46,7 @@ impl Column {
             type_oid,
             type_name: known.name.clone(),
             collation: None,
+            domain: None,
             binary_array: is_portable.then_some(known.array),
         })
     }
@@ -175,11 +178,15 @@ impl<'a> Rendered<'a> {
         let columns = self.columns[step].get(..width).unwrap_or(&self.columns[step]);
         let (mut values, mut names) = (Vec::new(), Vec::new());
         for (index, column) in columns.iter().enumerate() {
-            let value = if column.is_binary() {
+            let mut value = if column.is_binary() {
                 format!("c{index}")
             } else {
                 format!("CAST(c{index} AS {})", column.type_name)
             };
+            // An outer join makes nulls that the domain may forbid, and a CASE would have the base type.
+            if let Some(domain) = &column.domain {
+                value = format!("(SELECT CAST({value} AS {domain}) WHERE c{index} IS NOT NULL)");
+            }
             let collation = column.collation.as_ref().filter(|name| *name != super::prepare::DEFAULT_COLLATION);
             values.push(collation.map_or(value.clone(), |name| format!("{value} COLLATE {name}")));
             names.push(format!("c{index}"));

@@ -67,12 +67,17 @@ impl Executor {
         }
     }
 
-    pub(super) fn follow_role(&self, snapshot: &Snapshot) {
-        snapshot
-            .roles
-            .get(&self.user.on_machines.user)
-            .iter()
-            .for_each(|role| self.txn.pools.set_defaults(&role.settings));
+    /// The pool follows a change to the role's defaults. An open session keeps those that it logged in with.
+    pub(super) fn follow_role(&mut self, snapshot: &Snapshot) {
+        let Some(role) = snapshot.roles.get(&self.user.on_machines.user) else { return };
+        self.txn.pools.set_defaults(&role.settings);
+        let before = self.role_defaults.replace(Arc::clone(&role.settings));
+        for (name, value) in before.iter().filter(|own| **own != role.settings).flat_map(|own| role.changes_since(own))
+        {
+            for settings in [&mut self.login_settings, &mut self.txn.settings] {
+                Arc::make_mut(settings).0.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+            }
+        }
     }
 
     fn tell(&mut self, reported: Arc<Reported>) {

@@ -127,7 +127,8 @@ impl Executor {
         let was_idle = self.client.link.presence.doing.replace(Doing::Working) == Doing::Idle;
         if was_idle && self.config_generation != self.worker.config_generation.get() {
             self.config_generation = self.worker.config_generation.get();
-            if let Some((user, pools)) = self.worker.users.borrow().get(&self.user.name)
+            let worker = Rc::clone(&self.worker);
+            if let Some((user, pools)) = worker.users.borrow().get(&self.user.name)
                 && (&user.on_machines.user, user.pool_mode) == (&self.user.on_machines.user, self.user.pool_mode)
             {
                 self.context.take_if(|_| *user != self.user);

@@ -307,6 +307,11 @@ impl Session {
         Ok(Some(Tag::counted("MOVE", count)))
     }
 
+    fn has_returning(&self, statement: &Statement) -> bool {
+        Text::from_bytes(&statement.sql, self.exec.standard_strings())
+            .is_ok_and(|own| own.find(0, "returning").is_some())
+    }
+
     async fn run_portal(&mut self, name: &[u8], describe: bool, fetch: Fetch, last: bool) -> Result<()> {
         let mut portal = self.take_portal(name)?;
         let outcome = match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
@@ -324,6 +329,8 @@ impl Session {
             Progress::Open(cursor) => cold(|| self.exec.resume(cursor, fetch)).await?,
             Progress::Done(tag) => match tag.split() {
                 Some((verb @ ("SELECT" | "FETCH"), _)) => Outcome::Done(Tag::counted(verb, 0)),
+                Some((verb, _)) if self.has_returning(&portal.statement) => Outcome::Done(Tag::counted(verb, 0)),
+                None if matches!(tag.text(), "SHOW" | "EXPLAIN") => Outcome::Done(tag),
                 _ => return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name)))),
             },
         };

@@ -267,3 +267,14 @@ async fn an_error_keeps_its_fields() {
         assert_eq!(errors[0], errors[1], "{sql}");
     }
 }
+
+#[tokio::test]
+async fn a_finished_portal_that_gave_rows_can_be_executed_again() {
+    let (cluster, [_, b, ..]) = items(Cluster::builder()).await;
+    let (keyed, insert) =
+        (format!("UPDATE items SET note = 'x' WHERE id = {b}"), "INSERT INTO items VALUES (-1, 'new')");
+    for sql in ["SHOW work_mem", &keyed, &format!("{keyed} RETURNING 1"), &format!("{insert} RETURNING id")] {
+        let script = Script::new().parse("", sql, &[]).bind("p", "", &[]).execute("p", 0).execute("p", 0);
+        assert_eq!(lines(&cluster.same(script.sync()).await, "Error").len(), usize::from(sql == keyed), "{sql}");
+    }
+}

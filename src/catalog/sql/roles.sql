@@ -3,21 +3,23 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
     WITH known AS MATERIALIZED (
         SELECT lower(name) AS name, source, reset_val, boot_val FROM pg_settings WHERE context = 'user'
     ), server AS MATERIALIZED (
-        -- Those that change what a statement means. This connection's own settings hide some of the server's.
+        -- This connection's own settings hide some of the server's.
         SELECT name, CASE WHEN source IN ('default', 'environment variable', 'configuration file', 'command line') THEN reset_val
                           ELSE coalesce((SELECT setting FROM pg_file_settings f WHERE lower(f.name) = k.name AND error IS NULL
-                                         ORDER BY seqno DESC LIMIT 1), boot_val) END AS value
-        FROM known k WHERE name IN (
+                                         ORDER BY seqno DESC LIMIT 1), boot_val) END AS value, changes_answers
+        FROM known k, LATERAL (SELECT name IN (
             'timezone', 'datestyle', 'intervalstyle', 'timezone_abbreviations', 'search_path', 'extra_float_digits', 'bytea_output',
             'lc_monetary', 'lc_numeric', 'lc_time', 'default_text_search_config', 'xmloption', 'xmlbinary', 'array_nulls',
             'standard_conforming_strings', 'backslash_quote', 'transform_null_equals', 'quote_all_identifiers', 'row_security',
-            'default_transaction_isolation', 'gin_fuzzy_search_limit'))
+            'default_transaction_isolation', 'gin_fuzzy_search_limit')) own (changes_answers)
+        WHERE changes_answers OR name IN (SELECT lower(split_part(entry, '=', 1)) FROM pg_db_role_setting, unnest(setconfig) entry))
     SELECT coalesce(jsonb_object_agg(wanted, jsonb_build_object(
         'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, rolpassword, rolvaliduntil < now(),
                                             has_database_privilege(r.oid, current_database(), 'CONNECT')), 0),
+        'overridden', (SELECT coalesce(jsonb_object_agg(name, value), '{}') FROM server WHERE value IS NOT NULL AND NOT changes_answers),
         'settings', (
             SELECT jsonb_object_agg(name, value ORDER BY rank) FROM (
-                SELECT name, value, 0 FROM server WHERE value IS NOT NULL
+                SELECT name, value, 0 FROM server WHERE value IS NOT NULL AND changes_answers
                 UNION ALL
                 SELECT name, substr(entry, strpos(entry, '=') + 1), 1 + (setdatabase <> 0)::int + 2 * (setrole <> 0)::int
                 FROM pg_db_role_setting, unnest(setconfig) entry, lower(split_part(entry, '=', 1)) name

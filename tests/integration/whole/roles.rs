@@ -15,10 +15,28 @@ async fn every_connection_has_homes_settings() {
     let client = cluster.proxy().await;
     run(&cluster.machine(1).await, &format!("ALTER DATABASE {database} SET TimeZone = 'Asia/Tokyo'")).await;
     run(&cluster.machine(0).await, &format!("ALTER DATABASE {database} SET TimeZone = 'America/Lima'")).await;
-    eventually(&client, zones, "America/Lima").await;
+    wait_until("the proxy knows", async || value(&cluster.proxy().await, zones).await == "America/Lima").await;
     run(&client, "ALTER ROLE postgres SET TimeZone = 'Europe/Oslo'").await;
     run(&client, "ALTER ROLE postgres SET default_tablespace = 'gone'").await;
     assert_eq!(value(&cluster.proxy().await, zones).await, "Europe/Oslo");
+}
+
+#[tokio::test]
+async fn an_open_session_keeps_the_defaults_that_it_logged_in_with() {
+    let cluster = with_own_role().await;
+    cluster.both("ALTER ROLE postgres SET lock_timeout = '9s'").await;
+    let shown = "SELECT DISTINCT current_setting('TimeZone'), current_setting('work_mem'), \
+        current_setting('lock_timeout'), current_setting('search_path') FROM items";
+    let (proxy, oracle) = (cluster.proxy().await, cluster.oracle().await);
+    for change in
+        ["SET TimeZone = 'Asia/Tokyo'", "SET work_mem = '9MB'", "RESET lock_timeout", "SET search_path = a, public"]
+    {
+        cluster.both(&format!("ALTER ROLE postgres {change}")).await;
+        assert_same(&cluster, &[shown]).await;
+        for sql in ["SHOW work_mem", shown, "SET work_mem = '5MB'", "RESET ALL", shown, "DISCARD ALL", shown] {
+            assert_eq!(rows(&proxy, sql).await, rows(&oracle, sql).await, "{sql} after {change}");
+        }
+    }
 }
 
 #[tokio::test]

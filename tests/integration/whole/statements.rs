@@ -144,3 +144,19 @@ async fn newer_syntax_gives_postgress_answer() {
     run(&client, members).await;
     assert_refused(&client, "ALTER TABLE members ALTER login SET EXPRESSION AS (lower(email))", "SET EXPRESSION").await;
 }
+
+#[tokio::test]
+async fn a_domains_value_keeps_its_type_between_steps() {
+    let cluster = with_items(Cluster::builder()).await;
+    let code = "CREATE DOMAIN cents AS int NOT NULL CHECK (VALUE > 0); CREATE DOMAIN tag AS text COLLATE \"C\";
+        CREATE FUNCTION unit(cents) RETURNS text IMMUTABLE RETURN 'cents'; CREATE FUNCTION unit(int) RETURNS text IMMUTABLE RETURN 'none'";
+    cluster.both(code).await;
+    cluster.sharded("prices", "k", "k bigint, amount cents, label tag").await;
+    cluster.both("INSERT INTO prices SELECT k, 41 - k, 'x' FROM items WHERE k < 30").await;
+    let statements = [
+        "SELECT pg_typeof(amount)::text, unit(amount), pg_typeof(label)::text FROM (SELECT * FROM prices ORDER BY k LIMIT 2) p",
+        "SELECT i.k, unit(amount), amount FROM items i LEFT JOIN (SELECT * FROM prices ORDER BY k LIMIT 5) p ON amount = i.k ORDER BY 1",
+        "SELECT unit(amount), count(*) FROM (SELECT amount FROM items i LEFT JOIN prices USING (k) ORDER BY n LIMIT 35) p GROUP BY 1",
+    ];
+    assert_same(&cluster, &statements).await;
+}
