@@ -34,6 +34,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tracing::warn;
 
+pub use self::roles::Role;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId};

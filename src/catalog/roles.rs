@@ -1,7 +1,7 @@
 //! What home says of the roles that the users log in as. A pooled connection outlives a change to its role, and a
 //! machine may have other defaults than home, so neither can be left to Postgres.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::error::Result;
 
 /// By name.
-pub type Roles = BTreeMap<String, Role>;
+pub type Roles = BTreeMap<String, Arc<Role>>;
 
 #[derive(Deserialize, PartialEq, Eq)]
 pub struct Role {
@@ -22,21 +22,22 @@ pub struct Role {
     pub login: i64,
     /// What a new session of it has on home.
     pub settings: Arc<BTreeMap<String, String>>,
+    /// The names of those that the role or the database sets.
+    #[serde(default)]
+    chosen: BTreeSet<String>,
     /// The server's own values of those that only a role or the database sets.
     #[serde(default)]
     overridden: BTreeMap<String, String>,
 }
 
 impl Role {
-    /// What must be set on a new connection to give it the defaults that there were before.
-    pub fn changes_since<'a>(
-        &'a self,
-        before: &'a BTreeMap<String, String>,
-    ) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let changed = before.iter().filter(|(name, value)| self.settings.get(*name) != Some(value));
-        let added = self.settings.keys().filter(|name| !before.contains_key(*name));
-        let added = added.map(|name| (name.as_str(), self.overridden.get(name).map_or("", String::as_str)));
-        changed.map(|(name, value)| (name.as_str(), value.as_str())).chain(added)
+    /// What must be set on a new connection to give it the role's and the database's defaults as they were before.
+    /// A change to the server's own reaches open sessions in Postgres too.
+    pub fn changes_since<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = (&'a String, &'a String)> {
+        before.chosen.union(&self.chosen).filter_map(|name| {
+            let value = before.settings.get(name).or(self.overridden.get(name))?;
+            (self.settings.get(name) != Some(value)).then_some((name, value))
+        })
     }
 }
 

@@ -40,7 +40,7 @@ impl Executor {
     }
 
     /// A rollback returns a sequence that this transaction has interleaved to where it stood, though a draw is for good.
-    pub(super) async fn skip_undone_draws(&self) {
+    pub async fn skip_undone_draws(&self) {
         for (name, drawn) in &self.sequences.undoable {
             if let Some(drawn) = drawn {
                 cold(|| self.worker.cluster.catalog.skip_values(name, drawn)).await;

@@ -70,7 +70,7 @@ pub use worker::{Cluster, Worker};
 
 use crate::activity::Strategy;
 use crate::backend::{Reported, Settings};
-use crate::catalog::Footprint;
+use crate::catalog::{Footprint, Role};
 use crate::cold::cold;
 use crate::config::User;
 use crate::error::{Error, Result, code, field};
@@ -92,7 +92,7 @@ pub struct Executor {
     /// What RESET returns to.
     login_settings: Arc<Settings>,
     /// Those that `login_settings` are on top of.
-    role_defaults: Option<Arc<BTreeMap<String, String>>>,
+    role_defaults: Option<Arc<Role>>,
     /// The reported settings as the client knows them.
     parameter_status: Arc<Reported>,
     context: Option<Rc<Context>>,
@@ -488,6 +488,7 @@ impl Executor {
         }
         let StatementRun { sets_sequence, .. } = std::mem::take(&mut self.running);
         self.txn.fail().await;
+        self.skip_undone_draws().await;
         if sets_sequence {
             self.worker.cluster.catalog.realign_sequences().await;
             self.worker.cluster.furthest.forget();

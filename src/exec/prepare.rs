@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use super::Executor;
 use super::render::{Column, Rendered};
 use super::statement::{Description, Job};
+use super::{Context, Executor};
 use crate::error::{Error, Result, code, field};
 use crate::merge::{Combine, Comparable, SortKey};
-use crate::placement::schema::Holds;
+use crate::placement::schema::{Function, Holds, TypeForm};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet};
 use crate::plan::{self, Merge, Order, Part, Pipeline, StepSql, Trust};
 use crate::sql::constant::{Constant, Values};
@@ -55,6 +55,19 @@ impl Prepared {
             }
         }
     }
+}
+
+/// Whether it calls a function that may treat a domain's value unlike its base type's. Casting to the domain for the others
+/// would only cost, and would fail on a value that breaks a NOT VALID check.
+fn tells_domains(text: &Text<'_>, context: &Context) -> bool {
+    let schema = &context.snapshot.schema;
+    let is_polymorphic = |oid: &u32| schema.type_of(*oid).is_none_or(|own| own.form == TypeForm::Pseudo);
+    let mut called = (0..text.len()).filter(|&at| text.is(at + 1, "(")).filter_map(|at| text.name(at));
+    called.any(|name| {
+        let all: Vec<&Function> = schema.functions_named(&name).collect();
+        let may_tell = |own: &&Function| all.len() > 1 || own.takes.iter().flatten().any(is_polymorphic);
+        matches!(&*name, "pg_typeof" | "array_agg") || all.iter().filter(|own| own.schema != "pg_catalog").any(may_tell)
+    })
 }
 
 /// The client's statement was valid, so a fault that Postgres finds in a rewritten part is ours.
@@ -194,11 +207,9 @@ impl Executor {
         let collatable =
             |&index: &usize| snapshot.schema.type_of(columns[index].type_oid).is_some_and(|known| known.collatable);
         let asked: Vec<usize> = (0..columns.len()).filter(collatable).collect();
-        // A description has only a domain's base type, which is all that Postgres's other functions look at.
-        let may_tell = job.route.effects.may_act
-            || Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?.mentions("pg_typeof");
-        let minds_domains =
-            may_tell && snapshot.schema.user_types().any(|own| matches!(own.holds, Some(Holds::Base(_))));
+        // A description has only a domain's base type.
+        let minds_domains = snapshot.schema.user_types().any(|own| matches!(own.holds, Some(Holds::Base(_))))
+            && tells_domains(&Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?, job.context);
         let typed = 0..if minds_domains { columns.len() } else { 0 };
         if asked.is_empty() && typed.is_empty() {
             return Ok(Some(columns));

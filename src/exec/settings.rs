@@ -71,9 +71,8 @@ impl Executor {
     pub(super) fn follow_role(&mut self, snapshot: &Snapshot) {
         let Some(role) = snapshot.roles.get(&self.user.on_machines.user) else { return };
         self.txn.pools.set_defaults(&role.settings);
-        let before = self.role_defaults.replace(Arc::clone(&role.settings));
-        for (name, value) in before.iter().filter(|own| **own != role.settings).flat_map(|own| role.changes_since(own))
-        {
+        let before = self.role_defaults.replace(Arc::clone(role));
+        for (name, value) in before.iter().filter(|own| *own != role).flat_map(|own| role.changes_since(own)) {
             for settings in [&mut self.login_settings, &mut self.txn.settings] {
                 Arc::make_mut(settings).0.entry(name.to_owned()).or_insert_with(|| value.to_owned());
             }

@@ -56,11 +56,16 @@ impl Executor {
         self.ask(HOME, "SELECT keyway.claim_values($1)", &[Value::text(batch)]).await?;
         // Whoever had the claim may still be prepared where the row is.
         self.txn.note_seen(true);
-        if self.level(context) < Level::RepeatableRead {
+        let keeps_snapshot = self.level(context) >= Level::RepeatableRead;
+        if !keeps_snapshot {
             self.txn.await_commits(others, Wait::Inline, &context.snapshot, self.patience());
         }
         for (machine, time) in self.probe_for(batch, others).await? {
-            self.outlast_rivals(batch, machine, time).await?;
+            self.outlast_rivals(batch, machine, time, keeps_snapshot).await?;
+            // Only this transaction can tell a row that it has deleted from one that has just been committed.
+            if !keeps_snapshot {
+                self.probe_for(batch, MachineSet::only(machine)).await?;
+            }
         }
         Ok(())
     }
@@ -78,13 +83,18 @@ impl Executor {
             .collect())
     }
 
-    async fn outlast_rivals(&mut self, batch: &str, machine: MachineId, time: i64) -> Result<()> {
+    async fn outlast_rivals(&mut self, batch: &str, machine: MachineId, time: i64, keeps_snapshot: bool) -> Result<()> {
         let (pid, began) = (self.txn.conn(machine)?.pid, Instant::now());
         loop {
             let control = self.worker.cluster.catalog.control(machine).await?;
-            let values = [(&batch as _, Type::TEXT), (&pid as _, Type::INT4), (&time as _, Type::INT8)];
+            let values = [
+                (&batch as _, Type::TEXT),
+                (&pid as _, Type::INT4),
+                (&time as _, Type::INT8),
+                (&keeps_snapshot as _, Type::BOOL),
+            ];
             if !control
-                .query_typed_one("SELECT keyway.probe_again($1, $2, $3)", &values)
+                .query_typed_one("SELECT keyway.probe_again($1, $2, $3, $4)", &values)
                 .await?
                 .try_get::<_, bool>(0)?
             {

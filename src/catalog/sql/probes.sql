@@ -56,10 +56,11 @@ BEGIN
             WHERE own.indexrelid IN (SELECT index_id UNION SELECT relid FROM pg_partition_tree(index_id)) AND other.indrelid = own.indrelid);
 END $$;
 
--- Fails if a row has one of the batch's values. Gives whether the index has an entry for one all the same: that of a row which
--- is dead, is newer than the snapshot, or isn't committed. With `locking`, locked rows count as neither. A table that is being loaded has no statistics, and any plan
+-- The rows that have one of the batch's values and meet a condition. The index has more `entries` than that if a row is dead,
+-- is newer than the snapshot, or isn't committed. A table that is being loaded has no statistics, and any plan
 -- but a scan of the index would take rows times values.
-CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, locking text) RETURNS boolean
+CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, condition text,
+    OUT row_count bigint, OUT example text, OUT entries numeric)
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET max_parallel_workers_per_gather = 0 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -67,23 +68,19 @@ DECLARE
     arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place, format_type(type, -1)), ', ')
                     FROM unnest(own.types) WITH ORDINALITY t (type, place));
     met numeric := keyway.entries_met(own.index_id);
-    matches text := keyway.index_values_sql(own, NULL) || format(
-        CASE cardinality(own.columns) WHEN 1 THEN ' AND %s = ANY (%s)' ELSE ' AND (%s) IN (SELECT * FROM unnest(%s))' END, names, arrays);
-    visible bigint;
-    has_unseen boolean;
-    duplicate text;
 BEGIN
-    -- First, since a row that it counts must also be visible to the search.
-    IF locking <> '' THEN
-        EXECUTE format('SELECT count(*) FROM (%s) found', matches) INTO visible USING batch.columns;
-        has_unseen := keyway.entries_met(own.index_id) - met > visible;
-    END IF;
-    EXECUTE format('SELECT concat_ws('', '', %s) FROM (%s AND NOT (%s) LIMIT 1 %s) found', names, matches,
-                   CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, locking)
-    INTO duplicate USING batch.columns;
-    IF duplicate IS NULL THEN
-        RETURN coalesce(has_unseen, keyway.entries_met(own.index_id) > met);
-    ELSIF (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
+    EXECUTE format('SELECT count(*), min(concat_ws('', '', %s)) FROM (%s AND %s AND NOT (%s) AND %s) found', names, keyway.index_values_sql(own, NULL),
+                   format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
+                   CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, condition)
+    INTO row_count, example USING batch.columns;
+    entries := coalesce(keyway.entries_met(own.index_id) - met, 0);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.reject_duplicate(own keyway.probed_index, duplicate text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
+BEGIN
+    IF (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
         PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
                               'Exchange the values in one statement.');
     END IF;
@@ -114,18 +111,21 @@ DECLARE
     batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, keyway.open_seal('probe', sealed));
     own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
     is_drawn boolean;
+    result record;
 BEGIN
     -- First, so that no draw can come after the search.
     PERFORM keyway.pass_supplied(own, batch);
     -- A value that has just been drawn may not have reached the index yet.
     SELECT EXISTS (SELECT FROM keyway.rival_writers(own, pg_backend_pid(), clock_timestamp()) WHERE is_drawing) INTO is_drawn
     FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
-    IF (keyway.find_values(own, batch, '') OR is_drawn) IS NOT TRUE THEN
+    result := keyway.find_values(own, batch, 'true');
+    IF result.row_count > 0 THEN
+        PERFORM keyway.reject_duplicate(own, result.example);
+    ELSIF (result.entries > 0 OR is_drawn) IS NOT TRUE THEN
         RETURN NULL;
     END IF;
     -- Such a lock keeps out other writers, and `probe_again` too.
-    IF NOT EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode IN ('ExclusiveLock', 'AccessExclusiveLock')
-                   AND relation = own.relation) THEN
+    IF NOT EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation = own.relation) THEN
         RETURN keyway.microseconds(clock_timestamp());
     ELSIF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
         PERFORM keyway.refuse(format('a value for constraint %s may be in a row that is newer than the snapshot', own.name),
@@ -134,18 +134,34 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- The same under a new snapshot, for the transaction of `backend`, whose own deleted rows it passes over. Gives
--- whether a transaction that was writing at that time may still turn out to have one of the values.
-CREATE OR REPLACE FUNCTION keyway.probe_again(sealed text, backend integer, microseconds bigint) RETURNS boolean
+-- On another connection than that of `backend`, which has probed. Gives whether a transaction that was writing at that time
+-- may still turn out to have one of the values. A row that shows here may be one that `backend` has deleted, so that must
+-- probe once more in the end. If it `keeps_snapshot` it can't, and this fails on any row that may be newer than that snapshot.
+CREATE OR REPLACE FUNCTION keyway.probe_again(sealed text, backend integer, microseconds bigint, keeps_snapshot boolean) RETURNS boolean
 LANGUAGE plpgsql SET jit = off SET lock_timeout = '100ms' AS $$
 DECLARE
     batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, convert_from(decode(substr(sealed, 65), 'base64'), 'UTF8')::jsonb);
     own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
     since timestamptz := to_timestamp(microseconds / 1e6);
     rivals record;
+    result record;
+    newer text;
+    untouched record;
 BEGIN
     SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing INTO rivals FROM keyway.rival_writers(own, backend, since);
-    RETURN (keyway.find_values(own, batch, 'FOR KEY SHARE OF new SKIP LOCKED') AND (rivals.have_unclaimed OR rivals.are_drawing)
+    result := keyway.find_values(own, batch, 'true');
+    IF keeps_snapshot AND result.row_count > 0 THEN
+        SELECT format('(age(new.xmin) > age(%L::xid) OR new.xmax = %L::xid) IS NOT TRUE', backend_xmin, backend_xid) INTO newer
+        FROM (SELECT) one LEFT JOIN pg_stat_get_activity(backend) ON true;
+        untouched := keyway.find_values(own, batch, newer || ' AND new.xmax = ''0''');
+        IF untouched.row_count > 0 THEN
+            PERFORM keyway.reject_duplicate(own, untouched.example);
+        ELSIF (SELECT row_count > 0 FROM keyway.find_values(own, batch, newer)) THEN
+            PERFORM keyway.refuse(format('a value for constraint %s is in a row that may be newer than the snapshot', own.name),
+                                  'Run the transaction again.', '40001');
+        END IF;
+    END IF;
+    RETURN (result.entries > result.row_count AND (rivals.have_unclaimed OR rivals.are_drawing)
             OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
 EXCEPTION WHEN lock_not_available THEN
     RETURN true;

@@ -17,8 +17,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
         'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, rolpassword, rolvaliduntil < now(),
                                             has_database_privilege(r.oid, current_database(), 'CONNECT')), 0),
         'overridden', (SELECT coalesce(jsonb_object_agg(name, value), '{}') FROM server WHERE value IS NOT NULL AND NOT changes_answers),
-        'settings', (
-            SELECT jsonb_object_agg(name, value ORDER BY rank) FROM (
+        'settings', settings, 'chosen', chosen)), '{}')::text
+    FROM unnest(names) wanted LEFT JOIN pg_authid r ON rolname = wanted, LATERAL (
+            SELECT jsonb_object_agg(name, value ORDER BY rank), coalesce(array_agg(DISTINCT name) FILTER (WHERE rank > 0), '{}') FROM (
                 SELECT name, value, 0 FROM server WHERE value IS NOT NULL AND changes_answers
                 UNION ALL
                 SELECT name, substr(entry, strpos(entry, '=') + 1), 1 + (setdatabase <> 0)::int + 2 * (setrole <> 0)::int
@@ -28,8 +29,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
                   -- At a login, a missing tablespace is an error, and a library's settings come before it is loaded.
                   AND name !~ '^client_encoding$|tablespace|^default_table_access_method$'
                   AND (name !~ '[.]' OR NOT EXISTS (SELECT FROM pg_db_role_setting WHERE setconfig::text ~ '_preload_libraries=')
-                                        AND current_setting('session_preload_libraries') = '')) s (name, value, rank)))), '{}')::text
-    FROM unnest(names) wanted LEFT JOIN pg_authid r ON rolname = wanted
+                                        AND current_setting('session_preload_libraries') = '')) s (name, value, rank)) own (settings, chosen)
 $$;
 
 REVOKE ALL ON FUNCTION keyway.describe_roles FROM PUBLIC;

@@ -45,7 +45,7 @@ fn joined_values(query: &Query) -> Result<Option<Expr>> {
     if joined.iter().any(|table| Node::Table(table).is_volatile()) {
         return Err(Error::refusal(
             "across machines, FOR UPDATE and FOR SHARE can't join a subquery that calls a volatile function",
-            "Call the function in the outer select list.",
+            "Call the function in the outer query, or pass its value as a parameter.",
         ));
     }
     let mut values = vec![Expr::sql("true")];

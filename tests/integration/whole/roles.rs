@@ -24,13 +24,18 @@ async fn every_connection_has_homes_settings() {
 #[tokio::test]
 async fn an_open_session_keeps_the_defaults_that_it_logged_in_with() {
     let cluster = with_own_role().await;
+    cluster.both("CREATE EXTENSION pg_trgm").await;
     cluster.both("ALTER ROLE postgres SET lock_timeout = '9s'").await;
     let shown = "SELECT DISTINCT current_setting('TimeZone'), current_setting('work_mem'), \
-        current_setting('lock_timeout'), current_setting('search_path') FROM items";
+        current_setting('lock_timeout'), current_setting('search_path'), 'a' % 'a' FROM items";
     let (proxy, oracle) = (cluster.proxy().await, cluster.oracle().await);
-    for change in
-        ["SET TimeZone = 'Asia/Tokyo'", "SET work_mem = '9MB'", "RESET lock_timeout", "SET search_path = a, public"]
-    {
+    for change in [
+        "SET TimeZone = 'Asia/Tokyo'",
+        "SET work_mem = '9MB'",
+        "RESET lock_timeout",
+        "SET search_path = a, public",
+        "SET pg_trgm.similarity_threshold = 0.9",
+    ] {
         cluster.both(&format!("ALTER ROLE postgres {change}")).await;
         assert_same(&cluster, &[shown]).await;
         for sql in ["SHOW work_mem", shown, "SET work_mem = '5MB'", "RESET ALL", shown, "DISCARD ALL", shown] {

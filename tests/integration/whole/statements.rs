@@ -159,4 +159,10 @@ async fn a_domains_value_keeps_its_type_between_steps() {
         "SELECT unit(amount), count(*) FROM (SELECT amount FROM items i LEFT JOIN prices USING (k) ORDER BY n LIMIT 35) p GROUP BY 1",
     ];
     assert_same(&cluster, &statements).await;
+    cluster
+        .both(
+            "ALTER DOMAIN cents ADD CHECK (VALUE > 99) NOT VALID; CREATE FUNCTION twice(int) RETURNS int RETURN $1 * 2",
+        )
+        .await;
+    assert_same(&cluster, &["SELECT twice(amount) FROM (SELECT * FROM prices ORDER BY k LIMIT 2) p"]).await;
 }

@@ -293,12 +293,13 @@ async fn no_rollback_takes_back_the_first_draws_on_other_machines() {
         ("", "SELECT nextval('s')", "ROLLBACK"),
         ("", "SELECT nextval('s'); SAVEPOINT a", "ROLLBACK TO a"),
         ("INCREMENT -1", "CREATE TABLE other ()", "ROLLBACK"),
+        ("", "SELECT nextval('s')", "SELECT 1 / 0"),
     ] {
         run(&client, &format!("DROP SEQUENCE IF EXISTS s; CREATE SEQUENCE s {options}")).await;
         run(&client, &format!("BEGIN; {start}")).await;
         let undone = rows(&client, "SELECT nextval('s') FROM items").await;
-        run(&client, undo).await;
-        let later = rows(&client, "SELECT nextval('s') FROM generate_series(1, 100)").await;
+        assert_eq!(client.batch_execute(undo).await.is_ok(), undo.starts_with("ROLLBACK"));
+        let later = rows(&cluster.proxy().await, "SELECT nextval('s') FROM generate_series(1, 100)").await;
         assert!(later.iter().all(|value| !undone.contains(value)), "{start}: {undone:?}, then {later:?}");
         run(&client, "COMMIT").await;
     }
@@ -334,4 +335,29 @@ async fn a_transaction_reuses_an_id_that_it_has_deleted_without_waiting() {
     run(&open, &format!("BEGIN; INSERT INTO notes (k) VALUES ({b})")).await;
     run(&client, &format!("BEGIN; {reuse}")).await;
     assert_eq!(sqlstate(&client, &format!("INSERT INTO notes VALUES (2, {a})")).await, "23505");
+}
+
+#[tokio::test]
+async fn a_lock_on_the_other_row_hides_no_duplicate() {
+    let (cluster, [_, b, c, _]) = with_notes().await;
+    let (first, second, machine) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(1).await);
+    let draw = format!("INSERT INTO notes (k) VALUES ({b}) RETURNING id");
+    let lock = format!("BEGIN; SELECT FROM notes WHERE k = {b} FOR UPDATE");
+    let id = value(&first, &format!("BEGIN; {draw}")).await;
+    let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
+    let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
+        let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
+            AND query LIKE 'SELECT keyway.probe_again%'";
+        eventually(&machine, looks, "t").await;
+        run(&first, &format!("COMMIT; {lock}")).await;
+    });
+    assert_eq!(state, "23505");
+    for touch in [lock, format!("BEGIN; DELETE FROM notes WHERE k = {b}")] {
+        run(&first, "ROLLBACK").await;
+        run(&second, "BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE notes").await;
+        let id = value(&first, &draw).await;
+        run(&first, &touch).await;
+        assert_eq!(sqlstate(&second, &format!("INSERT INTO notes VALUES ({id}, {c})")).await, "40001", "{touch}");
+        run(&second, "ROLLBACK").await;
+    }
 }
