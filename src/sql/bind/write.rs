@@ -78,7 +78,7 @@ impl Binder<'_> {
             };
             let columns = self.shared.rels.0[target].columns.iter().enumerate().map(column).collect();
             let is_free = self.visible_table(std::slice::from_ref(&name)).is_none();
-            is_free.then(|| Visible { name, schema: None, rel: None, columns, open: false })
+            is_free.then_some(Visible { name, schema: None, rel: None, columns, open: false })
         };
         ["old", "new"].into_iter().filter_map(version).collect()
     }
