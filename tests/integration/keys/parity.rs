@@ -16,8 +16,9 @@ const METHODS: [&str; 4] = [
     include_str!("../../cases/rules/indexes.sql"),
 ];
 
-/// `statements` gives those for each of the three stages.
-async fn assert_never_wrong(shop: Shop, statements: impl Fn(usize) -> Vec<String>) {
+/// `statements` gives those for each of the three stages. The caller drops the cluster once all of its runs have ended: dropping a
+/// database blocks the thread, and waits for any login that another run has begun.
+async fn assert_never_wrong(shop: Shop, statements: impl Fn(usize) -> Vec<String>) -> Cluster {
     let cluster = Cluster::new().await;
     let mut pair = Pair::connect(&shop.load(&cluster).await).await;
     let (mut wrong, mut refused, mut all) = (Vec::new(), Vec::new(), 0);
@@ -48,12 +49,13 @@ async fn assert_never_wrong(shop: Shop, statements: impl Fn(usize) -> Vec<String
     );
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
     assert!(refused.len() * 10 < all);
+    cluster
 }
 
-async fn random(rules: &'static str, each: u64) {
+async fn random(rules: &'static str, each: u64) -> Cluster {
     let seed = setting("KEYWAY_RANDOM_SEED", 1);
     let statements = |stage| (0..each).map(|at| Generator::statement(seed, stage as u64 * each + at)).collect();
-    assert_never_wrong(Shop::SMALL.with_rules(rules), statements).await;
+    assert_never_wrong(Shop::SMALL.with_rules(rules), statements).await
 }
 
 #[tokio::test]
