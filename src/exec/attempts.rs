@@ -7,6 +7,7 @@
 mod watch;
 
 use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -59,6 +60,8 @@ pub(super) struct Attempt {
     gave_way: u32,
     yields: u32,
     pub misses: u32,
+    /// The candidates that SKIP LOCKED must pass over, since a copy of theirs was locked.
+    pub skipped: HashSet<Bytes>,
     tries: Tries,
     /// When the session's `lock_timeout` runs out, counted over all tries.
     lock_deadline: Option<Instant>,
@@ -150,6 +153,7 @@ impl Executor {
             gave_way: 0,
             yields: 0,
             misses: 0,
+            skipped: HashSet::new(),
             tries: Tries::new(self.patience()),
             lock_deadline: None,
             notices: Vec::new(),

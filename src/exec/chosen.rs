@@ -7,9 +7,9 @@ use bytes::{Bytes, BytesMut};
 use super::Executor;
 use super::attempts::missed_row;
 use super::prepare::count;
-use super::steps::Run;
+use super::steps::{self, Run};
 use crate::error::{Error, Result};
-use crate::plan::{Chosen, Recount, RowLimit, Written};
+use crate::plan::{Chosen, Recount, RowLimit, SkippedCopies, Written};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
 use crate::wire::row;
@@ -56,7 +56,8 @@ impl Executor {
         let (mut is_locked, mut rows, mut found) = (HashMap::<Bytes, bool>::new(), Vec::new(), 0);
         loop {
             let candidates = std::mem::take(&mut run.rows[chosen.step]);
-            let untried: Vec<&Bytes> = candidates.iter().filter(|own| !is_locked.contains_key(*own)).collect();
+            let is_untried = |own: &&Bytes| !is_locked.contains_key(*own) && !self.must_skip(run, index, own);
+            let untried: Vec<&Bytes> = candidates.iter().filter(is_untried).collect();
             let mut rest = untried.into_iter();
             while found < wanted && rest.len() > 0 {
                 let next: Vec<&Bytes> = rest.by_ref().take((wanted - found) as usize).collect();
@@ -65,11 +66,7 @@ impl Executor {
                 if !run.rows[chosen.step].is_empty() {
                     is_locked.extend(run.rows[chosen.step].iter().map(|own| (own.clone(), false)));
                     let (_, locked) = self.gather_step(run, index).await?;
-                    for body in &locked {
-                        let mut identity = BytesMut::new();
-                        row::put_prefix(&mut identity, body, width);
-                        is_locked.insert(identity.freeze(), true);
-                    }
+                    is_locked.extend(locked.iter().map(|body| (prefix(body, width), true)));
                     let count =
                         run.rows[chosen.step].iter().filter(|own| is_locked[*own]).collect::<HashSet<_>>().len();
                     self.check_chosen(run, chosen, count as u64).await?;
@@ -86,6 +83,33 @@ impl Executor {
                 run.rows[step] = self.gather_step(run, step).await?.1.into();
             }
         }
+    }
+
+    /// Whether this locking step got the candidate in an earlier try, but not all of its copies.
+    pub(super) fn must_skip(&self, run: &Run<'_>, index: usize, candidate: &Bytes) -> bool {
+        self.running.attempt.as_ref().is_some_and(|attempt| attempt.skipped.contains(candidate))
+            && run.pipeline.steps.iter().flat_map(|step| &step.skips).any(|own| own.locked == index)
+    }
+
+    /// After a step has tried to lock copies, and got those with these keys. Only starting over frees a row that it got
+    /// on some machines.
+    pub(super) fn check_copies(&mut self, run: &Run<'_>, index: usize, skips: &SkippedCopies) -> Result<()> {
+        let all = &run.pipeline.steps;
+        let copies = steps::candidates(&all[index], &run.job.values, &run.job.context.snapshot.map).len();
+        let mut counts: HashMap<Vec<Option<&[u8]>>, usize> = HashMap::new();
+        run.rows[index].iter().for_each(|body| *counts.entry(row::fields(body).collect()).or_default() += 1);
+        let lacks_copy = |body: &&Bytes| {
+            let key: Vec<_> = skips.key.iter().map(|&at| row::fields(body).nth(at).flatten()).collect();
+            !key.contains(&None) && counts.get(&key).is_none_or(|&count| count < copies)
+        };
+        let width = all[skips.locked].chosen.as_ref().map_or(0, |chosen| run.columns[chosen.step].len());
+        let skipped: Vec<Bytes> =
+            run.rows[skips.locked].iter().filter(lacks_copy).map(|own| prefix(own, width)).collect();
+        if skipped.is_empty() {
+            return Ok(());
+        }
+        self.running.attempt.iter_mut().for_each(|attempt| attempt.skipped.extend(skipped.iter().cloned()));
+        Err(missed_row())
     }
 
     /// After a miss, and before a write whose own effects would hide another: locks the chosen rows, and counts them.
@@ -123,6 +147,12 @@ impl Executor {
         let present: u64 = self.gather_step(run, step).await?.1.iter().filter_map(number).sum();
         if present < expected { Err(missed_row()) } else { Ok(()) }
     }
+}
+
+fn prefix(body: &[u8], width: usize) -> Bytes {
+    let mut first = BytesMut::new();
+    row::put_prefix(&mut first, body, width);
+    first.freeze()
 }
 
 /// A join can choose a row several times.

@@ -291,6 +291,9 @@ impl Executor {
             return self.start_step(run, index, &dispatch, budget).await.map(Some);
         }
         if let Some(chosen) = &step.chosen {
+            let mut rows = std::mem::take(&mut run.rows[chosen.step]);
+            rows.retain(|own| !self.must_skip(run, index, own));
+            run.rows[chosen.step] = rows;
             self.secure_chosen(run, chosen).await?;
         }
         let (mut stream, mut rows) = self.gather_step(run, index).await?;
@@ -304,7 +307,7 @@ impl Executor {
         }
         if !is_last {
             run.rows[index] = rows.into();
-            return Ok(None);
+            return step.skips.iter().try_for_each(|skips| self.check_copies(run, index, skips)).map(|()| None);
         }
         if step.key_update.is_some() {
             stream.tag = Tag::counted("UPDATE", run.counts[index]);

@@ -33,6 +33,7 @@ pub use repeats::unite_repeats;
 pub use route::{Access, Route, check_functions, keep_settings_at_home, route};
 pub use routine::{check_bulk_write, resolve};
 pub use steps::{
-    Chosen, InsertRow, KeyUpdate, Pipeline, Place, Purpose, Recount, RowKey, RowLimit, Step, StepSql, Written,
+    Chosen, InsertRow, KeyUpdate, Pipeline, Place, Purpose, Recount, RowKey, RowLimit, SkippedCopies, Step, StepSql,
+    Written,
 };
 pub use tables::Tables;

@@ -31,6 +31,7 @@ pub struct Step {
     /// Set if it writes or locks only the rows that an earlier step has named.
     pub chosen: Option<Chosen>,
     pub key_update: Option<KeyUpdate>,
+    pub skips: Option<SkippedCopies>,
     /// A query with the same columns, which is safe to run with `LIMIT 0`. Absent if it gives no rows.
     pub probe: Option<Sql>,
 }
@@ -41,6 +42,14 @@ pub struct Chosen {
     /// For when it has passed over some of them.
     pub recount: Option<Recount>,
     pub limit: Option<RowLimit>,
+}
+
+/// For a step that locks reference rows' copies with SKIP LOCKED. It gives the key of each that it got.
+#[derive(Clone, Debug)]
+pub struct SkippedCopies {
+    /// The step that has locked the rows on home, and where its rows have that key.
+    pub locked: usize,
+    pub key: Vec<usize>,
 }
 
 /// A chosen row that is neither written nor still there may have been given another key, or another `ctid`. Only

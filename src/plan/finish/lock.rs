@@ -6,7 +6,7 @@ use super::split::{self, Halves, Pushed};
 use super::{Planner, cannot, numbered};
 use crate::error::{Error, Result};
 use crate::plan::locality::Locality;
-use crate::plan::steps::{Chosen, Recount, RowLimit, Written};
+use crate::plan::steps::{Chosen, Recount, RowLimit, SkippedCopies, Written};
 use crate::plan::{Keys, Place};
 use crate::sql::print::CANDIDATES;
 use crate::sql::tree::{ColumnRef, Expr, From, Kind, Lock, Query, RelId, Sort, Source, Table};
@@ -147,10 +147,11 @@ impl Planner {
     fn lock_copies(&mut self, query: &Query, table: &Table, locked: &Choice) {
         let key = key_of_copies(table);
         let places: Vec<usize> = key.iter().filter_map(|own| locked.identity.iter().position(|at| at == own)).collect();
-        let filter = vec![self.among(locked, key, places.into_iter())];
-        let mut locks = locks_on(query, &[table.rel]);
-        locks.iter_mut().filter(|_| skips_locked(query)).for_each(|lock| lock.wait.clear());
-        let step = self.add_step(Query { locks, ..Query::select_from(Vec::new(), table.clone(), filter) });
+        let filter = vec![self.among(locked, key.clone(), places.iter().copied())];
+        let (locks, skips) = (locks_on(query, &[table.rel]), skips_locked(query));
+        let items = if skips { key } else { Vec::new() };
+        let step = self.add_step(Query { locks, ..Query::select_from(items, table.clone(), filter) });
+        self.steps[step].skips = skips.then_some(SkippedCopies { locked: locked.step, key: places });
         (self.steps[step].place, self.steps[step].tables.reads) = (Place::Owners(Keys::All), false);
     }
 

@@ -242,7 +242,17 @@ impl Planner {
         });
         let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
         let tables = Tables::of(query);
-        self.steps.push(Step { sql, place, access, tables, routings, chosen: None, key_update: None, probe });
+        self.steps.push(Step {
+            sql,
+            place,
+            access,
+            tables,
+            routings,
+            chosen: None,
+            key_update: None,
+            skips: None,
+            probe,
+        });
         self.notes.push(notes);
         self.steps.len() - 1
     }

@@ -49,6 +49,17 @@ async fn a_reference_rows_lock_and_a_foreign_keys_check_wait_for_each_other() {
             stage.blocked(run(&other, &point_to(0)), run(&holder, "COMMIT")).await;
 
             run(&holder, &format!("BEGIN; {}", point_to(0))).await;
+            if lock.ends_with("SKIP LOCKED") {
+                let skipping = "BEGIN; SELECT id FROM goods ORDER BY id";
+                for limit in ["", "LIMIT 1"] {
+                    assert_eq!(rows(&other, &format!("{skipping} {limit} FOR UPDATE SKIP LOCKED")).await, ["1"]);
+                    run(&holder, "SELECT FROM goods WHERE id = 0 FOR NO KEY UPDATE NOWAIT").await;
+                    run(&holder, &format!("ROLLBACK; BEGIN; {}", point_to(0))).await;
+                    run(&other, "COMMIT").await;
+                }
+                run(&holder, "ROLLBACK").await;
+                continue;
+            }
             let counted = async { rows(&other, &format!("BEGIN; {lock}; {count}; COMMIT")).await };
             assert_eq!(stage.blocked(counted, run(&holder, "COMMIT")).await, ["1", "3"], "{lock}");
         }
