@@ -279,7 +279,12 @@ impl Executor {
             executor.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
             executor.reconcile(context).await.map(|()| reply)
         };
-        let reply = Box::pin(self.with_attempts(Locks::Tables, is_first, change)).await?;
+        // These wait for a lock only briefly, and then fail. Starting over would have them wait for good.
+        let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
+        let reply = match text.mentions("split_range") || text.mentions("salt_key") {
+            true => Box::pin(change(self)).await?,
+            false => Box::pin(self.with_attempts(Locks::Tables, is_first, change)).await?,
+        };
         let mut stream = self.stream(MachineSet::EMPTY, Vec::new(), job);
         (stream.source, stream.is_write, stream.tag) = (Source::Held(reply.rows.into()), true, reply.tag);
         self.deliver(stream, Fetch::All).await
