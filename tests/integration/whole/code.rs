@@ -19,7 +19,7 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
     add_unread(
         &cluster,
         "hiding()",
-        "RAISE '%', (SELECT count(*) FROM items); EXCEPTION WHEN OTHERS THEN RETURN SQLERRM;",
+        "RAISE '%', (SELECT count(*) FROM public.items); EXCEPTION WHEN OTHERS THEN RETURN SQLERRM;",
     )
     .await;
     add_unread(&cluster, "emptying()", "DELETE FROM items; RETURN 0;").await;
