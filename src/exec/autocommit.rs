@@ -19,7 +19,7 @@ use crate::plan::Route;
 use crate::sql::command::is_query;
 use crate::wire::request::{Arguments, Object};
 
-/// One that proves not to be one is routed again, which a long one shouldn't pay for.
+/// A query that doesn't qualify is routed again, which a long one shouldn't pay for.
 const MAX_TEXT: usize = 4096;
 
 /// A borrowed key of `Worker::texts`.

@@ -18,9 +18,7 @@ impl Buffered {
     /// It is copied, since a slice would keep a machine's whole read buffer alive.
     pub fn add(&mut self, body: &[u8], shown: Option<usize>) -> Result<()> {
         self.budget.spend(body.len() + ROW_OVERHEAD, 0)?;
-        let mut copy = BytesMut::with_capacity(body.len());
-        row::put_prefix(&mut copy, body, shown.unwrap_or(usize::MAX));
-        self.rows.push(copy.freeze());
+        self.rows.push(row::prefix(body, shown.unwrap_or(usize::MAX)));
         Ok(())
     }
 }

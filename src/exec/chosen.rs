@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::Executor;
 use super::attempts::missed_row;
@@ -66,7 +66,7 @@ impl Executor {
                 if !run.rows[chosen.step].is_empty() {
                     is_locked.extend(run.rows[chosen.step].iter().map(|own| (own.clone(), false)));
                     let (_, locked) = self.gather_step(run, index).await?;
-                    is_locked.extend(locked.iter().map(|body| (prefix(body, width), true)));
+                    is_locked.extend(locked.iter().map(|body| (row::prefix(body, width), true)));
                     let count =
                         run.rows[chosen.step].iter().filter(|own| is_locked[*own]).collect::<HashSet<_>>().len();
                     self.check_chosen(run, chosen, count as u64).await?;
@@ -104,7 +104,7 @@ impl Executor {
         };
         let width = all[skips.locked].chosen.as_ref().map_or(0, |chosen| run.columns[chosen.step].len());
         let skipped: Vec<Bytes> =
-            run.rows[skips.locked].iter().filter(lacks_copy).map(|own| prefix(own, width)).collect();
+            run.rows[skips.locked].iter().filter(lacks_copy).map(|own| row::prefix(own, width)).collect();
         if skipped.is_empty() {
             return Ok(());
         }
@@ -147,12 +147,6 @@ impl Executor {
         let present: u64 = self.gather_step(run, step).await?.1.iter().filter_map(number).sum();
         if present < expected { Err(missed_row()) } else { Ok(()) }
     }
-}
-
-fn prefix(body: &[u8], width: usize) -> Bytes {
-    let mut first = BytesMut::new();
-    row::put_prefix(&mut first, body, width);
-    first.freeze()
 }
 
 /// A join can choose a row several times.

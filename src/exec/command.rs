@@ -379,7 +379,10 @@ impl Executor {
             block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
         let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
         let (route, machine) = Route::of_code(effects, keyed)?;
-        let nextvals = context.names().effects_of_code(block.unwrap_or(text.sql)).conduct.nextvals;
+        let nextvals = match block {
+            Some(_) => route.effects.conduct.nextvals.clone(),
+            None => context.names().effects_of_code(text.sql).conduct.nextvals,
+        };
         self.run_code_on(machine, call, &nextvals, &route, &context).await
     }
 

@@ -20,9 +20,9 @@ pub fn statement<'t>(text: &'t Text<'_>, start: usize) -> impl Iterator<Item = u
     text.level(start).take_while(|&at| !text.is(at, ";"))
 }
 
-/// Where each item starts in the parentheses that open here.
-pub fn items<'t>(text: &'t Text<'_>, open: usize) -> impl Iterator<Item = usize> + 't {
-    text.level(open + 1).filter(move |&at| at == open + 1 || text.follows(at, &[","]))
+/// Where each item starts in the list that follows this token, such as an opening parenthesis.
+pub fn items<'t>(text: &'t Text<'_>, before: usize) -> impl Iterator<Item = usize> + 't {
+    text.level(before + 1).filter(move |&at| at == before + 1 || text.follows(at, &[","]))
 }
 
 impl Insertion {

@@ -7,7 +7,7 @@
 
 pub mod bind;
 pub mod clocks;
-mod columns;
+pub mod columns;
 pub mod command;
 pub mod constant;
 pub mod copy;

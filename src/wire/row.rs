@@ -1,6 +1,6 @@
 //! The body of a DataRow: a count, then each field behind its length, which is -1 for NULL.
 
-use bytes::{BufMut, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 
 const COUNT_BYTES: usize = 2;
 const NULL_LENGTH: i32 = -1;
@@ -61,6 +61,13 @@ pub fn put_prefix(out: &mut BytesMut, body: &[u8], columns: usize) {
     let count = fields.by_ref().take(columns).count();
     out.put_u16(count as u16);
     out.put_slice(&all[..all.len() - fields.rest.len()]);
+}
+
+/// The same as a copy of its own.
+pub fn prefix(body: &[u8], columns: usize) -> Bytes {
+    let mut copy = BytesMut::with_capacity(body.len());
+    put_prefix(&mut copy, body, columns);
+    copy.freeze()
 }
 
 #[cfg(test)]

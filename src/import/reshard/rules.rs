@@ -1,6 +1,7 @@
 //! What `--rules` may hold. It runs while the tables are empty, so nothing in it may read or write rows, or commit.
 
 use crate::error::{Error, Result};
+use crate::sql::columns::items;
 use crate::sql::lex::Kind;
 use crate::sql::shape;
 use crate::sql::text::Text;
@@ -30,14 +31,9 @@ pub fn check(rules: &str) -> Result<()> {
     })
 }
 
-/// Where each item of a list starts.
-fn items(text: &Text<'_>, first: usize) -> impl Iterator<Item = usize> {
-    text.level(first).filter(move |&at| at == first || text.is(at - 1, ","))
-}
-
 fn is_allowed(text: &Text<'_>) -> bool {
     if text.is(0, "select") {
-        return text.len() == 1 || items(text, 1).all(|at| is_rule_call(text, at));
+        return text.len() == 1 || items(text, 0).all(|at| is_rule_call(text, at));
     }
     let Some(table) = text.after(0, "alter table") else { return text.after_any(0, ON_INDEXES).is_some() };
     let is_kept_whole = |at: usize| {
@@ -45,7 +41,7 @@ fn is_allowed(text: &Text<'_>) -> bool {
             || text.is(at, "alter") && text.after_any(text.skip(at + 1, &["column"]) + 1, ON_COLUMNS).is_some()
     };
     let name = text.qualified_name(text.skip(text.skip(table, &["if exists"]), &["only"]));
-    name.is_some_and(|(_, end)| items(text, end).all(is_kept_whole))
+    name.is_some_and(|(_, end)| items(text, end - 1).all(is_kept_whole))
 }
 
 fn is_rule_call(text: &Text<'_>, at: usize) -> bool {
