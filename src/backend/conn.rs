@@ -8,7 +8,7 @@
 mod ahead;
 mod own;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -70,6 +70,8 @@ pub struct Conn {
     pub started: i64,
     /// Absent when they may have been changed in ways that we can't see.
     pub settings: Option<Arc<Settings>>,
+    /// The custom settings that its backend knows.
+    pub custom: BTreeSet<String>,
     pub reported: Arc<Reported>,
     pub(super) major_version: u32,
     /// Which of its pool's defaults it logged in with.
@@ -188,6 +190,7 @@ impl Conn {
             in_use: None,
             question: Question::None,
             answer: None,
+            custom: BTreeSet::new(),
             drawn: None,
         }
     }

@@ -21,11 +21,14 @@ use crate::cold::cold;
 use crate::config::{self, Config, Credentials, User};
 use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet};
+use crate::sql::quote;
 
 /// How long a machine that couldn't be reached is passed over, for work that any machine can do.
 const AVOID_FOR: Duration = Duration::from_secs(2);
 /// The longest that a connection is kept from bb8, and so from its idle timeout.
 const SPARE_FOR: Duration = Duration::from_secs(5);
+/// For bb8 to make a slot, which another client may take first.
+const SLOT_LIMIT: Duration = Duration::from_millis(20);
 
 thread_local! {
     static WAITS: metrics::Histogram = metrics::histogram!("keyway_pool_wait_seconds");
@@ -63,6 +66,28 @@ pub struct Admission<'a> {
     pub routines: i32,
     pub home_marks: &'a [String],
 }
+
+/// What a client asks of a connection.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub settings: &'a Arc<Settings>,
+    /// It may know more custom settings than the session does, since it is only to run SET for now.
+    pub may_know_more: bool,
+}
+
+impl Wanted<'_> {
+    /// Zero if the slot will do. A new connection costs less in the end than one that other sessions then lack.
+    fn cost(self, slot: &Slot) -> u8 {
+        let (Some(conn), own) = (slot.as_ref(), &self.settings.custom) else { return 0 };
+        match (conn.custom.is_superset(own), self.may_know_more || conn.custom.is_subset(own)) {
+            (true, true) => 0,
+            (false, true) => 1,
+            (_, false) => MUST_REPLACE,
+        }
+    }
+}
+
+const MUST_REPLACE: u8 = 2;
 
 /// Dropping it closes the connection; only `release` lets another client have it.
 pub struct Lease {
@@ -191,6 +216,10 @@ impl Pools {
         if self.defaults.replace(Arc::clone(defaults)) != *defaults {
             self.generation.set(self.generation.get().wrapping_add(1));
         }
+    }
+
+    pub fn has_default(&self, name: &str) -> bool {
+        self.defaults.borrow().contains_key(name)
     }
 
     /// Has home judge the role's login again, if it has changed. Clients still get in while home is down or full.
@@ -347,9 +376,9 @@ impl Pools {
         machine: MachineId,
         dialer: &Arc<Dialer>,
         admission: &Admission<'_>,
-        settings: &Arc<Settings>,
+        wanted: Wanted<'_>,
     ) -> Result<Lease> {
-        self.lease_from(&self.queue(machine, None), dialer, settings, async |defaults| {
+        self.lease_from(&self.queue(machine, None), dialer, wanted, async |defaults| {
             let Terms { role, pool, max_frame, .. } = &self.terms;
             let connect = async || login::connect(dialer, role, admission, defaults, *max_frame).await;
             let conn = dialer.through_failover(pool.failover_wait, connect).await;
@@ -377,34 +406,63 @@ impl Pools {
         let connect = async |defaults: &[(&str, &str)]| {
             login::connect_to_replica(dialer, host, &self.terms.role, defaults, self.terms.max_frame).await
         };
+        let wanted = Wanted { settings, may_know_more: false };
         let mut lease =
-            self.lease_from(&queue, dialer, settings, connect).await.inspect_err(|_| dialer.distrust(host)).ok()?;
+            self.lease_from(&queue, dialer, wanted, connect).await.inspect_err(|_| dialer.distrust(host)).ok()?;
         metrics::counter!("keyway_replica_reads_total", "machine" => dialer.name.clone()).increment(1);
         lease.conn.replica_epoch = Some(epoch);
         Some(lease)
+    }
+
+    async fn next_slot(&self, queue: &Queue, dialer: &Dialer) -> Result<Slot> {
+        let mut getting = pin!(queue.slots.get_owned().map(Result::ok));
+        let at_once = match queue.take_spare() {
+            Some(slot) => Poll::Ready(Some(slot)),
+            None => futures::poll!(&mut getting),
+        };
+        match at_once {
+            Poll::Ready(slot) => slot.ok_or_else(|| Error::internal("a pool failed at once")),
+            Poll::Pending => {
+                let unopened = self.terms.size.saturating_sub(queue.slots.state().connections);
+                let what = fmt::from_fn(|f| write!(f, "to machine \"{}\"", dialer.name));
+                cold(|| self.wait(&queue.waiting, unopened, what, getting)).await
+            }
+        }
+    }
+
+    /// Looks through the slots that are free, for one whose connection knows the right custom settings.
+    async fn best_slot(&self, first: Slot, queue: &Queue, dialer: &Dialer, wanted: Wanted<'_>) -> Slot {
+        let (mut best, mut passed) = (first, Vec::new());
+        let has_free = || {
+            let state = queue.all_slots().state();
+            queue.waiting.get() == 0 && (state.idle_connections > 0 || state.connections < self.terms.size)
+        };
+        while wanted.cost(&best) > 0
+            && has_free()
+            && let Ok(Ok(mut next)) = tokio::time::timeout(SLOT_LIMIT, self.next_slot(queue, dialer)).await
+        {
+            if wanted.cost(&next) < wanted.cost(&best) {
+                std::mem::swap(&mut best, &mut next);
+            }
+            passed.push(next);
+        }
+        if wanted.cost(&best) == MUST_REPLACE {
+            *best = None;
+        }
+        best
     }
 
     async fn lease_from(
         &self,
         queue: &Rc<Queue>,
         dialer: &Dialer,
-        settings: &Arc<Settings>,
+        wanted: Wanted<'_>,
         connect: impl AsyncFnOnce(&[(&str, &str)]) -> Result<Conn>,
     ) -> Result<Lease> {
-        let mut getting = pin!(queue.slots.get_owned().map(Result::ok));
-        let at_once = match queue.take_spare() {
-            Some(slot) => Poll::Ready(Some(slot)),
-            None => futures::poll!(&mut getting),
-        };
-        let mut slot = match at_once {
-            Poll::Ready(Some(slot)) => slot,
-            Poll::Ready(None) => return Err(Error::internal("a pool failed at once")),
-            Poll::Pending => {
-                let unopened = self.terms.size.saturating_sub(queue.slots.state().connections);
-                let what = fmt::from_fn(|f| write!(f, "to machine \"{}\"", dialer.name));
-                cold(|| self.wait(&queue.waiting, unopened, what, getting)).await?
-            }
-        };
+        let (mut slot, settings) = (self.next_slot(queue, dialer).await?, wanted.settings);
+        if wanted.cost(&slot) > 0 {
+            slot = cold(|| self.best_slot(slot, queue, dialer, wanted)).await;
+        }
         let generation = self.generation.get();
         let idle = slot.take().and_then(|mut conn| (conn.generation == generation && conn.is_alive()).then_some(conn));
         let open = async || {
@@ -450,11 +508,26 @@ impl Conn {
     /// with someone else's role.
     pub async fn adopt(&mut self, settings: &Arc<Settings>) -> Result<()> {
         self.settings = None;
+        self.custom.extend(settings.custom.iter().filter(|name| settings.values.contains_key(*name)).cloned());
         let reply = self.run(&settings.replacing_sql()).await?;
         for (column, name) in Timeouts::NAMES.into_iter().enumerate() {
             self.default_timeouts.set(name, reply.text(0, column).unwrap_or_default());
         }
-        self.settings = Some(Arc::clone(settings));
+        self.learn_custom(settings).await;
         Ok(())
+    }
+
+    /// Once it has the settings' values. One that a machine rejects is no custom setting, and needs no more.
+    pub async fn learn_custom(&mut self, settings: &Arc<Settings>) {
+        for name in &settings.custom {
+            if self.custom.insert(name.clone()) {
+                let name = quote::literal(name);
+                let sql = format!(
+                    "SELECT pg_catalog.set_config({name}, NULL, false) WHERE pg_catalog.current_setting({name}, true) IS NULL"
+                );
+                let _ = self.run(&sql).await;
+            }
+        }
+        self.settings = (self.custom == settings.custom).then(|| Arc::clone(settings));
     }
 }

@@ -2,7 +2,7 @@
 
 mod timeouts;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::timeouts::{IDLE_TIMEOUTS, Timeouts, duration, stand_in};
 use crate::sql::quote;
@@ -12,7 +12,22 @@ const IDENTITY: [&str; 2] = ["session_authorization", "role"];
 
 /// By lower-case name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Settings(pub BTreeMap<String, String>);
+pub struct Settings {
+    pub values: BTreeMap<String, String>,
+    /// The custom settings that the session has ever set. From then on such a one reads '' instead of NULL, and
+    /// Postgres can't undo that. So a connection serves only sessions that have set all that it knows.
+    pub custom: BTreeSet<String>,
+}
+
+pub fn is_custom(name: &str) -> bool {
+    name.contains('.') && !name.starts_with("keyway.")
+}
+
+impl From<BTreeMap<String, String>> for Settings {
+    fn from(values: BTreeMap<String, String>) -> Self {
+        Self { custom: values.keys().filter(|name| is_custom(name)).cloned().collect(), values }
+    }
+}
 
 impl Settings {
     /// One query that replaces whatever a connection had. `RESET ALL` leaves the role alone. Its first
@@ -25,8 +40,8 @@ impl Settings {
 
     /// One statement that makes the chosen settings.
     pub fn sql(&self, chosen: impl Fn(&str) -> bool, local: bool) -> String {
-        let ordinary = self.0.iter().filter(|(name, _)| !IDENTITY.contains(&name.as_str()));
-        let all = ordinary.chain(IDENTITY.iter().filter_map(|name| self.0.get_key_value(*name)));
+        let ordinary = self.values.iter().filter(|(name, _)| !IDENTITY.contains(&name.as_str()));
+        let all = ordinary.chain(IDENTITY.iter().filter_map(|name| self.values.get_key_value(*name)));
         let call = |(name, value): (&String, &String)| {
             format!("pg_catalog.set_config({}, {}, {local})", quote::literal(name), quote::literal(value))
         };
@@ -34,6 +49,6 @@ impl Settings {
     }
 
     pub fn size(&self) -> usize {
-        self.0.iter().map(|(name, value)| name.len() + value.len() + 64).sum()
+        self.values.iter().flat_map(|(name, value)| [name, value]).chain(&self.custom).map(|own| own.len() + 32).sum()
     }
 }

@@ -43,6 +43,7 @@ pub use awaited::AwaitedTables;
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
 pub use members::{Machine, Members};
+pub use peers::{fence, spread_schema};
 pub use routines::VERSION as ROUTINES_VERSION;
 pub use snapshot::Snapshot;
 pub use traffic::{Footprint, Traffic};
@@ -71,8 +72,6 @@ pub struct Catalog {
     /// Machines that were down at the start, and have yet to get this release's catalog and this proxy's admins.
     unsynced: Mutex<Vec<Machine>>,
     channels: Arc<channels::Channels>,
-    /// What each proxy that did not answer a change to the schema had last said.
-    silent: Mutex<Vec<String>>,
 }
 
 impl Catalog {
@@ -121,7 +120,6 @@ impl Catalog {
             refreshing: tokio::sync::Mutex::new(()),
             unsynced: Mutex::new(unsynced),
             channels: Arc::default(),
-            silent: Mutex::default(),
         }))
     }
 
@@ -131,7 +129,7 @@ impl Catalog {
         *self.members.roles.lock() = roles::names(config);
         if config.tables != running.tables {
             rules::apply(&config.tables, &machines).await?;
-            self.spread_schema().await?;
+            spread_schema(self).await?;
         }
         if admins != *self.admins.lock() {
             let mut links = try_join_all(machines.iter().map(|machine| machine.connect(install::LIMIT))).await?;

@@ -14,6 +14,7 @@ use super::awaited::AWAITED;
 use super::control::Link;
 use super::members::{ENTRIES, Machine, Members, Standing};
 use super::moving::{MOVES, Moves, Stored};
+use super::peers::naming_sql;
 use super::snapshot::{Layout, Snapshot, Stamp, UserTypes, parse};
 use super::{CONTROL_LIMIT, Catalog, migrations, roles};
 use crate::error::{Error, Result};
@@ -68,7 +69,7 @@ impl Catalog {
             false => load(&self.members, &self.proxy, &home, Some(&current)).await?,
         };
         if snapshot.moves.first_epoch != current.moves.first_epoch {
-            warn!("this proxy was silent during a move, and has been cut off; its older statements will fail");
+            warn!("this proxy was silent during a move or DDL, and has been cut off; its older statements will fail");
         }
         let version = snapshot.version;
         // In this order, whoever sees the new version gets the new snapshot.
@@ -131,8 +132,8 @@ impl Catalog {
                 _ => {}
             }
             failing = outcome.is_err();
-            if let Some(link) = listener.as_ref().filter(|_| name != self.naming_sql()) {
-                name = self.naming_sql();
+            if let Some(link) = listener.as_ref().filter(|_| name != naming_sql(self)) {
+                name = naming_sql(self);
                 link.close_at(Some(tokio::time::Instant::now() + CONTROL_LIMIT));
                 let _ = link.batch_execute(&name).await;
                 link.close_at(None);
@@ -148,7 +149,7 @@ impl Catalog {
 
     async fn listen(&self) -> Result<Link> {
         let link = self.snapshot().machines[HOME].connect(CONTROL_LIMIT).await?;
-        link.batch_execute(&format!("LISTEN keyway_catalog; {}", self.naming_sql())).await?;
+        link.batch_execute(&format!("LISTEN keyway_catalog; {}", naming_sql(self))).await?;
         link.close_at(None);
         Ok(link)
     }

@@ -114,7 +114,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "c66c4af78ffef1e5"),
+            (1, "884decb2af158aef"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

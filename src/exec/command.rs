@@ -114,7 +114,15 @@ impl Executor {
                 self.promise_no_rows(call);
                 match command {
                     Command::Transaction(control) => self.control(control).await?,
-                    Command::Set(set) => self.set_minding_timeouts(set, text.sql).await?,
+                    Command::Set(set) => {
+                        if let command::Set::Settings { names, .. } = &set {
+                            self.txn.note_custom(names);
+                        }
+                        self.txn.only_sets = true;
+                        let outcome = self.set_minding_timeouts(set, text.sql).await;
+                        self.txn.only_sets = false;
+                        outcome?
+                    }
                     Command::DiscardAll => {
                         self.discard_all().await?;
                         (self.listening, self.has_loaded) = (None, false);
@@ -207,7 +215,6 @@ impl Executor {
             Control::RollbackTo(name) => {
                 needs_block("ROLLBACK TO SAVEPOINT")?;
                 self.client.unless_interrupted(self.txn.roll_back_to(&name)).await?;
-                self.skip_undone_draws().await;
                 self.undo(self.txn.depth());
                 self.savepoint_end = Some(SavepointEnd::Undone(self.txn.depth()));
                 self.context.take_if(|context| context.private);
@@ -222,7 +229,7 @@ impl Executor {
 
     pub async fn roll_back(&mut self) {
         self.txn.roll_back().await;
-        self.skip_undone_draws().await;
+        self.finish_interleaving().await;
         self.undo(0);
         self.forget_transaction();
     }
@@ -298,7 +305,7 @@ impl Executor {
         }
         self.txn.end();
         self.keep_cursors(None);
-        if changed_schema && let Err(error) = catalog.spread_schema().await {
+        if changed_schema && let Err(error) = crate::catalog::spread_schema(&catalog).await {
             tracing::warn!("cannot read the schema after a change: {}", error.message());
         }
         self.forget_transaction();
@@ -404,7 +411,7 @@ impl Executor {
         self.before_effects(call, route, context).await?;
         self.enlist(only, route.access, context).await?;
         let outcome = self.direct(call, machine, context).await;
-        self.confine(route.effects.conduct.leftovers, only);
+        self.confine(&route.effects.conduct, only);
         let outcome = outcome?;
         self.after_effects(call, route, None, only, context).await.map(|()| outcome)
     }

@@ -85,7 +85,7 @@ impl Executor {
             self.watch_copy(nextvals, &context).await;
             self.begin_checks(call, &effects)?;
             let tag = self.copy_in(call, copy, table.as_deref(), &context).await;
-            self.confine(effects.conduct.leftovers, MachineSet::EMPTY);
+            self.confine(&effects.conduct, MachineSet::EMPTY);
             let tag = tag?;
             self.ask_after_copy(nextvals).await?;
             self.finish_observing(call, &context).await?;

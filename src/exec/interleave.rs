@@ -1,10 +1,11 @@
 //! A sequence that no table owns counts on home, one by one, until another machine first has to draw from it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Context, Executor};
 use crate::cold::cold;
-use crate::error::Result;
+use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineSet};
 use crate::sql::names::Nextvals;
 use crate::sql::quote;
@@ -27,24 +28,41 @@ impl Executor {
             return Ok(false);
         }
         let list = quote::text_array(names.iter().copied());
-        let request = format!("SELECT pg_catalog.set_config('keyway.interleaving', {list}::pg_catalog.text, true)");
         // No other transaction could see a sequence that this one has made, or alter one that it has drawn from.
         if self.changes.schema || self.has_locked_on_home(&list).await? {
-            self.sequences.undoable.extend(names.into_iter().map(|name| (name.clone(), None)));
-            let context = self.begin_change(false).await?;
-            self.ask(HOME, &request, &[]).await?;
-            return self.reconcile(&context).await.map(|()| true);
+            return self.interleave_in_transaction(&list).await.map(|()| true).map_err(|error| {
+                let error = self.blame_deadlock(error);
+                if error.code() != code::DEADLOCK {
+                    return error;
+                }
+                Error::refusal(
+                    "a sequence can't start to count on several machines while another transaction has drawn from it",
+                    "Run the transaction again.",
+                )
+            });
         }
         let (catalog, patience) = (Arc::clone(&self.worker.cluster.catalog), self.patience());
-        self.client.unless_interrupted(self.clock.within(catalog.interleave(&request, patience))).await.map(|()| true)
+        self.client.unless_interrupted(self.clock.within(catalog.interleave(&list, patience))).await.map(|()| true)
     }
 
-    /// A rollback returns a sequence that this transaction has interleaved to where it stood, though a draw is for good.
-    pub async fn skip_undone_draws(&self) {
-        for (name, drawn) in &self.sequences.undoable {
-            if let Some(drawn) = drawn {
-                cold(|| self.worker.cluster.catalog.skip_values(name, drawn)).await;
-            }
+    /// A rollback would return the sequences to where they stood, so values are first set aside there for good.
+    async fn interleave_in_transaction(&mut self, list: &str) -> Result<()> {
+        let context = self.begin_change(false).await?;
+        let reply = self.ask(HOME, &format!("SELECT * FROM keyway.reserve_values({list})"), &[]).await?;
+        for row in 0..reply.rows.len() {
+            let number = |column| reply.text(row, column)?.parse().ok();
+            let reserve = number(1).zip(number(2)).map(|(least, greatest)| least..=greatest);
+            self.sequences.reserves.extend(reply.text(row, 0).map(str::to_owned).zip(reserve));
+        }
+        self.reconcile(&context).await
+    }
+
+    /// After the transaction. If it was rolled back, this spares the next one another gap, and the limit on its draws.
+    pub(super) async fn finish_interleaving(&mut self) {
+        let (reserves, catalog) = (std::mem::take(&mut self.sequences.reserves), &self.worker.cluster.catalog);
+        if reserves.keys().any(|name| catalog.snapshot().schema.free_sequences.contains(name)) {
+            let _ =
+                cold(|| async { catalog.interleave(&quote::text_array(reserves.keys()), Duration::ZERO).await }).await;
         }
     }
 

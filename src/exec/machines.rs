@@ -67,6 +67,7 @@ impl Executor {
         if self.txn.pins {
             return self.join(MachineSet::only(HOME), snapshot).await.map(|()| HOME);
         }
+        self.txn.confirm_members().await;
         let first_of = |machines: MachineSet| machines.intersection(snapshot.map.machines()).first();
         if let Some(machine) = first_of(self.txn.used()).or(first_of(self.txn.machines())) {
             return Ok(machine);
@@ -187,8 +188,7 @@ impl Executor {
                 }
                 Ok(_) | Err(Stop::Cancel(_)) if is_cancelled => return Err(self.clock.end_wind_down()),
                 Ok((machine, Ok(frame))) if frame.tag == tag::READY_FOR_QUERY && self.sequences.is_watching() => {
-                    self.collect_sequences(machine);
-                    return Ok((machine, frame));
+                    return self.collect_sequences(machine).map(|()| (machine, frame));
                 }
                 Ok((machine, reply)) => return reply.map(|frame| (machine, frame)),
                 // A statement that commits by itself may finish anyway, and the client must know if it did.

@@ -188,7 +188,7 @@ fn failed_transaction() -> Error {
 impl Executor {
     pub fn new(worker: Rc<Worker>, client: Client, user: Arc<User>, mut settings: Settings) -> Self {
         let default = if user.consistent_reads { "on" } else { "off" };
-        settings.0.entry(settings::CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
+        settings.values.entry(settings::CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
         let (cluster, login_settings) = (&worker.cluster, Arc::new(settings));
         let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
         let (gates, settings) = (Arc::clone(&cluster.gates), Arc::clone(&login_settings));
@@ -483,12 +483,12 @@ impl Executor {
         record::count_error(&error);
         self.client.forget_debts();
         self.sequences.end_statement();
-        if self.end_observation().is_some() {
+        if let Some(observation) = self.end_observation() {
+            self.txn.note_custom(observation.conduct.settings.keys());
             self.txn.distrust_settings();
         }
         let StatementRun { sets_sequence, .. } = std::mem::take(&mut self.running);
         self.txn.fail().await;
-        self.skip_undone_draws().await;
         if sets_sequence {
             self.worker.cluster.catalog.realign_sequences().await;
             self.worker.cluster.furthest.forget();

@@ -14,7 +14,7 @@ use crate::sql::text::Text;
 
 /// A running statement's.
 pub(super) struct Observation {
-    conduct: Conduct,
+    pub conduct: Conduct,
     /// A call of `keyway.footprint`.
     footprint: String,
     /// Those that have noted how things stood before it.

@@ -4,10 +4,10 @@ use super::observe::{self, Observation};
 use super::statement::Call;
 use super::{Context, Executor};
 use crate::error::{Error, Result};
-use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineSet};
+use crate::placement::{HOME, MachineSet};
 use crate::plan::{Access, Route};
 use crate::sql::constant::Values;
-use crate::sql::names::{Effects, Leftovers};
+use crate::sql::names::{Conduct, Effects};
 use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::row;
@@ -104,10 +104,9 @@ impl Executor {
                 _ => ran_on.first().or(self.txn.used().first()).unwrap_or(HOME),
             };
             for (call, values) in route.config_calls.iter().filter_map(|call| Some((call, values?))) {
-                if let KeyValue::Key(Key::Text(name)) = call.name.key(KeyKind::Text, values)
+                if let Some(name) = call.name(values)
                     && let Some(local) = call.local.truth(values)
                 {
-                    let name = String::from_utf8_lossy(&name).to_ascii_lowercase();
                     // The commit could then not write its decision.
                     if name == "transaction_read_only" && self.txn.used().len() > 1 {
                         let cause = "set_config can't change transaction_read_only once several machines are in use";
@@ -127,7 +126,8 @@ impl Executor {
     }
 
     /// After a statement on these machines, even one that failed: an error undoes few of these.
-    pub(super) fn confine(&mut self, leftovers: Leftovers, machines: MachineSet) {
+    pub(super) fn confine(&mut self, Conduct { leftovers, custom, .. }: &Conduct, machines: MachineSet) {
+        self.txn.note_custom(custom);
         let machines = if machines.is_empty() { self.txn.used() } else { machines };
         if leftovers.notifies {
             self.txn.note_unpreparable(machines);

@@ -33,8 +33,8 @@ pub(super) struct Sequences {
     last: Option<String>,
     /// What the running statement needs.
     watch: Option<Watch>,
-    /// Those that the transaction has interleaved, with the span of what it has drawn since.
-    pub undoable: BTreeMap<String, Option<RangeInclusive<i64>>>,
+    /// Those that the transaction has interleaved, with the values that it may draw.
+    pub reserves: BTreeMap<String, RangeInclusive<i64>>,
 }
 
 #[derive(Default)]
@@ -95,9 +95,6 @@ impl Sequences {
     }
 
     fn learn(&mut self, mut drawn: Values) {
-        for (span, &value) in self.undoable.iter_mut().filter_map(|(name, span)| Some((span, drawn.get(name)?))) {
-            *span = Some(span.take().map_or(value..=value, |own| value.min(*own.start())..=value.max(*own.end())));
-        }
         if let Some(last) = drawn.remove(LAST) {
             let source = drawn.iter().find(|(_, value)| **value == last).map_or(LAST, |(name, _)| name).to_owned();
             drawn.insert(source.clone(), last);
@@ -204,10 +201,10 @@ impl Executor {
     }
 
     /// At the end of a machine's request.
-    pub(super) fn collect_sequences(&mut self, machine: MachineId) {
-        let Ok(conn) = self.txn.conn(machine) else { return };
+    pub(super) fn collect_sequences(&mut self, machine: MachineId) -> Result<()> {
+        let conn = self.txn.conn(machine)?;
         let Some(now) = conn.take_answer().and_then(|json| serde_json::from_slice::<Values>(&json).ok()) else {
-            return;
+            return Ok(());
         };
         // What the connection drew for an earlier statement may since have been overtaken elsewhere.
         let known = conn.drawn.get_or_insert_default();
@@ -222,6 +219,17 @@ impl Executor {
         if let Some((_, schema)) = self.sequences.watch.as_ref().and_then(|watch| watch.rising.as_ref()) {
             self.worker.cluster.furthest.note(machine, &drawn, *schema);
         }
+        let reserves = &self.sequences.reserves;
+        if let Some((name, _)) =
+            drawn.iter().find(|(name, own)| reserves.get(*name).is_some_and(|all| !all.contains(own)))
+        {
+            return Err(Error::refusal(
+                format!(
+                    "sequence {name} has only begun to count on several machines, and a rollback would repeat so many values"
+                ),
+                "Run the transaction again.",
+            ));
+        }
         let mut latest = Values::new();
         if let Some((own, values)) = self.sequences.watch.as_mut().and_then(|watch| watch.latest.as_mut()) {
             if *own == machine {
@@ -231,6 +239,7 @@ impl Executor {
         }
         self.sequences.learn(drawn);
         self.sequences.learn(latest);
+        Ok(())
     }
 
     /// Where the calls can't be replaced, only the connection's own values can serve.

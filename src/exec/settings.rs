@@ -74,7 +74,7 @@ impl Executor {
         let before = self.role_defaults.replace(Arc::clone(role));
         for (name, value) in before.iter().filter(|own| *own != role).flat_map(|own| role.changes_since(own)) {
             for settings in [&mut self.login_settings, &mut self.txn.settings] {
-                Arc::make_mut(settings).0.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+                Arc::make_mut(settings).values.entry(name.to_owned()).or_insert_with(|| value.to_owned());
             }
         }
     }
@@ -180,8 +180,13 @@ impl Executor {
         let (names, local, resets): (Vec<String>, bool, bool) = match set {
             Set::Settings { names, local, resets } => (names, local, resets),
             Set::ResetAll => {
-                let names =
-                    self.txn.settings.0.keys().chain(self.login_settings.0.keys()).chain(self.changes.settings.keys());
+                let names = self
+                    .txn
+                    .settings
+                    .values
+                    .keys()
+                    .chain(self.login_settings.values.keys())
+                    .chain(self.changes.settings.keys());
                 let is_reset = |name: &&String| !matches!(name.as_str(), "role" | "session_authorization");
                 (names.filter(is_reset).cloned().chain(["search_path".to_owned()]).collect(), false, true)
             }
@@ -189,7 +194,7 @@ impl Executor {
         };
         // The machine knows nothing of the settings that the client logged in with.
         let restored = |name: &str| resets && names.iter().any(|own| own == name);
-        if self.login_settings.0.keys().any(|name| restored(name)) {
+        if self.login_settings.values.keys().any(|name| restored(name)) {
             self.take_due_snapshot().await?;
             self.everywhere_in_transaction(&self.login_settings.sql(restored, local)).await?;
         }
@@ -214,7 +219,7 @@ impl Executor {
     /// Carries a `set_config` that ran on one machine to the rest of the transaction.
     pub(super) async fn spread_setting(&mut self, name: &str, local: bool, ran_on: MachineId) -> Result<()> {
         let settings = self.read_settings(std::iter::once(name), ran_on).await?;
-        for (name, value) in settings.0.iter().filter(|(name, _)| SWITCHES.contains(&name.as_str())) {
+        for (name, value) in settings.values.iter().filter(|(name, _)| SWITCHES.contains(&name.as_str())) {
             switch(name, value)?;
         }
         let sql = settings.sql(|_| true, local);
@@ -229,6 +234,7 @@ impl Executor {
 
     /// The same for one that code has made. Only the end of the transaction will show whether it lasts.
     pub(super) async fn adopt_setting(&mut self, name: &str, may_last: bool, ran_on: MachineId) -> Result<()> {
+        self.txn.note_custom([name]);
         self.spread_setting(name, true, ran_on).await?;
         if may_last && name != "seed" {
             self.changes.settings.insert(name.to_owned(), Some(ran_on));
@@ -245,7 +251,7 @@ impl Executor {
         let reply = self.txn.conn(machine)?.run(&format!("VALUES {}", calls.collect::<Vec<_>>().join(", "))).await?;
         let values =
             names.enumerate().filter_map(|(row, name)| Some((name.to_owned(), reply.text(row, 0)?.to_owned())));
-        Ok(Settings(values.collect()))
+        Ok(Settings { values: values.collect(), ..Settings::default() })
     }
 
     /// After COMMIT, while the machines are still at hand. An error here means that the session's
@@ -262,8 +268,10 @@ impl Executor {
             for machine in names.values().map(|own| own.unwrap_or(first)).collect::<MachineSet>().iter() {
                 let own =
                     names.iter().filter(|(_, own)| own.unwrap_or(first) == machine).map(|(name, _)| name.as_str());
-                settings.0.extend(
-                    self.read_settings(own, Some(machine).filter(|&at| alive.contains(at)).ok_or_else(lost)?).await?.0,
+                settings.values.extend(
+                    self.read_settings(own, Some(machine).filter(|&at| alive.contains(at)).ok_or_else(lost)?)
+                        .await?
+                        .values,
                 );
             }
             self.txn.settings = Arc::new(settings);
@@ -283,7 +291,7 @@ impl Executor {
             self.context = None;
         }
         self.cursors.retain(|_, cursor| cursor.held);
-        self.sequences.undoable.clear();
+        self.sequences.reserves.clear();
     }
 
     pub(super) async fn discard_all(&mut self) -> Result<()> {
@@ -293,6 +301,8 @@ impl Executor {
         self.txn.unpin().await;
         self.cursors.clear();
         self.sequences = Default::default();
+        let custom = self.txn.settings.custom.clone();
+        self.login_settings = Arc::new(Settings { custom, values: self.login_settings.values.clone() });
         (self.txn.settings, self.context) = (Arc::clone(&self.login_settings), None);
         self.start().await
     }

@@ -40,6 +40,18 @@ impl Executor {
         if route.effects.changes_rules {
             return self.change_rules(job).await;
         }
+        // If it can read none, a connection that knows them already will do.
+        let names = || route.config_calls.iter().filter_map(|own| own.name(&job.values));
+        if job.needs.reads_no_setting {
+            self.txn.note_custom(names());
+        }
+        let outcome = self.run_with_effects(job, machines).await;
+        self.txn.note_custom(names());
+        outcome
+    }
+
+    async fn run_with_effects(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+        let Job { call, context, route, .. } = *job;
         self.before_effects(call, route, context).await?;
         if route.has_effects() && call.fetch != Fetch::All {
             return self.run_ahead(job, machines).await;

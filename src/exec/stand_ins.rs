@@ -16,6 +16,7 @@ impl Executor {
             || needs.recalls
             || needs.lists_channels
             || route.effects.conduct.leftovers.any()
+            || !route.effects.conduct.custom.is_empty()
             || needs.question.is_some()
             || route.introspects
     }
@@ -27,7 +28,7 @@ impl Executor {
         let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
         let outcome = self.run(&Job { call, ..*job }, machines).await;
         self.sequences.end_statement();
-        self.confine(job.route.effects.conduct.leftovers, machines);
+        self.confine(&job.route.effects.conduct, machines);
         outcome.map_err(|error| if replaced.is_some() { error.without(field::POSITION) } else { error })
     }
 

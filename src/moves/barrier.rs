@@ -1,8 +1,7 @@
 //! The mover's side of the barrier.
 //!
-//! A live proxy says when it has finished the work that a barrier waits for. A silent one is evicted
-//! on home and then *fenced* on the machines: they end its connections, and admit new ones only under
-//! an epoch that tells the proxy of its eviction. So while all proxies answer, no machine is asked.
+//! A live proxy says when it has finished the work that a barrier waits for. A silent one is evicted and fenced
+//! (see `catalog::peers`). So while all proxies answer, no machine is asked.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -13,10 +12,8 @@ use tokio::time::sleep;
 use tokio_postgres::types::Type;
 
 use super::Mover;
-use crate::catalog::Machine;
+use crate::catalog::{Machine, fence};
 use crate::error::Result;
-
-const FENCE_LIMIT: Duration = Duration::from_secs(5);
 
 /// Who was waited for at one moment.
 pub struct Roll {
@@ -55,14 +52,7 @@ impl Fences {
         if self.0.lock().get(&machine.id).copied().unwrap_or(0) >= roll.fence_epoch {
             return Ok(());
         }
-        let client = machine.control(FENCE_LIMIT).await?;
-        // Admission share-locks this row, so a connection is either refused, or listed by the next query.
-        let require =
-            "WITH raised AS (UPDATE keyway.epoch SET required = $1 WHERE required < $1) SELECT keyway.commit_durably()";
-        client.query(require, &[&roll.fence_epoch]).await?;
-        while client.query_one("SELECT keyway.end_evicted($1) > 0", &[&roll.live]).await?.try_get(0)? {
-            sleep(Duration::from_millis(2)).await;
-        }
+        fence(machine, roll.fence_epoch, &roll.live).await?;
         self.0.lock().insert(machine.id, roll.fence_epoch);
         Ok(())
     }

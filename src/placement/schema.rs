@@ -297,6 +297,7 @@ pub struct Routine {
     pub is_sql: bool,
     /// From its SET clause.
     pub search_path: Option<String>,
+    pub custom_settings: Vec<String>,
     /// The argument that it is declared to keep to, by name or as `$n`; `new` for a trigger's row.
     pub rule: Option<String>,
 }

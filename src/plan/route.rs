@@ -7,7 +7,7 @@ use super::tables::Tables;
 use super::whole;
 use crate::error::{Error, Result, code};
 use crate::placement::schema::{Generated, Trait};
-use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
+use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
@@ -437,6 +437,13 @@ pub fn keep_settings_at_home(query: &mut Query) -> bool {
         true
     });
     found
+}
+
+impl ConfigCall {
+    pub fn name(&self, values: &Values<'_>) -> Option<String> {
+        let KeyValue::Key(Key::Text(name)) = self.name.key(KeyKind::Text, values) else { return None };
+        Some(String::from_utf8_lossy(&name).to_ascii_lowercase())
+    }
 }
 
 fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {

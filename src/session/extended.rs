@@ -307,9 +307,19 @@ impl Session {
         Ok(Some(Tag::counted("MOVE", count)))
     }
 
-    fn has_returning(&self, statement: &Statement) -> bool {
-        Text::from_bytes(&statement.sql, self.exec.standard_strings())
-            .is_ok_and(|own| own.find(0, "returning").is_some())
+    /// Postgres runs a finished portal again, for no more rows, if it is of a kind that gives any.
+    async fn run_again(&mut self, name: &[u8], statement: &Statement, tag: &Tag) -> Result<Tag> {
+        let description = match statement.described() {
+            Some(description) => description,
+            None => self.exec.validate(statement).await?,
+        };
+        match tag.split() {
+            _ if description.fields.is_none() => {
+                Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))))
+            }
+            Some((verb, _)) => Ok(Tag::counted(verb, 0)),
+            None => Ok(tag.clone()),
+        }
     }
 
     async fn run_portal(&mut self, name: &[u8], describe: bool, fetch: Fetch, last: bool) -> Result<()> {
@@ -327,12 +337,7 @@ impl Session {
                     .await?
             }
             Progress::Open(cursor) => cold(|| self.exec.resume(cursor, fetch)).await?,
-            Progress::Done(tag) => match tag.split() {
-                Some((verb @ ("SELECT" | "FETCH"), _)) => Outcome::Done(Tag::counted(verb, 0)),
-                Some((verb, _)) if self.has_returning(&portal.statement) => Outcome::Done(Tag::counted(verb, 0)),
-                None if matches!(tag.text(), "SHOW" | "EXPLAIN") => Outcome::Done(tag),
-                _ => return Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name)))),
-            },
+            Progress::Done(tag) => Outcome::Done(cold(|| self.run_again(name, &portal.statement, &tag)).await?),
         };
         if let Outcome::Done(tag) = &outcome {
             portal.progress = Progress::Done(tag.clone());

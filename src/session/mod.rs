@@ -184,7 +184,6 @@ impl Session {
     async fn close(&mut self, error: Option<Error>) {
         self.exec.txn.quiesce().await;
         self.exec.txn.roll_back().await;
-        self.exec.skip_undone_draws().await;
         self.exec.txn.unpin().await;
         let dismissal = (self.exec.client.link.presence.order() != Order::None).then(|| {
             Error::new(

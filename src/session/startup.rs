@@ -29,7 +29,7 @@ pub(super) fn settings(parameters: &BTreeMap<String, String>) -> Result<Settings
             _ => drop(settings.insert(name.to_ascii_lowercase(), value.clone())),
         }
     }
-    Ok(Settings(settings))
+    Ok(settings.into())
 }
 
 /// At blanks, which a backslash escapes.

@@ -37,10 +37,11 @@ impl Own {
         }
         if let Some(given) = &self.given {
             conn.settings = None;
-            let differs = |name: &str| given.0.get(name) != settings.0.get(name) || NAMING.contains(&name);
+            let differs = |name: &str| given.values.get(name) != settings.values.get(name) || NAMING.contains(&name);
             // It fails if the role that the connection has now may not set one of them.
             if conn.run(&settings.sql(differs, false)).await.is_ok() {
-                (conn.settings, self.given) = (Some(Arc::clone(settings)), Some(Arc::clone(settings)));
+                conn.learn_custom(settings).await;
+                self.given = Some(Arc::clone(settings));
                 return Ok(());
             }
         }

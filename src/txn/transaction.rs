@@ -14,7 +14,7 @@ use super::gate::Gates;
 use super::own::Own;
 use super::savepoints::STATEMENT_SAVEPOINT;
 use super::seen::Seen;
-use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings};
+use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings, Wanted, is_custom};
 use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
 use crate::cold::cold;
 use crate::config::PoolMode;
@@ -50,6 +50,8 @@ pub(super) struct Member {
     pub has_spoken: bool,
     /// Set if its request for the current statement waits for commits.
     pub waiting_since: Option<Instant>,
+    /// It has run only SET, and may know custom settings that the session doesn't.
+    pub is_provisional: bool,
     /// Of a map that is no newer than its snapshot.
     pub epoch: i64,
     /// For this machine alone. It comes after `lease`, so that the connection is free before the permit is.
@@ -64,6 +66,7 @@ impl Member {
             access: None,
             has_spoken: false,
             waiting_since: None,
+            is_provisional: false,
             epoch: snapshot.epoch,
             permit: None,
         }
@@ -142,6 +145,8 @@ pub struct Transaction {
     pub(super) joined_with: Option<Arc<Settings>>,
     /// The running statement is an autocommit read, and may use replicas that have all that was committed before this.
     pub replicas_since: Option<Instant>,
+    /// The running statement is a SET, which reads no setting.
+    pub only_sets: bool,
     /// When a transaction that may have written last ended.
     pub wrote_at: Instant,
 }
@@ -185,6 +190,7 @@ impl Transaction {
             savepoints_in_doubt: false,
             joined_with: None,
             replicas_since: None,
+            only_sets: false,
             // What the client wrote in an earlier session counts too.
             wrote_at: Instant::now(),
         }
@@ -244,6 +250,29 @@ impl Transaction {
         self.members.iter_mut().for_each(|member| member.lease.conn.settings = None);
     }
 
+    /// Notes settings that the session sets. Those among them that are custom exist from then on, on the members too.
+    pub fn note_custom(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) {
+        for name in names {
+            let name = name.as_ref();
+            if is_custom(name) && !self.settings.custom.contains(name) && !self.pools.has_default(name) {
+                Arc::make_mut(&mut self.settings).custom.insert(name.to_owned());
+                for (_, conn) in self.conns(self.machines()) {
+                    conn.custom.insert(name.to_owned());
+                    conn.settings = None;
+                }
+            }
+        }
+    }
+
+    /// Before anything but SET: lets go of the members that would show another client's custom settings.
+    pub async fn confirm_members(&mut self) {
+        if !self.only_sets && self.members.iter().any(|member| member.is_provisional) {
+            let custom = &self.settings.custom;
+            self.members.iter_mut().for_each(|member| member.is_provisional &= member.lease.conn.custom != *custom);
+            cold(|| self.dismiss(|member| member.is_provisional)).await;
+        }
+    }
+
     /// Whether the detector has cancelled a statement since the last call.
     pub fn is_deadlock_victim(&self) -> bool {
         self.watch.as_ref().is_some_and(Watch::is_victim)
@@ -298,6 +327,7 @@ impl Transaction {
         if self.state == State::Idle && self.machines() != machines {
             self.release();
         }
+        self.confirm_members().await;
         let missing = machines.minus(self.machines());
         let Some(first) = missing.first() else { return Ok(()) };
         if self.state == State::Idle && missing.len() == 1 && !self.owns(first) {
@@ -319,8 +349,13 @@ impl Transaction {
         {
             return Ok(lease);
         }
+        let may_know_more = self.only_sets && self.state != State::Idle && !self.owns(machine);
         let lease = loop {
-            match self.pools.lease(machine, dialer, &admission, &self.settings).await {
+            match self
+                .pools
+                .lease(machine, dialer, &admission, Wanted { settings: &self.settings, may_know_more })
+                .await
+            {
                 // The machine has fenced some proxy since the statement was routed.
                 Err(error) if error.code() == code::WRONG_STATE => {
                     admission.epoch = cold(|| self.catalog.epoch_after(admission.epoch, error)).await?;
@@ -330,8 +365,11 @@ impl Transaction {
         };
         if self.is_cut_off(snapshot) {
             lease.release();
-            return Err(Error::new(code::SERIALIZATION_FAILURE, "shards may have moved while this proxy was cut off")
-                .hint("Run the transaction again."));
+            return Err(Error::new(
+                code::SERIALIZATION_FAILURE,
+                "the cluster may have changed while this proxy was cut off",
+            )
+            .hint("Run the transaction again."));
         }
         Ok(lease)
     }
@@ -350,7 +388,8 @@ impl Transaction {
         for (machine, lease) in own.into_iter().map(|own| (own.machine, own.lease)).chain(missing.iter().zip(fresh)) {
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
             let permit = permit.take_if(|_| !self.owns(machine));
-            self.members.push(Member { permit, ..Member::new(machine, lease, snapshot) });
+            let is_provisional = !lease.conn.custom.is_subset(&self.settings.custom) && !self.owns(machine);
+            self.members.push(Member { permit, is_provisional, ..Member::new(machine, lease, snapshot) });
             self.catch_up(self.members.len() - 1);
         }
         self.members.sort_by_key(|member| member.machine);
@@ -409,7 +448,7 @@ impl Transaction {
         self.kept_writable = self.kept_writable.intersection(self.machines());
         self.timekeeper.take_if(|keeper| leaving.iter().any(|member| member.machine == *keeper));
         self.watch_for_deadlocks();
-        let own: MachineSet = leaving.iter().map(|member| member.machine).filter(|&at| self.owns(at)).collect();
+        let own: MachineSet = leaving.iter().filter(|member| self.keeps(member)).map(|member| member.machine).collect();
         leaving.extract_if(.., |member| own.contains(member.machine)).for_each(|member| self.let_go(member));
         let kept = self.own.iter_mut().filter(|kept| own.contains(kept.machine)).map(|kept| &mut kept.lease);
         let leases = leaving.iter_mut().map(|member| &mut member.lease).chain(kept);
@@ -418,11 +457,15 @@ impl Transaction {
         leaving.into_iter().for_each(|member| self.let_go(member));
     }
 
+    fn keeps(&self, member: &Member) -> bool {
+        self.owns(member.machine) && !member.is_provisional
+    }
+
     fn let_go(&mut self, member: Member) {
         if member.access > Some(Access::Reads) || self.state != State::Idle {
             self.wrote_at = Instant::now();
         }
-        if self.owns(member.machine) { self.keep(member) } else { member.lease.release() }
+        if self.keeps(&member) { self.keep(member) } else { member.lease.release() }
     }
 
     /// Lets the members go. A connection that is still in a transaction is closed.

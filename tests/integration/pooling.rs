@@ -116,10 +116,8 @@ async fn every_live_proxy_has_a_new_schema_when_its_commit_returns() {
     let (writer, reader) = (cluster.proxy().await, second.login().connect().await);
     let silences = || cluster.server.process.output().matches("did not say that they have the new schema").count();
     for round in 0..6 {
-        match round {
-            2 => third.process.signal(Signal::SIGSTOP),
-            4 => drop(third.kill().await),
-            _ => {}
+        if round == 2 {
+            third.process.signal(Signal::SIGSTOP);
         }
         let (table, mood) = (format!("t{round}"), format!("mood{round}"));
         let create = format!("CREATE TYPE {mood} AS ENUM ('glad'); CREATE TABLE {table} (id int, m {mood}[])");
@@ -128,4 +126,24 @@ async fn every_live_proxy_has_a_new_schema_when_its_commit_returns() {
         assert_placed(&cluster, &table, "id").await;
         assert_eq!(silences(), usize::from(round >= 2), "{round}");
     }
+    third.kill().await;
+}
+
+#[tokio::test]
+async fn a_proxy_that_misses_ddl_is_cut_off_from_the_machines() {
+    let cluster = Cluster::new().await;
+    cluster.sharded("t", "k", "k int").await;
+    cluster.both("INSERT INTO t SELECT generate_series(1, 40); CREATE VIEW v AS SELECT 1::int8 AS n").await;
+    let (second, relays) = cluster.relayed_proxy().await;
+    let (reader, [.., key]) = (second.login().connect().await, cluster.keys::<4>().await);
+    let keyed = format!("SELECT n FROM t, v WHERE k = {key}");
+    assert_eq!(value(&reader, &keyed).await, "1");
+    relays[0].refuse();
+    relays[0].cut();
+    cluster.both("CREATE OR REPLACE VIEW v AS SELECT count(*) AS n FROM t").await;
+    // By its old schema, one machine would count its own rows.
+    assert!(reader.simple_query(&keyed).await.is_err());
+    relays[0].heal();
+    wait_until("it has the new schema", async || reader.simple_query(&keyed).await.is_ok()).await;
+    assert_eq!(value(&reader, &keyed).await, "40");
 }

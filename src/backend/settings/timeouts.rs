@@ -51,8 +51,8 @@ impl Timeouts {
     /// With the session's settings in place of these defaults.
     pub fn under(mut self, settings: &Settings) -> Self {
         for name in Self::NAMES {
-            let kept = settings.0.get(&stand_in(name)).filter(|value| !value.is_empty());
-            kept.or(settings.0.get(name)).into_iter().for_each(|value| self.set(name, value));
+            let kept = settings.values.get(&stand_in(name)).filter(|value| !value.is_empty());
+            kept.or(settings.values.get(name)).into_iter().for_each(|value| self.set(name, value));
         }
         self
     }

@@ -66,6 +66,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_routine(p pg_proc) RETURNS json LANGU
         'row_type', (SELECT typname FROM pg_type WHERE oid = p.proargtypes[0] AND typtype = 'c'),
         'is_sql', p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql', 'plpgsql')),
         'search_path', (SELECT option_value FROM pg_options_to_table(p.proconfig) WHERE option_name = 'search_path'),
+        'custom_settings', ARRAY(SELECT lower(option_name) FROM pg_options_to_table(p.proconfig) WHERE option_name ~ '[.]'),
         'rule', (SELECT argument FROM keyway.function_rule r JOIN pg_namespace n ON n.nspname = r.schema_name
                  WHERE n.oid = p.pronamespace AND r.function_name = p.proname))
     FROM keyway.passed_arguments(p) a

@@ -22,6 +22,11 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
             SELECT jsonb_object_agg(name, value ORDER BY rank), coalesce(array_agg(DISTINCT name) FILTER (WHERE rank > 0), '{}') FROM (
                 SELECT name, value, 0 FROM server WHERE value IS NOT NULL AND changes_answers
                 UNION ALL
+                -- Only a new connection takes on those that are left out below, and a change here has the pools open new ones.
+                SELECT 'keyway.defaults', hashtext(string_agg(setconfig::text, ' ' ORDER BY setdatabase, setrole))::text, 0 FROM pg_db_role_setting
+                WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())) AND setrole IN (0, r.oid)
+                HAVING count(*) > 0
+                UNION ALL
                 SELECT name, substr(entry, strpos(entry, '=') + 1), 1 + (setdatabase <> 0)::int + 2 * (setrole <> 0)::int
                 FROM pg_db_role_setting, unnest(setconfig) entry, lower(split_part(entry, '=', 1)) name
                 WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())) AND setrole IN (0, r.oid)

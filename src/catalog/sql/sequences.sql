@@ -189,6 +189,37 @@ BEGIN
     EXECUTE format('ALTER SEQUENCE %s OWNER TO %s', target, (SELECT relowner::regrole FROM pg_class WHERE oid = target));
 END $$;
 
+-- On home, before a client's transaction interleaves these. Each skips up to a million values in its present file, to
+-- which a rollback returns, and goes on where it was in a new one. The transaction may draw only those values. One that
+-- it has made or altered has a new file already, whose draws Postgres would take back too.
+CREATE OR REPLACE FUNCTION keyway.reserve_values(names text[]) RETURNS TABLE (name text, least_value bigint, greatest_value bigint)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own pg_sequence;
+    here record;
+    last_skipped bigint;
+BEGIN
+    PERFORM set_config('keyway.interleaving', names::text, true);
+    FOR own IN
+        SELECT q.* FROM pg_sequence q JOIN keyway.sequence ON relation = seqrelid AND NOT interleaved
+        WHERE relation::text = ANY (names) AND seqrelid NOT IN (
+            SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode ~ '^(ShareRow|Access)Exclusive')
+        ORDER BY seqrelid
+    LOOP
+        PERFORM keyway.lock_sequence(own.seqrelid);
+        SELECT * INTO here FROM keyway.read_sequence(own.seqrelid, own.seqincrement);
+        last_skipped := here.last;
+        IF has_sequence_privilege(keyway.caller(), own.seqrelid, 'USAGE, UPDATE') THEN
+            last_skipped := setval(own.seqrelid, (here.last + own.seqincrement * least(1000000,
+                div(CASE WHEN own.seqincrement > 0 THEN own.seqmax ELSE own.seqmin END - here.last, own.seqincrement * 2.0)))::bigint);
+        END IF;
+        PERFORM keyway.set_increment(own.seqrelid, own.seqincrement, own.seqcycle);
+        PERFORM setval(own.seqrelid, here.last::bigint, here.called);
+        RETURN QUERY SELECT own.seqrelid::regclass::text, CASE WHEN own.seqincrement > 0 THEN own.seqmin ELSE last_skipped END,
+                            CASE WHEN own.seqincrement > 0 THEN last_skipped ELSE own.seqmax END;
+    END LOOP;
+END $$;
+
 -- Returns where the sequence stood, which is beyond all that it gave while it was out of line.
 CREATE OR REPLACE FUNCTION keyway.align_sequence(state keyway.sequence, bound numeric) RETURNS numeric
 LANGUAGE plpgsql AS $$

@@ -22,16 +22,16 @@ fn is_native(name: &str) -> bool {
 }
 
 fn converted(settings: &Settings) -> Option<&String> {
-    settings.0.get(KEPT_AS).filter(|name| known_charset(name).is_some())
+    settings.values.get(KEPT_AS).filter(|name| known_charset(name).is_some())
 }
 
 impl Executor {
     pub(super) async fn adopt_login_encoding(&mut self) -> Result<()> {
-        let Some(given) = self.login_settings.0.get(NAME).filter(|name| !is_native(name)).cloned() else {
+        let Some(given) = self.login_settings.values.get(NAME).filter(|name| !is_native(name)).cloned() else {
             return Ok(());
         };
         let mut settings = Settings::clone(&self.login_settings);
-        settings.0.remove(NAME);
+        settings.values.remove(NAME);
         self.txn.settings = Arc::new(settings.clone());
         let machine = self.join_somewhere(&self.worker.cluster.catalog.snapshot()).await?;
         let sql = "SELECT pg_catalog.pg_encoding_to_char(pg_catalog.pg_char_to_encoding($1))";
@@ -41,7 +41,7 @@ impl Executor {
             Error::new(code::INVALID_PARAMETER, format!("invalid value for parameter \"{NAME}\": \"{given}\""))
         })?;
         load_charset(name, &self.worker.cluster.catalog).await?;
-        settings.0.insert(KEPT_AS.to_owned(), name.to_owned());
+        settings.values.insert(KEPT_AS.to_owned(), name.to_owned());
         self.login_settings = Arc::new(settings);
         self.txn.settings = Arc::clone(&self.login_settings);
         Ok(())

@@ -3,7 +3,7 @@
 mod nextvals;
 mod scan;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use self::nextvals::Nextvals;
@@ -135,6 +135,8 @@ pub struct Conduct {
     pub settings: BTreeMap<String, bool>,
     /// Set if it may change one whose name is worked out at run time, to the same.
     pub sets_unnamed: Option<bool>,
+    /// The custom settings that it defines where no footprint shows that: in a function's SET clause, or unnamed.
+    pub custom: BTreeSet<String>,
     pub catches_duplicates: bool,
     /// The families of the sharded tables that point to reference rows which it locks FOR UPDATE, on home alone.
     pub unguarded: Vec<u32>,
@@ -172,6 +174,7 @@ impl Conduct {
     }
 
     fn add(&mut self, other: &Self) {
+        self.custom.extend(other.custom.iter().cloned());
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;
         self.may_read_any = self.may_read_any.take().or_else(|| other.may_read_any.clone());

@@ -335,6 +335,7 @@ impl<'a> Scan<'a> {
         }
         let (effects, name) = (&mut self.effects, function.name.as_str());
         effects.volatile |= function.volatile;
+        effects.conduct.custom.extend(function.routine.custom_settings.iter().cloned());
         effects.may_act |= may_act(function);
         effects.may_lock |= function.volatile && function.schema != "pg_catalog";
         if let Some(unread) = function.unread {

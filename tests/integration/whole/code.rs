@@ -164,8 +164,7 @@ async fn a_functions_setting_holds_on_every_machine_for_as_long_as_in_postgres()
             .both(&format!("CREATE FUNCTION {name}() RETURNS void LANGUAGE plpgsql AS $$ BEGIN {body}; END $$"))
             .await;
     }
-    let seen =
-        "SELECT nullif(current_setting('app.who', true), ''), to_timestamp(0), count(*) FROM items GROUP BY 1, 2";
+    let seen = "SELECT current_setting('app.who', true), to_timestamp(0), count(*) FROM items GROUP BY 1, 2";
     let calls = ["BEGIN", "SELECT briefly()", seen, "COMMIT", seen, "BEGIN", "SELECT lastingly()", "ROLLBACK", seen];
     assert_same(&cluster, &calls).await;
     assert_same(

@@ -79,3 +79,54 @@ async fn no_password_is_sent_in_clear() {
     let error = failure(&cluster.proxy().await, "TABLE items").await;
     assert!(error.message().contains("password in clear"), "{error:?}");
 }
+
+#[tokio::test]
+async fn a_new_session_has_a_new_default_that_only_a_superuser_may_set() {
+    let cluster = with_own_role().await;
+    let (login, shown) =
+        (cluster.proxy_login().user("clerk"), "SELECT DISTINCT current_setting('log_statement') FROM items");
+    run(&cluster.proxy().await, "GRANT SELECT ON items TO clerk").await;
+    assert_eq!(value(&login.connect().await, shown).await, "none");
+    run(&cluster.proxy().await, "ALTER ROLE clerk SET log_statement = ddl").await;
+    assert_eq!(value(&login.connect().await, shown).await, "ddl");
+}
+
+#[tokio::test]
+async fn a_custom_setting_exists_just_for_the_sessions_that_have_set_it() {
+    let cluster = with_items(Cluster::builder().one_connection()).await;
+    let functions = "CREATE FUNCTION clause() RETURNS int LANGUAGE sql SET app.x = 'on' AS 'SELECT 1';
+        CREATE FUNCTION body() RETURNS void LANGUAGE plpgsql AS $$ BEGIN SET LOCAL app.x = 'on'; END $$";
+    cluster.both(functions).await;
+    let seen =
+        "SELECT DISTINCT current_setting('app.x', true) IS NULL, current_setting('app.y', true) IS NULL FROM items";
+    for setting in [
+        "SET app.x = 1",
+        "BEGIN; SET LOCAL app.x = 1; ROLLBACK",
+        "BEGIN; SET LOCAL app.x = 1; SET LOCAL app.y = 1; SELECT FROM items; COMMIT",
+        "SELECT set_config('app.x', '1', true)",
+        "SELECT current_setting('app.x', true) IS NULL, set_config('app.x', '1', true)",
+        "SELECT clause()",
+        "SELECT body()",
+    ] {
+        assert_same(&cluster, &[setting, seen, "DISCARD ALL", seen]).await;
+        assert_same(&cluster, &["BEGIN", "SET LOCAL app.y = 1", seen, "COMMIT", seen]).await;
+        assert_same(&cluster, &["BEGIN", "SET LOCAL work_mem = '5MB'", "CREATE TEMP TABLE own ()", seen]).await;
+        assert_same(&cluster, &[seen]).await;
+    }
+    assert_eq!(sqlstate(&cluster.proxy().await, "SHOW app.x").await, "42704");
+}
+
+#[tokio::test]
+async fn sessions_with_and_without_custom_settings_each_keep_their_connections() {
+    let cluster = with_items(Cluster::builder().setting("threads = 1")).await;
+    let (pid, mut backends) = ("SELECT pg_backend_pid() FROM items WHERE k = 1", std::collections::BTreeSet::new());
+    for _ in 0..10 {
+        for start in ["SET LOCAL app.a = 1; SET LOCAL app.b = 1", "SELECT set_config('app.c', '1', true)", ""] {
+            let client = cluster.proxy().await;
+            run(&client, &format!("BEGIN; {start}")).await;
+            backends.insert(value(&client, pid).await);
+            run(&client, "COMMIT").await;
+        }
+    }
+    assert!(backends.len() <= 4, "{backends:?}");
+}

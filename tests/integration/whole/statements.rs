@@ -166,3 +166,20 @@ async fn a_domains_value_keeps_its_type_between_steps() {
         .await;
     assert_same(&cluster, &["SELECT twice(amount) FROM (SELECT * FROM prices ORDER BY k LIMIT 2) p"]).await;
 }
+
+#[tokio::test]
+async fn a_finished_portal_runs_again_if_it_is_of_a_kind_that_gives_rows() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster.both("CREATE PROCEDURE gives(INOUT n int) LANGUAGE sql AS 'SELECT 1'").await;
+    cluster.both("CREATE PROCEDURE silent() LANGUAGE sql AS 'SELECT 1'").await;
+    for sql in ["CALL gives(1)", "CALL silent()", "EXECUTE reads", "EXECUTE writes", "CREATE TEMP TABLE t AS SELECT 1"]
+    {
+        let script = Script::queries([
+            "PREPARE reads AS UPDATE items SET n = 1 WHERE k = 1 RETURNING n",
+            "PREPARE writes AS UPDATE items SET n = 1 WHERE k = 1",
+            "BEGIN",
+        ]);
+        let script = script.parse("", sql, &[]).bind("p", "", &[]).execute("p", 0).execute("p", 0).sync();
+        cluster.same(script.query("ROLLBACK")).await;
+    }
+}

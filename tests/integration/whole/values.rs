@@ -306,6 +306,42 @@ async fn no_rollback_takes_back_the_first_draws_on_other_machines() {
 }
 
 #[tokio::test]
+async fn a_session_that_waits_for_a_first_draw_gets_no_value_of_its() {
+    let cluster = with_items(Cluster::builder()).await;
+    let (client, waiter, home) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(0).await);
+    run(&client, "CREATE SEQUENCE s").await;
+    run(&client, "BEGIN; SELECT nextval('s')").await;
+    let undone = rows(&client, "SELECT nextval('s') FROM items").await;
+    let (later, ()) = tokio::join!(rows(&waiter, "SELECT nextval('s') FROM generate_series(1, 100)"), async {
+        eventually(&home, "SELECT count(*) FROM pg_locks WHERE relation = 's'::regclass AND NOT granted", "1").await;
+        run(&client, "ROLLBACK").await;
+    });
+    assert!(later.iter().all(|value| !undone.contains(value)), "{undone:?}, then {later:?}");
+}
+
+#[tokio::test]
+async fn first_draws_that_a_transaction_cant_make_safely_are_refused_once() {
+    let cluster = with_items(Cluster::builder()).await;
+    let (client, other) = (cluster.proxy().await, cluster.proxy().await);
+    run(&client, "CREATE SEQUENCE small MAXVALUE 1000; CREATE SEQUENCE s").await;
+    let many = "BEGIN; SELECT nextval('small'); SELECT nextval('small') FROM items, generate_series(1, 10) WHERE k = 1 OR n < 15";
+    assert_refused(&client, &many.replace("10)", "45)"), "would repeat so many values").await;
+    run(&client, &format!("ROLLBACK; {}; COMMIT", many.replace("10)", "1)"))).await;
+
+    for own in [&client, &other] {
+        run(own, "BEGIN; SELECT nextval('s')").await;
+    }
+    let draw = async |own: &Client| {
+        let outcome = own.batch_execute("SELECT nextval('s') FROM items").await;
+        run(own, "COMMIT").await;
+        outcome.err().and_then(|error| error.code().map(|code| code.code().to_owned()))
+    };
+    let mut outcomes = <[_; 2]>::from(tokio::join!(draw(&client), draw(&other)));
+    outcomes.sort();
+    assert_eq!(outcomes, [None, Some("0A000".to_owned())]);
+}
+
+#[tokio::test]
 async fn a_draw_interleaves_just_the_sequence_that_it_names() {
     let (cluster, [_, b, ..]) = with_notes().await;
     cluster

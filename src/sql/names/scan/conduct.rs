@@ -102,6 +102,7 @@ impl Scan<'_> {
 
     fn note_setting(&mut self, name: Option<String>, is_local: bool) {
         let conduct = &mut self.effects.conduct;
+        conduct.custom.extend(name.is_none().then(|| "*.*".to_owned()));
         *match name {
             Some(name) => conduct.settings.entry(name).or_default(),
             None => conduct.sets_unnamed.get_or_insert_default(),
