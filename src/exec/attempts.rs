@@ -4,17 +4,13 @@
 //! queued them. So when it waits on one machine, it *gives way*: it undoes its work on all, and tries again with
 //! more patience. A write also starts over if its snapshots didn't agree, or if a row that it wanted changed its key.
 
-mod watch;
-
-use std::collections::BTreeSet;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::future::try_join_all;
 use tokio::time::sleep;
 
-pub(super) use self::watch::Watched;
 use super::Executor;
 use crate::backend::duration;
 use crate::error::{Error, Result, code, field};
@@ -26,8 +22,8 @@ use crate::wire::tag;
 
 /// The constraints that errors name, by which `with_attempts` knows them. The catalog raises the second too.
 const TORN: &str = "keyway_snapshot";
-const KEY_CHANGE: &str = "keyway_key_change";
-const GAVE_WAY: &str = "keyway_gave_way";
+pub const KEY_CHANGE: &str = "keyway_key_change";
+pub const GAVE_WAY: &str = "keyway_gave_way";
 
 const FIRST_PATIENCE: Duration = Duration::from_millis(8);
 /// A statement on rows gives way by itself only so often, and only while that costs little. Then it waits where it
@@ -44,37 +40,37 @@ const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 /// What a statement may wait for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Locks {
+pub enum Locks {
     Rows,
     Tables,
 }
 
-pub(super) struct Attempt {
-    locks: Locks,
+pub struct Attempt {
+    pub locks: Locks,
     /// Its transaction held no lock before it, so no deadlock through it is a true one.
-    is_first: bool,
+    pub is_first: bool,
     /// Of the current try.
-    began: Instant,
-    locked_on: MachineSet,
+    pub began: Instant,
+    pub locked_on: MachineSet,
     /// Earlier tries that gave way, those among the last in a row that the detector ended, and those that missed a row.
-    gave_way: u32,
-    yields: u32,
+    pub gave_way: u32,
+    pub yields: u32,
     pub misses: u32,
     /// The candidates that SKIP LOCKED must pass over, since a copy of theirs was locked.
     pub skipped: HashSet<Bytes>,
-    tries: Tries,
+    pub tries: Tries,
     /// When the session's `lock_timeout` runs out, counted over all tries.
-    lock_deadline: Option<Instant>,
+    pub lock_deadline: Option<Instant>,
     /// The bodies of the current try's notices.
-    notices: Vec<Bytes>,
-    notice_bytes: usize,
+    pub notices: Vec<Bytes>,
+    pub notice_bytes: usize,
 }
 
-pub(super) fn no_mark() -> Error {
+pub fn no_mark() -> Error {
     Error::internal("a machine gave no mark")
 }
 
-pub(super) fn missed_row() -> Error {
+pub fn missed_row() -> Error {
     Error::new(
         code::SERIALIZATION_FAILURE,
         "could not serialize access due to a concurrent update of rows on several machines",
@@ -85,7 +81,7 @@ pub(super) fn missed_row() -> Error {
 
 impl Attempt {
     /// How long it may wait on the machine of this rank before it gives way, after working for so long.
-    fn patience(&self, rank: usize, worked: Duration) -> Option<Duration> {
+    pub fn patience(&self, rank: usize, worked: Duration) -> Option<Duration> {
         match self.locks {
             _ if pause::is_off("giving-way") => None,
             // Whoever has got further waits longer, so that of two in a ring only one gives way.
@@ -95,7 +91,7 @@ impl Attempt {
         }
     }
 
-    fn may_yield(&self) -> bool {
+    pub fn may_yield(&self) -> bool {
         (self.is_first || self.yields < MAX_YIELDS) && !pause::is_off("giving-way")
     }
 
@@ -105,19 +101,19 @@ impl Attempt {
 }
 
 impl Executor {
-    pub(super) fn tries(&self) -> Tries {
+    pub fn tries(&self) -> Tries {
         self.running.attempt.as_ref().map_or_else(|| Tries::new(self.patience()), |attempt| attempt.tries)
     }
 
     /// The error that has a write start over because its snapshots didn't agree.
-    pub(super) fn start_over_with(&mut self, tries: Tries) -> Error {
+    pub fn start_over_with(&mut self, tries: Tries) -> Error {
         self.running.attempt.iter_mut().for_each(|attempt| attempt.tries = tries);
         Error::new(code::SERIALIZATION_FAILURE, "could not take one snapshot of several machines")
             .with(field::CONSTRAINT, TORN)
     }
 
     /// A notice of a try that is undone would come again.
-    pub(super) fn pass_notice(&mut self, body: Bytes) {
+    pub fn pass_notice(&mut self, body: Bytes) {
         let Some(attempt) = &mut self.running.attempt else { return self.client.send(tag::NOTICE_RESPONSE, &body) };
         attempt.notice_bytes += body.len();
         attempt.notices.push(Bytes::copy_from_slice(&body));
@@ -126,7 +122,7 @@ impl Executor {
         }
     }
 
-    pub(super) fn release_notices(&mut self) {
+    pub fn release_notices(&mut self) {
         if let Some(attempt) = &mut self.running.attempt {
             attempt.notices.drain(..).for_each(|body| self.client.send(tag::NOTICE_RESPONSE, &body));
             attempt.notice_bytes = 0;
@@ -135,7 +131,7 @@ impl Executor {
 
     /// Runs `work`, which must give the client nothing that it couldn't give twice, until it needn't start over.
     /// `is_first` says that the transaction has neither written nor locked anything yet.
-    pub(super) async fn with_attempts<T>(
+    pub async fn with_attempts<T>(
         &mut self,
         locks: Locks,
         is_first: bool,
@@ -217,7 +213,7 @@ impl Executor {
         Ok(())
     }
 
-    pub(super) async fn rest_for(&mut self, time: Duration) -> Result<()> {
+    pub async fn rest_for(&mut self, time: Duration) -> Result<()> {
         let resting = async {
             sleep(time).await;
             Ok(())
@@ -254,7 +250,7 @@ impl Executor {
     }
 
     /// Before a statement that could hold a table on one machine while it waits for it on another.
-    pub(super) async fn queue_behind_ddl(&mut self, route: &Route) -> Result<()> {
+    pub async fn queue_behind_ddl(&mut self, route: &Route) -> Result<()> {
         let (catalog, began) = (std::sync::Arc::clone(&self.worker.cluster.catalog), Instant::now());
         let is_new = |family| !self.changes.tables.contains(&family);
         let new: Vec<&str> =

@@ -4,13 +4,15 @@
 //! It takes the steps that `execute` would. But each query's code has left the processor's cache by the next,
 //! so its cost is in how much code it passes through, and this passes by all that waits or is rare.
 
+use std::hash::Hash;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use quick_cache::Equivalent;
 
+use super::Executor;
+use super::context::Context;
 use super::statement::{Call, Fetch, Needs, Outcome, Routed, Statement};
-use super::{Context, Executor};
 use crate::activity::KeyName;
 use crate::cold::cold;
 use crate::error::Result;
@@ -34,9 +36,9 @@ impl Equivalent<(u64, Box<[u8]>)> for TextIn<'_> {
 
 /// An autocommit query that has been routed and has entered.
 pub struct Autocommit {
-    pub(super) context: Rc<Context>,
+    pub context: Rc<Context>,
     plan: Rc<(Route, Needs)>,
-    pub(super) machine: MachineId,
+    pub machine: MachineId,
     key: Option<KeyName>,
 }
 
@@ -50,7 +52,7 @@ pub struct Query {
 }
 
 impl Query {
-    pub(super) fn call(&self) -> Call<'_> {
+    pub fn call(&self) -> Call<'_> {
         let (statement, arguments) = (&*self.statement, self.arguments.as_ref());
         Call { statement, arguments, describe: self.describe, fetch: Fetch::All, last: true }
     }
@@ -138,7 +140,7 @@ impl Executor {
     }
 
     /// False if that would take a wait.
-    pub(super) fn enlist_at_once(&mut self, autocommit: &Autocommit) -> bool {
+    pub fn enlist_at_once(&mut self, autocommit: &Autocommit) -> bool {
         let has_joined = self.txn.join_at_once(autocommit.machine, &autocommit.context.snapshot);
         if has_joined {
             self.note_enlisted(MachineSet::only(autocommit.machine), autocommit.plan.0.access);
@@ -146,7 +148,7 @@ impl Executor {
         has_joined
     }
 
-    pub(super) async fn enlist_autocommit(&mut self, autocommit: &Autocommit) -> Result<()> {
+    pub async fn enlist_autocommit(&mut self, autocommit: &Autocommit) -> Result<()> {
         self.enlist_without_waiting(MachineSet::only(autocommit.machine), autocommit.plan.0.access, &autocommit.context)
             .await
     }

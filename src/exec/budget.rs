@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::Worker;
+use super::worker::Worker;
 use crate::error::{Error, Result, code};
 
 /// Taken from the shared count in lumps, so that a row costs no atomic operation.
 const LUMP: usize = 64 * 1024;
 /// What holding a row costs besides its bytes.
-pub(super) const ROW_OVERHEAD: usize = 40;
+pub const ROW_OVERHEAD: usize = 40;
 
 /// One statement's share, given back when it is dropped.
-pub(super) struct Budget {
+pub struct Budget {
     all: Arc<AtomicUsize>,
     used: usize,
     taken: usize,

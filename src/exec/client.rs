@@ -1,9 +1,6 @@
 //! The client's end of a statement: its replies, and its ways of interrupting.
 
-mod charsets;
-mod edge;
-mod inbound;
-mod outbound;
+pub mod edge;
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -17,7 +14,6 @@ use futures::task::AtomicWaker;
 use pgwire::tokio::server::MaybeTls;
 use tokio_util::either::Either;
 
-pub(super) use self::charsets::{known_charset, load_charset};
 use self::edge::Edge;
 use super::presence::{Doing, Order, Presence};
 use crate::error::{Error, Result, code};
@@ -34,7 +30,7 @@ const HIGH_WATER: usize = 64 * 1024;
 const READ_AHEAD: usize = 16 * 1024;
 
 /// pgwire sets up TLS on a socket of its own kind, whose writes are therefore not batched.
-type Stream = Either<Socket, MaybeTls>;
+pub type ClientSocket = Either<Socket, MaybeTls>;
 
 /// Set by a cancel request. The session itself acts on it, while it still holds the connections, so
 /// a late one can't reach another client's statement.
@@ -50,12 +46,12 @@ impl CancelSignal {
         self.waker.wake();
     }
 
-    pub(super) fn take(&self) -> bool {
+    pub fn take(&self) -> bool {
         self.raised.load(Ordering::Acquire) && self.raised.swap(false, Ordering::AcqRel)
     }
 
     /// Ready once for each request.
-    pub(super) fn poll(&self, cx: &Context<'_>) -> Poll<()> {
+    pub fn poll(&self, cx: &Context<'_>) -> Poll<()> {
         self.waker.register(cx.waker());
         if self.take() { Poll::Ready(()) } else { Poll::Pending }
     }
@@ -81,25 +77,25 @@ impl From<Interrupt> for Error {
 
 pub struct Client {
     pub link: Edge,
-    pub(super) signal: Arc<CancelSignal>,
+    pub signal: Arc<CancelSignal>,
     /// Replies held back until a machine has accepted the statement, in this order.
     pub owes_parse: bool,
     pub owes_bind: bool,
     owed_description: BytesMut,
     /// Set while rows go out as the data of a COPY.
-    pub(super) copy_encoder: Option<Box<Encoder>>,
+    pub copy_encoder: Option<Box<Encoder>>,
     /// Set while a MOVE passes over rows.
     pub skips_rows: bool,
     /// The Sync after the running statement has been read, and is yet to be answered.
     pub took_sync: bool,
     /// The encoding that the current transaction has set.
-    pub(super) new_encoding: Option<String>,
+    pub new_encoding: Option<String>,
     /// It has sent all that it will.
     ended: bool,
 }
 
 impl Client {
-    pub fn new(link: Link<Stream>, signal: Arc<CancelSignal>, presence: Rc<Presence>) -> Self {
+    pub fn new(link: Link<ClientSocket>, signal: Arc<CancelSignal>, presence: Rc<Presence>) -> Self {
         let owed_description = BytesMut::new();
         Self {
             link: Edge::new(link, presence),
@@ -154,7 +150,7 @@ impl Client {
     }
 
     /// Sends a row, or as many of its first columns as `shown` says.
-    pub(super) fn row(&mut self, body: &[u8], shown: Option<usize>) {
+    pub fn row(&mut self, body: &[u8], shown: Option<usize>) {
         match (&self.copy_encoder, shown) {
             _ if self.skips_rows => {}
             (None, None) => self.send(tag::DATA_ROW, body),
@@ -177,7 +173,7 @@ impl Client {
     }
 
     /// For use while waiting on something else. Also sends what has been written so far.
-    pub(super) fn poll_interrupt(&mut self, cx: &mut Context<'_>) -> Poll<Interrupt> {
+    pub fn poll_interrupt(&mut self, cx: &mut Context<'_>) -> Poll<Interrupt> {
         if self.signal.poll(cx).is_ready() {
             return Poll::Ready(Interrupt::Cancel);
         }
@@ -198,7 +194,7 @@ impl Client {
     }
 
     /// Runs a future that may be dropped at any point, unless the client interrupts.
-    pub(super) async fn unless_interrupted<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn unless_interrupted<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
             Poll::Pending => self.poll_interrupt(cx).map(|interrupt| Err(interrupt.into())),
@@ -217,7 +213,7 @@ impl Client {
     }
 
     /// Reads more of a request, having sent all that was written. Gives false at the end of the stream.
-    pub(super) fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+    pub fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
         let more = self.poll_any(cx);
         if more.is_pending() {
             self.note_unread();

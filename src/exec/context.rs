@@ -1,19 +1,19 @@
 //! All that a plan depends on besides the statement.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
 
 use super::Executor;
-use super::settings::{CONSISTENT_READS, FAN_OUT, REPLICA_READS, switch};
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::catalog::Snapshot;
 use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::placement::schema::Relation;
 use crate::placement::{HOME, MachineId, MachineSet};
+use crate::session::settings::{CONSISTENT_READS, FAN_OUT, REPLICA_READS, switch};
 use crate::sql::command::Level;
 use crate::sql::names::Names;
 
@@ -38,7 +38,7 @@ const ENVIRONMENT: &str = "SELECT pg_catalog.json_build_object(\
 
 /// What sessions must have in common to share a context.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) struct ContextKey {
+pub struct ContextKey {
     role: String,
     /// The user's own, for the settings of those names.
     switches: [bool; 3],
@@ -99,12 +99,12 @@ impl Context {
     }
 }
 
-pub(super) fn has_standard_strings(reported: &Reported) -> bool {
+pub fn has_standard_strings(reported: &Reported) -> bool {
     reported.get("standard_conforming_strings").is_none_or(|value| value == "on")
 }
 
 impl Executor {
-    pub(super) async fn context(&mut self) -> Result<Rc<Context>> {
+    pub async fn context(&mut self) -> Result<Rc<Context>> {
         let version = self.worker.cluster.catalog.version();
         if let Some(context) = self.context.as_ref().filter(|context| context.version == version) {
             return Ok(Rc::clone(context));
@@ -187,7 +187,7 @@ impl Executor {
         self.worker.contexts.insert(key, context, size)
     }
 
-    pub(super) fn is_current(&self, context: &Context) -> bool {
+    pub fn is_current(&self, context: &Context) -> bool {
         context.version == self.worker.cluster.catalog.version()
     }
 

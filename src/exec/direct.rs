@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::context::Context;
 use super::statement::{Call, Description, Fetch, Outcome, Statement};
 use super::stream::Cursor;
-use super::{Context, Executor, oids};
+use super::{Executor, oids};
 use crate::activity::Strategy;
 use crate::backend::{Conn, StatementKey};
 use crate::catalog::Snapshot;
@@ -19,7 +20,7 @@ use crate::wire::response::{self, Field, Tag};
 use crate::wire::{oid, put_body, split_frame, tag};
 
 /// Adds the call to the connection's request, in the extended protocol.
-pub(super) fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u8], context: &Context) {
+pub fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u8], context: &Context) {
     let (statement, snapshot, fetch) = (call.statement, &*context.snapshot, call.fetch);
     let description = statement.described();
     let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
@@ -63,7 +64,7 @@ fn translated_columns(call: Call<'_>, machine: MachineId, snapshot: &Snapshot) -
 }
 
 /// One machine's replies on their way to the client.
-pub(super) struct Relay<'a> {
+pub struct Relay<'a> {
     machine: MachineId,
     columns: &'a mut oids::Columns,
     formats: Formats<'a>,
@@ -139,7 +140,7 @@ impl<'a> Relay<'a> {
 
 impl Executor {
     /// Runs the call on a machine that has joined.
-    pub(super) async fn direct(&mut self, call: Call<'_>, machine: MachineId, context: &Context) -> Result<Outcome> {
+    pub async fn direct(&mut self, call: Call<'_>, machine: MachineId, context: &Context) -> Result<Outcome> {
         self.runs_as(Strategy::Direct);
         let portal = self.portal_for(call);
         match call.arguments {
@@ -164,7 +165,7 @@ impl Executor {
     }
 
     /// A name for the machines' portal. It needs one only if it may outlive the next statement.
-    pub(super) fn portal_for(&mut self, call: Call<'_>) -> Vec<u8> {
+    pub fn portal_for(&mut self, call: Call<'_>) -> Vec<u8> {
         if call.fetch == Fetch::All || self.txn.state() == State::Idle {
             return Vec::new();
         }
@@ -173,7 +174,7 @@ impl Executor {
     }
 
     /// Sends the client's statement and arguments as one request of the extended protocol.
-    pub(super) fn send_as_written(
+    pub fn send_as_written(
         &mut self,
         call: Call<'_>,
         machine: MachineId,
@@ -188,7 +189,7 @@ impl Executor {
     }
 
     /// Passes on the whole result of a call that another session has sent.
-    pub(super) fn relay_result(
+    pub fn relay_result(
         &mut self,
         result: &Bytes,
         call: Call<'_>,
@@ -203,7 +204,7 @@ impl Executor {
     }
 
     /// Passes on a machine's replies up to its ReadyForQuery. Gives `None` if the portal has more rows.
-    pub(super) async fn relay(&mut self, mut relay: Relay<'_>) -> Result<Option<Outcome>> {
+    pub async fn relay(&mut self, mut relay: Relay<'_>) -> Result<Option<Outcome>> {
         let machine = relay.machine;
         loop {
             let frame = match self.next(MachineSet::only(machine)).await {
@@ -236,7 +237,7 @@ impl Executor {
     }
 
     /// Passes on a RowDescription, and notes the columns whose values will need translating.
-    pub(super) fn relay_description(
+    pub fn relay_description(
         &mut self,
         body: &[u8],
         machine: MachineId,

@@ -8,48 +8,22 @@
 mod attempts;
 mod autocommit;
 mod budget;
-mod buffered;
-mod chosen;
 mod client;
-mod command;
-mod consistent;
 mod context;
-mod copy_in;
-mod copy_out;
-mod cursors;
-mod ddl;
+mod copy;
 mod direct;
-mod explain;
-mod fetch;
-mod idle;
-mod indexes;
-mod interleave;
-mod launch;
-mod listen;
-mod machines;
-mod named;
-mod observe;
-mod oids;
+mod effects;
+pub mod oids;
 mod pinning;
 mod placement;
-mod prepare;
 mod presence;
-mod propagate;
+mod query;
 mod quota;
-mod read_batch;
-mod record;
-mod render;
 mod rising;
-mod sequences;
-mod settings;
-mod spread;
-mod stand_ins;
+mod run;
 mod statement;
-mod steps;
 mod stream;
-mod supplied;
-mod timeouts;
-mod upkeep;
+mod utility;
 mod worker;
 
 use std::cell::{OnceCell, RefCell};
@@ -58,16 +32,28 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use autocommit::{Autocommit, Query};
-pub use client::{CancelSignal, Client};
-use context::Context;
-pub use presence::{Order, Presence};
-pub use statement::{Call, Fetch, Outcome, Statement};
-use statement::{Job, Needs, Routed};
-pub use stream::Cursor;
-pub use upkeep::WorkerReport;
-pub use worker::{Cluster, Worker};
+use statement::{Needs, Routed};
 
+use self::attempts::Attempt;
+pub use self::autocommit::{Autocommit, Query};
+pub use self::client::edge::{Errand, Fault, Show, Stage, Transcoder};
+pub use self::client::{CancelSignal, Client, ClientSocket};
+pub use self::context::Context;
+use self::context::has_standard_strings;
+use self::effects::observe::Observation;
+pub use self::effects::observe::check_arguments;
+pub use self::presence::{Order, Presence};
+pub use self::query::render::Column;
+use self::quota::Turn;
+use self::run::draws::Sequences;
+pub use self::run::draws::with_literals;
+pub use self::run::output::{Buffered, arguments};
+pub use self::statement::{Call, Description, Fetch, Job, Outcome, Statement};
+pub use self::stream::{Cursor, Source, Stream};
+pub use self::utility::temporary::check_temporary;
+use self::worker::record::{count_error, key_of};
+pub use self::worker::upkeep::WorkerReport;
+pub use self::worker::{Cluster, Worker};
 use crate::activity::Strategy;
 use crate::backend::{Reported, Settings};
 use crate::catalog::{Footprint, Role};
@@ -76,68 +62,74 @@ use crate::config::User;
 use crate::error::{Error, Result, code, field};
 use crate::placement::{HOME, MachineId, MachineSet, ShardMap};
 use crate::plan::{self, Access};
+use crate::session::command::several_commands;
+use crate::session::cursors::SqlCursor;
+use crate::session::listen::Listening;
+use crate::session::prepared::Statements;
+use crate::session::settings::CONSISTENT_READS;
+use crate::session::settings::timeouts::{Changed, Clock};
 use crate::sql::command::{Level, is_query};
 use crate::sql::text::Text;
 use crate::txn::{State, Transaction};
 use crate::wire::request::Arguments;
 
 /// A query that takes longer is not run before its snapshots are known to agree.
-const SLOW_QUERY: Duration = Duration::from_millis(100);
+pub const SLOW_QUERY: Duration = Duration::from_millis(100);
 
 pub struct Executor {
     pub worker: Rc<Worker>,
     pub client: Client,
     pub txn: Transaction,
-    user: Arc<User>,
+    pub user: Arc<User>,
     /// What RESET returns to.
-    login_settings: Arc<Settings>,
+    pub login_settings: Arc<Settings>,
     /// Those that `login_settings` are on top of.
-    role_defaults: Option<Arc<Role>>,
+    pub role_defaults: Option<Arc<Role>>,
     /// The reported settings as the client knows them.
-    parameter_status: Arc<Reported>,
-    context: Option<Rc<Context>>,
-    changes: Changes,
-    footprint: Rc<RefCell<Footprint>>,
-    sequences: sequences::Sequences,
-    pub statements: named::Statements,
-    cursors: HashMap<String, cursors::SqlCursor>,
-    listening: Option<Box<listen::Listening>>,
-    pub clock: timeouts::Clock,
-    running: StatementRun,
+    pub parameter_status: Arc<Reported>,
+    pub context: Option<Rc<Context>>,
+    pub changes: Changes,
+    pub footprint: Rc<RefCell<Footprint>>,
+    pub sequences: Sequences,
+    pub statements: Statements,
+    pub cursors: HashMap<String, SqlCursor>,
+    pub listening: Option<Box<Listening>>,
+    pub clock: Clock,
+    pub running: StatementRun,
     /// Its connection to home has loaded a library, which can't be undone.
-    has_loaded: bool,
-    portals_opened: u64,
+    pub has_loaded: bool,
+    pub portals_opened: u64,
     /// Changes to `parameter_status` that the client has yet to be sent.
-    owed_status: Vec<(String, String)>,
+    pub owed_status: Vec<(String, String)>,
     /// Why the session can't go on.
-    fatal: Option<Error>,
+    pub fatal: Option<Error>,
     /// That of the running statement, once it is known.
-    strategy: Option<Strategy>,
-    turn: Option<Box<quota::Turn>>,
+    pub strategy: Option<Strategy>,
+    pub turn: Option<Box<Turn>>,
     /// When `user` was read.
-    config_generation: u32,
+    pub config_generation: u32,
     /// Left for the session, whose portals follow it.
     pub savepoint_end: Option<SavepointEnd>,
 }
 
 /// What the running statement has under way. An error drops it.
 #[derive(Default)]
-struct StatementRun {
+pub struct StatementRun {
     /// Set while its rows are not for the client.
-    buffered: Option<Box<buffered::Buffered>>,
+    pub buffered: Option<Box<Buffered>>,
     /// The client speaks the simple protocol, although its statement has been given parameters.
-    tag_awaits_commit: bool,
+    pub tag_awaits_commit: bool,
     /// Machines whose notices would repeat another's.
-    muted: MachineSet,
+    pub muted: MachineSet,
     /// Set if it may change a global index, to the machines that note what it does.
-    indexing: Option<MachineSet>,
+    pub indexing: Option<MachineSet>,
     /// The same if it may supply a unique value.
-    probing: Option<MachineSet>,
-    observation: Option<Box<observe::Observation>>,
+    pub probing: Option<MachineSet>,
+    pub observation: Option<Box<Observation>>,
     /// Set if it may start over.
-    attempt: Option<Box<attempts::Attempt>>,
+    pub attempt: Option<Box<Attempt>>,
     /// It may have called `setval`, which nothing undoes.
-    sets_sequence: bool,
+    pub sets_sequence: bool,
 }
 
 /// Each with the number of savepoints that are left.
@@ -149,36 +141,36 @@ pub enum SavepointEnd {
 
 /// What the current transaction has changed besides rows.
 #[derive(Default)]
-struct Changes {
-    schema: bool,
+pub struct Changes {
+    pub schema: bool,
     /// A context from before the latest change to the schema.
-    earlier: Option<Rc<Context>>,
+    pub earlier: Option<Rc<Context>>,
     /// Something that names are resolved by.
-    context: bool,
+    pub context: bool,
     /// It has opened a portal on a machine.
-    portals: bool,
+    pub portals: bool,
     /// The families of the tables that its queries have named.
-    tables: Vec<u32>,
+    pub tables: Vec<u32>,
     /// Those of the tables whose new rows its code's locks would have kept out on one server.
-    unguarded: Vec<u32>,
+    pub unguarded: Vec<u32>,
     /// Any setting, even for the transaction alone.
-    any_setting: bool,
+    pub any_setting: bool,
     /// What the client had been told before that.
-    parameter_status: Option<Arc<Reported>>,
+    pub parameter_status: Option<Arc<Reported>>,
     /// Settings that may outlast it, each with the machine that alone knows, if code has made it there.
-    settings: BTreeMap<String, Option<MachineId>>,
+    pub settings: BTreeMap<String, Option<MachineId>>,
     /// The timeouts that it has set.
-    timeouts: timeouts::Changed,
+    pub timeouts: Changed,
 }
 
-fn lost_session() -> Error {
+pub fn lost_session() -> Error {
     Error::new(
         code::CONNECTION_FAILURE,
         "the session's own connection to a machine was lost, with its temporary tables and locks",
     )
 }
 
-fn failed_transaction() -> Error {
+pub fn failed_transaction() -> Error {
     Error::new(
         code::FAILED_TRANSACTION,
         "current transaction is aborted, commands ignored until end of transaction block",
@@ -188,7 +180,7 @@ fn failed_transaction() -> Error {
 impl Executor {
     pub fn new(worker: Rc<Worker>, client: Client, user: Arc<User>, mut settings: Settings) -> Self {
         let default = if user.consistent_reads { "on" } else { "off" };
-        settings.values.entry(settings::CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
+        settings.values.entry(CONSISTENT_READS.to_owned()).or_insert_with(|| default.to_owned());
         let (cluster, login_settings) = (&worker.cluster, Arc::new(settings));
         let (catalog, deadlocks) = (Arc::clone(&cluster.catalog), Arc::clone(&cluster.deadlocks));
         let (gates, settings) = (Arc::clone(&cluster.gates), Arc::clone(&login_settings));
@@ -223,7 +215,7 @@ impl Executor {
     }
 
     pub fn standard_strings(&self) -> bool {
-        context::has_standard_strings(&self.parameter_status)
+        has_standard_strings(&self.parameter_status)
     }
 
     pub async fn execute(&mut self, call: Call<'_>) -> Result<Outcome> {
@@ -263,12 +255,12 @@ impl Executor {
     }
 
     /// After a statement that has succeeded.
-    fn end_statement(&mut self) {
+    pub fn end_statement(&mut self) {
         self.txn.note_seen(true);
         self.txn.release_statement();
     }
 
-    async fn run_query(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    pub async fn run_query(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         if self.needs_session(job.route, job.needs, machines) {
             return cold(|| self.run_for_session(job, machines)).await;
         }
@@ -280,7 +272,7 @@ impl Executor {
 
     /// For a statement that may read replicas, the time before which they must have every commit: the
     /// session's own, the catalog's, and all that are older than the bound on lag.
-    fn replicas_since(
+    pub fn replicas_since(
         &self,
         &Job { call, context, route, needs, .. }: &Job<'_>,
         machines: MachineSet,
@@ -294,7 +286,7 @@ impl Executor {
         oldest.into_iter().chain([self.txn.wrote_at, context.snapshot.read_at]).max()
     }
 
-    async fn run(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    pub async fn run(&mut self, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
         let Job { call, context, route, .. } = *job;
         // The commit makes sure that the session's locks are held until the write is decided.
         if self.txn.has_session_locks && route.access > Access::Reads && machines != MachineSet::only(HOME) {
@@ -308,7 +300,7 @@ impl Executor {
     }
 
     /// Routes a query and passes it, with its machines, to `run`.
-    async fn with_job<T>(
+    pub async fn with_job<T>(
         &mut self,
         call: Call<'_>,
         run: impl AsyncFnOnce(&mut Self, &Job<'_>, MachineSet) -> Result<T>,
@@ -334,7 +326,7 @@ impl Executor {
             }
             let values = statement.values(&literals, arguments, description.as_deref(), &context);
             if !std::mem::replace(&mut is_charged, true) {
-                cold(|| async { self.await_turn(record::key_of(route, &values).as_ref()).await }).await?;
+                cold(|| async { self.await_turn(key_of(route, &values).as_ref()).await }).await?;
             }
             let mut machines = route.machines(&values, &context.snapshot.map);
             if needs.hides_clock && reworded.get().is_none() && self.spans_clocks(machines) {
@@ -344,7 +336,7 @@ impl Executor {
                 }
             }
             if needs.question.is_some() && !context.snapshot.schema.free_sequences.is_empty() && !has_interleaved {
-                let nextvals = sequences::with_literals(&route.effects.conduct.nextvals, &values, context.names());
+                let nextvals = with_literals(&route.effects.conduct.nextvals, &values, context.names());
                 has_interleaved = cold(|| self.interleave_sequences(&nextvals, machines, &context)).await?;
                 if has_interleaved {
                     continue;
@@ -392,14 +384,14 @@ impl Executor {
         }
     }
 
-    fn route(&self, statement: &Statement, context: &Context) -> Result<Routed> {
+    pub fn route(&self, statement: &Statement, context: &Context) -> Result<Routed> {
         if let Some((_, routed)) = statement.routed.borrow().as_ref().filter(|(id, _)| *id == context.id) {
             return Ok(routed.clone());
         }
         let (sql, mut shape) = (&statement.sql, self.worker.shape.borrow_mut());
         shape.scan(context.id, sql, context.standard_strings);
         if shape.several {
-            return Err(command::several_commands());
+            return Err(several_commands());
         }
         let literals = shape.literals.iter().copied().collect();
         let agrees = |(position, text): &(usize, Box<str>)| sql[shape.literals[*position].range()] == *text.as_bytes();
@@ -417,7 +409,7 @@ impl Executor {
     }
 
     #[cold]
-    fn route_afresh(&self, sql: &[u8], key: &[u8], context: &Context) -> Result<Rc<(plan::Route, Needs)>> {
+    pub fn route_afresh(&self, sql: &[u8], key: &[u8], context: &Context) -> Result<Rc<(plan::Route, Needs)>> {
         let text = Text::from_bytes(sql, context.standard_strings)?;
         let route = plan::route(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
         let needs = Needs::of(&text, context.names(), &route);
@@ -427,7 +419,7 @@ impl Executor {
     }
 
     /// An invalid statement gets Postgres's own error, not a refusal.
-    async fn postgres_error_or(&mut self, refusal: Error, statement: &Statement) -> Error {
+    pub async fn postgres_error_or(&mut self, refusal: Error, statement: &Statement) -> Error {
         if refusal.code() != code::NOT_SUPPORTED {
             return refusal;
         }
@@ -435,7 +427,7 @@ impl Executor {
     }
 
     /// Joins the one machine in `machines`, or any if it is empty.
-    async fn enlist_one(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<MachineId> {
+    pub async fn enlist_one(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<MachineId> {
         let machine = match machines.first() {
             Some(machine) => machine,
             None => cold(|| self.join_any(context)).await?,
@@ -457,7 +449,7 @@ impl Executor {
     }
 
     /// The detector ends its victim's wait with a cancel.
-    fn blame_deadlock(&self, error: Error) -> Error {
+    pub fn blame_deadlock(&self, error: Error) -> Error {
         if error.code() != code::CANCELED || !self.txn.is_deadlock_victim() {
             return error;
         }
@@ -480,7 +472,7 @@ impl Executor {
         if self.txn.state() == State::Idle {
             error = self.txn.in_doubt(error);
         }
-        record::count_error(&error);
+        count_error(&error);
         self.client.forget_debts();
         self.sequences.end_statement();
         if let Some(observation) = self.end_observation() {

@@ -9,12 +9,12 @@ use crate::wire::nested::{self, Layout, Rewriter};
 use crate::wire::request::{Formats, Types, Value};
 use crate::wire::{oid, row};
 
-pub(super) fn on_machine(types: &[u32], machine: MachineId, snapshot: &Snapshot) -> Types {
+pub fn on_machine(types: &[u32], machine: MachineId, snapshot: &Snapshot) -> Types {
     types.iter().map(|&oid| snapshot.oid_on(machine, oid)).collect()
 }
 
 /// Of a type as home knows it.
-pub(super) fn layout(type_oid: u32, schema: &Schema) -> Layout {
+pub fn layout(type_oid: u32, schema: &Schema) -> Layout {
     match type_oid {
         oid::RECORD => Layout::Composite,
         oid::RECORD_ARRAY => Layout::Array,
@@ -98,7 +98,7 @@ impl Columns {
 }
 
 /// The parameter as the machine needs it, if that differs from what the client sent.
-pub(super) fn parameter(value: Value<'_>, type_oid: u32, machine: MachineId, snapshot: &Snapshot) -> Option<Vec<u8>> {
+pub fn parameter(value: Value<'_>, type_oid: u32, machine: MachineId, snapshot: &Snapshot) -> Option<Vec<u8>> {
     let bytes = value.bytes.filter(|_| value.binary && machine != HOME && holds_oids(type_oid, snapshot))?;
     Renumbering { snapshot, machine, to_home: false }.copy(bytes, type_oid).map(Vec::from)
 }

@@ -13,7 +13,7 @@ impl Executor {
 
     /// After code that may have changed settings. In session mode its changes last, so those that give
     /// names their meaning are read back at commit, as a SET's are.
-    pub(super) fn follow_names_in_session_mode(&mut self) {
+    pub fn follow_names_in_session_mode(&mut self) {
         if self.txn.is_in_session_mode() {
             self.changes.settings.extend(NAMING.map(|name| (name.to_owned(), None)));
             (self.changes.any_setting, self.changes.context, self.context) = (true, true, None);

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Context, Executor};
+use super::Executor;
+use super::context::Context;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineSet, ShardMap};
@@ -22,7 +23,7 @@ const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 
 impl Executor {
     /// Enters at once, if the context is current and no move concerns the transaction.
-    pub(super) fn enter_at_once(&mut self, context: &Context, machines: MachineSet) -> bool {
+    pub fn enter_at_once(&mut self, context: &Context, machines: MachineSet) -> bool {
         let moves = &context.snapshot.moves;
         moves.running.is_empty()
             && self.txn.joined_before(moves.last_flip).is_empty()
@@ -39,7 +40,7 @@ impl Executor {
 
     /// `owners` routes the statement's keys by any map. `strays` says that code of the user's may write
     /// other keys of the same machine. False means that the statement must be routed afresh.
-    pub(super) async fn enter(
+    pub async fn enter(
         &mut self,
         context: &Context,
         machines: MachineSet,
@@ -70,7 +71,7 @@ impl Executor {
     }
 
     /// For a statement on a table that is about to get another rule. False means that it must be routed afresh.
-    pub(super) async fn pass_table_hold(&mut self, context: &Context) -> Result<bool> {
+    pub async fn pass_table_hold(&mut self, context: &Context) -> Result<bool> {
         let (limit, is_awaited) =
             (self.worker.config().pool.wait_timeout, self.footprint.borrow().is_awaited(&context.snapshot.moves));
         if is_awaited {
@@ -88,7 +89,7 @@ impl Executor {
     }
 
     /// For a statement whose keys aren't known. Nor are its tables, so it waits while any is held.
-    pub(super) async fn enter_everywhere(&mut self) -> Result<Rc<Context>> {
+    pub async fn enter_everywhere(&mut self) -> Result<Rc<Context>> {
         loop {
             let context = self.context().await?;
             if context.snapshot.schema.has_held_table() && !self.pass_table_hold(&context).await? {
@@ -101,13 +102,13 @@ impl Executor {
     }
 
     /// Between statements.
-    pub(super) fn rest(&mut self) {
+    pub fn rest(&mut self) {
         self.footprint.borrow_mut().rest(self.txn.machines());
     }
 
     /// Whether a statement on several machines must leave out the rows that each doesn't own. An older
     /// transaction's snapshot may show some that have since been deleted.
-    pub(super) fn may_meet_foreign_rows(&self, context: &Context) -> bool {
+    pub fn may_meet_foreign_rows(&self, context: &Context) -> bool {
         !context.snapshot.moves.foreign.is_empty() || !self.txn.joined_before(context.snapshot.epoch).is_empty()
     }
 
@@ -163,7 +164,7 @@ impl Executor {
 
     /// Before DDL. A transaction that has done something may be what a move is waiting for, so it
     /// doesn't wait, and `learn_members` refuses it.
-    pub(super) async fn await_no_moves(&mut self) -> Result<()> {
+    pub async fn await_no_moves(&mut self) -> Result<()> {
         let mut has_said = false;
         while self.txn.used().is_empty() && !self.worker.cluster.catalog.snapshot().moves.running.is_empty() {
             let context = self.context().await?;
@@ -180,7 +181,7 @@ impl Executor {
     /// Whether machines have come or gone since the snapshot; if so, the catalog now has them. One that
     /// joins locks out DDL and writes to reference tables, so whoever has begun either learns of it
     /// here. `alone` takes DDL's lock, which also keeps moves from starting.
-    pub(super) async fn learn_members(&mut self, snapshot: &Snapshot, alone: bool) -> Result<bool> {
+    pub async fn learn_members(&mut self, snapshot: &Snapshot, alone: bool) -> Result<bool> {
         let reply = self.ask(HOME, &format!("SELECT keyway.members_epoch({alone})"), &[]).await?;
         let has_changed = reply.text(0, 0).and_then(|epoch| epoch.parse().ok()) > Some(snapshot.moves.members_epoch);
         if has_changed {

@@ -34,14 +34,14 @@ pub enum Order {
 pub struct Presence {
     pub doing: Cell<Doing>,
     /// The start of its latest statement.
-    pub(super) since: Cell<Instant>,
-    pub(super) shape: Cell<Option<Arc<Shape>>>,
+    pub since: Cell<Instant>,
+    pub shape: Cell<Option<Arc<Shape>>>,
     /// Since when the client has owed the rest of a request, and has taken none of its replies.
-    pub(super) unread_since: Cell<Option<Instant>>,
-    pub(super) unsent_since: Cell<Option<Instant>>,
+    pub unread_since: Cell<Option<Instant>>,
+    pub unsent_since: Cell<Option<Instant>>,
     order: Cell<Order>,
     /// Its user, and the name that its application gave.
-    pub(super) names: RefCell<[Box<str>; 2]>,
+    pub names: RefCell<[Box<str>; 2]>,
     address: SocketAddr,
     connected_at: Instant,
     task: Waker,
@@ -81,12 +81,12 @@ impl Presence {
         self.order.get()
     }
 
-    pub(super) fn give(&self, order: Order) {
+    pub fn give(&self, order: Order) {
         self.order.set(self.order.get().max(order));
         self.task.wake_by_ref();
     }
 
-    pub(super) fn end_if_stalled(&self, now: Instant, limit: Duration) {
+    pub fn end_if_stalled(&self, now: Instant, limit: Duration) {
         let stalls = [self.unread_since.get(), self.unsent_since.get()];
         if self.order() != Order::End && stalls.into_iter().flatten().any(|since| now - since > limit) {
             let user = &self.names.borrow()[0];
@@ -96,7 +96,7 @@ impl Presence {
         }
     }
 
-    pub(super) fn report(&self, now: Instant) -> ClientReport {
+    pub fn report(&self, now: Instant) -> ClientReport {
         let (shape, [user, application]) = (self.shape.take(), self.names.borrow().clone().map(String::from));
         let statement = shape.as_ref().map(|shape| shape.text[..shape.text.floor_char_boundary(200)].to_owned());
         self.shape.set(shape);

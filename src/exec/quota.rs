@@ -44,7 +44,7 @@ struct Account {
 
 /// A transaction's places among those that may run at once.
 #[derive(Default)]
-pub(super) struct Turn {
+pub struct Turn {
     places: SmallVec<[OwnedSemaphorePermit; 2]>,
     has_key: bool,
 }
@@ -85,12 +85,12 @@ impl Quotas {
 }
 
 impl Executor {
-    pub(super) fn has_quotas(&self) -> bool {
+    pub fn has_quotas(&self) -> bool {
         self.user.quota != Quota::default() || self.user.key_quota != Quota::default()
     }
 
     /// The key's turn comes first, so that one key's queue takes up none of its user's places.
-    pub(super) async fn await_turn(&mut self, key: Option<&KeyName>) -> Result<()> {
+    pub async fn await_turn(&mut self, key: Option<&KeyName>) -> Result<()> {
         let (user, patience) = (Arc::clone(&self.user), self.worker.config().pool.wait_timeout);
         let may_wait = self.turn.is_none() && self.txn.used().is_empty() && !self.txn.pins;
         if may_wait {

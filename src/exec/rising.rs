@@ -134,7 +134,7 @@ impl Furthest {
     }
 }
 
-pub(super) fn lifting_sql(bounds: &BTreeMap<&str, i64>, secret: &[u8]) -> String {
+pub fn lifting_sql(bounds: &BTreeMap<&str, i64>, secret: &[u8]) -> String {
     let bounds = serde_json::json!(bounds).to_string();
     let proof = Sha256::new_with_prefix(secret).chain_update(Sha256::digest(&bounds)).finalize();
     format!("SELECT keyway.lift_sequences({}, '{}')", quote::literal(&bounds), hex::encode(proof))

@@ -1,5 +1,7 @@
 //! A client's statement, one execution of it, and what Postgres says of its types.
 
+pub mod batches;
+
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
@@ -10,10 +12,11 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::context::Context;
-use super::read_batch::ReadBatches;
+use super::query::read_batch::ReadBatches;
 use super::stream::Cursor;
+use super::utility::explain::route_fields;
 use super::worker::TextKey;
-use super::{Executor, explain};
+use super::{Executor, failed_transaction, oids};
 use crate::activity::Shape;
 use crate::catalog::Snapshot;
 use crate::cold::cold;
@@ -21,28 +24,27 @@ use crate::error::{Error, Result, code, field};
 use crate::placement::schema::Trait;
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
-use crate::sql::clocks;
+use crate::session::listen::channel_lists;
 use crate::sql::command::{self, Command};
 use crate::sql::constant::Values;
 use crate::sql::lex::{Kind, Lexer, Token};
 use crate::sql::names::Names;
 use crate::sql::redact::redact;
-use crate::sql::session;
 use crate::sql::text::Text;
+use crate::sql::{clocks, session};
 use crate::txn::State;
-use crate::wire::oid;
 use crate::wire::request::{self, Arguments, Object, Types, Value};
 use crate::wire::response::{self, Field, Tag};
-use crate::wire::tag;
+use crate::wire::{oid, tag};
 
 pub struct Statement {
     pub sql: Bytes,
     pub declared: Types,
     /// Set for a named statement, which is prepared on each connection that runs it.
-    pub(super) digest: Option<u128>,
+    pub digest: Option<u128>,
     /// Each of these is kept with the id of the context that it holds in.
-    pub(super) description: RefCell<Option<(u64, Rc<Description>)>>,
-    pub(super) routed: RefCell<Option<(u64, Routed)>>,
+    pub description: RefCell<Option<(u64, Rc<Description>)>>,
+    pub routed: RefCell<Option<(u64, Routed)>>,
 }
 
 /// With home's type OIDs.
@@ -53,13 +55,13 @@ pub struct Description {
 }
 
 #[derive(Clone)]
-pub(super) struct Routed {
+pub struct Routed {
     pub plan: Rc<(Route, Needs)>,
     pub literals: SmallVec<[Token; 4]>,
 }
 
 /// What a statement needs of its session. It is cached with the route.
-pub(super) struct Needs {
+pub struct Needs {
     pub shape: Arc<Shape>,
     pub reads_clock: bool,
     /// A default or a view of its does.
@@ -90,7 +92,7 @@ impl Needs {
             reads_clock: !session::clock_calls(text, names).is_empty(),
             hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
             recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),
-            lists_channels: super::listen::channel_lists(text).next().is_some(),
+            lists_channels: channel_lists(text).next().is_some(),
             names_unlogged: (0..text.len())
                 .filter_map(|at| text.name(at))
                 .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
@@ -135,7 +137,7 @@ pub enum Outcome {
 }
 
 /// A call and all that was worked out about it.
-pub(super) struct Job<'a> {
+pub struct Job<'a> {
     pub call: Call<'a>,
     pub context: &'a Context,
     pub route: &'a Route,
@@ -192,12 +194,12 @@ impl Statement {
         self.description.borrow().as_ref().map(|(_, description)| Rc::clone(description))
     }
 
-    pub(super) fn described_in(&self, context: &Context) -> Option<Rc<Description>> {
+    pub fn described_in(&self, context: &Context) -> Option<Rc<Description>> {
         self.description.borrow().as_ref().filter(|(id, _)| *id == context.id).map(|(_, known)| Rc::clone(known))
     }
 
     /// Whether its parameters' types must be Postgres's own for its key to be read.
-    pub(super) fn routes_by_description(&self, route: &Route, arguments: &Arguments) -> bool {
+    pub fn routes_by_description(&self, route: &Route, arguments: &Arguments) -> bool {
         // Untyped, a parameter has the key's type only if it is text and has no other use.
         let is_unclear = |(index, value): (usize, Value<'_>)| {
             (value.binary || route.reuses_parameters)
@@ -206,7 +208,7 @@ impl Statement {
         self.description.borrow().is_some() || arguments.values().enumerate().any(is_unclear)
     }
 
-    pub(super) fn values<'a>(
+    pub fn values<'a>(
         &'a self,
         literals: &'a [Token],
         arguments: &'a Arguments,
@@ -218,18 +220,18 @@ impl Statement {
     }
 
     /// A statement inside this one, such as an EXPLAIN's.
-    pub(super) fn inner(&self, bytes: std::ops::Range<usize>) -> Self {
+    pub fn inner(&self, bytes: std::ops::Range<usize>) -> Self {
         let types =
             self.described().map_or_else(|| self.declared.clone(), |known| Types::from_slice(&known.parameters));
         Self::unnamed(self.sql.slice(bytes), types)
     }
 
     /// Other words for it, with the same parameters and columns.
-    pub(super) fn reworded(&self, sql: String) -> Self {
+    pub fn reworded(&self, sql: String) -> Self {
         Self { description: self.description.clone(), ..Self::unnamed(sql.into(), self.declared.clone()) }
     }
 
-    pub(super) fn text_key(&self, context: &Context) -> TextKey {
+    pub fn text_key(&self, context: &Context) -> TextKey {
         TextKey { context: context.id, sql: self.sql.clone(), types: self.declared.clone() }
     }
 }
@@ -243,7 +245,7 @@ impl TextKey {
 
 impl Description {
     /// Takes in one of a machine's replies to a Describe.
-    pub(super) fn add(&mut self, tag: u8, body: &[u8], machine: MachineId, snapshot: &Snapshot) -> Result<()> {
+    pub fn add(&mut self, tag: u8, body: &[u8], machine: MachineId, snapshot: &Snapshot) -> Result<()> {
         if tag == tag::PARAMETER_DESCRIPTION {
             self.parameters = response::read_parameter_types(body)?;
             self.parameters.iter_mut().for_each(|oid| *oid = snapshot.oid_at_home(machine, *oid));
@@ -262,12 +264,12 @@ impl Description {
             + self.fields.iter().flatten().map(|field| field.name.len() + size_of::<Field>()).sum::<usize>()
     }
 
-    pub(super) fn column_types(&self) -> impl Iterator<Item = u32> {
+    pub fn column_types(&self) -> impl Iterator<Item = u32> {
         self.fields.iter().flatten().map(|field| field.type_oid)
     }
 
     /// The errors that Postgres gives at Bind.
-    pub(super) fn check(&self, arguments: Option<&Arguments>) -> Result<()> {
+    pub fn check(&self, arguments: Option<&Arguments>) -> Result<()> {
         let (given, wanted) = (arguments.map_or(0, Arguments::count), self.parameters.len());
         match arguments {
             None if wanted > 0 => Err(Error::new(code::UNDEFINED_PARAMETER, "there is no parameter $1")),
@@ -280,7 +282,7 @@ impl Description {
 }
 
 impl Fetch {
-    pub(super) fn max_rows(self) -> u32 {
+    pub fn max_rows(self) -> u32 {
         if let Self::Rows(rows) = self { rows } else { 0 }
     }
 }
@@ -300,7 +302,7 @@ impl Executor {
             command = self.classify(&Text::from_bytes(&statement.sql, self.standard_strings())?)?;
         }
         if self.txn.state() == State::Failed && !command.ends_failure() {
-            return Err(super::failed_transaction());
+            return Err(failed_transaction());
         }
         // Asking a machine would take its snapshot, ahead of SET TRANSACTION.
         if let Command::Empty
@@ -334,7 +336,7 @@ impl Executor {
         let machine = self.join_any(&context).await?;
         let mut description = self.describe_on(machine, sql, &statement.declared, &context).await?;
         if matches!(command, Command::Explain(explain) if explain.route) {
-            description.fields = Some(explain::route_fields());
+            description.fields = Some(route_fields());
         }
         if self.txn.state() == State::Idle {
             self.txn.release();
@@ -342,7 +344,7 @@ impl Executor {
         Ok((context.id, description))
     }
 
-    pub(super) async fn describe_on(
+    pub async fn describe_on(
         &mut self,
         machine: MachineId,
         sql: &[u8],
@@ -351,14 +353,14 @@ impl Executor {
     ) -> Result<Description> {
         let snapshot = &context.snapshot;
         let conn = self.txn.conn(machine)?;
-        request::parse(conn.request(), b"", sql, &super::oids::on_machine(types, machine, snapshot));
+        request::parse(conn.request(), b"", sql, &oids::on_machine(types, machine, snapshot));
         request::describe(conn.request(), Object::Statement, b"");
         conn.sync();
         self.read_description(machine, context).await
     }
 
     /// The reply to a Describe of a statement.
-    pub(super) async fn read_description(&mut self, machine: MachineId, context: &Context) -> Result<Description> {
+    pub async fn read_description(&mut self, machine: MachineId, context: &Context) -> Result<Description> {
         let mut description = Description::default();
         loop {
             let (_, frame) = self.next(MachineSet::only(machine)).await?;
@@ -370,7 +372,7 @@ impl Executor {
     }
 
     /// The statement's description in this context, from a machine only if none is at hand.
-    pub(super) async fn description(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
+    pub async fn description(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
         if let Some(description) = statement.described_in(context) {
             return Ok(description);
         }

@@ -7,9 +7,9 @@ use bytes::Bytes;
 
 use super::budget::{Budget, ROW_OVERHEAD};
 use super::direct::Relay;
-use super::launch::KeyCheck;
+use super::query::launch::KeyCheck;
 use super::statement::{Fetch, Outcome};
-use super::{Executor, oids};
+use super::{Executor, failed_transaction, oids};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, field};
 use crate::merge::{KWay, SortKey};
@@ -41,32 +41,32 @@ pub struct Stream {
     /// Rows read from the machines that the metric doesn't have yet.
     uncounted: u64,
     has_sent_rows: bool,
-    pub(super) budget: Budget,
+    pub budget: Budget,
     /// For errors about the budget.
-    pub(super) step: usize,
-    pub(super) source: Source,
-    pub(super) skip: u64,
-    pub(super) remaining: Option<u64>,
+    pub step: usize,
+    pub source: Source,
+    pub skip: u64,
+    pub remaining: Option<u64>,
     /// How many columns the client sees, where there are more.
-    pub(super) shown: Option<usize>,
-    pub(super) translated: oids::Columns,
+    pub shown: Option<usize>,
+    pub translated: oids::Columns,
     /// The client's own statement and arguments are running, so descriptions and positions are its own.
-    pub(super) as_written: Option<Arguments>,
-    pub(super) describes: bool,
+    pub as_written: Option<Arguments>,
+    pub describes: bool,
     /// The client speaks the simple protocol, which has no NoData.
-    pub(super) is_simple: bool,
+    pub is_simple: bool,
     /// The sum of the machines' tags.
-    pub(super) tag: Tag,
-    pub(super) is_write: bool,
+    pub tag: Tag,
+    pub is_write: bool,
     /// Its rows go to the client, who is owed replies once a machine has accepted it.
-    pub(super) is_last: bool,
+    pub is_last: bool,
     /// The cursor from which its portal fetches, if it reads under a kept snapshot.
-    pub(super) cursor: Option<String>,
+    pub cursor: Option<String>,
     /// Due when it has given its last row.
-    pub(super) key_check: Option<KeyCheck>,
+    pub key_check: Option<KeyCheck>,
 }
 
-pub(super) enum Source {
+pub enum Source {
     AnyOrder,
     Sorted { heap: KWay, hungry: MachineSet, previous: Option<Option<Vec<u8>>> },
     Held(VecDeque<Bytes>),
@@ -81,7 +81,7 @@ impl Source {
 
 impl Stream {
     /// For machines that have been sent their requests. A named portal is bound but not yet executed.
-    pub(super) fn new(machines: MachineSet, portal: Vec<u8>, snapshot: &Arc<Snapshot>, budget: Budget) -> Self {
+    pub fn new(machines: MachineSet, portal: Vec<u8>, snapshot: &Arc<Snapshot>, budget: Budget) -> Self {
         Self {
             snapshot: Arc::clone(snapshot),
             machines,
@@ -158,7 +158,7 @@ impl Executor {
     }
 
     /// The next row of any of these machines; `None` when they have no more.
-    pub(super) async fn pull(&mut self, stream: &mut Stream, wanted: MachineSet) -> Result<Option<(MachineId, Bytes)>> {
+    pub async fn pull(&mut self, stream: &mut Stream, wanted: MachineSet) -> Result<Option<(MachineId, Bytes)>> {
         loop {
             if !stream.portal.is_empty() {
                 for machine in wanted.iter() {
@@ -185,7 +185,7 @@ impl Executor {
     }
 
     /// Every row, counted against the statement's budget.
-    pub(super) async fn collect(&mut self, stream: &mut Stream) -> Result<Vec<(MachineId, Bytes)>> {
+    pub async fn collect(&mut self, stream: &mut Stream) -> Result<Vec<(MachineId, Bytes)>> {
         let mut rows = Vec::new();
         while let Some((machine, row)) = self.pull(stream, stream.machines).await? {
             stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;
@@ -195,7 +195,7 @@ impl Executor {
     }
 
     /// Reads all that the client may ask for, and keeps it within the statement's budget.
-    pub(super) async fn hold(&mut self, stream: &mut Stream) -> Result<()> {
+    pub async fn hold(&mut self, stream: &mut Stream) -> Result<()> {
         if !matches!(stream.source, Source::Held(_)) {
             let wanted = stream.remaining.map_or(u64::MAX, |rows| rows.saturating_add(stream.skip));
             let mut rows = VecDeque::new();
@@ -252,7 +252,7 @@ impl Executor {
     }
 
     /// Sends the client the rows that it asked for.
-    pub(super) async fn deliver(&mut self, mut stream: Stream, fetch: Fetch) -> Result<Outcome> {
+    pub async fn deliver(&mut self, mut stream: Stream, fetch: Fetch) -> Result<Outcome> {
         let wanted = match fetch {
             Fetch::Nothing => 0,
             Fetch::Rows(rows) => u64::from(rows),
@@ -316,7 +316,7 @@ impl Executor {
 
     async fn fetch_more(&mut self, mut cursor: Box<Cursor>, fetch: Fetch) -> Result<Outcome> {
         if self.txn.state() == State::Failed {
-            return Err(super::failed_transaction());
+            return Err(failed_transaction());
         }
         let (machine, portal, columns) = match &mut *cursor {
             Cursor::Direct { machine, portal, columns } => (*machine, portal, columns),
@@ -346,12 +346,12 @@ impl Executor {
         }
     }
 
-    pub(super) fn close_stream(&mut self, stream: &Stream) {
+    pub fn close_stream(&mut self, stream: &Stream) {
         self.close_portals(stream.machines, &stream.portal);
         self.close_portals(stream.machines, stream.cursor.as_ref().map_or(b"", |name| name.as_bytes()));
     }
 
-    pub(super) fn close_portals(&mut self, machines: MachineSet, portal: &[u8]) {
+    pub fn close_portals(&mut self, machines: MachineSet, portal: &[u8]) {
         self.txn.conns(machines).filter(|_| !portal.is_empty()).for_each(|(_, conn)| conn.close_portal(portal));
     }
 }

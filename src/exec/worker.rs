@@ -1,5 +1,8 @@
 //! What the sessions of one thread share. None of it is locked: no other thread sees it.
 
+pub mod record;
+pub mod upkeep;
+
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -14,14 +17,14 @@ use parking_lot::Mutex;
 use quick_cache::{Equivalent, Weighter, unsync};
 use tokio::sync::watch;
 
+use self::record::Recorder;
+use self::upkeep::WorkerReport;
 use super::context::{Context, ContextKey};
-use super::prepare::Prepared;
 use super::presence::Presence;
+use super::query::prepare::Prepared;
 use super::quota::Quotas;
-use super::record::Recorder;
 use super::rising::Furthest;
 use super::statement::{Description, Needs, Routed};
-use super::upkeep::WorkerReport;
 use crate::activity::{Strategy, Totals};
 use crate::backend::Pools;
 use crate::catalog::{Catalog, Traffic};
@@ -40,9 +43,9 @@ pub struct Cluster {
     pub deadlocks: Arc<Deadlocks>,
     pub gates: Arc<Gates>,
     /// Bytes of rows held for all statements.
-    pub(super) gathered: Arc<AtomicUsize>,
-    pub(super) quotas: Arc<Quotas>,
-    pub(super) furthest: Arc<Furthest>,
+    pub gathered: Arc<AtomicUsize>,
+    pub quotas: Arc<Quotas>,
+    pub furthest: Arc<Furthest>,
     pub totals: Arc<Mutex<Totals>>,
     /// By thread.
     pub reports: Arc<Mutex<Vec<WorkerReport>>>,
@@ -62,27 +65,27 @@ pub struct Worker {
     pub cluster: Cluster,
     pub traffic: Traffic,
     config: RefCell<Arc<Config>>,
-    pub(super) config_generation: Cell<u32>,
+    pub config_generation: Cell<u32>,
     /// The settings that every statement reads.
-    pub(super) slow_statement: Cell<Duration>,
-    pub(super) tracks_activity: Cell<bool>,
-    pub(super) pipelines_reads: Cell<bool>,
-    pub(super) users: RefCell<HashMap<String, Account>>,
-    pub(super) sessions: RefCell<Vec<Weak<Presence>>>,
-    pub(super) recorder: Recorder,
-    pub(super) shape: RefCell<Shape>,
-    pub(super) routes: Cache<Box<[u8]>, (Route, Needs)>,
+    pub slow_statement: Cell<Duration>,
+    pub tracks_activity: Cell<bool>,
+    pub pipelines_reads: Cell<bool>,
+    pub users: RefCell<HashMap<String, Account>>,
+    pub sessions: RefCell<Vec<Weak<Presence>>>,
+    pub recorder: Recorder,
+    pub shape: RefCell<Shape>,
+    pub routes: Cache<Box<[u8]>, (Route, Needs)>,
     /// The routes of unnamed statements with parameters, by context and text, which saves lexing them.
-    pub(super) texts: Cache<(u64, Box<[u8]>), Routed>,
-    pub(super) descriptions: Cache<TextKey, Description>,
+    pub texts: Cache<(u64, Box<[u8]>), Routed>,
+    pub descriptions: Cache<TextKey, Description>,
     /// The flag is `Job::owned_only`.
-    pub(super) prepared: Cache<(TextKey, Trust, bool), Prepared>,
-    pub(super) contexts: Cache<ContextKey, Context>,
-    pub(super) contexts_version: Cell<u64>,
-    pub(super) counters: Counters,
+    pub prepared: Cache<(TextKey, Trust, bool), Prepared>,
+    pub contexts: Cache<ContextKey, Context>,
+    pub contexts_version: Cell<u64>,
+    pub counters: Counters,
 }
 
-pub(super) struct Counters {
+pub struct Counters {
     /// By strategy.
     pub statements: [Counter; 3],
     pub plan_misses: Counter,
@@ -92,7 +95,7 @@ pub(super) struct Counters {
 
 /// One exact statement in one context.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct TextKey {
+pub struct TextKey {
     pub context: u64,
     pub sql: Bytes,
     pub types: Types,
@@ -136,7 +139,7 @@ impl Worker {
     }
 
     /// A user's pools stay unless their terms have changed. Old ones close when their last session moves on.
-    pub(super) fn reload(&self, config: Arc<Config>) {
+    pub fn reload(&self, config: Arc<Config>) {
         let before = self.users.take();
         let account = |user: &User| {
             let kept = before.get(&user.name).map(|(_, pools)| pools).filter(|pools| pools.suit(&config, user));
@@ -156,7 +159,7 @@ impl Worker {
     }
 
     /// For a user who has just logged in, perhaps under a reload that this thread has yet to see.
-    pub(super) fn pools(&self, user: &User) -> Rc<Pools> {
+    pub fn pools(&self, user: &User) -> Rc<Pools> {
         let latest = Arc::clone(&self.cluster.config.borrow());
         if !Arc::ptr_eq(&latest, &self.config()) {
             self.reload(Arc::clone(&latest));
@@ -165,7 +168,7 @@ impl Worker {
         kept.filter(|pools| pools.suit(&latest, user)).unwrap_or_else(|| Rc::new(Pools::new(&latest, user)))
     }
 
-    pub(super) fn cached_bytes(&self) -> u64 {
+    pub fn cached_bytes(&self) -> u64 {
         self.routes.bytes()
             + self.texts.bytes()
             + self.descriptions.bytes()
@@ -175,7 +178,7 @@ impl Worker {
 }
 
 /// A cache bounded in bytes. Whoever inserts says what the entry weighs.
-pub(super) struct Cache<K, V>(RefCell<unsync::Cache<K, Weighed<V>, ByWeight>>);
+pub struct Cache<K, V>(RefCell<unsync::Cache<K, Weighed<V>, ByWeight>>);
 
 type Weighed<V> = (Rc<V>, u64);
 

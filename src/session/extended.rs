@@ -15,10 +15,9 @@ use crate::exec::{Call, Cursor, Fetch, Outcome, SavepointEnd, Statement};
 use crate::sql::command::{self, Command, Motion};
 use crate::sql::text::Text;
 use crate::txn::State;
-use crate::wire::Reader;
 use crate::wire::request::{Arguments, Bind, Formats, Object, Parse, Types};
 use crate::wire::response::{self, Tag};
-use crate::wire::tag;
+use crate::wire::{Reader, tag};
 
 pub(super) enum Pending {
     Nothing,

@@ -34,9 +34,8 @@ use crate::config::{Config, Tls, User};
 use crate::error::{Error, Result, code};
 use crate::exec::{CancelSignal, Client, Executor, Presence, Worker};
 use crate::net;
-use crate::wire::Link;
 use crate::wire::response::Severity;
-use crate::wire::tag;
+use crate::wire::{Link, tag};
 
 type Socket = Framed<MaybeTls, PgWireMessageServerCodec<()>>;
 

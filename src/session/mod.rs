@@ -3,8 +3,15 @@
 
 mod autocommit;
 mod cancel;
+pub mod command;
+pub mod cursors;
+pub mod encoding;
 mod extended;
+mod idle;
+pub mod listen;
 mod login;
+pub mod prepared;
+pub mod settings;
 mod simple;
 mod startup;
 
@@ -13,7 +20,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use login::{Gate, Logins};
 use tokio::net::TcpStream;
 
 use self::extended::{Pending, Portal};
@@ -23,6 +29,7 @@ use crate::exec::{Executor, Order, Outcome, Statement, Worker};
 use crate::txn::State;
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
+pub use login::{Gate, Logins};
 
 struct Session {
     exec: Executor,

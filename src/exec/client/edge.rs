@@ -14,23 +14,24 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::Stream;
+use super::ClientSocket;
 use crate::catalog::Catalog;
 use crate::error::{Error, Result};
-use crate::exec::{Order, Presence};
+use crate::exec::presence::{Order, Presence};
+use crate::session::encoding::inbound::failing_message;
 use crate::wire::charset::Charset;
 use crate::wire::{Frame, Link};
 
 pub struct Edge {
-    link: Link<Stream>,
+    link: Link<ClientSocket>,
     transcoder: Option<Box<Transcoder>>,
     pub presence: Rc<Presence>,
 }
 
 /// For each column of a result, its type if it is in binary.
-pub(super) type Columns = Arc<[Option<u32>]>;
+pub type BinaryTypes = Arc<[Option<u32>]>;
 
-pub(super) struct Transcoder {
+pub struct Transcoder {
     pub charset: Arc<Charset>,
     pub catalog: Arc<Catalog>,
     /// How much of the output is in the client's encoding already.
@@ -44,9 +45,9 @@ pub(super) struct Transcoder {
     /// The start of a character that a CopyData ended in.
     pub cut: Vec<u8>,
     /// Of the portals that give rows.
-    pub portals: HashMap<Bytes, Columns>,
+    pub portals: HashMap<Bytes, BinaryTypes>,
     pub latest_portal: Bytes,
-    pub columns: Option<Columns>,
+    pub columns: Option<BinaryTypes>,
     pub in_query: bool,
     pub in_execute: bool,
     /// No transaction or batch is open.
@@ -54,13 +55,13 @@ pub(super) struct Transcoder {
     pub show: Show,
 }
 
-pub(super) struct Fault {
+pub struct Fault {
     pub error: Error,
     pub stage: Stage,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub enum Stage {
     New,
     /// No statement is running, so it waits for the session to take a message.
     Waiting,
@@ -68,7 +69,7 @@ pub(super) enum Stage {
 }
 
 /// Messages of our own, whose replies the client doesn't get.
-pub(super) enum Errand {
+pub enum Errand {
     None,
     /// An empty statement with no Sync, so that the client's Query is in a transaction that a fault can fail.
     Opening,
@@ -82,7 +83,7 @@ pub(super) enum Errand {
 
 /// A machine answers `SHOW client_encoding` with its own, and only the tag tells that it was a SHOW.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Show {
+pub enum Show {
     No,
     Perhaps,
     /// The row has been kept back.
@@ -90,7 +91,7 @@ pub(super) enum Show {
 }
 
 impl Edge {
-    pub fn new(link: Link<Stream>, presence: Rc<Presence>) -> Self {
+    pub fn new(link: Link<ClientSocket>, presence: Rc<Presence>) -> Self {
         Self { link, transcoder: None, presence }
     }
 
@@ -180,7 +181,7 @@ impl Edge {
     #[inline]
     pub fn take_request(&mut self) -> Result<Option<Frame>> {
         self.convert();
-        if self.raise_fault() { Ok(Some(super::inbound::failing_message())) } else { self.take() }
+        if self.raise_fault() { Ok(Some(failing_message())) } else { self.take() }
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -200,7 +201,7 @@ impl Edge {
 }
 
 impl Deref for Edge {
-    type Target = Link<Stream>;
+    type Target = Link<ClientSocket>;
 
     fn deref(&self) -> &Self::Target {
         &self.link

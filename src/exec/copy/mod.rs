@@ -1,0 +1,4 @@
+//! COPY.
+
+mod from;
+mod to;

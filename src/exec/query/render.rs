@@ -1,0 +1,264 @@
+//! Turns a step's SQL into one machine's request. Earlier steps' rows go along as array parameters,
+//! one for each column, since a temporary table would keep the transaction from being prepared.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::hash::Hash;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::prepare::DEFAULT_COLLATION;
+use crate::backend::{Conn, Own};
+use crate::catalog::Snapshot;
+use crate::error::{Error, Result, code};
+use crate::exec::oids;
+use crate::placement::schema::TypeForm;
+use crate::placement::{KeyKind, MachineId};
+use crate::plan::{CANDIDATES, OWNED_SHARDS};
+use crate::sql::print::{Piece, Sql};
+use crate::sql::tree::RelId;
+use crate::wire::array::ArrayBuilder;
+use crate::wire::request::{self, Arguments, Value};
+use crate::wire::{oid, row};
+
+/// One column of a step's result.
+#[derive(Clone, Debug)]
+pub struct Column {
+    pub type_oid: u32,
+    pub type_name: String,
+    /// As SQL, if it has one.
+    pub collation: Option<String>,
+    /// As SQL, if it is of a domain and the statement could tell that from its base type.
+    pub domain: Option<String>,
+    /// The array type that it travels in, if it travels in binary. Other types go as text.
+    binary_array: Option<u32>,
+}
+
+impl Column {
+    /// Gives `None` for a type that no parameter can have.
+    pub fn new(type_oid: u32, snapshot: &Snapshot) -> Option<Self> {
+        let known = snapshot
+            .schema
+            .type_of(type_oid)
+            .filter(|known| known.form != TypeForm::Pseudo || type_oid == oid::VOID)?;
+        let is_portable = known.form == TypeForm::Scalar && type_oid < oid::FIRST_USER && known.array != 0;
+        Some(Self {
+            type_oid,
+            type_name: known.name.clone(),
+            collation: None,
+            domain: None,
+            binary_array: is_portable.then_some(known.array),
+        })
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.binary_array.is_some()
+    }
+
+    pub fn key_kind(&self) -> Option<KeyKind> {
+        KeyKind::of_type(self.type_oid)
+    }
+}
+
+/// A step's rows as one array for each column.
+pub fn arrays<'r>(columns: &[Column], rows: impl Iterator<Item = &'r Bytes>) -> Vec<Bytes> {
+    let builder = |column: &Column| ArrayBuilder::new(if column.is_binary() { column.type_oid } else { oid::TEXT });
+    let mut builders: Vec<ArrayBuilder> = columns.iter().map(builder).collect();
+    for body in rows {
+        builders.iter_mut().zip(row::fields(body)).for_each(|(builder, field)| builder.push(field));
+    }
+    builders.into_iter().map(|builder| builder.finish().freeze()).collect()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Parameter {
+    Client(usize),
+    Input { step: usize, rel: RelId, column: usize },
+}
+
+/// SQL with its parameters numbered afresh, since each must be used.
+pub struct Rendered<'a> {
+    pub sql: String,
+    /// What `CANDIDATES` stands for.
+    pub candidates: u64,
+    /// Where each use of a parameter stands in the text.
+    uses: Vec<Range<usize>>,
+    parameters: Vec<Parameter>,
+    types: Vec<u32>,
+    /// One for all of a parameter's uses, so that Postgres still finds repeated expressions equal.
+    numbers: HashMap<Parameter, usize>,
+    client_types: &'a [u32],
+    columns: &'a [Vec<Column>],
+}
+
+/// The portal that a step is bound to, and the formats of its columns.
+#[derive(Clone, Copy)]
+pub struct Portal<'a> {
+    pub name: &'a [u8],
+    pub binary: &'a [bool],
+    /// If it is to read under the snapshot that the machine keeps, a name for the cursor that does.
+    pub cursor: Option<&'a str>,
+}
+
+impl<'a> Rendered<'a> {
+    pub fn new(prefix: &str, client_types: &'a [u32], columns: &'a [Vec<Column>]) -> Self {
+        let (uses, parameters, types, numbers) = Default::default();
+        Self { sql: prefix.to_owned(), candidates: 0, uses, parameters, types, numbers, client_types, columns }
+    }
+
+    pub fn types(&self) -> &[u32] {
+        &self.types
+    }
+
+    pub fn sql_for(&self, machine: MachineId, snapshot: &Snapshot) -> Cow<'_, str> {
+        self.filled(&self.sql, machine, snapshot)
+    }
+
+    fn filled<'s>(&self, sql: &'s str, machine: MachineId, snapshot: &Snapshot) -> Cow<'s, str> {
+        if !sql.contains('\0') {
+            return sql.into();
+        }
+        let owned = snapshot.map.shards_of(machine).literal();
+        sql.replace(OWNED_SHARDS, &owned).replace(CANDIDATES, &self.candidates.to_string()).into()
+    }
+
+    /// The text as a pattern for Postgres's `format`, with an argument in place of each parameter.
+    fn pattern(&self) -> String {
+        let (mut pattern, mut at) = (String::new(), 0);
+        for own in &self.uses {
+            let _ = write!(
+                pattern,
+                "{}%{}$s",
+                self.sql[at..own.start].replace('%', "%%"),
+                &self.sql[own.start + 1..own.end]
+            );
+            at = own.end;
+        }
+        pattern + &self.sql[at..].replace('%', "%%")
+    }
+
+    fn write_parameter(&mut self, parameter: Parameter, type_oid: u32) {
+        let (start, number) = (self.sql.len(), self.parameter(parameter, type_oid));
+        let _ = write!(self.sql, "${number}");
+        self.uses.push(start..self.sql.len());
+    }
+
+    fn parameter(&mut self, parameter: Parameter, type_oid: u32) -> usize {
+        *self.numbers.entry(parameter).or_insert_with(|| {
+            self.parameters.push(parameter);
+            self.types.push(type_oid);
+            self.types.len()
+        })
+    }
+
+    pub fn add(&mut self, sql: &Sql) -> Result<()> {
+        let missing = || Error::new(code::UNDEFINED_PARAMETER, "a parameter of the statement was not given");
+        for piece in &sql.0 {
+            match *piece {
+                Piece::Text(ref text) => self.sql.push_str(text),
+                Piece::Parameter(index) => {
+                    let type_oid = *self.client_types.get(index).ok_or_else(missing)?;
+                    self.write_parameter(Parameter::Client(index), type_oid);
+                }
+                Piece::TypeOf { step, column } => self.sql.push_str(&self.columns[step][column].type_name),
+                Piece::Input { step, rel, width } => self.input(step, rel, width),
+            }
+        }
+        if self.types.len() >= usize::from(u16::MAX) {
+            return Err(Error::new(
+                code::LIMIT_EXCEEDED,
+                "the statement would need more than 65535 parameters on a machine",
+            ));
+        }
+        Ok(())
+    }
+
+    /// `unnest` loses collations, and would flatten arrays, which therefore come as text.
+    fn input(&mut self, step: usize, rel: RelId, width: usize) {
+        let columns = self.columns[step].get(..width).unwrap_or(&self.columns[step]);
+        let (mut values, mut names) = (Vec::new(), Vec::new());
+        for (index, column) in columns.iter().enumerate() {
+            let mut value = if column.is_binary() {
+                format!("c{index}")
+            } else {
+                format!("CAST(c{index} AS {})", column.type_name)
+            };
+            // An outer join makes nulls that the domain may forbid, and a CASE would have the base type.
+            if let Some(domain) = &column.domain {
+                value = format!("(SELECT CAST({value} AS {domain}) WHERE c{index} IS NOT NULL)");
+            }
+            let collation = column.collation.as_ref().filter(|name| *name != DEFAULT_COLLATION);
+            values.push(collation.map_or(value.clone(), |name| format!("{value} COLLATE {name}")));
+            names.push(format!("c{index}"));
+        }
+        let _ = write!(self.sql, "(SELECT {} FROM ROWS FROM (", values.join(", "));
+        for (index, column) in columns.iter().enumerate() {
+            self.sql += if index == 0 { "pg_catalog.unnest(" } else { ", pg_catalog.unnest(" };
+            let array_oid = column.binary_array.unwrap_or(oid::TEXT_ARRAY);
+            self.write_parameter(Parameter::Input { step, rel, column: index }, array_oid);
+            self.sql += ")";
+        }
+        let _ = write!(self.sql, ") AS t ({}))", names.join(", "));
+    }
+
+    /// Runs it as a request of its own, with text results.
+    pub fn send<'i>(
+        &self,
+        (machine, conn): (MachineId, &mut Conn),
+        snapshot: &Snapshot,
+        arguments: Option<&Arguments>,
+        input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
+    ) {
+        self.bind((machine, conn), snapshot, arguments, input, Portal { name: b"", binary: &[], cursor: None });
+        request::execute(conn.request(), b"", 0);
+        conn.sync();
+    }
+
+    /// With no `arguments`, or where `input` has no arrays, parameters are NULL.
+    pub fn bind<'i>(
+        &self,
+        (machine, conn): (MachineId, &mut Conn),
+        snapshot: &Snapshot,
+        arguments: Option<&Arguments>,
+        input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
+        portal: Portal<'_>,
+    ) {
+        let given = self.parameters.iter().zip(&self.types).map(|(parameter, &type_oid)| match *parameter {
+            Parameter::Client(index) => {
+                let value = arguments.and_then(|arguments| arguments.get(index)).unwrap_or(Value::NULL);
+                (value, oids::parameter(value, type_oid, machine, snapshot))
+            }
+            Parameter::Input { step, rel, column } => {
+                (Value { bytes: input(step, rel).map(|arrays| &arrays[column][..]), binary: true }, None)
+            }
+        });
+        let given: Vec<_> = given.collect();
+        let mut values: Vec<Value<'_>> =
+            given.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
+        let mut types = oids::on_machine(&self.types, machine, snapshot);
+        let Some(cursor) = portal.cursor else {
+            request::parse(conn.request(), b"", self.sql_for(machine, snapshot).as_bytes(), &types);
+            return request::bind(conn.request(), portal.name, b"", &values, portal.binary);
+        };
+        // A function can't pass on any number of parameters, so the machine writes them into the text.
+        let literals: Vec<String> = (1..=types.len()).map(|number| format!("keyway.literal(${number})")).collect();
+        let text = format!(
+            "SELECT '{cursor}', pg_catalog.format(${}, VARIADIC ARRAY[{}]::pg_catalog.text[])",
+            types.len() + 1,
+            literals.join(", ")
+        );
+        let pattern = self.pattern();
+        let pattern = self.filled(&pattern, machine, snapshot);
+        types.push(oid::TEXT);
+        values.push(Value::text(&*pattern));
+        let out = conn.request();
+        request::parse(out, b"", text.as_bytes(), &types);
+        request::bind(out, b"kw_step", b"", &values, &[]);
+        request::execute(out, Own::KeepSnapshot.name(), 1);
+        request::parse(out, b"", format!("FETCH ALL FROM {cursor}").as_bytes(), &[]);
+        request::bind(out, portal.name, b"", &[], portal.binary);
+        conn.hide_result();
+    }
+}

@@ -1,0 +1,3 @@
+//! Read batches.
+
+pub mod eligibility;

@@ -1,0 +1,99 @@
+//! The little that must be read from DDL's text before it runs.
+
+use std::ops::Range;
+
+use crate::error::{Error, Result};
+use crate::exec::context::Context;
+use crate::placement::schema::Placement;
+use crate::sql::command::subject_table;
+use crate::sql::lex::Kind;
+use crate::sql::text::Text;
+
+/// One action of an ALTER TABLE, if it adds a foreign key, in a form that checks no rows.
+fn unvalidated_action(text: &Text<'_>, action: Range<usize>) -> Option<String> {
+    let find = |phrase| text.find(action.start, phrase).filter(|at| action.contains(at));
+    let references = find("references").filter(|_| find("not valid").is_none())?;
+    if find("foreign key").is_some() {
+        return Some(format!("{} NOT VALID", text.slice(action)));
+    }
+    // A column's own clause has no NOT VALID. What follows it has no bearing on a refusal.
+    let column = text.skip(text.skip(find("add")? + 1, &["column"]), &["if not exists"]);
+    let start = references.checked_sub(2).filter(|&at| text.is(at, "constraint")).unwrap_or(references);
+    let end = text.skip_parentheses(text.qualified_name(references + 1)?.1);
+    let (definition, name) = (text.slice(action.start..start), text.slice(start..references));
+    Some(format!(
+        "{definition}, ADD {name} FOREIGN KEY ({}) {} NOT VALID",
+        text.at(column),
+        text.slice(references..end)
+    ))
+}
+
+/// An ALTER TABLE that adds its foreign keys unchecked; `None` if that changes nothing.
+pub fn without_validation(text: &Text<'_>) -> Option<String> {
+    let (mut actions, mut start, mut changed) = (Vec::new(), 0, false);
+    for end in text.level(0).filter(|&at| text.is(at, ",")).chain([text.len()]) {
+        let unvalidated = unvalidated_action(text, start..end);
+        changed |= unvalidated.is_some();
+        actions.push(unvalidated.unwrap_or_else(|| text.slice(start..end).to_owned()));
+        start = end + 1;
+    }
+    changed.then(|| actions.join(", "))
+}
+
+/// Whether the value of an option such as INCREMENT starts here.
+pub fn gives_number(text: &Text<'_>, at: usize) -> bool {
+    text.kind(text.skip(text.skip(at, &["by"]), &["-", "+"])) == Some(Kind::Number)
+}
+
+/// A function in DDL runs on each machine by itself, at once or whenever a policy or check is tested.
+pub fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
+    let names = context.names();
+    let refuse = |function: &str, cause: &str| {
+        Err(Error::refusal(
+            format!("function \"{function}\" {cause}, and here would see only one machine's rows"),
+            "Let it read only reference tables, or fill a column with UPDATE. If in a policy or check it keeps to \
+             its row's key, declare so with keyway.route_function.",
+        ))
+    };
+    if text.after(0, "create materialized view").is_some() {
+        let function = names.effects(text).opaque_function;
+        return function.map_or(Ok(()), |function| refuse(&function, "may use sharded tables"));
+    }
+    if let Some(at) = text.after(0, "create cast").and_then(|_| text.find(0, "with function")) {
+        let functions = text.qualified_name(at + 2).map(|(name, _)| names.functions(&name)).unwrap_or_default();
+        return match functions.into_iter().find(|own| names.effects_of_function(own).touches_sharded()) {
+            Some(function) => Err(Error::refusal(
+                format!("function \"{}\" may use sharded tables, and a cast runs it on any machine", function.name),
+                "Let it read only reference tables.",
+            )),
+            None => Ok(()),
+        };
+    }
+    let table = subject_table(text).and_then(|name| names.relation(&name));
+    let is_spread = table.is_some_and(|table| matches!(table.placement, Placement::Sharded { .. }));
+    // A default for later rows is checked with each write.
+    let calls = (0..text.len())
+        .filter(|&at| !text.follows(at, &[".", "references"]) && text.after(at.max(2) - 2, "set default") != Some(at));
+    for (name, _) in calls.filter_map(|at| text.qualified_name(at)).filter(|(_, end)| text.is(*end, "(")) {
+        for function in names.functions(&name).into_iter().filter(|function| function.source.is_some()) {
+            let effects = names.effects_of_function(function);
+            if effects.touches_sharded() && !(is_spread && function.routine.rule.is_some()) {
+                return refuse(&function.name, "may use sharded tables");
+            }
+            let sets = effects.conduct.sets_unnamed.is_some() || !effects.conduct.settings.is_empty();
+            if sets && !text.is(1, "policy") {
+                return Err(Error::refusal(
+                    format!(
+                        "function \"{}\" changes a setting, which DDL would do on each machine by itself",
+                        function.name
+                    ),
+                    "Give the function a SET clause, or fill the column with UPDATE.",
+                ));
+            }
+            if is_spread && effects.plain {
+                return refuse(&function.name, "uses a plain table");
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! A client's encoding.
+
+pub mod charsets;
+pub mod inbound;
+mod outbound;

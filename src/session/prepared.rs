@@ -1,0 +1,210 @@
+//! The session's named statements, whether Parse or SQL's PREPARE made them, and SQL's EXECUTE.
+//!
+//! EXECUTE turns its arguments into bound parameters, so it is routed as a driver's statement is.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use crate::error::{Error, Result, code, field};
+use crate::exec::{Call, Column, Executor, Fetch, Job, Outcome, Statement, arguments, oids};
+use crate::placement::MachineSet;
+use crate::sql::command::{Command, Execute, Explain, Prepare};
+use crate::sql::lex::Kind;
+use crate::sql::quote;
+use crate::sql::text::Text;
+use crate::txn::State;
+use crate::wire::request::{self, Arguments, Object, Types, Value};
+use crate::wire::response::Tag;
+use crate::wire::{oid, row};
+
+/// A statement on a machine that serves one request.
+const SCRATCH: &str = "kw_scratch";
+
+#[derive(Default)]
+pub struct Statements {
+    /// Each with the size that it was counted at.
+    by_name: HashMap<Bytes, (Rc<Statement>, usize)>,
+    pub bytes: usize,
+}
+
+impl Statements {
+    pub fn get(&self, name: &[u8]) -> Result<Rc<Statement>> {
+        self.by_name.get(name).map(|(statement, _)| Rc::clone(statement)).ok_or_else(|| {
+            let name = String::from_utf8_lossy(name);
+            Error::new(code::UNKNOWN_STATEMENT, format!("prepared statement \"{name}\" does not exist"))
+        })
+    }
+
+    pub fn remove(&mut self, name: &[u8]) {
+        self.bytes -= self.by_name.remove(name).map_or(0, |(_, size)| size);
+    }
+}
+
+/// An argument as a parameter's text, where that is sure to give the value that Postgres would.
+fn plain_value<'a>(text: &Text<'a>, tokens: &Range<usize>, type_oid: u32) -> Option<Option<Cow<'a, [u8]>>> {
+    let (first, last) = (tokens.start, tokens.end - 1);
+    let is_integer = matches!(type_oid, oid::INT2 | oid::INT4 | oid::INT8);
+    let is_exact = |byte: u8| (byte.is_ascii_digit() && is_integer) || (type_oid == oid::NUMERIC && byte <= b'9');
+    let is_number = text.kind(last) == Some(Kind::Number) && text.at(last).bytes().all(is_exact);
+    match tokens.len() {
+        1 if text.is(first, "null") => Some(None),
+        1 if is_number || (type_oid == oid::BOOL && text.is_any(first, &["true", "false"])) => {
+            Some(Some(text.at(first).as_bytes().into()))
+        }
+        1 if text.kind(first) == Some(Kind::String) => {
+            quote::unquote_string(text.at(first).as_bytes(), text.standard_strings).map(Some)
+        }
+        2 if is_number && text.is(first, "-") => Some(Some(format!("-{}", text.at(last)).into_bytes().into())),
+        _ => None,
+    }
+}
+
+impl Executor {
+    /// `other_bytes` is what else the session holds.
+    pub fn add_statement(&mut self, name: &[u8], statement: Statement, other_bytes: usize) -> Result<()> {
+        if self.statements.by_name.contains_key(name) {
+            let name = String::from_utf8_lossy(name);
+            return Err(Error::new(code::DUPLICATE_STATEMENT, format!("prepared statement \"{name}\" already exists")));
+        }
+        let size = statement.size() + name.len();
+        self.check_session_size(self.statements.bytes + other_bytes + size)?;
+        self.statements.bytes += size;
+        self.statements.by_name.insert(Bytes::copy_from_slice(name), (Rc::new(statement), size));
+        Ok(())
+    }
+
+    pub fn deallocate(&mut self, name: Option<&str>) -> Result<Tag> {
+        let Some(name) = name.map(str::as_bytes) else {
+            self.statements = Statements::default();
+            return Ok(Tag::new("DEALLOCATE ALL"));
+        };
+        self.statements.get(name)?;
+        self.statements.remove(name);
+        Ok(Tag::new("DEALLOCATE"))
+    }
+
+    /// A machine runs the PREPARE under another name, and says what it made of the types.
+    pub async fn prepare_named(&mut self, text: &Text<'_>, prepare: &Prepare) -> Result<Tag> {
+        let context = self.context().await?;
+        self.take_due_snapshot().await?;
+        let machine = self.join_any(&context).await?;
+        let name = text.span(1..2);
+        let sql = format!("{} {SCRATCH} {}", &text.sql[..name.start], &text.sql[name.end..]);
+        let conn = self.txn.conn(machine)?;
+        request::close(conn.request(), Object::Statement, SCRATCH.as_bytes());
+        conn.precede(&sql);
+        request::describe(conn.request(), Object::Statement, SCRATCH.as_bytes());
+        request::close(conn.request(), Object::Statement, SCRATCH.as_bytes());
+        conn.sync();
+        let description = self.read_description(machine, &context).await.map_err(|error| {
+            let position = error.get(field::POSITION).and_then(|position| position.parse::<usize>().ok());
+            match position.and_then(|position| (position + text.at(1).chars().count()).checked_sub(SCRATCH.len() + 2)) {
+                Some(position) => error.with(field::POSITION, position.to_string()),
+                None => error,
+            }
+        })?;
+        if self.txn.state() == State::Idle {
+            self.txn.release();
+        }
+        let statement =
+            Statement::named(text.sql[prepare.query.clone()].as_bytes(), Types::from_slice(&description.parameters));
+        *statement.description.borrow_mut() = Some((context.id, Rc::new(description)));
+        self.add_statement(prepare.name.as_bytes(), statement, 0).map(|()| Tag::new("PREPARE"))
+    }
+
+    /// EXECUTE, alone or in an EXPLAIN.
+    pub async fn execute_named(
+        &mut self,
+        call: Call<'_>,
+        text: &Text<'_>,
+        execute: &Execute,
+        explain: Option<&Explain>,
+    ) -> Result<Outcome> {
+        let prepared = self.statements.get(execute.name.as_bytes())?;
+        if !crate::sql::command::is_query(&prepared.sql)
+            && let Command::Execute(_) | Command::Explain(Explain { execute: Some(_), .. }) =
+                self.classify(&Text::from_bytes(&prepared.sql, text.standard_strings)?)?
+        {
+            return Err(Error::refusal("an EXECUTE can't run another EXECUTE", "Execute the inner statement."));
+        }
+        let description = prepared.described().unwrap_or_default();
+        let results = call.arguments.map(|arguments| arguments.results().codes()).unwrap_or_default();
+        let arguments = self.arguments_of(text, execute, &description.parameters, &results).await?;
+        let explained = explain.map(|explain| {
+            let sql = [&call.statement.sql[..explain.statement.start], &prepared.sql].concat();
+            Statement::unnamed(sql.into(), Types::from_slice(&description.parameters))
+        });
+        // The simple protocol has no NoData.
+        let describe =
+            call.describe.filter(|_| call.arguments.is_some() || explain.is_some() || description.fields.is_some());
+        let statement = explained.as_ref().unwrap_or(&prepared);
+        self.running.tag_awaits_commit = call.arguments.is_none();
+        let outcome = Box::pin(self.execute(Call { statement, arguments: Some(&arguments), describe, ..call })).await;
+        self.running.tag_awaits_commit = false;
+        outcome.map_err(|error| error.without(field::POSITION))
+    }
+
+    async fn arguments_of(
+        &mut self,
+        text: &Text<'_>,
+        execute: &Execute,
+        types: &[u32],
+        results: &[bool],
+    ) -> Result<Arguments> {
+        // Postgres ignores the arguments of a statement that has no parameters.
+        if !types.is_empty() && types.len() != execute.arguments.len() {
+            let message = format!("wrong number of parameters for prepared statement \"{}\"", execute.name);
+            let detail = format!("Expected {} parameters but got {}.", types.len(), execute.arguments.len());
+            return Err(Error::new(code::SYNTAX_ERROR, message).detail(detail));
+        }
+        let plain = execute.arguments.iter().zip(types).map(|(tokens, &oid)| plain_value(text, tokens, oid));
+        if let Some(plain) = plain.collect::<Option<Vec<_>>>() {
+            let values: Vec<_> = plain.iter().map(|bytes| Value { bytes: bytes.as_deref(), binary: false }).collect();
+            return arguments(&values, results);
+        }
+        let snapshot = &self.context().await?.snapshot;
+        // The text of a float or a time may not give its value back.
+        let binary: Vec<bool> =
+            types.iter().map(|&oid| Column::new(oid, snapshot).is_some_and(|column| column.is_binary())).collect();
+        let list: Vec<&str> = execute.arguments.iter().map(|tokens| text.slice(tokens.clone())).collect();
+        let row = self.evaluate(&list.join(", "), types, &binary).await.map_err(|error| {
+            let message = error.message().replace(SCRATCH, &execute.name);
+            error.without(field::POSITION).with(field::MESSAGE, message)
+        })?;
+        let values: Vec<_> = row::fields(&row).zip(binary).map(|(bytes, binary)| Value { bytes, binary }).collect();
+        arguments(&values, results)
+    }
+
+    /// Has a machine's own EXECUTE check, convert and give back the expressions, wherever a SELECT of
+    /// them would run.
+    async fn evaluate(&mut self, list: &str, types: &[u32], binary: &[bool]) -> Result<Bytes> {
+        self.open_transaction();
+        let select = Statement::unnamed(format!("SELECT {list}").into(), Types::new());
+        let echo = Statement::unnamed(format!("EXECUTE {SCRATCH} ({list})").into(), Types::new());
+        let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
+        let arguments = arguments(&[], binary)?;
+        let call =
+            Call { statement: &select, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
+        let run = async |executor: &mut Self, job: &Job<'_>, machines: MachineSet| {
+            if machines.len() > 1 {
+                return Err(Error::refusal(
+                    "the arguments of this EXECUTE need several machines",
+                    "Work them out in a query of their own.",
+                ));
+            }
+            let machine = executor.enlist_one(machines, job.route.access, job.context).await?;
+            let (out, sql) = (executor.txn.conn(machine)?.request(), format!("SELECT {}", parameters.join(", ")));
+            request::close(out, Object::Statement, SCRATCH.as_bytes());
+            let types = oids::on_machine(types, machine, &job.context.snapshot);
+            request::parse(out, SCRATCH.as_bytes(), sql.as_bytes(), &types);
+            let job = Job { call: Call { statement: &echo, ..call }, ..*job };
+            executor.run_for_session(&job, MachineSet::only(machine)).await
+        };
+        let (_, mut buffered) = self.buffering(async |executor| executor.with_job(call, run).await).await?;
+        buffered.rows.pop().ok_or_else(|| Error::internal("the arguments of EXECUTE gave no row"))
+    }
+}
