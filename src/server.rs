@@ -20,7 +20,7 @@ use crate::admin::{http, metrics, publish};
 use crate::catalog::Catalog;
 use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
 use crate::error::{Error, Result, code};
-use crate::exec::{Cluster, Worker};
+use crate::exec::{Database, Worker};
 use crate::moves::{Mover, balance};
 use crate::net;
 use crate::session::{self, Gate, Logins};
@@ -88,29 +88,29 @@ impl Server {
         };
         let watching = Arc::clone(&catalog).watch().await?;
         let (configs, stage) = (watch::Sender::new(Arc::clone(&config)), watch::Sender::new(Stage::Serving));
-        let cluster = Cluster::new(configs.subscribe(), Arc::clone(&catalog));
+        let database = Database::new(configs.subscribe(), Arc::clone(&catalog));
 
         let (mut doors, mut threads) = (Vec::new(), Vec::new());
         for index in 0..config.threads {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
-            let (cluster, gate, stage) = (cluster.clone(), Arc::clone(&gate), stage.subscribe());
+            let (database, gate, stage) = (database.clone(), Arc::clone(&gate), stage.subscribe());
             let thread = std::thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(WORKER_STACK);
-            threads.push(spawn(thread, move || work(index, cluster, gate, arrivals, stage))?);
+            threads.push(spawn(thread, move || work(index, database, gate, arrivals, stage))?);
             doors.push((door, Arc::new(())));
         }
         let (mut tasks, is_draining) = (JoinSet::new(), watch::Sender::new(false));
         tasks.spawn(watching);
         tasks.spawn(recovery::run(Arc::clone(&catalog)));
-        tasks.spawn(Arc::clone(&cluster.deadlocks).run(Arc::clone(&catalog)));
-        tasks.spawn(Arc::clone(&cluster.gates).run(Arc::clone(&catalog)));
-        tasks.spawn(publish::run(cluster.clone()));
+        tasks.spawn(Arc::clone(&database.deadlocks).run(Arc::clone(&catalog)));
+        tasks.spawn(Arc::clone(&database.gates).run(Arc::clone(&catalog)));
+        tasks.spawn(publish::run(database.clone()));
         tasks.spawn(metrics::upkeep());
         let mover = Mover::open(Arc::clone(&config)).await?;
         let (adopter, stages) = (Arc::clone(&mover), stage.subscribe());
         threads
             .push(spawn(std::thread::Builder::new().name("mover".to_owned()), move || adopt_moves(&adopter, stages))?);
         if let Some(listener) = http_listener {
-            tasks.spawn(http::serve(listener, cluster, Dashboard::new(Arc::clone(&catalog)), is_draining.subscribe()));
+            tasks.spawn(http::serve(listener, database, Dashboard::new(Arc::clone(&catalog)), is_draining.subscribe()));
         }
         let accepting = tasks.spawn(accept(listener, doors));
         info!(address = %config.listen, machines = catalog.snapshot().machines.len(), "listening");
@@ -180,7 +180,7 @@ async fn accept(listener: TcpListener, doors: Vec<(mpsc::Sender<Arrival>, Arc<()
 
 fn work(
     index: usize,
-    cluster: Cluster,
+    database: Database,
     gate: Arc<Gate>,
     mut arrivals: mpsc::Receiver<Arrival>,
     mut stage: watch::Receiver<Stage>,
@@ -190,9 +190,9 @@ fn work(
         Ok(runtime) => runtime,
         Err(cause) => return tracing::error!("cannot start a worker: {cause}"),
     };
-    let catalog = Arc::clone(&cluster.catalog);
+    let catalog = Arc::clone(&database.catalog);
     runtime.block_on(async {
-        let worker = Rc::new(Worker::new(cluster));
+        let worker = Rc::new(Worker::new(database));
         if worker.config().io_uring
             && let Err(cause) = net::start_batching()
             && index == 0
@@ -203,7 +203,7 @@ fn work(
             net::start_busy_polling();
         }
         let (watcher, keeper) = (Rc::clone(&worker), Rc::clone(&worker));
-        spawn_local(async move { watcher.traffic.pass_barriers(&watcher.cluster.catalog, index).await });
+        spawn_local(async move { watcher.traffic.pass_barriers(&watcher.database.catalog, index).await });
         spawn_local(async move { keeper.keep_up(index).await });
         while let Some((tcp, counted)) = arrivals.recv().await {
             let Ok(tcp) = TcpStream::from_std(tcp) else { continue };

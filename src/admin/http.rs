@@ -24,7 +24,7 @@ use tokio::time::{sleep, timeout};
 use super::dashboard::{self, Dashboard};
 use crate::catalog::{Catalog, Machine};
 use crate::config::Config;
-use crate::exec::Cluster;
+use crate::exec::Database;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 const MAX_CONNECTIONS: usize = 256;
@@ -35,15 +35,20 @@ const CONNECTION_LIMIT: Duration = Duration::from_secs(150);
 const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
 
 /// `is_draining` turns `/readyz` off.
-pub async fn serve(listener: TcpListener, cluster: Cluster, dashboard: Dashboard, is_draining: watch::Receiver<bool>) {
+pub async fn serve(
+    listener: TcpListener,
+    database: Database,
+    dashboard: Dashboard,
+    is_draining: watch::Receiver<bool>,
+) {
     let guarded = Router::new().route("/", get(dashboard::show)).with_state(Arc::new(dashboard));
-    let catalog = Arc::clone(&cluster.catalog);
+    let catalog = Arc::clone(&database.catalog);
     let routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(async move || readiness(&catalog, &is_draining).await))
-        .with_state(cluster.clone())
-        .merge(guarded.route_layer(middleware::from_fn_with_state(cluster, require_admin)));
+        .with_state(database.clone())
+        .merge(guarded.route_layer(middleware::from_fn_with_state(database, require_admin)));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(hyper_util::rt::TokioTimer::new())
         .header_read_timeout(REQUEST_LIMIT)
@@ -65,14 +70,14 @@ pub async fn serve(listener: TcpListener, cluster: Cluster, dashboard: Dashboard
     }
 }
 
-async fn require_admin(State(cluster): State<Cluster>, request: Request, next: Next) -> Response {
+async fn require_admin(State(database): State<Database>, request: Request, next: Next) -> Response {
     if !request.extensions().get::<IpAddr>().is_some_and(|peer| is_private(*peer, request.headers())) {
         let refusal =
             "A login here would send the password in clear. Use an SSH tunnel, or a web server with TLS in front.\n";
         return (StatusCode::FORBIDDEN, refusal).into_response();
     }
     let offered = request.headers().get(header::AUTHORIZATION).map(|value| value.as_bytes());
-    if offered.is_some_and(|offered| is_admin(&cluster.config.borrow(), offered)) {
+    if offered.is_some_and(|offered| is_admin(&database.config.borrow(), offered)) {
         return next.run(request).await;
     }
     if offered.is_some() {
@@ -102,9 +107,9 @@ fn is_admin(config: &Config, authorization: &[u8]) -> bool {
     logins.any(|login| login.as_bytes().ct_eq(&offered).into())
 }
 
-async fn metrics(State(cluster): State<Cluster>) -> impl IntoResponse {
-    let up = probe(&cluster.catalog).await;
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], super::metrics::render(&cluster, &up))
+async fn metrics(State(database): State<Database>) -> impl IntoResponse {
+    let up = probe(&database.catalog).await;
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], super::metrics::render(&database, &up))
 }
 
 /// Ready while any machine answers. All proxies lose a machine together, and taking them all out of

@@ -8,7 +8,7 @@ use metrics::{counter, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tracing::error;
 
-use crate::exec::Cluster;
+use crate::exec::Database;
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 const SECONDS: [f64; 14] = [0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0];
@@ -42,8 +42,8 @@ pub async fn upkeep() {
 }
 
 /// `up` has the machines that answer just now.
-pub(super) fn render(cluster: &Cluster, up: &[(String, bool)]) -> String {
-    let (snapshot, workers) = (cluster.catalog.snapshot(), cluster.reports.lock());
+pub(super) fn render(database: &Database, up: &[(String, bool)]) -> String {
+    let (snapshot, workers) = (database.catalog.snapshot(), database.reports.lock());
     gauge!("keyway_map_epoch").set(snapshot.epoch as f64);
     gauge!("keyway_moves_running").set(snapshot.moves.running.len() as f64);
     gauge!("keyway_plan_cache_bytes").set(workers.iter().map(|worker| worker.plan_cache_bytes).sum::<u64>() as f64);

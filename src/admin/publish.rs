@@ -11,7 +11,7 @@ use tracing::debug;
 use crate::activity::Summary;
 use crate::backend::HostStatus;
 use crate::error::{Error, Result};
-use crate::exec::{Cluster, WorkerReport};
+use crate::exec::{Database, WorkerReport};
 use crate::placement::HOME;
 
 /// A report stands for three intervals and this much more.
@@ -32,24 +32,24 @@ struct Report<'a> {
     summary: &'a Summary,
 }
 
-pub async fn run(cluster: Cluster) {
+pub async fn run(database: Database) {
     let (started_at, mut summed_at) = (Instant::now(), Instant::now());
     loop {
         let since = std::mem::replace(&mut summed_at, Instant::now());
-        if let Err(error) = publish(&cluster, started_at.elapsed(), summed_at - since).await {
+        if let Err(error) = publish(&database, started_at.elapsed(), summed_at - since).await {
             debug!("cannot publish this proxy's activity: {}", error.message());
         }
-        let interval = cluster.config.borrow().activity.interval;
+        let interval = database.config.borrow().activity.interval;
         sleep(interval).await;
     }
 }
 
-async fn publish(cluster: &Cluster, uptime: Duration, elapsed: Duration) -> Result<()> {
-    let (config, snapshot) = (cluster.config.borrow().clone(), cluster.catalog.snapshot());
+async fn publish(database: &Database, uptime: Duration, elapsed: Duration) -> Result<()> {
+    let (config, snapshot) = (database.config.borrow().clone(), database.catalog.snapshot());
     let names: Vec<&str> = snapshot.machines.iter().map(|machine| machine.dialer.name.as_str()).collect();
-    let summary = cluster.totals.lock().summarize(elapsed, &names);
+    let summary = database.totals.lock().summarize(elapsed, &names);
     let report = {
-        let workers = cluster.reports.lock();
+        let workers = database.reports.lock();
         serde_json::to_string(&Report {
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             listen: config.listen.to_string(),
@@ -66,11 +66,11 @@ async fn publish(cluster: &Cluster, uptime: Duration, elapsed: Duration) -> Resu
     let report = report.map_err(|cause| Error::internal(cause.to_string()))?;
     let valid_seconds = (3 * config.activity.interval + SLACK).as_secs_f64();
     let values = [
-        (&cluster.catalog.proxy as _, Type::TEXT),
+        (&database.catalog.proxy as _, Type::TEXT),
         (&valid_seconds as _, Type::FLOAT8),
         (&report as _, Type::TEXT),
         (&summary.shard_rates as _, Type::FLOAT4_ARRAY),
     ];
-    cluster.catalog.control(HOME).await?.query_typed("SELECT keyway.publish($1, $2, $3::jsonb, $4)", &values).await?;
+    database.catalog.control(HOME).await?.query_typed("SELECT keyway.publish($1, $2, $3::jsonb, $4)", &values).await?;
     Ok(())
 }

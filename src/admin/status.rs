@@ -49,7 +49,7 @@ fn render(status: &Overview) -> String {
     let in_doubt = (status.in_doubt.iter())
         .map(|prepared| [prepared.name.clone(), prepared.machine.clone(), format!("{:.1} s", prepared.age_seconds)]);
 
-    let mut sections = vec![format!("Cluster {}, map epoch {}", status.cluster, status.epoch)];
+    let mut sections = vec![format!("Database {}, map epoch {}", status.cluster, status.epoch)];
     sections
         .extend(grid(["MACHINE", "STATE", "POSTGRES", "SHARDS", "SIZE", "ROWS", "REQUESTS/S", "ADDRESS"], machines));
     sections.extend(status.machines.iter().filter_map(|machine| machine.own.error.clone()));

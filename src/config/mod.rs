@@ -140,6 +140,12 @@ pub struct User {
     pub key_quota: Quota,
 }
 
+impl User {
+    pub fn has_quotas(&self) -> bool {
+        self.quota != Quota::default() || self.key_quota != Quota::default()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Quota {
     /// Statements a second.

@@ -24,7 +24,7 @@ impl Budget {
     pub fn new(worker: &Worker) -> Self {
         let limits = &worker.config().limits;
         let (max_own, max_all) = (limits.max_gather_size, limits.max_total_gather_size);
-        Self { all: Arc::clone(&worker.cluster.gathered), used: 0, taken: 0, max_own, max_all }
+        Self { all: Arc::clone(&worker.database.gathered), used: 0, taken: 0, max_own, max_all }
     }
 
     /// `step` is counted from 0.

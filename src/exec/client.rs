@@ -1,5 +1,6 @@
-//! The client's end of a statement: its replies, and its ways of interrupting.
+//! The client's end of a statement: its replies, its cancels and its timeouts.
 
+mod clock;
 pub mod edge;
 
 use std::future::poll_fn;
@@ -7,22 +8,24 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use futures::FutureExt;
 use futures::task::AtomicWaker;
 use pgwire::tokio::server::MaybeTls;
 use tokio_util::either::Either;
 
+use self::clock::Clock;
 use self::edge::Edge;
 use super::presence::{Doing, Order, Presence};
+use super::statement::{Call, Description};
 use crate::error::{Error, Result, code};
 use crate::net::Socket;
 use crate::wire::charset::UNTRANSLATABLE;
-use crate::wire::copy::Encoder;
 use crate::wire::request::Formats;
 use crate::wire::response::{self, Field, Severity};
-use crate::wire::{Frame, Link, put_body, put_frame, row, tag};
+use crate::wire::{Frame, Link, put_body, tag};
 
 /// Past this many unsent bytes, nothing more is read from the machines.
 const HIGH_WATER: usize = 64 * 1024;
@@ -75,38 +78,37 @@ impl From<Interrupt> for Error {
     }
 }
 
-pub struct Client {
+/// Why a wait has ended early.
+pub enum Stop {
+    Cancel(Error),
+    Gone(Error),
+}
+
+pub struct ClientIo {
     pub link: Edge,
     pub signal: Arc<CancelSignal>,
+    pub clock: Clock,
     /// Replies held back until a machine has accepted the statement, in this order.
     pub owes_parse: bool,
     pub owes_bind: bool,
     owed_description: BytesMut,
-    /// Set while rows go out as the data of a COPY.
-    pub copy_encoder: Option<Box<Encoder>>,
-    /// Set while a MOVE passes over rows.
-    pub skips_rows: bool,
     /// The Sync after the running statement has been read, and is yet to be answered.
     pub took_sync: bool,
-    /// The encoding that the current transaction has set.
-    pub new_encoding: Option<String>,
     /// It has sent all that it will.
     ended: bool,
 }
 
-impl Client {
+impl ClientIo {
     pub fn new(link: Link<ClientSocket>, signal: Arc<CancelSignal>, presence: Rc<Presence>) -> Self {
         let owed_description = BytesMut::new();
         Self {
             link: Edge::new(link, presence),
             signal,
+            clock: Clock::default(),
             owes_parse: false,
             owes_bind: false,
             owed_description,
-            copy_encoder: None,
-            skips_rows: false,
             took_sync: false,
-            new_encoding: None,
             ended: false,
         }
     }
@@ -140,31 +142,35 @@ impl Client {
         }
     }
 
+    pub fn owe_parameters(&mut self, types: &[u32]) {
+        response::parameter_description(&mut self.owed_description, types);
+    }
+
+    /// Checks the call's arguments as Bind would, and owes the description if the call asks for it.
+    pub fn describe(&mut self, call: Call<'_>, description: &Description) -> Result<()> {
+        self.acknowledge_parse();
+        description.check(call.arguments)?;
+        if call.describe.is_some() && (call.arguments.is_some() || description.fields.is_some()) {
+            let formats = call.arguments.map(|arguments| arguments.results()).unwrap_or_default();
+            self.owe_description(description.fields.as_deref(), formats);
+        }
+        Ok(())
+    }
+
+    pub fn promise_no_rows(&mut self, call: Call<'_>) {
+        if call.describe.is_some() && call.arguments.is_some() {
+            self.owe_description(None, Default::default());
+        }
+        self.acknowledge();
+    }
+
     pub fn report(&mut self, severity: Severity, error: &Error) {
         response::report(&mut self.link.output, severity, error);
     }
 
     pub fn forget_debts(&mut self) {
-        (self.owes_parse, self.owes_bind, self.copy_encoder) = (false, false, None);
+        (self.owes_parse, self.owes_bind) = (false, false);
         self.owed_description.clear();
-    }
-
-    /// Sends a row, or as many of its first columns as `shown` says.
-    pub fn row(&mut self, body: &[u8], shown: Option<usize>) {
-        match (&self.copy_encoder, shown) {
-            _ if self.skips_rows => {}
-            (None, None) => self.send(tag::DATA_ROW, body),
-            (None, Some(columns)) => {
-                put_frame(&mut self.link.output, tag::DATA_ROW, |out| row::put_prefix(out, body, columns))
-            }
-            (Some(encoder), None) => put_frame(&mut self.link.output, tag::COPY_DATA, |out| encoder.encode(body, out)),
-            (Some(_), Some(columns)) => {
-                let mut cut = BytesMut::with_capacity(body.len());
-                row::put_prefix(&mut cut, body, columns);
-                self.row(&cut, None);
-            }
-        }
-        self.link.convert();
     }
 
     /// Whether `poll_interrupt` must be called before more is read from the machines.
@@ -180,7 +186,7 @@ impl Client {
         if self.link.presence.order() == Order::End || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
             return Poll::Ready(Interrupt::Gone);
         }
-        if self.link.raise_fault() {
+        if self.link.raise_fault(false) {
             return Poll::Ready(Interrupt::Unconvertible);
         }
         while !self.ended
@@ -203,9 +209,40 @@ impl Client {
         .await
     }
 
+    /// The same, unless the statement's time runs out.
+    pub async fn wait<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending => self.poll_stop(cx).map(|(Stop::Cancel(error) | Stop::Gone(error))| Err(error)),
+            done => done,
+        })
+        .await
+    }
+
+    pub async fn rest_for(&mut self, time: Duration) -> Result<()> {
+        self.wait(tokio::time::sleep(time).map(Ok)).await
+    }
+
+    pub fn poll_stop(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
+        match self.poll_interrupt(cx) {
+            Poll::Ready(Interrupt::Cancel) => Poll::Ready(Stop::Cancel(Interrupt::Cancel.into())),
+            Poll::Ready(other) => Poll::Ready(Stop::Gone(other.into())),
+            Poll::Pending => self.clock.poll(cx).map(Stop::Cancel),
+        }
+    }
+
+    /// Waits until the client has taken enough of its rows.
+    pub async fn relieve(&mut self) -> Result<()> {
+        poll_fn(|cx| match self.poll_stop(cx) {
+            Poll::Pending if !self.is_congested() => Poll::Ready(Ok(())),
+            waiting => waiting.map(|(Stop::Cancel(error) | Stop::Gone(error))| Err(error)),
+        })
+        .await
+    }
+
     pub async fn flush(&mut self) -> Result<()> {
         self.send_all().await?;
-        if self.link.raise_fault_in_query() { Err(Interrupt::Unconvertible.into()) } else { Ok(()) }
+        if self.link.raise_fault(true) { Err(Interrupt::Unconvertible.into()) } else { Ok(()) }
     }
 
     async fn send_all(&mut self) -> Result<()> {
@@ -247,7 +284,7 @@ impl Client {
             self.send_all().await?;
         }
         while !self.must_leave() {
-            if let Some(frame) = self.link.take_request()? {
+            if let Some(frame) = self.link.take(true)? {
                 return Ok(Some(frame));
             }
             let more = poll_fn(|cx| {
@@ -273,7 +310,7 @@ impl Client {
     pub fn next_step(&mut self) -> Result<Option<Frame>> {
         let is_step = matches!(self.link.next_tag(), Some(tag::BIND | tag::DESCRIBE | tag::EXECUTE));
         if is_step && self.link.output.len() <= HIGH_WATER && !self.must_leave() {
-            self.link.take_request()
+            self.link.take(true)
         } else {
             Ok(None)
         }
@@ -282,12 +319,12 @@ impl Client {
     /// Takes the next message if it is a Sync. A client must send that or a Flush before it may wait
     /// for replies, so waiting for the message delays nothing.
     pub async fn take_sync(&mut self) -> Result<bool> {
-        if self.link.defers_commit() {
+        if self.link.transcoder.as_ref().is_some_and(|own| own.defers_commit()) {
             return Ok(false);
         }
         loop {
             match self.link.next_tag() {
-                Some(tag::SYNC) if self.link.take()?.is_some() => {
+                Some(tag::SYNC) if self.link.take(false)?.is_some() => {
                     self.took_sync = true;
                     return Ok(true);
                 }

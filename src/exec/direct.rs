@@ -1,20 +1,21 @@
 //! The client's own bytes to a machine, and the machine's own bytes back.
 
-use std::rc::Rc;
-
 use bytes::Bytes;
 
+use super::client::ClientIo;
 use super::context::Context;
-use super::statement::{Call, Description, Fetch, Outcome, Statement};
-use super::stream::Cursor;
-use super::{Executor, oids};
+use super::environment::Environment;
+use super::oids;
+use super::run::StatementRun;
+use super::statement::{Call, Description, Fetch, Statement};
+use super::stream::{Cursor, Outcome};
 use crate::activity::Strategy;
 use crate::backend::{Conn, StatementKey};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Access;
-use crate::txn::State;
+use crate::txn::{State, Transaction};
 use crate::wire::request::{self, Formats, Object, Value};
 use crate::wire::response::{self, Field, Tag};
 use crate::wire::{oid, put_body, split_frame, tag};
@@ -86,35 +87,35 @@ impl<'a> Relay<'a> {
     }
 
     /// The statement keeps its description, since the client may bind it again and will read the rows by this one.
-    fn note_description(&mut self, executor: &mut Executor, tag: u8, body: &[u8]) -> Result<()> {
+    fn note_description(&mut self, run: &mut StatementRun<'_>, tag: u8, body: &[u8]) -> Result<()> {
         let Some((statement, description)) = self.describing.as_deref_mut() else { return Ok(()) };
         description.add(tag, body, self.machine, &self.context.snapshot)?;
         match tag {
             tag::PARAMETER_DESCRIPTION => {
-                response::parameter_description(&mut executor.client.link.output, &description.parameters)
+                response::parameter_description(&mut run.client.link.output, &description.parameters)
             }
-            _ => *statement.description.borrow_mut() = Some((self.context.id, Rc::new(std::mem::take(description)))),
+            _ => drop(statement.keep_description(self.context.id, std::mem::take(description).into())),
         }
         Ok(())
     }
 
     /// `body` lies in `buffer`.
-    fn pass(&mut self, executor: &mut Executor, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
+    fn pass(&mut self, run: &mut StatementRun<'_>, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
         let (machine, formats, snapshot) = (self.machine, self.formats, &*self.context.snapshot);
         match tag {
-            tag::PARSE_COMPLETE => executor.client.acknowledge_parse(),
-            _ => executor.client.acknowledge(),
+            tag::PARSE_COMPLETE => run.client.acknowledge_parse(),
+            _ => run.client.acknowledge(),
         }
         if self.describing.is_some() && matches!(tag, tag::PARAMETER_DESCRIPTION | tag::ROW_DESCRIPTION | tag::NO_DATA)
         {
-            self.note_description(executor, tag, body)?;
+            self.note_description(run, tag, body)?;
         }
         match tag {
             tag::DATA_ROW if self.columns.affect(machine) => {
-                executor.emit(&self.columns.translate(body, machine, snapshot), None)?
+                run.emit(&self.columns.translate(body, machine, snapshot), None)?
             }
-            tag::DATA_ROW => executor.emit(body, None)?,
-            tag::ROW_DESCRIPTION => executor.relay_description(body, machine, self.columns, formats, snapshot)?,
+            tag::DATA_ROW => run.emit(body, None)?,
+            tag::ROW_DESCRIPTION => relay_description(run.client, body, machine, self.columns, formats, snapshot)?,
             tag::COMMAND_COMPLETE => self.outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
             tag::EMPTY_QUERY_RESPONSE => self.outcome = Some(Outcome::Empty),
             tag::PARSE_COMPLETE
@@ -123,137 +124,140 @@ impl<'a> Relay<'a> {
             | tag::PORTAL_SUSPENDED
             | tag::PARAMETER_DESCRIPTION
             | tag::READY_FOR_QUERY => {}
-            tag => executor.client.send(tag, body),
+            tag => run.client.send(tag, body),
         }
         Ok(())
     }
 
-    fn pass_all(&mut self, executor: &mut Executor, frames: &Bytes) -> Result<()> {
+    fn pass_all(&mut self, run: &mut StatementRun<'_>, frames: &Bytes) -> Result<()> {
         let mut rest = &frames[..];
         while let Some((tag, body)) = split_frame(&mut rest) {
-            self.pass(executor, tag, body, frames)?;
+            self.pass(run, tag, body, frames)?;
         }
-        executor.client.acknowledge();
+        run.client.acknowledge();
         Ok(())
     }
 }
 
-impl Executor {
-    /// Runs the call on a machine that has joined.
-    pub async fn direct(&mut self, call: Call<'_>, machine: MachineId, context: &Context) -> Result<Outcome> {
-        self.runs_as(Strategy::Direct);
-        let portal = self.portal_for(call);
-        match call.arguments {
-            None => self.txn.conn(machine)?.query(&call.statement.sql),
-            Some(_) => self.send_as_written(call, machine, &portal, call.fetch, context)?,
+/// Runs the call on a machine that has joined.
+pub async fn run_direct(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    machine: MachineId,
+    context: &Context,
+) -> Result<Outcome> {
+    run.runs_as(Strategy::Direct);
+    let portal = portal_for(run.env, run.txn, call);
+    match call.arguments {
+        None => run.txn.conn(machine)?.query(&call.statement.sql),
+        Some(_) => send_as_written(run.txn, call, machine, &portal, call.fetch, context)?,
+    }
+    let mut columns = translated_columns(call, machine, &context.snapshot);
+    Ok(match relay_replies(run, Relay::of(call, machine, &mut columns, context)).await? {
+        Some(outcome) => {
+            // The client's Close will find no cursor, and an open portal keeps DDL from its tables.
+            if !portal.is_empty() {
+                run.txn.conn(machine)?.close_portal(&portal);
+            }
+            outcome
         }
-        let mut columns = translated_columns(call, machine, &context.snapshot);
-        Ok(match self.relay(Relay::of(call, machine, &mut columns, context)).await? {
-            Some(outcome) => {
-                // The client's Close will find no cursor, and an open portal keeps DDL from its tables.
-                if !portal.is_empty() {
-                    self.txn.conn(machine)?.close_portal(&portal);
+        None => {
+            // A member that seems unused may be dismissed, and the portal with it.
+            run.txn.note_access(MachineSet::only(machine), Access::Reads);
+            Outcome::Suspended(Box::new(Cursor::Direct { machine, portal, columns }))
+        }
+    })
+}
+
+/// A name for the machines' portal. It needs one only if it may outlive the next statement.
+pub fn portal_for(env: &mut Environment, txn: &mut Transaction, call: Call<'_>) -> Vec<u8> {
+    if call.fetch == Fetch::All || txn.state() == State::Idle {
+        return Vec::new();
+    }
+    env.changes.portals = true;
+    env.new_name("portal").into_bytes()
+}
+
+/// Sends the client's statement and arguments as one request of the extended protocol.
+pub fn send_as_written(
+    txn: &mut Transaction,
+    call: Call<'_>,
+    machine: MachineId,
+    portal: &[u8],
+    fetch: Fetch,
+    context: &Context,
+) -> Result<()> {
+    let conn = txn.conn(machine)?;
+    add_call(conn, Call { fetch, ..call }, machine, portal, context);
+    conn.sync();
+    Ok(())
+}
+
+/// Passes on the whole result of a call that another session has sent.
+pub fn relay_result(
+    run: &mut StatementRun<'_>,
+    result: &Bytes,
+    call: Call<'_>,
+    machine: MachineId,
+    context: &Context,
+) -> Result<Outcome> {
+    run.runs_as(Strategy::Direct);
+    let mut columns = translated_columns(call, machine, &context.snapshot);
+    let mut relay = Relay::of(call, machine, &mut columns, context);
+    relay.pass_all(run, result)?;
+    relay.outcome.ok_or_else(|| Error::internal("a machine's result had no end"))
+}
+
+/// Passes on a machine's replies up to its ReadyForQuery. Gives `None` if the portal has more rows.
+pub async fn relay_replies(run: &mut StatementRun<'_>, mut relay: Relay<'_>) -> Result<Option<Outcome>> {
+    let machine = relay.machine;
+    loop {
+        let frame = match run.next(MachineSet::only(machine)).await {
+            Ok((_, frame)) => frame,
+            Err(error) => {
+                // The statement ran, and its commit failed at the Sync.
+                if let Some(Outcome::Done(tag)) = relay.outcome
+                    && run.txn.conn(machine)?.has_failed_extended()
+                    && !run.tag_awaits_commit
+                {
+                    run.client.send(tag::COMMAND_COMPLETE, &tag.0);
                 }
-                outcome
+                return Err(error);
             }
-            None => {
-                // A member that seems unused may be dismissed, and the portal with it.
-                self.txn.note_access(MachineSet::only(machine), Access::Reads);
-                Outcome::Suspended(Box::new(Cursor::Direct { machine, portal, columns }))
-            }
-        })
-    }
-
-    /// A name for the machines' portal. It needs one only if it may outlive the next statement.
-    pub fn portal_for(&mut self, call: Call<'_>) -> Vec<u8> {
-        if call.fetch == Fetch::All || self.txn.state() == State::Idle {
-            return Vec::new();
+        };
+        relay.pass(run, frame.tag, &frame.body, &frame.body)?;
+        if frame.tag == tag::READY_FOR_QUERY {
+            return Ok(relay.outcome);
         }
-        (self.portals_opened, self.changes.portals) = (self.portals_opened + 1, true);
-        format!("kw_portal_{}", self.portals_opened).into_bytes()
-    }
-
-    /// Sends the client's statement and arguments as one request of the extended protocol.
-    pub fn send_as_written(
-        &mut self,
-        call: Call<'_>,
-        machine: MachineId,
-        portal: &[u8],
-        fetch: Fetch,
-        context: &Context,
-    ) -> Result<()> {
-        let conn = self.txn.conn(machine)?;
-        add_call(conn, Call { fetch, ..call }, machine, portal, context);
-        conn.sync();
-        Ok(())
-    }
-
-    /// Passes on the whole result of a call that another session has sent.
-    pub fn relay_result(
-        &mut self,
-        result: &Bytes,
-        call: Call<'_>,
-        machine: MachineId,
-        context: &Context,
-    ) -> Result<Outcome> {
-        self.runs_as(Strategy::Direct);
-        let mut columns = translated_columns(call, machine, &context.snapshot);
-        let mut relay = Relay::of(call, machine, &mut columns, context);
-        relay.pass_all(self, result)?;
-        relay.outcome.ok_or_else(|| Error::internal("a machine's result had no end"))
-    }
-
-    /// Passes on a machine's replies up to its ReadyForQuery. Gives `None` if the portal has more rows.
-    pub async fn relay(&mut self, mut relay: Relay<'_>) -> Result<Option<Outcome>> {
-        let machine = relay.machine;
-        loop {
-            let frame = match self.next(MachineSet::only(machine)).await {
-                Ok((_, frame)) => frame,
-                Err(error) => {
-                    // The statement ran, and its commit failed at the Sync.
-                    if let Some(Outcome::Done(tag)) = relay.outcome
-                        && self.txn.conn(machine)?.has_failed_extended()
-                        && !self.running.tag_awaits_commit
-                    {
-                        self.client.send(tag::COMMAND_COMPLETE, &tag.0);
-                    }
-                    return Err(error);
-                }
-            };
-            relay.pass(self, frame.tag, &frame.body, &frame.body)?;
-            if frame.tag == tag::READY_FOR_QUERY {
-                return Ok(relay.outcome);
-            }
-            // After each row of a long result, it would look through the same rows again.
-            if frame.tag != tag::DATA_ROW
-                && let Some(result) = self.take_result(machine)
-            {
-                return relay.pass_all(self, &result).map(|()| relay.outcome);
-            }
-            if frame.tag == tag::DATA_ROW && !relay.columns.affect(machine) {
-                self.pass_rows(machine)?;
-            }
+        // After each row of a long result, it would look through the same rows again.
+        if frame.tag != tag::DATA_ROW
+            && let Some(result) = run.take_result(machine)
+        {
+            return relay.pass_all(run, &result).map(|()| relay.outcome);
+        }
+        if frame.tag == tag::DATA_ROW && !relay.columns.affect(machine) {
+            run.pass_rows(machine)?;
         }
     }
+}
 
-    /// Passes on a RowDescription, and notes the columns whose values will need translating.
-    pub fn relay_description(
-        &mut self,
-        body: &[u8],
-        machine: MachineId,
-        columns: &mut oids::Columns,
-        formats: Formats<'_>,
-        snapshot: &Snapshot,
-    ) -> Result<()> {
-        let at_home = |oid| snapshot.oid_at_home(machine, oid);
-        if formats.any_binary() {
-            let types = Field::read_all(body)?.into_iter().map(|field| at_home(field.type_oid));
-            *columns = oids::Columns::of(types, formats, snapshot);
-        }
-        if machine == HOME {
-            put_body(&mut self.client.link.output, tag::ROW_DESCRIPTION, body);
-            return Ok(());
-        }
-        response::retyped_row_description(&mut self.client.link.output, body, at_home)
+/// Passes on a RowDescription, and notes the columns whose values will need translating.
+pub fn relay_description(
+    client: &mut ClientIo,
+    body: &[u8],
+    machine: MachineId,
+    columns: &mut oids::Columns,
+    formats: Formats<'_>,
+    snapshot: &Snapshot,
+) -> Result<()> {
+    let at_home = |oid| snapshot.oid_at_home(machine, oid);
+    if formats.any_binary() {
+        let types = Field::read_all(body)?.into_iter().map(|field| at_home(field.type_oid));
+        *columns = oids::Columns::of(types, formats, snapshot);
     }
+    if machine == HOME {
+        put_body(&mut client.link.output, tag::ROW_DESCRIPTION, body);
+        return Ok(());
+    }
+    response::retyped_row_description(&mut client.link.output, body, at_home)
 }

@@ -110,4 +110,10 @@ impl Presence {
             statement,
         }
     }
+
+    /// Gives the time.
+    pub fn start_statement(&self) -> Instant {
+        self.since.set(Instant::now());
+        self.since.get()
+    }
 }

@@ -12,11 +12,9 @@ use smallvec::SmallVec;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout_at};
 
-use super::Executor;
 use crate::activity::KeyName;
 use crate::config::{Quota, User};
 use crate::error::{Error, Result, code};
-use crate::txn::State;
 
 /// Whoever has been quiet may use this much time's worth at once.
 const BURST: Duration = Duration::from_secs(1);
@@ -47,6 +45,14 @@ struct Account {
 pub struct Turn {
     places: SmallVec<[OwnedSemaphorePermit; 2]>,
     has_key: bool,
+}
+
+/// What a statement's session holds, and so whether it may wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Starting,
+    InTransaction,
+    Pinned,
 }
 
 impl Quotas {
@@ -82,57 +88,45 @@ impl Quotas {
         }
         (wait, Arc::clone(&account.places))
     }
-}
 
-impl Executor {
-    pub fn has_quotas(&self) -> bool {
-        self.user.quota != Quota::default() || self.user.key_quota != Quota::default()
-    }
-
-    /// The key's turn comes first, so that one key's queue takes up none of its user's places.
-    pub async fn await_turn(&mut self, key: Option<&KeyName>) -> Result<()> {
-        let (user, patience) = (Arc::clone(&self.user), self.worker.config().pool.wait_timeout);
-        let may_wait = self.turn.is_none() && self.txn.used().is_empty() && !self.txn.pins;
-        if may_wait {
-            match self.txn.state() {
-                State::Idle => self.txn.release(),
-                _ => self.txn.dismiss_unused().await,
+    /// The key's turn comes first, so that one key's queue takes up none of its user's places. A statement that
+    /// may not wait is only charged, but for its transaction's first key: that is turned away, or it would have no limit.
+    pub async fn take_turn(
+        &self,
+        turn: &mut Turn,
+        user: &User,
+        key: Option<&KeyName>,
+        standing: Standing,
+        patience: Duration,
+    ) -> Result<()> {
+        let (deadline, may_wait) = (Instant::now() + patience, standing == Standing::Starting);
+        let is_first_key = !turn.has_key && standing != Standing::Pinned;
+        let mut taken: SmallVec<[_; 2]> = SmallVec::new();
+        let of_key = key.map(|key| (Some(key), user.key_quota, ["max_key_rate", "max_key_concurrency"]));
+        let of_user = (None, user.quota, ["max_rate", "max_concurrency"]);
+        for (key, quota, [rate, concurrency]) in of_key.into_iter().chain([of_user]) {
+            if quota == Quota::default() {
+                continue;
+            }
+            let (wait, places) = self.charge(user, key, quota, patience);
+            if !(may_wait || is_first_key && key.is_some()) {
+                continue;
+            }
+            if wait > patience || (may_wait && !wait.is_zero()) {
+                throttle(rate, wait <= patience, user)?;
+                sleep(wait).await;
+            }
+            match Arc::clone(&places).try_acquire_owned() {
+                Ok(place) => taken.push(place),
+                Err(_) if quota.concurrency.is_some() => {
+                    let deadline = if may_wait { deadline } else { Instant::now() };
+                    let place = timeout_at(deadline.into(), places.acquire_owned()).await.ok().and_then(Result::ok);
+                    throttle(concurrency, place.is_some(), user)?;
+                    taken.extend(place);
+                }
+                Err(_) => {}
             }
         }
-        let (quotas, deadline) = (Arc::clone(&self.worker.cluster.quotas), Instant::now() + patience);
-        // A first key that comes too late to be waited for is turned away instead, or it would have no limit.
-        let is_first_key = key.is_some() && !self.turn.as_ref().is_some_and(|turn| turn.has_key) && !self.txn.pins;
-        let waiting = async {
-            let mut taken: SmallVec<[_; 2]> = SmallVec::new();
-            let of_key = key.map(|key| (Some(key), user.key_quota, ["max_key_rate", "max_key_concurrency"]));
-            let of_user = (None, user.quota, ["max_rate", "max_concurrency"]);
-            for (key, quota, [rate, concurrency]) in of_key.into_iter().chain([of_user]) {
-                if quota == Quota::default() {
-                    continue;
-                }
-                let (wait, places) = quotas.charge(&user, key, quota, patience);
-                if !(may_wait || is_first_key && key.is_some()) {
-                    continue;
-                }
-                if wait > patience || (may_wait && !wait.is_zero()) {
-                    throttle(rate, wait <= patience, &user)?;
-                    sleep(wait).await;
-                }
-                match Arc::clone(&places).try_acquire_owned() {
-                    Ok(place) => taken.push(place),
-                    Err(_) if quota.concurrency.is_some() => {
-                        let deadline = if may_wait { deadline } else { Instant::now() };
-                        let place = timeout_at(deadline.into(), places.acquire_owned()).await.ok().and_then(Result::ok);
-                        throttle(concurrency, place.is_some(), &user)?;
-                        taken.extend(place);
-                    }
-                    Err(_) => {}
-                }
-            }
-            Ok(taken)
-        };
-        let taken = self.client.unless_interrupted(self.clock.within(waiting)).await?;
-        let turn = self.turn.get_or_insert_default();
         turn.places.extend(taken);
         turn.has_key |= key.is_some();
         Ok(())

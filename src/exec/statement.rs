@@ -1,42 +1,31 @@
-//! A client's statement, one execution of it, and what Postgres says of its types.
+//! A client's statement, and one execution of it.
 
 pub mod batches;
+pub mod needs;
+pub mod prepared;
 
-use std::cell::{Cell, RefCell};
-use std::hash::{BuildHasher, RandomState};
+use std::cell::RefCell;
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use self::needs::Needs;
 use super::context::Context;
-use super::query::read_batch::ReadBatches;
-use super::stream::Cursor;
-use super::utility::explain::route_fields;
-use super::worker::TextKey;
-use super::{Executor, failed_transaction, oids};
-use crate::activity::Shape;
 use crate::catalog::Snapshot;
-use crate::cold::cold;
-use crate::error::{Error, Result, code, field};
-use crate::placement::schema::Trait;
+use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::Route;
-use crate::session::listen::channel_lists;
-use crate::sql::command::{self, Command};
 use crate::sql::constant::Values;
 use crate::sql::lex::{Kind, Lexer, Token};
-use crate::sql::names::Names;
-use crate::sql::redact::redact;
-use crate::sql::text::Text;
-use crate::sql::{clocks, session};
-use crate::txn::State;
-use crate::wire::request::{self, Arguments, Object, Types, Value};
-use crate::wire::response::{self, Field, Tag};
+use crate::wire::request::{Arguments, Object, Types, Value};
+use crate::wire::response::{self, Field};
 use crate::wire::{oid, tag};
 
+#[derive(Clone)]
 pub struct Statement {
     pub sql: Bytes,
     pub declared: Types,
@@ -60,59 +49,12 @@ pub struct Routed {
     pub literals: SmallVec<[Token; 4]>,
 }
 
-/// What a statement needs of its session. It is cached with the route.
-pub struct Needs {
-    pub shape: Arc<Shape>,
-    pub reads_clock: bool,
-    /// A default or a view of its does.
-    pub hides_clock: bool,
-    /// It calls `currval` or `lastval`, and none of the code that it runs does.
-    pub recalls: bool,
-    pub lists_channels: bool,
-    pub names_unlogged: bool,
-    pub names_a_write: bool,
-    pub reads_no_setting: bool,
-    /// Its latest run took long.
-    pub is_slow: Cell<bool>,
-    /// The query for what it drew, if it may draw.
-    pub question: Option<Arc<str>>,
-    /// Absent if it may not share a request.
-    pub batches: Option<ReadBatches>,
-    /// Roughly, with its route.
-    pub size: usize,
-}
-
-impl Needs {
-    pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
-        let nextvals = &route.effects.conduct.nextvals;
-        let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.effects.sharded.clone());
-        Self {
-            size: text.sql.len() + 64 * text.len() + shape.text.len(),
-            shape,
-            reads_clock: !session::clock_calls(text, names).is_empty(),
-            hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
-            recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),
-            lists_channels: channel_lists(text).next().is_some(),
-            names_unlogged: (0..text.len())
-                .filter_map(|at| text.name(at))
-                .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
-            names_a_write: ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb)),
-            reads_no_setting: route.effects.tables.is_empty()
-                && !route.effects.may_lock
-                && !text.mentions("current_setting"),
-            is_slow: Cell::new(false),
-            question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
-            batches: ReadBatches::of(route, names.schema),
-        }
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub statement: &'a Statement,
     /// Absent in the simple protocol.
     pub arguments: Option<&'a Arguments>,
-    /// What the client wants described. Only an autocommit query has its statement described here, and not apart.
+    /// What the client wants described. Only a query that came whole has its statement described here, and not apart.
     pub describe: Option<Object>,
     pub fetch: Fetch,
     /// Nothing follows it before the client's implicit transaction ends.
@@ -125,15 +67,6 @@ pub enum Fetch {
     Nothing,
     Rows(u32),
     All,
-}
-
-/// The session sends the tag, after any commit that the statement's success depends on.
-pub enum Outcome {
-    Done(Tag),
-    Empty,
-    Suspended(Box<Cursor>),
-    /// Bound, with nothing started on any machine.
-    Deferred,
 }
 
 /// A call and all that was worked out about it.
@@ -154,6 +87,11 @@ impl Job<'_> {
     pub fn check_fan_out(&self, machines: MachineSet) -> Result<()> {
         let is_narrow = self.route.lookup.is_some() || !self.route.effects.touches_sharded();
         if is_narrow { Ok(()) } else { self.context.check_fan_out(machines) }
+    }
+
+    /// Whether one machine, sent the client's own bytes, does all of it.
+    pub fn is_direct(&self, machines: MachineSet) -> bool {
+        machines.len() <= 1 && !self.route.has_effects() && self.call.fetch != Fetch::Nothing
     }
 
     /// Whether each machine can run the client's own text.
@@ -192,6 +130,10 @@ impl Statement {
 
     pub fn described(&self) -> Option<Rc<Description>> {
         self.description.borrow().as_ref().map(|(_, description)| Rc::clone(description))
+    }
+
+    pub fn keep_description(&self, context: u64, description: Rc<Description>) -> Rc<Description> {
+        Rc::clone(&self.description.borrow_mut().insert((context, description)).1)
     }
 
     pub fn described_in(&self, context: &Context) -> Option<Rc<Description>> {
@@ -259,7 +201,7 @@ impl Description {
         Ok(())
     }
 
-    fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.parameters.len() * 4
             + self.fields.iter().flatten().map(|field| field.name.len() + size_of::<Field>()).sum::<usize>()
     }
@@ -287,117 +229,10 @@ impl Fetch {
     }
 }
 
-impl Executor {
-    /// Has a machine check the statement, as a client's Parse does, and keeps what it says.
-    pub async fn validate(&mut self, statement: &Statement) -> Result<Rc<Description>> {
-        let (id, description) = self.describe_afresh(statement).await?;
-        let description = Rc::new(description);
-        *statement.description.borrow_mut() = Some((id, Rc::clone(&description)));
-        Ok(description)
-    }
-
-    async fn describe_afresh(&mut self, statement: &Statement) -> Result<(u64, Description)> {
-        let mut command = Command::Query;
-        if !command::is_query(&statement.sql) {
-            command = self.classify(&Text::from_bytes(&statement.sql, self.standard_strings())?)?;
-        }
-        if self.txn.state() == State::Failed && !command.ends_failure() {
-            return Err(failed_transaction());
-        }
-        // Asking a machine would take its snapshot, ahead of SET TRANSACTION.
-        if let Command::Empty
-        | Command::Transaction(_)
-        | Command::Set(_)
-        | Command::Lock
-        | Command::DiscardAll
-        | Command::Listen(_)
-        | Command::Prepare(_)
-        | Command::Close(_)
-        | Command::Fetch { moves: true, .. }
-        | Command::Deallocate(_) = command
-        {
-            return Ok((0, Description { parameters: statement.declared.to_vec(), fields: None }));
-        }
-        let declared = || statement.declared.to_vec();
-        let sql = match &command {
-            Command::Execute(execute) => {
-                let known = self.statements.get(execute.name.as_bytes()).ok().and_then(|named| named.described());
-                let fields = known.and_then(|known| known.fields.clone());
-                return Ok((0, Description { parameters: declared(), fields }));
-            }
-            Command::Fetch { name, .. } => {
-                return Ok((0, Description { parameters: declared(), ..self.cursor_description(name).await? }));
-            }
-            Command::Explain(explain) if explain.route => &statement.sql[explain.statement.clone()],
-            _ => &statement.sql[..],
-        };
-        let context = self.context().await?;
-        self.take_due_snapshot().await?;
-        let machine = self.join_any(&context).await?;
-        let mut description = self.describe_on(machine, sql, &statement.declared, &context).await?;
-        if matches!(command, Command::Explain(explain) if explain.route) {
-            description.fields = Some(route_fields());
-        }
-        if self.txn.state() == State::Idle {
-            self.txn.release();
-        }
-        Ok((context.id, description))
-    }
-
-    pub async fn describe_on(
-        &mut self,
-        machine: MachineId,
-        sql: &[u8],
-        types: &[u32],
-        context: &Context,
-    ) -> Result<Description> {
-        let snapshot = &context.snapshot;
-        let conn = self.txn.conn(machine)?;
-        request::parse(conn.request(), b"", sql, &oids::on_machine(types, machine, snapshot));
-        request::describe(conn.request(), Object::Statement, b"");
-        conn.sync();
-        self.read_description(machine, context).await
-    }
-
-    /// The reply to a Describe of a statement.
-    pub async fn read_description(&mut self, machine: MachineId, context: &Context) -> Result<Description> {
-        let mut description = Description::default();
-        loop {
-            let (_, frame) = self.next(MachineSet::only(machine)).await?;
-            if frame.tag == tag::READY_FOR_QUERY {
-                return Ok(description);
-            }
-            description.add(frame.tag, &frame.body, machine, &context.snapshot)?;
-        }
-    }
-
-    /// The statement's description in this context, from a machine only if none is at hand.
-    pub async fn description(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
-        if let Some(description) = statement.described_in(context) {
-            return Ok(description);
-        }
-        cold(|| self.describe_in(statement, context)).await
-    }
-
-    async fn describe_in(&mut self, statement: &Statement, context: &Context) -> Result<Rc<Description>> {
-        let earlier = statement.described();
-        // Once described, its parameters keep their types.
-        let fixed = statement.inner(0..statement.sql.len());
-        let key = fixed.text_key(context);
-        let description = match self.worker.descriptions.get(&key) {
-            Some(description) => description,
-            None => {
-                let (_, description) = cold(|| self.describe_afresh(&fixed)).await?;
-                let size = key.sql.len() + description.size();
-                self.worker.descriptions.insert(key.owned(), description, size)
-            }
-        };
-        // The client would decode the new rows by the old description.
-        if earlier.is_some_and(|earlier| !earlier.column_types().eq(description.column_types())) {
-            let error = Error::new(code::NOT_SUPPORTED, "cached plan must not change result type");
-            return Err(error.with(field::ROUTINE, "RevalidateCachedQuery"));
-        }
-        *statement.description.borrow_mut() = Some((context.id, Rc::clone(&description)));
-        Ok(description)
-    }
+/// One exact statement in one context.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct TextKey {
+    pub context: u64,
+    pub sql: Bytes,
+    pub types: Types,
 }

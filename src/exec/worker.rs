@@ -1,68 +1,37 @@
-//! What the sessions of one thread share. None of it is locked: no other thread sees it.
+//! One thread's share of a database: the pools and caches of its sessions. None of it is locked, as no other thread sees it.
 
+mod cache;
 pub mod record;
-pub mod upkeep;
+pub mod routes;
+mod upkeep;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-use bytes::Bytes;
 use metrics::{Counter, counter};
-use parking_lot::Mutex;
-use quick_cache::{Equivalent, Weighter, unsync};
-use tokio::sync::watch;
 
+use self::cache::Cache;
 use self::record::Recorder;
-use self::upkeep::WorkerReport;
 use super::context::{Context, ContextKey};
+use super::database::Database;
 use super::presence::Presence;
-use super::query::prepare::Prepared;
-use super::quota::Quotas;
-use super::rising::Furthest;
-use super::statement::{Description, Needs, Routed};
-use crate::activity::{Strategy, Totals};
+use super::statement::needs::Needs;
+use super::statement::prepared::Prepared;
+use super::statement::{Description, Routed, TextKey};
+use crate::activity::Strategy;
 use crate::backend::Pools;
-use crate::catalog::{Catalog, Traffic};
+use crate::catalog::Traffic;
 use crate::config::{Config, User};
 use crate::plan::{Route, Trust};
 use crate::sql::shape::Shape;
-use crate::txn::deadlock::Deadlocks;
-use crate::txn::gate::Gates;
-use crate::wire::request::Types;
-
-/// What all threads share.
-#[derive(Clone)]
-pub struct Cluster {
-    pub config: watch::Receiver<Arc<Config>>,
-    pub catalog: Arc<Catalog>,
-    pub deadlocks: Arc<Deadlocks>,
-    pub gates: Arc<Gates>,
-    /// Bytes of rows held for all statements.
-    pub gathered: Arc<AtomicUsize>,
-    pub quotas: Arc<Quotas>,
-    pub furthest: Arc<Furthest>,
-    pub totals: Arc<Mutex<Totals>>,
-    /// By thread.
-    pub reports: Arc<Mutex<Vec<WorkerReport>>>,
-}
-
-impl Cluster {
-    pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>) -> Self {
-        let reports = Arc::new(Mutex::new((0..config.borrow().threads).map(|_| WorkerReport::default()).collect()));
-        let (gates, gathered, quotas, furthest, totals) = Default::default();
-        Self { config, catalog, deadlocks: Deadlocks::new(), gates, gathered, quotas, furthest, totals, reports }
-    }
-}
 
 type Account = (Arc<User>, Rc<Pools>);
 
 pub struct Worker {
-    pub cluster: Cluster,
+    pub database: Database,
     pub traffic: Traffic,
     config: RefCell<Arc<Config>>,
     pub config_generation: Cell<u32>,
@@ -93,17 +62,9 @@ pub struct Counters {
     pub pipelined: Counter,
 }
 
-/// One exact statement in one context.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct TextKey {
-    pub context: u64,
-    pub sql: Bytes,
-    pub types: Types,
-}
-
 impl Worker {
-    pub fn new(cluster: Cluster) -> Self {
-        let config = Arc::clone(&cluster.config.borrow());
+    pub fn new(database: Database) -> Self {
+        let config = Arc::clone(&database.config.borrow());
         let eighth = config.limits.plan_cache_size / config.threads / 8;
         let worker = Self {
             traffic: Traffic::default(),
@@ -128,7 +89,7 @@ impl Worker {
                 gathered_rows: counter!("keyway_gathered_rows_total"),
                 pipelined: counter!("keyway_pipelined_reads_total"),
             },
-            cluster,
+            database,
         };
         worker.reload(config);
         worker
@@ -160,7 +121,7 @@ impl Worker {
 
     /// For a user who has just logged in, perhaps under a reload that this thread has yet to see.
     pub fn pools(&self, user: &User) -> Rc<Pools> {
-        let latest = Arc::clone(&self.cluster.config.borrow());
+        let latest = Arc::clone(&self.database.config.borrow());
         if !Arc::ptr_eq(&latest, &self.config()) {
             self.reload(Arc::clone(&latest));
         }
@@ -174,44 +135,5 @@ impl Worker {
             + self.descriptions.bytes()
             + self.prepared.bytes()
             + self.contexts.bytes()
-    }
-}
-
-/// A cache bounded in bytes. Whoever inserts says what the entry weighs.
-pub struct Cache<K, V>(RefCell<unsync::Cache<K, Weighed<V>, ByWeight>>);
-
-type Weighed<V> = (Rc<V>, u64);
-
-struct ByWeight;
-
-impl<K, V> Weighter<K, Weighed<V>> for ByWeight {
-    fn weight(&self, _: &K, (_, weight): &Weighed<V>) -> u64 {
-        *weight
-    }
-}
-
-impl<K: Eq + Hash, V> Cache<K, V> {
-    const OVERHEAD: usize = 512;
-
-    fn new(bytes: usize) -> Self {
-        Self(RefCell::new(unsync::Cache::with_weighter(bytes as u64, ByWeight)))
-    }
-
-    pub fn get(&self, key: &(impl Hash + Equivalent<K> + ?Sized)) -> Option<Rc<V>> {
-        self.0.borrow().get(key).map(|(value, _)| Rc::clone(value))
-    }
-
-    pub fn insert(&self, key: K, value: V, bytes: usize) -> Rc<V> {
-        let value = Rc::new(value);
-        self.0.borrow_mut().insert(key, (Rc::clone(&value), (bytes + Self::OVERHEAD) as u64));
-        value
-    }
-
-    fn bytes(&self) -> u64 {
-        self.0.borrow().weight()
-    }
-
-    pub fn clear(&self) {
-        self.0.borrow_mut().clear();
     }
 }

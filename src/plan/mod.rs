@@ -12,6 +12,7 @@ mod finish;
 mod keys;
 mod locality;
 mod merge;
+mod owners;
 mod ownership;
 mod references;
 mod repeats;
@@ -28,12 +29,12 @@ pub use code::machines_of_code;
 pub use finish::{Trust, default_sql, pipeline};
 pub use keys::{Keys, Lookup};
 pub use merge::{Merge, Order, Part, merge};
+pub use owners::{key_in, machines_of_step, owner_of, row_keys};
 pub use ownership::restrict_to_owned;
 pub use repeats::unite_repeats;
 pub use route::{Access, Route, check_functions, keep_settings_at_home, route};
 pub use routine::{check_bulk_write, resolve};
 pub use steps::{
-    Chosen, InsertRow, KeyUpdate, Pipeline, Place, Purpose, Recount, RowKey, RowLimit, SkippedCopies, Step, StepSql,
-    Written,
+    Chosen, KeyUpdate, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
 };
 pub use tables::Tables;

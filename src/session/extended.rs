@@ -9,9 +9,12 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Session;
+use super::command::execute;
+use super::describe::describe_statement;
+use super::state::SavepointEnd;
 use crate::cold::cold;
 use crate::error::{Error, Result, code};
-use crate::exec::{Call, Cursor, Fetch, Outcome, SavepointEnd, Statement};
+use crate::exec::{Call, Cursor, Description, Fetch, Outcome, Output, Statement, close_portal, resume};
 use crate::sql::command::{self, Command, Motion};
 use crate::sql::text::Text;
 use crate::txn::State;
@@ -58,7 +61,7 @@ fn quoted(name: &[u8]) -> String {
 
 impl Session {
     pub(super) async fn extended(&mut self, tag: u8, body: Bytes) -> Result<()> {
-        self.exec.start_statement();
+        self.start_clock();
         match tag {
             tag::PARSE => self.parse(body).await,
             tag::BIND => self.bind(body).await,
@@ -78,9 +81,9 @@ impl Session {
     }
 
     pub(super) async fn sync(&mut self) -> Result<()> {
-        self.exec.start_statement();
+        self.start_clock();
         self.settle().await?;
-        self.exec.end_batch().await
+        self.end_batch().await
     }
 
     pub(super) async fn settle(&mut self) -> Result<()> {
@@ -88,8 +91,8 @@ impl Session {
             Pending::Nothing => {}
             Pending::Parse => {
                 let statement = self.statement_named(b"")?;
-                cold(|| self.exec.validate(&statement)).await?;
-                self.exec.client.acknowledge();
+                cold(|| self.validate(&statement)).await?;
+                self.client.acknowledge();
             }
             Pending::Bind { portal, describe } => {
                 cold(|| self.run_portal(&portal, describe, Fetch::Nothing, false)).await?
@@ -98,9 +101,18 @@ impl Session {
         Ok(())
     }
 
+    async fn validate(&mut self, statement: &Statement) -> Result<Rc<Description>> {
+        let (run, state) = &mut self.run();
+        describe_statement(run, state, statement).await
+    }
+
+    async fn description_of(&mut self, statement: &Statement) -> Result<Rc<Description>> {
+        if let Some(description) = statement.described() { Ok(description) } else { self.validate(statement).await }
+    }
+
     pub(super) fn statement_named(&self, name: &[u8]) -> Result<Rc<Statement>> {
         if !name.is_empty() {
-            return self.exec.statements.get(name);
+            return self.state.statements.get(name);
         }
         let missing = || Error::new(code::UNKNOWN_STATEMENT, "unnamed prepared statement does not exist");
         self.unnamed_statement.clone().ok_or_else(missing)
@@ -134,7 +146,7 @@ impl Session {
             [] => self.unnamed_portal.take(),
             _ => self.portals.remove(name).inspect(|portal| self.portal_bytes -= portal.size(name)),
         };
-        let current = portal.filter(|portal| portal.transaction == self.exec.txn.serial);
+        let current = portal.filter(|portal| portal.transaction == self.txn.serial);
         current.ok_or_else(|| Error::new(code::UNKNOWN_PORTAL, format!("portal {} does not exist", quoted(name))))
     }
 
@@ -150,7 +162,7 @@ impl Session {
     pub(super) fn close_portal(&mut self, name: &[u8]) {
         let exists = if name.is_empty() { self.unnamed_portal.is_some() } else { self.portals.contains_key(name) };
         if exists && let Ok(Portal { progress: Progress::Open(cursor), .. }) = self.take_portal(name) {
-            self.exec.close(&cursor);
+            close_portal(&mut self.txn, &cursor);
         }
     }
 
@@ -162,15 +174,16 @@ impl Session {
             return Ok(());
         }
         let statement = Statement::named(&sql, types);
-        cold(|| self.exec.validate(&statement)).await?;
-        self.exec.add_statement(&name, statement, self.portal_bytes)?;
-        self.exec.client.send(tag::PARSE_COMPLETE, &[]);
+        cold(|| self.validate(&statement)).await?;
+        let (portal_bytes, (run, state)) = (self.portal_bytes, &mut self.run());
+        state.statements.add(run, &name, statement, portal_bytes)?;
+        run.client.send(tag::PARSE_COMPLETE, &[]);
         Ok(())
     }
 
     pub(super) fn hold_parse(&mut self, sql: Bytes, types: Types) {
         self.unnamed_statement = Some(Rc::new(Statement::unnamed(sql, types)));
-        (self.pending, self.exec.client.owes_parse) = (Pending::Parse, true);
+        (self.pending, self.client.owes_parse) = (Pending::Parse, true);
     }
 
     async fn bind(&mut self, body: Bytes) -> Result<()> {
@@ -183,14 +196,13 @@ impl Session {
         let Bind { portal: name, statement, mut arguments } = bind?;
         let statement = self.statement_named(&statement)?;
         if !name.is_empty() {
-            if self.portals.get(&name).is_some_and(|portal| portal.transaction == self.exec.txn.serial)
-                || self.exec.has_cursor(&name)
+            if self.portals.get(&name).is_some_and(|portal| portal.transaction == self.txn.serial)
+                || self.state.cursors.contains(&name)
             {
                 return Err(Error::new(code::DUPLICATE_PORTAL, format!("cursor {} already exists", quoted(&name))));
             }
-            self.exec.check_session_size(
-                self.exec.statements.bytes + self.portal_bytes + body.len() + statement.sql.len(),
-            )?;
+            let bytes = self.state.statements.bytes + self.portal_bytes + body.len() + statement.sql.len();
+            self.run().0.check_session_size(bytes)?;
             // A slice would keep the whole read buffer alive for as long as the portal lives.
             arguments = arguments.owned();
         }
@@ -200,12 +212,12 @@ impl Session {
             Portal {
                 statement,
                 arguments,
-                transaction: self.exec.txn.serial,
-                depth: self.exec.txn.depth(),
+                transaction: self.txn.serial,
+                depth: self.txn.depth(),
                 progress: Progress::Unstarted,
             },
         );
-        (self.pending, self.exec.client.owes_bind) = (Pending::Bind { portal: name, describe: false }, true);
+        (self.pending, self.client.owes_bind) = (Pending::Bind { portal: name, describe: false }, true);
         Ok(())
     }
 
@@ -217,18 +229,18 @@ impl Session {
             Object::Portal => {
                 let portal = match self.take_portal(name) {
                     Ok(portal) => portal,
-                    Err(missing) => return self.exec.describe_cursor(name).await?.then_some(()).ok_or(missing),
+                    Err(missing) => {
+                        let (run, state) = &mut self.run();
+                        return state.cursors.describe(run, name).await?.then_some(()).ok_or(missing);
+                    }
                 };
                 let found = (Rc::clone(&portal.statement), Some(portal.arguments.clone()));
                 self.keep_portal(name, portal);
                 found
             }
         };
-        let description = match statement.described() {
-            Some(description) => description,
-            None => self.exec.validate(&statement).await?,
-        };
-        let client = &mut self.exec.client;
+        let description = self.description_of(&statement).await?;
+        let client = &mut self.client;
         if object == Object::Statement {
             response::parameter_description(&mut client.link.output, &description.parameters);
         }
@@ -244,13 +256,14 @@ impl Session {
         self.settle().await?;
         match Object::read(body)? {
             (Object::Statement, []) => self.unnamed_statement = None,
-            (Object::Statement, name) => self.exec.statements.remove(name),
-            (Object::Portal, name) if self.exec.has_cursor(name) && self.exec.txn.state() != State::Failed => {
-                self.exec.close_cursor(&String::from_utf8_lossy(name)).await?;
+            (Object::Statement, name) => self.state.statements.remove(name),
+            (Object::Portal, name) if self.state.cursors.contains(name) && self.txn.state() != State::Failed => {
+                let (run, state) = &mut self.run();
+                state.cursors.close(run, &String::from_utf8_lossy(name)).await?;
             }
             (Object::Portal, name) => self.close_portal(name),
         }
-        self.exec.client.send(tag::CLOSE_COMPLETE, &[]);
+        self.client.send(tag::CLOSE_COMPLETE, &[]);
         Ok(())
     }
 
@@ -264,17 +277,17 @@ impl Session {
         let (name, max_rows) = request?;
         self.pending = Pending::Nothing;
         let fetch = if max_rows > 0 { Fetch::Rows(max_rows as u32) } else { Fetch::All };
-        let last = self.exec.client.take_sync().await?;
+        let last = self.client.take_sync().await?;
         self.run_portal(name, describe, fetch, last).await
     }
 
     /// SQL can name a portal as a cursor, as asyncpg does to skip rows. Gives `None` for any other statement.
     pub(super) async fn move_portal(&mut self, sql: &[u8]) -> Result<Option<Tag>> {
-        let text = (!command::is_query(sql)).then(|| Text::from_bytes(sql, self.exec.standard_strings()));
+        let text = (!command::is_query(sql)).then(|| Text::from_bytes(sql, self.state.settings.standard_strings()));
         let Some(Ok(Command::Fetch { name, motion, moves })) = text.map(|text| command::classify(&text?)) else {
             return Ok(None);
         };
-        if self.portals.get(name.as_bytes()).is_none_or(|portal| portal.transaction != self.exec.txn.serial) {
+        if self.portals.get(name.as_bytes()).is_none_or(|portal| portal.transaction != self.txn.serial) {
             return Ok(None);
         }
         let (Motion::Rows(rows @ 1..), true) = (motion, moves) else {
@@ -289,13 +302,15 @@ impl Session {
             fetch,
             last: false,
         };
-        self.exec.client.skips_rows = true;
-        let outcome = match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
-            Progress::Unstarted => self.exec.execute(call).await,
-            Progress::Open(cursor) => self.exec.resume(cursor, fetch).await,
-            Progress::Done(_) => Ok(Outcome::Empty),
+        let outcome = {
+            let (run, state) = &mut self.run();
+            run.output = Output::Nowhere;
+            match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
+                Progress::Unstarted => execute(run, state, call).await,
+                Progress::Open(cursor) => resume(run, cursor, fetch).await,
+                Progress::Done(_) => Ok(Outcome::Empty),
+            }
         };
-        self.exec.client.skips_rows = false;
         let count;
         (count, portal.progress) = match outcome? {
             Outcome::Suspended(cursor) => (rows as u64, Progress::Open(cursor)),
@@ -308,10 +323,7 @@ impl Session {
 
     /// Postgres runs a finished portal again, for no more rows, if it is of a kind that gives any.
     async fn run_again(&mut self, name: &[u8], statement: &Statement, tag: &Tag) -> Result<Tag> {
-        let description = match statement.described() {
-            Some(description) => description,
-            None => self.exec.validate(statement).await?,
-        };
+        let description = self.description_of(statement).await?;
         match tag.split() {
             _ if description.fields.is_none() => {
                 Err(Error::new(code::WRONG_STATE, format!("portal {} cannot be run", quoted(name))))
@@ -325,17 +337,16 @@ impl Session {
         let mut portal = self.take_portal(name)?;
         let outcome = match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
             Progress::Unstarted => {
-                self.exec
-                    .execute(Call {
-                        statement: &portal.statement,
-                        arguments: Some(&portal.arguments),
-                        describe: describe.then_some(Object::Portal),
-                        fetch,
-                        last,
-                    })
-                    .await?
+                self.execute_call(Call {
+                    statement: &portal.statement,
+                    arguments: Some(&portal.arguments),
+                    describe: describe.then_some(Object::Portal),
+                    fetch,
+                    last,
+                })
+                .await?
             }
-            Progress::Open(cursor) => cold(|| self.exec.resume(cursor, fetch)).await?,
+            Progress::Open(cursor) => cold(|| async { resume(&mut self.run().0, cursor, fetch).await }).await?,
             Progress::Done(tag) => Outcome::Done(cold(|| self.run_again(name, &portal.statement, &tag)).await?),
         };
         if let Outcome::Done(tag) = &outcome {
@@ -344,11 +355,11 @@ impl Session {
         if let Some(cursor) = self.complete(outcome) {
             portal.progress = Progress::Open(cursor);
             if fetch != Fetch::Nothing {
-                self.exec.client.send(tag::PORTAL_SUSPENDED, &[]);
+                self.client.send(tag::PORTAL_SUSPENDED, &[]);
             }
         }
         self.keep_portal(name, portal);
         // A COPY that reads data ignores the Sync before it. Here ReadyForQuery acknowledges the commit.
-        if self.exec.client.took_sync { self.exec.end_batch().await } else { Ok(()) }
+        if self.client.took_sync { self.end_batch().await } else { Ok(()) }
     }
 }

@@ -28,11 +28,11 @@ use tokio_util::either::Either;
 use tracing::{debug, warn};
 
 use super::cancel::{CancelKey, Cancels};
-use super::startup;
+use super::{Session, startup};
 use crate::backend::{self, Settings};
 use crate::config::{Config, Tls, User};
 use crate::error::{Error, Result, code};
-use crate::exec::{CancelSignal, Client, Executor, Presence, Worker};
+use crate::exec::{CancelSignal, ClientIo, Presence, Worker};
 use crate::net;
 use crate::wire::response::Severity;
 use crate::wire::{Link, tag};
@@ -162,7 +162,7 @@ impl Gate {
         self.logins.store(Arc::new(logins));
     }
 
-    pub(super) async fn admit(self: Arc<Self>, tcp: TcpStream, worker: Rc<Worker>) -> Option<(Executor, Seat)> {
+    pub(super) async fn admit(self: Arc<Self>, tcp: TcpStream, worker: Rc<Worker>) -> Option<(Box<Session>, Seat)> {
         let logins = self.logins.load_full();
         let limits = &logins.config.limits;
         let others = self.connections.fetch_add(1, Ordering::Relaxed);
@@ -184,19 +184,23 @@ impl Gate {
             encrypted => Either::Right(encrypted),
         };
         let mut client =
-            Client::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal), presence);
+            ClientIo::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal), presence);
         let error = match login {
             Ok((user, settings)) => {
                 client.send(tag::AUTHENTICATION, &[0; 4]);
                 worker.add_session(&client.link.presence);
-                let mut exec = Executor::new(worker, client, user, settings);
-                let Err(error) = exec.start().await else {
-                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
-                    exec.report_settings();
-                    exec.client.send(tag::BACKEND_KEY_DATA, &[&pid.to_be_bytes(), &secret[..]].concat());
-                    return Some((exec, seat));
+                let mut session = Session::new(worker, client, user, settings);
+                let started = {
+                    let (run, state) = &mut session.run();
+                    state.settings.start(run).await
                 };
-                client = exec.client;
+                let Err(error) = started else {
+                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
+                    session.state.settings.report(&mut session.client);
+                    session.client.send(tag::BACKEND_KEY_DATA, &[&pid.to_be_bytes(), &secret[..]].concat());
+                    return Some((session, seat));
+                };
+                client = session.client;
                 error
             }
             Err(error) => error,

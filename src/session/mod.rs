@@ -1,19 +1,22 @@
 //! One client from login to goodbye: the messages that it sends, and the statements and portals
 //! that it believes a server holds for it.
 
-mod autocommit;
 mod cancel;
-pub mod command;
-pub mod cursors;
-pub mod encoding;
+mod command;
+mod cursors;
+mod describe;
+mod encoding;
 mod extended;
 mod idle;
-pub mod listen;
+mod listen;
 mod login;
-pub mod prepared;
-pub mod settings;
+mod prepared;
+mod settings;
 mod simple;
 mod startup;
+mod state;
+mod transaction;
+mod whole_query;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -22,17 +25,26 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::net::TcpStream;
 
+use self::command::execute;
 use self::extended::{Pending, Portal};
+use self::state::{SessionState, lost_session};
+use self::transaction::{commit, fail};
+use crate::backend::Settings;
 use crate::cold::cold;
+use crate::config::User;
 use crate::error::{Error, Result, code};
-use crate::exec::{Executor, Order, Outcome, Statement, Worker};
-use crate::txn::State;
+use crate::exec::{Call, ClientIo, Cursor, Doing, Environment, Order, Outcome, Statement, StatementRun, Worker};
+use crate::txn::{State, Transaction};
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
 pub use login::{Gate, Logins};
 
 struct Session {
-    exec: Executor,
+    worker: Rc<Worker>,
+    client: ClientIo,
+    env: Environment,
+    txn: Transaction,
+    state: SessionState,
     unnamed_statement: Option<Rc<Statement>>,
     unnamed_portal: Option<Portal>,
     portals: HashMap<Bytes, Portal>,
@@ -45,9 +57,9 @@ struct Session {
 /// `_counted` is kept until the client has left.
 pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>, _counted: Arc<()>) {
     // On the heap, with what it gives, so that no session keeps room for either.
-    let logging_in = cold(|| async { gate.admit(tcp, worker).await.map(|(exec, seat)| (Session::new(exec), seat)) });
+    let logging_in = cold(|| gate.admit(tcp, worker));
     let Some((mut session, _seat)) = logging_in.await else { return };
-    let ending = session.run().await;
+    let ending = session.answer_all().await;
     cold(|| session.close(ending.err())).await;
 }
 
@@ -57,9 +69,14 @@ fn ends_batch(tag: u8) -> bool {
 }
 
 impl Session {
-    fn new(exec: Executor) -> Box<Self> {
+    fn new(worker: Rc<Worker>, client: ClientIo, user: Arc<User>, settings: Settings) -> Box<Self> {
+        let (env, txn) = Environment::new(&worker, user, settings);
         Box::new(Self {
-            exec,
+            worker,
+            client,
+            env,
+            txn,
+            state: SessionState::default(),
             unnamed_statement: None,
             unnamed_portal: None,
             portals: HashMap::new(),
@@ -69,22 +86,63 @@ impl Session {
         })
     }
 
+    /// Starts a statement.
+    fn run(&mut self) -> (StatementRun<'_>, &mut SessionState) {
+        (StatementRun::new(&self.worker, &mut self.client, &mut self.env, &mut self.txn), &mut self.state)
+    }
+
+    async fn execute_call(&mut self, call: Call<'_>) -> Result<Outcome> {
+        let (run, state) = &mut self.run();
+        execute(run, state, call).await
+    }
+
+    /// Ends the client's implicit transaction, if that is all it has.
+    async fn end_batch(&mut self) -> Result<()> {
+        match self.txn.state() {
+            State::Idle if !self.state.settings.changes.any && !self.env.changes.context => {
+                self.state.listens.note_machines_used(&mut self.txn);
+                self.txn.end();
+            }
+            State::Idle | State::Implicit => {
+                cold(|| async {
+                    let (run, state) = &mut self.run();
+                    commit(run, state).await
+                })
+                .await?
+            }
+            State::Block | State::Failed => {}
+        }
+        Ok(())
+    }
+
+    fn start_clock(&mut self) {
+        let timeouts = self.state.settings.timeouts(&mut self.client, &mut self.txn);
+        self.client.clock.start_statement(timeouts, &self.txn);
+    }
+
+    /// At a client's message.
+    fn resume_work(&mut self) {
+        if self.client.link.presence.doing.replace(Doing::Working) == Doing::Idle {
+            self.env.follow_config(&self.worker, &mut self.txn);
+        }
+    }
+
     /// An error here ends the session.
-    async fn run(&mut self) -> Result<()> {
+    async fn answer_all(&mut self) -> Result<()> {
         self.ready();
         let mut is_ready = true;
         loop {
-            let message = match self.exec.minds_idling(is_ready) {
-                true => cold(|| self.exec.idle(is_ready)).await?,
-                false => self.exec.client.next_message().await?,
+            let message = match self.minds_idling(is_ready) {
+                true => cold(|| self.idle(is_ready)).await?,
+                false => self.client.next_message().await?,
             };
             let mut frame = match message {
                 None | Some(Frame { tag: tag::TERMINATE, .. }) => return Ok(()),
                 Some(frame) => frame,
             };
             // Both ways are boxed, so that an idle session doesn't carry the state of a statement.
-            if is_ready && let Some(query) = self.autocommit_query(&mut frame)? {
-                let outcome = Box::pin(self.run_autocommit(query)).await;
+            if is_ready && let Some(query) = self.take_whole_query(&mut frame)? {
+                let outcome = Box::pin(self.run_whole_query(query)).await;
                 self.conclude(frame.tag, outcome, &mut is_ready).await?;
                 continue;
             }
@@ -96,7 +154,7 @@ impl Session {
     async fn answer_run(&mut self, mut frame: Frame, is_ready: &mut bool) -> Result<()> {
         loop {
             self.answer(frame, is_ready).await?;
-            match if *is_ready { None } else { self.exec.client.next_step()? } {
+            match if *is_ready { None } else { self.client.next_step()? } {
                 Some(next) => frame = next,
                 None => return Ok(()),
             }
@@ -108,7 +166,7 @@ impl Session {
         if matches!(tag, tag::COPY_DATA | tag::COPY_DONE | tag::COPY_FAIL) {
             return Ok(());
         }
-        self.exec.resume_work();
+        self.resume_work();
         let is_extended =
             matches!(tag, tag::PARSE | tag::BIND | tag::DESCRIBE | tag::EXECUTE | tag::CLOSE | tag::FLUSH);
         if !is_extended && !ends_batch(tag) {
@@ -130,14 +188,22 @@ impl Session {
             cold(|| self.fail(error)).await?;
             self.skipping = !ends_batch(tag);
         }
-        *is_ready = std::mem::take(&mut self.exec.client.took_sync) || ends_batch(tag);
+        *is_ready = std::mem::take(&mut self.client.took_sync) || ends_batch(tag);
         if *is_ready {
-            if self.exec.txn.may_unpin() {
-                cold(|| self.exec.unpin_if_unused()).await;
+            if self.txn.may_unpin() && cold(|| self.txn.unpin_if_unused()).await {
+                self.env.context = None;
             }
-            self.exec.check_alive()?;
-            if self.exec.listens() {
-                cold(|| self.exec.send_notifications()).await?;
+            // A session that has lost state which the client relies on must end, as a lost backend would.
+            if self.txn.lost_session_state() {
+                return Err(lost_session());
+            }
+            self.state.fatal.take().map_or(Ok(()), Err)?;
+            if self.state.listens.inbox().is_some() {
+                cold(|| async {
+                    let (run, state) = &mut self.run();
+                    state.listens.send_notifications(run).await
+                })
+                .await?;
             }
             self.skipping = false;
             self.ready();
@@ -146,38 +212,43 @@ impl Session {
     }
 
     async fn fail(&mut self, error: Error) -> Result<()> {
-        if self.exec.client.owes_parse {
+        if self.client.owes_parse {
             self.unnamed_statement = None;
         }
         self.pending = Pending::Nothing;
-        let error = self.exec.fail(error).await;
-        if error.code() == code::TRANSACTION_TIMEOUT || self.exec.client.link.presence.order() == Order::End {
+        let error = {
+            let (run, state) = &mut self.run();
+            fail(run, state, error).await
+        };
+        if error.code() == code::TRANSACTION_TIMEOUT || self.client.link.presence.order() == Order::End {
             return Err(error);
         }
-        self.exec.client.report(Severity::Error, &error);
+        self.client.report(Severity::Error, &error);
         Ok(())
     }
 
     fn ready(&mut self) {
-        let status = match self.exec.txn.state() {
+        let status = match self.txn.state() {
             State::Idle | State::Implicit => b'I',
             State::Block => b'T',
             State::Failed => b'E',
         };
         if status == b'I' {
             self.drop_portals();
+            self.env.turn = None;
         }
-        self.exec.become_ready();
-        self.exec.report_settings();
-        self.exec.client.send(tag::READY_FOR_QUERY, &[status]);
+        self.env.footprint.borrow_mut().rest(self.txn.machines());
+        self.client.link.presence.doing.set(if status == b'I' { Doing::Idle } else { Doing::InTransaction });
+        self.state.settings.report(&mut self.client);
+        self.client.send(tag::READY_FOR_QUERY, &[status]);
     }
 
     /// Sends the reply that ends a statement. Gives back a portal that has more rows.
-    fn complete(&mut self, outcome: Outcome) -> Option<Box<crate::exec::Cursor>> {
-        if let Some(end) = self.exec.savepoint_end.take() {
+    fn complete(&mut self, outcome: Outcome) -> Option<Box<Cursor>> {
+        if let Some(end) = self.state.savepoint_end.take() {
             self.follow_savepoint(end);
         }
-        let client = &mut self.exec.client;
+        let client = &mut self.client;
         client.acknowledge();
         match outcome {
             Outcome::Done(tag) => client.send(tag::COMMAND_COMPLETE, &tag.0),
@@ -189,10 +260,10 @@ impl Session {
     }
 
     async fn close(&mut self, error: Option<Error>) {
-        self.exec.txn.quiesce().await;
-        self.exec.txn.roll_back().await;
-        self.exec.txn.unpin().await;
-        let dismissal = (self.exec.client.link.presence.order() != Order::None).then(|| {
+        self.txn.quiesce().await;
+        self.txn.roll_back().await;
+        self.txn.unpin().await;
+        let dismissal = (self.client.link.presence.order() != Order::None).then(|| {
             Error::new(
                 code::SHUTTING_DOWN,
                 "terminating connection because the proxy is stopping, or the client has stalled",
@@ -201,9 +272,9 @@ impl Session {
         // A client must be told of a commit in doubt, whatever else has happened.
         let is_in_doubt = error.as_ref().is_some_and(|error| error.code() == code::OUTCOME_UNKNOWN);
         if let Some(error) = dismissal.filter(|_| !is_in_doubt).or(error) {
-            self.exec.client.report(Severity::Fatal, &error);
+            self.client.report(Severity::Fatal, &error);
         }
-        let limit = self.exec.worker.config().limits.login_timeout;
-        let _ = tokio::time::timeout(limit, self.exec.client.flush()).await;
+        let limit = self.worker.config().limits.login_timeout;
+        let _ = tokio::time::timeout(limit, self.client.flush()).await;
     }
 }

@@ -7,17 +7,19 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 use crate::error::{Error, Result, code, field};
-use crate::exec::{Call, Column, Executor, Fetch, Job, Outcome, Statement, arguments, oids};
+use crate::exec::{
+    Call, Column, Fetch, Job, Statement, StatementRun, oids, read_description, run_for_session, with_job,
+};
 use crate::placement::MachineSet;
-use crate::sql::command::{Command, Execute, Explain, Prepare};
+use crate::sql::command::{Execute, Prepare};
 use crate::sql::lex::Kind;
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::txn::State;
-use crate::wire::request::{self, Arguments, Object, Types, Value};
+use crate::wire::request::{self, Arguments, Bind, Object, Types, Value};
 use crate::wire::response::Tag;
 use crate::wire::{oid, row};
 
@@ -42,6 +44,64 @@ impl Statements {
     pub fn remove(&mut self, name: &[u8]) {
         self.bytes -= self.by_name.remove(name).map_or(0, |(_, size)| size);
     }
+
+    /// `other_bytes` is what else the session holds.
+    pub fn add(
+        &mut self,
+        run: &mut StatementRun<'_>,
+        name: &[u8],
+        statement: Statement,
+        other_bytes: usize,
+    ) -> Result<()> {
+        if self.by_name.contains_key(name) {
+            let name = String::from_utf8_lossy(name);
+            return Err(Error::new(code::DUPLICATE_STATEMENT, format!("prepared statement \"{name}\" already exists")));
+        }
+        let size = statement.size() + name.len();
+        run.check_session_size(self.bytes + other_bytes + size)?;
+        self.bytes += size;
+        self.by_name.insert(Bytes::copy_from_slice(name), (Rc::new(statement), size));
+        Ok(())
+    }
+
+    pub fn deallocate(&mut self, name: Option<&str>) -> Result<Tag> {
+        let Some(name) = name.map(str::as_bytes) else {
+            *self = Self::default();
+            return Ok(Tag::new("DEALLOCATE ALL"));
+        };
+        self.get(name)?;
+        self.remove(name);
+        Ok(Tag::new("DEALLOCATE"))
+    }
+
+    /// A machine runs the PREPARE under another name, and says what it made of the types.
+    pub async fn prepare(&mut self, run: &mut StatementRun<'_>, text: &Text<'_>, prepare: &Prepare) -> Result<Tag> {
+        let context = run.context().await?;
+        run.take_due_snapshot().await?;
+        let machine = run.join_any(&context).await?;
+        let name = text.span(1..2);
+        let sql = format!("{} {SCRATCH} {}", &text.sql[..name.start], &text.sql[name.end..]);
+        let conn = run.txn.conn(machine)?;
+        request::close(conn.request(), Object::Statement, SCRATCH.as_bytes());
+        conn.precede(&sql);
+        request::describe(conn.request(), Object::Statement, SCRATCH.as_bytes());
+        request::close(conn.request(), Object::Statement, SCRATCH.as_bytes());
+        conn.sync();
+        let description = read_description(run, machine, &context).await.map_err(|error| {
+            let position = error.get(field::POSITION).and_then(|position| position.parse::<usize>().ok());
+            match position.and_then(|position| (position + text.at(1).chars().count()).checked_sub(SCRATCH.len() + 2)) {
+                Some(position) => error.with(field::POSITION, position.to_string()),
+                None => error,
+            }
+        })?;
+        if run.txn.state() == State::Idle {
+            run.txn.release();
+        }
+        let statement =
+            Statement::named(text.sql[prepare.query.clone()].as_bytes(), Types::from_slice(&description.parameters));
+        statement.keep_description(context.id, description.into());
+        self.add(run, prepare.name.as_bytes(), statement, 0).map(|()| Tag::new("PREPARE"))
+    }
 }
 
 /// An argument as a parameter's text, where that is sure to give the value that Postgres would.
@@ -63,148 +123,69 @@ fn plain_value<'a>(text: &Text<'a>, tokens: &Range<usize>, type_oid: u32) -> Opt
     }
 }
 
-impl Executor {
-    /// `other_bytes` is what else the session holds.
-    pub fn add_statement(&mut self, name: &[u8], statement: Statement, other_bytes: usize) -> Result<()> {
-        if self.statements.by_name.contains_key(name) {
-            let name = String::from_utf8_lossy(name);
-            return Err(Error::new(code::DUPLICATE_STATEMENT, format!("prepared statement \"{name}\" already exists")));
-        }
-        let size = statement.size() + name.len();
-        self.check_session_size(self.statements.bytes + other_bytes + size)?;
-        self.statements.bytes += size;
-        self.statements.by_name.insert(Bytes::copy_from_slice(name), (Rc::new(statement), size));
-        Ok(())
-    }
+/// What a client would have bound.
+fn bound(values: &[Value<'_>], binary_results: &[bool]) -> Result<Arguments> {
+    const HEADER: usize = 5;
+    let mut message = BytesMut::new();
+    request::bind(&mut message, b"", b"", values, binary_results);
+    Ok(Bind::read(&message.freeze().slice(HEADER..))?.arguments)
+}
 
-    pub fn deallocate(&mut self, name: Option<&str>) -> Result<Tag> {
-        let Some(name) = name.map(str::as_bytes) else {
-            self.statements = Statements::default();
-            return Ok(Tag::new("DEALLOCATE ALL"));
-        };
-        self.statements.get(name)?;
-        self.statements.remove(name);
-        Ok(Tag::new("DEALLOCATE"))
+pub async fn arguments_of(
+    run: &mut StatementRun<'_>,
+    text: &Text<'_>,
+    execute: &Execute,
+    types: &[u32],
+    results: &[bool],
+) -> Result<Arguments> {
+    // Postgres ignores the arguments of a statement that has no parameters.
+    if !types.is_empty() && types.len() != execute.arguments.len() {
+        let message = format!("wrong number of parameters for prepared statement \"{}\"", execute.name);
+        let detail = format!("Expected {} parameters but got {}.", types.len(), execute.arguments.len());
+        return Err(Error::new(code::SYNTAX_ERROR, message).detail(detail));
     }
+    let plain = execute.arguments.iter().zip(types).map(|(tokens, &oid)| plain_value(text, tokens, oid));
+    if let Some(plain) = plain.collect::<Option<Vec<_>>>() {
+        let values: Vec<_> = plain.iter().map(|bytes| Value { bytes: bytes.as_deref(), binary: false }).collect();
+        return bound(&values, results);
+    }
+    let snapshot = &run.context().await?.snapshot;
+    // The text of a float or a time may not give its value back.
+    let binary: Vec<bool> =
+        types.iter().map(|&oid| Column::new(oid, snapshot).is_some_and(|column| column.is_binary())).collect();
+    let list: Vec<&str> = execute.arguments.iter().map(|tokens| text.slice(tokens.clone())).collect();
+    let row = evaluate_arguments(run, &list.join(", "), types, &binary).await.map_err(|error| {
+        let message = error.message().replace(SCRATCH, &execute.name);
+        error.without(field::POSITION).with(field::MESSAGE, message)
+    })?;
+    let values: Vec<_> = row::fields(&row).zip(binary).map(|(bytes, binary)| Value { bytes, binary }).collect();
+    bound(&values, results)
+}
 
-    /// A machine runs the PREPARE under another name, and says what it made of the types.
-    pub async fn prepare_named(&mut self, text: &Text<'_>, prepare: &Prepare) -> Result<Tag> {
-        let context = self.context().await?;
-        self.take_due_snapshot().await?;
-        let machine = self.join_any(&context).await?;
-        let name = text.span(1..2);
-        let sql = format!("{} {SCRATCH} {}", &text.sql[..name.start], &text.sql[name.end..]);
-        let conn = self.txn.conn(machine)?;
-        request::close(conn.request(), Object::Statement, SCRATCH.as_bytes());
-        conn.precede(&sql);
-        request::describe(conn.request(), Object::Statement, SCRATCH.as_bytes());
-        request::close(conn.request(), Object::Statement, SCRATCH.as_bytes());
-        conn.sync();
-        let description = self.read_description(machine, &context).await.map_err(|error| {
-            let position = error.get(field::POSITION).and_then(|position| position.parse::<usize>().ok());
-            match position.and_then(|position| (position + text.at(1).chars().count()).checked_sub(SCRATCH.len() + 2)) {
-                Some(position) => error.with(field::POSITION, position.to_string()),
-                None => error,
-            }
-        })?;
-        if self.txn.state() == State::Idle {
-            self.txn.release();
+/// Has a machine's own EXECUTE check, convert and give back the expressions, wherever a SELECT of
+/// them would run.
+async fn evaluate_arguments(run: &mut StatementRun<'_>, list: &str, types: &[u32], binary: &[bool]) -> Result<Bytes> {
+    run.open_transaction();
+    let select = Statement::unnamed(format!("SELECT {list}").into(), Types::new());
+    let echo = Statement::unnamed(format!("EXECUTE {SCRATCH} ({list})").into(), Types::new());
+    let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
+    let arguments = bound(&[], binary)?;
+    let call = Call { statement: &select, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
+    let work = async |run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet| {
+        if machines.len() > 1 {
+            return Err(Error::refusal(
+                "the arguments of this EXECUTE need several machines",
+                "Work them out in a query of their own.",
+            ));
         }
-        let statement =
-            Statement::named(text.sql[prepare.query.clone()].as_bytes(), Types::from_slice(&description.parameters));
-        *statement.description.borrow_mut() = Some((context.id, Rc::new(description)));
-        self.add_statement(prepare.name.as_bytes(), statement, 0).map(|()| Tag::new("PREPARE"))
-    }
-
-    /// EXECUTE, alone or in an EXPLAIN.
-    pub async fn execute_named(
-        &mut self,
-        call: Call<'_>,
-        text: &Text<'_>,
-        execute: &Execute,
-        explain: Option<&Explain>,
-    ) -> Result<Outcome> {
-        let prepared = self.statements.get(execute.name.as_bytes())?;
-        if !crate::sql::command::is_query(&prepared.sql)
-            && let Command::Execute(_) | Command::Explain(Explain { execute: Some(_), .. }) =
-                self.classify(&Text::from_bytes(&prepared.sql, text.standard_strings)?)?
-        {
-            return Err(Error::refusal("an EXECUTE can't run another EXECUTE", "Execute the inner statement."));
-        }
-        let description = prepared.described().unwrap_or_default();
-        let results = call.arguments.map(|arguments| arguments.results().codes()).unwrap_or_default();
-        let arguments = self.arguments_of(text, execute, &description.parameters, &results).await?;
-        let explained = explain.map(|explain| {
-            let sql = [&call.statement.sql[..explain.statement.start], &prepared.sql].concat();
-            Statement::unnamed(sql.into(), Types::from_slice(&description.parameters))
-        });
-        // The simple protocol has no NoData.
-        let describe =
-            call.describe.filter(|_| call.arguments.is_some() || explain.is_some() || description.fields.is_some());
-        let statement = explained.as_ref().unwrap_or(&prepared);
-        self.running.tag_awaits_commit = call.arguments.is_none();
-        let outcome = Box::pin(self.execute(Call { statement, arguments: Some(&arguments), describe, ..call })).await;
-        self.running.tag_awaits_commit = false;
-        outcome.map_err(|error| error.without(field::POSITION))
-    }
-
-    async fn arguments_of(
-        &mut self,
-        text: &Text<'_>,
-        execute: &Execute,
-        types: &[u32],
-        results: &[bool],
-    ) -> Result<Arguments> {
-        // Postgres ignores the arguments of a statement that has no parameters.
-        if !types.is_empty() && types.len() != execute.arguments.len() {
-            let message = format!("wrong number of parameters for prepared statement \"{}\"", execute.name);
-            let detail = format!("Expected {} parameters but got {}.", types.len(), execute.arguments.len());
-            return Err(Error::new(code::SYNTAX_ERROR, message).detail(detail));
-        }
-        let plain = execute.arguments.iter().zip(types).map(|(tokens, &oid)| plain_value(text, tokens, oid));
-        if let Some(plain) = plain.collect::<Option<Vec<_>>>() {
-            let values: Vec<_> = plain.iter().map(|bytes| Value { bytes: bytes.as_deref(), binary: false }).collect();
-            return arguments(&values, results);
-        }
-        let snapshot = &self.context().await?.snapshot;
-        // The text of a float or a time may not give its value back.
-        let binary: Vec<bool> =
-            types.iter().map(|&oid| Column::new(oid, snapshot).is_some_and(|column| column.is_binary())).collect();
-        let list: Vec<&str> = execute.arguments.iter().map(|tokens| text.slice(tokens.clone())).collect();
-        let row = self.evaluate(&list.join(", "), types, &binary).await.map_err(|error| {
-            let message = error.message().replace(SCRATCH, &execute.name);
-            error.without(field::POSITION).with(field::MESSAGE, message)
-        })?;
-        let values: Vec<_> = row::fields(&row).zip(binary).map(|(bytes, binary)| Value { bytes, binary }).collect();
-        arguments(&values, results)
-    }
-
-    /// Has a machine's own EXECUTE check, convert and give back the expressions, wherever a SELECT of
-    /// them would run.
-    async fn evaluate(&mut self, list: &str, types: &[u32], binary: &[bool]) -> Result<Bytes> {
-        self.open_transaction();
-        let select = Statement::unnamed(format!("SELECT {list}").into(), Types::new());
-        let echo = Statement::unnamed(format!("EXECUTE {SCRATCH} ({list})").into(), Types::new());
-        let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
-        let arguments = arguments(&[], binary)?;
-        let call =
-            Call { statement: &select, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
-        let run = async |executor: &mut Self, job: &Job<'_>, machines: MachineSet| {
-            if machines.len() > 1 {
-                return Err(Error::refusal(
-                    "the arguments of this EXECUTE need several machines",
-                    "Work them out in a query of their own.",
-                ));
-            }
-            let machine = executor.enlist_one(machines, job.route.access, job.context).await?;
-            let (out, sql) = (executor.txn.conn(machine)?.request(), format!("SELECT {}", parameters.join(", ")));
-            request::close(out, Object::Statement, SCRATCH.as_bytes());
-            let types = oids::on_machine(types, machine, &job.context.snapshot);
-            request::parse(out, SCRATCH.as_bytes(), sql.as_bytes(), &types);
-            let job = Job { call: Call { statement: &echo, ..call }, ..*job };
-            executor.run_for_session(&job, MachineSet::only(machine)).await
-        };
-        let (_, mut buffered) = self.buffering(async |executor| executor.with_job(call, run).await).await?;
-        buffered.rows.pop().ok_or_else(|| Error::internal("the arguments of EXECUTE gave no row"))
-    }
+        let machine = run.enlist_one(machines, job.route.access, job.context).await?;
+        let (out, sql) = (run.txn.conn(machine)?.request(), format!("SELECT {}", parameters.join(", ")));
+        request::close(out, Object::Statement, SCRATCH.as_bytes());
+        let types = oids::on_machine(types, machine, &job.context.snapshot);
+        request::parse(out, SCRATCH.as_bytes(), sql.as_bytes(), &types);
+        let job = Job { call: Call { statement: &echo, ..call }, ..*job };
+        run_for_session(run, &job, MachineSet::only(machine)).await
+    };
+    let (_, mut buffered) = run.buffering(async |run| with_job(run, call, work).await).await?;
+    buffered.rows.pop().ok_or_else(|| Error::internal("the arguments of EXECUTE gave no row"))
 }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::Session;
+use super::command::check_syntax;
 use crate::cold::cold;
 use crate::error::{Error, Result, field};
 use crate::exec::{Call, Fetch, Outcome, Statement};
@@ -21,7 +22,7 @@ fn shifted(error: Error, before: &[u8]) -> Error {
 
 impl Session {
     pub(super) async fn query(&mut self, body: Bytes) -> Result<()> {
-        self.exec.start_statement();
+        self.start_clock();
         self.settle().await?;
         self.unnamed_statement = None;
         self.close_portal(b"");
@@ -36,28 +37,28 @@ impl Session {
     }
 
     async fn statements(&mut self, sql: Bytes) -> Result<()> {
-        let standard_strings = self.exec.standard_strings();
+        let standard_strings = self.state.settings.standard_strings();
         let ranges = shape::statements(&sql, standard_strings);
         if ranges.len() <= 1 {
             return self.statement(sql, true).await;
         }
-        self.exec.check_syntax(&sql, &ranges).await?;
+        check_syntax(&mut self.run().0, &sql, &ranges, standard_strings).await?;
         for (index, range) in ranges.iter().enumerate() {
             // Postgres would have read all of the query's strings before it ran any statement.
-            if self.exec.standard_strings() != standard_strings && sql[range.clone()].contains(&b'\\') {
+            if self.state.settings.standard_strings() != standard_strings && sql[range.clone()].contains(&b'\\') {
                 return Err(Error::refusal(
                     "this query changes standard_conforming_strings, and then has a backslash",
                     "Change the setting in a query of its own.",
                 ));
             }
-            if self.exec.txn.state() == State::Idle {
-                self.exec.txn.open(State::Implicit);
+            if self.txn.state() == State::Idle {
+                self.txn.open(State::Implicit);
             }
-            self.exec.start_statement();
+            self.start_clock();
             let outcome = self.statement(sql.slice(range.clone()), index + 1 == ranges.len()).await;
             outcome.map_err(|error| shifted(error, &sql[..range.start]))?;
-            if self.exec.client.is_congested() {
-                self.exec.client.flush().await?;
+            if self.client.is_congested() {
+                self.client.flush().await?;
             }
         }
         Ok(())
@@ -70,11 +71,11 @@ impl Session {
             Call { statement: &statement, arguments: None, describe: Some(Object::Portal), fetch: Fetch::All, last };
         let outcome = match moved {
             Some(tag) => Outcome::Done(tag),
-            None => self.exec.execute(call).await?,
+            None => self.execute_call(call).await?,
         };
         // The tag is the acknowledgement, so it follows the commit.
         if last {
-            self.exec.end_batch().await?;
+            self.end_batch().await?;
         }
         self.complete(outcome);
         Ok(())

@@ -64,3 +64,12 @@ pub fn replace(text: &Text<'_>, mut replacements: Vec<Replacement>) -> String {
     }
     sql + &text.sql[done..]
 }
+
+/// The calls of `pg_listening_channels`, each as its tokens up to the opening parenthesis.
+pub fn channel_lists(text: &Text<'_>) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let calls = (0..text.len()).filter(|&at| text.after(at, "pg_listening_channels ( )").is_some());
+    calls.filter_map(|at| match text.follows(at, &["."]) {
+        true => at.checked_sub(2).filter(|&schema| text.is(schema, "pg_catalog")).map(|schema| schema..at + 2),
+        false => Some(at..at + 2),
+    })
+}

@@ -101,7 +101,7 @@ impl Transaction {
             () = poll_fn(|cx| poll_cancel(cx)) => return Err(Error::cancelled()),
         };
         // Only the decider may be one that can't be prepared. Beside such a writer, another is left to commit last.
-        let bound = if self.pins { self.unpreparable.union(MachineSet::only(HOME)) } else { self.unpreparable };
+        let bound = if self.is_pinned() { self.unpreparable.union(MachineSet::only(HOME)) } else { self.unpreparable };
         let writers: MachineSet = participants.iter().filter(|own| !own.only_locks).map(|own| own.machine).collect();
         let may_stay = |machine| writers.intersection(bound).is_empty() && machine == HOME || !bound.contains(machine);
         participants.retain(|own| !own.only_locks || !writers.is_empty() && may_stay(own.machine));
@@ -204,7 +204,7 @@ impl Transaction {
         let name = |machine: MachineId| quote::literal(&id.prepared_name(snapshot.machines[machine].id));
         let named = |command: &str, machine: MachineId| format!("{command} {}", name(machine));
         // Whoever has heard from any of these may know of the commit, if only by a lock that it has freed.
-        let used = if self.pins { members.union(MachineSet::only(HOME)) } else { members };
+        let used = if self.is_pinned() { members.union(MachineSet::only(HOME)) } else { members };
         let used: Vec<i32> = used.iter().map(|machine| snapshot.machines[machine].id).collect();
         let request = |own: &Participant| {
             let (writable, token) = (self.writable_again(own.machine), token(&catalog, own, snapshot));

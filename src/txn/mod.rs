@@ -15,5 +15,5 @@ mod view;
 
 pub use own::NAMING;
 pub use seen::{Wait, add_wait};
-pub use transaction::{State, Transaction};
+pub use transaction::{Leasing, State, Transaction};
 pub use view::{Tries, View};

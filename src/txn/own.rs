@@ -21,6 +21,17 @@ const HOLDS_STATE: &str = "SELECT (pg_catalog.pg_my_temp_schema() <> 0 AND EXIST
     OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) \
     OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid())";
 
+/// Whether home's connection holds state of this session, and so stays with it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Pin {
+    None,
+    Needed,
+    /// That state may have ended since it was last looked for.
+    InDoubt,
+    /// It has loaded a library, which can't be undone.
+    ForGood,
+}
+
 pub(super) struct Own {
     pub machine: MachineId,
     pub lease: Lease,
@@ -55,7 +66,7 @@ impl Transaction {
     }
 
     pub(super) fn owns(&self, machine: MachineId) -> bool {
-        (self.pins && machine == HOME) || self.is_in_session_mode()
+        (self.is_pinned() && machine == HOME) || self.is_in_session_mode()
     }
 
     pub(super) fn keep(&mut self, Member { machine, mut lease, .. }: Member) {
@@ -72,14 +83,23 @@ impl Transaction {
 
     /// Keeps home's connection for the session, until `unpin_if_unused` finds nothing in it.
     pub fn pin(&mut self) {
-        (self.pins, self.pin_in_doubt) = (true, true);
+        self.pin = self.pin.max(Pin::InDoubt);
         self.detach_pinned();
+    }
+
+    pub fn pin_for_good(&mut self) {
+        self.pin = Pin::ForGood;
+        self.detach_pinned();
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pin != Pin::None
     }
 
     /// It leaves the pool at once: sessions that wait for a lock must not hold what its owner needs
     /// in order to free it.
     pub(super) fn detach_pinned(&mut self) {
-        if !self.pins || self.is_in_session_mode() {
+        if !self.is_pinned() || self.is_in_session_mode() {
             return;
         }
         for member in self.members.iter_mut().filter(|member| member.machine == HOME) {
@@ -92,17 +112,19 @@ impl Transaction {
     }
 
     pub fn doubt_pin(&mut self) {
-        self.pin_in_doubt = self.pins;
+        if self.pin == Pin::Needed {
+            self.pin = Pin::InDoubt;
+        }
     }
 
     pub fn may_unpin(&self) -> bool {
-        self.pin_in_doubt && self.state == State::Idle
+        self.pin == Pin::InDoubt && self.state == State::Idle
     }
 
     /// Between transactions. Gives whether the session no longer has state on home.
     pub async fn unpin_if_unused(&mut self) -> bool {
         self.release();
-        self.pin_in_doubt = false;
+        self.pin = Pin::Needed;
         if let Some(at) = self.own.iter().position(|own| own.machine == HOME) {
             let reply = timeout(CLEAN_UP_LIMIT, self.own[at].lease.conn.run(HOLDS_STATE)).await;
             if !matches!(reply, Ok(Ok(reply)) if reply.text(0, 0) == Some("f")) {
@@ -112,7 +134,7 @@ impl Transaction {
                 self.pools.take_back(HOME, self.own.remove(at).lease);
             }
         }
-        (self.pins, self.has_session_locks) = (false, false);
+        (self.pin, self.has_session_locks) = (Pin::None, false);
         true
     }
 
@@ -123,7 +145,7 @@ impl Transaction {
 
     /// Before a statement, which might use only other machines, and count on a lock that is gone.
     pub fn notice_lost_connections(&mut self) -> bool {
-        let pinned = self.members.iter_mut().filter(|member| self.pins && member.machine == HOME);
+        let pinned = self.members.iter_mut().filter(|member| self.pin != Pin::None && member.machine == HOME);
         let leases = self.own.iter_mut().map(|own| &mut own.lease).chain(pinned.map(|member| &mut member.lease));
         let mut idle = leases.map(|lease| &mut lease.conn).filter(|conn| !conn.is_busy());
         idle.any(|conn| (!conn.is_alive()).then(|| conn.abandon()).is_some())
@@ -134,6 +156,6 @@ impl Transaction {
         self.release();
         let mut own = std::mem::take(&mut self.own);
         let _ = timeout(CLEAN_UP_LIMIT, join_all(own.iter_mut().map(|own| own.lease.conn.run("DISCARD ALL")))).await;
-        (self.pins, self.pin_in_doubt, self.has_session_locks) = (false, false, false);
+        (self.pin, self.has_session_locks) = (Pin::None, false);
     }
 }

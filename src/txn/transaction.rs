@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::View;
 use super::deadlock::{Deadlocks, Watch};
 use super::gate::Gates;
-use super::own::Own;
+use super::own::{Own, Pin};
 use super::savepoints::STATEMENT_SAVEPOINT;
 use super::seen::Seen;
 use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings, Wanted, is_custom};
@@ -39,6 +39,16 @@ pub enum State {
     Implicit,
     Block,
     Failed,
+}
+
+/// What a statement asks of the connections that join for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leasing {
+    Usual,
+    /// It is an autocommit read, and may use replicas that have all that was committed before this.
+    Replicas(Instant),
+    /// It is a SET, which reads no setting.
+    ForSet,
 }
 
 pub(super) struct Member {
@@ -121,10 +131,7 @@ pub struct Transaction {
     /// For all machines.
     pub(super) permit: Option<OwnedSemaphorePermit>,
     pub(super) watch: Option<Watch>,
-    /// Whether home's connection holds state of this session, and so stays with it.
-    pub pins: bool,
-    /// That state may have ended since it was last looked for.
-    pub(super) pin_in_doubt: bool,
+    pub(super) pin: Pin,
     pub(super) pool_mode: PoolMode,
     /// The connections that stay with the session, while they are no members. They are never held
     /// elsewhere across an await, where an interruption would drop them.
@@ -143,10 +150,6 @@ pub struct Transaction {
     pub(super) savepoints_in_doubt: bool,
     /// The settings that the members had when they joined, unless a failed commit has left others.
     pub(super) joined_with: Option<Arc<Settings>>,
-    /// The running statement is an autocommit read, and may use replicas that have all that was committed before this.
-    pub replicas_since: Option<Instant>,
-    /// The running statement is a SET, which reads no setting.
-    pub only_sets: bool,
     /// When a transaction that may have written last ended.
     pub wrote_at: Instant,
 }
@@ -178,8 +181,7 @@ impl Transaction {
             members: Vec::new(),
             permit: None,
             watch: None,
-            pins: false,
-            pin_in_doubt: false,
+            pin: Pin::None,
             pool_mode,
             own: Vec::new(),
             unpreparable: MachineSet::EMPTY,
@@ -189,8 +191,6 @@ impl Transaction {
             has_statement_savepoint: false,
             savepoints_in_doubt: false,
             joined_with: None,
-            replicas_since: None,
-            only_sets: false,
             // What the client wrote in an earlier session counts too.
             wrote_at: Instant::now(),
         }
@@ -239,7 +239,9 @@ impl Transaction {
     }
 
     pub fn note_access(&mut self, machines: MachineSet, access: Access) {
-        self.pin_in_doubt |= self.pins && access == Access::MayWrite && machines.contains(HOME);
+        if access == Access::MayWrite && machines.contains(HOME) {
+            self.doubt_pin();
+        }
         for member in self.members.iter_mut().filter(|member| machines.contains(member.machine)) {
             (member.access, member.has_spoken) = (member.access.max(Some(access)), true);
         }
@@ -265,8 +267,8 @@ impl Transaction {
     }
 
     /// Before anything but SET: lets go of the members that would show another client's custom settings.
-    pub async fn confirm_members(&mut self) {
-        if !self.only_sets && self.members.iter().any(|member| member.is_provisional) {
+    pub async fn confirm_members(&mut self, leasing: Leasing) {
+        if leasing != Leasing::ForSet && self.members.iter().any(|member| member.is_provisional) {
             let custom = &self.settings.custom;
             self.members.iter_mut().for_each(|member| member.is_provisional &= member.lease.conn.custom != *custom);
             cold(|| self.dismiss(|member| member.is_provisional)).await;
@@ -297,8 +299,17 @@ impl Transaction {
         self.state == State::Idle && self.members.is_empty() && self.own.is_empty() && !self.owns(HOME)
     }
 
-    /// `join` for one that `holds_nothing`. False if it would have to wait.
-    pub fn join_at_once(&mut self, machine: MachineId, snapshot: &Snapshot) -> bool {
+    /// `join`, if that takes no wait.
+    pub fn join_at_once(&mut self, machines: MachineSet, snapshot: &Snapshot, leasing: Leasing) -> bool {
+        if !self.holds_nothing() {
+            let members = self.machines();
+            let has_all =
+                if self.state == State::Idle { members == machines } else { machines.minus(members).is_empty() };
+            return has_all && !self.members.iter().any(|member| member.is_provisional);
+        }
+        let Some(machine) = machines.first().filter(|_| machines.len() == 1 && leasing == Leasing::Usual) else {
+            return false;
+        };
         let Some(lease) = self.pools.lease_at_once(machine, &self.settings) else { return false };
         if self.is_cut_off(snapshot) {
             lease.release();
@@ -323,33 +334,33 @@ impl Transaction {
     }
 
     /// Has the machines take part. Their BEGIN goes out with their first request.
-    pub async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot) -> Result<()> {
+    pub async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot, leasing: Leasing) -> Result<()> {
         if self.state == State::Idle && self.machines() != machines {
             self.release();
         }
-        self.confirm_members().await;
+        self.confirm_members(leasing).await;
         let missing = machines.minus(self.machines());
         let Some(first) = missing.first() else { return Ok(()) };
         if self.state == State::Idle && missing.len() == 1 && !self.owns(first) {
-            let lease = self.lease(first, snapshot).await?;
+            let lease = self.lease(first, snapshot, leasing).await?;
             self.members.push(Member::new(first, lease, snapshot));
             return Ok(());
         }
-        cold(|| self.grow(machines, missing, snapshot)).await
+        cold(|| self.grow(machines, missing, snapshot, leasing)).await
     }
 
-    async fn lease(&self, machine: MachineId, snapshot: &Snapshot) -> Result<Lease> {
+    async fn lease(&self, machine: MachineId, snapshot: &Snapshot, leasing: Leasing) -> Result<Lease> {
         let Catalog { cluster, proxy, .. } = &*self.catalog;
         let home_marks = &snapshot.machines[machine].home_marks();
         let mut admission = Admission { cluster, proxy, epoch: snapshot.epoch, routines: ROUTINES_VERSION, home_marks };
         let dialer = &snapshot.machines[machine].dialer;
-        if let Some(since) = self.replicas_since.filter(|_| self.state == State::Idle)
+        if let (Leasing::Replicas(since), State::Idle) = (leasing, self.state)
             && let Some(lease) =
                 cold(|| self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await
         {
             return Ok(lease);
         }
-        let may_know_more = self.only_sets && self.state != State::Idle && !self.owns(machine);
+        let may_know_more = leasing == Leasing::ForSet && self.state != State::Idle && !self.owns(machine);
         let lease = loop {
             match self
                 .pools
@@ -374,7 +385,13 @@ impl Transaction {
         Ok(lease)
     }
 
-    async fn grow(&mut self, wanted: MachineSet, mut missing: MachineSet, snapshot: &Snapshot) -> Result<()> {
+    async fn grow(
+        &mut self,
+        wanted: MachineSet,
+        mut missing: MachineSet,
+        snapshot: &Snapshot,
+        leasing: Leasing,
+    ) -> Result<()> {
         // All that an unused member did is in the log, and keeping it would make two machines of one.
         self.dismiss(|member| member.access.is_none() && !wanted.contains(member.machine)).await;
         let mut permit = self.permit_for(missing).await?;
@@ -383,7 +400,7 @@ impl Transaction {
             own.update_settings(&self.settings).await?;
             missing = missing.minus(MachineSet::only(own.machine));
         }
-        let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot))).await?;
+        let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot, leasing))).await?;
         let own: Vec<Own> = self.own.extract_if(.., |own| rejoining.contains(own.machine)).collect();
         for (machine, lease) in own.into_iter().map(|own| (own.machine, own.lease)).chain(missing.iter().zip(fresh)) {
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
@@ -405,7 +422,7 @@ impl Transaction {
         if self.permit.is_some() || pooled.is_empty() {
             return Ok(None);
         }
-        match self.pools.permit(pooled, self.pins || !self.members.is_empty()).await? {
+        match self.pools.permit(pooled, self.is_pinned() || !self.members.is_empty()).await? {
             Permit::OneMachine(permit) => Ok(Some(permit)),
             Permit::AllMachines(permit) => {
                 self.permit = Some(permit);
@@ -554,5 +571,14 @@ impl Transaction {
         self.dismiss(|_| true).await;
         self.release();
         self.log.clear();
+    }
+
+    /// The detector ends its victim's wait with a cancel.
+    pub fn blame_deadlock(&self, error: Error) -> Error {
+        if error.code() != code::CANCELED || !self.is_deadlock_victim() {
+            return error;
+        }
+        Error::new(code::DEADLOCK, "deadlock detected")
+            .detail("Transactions on several machines were waiting for each other.")
     }
 }

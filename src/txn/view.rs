@@ -126,7 +126,7 @@ impl Transaction {
             let members = self.machines();
             spare =
                 spare.iter().filter(|&machine| members.contains(machine) || !self.pools.seems_down(machine)).collect();
-            match self.join(needed.union(spare), snapshot).await {
+            match self.join(needed.union(spare), snapshot, super::Leasing::Usual).await {
                 Err(error)
                     if error.code() == code::CANNOT_CONNECT
                         && spare.minus(members).iter().any(|machine| self.pools.seems_down(machine)) => {}

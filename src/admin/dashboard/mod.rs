@@ -93,7 +93,7 @@ impl Dashboard {
         });
         Ok(html! {
             p {
-                "Cluster " (overview.cluster) ", map epoch " (overview.epoch) ". "
+                "Database " (overview.cluster) ", map epoch " (overview.epoch) ". "
                 (clients) " clients, and " (HumanCount(requests as u64)) " requests a second to the machines."
             }
             @for error in overview.machines.iter().filter_map(|machine| machine.own.error.as_ref()) { p.bad { (error) } }

@@ -10,18 +10,22 @@ use std::task::Poll;
 use bytes::{Bytes, BytesMut};
 
 use self::dealer::{Dealer, Share};
-use self::segment::Segment;
-use self::times::widened;
+use self::segment::{Segment, copy_segment};
+use self::times::{clock_columns, widened};
 use crate::error::{Error, Result, code};
-use crate::exec::Executor;
 use crate::exec::client::Interrupt;
 use crate::exec::context::Context;
+use crate::exec::effects::indexes::finish_indexing;
+use crate::exec::effects::reference::{ship_changes, start_shipping};
+use crate::exec::run::StatementRun;
+use crate::exec::run::draws::note_last_row;
 use crate::exec::statement::Call;
 use crate::placement::schema::{self, Placement, Relation, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, Scheme};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
 use crate::sql::{clocks, quote};
+use crate::txn::Transaction;
 use crate::wire::copy::{Dialect, Encoder, Format, KeyField, Piece, Splitter};
 use crate::wire::response::Tag;
 use crate::wire::{Frame, put_body, row, tag};
@@ -47,292 +51,282 @@ enum Event {
     Failed(MachineId, Error),
 }
 
-impl Executor {
-    pub async fn copy_in(
-        &mut self,
-        call: Call<'_>,
-        copy: &Copy,
-        table: Option<&Relation>,
-        context: &Context,
-    ) -> Result<Tag> {
-        self.open_transaction();
-        if let Some(table) = table {
-            let max_depth = self.worker.config().limits.max_nesting_depth;
-            plan::check_bulk_write(table, schema::Event::Insert, context.names(), max_depth)?;
-        }
-        if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
-            if table.has(Trait::StatementTriggers) {
-                let cause =
-                    format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
-                return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
-            }
-            let effects = context.names().effects_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
-            self.running.indexing = effects.indexed.then_some(MachineSet::EMPTY);
-            let tag = self.copy_dealt(call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;
-            return self.finish_indexing(context).await.map(|()| tag);
-        }
-        let effects = table.map(|table| context.names().effects_of_code(&quote::name(&table.name))).unwrap_or_default();
-        if table.is_some_and(|table| matches!(table.placement, Placement::View { .. })) && effects.sharded.is_some() {
-            return Err(Error::refusal(
-                "COPY into a view of sharded tables is not supported",
-                "Copy into the table itself.",
-            ));
-        }
-        let home = MachineSet::only(HOME);
-        if effects.reference {
-            self.start_shipping(context).await?;
-        }
-        self.enlist(home, Access::MayWrite, context).await?;
-        let lacks_time = |table: &&Relation| {
-            let mut left =
-                table.columns.iter().filter(|own| !copy.columns.is_empty() && !copy.columns.contains(&own.name));
-            self.txn.timekeeper != Some(HOME) && left.any(|own| clocks::clock_default(own, context.names()).is_some())
-        };
-        let tag = match table.filter(lacks_time) {
-            Some(_) if !copy.with_client => {
-                return Err(clocks::own_time("a default of this table", "Use STDIN, as psql's \\copy does."));
-            }
-            Some(table) => {
-                self.copy_dealt(call, copy, Dealer::new(copy, table, &[], &Scheme::default(), context)?).await?
-            }
-            None => self.copy_to_home(call, copy).await?,
-        };
-        if effects.reference {
-            self.ship(context).await?;
-        }
-        Ok(tag)
+pub async fn copy_in(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    copy: &Copy,
+    table: Option<&Relation>,
+    context: &Context,
+) -> Result<Tag> {
+    run.open_transaction();
+    if let Some(table) = table {
+        let max_depth = run.worker.config().limits.max_nesting_depth;
+        plan::check_bulk_write(table, schema::Event::Insert, context.names(), max_depth)?;
     }
-
-    /// The client's data goes there unread.
-    async fn copy_to_home(&mut self, call: Call<'_>, copy: &Copy) -> Result<Tag> {
-        let home = MachineSet::only(HOME);
-        if copy.with_client {
-            self.start_copy(home, &call.statement.sql, true).await?;
-            loop {
-                match self.copy_event(home).await? {
-                    Event::Data(data) => put_body(&mut self.txn.conn(HOME)?.link.output, tag::COPY_DATA, &data),
-                    Event::End => break self.txn.conn(HOME)?.end_copy(true),
-                    Event::Failed(_, error) => return Err(error),
-                }
-            }
-        } else {
-            self.txn.conn(HOME)?.query(&call.statement.sql);
+    if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
+        if table.has(Trait::StatementTriggers) {
+            let cause = format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
+            return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
         }
-        Ok(self.replies(home).await?.pop().unwrap_or_default().tag)
+        let effects = context.names().effects_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
+        run.indexing = effects.indexed.then_some(MachineSet::EMPTY);
+        let tag = copy_dealt(run, call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;
+        return finish_indexing(run, context).await.map(|()| tag);
     }
-
-    /// Waits until every machine is ready for data, and only then asks the client for it.
-    async fn start_copy(&mut self, machines: MachineSet, sql: &[u8], invite: bool) -> Result<()> {
-        self.txn.conns(machines).for_each(|(_, conn)| conn.query(sql));
-        let mut waiting = machines;
-        while !waiting.is_empty() {
-            match self.next(waiting).await? {
-                (machine, Frame { tag: tag::COPY_IN_RESPONSE, body }) => {
-                    waiting = waiting.minus(MachineSet::only(machine));
-                    if invite && waiting.is_empty() {
-                        self.client.send(tag::COPY_IN_RESPONSE, &body);
-                        self.client.took_sync = false;
-                    }
-                }
-                (_, Frame { tag: tag::READY_FOR_QUERY, .. }) => {
-                    return Err(Error::protocol("a machine did not start the COPY"));
-                }
-                _ => {}
-            }
+    let effects = table.map(|table| context.names().effects_of_code(&quote::name(&table.name))).unwrap_or_default();
+    if table.is_some_and(|table| matches!(table.placement, Placement::View { .. })) && effects.sharded.is_some() {
+        return Err(Error::refusal(
+            "COPY into a view of sharded tables is not supported",
+            "Copy into the table itself.",
+        ));
+    }
+    let home = MachineSet::only(HOME);
+    if effects.reference {
+        start_shipping(run, context).await?;
+    }
+    run.enlist(home, Access::MayWrite, context).await?;
+    let lacks_time = |table: &&Relation| {
+        let mut left = table.columns.iter().filter(|own| !copy.columns.is_empty() && !copy.columns.contains(&own.name));
+        run.txn.timekeeper != Some(HOME) && left.any(|own| clocks::clock_default(own, context.names()).is_some())
+    };
+    let tag = match table.filter(lacks_time) {
+        Some(_) if !copy.with_client => {
+            return Err(clocks::own_time("a default of this table", "Use STDIN, as psql's \\copy does."));
         }
-        Ok(())
+        Some(table) => copy_dealt(run, call, copy, Dealer::new(copy, table, &[], &Scheme::default(), context)?).await?,
+        None => copy_to_home(run, call, copy).await?,
+    };
+    if effects.reference {
+        ship_changes(run, context).await?;
     }
+    Ok(tag)
+}
 
-    /// The machines are written to only when the client's buffered messages are used up, so that
-    /// many small ones make one write.
-    async fn copy_event(&mut self, machines: MachineSet) -> Result<Event> {
+/// The client's data goes there unread.
+async fn copy_to_home(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy) -> Result<Tag> {
+    let home = MachineSet::only(HOME);
+    if copy.with_client {
+        start_copy(run, home, &call.statement.sql, true).await?;
         loop {
-            let frame = poll_fn(|cx| {
-                loop {
-                    let has_room = |executor: &mut Self| {
-                        executor.txn.conns(machines).all(|(_, conn)| conn.link.output.len() < HIGH_WATER)
-                    };
-                    if has_room(self)
-                        && let Some(frame) = self.client.link.take()?
+            match copy_event(run, home).await? {
+                Event::Data(data) => put_body(&mut run.txn.conn(HOME)?.link.output, tag::COPY_DATA, &data),
+                Event::End => break run.txn.conn(HOME)?.end_copy(true),
+                Event::Failed(_, error) => return Err(error),
+            }
+        }
+    } else {
+        run.txn.conn(HOME)?.query(&call.statement.sql);
+    }
+    Ok(run.replies(home).await?.pop().unwrap_or_default().tag)
+}
+
+/// Waits until every machine is ready for data, and only then asks the client for it.
+pub async fn start_copy(run: &mut StatementRun<'_>, machines: MachineSet, sql: &[u8], invite: bool) -> Result<()> {
+    run.txn.conns(machines).for_each(|(_, conn)| conn.query(sql));
+    let mut waiting = machines;
+    while !waiting.is_empty() {
+        match run.next(waiting).await? {
+            (machine, Frame { tag: tag::COPY_IN_RESPONSE, body }) => {
+                waiting = waiting.minus(MachineSet::only(machine));
+                if invite && waiting.is_empty() {
+                    run.client.send(tag::COPY_IN_RESPONSE, &body);
+                    run.client.took_sync = false;
+                }
+            }
+            (_, Frame { tag: tag::READY_FOR_QUERY, .. }) => {
+                return Err(Error::protocol("a machine did not start the COPY"));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The machines are written to only when the client's buffered messages are used up, so that
+/// many small ones make one write.
+async fn copy_event(run: &mut StatementRun<'_>, machines: MachineSet) -> Result<Event> {
+    loop {
+        let frame = poll_fn(|cx| {
+            loop {
+                let has_room =
+                    |txn: &mut Transaction| txn.conns(machines).all(|(_, conn)| conn.link.output.len() < HIGH_WATER);
+                if has_room(run.txn)
+                    && let Some(frame) = run.client.link.take(false)?
+                {
+                    return Poll::Ready(Ok::<_, Error>(Ok(frame)));
+                }
+                for (machine, conn) in run.txn.conns(machines) {
+                    while !run.client.is_congested()
+                        && let Poll::Ready(reply) = conn.poll_reply(cx)
                     {
-                        return Poll::Ready(Ok::<_, Error>(Ok(frame)));
-                    }
-                    for (machine, conn) in self.txn.conns(machines) {
-                        while !self.client.is_congested()
-                            && let Poll::Ready(reply) = conn.poll_reply(cx)
-                        {
-                            match reply {
-                                Ok(notice) if notice.tag == tag::NOTICE_RESPONSE => {
-                                    self.client.send(tag::NOTICE_RESPONSE, &notice.body)
-                                }
-                                Ok(_) => {}
-                                Err(error) => return Poll::Ready(Ok(Err(Event::Failed(machine, error)))),
+                        match reply {
+                            Ok(notice) if notice.tag == tag::NOTICE_RESPONSE => {
+                                run.client.send(tag::NOTICE_RESPONSE, &notice.body)
                             }
+                            Ok(_) => {}
+                            Err(error) => return Poll::Ready(Ok(Err(Event::Failed(machine, error)))),
                         }
                     }
-                    let (unread, was_congested) = (self.client.link.unread(), self.client.is_congested());
-                    if let Poll::Ready(interrupt) = self.client.poll_interrupt(cx) {
-                        return Poll::Ready(Err(interrupt.into()));
-                    }
-                    // The machines weren't polled to the end, so nothing of theirs would wake us.
-                    if was_congested && !self.client.is_congested() {
-                        continue;
-                    }
-                    if !has_room(self) {
-                        return Poll::Pending;
-                    }
-                    if self.client.link.unread() == unread
-                        && !self.client.link.has_frame()
-                        && !std::task::ready!(self.client.poll_more(cx))
-                    {
-                        return Poll::Ready(Err(Interrupt::Gone.into()));
-                    }
                 }
-            });
-            match frame.await? {
-                Ok(Frame { tag: tag::COPY_DATA, body }) => return Ok(Event::Data(body)),
-                Ok(Frame { tag: tag::COPY_DONE, .. }) => return Ok(Event::End),
-                Ok(Frame { tag: tag::FLUSH | tag::SYNC, .. }) => {}
-                Ok(Frame { tag: tag::COPY_FAIL, body }) => {
-                    let why = String::from_utf8_lossy(body.strip_suffix(&[0]).unwrap_or(&body));
-                    return Err(Error::new(code::CANCELED, format!("COPY from stdin failed: {why}")));
+                let (unread, was_congested) = (run.client.link.unread(), run.client.is_congested());
+                if let Poll::Ready(interrupt) = run.client.poll_interrupt(cx) {
+                    return Poll::Ready(Err(interrupt.into()));
                 }
-                Ok(Frame { tag, .. }) => {
-                    return Err(Error::protocol(format!("unexpected message type 0x{tag:02X} during COPY from stdin")));
+                // The machines weren't polled to the end, so nothing of theirs would wake us.
+                if was_congested && !run.client.is_congested() {
+                    continue;
                 }
-                Err(failed) => return Ok(failed),
-            }
-        }
-    }
-
-    async fn copy_dealt(&mut self, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
-        let table = dealer.table;
-        let all = if dealer.key.is_empty() { MachineSet::only(HOME) } else { dealer.context.snapshot.map.machines() };
-        let stored = table
-            .columns
-            .iter()
-            .filter(|column| column.generated != Some(crate::placement::schema::Generated::Expression));
-        let listed: Vec<&String> = if copy.columns.is_empty() {
-            stored.map(|column| &column.name).collect()
-        } else {
-            copy.columns.iter().collect()
-        };
-        let field = |&column: &usize| {
-            let name = &table.columns[column].name;
-            let [force_not_null, force_null] = ["force_not_null", "force_null"].map(|option| copy.forces(option, name));
-            Some(KeyField { position: listed.iter().position(|own| *own == name)?, force_not_null, force_null })
-        };
-        dealer.fields = dealer.key.iter().map(field).collect();
-        let key_field = dealer.fields.first().copied().flatten().unwrap_or_default();
-        let version = dealer.context.reported.get("server_version").and_then(|version| version.get(..2)?.parse().ok());
-        let max_row = self.worker.config().limits.max_message_size;
-        let mut splitter = Splitter::new(dealer.dialect.clone(), key_field, max_row).for_version(version.unwrap_or(15));
-
-        self.enlist(all, Access::MayWrite, dealer.context).await?;
-        let added = self.clock_columns(copy, table, all, dealer.context).await?;
-        self.start_copy(all, &call.statement.sql, true).await?;
-        // If columns are to be added or home is to work out keys, this COPY only checks the statement.
-        let has_times = !dealer.is_binary() && dealer.scheme.kinds.iter().any(|kind| kind.is_time());
-        let mut segment = (has_times || dealer.fields.iter().any(Option::is_none)).then(Segment::default);
-        if segment.is_some() || !added.is_empty() {
-            match dealer.dialect.format {
-                Format::Binary => dealer.preamble(EMPTY_BINARY),
-                _ if dealer.dialect.header => dealer.preamble(&header_of(&listed, &dealer.dialect)),
-                _ => {}
-            }
-            self.end_copy(all, &mut dealer, None).await?;
-        }
-        if segment.is_none() && !added.is_empty() {
-            let wider = widened(copy, table, added.iter().map(|(name, _)| name));
-            self.start_copy(all, wider.as_bytes(), false).await?;
-            dealer.shares.fill_with(Share::default);
-        }
-        dealer.added = added;
-        let (copying, mut tag) = (if segment.is_some() { MachineSet::EMPTY } else { all }, Tag::counted("COPY", 0));
-        loop {
-            let event = self.copy_event(copying).await?;
-            let mut sink = |piece: Piece<'_>| {
-                match (piece, &mut segment) {
-                    (Piece::Preamble(bytes), None) => dealer.preamble(bytes),
-                    (Piece::Row(row), None) => dealer.row(&row),
-                    (Piece::Preamble(bytes), Some(segment)) => segment.preamble.extend_from_slice(bytes),
-                    (Piece::Row(row), Some(segment)) => segment.add(&row, &dealer),
+                if !has_room(run.txn) {
+                    return Poll::Pending;
                 }
-                Ok(())
-            };
-            let (split, ended) = match event {
-                Event::Data(data) => (splitter.feed(&data, &mut sink), false),
-                Event::End => (splitter.finish(&mut sink), true),
-                Event::Failed(machine, error) => {
-                    return self
-                        .end_copy(
-                            all.minus(MachineSet::only(machine)),
-                            &mut dealer,
-                            Some(Failure::Machine(machine, error)),
-                        )
-                        .await;
-                }
-            };
-            let failure = split.err().map(|error| {
-                Failure::Own(splitter.line(), error.context(&format!("COPY {}, line {}", table.name, splitter.line())))
-            });
-            match &mut segment {
-                None if ended || failure.is_some() => return self.end_copy(all, &mut dealer, failure).await,
-                None => self.send_shares(all, &mut dealer),
-                Some(segment) if ended || failure.is_some() || segment.size > SEGMENT => {
-                    tag =
-                        tag.plus(&self.copy_segment((&call.statement.sql, copy), segment, &mut dealer, failure).await?);
-                    if ended {
-                        return Ok(tag);
-                    }
-                }
-                Some(_) => {}
-            }
-        }
-    }
-
-    fn send_shares(&mut self, machines: MachineSet, dealer: &mut Dealer<'_>) {
-        for (machine, conn) in self.txn.conns(machines) {
-            let unsent = &mut dealer.shares[machine].unsent;
-            if !unsent.is_empty() {
-                put_body(&mut conn.link.output, tag::COPY_DATA, unsent);
-                unsent.clear();
-            }
-        }
-    }
-
-    /// Lets the machines finish what they have, even after a failure: one of them may fail at an
-    /// earlier line, which is the error that one Postgres would give.
-    async fn end_copy(
-        &mut self,
-        mut busy: MachineSet,
-        dealer: &mut Dealer<'_>,
-        failure: Option<Failure>,
-    ) -> Result<Tag> {
-        self.send_shares(busy, dealer);
-        self.sequences.note_last_row(dealer.last_row);
-        self.txn.conns(busy).for_each(|(_, conn)| conn.end_copy(true));
-        let (mut failures, mut tag) = (Vec::from_iter(failure), Tag::default());
-        while !busy.is_empty() {
-            match self.next(busy).await {
-                Ok((_, Frame { tag: tag::COMMAND_COMPLETE, body })) => tag = tag.plus(&Tag(body)),
-                Ok((machine, Frame { tag: tag::READY_FOR_QUERY, .. })) => busy = busy.minus(MachineSet::only(machine)),
-                Ok(_) => {}
-                Err(error) => {
-                    let Some((machine, _)) = self.txn.conns(busy).find(|(_, conn)| conn.has_failed()) else {
-                        return Err(error);
-                    };
-                    busy = busy.minus(MachineSet::only(machine));
-                    failures.push(Failure::Machine(machine, error));
+                if run.client.link.unread() == unread
+                    && !run.client.link.has_frame()
+                    && !std::task::ready!(run.client.poll_more(cx))
+                {
+                    return Poll::Ready(Err(Interrupt::Gone.into()));
                 }
             }
-        }
-        let located = failures.into_iter().map(|failure| match failure {
-            Failure::Own(line, error) => (line, error),
-            Failure::Machine(machine, error) => dealer.locate(machine, error),
         });
-        located.min_by_key(|(line, _)| *line).map_or(Ok(tag), |(_, error)| Err(error))
+        match frame.await? {
+            Ok(Frame { tag: tag::COPY_DATA, body }) => return Ok(Event::Data(body)),
+            Ok(Frame { tag: tag::COPY_DONE, .. }) => return Ok(Event::End),
+            Ok(Frame { tag: tag::FLUSH | tag::SYNC, .. }) => {}
+            Ok(Frame { tag: tag::COPY_FAIL, body }) => {
+                let why = String::from_utf8_lossy(body.strip_suffix(&[0]).unwrap_or(&body));
+                return Err(Error::new(code::CANCELED, format!("COPY from stdin failed: {why}")));
+            }
+            Ok(Frame { tag, .. }) => {
+                return Err(Error::protocol(format!("unexpected message type 0x{tag:02X} during COPY from stdin")));
+            }
+            Err(failed) => return Ok(failed),
+        }
     }
+}
+
+async fn copy_dealt(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
+    let table = dealer.table;
+    let all = if dealer.key.is_empty() { MachineSet::only(HOME) } else { dealer.context.snapshot.map.machines() };
+    let stored =
+        table.columns.iter().filter(|column| column.generated != Some(crate::placement::schema::Generated::Expression));
+    let listed: Vec<&String> = if copy.columns.is_empty() {
+        stored.map(|column| &column.name).collect()
+    } else {
+        copy.columns.iter().collect()
+    };
+    let field = |&column: &usize| {
+        let name = &table.columns[column].name;
+        let [force_not_null, force_null] = ["force_not_null", "force_null"].map(|option| copy.forces(option, name));
+        Some(KeyField { position: listed.iter().position(|own| *own == name)?, force_not_null, force_null })
+    };
+    dealer.fields = dealer.key.iter().map(field).collect();
+    let key_field = dealer.fields.first().copied().flatten().unwrap_or_default();
+    let version = dealer.context.reported.get("server_version").and_then(|version| version.get(..2)?.parse().ok());
+    let max_row = run.worker.config().limits.max_message_size;
+    let mut splitter = Splitter::new(dealer.dialect.clone(), key_field, max_row).for_version(version.unwrap_or(15));
+
+    run.enlist(all, Access::MayWrite, dealer.context).await?;
+    let added = clock_columns(run, copy, table, all, dealer.context).await?;
+    start_copy(run, all, &call.statement.sql, true).await?;
+    // If columns are to be added or home is to work out keys, this COPY only checks the statement.
+    let has_times = !dealer.is_binary() && dealer.scheme.kinds.iter().any(|kind| kind.is_time());
+    let mut segment = (has_times || dealer.fields.iter().any(Option::is_none)).then(Segment::default);
+    if segment.is_some() || !added.is_empty() {
+        match dealer.dialect.format {
+            Format::Binary => dealer.preamble(EMPTY_BINARY),
+            _ if dealer.dialect.header => dealer.preamble(&header_of(&listed, &dealer.dialect)),
+            _ => {}
+        }
+        end_copy(run, all, &mut dealer, None).await?;
+    }
+    if segment.is_none() && !added.is_empty() {
+        let wider = widened(copy, table, added.iter().map(|(name, _)| name));
+        start_copy(run, all, wider.as_bytes(), false).await?;
+        dealer.shares.fill_with(Share::default);
+    }
+    dealer.added = added;
+    let (copying, mut tag) = (if segment.is_some() { MachineSet::EMPTY } else { all }, Tag::counted("COPY", 0));
+    loop {
+        let event = copy_event(run, copying).await?;
+        let mut sink = |piece: Piece<'_>| {
+            match (piece, &mut segment) {
+                (Piece::Preamble(bytes), None) => dealer.preamble(bytes),
+                (Piece::Row(row), None) => dealer.row(&row),
+                (Piece::Preamble(bytes), Some(segment)) => segment.preamble.extend_from_slice(bytes),
+                (Piece::Row(row), Some(segment)) => segment.add(&row, &dealer),
+            }
+            Ok(())
+        };
+        let (split, ended) = match event {
+            Event::Data(data) => (splitter.feed(&data, &mut sink), false),
+            Event::End => (splitter.finish(&mut sink), true),
+            Event::Failed(machine, error) => {
+                return end_copy(
+                    run,
+                    all.minus(MachineSet::only(machine)),
+                    &mut dealer,
+                    Some(Failure::Machine(machine, error)),
+                )
+                .await;
+            }
+        };
+        let failure = split.err().map(|error| {
+            Failure::Own(splitter.line(), error.context(&format!("COPY {}, line {}", table.name, splitter.line())))
+        });
+        match &mut segment {
+            None if ended || failure.is_some() => return end_copy(run, all, &mut dealer, failure).await,
+            None => send_shares(run.txn, all, &mut dealer),
+            Some(segment) if ended || failure.is_some() || segment.size > SEGMENT => {
+                tag = tag.plus(&copy_segment(run, (&call.statement.sql, copy), segment, &mut dealer, failure).await?);
+                if ended {
+                    return Ok(tag);
+                }
+            }
+            Some(_) => {}
+        }
+    }
+}
+
+fn send_shares(txn: &mut Transaction, machines: MachineSet, dealer: &mut Dealer<'_>) {
+    for (machine, conn) in txn.conns(machines) {
+        let unsent = &mut dealer.shares[machine].unsent;
+        if !unsent.is_empty() {
+            put_body(&mut conn.link.output, tag::COPY_DATA, unsent);
+            unsent.clear();
+        }
+    }
+}
+
+/// Lets the machines finish what they have, even after a failure: one of them may fail at an
+/// earlier line, which is the error that one Postgres would give.
+pub async fn end_copy(
+    run: &mut StatementRun<'_>,
+    mut busy: MachineSet,
+    dealer: &mut Dealer<'_>,
+    failure: Option<Failure>,
+) -> Result<Tag> {
+    send_shares(run.txn, busy, dealer);
+    note_last_row(run, dealer.last_row);
+    run.txn.conns(busy).for_each(|(_, conn)| conn.end_copy(true));
+    let (mut failures, mut tag) = (Vec::from_iter(failure), Tag::default());
+    while !busy.is_empty() {
+        match run.next(busy).await {
+            Ok((_, Frame { tag: tag::COMMAND_COMPLETE, body })) => tag = tag.plus(&Tag(body)),
+            Ok((machine, Frame { tag: tag::READY_FOR_QUERY, .. })) => busy = busy.minus(MachineSet::only(machine)),
+            Ok(_) => {}
+            Err(error) => {
+                let Some((machine, _)) = run.txn.conns(busy).find(|(_, conn)| conn.has_failed()) else {
+                    return Err(error);
+                };
+                busy = busy.minus(MachineSet::only(machine));
+                failures.push(Failure::Machine(machine, error));
+            }
+        }
+    }
+    let located = failures.into_iter().map(|failure| match failure {
+        Failure::Own(line, error) => (line, error),
+        Failure::Machine(machine, error) => dealer.locate(machine, error),
+    });
+    located.min_by_key(|(line, _)| *line).map_or(Ok(tag), |(_, error)| Err(error))
 }
 
 pub enum Failure {

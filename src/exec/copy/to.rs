@@ -1,16 +1,27 @@
-//! COPY, and COPY TO in particular.
+//! COPY TO.
 
 use bytes::Bytes;
 
-use crate::error::{Error, Result};
+use super::needs_client;
+use crate::error::{Error, Result, field};
+use crate::exec::client::ClientIo;
 use crate::exec::context::Context;
-use crate::exec::run::watch::Watched;
-use crate::exec::statement::{Call, Fetch, Job, Outcome};
-use crate::exec::{Executor, oids};
+use crate::exec::describe::description_in;
+use crate::exec::oids;
+use crate::exec::query::launch::pass_gates;
+use crate::exec::query::run_for_session;
+use crate::exec::query::spread::run_indirect;
+use crate::exec::query::stand_ins::with_stand_ins;
+use crate::exec::run::StatementRun;
+use crate::exec::run::output::Output;
+use crate::exec::run::watch::{Watched, read_ahead};
+use crate::exec::statement::{Call, Job};
+use crate::exec::stream::Outcome;
 use crate::placement::schema::{Generated, Relation, Trait};
 use crate::placement::{HOME, MachineId, MachineSet, ShardSet};
-use crate::plan::{self, Access};
-use crate::sql::copy::{Copy, Subject};
+use crate::plan::Access;
+use crate::sql::constant::Values;
+use crate::sql::copy::Copy;
 use crate::sql::quote;
 use crate::wire::copy::{Encoder, Format};
 use crate::wire::request::Arguments;
@@ -21,15 +32,8 @@ use crate::wire::tag;
 const BINARY_HEADER: usize = 19;
 pub const BINARY_TRAILER: &[u8] = &[0xff, 0xff];
 
-fn needs_client() -> Error {
-    Error::refusal(
-        "COPY with a file or program on the server would see one machine's rows",
-        "Use STDIN or STDOUT, as psql's \\copy does.",
-    )
-}
-
 /// A COPY of a sharded table, for a machine that holds other shards' rows too.
-fn own_rows(copy: &Copy, table: &Relation, owned: &ShardSet) -> String {
+pub fn own_rows(copy: &Copy, table: &Relation, owned: &ShardSet) -> String {
     let stored = table.columns.iter().filter(|column| column.generated != Some(Generated::Expression));
     let columns: Vec<String> = match copy.columns.is_empty() {
         true => stored.map(|column| quote::name(&column.name)).collect(),
@@ -52,188 +56,121 @@ fn column_types(copy: &Copy, table: &Relation) -> Vec<u32> {
     }
 }
 
-impl Executor {
-    pub async fn copy(&mut self, call: Call<'_>, copy: &Copy) -> Result<Outcome> {
-        self.promise_no_rows(call);
-        // It has no parameters, so the machines get it in the simple protocol.
-        let call = Call { arguments: None, describe: None, fetch: Fetch::All, ..call };
-        let name = match &copy.subject {
-            Subject::Table(name) => name,
-            Subject::Query(query) => {
-                let inner = call.statement.inner(query.clone());
-                let inner = Call { statement: &inner, ..call };
-                return self
-                    .with_job(inner, async |executor, job, machines| {
-                        executor.copy_query(call, copy, job, job.fallback.unwrap_or(machines)).await
-                    })
-                    .await;
-            }
-        };
-        let context = self.enter_everywhere().await?;
-        let table = context.names().relation(name).cloned();
-        let is_sharded = table.as_ref().is_some_and(|table| table.key().is_some());
-        if is_sharded && !copy.with_client {
-            return Err(needs_client());
+/// Each row comes in a message of its own, so the machines' can be interleaved. All but the first
+/// machine's header is dropped.
+pub async fn copy_table(
+    run: &mut StatementRun<'_>,
+    sql: impl Fn(MachineId) -> Bytes,
+    copy: &Copy,
+    table: &Relation,
+    context: &Context,
+) -> Result<Tag> {
+    let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
+    let binary = matches!(dialect.format, Format::Binary);
+    let formats = Arguments::default().with_results(binary);
+    let translated = oids::Columns::of(column_types(copy, table).into_iter(), formats.results(), &context.snapshot);
+    context.check_fan_out(all)?;
+    run.open_transaction();
+    run.enlist(all, Access::Reads, context).await?;
+    // It can't be bound ahead, and reading a table in vain would take long.
+    let mut tries = run.tries();
+    tries.is_careful = true;
+    loop {
+        let is_together = all.len() > 1 && run.wants_statement_snapshot(context);
+        let pass = if is_together { Some(pass_gates(run, all, &mut tries, context).await?) } else { None };
+        run.txn.conns(all).for_each(|(machine, conn)| conn.query(&sql(machine)));
+        let Some(pass) = pass else { break };
+        if read_ahead(run, all, Some(Watched { pass, tries: &mut tries, starts_at_once: false })).await? {
+            break;
         }
-        if copy.inward {
-            let columns: Vec<String> = copy.columns.iter().map(|column| quote::name(column)).collect();
-            let list = if columns.is_empty() { String::new() } else { format!("({})", columns.join(", ")) };
-            let insert = format!("INSERT INTO {} {list}", quote::qualified(name));
-            let effects = context.names().effects_of_code(&insert);
-            let (nextvals, all) = (&effects.conduct.nextvals, context.snapshot.map.machines());
-            plan::check_functions(&effects)?;
-            self.interleave_sequences(nextvals, if is_sharded { all } else { MachineSet::EMPTY }, &context).await?;
-            self.watch_copy(nextvals, &context).await;
-            self.begin_checks(call, &effects)?;
-            let tag = self.copy_in(call, copy, table.as_deref(), &context).await;
-            self.confine(&effects.conduct, MachineSet::EMPTY);
-            let tag = tag?;
-            self.ask_after_copy(nextvals).await?;
-            self.finish_observing(call, &context).await?;
-            self.finish_probing(&context).await?;
-            // A trigger's SET must not reach the next client.
-            if effects.settings {
-                self.txn.distrust_settings();
-            }
-            if effects.sets_sequence {
-                self.align_sequences(&context).await?;
-            }
-            return Ok(Outcome::Done(tag));
-        }
-        if let Some(table) = table.filter(|_| is_sharded) {
-            let owned_only = self.may_meet_foreign_rows(&context);
-            let sql = |machine| match owned_only {
-                true => own_rows(copy, &table, &context.snapshot.map.shards_of(machine)).into(),
-                false => call.statement.sql.clone(),
-            };
-            return self.copy_table(sql, copy, &table, &context).await.map(Outcome::Done);
-        }
-        self.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
-        self.direct(call, HOME, &context).await
+        run.discard_replies(all).await?;
     }
-
-    /// Each row comes in a message of its own, so the machines' can be interleaved. All but the first
-    /// machine's header is dropped.
-    async fn copy_table(
-        &mut self,
-        sql: impl Fn(MachineId) -> Bytes,
-        copy: &Copy,
-        table: &Relation,
-        context: &Context,
-    ) -> Result<Tag> {
-        let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
-        let binary = matches!(dialect.format, Format::Binary);
-        let formats = Arguments::default().with_results(binary);
-        let translated = oids::Columns::of(column_types(copy, table).into_iter(), formats.results(), &context.snapshot);
-        context.check_fan_out(all)?;
-        self.open_transaction();
-        self.enlist(all, Access::Reads, context).await?;
-        // It can't be bound ahead, and reading a table in vain would take long.
-        let mut tries = self.tries();
-        tries.is_careful = true;
-        loop {
-            let is_together = all.len() > 1 && self.wants_statement_snapshot(context);
-            let pass = if is_together { Some(self.pass(all, &mut tries, context).await?) } else { None };
-            self.txn.conns(all).for_each(|(machine, conn)| conn.query(&sql(machine)));
-            let Some(pass) = pass else { break };
-            if self.read_ahead(all, Some(Watched { pass, tries: &mut tries, starts_at_once: false })).await? {
-                break;
+    let (mut busy, mut begun, mut responded, mut tag) = (all, MachineSet::EMPTY, false, Tag::default());
+    while !busy.is_empty() {
+        let (machine, frame) = run.next(busy).await?;
+        match frame.tag {
+            tag::COPY_OUT_RESPONSE if !std::mem::replace(&mut responded, true) => {
+                run.client.send(tag::COPY_OUT_RESPONSE, &frame.body)
             }
-            self.discard_replies(all).await?;
-        }
-        let (mut busy, mut begun, mut responded, mut tag) = (all, MachineSet::EMPTY, false, Tag::default());
-        while !busy.is_empty() {
-            let (machine, frame) = self.next(busy).await?;
-            match frame.tag {
-                tag::COPY_OUT_RESPONSE if !std::mem::replace(&mut responded, true) => {
-                    self.client.send(tag::COPY_OUT_RESPONSE, &frame.body)
+            tag::COPY_DATA => {
+                let header = match () {
+                    () if begun.contains(machine) => 0,
+                    () if binary => BINARY_HEADER.min(frame.body.len()),
+                    () => usize::from(dialect.header) * frame.body.len(),
+                };
+                let (skipped, rest) = (if begun.is_empty() { 0 } else { header }, &frame.body[header..]);
+                let end = if binary && rest == BINARY_TRAILER { header } else { frame.body.len() };
+                begun = begun.union(MachineSet::only(machine));
+                if header < end && translated.affect(machine) {
+                    let row = translated.translate(rest, machine, &context.snapshot);
+                    run.client.send(tag::COPY_DATA, &[&frame.body[skipped..header], &row].concat());
+                } else if skipped < end {
+                    run.client.send(tag::COPY_DATA, &frame.body[skipped..end]);
                 }
-                tag::COPY_DATA => {
-                    let header = match () {
-                        () if begun.contains(machine) => 0,
-                        () if binary => BINARY_HEADER.min(frame.body.len()),
-                        () => usize::from(dialect.header) * frame.body.len(),
-                    };
-                    let (skipped, rest) = (if begun.is_empty() { 0 } else { header }, &frame.body[header..]);
-                    let end = if binary && rest == BINARY_TRAILER { header } else { frame.body.len() };
-                    begun = begun.union(MachineSet::only(machine));
-                    if header < end && translated.affect(machine) {
-                        let row = translated.translate(rest, machine, &context.snapshot);
-                        self.client.send(tag::COPY_DATA, &[&frame.body[skipped..header], &row].concat());
-                    } else if skipped < end {
-                        self.client.send(tag::COPY_DATA, &frame.body[skipped..end]);
-                    }
-                }
-                tag::COMMAND_COMPLETE => tag = tag.plus(&Tag(frame.body)),
-                tag::READY_FOR_QUERY => busy = busy.minus(MachineSet::only(machine)),
-                _ => {}
             }
+            tag::COMMAND_COMPLETE => tag = tag.plus(&Tag(frame.body)),
+            tag::READY_FOR_QUERY => busy = busy.minus(MachineSet::only(machine)),
+            _ => {}
         }
-        self.end_copy_out(binary);
-        Ok(tag)
     }
+    end_copy_out(run.client, binary);
+    Ok(tag)
+}
 
-    fn end_copy_out(&mut self, binary: bool) {
-        if binary {
-            self.client.send(tag::COPY_DATA, BINARY_TRAILER);
-        }
-        self.client.send(tag::COPY_DONE, &[]);
+fn end_copy_out(client: &mut ClientIo, binary: bool) {
+    if binary {
+        client.send(tag::COPY_DATA, BINARY_TRAILER);
     }
+    client.send(tag::COPY_DONE, &[]);
+}
 
-    /// The query runs as any other, and the proxy writes its rows in COPY's format.
-    async fn copy_query(
-        &mut self,
-        call: Call<'_>,
-        copy: &Copy,
-        job: &Job<'_>,
-        machines: MachineSet,
-    ) -> Result<Outcome> {
-        // Only home's binary rows have the type OIDs that the client knows.
-        let renumbers = copy.with_client
-            && machines.first().is_some_and(|machine| machine != HOME)
-            && copy.dialect().is_ok_and(|dialect| dialect.format == Format::Binary);
-        if machines.len() <= 1 && !renumbers {
-            let replaced = self.with_stand_ins(call.statement, job, machines, false).await?;
-            let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
-            return self.indirect(&Job { call, ..*job }, machines).await;
-        }
-        if !copy.with_client {
-            return Err(needs_client());
-        }
-        let (dialect, description) = (copy.dialect()?, self.description(job.call.statement, job.context).await?);
-        let Some(fields) = &description.fields else {
-            return Err(Error::refusal("COPY query must have a RETURNING clause", "Add one."));
-        };
-        let names: Vec<String> = fields.iter().map(|field| String::from_utf8_lossy(&field.name).into_owned()).collect();
-        // A machine checks the options and writes the header, for a query of no rows.
-        let columns: Vec<String> = names.iter().map(|name| format!("NULL AS {}", quote::name(name))).collect();
-        let (machine, binary) = (self.join_any(job.context).await?, matches!(dialect.format, Format::Binary));
-        self.txn
-            .conn(machine)?
-            .query(format!("COPY (SELECT {} WHERE false) {}", columns.join(", "), copy.tail).as_bytes());
-        loop {
-            let (_, frame) = self
-                .next(MachineSet::only(machine))
-                .await
-                .map_err(|error| error.without(crate::error::field::POSITION))?;
-            match frame.tag {
-                tag::COPY_DATA if binary => {
-                    self.client.send(tag::COPY_DATA, frame.body.strip_suffix(BINARY_TRAILER).unwrap_or(&frame.body))
-                }
-                tag::COPY_OUT_RESPONSE | tag::COPY_DATA => self.client.send(frame.tag, &frame.body),
-                tag::READY_FOR_QUERY => break,
-                _ => {}
+/// The query runs as any other, and the proxy writes its rows in COPY's format.
+pub async fn copy_query(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    copy: &Copy,
+    job: &Job<'_>,
+    machines: MachineSet,
+) -> Result<Outcome> {
+    // Only home's binary rows have the type OIDs that the client knows.
+    let renumbers = copy.with_client
+        && machines.first().is_some_and(|machine| machine != HOME)
+        && copy.dialect().is_ok_and(|dialect| dialect.format == Format::Binary);
+    if machines.len() <= 1 && !renumbers {
+        let replaced = with_stand_ins(run, call.statement, job, machines, false).await?;
+        let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
+        return run_indirect(run, &Job { call, ..*job }, machines).await;
+    }
+    if !copy.with_client {
+        return Err(needs_client());
+    }
+    let (dialect, description) = (copy.dialect()?, description_in(run, job.call.statement, job.context).await?);
+    let Some(fields) = &description.fields else {
+        return Err(Error::refusal("COPY query must have a RETURNING clause", "Add one."));
+    };
+    let names: Vec<String> = fields.iter().map(|field| String::from_utf8_lossy(&field.name).into_owned()).collect();
+    // A machine checks the options and writes the header, for a query of no rows.
+    let columns: Vec<String> = names.iter().map(|name| format!("NULL AS {}", quote::name(name))).collect();
+    let (machine, binary) = (run.join_any(job.context).await?, matches!(dialect.format, Format::Binary));
+    run.txn.conn(machine)?.query(format!("COPY (SELECT {} WHERE false) {}", columns.join(", "), copy.tail).as_bytes());
+    loop {
+        let (_, frame) = run.next(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
+        match frame.tag {
+            tag::COPY_DATA if binary => {
+                run.client.send(tag::COPY_DATA, frame.body.strip_suffix(BINARY_TRAILER).unwrap_or(&frame.body))
             }
+            tag::COPY_OUT_RESPONSE | tag::COPY_DATA => run.client.send(frame.tag, &frame.body),
+            tag::READY_FOR_QUERY => break,
+            _ => {}
         }
-        let quoted = names.iter().map(|name| copy.forces("force_quote", name)).collect();
-        self.client.copy_encoder = Some(Box::new(Encoder::new(dialect, quoted)));
-        let arguments = Arguments::default().with_results(binary);
-        let values = crate::sql::constant::Values { arguments: &arguments, ..job.values };
-        let outcome = self
-            .run_for_session(&Job { call: Call { arguments: Some(&arguments), ..job.call }, values, ..*job }, machines)
+    }
+    let quoted = names.iter().map(|name| copy.forces("force_quote", name)).collect();
+    run.output = Output::Copy(Box::new(Encoder::new(dialect, quoted)));
+    let arguments = Arguments::default().with_results(binary);
+    let values = Values { arguments: &arguments, ..job.values };
+    let outcome =
+        run_for_session(run, &Job { call: Call { arguments: Some(&arguments), ..job.call }, values, ..*job }, machines)
             .await?;
-        self.client.copy_encoder = None;
-        self.end_copy_out(binary);
-        Ok(if let Outcome::Done(tag) = outcome { Outcome::Done(Tag::counted("COPY", tag.rows())) } else { outcome })
-    }
+    end_copy_out(run.client, binary);
+    Ok(if let Outcome::Done(tag) = outcome { Outcome::Done(Tag::counted("COPY", tag.rows())) } else { outcome })
 }

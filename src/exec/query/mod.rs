@@ -1,9 +1,153 @@
 //! Queries: SELECT, INSERT, UPDATE, DELETE and MERGE.
+//!
+//! Each is admitted (`admit`) and then sent. A keyed one goes `direct`, with one write each way, and may share that with
+//! others (`read_batch`). Any other is `spread`: as written, as a merge, or in `steps`.
 
+pub mod admit;
+pub mod explaining;
 pub mod launch;
 pub mod prepare;
-pub mod read_batch;
+mod read_batch;
 pub mod render;
-mod spread;
-mod stand_ins;
+mod rules;
+pub mod spread;
+pub mod stand_ins;
 pub mod steps;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::admit::with_job;
+use self::read_batch::{batches_for, send_in_batch};
+use self::spread::run_indirect;
+use self::stand_ins::{needs_session, with_stand_ins};
+use super::describe::description_in;
+use super::direct::run_direct;
+use super::effects::confine;
+use super::effects::indexes::look_up_again;
+use super::run::draws::watch_sequences;
+use super::run::{StatementRun, failed_transaction};
+use super::statement::{Call, Fetch, Job};
+use super::stream::Outcome;
+use super::worker::Worker;
+use super::worker::record::key_of;
+use crate::activity::{Event, Strategy};
+use crate::cold::cold;
+use crate::error::{Result, field};
+use crate::placement::{HOME, MachineSet};
+use crate::plan::Access;
+use crate::sql::command::Level;
+use crate::sql::constant::Values;
+use crate::txn::{Leasing, State, Transaction};
+use crate::wire::request::Object;
+
+/// A query that takes longer is not run before its snapshots are known to agree.
+const SLOW_QUERY: Duration = Duration::from_millis(100);
+
+pub async fn execute_query(run: &mut StatementRun<'_>, call: Call<'_>) -> Result<Outcome> {
+    if run.txn.state() == State::Failed {
+        return Err(failed_transaction());
+    }
+    if !call.last {
+        run.open_transaction();
+    }
+    with_job(run, call, async |run, job, machines| {
+        run.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
+        // Only a portal that has run shows whether an index's answer still held.
+        let mut machines = job.fallback.filter(|_| call.fetch == Fetch::Nothing).unwrap_or(machines);
+        let mut outcome = send(run, job, machines).await;
+        while job.fallback.is_some() && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0) {
+            run.end_statement();
+            let Some(now) = cold(|| look_up_again(run, job, machines)).await? else { break };
+            let again = Job { call: Call { describe: None, ..call }, ..*job };
+            (machines, outcome) = (now, cold(|| send(run, &again, now)).await);
+        }
+        record_query(run, &call.statement.sql, job, machines, outcome.is_err());
+        outcome.inspect(|_| run.end_statement())
+    })
+    .await
+}
+
+async fn send(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    let needs_session = needs_session(run.txn, job.route, job.needs, machines);
+    if job.call.describe == Some(Object::Statement) && (needs_session || !job.is_direct(machines)) {
+        return cold(|| describe_and_send(run, job, machines)).await;
+    }
+    if needs_session {
+        return cold(|| run_for_session(run, job, machines)).await;
+    }
+    run.leasing = replicas_since(run.worker, run.txn, job, machines).map_or(Leasing::Usual, Leasing::Replicas);
+    let outcome = match batches_for(run, job, machines) {
+        Some((batches, machine)) => send_in_batch(run, job, batches, machine).await,
+        None => forward(run, job, machines).await,
+    };
+    run.leasing = Leasing::Usual;
+    outcome
+}
+
+/// For a query whose own machine won't describe it along the way.
+async fn describe_and_send(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    let description = description_in(run, job.call.statement, job.context).await?;
+    run.client.owe_parameters(&description.parameters);
+    run.client.owe_description(description.fields.as_deref(), Default::default());
+    let values = Values { types: &description.parameters, ..job.values };
+    send(run, &Job { call: Call { describe: None, ..job.call }, values, ..*job }, machines).await
+}
+
+pub async fn forward(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    let Job { call, context, route, .. } = *job;
+    // The commit makes sure that the session's locks are held until the write is decided.
+    if run.txn.has_session_locks && route.access > Access::Reads && machines != MachineSet::only(HOME) {
+        run.open_transaction();
+    }
+    if !job.is_direct(machines) {
+        return cold(|| run_indirect(run, job, machines)).await;
+    }
+    let machine = run.enlist_one(machines, route.access, context).await?;
+    run_direct(run, call, machine, context).await
+}
+
+fn record_query(run: &mut StatementRun<'_>, sql: &[u8], job: &Job<'_>, mut machines: MachineSet, has_failed: bool) {
+    let time = run.client.link.presence.since.get().elapsed();
+    job.needs.is_slow.set(time > SLOW_QUERY);
+    // A statement that was only bound has yet to run.
+    let Some(strategy) = run.strategy.take().or(has_failed.then_some(Strategy::Direct)) else { return };
+    if machines.is_empty() {
+        machines = run.txn.used().first().map_or(machines, MachineSet::only);
+    }
+    if time >= run.worker.slow_statement.get() {
+        run.worker.log_slow(sql, job.context.standard_strings, &run.env.user, (strategy.name(), machines), time);
+    }
+    if run.worker.tracks_activity.get() {
+        let (shape, key) = (Arc::clone(&job.needs.shape), key_of(job.route, &job.values));
+        run.worker.note_query(Event { shape, strategy, machines, key, time, has_failed });
+    }
+}
+
+/// For a statement that may read replicas, the time before which they must have every commit: the
+/// session's own, the catalog's, and all that are older than the bound on lag.
+fn replicas_since(
+    worker: &Worker,
+    txn: &Transaction,
+    &Job { call, context, route, needs, .. }: &Job<'_>,
+    machines: MachineSet,
+) -> Option<Instant> {
+    let may_use_them = context.replica_reads
+        && (call.last && call.fetch == Fetch::All && txn.state() == State::Idle)
+        && (route.access == Access::Reads && !route.has_effects() && !route.needs_home && !needs.names_unlogged)
+        && ((machines.len() < 2 || !context.consistent_reads) && context.default_level < Level::RepeatableRead)
+        && (!txn.is_pinned() && !txn.is_in_session_mode() && context.snapshot.moves.running.is_empty());
+    let oldest = may_use_them.then(|| Instant::now().checked_sub(worker.config().pool.max_replica_lag))?;
+    oldest.into_iter().chain([txn.wrote_at, context.snapshot.read_at]).max()
+}
+
+/// Runs a query that reads the clock or uses sequences.
+pub async fn run_for_session(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+    let replaced = with_stand_ins(run, job.call.statement, job, machines, job.needs.recalls).await?;
+    watch_sequences(run, job, machines).await;
+    let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
+    let outcome = forward(run, &Job { call, ..*job }, machines).await;
+    run.draws = None;
+    confine(run.txn, &job.route.effects.conduct, machines);
+    outcome.map_err(|error| if replaced.is_some() { error.without(field::POSITION) } else { error })
+}

@@ -4,59 +4,19 @@ use std::rc::Rc;
 
 use super::render::{Column, Rendered};
 use crate::error::{Error, Result, code, field};
-use crate::exec::Executor;
 use crate::exec::context::Context;
+use crate::exec::describe::{describe_on, description_in};
+use crate::exec::run::StatementRun;
+use crate::exec::statement::prepared::{Plan, Prepared, TypedMerge};
 use crate::exec::statement::{Description, Job};
 use crate::merge::{Combine, Comparable, SortKey};
 use crate::placement::schema::{Function, Holds, TypeForm};
-use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet};
+use crate::placement::{HOME, MachineId, MachineSet};
 use crate::plan::{self, Merge, Order, Part, Pipeline, StepSql, Trust};
-use crate::sql::constant::{Constant, Values};
+use crate::sql::constant::Values;
 use crate::sql::print::Sql;
 use crate::sql::text::Text;
 use crate::wire::oid;
-
-pub const DEFAULT_COLLATION: &str = "\"default\"";
-
-pub struct Prepared {
-    /// Of the client's statement. An INSERT that needs nothing of it has none.
-    pub description: Rc<Description>,
-    pub plan: Plan,
-}
-
-pub enum Plan {
-    Merge(Box<TypedMerge>),
-    /// With the columns of each step that a later one reads.
-    Steps(Pipeline, Vec<Vec<Column>>),
-}
-
-pub struct TypedMerge {
-    pub plan: Merge,
-    pub order: Vec<SortKey>,
-    pub groups: Option<(Vec<SortKey>, Vec<Combine>)>,
-}
-
-/// LIMIT or OFFSET as a count; `Some(None)` when there is none, and `None` if it can't be read.
-pub fn count(constant: Option<&Constant>, values: &Values<'_>) -> Option<Option<u64>> {
-    match constant.map(|constant| constant.key(KeyKind::Integer, values)) {
-        None | Some(KeyValue::Null) => Some(None),
-        Some(KeyValue::Key(Key::Integer(count))) => u64::try_from(count).ok().map(Some),
-        Some(_) => None,
-    }
-}
-
-impl Prepared {
-    fn holds_for(&self, values: &Values<'_>) -> bool {
-        match &self.plan {
-            Plan::Merge(merge) => {
-                [&merge.plan.limit, &merge.plan.offset].iter().all(|own| count(own.as_ref(), values).is_some())
-            }
-            Plan::Steps(pipeline, _) => {
-                pipeline.trusted.iter().all(|(kind, constant)| constant.key(*kind, values) != KeyValue::Unknown)
-            }
-        }
-    }
-}
 
 /// Whether it calls a function that may treat a domain's value unlike its base type's. Casting to the domain for the others
 /// would only cost, and would fail on a value that breaks a NOT VALID check.
@@ -83,161 +43,156 @@ fn as_refusal(error: Error) -> Error {
     .detail(format!("A part of it failed with: {}", error.message()))
 }
 
-impl Executor {
-    pub async fn prepare(&mut self, job: &Job<'_>) -> Result<Rc<Prepared>> {
-        if let Some(why) = &job.route.effects.confined_by {
-            return Err(Error::refusal(
-                format!("{why}, whose rows only the home machine has"),
-                "Make that table a reference table, or shard it by the same key.",
-            ));
-        }
-        let prepared = self.prepare_with(job, Trust::Constants).await?;
-        let described = Values { types: &prepared.description.parameters, ..job.values };
-        if prepared.holds_for(&described) { Ok(prepared) } else { self.prepare_with(job, Trust::Nothing).await }
+pub async fn plan_spread(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<Rc<Prepared>> {
+    if let Some(why) = &job.route.effects.confined_by {
+        return Err(Error::refusal(
+            format!("{why}, whose rows only the home machine has"),
+            "Make that table a reference table, or shard it by the same key.",
+        ));
     }
+    let prepared = plan_trusting(run, job, Trust::Constants).await?;
+    let described = Values { types: &prepared.description.parameters, ..job.values };
+    if prepared.holds_for(&described) { Ok(prepared) } else { plan_trusting(run, job, Trust::Nothing).await }
+}
 
-    pub async fn prepare_with(&mut self, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
-        let (statement, context) = (job.call.statement.inner(0..job.call.statement.sql.len()), job.context);
-        let key = (statement.text_key(context), trust, job.owned_only);
-        if let Some(prepared) = self.worker.prepared.get(&key) {
-            return Ok(prepared);
-        }
-        let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
-        let mut tree = plan::resolve(&text, context.names(), self.worker.config().limits.max_nesting_depth)?;
-        plan::unite_repeats(&mut tree)?;
-        let needs_home = plan::keep_settings_at_home(&mut tree.query) || job.route.needs_home;
-        let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
-        let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !needs_home);
-        let gives_rows = tree.query.width() > 0;
-        let pipeline = plan::pipeline(tree, context.snapshot.map.machines().len(), trust);
-        // Describing a long list of rows would cost home as much as inserting them costs the others.
-        let only_lists_rows = pipeline.as_ref().is_ok_and(Pipeline::is_split_insert);
-        let description = match only_lists_rows && !gives_rows && job.values.arguments.count() == 0 {
-            true => Rc::default(),
-            false => self.description(&statement, context).await?,
-        };
-        let mut typed = None;
-        if let Some(merge) = merge {
-            let columns = self.probe(&merge.sql, job, &description, &[]).await?;
-            typed = columns.and_then(|columns| type_merge(merge, &columns, job));
-        }
-        let plan = match typed {
-            Some(merge) => Plan::Merge(Box::new(merge)),
-            None => self.type_steps(pipeline?, job, &description).await?,
-        };
-        let size = 4 * statement.sql.len()
-            + 32 * text.len()
-            + if let Plan::Steps(_, columns) = &plan { 2048 * columns.len() } else { 0 };
-        Ok(self.worker.prepared.insert((key.0.owned(), trust, key.2), Prepared { description, plan }, size))
+pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
+    let (statement, context) = (job.call.statement.inner(0..job.call.statement.sql.len()), job.context);
+    let key = (statement.text_key(context), trust, job.owned_only);
+    if let Some(prepared) = run.worker.prepared.get(&key) {
+        return Ok(prepared);
     }
+    let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
+    let mut tree = plan::resolve(&text, context.names(), run.worker.config().limits.max_nesting_depth)?;
+    plan::unite_repeats(&mut tree)?;
+    let needs_home = plan::keep_settings_at_home(&mut tree.query) || job.route.needs_home;
+    let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
+    let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !needs_home);
+    let gives_rows = tree.query.width() > 0;
+    let pipeline = plan::pipeline(tree, context.snapshot.map.machines().len(), trust);
+    // Describing a long list of rows would cost home as much as inserting them costs the others.
+    let only_lists_rows = pipeline.as_ref().is_ok_and(Pipeline::is_split_insert);
+    let description = match only_lists_rows && !gives_rows && job.values.arguments.count() == 0 {
+        true => Rc::default(),
+        false => description_in(run, &statement, context).await?,
+    };
+    let mut typed = None;
+    if let Some(merge) = merge {
+        let columns = probe_columns(run, &merge.sql, job, &description, &[]).await?;
+        typed = columns.and_then(|columns| type_merge(merge, &columns, job));
+    }
+    let plan = match typed {
+        Some(merge) => Plan::Merge(Box::new(merge)),
+        None => type_steps(run, pipeline?, job, &description).await?,
+    };
+    let size = 4 * statement.sql.len()
+        + 32 * text.len()
+        + if let Plan::Steps(_, columns) = &plan { 2048 * columns.len() } else { 0 };
+    Ok(run.worker.prepared.insert((key.0.owned(), trust, key.2), Prepared { description, plan }, size))
+}
 
-    async fn type_steps(&mut self, pipeline: Pipeline, job: &Job<'_>, description: &Description) -> Result<Plan> {
-        let mut columns: Vec<Vec<Column>> = Vec::new();
-        for (index, step) in pipeline.steps.iter().enumerate() {
-            let is_last = index + 1 == pipeline.steps.len();
-            // No probe covers a write's conditions.
-            if let (plan::Access::Writes, StepSql::Whole(sql), 1..) = (step.access, &step.sql, index) {
-                self.describe_part(sql, job, description, &columns).await?;
-            }
-            let found = match &step.probe {
-                Some(probe) if is_last && step.access != plan::Access::Writes => {
-                    let (_, own) = self.describe_part(probe, job, description, &columns).await?;
-                    // An empty select list is given a column, which the client is not shown.
-                    if description.column_types().next().is_some() && !own.column_types().eq(description.column_types())
-                    {
-                        return Err(as_refusal(Error::new(
-                            "42804",
-                            "its columns have other types than the statement's",
-                        )));
-                    }
-                    Some(Vec::new())
+async fn type_steps(
+    run: &mut StatementRun<'_>,
+    pipeline: Pipeline,
+    job: &Job<'_>,
+    description: &Description,
+) -> Result<Plan> {
+    let mut columns: Vec<Vec<Column>> = Vec::new();
+    for (index, step) in pipeline.steps.iter().enumerate() {
+        let is_last = index + 1 == pipeline.steps.len();
+        // No probe covers a write's conditions.
+        if let (plan::Access::Writes, StepSql::Whole(sql), 1..) = (step.access, &step.sql, index) {
+            describe_part(run, sql, job, description, &columns).await?;
+        }
+        let found = match &step.probe {
+            Some(probe) if is_last && step.access != plan::Access::Writes => {
+                let (_, own) = describe_part(run, probe, job, description, &columns).await?;
+                // An empty select list is given a column, which the client is not shown.
+                if description.column_types().next().is_some() && !own.column_types().eq(description.column_types()) {
+                    return Err(as_refusal(Error::new("42804", "its columns have other types than the statement's")));
                 }
-                Some(probe) if !is_last => self.probe(probe, job, description, &columns).await?,
-                _ => Some(Vec::new()),
-            };
-            columns.push(found.ok_or_else(|| {
-                Error::refusal(
-                    "a value of an anonymous record type can't move between machines",
-                    "Select its fields, or use to_jsonb.",
-                )
-            })?);
-        }
-        Ok(Plan::Steps(pipeline, columns))
-    }
-
-    async fn describe_part(
-        &mut self,
-        sql: &Sql,
-        job: &Job<'_>,
-        description: &Description,
-        earlier: &[Vec<Column>],
-    ) -> Result<(MachineId, Description)> {
-        let mut rendered = Rendered::new("", &description.parameters, earlier);
-        rendered.add(sql)?;
-        let machine = if job.route.needs_home {
-            self.join_one(HOME, job.context).await?
-        } else {
-            self.join_any(job.context).await?
+                Some(Vec::new())
+            }
+            Some(probe) if !is_last => probe_columns(run, probe, job, description, &columns).await?,
+            _ => Some(Vec::new()),
         };
-        let own = self
-            .describe_on(
-                machine,
-                rendered.sql_for(machine, &job.context.snapshot).as_bytes(),
-                rendered.types(),
-                job.context,
+        columns.push(found.ok_or_else(|| {
+            Error::refusal(
+                "a value of an anonymous record type can't move between machines",
+                "Select its fields, or use to_jsonb.",
             )
-            .await
-            .map_err(as_refusal)?;
-        Ok((machine, own))
+        })?);
     }
+    Ok(Plan::Steps(pipeline, columns))
+}
 
-    /// The columns of a query; `None` if one can't travel.
-    async fn probe(
-        &mut self,
-        sql: &Sql,
-        job: &Job<'_>,
-        description: &Description,
-        earlier: &[Vec<Column>],
-    ) -> Result<Option<Vec<Column>>> {
-        let snapshot = &job.context.snapshot;
-        let (machine, own) = self.describe_part(sql, job, description, earlier).await?;
-        let Some(mut columns) = own.column_types().map(|oid| Column::new(oid, snapshot)).collect::<Option<Vec<_>>>()
-        else {
-            return Ok(None);
-        };
-        let collatable =
-            |&index: &usize| snapshot.schema.type_of(columns[index].type_oid).is_some_and(|known| known.collatable);
-        let asked: Vec<usize> = (0..columns.len()).filter(collatable).collect();
-        // A description has only a domain's base type.
-        let minds_domains = snapshot.schema.user_types().any(|own| matches!(own.holds, Some(Holds::Base(_))))
-            && tells_domains(&Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?, job.context);
-        let typed = 0..if minds_domains { columns.len() } else { 0 };
-        if asked.is_empty() && typed.is_empty() {
-            return Ok(Some(columns));
-        }
-        let collations = asked.iter().map(|index| format!("pg_catalog.pg_collation_for(c{index})"));
-        let domains = typed.clone().map(|index| {
-            format!(
-                "(SELECT pg_catalog.format_type(t.oid, NULL) FROM pg_catalog.pg_type t \
-                 WHERE t.oid = pg_catalog.pg_typeof(c{index}) AND t.typtype = 'd')"
-            )
-        });
-        let questions = collations.chain(domains).collect::<Vec<_>>().join(", ");
-        let head = format!("SELECT {questions} FROM (SELECT) AS one LEFT JOIN (");
-        let mut rendered = Rendered::new(&head, &description.parameters, earlier);
-        rendered.add(sql)?;
-        let names: Vec<String> = (0..columns.len()).map(|index| format!("c{index}")).collect();
-        rendered.sql += &format!(") AS part ({}) ON false", names.join(", "));
-        rendered.send((machine, self.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None);
-        let replies = self.replies(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
-        for index in typed {
-            columns[index].domain = replies[0].text(0, asked.len() + index).map(str::to_owned);
-        }
-        for (position, index) in asked.into_iter().enumerate() {
-            columns[index].collation = replies[0].text(0, position).map(str::to_owned);
-        }
-        Ok(Some(columns))
+async fn describe_part(
+    run: &mut StatementRun<'_>,
+    sql: &Sql,
+    job: &Job<'_>,
+    description: &Description,
+    earlier: &[Vec<Column>],
+) -> Result<(MachineId, Description)> {
+    let mut rendered = Rendered::new("", &description.parameters, earlier);
+    rendered.add(sql)?;
+    let machine =
+        if job.route.needs_home { run.join_one(HOME, job.context).await? } else { run.join_any(job.context).await? };
+    let own = describe_on(
+        run,
+        machine,
+        rendered.sql_for(machine, &job.context.snapshot).as_bytes(),
+        rendered.types(),
+        job.context,
+    )
+    .await
+    .map_err(as_refusal)?;
+    Ok((machine, own))
+}
+
+/// The columns of a query; `None` if one can't travel.
+async fn probe_columns(
+    run: &mut StatementRun<'_>,
+    sql: &Sql,
+    job: &Job<'_>,
+    description: &Description,
+    earlier: &[Vec<Column>],
+) -> Result<Option<Vec<Column>>> {
+    let snapshot = &job.context.snapshot;
+    let (machine, own) = describe_part(run, sql, job, description, earlier).await?;
+    let Some(mut columns) = own.column_types().map(|oid| Column::new(oid, snapshot)).collect::<Option<Vec<_>>>() else {
+        return Ok(None);
+    };
+    let collatable =
+        |&index: &usize| snapshot.schema.type_of(columns[index].type_oid).is_some_and(|known| known.collatable);
+    let asked: Vec<usize> = (0..columns.len()).filter(collatable).collect();
+    // A description has only a domain's base type.
+    let minds_domains = snapshot.schema.user_types().any(|own| matches!(own.holds, Some(Holds::Base(_))))
+        && tells_domains(&Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?, job.context);
+    let typed = 0..if minds_domains { columns.len() } else { 0 };
+    if asked.is_empty() && typed.is_empty() {
+        return Ok(Some(columns));
     }
+    let collations = asked.iter().map(|index| format!("pg_catalog.pg_collation_for(c{index})"));
+    let domains = typed.clone().map(|index| {
+        format!(
+            "(SELECT pg_catalog.format_type(t.oid, NULL) FROM pg_catalog.pg_type t \
+             WHERE t.oid = pg_catalog.pg_typeof(c{index}) AND t.typtype = 'd')"
+        )
+    });
+    let questions = collations.chain(domains).collect::<Vec<_>>().join(", ");
+    let head = format!("SELECT {questions} FROM (SELECT) AS one LEFT JOIN (");
+    let mut rendered = Rendered::new(&head, &description.parameters, earlier);
+    rendered.add(sql)?;
+    let names: Vec<String> = (0..columns.len()).map(|index| format!("c{index}")).collect();
+    rendered.sql += &format!(") AS part ({}) ON false", names.join(", "));
+    rendered.send((machine, run.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None);
+    let replies = run.replies(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
+    for index in typed {
+        columns[index].domain = replies[0].text(0, asked.len() + index).map(str::to_owned);
+    }
+    for (position, index) in asked.into_iter().enumerate() {
+        columns[index].collation = replies[0].text(0, position).map(str::to_owned);
+    }
+    Ok(Some(columns))
 }
 
 /// Gives `None` unless the proxy compares and adds every such column exactly as Postgres does.

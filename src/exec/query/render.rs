@@ -9,7 +9,6 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::prepare::DEFAULT_COLLATION;
 use crate::backend::{Conn, Own};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
@@ -262,3 +261,5 @@ impl<'a> Rendered<'a> {
         conn.hide_result();
     }
 }
+
+pub const DEFAULT_COLLATION: &str = "\"default\"";

@@ -1,6 +1,90 @@
-//! Utility statements that the machines carry out.
+//! The utility statements that the machines carry out. The session sees to the rest.
 
+pub mod code;
 mod ddl;
 pub mod explain;
+mod maintain;
 mod reading;
-pub mod temporary;
+mod temporary;
+
+use self::code::{run_block, run_code};
+use self::ddl::define;
+use self::explain::execute_explain;
+use self::maintain::{index_concurrently, maintain};
+use self::temporary::check_temporary;
+use super::copy::execute_copy;
+use super::direct::run_direct;
+use super::effects::observe::filling_on_home;
+use super::run::StatementRun;
+use super::statement::Call;
+use super::stream::Outcome;
+use crate::error::Result;
+use crate::placement::{HOME, MachineSet};
+use crate::plan::Access;
+use crate::sql::command::Command;
+use crate::sql::text::Text;
+use crate::txn::View;
+
+pub async fn execute_utility(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    text: &Text<'_>,
+    command: Command,
+) -> Result<Outcome> {
+    run.txn.may_hold_more_than_rows |=
+        matches!(command, Command::Lock | Command::Do { .. } | Command::Call | Command::Copy(_));
+    if let Command::Define(_) | Command::Lock | Command::Maintain | Command::IndexConcurrently { .. } = command {
+        run.client.promise_no_rows(call);
+    }
+    match command {
+        Command::Copy(copy) => execute_copy(run, call, &copy).await,
+        Command::Explain(explain) => execute_explain(run, call, &explain).await,
+        Command::Do { code } => run_block(run, call, text, &code).await,
+        Command::Call => run_code(run, call, text, None).await,
+        Command::Home { pins } => on_home(run, call, text, pins).await,
+        Command::Define(definition) => define(run, call, text, &definition).await.map(Outcome::Done),
+        Command::Lock | Command::Maintain => maintain(run, text).await.map(Outcome::Done),
+        Command::IndexConcurrently { table, name } => {
+            index_concurrently(run, text, &table, name.as_deref()).await.map(Outcome::Done)
+        }
+        _ => {
+            let context = run.context().await?;
+            let machine = run.join_any(&context).await?;
+            run_direct(run, call, machine, &context).await
+        }
+    }
+}
+
+async fn on_home(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, pins: bool) -> Result<Outcome> {
+    let context = run.context().await?;
+    if pins && text.is(0, "create") {
+        check_temporary(text, &context)?;
+    }
+    let has_unread_code = pins && text.is(0, "create") && context.names().effects(text).conduct.unread.is_some();
+    if has_unread_code {
+        run.open_transaction();
+    }
+    if text.after(0, "discard sequences").is_some() {
+        run.env.sequences = Default::default();
+    }
+    if pins {
+        if text.is(0, "load") { run.txn.pin_for_good() } else { run.txn.pin() }
+    }
+    // NOTIFY takes no snapshot, so the isolation level may still be set after it.
+    if text.is(0, "notify") && run.txn.view == View::Separate {
+        run.join_one(HOME, &context).await?;
+        run.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
+    } else {
+        run.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
+    }
+    if text.is(0, "notify") {
+        run.txn.note_unpreparable(MachineSet::only(HOME));
+    }
+    if run.txn.is_pinned() {
+        run.env.change_context();
+    }
+    let work = async |run: &mut StatementRun<'_>| run_direct(run, call, HOME, &context).await;
+    let (outcome, verdict) =
+        if has_unread_code { filling_on_home(run, work).await? } else { (work(run).await?, Ok(())) };
+    verdict.map(|()| outcome)
+}

@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::Mutex;
@@ -11,9 +11,8 @@ use tracing::warn;
 
 use super::Worker;
 use crate::activity::{Event, KeyName, Strategy};
+use crate::config::User;
 use crate::error::Error;
-use crate::exec::Executor;
-use crate::exec::statement::Needs;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::is_query;
@@ -35,7 +34,7 @@ pub struct Recorder {
 
 impl Worker {
     pub fn flush_events(&self) {
-        let (Recorder { events, latencies, statements }, snapshot) = (&self.recorder, self.cluster.catalog.snapshot());
+        let (Recorder { events, latencies, statements }, snapshot) = (&self.recorder, self.database.catalog.snapshot());
         let (mut events, mut latencies, mut statements) =
             (events.borrow_mut(), latencies.borrow_mut(), statements.borrow_mut());
         let name = |machine: Option<MachineId>| {
@@ -52,8 +51,35 @@ impl Worker {
                 statements.entry((strategy, machine)).or_insert_with(count).increment(1);
             }
         }
-        let mut totals = self.cluster.totals.lock();
+        let mut totals = self.database.totals.lock();
         events.drain(..).for_each(|event| totals.add(event));
+    }
+
+    pub fn note_query(&self, event: Event) {
+        let mut events = self.recorder.events.borrow_mut();
+        events.push(event);
+        if events.len() >= BATCH {
+            drop(events);
+            self.flush_events();
+        }
+    }
+
+    #[cold]
+    pub fn log_slow(
+        &self,
+        sql: &[u8],
+        standard_strings: bool,
+        user: &User,
+        (strategy, machines): (&str, MachineSet),
+        time: Duration,
+    ) {
+        // A utility statement may hold a password.
+        let statement = match self.config().log.literals && is_query(sql) {
+            true => String::from_utf8_lossy(&sql[..sql.len().min(MAX_BYTES)]).into_owned(),
+            false => redact(sql, standard_strings),
+        };
+        let (ms, user) = ((time.as_secs_f64() * 1e4).round() / 10.0, user.name.as_str());
+        warn!(ms, user, strategy, machines = machines.len(), statement, "slow statement");
     }
 }
 
@@ -72,69 +98,4 @@ pub fn count_error(error: &Error) {
         None => ("other".to_owned(), "other".to_owned()),
     };
     counter!("keyway_errors_total", "class" => class, "sqlstate" => state).increment(1);
-}
-
-impl Executor {
-    pub fn runs_as(&mut self, strategy: Strategy) {
-        self.worker.counters.statements[strategy as usize].increment(1);
-        self.strategy = Some(strategy);
-    }
-
-    /// Gives the time.
-    pub fn note_start(&mut self) -> Instant {
-        let now = Instant::now();
-        self.client.link.presence.since.set(now);
-        self.strategy = None;
-        now
-    }
-
-    pub fn tracked_key(&self, route: &Route, values: &Values<'_>) -> Option<KeyName> {
-        self.worker.tracks_activity.get().then(|| key_of(route, values))?
-    }
-
-    pub fn note_query(
-        &mut self,
-        sql: &[u8],
-        needs: &Needs,
-        key: Option<KeyName>,
-        mut machines: MachineSet,
-        time: Duration,
-        has_failed: bool,
-    ) {
-        // A statement that was only bound has yet to run.
-        let Some(strategy) = self.strategy.take().or(has_failed.then_some(Strategy::Direct)) else { return };
-        if machines.is_empty() {
-            machines = self.txn.used().first().map_or(machines, MachineSet::only);
-        }
-        if time >= self.worker.slow_statement.get() {
-            self.log_slow(sql, strategy.name(), machines, time);
-        }
-        if self.worker.tracks_activity.get() {
-            let shape = Arc::clone(&needs.shape);
-            let mut events = self.worker.recorder.events.borrow_mut();
-            events.push(Event { shape, strategy, machines, key, time, has_failed });
-            if events.len() >= BATCH {
-                drop(events);
-                self.worker.flush_events();
-            }
-        }
-    }
-
-    pub fn note_command(&self, sql: &[u8], start: Instant) {
-        let time = start.elapsed();
-        if time >= self.worker.slow_statement.get() {
-            self.log_slow(sql, "utility", self.txn.used(), time);
-        }
-    }
-
-    #[cold]
-    fn log_slow(&self, sql: &[u8], strategy: &str, machines: MachineSet, time: Duration) {
-        // A utility statement may hold a password.
-        let statement = match self.worker.config().log.literals && is_query(sql) {
-            true => String::from_utf8_lossy(&sql[..sql.len().min(MAX_BYTES)]).into_owned(),
-            false => redact(sql, self.standard_strings()),
-        };
-        let (ms, user) = ((time.as_secs_f64() * 1e4).round() / 10.0, self.user.name.as_str());
-        warn!(ms, user, strategy, machines = machines.len(), statement, "slow statement");
-    }
 }

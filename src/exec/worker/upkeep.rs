@@ -5,13 +5,11 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
 use super::Worker;
-use crate::exec::Executor;
-use crate::exec::presence::{ClientReport, Doing, Order, Presence};
-use crate::txn::State;
+use crate::exec::database::{PoolReport, WorkerReport};
+use crate::exec::presence::{Order, Presence};
 
 /// Over all threads. The idle ones are left out first.
 const REPORTED_CLIENTS: usize = 1000;
@@ -19,25 +17,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 /// For the rollbacks of sessions that were ended.
 const ENDING_LIMIT: Duration = Duration::from_secs(2);
-
-/// One thread's part of what a proxy publishes.
-#[derive(Default, Serialize)]
-pub struct WorkerReport {
-    pub clients: Vec<ClientReport>,
-    pub pools: Vec<PoolReport>,
-    pub sessions: usize,
-    pub plan_cache_bytes: u64,
-}
-
-#[derive(Serialize)]
-pub struct PoolReport {
-    user: String,
-    pub machine: String,
-    replica: Option<String>,
-    size: u32,
-    pub busy: u32,
-    pub waiting: u32,
-}
 
 impl Worker {
     pub fn add_session(&self, presence: &Rc<Presence>) {
@@ -56,7 +35,7 @@ impl Worker {
 
     /// Never returns.
     pub async fn keep_up(&self, index: usize) {
-        let (mut configs, mut looked_at) = (self.cluster.config.clone(), Instant::now());
+        let (mut configs, mut looked_at) = (self.database.config.clone(), Instant::now());
         loop {
             let config = self.config();
             let every = config.activity.interval.min(config.limits.stall_timeout) / 2;
@@ -68,14 +47,14 @@ impl Worker {
             if now - looked_at >= every {
                 let sessions = self.sessions();
                 sessions.iter().for_each(|own| own.end_if_stalled(now, config.limits.stall_timeout));
-                self.cluster.reports.lock()[index] = self.report(sessions, now);
+                self.database.reports.lock()[index] = self.report(sessions, now);
                 looked_at = now;
             }
         }
     }
 
     fn report(&self, mut sessions: Vec<Rc<Presence>>, now: Instant) -> WorkerReport {
-        let (snapshot, listed) = (self.cluster.catalog.snapshot(), REPORTED_CLIENTS.div_ceil(self.config().threads));
+        let (snapshot, listed) = (self.database.catalog.snapshot(), REPORTED_CLIENTS.div_ceil(self.config().threads));
         if sessions.len() > listed {
             sessions.select_nth_unstable_by_key(listed, |own| (own.doing.get(), own.since.get()));
         }
@@ -108,34 +87,6 @@ impl Worker {
         tokio::select! {
             () = give(Order::Leave) => {}
             () = must_end => drop(timeout(ENDING_LIMIT, give(Order::End)).await),
-        }
-    }
-}
-
-impl Executor {
-    /// Just before ReadyForQuery.
-    pub fn become_ready(&mut self) {
-        self.rest();
-        let is_idle = matches!(self.txn.state(), State::Idle | State::Implicit);
-        self.client.link.presence.doing.set(if is_idle { Doing::Idle } else { Doing::InTransaction });
-        if is_idle {
-            self.turn = None;
-        }
-    }
-
-    /// At a client's message. A session keeps what it had if its user is gone, or has become another role.
-    pub fn resume_work(&mut self) {
-        let was_idle = self.client.link.presence.doing.replace(Doing::Working) == Doing::Idle;
-        if was_idle && self.config_generation != self.worker.config_generation.get() {
-            self.config_generation = self.worker.config_generation.get();
-            let worker = Rc::clone(&self.worker);
-            if let Some((user, pools)) = worker.users.borrow().get(&self.user.name)
-                && (&user.on_machines.user, user.pool_mode) == (&self.user.on_machines.user, self.user.pool_mode)
-            {
-                self.context.take_if(|_| *user != self.user);
-                (self.user, self.txn.pools) = (Arc::clone(user), Rc::clone(pools));
-                self.follow_role(&self.worker.cluster.catalog.snapshot());
-            }
         }
     }
 }

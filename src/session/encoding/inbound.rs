@@ -5,8 +5,9 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
+use super::{Errand, Transcoder};
 use crate::error::{Error, Result, code};
-use crate::exec::{ClientSocket, Errand, Transcoder, oids};
+use crate::exec::{ClientSocket, oids};
 use crate::placement::schema::Schema;
 use crate::sql::command::is_query;
 use crate::sql::copy::Copy;
@@ -88,8 +89,7 @@ fn redirect_setting(sql: BytesMut) -> BytesMut {
 }
 
 impl Transcoder {
-    pub fn take(&mut self, link: &mut Link<ClientSocket>) -> Result<Option<Frame>> {
-        self.convert_replies(&mut link.output);
+    pub fn take_converted(&mut self, link: &mut Link<ClientSocket>) -> Result<Option<Frame>> {
         if let Some(frame) = self.queue.pop_front() {
             if self.queue.is_empty() {
                 self.errand = Errand::None;

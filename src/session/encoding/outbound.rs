@@ -3,8 +3,8 @@
 use bytes::{BufMut, BytesMut};
 
 use super::inbound::Recoding;
+use super::{Errand, Fault, Show, Stage, Transcoder};
 use crate::error::{Error, Result, code, field};
-use crate::exec::{Errand, Fault, Show, Stage, Transcoder};
 use crate::wire::charset::UNTRANSLATABLE;
 use crate::wire::nested::{self, put_sized};
 use crate::wire::response::{self, Field, Severity};

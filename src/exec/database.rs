@@ -1,0 +1,59 @@
+//! What all threads share for one database. Its pools and caches are divided between them, in `Worker`s.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::watch;
+
+use super::presence::ClientReport;
+use super::quota::Quotas;
+use super::rising::Furthest;
+use crate::activity::Totals;
+use crate::catalog::Catalog;
+use crate::config::Config;
+use crate::txn::deadlock::Deadlocks;
+use crate::txn::gate::Gates;
+
+#[derive(Clone)]
+pub struct Database {
+    pub config: watch::Receiver<Arc<Config>>,
+    pub catalog: Arc<Catalog>,
+    pub deadlocks: Arc<Deadlocks>,
+    pub gates: Arc<Gates>,
+    /// Bytes of rows held for all statements.
+    pub gathered: Arc<AtomicUsize>,
+    pub quotas: Arc<Quotas>,
+    pub furthest: Arc<Furthest>,
+    pub totals: Arc<Mutex<Totals>>,
+    /// By thread.
+    pub reports: Arc<Mutex<Vec<WorkerReport>>>,
+}
+
+impl Database {
+    pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>) -> Self {
+        let reports = Arc::new(Mutex::new((0..config.borrow().threads).map(|_| WorkerReport::default()).collect()));
+        let (gates, gathered, quotas, furthest, totals) = Default::default();
+        Self { config, catalog, deadlocks: Deadlocks::new(), gates, gathered, quotas, furthest, totals, reports }
+    }
+}
+
+/// One thread's part of what a proxy publishes.
+#[derive(Default, Serialize)]
+pub struct WorkerReport {
+    pub clients: Vec<ClientReport>,
+    pub pools: Vec<PoolReport>,
+    pub sessions: usize,
+    pub plan_cache_bytes: u64,
+}
+
+#[derive(Serialize)]
+pub struct PoolReport {
+    pub user: String,
+    pub machine: String,
+    pub replica: Option<String>,
+    pub size: u32,
+    pub busy: u32,
+    pub waiting: u32,
+}

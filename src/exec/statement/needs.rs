@@ -1,0 +1,59 @@
+//! What a statement needs of its session. It is cached with the route.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use super::batches::ReadBatches;
+use crate::activity::Shape;
+use crate::placement::schema::Trait;
+use crate::plan::Route;
+use crate::sql::names::Names;
+use crate::sql::redact::redact;
+use crate::sql::text::Text;
+use crate::sql::{clocks, session};
+
+pub struct Needs {
+    pub shape: Arc<Shape>,
+    pub reads_clock: bool,
+    /// A default or a view of its does.
+    pub hides_clock: bool,
+    /// It calls `currval` or `lastval`, and none of the code that it runs does.
+    pub recalls: bool,
+    pub lists_channels: bool,
+    pub names_unlogged: bool,
+    pub names_a_write: bool,
+    pub reads_no_setting: bool,
+    /// Its latest run took long.
+    pub is_slow: Cell<bool>,
+    /// The query for what it drew, if it may draw.
+    pub question: Option<Arc<str>>,
+    /// Absent if it may not share a request.
+    pub batches: Option<ReadBatches>,
+    /// Roughly, with its route.
+    pub size: usize,
+}
+
+impl Needs {
+    pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
+        let nextvals = &route.effects.conduct.nextvals;
+        let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.effects.sharded.clone());
+        Self {
+            size: text.sql.len() + 64 * text.len() + shape.text.len(),
+            shape,
+            reads_clock: !session::clock_calls(text, names).is_empty(),
+            hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
+            recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),
+            lists_channels: session::channel_lists(text).next().is_some(),
+            names_unlogged: (0..text.len())
+                .filter_map(|at| text.name(at))
+                .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
+            names_a_write: ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb)),
+            reads_no_setting: route.effects.tables.is_empty()
+                && !route.effects.may_lock
+                && !text.mentions("current_setting"),
+            is_slow: Cell::new(false),
+            question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
+            batches: ReadBatches::of(route, names.schema),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! DO and CALL, whose statements the planner never sees.
+
+use super::ddl::define;
+use crate::error::Result;
+use crate::exec::context::Context;
+use crate::exec::direct::run_direct;
+use crate::exec::effects::interleave::interleave_sequences;
+use crate::exec::effects::{after_effects, before_effects, confine, confine_temporary_tables};
+use crate::exec::placement::enter_everywhere;
+use crate::exec::query::admit::with_job;
+use crate::exec::run::StatementRun;
+use crate::exec::run::draws::watch_code;
+use crate::exec::statement::Call;
+use crate::exec::stream::Outcome;
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::{self, Route};
+use crate::sql::command::Definition;
+use crate::sql::names::Nextvals;
+use crate::sql::text::Text;
+
+pub async fn run_block(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {
+    let outcome = run_code(run, call, text, Some(code)).await;
+    // These change the connection, and an error doesn't undo all of them.
+    let code = Text::new(code, true);
+    if ["deallocate", "prepare"].into_iter().any(|word| code.mentions(word)) {
+        run.txn.conns(run.txn.machines()).for_each(|(_, conn)| conn.retire());
+    }
+    outcome
+}
+
+pub async fn run_code(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    text: &Text<'_>,
+    block: Option<&str>,
+) -> Result<Outcome> {
+    let context = run.context().await?;
+    let effects = block.map_or_else(|| context.names().effects(text), |code| context.names().effects_of_code(code));
+    if effects.defines
+        && !effects.uses_rows
+        && !effects.dynamic
+        && effects.opaque_function.is_none()
+        && !effects.conduct.leftovers.listens
+    {
+        run.client.promise_no_rows(call);
+        let tag = define(run, call, text, &Definition::default()).await?;
+        return confine_temporary_tables(run).await.map(|()| Outcome::Done(tag));
+    }
+    if block.is_none() && effects.touches_sharded() {
+        return with_job(run, call, async |run, job, machines| {
+            let machine = job.route.machine_of_call(machines)?;
+            let nextvals = job.context.names().effects_of_code(text.sql).conduct.nextvals;
+            run_code_on(run, machine, call, &nextvals, job.route, job.context).await
+        })
+        .await;
+    }
+    let context = enter_everywhere(run).await?;
+    let (map, max_depth) = (&context.snapshot.map, run.worker.config().limits.max_nesting_depth);
+    let readable =
+        block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
+    let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
+    let (route, machine) = Route::of_code(effects, keyed)?;
+    let nextvals = match block {
+        Some(_) => route.effects.conduct.nextvals.clone(),
+        None => context.names().effects_of_code(text.sql).conduct.nextvals,
+    };
+    run_code_on(run, machine, call, &nextvals, &route, &context).await
+}
+
+/// `nextvals` has the sequences that literals name, which a route leaves to each execution.
+pub async fn run_code_on(
+    run: &mut StatementRun<'_>,
+    machine: MachineId,
+    call: Call<'_>,
+    nextvals: &Nextvals,
+    route: &Route,
+    context: &Context,
+) -> Result<Outcome> {
+    if route.has_effects() {
+        run.open_transaction();
+    }
+    let only = MachineSet::only(machine);
+    interleave_sequences(run, nextvals, only, context).await?;
+    watch_code(run, nextvals, context).await;
+    before_effects(run, call, route, context).await?;
+    run.enlist(only, route.access, context).await?;
+    let outcome = run_direct(run, call, machine, context).await;
+    confine(run.txn, &route.effects.conduct, only);
+    let outcome = outcome?;
+    after_effects(run, call, route, None, only, context).await.map(|()| outcome)
+}

@@ -1,0 +1,48 @@
+//! The machines that a step needs, and that own the rows which it stores.
+
+use bytes::Bytes;
+
+use super::steps::{InsertRow, Place, RowKey, Step, StepSql};
+use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
+use crate::sql::constant::Values;
+use crate::wire::row;
+
+/// A row with no key goes to home, which rejects it as Postgres would.
+pub fn owner_of<'a>(key: impl IntoIterator<Item = KeyValue<'a>>, scheme: &Scheme, map: &ShardMap) -> MachineId {
+    scheme.shard_of_row(key).map_or(HOME, |shard| map.owner(shard))
+}
+
+pub fn key_in(body: &[u8], column: usize, kind: KeyKind) -> KeyValue<'_> {
+    row::fields(body).nth(column).flatten().map_or(KeyValue::Null, |bytes| kind.read_binary(bytes))
+}
+
+/// The machines that a step may need, before its inputs narrow them.
+pub fn machines_of_step(step: &Step, values: &Values<'_>, map: &ShardMap) -> MachineSet {
+    match (&step.place, &step.sql) {
+        (_, StepSql::Rows { rows, scheme, computed_by, .. }) if computed_by.iter().all(Option::is_none) => {
+            row_keys(rows, scheme, values, Vec::new()).map(|key| owner_of(key, scheme, map)).collect()
+        }
+        (Place::Owners(keys), _) => keys.machines(values, map),
+        (Place::Home, _) => MachineSet::only(HOME),
+        (Place::Anywhere, _) => MachineSet::EMPTY,
+    }
+}
+
+/// `computed` has the values for each column of the key.
+pub fn row_keys<'a>(
+    rows: &'a [InsertRow],
+    scheme: &Scheme,
+    values: &Values<'a>,
+    mut computed: Vec<&'a [Bytes]>,
+) -> impl Iterator<Item = Vec<KeyValue<'a>>> {
+    rows.iter().map(move |row| {
+        let parts = row.key.iter().zip(&scheme.kinds).enumerate().map(|(part, (value, &kind))| match value {
+            RowKey::Constant(constant) => constant.key(kind, values),
+            RowKey::Computed => {
+                let next = computed.get_mut(part).and_then(|rest| rest.split_off_first());
+                next.map_or(KeyValue::Null, |body| key_in(body, 0, kind))
+            }
+        });
+        parts.collect()
+    })
+}

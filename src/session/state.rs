@@ -1,0 +1,33 @@
+//! What a client believes that a server keeps for it. Each part commits and rolls back by itself.
+
+use super::cursors::Cursors;
+use super::listen::Listens;
+use super::prepared::Statements;
+use super::settings::SessionSettings;
+use crate::error::{Error, code};
+
+#[derive(Default)]
+pub struct SessionState {
+    pub settings: SessionSettings,
+    pub statements: Statements,
+    pub cursors: Cursors,
+    pub listens: Listens,
+    /// Left for the portals, which follow it.
+    pub savepoint_end: Option<SavepointEnd>,
+    /// Why the session can't go on.
+    pub fatal: Option<Error>,
+}
+
+/// Each with the number of savepoints that are left.
+#[derive(Clone, Copy)]
+pub enum SavepointEnd {
+    Released(usize),
+    Undone(usize),
+}
+
+pub fn lost_session() -> Error {
+    Error::new(
+        code::CONNECTION_FAILURE,
+        "the session's own connection to a machine was lost, with its temporary tables and locks",
+    )
+}
