@@ -10,11 +10,21 @@ use pgwire::api::auth::sasl::scram::ScramClientAuth;
 use pgwire::messages::Message;
 use pgwire::messages::startup::{Password, SASLInitialResponse, SASLResponse, Startup};
 
-use super::{Admission, Conn, Dialer, Stream};
+use super::{Conn, Dialer, Stream};
 use crate::config::Credentials;
 use crate::error::{Result, code, field};
 use crate::sql::quote;
 use crate::wire::{Frame, Link, Reader, tag};
+
+/// What a connection registers with its machine.
+pub struct Admission<'a> {
+    pub cluster: &'a str,
+    pub proxy: &'a str,
+    pub epoch: i64,
+    /// The version of the catalog's routines that this proxy needs.
+    pub routines: i32,
+    pub home_marks: &'a [String],
+}
 
 const AUTHENTICATION_OK: u32 = 0;
 const CLEARTEXT: u32 = 3;

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fmt;
+use std::marker::PhantomData;
 use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use futures::FutureExt;
 use tokio::task::spawn_local;
 
 use super::conn::fatal_state;
+use super::login::Admission;
 use super::permits::{Permit, Permits, set_aside};
 use super::{Conn, Dialer, Settings, Timeouts, login};
 use crate::cold::cold;
@@ -36,10 +38,23 @@ thread_local! {
 
 /// bb8 hands out slots, and whoever finds one empty dials. That way a failure reaches the client
 /// that waits for it, at once and with its cause, where bb8 would retry until its timeout.
-pub struct Slots;
+pub struct Slots<T>(PhantomData<fn() -> T>);
 
-impl ManageConnection for Slots {
-    type Connection = Option<Box<Conn>>;
+impl<T: Send + 'static> Slots<T> {
+    pub fn pool(size: u32, idle_timeout: Option<Duration>, wait_timeout: Duration) -> Pool<Self> {
+        Pool::builder()
+            .max_size(size)
+            .test_on_check_out(false)
+            .queue_strategy(QueueStrategy::Lifo)
+            .max_lifetime(None)
+            .idle_timeout(idle_timeout)
+            .connection_timeout(wait_timeout)
+            .build_unchecked(Self(PhantomData))
+    }
+}
+
+impl<T: Send + 'static> ManageConnection for Slots<T> {
+    type Connection = Option<T>;
     type Error = Infallible;
 
     async fn connect(&self) -> Result<Self::Connection, Infallible> {
@@ -55,17 +70,7 @@ impl ManageConnection for Slots {
     }
 }
 
-type Slot = PooledConnection<'static, Slots>;
-
-/// What a connection registers with its machine.
-pub struct Admission<'a> {
-    pub cluster: &'a str,
-    pub proxy: &'a str,
-    pub epoch: i64,
-    /// The version of the catalog's routines that this proxy needs.
-    pub routines: i32,
-    pub home_marks: &'a [String],
-}
+type Slot = PooledConnection<'static, Slots<Box<Conn>>>;
 
 /// What a client asks of a connection.
 #[derive(Clone, Copy)]
@@ -114,7 +119,7 @@ impl Lease {
 
 /// The connections to one host.
 struct Queue {
-    slots: Pool<Slots>,
+    slots: Pool<Slots<Box<Conn>>>,
     /// Released while nobody waited, and not yet given back to bb8, whose locks and timers cost a keyed query 2%.
     spare: RefCell<Vec<Slot>>,
     waiting: Cell<u32>,
@@ -128,7 +133,7 @@ impl Queue {
     }
 
     /// With the spare ones given back, the latest last, so that bb8 counts them as idle and can time them out.
-    fn all_slots(&self) -> &Pool<Slots> {
+    fn all_slots(&self) -> &Pool<Slots<Box<Conn>>> {
         self.spare.borrow_mut().clear();
         &self.slots
     }
@@ -323,14 +328,7 @@ impl Pools {
         }
         let queues = &mut machines[machine].queues;
         while queues.len() <= place {
-            let slots = Pool::builder()
-                .max_size(self.terms.size)
-                .test_on_check_out(false)
-                .queue_strategy(QueueStrategy::Lifo)
-                .max_lifetime(None)
-                .idle_timeout(self.terms.pool.idle_timeout)
-                .connection_timeout(self.terms.pool.wait_timeout)
-                .build_unchecked(Slots);
+            let slots = Slots::pool(self.terms.size, self.terms.pool.idle_timeout.into(), self.terms.pool.wait_timeout);
             let permits = Permits::new(self.terms.set_aside);
             let queue = Rc::new(Queue { slots, spare: RefCell::default(), waiting: Cell::new(0), permits });
             spawn_local(give_back_spares(Rc::downgrade(&queue)));

@@ -3,9 +3,8 @@
 use sha2::{Digest, Sha512};
 
 use super::control::Link;
-use super::install::LIMIT;
 use super::members::Identity;
-use super::migrations;
+use super::{INSTALL_LIMIT, migrations};
 use crate::backend::Dialer;
 use crate::config::Config;
 use crate::error::{Error, Result, code};
@@ -26,7 +25,7 @@ pub async fn adopt(config: &Config, may_have_stayed: bool) -> Result<String> {
     let mut links = Vec::new();
     for machine in &config.machines {
         let dialer = Dialer::of_machine(&machine.name, &machine.address, config)?;
-        let link = Link::open(&dialer, &config.control, LIMIT).await?;
+        let link = Link::open(&dialer, &config.control, INSTALL_LIMIT).await?;
         let identity = Identity::read(&machine.name, &link).await?;
         let identity = identity.ok_or_else(|| {
             refusal(format!("machine \"{}\" has no Keyway catalog", machine.name), "Restore it from its backup first.")

@@ -42,11 +42,9 @@ impl AwaitedTables {
     }
 }
 
-impl Catalog {
-    /// Has all proxies keep newcomers from these tables for so long, or with zero, no longer.
-    pub async fn await_tables(&self, names: &[String], time: Duration) -> Result<()> {
-        let arguments = [(&names as _, Type::TEXT_ARRAY), (&(time.as_millis() as i32) as _, Type::INT4)];
-        self.control(HOME).await?.query_typed("SELECT keyway.await_tables($1, $2)", &arguments).await?;
-        Ok(())
-    }
+/// Has all proxies keep newcomers from these tables for so long, or with zero, no longer.
+pub async fn await_tables(catalog: &Catalog, names: &[String], time: Duration) -> Result<()> {
+    let arguments = [(&names as _, Type::TEXT_ARRAY), (&(time.as_millis() as i32) as _, Type::INT4)];
+    catalog.control(HOME).await?.query_typed("SELECT keyway.await_tables($1, $2)", &arguments).await?;
+    Ok(())
 }

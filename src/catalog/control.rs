@@ -8,17 +8,19 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use bb8::PooledConnection;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_postgres::{AsyncMessage, Client, Connection, NoTls, Notification, tls::NoTlsStream};
 
-use crate::backend::{Dialer, Guarded};
+use crate::backend::{Dialer, Guarded, Slots};
 use crate::config::Credentials;
 use crate::error::{Error, Result, code, field};
 
 pub const CONTROL_POOL_SIZE: usize = 4;
+/// Each lease has a shorter limit of its own.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 /// Overrides whatever the server, database or role sets. A server doesn't otherwise notice that a
 /// connection was closed while its query waits.
@@ -136,64 +138,44 @@ async fn drive(
     tell(None);
 }
 
-/// A few connections to one machine. A failure to connect is returned at once, never retried.
-pub(super) struct Pool {
-    idle: Mutex<Vec<Link>>,
-    places: Arc<Semaphore>,
-}
+/// A few connections to one machine.
+#[derive(Clone)]
+pub(super) struct Pool(bb8::Pool<Slots<Link>>);
 
 impl Pool {
     pub fn new() -> Self {
-        Self { idle: Mutex::default(), places: Arc::new(Semaphore::new(CONTROL_POOL_SIZE)) }
+        Self(Slots::pool(CONTROL_POOL_SIZE as u32, None, LONGEST_WAIT))
     }
 
     /// Gives nothing if `limit` passes first.
-    pub async fn lease(
-        self: &Arc<Self>,
-        limit: Duration,
-        connect: impl Future<Output = Result<Link>>,
-    ) -> Option<Result<Lease>> {
+    pub async fn lease(&self, limit: Duration, connect: impl Future<Output = Result<Link>>) -> Option<Result<Lease>> {
         let deadline = Instant::now() + limit;
-        let leasing = async {
-            let place = Arc::clone(&self.places).acquire_owned().await;
-            let place = place.map_err(|cause| Error::internal(cause.to_string()))?;
-            let link = match self.take_idle() {
-                Some(link) => link,
-                None => connect.await?,
-            };
-            link.close_at(Some(deadline));
-            Ok(Lease { link: Some(link), pool: Arc::clone(self), _place: place })
+        let mut slot = timeout_at(deadline, self.0.get_owned()).await.ok()?.ok()?;
+        let link = match slot.take().filter(|link| !link.is_closed()) {
+            Some(link) => Ok(link),
+            None => timeout_at(deadline, connect).await.ok()?,
         };
-        timeout_at(deadline, leasing).await.ok()
-    }
-
-    fn take_idle(&self) -> Option<Link> {
-        let mut idle = self.idle.lock();
-        std::iter::from_fn(|| idle.pop()).find(|link| !link.is_closed())
+        Some(link.map(|link| {
+            slot.insert(link).close_at(Some(deadline));
+            Lease(slot)
+        }))
     }
 }
 
 /// A pooled connection, returned when dropped.
-pub struct Lease {
-    link: Option<Link>,
-    pool: Arc<Pool>,
-    _place: OwnedSemaphorePermit,
-}
+pub struct Lease(PooledConnection<'static, Slots<Link>>);
 
 impl Deref for Lease {
     type Target = Client;
 
     fn deref(&self) -> &Client {
-        self.link.as_ref().expect("a lease holds its link until it is dropped")
+        self.0.as_ref().expect("a lease's slot has a link")
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(link) = self.link.take() {
-            link.close_at(None);
-            self.pool.idle.lock().push(link);
-        }
+        self.0.iter().for_each(|link| link.close_at(None));
     }
 }
 

@@ -13,48 +13,46 @@ use crate::placement::HOME;
 
 const RECORD_EVERY: Duration = Duration::from_millis(250);
 
-impl Catalog {
-    pub(super) async fn watch_machines(&self) {
-        let (mut changes, mut known, mut watches) = (self.changes(), HashSet::new(), FuturesUnordered::new());
-        loop {
-            for machine in self.snapshot().present().filter(|machine| known.insert(machine.id)) {
-                watches.push(self.watch_machine(machine.clone()));
-            }
-            tokio::select! {
-                Some(()) = watches.next() => {}
-                _ = changes.changed() => {}
-            }
+pub(super) async fn watch_machines(catalog: &Catalog) {
+    let (mut changes, mut known, mut watches) = (catalog.changes(), HashSet::new(), FuturesUnordered::new());
+    loop {
+        for machine in catalog.snapshot().present().filter(|machine| known.insert(machine.id)) {
+            watches.push(watch_machine(catalog, machine.clone()));
         }
-    }
-
-    /// Returns when the machine has been removed.
-    async fn watch_machine(&self, machine: Machine) {
-        let removal = async {
-            let mut changes = self.changes();
-            while self.snapshot().present().any(|other| other.id == machine.id) {
-                let _ = changes.changed().await;
-            }
-        };
         tokio::select! {
-            () = machine.dialer.watch() => {}
-            () = self.record_timelines(&machine), if machine.dialer.can_fail_over() => {}
-            () = removal => {}
+            Some(()) = watches.next() => {}
+            _ = changes.changed() => {}
         }
     }
+}
 
-    async fn record_timelines(&self, machine: &Machine) {
-        let mut recorded = None;
-        loop {
-            sleep(RECORD_EVERY).await;
-            let Some(lineage) = machine.dialer.lineage().filter(|lineage| recorded != Some(*lineage)) else { continue };
-            let record = async {
-                let (home, record) = (self.control(HOME).await?, "SELECT keyway.record_timeline($1, $2, $3)");
-                Result::<_>::Ok(home.query(record, &[&machine.id, &lineage.system, &lineage.timeline]).await?)
-            };
-            match record.await {
-                Ok(_) => recorded = Some(lineage),
-                Err(error) => debug!(machine = machine.dialer.name, "cannot record a timeline: {}", error.message()),
-            }
+/// Returns when the machine has been removed.
+async fn watch_machine(catalog: &Catalog, machine: Machine) {
+    let removal = async {
+        let mut changes = catalog.changes();
+        while catalog.snapshot().present().any(|other| other.id == machine.id) {
+            let _ = changes.changed().await;
+        }
+    };
+    tokio::select! {
+        () = machine.dialer.watch() => {}
+        () = record_timelines(catalog, &machine), if machine.dialer.can_fail_over() => {}
+        () = removal => {}
+    }
+}
+
+async fn record_timelines(catalog: &Catalog, machine: &Machine) {
+    let mut recorded = None;
+    loop {
+        sleep(RECORD_EVERY).await;
+        let Some(lineage) = machine.dialer.lineage().filter(|lineage| recorded != Some(*lineage)) else { continue };
+        let record = async {
+            let (home, record) = (catalog.control(HOME).await?, "SELECT keyway.record_timeline($1, $2, $3)");
+            Result::<_>::Ok(home.query(record, &[&machine.id, &lineage.system, &lineage.timeline]).await?)
+        };
+        match record.await {
+            Ok(_) => recorded = Some(lineage),
+            Err(error) => debug!(machine = machine.dialer.name, "cannot record a timeline: {}", error.message()),
         }
     }
 }

@@ -3,22 +3,17 @@
 //! Home is written first and marked ready last. After a crash in between, the next start finds the
 //! cluster's name and secret on home, knows the machines that carry them as its own, and goes on.
 
-use std::time::Duration;
-
 use tokio_postgres::Transaction;
 use tracing::{info, warn};
 
 use super::control::Link;
 use super::members::Identity;
 use super::migrations::{self, FORMAT};
-use super::{preflight, routines, rules};
+use super::{INSTALL_LIMIT, preflight, routines, rules};
 use crate::backend::Dialer;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineId, ShardMap};
-
-/// How long a start may wait for other proxies' starts and for locks.
-pub const LIMIT: Duration = Duration::from_secs(120);
 
 struct Founding<'a> {
     config: &'a Config,
@@ -32,7 +27,7 @@ pub async fn new_cluster(config: &Config) -> Result<()> {
     let mut links = Vec::new();
     for machine in &config.machines {
         let dialer = Dialer::of_machine(&machine.name, &machine.address, config)?;
-        links.push(Link::open(&dialer, &config.control, LIMIT).await?);
+        links.push(Link::open(&dialer, &config.control, INSTALL_LIMIT).await?);
     }
     let home = links.first().ok_or_else(|| Error::internal("a cluster needs a machine"))?;
     let (cluster, secret) = match Identity::read(&config.machines[HOME].name, home).await? {

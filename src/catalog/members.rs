@@ -33,7 +33,7 @@ pub struct Machine {
     pub standing: Standing,
     cluster: Arc<str>,
     credentials: Arc<Credentials>,
-    pool: Arc<Pool>,
+    pool: Pool,
     /// What tells this cluster's home from a restored copy of it. Shared by all the machines.
     home_marks: Arc<ArcSwap<Vec<String>>>,
 }
@@ -195,7 +195,7 @@ impl Members {
             config: config.clone(),
             known: Mutex::default(),
             home_marks: Arc::new(ArcSwap::from_pointee(read_marks(home, &*home_dialer(config)?).await?)),
-            roles: Mutex::new(super::roles::names(config)),
+            roles: Mutex::new(super::roles_of(config)),
         };
         let listed = members.list(home).await?;
         let former = home.query_one("SELECT ARRAY(SELECT name FROM keyway.former_machine)", &[]).await?;
@@ -209,7 +209,7 @@ impl Members {
     }
 
     pub async fn list(&self, home: &Client) -> Result<Vec<Machine>> {
-        let mut machines = self.resolve(super::snapshot::parse(home.query_one(ENTRIES, &[]).await?.try_get(0)?)?)?;
+        let mut machines = self.resolve(super::parse(home.query_one(ENTRIES, &[]).await?.try_get(0)?)?)?;
         machines.retain(|machine| machine.standing != Standing::Gone);
         Ok(machines)
     }
@@ -248,7 +248,7 @@ impl Members {
             standing: Standing::Member,
             cluster: self.cluster.as_str().into(),
             credentials: Arc::new(self.config.control.clone()),
-            pool: Arc::new(Pool::new()),
+            pool: Pool::new(),
             home_marks: Arc::clone(&self.home_marks),
         })
     }

@@ -9,8 +9,7 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::{Client, Transaction};
 use tracing::info;
 
-use super::install::LIMIT;
-use super::{CONTROL_LIMIT, Machine, routines};
+use super::{INSTALL_LIMIT, routines};
 use crate::error::{Error, Result, code};
 use crate::pause;
 
@@ -26,7 +25,7 @@ pub(super) const FORMAT: i32 = MIGRATIONS.len() as i32;
 
 /// Traffic queues behind a waiting lock, and so does the recovery of a commit that holds one. So each try is short.
 const BEGIN: &str = "SET LOCAL lock_timeout = '200ms'; SET LOCAL synchronous_commit = on";
-const RETRY_AFTER: Duration = Duration::from_millis(400);
+pub const RETRY_AFTER: Duration = Duration::from_millis(400);
 
 /// Makes the tables of a new machine. The caller adds its identity.
 pub(super) async fn create(transaction: &Transaction<'_>) -> Result<()> {
@@ -35,7 +34,7 @@ pub(super) async fn create(transaction: &Transaction<'_>) -> Result<()> {
 
 /// Gives a machine the migrations and routines that it lacks. One that is ahead of this release is left as it is.
 pub(super) async fn upgrade(name: &str, client: &mut Client) -> Result<()> {
-    let deadline = Instant::now() + LIMIT - 10 * RETRY_AFTER;
+    let deadline = Instant::now() + INSTALL_LIMIT - 10 * RETRY_AFTER;
     loop {
         match attempt(name, client).await {
             Err(error) if [code::LOCK_NOT_AVAILABLE, code::DEADLOCK].contains(&error.code()) => {
@@ -71,17 +70,6 @@ async fn attempt(name: &str, client: &mut Client) -> Result<()> {
         info!(machine = name, "upgraded the catalog from format {format} to {FORMAT}");
     }
     Ok(())
-}
-
-/// Finishes what an upgrade had to leave while the user's tables were locked.
-pub(super) async fn renew_guards(machine: &Machine) {
-    let attempt = async || -> Result<bool> {
-        let client = machine.control(CONTROL_LIMIT).await?;
-        Ok(client.query_typed_one("SELECT keyway.try_renewing_guards()", &[]).await?.try_get(0)?)
-    };
-    while !attempt().await.unwrap_or(false) {
-        sleep(RETRY_AFTER).await;
-    }
 }
 
 /// A new machine gets this release's catalog, which must be the one that the others have.

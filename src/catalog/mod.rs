@@ -20,7 +20,7 @@ mod refresh;
 mod roles;
 mod routines;
 mod rules;
-mod sequences;
+pub mod sequences;
 mod snapshot;
 mod traffic;
 
@@ -31,6 +31,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use tracing::warn;
 
@@ -39,7 +40,7 @@ use crate::config::Config;
 use crate::error::{Error, Result, code};
 use crate::placement::{HOME, MachineId};
 pub use adopt::adopt;
-pub use awaited::AwaitedTables;
+pub use awaited::{AwaitedTables, await_tables};
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
 pub use members::{Machine, Members};
@@ -50,6 +51,9 @@ pub use traffic::{Footprint, Traffic};
 
 /// How long one use of a control connection may take, unless its user says otherwise.
 const CONTROL_LIMIT: Duration = Duration::from_secs(10);
+
+/// How long a start may wait for other proxies' starts and for locks.
+pub const INSTALL_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Catalog {
     pub cluster: String,
@@ -79,7 +83,7 @@ impl Catalog {
     /// admins and table rules.
     pub async fn open(config: &Config) -> Result<Arc<Self>> {
         let admins = admins_of(config);
-        let home = Link::open(&members::home_dialer(config)?, &config.control, install::LIMIT).await?;
+        let home = Link::open(&members::home_dialer(config)?, &config.control, INSTALL_LIMIT).await?;
         if !members::is_installed(&home).await? {
             // One proxy sets it up. The lock ends with this connection, even in a crash.
             home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
@@ -126,13 +130,13 @@ impl Catalog {
     /// Applies the admins and table rules of a changed file. Needs every machine only if they have changed.
     pub async fn reload(&self, config: &Config, running: &Config) -> Result<()> {
         let (admins, machines): (_, Vec<Machine>) = (admins_of(config), self.snapshot().present().cloned().collect());
-        *self.members.roles.lock() = roles::names(config);
+        *self.members.roles.lock() = roles_of(config);
         if config.tables != running.tables {
             rules::apply(&config.tables, &machines).await?;
             spread_schema(self).await?;
         }
         if admins != *self.admins.lock() {
-            let mut links = try_join_all(machines.iter().map(|machine| machine.connect(install::LIMIT))).await?;
+            let mut links = try_join_all(machines.iter().map(|machine| machine.connect(INSTALL_LIMIT))).await?;
             let transactions = try_join_all(links.iter_mut().map(|link| link.transaction())).await?;
             try_join_all(transactions.iter().map(|own| routines::sync_admins(own, &admins))).await?;
             try_join_all(transactions.into_iter().map(|own| own.commit())).await?;
@@ -163,12 +167,20 @@ impl Catalog {
     }
 }
 
+fn roles_of(config: &Config) -> Vec<String> {
+    config.users.iter().map(|user| user.on_machines.user.clone()).collect()
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|cause| Error::internal(format!("cannot read the catalog: {cause}")))
+}
+
 fn admins_of(config: &Config) -> Vec<String> {
     config.users.iter().filter(|user| user.admin).map(|user| user.on_machines.user.clone()).collect()
 }
 
 async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {
-    let mut link = machine.connect(install::LIMIT).await?;
+    let mut link = machine.connect(INSTALL_LIMIT).await?;
     preflight::check_settings(&machine.dialer.name, &link).await?;
     migrations::upgrade(&machine.dialer.name, &mut link).await?;
     machine.check_home(&link, false).await?;

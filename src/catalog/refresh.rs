@@ -15,8 +15,8 @@ use super::control::Link;
 use super::members::{ENTRIES, Machine, Members, Standing};
 use super::moving::{MOVES, Moves, Stored};
 use super::peers::naming_sql;
-use super::snapshot::{Layout, Snapshot, Stamp, UserTypes, parse};
-use super::{CONTROL_LIMIT, Catalog, migrations, roles};
+use super::snapshot::{Layout, Snapshot, Stamp, UserTypes};
+use super::{CONTROL_LIMIT, Catalog, migrations, parse, roles};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Objects, Schema};
 use crate::placement::{HOME, SHARDS, ShardMap};
@@ -98,11 +98,11 @@ impl Catalog {
             tokio::join!(
                 self.follow_home(listener),
                 self.sync_latecomers(),
-                join_all(machines.iter().map(migrations::renew_guards)),
+                join_all(machines.iter().map(renew_guards)),
                 self.report_for_ever(),
                 self.feed_listeners(),
                 self.release_notifications(),
-                self.watch_machines()
+                super::health::watch_machines(&self)
             );
         })
     }
@@ -268,4 +268,15 @@ async fn read_types(machine: &Machine) -> Result<UserTypes> {
     let client = machine.control(TYPES_LIMIT).await?;
     let row = client.query_typed_one("SELECT keyway.schema_version(), keyway.user_types()", &[]).await?;
     Ok(UserTypes { schema_version: Some(row.try_get(0)?), by_name: parse(row.try_get(1)?)? })
+}
+
+/// Finishes what an upgrade had to leave while the user's tables were locked.
+async fn renew_guards(machine: &Machine) {
+    let attempt = async || -> Result<bool> {
+        let client = machine.control(CONTROL_LIMIT).await?;
+        Ok(client.query_typed_one("SELECT keyway.try_renewing_guards()", &[]).await?.try_get(0)?)
+    };
+    while !attempt().await.unwrap_or(false) {
+        sleep(migrations::RETRY_AFTER).await;
+    }
 }

@@ -8,9 +8,7 @@ use serde::Deserialize;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use super::Members;
-use super::snapshot::parse;
-use crate::config::Config;
+use super::{Members, parse};
 use crate::error::Result;
 
 /// By name.
@@ -39,10 +37,6 @@ impl Role {
             (self.settings.get(name) != Some(value)).then_some((name, value))
         })
     }
-}
-
-pub(super) fn names(config: &Config) -> Vec<String> {
-    config.users.iter().map(|user| user.on_machines.user.clone()).collect()
 }
 
 pub(super) async fn read(members: &Members, home: &Client) -> Result<Roles> {

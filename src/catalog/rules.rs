@@ -2,8 +2,8 @@
 
 use futures::future::try_join_all;
 
+use super::INSTALL_LIMIT;
 use super::control::Link;
-use super::install::LIMIT;
 use super::members::Machine;
 use crate::config::TableRule;
 use crate::error::{Error, Result, field};
@@ -15,7 +15,7 @@ const ARGUMENTS: &str = "$1, '{public}', CASE WHEN $2::text IS NULL THEN 'refere
 pub async fn apply(rules: &[TableRule], machines: &[Machine]) -> Result<()> {
     let Some(home) = machines.first() else { return Ok(()) };
     let mut missing = Vec::new();
-    let client = home.control(LIMIT).await?;
+    let client = home.control(INSTALL_LIMIT).await?;
     for rule in rules {
         let row = client.query_one(&format!("SELECT keyway.has_rule({ARGUMENTS})"), &[&rule.name, &rule.key]).await;
         if !row.map_err(|error| in_rule(rule, error))?.try_get::<_, bool>(0)? {
@@ -27,7 +27,7 @@ pub async fn apply(rules: &[TableRule], machines: &[Machine]) -> Result<()> {
     }
     let announce = "UPDATE keyway.cluster SET revision = revision + 1; NOTIFY keyway_catalog";
     let change = async {
-        let mut links = try_join_all(machines.iter().map(|machine| machine.connect(LIMIT))).await?;
+        let mut links = try_join_all(machines.iter().map(|machine| machine.connect(INSTALL_LIMIT))).await?;
         change_everywhere(&mut links, &missing, announce).await
     };
     change.await.map_err(|error| prefixed("cannot apply the configuration's table rules", error))

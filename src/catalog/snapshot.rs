@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use serde::de::DeserializeOwned;
-
 use super::members::{Machine, Standing};
 use super::moving::Moves;
+use super::parse;
 use super::roles::Roles;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::placement::schema::Schema;
 use crate::placement::{MachineId, ShardMap};
 use crate::wire::oid::FIRST_USER;
@@ -159,8 +158,4 @@ impl Translation {
         }
         translation
     }
-}
-
-pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_str(json).map_err(|cause| Error::internal(format!("cannot read the catalog: {cause}")))
 }

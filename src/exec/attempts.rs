@@ -12,6 +12,7 @@ use futures::future::try_join_all;
 use super::run::StatementRun;
 use super::run::attempt::{Attempt, FIRST_PATIENCE, GAVE_WAY, KEY_CHANGE, Locks, TORN};
 use crate::backend::duration;
+use crate::catalog::await_tables;
 use crate::error::{Error, Result, code, field};
 use crate::placement::MachineSet;
 use crate::txn::{State, Tries};
@@ -54,7 +55,7 @@ pub async fn with_attempts<T>(
     run.release_notices();
     run.attempt = None;
     if !table_locks.names.is_empty() {
-        let _ = run.worker.database.catalog.await_tables(&table_locks.names(), Duration::ZERO).await;
+        let _ = await_tables(&run.worker.database.catalog, &table_locks.names(), Duration::ZERO).await;
     }
     outcome
 }
@@ -101,7 +102,7 @@ async fn start_over(
 
 /// Notes the locks that DDL holds or waits for, and has the proxies keep newcomers from those tables.
 async fn learn_table_locks(run: &mut StatementRun<'_>, table_locks: &mut TableLocks) {
-    let catalog = std::sync::Arc::clone(&run.worker.database.catalog);
+    let catalog = &run.worker.database.catalog;
     let backends: Vec<_> = run.txn.conns(run.txn.machines()).map(|(machine, conn)| (machine, conn.pid)).collect();
     let ask = async |&(machine, pid): &(_, i32)| -> Result<_> {
         Ok(catalog.control(machine).await?.query("SELECT * FROM keyway.table_locks($1)", &[&pid]).await?)
@@ -112,7 +113,7 @@ async fn learn_table_locks(run: &mut StatementRun<'_>, table_locks: &mut TableLo
         table_locks.statements.extend(row.try_get::<_, String>(1).ok().filter(|_| !table_locks.are_refused));
     }
     if let Some(patience) = run.attempt.as_ref().and_then(|attempt| attempt.patience(0, Duration::ZERO)) {
-        let _ = catalog.await_tables(&table_locks.names(), patience + LONGEST_HOLD / 2).await;
+        let _ = await_tables(catalog, &table_locks.names(), patience + LONGEST_HOLD / 2).await;
     }
 }
 

@@ -133,7 +133,7 @@ async fn refuse_older_snapshot(
         return Ok(());
     }
     // Its members have only locked tables, and a query would give each a snapshot of its own.
-    if run.txn.view == View::Due {
+    if run.txn.current.view == View::Due {
         run.txn.note_epoch(snapshot.epoch);
         return Ok(());
     }

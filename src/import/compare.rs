@@ -11,10 +11,9 @@ use super::progress::Progress;
 use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::{Error, Result};
-use crate::replication::Checksum;
+use crate::replication::{Checksum, column_list};
 use crate::sql::redact::redact;
-use crate::wire::Frame;
-use crate::wire::tag;
+use crate::wire::{Frame, tag};
 
 async fn checksum(conn: &mut Conn, sql: &str) -> Result<Checksum> {
     let mut checksum = Checksum::default();
@@ -50,7 +49,7 @@ impl Import<'_> {
         for table in tables {
             let sum = format!(
                 "pg_catalog.sum(pg_catalog.hashtextextended(pg_catalog.md5(pg_catalog.convert_to(ROW({})::text, 'UTF8')) COLLATE \"C\", 0))",
-                table.column_list()
+                column_list(&table.columns)
             );
             let query = format!("SELECT pg_catalog.count(*), {sum} FROM ONLY {}", table.name);
             let (theirs, ours) = tokio::try_join!(snapshot.run(&query), self.cluster.run(&query))?;

@@ -10,7 +10,7 @@ use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::pause;
-use crate::replication::{CHUNK, CopyIn};
+use crate::replication::{CHUNK, CopyIn, column_list};
 
 pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
 
@@ -37,7 +37,7 @@ impl Import<'_> {
     }
 
     async fn copy_table(&mut self, snapshot: &mut Conn, table: &ImportedTable) -> Result<u64> {
-        let (name, columns) = (&table.name, table.column_list());
+        let (name, columns) = (&table.name, column_list(&table.columns));
         let mut copy = CopyIn::start(&mut self.cluster, &format!("COPY {name} ({columns}) FROM STDIN"), CHUNK).await?;
         snapshot.query(format!("COPY {name} ({columns}) TO STDOUT").as_bytes());
         let (start, mut said_at) = (Instant::now(), Instant::now());

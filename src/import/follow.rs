@@ -7,17 +7,16 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use tokio::time::{Instant, timeout_at};
 
-use super::apply::{self, Applier};
 use super::copy::SAY_EVERY;
 use super::progress::Progress;
 use super::schema::schema_changed;
 use super::source::ImportedTable;
-use super::{Import, text};
+use super::{Import, apply, text};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
 use crate::pause;
-use crate::replication::pgoutput::{Change, Message, Row};
-use crate::replication::stream;
+use crate::replication::pgoutput::{Change, Datum, Message, Row};
+use crate::replication::{Applier, queue, stream};
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// The cluster has caught up when it takes no longer than this to apply what came in meanwhile.
@@ -35,7 +34,7 @@ pub struct Follower<'a> {
     stream: Conn,
     tables: &'a [ImportedTable],
     /// Each with the position before which its table's copy has the commits.
-    appliers: HashMap<u32, (Applier<'a>, u64)>,
+    appliers: HashMap<u32, (&'a ImportedTable, Applier, u64)>,
     /// Where the commit lies of the transaction that is being read.
     current: Option<u64>,
     /// Set while the cluster has a transaction open, with when it should end.
@@ -150,7 +149,7 @@ impl<'a> Follower<'a> {
                 let Some(table) = self.tables.iter().find(|table| table.oid == *oid) else { return Ok(()) };
                 let is_same = table.columns.iter().map(|column| column.name.as_bytes()).eq(columns.iter().copied());
                 let copied_at = progress.copied.get(&table.name).filter(|_| is_same).ok_or_else(schema_changed)?;
-                self.appliers.insert(*oid, (Applier::new(table), *copied_at));
+                self.appliers.insert(*oid, (table, table.applier(), *copied_at));
                 return Ok(());
             }
             Change::Insert { table, .. } | Change::Update { table, .. } | Change::Delete { table, .. } => {
@@ -159,8 +158,8 @@ impl<'a> Follower<'a> {
             Change::Truncate { tables } => tables,
             Change::Marker(_) | Change::Other => return Ok(()),
         };
-        for table in tables {
-            let (applier, copied_at) = self.appliers.get(table).ok_or_else(schema_changed)?;
+        for oid in tables {
+            let (table, applier, copied_at) = self.appliers.get(oid).ok_or_else(schema_changed)?;
             // The source sends again what it was not told had been applied.
             if self.current < Some(progress.applied.max(*copied_at)) {
                 continue;
@@ -169,17 +168,18 @@ impl<'a> Follower<'a> {
                 cluster.run("BEGIN").await?;
                 self.batch_end = Some(Instant::now() + BATCH_TIME);
             }
-            let is_whole = |row: &Row<'_>| row.len() == applier.table.columns.len();
+            let is_whole = |row: &Row<'_>| row.len() == table.columns.len();
+            let lacks_key = |row: &Row<'_>| applier.key.iter().any(|&at| row[at] == Datum::Null);
             match &change {
-                Change::Insert { new, .. } | Change::Update { new, .. } if is_whole(new) && applier.lacks_key(new) => {
-                    return Err(keyless_row(applier.table));
+                Change::Insert { new, .. } | Change::Update { new, .. } if is_whole(new) && lacks_key(new) => {
+                    return Err(keyless_row(table));
                 }
                 Change::Insert { new, .. } if is_whole(new) => applier.insert(cluster, new),
                 Change::Delete { old, .. } if is_whole(old) => applier.delete(cluster, old),
                 Change::Update { old, new, .. } if is_whole(new) && old.iter().all(is_whole) => {
-                    applier.update(cluster, old.clone(), new.clone()).await?;
+                    apply::update(cluster, table, applier, old.as_ref().unwrap_or(new), new).await?;
                 }
-                Change::Truncate { .. } => applier.empty(cluster),
+                Change::Truncate { .. } => queue(cluster, None, &format!("DELETE FROM ONLY {}", table.name), []),
                 _ => return Err(schema_changed()),
             }
         }

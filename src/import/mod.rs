@@ -22,31 +22,11 @@ use self::progress::Progress;
 use self::source::ImportedTable;
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
-use crate::pause;
+use crate::{pause, replication};
 
-/// Rows must print and read alike on both sides, and nothing may hide a row or cut a step short.
-const SETTINGS: &[(&str, &str)] = &[
-    ("application_name", "keyway import"),
-    ("DateStyle", "ISO, YMD"),
-    ("IntervalStyle", "postgres"),
-    ("TimeZone", "UTC"),
-    ("extra_float_digits", "3"),
-    ("bytea_output", "hex"),
-    ("lc_monetary", "C"),
-    ("xmloption", "content"),
-    ("standard_conforming_strings", "on"),
-    ("row_security", "off"),
-    ("default_transaction_isolation", "read committed"),
-    ("default_transaction_read_only", "off"),
-    ("statement_timeout", "0"),
-    ("lock_timeout", "0"),
-    ("idle_session_timeout", "0"),
-    ("idle_in_transaction_session_timeout", "0"),
-    ("synchronous_commit", "on"),
-];
-
-/// Foreign keys would reject rows that arrive before their parents, and cascade what the log has anyway.
-const AS_REPLICA: &[(&str, &str)] = &[("session_replication_role", "replica"), ("keyway.copying", "on")];
+/// No policy may hide a row.
+const SETTINGS: &[(&str, &str)] =
+    &[("application_name", "keyway import"), ("row_security", "off"), ("synchronous_commit", "on")];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
@@ -70,7 +50,7 @@ pub struct Request {
 impl Request {
     /// It is a superuser's, so no function of the source's users may stand in for one of Postgres's.
     async fn open_source(&self) -> Result<Conn> {
-        self.source.open(&[SETTINGS, &[("search_path", "pg_catalog")]].concat()).await
+        self.source.open(&[replication::SETTINGS, SETTINGS, &[("search_path", "pg_catalog")]].concat()).await
     }
 }
 
@@ -82,7 +62,7 @@ struct Import<'a> {
 
 pub async fn run(request: &Request) -> Result<()> {
     let source = request.open_source().await?;
-    let cluster = request.cluster.open(&[SETTINGS, AS_REPLICA].concat()).await?;
+    let cluster = request.cluster.open(&[replication::SETTINGS, SETTINGS, replication::AS_REPLICA].concat()).await?;
     let mut import = Import { request, source, cluster };
     let mut known = Progress::open(&mut import.cluster).await?;
     let identity = import.identity().await?;

@@ -9,6 +9,7 @@ use super::progress::Progress;
 use super::{Import, SETTINGS, json, text, texts};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
+use crate::replication::{self, Applier, Column};
 use crate::sql::quote;
 
 pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
@@ -33,28 +34,18 @@ pub struct ImportedTable {
     weak_identity: Option<String>,
     /// The log leaves such a column out, so it would not say which row was changed.
     has_generated_identity: bool,
-    /// Without the generated ones.
     pub columns: Vec<Column>,
     /// The columns that the cluster shards it by.
     #[serde(skip)]
     pub key: Vec<String>,
 }
 
-#[derive(Deserialize)]
-pub struct Column {
-    pub name: String,
-    /// It is part of a unique index that the log names rows by.
-    pub identifies: bool,
-    /// If so, and if its type isn't built in: that type without its domains, and the index's operator.
-    pub equality: Option<(String, String)>,
-}
-
 impl ImportedTable {
     /// Gives JSON for all of a database's.
     pub const LIST: &str = include_str!("tables.sql");
 
-    pub fn column_list(&self) -> String {
-        self.columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
+    pub fn applier(&self) -> Applier {
+        Applier::new(self.oid, &self.name, &self.columns, &self.key, None)
     }
 
     pub fn lacking_identity(&self) -> Option<(String, String)> {
@@ -187,7 +178,7 @@ impl Import<'_> {
         // Nothing is read from the stream while the two sides are compared.
         let own =
             [("replication", "database"), ("wal_sender_timeout", "0"), ("client_connection_check_interval", "1s")];
-        self.request.source.open(&[SETTINGS, &own].concat()).await
+        self.request.source.open(&[replication::SETTINGS, SETTINGS, &own].concat()).await
     }
 
     /// A transaction on the source, and the position in its log before which it sees every commit.

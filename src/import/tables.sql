@@ -14,15 +14,15 @@ SELECT coalesce(json_agg(json_build_object(
         SELECT FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped
            AND (c.relreplident = 'f' OR coalesce(attnum = ANY (identity.numbers), true))),
     'columns', ARRAY(
-        SELECT json_build_object('name', attname, 'identifies', coalesce(attnum = ANY (identity.numbers), false), 'equality', (
+        SELECT jsonb_build_object('name', attname, 'identifies', coalesce(attnum = ANY (identity.numbers), false)) || coalesce((
             WITH RECURSIVE chain (type) AS (
                 SELECT atttypid UNION SELECT typbasetype FROM chain JOIN pg_catalog.pg_type t ON t.oid = type AND typtype = 'd')
-            SELECT ARRAY[format('%s.%I', t.typnamespace::regnamespace, t.typname),
-                         format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)]
+            SELECT jsonb_build_object('base_type', format('%s.%I', t.typnamespace::regnamespace, t.typname),
+                                      'equals', format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname))
             FROM chain JOIN pg_catalog.pg_type t ON t.oid = type AND typtype <> 'd' AND t.oid >= 16384
             JOIN pg_catalog.pg_opclass p ON p.oid = identity.classes[array_position(identity.numbers, attnum) - 1]
             JOIN pg_catalog.pg_amop m ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)
-            JOIN pg_catalog.pg_operator o ON o.oid = amopopr))
+            JOIN pg_catalog.pg_operator o ON o.oid = amopopr), '{}')
         FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
         ORDER BY attnum)
 ) ORDER BY n.nspname, c.relname), '[]')

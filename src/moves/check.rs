@@ -25,7 +25,10 @@ pub async fn pair(source: &Machine, target: &Machine) -> Result<Vec<MovedTable>>
 }
 
 fn facts(table: &MovedTable) -> impl Iterator<Item = String> {
-    let columns = table.columns.iter().map(|column| format!("column \"{}\" {}", column.name, column.type_name));
+    let columns = table
+        .columns
+        .iter()
+        .map(|own| format!("column \"{}\" {}", own.name, own.type_name.as_deref().unwrap_or_default()));
     let parts =
         columns.chain(table.definitions.iter().cloned()).map(|part| format!("table {} with {part}", table.name));
     parts.chain([format!("table {} sharded by \"{}\"", table.name, table.key.join(", "))])

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::drive::Turn;
-use super::tables::{Column, MovedTable};
+use super::tables::MovedTable;
+use super::turn::Turn;
 use crate::backend::Conn;
 use crate::error::Result;
-use crate::replication::{CHUNK, Checksum, CopyIn};
+use crate::replication::{CHUNK, Checksum, Column, CopyIn, column_list};
 use crate::sql::quote;
 
 /// Reading the copy back costs its machine much less than writing it did.
@@ -36,7 +36,7 @@ impl Pace {
 
 /// `source` is in the transaction that holds the snapshot. Gives whether the copy is exact.
 pub async fn table(turn: &Turn<'_>, table: &MovedTable, source: &mut Conn, target: &mut Conn) -> Result<bool> {
-    let (name, columns) = (&table.name, table.column_list());
+    let (name, columns) = (&table.name, column_list(&table.columns));
     let [suspend, resume] =
         [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
     let write = format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql());

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 
-use super::drive::{AGAIN, Turn};
 use super::follow::Markers;
 use super::tables::MovedTable;
+use super::turn::{AGAIN, Turn};
 use super::work::Work;
 use super::{CONTROL_LIMIT, copy};
 use crate::catalog::Machine;

@@ -11,15 +11,14 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::drive::{AGAIN, Turn};
-use super::tables::{Column, MovedTable};
-use crate::backend::{Conn, StatementKey};
+use super::tables::MovedTable;
+use super::turn::{AGAIN, Turn};
+use crate::backend::Conn;
 use crate::error::{Error, Result, field};
 use crate::placement::{KeyValue, ShardSet};
 use crate::replication::pgoutput::{Change, Datum, Message, Row};
-use crate::replication::stream;
+use crate::replication::{Applier, Column, queue, stream};
 use crate::sql::quote;
-use crate::wire::request::{self, Value};
 
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_TIME: Duration = Duration::from_millis(20);
@@ -48,66 +47,21 @@ impl Markers {
     }
 }
 
-/// One table's statements. Their values are text, in the order of `MovedTable::columns`.
-struct Applier<'a> {
+/// Applies those of one table's changes that are to the moving shards.
+struct Filter<'a> {
     table: &'a MovedTable,
     shards: &'a ShardSet,
     /// Where each column is in a replicated row.
     places: Vec<usize>,
-    key: Vec<usize>,
-    /// The columns that a row is found by.
-    lookup: Vec<usize>,
-    insert: String,
-    delete: String,
-    /// The condition for one row, with `lookup` as the first parameters.
-    same_row: String,
+    applier: Applier,
 }
 
-fn parameter(column: &Column, number: usize) -> String {
-    format!("CAST(${number} AS {})", column.type_name)
-}
-
-impl<'a> Applier<'a> {
+impl<'a> Filter<'a> {
     fn new(table: &'a MovedTable, names: &[&[u8]], shards: &'a ShardSet) -> Option<Self> {
-        let MovedTable { name, columns, .. } = table;
         let place = |column: &Column| names.iter().position(|name| *name == column.name.as_bytes());
-        let key = table.key.iter().map(|name| columns.iter().position(|own| own.name == *name));
-        let (places, key): (_, Vec<usize>) =
-            (columns.iter().map(place).collect::<Option<_>>()?, key.collect::<Option<_>>()?);
-        let is_unique = columns.iter().any(|column| column.equals.is_some());
-        let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || columns[at].equals.is_some()).collect();
-        let equality = |(number, &at): (usize, &usize)| {
-            let own = quote::name(&columns[at].name);
-            match (&columns[at].equals, key.iter().position(|&own| own == at)) {
-                (Some(equals), _) => {
-                    let base = &columns[at].base_type;
-                    format!("CAST({own} AS {base}) {equals} CAST({} AS {base})", parameter(&columns[at], number))
-                }
-                (None, Some(part)) => format!("{own} = CAST(${number} AS {})", table.scheme.kinds[part].type_name()),
-                // Not every type has an equality, and some equalities ignore differences. Both sides are read
-                // and printed, which changes an xml value.
-                (None, None) => {
-                    let old = parameter(&columns[at], number);
-                    format!(
-                        "num_nulls({own}) = num_nulls({old}) AND format('%s', {own}) = format('%s', {old}) COLLATE \"C\""
-                    )
-                }
-            }
-        };
-        let equal = (1..).zip(&lookup).map(equality).collect::<Vec<_>>().join(" AND ");
-        let same_row = match is_unique {
-            true if key.iter().all(|own| lookup.contains(own)) => equal,
-            true => format!("{equal} AND {}", table.in_shards(shards)),
-            false => format!("ctid = (SELECT ctid FROM ONLY {name} WHERE {equal} LIMIT 1)"),
-        };
-        let values = columns.iter().zip(1..).map(|(column, number)| parameter(column, number)).collect::<Vec<_>>();
-        let insert = format!(
-            "INSERT INTO {name} ({}) OVERRIDING SYSTEM VALUE VALUES ({})",
-            table.column_list(),
-            values.join(", ")
-        );
-        let delete = format!("DELETE FROM ONLY {name} WHERE {same_row}");
-        Some(Self { table, shards, places, key, lookup, insert, delete, same_row })
+        let applier = Applier::new(table.oid, &table.name, &table.columns, &table.key, Some(table.in_shards(shards)));
+        let places = table.columns.iter().map(place).collect::<Option<_>>()?;
+        (applier.key.len() == table.key.len()).then_some(Self { table, shards, places, applier })
     }
 
     fn arrange<'r>(&self, row: &Row<'r>) -> Row<'r> {
@@ -117,38 +71,28 @@ impl<'a> Applier<'a> {
     /// `None` if the log doesn't have the row's key.
     fn is_moving(&self, row: &Row<'_>) -> Option<bool> {
         let scheme = &self.table.scheme;
-        let parts = self.key.iter().zip(&scheme.kinds).map(|(&at, kind)| match row[at] {
+        let parts = self.applier.key.iter().zip(&scheme.kinds).map(|(&at, kind)| match row[at] {
             Datum::Text(text) => kind.read_text(text),
             Datum::Null | Datum::Unchanged => KeyValue::Unknown,
         });
         Some(self.shards.contains(scheme.shard_of_row(parts)?.number()))
     }
 
-    fn send<'r>(&self, target: &mut Conn, sql: &str, kind: u64, data: impl Iterator<Item = Datum<'r>>) {
-        let name = target.prepare(
-            StatementKey { digest: self.table.oid.into(), context: kind },
-            sql.as_bytes(),
-            Default::default,
-        );
-        request::bind(target.request(), b"", name.as_bytes(), &values(data), &[]);
-        request::execute(target.request(), b"", 0);
-    }
-
     fn insert(&self, target: &mut Conn, new: &Row<'_>) {
         if self.is_moving(new) == Some(true) {
-            self.send(target, &self.insert, 0, new.iter().copied());
+            self.applier.insert(target, new);
         }
     }
 
     fn delete(&self, target: &mut Conn, old: &Row<'_>) {
         if self.is_moving(old) != Some(false) {
-            self.send(target, &self.delete, 1, self.lookup.iter().map(|&at| old[at]));
+            self.applier.delete(target, old);
         }
     }
 
-    /// A delete and an insert also serve for a row that enters or leaves the moving shards.
+    /// The row may enter or leave the moving shards.
     fn update<'r>(&self, target: &mut Conn, old: Option<Row<'r>>, mut new: Row<'r>) {
-        let identity = |at: usize| if self.lookup.contains(&at) { new[at] } else { Datum::Null };
+        let identity = |at: usize| if self.applier.lookup.contains(&at) { new[at] } else { Datum::Null };
         let old = old.unwrap_or_else(|| (0..new.len()).map(identity).collect());
         for (new, &old) in
             new.iter_mut().zip(&old).filter(|(new, old)| **new == Datum::Unchanged && **old != Datum::Null)
@@ -165,9 +109,9 @@ impl<'a> Applier<'a> {
     /// For a row with values that only the target's own copy of it has.
     fn update_in_place(&self, target: &mut Conn, old: &Row<'_>, new: &Row<'_>) {
         let known = || self.table.columns.iter().zip(new).filter(|(_, datum)| **datum != Datum::Unchanged);
-        let (mut set, mut condition) = (Vec::new(), vec![self.same_row.clone()]);
-        for ((column, _), number) in known().zip(self.lookup.len() + 1..) {
-            let assignment = format!("{} = {}", quote::name(&column.name), parameter(column, number));
+        let (mut set, mut condition) = (Vec::new(), vec![self.applier.same_row.clone()]);
+        for ((column, _), number) in known().zip(self.applier.lookup.len() + 1..) {
+            let assignment = format!("{} = {}", quote::name(&column.name), column.parameter(number));
             if column.is_fixed { &mut condition } else { &mut set }.push(assignment);
         }
         let (name, condition) = (&self.table.name, condition.join(" AND "));
@@ -180,15 +124,9 @@ impl<'a> Applier<'a> {
         let sql = format!(
             "WITH hit AS ({hit}) SELECT keyway.refuse({complaint}) WHERE {must_hit} AND NOT EXISTS (TABLE hit)"
         );
-        let data = self.lookup.iter().map(|&at| old[at]).chain(known().map(|(_, datum)| *datum));
-        request::parse(target.request(), b"", sql.as_bytes(), &[]);
-        request::bind(target.request(), b"", b"", &values(data), &[]);
-        request::execute(target.request(), b"", 0);
+        let data = self.applier.identity(old).chain(known().map(|(_, datum)| *datum));
+        queue(target, None, &sql, data);
     }
-}
-
-fn values<'r>(data: impl Iterator<Item = Datum<'r>>) -> Vec<Value<'r>> {
-    data.map(|datum| if let Datum::Text(text) = datum { Value::text(text) } else { Value::NULL }).collect()
 }
 
 /// Streams from the slot that `source` made, until something fails. A batch need not end with one of
@@ -196,7 +134,7 @@ fn values<'r>(data: impl Iterator<Item = Datum<'r>>) -> Vec<Value<'r>> {
 pub async fn run(turn: &Turn<'_>, tables: &[MovedTable], source: &mut Conn, markers: &Markers) -> Result<Infallible> {
     let mut target = turn.connect(&turn.target, false).await?;
     stream::start(source, &turn.slot(), &turn.publication());
-    let (mut appliers, mut position) = (HashMap::new(), 0);
+    let (mut filters, mut position) = (HashMap::new(), 0);
     loop {
         target.precede(&turn.check_sql());
         let (mut marker, mut deadline) = (None, None);
@@ -206,23 +144,23 @@ pub async fn run(turn: &Turn<'_>, tables: &[MovedTable], source: &mut Conn, mark
             let Message { position: read, wants_reply, change } = Message::read(&body)?;
             position = position.max(read);
             let unknown = || Error::new(AGAIN, "a table has changed its definition");
-            let applier = |table: u32| appliers.get(&table).ok_or_else(unknown);
+            let filter = |table: u32| filters.get(&table).ok_or_else(unknown);
             match change {
                 Change::Describe { table: oid, columns } => {
                     let table = tables.iter().find(|table| table.oid == oid);
                     // A partition's root is described along with it.
                     if let Some(table) = table {
-                        appliers.insert(oid, Applier::new(table, &columns, &turn.shards).ok_or_else(unknown)?);
+                        filters.insert(oid, Filter::new(table, &columns, &turn.shards).ok_or_else(unknown)?);
                     }
                 }
                 Change::Insert { table, new } => {
-                    applier(table).map(|own| own.insert(&mut target, &own.arrange(&new)))?
+                    filter(table).map(|own| own.insert(&mut target, &own.arrange(&new)))?
                 }
                 Change::Delete { table, old } => {
-                    applier(table).map(|own| own.delete(&mut target, &own.arrange(&old)))?
+                    filter(table).map(|own| own.delete(&mut target, &own.arrange(&old)))?
                 }
                 Change::Update { table, old, new } => {
-                    let own = applier(table)?;
+                    let own = filter(table)?;
                     own.update(&mut target, old.map(|old| own.arrange(&old)), own.arrange(&new));
                 }
                 Change::Truncate { .. } => return Err(Error::new(AGAIN, "a table was truncated on the source")),

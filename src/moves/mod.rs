@@ -17,6 +17,7 @@ mod follow;
 pub mod hold;
 mod remove;
 mod tables;
+mod turn;
 mod work;
 
 use std::collections::{BTreeMap, HashSet};

@@ -7,69 +7,19 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use super::drive::Turn;
 use super::tables::MovedTable;
-use crate::backend::{self, Conn, Reply};
+use super::turn::Turn;
+use crate::backend::{Conn, Reply};
 use crate::catalog::Machine;
 use crate::error::{Result, code};
 use crate::sql::quote;
 
-/// Postgres's own limit on a row.
-const MAX_FRAME: usize = 1 << 30;
 const PAGES_PER_BATCH: u64 = 128;
-
-/// Rows must print and read alike on both machines, and no trigger may fire a second time.
-const SETTINGS: &[(&str, &str)] = &[
-    ("session_replication_role", "replica"),
-    ("keyway.copying", "on"),
-    ("search_path", "pg_catalog, public, pg_temp"),
-    ("DateStyle", "ISO, YMD"),
-    ("IntervalStyle", "postgres"),
-    ("TimeZone", "UTC"),
-    ("extra_float_digits", "3"),
-    ("bytea_output", "hex"),
-    ("lc_monetary", "C"),
-    ("xmloption", "content"),
-    ("array_nulls", "on"),
-    ("standard_conforming_strings", "on"),
-    ("quote_all_identifiers", "off"),
-    ("default_transaction_isolation", "read committed"),
-    ("default_transaction_read_only", "off"),
-    ("statement_timeout", "0"),
-    ("lock_timeout", "0"),
-    ("idle_session_timeout", "0"),
-    ("idle_in_transaction_session_timeout", "0"),
-    ("client_connection_check_interval", "1s"),
-    ("wal_sender_timeout", "60s"),
-    ("max_parallel_workers_per_gather", "0"),
-    ("jit", "off"),
-    // The commits that matter wait for the disk, on behalf of all before them.
-    ("synchronous_commit", "off"),
-];
 
 pub struct Work<'a> {
     pub conn: Conn,
     turn: &'a Turn<'a>,
     machine: &'a Machine,
-}
-
-impl Turn<'_> {
-    /// What the names of all this move's connections, and its slots, start with.
-    pub fn label(&self) -> String {
-        format!("keyway_{}_{}_", self.mover.members.cluster, self.id)
-    }
-
-    /// The first statement of a transaction that writes.
-    pub fn check_sql(&self) -> String {
-        format!("SELECT keyway.check_claim({}, {})", self.id, self.number)
-    }
-
-    pub async fn connect(&self, machine: &Machine, replication: bool) -> Result<Conn> {
-        let name = format!("{}{}", self.label(), self.number);
-        let own = [("application_name", name.as_str()), ("replication", if replication { "database" } else { "off" })];
-        let settings = [SETTINGS, &own].concat();
-        backend::connect_unadmitted(&machine.dialer, &self.mover.config().control, &settings, MAX_FRAME).await
-    }
 }
 
 impl<'a> Work<'a> {

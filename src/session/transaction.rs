@@ -10,7 +10,7 @@ use crate::exec::{ClientIo, StatementRun, count_error, finish_interleaving, real
 use crate::placement::{HOME, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Control;
-use crate::txn::{Leasing, State};
+use crate::txn::{self, Leasing, State};
 use crate::wire::response::{Severity, Tag};
 use crate::wire::tag;
 
@@ -49,7 +49,7 @@ pub async fn control_transaction(
             } else if !in_block {
                 send_warning(run.client, code::NO_TRANSACTION, "there is no transaction in progress");
             }
-            let modes = if chain { Some(run.txn.current_modes().await.unwrap_or(run.txn.modes)) } else { None };
+            let modes = if chain { Some(run.txn.current_modes().await.unwrap_or(run.txn.current.modes)) } else { None };
             let commits = commits && before != State::Failed;
             if commits {
                 commit(run, state).await?
@@ -58,7 +58,7 @@ pub async fn control_transaction(
             }
             if let Some(modes) = modes {
                 run.txn.open(State::Block);
-                run.txn.modes = modes;
+                run.txn.current.modes = modes;
             }
             if commits { "COMMIT" } else { "ROLLBACK" }
         }
@@ -135,13 +135,13 @@ pub async fn commit(run: &mut StatementRun<'_>, state: &mut SessionState) -> Res
         if run.txn.has_session_locks && run.txn.may_have_written() {
             run.txn.join(MachineSet::only(HOME), &snapshot, Leasing::Usual).await?;
             run.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
-            run.txn.may_hold_more_than_rows = true;
+            run.txn.current.may_hold_more_than_rows = true;
         }
         // Home's COMMIT then runs the cursor's query, and so may take long or fail.
         if state.cursors.has_new_held_cursor() && run.txn.can_decide(HOME) {
             run.txn.note_access(MachineSet::only(HOME), Access::Writes);
         }
-        run.txn.commit(&snapshot, |cx| run.client.signal.poll(cx)).await
+        txn::commit(run.txn, &snapshot, |cx| run.client.signal.poll(cx)).await
     };
     let committed = committed.await;
     // A deferred check can wait for another commit, or fail because of one.
@@ -183,7 +183,7 @@ pub async fn fail(run: &mut StatementRun<'_>, state: &mut SessionState, error: E
     let error = state.cursors.blame(run.txn.blame_deadlock(error));
     let mut error = run.client.clock.blame(error);
     if run.txn.state() == State::Idle {
-        error = run.txn.in_doubt(error);
+        error = txn::in_doubt(run.txn, error);
     }
     count_error(&error);
     run.client.forget_debts();

@@ -83,12 +83,19 @@ impl Reader {
     }
 }
 
-/// Begins a snapshot on each reader. Fails with a reader's place, and its error unless the gate stayed shut there.
-pub async fn begin(readers: &[Reader], gated: bool) -> Result<(), (usize, Option<Error>)> {
+/// Each with its reader's place.
+pub enum Obstacle {
+    Failed(usize, Error),
+    /// The gate stayed shut there.
+    CommitInDoubt(usize),
+}
+
+/// Begins a snapshot on each reader.
+pub async fn begin(readers: &[Reader], gated: bool) -> Result<(), Obstacle> {
     let deadline = Instant::now() + GATE_LIMIT;
     loop {
         match attempt(readers, gated).await {
-            Err((_, None)) if Instant::now() < deadline => {
+            Err(Obstacle::CommitInDoubt(_)) if Instant::now() < deadline => {
                 join_all(readers.iter().map(|reader| reader.run("ROLLBACK"))).await;
                 sleep(Duration::from_millis(200)).await;
             }
@@ -97,10 +104,11 @@ pub async fn begin(readers: &[Reader], gated: bool) -> Result<(), (usize, Option
     }
 }
 
-async fn attempt(readers: &[Reader], gated: bool) -> Result<(), (usize, Option<Error>)> {
+async fn attempt(readers: &[Reader], gated: bool) -> Result<(), Obstacle> {
     let check = |index, outcome: Result<bool>| match outcome {
         Ok(true) => Ok(()),
-        other => Err((index, other.err())),
+        Ok(false) => Err(Obstacle::CommitInDoubt(index)),
+        Err(error) => Err(Obstacle::Failed(index, error)),
     };
     let on_all = async |sql| {
         let outcomes = join_all(readers.iter().map(|reader| reader.run(sql))).await;

@@ -16,8 +16,7 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::id::CommitId;
-use super::transaction::{CLEAN_UP_LIMIT, Member};
-use super::{Transaction, recovery};
+use super::{CLEAN_UP_LIMIT, Member, Transaction, recovery};
 use crate::backend::Reply;
 use crate::catalog::{Catalog, Snapshot};
 use crate::error::{Error, Result, code};
@@ -71,197 +70,191 @@ fn token(catalog: &Catalog, participant: &Participant, snapshot: &Snapshot) -> S
     hex::encode(Sha256::new_with_prefix(&catalog.secret).chain_update(subject).finalize())
 }
 
-impl Transaction {
-    /// The error for a lost reply to a statement that was to commit by itself.
-    pub fn in_doubt(&self, cause: Error) -> Error {
-        let lost =
-            self.members.iter().any(|member| member.lease.conn.is_broken() && member.access > Some(Access::Reads));
-        if lost { unknown_outcome(&cause) } else { cause }
+/// The error for a lost reply to a statement that was to commit by itself.
+pub fn in_doubt(txn: &Transaction, cause: Error) -> Error {
+    let lost = txn.members.iter().any(|member| member.lease.conn.is_broken() && member.access > Some(Access::Reads));
+    if lost { unknown_outcome(&cause) } else { cause }
+}
+
+/// Gives the machines' notices. The members stay until `end`; after an error, roll back.
+/// A cancel can stop the deferred checks or a single writer's COMMIT, but not a two-phase commit.
+pub async fn commit(
+    txn: &mut Transaction,
+    snapshot: &Snapshot,
+    poll_cancel: impl Fn(&Context<'_>) -> Poll<()>,
+) -> Result<Vec<Bytes>> {
+    let mut notices = Vec::new();
+    let mut participants = tokio::select! {
+        biased;
+        participants = participants(txn, &mut notices) => participants?,
+        () = poll_fn(|cx| poll_cancel(cx)) => return Err(Error::cancelled()),
+    };
+    // Only the decider may be one that can't be prepared. Beside such a writer, another is left to commit last.
+    let bound =
+        if txn.is_pinned() { txn.current.unpreparable.union(MachineSet::only(HOME)) } else { txn.current.unpreparable };
+    let writers: MachineSet = participants.iter().filter(|own| !own.only_locks).map(|own| own.machine).collect();
+    let may_stay = |machine| writers.intersection(bound).is_empty() && machine == HOME || !bound.contains(machine);
+    participants.retain(|own| !own.only_locks || !writers.is_empty() && may_stay(own.machine));
+    let joined: MachineSet = participants.iter().map(|own| own.machine).collect();
+    let mut readers = txn.machines().minus(joined);
+
+    // A value is stored only once its draw is durable. These members have nothing else to commit.
+    let drawn = readers.intersection(txn.current.drawn_on);
+    for machine in drawn.intersection(bound).iter() {
+        txn.catalog.control(machine).await?.batch_execute("SELECT keyway.await_replica()").await?;
     }
-
-    pub fn note_unpreparable(&mut self, machines: MachineSet) {
-        self.unpreparable = self.unpreparable.union(machines);
+    for reply in each(txn, drawn.minus(bound), |_| FLUSH_AND_COMMIT.to_owned()).await {
+        notices.extend(expect_tag(reply?, "COMMIT")?.notices);
     }
+    readers = readers.minus(drawn.minus(bound));
 
-    pub fn note_draw(&mut self, machine: MachineId) {
-        self.drawn_on = self.drawn_on.union(MachineSet::only(machine));
+    // Home is first, so it decides whenever it takes part, unless only another holds what can't be prepared.
+    match joined.intersection(bound).first().or(joined.first()) {
+        None => {}
+        Some(only) if joined.len() == 1 => {
+            let sql = if txn.current.drawn_on.contains(only) { FLUSH_AND_COMMIT } else { "COMMIT" };
+            let conn = txn.conn(only)?;
+            conn.query(sql.as_bytes());
+            let reply = conn.finish_or_cancel(poll_cancel).await.map_err(|cause| in_doubt(txn, cause))?;
+            notices.extend(expect_tag(reply, "COMMIT")?.notices);
+        }
+        Some(decider) => notices.extend(two_phase(txn, decider, &participants, snapshot).await?),
     }
-
-    /// Gives the machines' notices. The members stay until `end`; after an error, roll back.
-    /// A cancel can stop the deferred checks or a single writer's COMMIT, but not a two-phase commit.
-    pub async fn commit(
-        &mut self,
-        snapshot: &Snapshot,
-        poll_cancel: impl Fn(&Context<'_>) -> Poll<()>,
-    ) -> Result<Vec<Bytes>> {
-        let mut notices = Vec::new();
-        let mut participants = tokio::select! {
-            biased;
-            participants = self.participants(&mut notices) => participants?,
-            () = poll_fn(|cx| poll_cancel(cx)) => return Err(Error::cancelled()),
-        };
-        // Only the decider may be one that can't be prepared. Beside such a writer, another is left to commit last.
-        let bound = if self.is_pinned() { self.unpreparable.union(MachineSet::only(HOME)) } else { self.unpreparable };
-        let writers: MachineSet = participants.iter().filter(|own| !own.only_locks).map(|own| own.machine).collect();
-        let may_stay = |machine| writers.intersection(bound).is_empty() && machine == HOME || !bound.contains(machine);
-        participants.retain(|own| !own.only_locks || !writers.is_empty() && may_stay(own.machine));
-        let joined: MachineSet = participants.iter().map(|own| own.machine).collect();
-        let mut readers = self.machines().minus(joined);
-
-        // A value is stored only once its draw is durable. These members have nothing else to commit.
-        let drawn = readers.intersection(self.drawn_on);
-        for machine in drawn.intersection(bound).iter() {
-            self.catalog.control(machine).await?.batch_execute("SELECT keyway.await_replica()").await?;
-        }
-        for reply in self.each(drawn.minus(bound), |_| FLUSH_AND_COMMIT.to_owned()).await {
-            notices.extend(expect_tag(reply?, "COMMIT")?.notices);
-        }
-        readers = readers.minus(drawn.minus(bound));
-
-        // Home is first, so it decides whenever it takes part, unless only another holds what can't be prepared.
-        match joined.intersection(bound).first().or(joined.first()) {
-            None => {}
-            Some(only) if joined.len() == 1 => {
-                let sql = if self.drawn_on.contains(only) { FLUSH_AND_COMMIT } else { "COMMIT" };
-                let conn = self.conn(only)?;
-                conn.query(sql.as_bytes());
-                let reply = conn.finish_or_cancel(poll_cancel).await.map_err(|cause| self.in_doubt(cause))?;
-                notices.extend(expect_tag(reply, "COMMIT")?.notices);
-            }
-            Some(decider) => notices.extend(self.two_phase(decider, &participants, snapshot).await?),
-        }
-        // Readers go last, as one may have notified.
-        if !readers.is_empty() {
-            let replies = timeout(CLEAN_UP_LIMIT, self.each(readers, |_| "COMMIT".to_owned())).await;
-            for reply in replies.unwrap_or_default() {
-                match reply {
-                    Ok(reply) => notices.extend(reply.notices),
-                    Err(error) if error.code() == code::CONNECTION_FAILURE => {}
-                    Err(error) if joined.is_empty() => return Err(error),
-                    Err(error) => warn!("a machine that only read failed to commit: {}", error.message()),
-                }
+    // Readers go last, as one may have notified.
+    if !readers.is_empty() {
+        let replies = timeout(CLEAN_UP_LIMIT, each(txn, readers, |_| "COMMIT".to_owned())).await;
+        for reply in replies.unwrap_or_default() {
+            match reply {
+                Ok(reply) => notices.extend(reply.notices),
+                Err(error) if error.code() == code::CONNECTION_FAILURE => {}
+                Err(error) if joined.is_empty() => return Err(error),
+                Err(error) => warn!("a machine that only read failed to commit: {}", error.message()),
             }
         }
-        Ok(notices)
     }
+    Ok(notices)
+}
 
-    /// A SELECT can write and an UPDATE may not, so where several may have, the machines are asked.
-    /// Deferred checks run now, since they can wait for row locks and must not do so inside the gate.
-    async fn participants(&mut self, notices: &mut Vec<Bytes>) -> Result<Vec<Participant>> {
-        let (is_alone, may_hold_more_than_rows) = (self.members.len() == 1, self.may_hold_more_than_rows);
-        let was_writable = if self.is_read_only_in_savepoint() { self.machines() } else { self.kept_writable };
-        let mut asked: Vec<&mut Member> =
-            self.members.iter_mut().filter(|member| is_alone || member.access > Some(Access::Reads)).collect();
-        if let [only] = &asked[..] {
-            return Ok(vec![Participant { machine: only.machine, only_locks: false, transaction_id: String::new() }]);
-        }
-        let home_has_notified = self.unpreparable.contains(HOME);
-        let ask = async |member: &mut &mut Member| {
-            let (machine, has_notified) = (member.machine, home_has_notified && member.machine == HOME);
-            let question = match member.access {
-                Some(Access::Writes) if was_writable.contains(machine) => {
-                    "pg_catalog.pg_current_xact_id()::pg_catalog.xid".to_owned()
-                }
-                // Where it was read-only from the start, the write has failed.
-                Some(Access::Writes) => "CASE WHEN pg_catalog.current_setting('transaction_read_only')::pg_catalog.bool \
-                    THEN pg_catalog.pg_current_xact_id_if_assigned() ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid"
-                    .to_owned(),
-                _ if may_hold_more_than_rows || has_notified => format!(
-                    "CASE WHEN stake IS NULL THEN pg_catalog.pg_current_xact_id_if_assigned() \
-                     ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid, stake FROM keyway.stake({has_notified}) stake"
-                ),
-                _ => "pg_catalog.pg_current_xact_id_if_assigned()::pg_catalog.xid".to_owned(),
-            };
-            let reply = member.lease.conn.run(&format!("{CHECK}; SELECT {question}")).await?;
-            let only_locks = reply.text(0, 1) == Some("locks");
-            let participant =
-                reply.text(0, 0).map(|id| Participant { machine, only_locks, transaction_id: id.to_owned() });
-            member.access = Some(if participant.is_some() && !only_locks { Access::Writes } else { Access::Reads });
-            Ok((participant, reply.notices))
-        };
-        let mut participants = Vec::new();
-        for (participant, own) in join_all(asked.iter_mut().map(ask)).await.into_iter().collect::<Result<Vec<_>>>()? {
-            participants.extend(participant.filter(|own| !own.only_locks || !pause::is_off("lock-holders")));
-            notices.extend(own);
-        }
-        Ok(participants)
+/// A SELECT can write and an UPDATE may not, so where several may have, the machines are asked.
+/// Deferred checks run now, since they can wait for row locks and must not do so inside the gate.
+async fn participants(txn: &mut Transaction, notices: &mut Vec<Bytes>) -> Result<Vec<Participant>> {
+    let (is_alone, may_hold_more_than_rows) = (txn.members.len() == 1, txn.current.may_hold_more_than_rows);
+    let was_writable = if txn.is_read_only_in_savepoint() { txn.machines() } else { txn.current.kept_writable };
+    let mut asked: Vec<&mut Member> =
+        txn.members.iter_mut().filter(|member| is_alone || member.access > Some(Access::Reads)).collect();
+    if let [only] = &asked[..] {
+        return Ok(vec![Participant { machine: only.machine, only_locks: false, transaction_id: String::new() }]);
     }
-
-    async fn each(&mut self, machines: MachineSet, sql: impl Fn(MachineId) -> String) -> Vec<Result<Reply>> {
-        let requests = self.conns(machines).map(|(machine, conn)| {
-            conn.query(sql(machine).as_bytes());
-            conn.finish()
-        });
-        join_all(requests).await
-    }
-
-    async fn two_phase(&mut self, decider: MachineId, all: &[Participant], snapshot: &Snapshot) -> Result<Vec<Bytes>> {
-        metrics::counter!("keyway_two_phase_commits_total").increment(1);
-        let (catalog, members) = (Arc::clone(&self.catalog), self.machines());
-        let others: MachineSet = all.iter().map(|own| own.machine).filter(|&machine| machine != decider).collect();
-        let conn = self.conn(decider)?;
-        let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
-        let name = |machine: MachineId| quote::literal(&id.prepared_name(snapshot.machines[machine].id));
-        let named = |command: &str, machine: MachineId| format!("{command} {}", name(machine));
-        // Whoever has heard from any of these may know of the commit, if only by a lock that it has freed.
-        let used = if self.is_pinned() { members.union(MachineSet::only(HOME)) } else { members };
-        let used: Vec<i32> = used.iter().map(|machine| snapshot.machines[machine].id).collect();
-        let request = |own: &Participant| {
-            let (writable, token) = (self.writable_again(own.machine), token(&catalog, own, snapshot));
-            let sql = match own.machine == decider {
-                true => format!("SELECT keyway.decide('{token}', {})", quote::literal(id.decision())),
-                false => {
-                    let name = name(own.machine);
-                    format!("SELECT keyway.enter_gate('{token}', {name}, ARRAY{used:?}); PREPARE TRANSACTION {name}")
-                }
-            };
-            (own.machine, writable + &sql)
-        };
-        let requests: HashMap<MachineId, String> = all.iter().map(request).collect();
-        pause::at("commit-begun").await;
-        self.gates.forget();
-        // The row goes in before anything is prepared. Recovery, which can see only prepared
-        // transactions, then always meets it, and waits for its fate.
-        self.conn(decider)?.run(&requests[&decider]).await?;
-        pause::at("commit-recorded").await;
-
-        // `decide` took the first gate, which keeps out whoever takes them in order. The rest are taken at once.
-        let replies = self.each(others, |machine| requests[&machine].clone()).await;
-        let replies: Vec<Result<Reply>> =
-            replies.into_iter().map(|reply| expect_tag(reply.map_err(unpreparable)?, "PREPARE TRANSACTION")).collect();
-        let prepared: MachineSet =
-            others.iter().zip(&replies).filter(|(_, reply)| reply.is_ok()).map(|(machine, _)| machine).collect();
-        pause::at("commit-prepared").await;
-        let conn = self.conn(decider)?;
-        let outcome = match replies.into_iter().collect::<Result<Vec<Reply>>>() {
-            Err(cause) => conn.run("ROLLBACK").await.and(Err(cause.clone())).or(Err(cause)),
-            Ok(replies) => match conn.run("COMMIT").await {
-                Ok(last) => expect_tag(last, "COMMIT")
-                    .map(|last| replies.into_iter().chain([last]).flat_map(|reply| reply.notices).collect()),
-                // Only the decision row can say what became of it.
-                Err(cause) if conn.is_broken() => {
-                    self.seen.hear(members);
-                    return match timeout(CLEAN_UP_LIMIT, recovery::settle_afresh(&catalog, &id)).await {
-                        Ok(Ok(true)) => Ok(Vec::new()),
-                        Ok(Ok(false)) => Err(rolled_back().detail(cause.message())),
-                        _ => Err(unknown_outcome(&cause)),
-                    };
-                }
-                Err(cause) => Err(cause),
-            },
-        };
-
-        pause::at("commit-decided").await;
-        let command = if outcome.is_ok() { "COMMIT PREPARED" } else { "ROLLBACK PREPARED" };
-        let finished = timeout(CLEAN_UP_LIMIT, self.each(prepared, |machine| named(command, machine))).await;
-        if !finished.is_ok_and(|replies| replies.iter().all(Result::is_ok)) {
-            self.seen.hear(members);
-            // The control role can finish what this one can't, say after SET LOCAL ROLE.
-            if !timeout(CLEAN_UP_LIMIT, recovery::settle(&catalog, &id)).await.is_ok_and(|settled| settled.is_ok()) {
-                warn!(commit = id.decision(), "left a decided commit for recovery to finish");
+    let home_has_notified = txn.current.unpreparable.contains(HOME);
+    let ask = async |member: &mut &mut Member| {
+        let (machine, has_notified) = (member.machine, home_has_notified && member.machine == HOME);
+        let question = match member.access {
+            Some(Access::Writes) if was_writable.contains(machine) => {
+                "pg_catalog.pg_current_xact_id()::pg_catalog.xid".to_owned()
             }
-        }
-        pause::at("commit-finished").await;
-        outcome
+            // Where it was read-only from the start, the write has failed.
+            Some(Access::Writes) => "CASE WHEN pg_catalog.current_setting('transaction_read_only')::pg_catalog.bool \
+                THEN pg_catalog.pg_current_xact_id_if_assigned() ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid"
+                .to_owned(),
+            _ if may_hold_more_than_rows || has_notified => format!(
+                "CASE WHEN stake IS NULL THEN pg_catalog.pg_current_xact_id_if_assigned() \
+                 ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid, stake FROM keyway.stake({has_notified}) stake"
+            ),
+            _ => "pg_catalog.pg_current_xact_id_if_assigned()::pg_catalog.xid".to_owned(),
+        };
+        let reply = member.lease.conn.run(&format!("{CHECK}; SELECT {question}")).await?;
+        let only_locks = reply.text(0, 1) == Some("locks");
+        let participant = reply.text(0, 0).map(|id| Participant { machine, only_locks, transaction_id: id.to_owned() });
+        member.access = Some(if participant.is_some() && !only_locks { Access::Writes } else { Access::Reads });
+        Ok((participant, reply.notices))
+    };
+    let mut participants = Vec::new();
+    for (participant, own) in join_all(asked.iter_mut().map(ask)).await.into_iter().collect::<Result<Vec<_>>>()? {
+        participants.extend(participant.filter(|own| !own.only_locks || !pause::is_off("lock-holders")));
+        notices.extend(own);
     }
+    Ok(participants)
+}
+
+async fn each(txn: &mut Transaction, machines: MachineSet, sql: impl Fn(MachineId) -> String) -> Vec<Result<Reply>> {
+    let requests = txn.conns(machines).map(|(machine, conn)| {
+        conn.query(sql(machine).as_bytes());
+        conn.finish()
+    });
+    join_all(requests).await
+}
+
+async fn two_phase(
+    txn: &mut Transaction,
+    decider: MachineId,
+    all: &[Participant],
+    snapshot: &Snapshot,
+) -> Result<Vec<Bytes>> {
+    metrics::counter!("keyway_two_phase_commits_total").increment(1);
+    let (catalog, members) = (Arc::clone(&txn.catalog), txn.machines());
+    let others: MachineSet = all.iter().map(|own| own.machine).filter(|&machine| machine != decider).collect();
+    let conn = txn.conn(decider)?;
+    let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
+    let name = |machine: MachineId| quote::literal(&id.prepared_name(snapshot.machines[machine].id));
+    let named = |command: &str, machine: MachineId| format!("{command} {}", name(machine));
+    // Whoever has heard from any of these may know of the commit, if only by a lock that it has freed.
+    let used = if txn.is_pinned() { members.union(MachineSet::only(HOME)) } else { members };
+    let used: Vec<i32> = used.iter().map(|machine| snapshot.machines[machine].id).collect();
+    let request = |own: &Participant| {
+        let (writable, token) = (txn.writable_again(own.machine), token(&catalog, own, snapshot));
+        let sql = match own.machine == decider {
+            true => format!("SELECT keyway.decide('{token}', {})", quote::literal(id.decision())),
+            false => {
+                let name = name(own.machine);
+                format!("SELECT keyway.enter_gate('{token}', {name}, ARRAY{used:?}); PREPARE TRANSACTION {name}")
+            }
+        };
+        (own.machine, writable + &sql)
+    };
+    let requests: HashMap<MachineId, String> = all.iter().map(request).collect();
+    pause::at("commit-begun").await;
+    txn.gates.forget();
+    // The row goes in before anything is prepared. Recovery, which can see only prepared
+    // transactions, then always meets it, and waits for its fate.
+    txn.conn(decider)?.run(&requests[&decider]).await?;
+    pause::at("commit-recorded").await;
+
+    // `decide` took the first gate, which keeps out whoever takes them in order. The rest are taken at once.
+    let replies = each(txn, others, |machine| requests[&machine].clone()).await;
+    let replies: Vec<Result<Reply>> =
+        replies.into_iter().map(|reply| expect_tag(reply.map_err(unpreparable)?, "PREPARE TRANSACTION")).collect();
+    let prepared: MachineSet =
+        others.iter().zip(&replies).filter(|(_, reply)| reply.is_ok()).map(|(machine, _)| machine).collect();
+    pause::at("commit-prepared").await;
+    let conn = txn.conn(decider)?;
+    let outcome = match replies.into_iter().collect::<Result<Vec<Reply>>>() {
+        Err(cause) => conn.run("ROLLBACK").await.and(Err(cause.clone())).or(Err(cause)),
+        Ok(replies) => match conn.run("COMMIT").await {
+            Ok(last) => expect_tag(last, "COMMIT")
+                .map(|last| replies.into_iter().chain([last]).flat_map(|reply| reply.notices).collect()),
+            // Only the decision row can say what became of it.
+            Err(cause) if conn.is_broken() => {
+                txn.seen.hear(members);
+                return match timeout(CLEAN_UP_LIMIT, recovery::settle_afresh(&catalog, &id)).await {
+                    Ok(Ok(true)) => Ok(Vec::new()),
+                    Ok(Ok(false)) => Err(rolled_back().detail(cause.message())),
+                    _ => Err(unknown_outcome(&cause)),
+                };
+            }
+            Err(cause) => Err(cause),
+        },
+    };
+
+    pause::at("commit-decided").await;
+    let command = if outcome.is_ok() { "COMMIT PREPARED" } else { "ROLLBACK PREPARED" };
+    let finished = timeout(CLEAN_UP_LIMIT, each(txn, prepared, |machine| named(command, machine))).await;
+    if !finished.is_ok_and(|replies| replies.iter().all(Result::is_ok)) {
+        txn.seen.hear(members);
+        // The control role can finish what this one can't, say after SET LOCAL ROLE.
+        if !timeout(CLEAN_UP_LIMIT, recovery::settle(&catalog, &id)).await.is_ok_and(|settled| settled.is_ok()) {
+            warn!(commit = id.decision(), "left a decided commit for recovery to finish");
+        }
+    }
+    pause::at("commit-finished").await;
+    outcome
 }

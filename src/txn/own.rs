@@ -5,8 +5,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use tokio::time::timeout;
 
-use super::transaction::{CLEAN_UP_LIMIT, Member};
-use super::{State, Transaction};
+use super::{CLEAN_UP_LIMIT, Member, State, Transaction};
 use crate::backend::{Lease, Settings};
 use crate::config::PoolMode;
 use crate::error::Result;
@@ -118,7 +117,7 @@ impl Transaction {
     }
 
     pub fn may_unpin(&self) -> bool {
-        self.pin == Pin::InDoubt && self.state == State::Idle
+        self.pin == Pin::InDoubt && self.current.state == State::Idle
     }
 
     /// Between transactions. Gives whether the session no longer has state on home.

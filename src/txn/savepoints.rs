@@ -4,8 +4,7 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 
-use super::transaction::Entry;
-use super::{State, Transaction, View};
+use super::{Entry, State, Transaction, View};
 use crate::error::{Error, Result, code};
 use crate::sql::quote;
 
@@ -15,8 +14,8 @@ impl Transaction {
     /// Before a statement that may have to start over. A transaction that has done nothing needs no savepoint.
     pub fn mark_statement(&mut self) {
         self.release_statement();
-        self.has_statement_savepoint = self.state != State::Idle && !self.used().is_empty();
-        for member in self.members.iter_mut().filter(|_| self.has_statement_savepoint) {
+        self.current.has_statement_savepoint = self.current.state != State::Idle && !self.used().is_empty();
+        for member in self.members.iter_mut().filter(|_| self.current.has_statement_savepoint) {
             member.lease.conn.precede(&format!("SAVEPOINT {STATEMENT_SAVEPOINT}"));
         }
     }
@@ -26,9 +25,9 @@ impl Transaction {
         self.cancel().await;
         self.quiesce().await;
         self.members.iter_mut().for_each(|member| member.waiting_since = None);
-        if !self.has_statement_savepoint {
+        if !self.current.has_statement_savepoint {
             self.dismiss(|_| true).await;
-            self.view = View::Separate;
+            self.current.view = View::Separate;
             return Ok(());
         }
         self.on_all("ROLLBACK TO", STATEMENT_SAVEPOINT).await
@@ -36,7 +35,7 @@ impl Transaction {
 
     /// Once its members have nothing more to say.
     pub fn release_statement(&mut self) {
-        if std::mem::take(&mut self.has_statement_savepoint) {
+        if std::mem::take(&mut self.current.has_statement_savepoint) {
             self.members
                 .iter_mut()
                 .for_each(|member| member.lease.conn.precede(&format!("RELEASE {STATEMENT_SAVEPOINT}")));
@@ -52,43 +51,44 @@ impl Transaction {
     }
 
     pub fn has_savepoints(&self) -> bool {
-        self.log.iter().any(|entry| entry.savepoint().is_some())
+        self.current.log.iter().any(|entry| entry.savepoint().is_some())
     }
 
     /// How many savepoints it has.
     pub fn depth(&self) -> usize {
-        self.log.iter().filter_map(Entry::savepoint).count()
+        self.current.log.iter().filter_map(Entry::savepoint).count()
     }
 
     fn find_savepoint(&self, name: &str) -> Result<usize> {
-        let found = self.log.iter().rposition(|entry| entry.savepoint() == Some(name));
+        let found = self.current.log.iter().rposition(|entry| entry.savepoint() == Some(name));
         found.ok_or_else(|| Error::new(code::UNKNOWN_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
     }
 
     pub async fn savepoint(&mut self, name: &str) -> Result<()> {
         // Cut short, this may have happened on some machines only.
-        self.savepoints_in_doubt = self.log.iter().any(|entry| entry.savepoint() == Some(name));
+        self.current.savepoints_in_doubt = self.current.log.iter().any(|entry| entry.savepoint() == Some(name));
         self.on_all("SAVEPOINT", name).await?;
-        self.savepoints_in_doubt = false;
-        self.log.push(Entry::Savepoint(name.to_owned()));
+        self.current.savepoints_in_doubt = false;
+        self.current.log.push(Entry::Savepoint(name.to_owned()));
         Ok(())
     }
 
     pub async fn release_savepoint(&mut self, name: &str) -> Result<()> {
         let at = self.find_savepoint(name)?;
         let released: Vec<Entry> =
-            self.log.extract_if(at.., |entry| entry.savepoint().is_some() || entry.is_read_only()).collect();
+            self.current.log.extract_if(at.., |entry| entry.savepoint().is_some() || entry.is_read_only()).collect();
         let names: HashSet<&str> = released.iter().filter_map(Entry::savepoint).collect();
-        self.savepoints_in_doubt = self.log.iter().filter_map(Entry::savepoint).any(|name| names.contains(name));
+        self.current.savepoints_in_doubt =
+            self.current.log.iter().filter_map(Entry::savepoint).any(|name| names.contains(name));
         self.on_all("RELEASE SAVEPOINT", name).await?;
-        self.savepoints_in_doubt = false;
+        self.current.savepoints_in_doubt = false;
         Ok(())
     }
 
     pub async fn roll_back_to(&mut self, name: &str) -> Result<()> {
-        self.log.truncate(self.find_savepoint(name)? + 1);
+        self.current.log.truncate(self.find_savepoint(name)? + 1);
         self.on_all("ROLLBACK TO SAVEPOINT", name).await?;
-        self.state = State::Block;
+        self.current.state = State::Block;
         Ok(())
     }
 }

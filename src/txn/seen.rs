@@ -87,7 +87,7 @@ impl Transaction {
     pub fn await_commits(&mut self, machines: MachineSet, wait: Wait, snapshot: &Snapshot, limit: Duration) {
         for at in 0..self.members.len() {
             let member = &self.members[at];
-            let (machine, must_rejoin) = (member.machine, wait == Wait::Apart && self.state != State::Idle);
+            let (machine, must_rejoin) = (member.machine, wait == Wait::Apart && self.current.state != State::Idle);
             // One that has run a query has its snapshot, or has waited for this statement already.
             if !machines.contains(machine)
                 || member.waiting_since.is_some()

@@ -21,9 +21,10 @@ const LONGEST_HOLD: Duration = Duration::from_millis(500);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(20);
 
 /// What the members' snapshots have to do with each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default)]
 pub enum View {
     /// Each takes its own, for each statement or when it is first used.
+    #[default]
     Separate,
     /// The members have only locked tables, and must share a snapshot before anything takes one.
     Due,
@@ -146,9 +147,9 @@ impl Transaction {
         lock_tables: impl Fn(MachineId, &mut Conn),
     ) -> Result<()> {
         self.dismiss(|_| true).await;
-        self.view = View::Starting;
+        self.current.view = View::Starting;
         self.join_reachable(needed, wanted, snapshot).await?;
-        let begin = format!("BEGIN{}", Modes { level: Some(Level::RepeatableRead), ..self.modes });
+        let begin = format!("BEGIN{}", Modes { level: Some(Level::RepeatableRead), ..self.current.modes });
         let covered = loop {
             let (pass, covered) = self.pass(needed, self.machines(), &mut tries, snapshot).await?;
             // A single snapshot is not tested against the readings, which may be old.
@@ -168,10 +169,10 @@ impl Transaction {
         self.dismiss(|member| !covered.contains(member.machine)).await;
         // Some of the log's statements would have taken a snapshot.
         for member in &mut self.members {
-            self.log.iter().for_each(|entry| entry.replay(&mut member.lease.conn));
+            self.current.log.iter().for_each(|entry| entry.replay(&mut member.lease.conn));
         }
         self.note_access(covered, Access::Reads);
-        self.view = View::Shared;
+        self.current.view = View::Shared;
         Ok(())
     }
 
@@ -180,7 +181,7 @@ impl Transaction {
         let (machines, mut tries) = (self.machines(), Tries { is_careful: true, ..tries });
         let (pass, _) = self.pass(machines, MachineSet::EMPTY, &mut tries, snapshot).await?;
         // Cut short, this leaves snapshots on some machines, and no savepoint undoes those.
-        self.savepoints_in_doubt = true;
+        self.current.savepoints_in_doubt = true;
         let marks = self.take_marks(machines).await?;
         if self.gates.judge(&pass, &marks, u32::MAX) != Verdict::Agreed {
             return Err(Error::new(code::SERIALIZATION_FAILURE, "could not take one snapshot of several machines")
@@ -188,7 +189,7 @@ impl Transaction {
         }
         metrics::counter!("keyway_consistent_reads_total").increment(1);
         self.note_access(machines, Access::Reads);
-        (self.view, self.savepoints_in_doubt) = (View::Shared, false);
+        (self.current.view, self.current.savepoints_in_doubt) = (View::Shared, false);
         Ok(())
     }
 
@@ -205,9 +206,9 @@ impl Transaction {
 
     /// Lets go of members that failed to start.
     pub(super) async fn abandon_start(&mut self) {
-        if self.view == View::Starting {
+        if self.current.view == View::Starting {
             self.dismiss(|_| true).await;
-            self.view = View::Separate;
+            self.current.view = View::Separate;
         }
     }
 }

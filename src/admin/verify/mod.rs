@@ -16,7 +16,7 @@ use futures::future::join_all;
 use crate::catalog::Members;
 use crate::config::Config;
 use crate::error::Result;
-use crate::txn::cluster_snapshot::{self, Reader};
+use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 use report::{Check, Problem, Report};
 use survey::{Map, Survey};
 
@@ -62,8 +62,8 @@ async fn begin(readers: &mut Vec<Reader>, report: &mut Report) -> bool {
     loop {
         match cluster_snapshot::begin(readers, gated).await {
             Ok(()) => return gated,
-            Err((index, Some(error))) => report.down(&readers.remove(index).name, &error),
-            Err((index, None)) => {
+            Err(Obstacle::Failed(index, error)) => report.down(&readers.remove(index).name, &error),
+            Err(Obstacle::CommitInDoubt(index)) => {
                 let message = "a commit is in doubt here, so copies and schemas were not compared; \
                                see keyway status, and check that a proxy is running";
                 report.add(Check::Commit, &readers[index].name, "", message.into());

@@ -6,8 +6,7 @@ use bytes::Bytes;
 
 use super::Conn;
 use crate::error::Error;
-use crate::wire::split_frame;
-use crate::wire::tag;
+use crate::wire::{split_frame, tag};
 
 const MAX_AHEAD: usize = 256 * 1024;
 

@@ -7,8 +7,8 @@ use tracing::{info, warn};
 
 use super::{roles, text, texts};
 use crate::backend::Dialer;
+use crate::catalog::INSTALL_LIMIT;
 use crate::catalog::control::Link;
-use crate::catalog::install::LIMIT;
 use crate::catalog::members::{Identity, Machine, Standing};
 use crate::catalog::preflight::{self, unfit};
 use crate::config::{Address, Config};
@@ -33,7 +33,7 @@ pub async fn check_is_member(config: &Config, dialer: &Arc<Dialer>, cluster: &st
     if member.standing != Standing::Member {
         return Err(name_in_use(&dialer.name).hint("It is being removed. Finish that with keyway machine remove."));
     }
-    let link = Link::open(dialer, &config.control, LIMIT).await.map_err(|_| name_in_use(&dialer.name))?;
+    let link = Link::open(dialer, &config.control, INSTALL_LIMIT).await.map_err(|_| name_in_use(&dialer.name))?;
     let identity = Identity::read(&dialer.name, &link).await?;
     let named = identity.is_some_and(|found| found.cluster == cluster && found.machine_name == dialer.name);
     if named && machine_id(&link).await? == member.id { Ok(()) } else { Err(name_in_use(&dialer.name)) }
@@ -42,10 +42,10 @@ pub async fn check_is_member(config: &Config, dialer: &Arc<Dialer>, cluster: &st
 /// Checks the newcomer, creates its database if need be, and connects to that.
 pub async fn open(config: &Config, dialer: &Arc<Dialer>, cluster: &str, home: &Client) -> Result<(Link, Found)> {
     let name = &dialer.name;
-    let link = match Link::open(dialer, &config.control, LIMIT).await {
+    let link = match Link::open(dialer, &config.control, INSTALL_LIMIT).await {
         Err(error) if error.code() == code::UNKNOWN_DATABASE => {
             create_database(config, dialer, home).await?;
-            Link::open(dialer, &config.control, LIMIT).await?
+            Link::open(dialer, &config.control, INSTALL_LIMIT).await?
         }
         Err(error) if error.code().starts_with("28") => {
             return Err(error.hint("Give the server the superuser and password of [control] in the configuration."));
@@ -103,7 +103,7 @@ async fn lacking(home: &Client, used: &str, server: &Client, offered: &str) -> R
 async fn create_database(config: &Config, dialer: &Dialer, home: &Client) -> Result<()> {
     let enter = async |database: &str| {
         let address = Address { database: database.into(), ..dialer.address.clone() };
-        Link::open(&Dialer::of_machine(&dialer.name, &address, config)?, &config.control, LIMIT).await
+        Link::open(&Dialer::of_machine(&dialer.name, &address, config)?, &config.control, INSTALL_LIMIT).await
     };
     let server = match enter("postgres").await {
         Err(error) if error.code() == code::UNKNOWN_DATABASE => enter("template1").await?,

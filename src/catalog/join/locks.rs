@@ -8,8 +8,8 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
+use crate::catalog::INSTALL_LIMIT;
 use crate::catalog::control::Link;
-use crate::catalog::install::LIMIT;
 use crate::catalog::members::Machine;
 use crate::error::{Error, Result, code};
 use crate::placement::HOME;
@@ -36,7 +36,7 @@ pub async fn keep_ddl_out(home: &Link) -> Result<()> {
 /// elsewhere, so this waits for it there.
 pub async fn connect_when_settled(machines: &[Machine]) -> Result<Vec<Link>> {
     let connect = async |(position, machine): (usize, &Machine)| {
-        let link = machine.connect(LIMIT).await?;
+        let link = machine.connect(INSTALL_LIMIT).await?;
         if position != HOME {
             link.batch_execute("SELECT keyway.lock_rules()").await?;
         }
@@ -49,7 +49,7 @@ pub async fn connect_when_settled(machines: &[Machine]) -> Result<Vec<Link>> {
 /// Runs `statement` in the open transaction of `client`, in short tries with pauses between. What
 /// is in the way may itself be waiting to run DDL; then this fails as a deadlock.
 pub async fn in_short_tries(home: &Client, client: &Client, statement: &str, what: &str) -> Result<()> {
-    let deadline = Instant::now() + LIMIT;
+    let deadline = Instant::now() + INSTALL_LIMIT;
     let (mut limit, mut told) = (FIRST_TRY, false);
     client.batch_execute(SHORT_LEASH).await?;
     loop {

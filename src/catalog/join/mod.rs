@@ -19,10 +19,9 @@ use tracing::info;
 use self::fitness::Found;
 pub use self::sequences::reclaim_share;
 use super::control::Link;
-use super::install::LIMIT;
 use super::members::{Machine, Members, Standing};
 use super::migrations::{self, FORMAT};
-use super::routines;
+use super::{INSTALL_LIMIT, routines};
 use crate::backend::Dialer;
 use crate::config::{Address, Config, MAX_MACHINES};
 use crate::error::{Error, Result, code, field};
@@ -81,11 +80,12 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
     let dialer = Dialer::of_machine(&request.name, &request.address, config)?;
     if let Some(member) = listed.iter().find(|machine| machine.dialer.name == request.name) {
         fitness::check_is_member(config, &dialer, &cluster, member).await?;
-        sequences::catch_up(&*listed[HOME].connect(LIMIT).await?, &*member.connect(LIMIT).await?).await?;
+        sequences::catch_up(&*listed[HOME].connect(INSTALL_LIMIT).await?, &*member.connect(INSTALL_LIMIT).await?)
+            .await?;
         return Ok(Outcome::AlreadyMember);
     }
 
-    let home = listed[HOME].connect(LIMIT).await?;
+    let home = listed[HOME].connect(INSTALL_LIMIT).await?;
     migrations::require_same_release(&home).await?;
     locks::keep_ddl_out(&home).await?;
     // Under the lock, no machine comes or goes.

@@ -6,8 +6,8 @@
 use tokio_postgres::Client;
 
 use super::{locks, text, texts};
+use crate::catalog::INSTALL_LIMIT;
 use crate::catalog::control::Link;
-use crate::catalog::install::LIMIT;
 use crate::catalog::members::Machine;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -83,8 +83,8 @@ async fn raise(home: &Client, member: &Client, positions: &str) -> Result<()> {
 /// Makes the share of a machine that was just removed spare, by moving home beyond all that it gave.
 /// If this fails, the share is never used again.
 pub async fn reclaim_share(config: &Config, home: &Machine, removed: &Machine) -> Result<()> {
-    let (home, raising) = (home.connect(LIMIT).await?, home.connect(LIMIT).await?);
-    let former = Link::open(&removed.dialer, &config.control, LIMIT).await?;
+    let (home, raising) = (home.connect(INSTALL_LIMIT).await?, home.connect(INSTALL_LIMIT).await?);
+    let former = Link::open(&removed.dialer, &config.control, INSTALL_LIMIT).await?;
     home.batch_execute("BEGIN; SELECT keyway.lock_rules()").await?;
     // After DDL, its sequences might no longer be home's by name.
     let version = "SELECT cluster || ' ' || keyway.schema_version() FROM keyway.identity";

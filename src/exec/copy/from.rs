@@ -87,7 +87,8 @@ pub async fn copy_in(
     run.enlist(home, Access::MayWrite, context).await?;
     let lacks_time = |table: &&Relation| {
         let mut left = table.columns.iter().filter(|own| !copy.columns.is_empty() && !copy.columns.contains(&own.name));
-        run.txn.timekeeper != Some(HOME) && left.any(|own| clocks::clock_default(own, context.names()).is_some())
+        run.txn.current.timekeeper != Some(HOME)
+            && left.any(|own| clocks::clock_default(own, context.names()).is_some())
     };
     let tag = match table.filter(lacks_time) {
         Some(_) if !copy.with_client => {

@@ -1,9 +1,9 @@
 //! A sequence that no table owns counts on home, one by one, until another machine first has to draw from it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::schema::{begin_change, reconcile};
+use crate::catalog::sequences;
 use crate::cold::cold;
 use crate::error::{Error, Result, code};
 use crate::exec::context::Context;
@@ -42,8 +42,8 @@ pub async fn interleave_sequences(
             )
         });
     }
-    let (catalog, patience) = (Arc::clone(&run.worker.database.catalog), run.patience());
-    run.client.wait(catalog.interleave(&list, patience)).await.map(|()| true)
+    let (catalog, patience) = (&run.worker.database.catalog, run.patience());
+    run.client.wait(sequences::interleave(catalog, &list, patience)).await.map(|()| true)
 }
 
 /// A rollback would return the sequences to where they stood, so values are first set aside there for good.
@@ -62,7 +62,10 @@ async fn interleave_in_transaction(run: &mut StatementRun<'_>, list: &str) -> Re
 pub async fn finish_interleaving(run: &mut StatementRun<'_>) {
     let (reserves, catalog) = (std::mem::take(&mut run.env.changes.reserves), &run.worker.database.catalog);
     if reserves.keys().any(|name| catalog.snapshot().schema.free_sequences.contains(name)) {
-        let _ = cold(|| async { catalog.interleave(&quote::text_array(reserves.keys()), Duration::ZERO).await }).await;
+        let _ = cold(|| async {
+            sequences::interleave(catalog, &quote::text_array(reserves.keys()), Duration::ZERO).await
+        })
+        .await;
     }
 }
 

@@ -17,6 +17,7 @@ use super::run::draws::check_last_values;
 use super::run::observation::Observation;
 use super::run::{ChangedSetting, StatementRun};
 use super::statement::Call;
+use crate::catalog::sequences;
 use crate::error::{Error, Result};
 use crate::placement::{HOME, MachineSet};
 use crate::plan::Route;
@@ -170,7 +171,7 @@ pub async fn confine_temporary_tables(run: &mut StatementRun<'_>) -> Result<()> 
 /// After a statement that failed, and its rollback.
 pub async fn realign_sequences(run: &mut StatementRun<'_>) {
     if std::mem::take(&mut run.env.changes.sets_sequence) {
-        run.worker.database.catalog.realign_sequences().await;
+        sequences::realign(&run.worker.database.catalog).await;
         run.worker.database.furthest.forget();
     }
 }

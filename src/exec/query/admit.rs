@@ -101,7 +101,7 @@ pub async fn with_job<T>(
         if !run.env.changes.unguarded.is_empty() {
             check_guarded(run.env, route, machines)?;
         }
-        run.txn.may_hold_more_than_rows |=
+        run.txn.current.may_hold_more_than_rows |=
             route.access > Access::Reads && (route.effects.plain || route.effects.may_lock);
         for table in route.effects.tables.iter().filter(|_| is_open) {
             if !run.env.changes.tables.contains(&table.family) {
@@ -116,7 +116,7 @@ pub async fn with_job<T>(
 
 /// Before a statement that could hold a table on one machine while it waits for it on another.
 pub async fn queue_behind_ddl(run: &mut StatementRun<'_>, route: &Route) -> Result<()> {
-    let (catalog, began) = (std::sync::Arc::clone(&run.worker.database.catalog), Instant::now());
+    let (catalog, began) = (&run.worker.database.catalog, Instant::now());
     let is_new = |family| !run.env.changes.tables.contains(&family);
     let new: Vec<&str> = route.effects.tables.iter().filter(|own| is_new(own.family)).map(|own| &*own.name).collect();
     while !run.env.changes.schema

@@ -98,21 +98,24 @@ pub async fn show_clocks(
 pub fn spans_clocks(txn: &Transaction, machines: MachineSet) -> bool {
     let machines = if txn.is_pinned() { machines.or_home() } else { machines };
     let used = if txn.state() == State::Idle { MachineSet::EMPTY } else { txn.used() };
-    txn.time.is_some() || machines.union(used).len() > 1
+    txn.current.time.is_some() || machines.union(used).len() > 1
 }
 
 /// Takes the transaction's time from the machine that it used first, and the statement's if `sql` may ask for that.
 pub async fn share_time(run: &mut StatementRun<'_>, machines: MachineSet, sql: &[u8], context: &Context) -> Result<()> {
     run.open_transaction();
-    if run.txn.time.is_some() && !Text::from_bytes(sql, context.standard_strings)?.mentions("statement_timestamp") {
+    if run.txn.current.time.is_some()
+        && !Text::from_bytes(sql, context.standard_strings)?.mentions("statement_timestamp")
+    {
         return Ok(());
     }
-    let first = run.txn.timekeeper.or(run.txn.used().first()).or(machines.first()).unwrap_or(HOME);
-    if run.txn.timekeeper.is_none() {
+    let first = run.txn.current.timekeeper.or(run.txn.used().first()).or(machines.first()).unwrap_or(HOME);
+    if run.txn.current.timekeeper.is_none() {
         run.enlist(MachineSet::only(first), Access::Reads, context).await?;
     }
-    let first = run.txn.timekeeper.unwrap_or(first);
+    let first = run.txn.current.timekeeper.unwrap_or(first);
     run.txn
+        .current
         .time
         .clone()
         .iter()
@@ -121,7 +124,7 @@ pub async fn share_time(run: &mut StatementRun<'_>, machines: MachineSet, sql: &
     let times = "SELECT pg_catalog.to_json(keyway.now()), pg_catalog.to_json(pg_catalog.statement_timestamp())";
     let reply = run.ask(first, times, &[]).await?;
     let [now, statement] = [0, 1].map(|at| quote::literal(reply.text(0, at).unwrap_or_default().trim_matches('"')));
-    run.txn.time = Some(format!(
+    run.txn.current.time = Some(format!(
         "SELECT pg_catalog.set_config('keyway.now', {now}, true), pg_catalog.set_config('keyway.statement_time', {statement}, true)"
     ));
     Ok(())

@@ -180,7 +180,7 @@ async fn dispatch_step<'r>(
     let step = &progress.pipeline.steps[index];
     let spare = match (progress.snapshot_for(index), &step.place) {
         (StepSnapshot::Kept(machines), _) if step.tables.reads && !step.needs_latest() => machines.first(),
-        (_, Place::Owners(_)) if run.txn.view == View::Shared => run.txn.machines().first(),
+        (_, Place::Owners(_)) if run.txn.current.view == View::Shared => run.txn.machines().first(),
         (_, Place::Anywhere) => Some(run.join_any(progress.job.context).await?),
         _ => None,
     };

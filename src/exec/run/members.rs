@@ -99,9 +99,9 @@ impl StatementRun<'_> {
 
     pub fn note_enlisted(&mut self, machines: MachineSet, access: Access) {
         self.txn.note_access(machines, access);
-        self.txn.timekeeper = self.txn.timekeeper.or(machines.first());
+        self.txn.current.timekeeper = self.txn.current.timekeeper.or(machines.first());
         // Each time, since a rollback to a savepoint may have undone it.
-        if let Some(time) = self.txn.time.clone() {
+        if let Some(time) = self.txn.current.time.clone() {
             self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
         }
         if self.indexing.is_some() {

@@ -16,7 +16,7 @@ pub fn out_of_reach(machine: MachineId, context: &Context) -> Error {
 
 impl StatementRun<'_> {
     pub fn level(&self, context: &Context) -> Level {
-        self.txn.modes.level.unwrap_or(context.default_level)
+        self.txn.current.modes.level.unwrap_or(context.default_level)
     }
 
     fn wants_one_snapshot(&self, context: &Context) -> bool {
@@ -24,18 +24,20 @@ impl StatementRun<'_> {
             && self.level(context) == Level::RepeatableRead
             && context.snapshot.map.machines().len() > 1
             && (context.consistent_reads
-                || self.txn.modes.read_only.unwrap_or(context.default_read_only)
+                || self.txn.current.modes.read_only.unwrap_or(context.default_read_only)
                 || self.txn.is_read_only_in_savepoint())
     }
 
     /// Whether a statement on several machines has to take its own snapshots together.
     pub fn wants_statement_snapshot(&self, context: &Context) -> bool {
-        context.consistent_reads && self.level(context) < Level::RepeatableRead && self.txn.view == View::Separate
+        context.consistent_reads
+            && self.level(context) < Level::RepeatableRead
+            && self.txn.current.view == View::Separate
     }
 
     /// Has the next requests to these members wait for the commits that the session may have seen elsewhere.
     pub fn await_commits(&mut self, machines: MachineSet, is_query: bool, context: &Context) {
-        if context.consistent_reads && self.txn.view == View::Separate {
+        if context.consistent_reads && self.txn.current.view == View::Separate {
             // Some utility statements must be the first of their transaction.
             let shares_transaction = is_query || self.txn.state() != State::Idle;
             let is_inline = shares_transaction && self.level(context) < Level::RepeatableRead;
@@ -46,21 +48,21 @@ impl StatementRun<'_> {
 
     /// Whether `align_view` has anything to do.
     pub fn minds_view(&self, context: &Context) -> bool {
-        self.txn.view != View::Separate || self.wants_one_snapshot(context)
+        self.txn.current.view != View::Separate || self.wants_one_snapshot(context)
     }
 
     /// Before a client's statement runs on these machines, in a transaction that has or wants one snapshot.
     pub async fn align_view(&mut self, machines: MachineSet, context: &Context) -> Result<()> {
         self.take_due_snapshot().await?;
         let used = self.txn.used();
-        match self.txn.view {
+        match self.txn.current.view {
             View::Separate if used.is_empty() => {
                 self.restart(machines, context.snapshot.map.machines(), context, |_, _| {}).await?
             }
             // It has only locked tables or notified.
-            View::Separate if self.txn.timekeeper.is_none() && !self.env.changes.schema => {
+            View::Separate if self.txn.current.timekeeper.is_none() && !self.env.changes.schema => {
                 self.join(context.snapshot.map.machines(), &context.snapshot).await?;
-                self.txn.view = View::Due;
+                self.txn.current.view = View::Due;
                 self.take_due_snapshot().await?;
             }
             View::Separate if used.union(machines).len() > 1 => {
@@ -71,26 +73,26 @@ impl StatementRun<'_> {
             }
             _ => {}
         }
-        let missing = machines.minus(self.txn.machines()).first().filter(|_| self.txn.view != View::Separate);
+        let missing = machines.minus(self.txn.machines()).first().filter(|_| self.txn.current.view != View::Separate);
         missing.map_or(Ok(()), |machine| Err(out_of_reach(machine, context)))
     }
 
     /// LOCK takes no snapshot, so that the first query sees what the lock waited for.
     pub async fn defers_snapshot(&mut self, context: &Context) -> bool {
-        if self.txn.view == View::Separate && self.txn.used().is_empty() && self.wants_one_snapshot(context) {
+        if self.txn.current.view == View::Separate && self.txn.used().is_empty() && self.wants_one_snapshot(context) {
             self.txn.dismiss_unused().await;
-            self.txn.view = View::Due;
+            self.txn.current.view = View::Due;
         }
-        self.txn.view == View::Due
+        self.txn.current.view == View::Due
     }
 
     /// Before anything that would give one member a snapshot of its own.
     pub async fn take_due_snapshot(&mut self) -> Result<()> {
-        if self.txn.view != View::Due {
+        if self.txn.current.view != View::Due {
             return Ok(());
         }
         if self.txn.used().is_empty() {
-            self.txn.view = View::Separate;
+            self.txn.current.view = View::Separate;
             return Ok(());
         }
         let (snapshot, tries) = (self.snapshot(), Tries::new(self.patience()));

@@ -31,7 +31,7 @@ pub async fn execute_utility(
     text: &Text<'_>,
     command: Command,
 ) -> Result<Outcome> {
-    run.txn.may_hold_more_than_rows |=
+    run.txn.current.may_hold_more_than_rows |=
         matches!(command, Command::Lock | Command::Do { .. } | Command::Call | Command::Copy(_));
     if let Command::Define(_) | Command::Lock | Command::Maintain | Command::IndexConcurrently { .. } = command {
         run.client.promise_no_rows(call);
@@ -71,7 +71,7 @@ async fn on_home(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, pi
         if text.is(0, "load") { run.txn.pin_for_good() } else { run.txn.pin() }
     }
     // NOTIFY takes no snapshot, so the isolation level may still be set after it.
-    if text.is(0, "notify") && run.txn.view == View::Separate {
+    if text.is(0, "notify") && run.txn.current.view == View::Separate {
         run.join_one(HOME, &context).await?;
         run.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
     } else {

@@ -16,14 +16,13 @@ use serde_json::Value;
 use super::Request;
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
-use crate::import::SETTINGS;
-use crate::import::apply::{self, Applier};
 use crate::import::copy::SAY_EVERY;
 use crate::import::source::ImportedTable;
+use crate::import::{SETTINGS, apply};
 use crate::replication::pgoutput::Datum;
-use crate::replication::{CHUNK, Checksum, CopyIn};
+use crate::replication::{self, CHUNK, Checksum, CopyIn, column_list};
 use crate::sql::quote;
-use crate::txn::cluster_snapshot::{self, Reader};
+use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 
 /// A step that takes no longer than this leaves little for the hold.
 const SHORT_STEP: Duration = Duration::from_millis(100);
@@ -54,7 +53,7 @@ pub struct Filler<'a> {
 impl Pair<'_> {
     /// In COPY's format.
     fn rows(&self) -> impl Stream<Item = Result<Bytes, tokio_postgres::Error>> {
-        let read = format!("COPY {} ({}) TO STDOUT", self.name, self.shadow.column_list());
+        let read = format!("COPY {} ({}) TO STDOUT", self.name, column_list(&self.shadow.columns));
         let copy = move |source| {
             let read = read.clone();
             async move { tokio_postgres::Client::copy_out(source, &read).await }
@@ -97,14 +96,18 @@ impl<'a> Filler<'a> {
         if pairs.len() != plans.len() {
             return Err(Error::new(code::WRONG_STATE, "a shadow has been dropped").hint("Run the command again."));
         }
-        let proxy = request.proxy.open(&[SETTINGS, &[("search_path", "public")]].concat()).await?;
+        let proxy =
+            request.proxy.open(&[replication::SETTINGS, SETTINGS, &[("search_path", "public")]].concat()).await?;
         Ok(Self { say: request.say, readers, pairs, proxy })
     }
 
     async fn begin_step(&self) -> Result<()> {
-        cluster_snapshot::begin(self.readers, true).await.map_err(|(at, error)| {
-            let in_doubt = format!("a commit is in doubt on machine \"{}\"", self.readers[at].name);
-            error.unwrap_or_else(|| Error::new(code::WRONG_STATE, in_doubt).hint("See keyway status."))
+        cluster_snapshot::begin(self.readers, true).await.map_err(|obstacle| match obstacle {
+            Obstacle::Failed(_, error) => error,
+            Obstacle::CommitInDoubt(at) => {
+                let message = format!("a commit is in doubt on machine \"{}\"", self.readers[at].name);
+                Error::new(code::WRONG_STATE, message).hint("See keyway status.")
+            }
         })
     }
 
@@ -123,7 +126,7 @@ impl<'a> Filler<'a> {
             pair.check_keys().await?;
         }
         for pair @ Pair { name, shadow, .. } in &self.pairs {
-            let write = format!("COPY {} ({}) FROM STDIN", shadow.name, shadow.column_list());
+            let write = format!("COPY {} ({}) FROM STDIN", shadow.name, column_list(&shadow.columns));
             let mut copy = CopyIn::start(&mut self.proxy, &write, CHUNK).await?;
             let (mut rows, mut said_at) = (pin!(pair.rows()), Instant::now());
             while let Some(row) = rows.try_next().await? {
@@ -153,7 +156,7 @@ impl<'a> Filler<'a> {
         let (proxy, mut count) = (&mut self.proxy, 0);
         proxy.run("BEGIN").await?;
         for Pair { name, sources, shadow } in &self.pairs {
-            let applier = Applier::new(shadow);
+            let applier = shadow.applier();
             // A value that one row has given up may be another's now, so all deletions come first.
             for (sign, source) in [-1, 1].into_iter().flat_map(|sign| sources.iter().map(move |own| (sign, own))) {
                 let read = format!("SELECT keyway.net_row_changes($1::text::regclass, {sign})");
@@ -202,7 +205,7 @@ impl<'a> Filler<'a> {
             while let Some(row) = rows.try_next().await? {
                 original.add(&row);
             }
-            self.proxy.query(format!("COPY {} ({}) TO STDOUT", shadow.name, shadow.column_list()).as_bytes());
+            self.proxy.query(format!("COPY {} ({}) TO STDOUT", shadow.name, column_list(&shadow.columns)).as_bytes());
             while let Some(row) = self.proxy.next_copy_row().await? {
                 copy.add(&row);
             }

@@ -15,14 +15,14 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use self::fill::Filler;
-use super::{AS_REPLICA, SETTINGS, check_references, json, text, texts};
+use super::{SETTINGS, check_references, json, text, texts};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::moves::Mover;
 use crate::moves::hold::Hold;
-use crate::pause;
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::Reader;
+use crate::{pause, replication};
 
 const ONLY_ONE: &str = "SET lock_timeout = '3s'; SELECT pg_advisory_lock(1801812343, 103); RESET lock_timeout";
 /// A hold would wait for these, and the tables' statements with it.
@@ -43,7 +43,9 @@ pub struct Request {
 impl Request {
     /// As a replica, so that none of the user's triggers learns that a table is emptied.
     async fn open(&self) -> Result<Conn> {
-        self.proxy.open(&[SETTINGS, AS_REPLICA, &[("search_path", "public")]].concat()).await
+        self.proxy
+            .open(&[replication::SETTINGS, SETTINGS, replication::AS_REPLICA, &[("search_path", "public")]].concat())
+            .await
     }
 }
 

@@ -1,0 +1,110 @@
+//! Writing single rows, whose values are text. The statements are queued, and the caller waits for their results.
+
+use serde::Deserialize;
+
+use super::pgoutput::{Datum, Row};
+use crate::backend::{Conn, StatementKey};
+use crate::sql::quote;
+use crate::wire::request::{self, Value};
+
+/// Of a table, without the generated ones.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Column {
+    pub name: String,
+    /// Without it, a parameter takes its type from its use.
+    pub type_name: Option<String>,
+    /// Without its domains.
+    pub base_type: String,
+    /// No UPDATE can assign it.
+    pub is_fixed: bool,
+    /// It is part of the unique index that the log names rows by. Having `equals` says so too.
+    pub identifies: bool,
+    /// That index's operator.
+    pub equals: Option<String>,
+}
+
+impl Column {
+    pub fn parameter(&self, number: usize) -> String {
+        self.type_name.as_ref().map_or_else(|| format!("${number}"), |name| format!("CAST(${number} AS {name})"))
+    }
+}
+
+pub fn column_list(columns: &[Column]) -> String {
+    columns.iter().map(|column| quote::name(&column.name)).collect::<Vec<_>>().join(", ")
+}
+
+/// One table's statements. An update is a delete and an insert, which also serves for a row that changes its key.
+pub struct Applier {
+    oid: u32,
+    /// The places of the shard key's columns.
+    pub key: Vec<usize>,
+    /// Those of the columns that a row is found by.
+    pub lookup: Vec<usize>,
+    /// The condition for one row, with `lookup` as the first parameters.
+    pub same_row: String,
+    insert: String,
+    delete: String,
+}
+
+impl Applier {
+    /// `scope` is a condition for the rows that it may touch, if the log doesn't name them by their shard key.
+    pub fn new(oid: u32, table: &str, columns: &[Column], key: &[String], scope: Option<String>) -> Self {
+        let key: Vec<usize> = key.iter().filter_map(|name| columns.iter().position(|own| own.name == *name)).collect();
+        let identifies = |column: &Column| column.identifies || column.equals.is_some();
+        let is_unique = columns.iter().any(identifies);
+        let lookup: Vec<usize> = (0..columns.len()).filter(|&at| !is_unique || identifies(&columns[at])).collect();
+        let equality = |(number, &at): (usize, &usize)| {
+            let column @ Column { name, base_type: base, .. } = &columns[at];
+            let (own, mut old) = (quote::name(name), column.parameter(number));
+            match &column.equals {
+                Some(equals) => format!("CAST({own} AS {base}) {equals} CAST({old} AS {base})"),
+                None if is_unique || key.contains(&at) => format!("{own} = {old}"),
+                // Not every type has an equality, and some equalities ignore differences. With a type, both sides
+                // are read and printed, which changes an xml value.
+                None => {
+                    old += if column.type_name.is_none() { "::text" } else { "" };
+                    format!(
+                        "num_nulls({own}) = num_nulls({old}) AND format('%s', {own}) = format('%s', {old}) COLLATE \"C\""
+                    )
+                }
+            }
+        };
+        let mut conditions: Vec<String> = (1..).zip(&lookup).map(equality).collect();
+        if !is_unique {
+            let one = format!("ctid = (SELECT ctid FROM ONLY {table} WHERE {} LIMIT 1)", conditions.join(" AND "));
+            // A proxy routes it by these.
+            conditions = key.iter().map(|at| equality((at + 1, at))).chain([one]).collect();
+        }
+        conditions.extend(scope.filter(|_| !key.iter().all(|own| lookup.contains(own))));
+        let values: Vec<String> = columns.iter().zip(1..).map(|(column, number)| column.parameter(number)).collect();
+        let (names, values, same_row) = (column_list(columns), values.join(", "), conditions.join(" AND "));
+        let insert = format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({values})");
+        Self { oid, key, lookup, insert, delete: format!("DELETE FROM ONLY {table} WHERE {same_row}"), same_row }
+    }
+
+    pub fn insert(&self, target: &mut Conn, new: &Row<'_>) {
+        queue(target, Some(StatementKey { digest: self.oid.into(), context: 0 }), &self.insert, new.iter().copied());
+    }
+
+    pub fn delete(&self, target: &mut Conn, old: &Row<'_>) {
+        queue(target, Some(StatementKey { digest: self.oid.into(), context: 1 }), &self.delete, self.identity(old));
+    }
+
+    /// The values for `same_row`.
+    pub fn identity<'r>(&self, old: &Row<'r>) -> impl Iterator<Item = Datum<'r>> {
+        self.lookup.iter().map(|&at| old[at])
+    }
+}
+
+/// With a key, the statement stays prepared.
+pub fn queue<'r>(target: &mut Conn, key: Option<StatementKey>, sql: &str, data: impl IntoIterator<Item = Datum<'r>>) {
+    let name = key.map(|key| target.prepare(key, sql.as_bytes(), Default::default));
+    if name.is_none() {
+        request::parse(target.request(), b"", sql.as_bytes(), &[]);
+    }
+    let value = |datum| if let Datum::Text(text) = datum { Value::text(text) } else { Value::NULL };
+    let values: Vec<Value<'_>> = data.into_iter().map(value).collect();
+    request::bind(target.request(), b"", name.as_ref().map_or(&[], |own| own.as_bytes()), &values, &[]);
+    request::execute(target.request(), b"", 0);
+}
