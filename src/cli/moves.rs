@@ -1,14 +1,12 @@
 //! `keyway move`, and the waiting that every command which moves shards shares.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{ArgGroup, Args, Subcommand};
-use serde::{Deserialize, Serialize};
 
-use super::progress::Display;
+use super::progress::{Display, Move};
 use super::{Common, say, stop_signal};
 use crate::admin::grid;
 use crate::config::Rate;
@@ -50,25 +48,6 @@ enum Command {
     Cancel { id: i64 },
     /// Move a finished move's shards back, with all that was written since
     Revert { id: i64 },
-}
-
-/// A row of `keyway.moves`.
-#[derive(Deserialize, Serialize)]
-pub struct Move {
-    pub id: i64,
-    pub state: String,
-    pub source: String,
-    pub target: String,
-    pub shards: usize,
-    pub shard_list: String,
-    pub rows_expected: u64,
-    pub rows_copied: u64,
-    pub copy_seconds: f64,
-    pub longest_hold_ms: f64,
-    pub error: Option<String>,
-    pub finished_at: Option<String>,
-    #[serde(flatten)]
-    rest: HashMap<String, serde_json::Value>,
 }
 
 pub async fn run(options: Options) -> Result<()> {

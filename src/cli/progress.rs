@@ -5,10 +5,28 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
-
-use super::moves::Move;
+use serde::{Deserialize, Serialize};
 
 const LINE_EVERY: Duration = Duration::from_secs(2);
+
+/// A row of `keyway.moves`.
+#[derive(Deserialize, Serialize)]
+pub struct Move {
+    pub id: i64,
+    pub state: String,
+    pub source: String,
+    pub target: String,
+    pub shards: usize,
+    pub shard_list: String,
+    pub rows_expected: u64,
+    pub rows_copied: u64,
+    pub copy_seconds: f64,
+    pub longest_hold_ms: f64,
+    pub error: Option<String>,
+    pub finished_at: Option<String>,
+    #[serde(flatten)]
+    rest: HashMap<String, serde_json::Value>,
+}
 
 pub struct Display {
     quiet: bool,

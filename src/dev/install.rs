@@ -6,8 +6,6 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::Uid;
 use tokio::process::Command;
 
-use super::postgres::OLDEST;
-
 struct Manager {
     program: &'static str,
     /// Arguments for a step that may fail without harm, as when one repository of many is down.
@@ -36,13 +34,13 @@ const MANAGERS: &[Manager] = &[
     Manager { program: "brew", prepare: None, install: "install postgresql@17", needs_root: false },
 ];
 
-pub async fn postgres() -> Result<()> {
+pub async fn postgres(oldest: u32) -> Result<()> {
     let manager = MANAGERS.iter().find(|manager| on_path(manager.program));
     let manager = manager.context("found none of apt-get, dnf, pacman, apk, zypper and brew")?;
     let sudo = manager.needs_root && !Uid::effective().is_root();
     let shown = format!("{}{} {}", if sudo { "sudo " } else { "" }, manager.program, manager.install);
     ensure!(!sudo || on_path("sudo"), "`{} {}` needs root, and there is no sudo", manager.program, manager.install);
-    eprintln!("Postgres {OLDEST} or later was not found. Installing it with `{shown}`.");
+    eprintln!("Postgres {oldest} or later was not found. Installing it with `{shown}`.");
     if let Some(arguments) = manager.prepare {
         manager.command(sudo, arguments).status().await.with_context(|| format!("cannot run {}", manager.program))?;
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::install;
 
-pub const OLDEST: u32 = 15;
+const OLDEST: u32 = 15;
 const SETTING: &str = "KEYWAY_PG_BIN";
 
 /// Where packages put Postgres: a folder, how the names of its versions start, and the way from one to its programs.
@@ -54,7 +54,7 @@ impl Postgres {
         if let Some(needed) = needed {
             bail!("the data was made by Postgres {needed}, which was not found\n{hint}");
         }
-        if let Err(cause) = install::postgres().await {
+        if let Err(cause) = install::postgres(OLDEST).await {
             bail!("cannot install Postgres: {cause:#}\n{hint}");
         }
         Self::find(None).with_context(|| format!("this system's packages have no Postgres {OLDEST} or later\n{hint}"))

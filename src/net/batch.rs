@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
@@ -11,21 +10,13 @@ use std::time::Duration;
 
 use tokio::task::spawn_local;
 
-use super::Writer;
 use super::ring::Ring;
+use super::{Batch, MAX_WRITES, Writer};
 
 /// A longer write gains less from company than it loses by being copied.
 const MAX_WRITE: usize = 4096;
-pub(super) const MAX_WRITES: usize = 128;
 /// How long the rest of a write is kept for a peer that doesn't read, once its socket has been dropped.
 const LINGER: Duration = Duration::from_secs(30);
-
-#[derive(Default)]
-pub(super) struct Batch {
-    pub bytes: Vec<u8>,
-    /// Each with the part of `bytes` that is still to be sent.
-    pub writes: Vec<(Arc<Writer>, Range<usize>)>,
-}
 
 struct Batcher {
     batch: Batch,

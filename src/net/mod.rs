@@ -12,6 +12,7 @@ mod spin;
 
 use std::io;
 use std::net::Shutdown;
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -26,6 +27,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
+/// In one batch.
+const MAX_WRITES: usize = 128;
+
 pub struct Socket {
     reader: OwnedReadHalf,
     writer: Arc<Writer>,
@@ -36,6 +40,13 @@ struct Writer {
     /// Bytes that were accepted have yet to reach the kernel, and no later ones may pass them.
     is_behind: AtomicBool,
     caught_up: AtomicWaker,
+}
+
+#[derive(Default)]
+struct Batch {
+    bytes: Vec<u8>,
+    /// Each with the part of `bytes` that is still to be sent.
+    writes: Vec<(Arc<Writer>, Range<usize>)>,
 }
 
 /// Ends a connection from any thread.

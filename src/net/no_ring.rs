@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::batch::Batch;
+use super::Batch;
 
 pub(super) enum Ring {}
 

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use io_uring::{IoUring, Probe, opcode, types};
 use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
 
-use super::batch::{Batch, MAX_WRITES};
+use super::{Batch, MAX_WRITES};
 
 pub(super) struct Ring(IoUring);
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::SHARDS;
+pub const SHARDS: usize = 4096;
 
 /// One bit for each shard, in the order of Postgres's `get_bit`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@
 
 mod aggregate;
 mod body;
+mod checks;
 mod code;
 mod finish;
 mod keys;
@@ -25,6 +26,7 @@ mod variables;
 mod whole;
 
 pub use crate::sql::print::{CANDIDATES, OWNED_SHARDS};
+pub use checks::check_functions;
 pub use code::machines_of_code;
 pub use finish::{Trust, default_sql, pipeline};
 pub use keys::{Keys, Lookup};
@@ -32,7 +34,7 @@ pub use merge::{Merge, Order, Part, merge};
 pub use owners::{key_in, machines_of_step, owner_of, row_keys};
 pub use ownership::restrict_to_owned;
 pub use repeats::unite_repeats;
-pub use route::{Access, Route, check_functions, keep_settings_at_home, route};
+pub use route::{Access, Route, keep_settings_at_home, route};
 pub use routine::{check_bulk_write, resolve};
 pub use steps::{
     Chosen, KeyUpdate, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,

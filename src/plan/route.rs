@@ -1,11 +1,12 @@
 //! The first stage of planning: all that the keyed path needs, cached by a statement's shape.
 
-use super::keys::{self, Keys, Lookup, key_change, target_key};
+use super::checks::{check_functions, check_write, fires_once};
+use super::keys::{self, Keys, Lookup};
 use super::locality;
 use super::routine::{check_hidden_calls, check_triggers, resolve};
 use super::tables::Tables;
 use super::whole;
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Trait};
 use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Origin, Values};
@@ -13,7 +14,7 @@ use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Effects, Names};
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Expr, From, Kind, Query, Tree, Write};
+use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,7 +61,7 @@ pub struct ConfigCall {
 impl Access {
     pub(super) fn of(query: &Query) -> Self {
         let node = Node::Query(query);
-        if writes(query).next().is_some() {
+        if query.writes().next().is_some() {
             Self::Writes
         } else if node.is_volatile() || node.has_locks() {
             Self::MayWrite
@@ -148,47 +149,6 @@ impl Route {
     }
 }
 
-/// Writes stand only at the top of a statement and in its WITH.
-pub(super) fn writes(query: &Query) -> impl Iterator<Item = &Write> {
-    query.with.iter().map(|cte| &cte.query).chain([query]).filter_map(Query::write)
-}
-
-pub fn check_functions(effects: &Effects) -> Result<()> {
-    if let Some(function) = &effects.internal_function {
-        return Err(Error::new(code::NO_PRIVILEGE, format!("only Keyway itself calls keyway.{function}")));
-    }
-    if let Some(catalog) = &effects.written_catalog {
-        return Err(Error::refusal(
-            format!("a write to {catalog} would change only one machine's copy"),
-            "Use the ALTER statement that has the same effect, or run this on each machine itself.",
-        ));
-    }
-    if effects.conduct.leftovers.listens {
-        return Err(Error::refusal(
-            "LISTEN is not supported inside a function or DO block",
-            "Send it from the client.",
-        ));
-    }
-    if let Some(function) = &effects.supplies_late {
-        return Err(Error::refusal(
-            format!(
-                "deferrable trigger function \"{function}\" may supply a unique value too late for it to be checked"
-            ),
-            "Make the trigger immediate, or leave the column to its default.",
-        ));
-    }
-    // A statement that changes rules runs on every machine.
-    let repeated = effects.opaque_function.as_ref().filter(|_| effects.changes_rules);
-    effects.defining_function.as_ref().or(effects.unseen_function.as_ref()).or(repeated).map_or(Ok(()), |function| {
-        Err(Error::refusal(
-            format!(
-                "function \"{function}\" may use sharded tables or change the schema, and would reach only one machine"
-            ),
-            "Send its statements from the client, or put them in a view.",
-        ))
-    })
-}
-
 pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Route> {
     if text.is(0, "call") {
         // A procedure goes where a function would. The literals keep their order, which is all that a route knows of them.
@@ -259,8 +219,8 @@ fn asks_about_server(text: &Text<'_>) -> bool {
 fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     let Tree { query, rels, structural_literals, .. } = tree;
     let node = Node::Query(&query);
-    writes(&query).try_for_each(check_write)?;
-    let ships = effects.function_writes_reference || writes(&query).any(writes_reference);
+    query.writes().try_for_each(check_write)?;
+    let ships = effects.function_writes_reference || query.writes().any(writes_reference);
     let (access, config_calls) = (Access::of(&query), config_calls(&query)?);
     let mut parameters: Vec<&str> =
         (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
@@ -271,7 +231,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
         lookup: (effects.indexed && !locks_copies).then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
         indexes: effects.indexed
             && access > Access::Reads
-            && (effects.opaque_function.is_some() || !effects.triggers.is_empty() || writes(&query).any(changes_index)),
+            && (effects.opaque_function.is_some() || !effects.triggers.is_empty() || query.writes().any(changes_index)),
         needs_home: ships
             || effects.confined_by.is_some()
             || node.needs_home()
@@ -282,7 +242,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
             && config_calls.is_empty()
             && effects.confined_by.is_none()
             && locality::is_spread(&rels, &query)
-            && writes(&query).all(|write| fires_once(write).is_ok()),
+            && query.writes().all(|write| fires_once(write).is_ok()),
         access,
         tables: Tables::of(&query),
         ships,
@@ -315,113 +275,6 @@ fn changes_index(write: &Write) -> bool {
         }
         _ => Node::Table(&write.target).any_table(|own| own.relation().is_some_and(|own| own.has(Trait::ReachesIndex))),
     }
-}
-
-/// Refuses a write on several machines where each would fire what should fire once.
-pub(super) fn fires_once(write: &Write) -> Result<()> {
-    match write.target.relation() {
-        Some(table) if table.has(Trait::StatementTriggers) => Err(Error::refusal(
-            format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name),
-            "Write one key at a time, or use a row-level trigger.",
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Whether a write to a view may assign a column that the subqueries in its condition depend on.
-fn may_change_subqueries(write: &Write) -> bool {
-    let (Action::Update(set), Some(view)) = (&write.action, write.target.query().and_then(Query::select)) else {
-        return true;
-    };
-    let is_assigned = |expr: &Expr| set.iter().flat_map(|own| &own.columns).any(|&at| view.items.get(at) == Some(expr));
-    let is_of_table = matches!(&view.from[..], [From::Table(base)] if base.is_sharded());
-    !is_of_table || view.filter.iter().map(Node::Expr).any(|own| own.has_sharded() && own.any_expr(is_assigned))
-}
-
-pub(super) fn check_write(write: &Write) -> Result<()> {
-    let Some(table) = write.target.relation().filter(|_| Node::Table(&write.target).has_sharded()) else {
-        return Ok(());
-    };
-    let refuse = |cause: &str, hint: &str| Err(Error::refusal(format!("{cause} of \"{}\"", table.name), hint));
-    let is_view = write.target.query().is_some();
-    if table.has(Trait::Rules) || (is_view && table.has(Trait::RowTriggers)) {
-        return refuse("Keyway can't follow the rules or INSTEAD OF triggers", "Write to the tables themselves.");
-    }
-    let Some(key) = target_key(&write.target) else {
-        return refuse("the shard key is not a column", "Write to the sharded table itself.");
-    };
-    let (mut sharded, mut checks_new_rows) = (0, false);
-    Node::Table(&write.target).any_table(|table| {
-        sharded += usize::from(table.is_sharded());
-        checks_new_rows |= table.relation().is_some_and(|own| own.has(Trait::CheckOption));
-        false
-    });
-    match &write.action {
-        // The conditions bound the keys that the subqueries need for the old rows only.
-        Action::Update(_) | Action::Merge(_) if sharded > 1 && checks_new_rows && may_change_subqueries(write) => {
-            return refuse("the check option can't evaluate the subqueries", "Write to the table itself.");
-        }
-        Action::Insert(insert) => {
-            if sharded > 1 {
-                return refuse("an INSERT can't evaluate the subqueries", "Insert into the table itself.");
-            }
-            let Some(conflict) = &insert.conflict else { return Ok(()) };
-            let is_given = |column: &usize| {
-                let Some(at) = insert.columns.iter().position(|own| own == column) else { return false };
-                keys::listed_rows(insert).is_none_or(|rows| rows.iter().any(|row| row[at].kind != Kind::Default))
-            };
-            // Only a default that never repeats is allowed in place of a global index.
-            let may_repeat = |column: &usize| {
-                let own = &table.columns[*column];
-                let is_filled = own.default.is_some() || own.generated.is_some();
-                is_given(column) || is_filled && table.global_indexes.iter().any(|index| index.column == *column)
-            };
-            let mut loose =
-                keys::base_table(&write.target).relation().into_iter().flat_map(|base| &base.unique_without_key);
-            let may_lie_elsewhere = match (&conflict.columns, &conflict.constraint) {
-                (Some(columns), _) => {
-                    !key.columns.iter().all(|own| columns.contains(&own.index))
-                        && table.id_column.is_none_or(|id| !columns.contains(&id))
-                }
-                (_, Some(name)) => loose.any(|index| index.name == *name),
-                _ => loose.any(|index| is_view || index.columns.iter().all(may_repeat)),
-            };
-            if may_lie_elsewhere {
-                return refuse(
-                    "ON CONFLICT must name the shard key",
-                    "A conflict on other columns may lie on another machine.",
-                );
-            }
-            // An ORM's upsert repeats the row's own key, as a constant.
-            let repeats = |value: &Expr| {
-                let is_given = keys::key_positions(insert, &key).all(|at| at.is_some());
-                value.constant().is_some() && is_given && keys::listed_rows(insert).is_some_and(|rows| rows.len() == 1)
-            };
-            let mut changes =
-                key.columns.iter().filter_map(|&own| key_change(&conflict.set, own, Some(conflict.excluded)));
-            if changes.any(|change| !repeats(&change.value)) {
-                return refuse("ON CONFLICT can't change the shard key", "Use a separate UPDATE.");
-            }
-        }
-        Action::Merge(clauses) => {
-            let is_joined = |column, value: &Expr| {
-                let mut pairs = write.filter.iter().flat_map(Expr::equated);
-                matches!(value.kind, Kind::Column(_))
-                    && pairs.any(|(own, other)| own.kind == Kind::Column(column) && other == value)
-            };
-            let changes = |action: &Action| {
-                let Action::Update(set) = action else { return false };
-                key.columns
-                    .iter()
-                    .any(|&own| key_change(set, own, None).is_some_and(|change| !is_joined(own, &change.value)))
-            };
-            if clauses.iter().filter_map(|clause| clause.action.as_ref()).any(changes) {
-                return refuse("MERGE can't change the shard key", "Use a separate UPDATE.");
-            }
-        }
-        Action::Update(_) | Action::Delete => {}
-    }
-    Ok(())
 }
 
 /// Across machines, one must make all the calls of `set_config`, so that the last of them counts. Gives whether

@@ -4,9 +4,9 @@
 use std::collections::HashMap;
 
 use super::body;
+use super::checks::{check_functions, check_write};
 use super::keys;
 use super::references;
-use super::route::{check_functions, check_write, writes};
 use super::variables::{Subject, parameter, variables};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
@@ -252,7 +252,7 @@ impl Prover {
         if let Subject::Row(table) = subject {
             tie_by_identity(&mut query, table, key);
         }
-        writes(&query).try_for_each(check_write)?;
+        query.writes().try_for_each(check_write)?;
         Ok(keys::demand(&rels, &query).is_only(kind, key))
     }
 }

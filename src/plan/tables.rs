@@ -1,6 +1,5 @@
 //! What a statement or a step reads and locks, which decides when it must take its snapshot.
 
-use super::route::writes;
 use crate::sql::quote;
 use crate::sql::tree::{Action, Query, Table};
 use crate::sql::walk::Node;
@@ -18,7 +17,7 @@ pub struct Tables {
 impl Tables {
     pub(super) fn of(query: &Query) -> Self {
         let is_insert_target = |table: &Table| {
-            writes(query).any(|write| matches!(write.action, Action::Insert(_)) && write.target.rel == table.rel)
+            query.writes().any(|write| matches!(write.action, Action::Insert(_)) && write.target.rel == table.rel)
         };
         let (mut read, mut locked): (Vec<&Table>, Vec<&Table>) = Default::default();
         let (mut reads_in_code, mut names) = (false, Vec::new());
@@ -41,7 +40,7 @@ impl Tables {
             false
         });
         let may_wait = |action: &Action| !matches!(action, Action::Insert(insert) if insert.conflict.is_none());
-        locked.extend(writes(query).filter(|write| may_wait(&write.action)).map(|write| &write.target));
+        locked.extend(query.writes().filter(|write| may_wait(&write.action)).map(|write| &write.target));
         let mut locks: Vec<String> = (locked.into_iter().flat_map(|table| Node::Table(table).tables()))
             .filter_map(|table| Some(table.relation()?.name.clone()))
             .collect();

@@ -6,8 +6,7 @@
 
 use std::sync::Arc;
 
-use super::write::write_of;
-use super::{Planner, cannot, numbered};
+use super::{Planner, cannot, numbered, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Placement, Relation, Trait};
 use crate::plan::Place;

@@ -193,10 +193,11 @@ impl Planner {
         let parts = Parts::of(query);
         let by_size = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0);
         let leaves = parts.leaves.iter().enumerate().filter(|(_, leaf)| wanted.includes(Node::Table(leaf.table)));
-        let leaf = leaves
-            .map(|(at, leaf)| (self.estimate_leaf(leaf, &parts) + if leaf.locked { f64::MAX / 2.0 } else { 0.0 }, at));
+        let leaf = leaves.map(|(at, leaf)| {
+            (self.estimator().leaf(leaf, &parts) + if leaf.locked { f64::MAX / 2.0 } else { 0.0 }, at)
+        });
         let inner = parts.inner.iter().enumerate().filter(|(_, inner)| wanted.includes(Node::Query(inner.query)));
-        let inner = inner.map(|(at, inner)| (self.estimate(inner.query), at));
+        let inner = inner.map(|(at, inner)| (self.estimator().query(inner.query), at));
         match (leaf.min_by(by_size), inner.min_by(by_size)) {
             (leaf, Some((rows, at))) if leaf.is_none_or(|(other, _)| rows <= other) => {
                 let places = parts.places_of(&parts.inner[at]);

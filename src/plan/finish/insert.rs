@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::write::{as_key, write_of};
-use super::{Planner, Trust, cannot, keep_constant};
+use super::{Planner, Trust, as_key, cannot, keep_constant, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation};
 use crate::plan::keys::{key_change, listed_rows};

@@ -1,9 +1,9 @@
 //! FOR UPDATE and FOR SHARE across machines: only the rows that are returned, and a reference row on home.
 
 use super::choose::Choice;
+use super::halves::{Halves, Pushed};
 use super::routing::required_conditions;
-use super::split::{self, Halves, Pushed};
-use super::{Planner, cannot, numbered};
+use super::{Planner, cannot, numbered, split};
 use crate::error::{Error, Result};
 use crate::plan::locality::Locality;
 use crate::plan::steps::{Chosen, Recount, RowLimit, SkippedCopies, Written};
@@ -133,9 +133,11 @@ impl Planner {
             let order_by = order_by.iter().filter(|sort| !Node::Expr(&sort.expr).is_volatile()).cloned().collect();
             Some(Halves { pushed: Query { order_by, ..pushed }, finish })
         };
-        *query = self.cut(&restricted, &[&identified], |_| {}).ok_or_else(|| {
-            cannot("FOR UPDATE or FOR SHARE on a query whose columns can't be computed apart from its locks")
-        })?;
+        let halves =
+            split::cut(&mut self.rels, self.steps.len(), &restricted, &[&identified], |_| {}).ok_or_else(|| {
+                cannot("FOR UPDATE or FOR SHARE on a query whose columns can't be computed apart from its locks")
+            })?;
+        *query = self.push_down(halves);
         let locked = Choice { step: self.steps.len() - 1, identity: first_columns };
         self.steps[locked.step].chosen = Some(Chosen { step: choice.step, recount, limit });
         copied.into_iter().for_each(|table| self.lock_copies(&restricted, table, &locked));

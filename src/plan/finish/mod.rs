@@ -8,6 +8,7 @@
 mod choose;
 mod estimate;
 mod gather;
+mod halves;
 mod insert;
 mod lock;
 mod partial;
@@ -18,13 +19,15 @@ mod write;
 
 use std::sync::Arc;
 
+use estimate::Estimator;
 use gather::Wanted;
+use halves::Halves;
 pub use insert::default_sql;
 
+use super::checks::fires_once;
 use super::keys;
 use super::locality::{Locality, is_spread};
 use super::ownership::restricted;
-use super::route::{fires_once, writes};
 use super::routine::unplaced;
 use super::splice;
 use super::steps::{KeyUpdate, Pipeline, Place, Step, StepSql};
@@ -36,7 +39,9 @@ use crate::sql::constant::Constant;
 use crate::sql::names::Use;
 use crate::sql::print;
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::tree::{
+    Action, Body, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree, Write,
+};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
@@ -78,7 +83,7 @@ struct Notes {
 }
 
 pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
-    let (tables, is_write) = (Tables::of(&tree.query), writes(&tree.query).next().is_some());
+    let (tables, is_write) = (Tables::of(&tree.query), tree.query.writes().next().is_some());
     if !tables.reads || !is_write && tables.locks.is_empty() {
         return plan(tree, machines, trust, false);
     }
@@ -97,7 +102,7 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
 fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipeline> {
     let Tree { mut query, rels, unprintable, text, local_column, owned_only, .. } = tree;
     // But for foreign rows, the machines would get the client's own text.
-    let is_one_step = owned_only && is_spread(&rels, &query) && writes(&query).all(|write| fires_once(write).is_ok());
+    let is_one_step = owned_only && is_spread(&rels, &query) && query.writes().all(|write| fires_once(write).is_ok());
     let spliced = text
         .filter(|_| is_one_step)
         .and_then(|(sql, standard)| splice::restricted(&Text::new(&sql, standard), &rels, &query));
@@ -169,6 +174,14 @@ fn uses(tables: &[Arc<Relation>], is_written: bool) -> Vec<Use> {
     tables.iter().map(|table| Use::of(table, is_written)).collect()
 }
 
+fn as_key(expr: Expr, kind: KeyKind) -> Expr {
+    Expr::template(&format!("CAST(? AS {})", kind.type_name()), [expr])
+}
+
+fn write_of(query: &mut Query) -> Result<&mut Write> {
+    if let Body::Write(write) = &mut query.body { Ok(write) } else { Err(Error::internal("a write was expected")) }
+}
+
 fn numbered(width: usize) -> Vec<RelColumn> {
     (1..=width).map(|number| RelColumn { name: format!("c{number}"), ..RelColumn::default() }).collect()
 }
@@ -220,7 +233,7 @@ impl Planner {
             Some(write) => write::returning_as_select(write),
             None => Some(query.clone()),
         };
-        let mut notes = Notes { rows: self.estimate(query), ..Notes::default() };
+        let mut notes = Notes { rows: self.estimator().query(query), ..Notes::default() };
         notes.reads = uses(&relations(node), false);
         if let Some(write) = query.write() {
             let targets = relations(Node::Table(&write.target));
@@ -273,6 +286,16 @@ impl Planner {
         }
     }
 
+    fn estimator(&self) -> Estimator<'_> {
+        Estimator { rels: &self.rels, machines: self.machines, notes: &self.notes }
+    }
+
+    /// Makes a step of the pushed half, and gives the other.
+    fn push_down(&mut self, Halves { pushed, finish }: Halves) -> Query {
+        self.add_step(pushed);
+        finish
+    }
+
     /// A new table over all of a step's columns.
     fn input(&mut self, step: usize, width: usize) -> Table {
         let rel = self.rels.add(&format!("step{}", step + 1), numbered(width));
@@ -317,7 +340,7 @@ impl Planner {
     /// Whether it can be a step as it stands.
     fn runs_whole(&mut self, query: &Query) -> bool {
         let node = Node::Query(query);
-        if !node.is_closed() || node.needs_home() || writes(query).next().is_some() {
+        if !node.is_closed() || node.needs_home() || query.writes().next().is_some() {
             return false;
         }
         if query.select().is_some_and(|select| select.items.iter().any(Expr::is_anonymous_row)) {
@@ -332,7 +355,7 @@ impl Planner {
     }
 
     fn localize(&mut self, query: &mut Query) -> Result<()> {
-        if !Node::Query(query).has_sharded() && writes(query).next().is_none() && query.locks.is_empty() {
+        if !Node::Query(query).has_sharded() && query.writes().next().is_none() && query.locks.is_empty() {
             return Ok(());
         }
         if self.runs_whole(query) {
@@ -344,7 +367,10 @@ impl Planner {
         let has_its_rows = self.lock_on_home(query)?;
         self.reduce(query, |planner, query| match planner.chooses_locks(query) {
             true => planner.lock_chosen(query),
-            false => Ok(planner.split(query)),
+            false => {
+                let halves = split::split(&mut planner.rels, planner.steps.len(), query);
+                Ok(halves.map(|halves| *query = planner.push_down(halves)).is_some())
+            }
         })?;
         self.lock_unsharded(query, has_its_rows)
     }
@@ -371,7 +397,7 @@ impl Planner {
             Node::Expr(expr) => matches!(expr.kind, Kind::Exists(_)),
             Node::Table(_) => false,
         };
-        let reads_to_the_end = writes(query).next().is_some() || !Node::Query(query).any(stops_early);
+        let reads_to_the_end = query.writes().next().is_some() || !Node::Query(query).any(stops_early);
         let mut at = 0;
         while let Some(cte) = query.with.get(at) {
             let stands_alone = Node::Query(&cte.query).free_rels().into_iter().all(|rel| rel == cte.rel);

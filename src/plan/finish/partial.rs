@@ -1,6 +1,6 @@
 //! Aggregates computed on the machines and put together by the finishing query.
 
-use super::split::{Halves, Pushed, take_rows};
+use super::halves::{Halves, Pushed, take_rows};
 use crate::plan::aggregate::{Decomposable, aggregate, decomposable, sum_and_count};
 use crate::sql::tree::{ColumnRef, Expr, From, Kind, Query, Select};
 use crate::sql::walk::{Node, NodeMut};

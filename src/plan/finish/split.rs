@@ -1,132 +1,90 @@
 //! Cuts a SELECT over spread rows in two: what the machines do, and what finishes it.
 
-use super::{Planner, keep_constant, numbered, partial};
+use super::halves::{Halves, Pushed, Way, take_rows};
+use super::{keep_constant, numbered, partial};
 use crate::plan::aggregate::{decomposable, rows_needed};
 use crate::plan::locality::Locality;
 use crate::sql::tree::{Body, Expr, From, JoinKind, Kind, Query, RelId, Rels, Select, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
-/// The two halves. `finish` has no FROM yet, and reads `pushed`'s columns as those of one rel.
-pub(super) struct Halves {
-    pub pushed: Query,
-    pub finish: Query,
-}
-
-pub(super) type Way<'a> = &'a dyn Fn(&mut Pushed) -> Option<Halves>;
-
-/// The select list of the pushed half, as it is built up.
-pub(super) struct Pushed {
-    pub step: usize,
-    pub rel: RelId,
-    pub items: Vec<Expr>,
-}
-
-impl Pushed {
-    pub fn position(&mut self, expr: &Expr) -> usize {
-        self.items.iter().position(|item| item == expr).unwrap_or_else(|| {
-            self.items.push(expr.clone());
-            self.items.len() - 1
-        })
-    }
-
-    /// The column in which the finishing half finds the expression.
-    pub fn column(&mut self, expr: &Expr) -> Expr {
-        Expr::column(self.rel, self.position(expr))
-    }
-}
-
-/// Moves FROM, WHERE and the locks to a query of their own.
-pub(super) fn take_rows(query: &mut Query) -> Option<Query> {
-    let select = query.select_mut()?;
-    let rows = Select {
-        from: std::mem::take(&mut select.from),
-        filter: std::mem::take(&mut select.filter),
-        ..Select::default()
+/// Gives `None` if the query's rows aren't spread. The pushed half is to become `step`.
+pub(super) fn split(rels: &mut Rels, step: usize, query: &Query) -> Option<Halves> {
+    let Some(locality) = Locality::of_rows(rels, query).filter(|_| query.select().is_some()) else {
+        return split_padded(rels, step, query);
     };
-    Some(Query { locks: std::mem::take(&mut query.locks), ..Query::new(Body::Select(Box::new(rows))) })
+    let (groups_are_local, windows_are_local) = (locality.groups_are_local(query), locality.windows_are_local(query));
+    let distinct_is_local = locality.distinct_is_local(query);
+    let ways: [Way<'_>; 3] = [
+        &|pushed| (groups_are_local && windows_are_local).then(|| first_rows(query, distinct_is_local, pushed))?,
+        &|pushed| query.is_aggregated().then(|| partial::aggregates(query, groups_are_local, pushed))?,
+        &|pushed| columns(query, pushed),
+    ];
+    cut(rels, step, query, &ways, |_| {})
 }
 
-impl Planner {
-    /// Gives false, and changes nothing, if the query's rows aren't spread.
-    pub(super) fn split(&mut self, query: &mut Query) -> bool {
-        let Some(locality) = Locality::of_rows(&self.rels, query).filter(|_| query.select().is_some()) else {
-            return self.split_padded(query);
-        };
-        let (groups_are_local, windows_are_local) =
-            (locality.groups_are_local(query), locality.windows_are_local(query));
-        let distinct_is_local = locality.distinct_is_local(query);
-        let ways: [Way<'_>; 3] = [
-            &|pushed| (groups_are_local && windows_are_local).then(|| first_rows(query, distinct_is_local, pushed))?,
-            &|pushed| query.is_aggregated().then(|| partial::aggregates(query, groups_are_local, pushed))?,
-            &|pushed| columns(query, pushed),
-        ];
-        let finish = self.cut(query, &ways, |_| {});
-        finish.map(|finish| *query = finish).is_some()
-    }
+/// `reference LEFT JOIN sharded`, grouped by the left side. Every machine pads the rows that it has
+/// no match for, which changes nothing when each aggregate skips the NULLs of that padding.
+fn split_padded(rels: &mut Rels, step: usize, query: &Query) -> Option<Halves> {
+    let (Some(select), [From::Join(join)]) = (query.select(), query.from()) else { return None };
+    let kept: Vec<RelId> = join.left.tables().into_iter().map(|table| table.rel).collect();
+    let is_of_kept = |expr: &Expr| {
+        let node = Node::Expr(select.resolve(expr));
+        node.free_rels().iter().all(|rel| kept.contains(rel)) && !node.is_volatile() && !node.has_sharded()
+    };
+    let skips_padding = |call: &Expr| {
+        let is_count = call.call().is_some_and(|call| call.name == "count" && call.facts.builtin);
+        let of_padded =
+            matches!(call.args.first(), Some(Expr { kind: Kind::Column(column), .. }) if !kept.contains(&column.rel));
+        of_padded && call.call().is_some_and(|call| call.arguments == 1) && (is_count || decomposable(call).is_some())
+    };
+    let applies = join.kind == JoinKind::Left
+        && query.is_aggregated()
+        && !select.has_grouping_sets()
+        && !join.left.tables().into_iter().any(|table| Node::Table(table).has_sharded())
+        && select.filter.iter().chain(&select.group_by).all(is_of_kept)
+        && query.own_exprs().into_iter().filter(|expr| expr.is_aggregate()).all(skips_padding);
+    let as_inner = |pushed: &mut Query| {
+        if let Some([From::Join(join)]) = pushed.select_mut().map(|select| &mut select.from[..]) {
+            join.kind = JoinKind::Inner;
+        }
+    };
+    applies.then(|| cut(rels, step, query, &[&|pushed| partial::aggregates(query, false, pushed)], as_inner))?
+}
 
-    /// `reference LEFT JOIN sharded`, grouped by the left side. Every machine pads the rows that it has
-    /// no match for, which changes nothing when each aggregate skips the NULLs of that padding.
-    fn split_padded(&mut self, query: &mut Query) -> bool {
-        let (Some(select), [From::Join(join)]) = (query.select(), query.from()) else { return false };
-        let kept: Vec<RelId> = join.left.tables().into_iter().map(|table| table.rel).collect();
-        let is_of_kept = |expr: &Expr| {
-            let node = Node::Expr(select.resolve(expr));
-            node.free_rels().iter().all(|rel| kept.contains(rel)) && !node.is_volatile() && !node.has_sharded()
-        };
-        let skips_padding = |call: &Expr| {
-            let is_count = call.call().is_some_and(|call| call.name == "count" && call.facts.builtin);
-            let of_padded = matches!(call.args.first(), Some(Expr { kind: Kind::Column(column), .. }) if !kept.contains(&column.rel));
-            of_padded
-                && call.call().is_some_and(|call| call.arguments == 1)
-                && (is_count || decomposable(call).is_some())
-        };
-        let applies = join.kind == JoinKind::Left
-            && query.is_aggregated()
-            && !select.has_grouping_sets()
-            && !join.left.tables().into_iter().any(|table| Node::Table(table).has_sharded())
-            && select.filter.iter().chain(&select.group_by).all(is_of_kept)
-            && query.own_exprs().into_iter().filter(|expr| expr.is_aggregate()).all(skips_padding);
-        let as_inner = |pushed: &mut Query| {
-            if let Some([From::Join(join)]) = pushed.select_mut().map(|select| &mut select.from[..]) {
-                join.kind = JoinKind::Inner;
-            }
-        };
-        let finish = applies.then(|| self.cut(query, &[&|pushed| partial::aggregates(query, false, pushed)], as_inner));
-        finish.flatten().map(|finish| *query = finish).is_some()
-    }
+/// By the first way that works. `for_checking` changes a copy of the pushed half into one whose rows must be spread.
+pub(super) fn cut(
+    rels: &mut Rels,
+    step: usize,
+    query: &Query,
+    ways: &[Way<'_>],
+    for_checking: impl Fn(&mut Query),
+) -> Option<Halves> {
+    let rel = rels.add(&format!("step{}", step + 1), Vec::new());
+    let chosen = ways.iter().find_map(|way| {
+        let mut list = Pushed { step, rel, items: Vec::new() };
+        let mut halves = way(&mut list)?;
+        // No parameter can have the type of a row made on the spot; its fields can go instead.
+        (!list.items.iter().any(Expr::is_anonymous_row)).then_some(())?;
+        halves.pushed.select_mut()?.items = list.items;
+        let mut checked = halves.pushed.clone();
+        for_checking(&mut checked);
+        are_sound(rels, query, &checked, &halves.finish, rel).then_some(halves)
+    });
+    let Halves { pushed, mut finish } = chosen?;
+    let width = pushed.width();
+    rels.0[rel].columns = numbered(width);
+    let input = Table { rel, source: Source::Input { step, columns: (0..width).collect() } };
+    finish.select_mut().into_iter().for_each(|select| select.from = vec![From::Table(input.clone())]);
+    Some(Halves { pushed, finish })
+}
 
-    /// Makes a step by the first way that works, and gives the query that finishes it. `for_checking`
-    /// changes a copy of the pushed half into one whose rows must be spread.
-    pub(super) fn cut(&mut self, query: &Query, ways: &[Way<'_>], for_checking: impl Fn(&mut Query)) -> Option<Query> {
-        let step = self.steps.len();
-        let rel = self.rels.add(&format!("step{}", step + 1), Vec::new());
-        let chosen = ways.iter().find_map(|way| {
-            let mut list = Pushed { step, rel, items: Vec::new() };
-            let mut halves = way(&mut list)?;
-            // No parameter can have the type of a row made on the spot; its fields can go instead.
-            (!list.items.iter().any(Expr::is_anonymous_row)).then_some(())?;
-            halves.pushed.select_mut()?.items = list.items;
-            let mut checked = halves.pushed.clone();
-            for_checking(&mut checked);
-            self.are_sound(query, &checked, &halves.finish, rel).then_some(halves)
-        });
-        let Halves { pushed, mut finish } = chosen?;
-        let width = pushed.width();
-        self.rels.0[rel].columns = numbered(width);
-        self.add_step(pushed);
-        let input = Table { rel, source: Source::Input { step, columns: (0..width).collect() } };
-        finish.select_mut().into_iter().for_each(|select| select.from = vec![From::Table(input.clone())]);
-        Some(finish)
-    }
-
-    fn are_sound(&self, whole: &Query, pushed: &Query, finish: &Query, rel: RelId) -> bool {
-        let outer = Node::Query(whole).free_rels();
-        let is_local = || Locality::of_rows(&self.rels, pushed).is_some_and(|mut own| own.can_evaluate(pushed));
-        Node::Query(pushed).is_closed()
-            && (!Node::Query(pushed).has_sharded() || is_local())
-            && !Node::Query(finish).has_sharded()
-            && Node::Query(finish).free_rels().iter().all(|free| *free == rel || outer.contains(free))
-    }
+fn are_sound(rels: &Rels, whole: &Query, pushed: &Query, finish: &Query, rel: RelId) -> bool {
+    let outer = Node::Query(whole).free_rels();
+    let is_local = || Locality::of_rows(rels, pushed).is_some_and(|mut own| own.can_evaluate(pushed));
+    Node::Query(pushed).is_closed()
+        && (!Node::Query(pushed).has_sharded() || is_local())
+        && !Node::Query(finish).has_sharded()
+        && Node::Query(finish).free_rels().iter().all(|free| *free == rel || outer.contains(free))
 }
 
 /// The machines give whole result rows, each no more than the LIMIT can use.

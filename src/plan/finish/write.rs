@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Planner, Wanted, cannot, keep_constant};
+use super::{Planner, Wanted, as_key, cannot, keep_constant, write_of};
 use crate::error::{Error, Result};
-use crate::placement::KeyKind;
 use crate::placement::schema::{Generated, Trait};
+use crate::plan::checks::fires_once;
 use crate::plan::keys::{key_change, key_positions, target_key};
 use crate::plan::locality::{Locality, is_spread};
 use crate::plan::ownership::is_owned_key;
-use crate::plan::route::fires_once;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
 use crate::sql::quote;
@@ -19,10 +18,6 @@ use crate::sql::tree::{
 use crate::sql::walk::{Node, NodeMut};
 use crate::wire::oid;
 
-pub(super) fn as_key(expr: Expr, kind: KeyKind) -> Expr {
-    Expr::template(&format!("CAST(? AS {})", kind.type_name()), [expr])
-}
-
 pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
     let from = [From::Table(write.target.clone())].into_iter().chain(write.from.iter().cloned()).collect();
     let mut select = Select { items: write.returning.clone(), from, ..Select::default() };
@@ -30,10 +25,6 @@ pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
         NodeMut::Expr(item).replace(&mut |own| matches!(own.kind, Kind::Version { .. }).then(|| own.args[0].clone()));
     }
     (!write.returning.is_empty()).then(|| Query::new(Body::Select(Box::new(select))))
-}
-
-pub(super) fn write_of(query: &mut Query) -> Result<&mut Write> {
-    if let Body::Write(write) = &mut query.body { Ok(write) } else { Err(Error::internal("a write was expected")) }
 }
 
 impl Planner {

@@ -4,8 +4,7 @@ use std::ops::{ControlFlow, Range};
 
 use sqlparser::ast::{self, VisitMut};
 
-use super::query::bare;
-use super::{Binder, hidden, ident, object_name, unsupported};
+use super::{Binder, bare, hidden, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::KeyKind;
 use crate::sql::constant::{Cast, Constant, Origin};

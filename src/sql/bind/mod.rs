@@ -14,13 +14,14 @@ use std::ops::Range;
 
 use sqlparser::ast;
 
-use self::scope::{Scope, Visible};
+use self::scope::{Scope, Visible, find};
 use super::names::Names;
 use super::text::Text;
-use super::tree::{Expr, Query, RelColumn, RelId, Rels, Tree};
+use super::tree::{Expr, Kind, Query, RelColumn, RelId, Rels, Template, Tree};
 use super::{hide, parse, quote};
 use crate::error::{Error, Result, code};
 
+const SYSTEM_COLUMNS: &[&str] = &["ctid", "xmin", "xmax", "cmin", "cmax", "tableoid"];
 /// Views over views multiply.
 const MAX_RELS: usize = 20_000;
 
@@ -100,6 +101,13 @@ fn ident(ident: &ast::Ident) -> String {
     if ident.quote_style.is_some() { ident.value.clone() } else { quote::unquote_name(&ident.value) }
 }
 
+fn bare(mut expr: &ast::Expr) -> &ast::Expr {
+    while let ast::Expr::Nested(inner) = expr {
+        expr = inner;
+    }
+    expr
+}
+
 fn object_name(name: &ast::ObjectName) -> Vec<String> {
     name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(ident).collect()
 }
@@ -165,5 +173,73 @@ impl<'a> Binder<'a> {
         let bound = bind(self);
         self.scopes.pop();
         bound
+    }
+
+    fn visible_table(&self, qualifier: &[String]) -> Option<&Visible> {
+        let (name, schemas) = qualifier.split_last()?;
+        let named = |table: &&Visible| {
+            table.name == *name && schemas.last().is_none_or(|schema| table.schema.as_ref() == Some(schema))
+        };
+        self.scopes.iter().rev().find_map(|scope| scope.tables.iter().find(named))
+    }
+
+    fn column(&mut self, parts: &[String]) -> Expr {
+        let found = match parts {
+            [name] => self.bare_column(name),
+            [qualifier @ .., name] => self.qualified_column(qualifier, name),
+            [] => None,
+        };
+        found.unwrap_or_else(|| {
+            self.unprintable(&format!("the name \"{}\", which Keyway can't resolve", parts.join(".")));
+            let template = Template { parts: vec![quote::qualified(parts)], args: Vec::new() };
+            match parts {
+                [_, .., name] => self.as_field_call(name.clone(), template),
+                _ => template.finish(),
+            }
+        })
+    }
+
+    fn bare_column(&mut self, name: &str) -> Option<Expr> {
+        // A table of unknown columns may have this one, and would hide those further out.
+        let mut candidates: Vec<RelId> = Vec::new();
+        for scope in self.scopes.iter().rev() {
+            if let Some(column) = find(&scope.columns, name) {
+                return candidates.is_empty().then(|| column.clone());
+            }
+            candidates.extend(if SYSTEM_COLUMNS.contains(&name) { &scope.rels } else { &scope.open });
+        }
+        match (self.visible_table(&[name.to_owned()]), &candidates[..]) {
+            (Some(table), []) => table.rel.map(|rel| self.row_of(rel)),
+            (None, &[rel]) => Some(self.unlisted_column(rel, name)),
+            _ => None,
+        }
+    }
+
+    fn qualified_column(&mut self, qualifier: &[String], name: &str) -> Option<Expr> {
+        let table = self.visible_table(qualifier)?;
+        if let Some(column) = find(&table.columns, name) {
+            return Some(column.clone());
+        }
+        let rel = table.rel.filter(|_| table.open || SYSTEM_COLUMNS.contains(&name))?;
+        Some(self.unlisted_column(rel, name))
+    }
+
+    fn row_of(&mut self, rel: RelId) -> Expr {
+        if self.shared.renamed.contains(&rel) {
+            self.unprintable("the whole row of a subquery with two columns of one name");
+        }
+        Expr::leaf(Kind::WholeRow(rel))
+    }
+
+    fn unlisted_column(&mut self, rel: RelId, name: &str) -> Expr {
+        if matches!(name, "ctid" | "tableoid") {
+            self.shared.local_column = Some(name.to_owned());
+        }
+        let columns = &mut self.shared.rels.0[rel].columns;
+        let index = columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
+            columns.push(RelColumn { name: name.to_owned(), ..RelColumn::default() });
+            columns.len() - 1
+        });
+        Expr::column(rel, index)
     }
 }

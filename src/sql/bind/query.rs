@@ -4,7 +4,7 @@ use sqlparser::ast;
 
 use super::expr::expands_fields;
 use super::scope::{self, Scope};
-use super::{Binder, Bound, WithItem, hidden, ident, object_name, unsupported};
+use super::{Binder, Bound, WithItem, bare, hidden, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::sql::constant::Origin;
 use crate::sql::tree::{Body, Cte, Expr, Kind, Lock, Query, RelColumn, Select, Sort, Table, Template};
@@ -26,13 +26,6 @@ pub(super) struct Items {
     pub exprs: Vec<Expr>,
     pub columns: Vec<RelColumn>,
     pub open: bool,
-}
-
-pub(super) fn bare(mut expr: &ast::Expr) -> &ast::Expr {
-    while let ast::Expr::Nested(inner) = expr {
-        expr = inner;
-    }
-    expr
 }
 
 /// Gives the first columns the names in an alias's list.

@@ -2,9 +2,8 @@
 
 use sqlparser::ast;
 
-use super::query::bare;
 use super::scope::{Scope, Visible};
-use super::{Binder, Bound, hidden, object_name, unsupported};
+use super::{Binder, Bound, bare, hidden, object_name, unsupported};
 use crate::error::Result;
 use crate::sql::quote;
 use crate::sql::tree::{

@@ -289,6 +289,11 @@ impl Query {
         if let Body::Write(write) = &self.body { Some(write) } else { None }
     }
 
+    /// Writes stand only at the top of a statement and in its WITH.
+    pub fn writes(&self) -> impl Iterator<Item = &Write> {
+        self.with.iter().map(|cte| &cte.query).chain([self]).filter_map(Self::write)
+    }
+
     /// FROM, or a write's USING or source.
     pub fn from(&self) -> &[From] {
         match &self.body {
