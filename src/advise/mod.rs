@@ -16,30 +16,46 @@ mod workload;
 use std::path::PathBuf;
 
 pub use candidate::Candidate;
+use clap::builder::RangedU64ValueParser;
+use clap::value_parser;
 pub use report::Report;
 pub use workload::read_file as read_workload;
 
 use self::source::{Database, Sample};
 use crate::backend::Target;
+use crate::config::MAX_MACHINES;
 use crate::error::Result;
 
+#[derive(clap::Args)]
 pub struct Question {
-    pub target: Target,
-    /// The largest, if absent.
-    pub table: Option<String>,
-    /// `pg_stat_statements`, if absent.
-    pub workload: Option<PathBuf>,
-    /// Worked out from the workload and the schema, if empty.
-    pub candidates: Vec<Candidate>,
-    /// The column that tells which rows are recent.
-    pub time_column: Option<String>,
-    pub machines: usize,
-    pub sample_rows: u32,
+    /// The existing database, as postgres://user:password@host:port/database; it is only read
+    #[arg(long, value_name = "URL")]
+    url: String,
+    /// The table to shard [default: the largest]
+    #[arg(long)]
+    table: Option<String>,
+    /// A file of SQL with weights, or a Postgres log [default: pg_stat_statements]
+    #[arg(long, value_name = "FILE")]
+    workload: Option<PathBuf>,
+    /// A key to compare, as in member, day:range or branch,member:range; repeat it [default: those that the workload suggests]
+    #[arg(long = "key", value_name = "COLUMNS[:METHOD]")]
+    keys: Vec<Candidate>,
+    /// The column that tells which rows are recent [default: a serial one, else the first date or timestamp]
+    #[arg(long, value_name = "COLUMN")]
+    time_column: Option<String>,
+    /// The size of the cluster
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = RangedU64ValueParser::<usize>::new().range(2..=MAX_MACHINES as u64))]
+    machines: usize,
+    /// About how many rows to read
+    #[arg(long, value_name = "ROWS", default_value_t = 100_000, value_parser = value_parser!(u32).range(1000..=2_000_000))]
+    sample: u32,
 }
 
 pub async fn answer(question: Question) -> Result<Report> {
+    // The URL is read here, since clap would show a bad one, password and all.
+    let target: Target = question.url.parse()?;
     let from_file = question.workload.as_deref().map(workload::read_file).transpose()?;
-    let client = question.target.connect().await?;
+    let client = target.connect().await?;
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL DateStyle = ISO").await?;
     let database = Database::read(&client).await?;
     let focus = database.choose(&client, question.table.as_deref()).await?;
@@ -51,9 +67,9 @@ pub async fn answer(question: Question) -> Result<Report> {
     let table = &database.tables[focus];
     let time_column =
         question.time_column.as_deref().map(|name| table.column(name)).transpose()?.or(table.time_column());
-    let columns = candidate::columns(&question.candidates, &database, focus, &uses)?;
-    let sample = Sample::take(&client, table, columns.iter().copied().chain(time_column), question.sample_rows).await?;
-    let candidates = match question.candidates {
+    let columns = candidate::columns(&question.keys, &database, focus, &uses)?;
+    let sample = Sample::take(&client, table, columns.iter().copied().chain(time_column), question.sample).await?;
+    let candidates = match question.keys {
         given if given.is_empty() => candidate::propose(table, &columns, &uses, &sample, question.machines),
         given => given,
     };

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures::future::try_join_all;
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
+use serde::Serialize;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::info;
@@ -33,12 +34,24 @@ fn latencies() -> Latencies {
     Histogram::new(3).expect("three digits are within the five that a histogram can keep")
 }
 
-pub struct Point {
-    pub end: Duration,
-    pub completed: u64,
-    pub errors: u64,
-    pub p50: u64,
-    pub p99: u64,
+pub fn milliseconds(latencies: &Latencies, quantile: f64) -> f64 {
+    latencies.value_at_quantile(quantile) as f64 / 1e3
+}
+
+#[derive(Clone, Serialize)]
+pub struct Errors {
+    pub sqlstate: String,
+    pub count: u64,
+    pub example: String,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Moment {
+    pub second: f64,
+    pub per_second: f64,
+    pub errors_per_second: f64,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
 }
 
 pub struct Tally {
@@ -46,8 +59,8 @@ pub struct Tally {
     pub latencies: [Latencies; Operation::ALL.len()],
     pub failures: [u64; Operation::ALL.len()],
     /// By SQLSTATE, with the first message.
-    pub errors: BTreeMap<String, (u64, String)>,
-    pub timeline: Vec<Point>,
+    pub errors: BTreeMap<String, Errors>,
+    pub timeline: Vec<Moment>,
     pub by_machine: BTreeMap<String, u64>,
     /// Since the last point.
     recent: Latencies,
@@ -97,7 +110,8 @@ impl Tally {
         if let Err(error) = outcome {
             self.failures[request.operation as usize] += 1;
             self.recent_errors += 1;
-            self.errors.entry(error.code().to_owned()).or_insert_with(|| (0, error.message().to_owned())).0 += 1;
+            let first = || Errors { sqlstate: error.code().to_owned(), count: 0, example: error.message().to_owned() };
+            self.errors.entry(error.code().to_owned()).or_insert_with(first).count += 1;
             return;
         }
         for histogram in [&mut self.latencies[request.operation as usize], &mut self.recent] {
@@ -113,9 +127,12 @@ impl Tally {
     }
 
     fn add_point(&mut self, end: Duration) {
-        let [p50, p99] = [0.5, 0.99].map(|quantile| self.recent.value_at_quantile(quantile));
-        let (completed, errors) = (self.recent.len(), std::mem::take(&mut self.recent_errors));
-        self.timeline.push(Point { end, completed, errors, p50, p99 });
+        let second = end.as_secs_f64();
+        let length = second - self.timeline.last().map_or(0.0, |last| last.second);
+        let counts = [self.recent.len(), std::mem::take(&mut self.recent_errors)];
+        let [per_second, errors_per_second] = counts.map(|count| count as f64 / length);
+        let [p50_ms, p99_ms] = [0.5, 0.99].map(|quantile| milliseconds(&self.recent, quantile));
+        self.timeline.push(Moment { second, per_second, errors_per_second, p50_ms, p99_ms });
         self.recent.reset();
     }
 

@@ -12,25 +12,43 @@ mod workload;
 
 use std::time::Duration;
 
+use clap::value_parser;
 pub use page::page;
 pub use report::Report;
 pub use workload::{Mix, Skew};
 
 use crate::backend::Target;
+use crate::config::parse_interval;
 use crate::error::Result;
 
+#[derive(clap::Args)]
 pub struct Settings {
     /// Clients are dealt out among these, and one that loses its connection tries the next.
+    #[arg(skip)]
     pub targets: Vec<Target>,
-    pub users: u32,
-    pub clients: u16,
+    /// How long to run
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_interval)]
     pub duration: Duration,
-    /// Operations a second. Without it, each client starts its next operation when its last has ended.
+    /// Connections
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
+    pub clients: u16,
+    /// Start this many operations a second, and count latency from when each was due [default: a closed loop]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000_000))]
     pub rate: Option<u32>,
+    /// The shop's users; those that are missing are added first
+    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(2..))]
+    pub users: u32,
+    /// How requests fall on users: uniform, zipf[:EXPONENT], or hot[:PERCENT] for one with 15% of them
+    #[arg(long, default_value = "uniform")]
     pub skew: Skew,
+    /// The weight of each operation
+    #[arg(long, default_value = "view=50,history=20,order=15,checkout=10,transfer=4,report=1")]
     pub mix: Mix,
+    /// Fixes each client's requests
+    #[arg(long, value_name = "N", default_value_t = 1)]
     pub seed: u64,
-    /// How long one operation may take.
+    /// How long an operation may take before its client gives up and connects again
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_interval)]
     pub timeout: Duration,
 }
 

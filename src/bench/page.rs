@@ -3,7 +3,8 @@
 use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
 
-use super::report::{ERROR_HEADS, MACHINE_HEADS, Moment, OPERATION_HEADS, Report};
+use super::load::Moment;
+use super::report::{ERROR_HEADS, MACHINE_HEADS, OPERATION_HEADS, Report};
 use crate::admin::html::{bars, document, table};
 
 const GOOD: RGBColor = RGBColor(0x2b, 0x6c, 0xb0);

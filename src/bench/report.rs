@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Settings;
 use super::audit::Audit;
-use super::load::{Latencies, Run};
+use super::load::{Errors, Latencies, Moment, Run, milliseconds};
 use super::workload::Operation;
 use crate::admin::grid;
 
@@ -42,26 +42,10 @@ pub struct Figures {
 }
 
 #[derive(Serialize)]
-pub struct Errors {
-    pub sqlstate: String,
-    pub count: u64,
-    pub example: String,
-}
-
-#[derive(Serialize)]
 pub struct MachineShare {
     pub name: String,
     pub requests: u64,
     pub share: f64,
-}
-
-#[derive(Serialize)]
-pub struct Moment {
-    pub second: f64,
-    pub per_second: f64,
-    pub errors_per_second: f64,
-    pub p50_ms: f64,
-    pub p99_ms: f64,
 }
 
 pub(super) const OPERATION_HEADS: [&str; 8] =
@@ -69,14 +53,10 @@ pub(super) const OPERATION_HEADS: [&str; 8] =
 pub(super) const MACHINE_HEADS: [&str; 3] = ["MACHINE", "REQUESTS", "SHARE"];
 pub(super) const ERROR_HEADS: [&str; 3] = ["SQLSTATE", "COUNT", "FIRST MESSAGE"];
 
-fn milliseconds(microseconds: u64) -> f64 {
-    microseconds as f64 / 1e3
-}
-
 impl Figures {
     fn new(name: &'static str, latencies: &Latencies, errors: u64, seconds: f64) -> Self {
         let [p50_ms, p99_ms, p999_ms, max_ms] =
-            [0.5, 0.99, 0.999, 1.0].map(|quantile| milliseconds(latencies.value_at_quantile(quantile)));
+            [0.5, 0.99, 0.999, 1.0].map(|quantile| milliseconds(latencies, quantile));
         let (completed, per_second) = (latencies.len(), latencies.len() as f64 / seconds);
         Self { name, completed, errors, per_second, p50_ms, p99_ms, p999_ms, max_ms }
     }
@@ -90,23 +70,11 @@ impl Report {
         let operations = Operation::ALL.into_iter().zip(&tally.latencies).zip(tally.failures);
         let operations =
             operations.map(|((operation, own), errors)| Figures::new(operation.name(), own, errors, seconds));
-        let errors = tally.errors.iter().map(|(sqlstate, (count, example))| Errors {
-            sqlstate: sqlstate.clone(),
-            count: *count,
-            example: example.clone(),
-        });
         let all_requests = tally.by_machine.values().sum::<u64>().max(1) as f64;
         let machines = tally.by_machine.iter().map(|(name, &requests)| MachineShare {
             name: name.clone(),
             requests,
             share: requests as f64 / all_requests,
-        });
-        let timeline = tally.timeline.iter().scan(0.0, |start, point| {
-            let second = point.end.as_secs_f64();
-            let length = second - std::mem::replace(start, second);
-            let (per_second, errors_per_second) = (point.completed as f64 / length, point.errors as f64 / length);
-            let (p50_ms, p99_ms) = (milliseconds(point.p50), milliseconds(point.p99));
-            Some(Moment { second, per_second, errors_per_second, p50_ms, p99_ms })
         });
         Self {
             targets: settings.targets.iter().map(|target| target.name().to_owned()).collect(),
@@ -120,9 +88,9 @@ impl Report {
             total: Figures::new("all", &all, tally.failures.iter().sum(), seconds),
             operations: operations.filter(|figures| figures.completed + figures.errors > 0).collect(),
             backlog: run.backlog,
-            errors: errors.collect(),
+            errors: tally.errors.values().cloned().collect(),
             machines: machines.collect(),
-            timeline: timeline.collect(),
+            timeline: tally.timeline.clone(),
             check,
         }
     }

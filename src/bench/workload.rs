@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
 
 use super::Settings;
-use crate::config::Share;
+use crate::config::parse_share;
 use crate::error::{Error, Result};
 
 const PRODUCTS: i32 = 10_000;
@@ -91,7 +91,7 @@ impl FromStr for Skew {
                 let exponent = exponent.unwrap_or("1").parse().ok().filter(|exponent| (0.0..=10.0).contains(exponent));
                 exponent.map(Self::Zipf).ok_or("expected an exponent from 0 to 10, as in zipf:1.2")
             }
-            ("hot", share) => share.unwrap_or("15%").parse().map(|Share(share)| Self::Hot(share)),
+            ("hot", share) => parse_share(share.unwrap_or("15%")).map(Self::Hot),
             _ => Err("expected uniform, zipf, zipf:EXPONENT, hot or hot:PERCENT"),
         }
     }

@@ -102,7 +102,7 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             }
         }
         Command::Drain { name, moving } => {
-            let mover = moving.open(&common).await?;
+            let mover = common.mover(moving.rate).await?;
             balance::check_drainable(&mover, &name).await?;
             if !moving.dry_run {
                 balance::start_draining(&mover, &name).await?;
@@ -110,7 +110,7 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             moving.run(&mover, Goal::Drain(&name), common.json).await
         }
         Command::Remove { name } => {
-            let mover = Moving::default().open(&common).await?;
+            let mover = common.mover(None).await?;
             let machines = mover.machines().await?;
             mover.remove_machine(&name).await?;
             if let Some(removed) = machines.iter().find(|machine| machine.dialer.name == name)
@@ -121,7 +121,7 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             report(&name, "removed", format!("Removed machine {name}. Its database may be dropped."))
         }
         Command::Set { name, weight, capacity, active } => {
-            let mover = Moving::default().open(&common).await?;
+            let mover = common.mover(None).await?;
             let state = balance::adjust(&mover, &name, weight, capacity.map(|capacity| capacity.0), active).await?;
             report(&name, &state, format!("Changed machine {name}. keyway rebalance moves the data to match."))
         }

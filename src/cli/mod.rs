@@ -13,6 +13,7 @@ use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
@@ -23,8 +24,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
 use crate::admin::{restore_point, status, verify};
-use crate::config::{Config, HttpListen, LogFormat, default_threads, listen_address};
+use crate::config::{Config, HttpListen, LogFormat, Rate, default_threads, listen_address};
 use crate::error::{Error, code};
+use crate::moves::Mover;
 use crate::server::Server;
 use crate::{catalog, dev};
 
@@ -95,6 +97,14 @@ struct Common {
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
+}
+
+impl Common {
+    async fn mover(&self, rate: Option<Rate>) -> Result<Arc<Mover>> {
+        let mut config = self.config.load()?;
+        config.moves.rate = rate.map_or(config.moves.rate, |rate| rate.0);
+        Ok(Mover::open(Arc::new(config)).await?)
+    }
 }
 
 #[derive(Args)]

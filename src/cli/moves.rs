@@ -1,6 +1,5 @@
 //! `keyway move`, and the waiting that every command which moves shards shares.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -51,9 +50,7 @@ enum Command {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (mut config, json) = (options.common.config.load()?, options.common.json);
-    config.moves.rate = options.rate.map_or(config.moves.rate, |rate| rate.0);
-    let mover = Mover::open(Arc::new(config)).await?;
+    let (mover, json) = (options.common.mover(options.rate).await?, options.common.json);
     match options.command {
         Some(Command::List) => print(&read(&mover, None).await?, json),
         Some(Command::Cancel { id }) => {

@@ -1,6 +1,5 @@
 //! `keyway rebalance` and `keyway isolate`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use tracing::{info, warn};
 
 use super::{Common, say};
 use crate::admin::grid;
-use crate::config::{Rate, Share};
+use crate::config::{Rate, parse_share};
 use crate::error::Error;
 use crate::moves::Mover;
 use crate::moves::balance::{self, Goal, Holding, Measure, Plan};
@@ -27,8 +26,8 @@ pub struct Options {
     #[arg(long, value_enum, default_value = "size")]
     by: Measure,
     /// How far a machine may be from its due before anything moves, such as 5% [default: the file's rebalance.threshold]
-    #[arg(long, value_name = "P%")]
-    threshold: Option<Share>,
+    #[arg(long, value_name = "P%", value_parser = parse_share)]
+    threshold: Option<f64>,
     #[command(flatten)]
     moving: Moving,
     #[command(flatten)]
@@ -52,14 +51,14 @@ pub struct Isolate {
 }
 
 /// The options of a command that plans moves.
-#[derive(Args, Default)]
+#[derive(Args)]
 pub struct Moving {
     /// Print the plan, and change nothing
     #[arg(long)]
     pub dry_run: bool,
     /// How fast each move copies, such as 50MiB/s, or unlimited [default: the file's moves.rate]
     #[arg(long)]
-    rate: Option<Rate>,
+    pub rate: Option<Rate>,
 }
 
 #[derive(Subcommand)]
@@ -79,19 +78,19 @@ struct Shards {
 
 pub async fn run(Options { command, by, threshold, moving, common }: Options) -> Result<()> {
     anyhow::ensure!(command.is_none() || !moving.dry_run, "pin and unpin have no --dry-run");
-    let mover = moving.open(&common).await?;
+    let mover = common.mover(moving.rate).await?;
     match command {
         Some(Command::Pin(Shards { shards })) => pin(&mover, &shards, true, common.json).await,
         Some(Command::Unpin(Shards { shards })) => pin(&mover, &shards, false, common.json).await,
         None => {
-            let threshold = threshold.map_or(mover.config().rebalance.threshold, |share| share.0);
+            let threshold = threshold.unwrap_or(mover.config().rebalance.threshold);
             moving.run(&mover, Goal::Even { by, threshold }, common.json).await
         }
     }
 }
 
 pub async fn isolate(Isolate { table, key, to, moving, common }: Isolate) -> Result<()> {
-    let mover = moving.open(&common).await?;
+    let mover = common.mover(moving.rate).await?;
     let shard = super::moves::shard_of(&mover, &table, &key).await?;
     balance::check_isolable(&mover, &to, &ShardSet::from_iter([shard])).await?;
     moving.run(&mover, Goal::Isolate { shard, machine: &to }, common.json).await
@@ -114,12 +113,6 @@ async fn pin(mover: &Mover, shards: &ShardSet, pinned: bool, json: bool) -> Resu
 }
 
 impl Moving {
-    pub(super) async fn open(&self, common: &Common) -> Result<Arc<Mover>> {
-        let mut config = common.config.load()?;
-        config.moves.rate = self.rate.map_or(config.moves.rate, |rate| rate.0);
-        Ok(Mover::open(Arc::new(config)).await?)
-    }
-
     pub async fn run(&self, mover: &Mover, goal: Goal<'_>, json: bool) -> Result<()> {
         let earlier = balance::unfinished(mover).await?;
         if !earlier.is_empty() && self.dry_run {

@@ -7,22 +7,17 @@ use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{env, fs, thread};
 
 use toml::Spanned;
 
 use super::value::SecretSource;
-use super::{
-    Activity, Address, Config, Credentials, HttpListen, Limits, Log, Machine, Moves, Pool, Quota, Rebalance, Secret,
-    TableRule, Tls, User, file,
-};
+use super::{Address, Config, Credentials, Machine, Quota, Secret, TableRule, Tls, User, file};
 use crate::error::{Error, Result, code, field};
 
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 6432);
 pub const DEFAULT_HTTP_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9432);
 const DEFAULT_POOL_SIZE: u32 = 50;
-const DEFAULT_THRESHOLD: f64 = 0.05;
 const MAX_THREADS: u32 = 1024;
 /// As many as a set of machines has bits.
 pub const MAX_MACHINES: usize = 128;
@@ -54,7 +49,7 @@ struct Source<'a> {
 }
 
 impl Source<'_> {
-    fn resolve(&self, file: file::File) -> Result<Config> {
+    fn resolve(&self, mut file: file::File) -> Result<Config> {
         let control = file.control.ok_or_else(|| self.missing("[control]", "the machines' superuser"))?;
         let threads = match file.threads {
             Some(threads) if threads.get_ref().get() > MAX_THREADS => {
@@ -63,10 +58,9 @@ impl Source<'_> {
             Some(threads) => threads.get_ref().get() as usize,
             None => default_threads(),
         };
-        let (defaults, moves) = (Pool::default(), Moves::default());
         Ok(Config {
-            listen: file.listen.map_or(DEFAULT_LISTEN, |listen| listen.0),
-            http_listen: file.http_listen.map_or(HttpListen::Default, |listen| listen.0),
+            listen: file.listen.unwrap_or(DEFAULT_LISTEN),
+            http_listen: file.http_listen,
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
             threads,
             io_uring: file.io_uring.unwrap_or(true),
@@ -74,38 +68,15 @@ impl Source<'_> {
             pipeline_reads: file.pipeline_reads.unwrap_or(true),
             control: Credentials { user: control.user.0, password: self.secret(control.password)? },
             machines: self.machines(file.machines)?,
-            users: self.users(file.users, file.pool.size.map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,
+            users: self.users(file.users, file.pool.size.take().map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,
             tables: self.tables(file.tables)?,
             tls: file.tls.map(|tls| self.tls(&tls)).transpose()?,
-            pool: Pool {
-                single_machine_share: file.pool.single_machine_share.map_or(defaults.single_machine_share, |it| it.0),
-                wait_timeout: file.pool.wait_timeout.map_or(defaults.wait_timeout, |time| time.0),
-                connect_timeout: file.pool.connect_timeout.map_or(defaults.connect_timeout, |time| time.0),
-                idle_timeout: file.pool.idle_timeout.map_or(defaults.idle_timeout, |time| time.0),
-                max_waiting: file.pool.max_waiting.map_or(defaults.max_waiting, NonZeroU32::get),
-                failover_wait: file.pool.failover_wait.map_or(defaults.failover_wait, |time| time.0),
-                max_replica_lag: file.pool.max_replica_lag.map_or(defaults.max_replica_lag, |time| time.0),
-            },
-            limits: self.limits(file.limits)?,
-            moves: Moves {
-                rate: file.moves.rate.map_or(moves.rate, |rate| rate.0),
-                per_machine: file.moves.per_machine.map_or(moves.per_machine, |count| count.get() as usize),
-                max_wal: file.moves.max_wal.map_or(moves.max_wal, |size| size.0),
-                max_hold: file.moves.max_hold.map_or(moves.max_hold, |time| time.0),
-            },
-            rebalance: Rebalance {
-                threshold: file.rebalance.threshold.map_or(DEFAULT_THRESHOLD, |share| share.0),
-                start_at: file.rebalance.start_at.map(|share| share.0),
-            },
-            activity: Activity {
-                track: file.activity.track.unwrap_or(true),
-                interval: file.activity.interval.map_or(Duration::from_secs(5), |time| time.0),
-            },
-            log: Log {
-                format: file.log.format,
-                slow_statement: file.log.slow_statement.map_or(Duration::from_secs(1), |time| time.0),
-                literals: file.log.literals,
-            },
+            pool: file.pool,
+            limits: file.limits,
+            moves: file.moves,
+            rebalance: file.rebalance,
+            activity: file.activity,
+            log: file.log,
         })
     }
 
@@ -194,31 +165,6 @@ impl Source<'_> {
             certificate: self.existing_file(&tls.certificate, tls.certificate.get_ref())?,
             key: self.existing_file(&tls.key, tls.key.get_ref())?,
             require: tls.require,
-        })
-    }
-
-    fn limits(&self, file: file::Limits) -> Result<Limits> {
-        let defaults = Limits::default();
-        let count = |given: Option<NonZeroU32>, default| given.map_or(default, |count| count.get() as usize);
-        let max_message_size = match file.max_message_size {
-            Some(size) if !(1 << 10..=1 << 30).contains(&size.get_ref().0) => {
-                return Err(self.error(&size, "expected a size from 1KiB to 1GiB, which is Postgres's own limit"));
-            }
-            Some(size) => size.get_ref().0,
-            None => defaults.max_message_size,
-        };
-        Ok(Limits {
-            max_clients: count(file.max_clients, defaults.max_clients),
-            max_message_size,
-            max_nesting_depth: count(file.max_nesting_depth, defaults.max_nesting_depth),
-            max_session_size: file.max_session_size.map_or(defaults.max_session_size, |size| size.0),
-            max_gather_size: file.max_gather_size.map_or(defaults.max_gather_size, |size| size.0),
-            max_total_gather_size: file.max_total_gather_size.map_or(defaults.max_total_gather_size, |size| size.0),
-            max_listener_queue: file.max_listener_queue.map_or(defaults.max_listener_queue, |size| size.0),
-            plan_cache_size: file.plan_cache_size.map_or(defaults.plan_cache_size, |size| size.0),
-            login_timeout: file.login_timeout.map_or(defaults.login_timeout, |time| time.0),
-            stall_timeout: file.stall_timeout.map_or(defaults.stall_timeout, |time| time.0),
-            drain_timeout: file.drain_timeout.map_or(defaults.drain_timeout, |time| time.0),
         })
     }
 

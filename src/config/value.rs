@@ -1,12 +1,16 @@
 //! The kinds of value that the file holds, each checked as it is read.
 
+use std::fmt::Display;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
+use serde::de::{Deserializer, Error};
+use toml::Value;
 
 use super::HttpListen;
 
@@ -28,28 +32,12 @@ impl TryFrom<String> for Name {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-pub struct Listen(pub SocketAddr);
-
-impl TryFrom<String> for Listen {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        listen_address(&text).map(Self)
-    }
+pub fn listen<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
+    listen_address(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
 }
 
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-pub struct ListenOrOff(pub HttpListen);
-
-impl TryFrom<String> for ListenOrOff {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse().map(Self)
-    }
+pub fn http_listen<'de, D: Deserializer<'de>>(from: D) -> Result<HttpListen, D::Error> {
+    String::deserialize(from)?.parse().map_err(D::Error::custom)
 }
 
 impl FromStr for HttpListen {
@@ -66,110 +54,96 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     address.ok_or("expected an address and a port, such as \"127.0.0.1:6432\" or \"[::]:6432\"")
 }
 
+pub fn count<'de, D: Deserializer<'de>, T: TryFrom<u32, Error: Display>>(from: D) -> Result<T, D::Error> {
+    NonZeroU32::deserialize(from)?.get().try_into().map_err(D::Error::custom)
+}
+
 /// Accepts any value, so that a bare number gets the message that names the units.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Interval(pub Duration);
+fn with_unit<'de, D: Deserializer<'de>, T>(from: D, parse: fn(&str) -> Result<T, &'static str>) -> Result<T, D::Error> {
+    parse(Value::deserialize(from)?.as_str().unwrap_or_default()).map_err(D::Error::custom)
+}
 
-impl TryFrom<toml::Value> for Interval {
-    type Error = &'static str;
+pub fn interval<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    with_unit(from, parse_interval)
+}
 
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        match value.as_str().and_then(|text| humantime::parse_duration(text).ok()) {
-            Some(duration) if (Duration::from_millis(1)..=MAX_INTERVAL).contains(&duration) => Ok(Self(duration)),
-            Some(_) => Err("expected a duration from 1ms to 365d"),
-            None => Err("expected a duration with its unit, such as \"500ms\", \"30s\" or \"10m\""),
-        }
+pub fn parse_interval(text: &str) -> Result<Duration, &'static str> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if (Duration::from_millis(1)..=MAX_INTERVAL).contains(&duration) => Ok(duration),
+        Ok(_) => Err("expected a duration from 1ms to 365d"),
+        Err(_) => Err("expected a duration with its unit, such as \"500ms\", \"30s\" or \"10m\""),
     }
 }
 
-impl FromStr for Interval {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::try_from(toml::Value::from(text))
-    }
+pub fn share<'de, D: Deserializer<'de>, T: From<f64>>(from: D) -> Result<T, D::Error> {
+    with_unit(from, parse_share).map(T::from)
 }
 
-#[derive(Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Size(pub usize);
+/// A part of a whole, from 0 to 1.
+pub fn parse_share(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let share = percent.filter(|percent| (0.0..=100.0).contains(percent)).map(|percent| percent / 100.0);
+    share.ok_or("expected a percentage from \"0%\" to \"100%\"")
+}
 
-impl TryFrom<toml::Value> for Size {
-    type Error = &'static str;
+fn bytes(value: &Value) -> Option<usize> {
+    let bytes = match value {
+        Value::Integer(bytes) => isize::try_from(*bytes).ok()?,
+        other => other.as_str()?.parse::<ByteSize>().ok()?.as_u64().try_into().ok()?,
+    };
+    (bytes > 0).then_some(bytes.unsigned_abs())
+}
 
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let bytes = match value {
-            toml::Value::Integer(bytes) => isize::try_from(bytes).ok(),
-            toml::Value::String(text) => text.parse::<ByteSize>().ok().and_then(|size| size.as_u64().try_into().ok()),
-            _ => None,
-        };
-        let bytes = bytes.filter(|bytes| *bytes > 0).map(|bytes| Self(bytes.unsigned_abs()));
-        bytes.ok_or("expected a size above zero, such as \"64KiB\" or \"256MiB\"")
-    }
+pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+    let expected = "expected a size above zero, such as \"64KiB\" or \"256MiB\"";
+    bytes(&Value::deserialize(from)?).ok_or_else(|| D::Error::custom(expected))
+}
+
+pub fn message_size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+    let size = Some(size(from)?).filter(|size| (1 << 10..=1 << 30).contains(size));
+    size.ok_or_else(|| D::Error::custom("expected a size from 1KiB to 1GiB, which is Postgres's own limit"))
 }
 
 /// Bytes a second; absent for no limit.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "toml::Value")]
+#[derive(Clone, Copy)]
 pub struct Rate(pub Option<usize>);
 
-impl TryFrom<toml::Value> for Rate {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        match value.as_str() {
-            Some("unlimited") => Ok(Self(None)),
-            Some(text) => Size::try_from(toml::Value::from(text.trim_end_matches("/s"))).map(|size| Self(Some(size.0))),
-            None => Size::try_from(value).map(|size| Self(Some(size.0))),
-        }
-        .map_err(|_| "expected a rate, such as \"10MiB/s\", or \"unlimited\"")
+impl Rate {
+    fn of(value: &Value) -> Option<Self> {
+        let bytes = match value.as_str() {
+            Some("unlimited") => return Some(Self(None)),
+            Some(text) => bytes(&text.trim_end_matches("/s").into())?,
+            None => bytes(value)?,
+        };
+        Some(Self(Some(bytes)))
     }
+}
+
+pub fn rate<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
+    let rate = Rate::of(&Value::deserialize(from)?).map(|rate| rate.0);
+    rate.ok_or_else(|| D::Error::custom("expected a rate, such as \"10MiB/s\", or \"unlimited\""))
 }
 
 impl FromStr for Rate {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        toml::Value::from(text).try_into().map_err(|_| "expected a rate, such as 10MiB/s, or unlimited")
-    }
-}
-
-/// A part of a whole, from 0 to 1.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Share(pub f64);
-
-impl TryFrom<toml::Value> for Share {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        value.as_str().unwrap_or_default().parse()
-    }
-}
-
-impl FromStr for Share {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
-        let share = percent.filter(|percent| (0.0..=100.0).contains(percent)).map(|percent| Self(percent / 100.0));
-        share.ok_or("expected a percentage from \"0%\" to \"100%\"")
+        Self::of(&text.into()).ok_or("expected a rate, such as 10MiB/s, or unlimited")
     }
 }
 
 #[derive(Deserialize)]
-#[serde(try_from = "toml::Value")]
+#[serde(try_from = "Value")]
 pub enum SecretSource {
     Text(String),
     Env(String),
     File(PathBuf),
 }
 
-impl TryFrom<toml::Value> for SecretSource {
+impl TryFrom<Value> for SecretSource {
     type Error = &'static str;
 
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
         let only = |key| value.as_table().filter(|table| table.len() == 1)?.get(key)?.as_str().map(str::to_owned);
         (value.as_str().map(|text| Self::Text(text.to_owned())))
             .or_else(|| only("env").map(Self::Env))
