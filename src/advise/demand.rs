@@ -19,7 +19,7 @@ use crate::sql::names::Names;
 use crate::sql::redact::redact;
 use crate::sql::shape::Shape;
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, ColumnRef, Expr, Kind, Tree};
+use crate::sql::tree::{Action, ColumnRef, Expr, Kind, RelId, Table, Tree};
 use crate::sql::walk::Node;
 
 /// With fewer examples than this, a statement's literals stand for any value.
@@ -75,7 +75,7 @@ pub fn analyze(database: &Database, focus: usize, statements: Vec<Statement>) ->
     let (mut uses, mut skipped) = (Vec::new(), Vec::new());
     for Statement { examples, weight } in statements {
         let (text, sql) = (redact(examples[0].as_bytes(), true), Text::new(&examples[0], true));
-        let mentioned: Vec<String> = (0..sql.len()).filter_map(|at| sql.name(at)).collect();
+        let mentioned: Vec<String> = sql.names().collect();
         if mentioned.iter().all(|name| schema.relations_named(name).is_empty()) {
             let is_of_catalogs = mentioned.iter().any(|name| name.starts_with("pg_") || name == "information_schema");
             if !is_of_catalogs && ["from", "into", "update"].into_iter().any(|word| sql.mentions(word)) {
@@ -101,40 +101,29 @@ pub fn analyze(database: &Database, focus: usize, statements: Vec<Statement>) ->
 
 impl Use {
     fn new(text: String, share: f64, tree: &Tree, table: &SourceTable, examples: Vec<String>) -> Self {
-        let (root, mut scans) = (Node::Query(&tree.query), Vec::new());
-        root.any_table(|own| {
-            scans.extend(own.relation().filter(|relation| relation.family == table.oid).map(|_| own.rel));
-            false
-        });
+        let root = Node::Query(&tree.query);
+        let is_ours = |own: &&Table| own.relation().is_some_and(|relation| relation.family == table.oid);
+        let scans: Vec<RelId> = root.tables().into_iter().filter(is_ours).map(|own| own.rel).collect();
         let own_column = |expr: &Expr| match expr.kind {
             Kind::Column(ColumnRef { rel, index }) if scans.contains(&rel) => Some(index),
             _ => None,
         };
         let mut own =
             Self { text, share, examples, equated: Vec::new(), updated: Vec::new(), spans: Vec::new(), inserts: false };
-        root.walk(&mut |node| {
-            match node {
-                Node::Expr(Expr { kind: Kind::Equals | Kind::In | Kind::EqualsAny | Kind::InQuery(_), args }) => {
-                    own.equated.extend(args.iter().filter_map(own_column));
-                }
-                Node::Query(query) => {
-                    own.spans.extend(
-                        query
-                            .filter()
-                            .iter()
-                            .filter(|_| scans.len() == 1)
-                            .filter_map(|test| Span::of(test, own_column)),
-                    );
-                    match query.write().filter(|write| scans.contains(&write.target.rel)).map(|write| &write.action) {
-                        Some(Action::Update(set)) => own.updated.extend(set.iter().flat_map(|one| &one.columns)),
-                        Some(Action::Insert(_)) => own.inserts = true,
-                        _ => {}
-                    }
-                }
+        for expr in root.exprs() {
+            if matches!(expr.kind, Kind::Equals | Kind::In | Kind::EqualsAny | Kind::InQuery(_)) {
+                own.equated.extend(expr.args.iter().filter_map(own_column));
+            }
+        }
+        for query in root.queries() {
+            let tests = query.filter().iter().filter(|_| scans.len() == 1);
+            own.spans.extend(tests.filter_map(|test| Span::of(test, own_column)));
+            match query.write().filter(|write| scans.contains(&write.target.rel)).map(|write| &write.action) {
+                Some(Action::Update(set)) => own.updated.extend(set.iter().flat_map(|one| &one.columns)),
+                Some(Action::Insert(_)) => own.inserts = true,
                 _ => {}
             }
-            true
-        });
+        }
         own
     }
 
@@ -165,9 +154,7 @@ impl Use {
 
 /// A key that isn't known is told from the others by where it is written.
 fn wanted(keys: &Keys, values: &Values<'_>) -> Option<Vec<Result<String, String>>> {
-    let known = |value: KeyValue<'_>, place: String| {
-        if let KeyValue::Key(key) = value { Ok(key.to_string()) } else { Err(place) }
-    };
+    let known = |value: KeyValue<'_>, place: String| value.known().map(|key| key.to_string()).ok_or(place);
     match keys {
         Keys::All | Keys::Compared(..) | Keys::Found(..) | Keys::Placed(..) => None,
         Keys::Value(kind, constant) => Some(vec![known(constant.key(*kind, values), format!("{:?}", constant.origin))]),
@@ -212,13 +199,10 @@ fn constant_sql(expr: &Expr) -> Option<String> {
         parts.iter().zip(operands).flat_map(|(part, operand)| [part.as_str(), operand]).collect()
     };
     match &expr.kind {
-        Kind::Constant(constant) => {
-            if let Origin::Literal { text, .. } = &constant.origin {
-                Some(text.to_string())
-            } else {
-                None
-            }
-        }
+        Kind::Constant(constant) => match &constant.origin {
+            Origin::Literal { text, .. } => Some(text.to_string()),
+            _ => None,
+        },
         Kind::Negate => Some(format!("- {}", operands[0])),
         Kind::Cast(_, name) => Some(format!("CAST({} AS {name})", operands[0])),
         Kind::Template(parts) => Some(fill(parts)),

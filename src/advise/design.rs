@@ -81,6 +81,7 @@ impl<'a> Design<'a> {
 
     /// `later` are the columns after the first of a compound key, and `starts` those of its ranges, if it has any.
     pub fn rules(&self, later: &[String], starts: Option<&[String]>) -> Vec<String> {
+        let starts = starts.map(|starts| starts.iter().map(|own| quote::literal(own)).collect::<Vec<_>>().join(", "));
         let mut rules = Vec::new();
         for (at, table) in self.database.tables.iter().enumerate() {
             let name = quote::literal(&table.written);
@@ -88,15 +89,10 @@ impl<'a> Design<'a> {
                 Role::Sharded(key) => {
                     let key =
                         quote::literal(&[std::slice::from_ref(&table.columns[key].written), later].concat().join(", "));
-                    rules.push(
-                        match starts.map(|starts| starts.iter().map(|own| quote::literal(own)).collect::<Vec<_>>()) {
-                            Some(starts) => format!(
-                                "SELECT keyway.range_table({name}, {key}, ARRAY[{}]::text[]);",
-                                starts.join(", ")
-                            ),
-                            None => format!("SELECT keyway.shard_table({name}, {key});"),
-                        },
-                    );
+                    rules.push(match &starts {
+                        Some(starts) => format!("SELECT keyway.range_table({name}, {key}, ARRAY[{starts}]::text[]);"),
+                        None => format!("SELECT keyway.shard_table({name}, {key});"),
+                    });
                 }
                 Role::Reference => rules.push(format!("SELECT keyway.reference_table({name});")),
                 Role::Plain => {}

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::source::{Sample, SourceTable};
 use crate::error::Result;
-use crate::placement::{Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
+use crate::placement::{Key, KeyKind, MachineId, MachineSet, ShardMap};
 
 /// For each machine, the chance that a statement goes to it.
 pub type Reach = Vec<f64>;
@@ -29,8 +29,7 @@ pub struct Row {
 }
 
 fn owner(kind: KeyKind, text: &str, map: &ShardMap) -> MachineId {
-    let key =
-        if let KeyValue::Key(key) = kind.read_text(text.as_bytes()) { key } else { Key::Text(text.as_bytes().into()) };
+    let key = kind.read_text(text.as_bytes()).known().unwrap_or(Key::Text(text.as_bytes().into()));
     map.owner(key.shard())
 }
 
@@ -61,10 +60,8 @@ impl Layout {
                 owner(kind, &parts.join("\0"), &map)
             };
             same.iter_mut().for_each(|row| row.machine = machine);
-            by_first
-                .entry(parts[0].to_owned())
-                .and_modify(|own| *own = own.union(MachineSet::only(machine)))
-                .or_insert(MachineSet::only(machine));
+            let holders = by_first.entry(parts[0].to_owned()).or_default();
+            *holders = holders.union(MachineSet::only(machine));
             before += same.len();
         }
         Ok(Self { rows, machines, hashed: (!by_range && columns.len() == 1).then_some((kind, map)), by_first })

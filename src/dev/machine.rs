@@ -182,17 +182,14 @@ impl Machine {
         let mut login = tokio_postgres::Config::new();
         login.hostaddr(self.address().ip()).port(self.port).dbname(DATABASE).user(user).password(password);
         while !has_exited() {
-            if let Err(error) = login.connect(NoTls).await {
-                match error.as_db_error() {
-                    // The database of a machine that was removed may have been dropped.
-                    Some(refusal) if *refusal.code() == SqlState::INVALID_CATALOG_NAME => return Ok(()),
-                    Some(refusal) if *refusal.code() != SqlState::CANNOT_CONNECT_NOW => {
-                        bail!("{}\nhint: Check [control] in keyway.toml.", refusal.message())
-                    }
-                    _ => sleep(POLL).await,
+            let Err(error) = login.connect(NoTls).await else { return Ok(()) };
+            match error.as_db_error() {
+                // The database of a machine that was removed may have been dropped.
+                Some(refusal) if *refusal.code() == SqlState::INVALID_CATALOG_NAME => return Ok(()),
+                Some(refusal) if *refusal.code() != SqlState::CANNOT_CONNECT_NOW => {
+                    bail!("{}\nhint: Check [control] in keyway.toml.", refusal.message())
                 }
-            } else {
-                return Ok(());
+                _ => sleep(POLL).await,
             }
         }
         Err(self.failure("postgres exited"))

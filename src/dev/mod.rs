@@ -180,7 +180,7 @@ async fn follow_ports(config: &Config, last_port: u16, servers: u16) -> Result<(
         }
     }
     // Home has a new address and a new run, as a restored copy would.
-    for machine in Members::inspect(config).await?.1.iter().filter(|_| last_port != config.listen.port()) {
+    for machine in Members::inspect(config).await?.1 {
         machine.forget_home().await.or_else(|error| if is_outage(&error) { Ok(()) } else { Err(error) })?;
     }
     Ok(())

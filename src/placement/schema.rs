@@ -82,7 +82,6 @@ pub struct Relation {
     #[serde(default)]
     pub unique_without_key: Vec<UniqueIndex>,
     /// The column whose values end in their rows' shards.
-    #[serde(default)]
     pub id_column: Option<usize>,
     #[serde(default)]
     pub global_indexes: Vec<GlobalIndex>,
@@ -90,7 +89,6 @@ pub struct Relation {
     #[serde(default)]
     pub probed: Vec<ProbedIndex>,
     /// For a sequence, the name that the machines report it by.
-    #[serde(default)]
     pub sequence: Option<String>,
 }
 
@@ -210,28 +208,21 @@ pub struct Column {
     pub type_oid: u32,
     /// Set when equality on this column is equality of keys: an integer, a uuid, a date, a timestamp,
     /// or text with a deterministic collation, or a domain over one.
-    #[serde(default)]
     pub key_kind: Option<KeyKind>,
     /// Of such text, for `Schema::collation`.
-    #[serde(default)]
     pub collation: Option<String>,
     /// Of such text, if it is `varchar(n)`.
-    #[serde(default)]
     pub max_length: Option<u32>,
     /// SQL for the value that an INSERT gives the column when it is left out; its domain's if it
     /// has none of its own.
-    #[serde(default)]
     pub default: Option<String>,
-    #[serde(default)]
     pub generated: Option<Generated>,
     /// An identity column's, as in `Relation::sequence`.
-    #[serde(default)]
     pub sequence: Option<String>,
     /// A foreign key points at it.
     #[serde(default)]
     pub is_referenced: bool,
     /// Sharded rows with one value in columns that agree in this have one key.
-    #[serde(default)]
     pub identifies: Option<String>,
 }
 
@@ -256,20 +247,15 @@ pub struct Function {
     pub returns_set: bool,
     /// Names of the columns that it gives in FROM: its OUT parameters or its result type's
     /// attributes. Empty for an unnamed scalar; absent when they depend on the call.
-    #[serde(default)]
     pub columns: Option<Vec<String>>,
     /// The code that a call may run, outside extensions and C.
-    #[serde(default)]
     pub source: Option<String>,
     #[serde(default)]
     pub routine: Routine,
     /// The types of its arguments, if every call passes just these.
-    #[serde(default)]
     pub takes: Option<Vec<u32>>,
-    #[serde(default)]
     pub unread: Option<Unread>,
     /// The body of such a function, unless it is in C. It shows what the function may do, and proves nothing.
-    #[serde(default)]
     pub unread_source: Option<String>,
 }
 
@@ -322,7 +308,6 @@ pub struct Type {
     pub form: TypeForm,
     #[serde(default)]
     pub collatable: bool,
-    #[serde(default)]
     pub holds: Option<Holds>,
 }
 

@@ -42,8 +42,7 @@ impl ShardSet {
 
     /// The bitmap as a `bytea`, in a form that no setting changes.
     pub fn literal(&self) -> String {
-        let hex: String = self.0.iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("E'\\\\x{hex}'::pg_catalog.bytea")
+        format!("E'\\\\x{}'::pg_catalog.bytea", hex::encode(self.bitmap()))
     }
 }
 

@@ -45,11 +45,8 @@ pub fn aggregate(name: &str, argument: Expr, filter: Option<Expr>) -> Expr {
         facts: Facts { aggregate: true, builtin: true, ..Facts::default() },
         template,
         arguments: 1,
-        distinct: false,
-        ordered: false,
         filter: filter.as_ref().map(|_| 1),
-        partition: None,
-        keyed: None,
+        ..Call::default()
     };
     Expr::new(Kind::Call(Box::new(call)), [argument].into_iter().chain(filter).collect())
 }

@@ -76,12 +76,9 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
     let Some(key) = target_key(&write.target) else {
         return refuse("the shard key is not a column", "Write to the sharded table itself.");
     };
-    let (mut sharded, mut checks_new_rows) = (0, false);
-    Node::Table(&write.target).any_table(|table| {
-        sharded += usize::from(table.is_sharded());
-        checks_new_rows |= table.relation().is_some_and(|own| own.has(Trait::CheckOption));
-        false
-    });
+    let target = Node::Table(&write.target);
+    let sharded = target.tables().into_iter().filter(|table| table.is_sharded()).count();
+    let checks_new_rows = target.any_table(|table| table.has(Trait::CheckOption));
     match &write.action {
         // The conditions bound the keys that the subqueries need for the old rows only.
         Action::Update(_) | Action::Merge(_) if sharded > 1 && checks_new_rows && may_change_subqueries(write) => {

@@ -141,9 +141,7 @@ fn sorted(
     if distinct {
         // Sorted by every column, duplicates meet in the merge, and nothing need be held.
         select.distinct_on.as_ref().filter(|keys| keys.is_empty())?;
-        let by =
-            |index| Sort { expr: Expr::leaf(Kind::Output(index)), descending: false, nulls_first: None, using: None };
-        pushed.order_by.extend((0..select.items.len()).map(by));
+        pushed.order_by.extend((0..select.items.len()).map(|index| Sort::ascending(Expr::leaf(Kind::Output(index)))));
     }
     (pushed.limit, pushed.offset) = (rows_needed(query), None);
     Some(pushed.order_by.iter().map(|sort| order(sort, columns.add(select.resolve(&sort.expr), None))).collect())

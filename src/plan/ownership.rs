@@ -9,7 +9,6 @@ use std::collections::HashMap;
 use super::keys::target_key;
 use super::locality::shown_key;
 use crate::error::{Error, Result};
-use crate::placement::schema::Trait;
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::print::OWNED_SHARDS;
 use crate::sql::tree::{
@@ -149,9 +148,7 @@ impl Restriction<'_> {
             return Some(key);
         }
         let (relation, view) = (table.relation()?, table.query().filter(|view| Node::Query(view).has_sharded())?);
-        // Taken apart, a view reads its tables as the user and not as its owner.
-        let secured = |table: &Table| table.relation().is_some_and(|table| table.has(Trait::RowSecurity));
-        if !relation.has(Trait::SecurityInvoker) && Node::Query(view).any_table(secured) {
+        if table.hides_row_security() {
             self.secured_view = Some(relation.name.clone());
         }
         self.opens_view = true;

@@ -22,24 +22,16 @@ fn tables_of(query: &Query) -> Tables {
 
 pub(super) fn tie_joins(query: &mut Query) {
     // A subquery can't name just any column of a query that is grouped.
-    let mut ungrouped = Tables::new();
-    Node::Query(query).walk(&mut |node| {
-        if let Node::Query(query) = node
-            && !query.is_aggregated()
-        {
-            ungrouped.extend(tables_of(query));
-        }
-        true
-    });
-    NodeMut::Query(query).walk(&mut |node| {
-        let NodeMut::Query(query) = node else { return true };
+    let ungrouped = Node::Query(query).queries().into_iter().filter(|query| !query.is_aggregated());
+    let ungrouped: Tables = ungrouped.flat_map(tables_of).collect();
+    NodeMut::Query(query).each_query(|query| {
         let own = tables_of(query);
         let (from, filter) = match &mut query.body {
             Body::Select(select) => (&mut select.from, &mut select.filter),
             Body::Write(write) if matches!(write.action, Action::Update(_) | Action::Delete) => {
                 (&mut write.from, &mut write.filter)
             }
-            _ => return true,
+            _ => return,
         };
         let mut pending: Vec<&mut From> = from.iter_mut().collect();
         while let Some(from) = pending.pop() {
@@ -49,7 +41,6 @@ pub(super) fn tie_joins(query: &mut Query) {
             }
         }
         tie(filter, [&own, &ungrouped]);
-        true
     });
 }
 

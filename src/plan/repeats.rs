@@ -24,18 +24,15 @@ pub fn unite_repeats(tree: &mut Tree) -> Result<()> {
     if tree.unprintable.is_some() {
         return Ok(());
     }
-    if Node::Query(&tree.query).any(|node| matches!(node, Node::Query(query) if may_repeat_a_set_member(query))) {
+    if Node::Query(&tree.query).queries().into_iter().any(may_repeat_a_set_member) {
         return Err(Error::refusal(
             "across machines, a subquery in ROLLUP, CUBE or GROUPING SETS can't be repeated outside them",
             "Group by its position in the select list, or compute it in a subquery in FROM.",
         ));
     }
-    NodeMut::Query(&mut tree.query).walk(&mut |node| {
-        if let NodeMut::Query(query) = node {
-            refer_to_outputs(&tree.rels, query);
-            share_subqueries(&tree.rels, query);
-        }
-        true
+    NodeMut::Query(&mut tree.query).each_query(|query| {
+        refer_to_outputs(&tree.rels, query);
+        share_subqueries(&tree.rels, query);
     });
     Ok(())
 }

@@ -95,15 +95,8 @@ impl Route {
             ));
         };
         let ships = machine == HOME && (effects.reference || effects.function_writes_reference);
-        Ok((
-            Self {
-                access: Access::MayWrite,
-                ships,
-                indexes: effects.indexed,
-                ..unparsed(&Text::new("", true), effects)
-            },
-            machine,
-        ))
+        let (access, indexes) = (Access::MayWrite, effects.indexed);
+        Ok((Self { access, ships, indexes, ..unparsed(&Text::new("", true), effects) }, machine))
     }
 
     /// For a CALL, given what `machines` says of it.
@@ -211,9 +204,8 @@ fn unparsed(text: &Text<'_>, effects: Effects) -> Route {
 
 /// OIDs and the like differ between machines, and clients see home's.
 fn asks_about_server(text: &Text<'_>) -> bool {
-    let telling =
-        |name: &String| ["pg_", "reg", "to_reg", "inet_", "format_type"].iter().any(|start| name.starts_with(start));
-    (0..text.len()).filter_map(|at| text.name(at)).any(|name| telling(&name))
+    text.names()
+        .any(|name| ["pg_", "reg", "to_reg", "inet_", "format_type"].iter().any(|start| name.starts_with(start)))
 }
 
 fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
@@ -257,9 +249,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
 
 fn writes_reference(write: &Write) -> bool {
     let target = Node::Table(&write.target);
-    let reaches =
-        |table: &crate::sql::tree::Table| table.relation().is_some_and(|table| table.has(Trait::ReachesReference));
-    !target.has_sharded() && target.any_table(|table| table.is_reference() || reaches(table))
+    !target.has_sharded() && target.any_table(|table| table.is_reference() || table.has(Trait::ReachesReference))
 }
 
 fn changes_index(write: &Write) -> bool {
@@ -273,7 +263,7 @@ fn changes_index(write: &Write) -> bool {
             table.has(Trait::ReachesIndex)
                 && table.guarded_columns().chain((0..table.columns.len()).filter(|&own| is_referenced(own))).any(is_set)
         }
-        _ => Node::Table(&write.target).any_table(|own| own.relation().is_some_and(|own| own.has(Trait::ReachesIndex))),
+        _ => Node::Table(&write.target).any_table(|own| own.has(Trait::ReachesIndex)),
     }
 }
 
@@ -300,27 +290,22 @@ impl ConfigCall {
 }
 
 fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {
-    let mut calls = Vec::new();
     // pg_dump sets what only some versions have by `set_config(name, ...) FROM pg_settings WHERE name = '...'`.
     let constant = |name: &Expr| {
         let mut equal = query.filter().iter().flat_map(Expr::equated).filter(|(own, _)| *own == name);
         name.constant().or_else(|| equal.find_map(|(_, value)| value.constant()))
     };
-    let unreadable = Node::Query(query).any_expr(|expr| {
-        let (Some("set_config"), [name, _, local]) = (expr.call().map(|call| call.name.as_str()), &expr.args[..])
-        else {
-            return false;
-        };
+    let read = |name: &Expr, local: &Expr| {
         let word = ["true", "false"].into_iter().find(|word| *local == Expr::sql(*word));
         let word = word.map(|word| Constant::new(Origin::Literal { text: format!("'{word}'").into(), position: None }));
-        let call = constant(name).zip(word.or_else(|| local.constant()));
-        call.map(|(name, local)| calls.push(ConfigCall { name, local })).is_none()
-    });
-    if unreadable {
-        return Err(Error::refusal(
+        Some(ConfigCall { name: constant(name)?, local: word.or_else(|| local.constant())? })
+    };
+    let is_call = |expr: &&Expr| expr.args.len() == 3 && expr.call().is_some_and(|call| call.name == "set_config");
+    let calls = Node::Query(query).exprs().into_iter().filter(is_call).map(|call| read(&call.args[0], &call.args[2]));
+    calls.collect::<Option<_>>().ok_or_else(|| {
+        Error::refusal(
             "Keyway can't tell which setting this set_config changes",
             "Give its first and last arguments as literals or parameters.",
-        ));
-    }
-    Ok(calls)
+        )
+    })
 }

@@ -258,18 +258,14 @@ impl Prover {
 }
 
 fn own_path(function: &Function) -> Option<Vec<String>> {
-    let list = Text::new(function.routine.search_path.as_deref()?, true);
-    Some((0..list.len()).filter_map(|at| list.name(at)).collect())
+    Some(Text::new(function.routine.search_path.as_deref()?, true).names().collect())
 }
 
 /// Some clauses are kept as text, where no key can be found for a call.
 pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> {
-    let mut hidden = None;
-    Node::Query(query).any_expr(|expr| {
-        if let Kind::Template(parts) = &expr.kind {
-            hidden = names.effects_of_code(&parts.join(" ")).opaque_function;
-        }
-        hidden.is_some()
+    let hidden = Node::Query(query).exprs().into_iter().find_map(|expr| {
+        let Kind::Template(parts) = &expr.kind else { return None };
+        names.effects_of_code(&parts.join(" ")).opaque_function
     });
     hidden.map_or(Ok(()), |function| Err(not_routed(&function)))
 }
@@ -277,12 +273,11 @@ pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> 
 /// Adds the key to conditions such as `orders.id = NEW.order_id`, where both name one row of one table.
 fn tie_by_identity(query: &mut Query, row: &Relation, key: usize) {
     let mut tables = HashMap::new();
-    Node::Query(query).any_table(|table| {
+    for table in Node::Query(query).tables() {
         if let Some((relation, (index, _))) = table.relation().and_then(|own| Some((own.clone(), own.hashed_key()?))) {
             tables.insert(table.rel, (tree::ColumnRef { rel: table.rel, index }, relation));
         }
-        false
-    });
+    }
     let implied = |(own, value): (&Expr, &Expr)| {
         let (Kind::Column(column), Kind::Constant(constant)) = (&own.kind, &value.kind) else { return None };
         let (Origin::Parameter(field), (own_key, table)) = (&constant.origin, tables.get(&column.rel)?) else {
@@ -292,14 +287,12 @@ fn tie_by_identity(query: &mut Query, row: &Relation, key: usize) {
         (row.columns.get(*field)?.identifies.as_ref() == Some(identity))
             .then(|| Expr::new(Kind::Equals, vec![Expr::leaf(Kind::Column(*own_key)), parameter(key)]))
     };
-    NodeMut::Query(query).walk(&mut |node| {
-        let filter = match node {
-            NodeMut::Query(Query { body: tree::Body::Select(select), .. }) => &mut select.filter,
-            NodeMut::Query(Query { body: tree::Body::Write(write), .. }) => &mut write.filter,
-            _ => return true,
-        };
-        let added: Vec<Expr> = filter.iter().flat_map(Expr::equated).filter_map(implied).collect();
-        filter.extend(added);
-        true
+    NodeMut::Query(query).each_query(|query| {
+        let added: Vec<Expr> = query.filter().iter().flat_map(Expr::equated).filter_map(implied).collect();
+        match &mut query.body {
+            tree::Body::Select(select) => select.filter.extend(added),
+            tree::Body::Write(write) => write.filter.extend(added),
+            _ => {}
+        }
     });
 }

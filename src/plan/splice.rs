@@ -12,11 +12,10 @@ use crate::sql::walk::Node;
 /// Gives `None` for a MERGE, and where a table's key has no name of its own.
 pub(super) fn restricted(text: &Text<'_>, rels: &Rels, query: &Query) -> Option<Sql> {
     let mut scans: BTreeMap<usize, (&Table, Written)> = BTreeMap::new();
-    Node::Query(query).any_table(|table| {
+    for table in Node::Query(query).tables() {
         let written = table.named().and_then(|named| named.written).filter(|_| Node::Table(table).has_sharded());
         scans.extend(written.map(|written| (written.name, (table, written))));
-        false
-    });
+    }
     // What to put before each token, and after the last.
     let mut added = vec![String::new(); text.len() + 1];
     for (table, Written { name, alias }) in scans.into_values() {

@@ -19,8 +19,7 @@ impl Tables {
         let is_insert_target = |table: &Table| {
             query.writes().any(|write| matches!(write.action, Action::Insert(_)) && write.target.rel == table.rel)
         };
-        let (mut read, mut locked): (Vec<&Table>, Vec<&Table>) = Default::default();
-        let (mut reads_in_code, mut names) = (false, Vec::new());
+        let (mut read, mut reads_in_code, mut names) = (Vec::new(), false, Vec::new());
         Node::Query(query).walk(&mut |node| {
             match node {
                 Node::Table(table) if table.named().is_some() => {
@@ -35,10 +34,7 @@ impl Tables {
             }
             true
         });
-        Node::Query(query).any(|node| {
-            locked.extend(if let Node::Query(inner) = node { inner.locked_tables() } else { Vec::new() });
-            false
-        });
+        let mut locked: Vec<&Table> = Node::Query(query).queries().into_iter().flat_map(Query::locked_tables).collect();
         let may_wait = |action: &Action| !matches!(action, Action::Insert(insert) if insert.conflict.is_none());
         locked.extend(query.writes().filter(|write| may_wait(&write.action)).map(|write| &write.target));
         let mut locks: Vec<String> = (locked.into_iter().flat_map(|table| Node::Table(table).tables()))

@@ -9,7 +9,7 @@ use super::body::Body;
 use crate::placement::KeyKind;
 use crate::placement::schema::{Argument, Function, Holds, Relation};
 use crate::sql::bind::{Variables, bind_with};
-use crate::sql::constant::{Constant, Origin};
+use crate::sql::constant::Origin;
 use crate::sql::names::Names;
 use crate::sql::text::Text;
 use crate::sql::tree::{Expr, Kind};
@@ -23,7 +23,7 @@ pub(super) enum Subject<'a> {
 }
 
 pub(super) fn parameter(index: usize) -> Expr {
-    Expr::leaf(Kind::Constant(Box::new(Constant::new(Origin::Parameter(index)))))
+    Expr::of(Origin::Parameter(index))
 }
 
 impl Subject<'_> {

@@ -36,8 +36,6 @@ pub(super) fn unsplittable(text: &Text<'_>) -> Option<Error> {
 
 /// Each machine has OIDs of its own, so one in a sharded row means nothing to home's catalogs or to the client.
 pub(super) fn check_object_ids(text: &Text<'_>, effects: &Effects, names: Names<'_>) -> Result<()> {
-    let has_name =
-        |wanted: &dyn Fn(&str) -> bool| (0..text.len()).filter_map(|at| text.name(at)).any(|own| wanted(&own));
     let is_object_id = |oid| names.schema.type_of(oid).is_some_and(|own| own.name.starts_with("pg_catalog.reg"));
     let tables = effects.tables.iter().flat_map(|table| names.schema.relations_named(&table.name));
     let mut columns = tables.filter(|table| table.key().is_some()).flat_map(|table| &table.columns);
@@ -46,8 +44,9 @@ pub(super) fn check_object_ids(text: &Text<'_>, effects: &Effects, names: Names<
         let is_catalog = |at| text.at(at).starts_with("pg_") && !text.is_any(at + 1, &["(", "."]);
         (0..text.len()).any(|at| is_catalog(at) || text.name(at).is_some_and(|own| own == column) && is_cast(at))
     };
-    let found = columns
-        .find(|own| is_object_id(own.type_oid) && has_name(&|name| name == own.name) && is_read_as_number(&own.name));
+    let found = columns.find(|own| {
+        is_object_id(own.type_oid) && text.names().any(|name| name == own.name) && is_read_as_number(&own.name)
+    });
     found.map_or(Ok(()), |column| {
         Err(Error::refusal(
             format!("column \"{}\" holds OIDs, which differ from machine to machine", column.name),

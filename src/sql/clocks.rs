@@ -129,15 +129,10 @@ impl Rewriter<'_> {
         let mut scans = Node::Query(&tree.query).tables();
         scans.retain(|table| table.relation().is_some_and(|own| own.family == view.family));
         let is_row = |expr: &Expr| matches!(expr.kind, Kind::WholeRow(rel) if scans.iter().any(|own| own.rel == rel));
-        let (mut rows, mut harmless) = (0, 0);
-        Node::Query(&tree.query).any_expr(|expr| {
-            rows += usize::from(is_row(expr));
-            if matches!(&expr.kind, Kind::Call(call) if TAKE_RECORDS.contains(&call.name.as_str())) {
-                harmless += expr.args.iter().filter(|own| is_row(own)).count();
-            }
-            false
-        });
-        rows > harmless
+        let exprs = Node::Query(&tree.query).exprs();
+        let takes_records = |expr: &&&Expr| expr.call().is_some_and(|call| TAKE_RECORDS.contains(&call.name.as_str()));
+        let harmless = exprs.iter().filter(takes_records).flat_map(|call| &call.args).filter(|own| is_row(own)).count();
+        exprs.iter().filter(|own| is_row(own)).count() > harmless
     }
 
     fn write(&mut self, target: usize, table: &Relation) -> Result<()> {
@@ -169,18 +164,11 @@ impl Rewriter<'_> {
 
     /// How many columns the INSERT whose target starts here has.
     fn width(&self, target: usize) -> Option<usize> {
-        let (tree, mut width) = (bind(self.text, self.names, MAX_DEPTH).ok()?, None);
-        Node::Query(&tree.query).any(|node| {
-            if let Node::Query(query) = node
-                && let Some(write) = Query::write(query)
-                && let Action::Insert(insert) = &write.action
-                && write.target.named().and_then(|own| own.written).is_some_and(|own| own.name == target)
-            {
-                width = Some(insert.columns.len());
-            }
-            width.is_some()
-        });
-        width
+        let tree = bind(self.text, self.names, MAX_DEPTH).ok()?;
+        Node::Query(&tree.query).queries().into_iter().filter_map(Query::write).find_map(|write| {
+            let Action::Insert(insert) = &write.action else { return None };
+            (write.target.named()?.written?.name == target).then_some(insert.columns.len())
+        })
     }
 
     fn add_columns(&mut self, insertion: &Insertion, target: usize, table: &Relation) -> Result<()> {

@@ -105,6 +105,11 @@ impl<'a> Text<'a> {
         matches!(self.kind(at)?, Kind::Word | Kind::QuotedName).then(|| quote::unquote_name(self.at(at)))
     }
 
+    /// Every word and quoted name.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        (0..self.len()).filter_map(|at| self.name(at))
+    }
+
     /// A dotted name's parts, and the position after it.
     pub fn qualified_name(&self, mut at: usize) -> Option<(Vec<String>, usize)> {
         let mut parts = vec![self.name(at)?];

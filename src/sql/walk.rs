@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::names::Facts;
 use super::tree::{Action, Body, Expr, From, Kind, Query, RelId, Source, Table, Write};
+use crate::placement::schema::Trait;
 
 #[derive(Clone, Copy)]
 pub enum Node<'a> {
@@ -129,6 +130,24 @@ impl NodeMut<'_> {
         }
     }
 
+    /// Visits each query, and then those that it has inside by then.
+    pub fn each_query(self, mut visit: impl FnMut(&mut Query)) {
+        self.walk(&mut |node| {
+            if let NodeMut::Query(query) = node {
+                visit(query);
+            }
+            true
+        });
+    }
+
+    /// Gives each table the source that `replacement` has for it, if any.
+    pub fn replace_sources(self, replacement: impl Fn(&Table) -> Option<Source>) {
+        self.walk(&mut |node| {
+            let NodeMut::Table(table) = node else { return true };
+            replacement(table).map(|new| table.source = new).is_none()
+        });
+    }
+
     /// Replaces each outermost expression for which `replacement` has one.
     pub fn replace(self, replacement: &mut dyn FnMut(&Expr) -> Option<Expr>) {
         self.walk(&mut |node| {
@@ -159,14 +178,26 @@ impl<'a> Node<'a> {
         self.any(|node| matches!(node, Node::Table(table) if wanted(table)))
     }
 
-    /// The tables at any depth.
-    pub fn tables(self) -> Vec<&'a Table> {
+    fn collect<T>(self, pick: impl Fn(Node<'a>) -> Option<T>) -> Vec<T> {
         let mut found = Vec::new();
-        self.any_table(|table| {
-            found.push(table);
-            false
+        self.walk(&mut |node| {
+            found.extend(pick(node));
+            true
         });
         found
+    }
+
+    /// At any depth, each before those inside it, as are the next two.
+    pub fn tables(self) -> Vec<&'a Table> {
+        self.collect(|node| if let Node::Table(table) = node { Some(table) } else { None })
+    }
+
+    pub fn exprs(self) -> Vec<&'a Expr> {
+        self.collect(|node| if let Node::Expr(expr) = node { Some(expr) } else { None })
+    }
+
+    pub fn queries(self) -> Vec<&'a Query> {
+        self.collect(|node| if let Node::Query(query) = node { Some(query) } else { None })
     }
 
     pub fn any_expr(self, mut wanted: impl FnMut(&'a Expr) -> bool) -> bool {
@@ -179,6 +210,11 @@ impl<'a> Node<'a> {
 
     pub fn has_sharded(self) -> bool {
         self.any_table(Table::is_sharded)
+    }
+
+    /// Whether it reads a table or view, and not only steps and functions.
+    pub fn has_stored(self) -> bool {
+        self.any_table(|table| table.named().is_some())
     }
 
     pub fn has_keyed_call(self) -> bool {
@@ -221,9 +257,7 @@ impl<'a> Node<'a> {
                         used.insert(cte);
                     }
                 }
-                Node::Expr(Expr { kind: Kind::Column(column), .. }) => drop(used.insert(column.rel)),
-                Node::Expr(Expr { kind: Kind::WholeRow(rel), .. }) => drop(used.insert(*rel)),
-                Node::Expr(_) => {}
+                Node::Expr(expr) => used.extend(expr.rel()),
             }
             true
         });
@@ -240,6 +274,12 @@ impl Table {
     /// Whether it is a reference table, or a view or subquery with one in its FROM.
     pub fn scans_reference(&self) -> bool {
         self.scans(&Self::is_reference)
+    }
+
+    /// Taken apart, a view reads its tables as the user and not as its owner.
+    pub fn hides_row_security(&self) -> bool {
+        self.relation().is_some_and(|view| !view.has(Trait::SecurityInvoker))
+            && self.query().is_some_and(|query| Node::Query(query).any_table(|table| table.has(Trait::RowSecurity)))
     }
 
     fn scans(&self, wanted: &dyn Fn(&Self) -> bool) -> bool {
@@ -269,9 +309,8 @@ impl Query {
             return Vec::new();
         }
         let is_locked = |table: &&Table| {
-            self.locks.iter().any(|lock| lock.of.is_empty() || lock.of.contains(&table.rel))
-                && (table.named().is_some()
-                    || table.query().is_some_and(|own| Node::Query(own).any_table(|own| own.named().is_some())))
+            self.locks.iter().any(|lock| lock.covers(table.rel))
+                && (table.named().is_some() || table.query().is_some_and(|own| Node::Query(own).has_stored()))
         };
         self.from().iter().flat_map(From::tables).filter(is_locked).collect()
     }
@@ -284,7 +323,7 @@ impl Query {
     /// Those that it locks FOR UPDATE and that are, or scan, reference tables which sharded rows point to.
     pub fn locked_copies(&self) -> Vec<&Table> {
         let is_exclusive = |table: &Table| {
-            let mut locks = self.locks.iter().filter(|lock| lock.of.is_empty() || lock.of.contains(&table.rel));
+            let mut locks = self.locks.iter().filter(|lock| lock.covers(table.rel));
             locks.any(|lock| lock.strength.eq_ignore_ascii_case("for update"))
         };
         let is_pointed_to = |table: &Table| table.relation().is_some_and(|own| !own.sharded_children.is_empty());

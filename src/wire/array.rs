@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::{BufMut, BytesMut};
 
 use super::Reader;
-use super::request::put_value;
+use super::row::put_field;
 
 /// Builds the binary form of a one-dimensional array.
 pub struct ArrayBuilder {
@@ -22,7 +22,7 @@ impl ArrayBuilder {
     }
 
     pub fn push(&mut self, element: Option<&[u8]>) {
-        put_value(&mut self.bytes, element);
+        put_field(&mut self.bytes, element);
         self.length += 1;
     }
 

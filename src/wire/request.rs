@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::{BufMut, Bytes, BytesMut};
 use smallvec::SmallVec;
 
+use super::row::put_field;
 use super::{Reader, put_body, put_frame, tag};
 use crate::error::{Error, Result, code};
 
@@ -188,15 +189,10 @@ pub fn bind(out: &mut BytesMut, portal: &[u8], statement: &[u8], values: &[Value
         out.put_u16(values.len() as u16);
         values.iter().for_each(|value| out.put_u16(value.binary.into()));
         out.put_u16(values.len() as u16);
-        values.iter().for_each(|value| put_value(out, value.bytes));
+        values.iter().for_each(|value| put_field(out, value.bytes));
         out.put_u16(binary_results.len() as u16);
         binary_results.iter().for_each(|&binary| out.put_u16(binary.into()));
     });
-}
-
-pub(super) fn put_value(out: &mut BytesMut, value: Option<&[u8]>) {
-    out.put_u32(value.map_or(u32::MAX, |bytes| bytes.len() as u32));
-    out.put_slice(value.unwrap_or_default());
 }
 
 /// What a Describe or Close names.

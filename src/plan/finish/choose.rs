@@ -11,9 +11,7 @@ use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Placement, Relation, Trait};
 use crate::plan::Place;
 use crate::plan::steps::{Chosen, Recount, Written};
-use crate::sql::tree::{
-    Action, Body, ColumnRef, Expr, From, Kind, Lock, Query, RelColumn, Select, Source, Table, When, Write,
-};
+use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, Kind, Lock, Query, Select, Source, Table, When, Write};
 use crate::sql::walk::{Node, NodeMut};
 
 /// The step that names some rows, and the columns by which it does.
@@ -21,10 +19,6 @@ use crate::sql::walk::{Node, NodeMut};
 pub(super) struct Choice {
     pub step: usize,
     pub identity: Vec<Expr>,
-}
-
-fn reads(expr: &Expr, table: &Table) -> bool {
-    matches!(expr.kind, Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel) if rel == table.rel)
 }
 
 fn is_assigned(write: &Write, column: &Expr) -> bool {
@@ -59,13 +53,7 @@ impl Planner {
             () if relation.has(Trait::Inherited) => &["tableoid"],
             () => &[],
         };
-        let known = &mut self.rels.0[table.rel].columns;
-        for name in physical {
-            columns.push(known.iter().position(|column| column.name == *name).unwrap_or_else(|| {
-                known.push(RelColumn { name: (*name).to_owned(), ..RelColumn::default() });
-                known.len() - 1
-            }));
-        }
+        columns.extend(physical.iter().map(|name| self.rels.find_or_add_column(table.rel, name)));
         Ok(columns.into_iter().map(|index| Expr::column(table.rel, index)).collect())
     }
 
@@ -127,9 +115,8 @@ impl Planner {
         {
             return self.gather_rest(query, None).map(|()| None);
         }
-        let tables = Node::Table(&target).tables();
-        let has = |wanted| tables.iter().filter_map(|table| table.relation()).any(|table| table.has(wanted));
-        if has(Trait::RowSecurity) && !Node::Query(query).any_expr(|expr| reads(expr, &target)) {
+        let has = |wanted| Node::Table(&target).any_table(|table| table.has(wanted));
+        if has(Trait::RowSecurity) && !Node::Query(query).any_expr(|expr| expr.rel() == Some(target.rel)) {
             return Err(Error::refusal(
                 "across machines, this write would have to read its table, whose policies for SELECT would then apply",
                 "Name one of the table's columns in WHERE, or run its subqueries first.",
@@ -150,8 +137,8 @@ impl Planner {
         let is_settled = |expr: &Expr| {
             let node = Node::Expr(expr);
             (is_repeatable(node) && node.free_rels().iter().eq([&target.rel]))
-                && node.any_table(|table| table.named().is_some())
-                && !node.any_expr(|part| reads(part, &target) && !identity.contains(part))
+                && node.has_stored()
+                && !node.any_expr(|part| part.rel() == Some(target.rel) && !identity.contains(part))
         };
         write.filter.retain(|conjunct| !is_settled(conjunct));
         let (mut items, carrier) = (identity.clone(), self.rels.add("chosen", Vec::new()));
@@ -186,10 +173,7 @@ impl Planner {
         let write = write_of(query)?;
         if width > choice.identity.len() {
             self.rels.0[carrier].columns = numbered(width);
-            write.from.push(From::Table(Table {
-                rel: carrier,
-                source: Source::Input { step, columns: (0..width).collect() },
-            }));
+            write.from.push(From::Table(Table { rel: carrier, source: Source::input(step, width) }));
             let same =
                 |(index, own): (usize, &Expr)| Expr::new(Kind::Equals, vec![own.clone(), Expr::column(carrier, index)]);
             write.filter.extend(choice.identity.iter().enumerate().map(same));

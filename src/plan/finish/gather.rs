@@ -6,7 +6,6 @@ use super::choose::Choice;
 use super::parts::{Inner, Leaf, Parts, is_strict};
 use super::{Planner, cannot};
 use crate::error::{Error, Result};
-use crate::placement::schema::Trait;
 use crate::plan::locality::{is_spread, needs_one_evaluation};
 use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, RelColumn, RelId, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
@@ -22,9 +21,7 @@ pub(super) enum Wanted<'a> {
 
 impl Wanted<'_> {
     fn includes(self, node: Node<'_>) -> bool {
-        node.has_sharded()
-            || needs_one_evaluation(node)
-            || matches!(self, Self::All(_)) && node.any_table(|table| table.named().is_some())
+        node.has_sharded() || needs_one_evaluation(node) || matches!(self, Self::All(_)) && node.has_stored()
     }
 }
 
@@ -47,13 +44,7 @@ fn set_query(within: &mut Query, places: &[*const Query], query: &Query) {
 }
 
 fn set_source(query: &mut Query, rel: RelId, source: &Source) {
-    NodeMut::Query(query).walk(&mut |node| match node {
-        NodeMut::Table(table) if table.rel == rel => {
-            table.source = source.clone();
-            false
-        }
-        _ => true,
-    });
+    NodeMut::Query(query).replace_sources(|table| (table.rel == rel).then(|| source.clone()));
 }
 
 impl Planner {
@@ -100,14 +91,9 @@ impl Planner {
 
     /// Has a subquery in FROM that only reads a step be that step, so that its values are at hand.
     fn flatten_inputs(&self, query: &mut Query) {
-        NodeMut::Query(query).walk(&mut |node| {
-            if let NodeMut::Table(table) = node
-                && let Source::Derived { query, .. } = &table.source
-                && let Some(step) = self.whole_input(query)
-            {
-                table.source = Source::Input { step, columns: (0..query.width()).collect() };
-            }
-            true
+        NodeMut::Query(query).replace_sources(|table| {
+            let Source::Derived { query, .. } = &table.source else { return None };
+            Some(Source::input(self.whole_input(query)?, query.width()))
         });
     }
 
@@ -124,9 +110,7 @@ impl Planner {
             return Err(cannot("FOR UPDATE or FOR SHARE on a subquery that combines rows"));
         }
         if let Some(view) = leaf.table.relation() {
-            // Taken apart, a view reads its tables as the user and not as its owner.
-            let secured = |table: &Table| table.relation().is_some_and(|table| table.has(Trait::RowSecurity));
-            if !view.has(Trait::SecurityInvoker) && Node::Query(inner).any_table(secured) {
+            if leaf.table.hides_row_security() {
                 return Err(Error::refusal(
                     format!(
                         "view \"{}\" combines rows across machines from a table with row-level security",
@@ -208,7 +192,7 @@ impl Planner {
             }
             (Some((_, at)), _) => {
                 let leaf = &parts.leaves[at];
-                if leaf.locked && Node::Table(leaf.table).any_table(|table| table.named().is_some()) {
+                if leaf.locked && Node::Table(leaf.table).has_stored() {
                     return Err(cannot("FOR UPDATE or FOR SHARE on a join that isn't co-located"));
                 }
                 let mut filter: Vec<Expr> = leaf.own_conditions().map(|condition| condition.expr.clone()).collect();
@@ -239,21 +223,15 @@ impl Planner {
 
     fn gather_table(&mut self, query: &mut Query, table: Table, filter: Vec<Expr>) -> Result<()> {
         let rel = table.rel;
-        NodeMut::Query(query).walk(&mut |node| {
-            if let NodeMut::Query(inner) = node {
-                super::partial::group_by_dependent_columns(inner);
-            }
-            true
-        });
+        NodeMut::Query(query).each_query(super::partial::group_by_dependent_columns);
         let (mut columns, mut whole_row) = (std::collections::BTreeSet::new(), false);
-        Node::Query(query).any_expr(|expr| {
+        for expr in Node::Query(query).exprs() {
             match expr.kind {
                 Kind::Column(column) if column.rel == rel => drop(columns.insert(column.index)),
                 Kind::WholeRow(own) => whole_row |= own == rel,
                 _ => {}
             }
-            false
-        });
+        }
         let width = self.rels.0[rel].columns.len();
         if whole_row && table.named().is_none() {
             columns.extend(0..width);
@@ -261,7 +239,7 @@ impl Planner {
         let mut items: Vec<Expr> = columns.iter().map(|&index| Expr::column(rel, index)).collect();
         if whole_row && table.named().is_some() {
             // A stored table's row has a type of its own, so it travels as one value.
-            self.rels.0[rel].columns.push(RelColumn { name: "whole row".to_owned(), ..RelColumn::default() });
+            self.rels.0[rel].columns.push(RelColumn::named("whole row"));
             NodeMut::Query(query)
                 .replace(&mut |expr| (expr.kind == Kind::WholeRow(rel)).then(|| Expr::column(rel, width)));
             columns.insert(width);

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Planner, Trust, as_key, cannot, keep_constant, write_of};
+use super::{Planner, Trust, as_key, cannot, moved_columns, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation};
 use crate::plan::keys::{key_change, listed_rows};
 use crate::plan::steps::{InsertRow, Purpose, Routing, RowKey, StepSql};
 use crate::plan::{Keys, Place};
-use crate::sql::constant::{Constant, Origin};
+use crate::sql::constant::Origin;
 use crate::sql::names::Facts;
 use crate::sql::print::{Printer, Sql};
 use crate::sql::quote;
@@ -30,19 +30,10 @@ pub fn default_sql(table: &Relation, column: usize) -> String {
 pub(super) fn default_of(table: &Relation, column: usize) -> Expr {
     let sql = default_sql(table, column);
     if sql == "NULL" {
-        return Expr::leaf(Kind::Constant(Box::new(Constant::new(Origin::Null))));
+        return Expr::of(Origin::Null);
     }
-    let call = Call {
-        name: String::new(),
-        facts: Facts { volatile: true, ..Facts::default() },
-        template: vec![format!("({sql})")],
-        arguments: 0,
-        distinct: false,
-        ordered: false,
-        filter: None,
-        partition: None,
-        keyed: None,
-    };
+    let facts = Facts { volatile: true, ..Facts::default() };
+    let call = Call { facts, template: vec![format!("({sql})")], ..Call::default() };
     Expr::leaf(Kind::Call(Box::new(call)))
 }
 
@@ -128,19 +119,28 @@ impl Planner {
         let (width, given) =
             (insert.source.width(), insert.source.select().map(|select| select.items.clone()).unwrap_or_default());
         let (rel, table) = self.subquery_table(insert.source.take());
-        let mut values: Vec<Expr> =
-            (0..width).map(|index| keep_constant(given.get(index), Expr::column(rel, index))).collect();
+        let mut values = moved_columns(&given, rel, width);
         values.extend(added);
         for (&position, &kind) in columns.iter().zip(&key.scheme.kinds) {
             values[position] = as_key(values[position].clone(), kind);
         }
         let step = self.step_for(Query::select_from(values.clone(), table, vec![]))?;
+        let (source, routing) = self.rows_to_store(step, &values, key, columns);
+        insert.source = source;
+        self.routed_write(query, routing)
+    }
+
+    /// The source for an INSERT of a step's rows, which have their key in `columns`.
+    pub(super) fn rows_to_store(
+        &mut self,
+        step: usize,
+        values: &[Expr],
+        key: &ShardKey,
+        columns: Vec<usize>,
+    ) -> (Query, Routing) {
         let (input, scheme) = (self.input(step, values.len()), Arc::clone(&key.scheme));
         let routing = Routing { step, rel: input.rel, columns, scheme, prunes: true, purpose: Purpose::Storing };
-        let items =
-            values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
-        insert.source = Query::select_from(items.collect(), input, vec![]);
-        self.routed_write(query, routing)
+        (Query::select_from(moved_columns(values, input.rel, values.len()), input, vec![]), routing)
     }
 
     fn insert_rows(&mut self, mut query: Query, key: &ShardKey, positions: &[usize]) -> Result<usize> {
@@ -200,7 +200,7 @@ impl Planner {
     fn compute_keys(&mut self, rows: Vec<Vec<Expr>>) -> Result<usize> {
         let (rel, table) = self.subquery_table(Query::new(Body::Values(rows)));
         let mut keys = Query::select_from(vec![Expr::column(rel, 0)], table, vec![]);
-        keys.order_by = vec![Sort { expr: Expr::column(rel, 1), descending: false, nulls_first: None, using: None }];
+        keys.order_by = vec![Sort::ascending(Expr::column(rel, 1))];
         self.step_for(keys)
     }
 }

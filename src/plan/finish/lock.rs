@@ -9,7 +9,7 @@ use crate::plan::locality::Locality;
 use crate::plan::steps::{Chosen, Recount, RowLimit, SkippedCopies, Written};
 use crate::plan::{Keys, Place};
 use crate::sql::print::CANDIDATES;
-use crate::sql::tree::{ColumnRef, Expr, From, Kind, Lock, Query, RelId, Sort, Source, Table};
+use crate::sql::tree::{Expr, From, Kind, Lock, Query, RelId, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
 /// ORDER BY in a form that doesn't depend on the select list.
@@ -25,7 +25,7 @@ fn skips_locked(query: &Query) -> bool {
 /// The query's locks on just these tables.
 fn locks_on(query: &Query, rels: &[RelId]) -> Vec<Lock> {
     let narrowed = |lock: &Lock| {
-        let of: Vec<RelId> = rels.iter().copied().filter(|rel| lock.of.is_empty() || lock.of.contains(rel)).collect();
+        let of: Vec<RelId> = rels.iter().copied().filter(|rel| lock.covers(*rel)).collect();
         (!of.is_empty()).then(|| Lock { of, ..lock.clone() })
     };
     query.locks.iter().filter_map(narrowed).collect()
@@ -41,7 +41,7 @@ fn reads_others(query: &Query) -> bool {
 /// One value for all that a row of the join takes from the tables that aren't locked.
 fn joined_values(query: &Query) -> Result<Option<Expr>> {
     let (locked, mut joined) = (query.locked_tables(), query.from().iter().flat_map(From::tables).collect::<Vec<_>>());
-    joined.retain(|table| !locked.contains(table) && Node::Table(table).any_table(|own| own.named().is_some()));
+    joined.retain(|table| !locked.contains(table) && Node::Table(table).has_stored());
     if joined.iter().any(|table| Node::Table(table).is_volatile()) {
         return Err(Error::refusal(
             "across machines, FOR UPDATE and FOR SHARE can't join a subquery that calls a volatile function",
@@ -49,11 +49,11 @@ fn joined_values(query: &Query) -> Result<Option<Expr>> {
         ));
     }
     let mut values = vec![Expr::sql("true")];
-    Node::Query(query).any_expr(|expr| {
-        let (Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel)) = expr.kind else { return false };
-        values.extend((joined.iter().any(|table| table.rel == rel) && !values.contains(expr)).then(|| expr.clone()));
-        false
-    });
+    for expr in Node::Query(query).exprs() {
+        if joined.iter().any(|table| expr.rel() == Some(table.rel)) && !values.contains(expr) {
+            values.push(expr.clone());
+        }
+    }
     Ok((values.len() > 1).then(|| Expr::template("pg_catalog.md5(CAST(? AS text))", [Expr::new(Kind::Row, values)])))
 }
 
@@ -231,7 +231,7 @@ impl Planner {
             (select.from, select.filter) = (Vec::new(), conditions.into_iter().cloned().collect());
         }
         NodeMut::Query(&mut finish).replace(&mut |expr| {
-            let (Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel)) = expr.kind else { return None };
+            let rel = expr.rel()?;
             (!rels.contains(&rel) && joined.iter().any(|table| table.rel == rel)).then(|| list.column(expr))
         });
         let same_row: Vec<Expr> =
@@ -239,7 +239,7 @@ impl Planner {
         let (rel, width) = (list.rel, list.items.len());
         rows.select_mut().into_iter().for_each(|select| select.items.clone_from(&list.items));
         self.rels.0[rel].columns = numbered(width);
-        let input = Table { rel, source: Source::Input { step: self.step_for(rows)?, columns: (0..width).collect() } };
+        let input = Table { rel, source: Source::input(self.step_for(rows)?, width) };
         if let Some(select) = finish.select_mut() {
             select.from = [input].into_iter().chain(references.into_iter().cloned()).map(From::Table).collect();
             // The limit has been applied, so another row may have to take the place of one that no longer fits.

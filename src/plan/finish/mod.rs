@@ -45,14 +45,16 @@ use crate::sql::tree::{
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Trust {
+    #[default]
     Constants,
     Nothing,
     /// Nor may it count on a write's finding all its rows by itself, so it chooses them first.
     NotEvenWrites,
 }
 
+#[derive(Default)]
 struct Planner {
     rels: Rels,
     trust: Trust,
@@ -119,19 +121,7 @@ fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipe
             },
         ));
     }
-    let (steps, notes, trusted) = (Vec::new(), Vec::new(), Vec::new());
-    let mut planner = Planner {
-        rels,
-        trust,
-        machines,
-        steps,
-        notes,
-        trusted,
-        owned_only,
-        checks_privileges: false,
-        chooses,
-        obstacle: None,
-    };
+    let mut planner = Planner { rels, trust, machines, owned_only, chooses, ..Planner::default() };
     planner.lock_all_unsharded(&mut query)?;
     if let Some(sql) = spliced {
         let step = planner.add_step_as(&query, StepSql::Whole(sql));
@@ -161,9 +151,7 @@ fn cannot(cause: &str) -> Error {
 }
 
 fn keyed_call(query: &Query) -> Option<&Call> {
-    let mut found = None;
-    Node::Query(query).any_expr(|expr| expr.is_keyed_call() && found.replace(expr).is_none());
-    found?.call()
+    Node::Query(query).exprs().into_iter().find(|expr| expr.is_keyed_call())?.call()
 }
 
 fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
@@ -183,12 +171,14 @@ fn write_of(query: &mut Query) -> Result<&mut Write> {
 }
 
 fn numbered(width: usize) -> Vec<RelColumn> {
-    (1..=width).map(|number| RelColumn { name: format!("c{number}"), ..RelColumn::default() }).collect()
+    (1..=width).map(|number| RelColumn::named(format!("c{number}"))).collect()
 }
 
-/// A bare literal takes its type from where the query stands, so it is not moved into a step.
-fn keep_constant(original: Option<&Expr>, moved: Expr) -> Expr {
-    original.filter(|item| matches!(item.kind, Kind::Constant(_))).cloned().unwrap_or(moved)
+/// The columns of the rel that some items have moved to. A bare literal takes its type from where the query stands,
+/// so it stays.
+fn moved_columns(items: &[Expr], rel: RelId, width: usize) -> Vec<Expr> {
+    let constant = |index: usize| items.get(index).filter(|item| matches!(item.kind, Kind::Constant(_)));
+    (0..width).map(|index| constant(index).cloned().unwrap_or(Expr::column(rel, index))).collect()
 }
 
 impl Planner {
@@ -244,15 +234,13 @@ impl Planner {
             notes.changes_references = targets.iter().any(|table| table.has(Trait::ReachesReference));
             notes.reads.drain(..if only_adds { targets.len() } else { 0 });
         }
-        node.any_expr(|expr| {
-            let Some(Call { facts, .. }) = expr.call() else { return false };
+        for Call { facts, .. } in node.exprs().into_iter().filter_map(Expr::call) {
             match facts.volatile {
                 // In Postgres too, such a function sees what its statement has changed.
                 true => notes.changes.extend(facts.tables.iter().filter(|own| own.is_written).cloned()),
                 false => notes.reads.extend_from_slice(&facts.tables),
             }
-            false
-        });
+        }
         let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
         let tables = Tables::of(query);
         self.steps.push(Step {
@@ -299,7 +287,7 @@ impl Planner {
     /// A new table over all of a step's columns.
     fn input(&mut self, step: usize, width: usize) -> Table {
         let rel = self.rels.add(&format!("step{}", step + 1), numbered(width));
-        Table { rel, source: Source::Input { step, columns: (0..width).collect() } }
+        Table { rel, source: Source::input(step, width) }
     }
 
     /// The table of a query that only picks columns from one step.
@@ -325,8 +313,7 @@ impl Planner {
         let (width, items) = (query.width(), query.select().map(|select| select.items.clone()).unwrap_or_default());
         let step = self.add_step(query.take());
         let input = self.input(step, width);
-        let items = (0..width).map(|index| keep_constant(items.get(index), Expr::column(input.rel, index))).collect();
-        *query = Query::select_from(items, input, vec![]);
+        *query = Query::select_from(moved_columns(&items, input.rel, width), input, vec![]);
     }
 
     /// The step that gives a closed query's rows.
@@ -412,14 +399,8 @@ impl Planner {
                 Cte { query, .. } if query.write().is_some() => self.write(query)?,
                 Cte { query, .. } => self.step_for(query)?,
             };
-            NodeMut::Query(query).walk(&mut |node| {
-                if let NodeMut::Table(table) = node
-                    && table.source == Source::Cte(rel)
-                {
-                    table.source = Source::Input { step, columns: (0..width).collect() };
-                }
-                true
-            });
+            NodeMut::Query(query)
+                .replace_sources(|table| (table.source == Source::Cte(rel)).then(|| Source::input(step, width)));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use super::halves::{Halves, Pushed, take_rows};
 use crate::plan::aggregate::{Decomposable, aggregate, decomposable, sum_and_count};
-use crate::sql::tree::{ColumnRef, Expr, From, Kind, Query, Select};
+use crate::sql::tree::{Expr, From, Kind, Query, Select};
 use crate::sql::walk::{Node, NodeMut};
 
 const JSON: u32 = 114;
@@ -40,10 +40,7 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
             if grouped.contains(expr) {
                 return false;
             }
-            if let Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel) = expr.kind
-                && determined.contains(&rel)
-                && !dependent.contains(expr)
-            {
+            if expr.rel().is_some_and(|rel| determined.contains(&rel)) && !dependent.contains(expr) {
                 dependent.push(expr.clone());
             }
             !aggregates.iter().any(|aggregate| std::ptr::eq(*aggregate, expr))

@@ -71,7 +71,7 @@ impl<'q> Parts<'q> {
         let join = match from {
             From::Join(join) => join,
             From::Table(table) => {
-                let locked = query.locks.iter().any(|lock| lock.of.is_empty() || lock.of.contains(&table.rel));
+                let locked = query.locks.iter().any(|lock| lock.covers(table.rel));
                 return match &table.source {
                     _ if Node::Table(table).is_closed() => self.leaves.push(Leaf { table, conditions, locked }),
                     Source::Derived { query, .. } => self.query(query),

@@ -1,7 +1,7 @@
 //! Cuts a SELECT over spread rows in two: what the machines do, and what finishes it.
 
 use super::halves::{Halves, Pushed, Way, take_rows};
-use super::{keep_constant, numbered, partial};
+use super::{moved_columns, numbered, partial};
 use crate::plan::aggregate::{decomposable, rows_needed};
 use crate::plan::locality::Locality;
 use crate::sql::tree::{Body, Expr, From, JoinKind, Kind, Query, RelId, Rels, Select, Sort, Source, Table};
@@ -73,7 +73,7 @@ pub(super) fn cut(
     let Halves { pushed, mut finish } = chosen?;
     let width = pushed.width();
     rels.0[rel].columns = numbered(width);
-    let input = Table { rel, source: Source::Input { step, columns: (0..width).collect() } };
+    let input = Table { rel, source: Source::input(step, width) };
     finish.select_mut().into_iter().for_each(|select| select.from = vec![From::Table(input.clone())]);
     Some(Halves { pushed, finish })
 }
@@ -104,9 +104,11 @@ fn first_rows(query: &Query, distinct_is_local: bool, list: &mut Pushed) -> Opti
     let order_by = query.order_by.iter().map(|sort| Sort { expr: moved(&sort.expr), ..sort.clone() }).collect();
     let distinct_on =
         select.distinct_on.as_ref().filter(|_| !distinct_is_local).map(|keys| keys.iter().map(moved).collect());
-    let items =
-        select.items.iter().enumerate().map(|(index, item)| keep_constant(Some(item), Expr::column(rel, index)));
-    let body = Body::Select(Box::new(Select { distinct_on, items: items.collect(), ..Select::default() }));
+    let body = Body::Select(Box::new(Select {
+        distinct_on,
+        items: moved_columns(&select.items, rel, width),
+        ..Select::default()
+    }));
     let finish = Query { body, order_by, locks: Vec::new(), ..query.clone() };
     let mut pushed = Query { with: Vec::new(), limit: rows_needed(query), offset: None, ..query.clone() };
     // Rows are locked in their order, on which clients count to avoid deadlocks.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Planner, Wanted, as_key, cannot, keep_constant, write_of};
+use super::{Planner, Wanted, as_key, cannot, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Trait};
 use crate::plan::checks::fires_once;
@@ -151,13 +151,7 @@ impl Planner {
             self.notes[step].continues = true;
         }
 
-        let input = self.input(deleted, values.len());
-        let items =
-            values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
-        let (rel, scheme) = (input.rel, Arc::clone(&key.scheme));
-        let routing =
-            Routing { step: deleted, rel, columns: positions, scheme, prunes: true, purpose: Purpose::Storing };
-        let source = Query::select_from(items.collect(), input, vec![]);
+        let (source, routing) = self.rows_to_store(deleted, &values, key, positions);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
         let write = Write {
             target: target.clone(),
@@ -230,7 +224,7 @@ impl Planner {
         let columns: Vec<usize> = (width..items.len()).collect();
         let step = self.step_for(Query::select_from(items, source.clone(), vec![]))?;
         // The keys only route the rows. As columns they would show in the source's whole row.
-        source.source = Source::Input { step, columns: (0..width).collect() };
+        source.source = Source::input(step, width);
         self.routed_write(query, Routing { step, rel, columns, scheme, prunes, purpose: Purpose::Matching })
     }
 }

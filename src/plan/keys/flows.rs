@@ -91,7 +91,7 @@ impl<'a> Flows<'a> {
     fn of(rels: &'a Rels, query: &Query) -> Self {
         let (bounds, sources) = Default::default();
         let mut flows = Self { rels, bounds, sources, scans: Vec::new(), written: Vec::new(), others: Vec::new() };
-        flows.query(query);
+        flows.visit(Node::Query(query));
         flows
     }
 
@@ -110,10 +110,6 @@ impl<'a> Flows<'a> {
             Keys::intersection([by_key].into_iter().chain(by_id))
         });
         Keys::union(written.chain(others).chain(scanned))
-    }
-
-    fn needs_all(&mut self) {
-        self.others.push(Part::Given(Keys::All));
     }
 
     /// For a value that may be a column of the rows at hand.
@@ -144,20 +140,16 @@ impl<'a> Flows<'a> {
         self.rels.key_column(expr).map(|(column, _)| column)
     }
 
-    fn query(&mut self, query: &Query) {
-        Node::Query(query).walk(&mut |node| {
-            match node {
-                Node::Query(Query { body: Body::Select(select), .. }) => self.core(None, &select.from, &select.filter),
-                Node::Query(Query { body: Body::Write(write), .. }) => self.write(write),
-                Node::Expr(call) if call.is_keyed_call() => self.call(call),
-                _ => {}
+    fn visit(&mut self, node: Node<'_>) {
+        match node {
+            Node::Query(Query { body: Body::Select(select), .. }) => self.core(None, &select.from, &select.filter),
+            Node::Query(Query { body: Body::Write(write), .. }) => self.write(write),
+            Node::Expr(call) if call.is_keyed_call() => {
+                self.others.push(call.key_of_call().map_or(Part::Given(Keys::All), |(key, kind)| self.part(key, kind)));
             }
-            true
-        });
-    }
-
-    fn call(&mut self, call: &Expr) {
-        self.others.push(call.key_of_call().map_or(Part::Given(Keys::All), |(key, kind)| self.part(key, kind)));
+            _ => {}
+        }
+        node.children(&mut |child| self.visit(child));
     }
 
     fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) {
@@ -277,7 +269,7 @@ impl<'a> Flows<'a> {
             column.is_some_and(|column| column.rel == write.target.rel && !is_key(column))
         };
         if write.returning.iter().any(|item| Node::Expr(item).any_expr(is_of_new_value)) {
-            self.needs_all();
+            self.others.push(Part::Given(Keys::All));
         }
         match (&write.action, &key) {
             (Action::Insert(insert), Some(key)) => {

@@ -191,11 +191,11 @@ impl Keys {
     /// The one key that they name, or as many of its first columns as decide its shard.
     pub fn named<'a>(&'a self, values: &Values<'a>) -> Option<(SmallVec<[Key<'a>; 1]>, Shard)> {
         match self {
-            Self::Value(kind, constant) => constant
-                .key(*kind, values)
-                .known()
-                .map(|key| (key.shard(), key))
-                .map(|(shard, key)| (smallvec![key], shard)),
+            Self::Value(kind, constant) => {
+                let key = constant.key(*kind, values).known()?;
+                let shard = key.shard();
+                Some((smallvec![key], shard))
+            }
             Self::Placed(scheme, columns) => {
                 let known = |column: &'a Self| {
                     column.always_single().and_then(|(kind, constant)| constant.key(kind, values).known())

@@ -84,19 +84,8 @@ impl Binder<'_> {
             return template.finish();
         }
         self.unprintable(&format!("the call of \"{name}\" that is written as a field"));
-        let (Template { parts: template, args }, keyed, partition) = (template, None, None);
-        let call = Call {
-            name,
-            facts,
-            template,
-            arguments: 0,
-            distinct: false,
-            ordered: false,
-            filter: None,
-            partition,
-            keyed,
-        };
-        Expr::new(Kind::Call(Box::new(call)), args)
+        let call = Call { name, facts, template: template.parts, ..Call::default() };
+        Expr::new(Kind::Call(Box::new(call)), template.args)
     }
 
     /// A call up to the end of its arguments.
@@ -126,12 +115,9 @@ impl Binder<'_> {
             keyed: facts.sharded.then(keyed),
             facts,
             name: parts.pop().unwrap_or_default(),
-            template: Vec::new(),
             arguments: template.args.len(),
             distinct,
-            ordered: false,
-            filter: None,
-            partition: None,
+            ..Call::default()
         };
         Ok((call, template))
     }
@@ -141,20 +127,14 @@ impl Binder<'_> {
         if let Kind::Column(column) = argument.kind {
             return type_of(column).map_or(Given::Unknown, Given::Exactly);
         }
-        let names_user_type = |sql: &String| {
-            let text = Text::new(sql, true);
-            let mut names = (0..text.len()).filter_map(|at| text.name(at));
-            names.any(|name| {
-                self.names
-                    .schema
-                    .user_types()
-                    .any(|own| own.name.split_once('.').is_some_and(|(_, own)| quote::unquote_name(own) == name))
-            })
+        let is_user_type = |name: String| {
+            let mut types = self.names.schema.user_types().filter_map(|own| own.name.split_once('.'));
+            types.any(|(_, own)| quote::unquote_name(own) == name)
         };
         let may_be_users = Node::Expr(argument).any_expr(|part| match &part.kind {
             Kind::Column(column) => type_of(*column).is_none_or(|oid| oid >= FIRST_USER),
             Kind::Call(call) => !call.facts.builtin,
-            Kind::Template(parts) => parts.iter().any(names_user_type),
+            Kind::Template(parts) => parts.iter().any(|sql| Text::new(sql, true).names().any(is_user_type)),
             Kind::WholeRow(_) | Kind::Subquery(_) => true,
             _ => false,
         });
@@ -177,15 +157,8 @@ impl Binder<'_> {
             FunctionArgExpr::Wildcard => template.text("*"),
             FunctionArgExpr::QualifiedWildcard(name) if in_row => {
                 let table = self.visible_table(&object_name(name)).filter(|table| !table.open);
-                for (index, (_, column)) in table
-                    .ok_or_else(|| unsupported("ROW(table.*) over columns that Keyway doesn't know"))?
-                    .columns
-                    .iter()
-                    .enumerate()
-                {
-                    template.text(if index == 0 { "" } else { ", " }).arg(column.clone());
-                }
-                template
+                let table = table.ok_or_else(|| unsupported("ROW(table.*) over columns that Keyway doesn't know"))?;
+                template.list(table.columns.iter().map(|(_, column)| column.clone()))
             }
             FunctionArgExpr::QualifiedWildcard(name) => template.arg(self.whole_row(name)),
             FunctionArgExpr::WildcardWithOptions(_) => return Err(unsupported("a * argument with options")),
@@ -206,10 +179,8 @@ impl Binder<'_> {
     /// Writes the window out in full, and gives the operands that it partitions by.
     fn window(&mut self, template: &mut Template, window: &ast::WindowType) -> Result<Range<usize>> {
         let spec = self.whole_window(window)?;
-        let start = template.text(" OVER (").args.len();
-        for (index, key) in spec.partition_by.iter().enumerate() {
-            template.text(if index == 0 { "PARTITION BY " } else { ", " }).arg(self.expr(key)?);
-        }
+        let (start, keys) = (template.args.len(), self.exprs(&spec.partition_by)?);
+        template.text(if keys.is_empty() { " OVER (" } else { " OVER (PARTITION BY " }).list(keys);
         let partition = start..template.args.len();
         self.order_by(template, &spec.order_by)?;
         match spec.window_frame {

@@ -7,7 +7,7 @@ use sqlparser::ast::{self, VisitMut};
 use super::{Binder, bare, hidden, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::KeyKind;
-use crate::sql::constant::{Cast, Constant, Origin};
+use crate::sql::constant::{Cast, Origin};
 use crate::sql::hide::{self, MARK};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::quote;
@@ -42,10 +42,6 @@ impl ast::VisitorMut for Operands {
     }
 }
 
-fn constant(origin: Origin) -> Expr {
-    Expr::leaf(Kind::Constant(Box::new(Constant::new(origin))))
-}
-
 fn last_field(chain: &[ast::AccessExpr]) -> Option<&ast::Expr> {
     chain.iter().rev().find_map(|access| if let ast::AccessExpr::Dot(field) = access { Some(field) } else { None })
 }
@@ -63,13 +59,8 @@ fn negated_if(negated: bool, expr: Expr) -> Expr {
 /// The name that Postgres gives a column that is only a cast.
 fn canonical_type_name(name: &str, varying: bool, zoned: bool) -> &str {
     match name {
-        "character" | "char" | "nchar" | "national" => {
-            if varying {
-                "varchar"
-            } else {
-                "bpchar"
-            }
-        }
+        "character" | "char" | "nchar" | "national" if varying => "varchar",
+        "character" | "char" | "nchar" | "national" => "bpchar",
         "bit" if varying => "varbit",
         "timestamp" if zoned => "timestamptz",
         "time" if zoned => "timetz",
@@ -115,7 +106,7 @@ impl Binder<'_> {
             E::BinaryOp { left, op: Operator::Eq, right } => {
                 let sides = vec![self.expr(left)?, self.expr(right)?];
                 // Under `transform_null_equals` this is IS NULL.
-                match sides.contains(&constant(Origin::Null)) {
+                match sides.contains(&Expr::of(Origin::Null)) {
                     true => Expr::template("(? = ?)", sides),
                     false => Expr::new(Kind::Equals, sides),
                 }
@@ -277,7 +268,7 @@ impl Binder<'_> {
 
     fn value(&mut self, value: &ast::Value) -> Expr {
         let tokens = match value {
-            ast::Value::Null => return constant(Origin::Null),
+            ast::Value::Null => return Expr::of(Origin::Null),
             ast::Value::Placeholder(marker) => hide::hidden_range(marker).unwrap_or_default(),
             other => return Expr::sql(other.to_string()),
         };
@@ -298,7 +289,7 @@ impl Binder<'_> {
 
     fn literal(&self, at: usize) -> Expr {
         let token = self.text.at(at);
-        constant(match self.text.string(at) {
+        Expr::of(match self.text.string(at) {
             _ if self.view_depth == 0 => {
                 Origin::Literal { text: token.into(), position: Some(self.literals_before[at] as usize) }
             }

@@ -6,14 +6,11 @@ use super::query::rename;
 use super::scope::{self, Columns, Scope, Visible};
 use super::{Binder, Bound, ident, object_name, unsupported};
 use crate::error::Result;
-use crate::placement::schema::Placement;
+use crate::placement::schema::{Placement, TypeForm};
 use crate::sql::parse::position;
 use crate::sql::quote;
 use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Named, RelColumn, Source, Table, Template, Written};
-
-fn named(name: &str) -> RelColumn {
-    RelColumn { name: name.to_owned(), ..RelColumn::default() }
-}
+use crate::sql::walk::Node;
 
 impl Binder<'_> {
     /// Binds a FROM list, adding what it makes visible to `scope`.
@@ -77,13 +74,7 @@ impl Binder<'_> {
         }
         left.extend(right);
         if let ast::JoinConstraint::UsingAlias(_, alias) = constraint {
-            left.tables.push(Visible {
-                name: ident(alias),
-                schema: None,
-                rel: None,
-                columns: merged.clone(),
-                open: false,
-            });
+            left.tables.push(Visible { name: ident(alias), columns: merged.clone(), ..Visible::default() });
         }
         left.columns.splice(..0, merged);
         Ok(on)
@@ -205,17 +196,12 @@ impl Binder<'_> {
         let (mut columns, mut view) = (Vec::new(), None);
         if let Some(relation) = &relation {
             parts = vec![relation.schema.clone(), relation.name.clone()];
-            columns.extend(relation.columns.iter().map(|column| {
-                RelColumn {
-                    name: column.name.clone(),
-                    type_oid: Some(column.type_oid),
-                    key_kind: column.key_kind,
-                    bytewise: column
-                        .collation
-                        .as_ref()
-                        .and_then(|name| self.names.schema.collation(name))
-                        .is_some_and(|own| own.bytewise),
-                }
+            let is_bytewise = |name: &String| self.names.schema.collation(name).is_some_and(|own| own.bytewise);
+            columns.extend(relation.columns.iter().map(|column| RelColumn {
+                name: column.name.clone(),
+                type_oid: Some(column.type_oid),
+                key_kind: column.key_kind,
+                bytewise: column.collation.as_ref().is_some_and(is_bytewise),
             }));
             if let Placement::View { definition } = &relation.placement {
                 view = self.view_body(definition)?;
@@ -256,15 +242,15 @@ impl Binder<'_> {
         let defined = listed.iter().any(|column| column.data_type.is_some());
         let mut columns = match agreed.and_then(|function| function.columns.as_deref()) {
             _ if defined => Some(Vec::new()),
-            _ if function_name == "unnest" && args.len() > 1 => Some(vec![named("unnest"); args.len()]),
-            _ if function_name == "unnest" => Some(vec![named(&table_name)]),
-            Some([]) => Some(vec![named(&table_name)]),
-            Some(names) => Some(names.iter().map(|name| named(name)).collect()),
+            _ if function_name == "unnest" && args.len() > 1 => Some(vec![RelColumn::named("unnest"); args.len()]),
+            _ if function_name == "unnest" => Some(vec![RelColumn::named(&table_name)]),
+            Some([]) => Some(vec![RelColumn::named(&table_name)]),
+            Some(names) => Some(names.iter().map(RelColumn::named).collect()),
             None => None,
         };
         let open = columns.is_none();
         if let Some(columns) = &mut columns {
-            columns.extend(ordinality.then(|| named("ordinality")));
+            columns.extend(ordinality.then(|| RelColumn::named("ordinality")));
         }
         let source = Source::Function { call, ordinality, columns: String::new() };
         let (mut table, scope) = self.table(source, &function_name, alias, columns.unwrap_or_default(), open)?;
@@ -290,13 +276,9 @@ impl Binder<'_> {
     }
 
     fn mentions_composite_array(&self, table: &Table) -> bool {
-        use crate::placement::schema::TypeForm;
-        crate::sql::walk::Node::Table(table).any_expr(|expr| {
-            let column_type = self.describe(String::new(), expr).type_oid;
-            self.names
-                .schema
-                .user_types()
-                .any(|known| known.form == TypeForm::Composite && Some(known.array) == column_type)
-        })
+        let composites = || self.names.schema.user_types().filter(|known| known.form == TypeForm::Composite);
+        let mut types =
+            Node::Table(table).exprs().into_iter().filter_map(|expr| self.describe(String::new(), expr).type_oid);
+        types.any(|oid| composites().any(|known| known.array == oid))
     }
 }

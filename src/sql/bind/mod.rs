@@ -235,11 +235,6 @@ impl<'a> Binder<'a> {
         if matches!(name, "ctid" | "tableoid") {
             self.shared.local_column = Some(name.to_owned());
         }
-        let columns = &mut self.shared.rels.0[rel].columns;
-        let index = columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
-            columns.push(RelColumn { name: name.to_owned(), ..RelColumn::default() });
-            columns.len() - 1
-        });
-        Expr::column(rel, index)
+        Expr::column(rel, self.shared.rels.find_or_add_column(rel, name))
     }
 }

@@ -6,6 +6,7 @@ use super::expr::expands_fields;
 use super::scope::{self, Scope};
 use super::{Binder, Bound, WithItem, bare, hidden, ident, object_name, unsupported};
 use crate::error::Result;
+use crate::placement::{Key, KeyKind};
 use crate::sql::constant::Origin;
 use crate::sql::tree::{Body, Cte, Expr, Kind, Lock, Query, RelColumn, Select, Sort, Table, Template};
 use crate::sql::walk::Node;
@@ -75,8 +76,7 @@ impl Binder<'_> {
             {
                 // The part before UNION can't refer to the CTE, and names its columns.
                 let start = self.body(left, &Tail::default())?;
-                let columns =
-                    start.columns.into_iter().map(|column| RelColumn { name: column.name, ..RelColumn::default() });
+                let columns = start.columns.into_iter().map(|column| RelColumn::named(column.name));
                 self.define(at, &cte.alias, columns.collect(), start.open)?;
             }
             let Bound { query, columns, open } = self.query(&cte.query)?;
@@ -192,7 +192,7 @@ impl Binder<'_> {
 
     fn values(&mut self, values: &ast::Values, order_by: &[ast::OrderByExpr]) -> Result<Bound> {
         let mut query = self.rows(values)?;
-        let column = |number: usize| RelColumn { name: format!("column{number}"), ..RelColumn::default() };
+        let column = |number: usize| RelColumn::named(format!("column{number}"));
         let columns: Vec<RelColumn> = (1..=query.width()).map(column).collect();
         if !order_by.is_empty() {
             let rel = self.add_rel("values", columns.clone())?;
@@ -311,11 +311,7 @@ impl Binder<'_> {
         for (index, set) in sets.iter().enumerate() {
             let mut members = Vec::new();
             set.iter().try_for_each(|key| self.group(key, items, &mut members))?;
-            template.text(if index == 0 { "(" } else { ", (" });
-            for (index, member) in members.into_iter().enumerate() {
-                template.text(if index == 0 { "" } else { ", " }).arg(member);
-            }
-            template.text(")");
+            template.text(if index == 0 { "(" } else { ", (" }).list(members).text(")");
         }
         template.text(")");
         keys.push(Expr::new(Kind::Sets(template.parts), template.args));
@@ -332,10 +328,10 @@ impl Binder<'_> {
         let expr = self.expr(key)?;
         if let Some(constant) = expr.constant().filter(|own| own.cast.is_none() && !own.negated)
             && let Origin::Literal { text, position } = &constant.origin
-            && let Some(number) = small_integer(text)
+            && let Some(Key::Integer(number @ 0..=0xffff)) = KeyKind::Integer.read_text(text.as_bytes()).known()
         {
             self.shared.structural_literals.extend(position.map(|position| (position, text.clone())));
-            return match usize::from(number).checked_sub(1) {
+            return match (number as usize).checked_sub(1) {
                 Some(index) if index < items.columns.len() || items.open => output(index),
                 _ => Err(unsupported("a position outside the select list")),
             };
@@ -372,12 +368,4 @@ impl Binder<'_> {
         let wait = if at < tokens.end { format!(" {}", text.slice(at..tokens.end)) } else { String::new() };
         Ok(Lock { strength: text.slice(tokens.start..strength_end).to_owned(), of, wait })
     }
-}
-
-/// Postgres 16 also reads other bases, and underscores between digits.
-fn small_integer(literal: &str) -> Option<u16> {
-    let digits = literal.to_ascii_lowercase().replace('_', "");
-    let based = |(prefix, base)| Some((digits.strip_prefix(prefix)?, base));
-    let (digits, base) = [("0x", 16), ("0o", 8), ("0b", 2), ("", 10)].into_iter().find_map(based)?;
-    u16::from_str_radix(digits, base).ok()
 }

@@ -19,7 +19,7 @@ pub(super) struct Scope {
     pub windows: Vec<ast::NamedWindowDefinition>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Visible {
     pub name: String,
     /// Set for a table that has no alias.

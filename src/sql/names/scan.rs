@@ -131,7 +131,7 @@ impl<'a> Scan<'a> {
                 if text.follows(at, &["."]) && !is_target {
                     self.effects.may_act |= self.schema.functions_named(&name).any(may_act);
                     let may_be_column = self.schema.has_column(&name);
-                    let is_named = |table: &String| (0..text.len()).any(|at| text.name(at).as_ref() == Some(table));
+                    let is_named = |table: &String| text.names().any(|own| own == *table);
                     self.unseen_call(&name, |own| {
                         !may_be_column || own.routine.row_type.as_ref().is_some_and(is_named)
                     });

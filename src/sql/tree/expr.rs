@@ -58,7 +58,7 @@ pub enum Kind {
 }
 
 /// A function call. Its operands are its arguments, then all the expressions in its clauses.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {
     pub name: String,
     pub facts: Facts,
@@ -97,6 +97,10 @@ impl Expr {
         Self::leaf(Kind::Column(ColumnRef { rel, index }))
     }
 
+    pub fn of(origin: Origin) -> Self {
+        Self::leaf(Kind::Constant(Box::new(Constant::new(origin))))
+    }
+
     pub fn sql(text: impl Into<String>) -> Self {
         Self::leaf(Kind::Template(vec![text.into()]))
     }
@@ -111,6 +115,11 @@ impl Expr {
         let mut template = Template::default();
         template.verbatim(text, tokens);
         template.finish()
+    }
+
+    /// The rel of a column or a whole row.
+    pub fn rel(&self) -> Option<RelId> {
+        if let Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel) = self.kind { Some(rel) } else { None }
     }
 
     pub fn call(&self) -> Option<&Call> {
@@ -221,6 +230,14 @@ impl Template {
         self
     }
 
+    /// Operands with commas between them.
+    pub fn list(&mut self, args: impl IntoIterator<Item = Expr>) -> &mut Self {
+        for (index, arg) in args.into_iter().enumerate() {
+            self.text(if index == 0 { "" } else { ", " }).arg(arg);
+        }
+        self
+    }
+
     /// Comments and spacing are dropped, so that equal expressions compare equal.
     pub(in crate::sql) fn verbatim(&mut self, text: &Text<'_>, tokens: Range<usize>) {
         for at in tokens.clone() {
@@ -230,7 +247,7 @@ impl Template {
             match text.kind(at) {
                 Some(Lexed::Parameter) => {
                     let index = text.at(at)[1..].parse().map_or(usize::MAX, |number: usize| number.wrapping_sub(1));
-                    self.arg(Expr::leaf(Kind::Constant(Box::new(Constant::new(Origin::Parameter(index))))))
+                    self.arg(Expr::of(Origin::Parameter(index)))
                 }
                 Some(Lexed::Word) => self.text(&text.at(at).to_ascii_lowercase()),
                 _ => self.text(text.at(at)),

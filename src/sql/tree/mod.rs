@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use expr::{Call, Expr, Keyed, Kind, Template};
 pub use write::{Action, Assignment, Conflict, Insert, MergeClause, When, Write};
 
-use crate::placement::schema::{Placement, Relation};
+use crate::placement::schema::{Placement, Relation, Trait};
 use crate::placement::{KeyKind, Scheme};
 use crate::wire::oid;
 
@@ -238,6 +238,15 @@ impl Rels {
         &self.0[column.rel].columns[column.index]
     }
 
+    /// The position of a column, which is added if the rel doesn't list it.
+    pub fn find_or_add_column(&mut self, rel: RelId, name: &str) -> usize {
+        let columns = &mut self.0[rel].columns;
+        columns.iter().position(|column| column.name == name).unwrap_or_else(|| {
+            columns.push(RelColumn::named(name));
+            columns.len() - 1
+        })
+    }
+
     /// The column that an expression is, with its kind, when it could be a shard key.
     pub fn key_column(&self, expr: &Expr) -> Option<(ColumnRef, KeyKind)> {
         match &expr.kind {
@@ -330,6 +339,31 @@ impl Query {
     }
 }
 
+impl Sort {
+    pub fn ascending(expr: Expr) -> Self {
+        Self { expr, descending: false, nulls_first: None, using: None }
+    }
+}
+
+impl Lock {
+    pub fn covers(&self, rel: RelId) -> bool {
+        self.of.is_empty() || self.of.contains(&rel)
+    }
+}
+
+impl Source {
+    /// All the columns of a step.
+    pub fn input(step: usize, width: usize) -> Self {
+        Self::Input { step, columns: (0..width).collect() }
+    }
+}
+
+impl RelColumn {
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+}
+
 impl Select {
     /// The select-list item that an ordinal stands for; any other expression itself.
     pub fn resolve<'a>(&'a self, expr: &'a Expr) -> &'a Expr {
@@ -352,6 +386,10 @@ impl Table {
 
     pub fn relation(&self) -> Option<&Arc<Relation>> {
         self.named()?.relation.as_ref()
+    }
+
+    pub fn has(&self, wanted: Trait) -> bool {
+        self.relation().is_some_and(|relation| relation.has(wanted))
     }
 
     /// The query behind a subquery or a view.
