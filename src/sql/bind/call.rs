@@ -187,7 +187,7 @@ impl Binder<'_> {
             Some(ast::WindowFrame { start_bound: ast::WindowFrameBound::Preceding(Some(hidden)), .. }) => {
                 template.text(" ").arg(self.expr(&hidden)?);
             }
-            Some(_) => return Err(unsupported("this window frame")),
+            Some(_) => return Err(unsupported("a ROWS, RANGE or GROUPS frame with a subquery in it")),
             None => {}
         }
         template.text(")");

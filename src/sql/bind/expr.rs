@@ -133,15 +133,13 @@ impl Binder<'_> {
                 self.cast(operand, self.type_tokens(data_type)?)
             }
             E::Function(function) => self.call(function)?,
-            E::In { .. }
-            | E::Wildcard(_)
-            | E::Lambda(_)
-            | E::Interval(_)
-            | E::TypedString(_)
-            | E::JsonAccess { .. } => {
-                return Err(unsupported("this expression"));
-            }
-            other => self.generic(other)?,
+            E::In { .. } => return Err(unsupported("IN without a list or a subquery")),
+E::Wildcard(_) => return Err(unsupported("* as an operand")),
+E::Lambda(_) => return Err(unsupported("a lambda with ->")),
+E::Interval(_) => return Err(unsupported("INTERVAL before anything but a plain string")),
+E::TypedString(_) => return Err(unsupported("a type's name before anything but a plain string")),
+E::JsonAccess { .. } => return Err(unsupported("a JSON path after a colon")),
+other => self.generic(other)?,
         })
     }
 
@@ -250,7 +248,8 @@ impl Binder<'_> {
                     }
                     template.text("]");
                 }
-                _ => return Err(unsupported("this field selection")),
+                AccessExpr::Subscript(_) => return Err(unsupported("an array slice with a step")),
+AccessExpr::Dot(_) => return Err(unsupported("a dot before anything but a field's name")),
             }
         }
         let has_no_field = |name: &str| match template.args[0].kind {
@@ -301,7 +300,7 @@ impl Binder<'_> {
 
     pub(super) fn type_tokens(&self, data_type: &ast::DataType) -> Result<Range<usize>> {
         let tokens = if let ast::DataType::Custom(name, _) = data_type { hidden(name) } else { None };
-        tokens.ok_or_else(|| unsupported("this type name"))
+        tokens.ok_or_else(|| unsupported("a type that isn't written as a name with modifiers and brackets"))
     }
 
     /// A type with a length is not one: a cast to it can change the value.

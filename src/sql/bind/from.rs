@@ -34,7 +34,7 @@ impl Binder<'_> {
                 Operator::Left(on) | Operator::LeftOuter(on) => (JoinKind::Left, on),
                 Operator::Right(on) | Operator::RightOuter(on) => (JoinKind::Right, on),
                 Operator::FullOuter(on) => (JoinKind::Full, on),
-                _ => return Err(unsupported("this kind of join")),
+                _ => return Err(unsupported("a join other than INNER, LEFT, RIGHT, FULL or CROSS")),
             };
             let (right, right_scope) = self.factor(&join.relation, &before.with(&scope))?;
             let on = self.join_condition(kind, constraint, &mut scope, right_scope)?;
@@ -178,7 +178,7 @@ impl Binder<'_> {
             Some(ast::TableSampleKind::AfterTableAlias(sample)) => {
                 self.optional(sample.quantity.as_ref().map(|q| &q.value))?
             }
-            Some(_) => return Err(unsupported("this TABLESAMPLE")),
+            Some(_) => return Err(unsupported("TABLESAMPLE before a table's alias")),
             None => None,
         };
         self.relation(name, alias.as_ref(), matches!(inheritance, Some(ast::TableInheritance::Only { .. })), sample)

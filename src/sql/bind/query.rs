@@ -131,7 +131,7 @@ impl Binder<'_> {
             SetExpr::Insert(write) | SetExpr::Update(write) | SetExpr::Delete(write) | SetExpr::Merge(write) => {
                 self.statement(write)?
             }
-            SetExpr::Table(_) => return Err(unsupported("this form of TABLE")),
+            SetExpr::Table(_) => return Err(unsupported("TABLE as a query's body")),
         };
         bound.query.offset = self.optional(tail.offset)?;
         bound.query.limit = match tail.fetch {
@@ -253,7 +253,7 @@ impl Binder<'_> {
                 SelectItem::QualifiedWildcard(Qualifier::Expr(expr), _) => {
                     (vec![(String::new(), self.expr(expr)?)], true)
                 }
-                SelectItem::ExprWithAliases { .. } => return Err(unsupported("this select list")),
+                SelectItem::ExprWithAliases { .. } => return Err(unsupported("a select-list item with several aliases")),
             };
             if open {
                 items.open = true;
@@ -356,13 +356,14 @@ impl Binder<'_> {
     }
 
     fn lock(&self, lock: &ast::LockClause) -> Result<Lock> {
-        let (text, odd) = (self.text, || unsupported("this locking clause"));
+        let (text, odd) = (self.text, || unsupported("FOR without UPDATE, NO KEY UPDATE, SHARE or KEY SHARE"));
         let tokens = lock.of.as_ref().and_then(hidden).ok_or_else(odd)?;
         let strength_end = tokens.clone().find(|&at| text.is_any(at, &["update", "share"])).ok_or_else(odd)? + 1;
         let (mut of, mut at) = (Vec::new(), strength_end);
         while at < tokens.end && text.is_any(at, &["of", ","]) {
             let (name, end) = text.qualified_name(at + 1).ok_or_else(odd)?;
-            of.push(self.visible_table(&name).and_then(|table| table.rel).ok_or_else(odd)?);
+            let rel = self.visible_table(&name).and_then(|table| table.rel);
+of.push(rel.ok_or_else(|| unsupported("FOR UPDATE OF or FOR SHARE OF anything but a table in FROM"))?);
             at = end;
         }
         let wait = if at < tokens.end { format!(" {}", text.slice(at..tokens.end)) } else { String::new() };

@@ -35,7 +35,7 @@ impl Binder<'_> {
             ast::Statement::Delete(delete) => {
                 let (ast::FromTable::WithFromKeyword(list) | ast::FromTable::WithoutKeyword(list)) = &delete.from;
                 let (target, mut scope) =
-                    self.stored(&list.first().ok_or_else(|| unsupported("this DELETE"))?.relation)?;
+                    self.stored(&list.first().ok_or_else(|| unsupported("DELETE without a table"))?.relation)?;
                 let from = self.tables(delete.using.as_deref().unwrap_or_default(), &mut scope)?;
                 self.write(target, Action::Delete, from, scope, delete.selection.as_ref(), delete.returning.as_deref())
             }
@@ -149,7 +149,7 @@ impl Binder<'_> {
         let mut bound =
             Conflict { target: None, columns: None, constraint: None, excluded, set: Vec::new(), filter: Vec::new() };
         if let Some(ast::ConflictTarget::OnConstraint(name)) = &conflict.conflict_target {
-            let (text, tokens) = (self.text, hidden(name).ok_or_else(|| unsupported("this conflict target"))?);
+            let (text, tokens) = (self.text, hidden(name).ok_or_else(|| unsupported("an ON CONFLICT target without DO"))?);
             if text.is(tokens.start, "(") {
                 let bare =
                     text.level(tokens.start + 1).filter(|&at| text.follows(at, &["(", ","]) && !text.is(at + 1, "("));
@@ -243,7 +243,7 @@ impl Binder<'_> {
             }
             ast::MergeAction::Delete { .. } => Action::Delete,
             ast::MergeAction::DoNothing { .. } => return Ok(None),
-            _ => return Err(unsupported("this MERGE action")),
+            _ => return Err(unsupported("a MERGE action other than INSERT with VALUES, UPDATE SET, DELETE or DO NOTHING")),
         }))
     }
 }
