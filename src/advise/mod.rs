@@ -64,25 +64,17 @@ pub async fn answer(question: Question) -> Result<Report> {
         None => workload::read_statistics(&client).await?,
     };
     let (uses, skipped) = demand::analyze(&database, focus, statements)?;
-    let table = &database.tables[focus];
+    let (table, machines) = (&database.tables[focus], question.machines);
     let time_column =
         question.time_column.as_deref().map(|name| table.column(name)).transpose()?.or(table.time_column());
     let columns = candidate::columns(&question.keys, &database, focus, &uses)?;
     let sample = Sample::take(&client, table, columns.iter().copied().chain(time_column), question.sample).await?;
     let candidates = match question.keys {
-        given if given.is_empty() => candidate::propose(table, &columns, &uses, &sample, question.machines),
+        given if given.is_empty() => candidate::propose(table, &columns, &uses, &sample, machines),
         given => given,
     };
     let spans = demand::locate_spans(&client, table, &uses, &sample).await?;
-    let study = score::Study {
-        database: &database,
-        focus,
-        uses: &uses,
-        spans,
-        sample,
-        time_column,
-        machines: question.machines,
-    };
+    let study = score::Study { database: &database, focus, uses: &uses, spans, sample, time_column, machines };
     let scores = candidates.iter().map(|candidate| study.score(candidate)).collect::<Result<_>>()?;
     Ok(Report::new(&study, scores, skipped))
 }

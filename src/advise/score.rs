@@ -133,11 +133,7 @@ impl Study<'_> {
             machines_by_statement: by_statement,
             warnings: Vec::new(),
             rules: if available { designs[0].rules(&later, starts.as_deref()) } else { Vec::new() },
-            refused_constraints: if available {
-                designs.iter().flat_map(Design::refused).collect()
-            } else {
-                Vec::new()
-            },
+            refused_constraints: designs.iter().filter(|_| available).flat_map(Design::refused).collect(),
         };
         score.warnings = self.warnings(&score, &layout, &columns, &designs[0]);
         score.warnings.extend(refusals.into_iter().take(3).map(|(own, refusal)| Warning {

@@ -140,7 +140,7 @@ fn parse(text: &str) -> Result<Vec<Statement>, String> {
 
 /// A weight stands in a comment before its statement, inside it, or after it on its last line.
 fn parse_sql(text: &str, tally: &mut Tally) -> Result<(), String> {
-    let line_of = |offset: usize| text[..offset].matches('\n').count() + 1;
+    let fault = |offset: usize, cause: &str| format!("line {}: {cause}", text[..offset].matches('\n').count() + 1);
     let statements = shape::statements(text.as_bytes(), true);
     let (mut start, mut unweighed, mut is_weighed) = (0, None, false);
     for (place, range) in statements.iter().enumerate() {
@@ -151,31 +151,22 @@ fn parse_sql(text: &str, tally: &mut Tally) -> Result<(), String> {
         let (mut weights, mut gap) = (Vec::new(), start);
         for token in Lexer::new(&text.as_bytes()[start..end], true).map(Some).chain([None]) {
             if let Some(open) = token.filter(|token| token.kind == Kind::Unterminated) {
-                return Err(format!(
-                    "line {}: a quote or comment is never closed",
-                    line_of(start + open.range().start)
-                ));
+                return Err(fault(start + open.range().start, "a quote or comment is never closed"));
             }
             let comments = &text[gap..token.map_or(end, |token| start + token.range().start)];
             for line in comments.split_inclusive('\n') {
-                weights.extend(weight_in(line).map_err(|cause| format!("line {}: {cause}", line_of(gap)))?);
+                weights.extend(weight_in(line).map_err(|cause| fault(gap, &cause))?);
                 gap += line.len();
             }
             gap = token.map_or(end, |token| start + token.range().end);
         }
         if weights.len() > 1 {
-            return Err(format!(
-                "line {}: a statement has several weights; is a semicolon missing?",
-                line_of(range.start)
-            ));
+            return Err(fault(range.start, "a statement has several weights; is a semicolon missing?"));
         }
         let sql = &text[range.clone()];
         let first_word = sql.split(|letter: char| !letter.is_ascii_alphabetic()).next().unwrap_or_default();
         if !is_query(sql.as_bytes()) && !UTILITIES.split(' ').any(|word| word.eq_ignore_ascii_case(first_word)) {
-            return Err(format!(
-                "line {}: expected a statement, or a comment that starts with --",
-                line_of(range.start)
-            ));
+            return Err(fault(range.start, "expected a statement, or a comment that starts with --"));
         }
         is_weighed |= !weights.is_empty();
         unweighed = unweighed.or((weights.is_empty() && is_query(sql.as_bytes())).then_some(range.start));
@@ -183,7 +174,7 @@ fn parse_sql(text: &str, tally: &mut Tally) -> Result<(), String> {
         start = end;
     }
     match unweighed.filter(|_| is_weighed) {
-        Some(offset) => Err(format!("line {}: this statement has no weight, and others have", line_of(offset))),
+        Some(offset) => Err(fault(offset, "this statement has no weight, and others have")),
         None => Ok(()),
     }
 }

@@ -161,11 +161,8 @@ impl Source<'_> {
     }
 
     fn tls(&self, tls: &file::Tls) -> Result<Tls> {
-        Ok(Tls {
-            certificate: self.existing_file(&tls.certificate, tls.certificate.get_ref())?,
-            key: self.existing_file(&tls.key, tls.key.get_ref())?,
-            require: tls.require,
-        })
+        let existing = |path: &Spanned<PathBuf>| self.existing_file(path, path.get_ref());
+        Ok(Tls { certificate: existing(&tls.certificate)?, key: existing(&tls.key)?, require: tls.require })
     }
 
     fn secret(&self, source: Option<Spanned<SecretSource>>) -> Result<Option<Secret>> {

@@ -11,10 +11,9 @@ use rand::distr::{Alphanumeric, SampleString};
 use toml_edit::{DocumentMut, Item, Value};
 
 use super::{DATABASE, DEFAULT_MACHINES, Options, SUPERUSER, check_free};
-use crate::config::{Address, Config, MAX_MACHINES, Secret};
+use crate::config::{Address, Config, DEFAULT_HTTP_LISTEN, MAX_MACHINES, Secret};
 
 const DEFAULT_PORT: u16 = 6432;
-const DEFAULT_HTTP_PORT: u16 = 9432;
 
 pub struct Folder {
     path: PathBuf,
@@ -124,7 +123,7 @@ impl Folder {
         );
         let password = options.password.clone().unwrap_or_else(|| Alphanumeric.sample_string(&mut rand::rng(), 24));
         let password = Value::from(password);
-        let (listen, http_listen) = (loopback(DEFAULT_PORT), loopback(DEFAULT_HTTP_PORT));
+        let (listen, http_listen) = (loopback(DEFAULT_PORT), DEFAULT_HTTP_LISTEN);
         let mut text = format!(
             "# Written by `keyway dev`, which keeps your edits and changes only the ports.\n\n\
              listen = \"{listen}\"\nhttp_listen = \"{http_listen}\"\ndatabase = \"{DATABASE}\"\n\n\

@@ -50,7 +50,7 @@ pub struct Machine {
     data: PathBuf,
     port: u16,
     /// Other servers of the cluster use all the cores when a query fans out.
-    pub is_crowded: bool,
+    is_crowded: bool,
     postgres: Postgres,
     account: Account,
     supervisor: Cell<Option<Supervisor>>,
@@ -63,16 +63,16 @@ struct Supervisor {
 }
 
 impl Machine {
-    pub fn new(folder: &Folder, number: u16, port: u16, postgres: Postgres, account: Account) -> Self {
-        Self {
-            name: machine_name(number),
-            data: folder.data(number),
-            port,
-            is_crowded: false,
-            postgres,
-            account,
-            supervisor: Cell::new(None),
-        }
+    pub fn new(
+        folder: &Folder,
+        number: u16,
+        port: u16,
+        postgres: Postgres,
+        account: Account,
+        is_crowded: bool,
+    ) -> Self {
+        let (name, data) = (machine_name(number), folder.data(number));
+        Self { name, data, port, is_crowded, postgres, account, supervisor: Cell::new(None) }
     }
 
     fn settings(&self) -> String {

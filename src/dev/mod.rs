@@ -101,10 +101,9 @@ impl Cluster {
         let plan = folder.plan(options, count)?;
         let postgres = Postgres::find_or_install(folder.postgres_version()).await?;
         let account = Account::choose(&folder.data(1))?;
-        let machine = |n| Machine::new(folder, n, plan.listen.port() + n, postgres.clone(), account);
-        self.machines = (1..=count).map(machine).collect();
         let is_crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() <= usize::from(count));
-        self.machines.iter_mut().for_each(|machine| machine.is_crowded = is_crowded);
+        let machine = |n| Machine::new(folder, n, plan.listen.port() + n, postgres.clone(), account, is_crowded);
+        self.machines = (1..=count).map(machine).collect();
 
         // We hold the folder's lock, so a server that is running in it was left by an earlier run.
         join_all(self.machines.iter().map(Machine::stop)).await.into_iter().collect::<Result<()>>()?;
@@ -139,12 +138,9 @@ impl Cluster {
         let mut lines = Vec::new();
         if self.proxy.is_some() {
             lines.push(format!("Keyway is ready. Connect with:\n\n    psql {}\n", proxy_url(config)?));
-            lines.extend(
-                config
-                    .http_listen
-                    .given()
-                    .map(|address| format!("dashboard http://{address}\nmetrics   http://{address}/metrics")),
-            );
+            if let Some(address) = config.http_listen.given() {
+                lines.push(format!("dashboard http://{address}\nmetrics   http://{address}/metrics"));
+            }
         } else {
             lines.push(
                 "The machines are ready. Start the proxy with `keyway serve --config` and the file below.\n".into(),

@@ -1,8 +1,9 @@
 //! The lookup table from logical shard to machine.
 
 use super::{SHARDS, ShardSet};
-use crate::config::MAX_MACHINES;
 use crate::error::{Error, Result};
+
+pub const MAX_MACHINES: usize = 128;
 
 /// A machine's position in the snapshot's list, which it keeps for as long as the proxy runs.
 pub type MachineId = usize;

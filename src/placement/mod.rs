@@ -9,9 +9,8 @@ mod set;
 mod span;
 mod time;
 
-pub use crate::config::MAX_MACHINES;
 pub use key::{Key, KeyKind, KeyValue};
-pub use map::{HOME, MachineId, MachineSet, Shard, ShardMap};
+pub use map::{HOME, MAX_MACHINES, MachineId, MachineSet, Shard, ShardMap};
 pub use scheme::Scheme;
 pub use set::{SHARDS, ShardSet};
 pub use span::{Comparison, Span, Spans};

@@ -360,29 +360,24 @@ impl From<Objects> for Definitions {
 
 impl Schema {
     pub fn new(mut user: Objects, builtin: Arc<Definitions>) -> Self {
-        let mut relations: HashMap<String, Vec<Arc<Relation>>> = HashMap::new();
-        let columns = user.relations.iter().flat_map(|relation| &relation.columns);
-        let column_names = columns.map(|column| column.name.clone()).collect();
-        let has_probed_index = user.relations.iter().any(|relation| !relation.probed.is_empty());
+        let all = std::mem::take(&mut user.relations);
         let sequences =
-            |wanted| user.relations.iter().filter(|own| own.has(wanted)).flat_map(|own| own.sequence.clone()).collect();
-        let [free_sequences, cycling_sequences, cached_sequences] =
-            [Trait::Free, Trait::Cycles, Trait::Cached].map(sequences);
-        for relation in std::mem::take(&mut user.relations) {
-            relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
-        }
-        let acts_only_by_name = user.acts_only_by_name;
-        Self {
-            relations,
-            column_names,
-            acts_only_by_name,
-            has_probed_index,
-            free_sequences,
-            cycling_sequences,
-            cached_sequences,
+            |wanted| all.iter().filter(|own| own.has(wanted)).flat_map(|own| own.sequence.clone()).collect();
+        let mut schema = Self {
+            relations: HashMap::new(),
+            column_names: all.iter().flat_map(|own| &own.columns).map(|column| column.name.clone()).collect(),
+            acts_only_by_name: user.acts_only_by_name,
+            has_probed_index: all.iter().any(|own| !own.probed.is_empty()),
+            free_sequences: sequences(Trait::Free),
+            cycling_sequences: sequences(Trait::Cycles),
+            cached_sequences: sequences(Trait::Cached),
             user: user.into(),
             builtin,
+        };
+        for relation in all {
+            schema.relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
         }
+        schema
     }
 
     pub fn builtin(&self) -> &Arc<Definitions> {

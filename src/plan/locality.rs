@@ -178,7 +178,14 @@ impl<'a> Locality<'a> {
     /// Whether the machines can evaluate the rest of the query's expressions too.
     pub fn can_evaluate(&mut self, query: &Query) -> bool {
         let checked = query.filter().as_ptr_range();
-        let in_joins: Vec<*const Expr> = join_conditions(query).into_iter().map(std::ptr::from_ref).collect();
+        let mut in_joins: Vec<*const Expr> = Vec::new();
+        for from in query.from() {
+            Node::of_from(from, &mut |node| {
+                if let Node::Expr(expr) = node {
+                    in_joins.push(expr);
+                }
+            });
+        }
         let mut possible = true;
         Node::Query(query).children(&mut |child| {
             if let Node::Expr(expr) = child
@@ -407,13 +414,4 @@ impl<'a> Locality<'a> {
         }
         self.can_evaluate(query).then_some(())
     }
-}
-
-/// The conjuncts of every ON in the query's own FROM.
-fn join_conditions(query: &Query) -> Vec<&Expr> {
-    let mut found = Vec::new();
-    for from in query.from() {
-        Node::of_from(from, &mut |node| found.extend(if let Node::Expr(expr) = node { Some(expr) } else { None }));
-    }
-    found
 }

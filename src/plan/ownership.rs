@@ -32,7 +32,11 @@ pub(super) fn restricted(rels: &mut Rels, query: &Query) -> Result<Restricted> {
     let mut query = query.clone();
     NodeMut::Query(&mut query).walk(&mut |node| match node {
         NodeMut::Query(query) => {
-            restriction.query(query);
+            match &mut query.body {
+                Body::Select(select) => restriction.core(None, &mut select.from, &mut select.filter),
+                Body::Write(write) => restriction.write(write),
+                Body::Set { .. } | Body::Values(_) => {}
+            }
             true
         }
         // The body of a view that is still one is never printed.
@@ -83,14 +87,6 @@ struct Restriction<'a> {
 }
 
 impl Restriction<'_> {
-    fn query(&mut self, query: &mut Query) {
-        match &mut query.body {
-            Body::Select(select) => self.core(None, &mut select.from, &mut select.filter),
-            Body::Write(write) => self.write(write),
-            Body::Set { .. } | Body::Values(_) => {}
-        }
-    }
-
     fn write(&mut self, write: &mut Write) {
         let target = target_key(&write.target);
         match &mut write.action {

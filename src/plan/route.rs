@@ -17,15 +17,16 @@ use crate::sql::text::Text;
 use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
+    #[default]
     Reads,
     /// Only the machine can tell whether it wrote.
     MayWrite,
     Writes,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Route {
     pub keys: Keys,
     pub lookup: Option<Box<Lookup>>,
@@ -156,19 +157,16 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
     }
     let must_parse = effects.touches_sharded() || text.mentions("set_config");
-    let tree = match must_parse || effects.reference {
-        true => {
-            resolve(text, names, max_depth).map(Some).or_else(|error| if must_parse { Err(error) } else { Ok(None) })?
+    let route = match (must_parse || effects.reference).then(|| resolve(text, names, max_depth)) {
+        Some(Ok(tree)) => {
+            if effects.opaque_function.is_some() {
+                check_hidden_calls(&tree.query, names)?;
+            }
+            analyzed(text, tree, effects)?
         }
-        false => None,
+        Some(Err(error)) if must_parse => return Err(error),
+        _ => unparsed(text, effects),
     };
-    let route = match tree {
-        Some(tree) if effects.opaque_function.is_some() => {
-            check_hidden_calls(&tree.query, names).and_then(|()| analyzed(text, tree, effects))
-        }
-        Some(tree) => analyzed(text, tree, effects),
-        None => Ok(unparsed(text, effects)),
-    }?;
     whole::check_object_ids(text, &route.effects, names)?;
     let unsplittable = route.effects.sharded.as_ref().and_then(|_| whole::unsplittable(text)).map(Box::new);
     Ok(Route { introspects: route.needs_home && !Introspection::of(text, names).is_empty(), unsplittable, ..route })
@@ -180,8 +178,6 @@ fn unparsed(text: &Text<'_>, effects: Effects) -> Route {
     let may_read = text.mentions("from") || text.mentions("table");
     Route {
         keys: Keys::NONE,
-        lookup: None,
-        indexes: false,
         needs_home: may_write
             || may_read
             || effects.plain
@@ -189,16 +185,10 @@ fn unparsed(text: &Text<'_>, effects: Effects) -> Route {
             || effects.conduct.unread.is_some()
             || effects.volatile && !effects.reads_last_value
             || asks_about_server(text),
-        as_written: false,
         access: if may_write || effects.volatile { Access::MayWrite } else { Access::Reads },
-        tables: Tables::default(),
         ships: (may_write && effects.reference) || effects.function_writes_reference,
         effects,
-        config_calls: Vec::new(),
-        structural_literals: Vec::new(),
-        reuses_parameters: false,
-        introspects: false,
-        unsplittable: None,
+        ..Route::default()
     }
 }
 
@@ -242,8 +232,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
         config_calls,
         structural_literals,
         reuses_parameters: parameters.windows(2).any(|pair| pair[0] == pair[1]),
-        introspects: false,
-        unsplittable: None,
+        ..Route::default()
     })
 }
 

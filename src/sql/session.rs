@@ -4,17 +4,8 @@
 use std::ops::Range;
 
 use super::lex::Kind;
-use super::names::Names;
+use super::names::{CLOCK_FUNCTIONS, CLOCK_WORDS, Names};
 use super::text::Text;
-
-/// Each with its type.
-const CLOCK_WORDS: &[(&str, &str)] = &[
-    ("current_timestamp", "timestamptz"),
-    ("current_date", "date"),
-    ("current_time", "timetz"),
-    ("localtime", "time"),
-    ("localtimestamp", "timestamp"),
-];
 
 /// Tokens, and the SQL to put in their place.
 pub type Replacement = (Range<usize>, String);
@@ -40,10 +31,7 @@ fn clock_word(text: &Text<'_>, at: usize) -> Option<Replacement> {
 }
 
 pub fn clock_calls(text: &Text<'_>, names: Names<'_>) -> Vec<Replacement> {
-    let call = |at| {
-        builtin_call(text, at, names, &["now", "transaction_timestamp", "statement_timestamp"])
-            .filter(|_| text.is(at + 2, ")"))
-    };
+    let call = |at| builtin_call(text, at, names, CLOCK_FUNCTIONS).filter(|_| text.is(at + 2, ")"));
     (0..text.len()).filter_map(|at| clock_word(text, at).or_else(|| call(at))).collect()
 }
 

@@ -97,10 +97,8 @@ impl Dashboard {
                 (clients) " clients, and " (HumanCount(requests as u64)) " requests a second to the machines."
             }
             @for error in overview.machines.iter().filter_map(|machine| machine.own.error.as_ref()) { p.bad { (error) } }
-            @if !overview.in_doubt.is_empty() {
-                @let overdue = overview.in_doubt.iter().filter(|own| own.age_seconds > 2.0).count();
-                @if overdue > 0 { p.bad { (overdue) " transactions are in doubt." } }
-            }
+            @let overdue = overview.in_doubt.iter().filter(|own| own.age_seconds > 2.0).count();
+            @if overdue > 0 { p.bad { (overdue) " transactions are in doubt." } }
             div.columns {
                 section #shards { (map::draw(&overview.machines, &shards, &colouring)) }
                 div {

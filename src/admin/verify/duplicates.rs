@@ -27,46 +27,33 @@ const INDEXES: &str = "
       AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attname = ANY (columns) AND attgenerated <> '')";
 
 /// `readers` are all the machines, at one moment, with home first.
-pub async fn find(readers: &[Reader], map: &Map, skipped: &HashSet<String>, report: &mut Report) {
+pub async fn find(readers: &[Reader], map: &Map, skipped: &HashSet<String>, report: &mut Report) -> Result<()> {
     let home = &readers[0];
-    let search = async {
-        for index in home.query(INDEXES, &[]).await? {
-            let (name, table): (&str, &str) = (index.try_get(0)?, index.try_get(1)?);
-            if !map.moving.is_empty() {
-                report.notes.push("Duplicates across machines are not looked for while a move is running.".into());
-                break;
-            }
-            if skipped.contains(table) {
-                continue;
-            }
-            if let (count @ 1.., sample) = duplicates(readers, &index).await? {
-                let found = counted(count, "duplicate");
-                report.add(
-                    Check::Index,
-                    &home.name,
-                    table,
-                    format!("unique index {name} has {found} across machines, such as ({sample})"),
-                );
-            }
+    for index in home.query(INDEXES, &[]).await? {
+        let (name, table): (&str, &str) = (index.try_get(0)?, index.try_get(1)?);
+        if !map.moving.is_empty() {
+            report.notes.push("Duplicates across machines are not looked for while a move is running.".into());
+            break;
         }
-        Result::<()>::Ok(())
-    };
-    if let Err(error) = search.await {
-        report.add(Check::Read, &home.name, "", format!("cannot look for duplicates: {}", error.message()));
+        if skipped.contains(table) {
+            continue;
+        }
+        if let (count @ 1.., sample) = duplicates(readers, &index).await? {
+            let found = counted(count, "duplicate");
+            let message = format!("unique index {name} has {found} across machines, such as ({sample})");
+            report.add(Check::Index, &home.name, table, message);
+        }
     }
+    Ok(())
 }
 
 async fn duplicates(readers: &[Reader], index: &Row) -> Result<(u64, String)> {
     let (table, columns): (&str, Vec<String>) = (index.try_get(1)?, index.try_get(2)?);
     let kinds: Vec<Option<KeyKind>> = serde_json::from_str(index.try_get(3)?).unwrap_or_default();
     let (mut count, mut sample) = (0, String::new());
-    let mut rows = 0;
+    let (counting, mut rows) = (format!("SELECT count(*) FROM ONLY {table}"), 0);
     for reader in readers {
-        rows += reader
-            .query_one(&format!("SELECT count(*) FROM ONLY {table}"), &[])
-            .await?
-            .try_get::<_, i64>(0)?
-            .unsigned_abs();
+        rows += reader.query_one(&counting, &[]).await?.try_get::<_, i64>(0)?.unsigned_abs();
     }
     let passes = rows.div_ceil(MAX_VALUES);
     for pass in 0..passes {

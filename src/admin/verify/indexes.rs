@@ -26,40 +26,34 @@ struct Index {
 }
 
 /// `readers` are all the machines, at one moment, with home first.
-pub async fn compare(readers: &[Reader], map: &Map, skipped: &HashSet<String>, report: &mut Report) {
+pub async fn compare(readers: &[Reader], map: &Map, skipped: &HashSet<String>, report: &mut Report) -> Result<()> {
     let home = &readers[0];
-    let differences = async {
-        let indexes = list(home, skipped).await?;
-        if !indexes.is_empty() && !map.moving.is_empty() {
-            report.notes.push("Global indexes are not compared with their tables while a move is running.".into());
-            return Ok(());
-        }
-        for (&id, index) in &indexes {
-            let Index { table, columns, .. } = index;
-            if index.is_generated {
-                report
-                    .notes
-                    .push(format!("The global index on generated column {} of {table} was not compared.", columns[0]));
-                continue;
-            }
-            let tally =
-                async |reader| Ok::<_, Error>([rows(reader, id, index).await?, entries(reader, id, index).await?]);
-            let tallies = try_join_all(readers.iter().map(tally)).await?;
-            let [rows, entries] = [0, 1].map(|side| tallies.iter().map(|own| &own[side]).sum::<Digest>());
-            if rows != entries {
-                let how = match rows.rows == entries.rows {
-                    true => "it has other values or keys".to_owned(),
-                    false => format!("it has {}, and the table {}", counted(entries.rows, "value"), rows.rows),
-                };
-                let message = format!("the global index on column {} of table {table} is wrong: {how}", columns[0]);
-                report.add(Check::Index, &home.name, table, message);
-            }
-        }
-        Ok::<_, Error>(())
-    };
-    if let Err(error) = differences.await {
-        report.add(Check::Read, &home.name, "", format!("cannot read the global indexes: {}", error.message()));
+    let indexes = list(home, skipped).await?;
+    if !indexes.is_empty() && !map.moving.is_empty() {
+        report.notes.push("Global indexes are not compared with their tables while a move is running.".into());
+        return Ok(());
     }
+    for (&id, index) in &indexes {
+        let Index { table, columns, .. } = index;
+        if index.is_generated {
+            report
+                .notes
+                .push(format!("The global index on generated column {} of {table} was not compared.", columns[0]));
+            continue;
+        }
+        let tally = async |reader| Ok::<_, Error>([rows(reader, id, index).await?, entries(reader, id, index).await?]);
+        let tallies = try_join_all(readers.iter().map(tally)).await?;
+        let [rows, entries] = [0, 1].map(|side| tallies.iter().map(|own| &own[side]).sum::<Digest>());
+        if rows != entries {
+            let how = match rows.rows == entries.rows {
+                true => "it has other values or keys".to_owned(),
+                false => format!("it has {}, and the table {}", counted(entries.rows, "value"), rows.rows),
+            };
+            let message = format!("the global index on column {} of table {table} is wrong: {how}", columns[0]);
+            report.add(Check::Index, &home.name, table, message);
+        }
+    }
+    Ok(())
 }
 
 async fn list(home: &Reader, skipped: &HashSet<String>) -> Result<BTreeMap<i32, Index>> {

@@ -110,14 +110,16 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
         match survey {
             Ok(survey) => surveys.push(survey),
             Err(error) if reader.is_closed() => report.down(&reader.name, &error),
-            Err(error) => {
-                report.add(Check::Read, &reader.name, "", format!("cannot read its schema: {}", error.message()))
-            }
+            Err(error) => report.unreadable(&reader.name, "read its schema", &error),
         }
     }
     if report.problems.is_empty() {
-        indexes::compare(&readers, &map, sound_tables, &mut report).await;
-        duplicates::find(&readers, &map, sound_tables, &mut report).await;
+        if let Err(error) = indexes::compare(&readers, &map, sound_tables, &mut report).await {
+            report.unreadable(&readers[0].name, "read the global indexes", &error);
+        }
+        if let Err(error) = duplicates::find(&readers, &map, sound_tables, &mut report).await {
+            report.unreadable(&readers[0].name, "look for duplicates", &error);
+        }
     }
     let is_whole = report.problems.iter().all(|problem| problem.check == Check::Index);
     compare::all(&surveys, &map, at_one_moment, &mut report);

@@ -54,6 +54,10 @@ impl Report {
         self.add(Check::Machine, machine, "", format!("is down, so it was not checked: {}", cause.message()));
     }
 
+    pub fn unreadable(&mut self, machine: &str, task: &str, cause: &Error) {
+        self.add(Check::Read, machine, "", format!("cannot {task}: {}", cause.message()));
+    }
+
     pub fn render(&self) -> String {
         let problems = self.problems.iter().map(|problem| format!("{}: {}", problem.machine, problem.message));
         let found = if self.ok { "no problems".into() } else { counted(self.problems.len() as u64, "problem") };

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::insert::default_of;
 use super::{Planner, Wanted, as_key, cannot, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Trait};
@@ -12,9 +13,7 @@ use crate::plan::ownership::is_owned_key;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
 use crate::sql::quote;
-use crate::sql::tree::{
-    Action, Assignment, Body, Expr, From, Insert, Kind, Query, Select, ShardKey, Source, When, Write,
-};
+use crate::sql::tree::{Action, Body, Expr, From, Insert, Kind, Query, Select, ShardKey, Source, When, Write};
 use crate::sql::walk::{Node, NodeMut};
 use crate::wire::oid;
 
@@ -116,9 +115,7 @@ impl Planner {
         let columns: Vec<usize> = (0..table.columns.len()).filter(stored).collect();
         let new_value = |&index: &usize| {
             let value = match set.iter().find(|assignment| assignment.columns == [index]) {
-                Some(Assignment { value: Expr { kind: Kind::Default, .. }, .. }) => {
-                    super::insert::default_of(table, index)
-                }
+                Some(assignment) if assignment.value.kind == Kind::Default => default_of(table, index),
                 Some(assignment) => assignment.value.clone(),
                 None => Expr::column(target.rel, index),
             };

@@ -16,8 +16,9 @@ use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::quote;
 
 /// A set of keys. Outside `Placed`, each is that of a table which is sharded by the hash of one column.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Keys {
+    #[default]
     All,
     Value(KeyKind, Constant),
     /// The elements of an array.

@@ -134,12 +134,12 @@ impl Binder<'_> {
             }
             E::Function(function) => self.call(function)?,
             E::In { .. } => return Err(unsupported("IN without a list or a subquery")),
-E::Wildcard(_) => return Err(unsupported("* as an operand")),
-E::Lambda(_) => return Err(unsupported("a lambda with ->")),
-E::Interval(_) => return Err(unsupported("INTERVAL before anything but a plain string")),
-E::TypedString(_) => return Err(unsupported("a type's name before anything but a plain string")),
-E::JsonAccess { .. } => return Err(unsupported("a JSON path after a colon")),
-other => self.generic(other)?,
+            E::Wildcard(_) => return Err(unsupported("* as an operand")),
+            E::Lambda(_) => return Err(unsupported("a lambda with ->")),
+            E::Interval(_) => return Err(unsupported("INTERVAL before anything but a plain string")),
+            E::TypedString(_) => return Err(unsupported("a type's name before anything but a plain string")),
+            E::JsonAccess { .. } => return Err(unsupported("a JSON path after a colon")),
+            other => self.generic(other)?,
         })
     }
 
@@ -249,7 +249,7 @@ other => self.generic(other)?,
                     template.text("]");
                 }
                 AccessExpr::Subscript(_) => return Err(unsupported("an array slice with a step")),
-AccessExpr::Dot(_) => return Err(unsupported("a dot before anything but a field's name")),
+                AccessExpr::Dot(_) => return Err(unsupported("a dot before anything but a field's name")),
             }
         }
         let has_no_field = |name: &str| match template.args[0].kind {

@@ -253,7 +253,9 @@ impl Binder<'_> {
                 SelectItem::QualifiedWildcard(Qualifier::Expr(expr), _) => {
                     (vec![(String::new(), self.expr(expr)?)], true)
                 }
-                SelectItem::ExprWithAliases { .. } => return Err(unsupported("a select-list item with several aliases")),
+                SelectItem::ExprWithAliases { .. } => {
+                    return Err(unsupported("a select-list item with several aliases"));
+                }
             };
             if open {
                 items.open = true;
@@ -363,7 +365,7 @@ impl Binder<'_> {
         while at < tokens.end && text.is_any(at, &["of", ","]) {
             let (name, end) = text.qualified_name(at + 1).ok_or_else(odd)?;
             let rel = self.visible_table(&name).and_then(|table| table.rel);
-of.push(rel.ok_or_else(|| unsupported("FOR UPDATE OF or FOR SHARE OF anything but a table in FROM"))?);
+            of.push(rel.ok_or_else(|| unsupported("FOR UPDATE OF or FOR SHARE OF anything but a table in FROM"))?);
             at = end;
         }
         let wait = if at < tokens.end { format!(" {}", text.slice(at..tokens.end)) } else { String::new() };

@@ -149,7 +149,8 @@ impl Binder<'_> {
         let mut bound =
             Conflict { target: None, columns: None, constraint: None, excluded, set: Vec::new(), filter: Vec::new() };
         if let Some(ast::ConflictTarget::OnConstraint(name)) = &conflict.conflict_target {
-            let (text, tokens) = (self.text, hidden(name).ok_or_else(|| unsupported("an ON CONFLICT target without DO"))?);
+            let (text, tokens) =
+                (self.text, hidden(name).ok_or_else(|| unsupported("an ON CONFLICT target without DO"))?);
             if text.is(tokens.start, "(") {
                 let bare =
                     text.level(tokens.start + 1).filter(|&at| text.follows(at, &["(", ","]) && !text.is(at + 1, "("));
@@ -243,7 +244,11 @@ impl Binder<'_> {
             }
             ast::MergeAction::Delete { .. } => Action::Delete,
             ast::MergeAction::DoNothing { .. } => return Ok(None),
-            _ => return Err(unsupported("a MERGE action other than INSERT with VALUES, UPDATE SET, DELETE or DO NOTHING")),
+            _ => {
+                return Err(unsupported(
+                    "a MERGE action other than INSERT with VALUES, UPDATE SET, DELETE or DO NOTHING",
+                ));
+            }
         }))
     }
 }

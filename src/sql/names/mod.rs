@@ -13,6 +13,16 @@ use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trigger};
 use crate::wire::oid::FIRST_USER;
 
+pub(super) const CLOCK_FUNCTIONS: &[&str] = &["now", "transaction_timestamp", "statement_timestamp"];
+/// Each with its type.
+pub(super) const CLOCK_WORDS: &[(&str, &str)] = &[
+    ("current_timestamp", "timestamptz"),
+    ("current_date", "date"),
+    ("current_time", "timetz"),
+    ("localtime", "time"),
+    ("localtimestamp", "timestamp"),
+];
+
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     pub schema: &'a Schema,

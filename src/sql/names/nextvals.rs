@@ -6,7 +6,7 @@ use super::Names;
 use crate::sql::quote;
 use crate::sql::text::Text;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Nextvals {
     /// As the machines name them.
     pub sequences: BTreeSet<String>,
@@ -26,12 +26,7 @@ pub struct Nextvals {
 
 impl Nextvals {
     pub fn is_empty(&self) -> bool {
-        self.sequences.is_empty()
-            && self.literals.is_empty()
-            && self.parameters.is_empty()
-            && !self.unknown
-            && !self.computed
-            && !self.read_in_code
+        *self == Self::default()
     }
 
     /// Adds every sequence that the argument of a `nextval` may mean.

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use self::writes::{GivenColumns, may_cause};
-use super::{Effects, Names, Use};
+use super::{CLOCK_FUNCTIONS, CLOCK_WORDS, Effects, Names, Use};
 use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger, Unread};
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
@@ -39,20 +39,12 @@ const CHANGES_RULES: &[&str] = &[
 ];
 /// The name under which `keyway.describe_operators` lists them.
 const IMPLICIT_CAST: &str = "::";
-/// The catalog's stand-ins for Postgres's functions, which give the transaction's one time on any machine.
-const CLOCKS: &[&str] = &[
-    "now",
-    "transaction_timestamp",
-    "statement_timestamp",
-    "current_timestamp",
-    "current_date",
-    "current_time",
-    "localtime",
-    "localtimestamp",
-];
 
+/// The catalog's stand-ins for Postgres's functions give the transaction's one time on any machine.
 pub(super) fn is_clock(function: &Function) -> bool {
-    function.schema == "keyway" && CLOCKS.contains(&function.name.as_str())
+    let name = function.name.as_str();
+    function.schema == "keyway"
+        && (CLOCK_FUNCTIONS.contains(&name) || CLOCK_WORDS.iter().any(|(word, _)| *word == name))
 }
 
 fn may_act(function: &Function) -> bool {
@@ -288,10 +280,9 @@ impl<'a> Scan<'a> {
             // A reference row has its one lock on home, like a plain table's.
             for table in self.locked_references(&text, at) {
                 self.effects.plain = true;
-                self.effects
-                    .conduct
-                    .unguarded
-                    .extend(table.sharded_children.iter().filter(|_| text.is(at + 1, "update")));
+                if text.is(at + 1, "update") {
+                    self.effects.conduct.unguarded.extend(&table.sharded_children);
+                }
             }
         }
     }
