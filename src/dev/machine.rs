@@ -50,7 +50,7 @@ pub struct Machine {
     data: PathBuf,
     port: u16,
     /// Other servers of the cluster use all the cores when a query fans out.
-    pub is_crowded: bool,
+    is_crowded: bool,
     postgres: Postgres,
     account: Account,
     supervisor: Cell<Option<Supervisor>>,
@@ -63,16 +63,16 @@ struct Supervisor {
 }
 
 impl Machine {
-    pub fn new(folder: &Folder, number: u16, port: u16, postgres: Postgres, account: Account) -> Self {
-        Self {
-            name: machine_name(number),
-            data: folder.data(number),
-            port,
-            is_crowded: false,
-            postgres,
-            account,
-            supervisor: Cell::new(None),
-        }
+    pub fn new(
+        folder: &Folder,
+        number: u16,
+        port: u16,
+        postgres: Postgres,
+        account: Account,
+        is_crowded: bool,
+    ) -> Self {
+        let (name, data) = (machine_name(number), folder.data(number));
+        Self { name, data, port, is_crowded, postgres, account, supervisor: Cell::new(None) }
     }
 
     fn settings(&self) -> String {
@@ -182,17 +182,14 @@ impl Machine {
         let mut login = tokio_postgres::Config::new();
         login.hostaddr(self.address().ip()).port(self.port).dbname(DATABASE).user(user).password(password);
         while !has_exited() {
-            if let Err(error) = login.connect(NoTls).await {
-                match error.as_db_error() {
-                    // The database of a machine that was removed may have been dropped.
-                    Some(refusal) if *refusal.code() == SqlState::INVALID_CATALOG_NAME => return Ok(()),
-                    Some(refusal) if *refusal.code() != SqlState::CANNOT_CONNECT_NOW => {
-                        bail!("{}\nhint: Check [control] in keyway.toml.", refusal.message())
-                    }
-                    _ => sleep(POLL).await,
+            let Err(error) = login.connect(NoTls).await else { return Ok(()) };
+            match error.as_db_error() {
+                // The database of a machine that was removed may have been dropped.
+                Some(refusal) if *refusal.code() == SqlState::INVALID_CATALOG_NAME => return Ok(()),
+                Some(refusal) if *refusal.code() != SqlState::CANNOT_CONNECT_NOW => {
+                    bail!("{}\nhint: Check [control] in keyway.toml.", refusal.message())
                 }
-            } else {
-                return Ok(());
+                _ => sleep(POLL).await,
             }
         }
         Err(self.failure("postgres exited"))

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::SHARDS;
+pub const SHARDS: usize = 4096;
 
 /// One bit for each shard, in the order of Postgres's `get_bit`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,8 +42,7 @@ impl ShardSet {
 
     /// The bitmap as a `bytea`, in a form that no setting changes.
     pub fn literal(&self) -> String {
-        let hex: String = self.0.iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("E'\\\\x{hex}'::pg_catalog.bytea")
+        format!("E'\\\\x{}'::pg_catalog.bytea", hex::encode(self.bitmap()))
     }
 }
 

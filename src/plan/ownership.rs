@@ -9,7 +9,6 @@ use std::collections::HashMap;
 use super::keys::target_key;
 use super::locality::shown_key;
 use crate::error::{Error, Result};
-use crate::placement::schema::Trait;
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::print::OWNED_SHARDS;
 use crate::sql::tree::{
@@ -33,7 +32,11 @@ pub(super) fn restricted(rels: &mut Rels, query: &Query) -> Result<Restricted> {
     let mut query = query.clone();
     NodeMut::Query(&mut query).walk(&mut |node| match node {
         NodeMut::Query(query) => {
-            restriction.query(query);
+            match &mut query.body {
+                Body::Select(select) => restriction.core(None, &mut select.from, &mut select.filter),
+                Body::Write(write) => restriction.write(write),
+                Body::Set { .. } | Body::Values(_) => {}
+            }
             true
         }
         // The body of a view that is still one is never printed.
@@ -84,14 +87,6 @@ struct Restriction<'a> {
 }
 
 impl Restriction<'_> {
-    fn query(&mut self, query: &mut Query) {
-        match &mut query.body {
-            Body::Select(select) => self.core(None, &mut select.from, &mut select.filter),
-            Body::Write(write) => self.write(write),
-            Body::Set { .. } | Body::Values(_) => {}
-        }
-    }
-
     fn write(&mut self, write: &mut Write) {
         let target = target_key(&write.target);
         match &mut write.action {
@@ -149,9 +144,7 @@ impl Restriction<'_> {
             return Some(key);
         }
         let (relation, view) = (table.relation()?, table.query().filter(|view| Node::Query(view).has_sharded())?);
-        // Taken apart, a view reads its tables as the user and not as its owner.
-        let secured = |table: &Table| table.relation().is_some_and(|table| table.has(Trait::RowSecurity));
-        if !relation.has(Trait::SecurityInvoker) && Node::Query(view).any_table(secured) {
+        if table.hides_row_security() {
             self.secured_view = Some(relation.name.clone());
         }
         self.opens_view = true;

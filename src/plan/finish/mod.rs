@@ -8,6 +8,7 @@
 mod choose;
 mod estimate;
 mod gather;
+mod halves;
 mod insert;
 mod lock;
 mod partial;
@@ -18,13 +19,15 @@ mod write;
 
 use std::sync::Arc;
 
+use estimate::Estimator;
 use gather::Wanted;
+use halves::Halves;
 pub use insert::default_sql;
 
+use super::checks::fires_once;
 use super::keys;
 use super::locality::{Locality, is_spread};
 use super::ownership::restricted;
-use super::route::{fires_once, writes};
 use super::routine::unplaced;
 use super::splice;
 use super::steps::{KeyUpdate, Pipeline, Place, Step, StepSql};
@@ -36,18 +39,22 @@ use crate::sql::constant::Constant;
 use crate::sql::names::Use;
 use crate::sql::print;
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree};
+use crate::sql::tree::{
+    Action, Body, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree, Write,
+};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Trust {
+    #[default]
     Constants,
     Nothing,
     /// Nor may it count on a write's finding all its rows by itself, so it chooses them first.
     NotEvenWrites,
 }
 
+#[derive(Default)]
 struct Planner {
     rels: Rels,
     trust: Trust,
@@ -78,7 +85,7 @@ struct Notes {
 }
 
 pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
-    let (tables, is_write) = (Tables::of(&tree.query), writes(&tree.query).next().is_some());
+    let (tables, is_write) = (Tables::of(&tree.query), tree.query.writes().next().is_some());
     if !tables.reads || !is_write && tables.locks.is_empty() {
         return plan(tree, machines, trust, false);
     }
@@ -97,7 +104,7 @@ pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
 fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipeline> {
     let Tree { mut query, rels, unprintable, text, local_column, owned_only, .. } = tree;
     // But for foreign rows, the machines would get the client's own text.
-    let is_one_step = owned_only && is_spread(&rels, &query) && writes(&query).all(|write| fires_once(write).is_ok());
+    let is_one_step = owned_only && is_spread(&rels, &query) && query.writes().all(|write| fires_once(write).is_ok());
     let spliced = text
         .filter(|_| is_one_step)
         .and_then(|(sql, standard)| splice::restricted(&Text::new(&sql, standard), &rels, &query));
@@ -114,19 +121,7 @@ fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipe
             },
         ));
     }
-    let (steps, notes, trusted) = (Vec::new(), Vec::new(), Vec::new());
-    let mut planner = Planner {
-        rels,
-        trust,
-        machines,
-        steps,
-        notes,
-        trusted,
-        owned_only,
-        checks_privileges: false,
-        chooses,
-        obstacle: None,
-    };
+    let mut planner = Planner { rels, trust, machines, owned_only, chooses, ..Planner::default() };
     planner.lock_all_unsharded(&mut query)?;
     if let Some(sql) = spliced {
         let step = planner.add_step_as(&query, StepSql::Whole(sql));
@@ -156,9 +151,7 @@ fn cannot(cause: &str) -> Error {
 }
 
 fn keyed_call(query: &Query) -> Option<&Call> {
-    let mut found = None;
-    Node::Query(query).any_expr(|expr| expr.is_keyed_call() && found.replace(expr).is_none());
-    found?.call()
+    Node::Query(query).exprs().into_iter().find(|expr| expr.is_keyed_call())?.call()
 }
 
 fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
@@ -169,13 +162,23 @@ fn uses(tables: &[Arc<Relation>], is_written: bool) -> Vec<Use> {
     tables.iter().map(|table| Use::of(table, is_written)).collect()
 }
 
-fn numbered(width: usize) -> Vec<RelColumn> {
-    (1..=width).map(|number| RelColumn { name: format!("c{number}"), ..RelColumn::default() }).collect()
+fn as_key(expr: Expr, kind: KeyKind) -> Expr {
+    Expr::template(&format!("CAST(? AS {})", kind.type_name()), [expr])
 }
 
-/// A bare literal takes its type from where the query stands, so it is not moved into a step.
-fn keep_constant(original: Option<&Expr>, moved: Expr) -> Expr {
-    original.filter(|item| matches!(item.kind, Kind::Constant(_))).cloned().unwrap_or(moved)
+fn write_of(query: &mut Query) -> Result<&mut Write> {
+    if let Body::Write(write) = &mut query.body { Ok(write) } else { Err(Error::internal("a write was expected")) }
+}
+
+fn numbered(width: usize) -> Vec<RelColumn> {
+    (1..=width).map(|number| RelColumn::named(format!("c{number}"))).collect()
+}
+
+/// The columns of the rel that some items have moved to. A bare literal takes its type from where the query stands,
+/// so it stays.
+fn moved_columns(items: &[Expr], rel: RelId, width: usize) -> Vec<Expr> {
+    let constant = |index: usize| items.get(index).filter(|item| matches!(item.kind, Kind::Constant(_)));
+    (0..width).map(|index| constant(index).cloned().unwrap_or(Expr::column(rel, index))).collect()
 }
 
 impl Planner {
@@ -220,7 +223,7 @@ impl Planner {
             Some(write) => write::returning_as_select(write),
             None => Some(query.clone()),
         };
-        let mut notes = Notes { rows: self.estimate(query), ..Notes::default() };
+        let mut notes = Notes { rows: self.estimator().query(query), ..Notes::default() };
         notes.reads = uses(&relations(node), false);
         if let Some(write) = query.write() {
             let targets = relations(Node::Table(&write.target));
@@ -231,15 +234,13 @@ impl Planner {
             notes.changes_references = targets.iter().any(|table| table.has(Trait::ReachesReference));
             notes.reads.drain(..if only_adds { targets.len() } else { 0 });
         }
-        node.any_expr(|expr| {
-            let Some(Call { facts, .. }) = expr.call() else { return false };
+        for Call { facts, .. } in node.exprs().into_iter().filter_map(Expr::call) {
             match facts.volatile {
                 // In Postgres too, such a function sees what its statement has changed.
                 true => notes.changes.extend(facts.tables.iter().filter(|own| own.is_written).cloned()),
                 false => notes.reads.extend_from_slice(&facts.tables),
             }
-            false
-        });
+        }
         let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
         let tables = Tables::of(query);
         self.steps.push(Step {
@@ -273,10 +274,20 @@ impl Planner {
         }
     }
 
+    fn estimator(&self) -> Estimator<'_> {
+        Estimator { rels: &self.rels, machines: self.machines, notes: &self.notes }
+    }
+
+    /// Makes a step of the pushed half, and gives the other.
+    fn push_down(&mut self, Halves { pushed, finish }: Halves) -> Query {
+        self.add_step(pushed);
+        finish
+    }
+
     /// A new table over all of a step's columns.
     fn input(&mut self, step: usize, width: usize) -> Table {
         let rel = self.rels.add(&format!("step{}", step + 1), numbered(width));
-        Table { rel, source: Source::Input { step, columns: (0..width).collect() } }
+        Table { rel, source: Source::input(step, width) }
     }
 
     /// The table of a query that only picks columns from one step.
@@ -302,8 +313,7 @@ impl Planner {
         let (width, items) = (query.width(), query.select().map(|select| select.items.clone()).unwrap_or_default());
         let step = self.add_step(query.take());
         let input = self.input(step, width);
-        let items = (0..width).map(|index| keep_constant(items.get(index), Expr::column(input.rel, index))).collect();
-        *query = Query::select_from(items, input, vec![]);
+        *query = Query::select_from(moved_columns(&items, input.rel, width), input, vec![]);
     }
 
     /// The step that gives a closed query's rows.
@@ -317,7 +327,7 @@ impl Planner {
     /// Whether it can be a step as it stands.
     fn runs_whole(&mut self, query: &Query) -> bool {
         let node = Node::Query(query);
-        if !node.is_closed() || node.needs_home() || writes(query).next().is_some() {
+        if !node.is_closed() || node.needs_home() || query.writes().next().is_some() {
             return false;
         }
         if query.select().is_some_and(|select| select.items.iter().any(Expr::is_anonymous_row)) {
@@ -332,7 +342,7 @@ impl Planner {
     }
 
     fn localize(&mut self, query: &mut Query) -> Result<()> {
-        if !Node::Query(query).has_sharded() && writes(query).next().is_none() && query.locks.is_empty() {
+        if !Node::Query(query).has_sharded() && query.writes().next().is_none() && query.locks.is_empty() {
             return Ok(());
         }
         if self.runs_whole(query) {
@@ -344,7 +354,10 @@ impl Planner {
         let has_its_rows = self.lock_on_home(query)?;
         self.reduce(query, |planner, query| match planner.chooses_locks(query) {
             true => planner.lock_chosen(query),
-            false => Ok(planner.split(query)),
+            false => {
+                let halves = split::split(&mut planner.rels, planner.steps.len(), query);
+                Ok(halves.map(|halves| *query = planner.push_down(halves)).is_some())
+            }
         })?;
         self.lock_unsharded(query, has_its_rows)
     }
@@ -371,7 +384,7 @@ impl Planner {
             Node::Expr(expr) => matches!(expr.kind, Kind::Exists(_)),
             Node::Table(_) => false,
         };
-        let reads_to_the_end = writes(query).next().is_some() || !Node::Query(query).any(stops_early);
+        let reads_to_the_end = query.writes().next().is_some() || !Node::Query(query).any(stops_early);
         let mut at = 0;
         while let Some(cte) = query.with.get(at) {
             let stands_alone = Node::Query(&cte.query).free_rels().into_iter().all(|rel| rel == cte.rel);
@@ -386,14 +399,8 @@ impl Planner {
                 Cte { query, .. } if query.write().is_some() => self.write(query)?,
                 Cte { query, .. } => self.step_for(query)?,
             };
-            NodeMut::Query(query).walk(&mut |node| {
-                if let NodeMut::Table(table) = node
-                    && table.source == Source::Cte(rel)
-                {
-                    table.source = Source::Input { step, columns: (0..width).collect() };
-                }
-                true
-            });
+            NodeMut::Query(query)
+                .replace_sources(|table| (table.source == Source::Cte(rel)).then(|| Source::input(step, width)));
         }
         Ok(())
     }

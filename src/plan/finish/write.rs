@@ -2,26 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{Planner, Wanted, cannot, keep_constant};
+use super::insert::default_of;
+use super::{Planner, Wanted, as_key, cannot, write_of};
 use crate::error::{Error, Result};
-use crate::placement::KeyKind;
 use crate::placement::schema::{Generated, Trait};
+use crate::plan::checks::fires_once;
 use crate::plan::keys::{key_change, key_positions, target_key};
 use crate::plan::locality::{Locality, is_spread};
 use crate::plan::ownership::is_owned_key;
-use crate::plan::route::fires_once;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
 use crate::sql::quote;
-use crate::sql::tree::{
-    Action, Assignment, Body, Expr, From, Insert, Kind, Query, Select, ShardKey, Source, When, Write,
-};
+use crate::sql::tree::{Action, Body, Expr, From, Insert, Kind, Query, Select, ShardKey, Source, When, Write};
 use crate::sql::walk::{Node, NodeMut};
 use crate::wire::oid;
-
-pub(super) fn as_key(expr: Expr, kind: KeyKind) -> Expr {
-    Expr::template(&format!("CAST(? AS {})", kind.type_name()), [expr])
-}
 
 pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
     let from = [From::Table(write.target.clone())].into_iter().chain(write.from.iter().cloned()).collect();
@@ -30,10 +24,6 @@ pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
         NodeMut::Expr(item).replace(&mut |own| matches!(own.kind, Kind::Version { .. }).then(|| own.args[0].clone()));
     }
     (!write.returning.is_empty()).then(|| Query::new(Body::Select(Box::new(select))))
-}
-
-pub(super) fn write_of(query: &mut Query) -> Result<&mut Write> {
-    if let Body::Write(write) = &mut query.body { Ok(write) } else { Err(Error::internal("a write was expected")) }
 }
 
 impl Planner {
@@ -125,9 +115,7 @@ impl Planner {
         let columns: Vec<usize> = (0..table.columns.len()).filter(stored).collect();
         let new_value = |&index: &usize| {
             let value = match set.iter().find(|assignment| assignment.columns == [index]) {
-                Some(Assignment { value: Expr { kind: Kind::Default, .. }, .. }) => {
-                    super::insert::default_of(table, index)
-                }
+                Some(assignment) if assignment.value.kind == Kind::Default => default_of(table, index),
                 Some(assignment) => assignment.value.clone(),
                 None => Expr::column(target.rel, index),
             };
@@ -160,13 +148,7 @@ impl Planner {
             self.notes[step].continues = true;
         }
 
-        let input = self.input(deleted, values.len());
-        let items =
-            values.iter().enumerate().map(|(index, value)| keep_constant(Some(value), Expr::column(input.rel, index)));
-        let (rel, scheme) = (input.rel, Arc::clone(&key.scheme));
-        let routing =
-            Routing { step: deleted, rel, columns: positions, scheme, prunes: true, purpose: Purpose::Storing };
-        let source = Query::select_from(items.collect(), input, vec![]);
+        let (source, routing) = self.rows_to_store(deleted, &values, key, positions);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
         let write = Write {
             target: target.clone(),
@@ -239,7 +221,7 @@ impl Planner {
         let columns: Vec<usize> = (width..items.len()).collect();
         let step = self.step_for(Query::select_from(items, source.clone(), vec![]))?;
         // The keys only route the rows. As columns they would show in the source's whole row.
-        source.source = Source::Input { step, columns: (0..width).collect() };
+        source.source = Source::input(step, width);
         self.routed_write(query, Routing { step, rel, columns, scheme, prunes, purpose: Purpose::Matching })
     }
 }

@@ -4,11 +4,10 @@ use std::ops::{ControlFlow, Range};
 
 use sqlparser::ast::{self, VisitMut};
 
-use super::query::bare;
-use super::{Binder, hidden, ident, object_name, unsupported};
+use super::{Binder, bare, hidden, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::KeyKind;
-use crate::sql::constant::{Cast, Constant, Origin};
+use crate::sql::constant::{Cast, Origin};
 use crate::sql::hide::{self, MARK};
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::quote;
@@ -43,10 +42,6 @@ impl ast::VisitorMut for Operands {
     }
 }
 
-fn constant(origin: Origin) -> Expr {
-    Expr::leaf(Kind::Constant(Box::new(Constant::new(origin))))
-}
-
 fn last_field(chain: &[ast::AccessExpr]) -> Option<&ast::Expr> {
     chain.iter().rev().find_map(|access| if let ast::AccessExpr::Dot(field) = access { Some(field) } else { None })
 }
@@ -64,13 +59,8 @@ fn negated_if(negated: bool, expr: Expr) -> Expr {
 /// The name that Postgres gives a column that is only a cast.
 fn canonical_type_name(name: &str, varying: bool, zoned: bool) -> &str {
     match name {
-        "character" | "char" | "nchar" | "national" => {
-            if varying {
-                "varchar"
-            } else {
-                "bpchar"
-            }
-        }
+        "character" | "char" | "nchar" | "national" if varying => "varchar",
+        "character" | "char" | "nchar" | "national" => "bpchar",
         "bit" if varying => "varbit",
         "timestamp" if zoned => "timestamptz",
         "time" if zoned => "timetz",
@@ -116,7 +106,7 @@ impl Binder<'_> {
             E::BinaryOp { left, op: Operator::Eq, right } => {
                 let sides = vec![self.expr(left)?, self.expr(right)?];
                 // Under `transform_null_equals` this is IS NULL.
-                match sides.contains(&constant(Origin::Null)) {
+                match sides.contains(&Expr::of(Origin::Null)) {
                     true => Expr::template("(? = ?)", sides),
                     false => Expr::new(Kind::Equals, sides),
                 }
@@ -143,14 +133,12 @@ impl Binder<'_> {
                 self.cast(operand, self.type_tokens(data_type)?)
             }
             E::Function(function) => self.call(function)?,
-            E::In { .. }
-            | E::Wildcard(_)
-            | E::Lambda(_)
-            | E::Interval(_)
-            | E::TypedString(_)
-            | E::JsonAccess { .. } => {
-                return Err(unsupported("this expression"));
-            }
+            E::In { .. } => return Err(unsupported("IN without a list or a subquery")),
+            E::Wildcard(_) => return Err(unsupported("* as an operand")),
+            E::Lambda(_) => return Err(unsupported("a lambda with ->")),
+            E::Interval(_) => return Err(unsupported("INTERVAL before anything but a plain string")),
+            E::TypedString(_) => return Err(unsupported("a type's name before anything but a plain string")),
+            E::JsonAccess { .. } => return Err(unsupported("a JSON path after a colon")),
             other => self.generic(other)?,
         })
     }
@@ -260,7 +248,8 @@ impl Binder<'_> {
                     }
                     template.text("]");
                 }
-                _ => return Err(unsupported("this field selection")),
+                AccessExpr::Subscript(_) => return Err(unsupported("an array slice with a step")),
+                AccessExpr::Dot(_) => return Err(unsupported("a dot before anything but a field's name")),
             }
         }
         let has_no_field = |name: &str| match template.args[0].kind {
@@ -278,7 +267,7 @@ impl Binder<'_> {
 
     fn value(&mut self, value: &ast::Value) -> Expr {
         let tokens = match value {
-            ast::Value::Null => return constant(Origin::Null),
+            ast::Value::Null => return Expr::of(Origin::Null),
             ast::Value::Placeholder(marker) => hide::hidden_range(marker).unwrap_or_default(),
             other => return Expr::sql(other.to_string()),
         };
@@ -299,7 +288,7 @@ impl Binder<'_> {
 
     fn literal(&self, at: usize) -> Expr {
         let token = self.text.at(at);
-        constant(match self.text.string(at) {
+        Expr::of(match self.text.string(at) {
             _ if self.view_depth == 0 => {
                 Origin::Literal { text: token.into(), position: Some(self.literals_before[at] as usize) }
             }
@@ -311,7 +300,7 @@ impl Binder<'_> {
 
     pub(super) fn type_tokens(&self, data_type: &ast::DataType) -> Result<Range<usize>> {
         let tokens = if let ast::DataType::Custom(name, _) = data_type { hidden(name) } else { None };
-        tokens.ok_or_else(|| unsupported("this type name"))
+        tokens.ok_or_else(|| unsupported("a type that isn't written as a name with modifiers and brackets"))
     }
 
     /// A type with a length is not one: a cast to it can change the value.
