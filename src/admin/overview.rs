@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::HostStatus;
 use crate::catalog::Machine;
+use crate::config::HOME;
 use crate::error::{Error, Result};
-use crate::placement::HOME;
 use crate::txn::recovery;
 
 const LIMIT: Duration = Duration::from_secs(10);

@@ -12,7 +12,6 @@ use crate::activity::Summary;
 use crate::backend::HostStatus;
 use crate::error::{Error, Result};
 use crate::exec::{Database, WorkerReport};
-use crate::placement::HOME;
 
 /// A report stands for three intervals and this much more.
 const SLACK: Duration = Duration::from_secs(5);
@@ -71,6 +70,6 @@ async fn publish(database: &Database, uptime: Duration, elapsed: Duration) -> Re
         (&report as _, Type::TEXT),
         (&summary.shard_rates as _, Type::FLOAT4_ARRAY),
     ];
-    database.catalog.control(HOME).await?.query_typed("SELECT keyway.publish($1, $2, $3::jsonb, $4)", &values).await?;
+    database.catalog.home().await?.query_typed("SELECT keyway.publish($1, $2, $3::jsonb, $4)", &values).await?;
     Ok(())
 }

@@ -12,10 +12,9 @@ use tokio_postgres::error::SqlState;
 
 use super::grid;
 use crate::catalog::{Lease, Machine, Members};
-use crate::config::Config;
+use crate::config::{Config, HOME};
 use crate::error::{Error, Result, code};
 use crate::pause;
-use crate::placement::HOME;
 
 /// Longer than recovery takes to settle a commit that holds a gate.
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -9,8 +9,9 @@ use super::demand::{Stretch, Use, Wanted};
 use super::design::{Design, Role};
 use super::layout::{Layout, Reach};
 use super::source::{Database, Sample};
+use crate::config::HOME;
 use crate::error::Result;
-use crate::placement::{HOME, SHARDS};
+use crate::placement::SHARDS;
 
 /// This part of the rows counts as recent.
 const RECENT: f64 = 0.05;

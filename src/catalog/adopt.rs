@@ -6,10 +6,9 @@ use super::control::Link;
 use super::members::Identity;
 use super::{INSTALL_LIMIT, migrations};
 use crate::backend::Dialer;
-use crate::config::Config;
+use crate::config::{Config, HOME};
 use crate::error::{Error, Result, code};
 use crate::pause;
-use crate::placement::HOME;
 
 /// A proxy's connections, or a command's.
 const IS_IN_USE: &str = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()

@@ -12,7 +12,6 @@ use tokio_postgres::types::Type;
 
 use super::Catalog;
 use crate::error::Result;
-use crate::placement::HOME;
 
 /// Home's list as JSON: each name, with the milliseconds that it has left.
 pub(super) const AWAITED: &str =
@@ -45,6 +44,6 @@ impl AwaitedTables {
 /// Has all proxies keep newcomers from these tables for so long, or with zero, no longer.
 pub async fn await_tables(catalog: &Catalog, names: &[String], time: Duration) -> Result<()> {
     let arguments = [(&names as _, Type::TEXT_ARRAY), (&(time.as_millis() as i32) as _, Type::INT4)];
-    catalog.control(HOME).await?.query_typed("SELECT keyway.await_tables($1, $2)", &arguments).await?;
+    catalog.home().await?.query_typed("SELECT keyway.await_tables($1, $2)", &arguments).await?;
     Ok(())
 }

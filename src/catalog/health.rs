@@ -9,7 +9,6 @@ use tracing::debug;
 
 use super::{Catalog, Machine};
 use crate::error::Result;
-use crate::placement::HOME;
 
 const RECORD_EVERY: Duration = Duration::from_millis(250);
 
@@ -47,7 +46,7 @@ async fn record_timelines(catalog: &Catalog, machine: &Machine) {
         sleep(RECORD_EVERY).await;
         let Some(lineage) = machine.dialer.lineage().filter(|lineage| recorded != Some(*lineage)) else { continue };
         let record = async {
-            let (home, record) = (catalog.control(HOME).await?, "SELECT keyway.record_timeline($1, $2, $3)");
+            let (home, record) = (catalog.home().await?, "SELECT keyway.record_timeline($1, $2, $3)");
             Result::<_>::Ok(home.query(record, &[&machine.id, &lineage.system, &lineage.timeline]).await?)
         };
         match record.await {

@@ -11,9 +11,9 @@ use super::members::Identity;
 use super::migrations::{self, FORMAT};
 use super::{INSTALL_LIMIT, preflight, routines, rules};
 use crate::backend::Dialer;
-use crate::config::Config;
+use crate::config::{Config, HOME};
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineId, ShardMap};
+use crate::placement::{MachineId, ShardMap};
 
 struct Founding<'a> {
     config: &'a Config,

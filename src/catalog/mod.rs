@@ -36,9 +36,9 @@ use tokio::sync::{Notify, watch};
 use tracing::warn;
 
 pub use self::roles::Role;
-use crate::config::Config;
+use crate::config::{Config, HOME};
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineId};
+use crate::placement::MachineId;
 pub use adopt::adopt;
 pub use awaited::{AwaitedTables, await_tables};
 pub use channels::Inbox;
@@ -158,6 +158,10 @@ impl Catalog {
 
     pub fn changes(&self) -> watch::Receiver<()> {
         self.swapped.subscribe()
+    }
+
+    pub async fn home(&self) -> Result<Lease> {
+        self.snapshot().home().control(CONTROL_LIMIT).await
     }
 
     /// A connection as the control role. Leave no transaction open on it.

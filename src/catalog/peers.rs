@@ -11,10 +11,9 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
 use tracing::warn;
 
-use super::members::{Machine, Standing};
+use super::members::Machine;
 use super::{Catalog, Snapshot};
 use crate::error::Result;
-use crate::placement::HOME;
 
 /// For a proxy that has lost its connection to home, and tries again each second.
 const PATIENCE_IF_GONE: Duration = Duration::from_secs(2);
@@ -31,9 +30,7 @@ const BEHIND: &str = "SELECT name, max(part[2]::int8) IS NOT NULL FROM keyway.pr
 
 /// The version of the schema up to which the snapshot has every machine's types too.
 fn whole_version(snapshot: &Snapshot) -> i64 {
-    let others = snapshot.machines.iter().zip(&snapshot.types).skip(1);
-    let members = others.filter(|(machine, _)| machine.standing == Standing::Member);
-    members.filter_map(|(_, types)| types.schema_version).fold(snapshot.stamp.schema_version, i64::min)
+    snapshot.type_versions().filter_map(|(_, version)| version).fold(snapshot.stamp.schema_version, i64::min)
 }
 
 /// Names the connection after the schema that this proxy has now.
@@ -48,7 +45,7 @@ pub async fn spread_schema(catalog: &Catalog) -> Result<()> {
     // The others read the same schema, perhaps on a slower computer.
     let (wanted, reading_time, mut pause) = (whole_version(&catalog.snapshot()), 4 * began.elapsed(), FIRST_PAUSE);
     loop {
-        let home = catalog.control(HOME).await?;
+        let home = catalog.home().await?;
         let rows = home.query_typed(BEHIND, &[(&catalog.proxy, Type::TEXT), (&wanted, Type::INT8)]).await?;
         if rows.is_empty() {
             return Ok(());
@@ -70,7 +67,7 @@ pub async fn spread_schema(catalog: &Catalog) -> Result<()> {
 
 async fn cut_off(catalog: &Catalog, proxies: Vec<String>) -> Result<()> {
     warn!(?proxies, "cutting off proxies that did not say that they have the new schema");
-    let home = catalog.control(HOME).await?;
+    let home = catalog.home().await?;
     home.query("SELECT keyway.evict_proxies($1), keyway.commit_durably()", &[&proxies]).await?;
     let row =
         home.query_one("SELECT fence_epoch, ARRAY(SELECT name FROM keyway.proxy) FROM keyway.cluster", &[]).await?;

@@ -10,7 +10,6 @@ use super::control::Link;
 use super::moving::Phase;
 use super::{CONTROL_LIMIT, Catalog};
 use crate::error::Result;
-use crate::placement::HOME;
 
 /// Well within the three seconds after which a mover evicts a silent proxy.
 const WATCHED_BEAT: Duration = Duration::from_millis(500);
@@ -57,7 +56,7 @@ impl Catalog {
         let link = match kept.take() {
             Some(link) => link,
             None => {
-                let link = self.snapshot().machines[HOME].connect(CONTROL_LIMIT).await?;
+                let link = self.snapshot().home().connect(CONTROL_LIMIT).await?;
                 link.batch_execute("SET synchronous_commit = off").await?;
                 link
             }
@@ -80,7 +79,7 @@ impl Catalog {
 
     /// Spares the next move its wait for a proxy that has stopped.
     pub async fn resign(&self) -> Result<()> {
-        let home = self.snapshot().machines[HOME].control(REPORT_LIMIT).await?;
+        let home = self.snapshot().home().control(REPORT_LIMIT).await?;
         let resign =
             "WITH gone AS (DELETE FROM keyway.activity WHERE proxy = $1) SELECT keyway.evict_proxies(ARRAY[$1])";
         home.query_typed(resign, &[(&self.proxy, Type::TEXT)]).await?;

@@ -19,7 +19,7 @@ use super::snapshot::{Layout, Snapshot, Stamp, UserTypes};
 use super::{CONTROL_LIMIT, Catalog, migrations, parse, roles};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Objects, Schema};
-use crate::placement::{HOME, SHARDS, ShardMap};
+use crate::placement::{SHARDS, ShardMap};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -45,7 +45,7 @@ impl Catalog {
     async fn refresh_as_needed(&self, reads_roles: bool) -> Result<()> {
         let _turn = self.refreshing.lock().await;
         let current = self.snapshot();
-        let home = self.control(HOME).await?;
+        let home = self.home().await?;
         let row = home.query_typed_one(&format!("SELECT {STAMP}, {AWAITED} FROM keyway.cluster"), &[]).await?;
         let stamp = read_stamp(&row)?;
         self.awaited.replace(parse(row.try_get(3)?)?);
@@ -115,7 +115,8 @@ impl Catalog {
             if listener.as_ref().is_none_or(|link| link.is_closed()) {
                 (listener, name) = (self.listen().await.ok(), String::new());
                 // Home may have restarted. A new connection tells a machine of that run.
-                for machine in self.snapshot().present().skip(1).filter(|_| listener.is_some()) {
+                let snapshot = self.snapshot();
+                for machine in snapshot.present().filter(|own| listener.is_some() && own.id != snapshot.home().id) {
                     let machine = machine.clone();
                     tokio::spawn(async move { machine.connect(CONTROL_LIMIT).await.map(drop) });
                 }
@@ -148,7 +149,7 @@ impl Catalog {
     }
 
     async fn listen(&self) -> Result<Link> {
-        let link = self.snapshot().machines[HOME].connect(CONTROL_LIMIT).await?;
+        let link = self.snapshot().home().connect(CONTROL_LIMIT).await?;
         link.batch_execute(&format!("LISTEN keyway_catalog; {}", naming_sql(self))).await?;
         link.close_at(None);
         Ok(link)
@@ -175,13 +176,7 @@ impl Catalog {
 
 /// The machines whose types were read before they had committed all that home had.
 fn lagging(snapshot: &Snapshot) -> impl Iterator<Item = (&Machine, Option<i64>)> {
-    let versions = snapshot.types.iter().map(|types| types.schema_version);
-    snapshot
-        .machines
-        .iter()
-        .zip(versions)
-        .skip(1)
-        .filter(|(machine, seen)| machine.standing == Standing::Member && *seen < Some(snapshot.stamp.schema_version))
+    snapshot.type_versions().filter(|(_, seen)| *seen < Some(snapshot.stamp.schema_version))
 }
 
 async fn has_moved((machine, seen): (&Machine, Option<i64>)) -> bool {
@@ -211,8 +206,10 @@ pub(super) async fn load(
     let schema = Schema::new(parse(&described.unwrap_or_default())?, builtin);
 
     // Home's OIDs need no translation.
-    let mut types = vec![Arc::default()];
-    types.extend(join_all(layout.machines.iter().skip(1).map(|machine| latest_types(machine, previous))).await);
+    let types_of = async |(at, machine)| {
+        if at == layout.map.home { Arc::default() } else { latest_types(machine, previous).await }
+    };
+    let types = join_all(layout.machines.iter().enumerate().map(types_of)).await;
     Ok(Snapshot::new(layout, schema, types, Arc::new(roles::read(members, home).await?)))
 }
 
@@ -226,8 +223,8 @@ async fn layout(
     extra: &str,
 ) -> Result<(Layout, Option<String>)> {
     let query = format!(
-        "SELECT {STAMP}, ({ENTRIES}), ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number), {MOVES}, {extra}::text
-         FROM keyway.cluster"
+        "SELECT {STAMP}, ({ENTRIES}), ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number), {MOVES}, {extra}::text,
+                (SELECT id FROM keyway.machine WHERE is_home) FROM keyway.cluster"
     );
     let (row, stored) = loop {
         let row = home.query_typed_one(&query, &[(&proxy, Type::TEXT)]).await?;
@@ -241,7 +238,8 @@ async fn layout(
     let machines = members.resolve(parse(row.try_get(3)?)?)?;
     let position = |id: i32| machines.iter().position(|machine| machine.id == id);
     let map = ShardMap::new(row.try_get::<_, Vec<i32>>(4)?.into_iter().map_while(position), machines.len())?;
-    let map = map.without((0..machines.len()).filter(|&at| machines[at].standing != Standing::Member).collect());
+    let mut map = map.without((0..machines.len()).filter(|&at| machines[at].standing != Standing::Member).collect());
+    map.home = position(row.try_get(7)?).ok_or_else(|| Error::internal("the catalog lists no home"))?;
     let stamp = read_stamp(&row)?;
     let flipped_at = match previous {
         Some(previous) => (previous.map.owners().zip(map.owners()).zip(&*previous.moves.flipped_at))

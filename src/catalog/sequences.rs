@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::{CONTROL_LIMIT, Catalog};
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineSet};
+use crate::placement::MachineSet;
 
 /// Other draws queue behind each try.
 const BEGIN: &str = "BEGIN; SET LOCAL lock_timeout = '100ms'; SELECT keyway.commit_durably()";
@@ -34,7 +34,7 @@ pub async fn interleave(catalog: &Catalog, names: &str, patience: Duration) -> R
 pub async fn realign(catalog: &Catalog) {
     let attempt = async || -> Result<()> {
         let align = "SET LOCAL lock_timeout = '1s'; SELECT keyway.align_sequences(NULL); DELETE FROM keyway.supplied";
-        Ok(catalog.control(HOME).await?.batch_execute(align).await?)
+        Ok(catalog.home().await?.batch_execute(align).await?)
     };
     if let Err(error) = attempt().await {
         tracing::warn!("cannot return home to its share of a sequence: {}", error.message());
@@ -45,7 +45,7 @@ pub async fn realign(catalog: &Catalog) {
 /// Gives false if the machines have changed.
 async fn try_interleaving(catalog: &Catalog, names: &str) -> Result<bool> {
     let snapshot = catalog.snapshot();
-    let home = snapshot.machines[HOME].connect(CONTROL_LIMIT).await?;
+    let home = snapshot.home().connect(CONTROL_LIMIT).await?;
     let request = format!("SELECT keyway.lock_schema(), set_config('keyway.interleaving', {names}::text, true)");
     home.batch_execute(&format!("{BEGIN}; {request}")).await?;
     if home.query_one("SELECT keyway.members_epoch(false)", &[]).await?.try_get::<_, i64>(0)?
@@ -60,7 +60,7 @@ async fn try_interleaving(catalog: &Catalog, names: &str) -> Result<bool> {
         link.execute("SELECT keyway.follow_sequences($1::text::jsonb)", &[&orders]).await?;
         Ok(link.batch_execute("SELECT keyway.announce(); COMMIT").await?)
     };
-    try_join_all(snapshot.map.machines().minus(MachineSet::only(HOME)).iter().map(follow)).await?;
+    try_join_all(snapshot.map.machines().minus(MachineSet::only(snapshot.map.home)).iter().map(follow)).await?;
     home.batch_execute("SELECT keyway.announce(); COMMIT").await?;
     Ok(true)
 }

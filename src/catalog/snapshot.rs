@@ -26,7 +26,6 @@ pub struct Snapshot {
     pub schema: Arc<Schema>,
     /// The same for snapshots that differ only in their maps and moves.
     pub schema_id: u64,
-    /// Home first.
     pub machines: Vec<Machine>,
     pub roles: Arc<Roles>,
     pub(super) stamp: Stamp,
@@ -106,6 +105,16 @@ impl Snapshot {
             stamp,
             ..self.clone()
         }
+    }
+
+    pub fn home(&self) -> &Machine {
+        &self.machines[self.map.home]
+    }
+
+    /// The members besides home, each with the version of the schema at which its types were read.
+    pub(super) fn type_versions(&self) -> impl Iterator<Item = (&Machine, Option<i64>)> {
+        let all = self.machines.iter().zip(self.types.iter().map(|types| types.schema_version));
+        all.filter(|(machine, _)| machine.standing == Standing::Member && machine.id != self.home().id)
     }
 
     /// The machines that may have transactions of this cluster.

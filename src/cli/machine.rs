@@ -11,9 +11,8 @@ use url::Url;
 use super::rebalance::Moving;
 use super::{Common, say};
 use crate::catalog::join::{self, Outcome, Request};
-use crate::config::{Address, Credentials, Secret};
+use crate::config::{Address, Credentials, HOME, Secret};
 use crate::moves::balance::{self, Goal};
-use crate::placement::HOME;
 
 #[derive(Args)]
 pub struct Options {

@@ -17,6 +17,9 @@ pub use load::{DEFAULT_HTTP_LISTEN, MAX_MACHINES, default_threads};
 pub use sections::{Activity, Limits, Log, LogFormat, Moves, Pool, Rebalance};
 pub use value::{Rate, listen_address, parse_interval, parse_share};
 
+/// Where home stands in a list of machines that the configuration or the catalog gives.
+pub const HOME: usize = 0;
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub listen: SocketAddr,

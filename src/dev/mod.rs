@@ -25,9 +25,8 @@ use self::machine::Machine;
 use self::postgres::Postgres;
 pub use self::postgres::find_pg_dump;
 use crate::catalog::{Members, is_outage};
-use crate::config::{Address, Config, MAX_MACHINES, Secret};
+use crate::config::{Address, Config, HOME, MAX_MACHINES, Secret};
 use crate::error::code;
-use crate::placement::HOME;
 use crate::server::Server;
 
 const DATABASE: &str = "keyway";

@@ -18,8 +18,7 @@ use tokio_util::either::Either;
 
 use self::clock::Clock;
 use self::edge::Edge;
-use super::presence::{Doing, Order, Presence};
-use super::statement::{Call, Description};
+use super::{Call, Description, Doing, Order, Presence};
 use crate::error::{Error, Result, code};
 use crate::net::Socket;
 use crate::wire::charset::UNTRANSLATABLE;

@@ -2,12 +2,8 @@
 
 use std::rc::Rc;
 
-use super::context::Context;
 use super::direct::send_as_written;
-use super::oids;
-use super::run::{StatementRun, failed_transaction};
-use super::statement::{Call, Description, Fetch, Statement};
-use super::stream::Outcome;
+use super::{Call, Context, Description, Fetch, Outcome, Statement, StatementRun, failed_transaction, oids};
 use crate::cold::cold;
 use crate::error::{Error, Result, code, field};
 use crate::placement::{MachineId, MachineSet};

@@ -2,18 +2,12 @@
 
 use bytes::Bytes;
 
-use super::client::ClientIo;
-use super::context::Context;
-use super::environment::Environment;
-use super::oids;
-use super::run::StatementRun;
-use super::statement::{Call, Description, Fetch, Statement};
-use super::stream::{Cursor, Outcome};
+use super::{Call, ClientIo, Context, Cursor, Description, Environment, Fetch, Outcome, Statement, StatementRun, oids};
 use crate::activity::Strategy;
 use crate::backend::{Conn, StatementKey};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::txn::{State, Transaction};
 use crate::wire::request::{self, Formats, Object, Value};
@@ -34,7 +28,7 @@ pub fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u
         request::parse(out, b"", &statement.sql, &local_types());
     }
     match call.arguments {
-        Some(arguments) if machine != HOME && types.iter().any(|&oid| oid >= oid::FIRST_USER) => {
+        Some(arguments) if machine != context.snapshot.map.home && types.iter().any(|&oid| oid >= oid::FIRST_USER) => {
             let typed = arguments.values().zip(types.iter().chain(std::iter::repeat(&0)));
             let changed: Vec<_> =
                 typed.map(|(value, &oid)| (value, oids::parameter(value, oid, machine, snapshot))).collect();
@@ -60,7 +54,7 @@ fn result_formats(call: Call<'_>) -> Formats<'_> {
 /// The columns of the call's result that are known to need translating.
 fn translated_columns(call: Call<'_>, machine: MachineId, snapshot: &Snapshot) -> oids::Columns {
     let formats = result_formats(call);
-    let known = call.statement.described().filter(|_| machine != HOME && formats.any_binary());
+    let known = call.statement.described().filter(|_| machine != snapshot.map.home && formats.any_binary());
     known.map(|known| oids::Columns::of(known.column_types(), formats, snapshot)).unwrap_or_default()
 }
 
@@ -255,7 +249,7 @@ pub fn relay_description(
         let types = Field::read_all(body)?.into_iter().map(|field| at_home(field.type_oid));
         *columns = oids::Columns::of(types, formats, snapshot);
     }
-    if machine == HOME {
+    if machine == snapshot.map.home {
         put_body(&mut client.link.output, tag::ROW_DESCRIPTION, body);
         return Ok(());
     }

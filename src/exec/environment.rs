@@ -6,11 +6,9 @@ use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::context::{CONSISTENT_READS, Context};
-use super::database::Database;
 use super::quota::Turn;
 use super::sequences::Sequences;
-use super::worker::Worker;
+use super::{CONSISTENT_READS, Context, Database, Worker};
 use crate::backend::Settings;
 use crate::catalog::{Footprint, Role, Snapshot};
 use crate::config::User;

@@ -42,7 +42,6 @@ pub use self::effects::realign_sequences;
 pub use self::environment::Environment;
 pub use self::presence::{Doing, Order, Presence};
 pub use self::query::admit::with_job;
-pub use self::query::render::Column;
 pub use self::query::stand_ins::with_stand_ins;
 pub use self::query::{execute_query, run_for_session};
 pub use self::run::draws::with_literals;

@@ -3,8 +3,8 @@
 use bytes::BytesMut;
 
 use crate::catalog::Snapshot;
+use crate::placement::MachineId;
 use crate::placement::schema::{Holds, Schema, TypeForm};
-use crate::placement::{HOME, MachineId};
 use crate::wire::nested::{self, Layout, Rewriter};
 use crate::wire::request::{Formats, Types, Value};
 use crate::wire::{oid, row};
@@ -70,22 +70,24 @@ impl Renumbering<'_> {
 
 /// The columns of a result that need translating, each with its type.
 #[derive(Default)]
-pub struct Columns(Vec<(usize, u32)>);
+pub struct Columns {
+    types: Vec<(usize, u32)>,
+    home: MachineId,
+}
 
 impl Columns {
     pub fn of(types: impl Iterator<Item = u32>, formats: Formats<'_>, snapshot: &Snapshot) -> Self {
-        Self(
-            types.enumerate().filter(|&(column, oid)| formats.is_binary(column) && holds_oids(oid, snapshot)).collect(),
-        )
+        let types = types.enumerate().filter(|&(column, oid)| formats.is_binary(column) && holds_oids(oid, snapshot));
+        Self { types: types.collect(), home: snapshot.map.home }
     }
 
     pub fn affect(&self, machine: MachineId) -> bool {
-        machine != HOME && !self.0.is_empty()
+        machine != self.home && !self.types.is_empty()
     }
 
     pub fn translate(&self, row: &[u8], machine: MachineId, snapshot: &Snapshot) -> BytesMut {
         let mut copy = BytesMut::from(row);
-        for &(column, type_oid) in &self.0 {
+        for &(column, type_oid) in &self.types {
             if let Some(Some(field)) = row::fields(row).nth(column)
                 && let Some(new) = (Renumbering { snapshot, machine, to_home: true }).copy(field, type_oid)
             {
@@ -99,6 +101,7 @@ impl Columns {
 
 /// The parameter as the machine needs it, if that differs from what the client sent.
 pub fn parameter(value: Value<'_>, type_oid: u32, machine: MachineId, snapshot: &Snapshot) -> Option<Vec<u8>> {
-    let bytes = value.bytes.filter(|_| value.binary && machine != HOME && holds_oids(type_oid, snapshot))?;
+    let bytes =
+        value.bytes.filter(|_| value.binary && machine != snapshot.map.home && holds_oids(type_oid, snapshot))?;
     Renumbering { snapshot, machine, to_home: false }.copy(bytes, type_oid).map(Vec::from)
 }

@@ -8,11 +8,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::context::Context;
-use super::run::StatementRun;
+use super::{Context, StatementRun};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineSet, ShardMap};
+use crate::placement::{MachineSet, ShardMap};
 use crate::txn::{State, Transaction, View};
 use crate::wire::response::Severity;
 
@@ -176,7 +175,7 @@ pub async fn await_no_moves(run: &mut StatementRun<'_>) -> Result<()> {
 /// joins locks out DDL and writes to reference tables, so whoever has begun either learns of it
 /// here. `alone` takes DDL's lock, which also keeps moves from starting.
 pub async fn learn_members(run: &mut StatementRun<'_>, snapshot: &Snapshot, alone: bool) -> Result<bool> {
-    let reply = run.ask(HOME, &format!("SELECT keyway.members_epoch({alone})"), &[]).await?;
+    let reply = run.ask(run.home(), &format!("SELECT keyway.members_epoch({alone})"), &[]).await?;
     let has_changed = reply.text(0, 0).and_then(|epoch| epoch.parse().ok()) > Some(snapshot.moves.members_epoch);
     if has_changed {
         run.worker.database.catalog.refresh().await?;

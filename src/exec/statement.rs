@@ -17,7 +17,7 @@ use self::needs::Needs;
 use super::context::Context;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::constant::Values;
 use crate::sql::lex::{Kind, Lexer, Token};
@@ -192,7 +192,8 @@ impl Description {
             self.parameters = response::read_parameter_types(body)?;
             self.parameters.iter_mut().for_each(|oid| *oid = snapshot.oid_at_home(machine, *oid));
         } else if tag == tag::ROW_DESCRIPTION {
-            for field in self.fields.insert(Field::read_all(body)?).iter_mut().filter(|_| machine != HOME) {
+            for field in self.fields.insert(Field::read_all(body)?).iter_mut().filter(|_| machine != snapshot.map.home)
+            {
                 field.type_oid = snapshot.oid_at_home(machine, field.type_oid);
                 // On home, this machine's OID for the table would name another or none.
                 (field.table, field.column) = (0, 0);

@@ -15,17 +15,16 @@ use metrics::{Counter, counter};
 
 use self::cache::Cache;
 use self::record::Recorder;
-use super::context::{Context, ContextKey};
-use super::database::Database;
-use super::presence::Presence;
+use super::context::ContextKey;
 use super::statement::needs::Needs;
 use super::statement::prepared::Prepared;
-use super::statement::{Description, Routed, TextKey};
+use super::statement::{Routed, TextKey};
+use super::{Context, Database, Description, Presence};
 use crate::activity::Strategy;
 use crate::backend::Pools;
 use crate::catalog::Traffic;
 use crate::config::{Config, User};
-use crate::plan::{Route, Trust};
+use crate::plan::{Route, Terms};
 use crate::sql::shape::Shape;
 
 type Account = (Arc<User>, Rc<Pools>);
@@ -47,8 +46,7 @@ pub struct Worker {
     /// The routes of unnamed statements with parameters, by context and text, which saves lexing them.
     pub texts: Cache<(u64, Box<[u8]>), Routed>,
     pub descriptions: Cache<TextKey, Description>,
-    /// The flag is `Job::owned_only`.
-    pub prepared: Cache<(TextKey, Trust, bool), Prepared>,
+    pub prepared: Cache<(TextKey, Terms), Prepared>,
     pub contexts: Cache<ContextKey, Context>,
     pub contexts_version: Cell<u64>,
     pub counters: Counters,

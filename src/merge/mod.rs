@@ -8,10 +8,12 @@ mod kway;
 mod numeric;
 #[cfg(test)]
 mod tests;
+mod typed;
 
 pub use group::{Combine, Groups};
 pub use key::{Comparable, SortKey, encode_key};
 pub use kway::KWay;
+pub use typed::{TypedMerge, type_merge};
 
 use crate::error::{Error, Result};
 use crate::wire::row::fields;

@@ -7,7 +7,6 @@ pub const MAX_MACHINES: usize = 128;
 
 /// A machine's position in the snapshot's list, which it keeps for as long as the proxy runs.
 pub type MachineId = usize;
-pub const HOME: MachineId = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shard(u16);
@@ -26,6 +25,8 @@ impl Shard {
 pub struct ShardMap {
     owners: Box<[u8]>,
     machines: MachineSet,
+    /// The machine that has the catalog and the plain tables.
+    pub home: MachineId,
 }
 
 impl ShardMap {
@@ -40,7 +41,7 @@ impl ShardMap {
         if owners.len() != SHARDS || machines > MAX_MACHINES {
             return Err(Error::internal("the shard map doesn't give every shard a known machine"));
         }
-        Ok(Self { owners, machines: (0..machines).collect() })
+        Ok(Self { owners, machines: (0..machines).collect(), home: 0 })
     }
 
     /// Leaves out machines that own nothing, and take no more statements.
@@ -106,15 +107,15 @@ impl MachineSet {
     }
 
     /// Where no machine has the rows, any can say so.
-    pub fn or_home(self) -> Self {
-        if self.is_empty() { Self::only(HOME) } else { self }
+    pub fn or(self, fallback: MachineId) -> Self {
+        if self.is_empty() { Self::only(fallback) } else { self }
     }
 
     pub fn first(self) -> Option<MachineId> {
         self.iter().next()
     }
 
-    /// In machine order, home first.
+    /// In machine order.
     pub fn iter(mut self) -> impl Iterator<Item = MachineId> {
         std::iter::from_fn(move || {
             let next = (self.0 != 0).then(|| self.0.trailing_zeros() as MachineId);

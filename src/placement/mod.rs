@@ -10,7 +10,7 @@ mod span;
 mod time;
 
 pub use key::{Key, KeyKind, KeyValue};
-pub use map::{HOME, MAX_MACHINES, MachineId, MachineSet, Shard, ShardMap};
+pub use map::{MAX_MACHINES, MachineId, MachineSet, Shard, ShardMap};
 pub use scheme::Scheme;
 pub use set::{SHARDS, ShardSet};
 pub use span::{Comparison, Span, Spans};

@@ -9,6 +9,7 @@ mod aggregate;
 mod body;
 mod checks;
 mod code;
+mod column;
 mod finish;
 mod keys;
 mod locality;
@@ -20,22 +21,25 @@ mod repeats;
 mod route;
 mod routine;
 mod splice;
+mod spread;
 mod steps;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod variables;
 mod whole;
 
 pub use crate::sql::print::{CANDIDATES, OWNED_SHARDS};
 pub use checks::check_functions;
 pub use code::machines_of_code;
-pub use finish::{Trust, default_sql, pipeline};
+pub use column::Column;
+pub use finish::{Trust, default_sql};
 pub use keys::{Keys, Lookup};
-pub use merge::{Merge, Order, Part, merge};
+pub use merge::{Merge, Order, Part};
 pub use owners::{key_in, machines_of_step, owner_of, row_keys};
-pub use ownership::restrict_to_owned;
-pub use repeats::unite_repeats;
-pub use route::{Access, Route, keep_settings_at_home, route};
+pub use route::{Access, Route, route};
 pub use routine::{check_bulk_write, resolve};
+pub use spread::{Spread, Terms, spread, tells_domains};
 pub use steps::{
     Chosen, KeyUpdate, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
 };

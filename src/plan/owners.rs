@@ -3,13 +3,13 @@
 use bytes::Bytes;
 
 use super::steps::{InsertRow, Place, RowKey, Step, StepSql};
-use crate::placement::{HOME, KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
+use crate::placement::{KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
 use crate::sql::constant::Values;
 use crate::wire::row;
 
 /// A row with no key goes to home, which rejects it as Postgres would.
 pub fn owner_of<'a>(key: impl IntoIterator<Item = KeyValue<'a>>, scheme: &Scheme, map: &ShardMap) -> MachineId {
-    scheme.shard_of_row(key).map_or(HOME, |shard| map.owner(shard))
+    scheme.shard_of_row(key).map_or(map.home, |shard| map.owner(shard))
 }
 
 pub fn key_in(body: &[u8], column: usize, kind: KeyKind) -> KeyValue<'_> {
@@ -23,7 +23,7 @@ pub fn machines_of_step(step: &Step, values: &Values<'_>, map: &ShardMap) -> Mac
             row_keys(rows, scheme, values, Vec::new()).map(|key| owner_of(key, scheme, map)).collect()
         }
         (Place::Owners(keys), _) => keys.machines(values, map),
-        (Place::Home, _) => MachineSet::only(HOME),
+        (Place::Home, _) => MachineSet::only(map.home),
         (Place::Anywhere, _) => MachineSet::EMPTY,
     }
 }

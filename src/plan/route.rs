@@ -2,13 +2,12 @@
 
 use super::checks::{check_functions, check_write, fires_once};
 use super::keys::{self, Keys, Lookup};
-use super::locality;
 use super::routine::{check_hidden_calls, check_triggers, resolve};
 use super::tables::Tables;
-use super::whole;
+use super::{locality, whole};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Trait};
-use crate::placement::{HOME, Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
+use crate::placement::{Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Origin, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
@@ -74,16 +73,15 @@ impl Access {
 
 impl Route {
     /// For a DO block or a CALL, given the machines that its use of sharded tables is known to need.
-    pub fn of_code(effects: Effects, keyed: Option<MachineSet>) -> Result<(Self, MachineId)> {
+    pub fn of_code(effects: Effects, keyed: Option<MachineSet>, home: MachineId) -> Result<(Self, MachineId)> {
         check_functions(&effects)?;
-        let home = MachineSet::only(HOME);
         let machines = match effects.touches_sharded() {
-            false => Some(home),
+            false => Some(MachineSet::only(home)),
             true if effects.settings => None,
             true if effects.plain || effects.confined_by.is_some() || effects.function_writes_reference => {
-                keyed.map(|keyed| keyed.union(home))
+                keyed.map(|keyed| keyed.union(MachineSet::only(home)))
             }
-            true => keyed.map(MachineSet::or_home),
+            true => keyed.map(|own| own.or(home)),
         };
         let is_opaque = effects.dynamic || effects.defines || effects.changes_rules;
         let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
@@ -95,14 +93,14 @@ impl Route {
                  keyway.route_function.",
             ));
         };
-        let ships = machine == HOME && (effects.reference || effects.function_writes_reference);
+        let ships = machine == home && (effects.reference || effects.function_writes_reference);
         let (access, indexes) = (Access::MayWrite, effects.indexed);
         Ok((Self { access, ships, indexes, ..unparsed(&Text::new("", true), effects) }, machine))
     }
 
     /// For a CALL, given what `machines` says of it.
-    pub fn machine_of_call(&self, machines: MachineSet) -> Result<MachineId> {
-        machines.or_home().first().filter(|_| machines.len() <= 1).ok_or_else(|| {
+    pub fn machine_of_call(&self, machines: MachineSet, home: MachineId) -> Result<MachineId> {
+        machines.or(home).first().filter(|_| machines.len() <= 1).ok_or_else(|| {
             Error::refusal(
                 "this CALL can't be sent to the machine of its key",
                 "Give the argument that keyway.route_function names as a literal or parameter. The procedure can't \
@@ -118,7 +116,7 @@ impl Route {
 
     /// Where it must run. Empty when any machine will do.
     pub fn machines(&self, values: &Values<'_>, map: &ShardMap) -> MachineSet {
-        let home = if self.needs_home { MachineSet::only(HOME) } else { MachineSet::EMPTY };
+        let home = if self.needs_home { MachineSet::only(map.home) } else { MachineSet::EMPTY };
         self.keys.machines(values, map).union(home)
     }
 

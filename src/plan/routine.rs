@@ -3,11 +3,9 @@
 
 use std::collections::HashMap;
 
-use super::body;
 use super::checks::{check_functions, check_write};
-use super::keys;
-use super::references;
 use super::variables::{Subject, parameter, variables};
+use super::{body, keys, references};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Relation, Trigger};

@@ -13,7 +13,7 @@ use crate::exec::{
     Call, Context, Description, Outcome, StatementRun, check_arguments, close_portal, describe_on, description_in,
     failed_transaction, run_code_on, run_direct, validate, with_job, with_literals, with_stand_ins,
 };
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{Declare, Motion, is_query};
 use crate::sql::names::{Effects, Nextvals};
@@ -66,7 +66,7 @@ impl Cursors {
         let query = Call { statement: &inner, arguments: Some(&arguments), describe: None, ..call };
         let place = with_job(run, query, async |run, job, machines| {
             let machines = job.fallback.unwrap_or(machines);
-            let needed = if hold { machines.union(MachineSet::only(HOME)) } else { machines };
+            let needed = if hold { machines.union(run.only_home()) } else { machines };
             let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());
             let route = Some(job.route)
                 .filter(|own| own.has_effects() || own.effects.conduct.leftovers.any() || !nextvals.is_empty());
@@ -136,7 +136,7 @@ impl Cursors {
             run.txn.note_heard(MachineSet::only(machine));
             // What it was described as may be an earlier cursor of the name.
             let statement = call.statement.inner(0..call.statement.sql.len());
-            if call.arguments.is_some_and(|arguments| arguments.results().any_binary()) && machine != HOME {
+            if call.arguments.is_some_and(|arguments| arguments.results().any_binary()) && machine != run.home() {
                 let description = describe_on(run, machine, &statement.sql, &statement.declared, &context).await?;
                 statement.keep_description(context.id, description.into());
             }

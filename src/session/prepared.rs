@@ -10,10 +10,9 @@ use std::rc::Rc;
 use bytes::{Bytes, BytesMut};
 
 use crate::error::{Error, Result, code, field};
-use crate::exec::{
-    Call, Column, Fetch, Job, Statement, StatementRun, oids, read_description, run_for_session, with_job,
-};
+use crate::exec::{Call, Fetch, Job, Statement, StatementRun, oids, read_description, run_for_session, with_job};
 use crate::placement::MachineSet;
+use crate::plan::Column;
 use crate::sql::command::{Execute, Prepare};
 use crate::sql::lex::Kind;
 use crate::sql::quote;
@@ -152,7 +151,7 @@ pub async fn arguments_of(
     let snapshot = &run.context().await?.snapshot;
     // The text of a float or a time may not give its value back.
     let binary: Vec<bool> =
-        types.iter().map(|&oid| Column::new(oid, snapshot).is_some_and(|column| column.is_binary())).collect();
+        types.iter().map(|&oid| Column::new(oid, &snapshot.schema).is_some_and(|column| column.is_binary())).collect();
     let list: Vec<&str> = execute.arguments.iter().map(|tokens| text.slice(tokens.clone())).collect();
     let row = evaluate_arguments(run, &list.join(", "), types, &binary).await.map_err(|error| {
         let message = error.message().replace(SCRATCH, &execute.name);

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, code};
 use crate::exec::{
     CONSISTENT_READS, ChangedSetting, ClientIo, FAN_OUT, REPLICA_READS, StatementRun, has_standard_strings, switch,
 };
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::sql::command::{Modes, Set};
 use crate::sql::quote;
 use crate::txn::{NAMING, Transaction};
@@ -154,12 +154,12 @@ impl SessionSettings {
         }
         for name in SWITCHES.into_iter().filter(|name| !resets && names.iter().any(|own| own == name)) {
             // Unlike a query, SHOW takes no snapshot.
-            let machine = run.txn.machines().first().unwrap_or(HOME);
+            let machine = run.txn.machines().first().unwrap_or(run.home());
             let reply = run.ask(machine, &format!("SHOW {name}"), &[]).await?;
             switch(name, reply.text(0, 0).unwrap_or_default())?;
         }
         if names.iter().any(|name| name == encoding::NAME || (resets && name == encoding::KEPT_AS)) {
-            let machine = run.txn.machines().first().unwrap_or(HOME);
+            let machine = run.txn.machines().first().unwrap_or(run.home());
             self.take_over_encoding(run, machine, resets, local).await?;
         }
         // From here the session's defaults no longer tell what this transaction's modes are.
@@ -251,7 +251,7 @@ async fn check_role(run: &mut StatementRun<'_>) -> Result<()> {
     let snapshot = run.snapshot();
     run.env.follow_role(run.txn, &snapshot);
     match snapshot.roles.get(&run.env.user.on_machines.user) {
-        Some(role) => run.txn.pools.check_login(&snapshot.machines[HOME].dialer, role.login).await,
+        Some(role) => run.txn.pools.check_login(&snapshot.home().dialer, role.login).await,
         None => Ok(()),
     }
 }

@@ -7,7 +7,6 @@ use super::state::{SavepointEnd, SessionState};
 use crate::catalog::spread_schema;
 use crate::error::{Error, Result, code};
 use crate::exec::{ClientIo, StatementRun, count_error, finish_interleaving, realign_sequences};
-use crate::placement::{HOME, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Control;
 use crate::txn::{self, Leasing, State};
@@ -126,20 +125,20 @@ pub async fn commit(run: &mut StatementRun<'_>, state: &mut SessionState) -> Res
         if changed_schema {
             run.lead_then_follow(run.txn.machines(), "SELECT keyway.announce()").await?;
             run.txn.note_access(run.txn.machines(), Access::Writes);
-            run.txn.note_unpreparable(MachineSet::only(HOME));
+            run.txn.note_unpreparable(run.only_home());
         }
         if run.txn.state() == State::Idle {
             return Ok(Vec::new());
         }
         // If this proxy died, home would free them while the writes could still commit.
         if run.txn.has_session_locks && run.txn.may_have_written() {
-            run.txn.join(MachineSet::only(HOME), &snapshot, Leasing::Usual).await?;
-            run.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
+            run.txn.join(run.only_home(), &snapshot, Leasing::Usual).await?;
+            run.txn.note_access(run.only_home(), Access::MayWrite);
             run.txn.current.may_hold_more_than_rows = true;
         }
         // Home's COMMIT then runs the cursor's query, and so may take long or fail.
-        if state.cursors.has_new_held_cursor() && run.txn.can_decide(HOME) {
-            run.txn.note_access(MachineSet::only(HOME), Access::Writes);
+        if state.cursors.has_new_held_cursor() && run.txn.can_decide(run.home()) {
+            run.txn.note_access(run.only_home(), Access::Writes);
         }
         txn::commit(run.txn, &snapshot, |cx| run.client.signal.poll(cx)).await
     };

@@ -21,7 +21,7 @@ use crate::backend::Reply;
 use crate::catalog::{Catalog, Snapshot};
 use crate::error::{Error, Result, code};
 use crate::pause;
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::quote;
 
@@ -90,10 +90,13 @@ pub async fn commit(
         () = poll_fn(|cx| poll_cancel(cx)) => return Err(Error::cancelled()),
     };
     // Only the decider may be one that can't be prepared. Beside such a writer, another is left to commit last.
-    let bound =
-        if txn.is_pinned() { txn.current.unpreparable.union(MachineSet::only(HOME)) } else { txn.current.unpreparable };
+    let bound = if txn.is_pinned() {
+        txn.current.unpreparable.union(MachineSet::only(txn.home))
+    } else {
+        txn.current.unpreparable
+    };
     let writers: MachineSet = participants.iter().filter(|own| !own.only_locks).map(|own| own.machine).collect();
-    let may_stay = |machine| writers.intersection(bound).is_empty() && machine == HOME || !bound.contains(machine);
+    let may_stay = |machine| writers.intersection(bound).is_empty() && machine == txn.home || !bound.contains(machine);
     participants.retain(|own| !own.only_locks || !writers.is_empty() && may_stay(own.machine));
     let joined: MachineSet = participants.iter().map(|own| own.machine).collect();
     let mut readers = txn.machines().minus(joined);
@@ -145,9 +148,9 @@ async fn participants(txn: &mut Transaction, notices: &mut Vec<Bytes>) -> Result
     if let [only] = &asked[..] {
         return Ok(vec![Participant { machine: only.machine, only_locks: false, transaction_id: String::new() }]);
     }
-    let home_has_notified = txn.current.unpreparable.contains(HOME);
+    let home_has_notified = txn.current.unpreparable.contains(txn.home);
     let ask = async |member: &mut &mut Member| {
-        let (machine, has_notified) = (member.machine, home_has_notified && member.machine == HOME);
+        let (machine, has_notified) = (member.machine, home_has_notified && member.machine == txn.home);
         let question = match member.access {
             Some(Access::Writes) if was_writable.contains(machine) => {
                 "pg_catalog.pg_current_xact_id()::pg_catalog.xid".to_owned()
@@ -198,7 +201,7 @@ async fn two_phase(
     let name = |machine: MachineId| quote::literal(&id.prepared_name(snapshot.machines[machine].id));
     let named = |command: &str, machine: MachineId| format!("{command} {}", name(machine));
     // Whoever has heard from any of these may know of the commit, if only by a lock that it has freed.
-    let used = if txn.is_pinned() { members.union(MachineSet::only(HOME)) } else { members };
+    let used = if txn.is_pinned() { members.union(MachineSet::only(txn.home)) } else { members };
     let used: Vec<i32> = used.iter().map(|machine| snapshot.machines[machine].id).collect();
     let request = |own: &Participant| {
         let (writable, token) = (txn.writable_again(own.machine), token(&catalog, own, snapshot));

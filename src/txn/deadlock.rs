@@ -18,7 +18,7 @@ use tracing::{debug, info};
 
 use crate::catalog::{Catalog, Machine};
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineId};
+use crate::placement::MachineId;
 use graph::{Backend, Group, Wait};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -126,7 +126,7 @@ impl Deadlocks {
         if own.is_empty() {
             return waits;
         }
-        let mut groups = exchange(&snapshot.machines[HOME], &catalog.proxy, &own).await.unwrap_or_else(|error| {
+        let mut groups = exchange(snapshot.home(), &catalog.proxy, &own).await.unwrap_or_else(|error| {
             debug!("looking for deadlocks in this proxy only: {}", error.message());
             Vec::new()
         });

@@ -34,7 +34,7 @@ use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
 use crate::cold::cold;
 use crate::config::PoolMode;
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Modes;
 use crate::sql::quote;
@@ -150,6 +150,8 @@ pub struct Current {
 pub struct Transaction {
     catalog: Arc<Catalog>,
     pub pools: Rc<Pools>,
+    /// As the session's latest snapshot has it.
+    pub home: MachineId,
     deadlocks: Arc<Deadlocks>,
     gates: Arc<Gates>,
     /// The session's.
@@ -187,6 +189,7 @@ impl Transaction {
         pool_mode: PoolMode,
     ) -> Self {
         Self {
+            home: catalog.snapshot().map.home,
             catalog,
             pools,
             deadlocks,
@@ -251,7 +254,7 @@ impl Transaction {
     }
 
     pub fn note_access(&mut self, machines: MachineSet, access: Access) {
-        if access == Access::MayWrite && machines.contains(HOME) {
+        if access == Access::MayWrite && machines.contains(self.home) {
             self.doubt_pin();
         }
         for member in self.members.iter_mut().filter(|member| machines.contains(member.machine)) {
@@ -308,7 +311,7 @@ impl Transaction {
 
     /// Whether it is idle, and no connection is the session's.
     pub fn holds_nothing(&self) -> bool {
-        self.current.state == State::Idle && self.members.is_empty() && self.own.is_empty() && !self.owns(HOME)
+        self.current.state == State::Idle && self.members.is_empty() && self.own.is_empty() && !self.owns(self.home)
     }
 
     /// `join`, if that takes no wait.

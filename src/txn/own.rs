@@ -9,7 +9,7 @@ use super::{CLEAN_UP_LIMIT, Member, State, Transaction};
 use crate::backend::{Lease, Settings};
 use crate::config::PoolMode;
 use crate::error::Result;
-use crate::placement::{HOME, MachineId};
+use crate::placement::MachineId;
 
 /// The settings by which the proxy resolves names, on which all machines must agree with it.
 pub const NAMING: [&str; 2] = ["search_path", "role"];
@@ -65,7 +65,7 @@ impl Transaction {
     }
 
     pub(super) fn owns(&self, machine: MachineId) -> bool {
-        (self.is_pinned() && machine == HOME) || self.is_in_session_mode()
+        (self.is_pinned() && machine == self.home) || self.is_in_session_mode()
     }
 
     pub(super) fn keep(&mut self, Member { machine, mut lease, .. }: Member) {
@@ -101,11 +101,11 @@ impl Transaction {
         if !self.is_pinned() || self.is_in_session_mode() {
             return;
         }
-        for member in self.members.iter_mut().filter(|member| member.machine == HOME) {
+        for member in self.members.iter_mut().filter(|member| member.machine == self.home) {
             member.lease.detach();
             member.permit = None;
         }
-        if self.members.iter().all(|member| member.machine == HOME) {
+        if self.members.iter().all(|member| member.machine == self.home) {
             self.permit = None;
         }
     }
@@ -124,13 +124,13 @@ impl Transaction {
     pub async fn unpin_if_unused(&mut self) -> bool {
         self.release();
         self.pin = Pin::Needed;
-        if let Some(at) = self.own.iter().position(|own| own.machine == HOME) {
+        if let Some(at) = self.own.iter().position(|own| own.machine == self.home) {
             let reply = timeout(CLEAN_UP_LIMIT, self.own[at].lease.conn.run(HOLDS_STATE)).await;
             if !matches!(reply, Ok(Ok(reply)) if reply.text(0, 0) == Some("f")) {
                 return false;
             }
             if !self.is_in_session_mode() {
-                self.pools.take_back(HOME, self.own.remove(at).lease);
+                self.pools.take_back(self.home, self.own.remove(at).lease);
             }
         }
         (self.pin, self.has_session_locks) = (Pin::None, false);
@@ -144,7 +144,7 @@ impl Transaction {
 
     /// Before a statement, which might use only other machines, and count on a lock that is gone.
     pub fn notice_lost_connections(&mut self) -> bool {
-        let pinned = self.members.iter_mut().filter(|member| self.pin != Pin::None && member.machine == HOME);
+        let pinned = self.members.iter_mut().filter(|member| self.pin != Pin::None && member.machine == self.home);
         let leases = self.own.iter_mut().map(|own| &mut own.lease).chain(pinned.map(|member| &mut member.lease));
         let mut idle = leases.map(|lease| &mut lease.conn).filter(|conn| !conn.is_busy());
         idle.any(|conn| (!conn.is_alive()).then(|| conn.abandon()).is_some())

@@ -17,9 +17,9 @@ use self::map::Colouring;
 use super::html::{bar, bars, cells, document, head, table};
 use super::overview::{HotKey, Move, Overview, Proxy, ShardLoad, select};
 use crate::catalog::{Catalog, Machine};
+use crate::config::HOME;
 use crate::error::Result;
 use crate::moves::balance;
-use crate::placement::HOME;
 
 const REFRESH_SECONDS: u32 = 5;
 /// Measuring reads the tables.

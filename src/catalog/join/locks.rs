@@ -11,8 +11,8 @@ use tracing::info;
 use crate::catalog::INSTALL_LIMIT;
 use crate::catalog::control::Link;
 use crate::catalog::members::Machine;
+use crate::config::HOME;
 use crate::error::{Error, Result, code};
-use crate::placement::HOME;
 
 /// Traffic queues behind a waiting lock, so each try is short. The longest is below Postgres's
 /// `deadlock_timeout`, so that in a deadlock it is the try that ends.

@@ -23,10 +23,10 @@ use super::members::{Machine, Members, Standing};
 use super::migrations::{self, FORMAT};
 use super::{INSTALL_LIMIT, routines};
 use crate::backend::Dialer;
-use crate::config::{Address, Config, MAX_MACHINES};
+use crate::config::{Address, Config, HOME, MAX_MACHINES};
 use crate::error::{Error, Result, code, field};
 use crate::pause;
-use crate::placement::{HOME, SHARDS};
+use crate::placement::SHARDS;
 
 /// How often an attempt may start over to let DDL pass.
 const ATTEMPTS: usize = 5;

@@ -9,10 +9,9 @@ use super::{locks, text, texts};
 use crate::catalog::INSTALL_LIMIT;
 use crate::catalog::control::Link;
 use crate::catalog::members::Machine;
-use crate::config::Config;
+use crate::config::{Config, HOME};
 use crate::error::{Error, Result};
 use crate::pause;
-use crate::placement::HOME;
 use crate::sql::quote;
 
 const POSITIONS: &str = "SELECT keyway.sequence_positions()::text";

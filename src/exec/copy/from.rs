@@ -14,14 +14,12 @@ use self::segment::{Segment, copy_segment};
 use self::times::{clock_columns, widened};
 use crate::error::{Error, Result, code};
 use crate::exec::client::Interrupt;
-use crate::exec::context::Context;
 use crate::exec::effects::indexes::finish_indexing;
 use crate::exec::effects::reference::{ship_changes, start_shipping};
-use crate::exec::run::StatementRun;
 use crate::exec::run::draws::note_last_row;
-use crate::exec::statement::Call;
+use crate::exec::{Call, Context, StatementRun};
 use crate::placement::schema::{self, Placement, Relation, Trait};
-use crate::placement::{HOME, MachineId, MachineSet, Scheme};
+use crate::placement::{MachineId, MachineSet, Scheme};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
 use crate::sql::{clocks, quote};
@@ -80,14 +78,14 @@ pub async fn copy_in(
             "Copy into the table itself.",
         ));
     }
-    let home = MachineSet::only(HOME);
+    let home = run.only_home();
     if effects.reference {
         start_shipping(run, context).await?;
     }
     run.enlist(home, Access::MayWrite, context).await?;
     let lacks_time = |table: &&Relation| {
         let mut left = table.columns.iter().filter(|own| !copy.columns.is_empty() && !copy.columns.contains(&own.name));
-        run.txn.current.timekeeper != Some(HOME)
+        run.txn.current.timekeeper != Some(run.home())
             && left.any(|own| clocks::clock_default(own, context.names()).is_some())
     };
     let tag = match table.filter(lacks_time) {
@@ -105,18 +103,18 @@ pub async fn copy_in(
 
 /// The client's data goes there unread.
 async fn copy_to_home(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy) -> Result<Tag> {
-    let home = MachineSet::only(HOME);
+    let home = run.only_home();
     if copy.with_client {
         start_copy(run, home, &call.statement.sql, true).await?;
         loop {
             match copy_event(run, home).await? {
-                Event::Data(data) => put_body(&mut run.txn.conn(HOME)?.link.output, tag::COPY_DATA, &data),
-                Event::End => break run.txn.conn(HOME)?.end_copy(true),
+                Event::Data(data) => put_body(&mut run.txn.conn(run.home())?.link.output, tag::COPY_DATA, &data),
+                Event::End => break run.txn.conn(run.home())?.end_copy(true),
                 Event::Failed(_, error) => return Err(error),
             }
         }
     } else {
-        run.txn.conn(HOME)?.query(&call.statement.sql);
+        run.txn.conn(run.home())?.query(&call.statement.sql);
     }
     Ok(run.replies(home).await?.pop().unwrap_or_default().tag)
 }
@@ -206,7 +204,7 @@ async fn copy_event(run: &mut StatementRun<'_>, machines: MachineSet) -> Result<
 
 async fn copy_dealt(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
     let table = dealer.table;
-    let all = if dealer.key.is_empty() { MachineSet::only(HOME) } else { dealer.context.snapshot.map.machines() };
+    let all = if dealer.key.is_empty() { run.only_home() } else { dealer.context.snapshot.map.machines() };
     let stored =
         table.columns.iter().filter(|column| column.generated != Some(crate::placement::schema::Generated::Expression));
     let listed: Vec<&String> = if copy.columns.is_empty() {

@@ -5,19 +5,15 @@ mod to;
 
 use self::from::copy_in;
 use self::to::{copy_query, copy_table, own_rows};
-use super::direct::run_direct;
 use super::effects::interleave::interleave_sequences;
 use super::effects::observe::finish_observing;
 use super::effects::supplied::finish_probing;
 use super::effects::{align_sequences, begin_checks, confine};
 use super::placement::{enter_everywhere, may_meet_foreign_rows};
-use super::query::admit::with_job;
-use super::run::StatementRun;
 use super::run::draws::{ask_after_copy, watch_copy};
-use super::statement::{Call, Fetch};
-use super::stream::Outcome;
+use super::{Call, Fetch, Outcome, StatementRun, run_direct, with_job};
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineSet};
+use crate::placement::MachineSet;
 use crate::plan::{self, Access};
 use crate::sql::copy::{Copy, Subject};
 use crate::sql::quote;
@@ -83,6 +79,6 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
         };
         return copy_table(run, sql, copy, &table, &context).await.map(Outcome::Done);
     }
-    run.enlist(MachineSet::only(HOME), Access::Reads, &context).await?;
-    run_direct(run, call, HOME, &context).await
+    run.enlist(run.only_home(), Access::Reads, &context).await?;
+    run_direct(run, call, run.home(), &context).await
 }

@@ -4,21 +4,14 @@ use bytes::Bytes;
 
 use super::needs_client;
 use crate::error::{Error, Result, field};
-use crate::exec::client::ClientIo;
-use crate::exec::context::Context;
-use crate::exec::describe::description_in;
-use crate::exec::oids;
 use crate::exec::query::launch::pass_gates;
-use crate::exec::query::run_for_session;
 use crate::exec::query::spread::run_indirect;
-use crate::exec::query::stand_ins::with_stand_ins;
-use crate::exec::run::StatementRun;
-use crate::exec::run::output::Output;
 use crate::exec::run::watch::{Watched, read_ahead};
-use crate::exec::statement::{Call, Job};
-use crate::exec::stream::Outcome;
+use crate::exec::{
+    Call, ClientIo, Context, Job, Outcome, Output, StatementRun, description_in, oids, run_for_session, with_stand_ins,
+};
 use crate::placement::schema::{Generated, Relation, Trait};
-use crate::placement::{HOME, MachineId, MachineSet, ShardSet};
+use crate::placement::{MachineId, MachineSet, ShardSet};
 use crate::plan::Access;
 use crate::sql::constant::Values;
 use crate::sql::copy::Copy;
@@ -134,7 +127,7 @@ pub async fn copy_query(
 ) -> Result<Outcome> {
     // Only home's binary rows have the type OIDs that the client knows.
     let renumbers = copy.with_client
-        && machines.first().is_some_and(|machine| machine != HOME)
+        && machines.first().is_some_and(|machine| machine != run.home())
         && copy.dialect().is_ok_and(|dialect| dialect.format == Format::Binary);
     if machines.len() <= 1 && !renumbers {
         let replaced = with_stand_ins(run, call.statement, job, machines, false).await?;

@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
-use crate::exec::context::Context;
-use crate::exec::run::StatementRun;
-use crate::exec::statement::Job;
-use crate::placement::{HOME, Key, MachineId, MachineSet};
+use crate::exec::{Context, Job, StatementRun};
+use crate::placement::{Key, MachineId, MachineSet};
 use crate::plan::{Access, Lookup, Route};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
@@ -32,7 +30,7 @@ pub async fn look_up(
     let Some(key) = (0..reply.rows.len()).map(|row| reply.text(row, 0)).collect::<Option<Vec<_>>>() else {
         return Ok(None);
     };
-    let home = if route.needs_home { MachineSet::only(HOME) } else { MachineSet::EMPTY };
+    let home = if route.needs_home { run.only_home() } else { MachineSet::EMPTY };
     Ok(Some(lookup.keys(&key).machines(values, map).union(home)).filter(|machines| machines.len() <= 1))
 }
 

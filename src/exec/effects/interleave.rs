@@ -6,9 +6,8 @@ use super::schema::{begin_change, reconcile};
 use crate::catalog::sequences;
 use crate::cold::cold;
 use crate::error::{Error, Result, code};
-use crate::exec::context::Context;
-use crate::exec::run::StatementRun;
-use crate::placement::{HOME, MachineSet};
+use crate::exec::{Context, StatementRun};
+use crate::placement::MachineSet;
 use crate::sql::names::Nextvals;
 use crate::sql::quote;
 
@@ -25,7 +24,7 @@ pub async fn interleave_sequences(
         nextvals.anywhere.contains(*name) || nextvals.computed && !schema.cycling_sequences.contains(name)
     };
     let names: Vec<&String> = schema.free_sequences.iter().filter(may_draw).collect();
-    if names.is_empty() || machines.minus(MachineSet::only(HOME)).is_empty() {
+    if names.is_empty() || machines.minus(run.only_home()).is_empty() {
         return Ok(false);
     }
     let list = quote::text_array(names.iter().copied());
@@ -49,7 +48,7 @@ pub async fn interleave_sequences(
 /// A rollback would return the sequences to where they stood, so values are first set aside there for good.
 async fn interleave_in_transaction(run: &mut StatementRun<'_>, list: &str) -> Result<()> {
     let context = begin_change(run, false).await?;
-    let reply = run.ask(HOME, &format!("SELECT * FROM keyway.reserve_values({list})"), &[]).await?;
+    let reply = run.ask(run.home(), &format!("SELECT * FROM keyway.reserve_values({list})"), &[]).await?;
     for row in 0..reply.rows.len() {
         let number = |column| reply.text(row, column)?.parse().ok();
         let reserve = number(1).zip(number(2)).map(|(least, greatest)| least..=greatest);
@@ -74,5 +73,5 @@ async fn has_locked_on_home(run: &mut StatementRun<'_>, names: &str) -> Result<b
         "SELECT FROM pg_catalog.pg_locks, pg_catalog.pg_identify_object('pg_catalog.pg_class'::pg_catalog.regclass, relation, 0) \
          WHERE pid = pg_catalog.pg_backend_pid() AND identity = ANY ({names})"
     );
-    Ok(run.txn.used().contains(HOME) && !run.ask(HOME, &locks, &[]).await?.rows.is_empty())
+    Ok(run.txn.used().contains(run.home()) && !run.ask(run.home(), &locks, &[]).await?.rows.is_empty())
 }

@@ -12,14 +12,12 @@ use self::observe::{check_arguments, finish_observing};
 use self::reference::{ship_changes, start_shipping};
 use self::schema::on_home_then_others;
 use self::supplied::finish_probing;
-use super::context::Context;
 use super::run::draws::check_last_values;
 use super::run::observation::Observation;
-use super::run::{ChangedSetting, StatementRun};
-use super::statement::Call;
+use super::{Call, ChangedSetting, Context, StatementRun};
 use crate::catalog::sequences;
 use crate::error::{Error, Result};
-use crate::placement::{HOME, MachineSet};
+use crate::placement::MachineSet;
 use crate::plan::Route;
 use crate::sql::constant::Values;
 use crate::sql::names::{Conduct, Effects};
@@ -99,8 +97,8 @@ pub async fn after_effects(
     if route.effects.settings {
         // A plan for several machines leaves `set_config` to home.
         let machine = match ran_on.len() {
-            2.. if !route.config_calls.is_empty() => run.join_one(HOME, context).await?,
-            _ => ran_on.first().or(run.txn.used().first()).unwrap_or(HOME),
+            2.. if !route.config_calls.is_empty() => run.join_one(run.home(), context).await?,
+            _ => ran_on.first().or(run.txn.used().first()).unwrap_or(run.home()),
         };
         for (call, values) in route.config_calls.iter().filter_map(|call| Some((call, values?))) {
             if let Some(name) = call.name(values)
@@ -131,12 +129,13 @@ pub fn confine(txn: &mut Transaction, Conduct { leftovers, custom, .. }: &Conduc
     if leftovers.notifies {
         txn.note_unpreparable(machines);
     }
-    if leftovers.holds && txn.used().contains(HOME) {
+    if leftovers.holds && txn.used().contains(txn.home) {
         txn.pin();
         txn.has_session_locks = true;
     }
+    let home = txn.home;
     for (machine, conn) in txn.conns(txn.used()) {
-        if leftovers.prepares || (leftovers.holds && machine != HOME && machines == MachineSet::only(machine)) {
+        if leftovers.prepares || (leftovers.holds && machine != home && machines == MachineSet::only(machine)) {
             conn.retire();
         }
     }
@@ -157,7 +156,7 @@ pub async fn confine_temporary_tables(run: &mut StatementRun<'_>) -> Result<()> 
     let machines = run.txn.used();
     let replies = run.ask_each(machines, "SELECT pg_catalog.pg_my_temp_schema() <> 0", &[]).await?;
     for (machine, _) in machines.iter().zip(replies).filter(|(_, reply)| reply.text(0, 0) == Some("t")) {
-        if machine == HOME {
+        if machine == run.home() {
             run.txn.pin();
             run.env.change_context();
         } else {

@@ -7,11 +7,9 @@ use serde::Deserialize;
 use super::confine_temporary_tables;
 use super::schema::{begin_change, reconcile, repeat_call};
 use crate::error::{Error, Result};
-use crate::exec::context::Context;
 use crate::exec::run::observation::Observation;
-use crate::exec::run::{ChangedSetting, StatementRun};
-use crate::exec::statement::Call;
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::exec::{Call, ChangedSetting, Context, StatementRun};
+use crate::placement::{MachineId, MachineSet};
 use crate::sql::names::{Conduct, Effects};
 use crate::sql::text::Text;
 
@@ -90,7 +88,7 @@ pub async fn finish_observing(run: &mut StatementRun<'_>, call: Call<'_>, contex
         return Err(partial_use(code, table));
     }
     if has_defined {
-        if !observation.is_repeatable || observation.machines != MachineSet::only(HOME) {
+        if !observation.is_repeatable || observation.machines != run.only_home() {
             return Err(partial_change(code));
         }
         repeat_elsewhere(run, call, &observation).await?;
@@ -121,7 +119,7 @@ pub async fn filling_on_home<T>(
     let (footprint, conduct) = ("keyway.footprint('{}', true, '{}', false)".to_owned(), Conduct::default());
     run.observation =
         Some(Box::new(Observation { conduct, footprint, machines: MachineSet::EMPTY, is_repeatable: false }));
-    run.start_observing(MachineSet::only(HOME));
+    run.start_observing(run.only_home());
     let outcome = fill(run).await?;
     let Some(observation) = run.end_observation() else { return Ok((outcome, Ok(()))) };
     let refusal =
@@ -165,7 +163,7 @@ async fn schemas_agree(run: &mut StatementRun<'_>, all: MachineSet) -> Result<bo
 async fn repeat_elsewhere(run: &mut StatementRun<'_>, call: Call<'_>, observation: &Observation) -> Result<()> {
     let (code, context) = (observation.conduct.unread.as_deref().unwrap_or_default(), begin_change(run, false).await?);
     let all = context.snapshot.map.machines();
-    let (others, footprint) = (all.minus(MachineSet::only(HOME)), observation.footprint.clone());
+    let (others, footprint) = (all.minus(run.only_home()), observation.footprint.clone());
     run.observation = Some(Box::new(Observation { conduct: observation.conduct.clone(), footprint, ..*observation }));
     run.start_observing(others);
     // It has worked on home, so an error here is no fault of the statement's.

@@ -1,18 +1,17 @@
 //! Carrying home's changes to reference tables to the other copies.
 
 use crate::error::Result;
-use crate::exec::context::Context;
 use crate::exec::placement::learn_members;
-use crate::exec::run::StatementRun;
-use crate::placement::{HOME, MachineSet};
+use crate::exec::{Context, StatementRun};
+use crate::placement::MachineSet;
 use crate::plan::Access;
 use crate::wire::request::Value;
 use crate::wire::{row, tag};
 
 /// From here home records what changes in reference tables.
 pub async fn start_shipping(run: &mut StatementRun<'_>, context: &Context) -> Result<()> {
-    run.enlist(MachineSet::only(HOME), Access::MayWrite, context).await?;
-    run.txn.conn(HOME)?.precede("SET LOCAL keyway.shipping = on");
+    run.enlist(run.only_home(), Access::MayWrite, context).await?;
+    run.txn.conn(run.home())?.precede("SET LOCAL keyway.shipping = on");
     Ok(())
 }
 
@@ -23,8 +22,8 @@ pub async fn ship_changes(run: &mut StatementRun<'_>, context: &Context) -> Resu
         true => &run.snapshot(),
         false => &context.snapshot,
     };
-    let (home, all) = (MachineSet::only(HOME), snapshot.map.machines());
-    run.txn.conn(HOME)?.call("SELECT keyway.take_changes()", &[], false);
+    let (home, all) = (run.only_home(), snapshot.map.machines());
+    run.txn.conn(run.home())?.call("SELECT keyway.take_changes()", &[], false);
     loop {
         match run.next(home).await?.1 {
             frame if frame.tag == tag::DATA_ROW => {
@@ -46,7 +45,7 @@ pub async fn repair_copies(run: &mut StatementRun<'_>, table: &str, context: &Co
     let sums =
         run.ask_each(context.snapshot.map.machines(), "SELECT keyway.checksum($1)", &[Value::text(table)]).await?;
     if sums.iter().any(|sum| sum.rows != sums[0].rows) {
-        run.ask(HOME, "SELECT keyway.ship_table($1)", &[Value::text(table)]).await?;
+        run.ask(run.home(), "SELECT keyway.ship_table($1)", &[Value::text(table)]).await?;
         ship_changes(run, context).await?;
     }
     Ok(())

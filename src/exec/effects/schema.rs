@@ -5,17 +5,15 @@ use std::rc::Rc;
 use super::indexes::carry_entries;
 use super::supplied::finish_probing;
 use crate::error::{Result, field};
-use crate::exec::context::Context;
 use crate::exec::direct::send_as_written;
 use crate::exec::placement::{await_no_moves, learn_members};
-use crate::exec::run::StatementRun;
-use crate::exec::statement::{Call, Fetch};
-use crate::placement::{HOME, MachineSet};
+use crate::exec::{Call, Context, Fetch, StatementRun};
+use crate::placement::MachineSet;
 use crate::plan::Access;
 use crate::wire::request::Value;
 
 pub fn others(context: &Context) -> MachineSet {
-    context.snapshot.map.machines().minus(MachineSet::only(HOME))
+    context.snapshot.map.machines().minus(MachineSet::only(context.snapshot.map.home))
 }
 
 /// A context for statements that read no names unless there are temporary tables. Within a
@@ -91,7 +89,7 @@ pub async fn on_home_then_others(run: &mut StatementRun<'_>, function: &str, con
     let (all, sql) = (context.snapshot.map.machines(), format!("SELECT {function}($1)"));
     run.join(all, &context.snapshot).await?;
     run.txn.note_access(all, Access::MayWrite);
-    let reply = run.ask(HOME, &sql, &[Value::NULL]).await?;
+    let reply = run.ask(run.home(), &sql, &[Value::NULL]).await?;
     let answer = reply.text(0, 0).map_or(Value::NULL, Value::text);
-    run.follow(all.minus(MachineSet::only(HOME)), &sql, &[answer]).await
+    run.follow(all.minus(run.only_home()), &sql, &[answer]).await
 }

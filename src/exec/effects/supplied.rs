@@ -10,9 +10,8 @@ use std::time::{Duration, Instant};
 use tokio_postgres::types::Type;
 
 use crate::error::{Error, Result, code, field};
-use crate::exec::context::Context;
-use crate::exec::run::StatementRun;
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::exec::{Context, StatementRun};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Level;
 use crate::txn::Wait;
@@ -47,13 +46,13 @@ async fn check_batch(
     others: MachineSet,
     context: &Context,
 ) -> Result<()> {
-    let home = MachineSet::only(HOME);
+    let home = run.only_home();
     run.join(others.union(home), &context.snapshot).await?;
     if is_bulk && probe_for(run, batch, others).await?.is_empty() {
         return Ok(());
     }
     run.txn.note_access(home, Access::Writes);
-    run.ask(HOME, "SELECT keyway.claim_values($1)", &[Value::text(batch)]).await?;
+    run.ask(run.home(), "SELECT keyway.claim_values($1)", &[Value::text(batch)]).await?;
     // Whoever had the claim may still be prepared where the row is.
     run.txn.note_seen(true);
     let keeps_snapshot = run.level(context) >= Level::RepeatableRead;

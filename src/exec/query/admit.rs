@@ -10,18 +10,16 @@ use crate::activity::KeyName;
 use crate::cold::cold;
 use crate::error::{Error, Result, field};
 use crate::exec::attempts::LONGEST_HOLD;
-use crate::exec::describe::{description_in, postgres_error_or};
+use crate::exec::describe::postgres_error_or;
 use crate::exec::effects::indexes::look_up;
 use crate::exec::effects::interleave::interleave_sequences;
-use crate::exec::environment::Environment;
 use crate::exec::placement::{enter_at_once, enter_shards, may_meet_foreign_rows, pass_table_hold};
 use crate::exec::quota::{Standing, Turn};
-use crate::exec::run::StatementRun;
 use crate::exec::run::attempt::FIRST_PATIENCE;
-use crate::exec::run::draws::with_literals;
-use crate::exec::statement::{Call, Job, Routed, Statement};
+use crate::exec::statement::Routed;
 use crate::exec::worker::record::key_of;
-use crate::placement::{HOME, MachineSet, ShardMap};
+use crate::exec::{Call, Job, Statement, StatementRun, description_in, with_literals};
+use crate::placement::{MachineSet, ShardMap};
 use crate::plan::{Access, Route};
 use crate::txn::State;
 use crate::wire::request::{Arguments, Object};
@@ -99,7 +97,7 @@ pub async fn with_job<T>(
             machines = found;
         }
         if !run.env.changes.unguarded.is_empty() {
-            check_guarded(run.env, route, machines)?;
+            check_guarded(run, route, machines)?;
         }
         run.txn.current.may_hold_more_than_rows |=
             route.access > Access::Reads && (route.effects.plain || route.effects.may_lock);
@@ -130,9 +128,9 @@ pub async fn queue_behind_ddl(run: &mut StatementRun<'_>, route: &Route) -> Resu
 
 /// A lock that code has taken on home's copy of a reference row stops no foreign key's check elsewhere. That shows
 /// only to a transaction which goes on to read the rows that point to it.
-pub fn check_guarded(env: &Environment, route: &Route, machines: MachineSet) -> Result<()> {
-    let reads_elsewhere = route.tables.reads && machines != MachineSet::only(HOME);
-    match route.effects.tables.iter().find(|own| reads_elsewhere && env.changes.unguarded.contains(&own.family)) {
+fn check_guarded(run: &StatementRun<'_>, route: &Route, machines: MachineSet) -> Result<()> {
+    let reads_elsewhere = route.tables.reads && machines != run.only_home();
+    match route.effects.tables.iter().find(|own| reads_elsewhere && run.env.changes.unguarded.contains(&own.family)) {
         Some(table) => Err(Error::refusal(
             format!(
                 "a function has locked a reference row FOR UPDATE, which didn't keep new rows out of \"{}\"",

@@ -6,11 +6,10 @@
 use crate::backend::{Conn, Own};
 use crate::error::{Result, field};
 use crate::exec::attempts::start_over_with;
-use crate::exec::context::Context;
 use crate::exec::key_check::{KeyCheck, Marks};
+use crate::exec::run::attempt;
 use crate::exec::run::watch::{Watched, read_ahead};
-use crate::exec::run::{StatementRun, attempt};
-use crate::exec::statement::Job;
+use crate::exec::{Context, Job, StatementRun};
 use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{Access, Tables};

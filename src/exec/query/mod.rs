@@ -21,20 +21,15 @@ use self::admit::with_job;
 use self::read_batch::{batches_for, send_in_batch};
 use self::spread::run_indirect;
 use self::stand_ins::{needs_session, with_stand_ins};
-use super::describe::description_in;
-use super::direct::run_direct;
 use super::effects::confine;
 use super::effects::indexes::look_up_again;
 use super::run::draws::watch_sequences;
-use super::run::{StatementRun, failed_transaction};
-use super::statement::{Call, Fetch, Job};
-use super::stream::Outcome;
-use super::worker::Worker;
 use super::worker::record::key_of;
+use super::{Call, Fetch, Job, Outcome, StatementRun, Worker, description_in, failed_transaction, run_direct};
 use crate::activity::{Event, Strategy};
 use crate::cold::cold;
 use crate::error::{Result, field};
-use crate::placement::{HOME, MachineSet};
+use crate::placement::MachineSet;
 use crate::plan::Access;
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
@@ -97,7 +92,7 @@ async fn describe_and_send(run: &mut StatementRun<'_>, job: &Job<'_>, machines: 
 pub async fn forward(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
     let Job { call, context, route, .. } = *job;
     // The commit makes sure that the session's locks are held until the write is decided.
-    if run.txn.has_session_locks && route.access > Access::Reads && machines != MachineSet::only(HOME) {
+    if run.txn.has_session_locks && route.access > Access::Reads && machines != run.only_home() {
         run.open_transaction();
     }
     if !job.is_direct(machines) {

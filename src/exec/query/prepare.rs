@@ -2,34 +2,17 @@
 
 use std::rc::Rc;
 
-use super::render::{Column, Rendered};
+use super::render::Rendered;
 use crate::error::{Error, Result, code, field};
-use crate::exec::context::Context;
-use crate::exec::describe::{describe_on, description_in};
-use crate::exec::run::StatementRun;
-use crate::exec::statement::prepared::{Plan, Prepared, TypedMerge};
-use crate::exec::statement::{Description, Job};
-use crate::merge::{Combine, Comparable, SortKey};
-use crate::placement::schema::{Function, Holds, TypeForm};
-use crate::placement::{HOME, MachineId, MachineSet};
-use crate::plan::{self, Merge, Order, Part, Pipeline, StepSql, Trust};
+use crate::exec::statement::prepared::{Plan, Prepared};
+use crate::exec::{Description, Job, StatementRun, describe_on, description_in};
+use crate::merge::type_merge;
+use crate::placement::schema::Holds;
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::{self, Column, Pipeline, Spread, StepSql, Terms, Trust};
 use crate::sql::constant::Values;
 use crate::sql::print::Sql;
 use crate::sql::text::Text;
-use crate::wire::oid;
-
-/// Whether it calls a function that may treat a domain's value unlike its base type's. Casting to the domain for the others
-/// would only cost, and would fail on a value that breaks a NOT VALID check.
-fn tells_domains(text: &Text<'_>, context: &Context) -> bool {
-    let schema = &context.snapshot.schema;
-    let is_polymorphic = |oid: &u32| schema.type_of(*oid).is_none_or(|own| own.form == TypeForm::Pseudo);
-    let mut called = (0..text.len()).filter(|&at| text.is(at + 1, "(")).filter_map(|at| text.name(at));
-    called.any(|name| {
-        let all: Vec<&Function> = schema.functions_named(&name).collect();
-        let may_tell = |own: &&Function| all.len() > 1 || own.takes.iter().flatten().any(is_polymorphic);
-        matches!(&*name, "pg_typeof" | "array_agg") || all.iter().filter(|own| own.schema != "pg_catalog").any(may_tell)
-    })
-}
 
 /// The client's statement was valid, so a fault that Postgres finds in a rewritten part is ours.
 fn as_refusal(error: Error) -> Error {
@@ -57,18 +40,14 @@ pub async fn plan_spread(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<Rc
 
 pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
     let (statement, context) = (job.call.statement.inner(0..job.call.statement.sql.len()), job.context);
-    let key = (statement.text_key(context), trust, job.owned_only);
+    let terms = Terms { trust, machines: context.snapshot.map.machines().len(), owned_only: job.owned_only };
+    let key = (statement.text_key(context), terms);
     if let Some(prepared) = run.worker.prepared.get(&key) {
         return Ok(prepared);
     }
     let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
-    let mut tree = plan::resolve(&text, context.names(), run.worker.config().limits.max_nesting_depth)?;
-    plan::unite_repeats(&mut tree)?;
-    let needs_home = plan::keep_settings_at_home(&mut tree.query) || job.route.needs_home;
-    let tree = if job.owned_only { plan::restrict_to_owned(tree) } else { tree };
-    let merge = plan::merge(&tree).filter(|_| trust == Trust::Constants && !needs_home);
-    let gives_rows = tree.query.width() > 0;
-    let pipeline = plan::pipeline(tree, context.snapshot.map.machines().len(), trust);
+    let max_depth = run.worker.config().limits.max_nesting_depth;
+    let Spread { merge, pipeline, gives_rows } = plan::spread(&text, context.names(), job.route, terms, max_depth)?;
     // Describing a long list of rows would cost home as much as inserting them costs the others.
     let only_lists_rows = pipeline.as_ref().is_ok_and(Pipeline::is_split_insert);
     let description = match only_lists_rows && !gives_rows && job.values.arguments.count() == 0 {
@@ -78,7 +57,7 @@ pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Tru
     let mut typed = None;
     if let Some(merge) = merge {
         let columns = probe_columns(run, &merge.sql, job, &description, &[]).await?;
-        typed = columns.and_then(|columns| type_merge(merge, &columns, job));
+        typed = columns.and_then(|columns| type_merge(merge, &columns, &context.snapshot.schema));
     }
     let plan = match typed {
         Some(merge) => Plan::Merge(Box::new(merge)),
@@ -87,7 +66,7 @@ pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Tru
     let size = 4 * statement.sql.len()
         + 32 * text.len()
         + if let Plan::Steps(_, columns) = &plan { 2048 * columns.len() } else { 0 };
-    Ok(run.worker.prepared.insert((key.0.owned(), trust, key.2), Prepared { description, plan }, size))
+    Ok(run.worker.prepared.insert((key.0.owned(), terms), Prepared { description, plan }, size))
 }
 
 async fn type_steps(
@@ -134,8 +113,11 @@ async fn describe_part(
 ) -> Result<(MachineId, Description)> {
     let mut rendered = Rendered::new("", &description.parameters, earlier);
     rendered.add(sql)?;
-    let machine =
-        if job.route.needs_home { run.join_one(HOME, job.context).await? } else { run.join_any(job.context).await? };
+    let machine = if job.route.needs_home {
+        run.join_one(run.home(), job.context).await?
+    } else {
+        run.join_any(job.context).await?
+    };
     let own = describe_on(
         run,
         machine,
@@ -158,7 +140,9 @@ async fn probe_columns(
 ) -> Result<Option<Vec<Column>>> {
     let snapshot = &job.context.snapshot;
     let (machine, own) = describe_part(run, sql, job, description, earlier).await?;
-    let Some(mut columns) = own.column_types().map(|oid| Column::new(oid, snapshot)).collect::<Option<Vec<_>>>() else {
+    let Some(mut columns) =
+        own.column_types().map(|oid| Column::new(oid, &snapshot.schema)).collect::<Option<Vec<_>>>()
+    else {
         return Ok(None);
     };
     let collatable =
@@ -166,7 +150,10 @@ async fn probe_columns(
     let asked: Vec<usize> = (0..columns.len()).filter(collatable).collect();
     // A description has only a domain's base type.
     let minds_domains = snapshot.schema.user_types().any(|own| matches!(own.holds, Some(Holds::Base(_))))
-        && tells_domains(&Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?, job.context);
+        && plan::tells_domains(
+            &Text::from_bytes(&job.call.statement.sql, job.context.standard_strings)?,
+            &snapshot.schema,
+        );
     let typed = 0..if minds_domains { columns.len() } else { 0 };
     if asked.is_empty() && typed.is_empty() {
         return Ok(Some(columns));
@@ -193,50 +180,4 @@ async fn probe_columns(
         columns[index].collation = replies[0].text(0, position).map(str::to_owned);
     }
     Ok(Some(columns))
-}
-
-/// Gives `None` unless the proxy compares and adds every such column exactly as Postgres does.
-fn type_merge(plan: Merge, columns: &[Column], job: &Job<'_>) -> Option<TypedMerge> {
-    let comparable = |column: usize, in_order: bool| {
-        let kind = Comparable::of(columns[column].type_oid)?;
-        let collation = columns[column].collation.as_ref().and_then(|name| job.context.snapshot.schema.collation(name));
-        let agrees = collation.is_some_and(|collation| collation.bytewise || (collation.deterministic && !in_order));
-        (agrees || !kind.is_collatable()).then_some(kind)
-    };
-    let key = |order: &Order, kind| SortKey {
-        column: order.column,
-        kind,
-        descending: order.descending,
-        nulls_first: order.nulls_first,
-    };
-    let Some(grouping) = &plan.grouping else {
-        let order =
-            plan.order.iter().map(|order| Some(key(order, comparable(order.column, true)?))).collect::<Option<_>>()?;
-        return Some(TypedMerge { plan, order, groups: None });
-    };
-    let exact = |column: usize| Some(columns[column].type_oid).filter(|oid| matches!(*oid, oid::INT8 | oid::NUMERIC));
-    let combine = |part: &Part| {
-        Some(match *part {
-            Part::Key(column) => Combine::First { column },
-            Part::Count(column) => Combine::Count { column },
-            Part::Sum(column) => Combine::Sum { column, type_oid: exact(column)? },
-            Part::Avg { sum, count } => Combine::Avg { sum, sum_type_oid: exact(sum)?, count },
-            Part::Extreme { shown, compared, greatest } => {
-                Combine::Extreme { shown, compared, kind: comparable(compared, true)?, greatest }
-            }
-        })
-    };
-    let output_kind = |order: &Order| match grouping.outputs[order.column] {
-        Part::Key(column) | Part::Count(column) | Part::Sum(column) | Part::Extreme { compared: column, .. } => {
-            comparable(column, true)
-        }
-        Part::Avg { .. } => Comparable::of(oid::NUMERIC),
-    };
-    let order = plan.order.iter().map(|order| Some(key(order, output_kind(order)?))).collect::<Option<_>>()?;
-    let group_key = |&column: &usize| {
-        Some(SortKey { column, kind: comparable(column, false)?, descending: false, nulls_first: false })
-    };
-    let keys = grouping.keys.iter().map(group_key).collect::<Option<_>>()?;
-    let outputs = grouping.outputs.iter().map(combine).collect::<Option<_>>()?;
-    Some(TypedMerge { plan, order, groups: Some((keys, outputs)) })
 }

@@ -2,15 +2,10 @@
 
 use crate::error::{Error, Result, code};
 use crate::exec::attempts::with_attempts;
-use crate::exec::describe::description_in;
 use crate::exec::direct::send_as_written;
 use crate::exec::effects::schema::{begin_change, others, reconcile, repeat_call};
-use crate::exec::run::StatementRun;
 use crate::exec::run::attempt::Locks;
-use crate::exec::statement::{Call, Fetch, Job};
-use crate::exec::stream::Outcome;
-use crate::exec::stream::deliver::deliver_rows;
-use crate::placement::{HOME, MachineSet};
+use crate::exec::{Call, Fetch, Job, Outcome, StatementRun, deliver_rows, description_in};
 use crate::sql::text::Text;
 
 /// A query that calls `keyway.shard_table` or its kin runs on every machine.
@@ -32,8 +27,8 @@ pub async fn change_rules(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<O
     run.client.acknowledge();
     let change = async |run: &mut StatementRun<'_>| {
         run.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = on"));
-        send_as_written(run.txn, Call { describe: None, ..call }, HOME, b"", Fetch::All, context)?;
-        let reply = run.replies(MachineSet::only(HOME)).await?.pop().unwrap_or_default();
+        send_as_written(run.txn, Call { describe: None, ..call }, run.home(), b"", Fetch::All, context)?;
+        let reply = run.replies(run.only_home()).await?.pop().unwrap_or_default();
         repeat_call(run, call, others(context), context).await?;
         run.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
         reconcile(run, context).await.map(|()| reply)

@@ -12,17 +12,13 @@ use crate::activity::Strategy;
 use crate::backend::Conn;
 use crate::error::{Error, Result, code, field};
 use crate::exec::attempts::with_attempts;
-use crate::exec::describe::defer;
-use crate::exec::direct::{add_call, portal_for, run_direct};
+use crate::exec::direct::{add_call, portal_for};
 use crate::exec::effects::{after_effects, before_effects};
-use crate::exec::oids;
-use crate::exec::run::StatementRun;
 use crate::exec::run::attempt::Locks;
-use crate::exec::statement::prepared::{Plan, Prepared, TypedMerge, count};
-use crate::exec::statement::{Call, Fetch, Job};
-use crate::exec::stream::deliver::{collect_rows, deliver, hold_rows, new_stream, pull_row};
-use crate::exec::stream::{Outcome, Source, Stream};
-use crate::merge::Groups;
+use crate::exec::statement::prepared::{Plan, Prepared, count};
+use crate::exec::stream::deliver::{collect_rows, hold_rows, new_stream, pull_row};
+use crate::exec::{Call, Fetch, Job, Outcome, Source, StatementRun, Stream, defer, deliver, oids, run_direct};
+use crate::merge::{Groups, TypedMerge};
 use crate::placement::MachineSet;
 use crate::plan::{Access, Tables, Trust};
 use crate::sql::command::Level;
@@ -196,7 +192,7 @@ async fn start_merge(
     merge: &TypedMerge,
 ) -> Result<Stream> {
     let (plan, snapshot, formats) = (&merge.plan, &job.context.snapshot, job.values.arguments.results());
-    let machines = plan.keys.machines(&job.values, &snapshot.map).or_home();
+    let machines = plan.keys.machines(&job.values, &snapshot.map).or(run.home());
     let portal = if merge.groups.is_some() { Vec::new() } else { portal_for(run.env, run.txn, job.call) };
     let binary: Vec<bool> =
         plan.shown_as.iter().map(|shown| shown.is_none_or(|column| formats.is_binary(column))).collect();

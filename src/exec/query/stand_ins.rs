@@ -1,14 +1,11 @@
 //! One time, and one session's sequence values, whichever machines a statement runs on.
 
 use crate::error::{Error, Result, code, field};
-use crate::exec::context::Context;
 use crate::exec::describe::check_privileges_on;
 use crate::exec::effects::schema::others;
-use crate::exec::environment::Environment;
-use crate::exec::run::StatementRun;
 use crate::exec::statement::needs::Needs;
-use crate::exec::statement::{Call, Job, Statement};
-use crate::placement::{HOME, MachineSet};
+use crate::exec::{Call, Context, Environment, Job, Statement, StatementRun};
+use crate::placement::MachineSet;
 use crate::plan::{Access, Route};
 use crate::sql::introspect::Introspection;
 use crate::sql::session::{self, Replacement};
@@ -96,7 +93,7 @@ pub async fn show_clocks(
 
 /// Whether a statement on these machines can't read the clocks there.
 pub fn spans_clocks(txn: &Transaction, machines: MachineSet) -> bool {
-    let machines = if txn.is_pinned() { machines.or_home() } else { machines };
+    let machines = if txn.is_pinned() { machines.or(txn.home) } else { machines };
     let used = if txn.state() == State::Idle { MachineSet::EMPTY } else { txn.used() };
     txn.current.time.is_some() || machines.union(used).len() > 1
 }
@@ -109,7 +106,7 @@ pub async fn share_time(run: &mut StatementRun<'_>, machines: MachineSet, sql: &
     {
         return Ok(());
     }
-    let first = run.txn.current.timekeeper.or(run.txn.used().first()).or(machines.first()).unwrap_or(HOME);
+    let first = run.txn.current.timekeeper.or(run.txn.used().first()).or(machines.first()).unwrap_or(run.home());
     if run.txn.current.timekeeper.is_none() {
         run.enlist(MachineSet::only(first), Access::Reads, context).await?;
     }

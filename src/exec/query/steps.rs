@@ -13,23 +13,20 @@ use self::dispatch::Dispatch;
 use self::snapshot::{StepSnapshot, snapshot_for_steps};
 use super::explaining::Explaining;
 use super::launch::{Launch, enlist_many, start_on_machines};
-use super::render::{Column, Portal};
+use super::render::Portal;
 use crate::backend::{Conn, Own};
 use crate::error::{Error, Result, code, field};
 use crate::exec::budget::Budget;
 use crate::exec::describe::check_privileges_on;
 use crate::exec::direct::portal_for;
-use crate::exec::oids;
-use crate::exec::run::StatementRun;
 use crate::exec::run::attempt::missed_row;
 use crate::exec::run::draws::note_last_row;
 use crate::exec::statement::prepared::Prepared;
-use crate::exec::statement::{Description, Job};
 use crate::exec::stream::deliver::{close_portals, close_stream, collect_rows};
-use crate::exec::stream::{Source, Stream};
+use crate::exec::{Description, Job, Source, StatementRun, Stream, oids};
+use crate::placement::MachineSet;
 use crate::placement::schema::Holds;
-use crate::placement::{HOME, MachineSet};
-use crate::plan::{Access, KeyUpdate, Pipeline, Place, Purpose, Step, StepSql};
+use crate::plan::{Access, Column, KeyUpdate, Pipeline, Place, Purpose, Step, StepSql};
 use crate::sql::quote;
 use crate::txn::View;
 use crate::wire::oid;
@@ -184,7 +181,7 @@ async fn dispatch_step<'r>(
         (_, Place::Anywhere) => Some(run.join_any(progress.job.context).await?),
         _ => None,
     };
-    Dispatch::new(step, progress, spare.unwrap_or(HOME))
+    Dispatch::new(step, progress, spare.unwrap_or(run.home()))
 }
 
 async fn explain_step(
@@ -292,8 +289,11 @@ async fn start_step(
 }
 
 async fn check_privileges(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<()> {
-    let machine =
-        if job.route.needs_home { run.join_one(HOME, job.context).await? } else { run.join_any(job.context).await? };
+    let machine = if job.route.needs_home {
+        run.join_one(run.home(), job.context).await?
+    } else {
+        run.join_any(job.context).await?
+    };
     check_privileges_on(run, machine, job.call, job.values.types, job.context).await
 }
 

@@ -14,8 +14,8 @@ use crate::error::{Error, Result};
 use crate::exec::context::{
     CONSISTENT_READS, Context, ContextKey, FAN_OUT, REPLICA_READS, has_standard_strings, switch,
 };
+use crate::placement::MachineId;
 use crate::placement::schema::Relation;
-use crate::placement::{HOME, MachineId, MachineSet};
 use crate::sql::command::Level;
 
 /// Postgres leaves out of the search path the schemas that are missing or forbidden, so it is asked.
@@ -57,6 +57,7 @@ impl StatementRun<'_> {
             return Ok(Rc::clone(context));
         }
         let context = cold(|| self.load_context()).await?;
+        self.txn.home = context.snapshot.map.home;
         self.client.clock.set_defaults(context.default_timeouts);
         Ok(Rc::clone(self.env.context.insert(context)))
     }
@@ -139,9 +140,9 @@ impl StatementRun<'_> {
 
     /// The schema as this transaction has changed it.
     async fn uncommitted(&mut self, snapshot: &Snapshot) -> Result<Snapshot> {
-        let others = snapshot.map.machines().minus(MachineSet::only(HOME));
+        let others = snapshot.map.machines().minus(self.only_home());
         self.join(snapshot.map.machines(), snapshot).await?;
-        let objects = self.ask(HOME, "SELECT keyway.describe()", &[]).await?;
+        let objects = self.ask(self.home(), "SELECT keyway.describe()", &[]).await?;
         let replies = self.ask_each(others, "SELECT keyway.user_types()", &[]).await?;
         let text = |reply: &Reply| reply.text(0, 0).unwrap_or_default().to_owned();
         let types: Vec<(MachineId, String)> = others.iter().zip(replies.iter().map(text)).collect();

@@ -8,7 +8,7 @@ use crate::catalog::Snapshot;
 use crate::cold::cold;
 use crate::error::{Error, Result, code};
 use crate::exec::context::Context;
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Level;
 use crate::txn::State;
@@ -32,7 +32,7 @@ impl StatementRun<'_> {
     /// For work that any machine can do: one that takes part already, or else one that answers and has room.
     pub async fn join_somewhere(&mut self, snapshot: &Snapshot) -> Result<MachineId> {
         if self.txn.is_pinned() {
-            return self.join(MachineSet::only(HOME), snapshot).await.map(|()| HOME);
+            return self.join(self.only_home(), snapshot).await.map(|()| self.home());
         }
         self.txn.confirm_members(self.leasing).await;
         let first_of = |machines: MachineSet| machines.intersection(snapshot.map.machines()).first();

@@ -20,13 +20,11 @@ use self::attempt::Attempt;
 use self::draws::Draws;
 use self::observation::Observation;
 use self::output::Output;
-use super::client::ClientIo;
-use super::environment::Environment;
-use super::worker::Worker;
+use super::{ClientIo, Environment, Worker};
 use crate::activity::Strategy;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::txn::{Leasing, State, Transaction, Tries};
 
 pub struct StatementRun<'a> {
@@ -103,6 +101,14 @@ impl<'a> StatementRun<'a> {
         self.worker.database.catalog.snapshot()
     }
 
+    pub fn home(&self) -> MachineId {
+        self.txn.home
+    }
+
+    pub fn only_home(&self) -> MachineSet {
+        MachineSet::only(self.txn.home)
+    }
+
     pub fn patience(&self) -> Duration {
         self.worker.config().pool.wait_timeout
     }
@@ -133,10 +139,10 @@ impl<'a> StatementRun<'a> {
     pub fn end_observation(&mut self) -> Option<Box<Observation>> {
         let observation = self.observation.take()?;
         let marked = if observation.conduct.keeps_state { observation.machines } else { MachineSet::EMPTY };
-        if marked.intersection(self.txn.machines()).contains(HOME) {
+        if marked.intersection(self.txn.machines()).contains(self.home()) {
             self.txn.pin_for_good();
         }
-        self.txn.conns(marked.minus(MachineSet::only(HOME))).for_each(|(_, conn)| conn.retire());
+        self.txn.conns(marked.minus(self.only_home())).for_each(|(_, conn)| conn.retire());
         Some(observation)
     }
 

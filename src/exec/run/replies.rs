@@ -12,7 +12,7 @@ use crate::backend::Reply;
 use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::exec::client::Stop;
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::placement::{MachineId, MachineSet};
 use crate::txn::State;
 use crate::wire::request::Value;
 use crate::wire::{Frame, tag};
@@ -119,7 +119,9 @@ impl StatementRun<'_> {
     /// Runs a client's statement on one machine and then on the rest, whose notices would repeat
     /// the first's. Two such statements queue on the first machine instead of deadlocking across them.
     pub async fn lead_then_follow(&mut self, machines: MachineSet, sql: &str) -> Result<Reply> {
-        let Some(leader) = machines.first() else { return Ok(Reply::default()) };
+        let Some(leader) = Some(self.home()).filter(|&home| machines.contains(home)).or(machines.first()) else {
+            return Ok(Reply::default());
+        };
         let reply = self.ask(leader, sql, &[]).await?;
         self.follow(machines.minus(MachineSet::only(leader)), sql, &[]).await?;
         Ok(reply)
@@ -138,7 +140,7 @@ impl StatementRun<'_> {
 
     /// Runs statements on one member, and gives the value that they SHOW. Unlike a query, that takes no snapshot.
     pub async fn shown(&mut self, sql: &str) -> Result<String> {
-        let machine = self.txn.machines().first().unwrap_or(HOME);
+        let machine = self.txn.machines().first().unwrap_or(self.home());
         self.txn.conn(machine)?.query(sql.as_bytes());
         let replies = self.replies(MachineSet::only(machine)).await?;
         Ok(replies[0].text(0, 0).unwrap_or_default().to_owned())

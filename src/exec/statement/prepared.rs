@@ -3,10 +3,9 @@
 use std::rc::Rc;
 
 use super::Description;
-use crate::exec::query::render::Column;
-use crate::merge::{Combine, SortKey};
+use crate::merge::TypedMerge;
 use crate::placement::{Key, KeyKind, KeyValue};
-use crate::plan::{Merge, Pipeline};
+use crate::plan::{Column, Pipeline};
 use crate::sql::constant::{Constant, Values};
 
 pub struct Prepared {
@@ -19,12 +18,6 @@ pub enum Plan {
     Merge(Box<TypedMerge>),
     /// With the columns of each step that a later one reads.
     Steps(Pipeline, Vec<Vec<Column>>),
-}
-
-pub struct TypedMerge {
-    pub plan: Merge,
-    pub order: Vec<SortKey>,
-    pub groups: Option<(Vec<SortKey>, Vec<Combine>)>,
 }
 
 /// LIMIT or OFFSET as a count; `Some(None)` when there is none, and `None` if it can't be read.

@@ -2,16 +2,11 @@
 
 use super::ddl::define;
 use crate::error::Result;
-use crate::exec::context::Context;
-use crate::exec::direct::run_direct;
 use crate::exec::effects::interleave::interleave_sequences;
 use crate::exec::effects::{after_effects, before_effects, confine, confine_temporary_tables};
 use crate::exec::placement::enter_everywhere;
-use crate::exec::query::admit::with_job;
-use crate::exec::run::StatementRun;
 use crate::exec::run::draws::watch_code;
-use crate::exec::statement::Call;
-use crate::exec::stream::Outcome;
+use crate::exec::{Call, Context, Outcome, StatementRun, run_direct, with_job};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{self, Route};
 use crate::sql::command::Definition;
@@ -48,7 +43,7 @@ pub async fn run_code(
     }
     if block.is_none() && effects.touches_sharded() {
         return with_job(run, call, async |run, job, machines| {
-            let machine = job.route.machine_of_call(machines)?;
+            let machine = job.route.machine_of_call(machines, run.home())?;
             let nextvals = job.context.names().effects_of_code(text.sql).conduct.nextvals;
             run_code_on(run, machine, call, &nextvals, job.route, job.context).await
         })
@@ -59,7 +54,7 @@ pub async fn run_code(
     let readable =
         block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
     let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
-    let (route, machine) = Route::of_code(effects, keyed)?;
+    let (route, machine) = Route::of_code(effects, keyed, run.home())?;
     let nextvals = match block {
         Some(_) => route.effects.conduct.nextvals.clone(),
         None => context.names().effects_of_code(text.sql).conduct.nextvals,

@@ -5,18 +5,14 @@ use super::reading::{check_calls, gives_number, without_validation};
 use super::temporary::is_temporary;
 use crate::error::{Error, Result, code};
 use crate::exec::attempts::with_attempts;
-use crate::exec::context::Context;
 use crate::exec::effects::interleave::interleave_sequences;
 use crate::exec::effects::observe::filling_on_home;
 use crate::exec::effects::reference::repair_copies;
 use crate::exec::effects::schema::{begin_change, others, reconcile, rough_context};
-use crate::exec::query::execute_query;
-use crate::exec::run::StatementRun;
 use crate::exec::run::attempt::Locks;
-use crate::exec::statement::{Call, Fetch, Statement};
-use crate::exec::stream::Outcome;
+use crate::exec::{Call, Context, Fetch, Outcome, Statement, StatementRun, execute_query};
+use crate::placement::MachineSet;
 use crate::placement::schema::{Event, Placement};
-use crate::placement::{HOME, MachineSet};
 use crate::plan::{self, Access};
 use crate::sql::command::{Definition, Fill};
 use crate::sql::quote;
@@ -26,10 +22,10 @@ use crate::wire::response::Tag;
 const DEFINES_BY_QUERY: &[&str] = &["create policy", "alter policy", "create materialized view", "create cast"];
 
 pub async fn on_home_alone(run: &mut StatementRun<'_>, text: &Text<'_>, context: &Context) -> Result<Tag> {
-    run.enlist(MachineSet::only(HOME), Access::MayWrite, context).await?;
+    run.enlist(run.only_home(), Access::MayWrite, context).await?;
     run.env.change_context();
     run.txn.distrust_settings();
-    Ok(run.ask(HOME, text.sql, &[]).await?.tag)
+    Ok(run.ask(run.home(), text.sql, &[]).await?.tag)
 }
 
 pub async fn define(
@@ -93,7 +89,7 @@ pub async fn define(
     let unvalidated = definition.alters.as_ref().and_then(|_| without_validation(text));
     let change = async |run: &mut StatementRun<'_>| {
         if text.is(0, "alter") && (0..text.len()).any(|at| text.is(at, "increment") && gives_number(text, at + 1)) {
-            run.txn.conn(HOME)?.precede("SET LOCAL keyway.increment_given = on");
+            run.txn.conn(run.home())?.precede("SET LOCAL keyway.increment_given = on");
         }
         if lifts_guard {
             run.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
@@ -153,7 +149,7 @@ async fn fill_table(
 ) -> Result<Tag> {
     let empty = format!("{} WITH NO DATA", &text.sql[fill.definition.clone()]);
     let Some((table, query)) = &fill.table else {
-        let work = async |run: &mut StatementRun<'_>| run.ask(HOME, text.sql, &[]).await;
+        let work = async |run: &mut StatementRun<'_>| run.ask(run.home(), text.sql, &[]).await;
         let (reply, verdict) = filling_on_home(run, work).await?;
         // `reconcile` refuses one that names a sharded table, with the better cause.
         if text.is(0, "create") {

@@ -3,21 +3,19 @@
 use bytes::Bytes;
 
 use crate::error::{Error, Result};
-use crate::exec::describe::{description_in, postgres_error_or};
-use crate::exec::direct::{run_direct, send_as_written};
-use crate::exec::query::admit::with_job;
+use crate::exec::describe::postgres_error_or;
+use crate::exec::direct::send_as_written;
 use crate::exec::query::explaining::{Explaining, machine_names, row_of};
 use crate::exec::query::launch::enlist_many;
 use crate::exec::query::prepare::plan_spread;
 use crate::exec::query::render::Rendered;
 use crate::exec::query::spread::run_indirect;
 use crate::exec::query::steps::run_steps;
-use crate::exec::run::StatementRun;
 use crate::exec::statement::prepared::Plan;
-use crate::exec::statement::{Call, Description, Fetch, Job};
-use crate::exec::stream::Outcome;
-use crate::exec::stream::deliver::deliver_rows;
-use crate::placement::{HOME, MachineSet};
+use crate::exec::{
+    Call, Description, Fetch, Job, Outcome, StatementRun, deliver_rows, description_in, run_direct, with_job,
+};
+use crate::placement::MachineSet;
 use crate::plan::{Access, Place, machines_of_step};
 use crate::sql::command::{self, Explain};
 use crate::sql::constant::Values;
@@ -129,7 +127,7 @@ async fn route_lines(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machin
         let when = if pipeline.order.contains(&index) { "" } else { "only if a row was missed, " };
         let own = &pipeline.steps[index];
         let on = machines_of_step(own, &job.values, &context.snapshot.map);
-        let on = if matches!(own.place, Place::Owners(_)) && on.is_empty() { MachineSet::only(HOME) } else { on };
+        let on = if matches!(own.place, Place::Owners(_)) && on.is_empty() { run.only_home() } else { on };
         all = all.union(on);
         lines.push(step(
             index,

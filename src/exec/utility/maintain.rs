@@ -7,12 +7,11 @@ use super::temporary::is_temporary;
 use crate::backend::Reply;
 use crate::error::{Error, Result};
 use crate::exec::attempts::with_attempts;
-use crate::exec::context::Context;
 use crate::exec::effects::schema::{begin_change, join_all, join_all_as_they_are, others, reconcile, rough_context};
-use crate::exec::run::StatementRun;
 use crate::exec::run::attempt::Locks;
 use crate::exec::run::replies::name_machine;
-use crate::placement::{HOME, MachineId, MachineSet};
+use crate::exec::{Context, StatementRun};
+use crate::placement::{MachineId, MachineSet};
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::txn::State;
@@ -33,7 +32,7 @@ pub async fn maintain(run: &mut StatementRun<'_>, text: &Text<'_>) -> Result<Tag
     // Home goes last, so that a drop that fails midway can be run again with IF EXISTS.
     if text.is_any(0, &["drop", "alter"]) && run.txn.state() == State::Idle {
         run.follow(others(&context), text.sql, &[]).await?;
-        let tag = run.ask(HOME, text.sql, &[]).await?.tag;
+        let tag = run.ask(run.home(), text.sql, &[]).await?.tag;
         return reconcile_alone(run, &context).await.map(|()| tag);
     }
     // These shut others out, and lose nothing by starting over.
@@ -106,9 +105,9 @@ pub async fn index_concurrently(
         }
     }
     let built = async {
-        let home = context.snapshot.machines[HOME].dialer.name.as_str();
+        let home = context.snapshot.home().dialer.name.as_str();
         let blame = |error: Error| if error.code().starts_with("42") { error } else { name_machine(error, home) };
-        run.ask(HOME, text.sql, &[]).await.map_err(blame)?;
+        run.ask(run.home(), text.sql, &[]).await.map_err(blame)?;
         run.follow(others(&context), text.sql, &[]).await?;
         reconcile_alone(run, &context).await
     };

@@ -13,13 +13,9 @@ use self::explain::execute_explain;
 use self::maintain::{index_concurrently, maintain};
 use self::temporary::check_temporary;
 use super::copy::execute_copy;
-use super::direct::run_direct;
 use super::effects::observe::filling_on_home;
-use super::run::StatementRun;
-use super::statement::Call;
-use super::stream::Outcome;
+use super::{Call, Outcome, StatementRun, run_direct};
 use crate::error::Result;
-use crate::placement::{HOME, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Command;
 use crate::sql::text::Text;
@@ -72,18 +68,18 @@ async fn on_home(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, pi
     }
     // NOTIFY takes no snapshot, so the isolation level may still be set after it.
     if text.is(0, "notify") && run.txn.current.view == View::Separate {
-        run.join_one(HOME, &context).await?;
-        run.txn.note_access(MachineSet::only(HOME), Access::MayWrite);
+        run.join_one(run.home(), &context).await?;
+        run.txn.note_access(run.only_home(), Access::MayWrite);
     } else {
-        run.enlist(MachineSet::only(HOME), Access::MayWrite, &context).await?;
+        run.enlist(run.only_home(), Access::MayWrite, &context).await?;
     }
     if text.is(0, "notify") {
-        run.txn.note_unpreparable(MachineSet::only(HOME));
+        run.txn.note_unpreparable(run.only_home());
     }
     if run.txn.is_pinned() {
         run.env.change_context();
     }
-    let work = async |run: &mut StatementRun<'_>| run_direct(run, call, HOME, &context).await;
+    let work = async |run: &mut StatementRun<'_>| run_direct(run, call, run.home(), &context).await;
     let (outcome, verdict) =
         if has_unread_code { filling_on_home(run, work).await? } else { (work(run).await?, Ok(())) };
     verdict.map(|()| outcome)

@@ -6,8 +6,8 @@ use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use super::{Goal, Measure, Mover, plan, unfinished};
+use crate::config::HOME;
 use crate::error::Result;
-use crate::placement::HOME;
 
 const POLL: Duration = Duration::from_secs(3);
 

@@ -22,16 +22,13 @@ use std::sync::Arc;
 use estimate::Estimator;
 use gather::Wanted;
 use halves::Halves;
-pub use insert::default_sql;
 
 use super::checks::fires_once;
-use super::keys;
 use super::locality::{Locality, is_spread};
 use super::ownership::restricted;
 use super::routine::unplaced;
-use super::splice;
 use super::steps::{KeyUpdate, Pipeline, Place, Step, StepSql};
-use super::{Access, Tables};
+use super::{Access, Tables, keys, splice};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Relation, Trait};
@@ -43,6 +40,7 @@ use crate::sql::tree::{
     Action, Body, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree, Write,
 };
 use crate::sql::walk::{Node, NodeMut};
+pub use insert::default_sql;
 
 /// Whether a plan may count on reading constants as keys. It can't read `7.5` as an integer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

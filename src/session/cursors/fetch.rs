@@ -12,7 +12,7 @@ use crate::exec::{
     Buffered, Call, Cursor, Description, Fetch, Job, Outcome, Source, StatementRun, Stream, deliver, description_in,
     resume, run_for_session,
 };
-use crate::placement::{HOME, MachineSet};
+use crate::placement::MachineSet;
 use crate::sql::command::{Declare, Motion};
 use crate::wire::request::{self, Value};
 use crate::wire::response::Tag;
@@ -208,10 +208,10 @@ async fn convert_formats(
     binary: &[bool],
 ) -> Result<Vec<Bytes>> {
     let context = run.context().await?;
-    run.join_one(HOME, &context).await?;
+    run.join_one(run.home(), &context).await?;
     let types: Vec<u32> = cursor.description.column_types().collect();
     let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
-    let conn = run.txn.conn(HOME)?;
+    let conn = run.txn.conn(run.home())?;
     request::parse(conn.request(), b"", format!("SELECT {}", parameters.join(", ")).as_bytes(), &types);
     for row in rows {
         let values: Vec<_> = row::fields(row).map(|bytes| Value { bytes, binary: cursor.binary }).collect();
@@ -219,5 +219,5 @@ async fn convert_formats(
         request::execute(conn.request(), b"", 0);
     }
     conn.sync();
-    Ok(run.replies(MachineSet::only(HOME)).await?.pop().unwrap_or_default().rows)
+    Ok(run.replies(run.only_home()).await?.pop().unwrap_or_default().rows)
 }

@@ -8,7 +8,7 @@ use super::times::AddedColumn;
 use crate::error::{Error, Result, field};
 use crate::exec::context::Context;
 use crate::placement::schema::Relation;
-use crate::placement::{HOME, KeyKind, KeyValue, MachineId, Scheme, Shard};
+use crate::placement::{KeyKind, KeyValue, MachineId, Scheme, Shard};
 use crate::sql::copy::Copy;
 use crate::wire::copy::{Dialect, Format, KeyField, Row, append_field};
 
@@ -116,8 +116,9 @@ impl<'a> Dealer<'a> {
 
     /// A row whose key can't be read goes to home, for Postgres's own error.
     pub fn deal(&mut self, row: &Row<'_>, shard: Option<Shard>) {
-        let machine =
-            shard.filter(|_| !self.key.is_empty()).map_or(HOME, |shard| self.context.snapshot.map.owner(shard));
+        let machine = shard
+            .filter(|_| !self.key.is_empty())
+            .map_or(self.context.snapshot.map.home, |shard| self.context.snapshot.map.owner(shard));
         self.last_row = Some(machine);
         let (share, end) = (&mut self.shares[machine], row.line + u64::from(row.lines));
         // Until it has seen a line end, Postgres doesn't count quoted line feeds.

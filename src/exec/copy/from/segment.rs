@@ -7,7 +7,7 @@ use super::times::{widened, with_one_time};
 use super::{Failure, end_copy, start_copy};
 use crate::error::{Error, Result, code};
 use crate::exec::run::StatementRun;
-use crate::placement::{HOME, KeyValue, MachineSet};
+use crate::placement::KeyValue;
 use crate::plan;
 use crate::sql::copy::Copy;
 use crate::wire::array::ArrayBuilder;
@@ -54,17 +54,17 @@ async fn work_out(
             own_type.map_or(kind.type_name(), |known| &known.name),
         );
         let sql = format!("SELECT CAST({default} AS {type_name}) FROM pg_catalog.generate_series(1, {})", rows.len());
-        run.txn.conn(HOME)?.call(&sql, &[], true);
+        run.txn.conn(run.home())?.call(&sql, &[], true);
     } else if kind.is_time() && !dealer.is_binary() {
         let mut texts = ArrayBuilder::new(oid::TEXT);
         let given = rows.iter().map(|row| row.fields[part].as_deref());
         given.filter(|&text| dealer.read(kind, text) == KeyValue::Unknown).for_each(|text| texts.push(text));
         let sql = format!("SELECT CAST(pg_catalog.unnest($1::pg_catalog.text[]) AS {})", kind.type_name());
-        run.txn.conn(HOME)?.call(&sql, &[Value { bytes: Some(&texts.finish()), binary: true }], true);
+        run.txn.conn(run.home())?.call(&sql, &[Value { bytes: Some(&texts.finish()), binary: true }], true);
     } else {
         return Ok(Vec::new());
     }
-    Ok(run.replies(MachineSet::only(HOME)).await?.pop().unwrap_or_default().rows)
+    Ok(run.replies(run.only_home()).await?.pop().unwrap_or_default().rows)
 }
 
 /// Copies the waiting rows, with the columns of the key added that they lack. `sql` is the client's statement.

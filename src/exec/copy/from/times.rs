@@ -1,11 +1,10 @@
 //! The defaults of a COPY that read the clock. Each is worked out once, and goes with every row.
 
 use crate::error::Result;
-use crate::exec::context::Context;
 use crate::exec::query::stand_ins::{share_time, spans_clocks};
-use crate::exec::run::StatementRun;
+use crate::exec::{Context, StatementRun};
+use crate::placement::MachineSet;
 use crate::placement::schema::Relation;
-use crate::placement::{HOME, MachineSet};
 use crate::sql::copy::Copy;
 use crate::sql::text::Text;
 use crate::sql::{clocks, quote, session};
@@ -48,8 +47,8 @@ pub async fn clock_columns(
              AND NOT pg_catalog.has_column_privilege({name}, {own}, 'INSERT')",
             if is_binary { value } else { format!("keyway.exact_text({value})") }
         );
-        run.txn.conn(HOME)?.call(&sql, &[], is_binary);
-        let body = run.replies(MachineSet::only(HOME)).await?.pop().unwrap_or_default().rows.pop().unwrap_or_default();
+        run.txn.conn(run.home())?.call(&sql, &[], is_binary);
+        let body = run.replies(run.only_home()).await?.pop().unwrap_or_default().rows.pop().unwrap_or_default();
         let mut fields = row::fields(&body);
         added.extend(fields.next().flatten().map(|value| (column.name.clone(), value.to_vec())));
         if matches!(fields.next().flatten(), Some(b"t" | [1])) {

@@ -6,9 +6,9 @@ use bytes::Bytes;
 
 use super::Progress;
 use crate::error::{Error, Result};
-use crate::exec::query::render::{Column, Rendered, arrays};
+use crate::exec::query::render::{Rendered, arrays};
 use crate::placement::{KeyKind, KeyValue, MachineId, MachineSet};
-use crate::plan::{Purpose, Step, StepSql, key_in, machines_of_step, owner_of, row_keys};
+use crate::plan::{Column, Purpose, Step, StepSql, key_in, machines_of_step, owner_of, row_keys};
 use crate::sql::quote;
 use crate::sql::tree::RelId;
 

@@ -2,12 +2,9 @@
 
 use crate::backend::{Conn, Own};
 use crate::error::Result;
-use crate::exec::context::Context;
-use crate::exec::environment::Environment;
 use crate::exec::query::launch::bind_until_agreed;
-use crate::exec::run::StatementRun;
 use crate::exec::run::view::out_of_reach;
-use crate::exec::statement::{Fetch, Job};
+use crate::exec::{Context, Environment, Fetch, Job, StatementRun};
 use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{Access, Pipeline, Step, machines_of_step};
@@ -57,7 +54,7 @@ pub async fn snapshot_for_steps(
             needed = needed.union(machines);
         }
     }
-    wanted = wanted.or_home();
+    wanted = wanted.or(run.home());
     // As in Postgres, the tables are locked first. A snapshot from before a TRUNCATE would show them empty.
     let lock_tables = |machine: MachineId, conn: &mut Conn| {
         let here = reading.iter().filter(|(_, machines)| machines.is_empty() || machines.contains(machine));
