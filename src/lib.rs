@@ -2,20 +2,15 @@
 
 mod activity;
 mod admin;
-mod advise;
 mod backend;
-mod bench;
 mod catalog;
-pub mod cli;
 mod cold;
 mod config;
-mod dev;
 mod error;
 mod exec;
-mod import;
 mod merge;
-mod moves;
 mod net;
+mod ops;
 mod pause;
 mod placement;
 mod plan;
@@ -23,5 +18,8 @@ mod replication;
 mod server;
 mod session;
 mod sql;
+mod tools;
 mod txn;
 mod wire;
+
+pub use tools::cli;

@@ -21,8 +21,8 @@ use crate::catalog::Catalog;
 use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
 use crate::error::{Error, Result, code};
 use crate::exec::{Database, Worker};
-use crate::moves::{Mover, balance};
 use crate::net;
+use crate::ops::moves::{Mover, balance};
 use crate::session::{self, Gate, Logins};
 use crate::txn::recovery;
 

@@ -8,7 +8,6 @@ mod overview;
 pub mod publish;
 pub mod restore_point;
 pub mod status;
-pub mod verify;
 
 use std::io::{ErrorKind, Write};
 

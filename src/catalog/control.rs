@@ -45,7 +45,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub(super) async fn open(dialer: &Arc<Dialer>, credentials: &Credentials, limit: Duration) -> Result<Self> {
+    pub async fn open(dialer: &Arc<Dialer>, credentials: &Credentials, limit: Duration) -> Result<Self> {
         let mut config = tokio_postgres::Config::new();
         config.user(&credentials.user).dbname(&dialer.address.database).application_name("keyway control");
         // The dialer has already negotiated TLS.

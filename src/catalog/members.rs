@@ -96,7 +96,7 @@ async fn read_marks(home: &Client, dialer: &Dialer) -> Result<Vec<String>> {
 }
 
 /// What a database says it is.
-pub(super) struct Identity {
+pub struct Identity {
     pub cluster: String,
     machine_id: i32,
     pub machine_name: String,

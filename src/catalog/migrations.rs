@@ -21,19 +21,19 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/004_wholeness.sql"),
 ];
 
-pub(super) const FORMAT: i32 = MIGRATIONS.len() as i32;
+pub const FORMAT: i32 = MIGRATIONS.len() as i32;
 
 /// Traffic queues behind a waiting lock, and so does the recovery of a commit that holds one. So each try is short.
 const BEGIN: &str = "SET LOCAL lock_timeout = '200ms'; SET LOCAL synchronous_commit = on";
 pub const RETRY_AFTER: Duration = Duration::from_millis(400);
 
 /// Makes the tables of a new machine. The caller adds its identity.
-pub(super) async fn create(transaction: &Transaction<'_>) -> Result<()> {
+pub async fn create(transaction: &Transaction<'_>) -> Result<()> {
     Ok(transaction.batch_execute(&MIGRATIONS.concat()).await?)
 }
 
 /// Gives a machine the migrations and routines that it lacks. One that is ahead of this release is left as it is.
-pub(super) async fn upgrade(name: &str, client: &mut Client) -> Result<()> {
+pub async fn upgrade(name: &str, client: &mut Client) -> Result<()> {
     let deadline = Instant::now() + INSTALL_LIMIT - 10 * RETRY_AFTER;
     loop {
         match attempt(name, client).await {
@@ -73,7 +73,7 @@ async fn attempt(name: &str, client: &mut Client) -> Result<()> {
 }
 
 /// A new machine gets this release's catalog, which must be the one that the others have.
-pub(super) async fn require_same_release(home: &Client) -> Result<()> {
+pub async fn require_same_release(home: &Client) -> Result<()> {
     let versions = "SELECT format, coalesce((to_jsonb(i) ->> 'routines_version')::int, 0) FROM keyway.identity i";
     let row = home.query_one(versions, &[]).await?;
     if (row.try_get(0)?, row.try_get(1)?) != (FORMAT, routines::VERSION) {

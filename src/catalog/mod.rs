@@ -9,16 +9,15 @@ mod channels;
 mod control;
 mod health;
 mod install;
-pub mod join;
 mod members;
-mod migrations;
+pub mod migrations;
 mod moving;
 mod peers;
-mod preflight;
+pub mod preflight;
 mod presence;
 mod refresh;
 mod roles;
-mod routines;
+pub mod routines;
 mod rules;
 pub mod sequences;
 mod snapshot;
@@ -43,14 +42,14 @@ pub use adopt::adopt;
 pub use awaited::{AwaitedTables, await_tables};
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
-pub use members::{Machine, Members};
+pub use members::{Identity, Machine, Members, Standing};
 pub use peers::{fence, spread_schema};
 pub use routines::VERSION as ROUTINES_VERSION;
 pub use snapshot::Snapshot;
 pub use traffic::{Footprint, Traffic};
 
 /// How long one use of a control connection may take, unless its user says otherwise.
-const CONTROL_LIMIT: Duration = Duration::from_secs(10);
+pub const CONTROL_LIMIT: Duration = Duration::from_secs(10);
 
 /// How long a start may wait for other proxies' starts and for locks.
 pub const INSTALL_LIMIT: Duration = Duration::from_secs(120);

@@ -19,7 +19,7 @@ use super::overview::{HotKey, Move, Overview, Proxy, ShardLoad, select};
 use crate::catalog::{Catalog, Machine};
 use crate::config::HOME;
 use crate::error::Result;
-use crate::moves::balance;
+use crate::ops::moves::balance;
 
 const REFRESH_SECONDS: u32 = 5;
 /// Measuring reads the tables.

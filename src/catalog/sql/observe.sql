@@ -34,7 +34,7 @@ BEGIN
             WHERE oid < 16384 AND relkind = 'r' AND relname !~ '^pg_(statistic|largeobject)');
 END $$;
 
--- In the form of `exec::observe::Footprint`. It has no settings of its own, which would hide the session's.
+-- In the form of `exec::effects::observe::Footprint`. It has no settings of its own, which would hide the session's.
 CREATE OR REPLACE FUNCTION keyway.footprint(names text[], is_observed boolean, spared text[], writes boolean) RETURNS text
 LANGUAGE sql RETURN keyway.portable((jsonb_build_object(
     'settings', (SELECT coalesce(jsonb_object_agg(lower(name), current_setting(name, true)), '{}') FROM (

@@ -1,4 +1,4 @@
--- Looking for supplied values on the other machines. `exec::supplied` has the order of these steps.
+-- Looking for supplied values on the other machines. `exec::effects::supplied` has the order of these steps.
 
 -- Keeps the index's sequence from drawing any of a batch's values here, where no other machine would notice.
 CREATE OR REPLACE FUNCTION keyway.pass_supplied(own keyway.probed_index, batch keyway.supplied) RETURNS void LANGUAGE plpgsql AS $$

@@ -7,10 +7,8 @@ use tracing::{info, warn};
 
 use super::{roles, text, texts};
 use crate::backend::Dialer;
-use crate::catalog::INSTALL_LIMIT;
-use crate::catalog::control::Link;
-use crate::catalog::members::{Identity, Machine, Standing};
 use crate::catalog::preflight::{self, unfit};
+use crate::catalog::{INSTALL_LIMIT, Identity, Link, Machine, Standing};
 use crate::config::{Address, Config};
 use crate::error::{Error, Result, code};
 use crate::sql::quote;

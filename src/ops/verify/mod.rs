@@ -13,25 +13,19 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 
+pub use self::report::Report;
+use self::report::{Check, Problem};
 use crate::catalog::Members;
 use crate::config::Config;
 use crate::error::Result;
 use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
-use report::{Check, Problem, Report};
 use survey::{Map, Survey};
 
 const MAX_PASSES: usize = 6;
 
-/// Returns whether all is well.
-pub async fn print(config: &Config, json: bool) -> Result<bool> {
-    let report = verify(config).await?;
-    super::print(&report, json, Report::render)?;
-    Ok(report.ok)
-}
-
 /// DDL, TRUNCATE and moves show through a snapshot. So a difference counts once it is seen again in
 /// a pass that none of them disturbed, or else in every pass.
-async fn verify(config: &Config) -> Result<Report> {
+pub async fn verify(config: &Config) -> Result<Report> {
     let mut sound_tables = HashSet::new();
     let mut earlier: Vec<Vec<Problem>> = Vec::new();
     loop {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 
-use crate::advise::{self, Question, Report};
+use crate::tools::advise::{self, Question, Report};
 
 #[derive(Args)]
 pub struct Options {

@@ -7,8 +7,8 @@ use clap::Args;
 
 use super::{ConfigFile, say};
 use crate::backend::Target;
-use crate::import::reshard::{self, Request};
-use crate::moves::Mover;
+use crate::ops::import::reshard::{self, Request};
+use crate::ops::moves::Mover;
 use crate::sql::quote;
 
 #[derive(Args)]

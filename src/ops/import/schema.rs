@@ -1,8 +1,8 @@
 //! Giving the cluster the source's schema.
 
 use super::{Import, json, text, texts};
-use crate::catalog::join::dump;
 use crate::error::{Error, Result, code, field};
+use crate::ops::join::dump;
 use crate::sql::{quote, redact, shape};
 
 /// The users' triggers and rules, whose effects are in the log already, and the checks that old rows may fail. They

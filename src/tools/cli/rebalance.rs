@@ -12,8 +12,8 @@ use super::{Common, say};
 use crate::admin::grid;
 use crate::config::{Rate, parse_share};
 use crate::error::Error;
-use crate::moves::Mover;
-use crate::moves::balance::{self, Goal, Holding, Measure, Plan};
+use crate::ops::moves::Mover;
+use crate::ops::moves::balance::{self, Goal, Holding, Measure, Plan};
 use crate::placement::ShardSet;
 
 const POLL: Duration = Duration::from_millis(250);

@@ -10,7 +10,7 @@ use super::{Common, say, stop_signal};
 use crate::admin::grid;
 use crate::config::Rate;
 use crate::error::Error;
-use crate::moves::Mover;
+use crate::ops::moves::Mover;
 use crate::placement::ShardSet;
 
 const POLL: Duration = Duration::from_millis(100);

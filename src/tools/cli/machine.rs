@@ -10,9 +10,9 @@ use url::Url;
 
 use super::rebalance::Moving;
 use super::{Common, say};
-use crate::catalog::join::{self, Outcome, Request};
 use crate::config::{Address, Credentials, HOME, Secret};
-use crate::moves::balance::{self, Goal};
+use crate::ops::join::{self, Outcome, Request};
+use crate::ops::moves::balance::{self, Goal};
 
 #[derive(Args)]
 pub struct Options {
@@ -89,7 +89,7 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
         Command::Add { name, url, weight, capacity } => {
             let config = common.config.load()?;
             let (address, capacity) = (address(&url, &config.control)?, capacity.and_then(|capacity| capacity.0));
-            let request = Request { name, address, weight, capacity, find_pg_dump: crate::dev::find_pg_dump };
+            let request = Request { name, address, weight, capacity, find_pg_dump: crate::tools::dev::find_pg_dump };
             let Request { name, address, .. } = &request;
             match join::add(&config, &request).await? {
                 Outcome::Added => report(

@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::{ConfigFile, say, stop_signal};
 use crate::backend::Target;
-use crate::import::{self, Ending, Request};
+use crate::ops::import::{self, Ending, Request};
 
 /// Of each shape of query.
 const REPLAYED_EXAMPLES: usize = 20;
@@ -39,14 +39,14 @@ pub async fn run(Options { from, to, replay, cutover, abort, config }: Options) 
         Some(url) => url.parse()?,
         None => Target::of_config(&config.load()?)?,
     };
-    let statements = replay.as_deref().map(crate::advise::read_workload).transpose()?.unwrap_or_default();
+    let statements = replay.as_deref().map(crate::tools::advise::read_workload).transpose()?.unwrap_or_default();
     let reads = statements.into_iter().flat_map(|own| own.examples.into_iter().take(REPLAYED_EXAMPLES)).collect();
     let ending = match (cutover, abort) {
         (true, _) => Ending::CutOver,
         (_, true) => Ending::Abort,
         _ => Ending::Never,
     };
-    let find_pg_dump = crate::dev::find_pg_dump;
+    let find_pg_dump = crate::tools::dev::find_pg_dump;
     let request = Request { source: from.parse()?, cluster, ending, reads, find_pg_dump, say: |line| drop(say(line)) };
     let stop = stop_signal()?;
     tokio::select! {

@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::{Common, stop_signal};
 use crate::backend::Target;
-use crate::bench::{self, Report, Settings};
+use crate::tools::bench::{self, Report, Settings};
 
 #[derive(Args)]
 pub struct Options {

@@ -6,9 +6,8 @@ use tokio_postgres::{Client, Row};
 
 use super::{text, texts};
 use crate::backend::Dialer;
-use crate::catalog::CONTROL_LIMIT;
-use crate::catalog::control::Link;
 use crate::catalog::preflight::unfit;
+use crate::catalog::{CONTROL_LIMIT, Link};
 use crate::config::Config;
 use crate::error::Result;
 

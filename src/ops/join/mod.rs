@@ -18,11 +18,9 @@ use tracing::info;
 
 use self::fitness::Found;
 pub use self::sequences::reclaim_share;
-use super::control::Link;
-use super::members::{Machine, Members, Standing};
-use super::migrations::{self, FORMAT};
-use super::{INSTALL_LIMIT, routines};
 use crate::backend::Dialer;
+use crate::catalog::migrations::{self, FORMAT};
+use crate::catalog::{INSTALL_LIMIT, Link, Machine, Members, Standing, routines};
 use crate::config::{Address, Config, HOME, MAX_MACHINES};
 use crate::error::{Error, Result, code, field};
 use crate::pause;

@@ -8,9 +8,7 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tracing::info;
 
-use crate::catalog::INSTALL_LIMIT;
-use crate::catalog::control::Link;
-use crate::catalog::members::Machine;
+use crate::catalog::{INSTALL_LIMIT, Link, Machine};
 use crate::config::HOME;
 use crate::error::{Error, Result, code};
 

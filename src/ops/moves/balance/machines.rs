@@ -2,7 +2,7 @@
 
 use super::Mover;
 use crate::error::{Error, Result, code};
-use crate::moves::named;
+use crate::ops::moves::named;
 use crate::placement::ShardSet;
 
 pub async fn check_drainable(mover: &Mover, name: &str) -> Result<()> {

@@ -23,12 +23,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
-use crate::admin::{restore_point, status, verify};
+use crate::admin::{restore_point, status};
+use crate::catalog;
 use crate::config::{Config, HttpListen, LogFormat, Rate, default_threads, listen_address};
 use crate::error::{Error, code};
-use crate::moves::Mover;
+use crate::ops::moves::Mover;
+use crate::ops::verify;
 use crate::server::Server;
-use crate::{catalog, dev};
+use crate::tools::dev;
 
 #[derive(Parser)]
 #[command(name = "keyway", version, about)]
@@ -163,7 +165,11 @@ async fn run(command: Command) -> Result<ExitCode> {
             serve(load).await?;
         }
         Command::Status(Common { config, json }) => return Ok(exit(status::print(&config.load()?, json).await?)),
-        Command::Verify(Common { config, json }) => return Ok(exit(verify::print(&config.load()?, json).await?)),
+        Command::Verify(Common { config, json }) => {
+            let report = verify::verify(&config.load()?).await?;
+            crate::admin::print(&report, json, verify::Report::render)?;
+            return Ok(exit(report.ok));
+        }
         Command::Machine(options) => machine::run(options).await?,
         Command::Move(options) => moves::run(options).await?,
         Command::Rebalance(options) => rebalance::run(options).await?,

@@ -6,9 +6,7 @@
 use tokio_postgres::Client;
 
 use super::{locks, text, texts};
-use crate::catalog::INSTALL_LIMIT;
-use crate::catalog::control::Link;
-use crate::catalog::members::Machine;
+use crate::catalog::{INSTALL_LIMIT, Link, Machine};
 use crate::config::{Config, HOME};
 use crate::error::{Error, Result};
 use crate::pause;

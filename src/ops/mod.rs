@@ -1,0 +1,6 @@
+//! What an operator does to a cluster: moves, imports and resharding, adding a machine, and checking it all.
+
+pub mod import;
+pub mod join;
+pub mod moves;
+pub mod verify;

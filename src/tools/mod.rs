@@ -1,0 +1,6 @@
+//! The command line, and the programs behind it that are not the proxy.
+
+mod advise;
+mod bench;
+pub mod cli;
+mod dev;
