@@ -22,6 +22,7 @@ pub struct File {
     pub io_uring: Option<bool>,
     pub busy_poll: Option<bool>,
     pub pipeline_reads: Option<bool>,
+    pub auto_prepare: Option<bool>,
     pub control: Option<Control>,
     pub machines: Vec<Machine>,
     pub users: Vec<User>,

@@ -66,6 +66,7 @@ impl Source<'_> {
             io_uring: file.io_uring.unwrap_or(true),
             busy_poll: file.busy_poll.unwrap_or(false),
             pipeline_reads: file.pipeline_reads.unwrap_or(true),
+            auto_prepare: file.auto_prepare.unwrap_or(true),
             control: Credentials { user: control.user.0, password: self.secret(control.password)? },
             machines: self.machines(file.machines)?,
             users: self.users(file.users, file.pool.size.take().map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,

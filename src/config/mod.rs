@@ -34,6 +34,7 @@ pub struct Config {
     pub busy_poll: bool,
     /// Whether keyed reads that are ready together may share one request.
     pub pipeline_reads: bool,
+    pub auto_prepare: bool,
     /// The superuser that keeps the catalog and settles prepared transactions.
     pub control: Credentials,
     /// The first is home.

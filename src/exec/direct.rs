@@ -109,6 +109,7 @@ impl<'a> Relay<'a> {
                 run.emit(&self.columns.translate(body, machine, snapshot), None)?
             }
             tag::DATA_ROW => run.emit(body, None)?,
+            tag::NO_DATA if run.speaks_simple => {}
             tag::ROW_DESCRIPTION => relay_description(run.client, body, machine, self.columns, formats, snapshot)?,
             tag::COMMAND_COMPLETE => self.outcome = Some(Outcome::Done(Tag(buffer.slice_ref(body)))),
             tag::EMPTY_QUERY_RESPONSE => self.outcome = Some(Outcome::Empty),
@@ -212,7 +213,7 @@ pub async fn relay_replies(run: &mut StatementRun<'_>, mut relay: Relay<'_>) -> 
                 // The statement ran, and its commit failed at the Sync.
                 if let Some(Outcome::Done(tag)) = relay.outcome
                     && run.txn.conn(machine)?.has_failed_extended()
-                    && !run.tag_awaits_commit
+                    && !run.speaks_simple
                 {
                     run.client.send(tag::COMMAND_COMPLETE, &tag.0);
                 }

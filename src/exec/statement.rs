@@ -1,6 +1,8 @@
 //! A client's statement, and one execution of it.
 
 pub mod batches;
+pub mod eligibility;
+pub mod hot;
 pub mod needs;
 pub mod prepared;
 
@@ -101,7 +103,7 @@ impl Job<'_> {
 }
 
 /// Whether a literal may get its value when the statement is parsed, so that no other can share it.
-fn fixes_the_time(sql: &[u8]) -> bool {
+pub(super) fn fixes_the_time(sql: &[u8]) -> bool {
     let is_relative = |word: &[u8]| {
         ["now", "today", "tomorrow", "yesterday"].iter().any(|own| word.eq_ignore_ascii_case(own.as_bytes()))
     };

@@ -47,8 +47,6 @@ pub struct Stream {
     /// The client's own statement and arguments are running, so descriptions and positions are its own.
     pub as_written: Option<Arguments>,
     pub describes: bool,
-    /// The client speaks the simple protocol, which has no NoData.
-    pub is_simple: bool,
     /// The sum of the machines' tags.
     pub tag: Tag,
     pub is_write: bool,
@@ -95,7 +93,6 @@ impl Stream {
             translated: oids::Columns::default(),
             as_written: None,
             describes: false,
-            is_simple: false,
             tag: Tag::default(),
             is_write: false,
             is_last: true,

@@ -3,6 +3,7 @@
 mod cache;
 pub mod record;
 pub mod routes;
+mod sightings;
 mod upkeep;
 
 use std::cell::{Cell, RefCell};
@@ -15,6 +16,7 @@ use metrics::{Counter, counter};
 
 use self::cache::Cache;
 use self::record::Recorder;
+use self::sightings::Sightings;
 use super::context::ContextKey;
 use super::statement::needs::Needs;
 use super::statement::prepared::Prepared;
@@ -38,6 +40,8 @@ pub struct Worker {
     pub slow_statement: Cell<Duration>,
     pub tracks_activity: Cell<bool>,
     pub pipelines_reads: Cell<bool>,
+    pub auto_prepares: Cell<bool>,
+    pub sightings: Sightings,
     pub users: RefCell<HashMap<String, Account>>,
     pub sessions: RefCell<Vec<Weak<Presence>>>,
     pub recorder: Recorder,
@@ -58,6 +62,7 @@ pub struct Counters {
     pub plan_misses: Counter,
     pub gathered_rows: Counter,
     pub pipelined: Counter,
+    pub auto_prepared: Counter,
 }
 
 impl Worker {
@@ -71,6 +76,8 @@ impl Worker {
             slow_statement: Cell::default(),
             tracks_activity: Cell::default(),
             pipelines_reads: Cell::default(),
+            auto_prepares: Cell::default(),
+            sightings: Sightings::default(),
             users: RefCell::default(),
             sessions: RefCell::default(),
             recorder: Recorder::default(),
@@ -86,6 +93,7 @@ impl Worker {
                 plan_misses: counter!("keyway_plan_cache_misses_total"),
                 gathered_rows: counter!("keyway_gathered_rows_total"),
                 pipelined: counter!("keyway_pipelined_reads_total"),
+                auto_prepared: counter!("keyway_auto_prepared_statements_total"),
             },
             database,
         };
@@ -109,6 +117,7 @@ impl Worker {
         self.slow_statement.set(config.log.slow_statement);
         self.tracks_activity.set(config.activity.track);
         self.pipelines_reads.set(config.pipeline_reads);
+        self.auto_prepares.set(config.auto_prepare);
         self.config_generation.set(self.config_generation.get().wrapping_add(1));
         // A cached route has passed only the limit that was in force.
         if self.config.replace(Arc::clone(&config)).limits.max_nesting_depth > config.limits.max_nesting_depth {

@@ -68,7 +68,7 @@ impl Key<'_> {
     }
 
     /// Bytes that sort as the values do, text by its own bytes. No value's bytes begin another's.
-    pub(super) fn sortable(&self) -> Vec<u8> {
+    pub fn sortable(&self) -> Vec<u8> {
         match self {
             Key::Integer(value) | Key::Timestamp(value) | Key::Timestamptz(value) => {
                 (value ^ i64::MIN).to_be_bytes().into()

@@ -29,6 +29,7 @@ pub enum Access {
 pub struct Route {
     pub keys: Keys,
     pub lookup: Option<Box<Lookup>>,
+    pub single_row: Option<Box<keys::SingleRow>>,
     pub needs_home: bool,
     /// On several machines, each can run the client's own text.
     pub as_written: bool,
@@ -209,6 +210,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     Ok(Route {
         keys: if locks_copies { Keys::All } else { keys::demand(&rels, &query) },
         lookup: (effects.indexed && !locks_copies).then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
+        single_row: keys::single_row(&rels, &query).filter(|_| !locks_copies).map(Box::new),
         indexes: effects.indexed
             && access > Access::Reads
             && (effects.opaque_function.is_some() || !effects.triggers.is_empty() || query.writes().any(changes_index)),

@@ -194,7 +194,7 @@ pub async fn execute_named(
     let describe =
         call.describe.filter(|_| call.arguments.is_some() || explain.is_some() || description.fields.is_some());
     let statement = explained.as_ref().unwrap_or(&prepared);
-    run.tag_awaits_commit = call.arguments.is_none();
+    run.speaks_simple = call.arguments.is_none();
     let outcome =
         Box::pin(execute(run, state, Call { statement, arguments: Some(&arguments), describe, ..call })).await;
     outcome.map_err(|error| error.without(field::POSITION))

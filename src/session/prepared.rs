@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use crate::error::{Error, Result, code, field};
 use crate::exec::{Call, Fetch, Job, Statement, StatementRun, oids, read_description, run_for_session, with_job};
@@ -18,7 +18,7 @@ use crate::sql::lex::Kind;
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::txn::State;
-use crate::wire::request::{self, Arguments, Bind, Object, Types, Value};
+use crate::wire::request::{self, Arguments, Object, Types, Value};
 use crate::wire::response::Tag;
 use crate::wire::{oid, row};
 
@@ -122,14 +122,6 @@ fn plain_value<'a>(text: &Text<'a>, tokens: &Range<usize>, type_oid: u32) -> Opt
     }
 }
 
-/// What a client would have bound.
-fn bound(values: &[Value<'_>], binary_results: &[bool]) -> Result<Arguments> {
-    const HEADER: usize = 5;
-    let mut message = BytesMut::new();
-    request::bind(&mut message, b"", b"", values, binary_results);
-    Ok(Bind::read(&message.freeze().slice(HEADER..))?.arguments)
-}
-
 pub async fn arguments_of(
     run: &mut StatementRun<'_>,
     text: &Text<'_>,
@@ -146,7 +138,7 @@ pub async fn arguments_of(
     let plain = execute.arguments.iter().zip(types).map(|(tokens, &oid)| plain_value(text, tokens, oid));
     if let Some(plain) = plain.collect::<Option<Vec<_>>>() {
         let values: Vec<_> = plain.iter().map(|bytes| Value { bytes: bytes.as_deref(), binary: false }).collect();
-        return bound(&values, results);
+        return Arguments::new(&values, results);
     }
     let snapshot = &run.context().await?.snapshot;
     // The text of a float or a time may not give its value back.
@@ -158,7 +150,7 @@ pub async fn arguments_of(
         error.without(field::POSITION).with(field::MESSAGE, message)
     })?;
     let values: Vec<_> = row::fields(&row).zip(binary).map(|(bytes, binary)| Value { bytes, binary }).collect();
-    bound(&values, results)
+    Arguments::new(&values, results)
 }
 
 /// Has a machine's own EXECUTE check, convert and give back the expressions, wherever a SELECT of
@@ -168,7 +160,7 @@ async fn evaluate_arguments(run: &mut StatementRun<'_>, list: &str, types: &[u32
     let select = Statement::unnamed(format!("SELECT {list}").into(), Types::new());
     let echo = Statement::unnamed(format!("EXECUTE {SCRATCH} ({list})").into(), Types::new());
     let parameters: Vec<String> = (1..=types.len()).map(|number| format!("${number}")).collect();
-    let arguments = bound(&[], binary)?;
+    let arguments = Arguments::new(&[], binary)?;
     let call = Call { statement: &select, arguments: Some(&arguments), describe: None, fetch: Fetch::All, last: false };
     let work = async |run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet| {
         if machines.len() > 1 {

@@ -15,6 +15,7 @@ mod from;
 mod hide;
 pub mod introspect;
 pub mod lex;
+pub mod lift;
 mod modes;
 pub mod names;
 mod parse;

@@ -121,6 +121,14 @@ impl<'a> Value<'a> {
 }
 
 impl Arguments {
+    /// What a client would have bound.
+    pub fn new(values: &[Value<'_>], binary_results: &[bool]) -> Result<Self> {
+        const HEADER: usize = 5;
+        let mut message = BytesMut::new();
+        bind(&mut message, b"", b"", values, binary_results);
+        Ok(Bind::read(&message.freeze().slice(HEADER..))?.arguments)
+    }
+
     pub fn count(&self) -> usize {
         self.values.len()
     }

@@ -22,6 +22,7 @@ mod fixtures;
 mod functions;
 mod handshake;
 mod hazards;
+mod hot_shapes;
 mod ids;
 mod import;
 mod keys;

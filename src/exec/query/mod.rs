@@ -1,10 +1,12 @@
 //! Queries: SELECT, INSERT, UPDATE, DELETE and MERGE.
 //!
-//! Each is admitted (`admit`) and then sent. A keyed one goes `direct`, with one write each way, and may share that with
+//! Each is admitted (`admit`) and then sent, in its prepared form if it is `hot`. A keyed one goes `direct`, with one write each way, and may share that with
 //! others (`read_batch`). Any other is `spread`: as written, as a merge, or in `steps`.
 
 pub mod admit;
 pub mod explaining;
+mod guess;
+mod hot;
 pub mod launch;
 pub mod prepare;
 mod read_batch;
@@ -18,15 +20,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::admit::with_job;
+use self::guess::{guess, row_digest};
+use self::hot::{HotRun, hot_run, is_of_preparing};
 use self::read_batch::{batches_for, send_in_batch};
 use self::spread::run_indirect;
 use self::stand_ins::{needs_session, with_stand_ins};
 use super::effects::confine;
 use super::effects::indexes::look_up_again;
 use super::run::draws::watch_sequences;
+use super::statement::needs::Needs;
 use super::worker::record::key_of;
 use super::{Call, Fetch, Job, Outcome, StatementRun, Worker, description_in, failed_transaction, run_direct};
-use crate::activity::{Event, Strategy};
+use crate::activity::{Event, Shape, Strategy};
 use crate::cold::cold;
 use crate::error::{Result, field};
 use crate::placement::MachineSet;
@@ -46,21 +51,70 @@ pub async fn execute_query(run: &mut StatementRun<'_>, call: Call<'_>) -> Result
     if !call.last {
         run.open_transaction();
     }
-    with_job(run, call, async |run, job, machines| {
-        run.client.link.presence.shape.set(Some(Arc::clone(&job.needs.shape)));
-        // Only a portal that has run shows whether an index's answer still held.
-        let mut machines = job.fallback.filter(|_| call.fetch == Fetch::Nothing).unwrap_or(machines);
-        let mut outcome = send(run, job, machines).await;
-        while job.fallback.is_some() && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0) {
-            run.end_statement();
-            let Some(now) = cold(|| look_up_again(run, job, machines)).await? else { break };
-            let again = Job { call: Call { describe: None, ..call }, ..*job };
-            (machines, outcome) = (now, cold(|| send(run, &again, now)).await);
+    let mut hot = hot_run(run, call);
+    loop {
+        let prepared = hot.as_ref().and_then(|hot| hot.prepared.as_ref());
+        let sent = prepared.map_or(call, |(statement, own)| Call { statement, arguments: Some(own), ..call });
+        (run.is_auto_prepared, run.speaks_simple) = (prepared.is_some(), run.speaks_simple || call.arguments.is_none());
+        let own = (&call.statement.sql[..], hot.as_ref().map(|hot| &hot.plan.1));
+        let outcome =
+            with_job(run, sent, async |run, job, machines| send_and_record(run, job, machines, own).await).await;
+        let Some(HotRun { plan, prepared, may_start_over }) = hot.take() else { return outcome };
+        let (time, eligibility) =
+            (run.client.link.presence.since.get().elapsed(), plan.1.hot.iter().map(|own| &own.eligibility));
+        if prepared.is_none() {
+            eligibility.for_each(|own| own.note_alone(time, Duration::ZERO, outcome.is_err()));
+            return outcome;
         }
-        record_query(run, &call.statement.sql, job, machines, outcome.is_err());
-        outcome.inspect(|_| run.end_statement())
-    })
-    .await
+        eligibility.for_each(|own| own.note_shared(time));
+        run.worker.counters.auto_prepared.increment(1);
+        match outcome {
+            Err(error) if may_start_over && !run.has_answered && is_of_preparing(&error) => {
+                cold(|| run.txn.undo_statement()).await?
+            }
+            Err(error) => {
+                // A machine that had the statement already has answered no Parse.
+                if error.get(field::POSITION).is_none() {
+                    run.client.acknowledge_parse();
+                }
+                return Err(error.without(field::POSITION));
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// `own` has the client's text, and its needs if the job's are another statement's.
+async fn send_and_record(
+    run: &mut StatementRun<'_>,
+    job: &Job<'_>,
+    all: MachineSet,
+    own: (&[u8], Option<&Needs>),
+) -> Result<Outcome> {
+    let shape = &own.1.unwrap_or(job.needs).shape;
+    run.client.link.presence.shape.set(Some(Arc::clone(shape)));
+    let digest = row_digest(run, job, all);
+    let mut guessed = digest.and_then(|digest| guess(run, digest, all));
+    // Only a portal that has run shows whether an index's answer still held.
+    let mut machines =
+        guessed.map(MachineSet::only).or(job.fallback.filter(|_| job.call.fetch == Fetch::Nothing)).unwrap_or(all);
+    run.has_answered = machines.len() > 1;
+    let mut outcome = send(run, job, machines).await;
+    while (job.fallback.is_some() || guessed.is_some()) && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0)
+    {
+        run.end_statement();
+        let next =
+            if guessed.take().is_some() { Some(all) } else { cold(|| look_up_again(run, job, machines)).await? };
+        let Some(next) = next else { break };
+        let again = Job { call: Call { describe: None, ..job.call }, ..*job };
+        run.has_answered = true;
+        (machines, outcome) = (next, cold(|| send(run, &again, next)).await);
+    }
+    if let (Some(digest), Some(machine)) = (digest, guessed.or(run.found_on)) {
+        run.worker.sightings.note(digest, machine);
+    }
+    record_query(run, own.0, shape, job, machines, outcome.is_err());
+    outcome.inspect(|_| run.end_statement())
 }
 
 async fn send(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
@@ -102,7 +156,14 @@ pub async fn forward(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machin
     run_direct(run, call, machine, context).await
 }
 
-fn record_query(run: &mut StatementRun<'_>, sql: &[u8], job: &Job<'_>, mut machines: MachineSet, has_failed: bool) {
+fn record_query(
+    run: &mut StatementRun<'_>,
+    sql: &[u8],
+    shape: &Arc<Shape>,
+    job: &Job<'_>,
+    mut machines: MachineSet,
+    has_failed: bool,
+) {
     let time = run.client.link.presence.since.get().elapsed();
     job.needs.is_slow.set(time > SLOW_QUERY);
     // A statement that was only bound has yet to run.
@@ -114,7 +175,7 @@ fn record_query(run: &mut StatementRun<'_>, sql: &[u8], job: &Job<'_>, mut machi
         run.worker.log_slow(sql, job.context.standard_strings, &run.env.user, (strategy.name(), machines), time);
     }
     if run.worker.tracks_activity.get() {
-        let (shape, key) = (Arc::clone(&job.needs.shape), key_of(job.route, &job.values));
+        let (shape, key) = (Arc::clone(shape), key_of(job.route, &job.values));
         run.worker.note_query(Event { shape, strategy, machines, key, time, has_failed });
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::backend::{Conn, Own};
+use crate::backend::{Conn, Own, StatementKey};
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::exec::oids;
@@ -42,6 +42,8 @@ pub struct Rendered<'a> {
     pub sql: String,
     /// What `CANDIDATES` stands for.
     pub candidates: u64,
+    /// Set if the machines are to keep it prepared.
+    pub key: Option<StatementKey>,
     /// Where each use of a parameter stands in the text.
     uses: Vec<Range<usize>>,
     parameters: Vec<Parameter>,
@@ -64,7 +66,17 @@ pub struct Portal<'a> {
 impl<'a> Rendered<'a> {
     pub fn new(prefix: &str, client_types: &'a [u32], columns: &'a [Vec<Column>]) -> Self {
         let (uses, parameters, types, numbers) = Default::default();
-        Self { sql: prefix.to_owned(), candidates: 0, uses, parameters, types, numbers, client_types, columns }
+        Self {
+            sql: prefix.to_owned(),
+            candidates: 0,
+            key: None,
+            uses,
+            parameters,
+            types,
+            numbers,
+            client_types,
+            columns,
+        }
     }
 
     pub fn types(&self) -> &[u32] {
@@ -198,8 +210,18 @@ impl<'a> Rendered<'a> {
             given.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
         let mut types = oids::on_machine(&self.types, machine, snapshot);
         let Some(cursor) = portal.cursor else {
-            request::parse(conn.request(), b"", self.sql_for(machine, snapshot).as_bytes(), &types);
-            return request::bind(conn.request(), portal.name, b"", &values, portal.binary);
+            let sql = self.sql_for(machine, snapshot);
+            let name = self.key.map(|key| conn.prepare(key, sql.as_bytes(), || types.clone()));
+            if name.is_none() {
+                request::parse(conn.request(), b"", sql.as_bytes(), &types);
+            }
+            return request::bind(
+                conn.request(),
+                portal.name,
+                name.as_ref().map_or(&[], |own| own.as_bytes()),
+                &values,
+                portal.binary,
+            );
         };
         // A function can't pass on any number of parameters, so the machine writes them into the text.
         let literals: Vec<String> = (1..=types.len()).map(|number| format!("keyway.literal(${number})")).collect();

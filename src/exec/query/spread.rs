@@ -9,7 +9,7 @@ use super::render::{Portal, Rendered};
 use super::rules::change_rules;
 use super::steps::run_steps;
 use crate::activity::Strategy;
-use crate::backend::Conn;
+use crate::backend::{Conn, StatementKey};
 use crate::error::{Error, Result, code, field};
 use crate::exec::attempts::with_attempts;
 use crate::exec::direct::{add_call, portal_for};
@@ -93,7 +93,7 @@ async fn run_spread(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machine
     let prepared = if job.runs_as_written() { None } else { Some(plan_spread(run, job).await?) };
     let mut values = Values { ..job.values };
     if let Some(prepared) = &prepared {
-        run.client.describe(job.call, &prepared.description)?;
+        run.describe(job.call, &prepared.description)?;
         values.types = &prepared.description.parameters;
     }
     let job = &Job { values, ..*job };
@@ -108,7 +108,7 @@ async fn run_spread(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machine
             && let Plan::Steps(pipeline, columns) = &choosing.plan
         {
             if !is_described.replace(true) {
-                run.client.describe(job.call, &choosing.description)?;
+                run.describe(job.call, &choosing.description)?;
             }
             let job = &Job { values: Values { types: &choosing.description.parameters, ..job.values }, ..*job };
             return Box::pin(run_steps(run, job, &choosing, pipeline, columns, None)).await;
@@ -158,6 +158,9 @@ async fn plan_after_miss(
 async fn start_as_written(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
     let (call, is_write) = (job.call, job.route.access == Access::Writes);
     let portal = if is_write { Vec::new() } else { portal_for(run.env, run.txn, call) };
+    // After DDL one machine could fail a prepared statement when another's rows have gone out.
+    let unnamed = run.is_auto_prepared.then(|| call.statement.inner(0..call.statement.sql.len()));
+    let call = Call { statement: unnamed.as_ref().unwrap_or(call.statement), ..call };
     let only_bound = Call { describe: None, fetch: Fetch::Nothing, ..call };
     let bind = |machine, conn: &mut Conn| add_call(conn, only_bound, machine, &portal, job.context);
     let launch = Launch {
@@ -169,7 +172,7 @@ async fn start_as_written(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
     let mut stream = new_stream(run.worker, machines, portal, job);
     (stream.as_written, stream.is_write) = (Some(job.values.arguments.clone()), is_write);
     stream.key_check = key_check;
-    (stream.describes, stream.is_simple) = (call.describe.is_some(), call.arguments.is_none());
+    stream.describes = call.describe.is_some();
     if let Some(known) = call.statement.described() {
         stream.translated =
             oids::Columns::of(known.column_types(), job.values.arguments.results(), &job.context.snapshot);
@@ -198,6 +201,9 @@ async fn start_merge(
         plan.shown_as.iter().map(|shown| shown.is_none_or(|column| formats.is_binary(column))).collect();
     let mut rendered = Rendered::new("", job.values.types, &[]);
     rendered.add(&plan.sql)?;
+    // The machines keep the step of a statement that is prepared, unless its text depends on the map.
+    let digest = job.call.statement.digest.filter(|_| !job.owned_only);
+    rendered.key = digest.map(|digest| StatementKey { digest: !digest, context: job.context.id });
     let bound = Portal { name: &portal, binary: &binary, cursor: None };
     let bind =
         |machine, conn: &mut Conn| rendered.bind((machine, conn), snapshot, job.call.arguments, |_, _| None, bound);

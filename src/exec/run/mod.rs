@@ -36,8 +36,14 @@ pub struct StatementRun<'a> {
     pub leasing: Leasing,
     /// Once it is known.
     pub strategy: Option<Strategy>,
-    /// The client speaks the simple protocol, although its statement has been given parameters.
-    pub tag_awaits_commit: bool,
+    /// The client speaks the simple protocol, even if its statement has been given parameters.
+    pub speaks_simple: bool,
+    /// The client sent it unprepared, and must not see it fail for being prepared.
+    pub is_auto_prepared: bool,
+    /// The client may have had a part of its result before an error.
+    pub has_answered: bool,
+    /// The last of several machines to say that it had rows.
+    pub found_on: Option<MachineId>,
     /// Machines whose notices would repeat another's.
     pub muted: MachineSet,
     /// Set if it may change a global index, to the machines that note what it does.
@@ -85,7 +91,10 @@ impl<'a> StatementRun<'a> {
             output: Output::Client,
             leasing: Leasing::Usual,
             strategy: None,
-            tag_awaits_commit: false,
+            speaks_simple: false,
+            is_auto_prepared: false,
+            has_answered: false,
+            found_on: None,
             muted: MachineSet::EMPTY,
             indexing: None,
             probing: None,

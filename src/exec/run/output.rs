@@ -5,6 +5,7 @@ use bytes::Bytes;
 use super::StatementRun;
 use crate::error::{Error, Result};
 use crate::exec::budget::{Budget, ROW_OVERHEAD};
+use crate::exec::{Call, Description};
 use crate::placement::MachineId;
 use crate::wire::copy::Encoder;
 use crate::wire::{put_body, put_frame, row, tag};
@@ -59,6 +60,12 @@ impl StatementRun<'_> {
             return Ok(0);
         }
         Ok(self.txn.conn(machine)?.link.move_rows(&mut self.client.link.output))
+    }
+
+    /// Owes the description, if the call asks for it. The simple protocol has no NoData.
+    pub fn describe(&mut self, call: Call<'_>, description: &Description) -> Result<()> {
+        let describe = call.describe.filter(|_| !self.speaks_simple || description.fields.is_some());
+        self.client.describe(Call { describe, ..call }, description)
     }
 
     pub fn no_rows(&self) -> Buffered {

@@ -1,7 +1,5 @@
 //! The read batches of one statement that are open on one thread. See `query::read_batch`.
 
-pub mod eligibility;
-
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -9,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::channel::oneshot;
 
-use self::eligibility::Eligibility;
+use super::eligibility::Eligibility;
 use super::{Call, Fetch, Statement};
 use crate::backend::{Pools, Settings};
 use crate::exec::context::Context;

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::batches::ReadBatches;
+use super::hot::{HotShape, MAX_TEXT};
 use crate::activity::Shape;
 use crate::placement::schema::Trait;
 use crate::plan::Route;
@@ -29,6 +30,8 @@ pub struct Needs {
     pub question: Option<Arc<str>>,
     /// Absent if it may not share a request.
     pub batches: Option<ReadBatches>,
+    /// Absent if it may not be prepared for the client.
+    pub hot: Option<HotShape>,
     /// Roughly, with its route.
     pub size: usize,
 }
@@ -38,7 +41,7 @@ impl Needs {
         let nextvals = &route.effects.conduct.nextvals;
         let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.effects.sharded.clone());
         Self {
-            size: text.sql.len() + 64 * text.len() + shape.text.len(),
+            size: text.sql.len() + 3 * text.sql.len().min(MAX_TEXT) + 64 * text.len() + shape.text.len(),
             shape,
             reads_clock: !session::clock_calls(text, names).is_empty(),
             hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
@@ -53,6 +56,7 @@ impl Needs {
                 && !text.mentions("current_setting"),
             is_slow: Cell::new(false),
             question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
+            hot: HotShape::of(text, names, route),
             batches: ReadBatches::of(route, names.schema),
         }
     }

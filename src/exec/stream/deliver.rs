@@ -41,11 +41,13 @@ async fn read_reply(
             let formats = stream.as_written.as_ref().map(Arguments::results).unwrap_or_default();
             relay_description(run.client, &frame.body, machine, &mut stream.translated, formats, &stream.snapshot)?;
         }
-        tag::NO_DATA if std::mem::take(&mut stream.describes) && !stream.is_simple => {
+        tag::NO_DATA if std::mem::take(&mut stream.describes) && !run.speaks_simple => {
             run.client.send(tag::NO_DATA, &[])
         }
         tag::COMMAND_COMPLETE => {
-            (stream.tag, stream.paused) = (stream.tag.plus(&Tag(frame.body)), stream.paused.minus(only))
+            let tag = Tag(frame.body);
+            run.found_on = if tag.rows() > 0 { Some(machine) } else { run.found_on };
+            (stream.tag, stream.paused) = (stream.tag.plus(&tag), stream.paused.minus(only))
         }
         tag::READY_FOR_QUERY => {
             stream.busy = stream.busy.minus(only);

@@ -40,7 +40,7 @@ impl Worker {
             && statement.digest.is_none()
             && let Some(routed) = self.texts.get(&TextIn(context.id, sql))
         {
-            return Ok(Routed::clone(&routed));
+            return Ok(statement.routed.borrow_mut().insert((context.id, Routed::clone(&routed))).1.clone());
         }
         let mut shape = self.shape.borrow_mut();
         shape.scan(context.id, sql, context.standard_strings);
@@ -56,9 +56,8 @@ impl Worker {
         };
         shape.shrink();
         let routed = Routed { plan, literals };
-        if statement.digest.is_some() {
-            *statement.routed.borrow_mut() = Some((context.id, routed.clone()));
-        } else if is_kept {
+        *statement.routed.borrow_mut() = Some((context.id, routed.clone()));
+        if is_kept && statement.digest.is_none() {
             // It keeps its plan alive after the cache of routes has dropped that.
             let size = sql.len() + size_of_val(&routed.literals[..]) + routed.plan.1.size;
             self.texts.insert((context.id, sql[..].into()), routed.clone(), size);

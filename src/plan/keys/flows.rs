@@ -9,8 +9,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::bounds::direct_bounds;
-use super::{Keys, Lookup, key_change, key_positions, listed_rows, target_key};
-use crate::placement::schema::Relation;
+use super::{Keys, Lookup, SingleRow, key_change, key_positions, listed_rows, target_key};
+use crate::placement::schema::{Relation, Trait};
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::tree::{
     Action, Assignment, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, ShardKey, Table, Write,
@@ -38,6 +38,18 @@ pub fn lookup(rels: &Rels, query: &Query) -> Option<Lookup> {
     let (keys, is_alike) = (flows.keys(), flows.scans.iter().all(|(other, _)| other.scheme == key.scheme));
     let shows_a_miss = key.columns.first().is_some_and(|column| needs_row_of(query, column.rel));
     (keys != Keys::All && is_alike).then_some(Lookup { index, kind, value, keys, shows_a_miss })
+}
+
+/// Set if all that the query gives or writes comes from one sharded row, whose primary key it names.
+pub fn single_row(rels: &Rels, query: &Query) -> Option<SingleRow> {
+    let flows = Flows::of(rels, query);
+    let ([(key, table)], [], []) = (&flows.scans[..], &flows.written[..], &flows.others[..]) else { return None };
+    let (&[index], first) = (&table.primary_key[..], *key.columns.first()?) else { return None };
+    // Only these are known to be unique across machines.
+    let is_exact = table.probed.iter().any(|own| own.columns == [table.columns[index].name.as_str()]);
+    let bound = flows.bound(ColumnRef { index, ..first });
+    let (kind, value) = bound.always_single().filter(|_| is_exact && !table.has(Trait::Inherited))?;
+    needs_row_of(query, first.rel).then(|| SingleRow { family: table.family, kind, value: value.clone() })
 }
 
 /// Whether each row that the query gives or writes comes from a row of this table.

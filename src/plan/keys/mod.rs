@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-pub use flows::{demand, lookup};
+pub use flows::{demand, lookup, single_row};
 pub use target::{base_table, key_change, key_positions, listed_rows, target_key};
 
 use crate::placement::{Comparison, Key, KeyKind, KeyValue, MachineSet, Scheme, Shard, ShardMap, Span, Spans};
@@ -31,6 +31,14 @@ pub enum Keys {
     Intersection(Vec<Keys>),
     /// The keys of a scheme that have one of these values in each column.
     Placed(Arc<Scheme>, Vec<Keys>),
+}
+
+/// A row of a table's family, by its primary key.
+#[derive(Clone, Debug)]
+pub struct SingleRow {
+    pub family: u32,
+    pub kind: KeyKind,
+    pub value: Constant,
 }
 
 /// A statement's one value for a column with a global index, and the keys that it needs once that has been looked up.

@@ -148,6 +148,8 @@ pub struct Conduct {
     /// The custom settings that it defines where no footprint shows that: in a function's SET clause, or unnamed.
     pub custom: BTreeSet<String>,
     pub catches_duplicates: bool,
+    /// It calls `current_query`.
+    pub reads_query_text: bool,
     /// The families of the sharded tables that point to reference rows which it locks FOR UPDATE, on home alone.
     pub unguarded: Vec<u32>,
     /// The strings, and the numbers of the parameters, that unread functions are passed.
@@ -184,6 +186,7 @@ impl Conduct {
     }
 
     fn add(&mut self, other: &Self) {
+        self.reads_query_text |= other.reads_query_text;
         self.custom.extend(other.custom.iter().cloned());
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;

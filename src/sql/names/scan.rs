@@ -364,6 +364,7 @@ impl<'a> Scan<'a> {
             effects.session_locks |= name.contains("_advisory_lock");
             effects.settings |= name == "set_config";
             effects.sets_sequence |= name == "setval";
+            effects.conduct.reads_query_text |= name == "current_query";
             effects.reads_last_value |= matches!(name, "currval" | "lastval");
             if RUNS_SQL.iter().any(|prefix| name.starts_with(prefix)) {
                 self.unseen(name.to_owned());

@@ -85,6 +85,15 @@ async fn traps_and_regressions() {
     assert_proxy_matches(&[TRAPS, REGRESSIONS]).await;
 }
 
+#[tokio::test]
+async fn a_statement_that_is_prepared_for_its_client_gives_the_same() {
+    let cluster = Cluster::new().await;
+    let logins = Shop::FULL.load(&cluster).await;
+    cluster.server.pauses.switch_off("prepare-probation");
+    assert_same(&logins, &[DIRECT, MERGE, FINISH, WRITE, WRITE_ACROSS, TRAPS, REGRESSIONS]).await;
+    assert!(cluster.server.metric("keyway_auto_prepared_statements_total").await > 100.0);
+}
+
 /// On a busy computer any statement may have to take its snapshots again.
 #[tokio::test]
 async fn a_statement_that_starts_over_gives_the_same() {

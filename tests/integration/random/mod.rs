@@ -129,6 +129,15 @@ async fn proxy_answers_as_postgres_does() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn proxy_answers_the_same_when_it_prepares_every_statement() {
+    let cluster = Cluster::new().await;
+    let logins = Shop::SMALL.load(&cluster).await;
+    cluster.server.pauses.switch_off("prepare-probation");
+    assert_same(&logins).await;
+    assert!(cluster.server.metric("keyway_auto_prepared_statements_total").await > 0.0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn each_statement_has_one_right_answer() {
     assert_same(&Shop::SMALL.load_twins("random").await).await;
 }

@@ -1,4 +1,5 @@
-//! Whether a statement has lately been quick enough for its executions to wait for one another.
+//! Whether a statement has lately been quick enough for a short cut, and has gained by it. A short cut, which is a read
+//! batch or a plan that is shared between executions, can make some statements slower.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -8,7 +9,7 @@ pub const PATIENCE: Duration = Duration::from_millis(100);
 /// The quick runs alone that a new statement needs. Each failure doubles them, up to the most.
 const FIRST_PROBATION: u32 = 64;
 const LONGEST_PROBATION: u32 = 1 << 14;
-/// On average, a run in a batch may take twice as long as one alone, and this much more.
+/// On average, a run by the short cut may take twice as long as one alone, and this much more.
 const ALLOWANCE: Duration = Duration::from_micros(500);
 /// How far that may be overdrawn, since a busy machine or proxy delays even the quickest now and then.
 const MAX_DEBT: Duration = Duration::from_millis(100);
