@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
@@ -25,7 +26,8 @@ const FENCE_LIMIT: Duration = Duration::from_secs(5);
 /// Each with whether it follows home at all.
 const BEHIND: &str = "SELECT name, max(part[2]::int8) IS NOT NULL FROM keyway.proxy LEFT JOIN (pg_stat_activity \
     CROSS JOIN regexp_match(application_name, '^keyway proxy ([0-9a-f]+) schema ([0-9]{1,18})$') AS part) \
-    ON datname = current_database() AND usename = session_user AND part[1] = name \
+    ON datname = current_database() AND part[1] = name \
+    AND usename IN (SELECT rolname FROM pg_roles WHERE rolsuper OR rolname = session_user) \
     WHERE name <> $1 GROUP BY name HAVING (max(part[2]::int8) >= $2) IS NOT TRUE";
 
 /// The version of the schema up to which the snapshot has every machine's types too.
@@ -73,7 +75,9 @@ async fn cut_off(catalog: &Catalog, proxies: Vec<String>) -> Result<()> {
         home.query_one("SELECT fence_epoch, ARRAY(SELECT name FROM keyway.proxy) FROM keyway.cluster", &[]).await?;
     let (epoch, live): (i64, Vec<String>) = (row.try_get(0)?, row.try_get(1)?);
     drop(home);
-    join_all(catalog.snapshot().present().map(|machine| fence(machine, epoch, &live))).await.into_iter().collect()
+    // No later DDL will wait for them, so a machine gets a second chance.
+    let insist = async |machine| fence(machine, epoch, &live).or_else(|_| fence(machine, epoch, &live)).await;
+    join_all(catalog.snapshot().present().map(insist)).await.into_iter().collect()
 }
 
 /// Has the machine require the epoch, and end the older connections of all but the `live` proxies.

@@ -17,7 +17,7 @@ use super::moving::{MOVES, Moves, Stored};
 use super::peers::naming_sql;
 use super::snapshot::{Layout, Snapshot, Stamp, UserTypes};
 use super::{CONTROL_LIMIT, Catalog, migrations, parse, roles};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::placement::schema::{Objects, Schema};
 use crate::placement::{SHARDS, ShardMap};
 
@@ -28,6 +28,9 @@ const CATCH_UP: Duration = Duration::from_millis(20);
 
 /// How long a machine other than home may hold up a refresh.
 const TYPES_LIMIT: Duration = Duration::from_secs(2);
+
+/// In place of the version while the schema has changed and can't be read. No snapshot has it.
+const OUTDATED: u64 = 0;
 
 const STAMP: &str = "epoch, revision, keyway.schema_version()";
 
@@ -66,7 +69,11 @@ impl Catalog {
                 }
                 _ => load(&self.members, &self.proxy, &home, Some(&current)).await?,
             },
-            false => load(&self.members, &self.proxy, &home, Some(&current)).await?,
+            false => load(&self.members, &self.proxy, &home, Some(&current)).await.inspect_err(|_| {
+                if !stamp.has_same_schema(&current.stamp) {
+                    self.version.store(OUTDATED, Ordering::Release);
+                }
+            })?,
         };
         if snapshot.moves.first_epoch != current.moves.first_epoch {
             warn!("this proxy was silent during a move or DDL, and has been cut off; its older statements will fail");
@@ -78,6 +85,20 @@ impl Catalog {
         self.swapped.send_replace(());
         self.news.notify_one();
         Ok(())
+    }
+
+    /// The current snapshot, unless that is known to be of an earlier schema for longer than `patience`.
+    pub async fn usable_snapshot(&self, patience: Duration) -> Result<Arc<Snapshot>> {
+        if self.version() == OUTDATED
+            && timeout(patience, self.changes().wait_for(|()| self.version() != OUTDATED)).await.is_err()
+        {
+            return Err(Error::new(
+                code::LOCK_NOT_AVAILABLE,
+                "the schema has changed, and this proxy can't read it yet",
+            )
+            .hint("Look on home for a long exclusive lock on a table that a view reads."));
+        }
+        Ok(self.snapshot())
     }
 
     /// A newer epoch than one which a machine has refused; else its refusal.

@@ -46,8 +46,8 @@ pub struct Changes {
     pub tables: Vec<u32>,
     /// Those of the tables whose new rows its code's locks would have kept out on one server.
     pub unguarded: Vec<u32>,
-    /// The sequences that it has interleaved, with the values that it may draw.
-    pub reserves: BTreeMap<String, RangeInclusive<i64>>,
+    /// The sequences that it has interleaved, within so many savepoints, with the values that it may draw.
+    pub reserves: BTreeMap<String, (usize, RangeInclusive<i64>)>,
     /// It may have called `setval`, which nothing undoes, and has yet to align the sequence.
     pub sets_sequence: bool,
 }
@@ -110,6 +110,18 @@ impl Environment {
     /// For a change that only this transaction can see.
     pub fn change_context(&mut self) {
         (self.changes.context, self.context) = (true, None);
+    }
+
+    /// After a rollback of all that lay within so many savepoints or more.
+    pub fn undo(&mut self, depth: usize) {
+        self.context.take_if(|context| context.private);
+        let undone = self.changes.reserves.values_mut().filter(|(own, _)| *own >= depth);
+        undone.for_each(|(_, values)| *values = i64::MIN..=i64::MAX);
+    }
+
+    /// After a RELEASE that leaves so many savepoints.
+    pub fn release(&mut self, depth: usize) {
+        self.changes.reserves.values_mut().for_each(|(own, _)| *own = depth.min(*own));
     }
 
     pub fn end_transaction(&mut self) {

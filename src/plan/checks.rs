@@ -23,6 +23,14 @@ pub fn check_functions(effects: &Effects) -> Result<()> {
             "Send it from the client.",
         ));
     }
+    if let Some(function) = &effects.conduct.sets_late {
+        return Err(Error::refusal(
+            format!(
+                "deferrable trigger function \"{function}\" may change a setting too late for the session to keep it"
+            ),
+            "Make the trigger immediate, or have it use SET LOCAL.",
+        ));
+    }
     if let Some(function) = &effects.supplies_late {
         return Err(Error::refusal(
             format!(

@@ -182,6 +182,7 @@ impl SessionSettings {
         for (name, value) in settings.values.iter().filter(|(name, _)| SWITCHES.contains(&name.as_str())) {
             switch(name, value)?;
         }
+        run.txn.note_custom(settings.values.keys());
         let sql = settings.sql(|_| true, local);
         run.follow(run.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
         run.txn.record(sql);
@@ -207,7 +208,6 @@ impl SessionSettings {
                 }
                 continue;
             };
-            run.txn.note_custom([name]);
             self.spread_setting(run, name, !matches!(change, ChangedSetting::Session(..)), *machine).await?;
             if matches!(change, ChangedSetting::Either(..)) && name != "seed" {
                 self.changes.lasting.insert(name.clone(), Some(*machine));

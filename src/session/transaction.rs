@@ -73,6 +73,7 @@ pub async fn control_transaction(
             let depth = run.txn.depth();
             state.cursors.release(Some(depth));
             state.listens.release(depth);
+            run.env.release(depth);
             state.settings.keep_timeouts(depth);
             state.savepoint_end = Some(SavepointEnd::Released(depth));
             "RELEASE"
@@ -82,7 +83,7 @@ pub async fn control_transaction(
             run.client.unless_interrupted(run.txn.roll_back_to(&name)).await?;
             undo_savepoints(state, run.txn.depth());
             state.savepoint_end = Some(SavepointEnd::Undone(run.txn.depth()));
-            run.env.context.take_if(|context| context.private);
+            run.env.undo(run.txn.depth());
             if state.settings.changes.any {
                 state.settings.report_as_on_machines(run)?;
             }

@@ -63,6 +63,11 @@ BEGIN
     END IF;
     INSERT INTO keyway.schema_change (changes) VALUES (coalesce(folded, 0) + 1);
     IF keyway.at_home() THEN
+        -- The proxies must print every view to learn of the change, which waits for an exclusive lock on any of its tables.
+        PERFORM pg_get_viewdef(ev_class) FROM pg_locks l JOIN pg_depend d ON (refclassid, refobjid) = ('pg_class'::regclass, l.relation)
+        JOIN pg_rewrite r ON (r.tableoid, r.oid) = (d.classid, d.objid) JOIN pg_class v ON v.oid = ev_class AND relkind = 'v' AND relpersistence <> 't'
+        WHERE mode = 'AccessExclusiveLock' AND pid <> pg_backend_pid()
+          AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database());
         NOTIFY keyway_catalog;
     END IF;
 END $$;

@@ -201,9 +201,9 @@ DECLARE
 BEGIN
     PERFORM set_config('keyway.interleaving', names::text, true);
     FOR own IN
-        SELECT q.* FROM pg_sequence q JOIN keyway.sequence ON relation = seqrelid AND NOT interleaved
-        WHERE relation::text = ANY (names) AND seqrelid NOT IN (
-            SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode ~ '^(ShareRow|Access)Exclusive')
+        SELECT q.* FROM pg_sequence q JOIN keyway.sequence s ON relation = seqrelid AND NOT interleaved
+        WHERE relation::text = ANY (names) AND NOT (age(s.xmin) <= 0 AND seqrelid IN (
+            SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode ~ '^(ShareRow|Access)Exclusive'))
         ORDER BY seqrelid
     LOOP
         PERFORM keyway.lock_sequence(own.seqrelid);

@@ -51,7 +51,7 @@ async fn interleave_in_transaction(run: &mut StatementRun<'_>, list: &str) -> Re
     let reply = run.ask(run.home(), &format!("SELECT * FROM keyway.reserve_values({list})"), &[]).await?;
     for row in 0..reply.rows.len() {
         let number = |column| reply.text(row, column)?.parse().ok();
-        let reserve = number(1).zip(number(2)).map(|(least, greatest)| least..=greatest);
+        let reserve = number(1).zip(number(2)).map(|(least, greatest)| (run.txn.depth(), least..=greatest));
         run.env.changes.reserves.extend(reply.text(row, 0).map(str::to_owned).zip(reserve));
     }
     reconcile(run, &context).await

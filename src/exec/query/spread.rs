@@ -44,12 +44,10 @@ pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
     }
     // If it can read none, a connection that knows them already will do.
     let names = || route.config_calls.iter().filter_map(|own| own.name(&job.values));
-    if job.needs.reads_no_setting {
+    if job.needs.only_sets {
         run.txn.note_custom(names());
     }
-    let outcome = run_with_effects(run, job, machines).await;
-    run.txn.note_custom(names());
-    outcome
+    run_with_effects(run, job, machines).await.inspect_err(|_| run.txn.note_custom(names()))
 }
 
 async fn run_with_effects(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {

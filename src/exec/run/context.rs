@@ -63,7 +63,7 @@ impl StatementRun<'_> {
     }
 
     async fn load_context(&mut self) -> Result<Rc<Context>> {
-        let mut snapshot = self.snapshot();
+        let mut snapshot = self.client.wait(self.worker.database.catalog.usable_snapshot(self.patience())).await?;
         let version = snapshot.version;
         self.env.follow_role(self.txn, &snapshot);
         let (role, settings) = (self.env.user.on_machines.user.clone(), Arc::clone(&self.txn.settings));

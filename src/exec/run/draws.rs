@@ -171,7 +171,8 @@ pub fn collect_sequences(run: &mut StatementRun<'_>, machine: MachineId) -> Resu
         run.worker.database.furthest.note(machine, &drawn, *schema);
     }
     let reserves = &run.env.changes.reserves;
-    if let Some((name, _)) = drawn.iter().find(|(name, own)| reserves.get(*name).is_some_and(|all| !all.contains(own)))
+    if let Some((name, _)) =
+        drawn.iter().find(|(name, own)| reserves.get(*name).is_some_and(|(_, all)| !all.contains(own)))
     {
         return Err(Error::refusal(
             format!(

@@ -23,7 +23,8 @@ pub struct Needs {
     pub lists_channels: bool,
     pub names_unlogged: bool,
     pub names_a_write: bool,
-    pub reads_no_setting: bool,
+    /// It is sure to make its `set_config` calls, and reads no setting.
+    pub only_sets: bool,
     /// Its latest run took long.
     pub is_slow: Cell<bool>,
     /// The query for what it drew, if it may draw.
@@ -51,9 +52,9 @@ impl Needs {
                 .filter_map(|at| text.name(at))
                 .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
             names_a_write: ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb)),
-            reads_no_setting: route.effects.tables.is_empty()
+            only_sets: route.effects.tables.is_empty()
                 && !route.effects.may_lock
-                && !text.mentions("current_setting"),
+                && !["current_setting", "from", "where", "case"].iter().any(|word| text.mentions(word)),
             is_slow: Cell::new(false),
             question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
             hot: HotShape::of(text, names, route),

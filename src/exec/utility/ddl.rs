@@ -14,7 +14,7 @@ use crate::exec::{Call, Context, Fetch, Outcome, Statement, StatementRun, execut
 use crate::placement::MachineSet;
 use crate::placement::schema::{Event, Placement};
 use crate::plan::{self, Access};
-use crate::sql::command::{Definition, Fill};
+use crate::sql::command::{Definition, Fill, object_kind};
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::wire::response::Tag;
@@ -57,6 +57,12 @@ pub async fn define(
     let all = context.snapshot.map.machines();
     // DDL can run code, whose SET must not reach the next client.
     run.txn.distrust_settings();
+    // Postgres defines a custom setting to check a SET clause.
+    let clauses = (0..text.len()).filter(|&at| text.is(at, "set")).filter_map(|at| text.qualified_name(at + 1));
+    let custom: Vec<String> =
+        clauses.filter(|(_, end)| text.is_any(*end, &["=", "to"])).map(|(name, _)| name.join(".")).collect();
+    run.txn
+        .note_custom(custom.iter().filter(|_| text.is_any(object_kind(text), &["function", "procedure", "routine"])));
     if definition.truncates_only {
         let (names, max_depth) = (context.names(), run.worker.config().limits.max_nesting_depth);
         let tables = (0..text.len()).filter(|&at| !text.follows(at, &["."]));

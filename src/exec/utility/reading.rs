@@ -45,6 +45,18 @@ pub fn gives_number(text: &Text<'_>, at: usize) -> bool {
     text.kind(text.skip(text.skip(at, &["by"]), &["-", "+"])) == Some(Kind::Number)
 }
 
+/// For a statement that fills a temporary table or a materialized view, on home alone.
+pub fn check_no_settings(text: &Text<'_>, context: &Context) -> Result<()> {
+    let conduct = context.names().effects(text).conduct;
+    if conduct.settings.is_empty() && conduct.sets_unnamed.is_none() {
+        return Ok(());
+    }
+    Err(Error::refusal(
+        "this statement's query changes a setting, which DDL would do on one machine alone",
+        "Change the setting in a statement of its own.",
+    ))
+}
+
 /// A function in DDL runs on each machine by itself, at once or whenever a policy or check is tested.
 pub fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
     let names = context.names();
@@ -56,6 +68,7 @@ pub fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
         ))
     };
     if text.after(0, "create materialized view").is_some() {
+        check_no_settings(text, context)?;
         let function = names.effects(text).opaque_function;
         return function.map_or(Ok(()), |function| refuse(&function, "may use sharded tables"));
     }

@@ -147,6 +147,8 @@ pub struct Conduct {
     pub sets_unnamed: Option<bool>,
     /// The custom settings that it defines where no footprint shows that: in a function's SET clause, or unnamed.
     pub custom: BTreeSet<String>,
+    /// A trigger function that may change one for the session at the commit.
+    pub sets_late: Option<String>,
     pub catches_duplicates: bool,
     /// It calls `current_query`.
     pub reads_query_text: bool,
@@ -187,6 +189,7 @@ impl Conduct {
 
     fn add(&mut self, other: &Self) {
         self.reads_query_text |= other.reads_query_text;
+        self.sets_late = self.sets_late.take().or_else(|| other.sets_late.clone());
         self.custom.extend(other.custom.iter().cloned());
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;

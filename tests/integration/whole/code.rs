@@ -208,3 +208,46 @@ async fn a_declared_routine_may_not_plainly_use_a_second_key() {
     run(&client, "SELECT keyway.route_function('pay', 'payer')").await;
     assert_refused(&client, "CALL pay(1, 2)", "\"payee\"").await;
 }
+
+#[tokio::test]
+async fn set_config_counts_wherever_it_is_called() {
+    let cluster = with_items(Cluster::builder().one_connection()).await;
+    let objects = "CREATE VIEW setter AS SELECT set_config('app.v', 'view', false) AS s;
+        CREATE TABLE marked (mark text DEFAULT set_config('app.v', 'default', false));
+        CREATE PROCEDURE takes(text) LANGUAGE sql AS 'SELECT'; CREATE TABLE late (n int);
+        CREATE FUNCTION late() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN SET app.v = 'late'; RETURN NULL; END $$;
+        CREATE CONSTRAINT TRIGGER late AFTER INSERT ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION late()";
+    cluster.both(objects).await;
+    let seen = "SELECT DISTINCT current_setting('app.v', true), current_setting('app.v', true) IS NULL FROM items";
+    for setting in [
+        "SELECT set_config('app.own', '1', true), s FROM setter",
+        "INSERT INTO marked DEFAULT VALUES",
+        "CALL takes(set_config('app.v', 'call', false))",
+        "SELECT set_config('app.v', 'never', false) FROM items WHERE k = -1",
+        "CREATE FUNCTION clause() RETURNS int LANGUAGE sql SET app.v = 1 AS 'SELECT 1'",
+    ] {
+        assert_same(&cluster, &[setting, seen]).await;
+        assert_same(&cluster, &[seen]).await;
+    }
+    let client = cluster.proxy().await;
+    assert_refused(&client, "INSERT INTO late VALUES (1)", "too late").await;
+    for kind in ["TEMP TABLE", "MATERIALIZED VIEW"] {
+        assert_refused(&client, &format!("CREATE {kind} c AS SELECT set_config('app.v', '1', false)"), "a setting")
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn ddl_returns_only_once_its_schema_can_be_read() {
+    let cluster = with_items(Cluster::builder()).await;
+    let (client, locker, home) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(0).await);
+    run(&client, "CREATE TABLE locked (n int); CREATE VIEW over_it AS TABLE locked").await;
+    run(&locker, "BEGIN; LOCK locked").await;
+    let waiting = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
+        WHERE NOT granted AND datname = current_database() AND query ~ 'announce'";
+    tokio::join!(run(&client, "CREATE VIEW every_item AS TABLE items"), async {
+        eventually(&home, waiting, "1").await;
+        run(&locker, "COMMIT").await;
+    });
+    assert_eq!(value(&client, "SELECT count(*) FROM every_item").await, "40");
+}

@@ -294,6 +294,8 @@ async fn no_rollback_takes_back_the_first_draws_on_other_machines() {
         ("", "SELECT nextval('s'); SAVEPOINT a", "ROLLBACK TO a"),
         ("INCREMENT -1", "CREATE TABLE other ()", "ROLLBACK"),
         ("", "SELECT nextval('s')", "SELECT 1 / 0"),
+        ("", "ALTER SEQUENCE s OWNED BY NONE", "ROLLBACK"),
+        ("", "SELECT nextval('s'); SAVEPOINT a", "ROLLBACK TO a; SELECT nextval('s')"),
     ] {
         run(&client, &format!("DROP SEQUENCE IF EXISTS s; CREATE SEQUENCE s {options}")).await;
         run(&client, &format!("BEGIN; {start}")).await;

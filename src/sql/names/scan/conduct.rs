@@ -1,7 +1,7 @@
 //! What code does besides using rows: its DDL, its settings, its draws, and what it leaves in its connection.
 
 use super::Scan;
-use crate::placement::schema::Relation;
+use crate::placement::schema::{Relation, Trigger};
 use crate::sql::columns::statement;
 use crate::sql::command::{self, Command, Set};
 use crate::sql::lex::Kind;
@@ -38,6 +38,10 @@ impl Scan<'_> {
 
     /// For a call, whose name is here, of one of the functions of Postgres's own that the session must know of.
     pub(super) fn note_call(&mut self, text: &Text<'_>, at: usize, name: &str, is_statement: bool) {
+        // The planner sees only the calls in a query's own text.
+        if name == "set_config" && (!is_statement || text.is_any(0, &["call", "create"])) {
+            self.note_config_call(text, at);
+        }
         let (conduct, argument) = (&mut self.effects.conduct, at + 2);
         conduct.leftovers.notifies |= name == "pg_notify";
         conduct.leftovers.holds |= name.starts_with("pg_") && name.contains("_advisory_lock");
@@ -66,9 +70,7 @@ impl Scan<'_> {
     pub(super) fn note_settings(&mut self, text: &Text<'_>) {
         for at in 0..text.len() {
             if text.is(at, "set_config") && text.is(at + 1, "(") {
-                let name = text.string(at + 2).filter(|_| text.is_any(at + 3, &[",", "::"]));
-                let is_local = text.follows(text.step(at + 1) - 1, &["true"]);
-                self.note_setting(name.map(|name| name.to_ascii_lowercase()), is_local);
+                self.note_config_call(text, at);
             }
             if text.is_any(at, &["set", "reset"]) && starts_statement(text, at) && !is_assignment(text, at) {
                 self.effects.settings = true;
@@ -98,6 +100,23 @@ impl Scan<'_> {
                 text.at(at).strip_prefix('$').filter(|_| is_statement).and_then(|own| own.parse::<usize>().ok()),
             );
         }
+    }
+
+    fn note_config_call(&mut self, text: &Text<'_>, at: usize) {
+        let name = text.string(at + 2).filter(|_| text.is_any(at + 3, &[",", "::"]));
+        let is_local = text.follows(text.step(at + 1) - 1, &["true"]);
+        self.note_setting(name.map(|name| name.to_ascii_lowercase()), is_local);
+    }
+
+    /// A deferrable trigger may run at the commit, when no one reads settings back.
+    pub(super) fn note_late_settings(&mut self, trigger: &Trigger) {
+        let source = self.schema.trigger_function(trigger).and_then(|own| own.source.as_deref());
+        let Some(source) = source.filter(|_| trigger.is_deferrable) else { return };
+        let own = self.alone(|scan| scan.note_settings(&Text::new(source, true))).conduct;
+        if own.settings.values().chain(&own.sets_unnamed).any(|may_last| *may_last) {
+            self.effects.conduct.sets_late = Some(trigger.function.name.clone());
+        }
+        self.effects.conduct.custom.extend(own.settings.into_keys());
     }
 
     fn note_setting(&mut self, name: Option<String>, is_local: bool) {

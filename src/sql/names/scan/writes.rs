@@ -58,6 +58,7 @@ impl Scan<'_> {
             };
             self.effects.supplies |= table.is_some_and(|table| assigns_unique(source, table));
             self.seen.clear();
+            self.note_late_settings(&trigger);
             let own = self.apart(|scan| scan.body(&trigger.function.name, source));
             let effects = &mut self.effects;
             if own.plain || own.confined_by.is_some() {
@@ -150,6 +151,7 @@ impl Scan<'_> {
     /// One that has no row with a key, and so no machine on which it could use sharded tables.
     fn keyless_trigger(&mut self, trigger: &Trigger) {
         self.unread_trigger(trigger);
+        self.note_late_settings(trigger);
         let Some(function) = self.schema.trigger_function(trigger) else { return };
         let Some(source) = function.source.as_deref().filter(|source| self.seen.insert(source.as_ptr().addr())) else {
             return;
