@@ -60,11 +60,13 @@ async fn a_statement_that_waits_for_ddl_gets_the_new_columns() {
     cluster.server.pauses.switch_off("prepare-probation");
     let (reader, changer, [key, ..]) = (cluster.proxy().await, cluster.proxy().await, cluster.keys::<4>().await);
     let (read, home) = (format!("SELECT * FROM orders WHERE k = {key}"), cluster.machine(0).await);
-    for (round, start) in ["", "BEGIN", "BEGIN; SELECT 1"].into_iter().enumerate() {
-        let before = value(&reader, &read).await;
+    let fan_out = format!("SELECT * FROM orders WHERE n = {key}");
+    let rounds = [("", &read), ("BEGIN", &read), ("BEGIN; SELECT 1", &read), ("", &fan_out)];
+    for (round, (start, read)) in rounds.into_iter().enumerate() {
+        let before = value(&reader, read).await;
         run(&reader, start).await;
         run(&changer, &format!("BEGIN; ALTER TABLE orders ADD c{round} int DEFAULT 7")).await;
-        let (after, ()) = tokio::join!(value(&reader, &read), async {
+        let (after, ()) = tokio::join!(value(&reader, read), async {
             eventually(&home, BLOCKED, "1").await;
             run(&changer, "COMMIT").await;
         });

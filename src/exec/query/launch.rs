@@ -70,6 +70,11 @@ impl<'a> Launch<'a> {
     }
 }
 
+/// Whether the snapshots must agree. A query is then bound on all its machines before it gives anything.
+pub fn binds_together(run: &StatementRun<'_>, machines: MachineSet, tables: &Tables, context: &Context) -> bool {
+    machines.len() > 1 && tables.reads && run.wants_statement_snapshot(context)
+}
+
 /// Leaves the machines busy with its results. Gives a check that is due once a named portal has been read.
 pub async fn start_on_machines(
     run: &mut StatementRun<'_>,
@@ -92,8 +97,7 @@ async fn launch_on_machines(
     let Launch { machines, tables, portal, bind, .. } = *launch;
     // A machine where a write finds no rows needn't be prepared, and only it can tell.
     let (context, access) = (job.context, launch.access.min(Access::MayWrite));
-    let is_together =
-        machines.len() > 1 && tables.reads && launch.takes_snapshot && run.wants_statement_snapshot(context);
+    let is_together = launch.takes_snapshot && binds_together(run, machines, tables, context);
     let is_watched = portal.is_empty() && run.attempt.is_some() && (!tables.locks.is_empty() || is_together);
     if !is_together {
         run.enlist_query(machines, access, context).await?;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::launch::{Launch, start_on_machines};
+use super::launch::{Launch, binds_together, start_on_machines};
 use super::prepare::{plan_spread, plan_trusting};
 use super::render::{Portal, Rendered};
 use super::rules::change_rules;
@@ -156,8 +156,10 @@ async fn plan_after_miss(
 async fn start_as_written(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
     let (call, is_write) = (job.call, job.route.access == Access::Writes);
     let portal = if is_write { Vec::new() } else { portal_for(run.env, run.txn, call) };
-    // After DDL one machine could fail a prepared statement when another's rows have gone out.
-    let unnamed = run.is_auto_prepared.then(|| call.statement.inner(0..call.statement.sql.len()));
+    // Otherwise DDL could have one machine fail a prepared statement when another's rows have gone out.
+    let fails_first = !is_write && binds_together(run, machines, &job.route.tables, job.context);
+    run.has_answered &= !fails_first || call.describe.is_none();
+    let unnamed = (run.is_auto_prepared && run.has_answered).then(|| call.statement.inner(0..call.statement.sql.len()));
     let call = Call { statement: unnamed.as_ref().unwrap_or(call.statement), ..call };
     let only_bound = Call { describe: None, fetch: Fetch::Nothing, ..call };
     let bind = |machine, conn: &mut Conn| add_call(conn, only_bound, machine, &portal, job.context);
@@ -167,6 +169,7 @@ async fn start_as_written(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
         ..Launch::whole(job, machines, &portal, &bind)
     };
     let key_check = start_on_machines(run, job, &launch).await?;
+    run.has_answered = true;
     let mut stream = new_stream(run.worker, machines, portal, job);
     (stream.as_written, stream.is_write) = (Some(job.values.arguments.clone()), is_write);
     stream.key_check = key_check;

@@ -17,7 +17,7 @@ use super::effects::observe::filling_on_home;
 use super::{Call, Outcome, StatementRun, run_direct};
 use crate::error::Result;
 use crate::plan::Access;
-use crate::sql::command::{Command, object_kind};
+use crate::sql::command::Command;
 use crate::sql::text::Text;
 use crate::txn::View;
 
@@ -55,7 +55,7 @@ async fn on_home(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, pi
     let context = run.context().await?;
     if pins && text.is(0, "create") {
         check_temporary(text, &context)?;
-        if text.is(object_kind(text), "table") && text.find(1, "as").is_some() {
+        if text.find(1, "as").is_some() {
             reading::check_no_settings(text, &context)?;
         }
     }
