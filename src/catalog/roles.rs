@@ -26,6 +26,9 @@ pub struct Role {
     /// The server's own values of those that only a role or the database sets.
     #[serde(default)]
     overridden: BTreeMap<String, String>,
+    /// Its other defaults, which only Postgres can apply, at a login.
+    #[serde(default)]
+    privileged: BTreeMap<String, String>,
 }
 
 impl Role {
@@ -37,9 +40,24 @@ impl Role {
             (self.settings.get(name) != Some(value)).then_some((name, value))
         })
     }
+
+    /// The settings whose change no SET can undo: a custom one that didn't exist, and those that the role may not set.
+    pub fn lasting_changes_since<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = &'a String> {
+        let is_first = |name: &&String| !before.settings.contains_key(*name) && !self.overridden.contains_key(*name);
+        let has_changed = |name: &&String| self.privileged.get(*name) != before.privileged.get(*name);
+        let privileged = self.privileged.keys().chain(before.privileged.keys());
+        self.chosen.iter().filter(is_first).chain(privileged.filter(has_changed))
+    }
 }
 
 pub(super) async fn read(members: &Members, home: &Client) -> Result<Roles> {
     let names = members.roles.lock().clone();
-    parse(home.query_typed_one("SELECT keyway.describe_roles($1)", &[(&names, Type::TEXT_ARRAY)]).await?.try_get(0)?)
+    parse(
+        home.query_typed_one(
+            "SELECT keyway.describe_roles($1) FROM keyway.load_extensions()",
+            &[(&names, Type::TEXT_ARRAY)],
+        )
+        .await?
+        .try_get(0)?,
+    )
 }

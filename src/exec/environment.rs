@@ -20,6 +20,8 @@ pub struct Environment {
     pub login_settings: Arc<Settings>,
     /// Those that `login_settings` are on top of.
     role_defaults: Option<Arc<Role>>,
+    /// The settings for which new connections have another default than the session, and can't be given the session's.
+    pub newer_defaults: BTreeSet<String>,
     /// When `user` was read.
     config_generation: u32,
     pub context: Option<Rc<Context>>,
@@ -70,6 +72,7 @@ impl Environment {
             user,
             login_settings,
             role_defaults: None,
+            newer_defaults: BTreeSet::new(),
             // A reload may have come during the login.
             config_generation: worker.config_generation.get().wrapping_sub(1),
             context: None,
@@ -99,11 +102,32 @@ impl Environment {
     pub fn follow_role(&mut self, txn: &mut Transaction, snapshot: &Snapshot) {
         let Some(role) = snapshot.roles.get(&self.user.on_machines.user) else { return };
         txn.pools.set_defaults(&role.settings);
-        let before = self.role_defaults.replace(Arc::clone(role));
-        for (name, value) in before.iter().filter(|own| *own != role).flat_map(|own| role.changes_since(own)) {
-            for settings in [&mut self.login_settings, &mut txn.settings] {
-                Arc::make_mut(settings).values.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+        let Some(before) = self.role_defaults.replace(Arc::clone(role)).filter(|own| own != role) else { return };
+        for (name, value) in role.changes_since(&before) {
+            if !self.newer_defaults.contains(name) {
+                self.keep_default(txn, name, value);
             }
+        }
+        for name in role.lasting_changes_since(&before) {
+            if !self.login_settings.values.contains_key(name) {
+                self.newer_defaults.insert(name.clone());
+            }
+            if name.starts_with("keyway.") || txn.settings.custom.contains(name) {
+                self.define(txn, name);
+            }
+        }
+    }
+
+    /// A custom setting that the session has set is empty by default, and a SET can make it so.
+    pub fn define(&mut self, txn: &mut Transaction, name: &str) {
+        if name.contains('.') && self.newer_defaults.remove(name) {
+            self.keep_default(txn, name, "");
+        }
+    }
+
+    fn keep_default(&mut self, txn: &mut Transaction, name: &str, value: &str) {
+        for settings in [&mut self.login_settings, &mut txn.settings] {
+            Arc::make_mut(settings).values.entry(name.to_owned()).or_insert_with(|| value.to_owned());
         }
     }
 

@@ -15,6 +15,7 @@ pub struct Schema {
     /// No cast, operator, domain or policy may have a side effect.
     pub acts_only_by_name: bool,
     pub has_probed_index: bool,
+    pub has_reference_table: bool,
     /// The sequences that no table owns, and that only home has drawn from so far.
     pub free_sequences: Vec<String>,
     /// The sequences that soon start over.
@@ -181,7 +182,7 @@ pub enum Trait {
     Cascades,
     /// It has children that are not partitions.
     Inherited,
-    /// A trigger or a foreign key's action may carry a write on to a reference table.
+    /// A view, a rule or a foreign key's action may carry a write on to a reference table.
     ReachesReference,
     /// It has a global index, or a foreign key's action may carry a write on to a table that has.
     ReachesIndex,
@@ -368,6 +369,7 @@ impl Schema {
             column_names: all.iter().flat_map(|own| &own.columns).map(|column| column.name.clone()).collect(),
             acts_only_by_name: user.acts_only_by_name,
             has_probed_index: all.iter().any(|own| !own.probed.is_empty()),
+            has_reference_table: all.iter().any(|own| own.placement == Placement::Reference),
             free_sequences: sequences(Trait::Free),
             cycling_sequences: sequences(Trait::Cycles),
             cached_sequences: sequences(Trait::Cached),

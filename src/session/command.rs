@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::describe::{classify, describe_statement};
 use super::prepared::arguments_of;
+use super::settings::defaults::check_defaults;
 use super::settings::timeouts::show_idle_timeout;
 use super::state::{SessionState, lost_session};
 use super::transaction::control_transaction;
@@ -65,6 +66,9 @@ pub async fn execute(run: &mut StatementRun<'_>, state: &mut SessionState, call:
     if run.txn.notice_lost_connections() {
         return Err(lost_session());
     }
+    if !run.env.newer_defaults.is_empty() || run.env.context.as_ref().is_none_or(|own| !run.is_current(own)) {
+        check_defaults(run, call, state.settings.standard_strings())?;
+    }
     let outcome = match is_query(&call.statement.sql) {
         true => execute_query(run, call).await?,
         false => cold(|| timed_command(run, state, call)).await?,
@@ -91,8 +95,6 @@ async fn timed_command(run: &mut StatementRun<'_>, state: &mut SessionState, cal
 }
 
 async fn execute_command(run: &mut StatementRun<'_>, state: &mut SessionState, call: Call<'_>) -> Result<Outcome> {
-    // A query does this with its context, which many commands don't need.
-    run.env.follow_role(run.txn, &run.snapshot());
     let text = Text::from_bytes(&call.statement.sql, state.settings.standard_strings())?;
     let command = classify(&text)?;
     if run.txn.state() == State::Failed && !command.ends_failure() {

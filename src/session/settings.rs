@@ -3,6 +3,7 @@
 //! A change runs on the transaction's machines and is logged for those that join later, so Postgres
 //! itself decides what ROLLBACK and SET LOCAL undo. What is left after COMMIT is read back.
 
+pub mod defaults;
 mod encoding;
 pub mod timeouts;
 
@@ -109,6 +110,7 @@ impl SessionSettings {
     }
 
     pub fn note_setting(&mut self, run: &mut StatementRun<'_>, name: &str, local: bool) -> Result<()> {
+        run.env.define(run.txn, name);
         self.changes.any = true;
         self.changes.reported_before.get_or_insert_with(|| Arc::clone(&self.reported));
         if affects_plans(name) {

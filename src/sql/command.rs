@@ -157,7 +157,10 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
             return refuse("CREATE TABLE ... AS EXECUTE", "Write the query in its place.");
         }
         "listen" | "unlisten" => Listen::read(text).map(Command::Listen),
-        "show" => text.name(1).filter(|_| text.len() == 2).map(|name| Command::Show(name.to_ascii_lowercase())),
+        "show" => text
+            .qualified_name(1)
+            .filter(|(_, end)| *end == text.len())
+            .map(|(name, _)| Command::Show(name.join(".").to_ascii_lowercase())),
         "create" | "alter" | "drop" if on_whole_server(text) => {
             return refuse(&text.slice(0..2).to_ascii_uppercase(), "Run it on each machine.");
         }

@@ -44,44 +44,6 @@ CREATE OR REPLACE FUNCTION keyway.function_code(p pg_proc, checks jsonb) RETURNS
         WHERE checks IS NOT NULL)), '')
 $$;
 
--- The relations where a write may lead to a write to a reference table. A function is taken to
--- write every table and call every function that its text names, and anything if it builds SQL.
-CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF oid LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE reference AS (
-        SELECT relation::oid FROM keyway.binding WHERE kind = 'reference'
-    ), body AS MATERIALIZED (
-        SELECT oid, source, regexp_split_to_array(source, '[^[:alnum:]_]+') AS words
-        FROM (SELECT p.oid, lower(keyway.function_source(p)) AS source FROM pg_proc p
-              WHERE p.oid >= 16384 AND p.provolatile = 'v' AND p.pronamespace <> 'keyway'::regnamespace) f
-        WHERE EXISTS (SELECT FROM reference)
-    ), named AS MATERIALIZED (
-        SELECT oid, lower(relname::text COLLATE "default") AS name, true AS is_table FROM pg_class
-        WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v')
-        UNION ALL
-        SELECT oid, lower(proname::text COLLATE "default"), false FROM pg_proc WHERE oid >= 16384
-    ), mention AS (
-        SELECT b.oid, b.words, n.oid AS other, n.is_table
-        FROM body b CROSS JOIN unnest(b.words) word JOIN named n ON n.name = word COLLATE "default"
-        UNION ALL
-        SELECT b.oid, b.words, n.oid, n.is_table
-        FROM named n JOIN body b ON strpos(b.source COLLATE "C", replace(n.name, '"', '""') COLLATE "C") > 0
-        WHERE n.name ~ '[^[:alnum:]_]'
-    ), leads (origin, target) AS MATERIALIZED (
-        SELECT oid, other FROM mention WHERE NOT is_table OR words && '{insert,update,delete,merge}'
-        UNION SELECT oid, (SELECT min(relation) FROM reference) FROM body WHERE 'execute' = ANY (words)
-        UNION SELECT tgrelid, tgfoid FROM keyway.user_trigger
-        UNION SELECT confrelid, conrelid FROM pg_constraint
-              WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
-        UNION SELECT inhparent, inhrelid FROM pg_inherits
-        UNION SELECT r.ev_class, d.refobjid FROM pg_rewrite r
-              JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
-              WHERE r.ev_class >= 16384
-    ), reaching (object) AS (
-        SELECT origin FROM leads JOIN reference ON relation = target
-        UNION SELECT origin FROM leads JOIN reaching ON object = target)
-    SELECT object FROM reaching
-$$;
-
 -- Where one write may lead to another: through views, rules, children and cascades.
 CREATE OR REPLACE VIEW keyway.write_path (origin, cause, target, effect) AS
 WITH event (name) AS (VALUES ('insert'), ('delete'), ('update'))
@@ -97,6 +59,16 @@ UNION SELECT confrelid, 'truncate', conrelid, 'truncate' FROM pg_constraint WHER
 UNION SELECT r.ev_class, cause.name, d.refobjid, effect.name FROM event cause, event effect, pg_rewrite r
       JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
       WHERE r.ev_class >= 16384 AND (cause.name = effect.name OR r.ev_type <> '1');
+
+-- The relations from which such a path leads to a reference table.
+CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF oid LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE leads AS MATERIALIZED (
+        SELECT DISTINCT origin, target FROM keyway.write_path WHERE effect <> 'truncate'
+    ), reaching (object) AS (
+        SELECT origin FROM leads JOIN keyway.binding ON relation::oid = target AND kind = 'reference'
+        UNION SELECT origin FROM leads JOIN reaching ON object = target)
+    TABLE reaching
+$$;
 
 -- The triggers that a write to a relation may fire.
 CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires json) LANGUAGE sql STABLE AS $$
@@ -114,6 +86,12 @@ CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires
     FROM fired JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
     JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace
     GROUP BY relation
+$$;
+
+-- The calls of current_setting in a stored expression. Printing it would wait for a lock on its table.
+CREATE OR REPLACE FUNCTION keyway.settings_read(tree text) RETURNS SETOF text LANGUAGE sql IMMUTABLE STRICT AS $$
+    SELECT format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(found[1], ' ')) byte))
+    FROM regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') found
 $$;
 
 -- What else such a write may run: the functions in checks, domains, defaults, rules and triggers' conditions, and
@@ -134,6 +112,9 @@ CREATE OR REPLACE FUNCTION keyway.code_evaluated() RETURNS TABLE (oid oid, evalu
               JOIN pg_trigger t ON (classid, objid) = ('pg_trigger'::regclass, t.oid) AND f.oid <> tgfoid AND tgenabled <> 'D'
         UNION SELECT polrelid, 'use', format('%I()', proname) FROM called
               JOIN pg_policy p ON (classid, objid) = ('pg_policy'::regclass, p.oid)
+        UNION SELECT polrelid, 'use', keyway.settings_read(concat(polqual, polwithcheck)) FROM pg_policy
+        UNION SELECT conrelid, event, keyway.settings_read(conbin::text) FROM storing, pg_constraint WHERE oid >= 16384 AND contype = 'c'
+        UNION SELECT tgrelid, event, keyway.settings_read(tgqual::text) FROM writing, keyway.user_trigger JOIN pg_trigger USING (tgrelid, tgname)
         UNION SELECT ev_class, event, format('%I()', proname) FROM writing, called
               JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid) AND ev_type <> '1'
         UNION SELECT ev_class, event, format('TABLE %I', relname) FROM writing, pg_rewrite r

@@ -90,9 +90,10 @@ BEGIN
         DETAIL = format('Key (%s)=(%s) already exists.', names, duplicate);
 END $$;
 
--- The other transactions, begun by `since`, that write to the index's table.
+-- The other transactions, begun by `since`, that write to the index's table. One that `may_hold_draw` draws its ids, and is still in
+-- its statement of that time, where anything may keep a drawn value from reaching the index.
 CREATE OR REPLACE FUNCTION keyway.rival_writers(own keyway.probed_index, backend integer, since timestamptz)
-RETURNS TABLE (has_unclaimed boolean, is_drawing boolean) LANGUAGE plpgsql AS $$
+RETURNS TABLE (has_unclaimed boolean, is_drawing boolean, may_hold_draw boolean) LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_stat_clear_snapshot();
     RETURN QUERY WITH writer AS (
@@ -100,8 +101,10 @@ BEGIN
         WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid IS DISTINCT FROM backend
         GROUP BY pid, virtualtransaction HAVING bool_or(mode = 'RowExclusiveLock' AND relation IN (SELECT keyway.family(own.relation))))
     SELECT 'keyway.unclaimed_lock'::regclass = ANY (locked) OR own.source = ANY (locked) AND 'keyway.supplied'::regclass <> ALL (locked),
-           own.source = ANY (locked) AND state = 'active' AND wait_event_type IS DISTINCT FROM 'Lock' AND query_start <= since
-    FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid) WHERE coalesce(xact_start <= since, true);
+           has_drawn AND wait_event_type IS DISTINCT FROM 'Lock', has_drawn AND 'keyway.supplied'::regclass <> ALL (locked)
+    FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid),
+         LATERAL (SELECT own.source = ANY (locked) AND state = 'active' AND query_start <= since) d (has_drawn)
+    WHERE coalesce(xact_start <= since, true);
 END $$;
 
 -- Fails on a duplicate. Gives the time, in microseconds, if there may be one that this transaction can't see.
@@ -110,13 +113,15 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit 
 DECLARE
     batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, keyway.open_seal('probe', sealed));
     own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
+    last bigint := pg_sequence_last_value(own.source);
     is_drawn boolean;
     result record;
 BEGIN
     -- First, so that no draw can come after the search.
     PERFORM keyway.pass_supplied(own, batch);
     -- A value that has just been drawn may not have reached the index yet.
-    SELECT EXISTS (SELECT FROM keyway.rival_writers(own, pg_backend_pid(), clock_timestamp()) WHERE is_drawing) INTO is_drawn
+    SELECT EXISTS (SELECT FROM keyway.rival_writers(own, pg_backend_pid(), clock_timestamp())
+                   WHERE is_drawing OR may_hold_draw AND (last::numeric - batch.extremes[1 + (step < 0)::int]) * step >= 0) INTO is_drawn
     FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
     result := keyway.find_values(own, batch, 'true');
     IF result.row_count > 0 THEN
@@ -148,7 +153,8 @@ DECLARE
     newer text;
     untouched record;
 BEGIN
-    SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing INTO rivals FROM keyway.rival_writers(own, backend, since);
+    SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing, bool_or(may_hold_draw) AS may_hold_draws
+    INTO rivals FROM keyway.rival_writers(own, backend, since);
     result := keyway.find_values(own, batch, 'true');
     IF keeps_snapshot AND result.row_count > 0 THEN
         SELECT format('(age(new.xmin) > age(%L::xid) OR new.xmax = %L::xid) IS NOT TRUE', backend_xmin, backend_xid) INTO newer
@@ -162,7 +168,7 @@ BEGIN
         END IF;
     END IF;
     RETURN (result.entries > result.row_count AND (rivals.have_unclaimed OR rivals.are_drawing)
-            OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
+            OR rivals.may_hold_draws OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
 EXCEPTION WHEN lock_not_available THEN
     RETURN true;
 END $$;

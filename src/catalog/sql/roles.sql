@@ -1,3 +1,20 @@
+-- An extension's settings look like custom ones until its library is loaded.
+CREATE OR REPLACE FUNCTION keyway.load_extensions() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    library text;
+BEGIN
+    FOR library IN SELECT DISTINCT probin FROM pg_proc WHERE oid >= 16384 AND probin IS NOT NULL AND EXISTS (
+        SELECT FROM pg_db_role_setting, unnest(setconfig) entry, split_part(entry, '=', 1) name
+        WHERE name ~ '[.]' AND name !~ '^keyway[.]' AND pg_settings_get_flags(name) IS NULL
+          AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())))
+    LOOP
+        BEGIN
+            EXECUTE format('LOAD %L', library);
+        EXCEPTION WHEN OTHERS THEN NULL; -- Then no session can use it either.
+        END;
+    END LOOP;
+END $$;
+
 -- On home: what a new session of each of these roles starts from, in the form of `catalog::roles::Role`.
 CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANGUAGE sql STABLE AS $$
     WITH known AS MATERIALIZED (
@@ -17,6 +34,10 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
         'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, rolpassword, rolvaliduntil < now(),
                                             has_database_privilege(r.oid, current_database(), 'CONNECT')), 0),
         'overridden', (SELECT coalesce(jsonb_object_agg(name, value), '{}') FROM server WHERE value IS NOT NULL AND NOT changes_answers),
+        'privileged', (SELECT coalesce(jsonb_object_agg(name, entry ORDER BY setrole, setdatabase), '{}')
+                       FROM pg_db_role_setting, unnest(setconfig) entry, lower(split_part(entry, '=', 1)) name
+                       WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())) AND setrole IN (0, r.oid)
+                         AND name <> ALL (chosen) AND name <> 'client_encoding'),
         'settings', settings, 'chosen', chosen)), '{}')::text
     FROM unnest(names) wanted LEFT JOIN pg_authid r ON rolname = wanted, LATERAL (
             SELECT jsonb_object_agg(name, value ORDER BY rank), coalesce(array_agg(DISTINCT name) FILTER (WHERE rank > 0), '{}') FROM (
@@ -37,4 +58,4 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
                                         AND current_setting('session_preload_libraries') = '')) s (name, value, rank)) own (settings, chosen)
 $$;
 
-REVOKE ALL ON FUNCTION keyway.describe_roles FROM PUBLIC;
+REVOKE ALL ON FUNCTION keyway.describe_roles, keyway.load_extensions FROM PUBLIC;

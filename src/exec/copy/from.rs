@@ -78,8 +78,9 @@ pub async fn copy_in(
             "Copy into the table itself.",
         ));
     }
-    let home = run.only_home();
-    if effects.reference {
+    let sets_off = |table| context.names().effects_of_write(table, schema::Event::Insert).function_writes_reference;
+    let (home, ships) = (run.only_home(), effects.reference || table.is_some_and(sets_off));
+    if ships {
         start_shipping(run, context).await?;
     }
     run.enlist(home, Access::MayWrite, context).await?;
@@ -95,7 +96,7 @@ pub async fn copy_in(
         Some(table) => copy_dealt(run, call, copy, Dealer::new(copy, table, &[], &Scheme::default(), context)?).await?,
         None => copy_to_home(run, call, copy).await?,
     };
-    if effects.reference {
+    if ships {
         ship_changes(run, context).await?;
     }
     Ok(tag)

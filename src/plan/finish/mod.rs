@@ -229,7 +229,9 @@ impl Planner {
             let spreads =
                 |table: &Arc<Relation>| !table.triggers.is_empty() || (table.has(Trait::Cascades) && !only_adds);
             (notes.changes, notes.changes_others) = (uses(&targets, true), targets.iter().any(spreads));
-            notes.changes_references = targets.iter().any(|table| table.has(Trait::ReachesReference));
+            notes.changes_references = targets
+                .iter()
+                .any(|table| table.has(Trait::ReachesReference) || table.key().is_none() && !table.fires.is_empty());
             notes.reads.drain(..if only_adds { targets.len() } else { 0 });
         }
         for Call { facts, .. } in node.exprs().into_iter().filter_map(Expr::call) {

@@ -119,7 +119,7 @@ pub struct Effects {
     pub triggers: Vec<Trigger>,
     /// A trigger may give a row another key than the one that it was routed by.
     pub changes_keys: bool,
-    /// A function that may write to a reference table.
+    /// A function, or the trigger of a table that isn't sharded, may write to a reference table.
     pub function_writes_reference: bool,
     pub sets_sequence: bool,
     pub reads_last_value: bool,
@@ -147,6 +147,8 @@ pub struct Conduct {
     pub sets_unnamed: Option<bool>,
     /// The custom settings that it defines where no footprint shows that: in a function's SET clause, or unnamed.
     pub custom: BTreeSet<String>,
+    /// Those that it reads, with `*` for a computed name, and `all` for Postgres's list.
+    pub settings_read: BTreeSet<String>,
     /// A trigger function that may change one for the session at the commit.
     pub sets_late: Option<String>,
     pub catches_duplicates: bool,
@@ -191,6 +193,7 @@ impl Conduct {
         self.reads_query_text |= other.reads_query_text;
         self.sets_late = self.sets_late.take().or_else(|| other.sets_late.clone());
         self.custom.extend(other.custom.iter().cloned());
+        self.settings_read.extend(other.settings_read.iter().cloned());
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;
         self.may_read_any = self.may_read_any.take().or_else(|| other.may_read_any.clone());

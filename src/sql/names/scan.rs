@@ -78,6 +78,9 @@ impl<'a> Scan<'a> {
                 (self.effects.settings, self.effects.settings_in_code) = (true, true);
                 self.effects.conduct.unread.get_or_insert_with(|| name.clone());
             }
+            if name == "pg_settings" {
+                self.effects.conduct.settings_read.insert("all".to_owned());
+            }
             if text.is(at, "uescape") {
                 self.effects.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
             }
@@ -290,6 +293,9 @@ impl<'a> Scan<'a> {
     /// A function's code, among effects that have yet to meet any DDL or EXECUTE.
     fn body(&mut self, function: &str, source: &str) {
         self.code(source);
+        let text = Text::new(source, true);
+        let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
+        self.effects.function_writes_reference |= self.effects.reference && writes;
         if self.effects.dynamic || self.effects.defines_lasting {
             self.effects.conduct.unread.get_or_insert_with(|| function.to_owned());
         }
@@ -340,6 +346,7 @@ impl<'a> Scan<'a> {
                 self.effects.conduct.may_read_any = Some(name.to_owned());
             }
             self.effects.conduct.leftovers.add(own.conduct.leftovers);
+            self.effects.conduct.settings_read.extend(own.conduct.settings_read);
             self.effects.conduct.nextvals.add(&own.conduct.nextvals);
         }
         let effects = &mut self.effects;
@@ -383,11 +390,9 @@ impl<'a> Scan<'a> {
         let effects = &mut self.effects;
         effects.settings_in_code |= effects.settings;
         effects.settings |= settings;
-        let text = Text::new(source, true);
-        let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
-        effects.function_writes_reference |= effects.reference && writes;
         // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
-        let truncates_copies = (effects.reference || effects.sharded.is_some()) && text.mentions("truncate");
+        let truncates_copies =
+            (effects.reference || effects.sharded.is_some()) && Text::new(source, true).mentions("truncate");
         let defines = effects.defines_lasting
             || (effects.defines && truncates_copies)
             || (effects.changes_rules && !changed_rules);

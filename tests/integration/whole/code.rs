@@ -1,6 +1,39 @@
 //! Code that Keyway can't read, or that does more than use rows.
 
 use super::*;
+
+#[tokio::test]
+async fn a_plain_tables_trigger_reaches_every_copy_of_a_reference_table() {
+    let cluster = Cluster::builder().start().await;
+    let client = cluster.proxy().await;
+    let schema = "SELECT keyway.reference_table('tally'); CREATE TABLE tally (n int); INSERT INTO tally VALUES (0);
+        CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE child (id int REFERENCES parent ON DELETE CASCADE);
+        CREATE VIEW shown AS TABLE child; INSERT INTO parent VALUES (1);
+        CREATE FUNCTION bump() RETURNS void LANGUAGE sql AS 'UPDATE tally SET n = n + 1';
+        CREATE FUNCTION add_child() RETURNS void LANGUAGE sql AS 'INSERT INTO child VALUES (1)'";
+    run(&client, schema).await;
+    let mut count = 0;
+    for body in ["UPDATE tally SET n = n + 1", "PERFORM bump()", "EXECUTE 'UPDATE ta' || 'lly SET n = n + 1'"] {
+        let code = format!(
+            "CREATE OR REPLACE FUNCTION counting() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NULL; END $$;
+            CREATE OR REPLACE TRIGGER counting AFTER INSERT OR UPDATE OR DELETE ON child EXECUTE FUNCTION counting()"
+        );
+        run(&client, &code).await;
+        for sql in [
+            "INSERT INTO child VALUES (1)",
+            "UPDATE shown SET id = 1",
+            "SELECT add_child()",
+            "DO 'BEGIN DELETE FROM child; END'",
+            "COPY child FROM PROGRAM 'echo 1'",
+            "DELETE FROM parent; INSERT INTO parent VALUES (1)",
+        ] {
+            run(&client, sql).await;
+            count += 1;
+            let copies = cluster.on_machines("TABLE tally").await;
+            assert!(copies.iter().all(|copy| *copy == count.to_string()), "{sql} with {body}: {copies:?}");
+        }
+    }
+}
 use crate::moves::succeed;
 
 /// Keyway reads no function that belongs to an extension.

@@ -27,7 +27,7 @@ async fn an_open_session_keeps_the_defaults_that_it_logged_in_with() {
     cluster.both("CREATE EXTENSION pg_trgm").await;
     cluster.both("ALTER ROLE postgres SET lock_timeout = '9s'").await;
     let shown = "SELECT DISTINCT current_setting('TimeZone'), current_setting('work_mem'), \
-        current_setting('lock_timeout'), current_setting('search_path'), 'a' % 'a' FROM items";
+        current_setting('lock_timeout'), current_setting('search_path'), 'abcd' % 'abcde' FROM items";
     let (proxy, oracle) = (cluster.proxy().await, cluster.oracle().await);
     for change in [
         "SET TimeZone = 'Asia/Tokyo'",
@@ -42,6 +42,38 @@ async fn an_open_session_keeps_the_defaults_that_it_logged_in_with() {
             assert_eq!(rows(&proxy, sql).await, rows(&oracle, sql).await, "{sql} after {change}");
         }
     }
+}
+
+#[tokio::test]
+async fn an_open_session_never_reads_a_newer_default() {
+    let cluster = with_own_role().await;
+    let (admin, login) = (cluster.proxy().await, cluster.proxy_login().user("clerk"));
+    let schema =
+        "CREATE FUNCTION tenant() RETURNS text LANGUAGE sql STABLE AS $$ SELECT current_setting('app.tenant', true) $$;
+        CREATE TABLE guarded AS SELECT 1 AS n; ALTER TABLE guarded ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY own ON guarded USING (n::text = current_setting('app.tenant', true));
+        GRANT SELECT ON items, guarded TO clerk";
+    run(&admin, schema).await;
+    let (old, setter) = (login.connect().await, login.connect().await);
+    run(&setter, "BEGIN; SET LOCAL app.tenant = 2; COMMIT").await;
+    run(&admin, "ALTER ROLE clerk SET app.other = 1").await;
+    assert_eq!(value(&old, "SELECT count(*) FROM guarded").await, "0");
+    for change in ["app.tenant = 3", "app.tenant = 1", "log_statement = ddl"] {
+        run(&admin, &format!("ALTER ROLE clerk SET {change}")).await;
+        for sql in ["SHOW app.tenant", "SELECT tenant()", "TABLE guarded", "DO 'BEGIN PERFORM tenant(); END'"] {
+            assert_refused(&old, sql, "\"app.tenant\" has had a new default").await;
+        }
+        assert_eq!(value(&old, "SELECT count(*) FROM items").await, "40");
+        assert_eq!(value(&setter, "SELECT tenant() = '', count(*) FROM guarded").await, "t|0");
+    }
+    for sql in ["SHOW log_statement", "SHOW ALL", "SELECT setting FROM pg_settings"] {
+        assert_refused(&old, sql, "log_statement").await;
+    }
+    assert_eq!(value(&login.connect().await, "SELECT count(*) FROM guarded").await, "1");
+    run(&old, "BEGIN; SET LOCAL app.tenant = 1").await;
+    assert_eq!(value(&old, "SELECT count(*) FROM guarded").await, "1");
+    run(&old, "COMMIT").await;
+    assert_eq!(value(&old, "SELECT tenant() = '', count(*) FROM guarded").await, "t|0");
 }
 
 #[tokio::test]

@@ -210,6 +210,33 @@ async fn a_supplied_id_waits_for_a_row_that_has_drawn_it_or_came_in_bulk() {
 }
 
 #[tokio::test]
+async fn a_supplied_id_waits_for_a_row_that_a_lock_keeps_from_the_index() {
+    let (cluster, [_, b, c, _]) = with_notes().await;
+    let (first, second) = (cluster.proxy().await, cluster.proxy().await);
+    let (machine, holder) = (cluster.machine(1).await, cluster.machine(1).await);
+    let code =
+        "CREATE FUNCTION held() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN LOCK gate IN SHARE MODE; RETURN NEW; END'";
+    run(&machine, &format!("CREATE TABLE gate (); {code}")).await;
+    run(&machine, "CREATE TRIGGER held BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION held()").await;
+    run(&holder, "BEGIN; LOCK gate").await;
+    let draw = format!("INSERT INTO notes (k) VALUES ({b})");
+    tokio::join!(run(&first, &draw), async {
+        eventually(&machine, "SELECT count(*) FROM pg_locks WHERE relation = 'gate'::regclass AND NOT granted", "1")
+            .await;
+        let id = value(&machine, "SELECT last_value FROM notes_id_seq").await;
+        run(&second, &format!("INSERT INTO notes VALUES ({id} + 4000, {c})")).await;
+        let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
+        let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
+            let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
+                AND query LIKE 'SELECT keyway.probe_again%'";
+            eventually(&machine, looks, "t").await;
+            run(&holder, "COMMIT").await;
+        });
+        assert_eq!(state, "23505");
+    });
+}
+
+#[tokio::test]
 async fn a_sequence_that_is_set_back_or_has_a_cache_gives_no_id_that_is_taken() {
     let (cluster, [a, b, ..]) = with_notes().await;
     let (client, other) = (cluster.proxy().await, cluster.proxy().await);

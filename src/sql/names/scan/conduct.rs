@@ -43,6 +43,10 @@ impl Scan<'_> {
             self.note_config_call(text, at);
         }
         let (conduct, argument) = (&mut self.effects.conduct, at + 2);
+        if name == "current_setting" {
+            let own = text.string(argument).filter(|_| text.is_any(text.skip(argument + 1, &[":: text"]), &[")", ","]));
+            conduct.settings_read.insert(own.map_or("*".to_owned(), |own| own.to_ascii_lowercase()));
+        }
         conduct.leftovers.notifies |= name == "pg_notify";
         conduct.leftovers.holds |= name.starts_with("pg_") && name.contains("_advisory_lock");
         conduct.nextvals.read_in_code |= matches!(name, "currval" | "lastval") && !is_statement;

@@ -119,6 +119,7 @@ impl Scan<'_> {
         }
         let (text, nextvals) = (Text::new(&item.code, true), self.effects.conduct.nextvals.clone());
         let own = self.apart(|scan| scan.names(&text, None));
+        self.effects.function_writes_reference |= own.function_writes_reference && !item.is_sharded;
         // These include the defaults, which an UPDATE uses only where it says so.
         if item.on != Event::Insert {
             self.effects.conduct.nextvals = nextvals;
@@ -157,6 +158,8 @@ impl Scan<'_> {
             return;
         };
         let own = self.apart(|scan| scan.body(&function.name, source));
+        self.effects.function_writes_reference |=
+            own.function_writes_reference || own.conduct.unread.is_some() && self.schema.has_reference_table;
         let is_declared = trigger.on == Event::Truncate && function.routine.rule.is_some();
         // At the commit it would be too late to see what it does.
         let escapes = trigger.is_deferrable && own.conduct.unread.is_some();
