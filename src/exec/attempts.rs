@@ -85,7 +85,9 @@ async fn start_over(
     }
     run.muted = MachineSet::EMPTY;
     run.observation.iter_mut().for_each(|observation| observation.machines = MachineSet::EMPTY);
-    run.txn.undo_statement().await?;
+    let undone = run.txn.undo_statement().await;
+    run.txn.end_yielding();
+    undone?;
     if is_first_wait {
         run.join_somewhere(&run.snapshot()).await?;
         let limit = duration(&run.shown("SHOW lock_timeout").await?);

@@ -23,6 +23,11 @@ use graph::{Backend, Group, Wait};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const SUSPECT_AFTER: Duration = Duration::from_millis(500);
+/// Machines are read at different moments, so one look can show a cycle that never existed. Waits that two looks share
+/// all held at once, between them.
+const LOOKS_TO_YIELD: u32 = 2;
+/// By one more, every proxy has shared those of the cycle's transactions that would yield.
+const LOOKS_TO_FAIL: u32 = 3;
 const STEP_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -79,34 +84,35 @@ impl Deadlocks {
         Arc::default()
     }
 
-    pub fn watch(self: &Arc<Self>) -> Watch {
+    pub fn watch(self: &Arc<Self>, since: Instant) -> Watch {
         let number = self.next_number.fetch_add(1, Ordering::Relaxed);
         let (backends, victim, yields) = Default::default();
-        let watched = Arc::new(Watched { number, since: Instant::now(), backends, victim, yields });
+        let watched = Arc::new(Watched { number, since, backends, victim, yields });
         self.watched.lock().insert(number, Arc::clone(&watched));
         Watch { deadlocks: Arc::clone(self), watched }
     }
 
     pub async fn run(self: Arc<Self>, catalog: Arc<Catalog>) {
-        let mut earlier = HashSet::new();
+        let mut earlier = HashMap::new();
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
             earlier = self.check(&catalog, &earlier).await;
         }
     }
 
-    /// Returns the waits that it saw. Machines are read at different moments, so one look can show a
-    /// cycle that never existed; waits that two looks share all held at once, between them.
-    async fn check(&self, catalog: &Catalog, earlier: &HashSet<Wait>) -> HashSet<Wait> {
+    /// Returns the waits that it saw, each with how many looks in a row have shown it.
+    async fn check(&self, catalog: &Catalog, earlier: &HashMap<Wait, u32>) -> HashMap<Wait, u32> {
         let suspects = self.suspects();
         if suspects.is_empty() {
-            return HashSet::new();
+            return HashMap::new();
         }
         let snapshot = catalog.snapshot();
         let looks = join_all(snapshot.machines.iter().map(look)).await;
         let activity: Vec<Activity> = looks.into_iter().map(Result::unwrap_or_default).collect();
-        let waits: HashSet<Wait> = activity.iter().flat_map(|machine| &machine.waits).copied().collect();
-        let waiting: HashSet<Backend> = waits.iter().map(|wait| wait.waiter).collect();
+        let seen = activity.iter().flat_map(|machine| &machine.waits);
+        let waits: HashMap<Wait, u32> =
+            seen.map(|wait| (*wait, earlier.get(wait).map_or(1, |looks| looks + 1))).collect();
+        let waiting: HashSet<Backend> = waits.keys().map(|wait| wait.waiter).collect();
 
         // A transaction that is still watched had these connections all through the look.
         let own: Vec<Group> = suspects
@@ -132,9 +138,13 @@ impl Deadlocks {
         });
         groups.extend(own);
 
-        let lasting: Vec<Wait> = waits.intersection(earlier).copied().collect();
-        for victim in graph::victims(&groups, &lasting).into_iter().filter(|group| group.proxy == catalog.proxy) {
-            self.cancel(&snapshot.machines, victim, &lasting).await;
+        let lasting =
+            |least: u32| -> Vec<Wait> { waits.keys().filter(|&wait| waits[wait] >= least).copied().collect() };
+        let (recent, old) = (lasting(LOOKS_TO_YIELD), lasting(LOOKS_TO_FAIL));
+        let yielding = graph::victims(&groups, &recent).into_iter().filter(|group| group.yields);
+        let failing = graph::victims(&groups, &old).into_iter().filter(|group| !group.yields);
+        for victim in yielding.chain(failing).filter(|group| group.proxy == catalog.proxy) {
+            self.cancel(&snapshot.machines, victim, &recent).await;
         }
         waits
     }

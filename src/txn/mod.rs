@@ -134,6 +134,8 @@ pub struct Current {
     /// Once others need that time, the statement that gives it to them.
     pub time: Option<String>,
     log: Vec<Entry>,
+    /// When it first had several members. A statement that starts over may let them all go.
+    spread_at: Option<Instant>,
     /// The members that may have notified, which Postgres then won't prepare.
     unpreparable: MachineSet,
     /// The members whose sequences have given values that may be stored elsewhere.
@@ -300,6 +302,12 @@ impl Transaction {
         self.watch.iter().for_each(|watch| watch.offer_to_yield(yields));
     }
 
+    /// Once a statement is undone, whether or not the detector has cancelled it meanwhile.
+    pub fn end_yielding(&self) {
+        self.offer_to_yield(false);
+        self.is_deadlock_victim();
+    }
+
     pub fn open(&mut self, state: State) {
         if self.current.state == State::Idle {
             self.release();
@@ -452,7 +460,8 @@ impl Transaction {
 
     fn watch_for_deadlocks(&mut self) {
         if self.members.len() > 1 && self.watch.is_none() {
-            let watch = self.watch.insert(self.deadlocks.watch());
+            let since = *self.current.spread_at.get_or_insert_with(Instant::now);
+            let watch = self.watch.insert(self.deadlocks.watch(since));
             self.members.iter().for_each(|member| watch.joined(member.machine, member.lease.conn.pid));
         }
     }

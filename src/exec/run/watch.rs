@@ -67,7 +67,8 @@ pub async fn read_ahead(run: &mut StatementRun<'_>, machines: MachineSet, view: 
         run.txn.offer_to_yield(attempt.may_yield());
     }
     let outcome = watch_backends(run, machines, view).await;
-    run.txn.offer_to_yield(false);
+    // One that gives way stays in the queues for its locks until it is undone.
+    run.txn.offer_to_yield(outcome.as_ref().is_err_and(|error| error.get(field::CONSTRAINT) == Some(GAVE_WAY)));
     outcome
 }
 
