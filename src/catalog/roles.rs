@@ -28,7 +28,7 @@ pub struct Role {
     overridden: BTreeMap<String, String>,
     /// Its other defaults, which only Postgres can apply, at a login.
     #[serde(default)]
-    privileged: BTreeMap<String, String>,
+    pub privileged: BTreeMap<String, String>,
 }
 
 impl Role {

@@ -120,7 +120,8 @@ impl Environment {
 
     /// A custom setting that the session has set is empty by default, and a SET can make it so.
     pub fn define(&mut self, txn: &mut Transaction, name: &str) {
-        if name.contains('.') && self.newer_defaults.remove(name) {
+        let is_privileged = self.role_defaults.as_ref().is_some_and(|role| role.privileged.contains_key(name));
+        if name.contains('.') && !is_privileged && self.newer_defaults.remove(name) {
             self.keep_default(txn, name, "");
         }
     }
