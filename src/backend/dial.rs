@@ -106,10 +106,11 @@ impl Dialer {
     }
 
     pub fn serves_another_home(&self) -> Error {
-        let message = format!("machine \"{}\" serves another home than the one in this configuration", self.name);
+        let message =
+            format!("machine \"{}\" belongs with another home, or a later state of it, than the one found", self.name);
         Error::new(code::CONFIG_FILE, message).hint(
-            "If that home is a restored copy, restore the other machines too, list them all, and run keyway adopt. \
-             If home itself has moved, run keyway adopt --with-originals.",
+            "If home was restored, restore the other machines to the same point; on new hosts, list them all and run keyway adopt. \
+             If home has only moved, or its later changes are lost for good, run keyway adopt --with-originals.",
         )
     }
 

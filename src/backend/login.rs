@@ -23,7 +23,13 @@ pub struct Admission<'a> {
     pub epoch: i64,
     /// The version of the catalog's routines that this proxy needs.
     pub routines: i32,
-    pub home_marks: &'a [String],
+    pub home_marks: &'a HomeMarks,
+}
+
+/// What tells a cluster's home from a restored copy of it. See `keyway.knows_home`.
+pub struct HomeMarks {
+    pub marks: Vec<String>,
+    pub progress: i64,
 }
 
 const AUTHENTICATION_OK: u32 = 0;
@@ -115,10 +121,11 @@ async fn admit(conn: &mut Conn, admission: &Admission<'_>) -> Result<()> {
     let admit = format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL synchronous_commit = off; \
          SET LOCAL statement_timeout = 0; SELECT keyway.admit({cluster}, {machine}, {proxy}, {}), \
-         keyway.has_routines({}), keyway.knows_home({}); COMMIT",
+         keyway.has_routines({}), keyway.knows_home({}, {}); COMMIT",
         admission.epoch,
         admission.routines,
-        quote::text_array(admission.home_marks)
+        quote::text_array(&admission.home_marks.marks),
+        admission.home_marks.progress
     );
     let reply = match conn.run(&admit).await {
         Ok(reply) if reply.text(0, 1) == Some("t") => reply,

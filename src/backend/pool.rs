@@ -76,15 +76,16 @@ type Slot = PooledConnection<'static, Slots<Box<Conn>>>;
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
     pub settings: &'a Arc<Settings>,
-    /// It may know more custom settings than the session does, since it is only to run SET for now.
-    pub may_know_more: bool,
+    /// Set if it is only to run a SET for now, to the custom settings which that defines. It may then know any others too.
+    pub coming: Option<&'a [String]>,
 }
 
 impl Wanted<'_> {
     /// Zero if the slot will do. A new connection costs less in the end than one that other sessions then lack.
     fn cost(self, slot: &Slot) -> u8 {
         let (Some(conn), own) = (slot.as_ref(), &self.settings.custom) else { return 0 };
-        match (conn.custom.is_superset(own), self.may_know_more || conn.custom.is_subset(own)) {
+        let knows_all = own.iter().chain(self.coming.unwrap_or_default()).all(|name| conn.custom.contains(name));
+        match (knows_all, self.coming.is_some() || conn.custom.is_subset(own)) {
             (true, true) => 0,
             (false, true) => 1,
             (_, false) => MUST_REPLACE,
@@ -404,7 +405,7 @@ impl Pools {
         let connect = async |defaults: &[(&str, &str)]| {
             login::connect_to_replica(dialer, host, &self.terms.role, defaults, self.terms.max_frame).await
         };
-        let wanted = Wanted { settings, may_know_more: false };
+        let wanted = Wanted { settings, coming: None };
         let mut lease =
             self.lease_from(&queue, dialer, wanted, connect).await.inspect_err(|_| dialer.distrust(host)).ok()?;
         metrics::counter!("keyway_replica_reads_total", "machine" => dialer.name.clone()).increment(1);

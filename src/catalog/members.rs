@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::Type;
+use tokio_postgres::types::{FromSqlOwned, Type};
+use tokio_postgres::{Client, Row};
 
 use super::control::{Lease, Link, Pool};
 use super::migrations::FORMAT;
-use crate::backend::{Dialer, Lineage};
+use crate::backend::{Dialer, HomeMarks, Lineage};
 use crate::config::{Config, Credentials};
 use crate::error::{Error, Result, code};
 
@@ -34,8 +35,8 @@ pub struct Machine {
     cluster: Arc<str>,
     credentials: Arc<Credentials>,
     pool: Pool,
-    /// What tells this cluster's home from a restored copy of it. Shared by all the machines.
-    home_marks: Arc<ArcSwap<Vec<String>>>,
+    /// Shared by all the machines.
+    home_marks: Arc<ArcSwap<HomeMarks>>,
 }
 
 impl Machine {
@@ -61,7 +62,7 @@ impl Machine {
         }
     }
 
-    pub fn home_marks(&self) -> Arc<Vec<String>> {
+    pub fn home_marks(&self) -> Arc<HomeMarks> {
         self.home_marks.load_full()
     }
 
@@ -74,25 +75,45 @@ impl Machine {
         }
     }
 
-    /// Home is asked for its marks, and the others whether they know them.
+    /// Every machine is asked whether it agrees with what is known of home, and then home for its latest marks.
     pub(super) async fn check_home(&self, client: &Client, is_home: bool) -> Result<()> {
+        let HomeMarks { marks, progress } = &*self.home_marks();
+        let values = [(marks as _, Type::TEXT_ARRAY), (progress as _, Type::INT8)];
+        if !once_upgraded(client.query_typed_one("SELECT keyway.serve_home($1, $2)", &values).await)?.unwrap_or(true) {
+            return Err(self.dialer.serves_another_home());
+        }
         if is_home {
             self.home_marks.store(Arc::new(read_marks(client, &self.dialer).await?));
-            return Ok(());
         }
-        match client.query_typed_one("SELECT keyway.serve_home($1)", &[(&*self.home_marks(), Type::TEXT_ARRAY)]).await {
-            // It has yet to be upgraded.
-            Err(error) if error.code() == Some(&SqlState::UNDEFINED_FUNCTION) => Ok(()),
-            row => row?.try_get::<_, bool>(0)?.then_some(()).ok_or_else(|| self.dialer.serves_another_home()),
-        }
+        Ok(())
     }
 }
 
-async fn read_marks(home: &Client, dialer: &Dialer) -> Result<Vec<String>> {
+/// Has the other machines remember home's run, and how far its catalog has come. One that is down learns of it when it is next reached.
+pub async fn share_home_marks(home: &Machine, machines: &[Machine]) {
+    let check = async |machine: &Machine| {
+        machine.check_home(&*machine.control(super::CONTROL_LIMIT).await?, machine.id == home.id).await
+    };
+    if check(home).await.is_ok() {
+        join_all(machines.iter().filter(|machine| machine.id != home.id).map(check)).await;
+    }
+}
+
+/// What a function of this release's catalog gave, unless the machine has yet to get that.
+fn once_upgraded<T: FromSqlOwned>(row: Result<Row, tokio_postgres::Error>) -> Result<Option<T>> {
+    match row {
+        Err(error) if error.code() == Some(&SqlState::UNDEFINED_FUNCTION) => Ok(None),
+        row => Ok(row?.try_get(0)?),
+    }
+}
+
+async fn read_marks(home: &Client, dialer: &Dialer) -> Result<HomeMarks> {
     let run = "SELECT concat_ws(' ', 'run', system_identifier, extract(epoch FROM pg_postmaster_start_time()), current_database())
                FROM pg_control_system()";
     let routes = dialer.address.hosts.iter().map(|host| format!("at {host}/{}", dialer.address.database));
-    Ok(routes.chain([home.query_typed_one(run, &[]).await?.try_get(0)?]).collect())
+    let marks = routes.chain([home.query_typed_one(run, &[]).await?.try_get(0)?]).collect();
+    let progress = once_upgraded(home.query_typed_one("SELECT keyway.home_progress()", &[]).await)?.unwrap_or(0);
+    Ok(HomeMarks { marks, progress })
 }
 
 /// What a database says it is.
@@ -151,7 +172,7 @@ pub struct Members {
     pub cluster: String,
     config: Config,
     known: Mutex<Vec<Machine>>,
-    home_marks: Arc<ArcSwap<Vec<String>>>,
+    home_marks: Arc<ArcSwap<HomeMarks>>,
     /// Those that the users log in to the machines as.
     pub(super) roles: Mutex<Vec<String>>,
 }

@@ -12,7 +12,7 @@ use tracing::{debug, info, warn};
 
 use super::awaited::AWAITED;
 use super::control::Link;
-use super::members::{ENTRIES, Machine, Members, Standing};
+use super::members::{ENTRIES, Machine, Members, Standing, share_home_marks};
 use super::moving::{MOVES, Moves, Stored};
 use super::peers::naming_sql;
 use super::snapshot::{Layout, Snapshot, Stamp, UserTypes};
@@ -130,17 +130,13 @@ impl Catalog {
 
     async fn follow_home(&self, listener: Link) {
         let (mut listener, mut name) = (Some(listener), String::new());
-        let mut failing = false;
+        let (mut failing, mut shared) = (false, OUTDATED);
         let (mut pause, mut roles_read_at) = (POLL, Instant::now());
         loop {
             if listener.as_ref().is_none_or(|link| link.is_closed()) {
                 (listener, name) = (self.listen().await.ok(), String::new());
-                // Home may have restarted. A new connection tells a machine of that run.
-                let snapshot = self.snapshot();
-                for machine in snapshot.present().filter(|own| listener.is_some() && own.id != snapshot.home().id) {
-                    let machine = machine.clone();
-                    tokio::spawn(async move { machine.connect(CONTROL_LIMIT).await.map(drop) });
-                }
+                // Home may have restarted.
+                shared = OUTDATED;
             }
             let before = self.version();
             let reads_roles = roles_read_at.elapsed() >= POLL / 2;
@@ -154,6 +150,10 @@ impl Catalog {
                 _ => {}
             }
             failing = outcome.is_err();
+            let snapshot = self.snapshot();
+            if !failing && std::mem::replace(&mut shared, snapshot.version) != snapshot.version {
+                tokio::spawn(async move { share_home_marks(snapshot.home(), &snapshot.machines).await });
+            }
             if let Some(link) = listener.as_ref().filter(|_| name != naming_sql(self)) {
                 name = naming_sql(self);
                 link.close_at(Some(tokio::time::Instant::now() + CONTROL_LIMIT));

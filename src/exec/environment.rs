@@ -12,6 +12,7 @@ use super::{CONSISTENT_READS, Context, Database, Worker};
 use crate::backend::Settings;
 use crate::catalog::{Footprint, Role, Snapshot};
 use crate::config::User;
+use crate::placement::MachineSet;
 use crate::txn::Transaction;
 
 pub struct Environment {
@@ -50,6 +51,9 @@ pub struct Changes {
     pub unguarded: Vec<u32>,
     /// The sequences that it has interleaved, within so many savepoints, with the values that it may draw.
     pub reserves: BTreeMap<String, (usize, RangeInclusive<i64>)>,
+    /// The machines on which it may have supplied unique values, and on which it may have stored values as it drew them.
+    pub supplied_on: MachineSet,
+    pub stored_draws_on: MachineSet,
     /// It may have called `setval`, which nothing undoes, and has yet to align the sequence.
     pub sets_sequence: bool,
 }

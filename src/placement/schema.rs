@@ -256,6 +256,7 @@ pub struct Function {
     /// The types of its arguments, if every call passes just these.
     pub takes: Option<Vec<u32>>,
     pub unread: Option<Unread>,
+    pub reach: Option<Reach>,
     /// The body of such a function, unless it is in C. It shows what the function may do, and proves nothing.
     pub unread_source: Option<String>,
 }
@@ -270,7 +271,16 @@ pub enum Unread {
     KeepsState,
 }
 
-/// What routing a call takes. Empty for a function with no source.
+/// Which of the user's tables such a function in C could use.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Reach {
+    /// Those in the text that it is passed.
+    NamedTables,
+    AnyTable,
+}
+
+/// What routing a call takes. Empty for a function with no source, unless it is a trigger's.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Routine {

@@ -18,7 +18,7 @@ use crate::exec::{
 use crate::placement::MachineSet;
 use crate::sql::command::{Command, Control, Execute, Explain, is_query};
 use crate::sql::text::Text;
-use crate::txn::State;
+use crate::txn::{State, custom};
 use crate::wire::request::{self, Types};
 use crate::wire::response::Tag;
 
@@ -75,6 +75,9 @@ pub async fn execute(run: &mut StatementRun<'_>, state: &mut SessionState, call:
     };
     if !run.changed_settings.is_empty() {
         cold(|| state.settings.adopt_changes(run)).await?;
+    }
+    if !run.txn.current.doubtful_custom.is_empty() {
+        cold(|| custom::settle(run.txn, None)).await;
     }
     Ok(outcome)
 }

@@ -21,7 +21,7 @@ use crate::exec::{
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::command::{Modes, Set};
 use crate::sql::quote;
-use crate::txn::{NAMING, Transaction};
+use crate::txn::{NAMING, Transaction, custom};
 use crate::wire::response::{self, Tag};
 
 const SWITCHES: [&str; 3] = [FAN_OUT, CONSISTENT_READS, REPLICA_READS];
@@ -148,6 +148,7 @@ impl SessionSettings {
             }
             Set::Constraints | Set::Transaction(_) => return run.check_session_size(0).map(|()| tag),
         };
+        custom::note(run.txn, &names);
         // The machine knows nothing of the settings that the client logged in with.
         let restored = |name: &str| resets && names.iter().any(|own| own == name);
         if run.env.login_settings.values.keys().any(|name| restored(name)) {
@@ -184,7 +185,7 @@ impl SessionSettings {
         for (name, value) in settings.values.iter().filter(|(name, _)| SWITCHES.contains(&name.as_str())) {
             switch(name, value)?;
         }
-        run.txn.note_custom(settings.values.keys());
+        custom::note(run.txn, settings.values.keys());
         let sql = settings.sql(|_| true, local);
         run.follow(run.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
         run.txn.record(sql);

@@ -169,6 +169,9 @@ pub async fn commit(run: &mut StatementRun<'_>, state: &mut SessionState) -> Res
     if let Err(error) = state.settings.after_commit(run).await {
         state.fatal = Some(error);
     }
+    if !run.txn.current.doubtful_custom.is_empty() {
+        txn::custom::settle(run.txn, None).await;
+    }
     run.txn.end();
     state.cursors.release(None);
     if changed_schema && let Err(error) = spread_schema(&catalog).await {

@@ -2,6 +2,7 @@
 
 pub mod cluster_snapshot;
 mod commit;
+pub mod custom;
 pub mod deadlock;
 pub mod gate;
 pub mod id;
@@ -12,6 +13,7 @@ mod savepoints;
 mod seen;
 mod view;
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,7 +31,7 @@ use self::savepoints::STATEMENT_SAVEPOINT;
 use self::seen::Seen;
 pub use self::seen::{Wait, add_wait};
 pub use self::view::{Tries, View};
-use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings, Wanted, is_custom};
+use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings, Wanted};
 use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
 use crate::cold::cold;
 use crate::config::PoolMode;
@@ -142,6 +144,9 @@ pub struct Current {
     drawn_on: MachineSet,
     /// It has run something that can take an advisory or table lock, or write to a foreign table.
     pub may_hold_more_than_rows: bool,
+    /// The custom settings that its latest SET is to define, and those that its code may have defined.
+    pub coming_custom: Vec<String>,
+    pub doubtful_custom: BTreeSet<String>,
     /// The members have a savepoint from before the running statement.
     has_statement_savepoint: bool,
     /// The machines may disagree on which savepoint a name stands for.
@@ -269,20 +274,6 @@ impl Transaction {
         self.members.iter_mut().for_each(|member| member.lease.conn.settings = None);
     }
 
-    /// Notes settings that the session sets. Those among them that are custom exist from then on, on the members too.
-    pub fn note_custom(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) {
-        for name in names {
-            let name = name.as_ref();
-            if is_custom(name) && !self.settings.custom.contains(name) && !self.pools.has_default(name) {
-                Arc::make_mut(&mut self.settings).custom.insert(name.to_owned());
-                for (_, conn) in self.conns(self.machines()) {
-                    conn.custom.insert(name.to_owned());
-                    conn.settings = None;
-                }
-            }
-        }
-    }
-
     /// Before anything but SET: lets go of the members that would show another client's custom settings.
     pub async fn confirm_members(&mut self, leasing: Leasing) {
         if leasing != Leasing::ForSet && self.members.iter().any(|member| member.is_provisional) {
@@ -387,12 +378,9 @@ impl Transaction {
             return Ok(lease);
         }
         let may_know_more = leasing == Leasing::ForSet && self.current.state != State::Idle && !self.owns(machine);
+        let wanted = Wanted { settings: &self.settings, coming: may_know_more.then_some(&self.current.coming_custom) };
         let lease = loop {
-            match self
-                .pools
-                .lease(machine, dialer, &admission, Wanted { settings: &self.settings, may_know_more })
-                .await
-            {
+            match self.pools.lease(machine, dialer, &admission, wanted).await {
                 // The machine has fenced some proxy since the statement was routed.
                 Err(error) if error.code() == code::WRONG_STATE => {
                     admission.epoch = cold(|| self.catalog.epoch_after(admission.epoch, error)).await?;
@@ -484,6 +472,10 @@ impl Transaction {
 
     /// Rolls these members back and lets them go.
     async fn dismiss(&mut self, chosen: impl Fn(&Member) -> bool) {
+        if !self.current.doubtful_custom.is_empty() {
+            let leaving = self.members.iter().filter(|member| chosen(member)).map(|member| member.machine).collect();
+            cold(|| custom::settle(self, Some(leaving))).await;
+        }
         let mut leaving: Vec<Member> = self.members.extract_if(.., |member| chosen(member)).collect();
         if !leaving.is_empty() {
             // A watch can't forget a backend, and this one is about to serve someone else.

@@ -8,6 +8,8 @@ CREATE TABLE keyway.known_home (
     cluster text,
     mark text,
     noted_at timestamptz NOT NULL DEFAULT pg_catalog.now(),
+    -- How far its catalog is known to have come.
+    progress bigint NOT NULL,
     PRIMARY KEY (cluster, mark)
 );
 

@@ -17,18 +17,36 @@ CREATE OR REPLACE FUNCTION keyway.unread_kind(p pg_proc) RETURNS text LANGUAGE s
                           'pg_trgm', 'postgis') AND p.proname NOT IN ('set_limit', 'st_estimatedextent'))
 $$;
 
--- The functions of the user's own that a constraint, default, rule, policy or trigger's condition calls.
-CREATE OR REPLACE VIEW keyway.called_function AS
-SELECT d.classid, d.objid, p.oid, p.proname FROM pg_proc p
+-- How such a function in C could learn of a user's table, in the form of `placement::schema::Reach`. An extension's knows only what it is passed.
+CREATE OR REPLACE FUNCTION keyway.reach(p pg_proc) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN p.prorettype = 'trigger'::regtype OR bool_or(typname IN ('oid', 'regclass'))
+                  OR NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e')) THEN 'any_table'
+                WHEN bool_or(typcategory IN ('A', 'C', 'P', 'S') OR typname ~ '^jsonb?$') THEN 'named_tables' END
+    FROM pg_type WHERE oid = ANY (p.proargtypes) HAVING p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
+$$;
+
+-- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: the user's own functions, and current_setting.
+-- Printing the expression would wait for a lock on its table.
+CREATE OR REPLACE VIEW keyway.stored_call (classid, objid, function, code) AS
+SELECT d.classid, d.objid, p.oid, format('%I()', p.proname) FROM pg_proc p
 JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
-WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL;
+WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
+UNION ALL
+SELECT tableoid, oid, 0::oid,
+       format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(found[1], ' ')) byte))
+FROM (SELECT tableoid, oid, conbin::text FROM pg_constraint WHERE oid >= 16384
+      UNION ALL SELECT tableoid, oid, concat(polqual, polwithcheck) FROM pg_policy
+      UNION ALL SELECT tableoid, oid, tgqual::text FROM pg_trigger WHERE tgname !~* '^keyway_'
+      UNION ALL SELECT tableoid, oid, concat(ev_qual, ev_action) FROM pg_rewrite
+                WHERE oid >= 16384 AND (ev_type <> '1' OR ev_class IN (SELECT oid FROM pg_class WHERE relkind = 'm'))) stored (tableoid, oid, tree),
+     regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') found;
 
 -- Those that check a value of a domain, or of a type that is made of it.
-CREATE OR REPLACE VIEW keyway.domain_function AS
-WITH RECURSIVE checked (type, proname) AS (
-    SELECT contypid, proname FROM keyway.called_function
+CREATE OR REPLACE VIEW keyway.domain_call AS
+WITH RECURSIVE checked (type, code) AS (
+    SELECT contypid, code FROM keyway.stored_call
     JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid) WHERE contypid <> 0
-    UNION SELECT whole, proname FROM checked, LATERAL (
+    UNION SELECT whole, code FROM checked, LATERAL (
         SELECT oid FROM pg_type WHERE type IN (typbasetype, typelem)
         UNION ALL SELECT reltype FROM pg_attribute JOIN pg_class c ON c.oid = attrelid AND relkind = 'c' WHERE atttypid = type
         UNION ALL SELECT unnest(ARRAY[rngtypid, rngmultitypid]) FROM pg_range WHERE rngsubtype = type) made (whole))
@@ -88,38 +106,30 @@ CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires
     GROUP BY relation
 $$;
 
--- The calls of current_setting in a stored expression. Printing it would wait for a lock on its table.
-CREATE OR REPLACE FUNCTION keyway.settings_read(tree text) RETURNS SETOF text LANGUAGE sql IMMUTABLE STRICT AS $$
-    SELECT format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(found[1], ' ')) byte))
-    FROM regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') found
-$$;
-
 -- What else such a write may run: the functions in checks, domains, defaults, rules and triggers' conditions, and
--- the tables in rules. Any use of a table may run the functions in its policies.
+-- the tables in rules. Any use of a table may run the functions in its policies. A materialized view is written by its query.
 CREATE OR REPLACE FUNCTION keyway.code_evaluated() RETURNS TABLE (oid oid, evaluates json) LANGUAGE sql STABLE AS $$
     WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), called AS MATERIALIZED (
-        TABLE keyway.called_function
+        TABLE keyway.stored_call
     ), storing (event) AS (
         VALUES ('insert'), ('update')
     ), writing (event) AS (
         TABLE storing UNION ALL SELECT 'delete'
+    ), rule AS (
+        SELECT oid, ev_class FROM pg_rewrite
+        WHERE ev_class >= 16384 AND (ev_type <> '1' OR ev_class IN (SELECT oid FROM pg_class WHERE relkind = 'm'))
     ), own (relation, event, code) AS (
-        SELECT relation, event, format('%I()', proname) FROM storing, (
-            SELECT conrelid, proname FROM called JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
-            UNION SELECT adrelid, proname FROM called JOIN pg_attrdef a ON (classid, objid) = ('pg_attrdef'::regclass, a.oid)
-            UNION SELECT attrelid, proname FROM keyway.domain_function JOIN pg_attribute ON atttypid = type) f (relation, proname)
-        UNION SELECT tgrelid, event, format('%I()', proname) FROM writing, called f
-              JOIN pg_trigger t ON (classid, objid) = ('pg_trigger'::regclass, t.oid) AND f.oid <> tgfoid AND tgenabled <> 'D'
-        UNION SELECT polrelid, 'use', format('%I()', proname) FROM called
-              JOIN pg_policy p ON (classid, objid) = ('pg_policy'::regclass, p.oid)
-        UNION SELECT polrelid, 'use', keyway.settings_read(concat(polqual, polwithcheck)) FROM pg_policy
-        UNION SELECT conrelid, event, keyway.settings_read(conbin::text) FROM storing, pg_constraint WHERE oid >= 16384 AND contype = 'c'
-        UNION SELECT tgrelid, event, keyway.settings_read(tgqual::text) FROM writing, keyway.user_trigger JOIN pg_trigger USING (tgrelid, tgname)
-        UNION SELECT ev_class, event, format('%I()', proname) FROM writing, called
-              JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid) AND ev_type <> '1'
-        UNION SELECT ev_class, event, format('TABLE %I', relname) FROM writing, pg_rewrite r
+        SELECT relation, event, code FROM storing, (
+            SELECT conrelid, code FROM called JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
+            UNION SELECT adrelid, code FROM called JOIN pg_attrdef a ON (classid, objid) = ('pg_attrdef'::regclass, a.oid)
+            UNION SELECT attrelid, code FROM keyway.domain_call JOIN pg_attribute ON atttypid = type) f (relation, code)
+        UNION SELECT tgrelid, event, code FROM writing, called
+              JOIN pg_trigger t ON (classid, objid) = ('pg_trigger'::regclass, t.oid) AND function <> tgfoid AND tgenabled <> 'D'
+        UNION SELECT polrelid, 'use', code FROM called JOIN pg_policy p ON (classid, objid) = ('pg_policy'::regclass, p.oid)
+        UNION SELECT ev_class, event, code FROM writing, called JOIN rule r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid)
+        UNION SELECT ev_class, event, format('TABLE %I', relname) FROM writing, rule r
               JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
-              JOIN pg_class o ON o.oid = d.refobjid WHERE ev_type <> '1' AND ev_class >= 16384 AND o.oid <> ev_class
+              JOIN pg_class o ON o.oid = d.refobjid WHERE o.oid <> ev_class
     ), reached (relation, event, code, is_sharded) AS (
         SELECT relation, event, code, relation IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded') FROM own
         UNION SELECT origin, cause, code, is_sharded FROM reached JOIN leads ON (target, effect) = (relation, event))

@@ -8,16 +8,16 @@ SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp_)';
 -- to a type, as `::name`, and an implicit cast, as `::`.
 CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
-        'schema', namespace::regnamespace::text, 'name', name, 'source', format('%I()', proname))), '[]')
-    FROM (SELECT o.oprnamespace, o.oprname::text, p.proname FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
+        'schema', namespace::regnamespace::text, 'name', name, 'source', code)), '[]')
+    FROM (SELECT o.oprnamespace, o.oprname::text, format('%I()', p.proname) FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
           WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
           UNION ALL
-          SELECT typnamespace, '::' || typname, proname FROM keyway.domain_function JOIN pg_type t ON t.oid = type
+          SELECT typnamespace, '::' || typname, code FROM keyway.domain_call JOIN pg_type t ON t.oid = type
           UNION ALL
-          SELECT typnamespace, '::' || name, proname FROM keyway.called_function
+          SELECT typnamespace, '::' || name, code FROM keyway.stored_call
           JOIN pg_cast c ON (classid, objid) = ('pg_cast'::regclass, c.oid) JOIN pg_type t ON t.oid = casttarget,
           LATERAL (SELECT typname::text UNION SELECT '' WHERE castcontext <> 'e') n (name)
-    ) own (namespace, name, proname)
+    ) own (namespace, name, code)
 $$;
 
 -- Whether a read can act only through a function that it names. Casts, operators, domains' checks and policies run
@@ -82,14 +82,13 @@ CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS js
                            SELECT oid FROM pg_type WHERE typtype = 'd' UNION ALL
                            SELECT casttarget FROM pg_cast WHERE castcontext = 'i' AND castsource < 16384 AND casttarget >= 16384))
                       THEN p.proargtypes::oid[]::bigint[] END,
-        'unread', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.unread_kind(p) END,
-        'unread_source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.unread_kind(p) IS NOT NULL
-                               AND p.prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
+        'unread', unread, 'reach', CASE WHEN unread IS NOT NULL THEN keyway.reach(p) END,
+        'unread_source', CASE WHEN unread IS NOT NULL AND p.prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
                               THEN coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) END,
-        'source', CASE WHEN NOT builtin AND n.nspname <> 'keyway' THEN keyway.function_code(p, (
+        'source', CASE WHEN is_users THEN keyway.function_code(p, (
             SELECT jsonb_object_agg(type, calls) FROM (
-                SELECT type, string_agg(format('%I()', proname), '; ') FROM keyway.domain_function GROUP BY type) own (type, calls))) END,
-        'routine', CASE WHEN NOT builtin AND n.nspname <> 'keyway' AND keyway.function_source(p) IS NOT NULL
+                SELECT type, string_agg(code, '; ') FROM keyway.domain_call GROUP BY type) own (type, calls))) END,
+        'routine', CASE WHEN is_users AND (t.typname = 'trigger' OR keyway.function_source(p) IS NOT NULL)
                         THEN keyway.describe_routine(p) ELSE '{}' END,
         'columns', CASE
             WHEN t.typtype = 'c' THEN ARRAY(
@@ -106,6 +105,8 @@ CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS js
     CROSS JOIN LATERAL (SELECT ARRAY(
         SELECT coalesce(name, '') FROM unnest(p.proargmodes, p.proargnames) a (mode, name) WHERE mode IN ('o', 'b', 't'))
     ) outputs (names)
+    CROSS JOIN LATERAL (SELECT NOT builtin AND n.nspname <> 'keyway') owner (is_users)
+    CROSS JOIN LATERAL (SELECT CASE WHEN is_users THEN keyway.unread_kind(p) END OFFSET 0) code (unread)
     WHERE (p.oid < 16384) = builtin AND (n.nspname <> 'keyway' OR has_function_privilege('public', p.oid, 'EXECUTE'))
 $$;
 

@@ -21,7 +21,8 @@ DECLARE
         UNION ALL
         SELECT 'row' FROM pg_proc WHERE oid = ANY (target) AND prorettype = 'trigger'::regtype AND argument = 'new');
 BEGIN
-    IF EXISTS (SELECT FROM pg_proc p WHERE oid = ANY (target) AND (prokind IN ('a', 'w') OR keyway.function_source(p) IS NULL)) THEN
+    IF EXISTS (SELECT FROM pg_proc p WHERE oid = ANY (target) AND
+               (prokind IN ('a', 'w') OR keyway.function_source(p) IS NULL AND prorettype <> 'trigger'::regtype)) THEN
         PERFORM keyway.refuse(format('%s cannot have a rule', target[1]),
                               'Aggregates, and functions in C or from extensions, are not routed.', '42809');
     ELSIF kinds = '{}' THEN

@@ -55,21 +55,31 @@ CREATE OR REPLACE FUNCTION keyway.has_routines(version integer) RETURNS boolean
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 RETURN (SELECT routines_version >= version FROM keyway.identity);
 
--- A restored copy of home has the same catalog as the original. It differs in its address and in its server's run,
--- while home itself changes only one of these at a time. `marks` has both.
-CREATE OR REPLACE FUNCTION keyway.knows_home(marks text[]) RETURNS boolean
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-RETURN keyway.at_home() OR (SELECT bool_or(mark = ANY (marks)) IS NOT FALSE FROM keyway.known_home JOIN keyway.identity USING (cluster));
-
-CREATE OR REPLACE FUNCTION keyway.serve_home(marks text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+-- On home: grows with each change to the schema, the rules, the machines or the map, on which the others then rely.
+CREATE OR REPLACE FUNCTION keyway.home_progress() RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT keyway.knows_home(marks) THEN
+    RETURN (SELECT keyway.schema_version() + revision + members_epoch + reshard_epoch FROM keyway.cluster)
+           + (SELECT coalesce(max(barrier), 0) FROM keyway.move WHERE state IN ('cleaning', 'done'));
+END $$;
+
+-- A copy of home differs from the original in its address and in its server's run, while home itself changes only one
+-- of these at a time. `marks` has both. A backup that is restored in home's place has made less progress.
+CREATE OR REPLACE FUNCTION keyway.knows_home(marks text[], reached bigint) RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN CASE WHEN keyway.at_home() THEN keyway.home_progress() >= reached ELSE (
+    SELECT (bool_or(mark = ANY (marks) AND starts_with(mark, 'run ')) OR bool_or(mark = ANY (marks)) AND reached >= max(progress)) IS NOT FALSE
+    FROM keyway.known_home JOIN keyway.identity USING (cluster)) END;
+
+CREATE OR REPLACE FUNCTION keyway.serve_home(marks text[], reached bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT keyway.knows_home(marks, reached) THEN
         RETURN false;
     END IF;
     IF NOT keyway.at_home() AND NOT pg_is_in_recovery()
-       AND NOT marks <@ ARRAY(SELECT mark FROM keyway.known_home JOIN keyway.identity USING (cluster)) THEN
+       AND NOT marks <@ ARRAY(SELECT mark FROM keyway.known_home JOIN keyway.identity USING (cluster) WHERE progress >= reached) THEN
         SET LOCAL synchronous_commit = local;
-        INSERT INTO keyway.known_home SELECT cluster, unnest(marks) FROM keyway.identity ORDER BY 2 ON CONFLICT DO NOTHING;
+        INSERT INTO keyway.known_home AS known SELECT DISTINCT cluster, unnest(marks), now(), reached FROM keyway.identity ORDER BY 2
+        ON CONFLICT (cluster, mark) DO UPDATE SET progress = greatest(known.progress, reached);
         DELETE FROM keyway.known_home WHERE mark IN (
             SELECT mark FROM keyway.known_home WHERE starts_with(mark, 'run ') ORDER BY noted_at DESC OFFSET 16);
     END IF;

@@ -7,6 +7,8 @@ BEGIN
     WHERE s.relation = own.source AND interleaved AND furthest IS NOT NULL;
 END $$;
 
+-- A lock on its sequence shows that a transaction draws ids, unless it has also supplied some: then it may have called
+-- nextval only to supply the value. The proxy calls this for one that does both.
 CREATE OR REPLACE FUNCTION keyway.note_unclaimed() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     LOCK keyway.unclaimed_lock IN ACCESS SHARE MODE;
@@ -98,12 +100,13 @@ BEGIN
     PERFORM pg_stat_clear_snapshot();
     RETURN QUERY WITH writer AS (
         SELECT pid, array_agg(relation) AS locked FROM pg_locks
-        WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid IS DISTINCT FROM backend
+        WHERE locktype = 'relation' AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid IS DISTINCT FROM backend
         GROUP BY pid, virtualtransaction HAVING bool_or(mode = 'RowExclusiveLock' AND relation IN (SELECT keyway.family(own.relation))))
-    SELECT 'keyway.unclaimed_lock'::regclass = ANY (locked) OR own.source = ANY (locked) AND 'keyway.supplied'::regclass <> ALL (locked),
-           has_drawn AND wait_event_type IS DISTINCT FROM 'Lock', has_drawn AND 'keyway.supplied'::regclass <> ALL (locked)
-    FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid),
-         LATERAL (SELECT own.source = ANY (locked) AND state = 'active' AND query_start <= since) d (has_drawn)
+    SELECT draws, has_drawn AND wait_event_type IS DISTINCT FROM 'Lock', has_drawn AND draws
+    FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid), LATERAL (
+        SELECT own.source = ANY (locked) AND state = 'active' AND query_start <= since,
+               'keyway.unclaimed_lock'::regclass = ANY (locked) OR own.source = ANY (locked) AND 'keyway.supplied'::regclass <> ALL (locked)
+    ) d (has_drawn, draws)
     WHERE coalesce(xact_start <= since, true);
 END $$;
 

@@ -20,13 +20,13 @@ CREATE OR REPLACE FUNCTION keyway."localtimestamp"() RETURNS timestamp LANGUAGE 
 RETURN keyway.now()::timestamp;
 
 -- This connection's currval of the named sequences, or with null of all, and under '' its lastval. It follows a client's
--- statement, in its transaction, so it must not fail.
-CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog AS $$
+-- statement, in its transaction, so it must not fail. A role needs no right on an identity column's sequence to draw from it.
+CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     item text;
     drawn jsonb := '{}';
 BEGIN
-    PERFORM keyway.note_unclaimed();
     IF names IS NULL THEN
         names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
                        WHERE relnamespace <> 'keyway'::regnamespace);

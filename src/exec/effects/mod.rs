@@ -21,7 +21,7 @@ use crate::placement::MachineSet;
 use crate::plan::Route;
 use crate::sql::constant::Values;
 use crate::sql::names::{Conduct, Effects};
-use crate::txn::{State, Transaction};
+use crate::txn::{self, State, Transaction};
 
 pub async fn before_effects(
     run: &mut StatementRun<'_>,
@@ -124,7 +124,7 @@ pub async fn after_effects(
 
 /// After a statement on these machines, even one that failed: an error undoes few of these.
 pub fn confine(txn: &mut Transaction, Conduct { leftovers, custom, .. }: &Conduct, machines: MachineSet) {
-    txn.note_custom(custom);
+    txn::custom::doubt(txn, custom);
     let machines = if machines.is_empty() { txn.used() } else { machines };
     if leftovers.notifies {
         txn.note_unpreparable(machines);

@@ -58,7 +58,8 @@ pub fn check_arguments(call: Call<'_>, effects: &Effects, context: &Context) -> 
     let refuse = |code: &str, use_of_it: &str, table: &str| {
         Err(Error::refusal(
             format!("function \"{code}\" {use_of_it} table {table}, of which one machine has only a part"),
-            "Call it in a statement that doesn't use that table, so that Keyway can see whether it reads the rows.",
+            "Call it in a statement that doesn't use that table, so that Keyway can see whether it reads the rows. \
+             If it is a trigger's, and keeps to its row's key, declare that with keyway.route_function.",
         ))
     };
     if let Some(code) = &effects.conduct.may_read_any {

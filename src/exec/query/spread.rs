@@ -9,7 +9,7 @@ use super::render::{Portal, Rendered};
 use super::rules::change_rules;
 use super::steps::run_steps;
 use crate::activity::Strategy;
-use crate::backend::{Conn, StatementKey};
+use crate::backend::{Conn, StatementKey, is_custom};
 use crate::error::{Error, Result, code, field};
 use crate::exec::attempts::with_attempts;
 use crate::exec::direct::{add_call, portal_for};
@@ -23,6 +23,7 @@ use crate::placement::MachineSet;
 use crate::plan::{Access, Tables, Trust};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
+use crate::txn::custom;
 
 pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
     let Job { call, context, route, .. } = *job;
@@ -42,12 +43,12 @@ pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
     if route.effects.changes_rules {
         return change_rules(run, job).await;
     }
-    // If it can read none, a connection that knows them already will do.
+    // For those that it is sure to set, a connection that knows them already will do. A call for any other may fail.
     let names = || route.config_calls.iter().filter_map(|own| own.name(&job.values));
-    if job.needs.only_sets {
-        run.txn.note_custom(names());
+    if job.needs.only_sets && run.txn.machines().is_empty() {
+        custom::note(run.txn, names().take_while(|name| is_custom(name)));
     }
-    run_with_effects(run, job, machines).await.inspect_err(|_| run.txn.note_custom(names()))
+    run_with_effects(run, job, machines).await.inspect_err(|_| custom::doubt(run.txn, names()))
 }
 
 async fn run_with_effects(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {

@@ -19,6 +19,7 @@ use crate::plan::Access;
 use crate::sql::constant::Values;
 use crate::sql::names::{Names, Nextvals};
 use crate::sql::quote;
+use crate::txn::State;
 use crate::wire::oid;
 
 #[derive(Default)]
@@ -31,6 +32,8 @@ pub struct Draws {
     read_in_code: bool,
     /// What it draws may be stored on another machine.
     hands_out: bool,
+    /// It uses no table, so it stores nothing that it draws.
+    only_draws: bool,
     /// The machine with an INSERT's last row, whose values count as the latest, and those once known.
     latest: Option<(MachineId, Drawn)>,
     /// The sequences whose values must rise, and the schema that they are of.
@@ -63,7 +66,8 @@ pub fn with_literals<'a>(nextvals: &'a Nextvals, values: &Values<'_>, names: Nam
 
 pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) {
     let Needs { question, recalls, .. } = job.needs;
-    let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());
+    let effects = &job.route.effects;
+    let nextvals = with_literals(&effects.conduct.nextvals, &job.values, job.context.names());
     let question = if matches!(nextvals, Cow::Owned(_)) { Some(nextvals.query().into()) } else { question.clone() };
     if question.is_some() || *recalls {
         let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
@@ -71,14 +75,14 @@ pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines
         if hands_out {
             run.open_transaction();
         }
-        let rising =
-            if job.route.effects.sets_sequence { None } else { learn_furthest(run, &nextvals, job.context).await };
+        let rising = if effects.sets_sequence { None } else { learn_furthest(run, &nextvals, job.context).await };
         let (recalls, read_in_code) = (*recalls, nextvals.read_in_code);
         run.draws = Some(Box::new(Draws {
             question,
             recalls,
             read_in_code,
             hands_out,
+            only_draws: effects.tables.is_empty() && effects.conduct.unread.is_none(),
             ..Draws::of(&nextvals, rising, job.context)
         }));
     }
@@ -149,6 +153,16 @@ pub fn prime_sequences(run: &mut StatementRun<'_>, machines: MachineSet, access:
         setting.iter().for_each(|sql| conn.precede(sql));
         watch.question.iter().for_each(|question| conn.follow_with(question));
     }
+    if !watch.only_draws && run.txn.state() != State::Idle {
+        run.env.changes.stored_draws_on = run.env.changes.stored_draws_on.union(machines);
+        show_stored_draws(run, machines);
+    }
+}
+
+/// Where the transaction both supplies values and stores drawn ones, others must know to wait for it.
+pub fn show_stored_draws(run: &mut StatementRun<'_>, machines: MachineSet) {
+    let both = machines.intersection(run.env.changes.supplied_on).intersection(run.env.changes.stored_draws_on);
+    run.txn.conns(both).for_each(|(_, conn)| conn.precede("SELECT keyway.note_unclaimed()"));
 }
 
 /// At the end of a machine's request.

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::StatementRun;
-use super::draws::prime_sequences;
+use super::draws::{prime_sequences, show_stored_draws};
 use crate::catalog::Snapshot;
 use crate::cold::cold;
 use crate::error::{Error, Result, code};
@@ -135,6 +135,8 @@ impl StatementRun<'_> {
     pub fn start_probing(&mut self, machines: MachineSet) {
         self.probing = self.probing.map(|noting| noting.union(machines));
         self.txn.conns(machines).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.probing = on"));
+        self.env.changes.supplied_on = self.env.changes.supplied_on.union(machines);
+        show_stored_draws(self, machines);
     }
 
     /// Before the statement's first request to each of these machines.

@@ -25,7 +25,7 @@ use crate::activity::Strategy;
 use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet};
-use crate::txn::{Leasing, State, Transaction, Tries};
+use crate::txn::{Leasing, State, Transaction, Tries, custom};
 
 pub struct StatementRun<'a> {
     pub worker: &'a Worker,
@@ -173,7 +173,7 @@ impl Drop for StatementRun<'_> {
     /// An observation is left only if the statement has failed, with its code's work unknown.
     fn drop(&mut self) {
         if let Some(observation) = self.end_observation() {
-            self.txn.note_custom(observation.conduct.settings.keys());
+            custom::doubt(self.txn, observation.conduct.settings.keys());
             self.txn.distrust_settings();
         }
     }

@@ -13,6 +13,9 @@ use crate::sql::redact::redact;
 use crate::sql::text::Text;
 use crate::sql::{clocks, session};
 
+const OF_CONFIG_CALLS: &[&str] =
+    &["select", "pg_catalog", ".", "set_config", "(", ",", ")", "::", "text", "true", "false", "as", ";"];
+
 pub struct Needs {
     pub shape: Arc<Shape>,
     pub reads_clock: bool,
@@ -23,7 +26,7 @@ pub struct Needs {
     pub lists_channels: bool,
     pub names_unlogged: bool,
     pub names_a_write: bool,
-    /// It is sure to make its `set_config` calls, and reads no setting.
+    /// It only calls `set_config`, with plain values.
     pub only_sets: bool,
     /// Its latest run took long.
     pub is_slow: Cell<bool>,
@@ -52,9 +55,12 @@ impl Needs {
                 .filter_map(|at| text.name(at))
                 .any(|name| names.schema.relations_named(&name).iter().any(|table| table.has(Trait::Unlogged))),
             names_a_write: ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb)),
-            only_sets: route.effects.tables.is_empty()
-                && !route.effects.may_lock
-                && !["current_setting", "from", "where", "case"].iter().any(|word| text.mentions(word)),
+            only_sets: (0..text.len()).all(|at| {
+                text.is_any(at, OF_CONFIG_CALLS)
+                    || text.tokens[at].is_literal()
+                    || text.at(at).starts_with('$')
+                    || text.follows(at, &["as"])
+            }),
             is_slow: Cell::new(false),
             question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
             hot: HotShape::of(text, names, route),

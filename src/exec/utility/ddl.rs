@@ -17,6 +17,7 @@ use crate::plan::{self, Access};
 use crate::sql::command::{Definition, Fill, object_kind};
 use crate::sql::quote;
 use crate::sql::text::Text;
+use crate::txn::custom;
 use crate::wire::response::Tag;
 
 const DEFINES_BY_QUERY: &[&str] = &["create policy", "alter policy", "create materialized view", "create cast"];
@@ -59,10 +60,8 @@ pub async fn define(
     run.txn.distrust_settings();
     // Postgres defines a custom setting to check a SET clause.
     let clauses = (0..text.len()).filter(|&at| text.is(at, "set")).filter_map(|at| text.qualified_name(at + 1));
-    let custom: Vec<String> =
-        clauses.filter(|(_, end)| text.is_any(*end, &["=", "to"])).map(|(name, _)| name.join(".")).collect();
-    run.txn
-        .note_custom(custom.iter().filter(|_| text.is_any(object_kind(text), &["function", "procedure", "routine"])));
+    let names = clauses.filter(|(_, end)| text.is_any(*end, &["=", "to"])).map(|(name, _)| name.join("."));
+    custom::doubt(run.txn, names.filter(|_| text.is_any(object_kind(text), &["function", "procedure", "routine"])));
     if definition.truncates_only {
         let (names, max_depth) = (context.names(), run.worker.config().limits.max_nesting_depth);
         let tables = (0..text.len()).filter(|&at| !text.follows(at, &["."]));

@@ -3,12 +3,21 @@
 
 use crate::error::{Error, Result};
 use crate::exec::{Call, StatementRun};
-use crate::sql::command::{Command, classify, is_query};
+use crate::placement::schema::Event;
+use crate::sql::command::{Command, classify, is_query, object_kind};
 use crate::sql::names::{Conduct, Names};
 use crate::sql::text::Text;
 
 /// These change what any statement does.
 const PERVASIVE: [&str; 2] = ["session_replication_role", "lo_compat_privileges"];
+
+fn goes_through_rows(text: &Text<'_>) -> bool {
+    let kind = object_kind(text);
+    text.is(0, "create") && text.is(kind, "index")
+        || text.is(0, "alter")
+            && text.is_any(kind, &["table", "domain"])
+            && ["add", "type", "expression", "validate", "attach"].iter().any(|word| text.mentions(word))
+}
 
 pub fn check_defaults(run: &mut StatementRun<'_>, call: Call<'_>, standard_strings: bool) -> Result<()> {
     let snapshot = run.snapshot();
@@ -18,18 +27,26 @@ pub fn check_defaults(run: &mut StatementRun<'_>, call: Call<'_>, standard_strin
     }
     let text = Text::from_bytes(&call.statement.sql, standard_strings)?;
     // With no path, a name stands for all that have it.
-    let of_code =
-        |code: &str| Names { schema: &snapshot.schema, path: &[], temporary: &[] }.effects_of_code(code).conduct;
-    let stores_rows = text.is(0, "create")
-        && text.find(1, "as").is_some()
-        && text.level(0).any(|at| text.is_any(at, &["table", "materialized"]));
+    let names = Names { schema: &snapshot.schema, path: &[], temporary: &[] };
+    let of_code = |code: &str| names.effects_of_code(code).conduct;
     let conduct = match if is_query(&call.statement.sql) { Command::Query } else { classify(&text)? } {
         Command::Show(name) => Conduct { settings_read: [name].into(), ..Conduct::default() },
         Command::Do { code } => of_code(&code),
         Command::Query | Command::Call | Command::Copy(_) | Command::Declare(_) | Command::Explain(_) => {
             of_code(text.sql)
         }
-        _ if stores_rows => of_code(text.sql),
+        Command::Home { pins: true } | Command::IndexConcurrently { .. } => of_code(text.sql),
+        // It runs expressions for the rows that are there, as a write of them would.
+        Command::Define(definition) if definition.fills.is_some() || goes_through_rows(&text) => {
+            let mut conduct = of_code(text.sql);
+            let target = definition.alters.and_then(|mut name| name.pop());
+            let targets: Vec<String> =
+                if text.is(0, "refresh") { text.names().collect() } else { Vec::from_iter(target) };
+            for table in targets.iter().flat_map(|name| snapshot.schema.relations_named(name)) {
+                conduct.settings_read.extend(names.effects_of_write(table, Event::Insert).conduct.settings_read);
+            }
+            conduct
+        }
         _ => return Ok(()),
     };
     let is_read = |name: &&String| {

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::exec::{Call, ClientIo, Description, Outcome, StatementRun, deliver_rows};
 use crate::sql::command::Set;
 use crate::sql::quote;
-use crate::txn::{Leasing, State, Transaction};
+use crate::txn::{Leasing, State, Transaction, custom};
 use crate::wire::oid;
 use crate::wire::response::{Field, Tag};
 
@@ -76,7 +76,7 @@ impl SessionSettings {
             }
             Set::Transaction(_) | Set::Constraints => (Vec::new(), false),
         };
-        run.txn.note_custom(&names);
+        run.txn.current.coming_custom = custom::new_among(run.txn, &names);
         if let (Set::Settings { resets: false, .. }, [name]) = (&set, &names[..])
             && IDLE_TIMEOUTS.contains(&name.as_str())
             && !(local && run.txn.state() == State::Idle)

@@ -23,6 +23,9 @@ pub(super) const CLOCK_WORDS: &[(&str, &str)] = &[
     ("localtimestamp", "timestamp"),
 ];
 
+/// Stands for the custom settings whose names code works out.
+pub const ANY_CUSTOM: &str = "*.*";
+
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     pub schema: &'a Schema,
@@ -137,7 +140,7 @@ pub struct Conduct {
     pub unread: Option<String>,
     /// One of those may leave something in its backend's memory.
     pub keeps_state: bool,
-    /// One of those that builds SQL or names a sharded table.
+    /// One of those that builds SQL, names a sharded table, or may be passed a name that is out of sight.
     pub may_read_any: Option<String>,
     pub leftovers: Leftovers,
     pub nextvals: Nextvals,
@@ -302,7 +305,7 @@ impl<'a> Names<'a> {
 
     /// The effects of procedural code, such as a DO block's.
     pub fn effects_of_code(&self, code: &str) -> Effects {
-        Scan::new(self.schema).whole(|scan| scan.code(code))
+        Scan::new(self.schema).whole(|scan| scan.code(&Text::new(code, true)))
     }
 
     /// What such a write to the table sets off.

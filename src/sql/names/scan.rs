@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use self::writes::{GivenColumns, may_cause};
 use super::{CLOCK_FUNCTIONS, CLOCK_WORDS, Effects, Names, Use};
-use crate::placement::schema::{Event, Function, Placement, Relation, Schema, Trait, Trigger, Unread};
+use crate::placement::schema::{Event, Function, Placement, Reach, Relation, Schema, Trait, Trigger, Unread};
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
 
@@ -145,7 +145,10 @@ impl<'a> Scan<'a> {
                 None => self.functions_in_code(qualifier.as_deref(), &name),
             };
             if functions.iter().any(|function| function.unread.is_some()) {
-                self.note_arguments(text, at + 1, names.is_some());
+                let is_plain = self.note_arguments(text, at + 1, names.is_some());
+                if let Some(function) = functions.iter().find(|own| own.reach.is_some() && !is_plain) {
+                    self.effects.conduct.may_read_any = Some(function.name.clone());
+                }
             }
             functions.into_iter().for_each(|function| self.function(function));
         }
@@ -198,10 +201,9 @@ impl<'a> Scan<'a> {
     /// Nothing in a statement shows that it runs an implicit cast. So while one uses tables, all statements are observed.
     fn implicit_casts(&mut self) {
         for cast in self.schema.functions_named(IMPLICIT_CAST) {
-            let own = self.alone(|scan| cast.source.iter().for_each(|call| scan.code(call)));
-            let Some(function) = cast.source.as_deref().and_then(|call| Text::new(call, true).name(0)) else {
-                continue;
-            };
+            let call = Text::new(cast.source.as_deref().unwrap_or_default(), true);
+            let Some(function) = call.name(0) else { continue };
+            let own = self.alone(|scan| scan.code(&call));
             let is_shared =
                 |table: &Use| !table.is_reference && self.effects.tables.iter().any(|own| own.family == table.family);
             if own.touches_sharded() && self.effects.sharded.is_some() && own.tables.iter().any(is_shared) {
@@ -250,10 +252,9 @@ impl<'a> Scan<'a> {
         }
     }
 
-    pub fn code(&mut self, code: &str) {
-        let text = Text::new(code, true);
-        self.names(&text, None);
-        self.note_conduct(&text);
+    pub fn code(&mut self, text: &Text<'_>) {
+        self.names(text, None);
+        self.note_conduct(text);
         self.effects.conduct.catches_duplicates |= text.mentions("unique_violation");
         for at in 0..text.len() {
             if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
@@ -281,7 +282,7 @@ impl<'a> Scan<'a> {
                 self.effects.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
             }
             // A reference row has its one lock on home, like a plain table's.
-            for table in self.locked_references(&text, at) {
+            for table in self.locked_references(text, at) {
                 self.effects.plain = true;
                 if text.is(at + 1, "update") {
                     self.effects.conduct.unguarded.extend(&table.sharded_children);
@@ -291,9 +292,8 @@ impl<'a> Scan<'a> {
     }
 
     /// A function's code, among effects that have yet to meet any DDL or EXECUTE.
-    fn body(&mut self, function: &str, source: &str) {
-        self.code(source);
-        let text = Text::new(source, true);
+    fn body(&mut self, function: &str, text: &Text<'_>) {
+        self.code(text);
         let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
         self.effects.function_writes_reference |= self.effects.reference && writes;
         if self.effects.dynamic || self.effects.defines_lasting {
@@ -335,20 +335,7 @@ impl<'a> Scan<'a> {
         effects.conduct.custom.extend(function.routine.custom_settings.iter().cloned());
         effects.may_act |= may_act(function);
         effects.may_lock |= function.volatile && function.schema != "pg_catalog";
-        if let Some(unread) = function.unread {
-            effects.conduct.unread.get_or_insert_with(|| name.to_owned());
-            effects.conduct.keeps_state |= unread == Unread::KeepsState;
-        }
-        if let Some(source) = function.unread_source.as_ref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
-            let (fired, own) = (self.fired.clone(), self.alone(|scan| scan.code(source)));
-            self.fired = fired;
-            if own.dynamic || own.touches_sharded() || own.conduct.may_read_any.is_some() {
-                self.effects.conduct.may_read_any = Some(name.to_owned());
-            }
-            self.effects.conduct.leftovers.add(own.conduct.leftovers);
-            self.effects.conduct.settings_read.extend(own.conduct.settings_read);
-            self.effects.conduct.nextvals.add(&own.conduct.nextvals);
-        }
+        self.unread_function(function);
         let effects = &mut self.effects;
         if function.schema == "keyway" {
             // These answer on any machine.
@@ -360,7 +347,7 @@ impl<'a> Scan<'a> {
             }
         } else if let Some(source) = &function.source {
             let address = std::ptr::from_ref(function).addr();
-            if self.seen.insert(address) && self.enter(function, source) {
+            if self.seen.insert(address) && self.enter(function, &Text::new(source, true)) {
                 self.opaque.insert(address);
             }
             if self.opaque.contains(&address) {
@@ -379,20 +366,38 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Notes a function whose code Keyway doesn't read, if it is one. A trigger's rule vouches that it keeps to its row's key.
+    fn unread_function(&mut self, function: &Function) {
+        let Some(unread) = function.unread else { return };
+        self.effects.conduct.unread.get_or_insert_with(|| function.name.clone());
+        self.effects.conduct.keeps_state |= unread == Unread::KeepsState;
+        let mut may_read_any = function.reach == Some(Reach::AnyTable);
+        if let Some(source) = function.unread_source.as_ref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
+            let (fired, own) = (self.fired.clone(), self.alone(|scan| scan.code(&Text::new(source, true))));
+            self.fired = fired;
+            may_read_any |= own.dynamic || own.touches_sharded() || own.conduct.may_read_any.is_some();
+            self.effects.conduct.leftovers.add(own.conduct.leftovers);
+            self.effects.conduct.settings_read.extend(own.conduct.settings_read);
+            self.effects.conduct.nextvals.add(&own.conduct.nextvals);
+        }
+        if may_read_any && function.routine.rule.is_none() {
+            self.effects.conduct.may_read_any = Some(function.name.clone());
+        }
+    }
+
     /// Gives whether the function may touch sharded tables. What it calls unseen is its own affair.
-    fn enter(&mut self, function: &Function, source: &str) -> bool {
+    fn enter(&mut self, function: &Function, text: &Text<'_>) -> bool {
         let (opaque, unseen) = (self.effects.opaque_function.take(), self.effects.unseen_function.take());
         let (sharded, reference) = (self.effects.sharded.take(), std::mem::take(&mut self.effects.reference));
         let (dynamic, changed_rules) = (std::mem::take(&mut self.effects.dynamic), self.effects.changes_rules);
         let settings = std::mem::take(&mut self.effects.settings);
         let defined = [&mut self.effects.defines, &mut self.effects.defines_lasting].map(std::mem::take);
-        self.body(&function.name, source);
+        self.body(&function.name, text);
         let effects = &mut self.effects;
         effects.settings_in_code |= effects.settings;
         effects.settings |= settings;
         // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
-        let truncates_copies =
-            (effects.reference || effects.sharded.is_some()) && Text::new(source, true).mentions("truncate");
+        let truncates_copies = (effects.reference || effects.sharded.is_some()) && text.mentions("truncate");
         let defines = effects.defines_lasting
             || (effects.defines && truncates_copies)
             || (effects.changes_rules && !changed_rules);

@@ -73,6 +73,7 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
         "SELECT emptying()",
         "DO $$ BEGIN PERFORM emptying(); END $$",
         "SELECT * FROM connectby('items', 'k', 'n', '0', 0) AS t (k bigint, n bigint, depth int)",
+        "SELECT depth FROM items, connectby('ite' || 'ms', 'k', 'n', '0', 0) AS t (a bigint, b bigint, depth int) WHERE k = 1",
     ] {
         assert_refused(&client, sql, "items").await;
     }
@@ -80,6 +81,26 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
     add_unread(&cluster, "plain_size()", "RETURN (SELECT count(*) FROM plain);").await;
     assert_refused(&client, "SELECT plain_size() FROM items", "plain").await;
     assert_eq!(value(&client, "SELECT count(*) FROM items").await, "40");
+}
+
+#[tokio::test]
+async fn an_extensions_trigger_that_could_read_its_own_table_must_be_declared() {
+    let cluster = with_items(Cluster::builder()).await;
+    let schema = "CREATE EXTENSION refint; CREATE EXTENSION tablefunc;
+        CREATE FUNCTION counting() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN EXECUTE 'SELECT count(*) FROM ' || TG_TABLE_NAME INTO NEW.n; RETURN NEW; END $$;
+        ALTER EXTENSION refint ADD FUNCTION counting";
+    cluster.both(schema).await;
+    assert_same(&cluster, &["SELECT count(*) FROM items, normal_rand(n, 0, 1) WHERE k = 3"]).await;
+    let client = cluster.proxy().await;
+    for (call, name) in [("BEFORE", "counting()"), ("AFTER", "check_primary_key('k', 'items', 'k')")] {
+        let create =
+            format!("CREATE OR REPLACE TRIGGER own {call} INSERT ON items FOR EACH ROW EXECUTE FUNCTION {name}");
+        run(&client, &create).await;
+        assert_refused(&client, "INSERT INTO items VALUES (1, 1)", "may use table items").await;
+    }
+    run(&client, "SELECT keyway.route_function('check_primary_key', 'NEW')").await;
+    assert_eq!(value(&client, "INSERT INTO items VALUES (1, 7) RETURNING n").await, "7");
 }
 
 #[tokio::test]

@@ -38,6 +38,29 @@ async fn a_restored_home_reaches_only_machines_that_it_has_adopted() {
 }
 
 #[tokio::test]
+async fn a_home_that_is_restored_in_its_own_place_is_noticed() {
+    let mut cluster = with_items(Cluster::builder().machines(Machines::private(2).await)).await;
+    let (machines, other) = (cluster.machines.clone(), cluster.machine(1).await);
+    let (data, backup) = (machines.data(0), machines.data(0).with_extension("backup"));
+    machines.crash(0).await;
+    assert!(std::process::Command::new("cp").arg("-a").args([&data, &backup]).status().unwrap().success());
+    machines.start(0).await;
+    succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
+    let progress = value(&cluster.machine(0).await, "SELECT keyway.home_progress()").await;
+    eventually(&other, "SELECT max(progress) FROM keyway.known_home", &progress).await;
+
+    let client = cluster.proxy().await;
+    machines.crash(0).await;
+    std::fs::remove_dir_all(&data).and_then(|()| std::fs::rename(&backup, &data)).unwrap();
+    machines.start(0).await;
+    let error = failure(&client, "SELECT count(*) FROM items").await;
+    assert!(error.message().contains("a later state"), "{error:?}");
+    cluster.server.process.stop(nix::sys::signal::Signal::SIGTERM).await;
+    let refused = cluster.command(&["serve"]).await;
+    assert!(!refused.status.success() && refused.stderr.contains("a later state"), "{}", refused.output());
+}
+
+#[tokio::test]
 async fn a_publication_of_all_tables_is_refused_and_one_that_exists_stops_no_move() {
     let cluster = with_items(Cluster::builder()).await;
     let client = cluster.proxy().await;

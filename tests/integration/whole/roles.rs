@@ -52,7 +52,12 @@ async fn an_open_session_never_reads_a_newer_default() {
         "CREATE FUNCTION tenant() RETURNS text LANGUAGE sql STABLE AS $$ SELECT current_setting('app.tenant', true) $$;
         CREATE TABLE guarded AS SELECT 1 AS n; ALTER TABLE guarded ENABLE ROW LEVEL SECURITY;
         CREATE POLICY own ON guarded USING (n::text = current_setting('app.tenant', true));
-        GRANT SELECT ON items, guarded TO clerk";
+        GRANT SELECT ON items, guarded TO clerk;
+        CREATE DOMAIN own AS text CHECK (VALUE = current_setting('app.tenant', true));
+        CREATE TABLE typed (a own); CREATE TABLE ruled (a text); CREATE TABLE log (a text);
+        CREATE RULE logs AS ON INSERT TO ruled DO INSERT INTO log VALUES (current_setting('app.tenant', true));
+        CREATE MATERIALIZED VIEW kept AS SELECT current_setting('app.tenant', true);
+        ALTER TABLE log OWNER TO clerk";
     run(&admin, schema).await;
     let (old, setter) = (login.connect().await, login.connect().await);
     run(&setter, "BEGIN; SET LOCAL app.tenant = 2; COMMIT").await;
@@ -60,7 +65,19 @@ async fn an_open_session_never_reads_a_newer_default() {
     assert_eq!(value(&old, "SELECT count(*) FROM guarded").await, "0");
     for change in ["app.tenant = 3", "app.tenant = 1", "log_statement = ddl"] {
         run(&admin, &format!("ALTER ROLE clerk SET {change}")).await;
-        for sql in ["SHOW app.tenant", "SELECT tenant()", "TABLE guarded", "DO 'BEGIN PERFORM tenant(); END'"] {
+        for sql in [
+            "SHOW app.tenant",
+            "SELECT tenant()",
+            "TABLE guarded",
+            "DO 'BEGIN PERFORM tenant(); END'",
+            "SELECT 'x'::own",
+            "INSERT INTO typed VALUES ('x')",
+            "INSERT INTO ruled VALUES ('x')",
+            "REFRESH MATERIALIZED VIEW kept",
+            "ALTER TABLE log ADD b text DEFAULT tenant()",
+            "ALTER TABLE typed VALIDATE CONSTRAINT old",
+            "CREATE TEMP TABLE own AS SELECT tenant()",
+        ] {
             assert_refused(&old, sql, "\"app.tenant\" has had a new default").await;
         }
         assert_eq!(value(&old, "SELECT count(*) FROM items").await, "40");
@@ -69,6 +86,7 @@ async fn an_open_session_never_reads_a_newer_default() {
     for sql in ["SHOW log_statement", "SHOW ALL", "SELECT setting FROM pg_settings"] {
         assert_refused(&old, sql, "log_statement").await;
     }
+    run(&old, "ALTER TABLE log ADD b int DEFAULT 1").await;
     assert_eq!(value(&login.connect().await, "SELECT count(*) FROM guarded").await, "1");
     run(&old, "BEGIN; SET LOCAL app.tenant = 1").await;
     assert_eq!(value(&old, "SELECT count(*) FROM guarded").await, "1");
@@ -146,6 +164,29 @@ async fn a_custom_setting_exists_just_for_the_sessions_that_have_set_it() {
         assert_same(&cluster, &[seen]).await;
     }
     assert_eq!(sqlstate(&cluster.proxy().await, "SHOW app.x").await, "42704");
+}
+
+#[tokio::test]
+async fn a_custom_setting_exists_only_if_its_statement_got_as_far_as_setting_it() {
+    let cluster = with_items(Cluster::builder().one_connection()).await;
+    let functions = "CREATE FUNCTION clause() RETURNS int LANGUAGE sql SET app.x = 'on' AS 'SELECT 1';
+        CREATE FUNCTION failing(early bool) RETURNS void LANGUAGE plpgsql
+        AS $$ BEGIN ASSERT NOT early; SET LOCAL app.x = 'on'; ASSERT early; END $$";
+    cluster.both(functions).await;
+    let seen = "SELECT DISTINCT current_setting('app.x', true) IS NULL FROM items";
+    for setting in [
+        "SET app.x = 1",
+        "SET app.x = 1, 2",
+        "SELECT failing(false)",
+        "SELECT failing(true)",
+        "SELECT clause() WHERE false",
+        "SELECT set_config('work_mem', 'much', true), set_config('app.x', '1', true)",
+        "SELECT set_config('app.x', '1', true), set_config('work_mem', 'much', true)",
+    ] {
+        cluster.same(Script::new().query(setting).query(seen)).await;
+        let nested = Script::new().query("BEGIN; SELECT count(*) FROM items; SAVEPOINT s").query(setting);
+        cluster.same(nested.query("ROLLBACK TO s").query(seen).query("COMMIT").query(seen)).await;
+    }
 }
 
 #[tokio::test]

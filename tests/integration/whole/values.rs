@@ -214,26 +214,41 @@ async fn a_supplied_id_waits_for_a_row_that_a_lock_keeps_from_the_index() {
     let (cluster, [_, b, c, _]) = with_notes().await;
     let (first, second) = (cluster.proxy().await, cluster.proxy().await);
     let (machine, holder) = (cluster.machine(1).await, cluster.machine(1).await);
-    let code =
-        "CREATE FUNCTION held() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN LOCK gate IN SHARE MODE; RETURN NEW; END'";
-    run(&machine, &format!("CREATE TABLE gate (); {code}")).await;
+    let body = "BEGIN PERFORM pg_advisory_xact_lock_shared(7) WHERE NEW.id > 0; RETURN NEW; END";
+    run(&machine, &format!("CREATE FUNCTION held() RETURNS trigger LANGUAGE plpgsql AS '{body}'")).await;
     run(&machine, "CREATE TRIGGER held BEFORE INSERT ON notes FOR EACH ROW EXECUTE FUNCTION held()").await;
-    run(&holder, "BEGIN; LOCK gate").await;
-    let draw = format!("INSERT INTO notes (k) VALUES ({b})");
-    tokio::join!(run(&first, &draw), async {
-        eventually(&machine, "SELECT count(*) FROM pg_locks WHERE relation = 'gate'::regclass AND NOT granted", "1")
-            .await;
-        let id = value(&machine, "SELECT last_value FROM notes_id_seq").await;
-        run(&second, &format!("INSERT INTO notes VALUES ({id} + 4000, {c})")).await;
-        let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
-        let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
-            let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
-                AND query LIKE 'SELECT keyway.probe_again%'";
-            eventually(&machine, looks, "t").await;
-            run(&holder, "COMMIT").await;
+    let draw = format!("INSERT INTO notes (k) VALUES ({b}); COMMIT");
+    for earlier in [String::new(), format!("INSERT INTO notes VALUES (-5, {b})")] {
+        run(&first, &format!("BEGIN; {earlier}")).await;
+        let now = value(&machine, "SELECT now()").await;
+        run(&holder, "SELECT pg_advisory_lock(7)").await;
+        tokio::join!(run(&first, &draw), async {
+            eventually(&machine, "SELECT count(*) FROM pg_locks WHERE objid = 7 AND NOT granted", "1").await;
+            let id = value(&machine, "SELECT last_value FROM notes_id_seq").await;
+            run(&second, &format!("INSERT INTO notes VALUES ({id} + 4000, {c})")).await;
+            let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
+            let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
+                let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
+                    AND query LIKE 'SELECT keyway.probe_again%' AND query_start > ";
+                eventually(&machine, &format!("{looks} '{now}'"), "t").await;
+                run(&holder, "SELECT pg_advisory_unlock(7)").await;
+            });
+            assert_eq!(state, "23505", "after {earlier}");
         });
-        assert_eq!(state, "23505");
-    });
+    }
+}
+
+#[tokio::test]
+async fn ids_rise_for_a_role_that_has_no_right_on_their_sequence() {
+    let cluster = Cluster::builder().user("writer", "").start().await;
+    cluster.sharded("notes", "k", "id bigint GENERATED ALWAYS AS IDENTITY, k bigint").await;
+    cluster.both("GRANT SELECT, INSERT ON notes TO writer").await;
+    let (client, mut ids) = (cluster.proxy_login().user("writer").connect().await, Vec::new());
+    for key in (1..30).map(|own| own / 3) {
+        let id = value(&client, &format!("INSERT INTO notes (k) VALUES ({key}) RETURNING id")).await;
+        ids.push(id.parse::<i64>().unwrap());
+    }
+    assert!(ids.is_sorted(), "{ids:?}");
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use crate::placement::schema::{Relation, Trigger};
 use crate::sql::columns::statement;
 use crate::sql::command::{self, Command, Set};
 use crate::sql::lex::Kind;
-use crate::sql::names::Names;
+use crate::sql::names::{ANY_CUSTOM, Names};
 use crate::sql::text::Text;
 
 const DEFINES: &[&str] = &["create", "alter", "drop", "grant", "revoke", "comment"];
@@ -95,15 +95,20 @@ impl Scan<'_> {
         }
     }
 
-    /// Of a call of unread code, which may be given a table's name or a query.
-    pub(super) fn note_arguments(&mut self, text: &Text<'_>, open: usize, is_statement: bool) {
+    /// Of a call of unread code, which may be given a table's name or a query. Gives whether all are plain values.
+    pub(super) fn note_arguments(&mut self, text: &Text<'_>, open: usize, is_statement: bool) -> bool {
+        let (conduct, mut is_plain) = (&mut self.effects.conduct, true);
         for at in open..text.step(open) {
-            let conduct = &mut self.effects.conduct;
+            let parameter = text.at(at).strip_prefix('$').filter(|_| is_statement).and_then(|own| own.parse().ok());
             conduct.strings.extend(text.string(at));
-            conduct.parameters.extend(
-                text.at(at).strip_prefix('$').filter(|_| is_statement).and_then(|own| own.parse::<usize>().ok()),
-            );
+            conduct.parameters.extend(parameter.iter());
+            is_plain &= parameter.is_some()
+                || text.tokens[at].is_literal()
+                || text.is_any(at, &["(", ")", "[", "]", ",", "::", "=>", "-", "null", "true", "false", "array"])
+                || text.follows(at, &["::"]) && !text.is_any(at, &["regclass", "oid"])
+                || text.is(at + 1, "=>");
         }
+        is_plain
     }
 
     fn note_config_call(&mut self, text: &Text<'_>, at: usize) {
@@ -125,7 +130,7 @@ impl Scan<'_> {
 
     fn note_setting(&mut self, name: Option<String>, is_local: bool) {
         let conduct = &mut self.effects.conduct;
-        conduct.custom.extend(name.is_none().then(|| "*.*".to_owned()));
+        conduct.custom.extend(name.is_none().then(|| ANY_CUSTOM.to_owned()));
         *match name {
             Some(name) => conduct.settings.entry(name).or_default(),
             None => conduct.sets_unnamed.get_or_insert_default(),

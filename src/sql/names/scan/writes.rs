@@ -59,7 +59,7 @@ impl Scan<'_> {
             self.effects.supplies |= table.is_some_and(|table| assigns_unique(source, table));
             self.seen.clear();
             self.note_late_settings(&trigger);
-            let own = self.apart(|scan| scan.body(&trigger.function.name, source));
+            let own = self.apart(|scan| scan.body(&trigger.function.name, &Text::new(source, true)));
             let effects = &mut self.effects;
             if own.plain || own.confined_by.is_some() {
                 effects.confined_by = Some(format!(
@@ -144,9 +144,7 @@ impl Scan<'_> {
     }
 
     fn unread_trigger(&mut self, trigger: &Trigger) {
-        if self.schema.trigger_function(trigger).is_some_and(|function| function.unread.is_some()) {
-            self.effects.conduct.unread.get_or_insert_with(|| trigger.function.name.clone());
-        }
+        self.schema.trigger_function(trigger).into_iter().for_each(|function| self.unread_function(function));
     }
 
     /// One that has no row with a key, and so no machine on which it could use sharded tables.
@@ -157,7 +155,7 @@ impl Scan<'_> {
         let Some(source) = function.source.as_deref().filter(|source| self.seen.insert(source.as_ptr().addr())) else {
             return;
         };
-        let own = self.apart(|scan| scan.body(&function.name, source));
+        let own = self.apart(|scan| scan.body(&function.name, &Text::new(source, true)));
         self.effects.function_writes_reference |=
             own.function_writes_reference || own.conduct.unread.is_some() && self.schema.has_reference_table;
         let is_declared = trigger.on == Event::Truncate && function.routine.rule.is_some();
