@@ -51,7 +51,11 @@ enum Phase {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Question {
     None,
-    Wanted(Arc<str>),
+    /// With the argument of `Own::Drawn`.
+    Wanted(Option<Bytes>),
+    /// It is the request's last statement.
+    Trailing,
+    /// It is a request of its own.
     Sent,
     Answering,
 }
@@ -302,9 +306,9 @@ impl Conn {
         }
     }
 
-    /// Puts a query for one value behind the next request, which must not be a COPY FROM.
-    pub fn follow_with(&mut self, sql: &Arc<str>) {
-        self.question = Question::Wanted(Arc::clone(sql));
+    /// Asks what the next request, which must not be a COPY FROM, has drawn from these sequences, or from any.
+    pub fn ask_drawn(&mut self, names: Option<Bytes>) {
+        self.question = Question::Wanted(names);
     }
 
     pub fn take_answer(&mut self) -> Option<Bytes> {
@@ -312,7 +316,7 @@ impl Conn {
     }
 
     pub fn discard_sequences(&mut self) {
-        self.precede("DISCARD SEQUENCES");
+        self.precede_own(Own::DiscardSequences, &[]);
         self.drawn = Some(BTreeMap::new());
     }
 
@@ -345,8 +349,9 @@ impl Conn {
             return self.abandon();
         }
         (self.phase, self.simple, self.answer) = (Phase::Working, simple, None);
-        if let Question::Wanted(sql) = std::mem::replace(&mut self.question, Question::None) {
-            request::query(&mut self.link.output, sql.as_bytes());
+        if let Question::Wanted(names) = self.question.clone() {
+            self.add_own(Own::Drawn, &[Value { bytes: names.as_deref(), binary: true }]);
+            request::sync(&mut self.link.output);
             self.question = Question::Sent;
         }
     }
@@ -354,6 +359,15 @@ impl Conn {
     pub fn sync(&mut self) {
         request::sync(self.request());
         self.submit(false);
+    }
+
+    /// Before the Sync of a request whose one Execute is for all rows, and whose commit draws nothing. The machine
+    /// then sends one reply, not two.
+    pub fn ask_within(&mut self) {
+        if let Question::Wanted(names) = self.question.clone() {
+            self.end_with_own(Own::Drawn, &[Value { bytes: names.as_deref(), binary: true }]);
+            self.question = Question::Trailing;
+        }
     }
 
     /// Ends a request that only gets a statement ready. The question about that statement waits for the next.
@@ -482,6 +496,7 @@ impl Conn {
             tag::ERROR_RESPONSE
                 if is_answer && (self.has_failed() || !self.in_transaction) && !is_fatal(&frame.body) =>
             {
+                self.own = 0;
                 return Ok(None);
             }
             tag::ERROR_RESPONSE => return Err(self.fail(&frame.body)),
@@ -498,12 +513,14 @@ impl Conn {
                 self.in_transaction = frame.body != b"I"[..];
                 return Ok(None);
             }
-            tag::DATA_ROW if is_answer => {
+            tag::DATA_ROW if is_answer || self.question == Question::Trailing && !self.has_trailer => {
                 let value = row::fields(&frame.body).next().flatten().unwrap_or_default();
                 self.answer = Some(Bytes::copy_from_slice(value));
                 return Ok(None);
             }
-            tag::ROW_DESCRIPTION | tag::COMMAND_COMPLETE | tag::NOTICE_RESPONSE if is_answer => return Ok(None),
+            tag::PARSE_COMPLETE | tag::BIND_COMPLETE | tag::COMMAND_COMPLETE | tag::NOTICE_RESPONSE if is_answer => {
+                return Ok(None);
+            }
             tag::READY_FOR_QUERY => self.become_ready(&frame.body),
             tag::PARAMETER_STATUS => return self.note_setting(&frame.body).map(|()| None),
             tag::CLOSE_COMPLETE | tag::NOTIFICATION_RESPONSE => return Ok(None),
@@ -545,9 +562,12 @@ impl Conn {
         if std::mem::take(&mut self.hidden) > 0 {
             // A DISCARD SEQUENCES may be among what was skipped.
             self.drawn = None;
-            if self.simple && std::mem::take(&mut self.surplus).is_empty() {
+            // The machine skips up to a Sync, and a question brings its own.
+            if self.simple
+                && std::mem::take(&mut self.surplus).is_empty()
+                && std::mem::replace(&mut self.question, Question::None) != Question::Sent
+            {
                 request::sync(&mut self.link.output);
-                self.question = Question::None;
             }
         }
         // Their Parses may have been skipped.

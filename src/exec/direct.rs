@@ -1,6 +1,7 @@
 //! The client's own bytes to a machine, and the machine's own bytes back.
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::{Call, ClientIo, Context, Cursor, Description, Environment, Fetch, Outcome, Statement, StatementRun, oids};
 use crate::activity::Strategy;
@@ -66,12 +67,14 @@ pub struct Relay<'a> {
     context: &'a Context,
     /// A statement whose description is among the replies, and as much of that as has come.
     describing: Option<Box<(&'a Statement, Description)>>,
+    /// Those that came while the machine was only a guess.
+    held: SmallVec<[(u8, Bytes); 4]>,
     outcome: Option<Outcome>,
 }
 
 impl<'a> Relay<'a> {
     pub fn new(machine: MachineId, columns: &'a mut oids::Columns, formats: Formats<'a>, context: &'a Context) -> Self {
-        Self { machine, columns, formats, context, describing: None, outcome: None }
+        Self { machine, columns, formats, context, describing: None, held: SmallVec::new(), outcome: None }
     }
 
     fn of(call: Call<'a>, machine: MachineId, columns: &'a mut oids::Columns, context: &'a Context) -> Self {
@@ -93,8 +96,24 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
+    /// The guess was right, or has failed the statement.
+    fn stop_holding(&mut self, run: &mut StatementRun<'_>) -> Result<()> {
+        run.is_guessing = false;
+        std::mem::take(&mut self.held).iter().try_for_each(|(tag, body)| self.pass(run, *tag, body, body))
+    }
+
     /// `body` lies in `buffer`.
     fn pass(&mut self, run: &mut StatementRun<'_>, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
+        if run.is_guessing {
+            let body = buffer.slice_ref(body);
+            if tag != tag::DATA_ROW && (tag != tag::COMMAND_COMPLETE || Tag(body.clone()).rows() == 0) {
+                self.held.push((tag, body));
+                self.outcome = Some(Outcome::Empty);
+                return Ok(());
+            }
+            self.outcome = None;
+            self.stop_holding(run)?;
+        }
         let (machine, formats, snapshot) = (self.machine, self.formats, &*self.context.snapshot);
         match tag {
             tag::PARSE_COMPLETE => run.client.acknowledge_parse(),
@@ -129,7 +148,6 @@ impl<'a> Relay<'a> {
         while let Some((tag, body)) = split_frame(&mut rest) {
             self.pass(run, tag, body, frames)?;
         }
-        run.client.acknowledge();
         Ok(())
     }
 }
@@ -143,9 +161,15 @@ pub async fn run_direct(
 ) -> Result<Outcome> {
     run.runs_as(Strategy::Direct);
     let portal = portal_for(run.env, run.txn, call);
-    match call.arguments {
-        None => run.txn.conn(machine)?.query(&call.statement.sql),
-        Some(_) => send_as_written(run.txn, call, machine, &portal, call.fetch, context)?,
+    let conn = run.txn.conn(machine)?;
+    if call.arguments.is_none() {
+        conn.query(&call.statement.sql);
+    } else {
+        add_call(conn, call, machine, &portal, context);
+        if call.fetch == Fetch::All && run.draws.as_ref().is_some_and(|draws| draws.end_with_rows()) {
+            conn.ask_within();
+        }
+        conn.sync();
     }
     let mut columns = translated_columns(call, machine, &context.snapshot);
     Ok(match relay_replies(run, Relay::of(call, machine, &mut columns, context)).await? {
@@ -210,6 +234,7 @@ pub async fn relay_replies(run: &mut StatementRun<'_>, mut relay: Relay<'_>) -> 
         let frame = match run.next(MachineSet::only(machine)).await {
             Ok((_, frame)) => frame,
             Err(error) => {
+                relay.stop_holding(run)?;
                 // The statement ran, and its commit failed at the Sync.
                 if let Some(Outcome::Done(tag)) = relay.outcome
                     && run.txn.conn(machine)?.has_failed_extended()

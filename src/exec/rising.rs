@@ -10,18 +10,20 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
+use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
+use crate::backend::{Conn, Own};
 use crate::catalog::{Machine, Snapshot};
 use crate::error::Result;
 use crate::placement::MachineId;
-use crate::sql::quote;
+use crate::wire::request::Value;
 
 /// What other proxies have drawn is known within this.
 const ASK_EVERY: Duration = Duration::from_millis(700);
 /// A machine that is down or locked must not hold up the other machines' inserts.
 const ANSWER_LIMIT: Duration = Duration::from_millis(200);
-/// Each takes a name and some dozens of bytes.
+/// Each takes a name, and some dozens of bytes for each machine.
 const MAX_SEQUENCES: usize = 20_000;
 
 /// Shared by all threads. Sequences go by the machines' names for them.
@@ -40,15 +42,54 @@ struct Position {
     direction: i64,
     /// Times the direction, with the machine that gave it.
     furthest: Option<(i64, MachineId)>,
+    shares: HashMap<MachineId, Share>,
     drawn_at: Instant,
     asked_at: Instant,
     /// When the last question that has been answered was asked.
     known_at: Instant,
 }
 
+/// A sequence on one machine.
+#[derive(Clone, Copy, Default)]
+struct Share {
+    increment: i64,
+    /// It has given this value, and perhaps later ones.
+    last: Option<i64>,
+    /// Absent if connections keep several of its values.
+    oid: Option<u32>,
+}
+
+/// The value that a machine's share must pass before it draws.
+pub struct Lift<'a> {
+    name: &'a str,
+    bound: i64,
+    share: Share,
+}
+
 impl Position {
     fn note(&mut self, machine: MachineId, value: i64) {
         self.furthest = self.furthest.max(Some((value.saturating_mul(self.direction), machine)));
+        self.shares.entry(machine).or_default().last = Some(value);
+    }
+}
+
+impl Lift<'_> {
+    /// Puts it ahead of the connection's next request.
+    pub fn precede(&self, conn: &mut Conn, secret: &[u8]) {
+        let Share { increment, last, oid } = self.share;
+        // The quick way subtracts the two.
+        let oid = oid.filter(|_| last.is_some_and(|last| self.bound.checked_sub(last).is_some())).map(u32::to_be_bytes);
+        let (bound, increment) = (self.bound.to_be_bytes(), increment.to_be_bytes());
+        let subject = Sha256::new_with_prefix(bound).chain_update(self.name).finalize();
+        let proof = Sha256::new_with_prefix(secret).chain_update(subject).finalize();
+        let values = [
+            oid.as_ref().map(|own| &own[..]),
+            Some(&bound),
+            Some(&increment),
+            Some(self.name.as_bytes()),
+            Some(&proof),
+        ];
+        conn.precede_own(Own::Lift, &values.map(|bytes| Value { bytes, binary: true }));
     }
 }
 
@@ -85,21 +126,24 @@ impl Furthest {
         let (all, now) = (snapshot.map.machines(), Instant::now());
         let machines = all.iter().filter(|&at| !snapshot.machines[at].dialer.is_down());
         let ask = async |at: MachineId| {
-            Some((at, timeout(ANSWER_LIMIT, positions(&snapshot.machines[at], &names)).await.ok()?.ok()?))
+            Some((at, timeout(ANSWER_LIMIT, shares(&snapshot.machines[at], &names)).await.ok()?.ok()?))
         };
         let answers: Vec<_> = join_all(machines.map(ask)).await.into_iter().flatten().collect();
         let is_whole = answers.len() == all.len();
         self.with(snapshot.schema_id, |known| {
             for (machine, answer) in answers {
-                for (name, direction, value) in answer {
-                    let new = || Position { direction, furthest: None, drawn_at: now, asked_at: now, known_at: now };
+                for (name, share) in answer {
+                    let (direction, shares) = (share.increment.signum(), HashMap::new());
+                    let new =
+                        || Position { direction, furthest: None, shares, drawn_at: now, asked_at: now, known_at: now };
                     let position = known.entry(name).or_insert_with(new);
                     // Someone may have set it back.
                     if is_whole && position.drawn_at < now && position.known_at < now {
                         position.furthest = None;
                     }
                     position.known_at = position.known_at.max(now);
-                    value.into_iter().for_each(|value| position.note(machine, value));
+                    position.shares.insert(machine, share);
+                    share.last.into_iter().for_each(|value| position.note(machine, value));
                 }
             }
         });
@@ -116,33 +160,28 @@ impl Furthest {
         });
     }
 
-    /// The values that the machine must pass before it draws from these.
-    pub fn ahead_of<'a>(
-        &self,
-        machine: MachineId,
-        names: &'a BTreeSet<String>,
-        schema_id: u64,
-    ) -> BTreeMap<&'a str, i64> {
+    /// What the machine must do before it draws from these.
+    pub fn lifts<'a>(&self, machine: MachineId, names: &'a BTreeSet<String>, schema_id: u64) -> Vec<Lift<'a>> {
         self.with(schema_id, |known| {
-            let ahead = |name: &'a String| {
+            let lift = |name: &'a String| {
                 let own = known.get(name).filter(|own| own.direction != 0)?;
-                let (value, _) = own.furthest.filter(|&(_, leader)| leader != machine)?;
-                Some((name.as_str(), value.saturating_mul(own.direction)))
+                let (furthest, _) = own.furthest.filter(|&(_, leader)| leader != machine)?;
+                let share = own.shares.get(&machine).copied().unwrap_or_default();
+                let next = share.oid.and(share.last).and_then(|last| last.checked_add(share.increment));
+                let is_ahead = next.is_some_and(|next| next.saturating_mul(own.direction) > furthest);
+                (!is_ahead).then_some(Lift { name, bound: furthest.saturating_mul(own.direction), share })
             };
-            names.iter().filter_map(ahead).collect()
+            names.iter().filter_map(lift).collect()
         })
     }
 }
 
-pub fn lifting_sql(bounds: &BTreeMap<&str, i64>, secret: &[u8]) -> String {
-    let bounds = serde_json::json!(bounds).to_string();
-    let proof = Sha256::new_with_prefix(secret).chain_update(Sha256::digest(&bounds)).finalize();
-    format!("SELECT keyway.lift_sequences({}, '{}')", quote::literal(&bounds), hex::encode(proof))
-}
-
-/// Each one's direction, and the last value that it has given there.
-async fn positions(machine: &Machine, names: &[String]) -> Result<Vec<(String, i64, Option<i64>)>> {
+/// One whose values needn't rise has no increment.
+async fn shares(machine: &Machine, names: &[String]) -> Result<Vec<(String, Share)>> {
     let client = machine.control(5 * ANSWER_LIMIT).await?;
     let rows = client.query_typed("SELECT * FROM keyway.last_draws($1)", &[(&names, Type::TEXT_ARRAY)]).await?;
-    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?))).collect()
+    let share = |row: &Row| {
+        Ok((row.try_get(0)?, Share { increment: row.try_get(1)?, last: row.try_get(2)?, oid: row.try_get(3)? }))
+    };
+    rows.iter().map(share).collect()
 }

@@ -13,6 +13,11 @@ pub enum Own {
     CheckKeyChanges,
     /// Each row that is fetched opens a cursor under its snapshot. See `keyway.open_step`.
     KeepSnapshot,
+    /// Takes what `exec::rising::Lift` writes. Most often the client's own role can do it, with a draw or two.
+    Lift,
+    DiscardSequences,
+    /// Gives what the connection has drawn from the sequences `$1`, as JSON.
+    Drawn,
 }
 
 impl Own {
@@ -34,6 +39,17 @@ impl Own {
             Self::KeepSnapshot => {
                 (b"kw_snapshot", "SELECT keyway.open_step() FROM (SELECT pg_catalog.generate_series(1, 10000)) steps")
             }
+            Self::Lift => (
+                b"kw_lift",
+                "SELECT pg_catalog.nextval($1::pg_catalog.oid) FROM (SELECT pg_catalog.generate_series(1, coalesce(\
+                     CASE WHEN pg_catalog.has_sequence_privilege($1::pg_catalog.oid, 'USAGE') \
+                           AND pg_catalog.current_setting('transaction_read_only') = 'off' \
+                     THEN nullif(pg_catalog.int8smaller(($2 - pg_catalog.pg_sequence_last_value($1::pg_catalog.oid)) \
+                                                        / $3::pg_catalog.int8, 1000), 1000) END, \
+                     keyway.lift_named($4, $2, $5)))) draws",
+            ),
+            Self::DiscardSequences => (b"kw_discard", "DISCARD SEQUENCES"),
+            Self::Drawn => (b"kw_drawn", "SELECT keyway.drawn($1)"),
         }
     }
 
@@ -70,6 +86,12 @@ impl Conn {
     pub fn start_with_own(&mut self, own: Own, values: &[Value<'_>]) {
         self.bind_own_as(own, b"", values);
         request::execute(self.request(), b"", 0);
+    }
+
+    /// The same, and its replies are dropped.
+    pub fn precede_own(&mut self, own: Own, values: &[Value<'_>]) {
+        self.start_with_own(own, values);
+        self.hide_result();
     }
 
     /// Drops the replies to all that the request has so far, of which one more statement has been executed.

@@ -66,7 +66,7 @@ GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch,
     keyway.ship_table, keyway.describe, keyway.describe_builtin, keyway.user_types, keyway.decide,
     keyway.members_epoch, keyway.own_step, keyway.identity_step, keyway.read_positions, keyway.pg_get_sequence_data,
     keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key,
-    keyway.take_supplied, keyway.claim_values, keyway.probe_values, keyway.lift_sequences, keyway.knows_home,
+    keyway.take_supplied, keyway.claim_values, keyway.probe_values, keyway.lift_named, keyway.knows_home,
     keyway.reserve_values TO PUBLIC;
 
 GRANT SELECT ON keyway.last_commit TO PUBLIC;

@@ -31,20 +31,20 @@ BEGIN
     END IF;
 END $$;
 
--- `bounds` is JSON that maps names to values. Only a proxy can make its `proof`.
-CREATE OR REPLACE FUNCTION keyway.lift_sequences(bounds text, proof text) RETURNS void
+-- For what `backend::Own::Lift` can't do with the client's own rights and a few draws. Only a proxy can make the `proof`.
+CREATE OR REPLACE FUNCTION keyway.lift_named(name text, bound bigint, proof bytea) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM keyway.lift_sequence(s, bound.value::numeric)
-    FROM json_each_text(bounds::json) bound, keyway.sequence s
-    WHERE s.relation = to_regclass(bound.key) AND interleaved AND NOT current_setting('transaction_read_only')::boolean
-      AND sha256(decode(proof, 'hex')) = (SELECT sha256(sha256(key || sha256(convert_to(bounds, 'UTF8')))) FROM keyway.secret);
+    PERFORM keyway.lift_sequence(s, bound) FROM keyway.sequence s
+    WHERE s.relation = to_regclass(name) AND interleaved AND NOT current_setting('transaction_read_only')::boolean
+      AND sha256(proof) = (SELECT sha256(sha256(key || sha256(int8send(bound) || convert_to(name, 'UTF8')))) FROM keyway.secret);
+    RETURN 0;
 END $$;
 
--- In the form of `exec::rising::positions`.
-CREATE OR REPLACE FUNCTION keyway.last_draws(names text[]) RETURNS TABLE (name text, direction bigint, last bigint)
+-- In the form of `exec::rising::shares`.
+CREATE OR REPLACE FUNCTION keyway.last_draws(names text[]) RETURNS TABLE (name text, increment bigint, last bigint, id oid)
 LANGUAGE sql SET lock_timeout = '100ms' AS $$
-    SELECT name, coalesce(sign(step::numeric)::bigint, 0), pg_sequence_last_value(seqrelid)
+    SELECT name, coalesce(seqincrement, 0), pg_sequence_last_value(seqrelid), CASE seqcache WHEN 1 THEN seqrelid END
     FROM unnest(names) name LEFT JOIN (
         keyway.sequence JOIN pg_sequence ON seqrelid = relation AND interleaved AND NOT seqcycle
     ) ON relation = to_regclass(name)

@@ -19,28 +19,32 @@ RETURN keyway.now()::time;
 CREATE OR REPLACE FUNCTION keyway."localtimestamp"() RETURNS timestamp LANGUAGE sql STABLE PARALLEL SAFE
 RETURN keyway.now()::timestamp;
 
+CREATE OR REPLACE FUNCTION keyway.sequence_names() RETURNS text[]
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+    SELECT ARRAY(SELECT (pg_identify_object(c.tableoid, c.oid, 0)).identity FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
+                 WHERE relnamespace <> 'keyway'::regnamespace)
+$$;
+
 -- This connection's currval of the named sequences, or with null of all, and under '' its lastval. It follows a client's
 -- statement, in its transaction, so it must not fail. A role needs no right on an identity column's sequence to draw from it.
-CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- A search_path of its own would double its cost, so it qualifies every name and uses no operator.
+CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS text LANGUAGE plpgsql SECURITY DEFINER AS $$
 DECLARE
-    item text;
-    drawn jsonb := '{}';
+    item pg_catalog.text;
+    drawn pg_catalog.jsonb;
 BEGIN
+    BEGIN
+        drawn := pg_catalog.jsonb_build_object('', pg_catalog.lastval());
+    EXCEPTION WHEN OTHERS THEN
+        drawn := '{}';
+    END;
     IF names IS NULL THEN
-        names := ARRAY(SELECT seqrelid::regclass::text FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
-                       WHERE relnamespace <> 'keyway'::regnamespace);
+        names := keyway.sequence_names();
     END IF;
-    FOREACH item IN ARRAY names || ''::text LOOP
+    FOREACH item IN ARRAY names LOOP
         BEGIN
-            IF item = '' THEN
-                drawn := drawn || jsonb_build_object('', lastval());
-            ELSE
-                drawn := drawn || jsonb_build_object((pg_identify_object('pg_class'::regclass, item::regclass, 0)).identity,
-                                                     currval(item::regclass));
-            END IF;
-        EXCEPTION WHEN OTHERS THEN
-            NULL;
+            drawn := pg_catalog.jsonb_concat(drawn, pg_catalog.jsonb_build_object(item, pg_catalog.currval(item::pg_catalog.regclass)));
+        EXCEPTION WHEN OTHERS THEN NULL;
         END;
     END LOOP;
     RETURN drawn;
@@ -48,7 +52,7 @@ END $$;
 
 -- What the running statement has drawn comes first, and then what the proxy kept for the session.
 CREATE OR REPLACE FUNCTION keyway.currval(target regclass) RETURNS bigint
-LANGUAGE plpgsql STRICT SET search_path = pg_catalog AS $$
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog SET quote_all_identifiers = off AS $$
 BEGIN
     RETURN currval(target);
 EXCEPTION WHEN object_not_in_prerequisite_state THEN

@@ -64,7 +64,7 @@ pub async fn with_job<T>(
                 continue;
             }
         }
-        if needs.question.is_some() && !context.snapshot.schema.free_sequences.is_empty() && !has_interleaved {
+        if needs.may_draw && !context.snapshot.schema.free_sequences.is_empty() && !has_interleaved {
             let nextvals = with_literals(&route.effects.conduct.nextvals, &values, context.names());
             has_interleaved = cold(|| interleave_sequences(run, &nextvals, machines, &context)).await?;
             if has_interleaved {

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::admit::with_job;
-use self::guess::{guess, row_digest};
+use self::guess::Sought;
 use self::hot::{HotRun, hot_run, is_of_preparing};
 use self::read_batch::{batches_for, send_in_batch};
 use self::spread::run_indirect;
@@ -93,28 +93,57 @@ async fn send_and_record(
 ) -> Result<Outcome> {
     let shape = &own.1.unwrap_or(job.needs).shape;
     run.client.link.presence.shape.set(Some(Arc::clone(shape)));
-    let digest = row_digest(run, job, all);
-    let mut guessed = digest.and_then(|digest| guess(run, digest, all));
-    // Only a portal that has run shows whether an index's answer still held.
-    let mut machines =
-        guessed.map(MachineSet::only).or(job.fallback.filter(|_| job.call.fetch == Fetch::Nothing)).unwrap_or(all);
-    run.has_answered = machines.len() > 1;
-    let mut outcome = send(run, job, machines).await;
-    while (job.fallback.is_some() || guessed.is_some()) && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0)
-    {
-        run.end_statement();
-        let next =
-            if guessed.take().is_some() { Some(all) } else { cold(|| look_up_again(run, job, machines)).await? };
-        let Some(next) = next else { break };
-        let again = Job { call: Call { describe: None, ..job.call }, ..*job };
-        run.has_answered = true;
-        (machines, outcome) = (next, cold(|| send(run, &again, next)).await);
-    }
-    if let (Some(digest), Some(machine)) = (digest, guessed.or(run.found_on)) {
-        run.worker.sightings.note(digest, machine);
-    }
+    let sought = Sought::of(run, job, all);
+    let (machines, outcome) = match &sought {
+        Some(sought) => send_guessing(run, job, all, sought).await,
+        None => send_following_index(run, job, all).await,
+    };
     record_query(run, own.0, shape, job, machines, outcome.is_err());
     outcome.inspect(|_| run.end_statement())
+}
+
+/// This and the next also give the machines that it ran on last.
+async fn send_guessing(
+    run: &mut StatementRun<'_>,
+    job: &Job<'_>,
+    all: MachineSet,
+    sought: &Sought,
+) -> (MachineSet, Result<Outcome>) {
+    for machine in sought.guesses(run, job, all) {
+        (run.is_guessing, run.has_answered) = (true, false);
+        let outcome = send(run, job, MachineSet::only(machine)).await;
+        if !std::mem::take(&mut run.is_guessing) || outcome.is_err() {
+            sought.note(run, job, Some(machine));
+            return (MachineSet::only(machine), outcome);
+        }
+        run.end_statement();
+    }
+    let sent = cold(|| send_following_index(run, job, all)).await;
+    sought.note(run, job, run.found_on);
+    sent
+}
+
+async fn send_following_index(
+    run: &mut StatementRun<'_>,
+    job: &Job<'_>,
+    all: MachineSet,
+) -> (MachineSet, Result<Outcome>) {
+    // Only a portal that has run shows whether an index's answer still held.
+    let mut machines = job.fallback.filter(|_| job.call.fetch == Fetch::Nothing).unwrap_or(all);
+    run.has_answered = machines.len() > 1;
+    let mut outcome = send(run, job, machines).await;
+    while job.fallback.is_some() && matches!(&outcome, Ok(Outcome::Done(tag)) if tag.rows() == 0) {
+        run.end_statement();
+        match cold(|| look_up_again(run, job, machines)).await {
+            Ok(Some(next)) => machines = next,
+            Ok(None) => break,
+            Err(error) => return (machines, Err(error)),
+        }
+        let again = Job { call: Call { describe: None, ..job.call }, ..*job };
+        run.has_answered = true;
+        outcome = cold(|| send(run, &again, machines)).await;
+    }
+    (machines, outcome)
 }
 
 async fn send(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {

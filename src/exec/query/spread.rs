@@ -27,9 +27,7 @@ use crate::txn::custom;
 
 pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
     let Job { call, context, route, .. } = *job;
-    if call.fetch == Fetch::Nothing
-        && (route.access == Access::Writes || route.has_effects() || job.needs.question.is_some())
-    {
+    if call.fetch == Fetch::Nothing && (route.access == Access::Writes || route.has_effects() || job.needs.may_draw) {
         return defer(run, call).await;
     }
     // A plain read needs no transaction, which saves it a round trip.

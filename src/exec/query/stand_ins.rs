@@ -19,7 +19,7 @@ pub fn needs_session(txn: &Transaction, route: &Route, needs: &Needs, machines: 
         || needs.lists_channels
         || route.effects.conduct.leftovers.any()
         || !route.effects.conduct.custom.is_empty()
-        || needs.question.is_some()
+        || needs.may_draw
         || route.introspects
 }
 

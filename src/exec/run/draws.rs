@@ -5,12 +5,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::sync::Arc;
+
+use bytes::Bytes;
 
 use super::StatementRun;
 use crate::cold::cold;
 use crate::error::{Error, Result};
-use crate::exec::rising::lifting_sql;
 use crate::exec::sequences::{Drawn, LAST};
 use crate::exec::statement::needs::Needs;
 use crate::exec::{Context, Database, Job};
@@ -24,8 +24,10 @@ use crate::wire::oid;
 
 #[derive(Default)]
 pub struct Draws {
-    /// Follows each of its requests.
-    question: Option<Arc<str>>,
+    /// Set if a question follows each of its requests, to the sequences that this is about.
+    question: Option<Option<Bytes>>,
+    /// A deferred trigger may draw as it commits.
+    may_draw_late: bool,
     /// It calls the stand-ins for `currval` and `lastval`.
     recalls: bool,
     /// Code that it runs calls Postgres's own, which give the connection's values.
@@ -43,6 +45,11 @@ pub struct Draws {
 }
 
 impl Draws {
+    /// Whether all its draws are made once it has given its last row.
+    pub fn end_with_rows(&self) -> bool {
+        !self.may_draw_late
+    }
+
     fn of(nextvals: &Nextvals, rising: Option<(BTreeSet<String>, u64)>, context: &Context) -> Self {
         let is_cached = context.snapshot.schema.cached_sequences.iter().any(|own| nextvals.sequences.contains(own));
         Self { rising, is_cached, ..Self::default() }
@@ -65,34 +72,32 @@ pub fn with_literals<'a>(nextvals: &'a Nextvals, values: &Values<'_>, names: Nam
 }
 
 pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) {
-    let Needs { question, recalls, .. } = job.needs;
-    let effects = &job.route.effects;
-    let nextvals = with_literals(&effects.conduct.nextvals, &job.values, job.context.names());
-    let question = if matches!(nextvals, Cow::Owned(_)) { Some(nextvals.query().into()) } else { question.clone() };
-    if question.is_some() || *recalls {
-        let hands_out = question.is_some() && (machines.len() > 1 || !job.needs.names_a_write);
-        // Its commit makes the draws durable.
-        if hands_out {
-            run.open_transaction();
-        }
-        let rising = if effects.sets_sequence { None } else { learn_furthest(run, &nextvals, job.context).await };
-        let (recalls, read_in_code) = (*recalls, nextvals.read_in_code);
-        run.draws = Some(Box::new(Draws {
-            question,
-            recalls,
-            read_in_code,
-            hands_out,
-            only_draws: effects.tables.is_empty() && effects.conduct.unread.is_none(),
-            ..Draws::of(&nextvals, rising, job.context)
-        }));
+    let (&Needs { may_draw, recalls, names_a_write, .. }, effects) = (job.needs, &job.route.effects);
+    if !may_draw && !recalls {
+        return;
     }
+    let nextvals = with_literals(&effects.conduct.nextvals, &job.values, job.context.names());
+    let hands_out = may_draw && (machines.len() > 1 || !names_a_write);
+    // Its commit makes the draws durable.
+    if hands_out {
+        run.open_transaction();
+    }
+    let rising = if effects.sets_sequence { None } else { learn_furthest(run, &nextvals, job.context).await };
+    run.draws = Some(Box::new(Draws {
+        question: may_draw.then(|| nextvals.array()),
+        may_draw_late: effects.conduct.defers && run.txn.state() == State::Idle,
+        recalls,
+        read_in_code: nextvals.read_in_code,
+        hands_out,
+        only_draws: effects.tables.is_empty() && effects.conduct.unread.is_none(),
+        ..Draws::of(&nextvals, rising, job.context)
+    }));
 }
 
 pub async fn watch_code(run: &mut StatementRun<'_>, nextvals: &Nextvals, context: &Context) {
     if !nextvals.is_empty() {
-        let rising = learn_furthest(run, nextvals, context).await;
-        run.draws =
-            Some(Box::new(Draws { question: Some(nextvals.query().into()), ..Draws::of(nextvals, rising, context) }));
+        let (rising, question) = (learn_furthest(run, nextvals, context).await, Some(nextvals.array()));
+        run.draws = Some(Box::new(Draws { question, may_draw_late: true, ..Draws::of(nextvals, rising, context) }));
     }
 }
 
@@ -124,9 +129,9 @@ pub async fn ask_after_copy(run: &mut StatementRun<'_>, nextvals: &Nextvals) -> 
     if run.draws.is_none() {
         return Ok(());
     }
-    let (question, mut asked): (Arc<str>, _) = (nextvals.query().into(), MachineSet::EMPTY);
+    let mut asked = MachineSet::EMPTY;
     for (machine, conn) in run.txn.conns(run.txn.machines()).filter(|(_, conn)| conn.drawn.is_some()) {
-        conn.follow_with(&question);
+        conn.ask_drawn(nextvals.array());
         conn.sync();
         asked = asked.union(MachineSet::only(machine));
     }
@@ -141,17 +146,15 @@ pub fn prime_sequences(run: &mut StatementRun<'_>, machines: MachineSet, access:
     let setting = watch.recalls.then(|| run.env.sequences.as_setting());
     for (machine, conn) in run.txn.conns(machines) {
         let Database { furthest, catalog, .. } = &run.worker.database;
-        let ahead = watch.rising.as_ref().map(|(names, schema)| furthest.ahead_of(machine, names, *schema));
-        if let Some(ahead) = ahead.filter(|ahead| !ahead.is_empty()) {
-            conn.precede(&lifting_sql(&ahead, &catalog.secret));
-        }
+        let lifts = watch.rising.as_ref().map(|(names, schema)| furthest.lifts(machine, names, *schema));
+        let has_lifted = lifts.iter().flatten().inspect(|lift| lift.precede(conn, &catalog.secret)).count() > 0;
         let is_overtaken = |drawn: &Drawn| watch.read_in_code && run.env.sequences.has_overtaken(drawn);
         // The stand-ins prefer the connection's values, which must then be this statement's own.
-        if conn.drawn.as_ref().is_none_or(is_overtaken) || watch.recalls || watch.is_cached {
+        if conn.drawn.as_ref().is_none_or(is_overtaken) || watch.recalls || watch.is_cached || has_lifted {
             conn.discard_sequences();
         }
         setting.iter().for_each(|sql| conn.precede(sql));
-        watch.question.iter().for_each(|question| conn.follow_with(question));
+        watch.question.iter().for_each(|names| conn.ask_drawn(names.clone()));
     }
     if !watch.only_draws && run.txn.state() != State::Idle {
         run.env.changes.stored_draws_on = run.env.changes.stored_draws_on.union(machines);

@@ -42,6 +42,8 @@ pub struct StatementRun<'a> {
     pub is_auto_prepared: bool,
     /// The client may have had a part of its result before an error.
     pub has_answered: bool,
+    /// Its machine may be the wrong one. The client is sent nothing, and this stays set, unless it finds a row there.
+    pub is_guessing: bool,
     /// The last of several machines to say that it had rows.
     pub found_on: Option<MachineId>,
     /// Machines whose notices would repeat another's.
@@ -94,6 +96,7 @@ impl<'a> StatementRun<'a> {
             speaks_simple: false,
             is_auto_prepared: false,
             has_answered: false,
+            is_guessing: false,
             found_on: None,
             muted: MachineSet::EMPTY,
             indexing: None,

@@ -30,8 +30,9 @@ pub struct Needs {
     pub only_sets: bool,
     /// Its latest run took long.
     pub is_slow: Cell<bool>,
-    /// The query for what it drew, if it may draw.
-    pub question: Option<Arc<str>>,
+    /// How well it has lately found the row that it names. See `query::guess`.
+    pub finds: Cell<u8>,
+    pub may_draw: bool,
     /// Absent if it may not share a request.
     pub batches: Option<ReadBatches>,
     /// Absent if it may not be prepared for the client.
@@ -62,7 +63,8 @@ impl Needs {
                     || text.follows(at, &["as"])
             }),
             is_slow: Cell::new(false),
-            question: (!nextvals.is_empty()).then(|| nextvals.query().into()),
+            finds: Cell::new(0),
+            may_draw: !nextvals.is_empty(),
             hot: HotShape::of(text, names, route),
             batches: ReadBatches::of(route, names.schema),
         }

@@ -154,6 +154,8 @@ pub struct Conduct {
     pub settings_read: BTreeSet<String>,
     /// A trigger function that may change one for the session at the commit.
     pub sets_late: Option<String>,
+    /// It may fire a trigger that waits for the commit.
+    pub defers: bool,
     pub catches_duplicates: bool,
     /// It calls `current_query`.
     pub reads_query_text: bool,
@@ -193,6 +195,7 @@ impl Conduct {
     }
 
     fn add(&mut self, other: &Self) {
+        self.defers |= other.defers;
         self.reads_query_text |= other.reads_query_text;
         self.sets_late = self.sets_late.take().or_else(|| other.sets_late.clone());
         self.custom.extend(other.custom.iter().cloned());

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
+
 use super::Names;
-use crate::sql::quote;
 use crate::sql::text::Text;
+use crate::wire::array::ArrayBuilder;
+use crate::wire::oid;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Nextvals {
@@ -51,10 +54,10 @@ impl Nextvals {
         self.read_in_code |= other.read_in_code;
     }
 
-    /// A query for what the connection last drew from each.
-    pub fn query(&self) -> String {
-        let argument =
-            if self.unknown || self.computed { "NULL".to_owned() } else { quote::text_array(&self.sequences) };
-        format!("SELECT keyway.drawn({argument})")
+    /// All that it may draw from, as an array in binary form, unless that isn't known.
+    pub fn array(&self) -> Option<Bytes> {
+        let mut names = ArrayBuilder::new(oid::TEXT);
+        self.sequences.iter().for_each(|name| names.push(Some(name.as_bytes())));
+        (!self.unknown && !self.computed).then(|| names.finish().freeze())
     }
 }

@@ -120,6 +120,7 @@ impl Scan<'_> {
     /// A deferrable trigger may run at the commit, when no one reads settings back.
     pub(super) fn note_late_settings(&mut self, trigger: &Trigger) {
         let source = self.schema.trigger_function(trigger).and_then(|own| own.source.as_deref());
+        self.effects.conduct.defers |= trigger.is_deferrable;
         let Some(source) = source.filter(|_| trigger.is_deferrable) else { return };
         let own = self.alone(|scan| scan.note_settings(&Text::new(source, true))).conduct;
         if own.settings.values().chain(&own.sets_unnamed).any(|may_last| *may_last) {
