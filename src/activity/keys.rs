@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::{Shape, faded};
@@ -27,7 +28,7 @@ impl KeyName {
             [Key::Integer(value)] => Self::Integer(*value, shard),
             [Key::Uuid(uuid)] => Self::Uuid(*uuid, shard),
             [Key::Text(own)] => text(own),
-            _ => text(parts.iter().map(Key::to_string).collect::<Vec<_>>().join(", ").as_bytes()),
+            _ => text(parts.iter().join(", ").as_bytes()),
         }
     }
 
@@ -78,10 +79,8 @@ impl TopKeys {
         });
     }
 
-    pub fn top(&self, count: usize) -> Vec<(&KeyName, f32, &Shape)> {
-        let mut all: Vec<_> = self.0.iter().map(|(key, (count, shape))| (key, *count, &**shape)).collect();
-        all.sort_by(|a, b| b.1.total_cmp(&a.1));
-        all.truncate(count);
-        all
+    pub fn top(&self, count: usize) -> impl Iterator<Item = (&KeyName, f32, &Shape)> {
+        let all = self.0.iter().map(|(key, (count, shape))| (key, *count, &**shape));
+        all.sorted_by(|a, b| b.1.total_cmp(&a.1)).take(count)
     }
 }

@@ -9,7 +9,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde::Serialize;
+use smart_default::SmartDefault;
 
 pub use self::keys::KeyName;
 use self::keys::TopKeys;
@@ -78,10 +80,13 @@ struct Usage {
 /// A shape's digest, and how it ran.
 type ShapeKey = (u64, Strategy);
 
+#[derive(SmartDefault)]
 pub struct Totals {
     shapes: foldhash::HashMap<ShapeKey, (Arc<Shape>, Usage)>,
     /// Requests with one key, and by machine all others.
+    #[default(vec![0.0; SHARDS])]
     shards: Vec<f32>,
+    #[default(vec![0.0; MAX_MACHINES])]
     unkeyed: Vec<f32>,
     keys: TopKeys,
     /// The time that the counts cover, faded as they are.
@@ -116,13 +121,6 @@ struct ShapeSummary {
     usage: Usage,
 }
 
-impl Default for Totals {
-    fn default() -> Self {
-        let (shards, unkeyed) = (vec![0.0; SHARDS], vec![0.0; MAX_MACHINES]);
-        Self { shapes: Default::default(), shards, unkeyed, keys: TopKeys::default(), seconds: 0.0 }
-    }
-}
-
 impl Totals {
     pub fn add(&mut self, Event { shape, strategy, machines, key, time, has_failed }: Event) {
         match key {
@@ -144,16 +142,15 @@ impl Totals {
     }
 
     fn costliest(&self, count: usize) -> Vec<(ShapeKey, (Arc<Shape>, Usage))> {
-        let mut all: Vec<_> = self.shapes.iter().collect();
-        all.sort_by(|(_, (_, a)), (_, (_, b))| b.seconds.total_cmp(&a.seconds));
-        all.into_iter().take(count).map(|(key, own)| (*key, own.clone())).collect()
+        let all = self.shapes.iter().sorted_by(|(_, (_, a)), (_, (_, b))| b.seconds.total_cmp(&a.seconds));
+        all.take(count).map(|(key, own)| (*key, own.clone())).collect()
     }
 
     /// `elapsed` is the time since the last summary, and `names` are the machines'.
     pub fn summarize(&mut self, elapsed: Duration, names: &[&str]) -> Summary {
         let seconds = (self.seconds + elapsed.as_secs_f64()).max(1e-3);
         let rate = |count: f32| f64::from(count) / seconds;
-        let keys = self.keys.top(REPORTED_KEYS).into_iter().map(|(key, count, shape)| KeySummary {
+        let keys = self.keys.top(REPORTED_KEYS).map(|(key, count, shape)| KeySummary {
             key: key.to_string(),
             table: shape.table.clone(),
             shard: key.shard(),

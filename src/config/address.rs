@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use itertools::Itertools;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
@@ -40,8 +41,7 @@ impl FromStr for Address {
         let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
         let (list, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         let urls = list.split(',').map(|host| Url::parse(&format!("{scheme}{host}{tail}")));
-        let urls =
-            urls.collect::<Result<Vec<Url>, _>>().map_err(|cause| malformed(&format!("is not valid: {cause}")))?;
+        let urls: Vec<Url> = urls.try_collect().map_err(|cause| malformed(&format!("is not valid: {cause}")))?;
         let url = &urls[0];
         if !matches!(url.scheme(), "postgres" | "postgresql") {
             return Err(malformed("must start with postgres://"));
@@ -50,7 +50,7 @@ impl FromStr for Address {
             return Err(malformed("must have any # written as %23"));
         }
         let hosts = urls.iter().map(Host::of).collect::<Result<Vec<Host>>>()?;
-        if hosts.len() > MAX_HOSTS || (1..hosts.len()).any(|at| hosts[..at].contains(&hosts[at])) {
+        if hosts.len() > MAX_HOSTS || !hosts.iter().all_unique() {
             return Err(malformed(&format!("must name each host once, and at most {MAX_HOSTS}")));
         }
         let database = decode(url.path().strip_prefix('/').unwrap_or_default())?.into_owned();
@@ -93,7 +93,7 @@ impl fmt::Display for Host {
 
 impl Address {
     pub fn host_list(&self) -> String {
-        self.hosts.iter().map(Host::to_string).collect::<Vec<_>>().join(",")
+        self.hosts.iter().join(",")
     }
 
     /// Whether both lead to one database.

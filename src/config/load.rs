@@ -2,13 +2,13 @@
 //!
 //! Errors give the file, the line's number and the key, but never the line: it may hold a password.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
+use itertools::Itertools;
 use toml::Spanned;
 
 use super::value::SecretSource;
@@ -51,18 +51,14 @@ struct Source<'a> {
 impl Source<'_> {
     fn resolve(&self, mut file: file::File) -> Result<Config> {
         let control = file.control.ok_or_else(|| self.missing("[control]", "the machines' superuser"))?;
-        let threads = match file.threads {
-            Some(threads) if threads.get_ref().get() > MAX_THREADS => {
-                return Err(self.error(&threads, format!("expected at most {MAX_THREADS}")));
-            }
-            Some(threads) => threads.get_ref().get() as usize,
-            None => default_threads(),
-        };
+        if let Some(threads) = file.threads.as_ref().filter(|threads| threads.get_ref().get() > MAX_THREADS) {
+            return Err(self.error(threads, format!("expected at most {MAX_THREADS}")));
+        }
         Ok(Config {
             listen: file.listen.unwrap_or(DEFAULT_LISTEN),
             http_listen: file.http_listen,
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
-            threads,
+            threads: file.threads.map_or_else(default_threads, |threads| threads.get_ref().get() as usize),
             io_uring: file.io_uring.unwrap_or(true),
             busy_poll: file.busy_poll.unwrap_or(false),
             pipeline_reads: file.pipeline_reads.unwrap_or(true),
@@ -200,13 +196,8 @@ impl Source<'_> {
     }
 
     fn distinct<'a, T: 'a>(&self, kind: &str, names: impl Iterator<Item = (&'a Spanned<T>, &'a str)>) -> Result<()> {
-        let mut seen = HashSet::new();
-        for (place, name) in names {
-            if !seen.insert(name) {
-                return Err(self.error(place, format!("{kind} \"{name}\" is listed twice")));
-            }
-        }
-        Ok(())
+        let Some((place, name)) = names.duplicates_by(|(_, name)| *name).next() else { return Ok(()) };
+        Err(self.error(place, format!("{kind} \"{name}\" is listed twice")))
     }
 
     fn describe(&self, error: &toml::de::Error) -> Error {

@@ -110,7 +110,7 @@ pub struct Address {
     pub ssl_root_cert: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Host {
     pub name: String,
     pub port: u16,
