@@ -6,16 +6,17 @@
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, LocalOptions};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet, spawn_blocking, spawn_local};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use crate::admin::dashboard::Dashboard;
 use crate::admin::{http, metrics, publish};
 use crate::catalog::Catalog;
 use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
@@ -35,21 +36,15 @@ const EVENT_INTERVAL: u32 = 256;
 /// A new client, with a share in its worker's count.
 type Arrival = (std::net::TcpStream, Arc<()>);
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Stage {
-    Serving,
-    /// Sessions end as they become idle.
-    Draining,
-    Ending,
-}
-
 pub struct Server {
     catalog: Arc<Catalog>,
     gate: Arc<Gate>,
     mover: Arc<Mover>,
     config: watch::Sender<Arc<Config>>,
-    stage: watch::Sender<Stage>,
-    is_draining: watch::Sender<bool>,
+    /// Sessions end as they become idle.
+    draining: CancellationToken,
+    /// The rest are ended.
+    ending: CancellationToken,
     tasks: JoinSet<()>,
     accepting: AbortHandle,
     threads: Vec<JoinHandle<()>>,
@@ -64,7 +59,7 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
     listener.map_err(|cause| Error::new(code::CONFIG_FILE, format!("cannot listen on {address}: {cause}")))
 }
 
-fn spawn(thread: std::thread::Builder, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+fn spawn(thread: thread::Builder, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     thread.spawn(work).map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))
 }
 
@@ -87,18 +82,19 @@ impl Server {
             HttpListen::Off => None,
         };
         let watching = Arc::clone(&catalog).watch().await?;
-        let (configs, stage) = (watch::Sender::new(Arc::clone(&config)), watch::Sender::new(Stage::Serving));
+        let configs = watch::Sender::new(Arc::clone(&config));
+        let (draining, ending) = (CancellationToken::new(), CancellationToken::new());
         let database = Database::new(configs.subscribe(), Arc::clone(&catalog));
 
         let (mut doors, mut threads) = (Vec::new(), Vec::new());
         for index in 0..config.threads {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
-            let (database, gate, stage) = (database.clone(), Arc::clone(&gate), stage.subscribe());
-            let thread = std::thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(WORKER_STACK);
-            threads.push(spawn(thread, move || work(index, database, gate, arrivals, stage))?);
+            let (database, gate, ending) = (database.clone(), Arc::clone(&gate), ending.clone());
+            let thread = thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(WORKER_STACK);
+            threads.push(spawn(thread, move || work(index, database, gate, arrivals, ending))?);
             doors.push((door, Arc::new(())));
         }
-        let (mut tasks, is_draining) = (JoinSet::new(), watch::Sender::new(false));
+        let mut tasks = JoinSet::new();
         tasks.spawn(watching);
         tasks.spawn(recovery::run(Arc::clone(&catalog)));
         tasks.spawn(Arc::clone(&database.deadlocks).run(Arc::clone(&catalog)));
@@ -106,15 +102,14 @@ impl Server {
         tasks.spawn(publish::run(database.clone()));
         tasks.spawn(metrics::upkeep());
         let mover = Mover::open(Arc::clone(&config)).await?;
-        let (adopter, stages) = (Arc::clone(&mover), stage.subscribe());
-        threads
-            .push(spawn(std::thread::Builder::new().name("mover".to_owned()), move || adopt_moves(&adopter, stages))?);
+        let (adopter, stop) = (Arc::clone(&mover), draining.clone());
+        threads.push(spawn(thread::Builder::new().name("mover".to_owned()), move || adopt_moves(&adopter, &stop))?);
         if let Some(listener) = http_listener {
-            tasks.spawn(http::serve(listener, database, Dashboard::new(Arc::clone(&catalog)), is_draining.subscribe()));
+            tasks.spawn(http::serve(listener, database, draining.clone()));
         }
         let accepting = tasks.spawn(accept(listener, doors));
         info!(address = %config.listen, machines = catalog.snapshot().machines.len(), "listening");
-        Ok(Self { catalog, gate, mover, config: configs, stage, is_draining, tasks, accepting, threads })
+        Ok(Self { catalog, gate, mover, config: configs, draining, ending, tasks, accepting, threads })
     }
 
     /// After an error the proxy goes on as before.
@@ -143,14 +138,13 @@ impl Server {
     /// ready. Recovery, in this proxy's next run or another's, settles a commit that is then cut short.
     pub async fn stop(mut self, hurry: impl Future<Output = ()>) {
         self.accepting.abort();
-        self.is_draining.send_replace(true);
-        self.stage.send_replace(Stage::Draining);
+        self.draining.cancel();
         let limit = self.config.borrow().limits.drain_timeout;
         let mut ended = spawn_blocking(move || self.threads.into_iter().for_each(|thread| drop(thread.join())));
         tokio::select! {
             _ = &mut ended => {}
             _ = tokio::time::timeout(limit, hurry) => {
-                self.stage.send_replace(Stage::Ending);
+                self.ending.cancel();
                 let _ = ended.await;
             }
         }
@@ -161,7 +155,7 @@ impl Server {
 }
 
 /// Gives each client to the worker that has the fewest.
-async fn accept(listener: TcpListener, doors: Vec<(mpsc::Sender<Arrival>, Arc<()>)>) {
+async fn accept(listener: TcpListener, doors: Vec<(Sender<Arrival>, Arc<()>)>) {
     loop {
         match listener.accept().await.and_then(|(tcp, _)| tcp.into_std()) {
             Ok(tcp) => {
@@ -178,13 +172,7 @@ async fn accept(listener: TcpListener, doors: Vec<(mpsc::Sender<Arrival>, Arc<()
     }
 }
 
-fn work(
-    index: usize,
-    database: Database,
-    gate: Arc<Gate>,
-    mut arrivals: mpsc::Receiver<Arrival>,
-    mut stage: watch::Receiver<Stage>,
-) {
+fn work(index: usize, database: Database, gate: Arc<Gate>, mut arrivals: Receiver<Arrival>, ending: CancellationToken) {
     let mut builder = Builder::new_current_thread();
     let runtime = match builder.enable_all().event_interval(EVENT_INTERVAL).build_local(LocalOptions::default()) {
         Ok(runtime) => runtime,
@@ -209,14 +197,14 @@ fn work(
             let Ok(tcp) = TcpStream::from_std(tcp) else { continue };
             spawn_local(session::serve(tcp, Arc::clone(&gate), Rc::clone(&worker), counted));
         }
-        worker.drain(async { drop(stage.wait_for(|stage| *stage == Stage::Ending).await) }).await;
+        worker.drain(ending.cancelled()).await;
     });
     drop(runtime);
     catalog.excuse(index);
 }
 
 /// On a thread of its own, so that a copy delays neither clients nor this proxy's part in barriers.
-fn adopt_moves(mover: &Arc<Mover>, mut stage: watch::Receiver<Stage>) {
+fn adopt_moves(mover: &Arc<Mover>, stop: &CancellationToken) {
     let runtime = match Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(cause) => return tracing::error!("cannot start the mover: {cause}"),
@@ -225,7 +213,7 @@ fn adopt_moves(mover: &Arc<Mover>, mut stage: watch::Receiver<Stage>) {
         tokio::select! {
             () = mover.supervise(None) => {}
             () = balance::watch(mover) => {}
-            _ = stage.wait_for(|stage| *stage > Stage::Serving) => {}
+            () = stop.cancelled() => {}
         }
     });
 }

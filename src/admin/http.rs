@@ -17,11 +17,11 @@ use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::dashboard::{self, Dashboard};
+use super::dashboard;
 use crate::catalog::{Catalog, Machine};
 use crate::config::Config;
 use crate::exec::Database;
@@ -34,19 +34,14 @@ const CONNECTION_LIMIT: Duration = Duration::from_secs(150);
 /// Slows down the guessing of passwords.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
 
-/// `is_draining` turns `/readyz` off.
-pub async fn serve(
-    listener: TcpListener,
-    database: Database,
-    dashboard: Dashboard,
-    is_draining: watch::Receiver<bool>,
-) {
-    let guarded = Router::new().route("/", get(dashboard::show)).with_state(Arc::new(dashboard));
+/// `draining` turns `/readyz` off.
+pub async fn serve(listener: TcpListener, database: Database, draining: CancellationToken) {
     let catalog = Arc::clone(&database.catalog);
+    let guarded = dashboard::routes(Arc::clone(&catalog));
     let routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(async move || readiness(&catalog, &is_draining).await))
+        .route("/readyz", get(async move || readiness(&catalog, &draining).await))
         .with_state(database.clone())
         .merge(guarded.route_layer(middleware::from_fn_with_state(database, require_admin)));
     let mut http = hyper::server::conn::http1::Builder::new();
@@ -114,8 +109,8 @@ async fn metrics(State(database): State<Database>) -> impl IntoResponse {
 
 /// Ready while any machine answers. All proxies lose a machine together, and taking them all out of
 /// service would stop the traffic for the other machines too.
-async fn readiness(catalog: &Catalog, is_draining: &watch::Receiver<bool>) -> (StatusCode, String) {
-    if *is_draining.borrow() {
+async fn readiness(catalog: &Catalog, draining: &CancellationToken) -> (StatusCode, String) {
+    if draining.is_cancelled() {
         return (StatusCode::SERVICE_UNAVAILABLE, "draining\n".to_owned());
     }
     let machines = probe(catalog).await;

@@ -1,6 +1,6 @@
 //! What an operator sees: `keyway status` and its kin, the dashboard, metrics and health checks.
 
-pub mod dashboard;
+mod dashboard;
 pub mod html;
 pub mod http;
 pub mod metrics;
@@ -17,10 +17,7 @@ use serde::Serialize;
 use crate::error::{Error, Result};
 
 pub fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String) -> Result<()> {
-    let text = match json {
-        true => serde_json::to_string_pretty(report).map_err(|cause| Error::internal(cause.to_string()))?,
-        false => render(report),
-    };
+    let text = if json { serde_json::to_string_pretty(report)? } else { render(report) };
     match writeln!(std::io::stdout(), "{text}") {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::internal(format!("cannot print: {cause}"))),
         _ => Ok(()),

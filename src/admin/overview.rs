@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -147,9 +148,8 @@ impl Overview {
             hot_keys: select(home, "TABLE keyway.hot_keys").await?,
             in_doubt: Vec::new(),
         };
-        for (machine, (own, in_doubt)) in
-            machines.iter().zip(join_all(machines.iter().map(|own| ask(cluster, own))).await)
-        {
+        let answers = join_all(machines.iter().map(|machine| ask(cluster, machine))).await;
+        for (machine, (own, in_doubt)) in machines.iter().zip(answers) {
             if let Some(status) = overview.machines.iter_mut().find(|status| status.id == machine.id) {
                 status.own = own;
             }
@@ -182,11 +182,11 @@ async fn ask(cluster: &str, machine: &Machine) -> (OwnReport, Vec<InDoubt>) {
     (own, in_doubt.collect())
 }
 
-/// A name, and what is special about its machine.
 impl MachineStatus {
+    /// Its name, and what is special about it.
     pub fn label(&self) -> String {
         let notes = [self.home.then_some("home"), (self.duty != "active").then_some(self.duty.as_str())];
-        match notes.into_iter().flatten().collect::<Vec<_>>().join(", ") {
+        match notes.into_iter().flatten().join(", ") {
             notes if notes.is_empty() => self.name.clone(),
             notes => format!("{} ({notes})", self.name),
         }

@@ -10,7 +10,7 @@ use tracing::debug;
 
 use crate::activity::Summary;
 use crate::backend::HostStatus;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::exec::{Database, WorkerReport};
 
 /// A report stands for three intervals and this much more.
@@ -60,9 +60,8 @@ async fn publish(database: &Database, uptime: Duration, elapsed: Duration) -> Re
             hosts: snapshot.present().map(|machine| (machine.dialer.name.as_str(), machine.dialer.hosts())).collect(),
             workers: &workers,
             summary: &summary,
-        })
+        })?
     };
-    let report = report.map_err(|cause| Error::internal(cause.to_string()))?;
     let valid_seconds = (3 * config.activity.interval + SLACK).as_secs_f64();
     let values = [
         (&database.catalog.proxy as _, Type::TEXT),

@@ -22,15 +22,12 @@ pub fn colour_of(machine: usize) -> String {
 
 /// From 0 to 1, with the median at a third, so that one huge shard doesn't wash out the rest.
 fn depth(value: f64, median: f64, greatest: f64) -> f64 {
-    match value {
-        0.0 => 0.0,
-        _ if value <= median => value / median / 3.0,
-        _ => {
-            (1.0 + 2.0 * (value - median) / (greatest.min(4.0 * median).max(greatest / 100.0) - median).max(median))
-                / 3.0
-        }
+    if value == 0.0 {
+        return 0.0;
     }
-    .min(1.0)
+    let span = (greatest.min(4.0 * median).max(greatest / 100.0) - median).max(median);
+    let thirds = if value <= median { value / median } else { 1.0 + 2.0 * (value - median) / span };
+    (thirds / 3.0).min(1.0)
 }
 
 fn shade(depth: f64) -> String {

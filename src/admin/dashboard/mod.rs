@@ -5,9 +5,11 @@ mod map;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::Router;
 use axum::extract::{RawQuery, State};
 use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse};
+use axum::routing::get;
 use indicatif::HumanCount;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -26,7 +28,7 @@ const REFRESH_SECONDS: u32 = 5;
 const SIZES_LAST: Duration = Duration::from_secs(300);
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
-pub struct Dashboard {
+struct Dashboard {
     catalog: Arc<Catalog>,
     /// Each shard's bytes, and when they were measured.
     sizes: Mutex<Option<(Instant, Vec<u64>)>>,
@@ -42,7 +44,11 @@ struct FanOut {
     machines: f64,
 }
 
-pub async fn show(State(dashboard): State<Arc<Dashboard>>, RawQuery(query): RawQuery) -> impl IntoResponse {
+pub fn routes(catalog: Arc<Catalog>) -> Router {
+    Router::new().route("/", get(show)).with_state(Arc::new(Dashboard { catalog, sizes: Mutex::default() }))
+}
+
+async fn show(State(dashboard): State<Arc<Dashboard>>, RawQuery(query): RawQuery) -> impl IntoResponse {
     let by = query.as_deref().unwrap_or_default().split('&').find_map(|part| part.strip_prefix("by="));
     let (status, body) = match dashboard.body(by.unwrap_or_default()).await {
         Ok(body) => (StatusCode::OK, body),
@@ -55,10 +61,6 @@ pub async fn show(State(dashboard): State<Arc<Dashboard>>, RawQuery(query): RawQ
 }
 
 impl Dashboard {
-    pub fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, sizes: Mutex::default() }
-    }
-
     async fn sizes(&self, machines: &[Machine], shards: &[ShardLoad]) -> Result<Vec<u64>> {
         let mut kept = self.sizes.lock().await;
         if let Some((_, sizes)) = kept.as_ref().filter(|(at, _)| at.elapsed() < SIZES_LAST) {
