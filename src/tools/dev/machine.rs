@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
 use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -63,16 +64,16 @@ struct Supervisor {
 }
 
 impl Machine {
-    pub fn new(
-        folder: &Folder,
-        number: u16,
-        port: u16,
-        postgres: Postgres,
-        account: Account,
-        is_crowded: bool,
-    ) -> Self {
-        let (name, data) = (machine_name(number), folder.data(number));
-        Self { name, data, port, is_crowded, postgres, account, supervisor: Cell::new(None) }
+    /// All of a cluster's machines, on the ports after the proxy's. None is made or started yet.
+    pub async fn all(folder: &Folder, count: u16, proxy_port: u16) -> Result<Vec<Self>> {
+        let postgres = Postgres::find_or_install(folder.postgres_version()).await?;
+        let account = Account::choose(&folder.data(1))?;
+        let is_crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() <= usize::from(count));
+        let machine = |number| {
+            let (name, data, port) = (machine_name(number), folder.data(number), proxy_port + number);
+            Self { name, data, port, is_crowded, postgres: postgres.clone(), account, supervisor: Cell::new(None) }
+        };
+        Ok((1..=count).map(machine).collect())
     }
 
     fn settings(&self) -> String {
@@ -241,8 +242,7 @@ impl Machine {
     fn failure(&self, what: &str) -> anyhow::Error {
         let log = fs::read(self.log_path()).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
-        let lines: Vec<&str> = log.lines().collect();
-        let end = lines[lines.len().saturating_sub(8)..].join("\n    ");
+        let end = log.lines().tail(8).join("\n    ");
         anyhow!("{what}; {} ends with:\n    {end}", self.log_path().display())
     }
 }

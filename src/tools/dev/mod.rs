@@ -19,10 +19,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::account::Account;
 use self::folder::Folder;
 use self::machine::Machine;
-use self::postgres::Postgres;
 pub use self::postgres::find_pg_dump;
 use crate::catalog::{Members, is_outage};
 use crate::config::{Address, Config, HOME, MAX_MACHINES, Secret};
@@ -98,11 +96,7 @@ impl Cluster {
     async fn start(&mut self, options: &Options, folder: &Folder) -> Result<()> {
         let count = folder.machine_count(options.machines)?;
         let plan = folder.plan(options, count)?;
-        let postgres = Postgres::find_or_install(folder.postgres_version()).await?;
-        let account = Account::choose(&folder.data(1))?;
-        let is_crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() <= usize::from(count));
-        let machine = |n| Machine::new(folder, n, plan.listen.port() + n, postgres.clone(), account, is_crowded);
-        self.machines = (1..=count).map(machine).collect();
+        self.machines = Machine::all(folder, count, plan.listen.port()).await?;
 
         // We hold the folder's lock, so a server that is running in it was left by an earlier run.
         join_all(self.machines.iter().map(Machine::stop)).await.into_iter().collect::<Result<()>>()?;

@@ -1,10 +1,6 @@
 //! A small shop, created through the proxy as any application would create it.
 
-use std::pin::pin;
-
 use anyhow::Result;
-use bytes::Bytes;
-use futures::SinkExt;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 pub const QUERIES: &str = "\
@@ -17,46 +13,40 @@ The sample shop has countries, products, customers and orders. Try:
     SELECT * FROM keyway.tables;
 ";
 
-const CUSTOMERS: usize = 1000;
-const COUNTRIES: [(&str, &str); 6] =
-    [("BR", "Brazil"), ("DE", "Germany"), ("IN", "India"), ("JP", "Japan"), ("KE", "Kenya"), ("US", "United States")];
-/// Names, and prices in cents.
-const PRODUCTS: [(&str, usize); 7] = [
-    ("Brass key", 450),
-    ("Key ring", 199),
-    ("Padlock", 1275),
-    ("Door chain", 890),
-    ("Deadbolt", 3400),
-    ("Cash box", 2650),
-    ("Wall safe", 18900),
-];
-const GIVEN_NAMES: [&str; 9] = ["Amara", "Björn", "Chen", "Divya", "Emeka", "Farah", "Goro", "Inês", "Zoë"];
-const FAMILY_NAMES: [&str; 7] = ["Alves", "Becker", "Iyer", "Kamau", "Mori", "O'Neill", "Reyes"];
-const STATUSES: [&str; 5] = ["new", "paid", "shipped", "shipped", "shipped"];
-
 struct SampleTable {
     name: &'static str,
     /// None for a reference table.
     key: Option<&'static str>,
     columns: &'static str,
-    /// As lines of CSV.
-    rows: fn() -> String,
+    /// A query that gives them.
+    rows: &'static str,
 }
 
 /// Parents come before their children.
 const TABLES: [SampleTable; 4] = [
-    SampleTable { name: "countries", key: None, columns: "code text PRIMARY KEY, name text NOT NULL", rows: countries },
+    SampleTable {
+        name: "countries",
+        key: None,
+        columns: "code text PRIMARY KEY, name text NOT NULL",
+        rows: "VALUES ('BR', 'Brazil'), ('DE', 'Germany'), ('IN', 'India'), ('JP', 'Japan'), ('KE', 'Kenya'),
+                      ('US', 'United States')",
+    },
     SampleTable {
         name: "products",
         key: None,
         columns: "id int PRIMARY KEY, name text NOT NULL, price numeric(10, 2) NOT NULL",
-        rows: products,
+        rows: "VALUES (1, 'Brass key', 4.50), (2, 'Key ring', 1.99), (3, 'Padlock', 12.75), (4, 'Door chain', 8.90),
+                      (5, 'Deadbolt', 34.00), (6, 'Cash box', 26.50), (7, 'Wall safe', 189.00)",
     },
     SampleTable {
         name: "customers",
         key: Some("id"),
         columns: "id bigint PRIMARY KEY, name text NOT NULL, country text NOT NULL REFERENCES countries",
-        rows: customers,
+        rows: "SELECT id,
+                      (ARRAY['Amara', 'Björn', 'Chen', 'Divya', 'Emeka', 'Farah', 'Goro', 'Inês', 'Zoë'])[1 + id % 9]
+                      || ' ' || (ARRAY['Alves', 'Becker', 'Iyer', 'Kamau', 'Mori', 'O''Neill', 'Reyes'])[1 + id % 7],
+                      (ARRAY['BR', 'DE', 'IN', 'JP', 'KE', 'US'])[1 + id / 4 % 6]
+               FROM generate_series(1, 1000) id",
     },
     SampleTable {
         name: "orders",
@@ -64,7 +54,13 @@ const TABLES: [SampleTable; 4] = [
         columns: "customer_id bigint REFERENCES customers, number int, product_id int NOT NULL REFERENCES products, \
                   quantity int NOT NULL, total numeric(10, 2) NOT NULL, status text NOT NULL, placed date NOT NULL, \
                   PRIMARY KEY (customer_id, number)",
-        rows: orders,
+        rows: "SELECT customer, number, products.id, 1 + n % 11, price * (1 + n % 11),
+                      (ARRAY['new', 'paid', 'shipped', 'shipped', 'shipped'])[1 + n / 2 % 5],
+                      make_date(2025, number, 1 + n % 28)
+               FROM (SELECT customer, number, row_number() OVER (ORDER BY customer, number)::int - 1 AS n
+                     FROM generate_series(1, 1000) customer, generate_series(1, 1 + customer % 9) number) numbered
+               JOIN products ON products.id = 1 + n % 7
+               ORDER BY n",
     },
 ];
 
@@ -82,9 +78,7 @@ pub async fn load(url: &str) -> Result<()> {
             client.batch_execute(&format!("CREATE TABLE {name} ({columns})")).await?;
         }
         if !has_rows(&client, &format!("SELECT 1 FROM {name} LIMIT 1")).await? {
-            let mut copy = pin!(client.copy_in(&format!("COPY {name} FROM STDIN (FORMAT csv)")).await?);
-            copy.send(Bytes::from(rows())).await?;
-            copy.finish().await?;
+            client.batch_execute(&format!("INSERT INTO {name} {rows}")).await?;
         }
     }
     Ok(())
@@ -92,36 +86,4 @@ pub async fn load(url: &str) -> Result<()> {
 
 async fn has_rows(client: &Client, query: &str) -> Result<bool> {
     Ok(client.simple_query(query).await?.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_))))
-}
-
-fn countries() -> String {
-    COUNTRIES.iter().map(|(code, name)| format!("{code},{name}\n")).collect()
-}
-
-fn products() -> String {
-    PRODUCTS.iter().zip(1..).map(|((name, cents), id)| format!("{id},{name},{}\n", money(*cents))).collect()
-}
-
-fn customers() -> String {
-    let row =
-        |id| format!("{id},{} {},{}\n", pick(&GIVEN_NAMES, id), pick(&FAMILY_NAMES, id), pick(&COUNTRIES, id / 4).0);
-    (1..=CUSTOMERS).map(row).collect()
-}
-
-fn orders() -> String {
-    let orders = (1..=CUSTOMERS).flat_map(|customer| (1..=1 + customer % 9).map(move |number| (customer, number)));
-    let row = |(n, (customer, number)): (usize, _)| {
-        let (product, quantity) = (n % PRODUCTS.len(), 1 + n % 11);
-        let (total, status, day) = (money(PRODUCTS[product].1 * quantity), pick(&STATUSES, n / 2), 1 + n % 28);
-        format!("{customer},{number},{},{quantity},{total},{status},2025-{number:02}-{day:02}\n", product + 1)
-    };
-    orders.enumerate().map(row).collect()
-}
-
-fn pick<T: Copy>(choices: &[T], n: usize) -> T {
-    choices[n % choices.len()]
-}
-
-fn money(cents: usize) -> String {
-    format!("{}.{:02}", cents / 100, cents % 100)
 }
