@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::demand::Use;
-use super::source::{Database, Sample, SourceTable};
+use super::source::{Sample, SourceTable};
 use crate::error::{Error, Result, code};
 
 const MAX_COLUMNS: usize = 8;
@@ -43,7 +43,7 @@ impl fmt::Display for Candidate {
 }
 
 impl Candidate {
-    pub(super) fn positions(&self, table: &SourceTable) -> Result<Vec<usize>> {
+    pub fn positions(&self, table: &SourceTable) -> Result<Vec<usize>> {
         self.columns.iter().map(|column| table.column(column)).collect()
     }
 }
@@ -56,8 +56,7 @@ fn filtering(uses: &[Use], column: usize) -> f64 {
 
 /// Those of the given candidates. With none given, those that the workload filters by, most used first,
 /// and those of the primary key and the foreign keys.
-pub(super) fn columns(given: &[Candidate], database: &Database, focus: usize, uses: &[Use]) -> Result<Vec<usize>> {
-    let table = &database.tables[focus];
+pub fn columns(given: &[Candidate], table: &SourceTable, uses: &[Use]) -> Result<Vec<usize>> {
     if !given.is_empty() {
         return Ok(given.iter().map(|candidate| candidate.positions(table)).collect::<Result<Vec<_>>>()?.concat());
     }
@@ -70,18 +69,15 @@ pub(super) fn columns(given: &[Candidate], database: &Database, focus: usize, us
     columns.sort_by(|&a, &b| filtering(uses, b).total_cmp(&filtering(uses, a)));
     columns.truncate(MAX_COLUMNS);
     if columns.is_empty() {
-        return Err(Error::new(
-            code::WRONG_STATE,
-            format!("no column of table {} suggests itself as a key", table.written),
-        )
-        .hint("Name some with --key, or another table with --table."));
+        let message = format!("no column of table {} suggests itself as a key", table.written);
+        return Err(Error::new(code::WRONG_STATE, message).hint("Name some with --key, or another table with --table."));
     }
     Ok(columns)
 }
 
 /// Each column by hash, and by range if it is asked for in ranges. A column with very few values is also
 /// tried with the most used one behind it.
-pub(super) fn propose(
+pub fn propose(
     table: &SourceTable,
     columns: &[usize],
     uses: &[Use],

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use itertools::Itertools;
 use serde::Serialize;
 use tokio_postgres::Client;
 
@@ -70,8 +71,8 @@ fn names<'a>(schema: &'a Schema, database: &'a Database) -> Names<'a> {
 }
 
 /// Leaves out the statements that use no table, and gives apart those that can't be read.
-pub fn analyze(database: &Database, focus: usize, statements: Vec<Statement>) -> Result<(Vec<Use>, Vec<Skipped>)> {
-    let (schema, table) = (Design::new(database, focus, 0, false).schema()?, &database.tables[focus]);
+pub fn analyze(database: &Database, statements: Vec<Statement>) -> Result<(Vec<Use>, Vec<Skipped>)> {
+    let (schema, table) = (Design::new(database, 0, false).schema()?, database.table());
     let (mut uses, mut skipped) = (Vec::new(), Vec::new());
     for Statement { examples, weight } in statements {
         let (text, sql) = (redact(examples[0].as_bytes(), true), Text::new(&examples[0], true));
@@ -142,10 +143,8 @@ impl Use {
                 arguments: &arguments,
                 types: &[],
             };
-            let mut keys = wanted(&route.keys, &values)?;
-            keys.sort();
-            keys.dedup();
-            Some(keys.into_iter().map(|key| key.ok().filter(|_| is_telling)).collect())
+            let keys = wanted(&route.keys, &values)?.into_iter().sorted().dedup();
+            Some(keys.map(|key| key.ok().filter(|_| is_telling)).collect())
         });
         let each = each.collect();
         Ok((route, each))
@@ -194,10 +193,7 @@ impl Span {
 /// SQL for an expression of literals and of Postgres's own functions that have no effects.
 fn constant_sql(expr: &Expr) -> Option<String> {
     let operands: Vec<String> = expr.args.iter().map(constant_sql).collect::<Option<_>>()?;
-    let fill = |parts: &[String]| {
-        let operands = operands.iter().map(String::as_str).chain([""]);
-        parts.iter().zip(operands).flat_map(|(part, operand)| [part.as_str(), operand]).collect()
-    };
+    let fill = |parts: &[String]| parts.iter().interleave_shortest(&operands).join("");
     match &expr.kind {
         Kind::Constant(constant) => match &constant.origin {
             Origin::Literal { text, .. } => Some(text.to_string()),
@@ -242,10 +238,8 @@ pub async fn locate_spans(
             if let Ok(row) = client.query_one(&query, &[&values.sorted]).await {
                 let ranks = row.try_get::<_, Option<i32>>(0)?.zip(row.try_get::<_, Option<i32>>(1)?);
                 // A range that misses the sample is most likely one of rows that are newer.
-                stretches.insert(
-                    (place, column),
-                    ranks.map_or(Stretch::Latest, |(first, end)| Stretch::Ranks(first as u32..end as u32)),
-                );
+                let stretch = ranks.map_or(Stretch::Latest, |(first, end)| Stretch::Ranks(first as u32..end as u32));
+                stretches.insert((place, column), stretch);
             }
             client.batch_execute("ROLLBACK TO span; RELEASE span").await?;
         }

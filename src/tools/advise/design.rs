@@ -1,9 +1,10 @@
 //! What becomes of every table once one is sharded by a column, going by the foreign keys.
 
+use itertools::{Itertools, chain};
 use serde_json::json;
 
 use super::source::{Database, Reference};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::placement::KeyKind;
 use crate::placement::schema::Schema;
 use crate::sql::quote;
@@ -24,9 +25,9 @@ pub struct Design<'a> {
 
 impl<'a> Design<'a> {
     /// `with_others` shards the tables that can have the same key too.
-    pub fn new(database: &'a Database, focus: usize, key: usize, with_others: bool) -> Self {
+    pub fn new(database: &'a Database, key: usize, with_others: bool) -> Self {
         let mut design = Self { database, roles: vec![Role::Plain; database.tables.len()] };
-        design.roles[focus] = Role::Sharded(key);
+        design.roles[database.focus] = Role::Sharded(key);
         while let Some((table, key)) = design.next_colocated().filter(|_| with_others) {
             design.roles[table] = Role::Sharded(key);
         }
@@ -66,10 +67,9 @@ impl<'a> Design<'a> {
             self.links().find_map(|(child, _, parent)| {
                 let (Role::Plain, Role::Sharded(key)) = (self.roles[child], self.roles[parent]) else { return None };
                 let key = Some(&tables[parent].columns[key]).filter(|key| !key.is_drawn)?;
-                Some((
-                    child,
-                    tables[child].columns.iter().position(|own| own.name == key.name && own.kind == key.kind)?,
-                ))
+                let alike =
+                    tables[child].columns.iter().position(|own| own.name == key.name && own.kind == key.kind)?;
+                Some((child, alike))
             })
         })
     }
@@ -81,14 +81,13 @@ impl<'a> Design<'a> {
 
     /// `later` are the columns after the first of a compound key, and `starts` those of its ranges, if it has any.
     pub fn rules(&self, later: &[String], starts: Option<&[String]>) -> Vec<String> {
-        let starts = starts.map(|starts| starts.iter().map(|own| quote::literal(own)).collect::<Vec<_>>().join(", "));
+        let starts = starts.map(|starts| starts.iter().map(|own| quote::literal(own)).join(", "));
         let mut rules = Vec::new();
         for (at, table) in self.database.tables.iter().enumerate() {
             let name = quote::literal(&table.written);
             match self.roles[at] {
                 Role::Sharded(key) => {
-                    let key =
-                        quote::literal(&[std::slice::from_ref(&table.columns[key].written), later].concat().join(", "));
+                    let key = quote::literal(&chain([&table.columns[key].written], later).join(", "));
                     rules.push(match &starts {
                         Some(starts) => format!("SELECT keyway.range_table({name}, {key}, ARRAY[{starts}]::text[]);"),
                         None => format!("SELECT keyway.shard_table({name}, {key});"),
@@ -112,12 +111,10 @@ impl<'a> Design<'a> {
         for (table, role) in tables.iter().zip(&self.roles) {
             let Role::Sharded(key) = *role else { continue };
             let holds = |column: &usize| *column == key || table.columns[*column].is_drawn;
-            refused.extend(table.uniques.iter().filter(|unique| !unique.columns.iter().any(holds)).map(|unique| {
-                format!(
-                    "{} on {}: add {} to it, or declare a global index",
-                    unique.name, table.written, table.columns[key].written
-                )
-            }));
+            let (name, column) = (&table.written, &table.columns[key].written);
+            for unique in table.uniques.iter().filter(|unique| !unique.columns.iter().any(holds)) {
+                refused.push(format!("{} on {name}: add {column} to it, or declare a global index", unique.name));
+            }
         }
         for (child, link, parent) in self.links() {
             let Role::Sharded(key) = self.roles[parent] else { continue };
@@ -151,7 +148,7 @@ impl<'a> Design<'a> {
             let columns: Vec<_> = columns.collect();
             json!({"schema": table.schema, "name": table.name, "family": table.oid, "placement": placement, "columns": columns})
         });
-        let objects = serde_json::from_value(json!({"relations": relations.collect::<Vec<_>>()}));
-        Ok(Schema::new(objects.map_err(|cause| Error::internal(cause.to_string()))?, self.database.definitions.clone()))
+        let objects = serde_json::from_value(json!({"relations": relations.collect::<Vec<_>>()}))?;
+        Ok(Schema::new(objects, self.database.definitions.clone()))
     }
 }

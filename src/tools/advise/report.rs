@@ -1,5 +1,6 @@
 //! The advice, as data, as text and as a page.
 
+use itertools::Itertools;
 use maud::html;
 use serde::Serialize;
 
@@ -37,12 +38,12 @@ struct Statement {
 }
 
 impl Report {
-    pub(super) fn new(study: &Study<'_>, mut candidates: Vec<Score>, skipped: Vec<Skipped>) -> Self {
+    pub fn new(study: &Study<'_>, mut candidates: Vec<Score>, skipped: Vec<Skipped>) -> Self {
         candidates.sort_by(|a, b| a.cost().total_cmp(&b.cost()));
         // Missing keys can be filled in, and the rest only costs time. Too few values can't be mended.
         let is_coarse = |own: &&Score| own.warnings.iter().any(|warning| warning.kind == "few_values");
         let best = candidates.iter().filter(|own| own.available).min_by_key(is_coarse);
-        let table = &study.database.tables[study.focus];
+        let table = study.database.table();
         Self {
             table: table.written.clone(),
             rows: study.sample.table_rows as u64,
@@ -123,23 +124,21 @@ impl Report {
             let cut = text.floor_char_boundary(90);
             [share, columns(machines), format!("{}{}", &text[..cut], if cut < text.len() { "..." } else { "" })]
         });
-        let indented = |lines: &[String]| lines.iter().map(|line| format!("    {line}")).collect::<Vec<_>>().join("\n");
+        let indented = |lines: &[String]| lines.iter().map(|line| format!("    {line}")).join("\n");
         let refused = self.best().map(|best| &best.refused_constraints).filter(|refused| !refused.is_empty());
+        let skipped = self.skipped.iter().take(SHOWN_STATEMENTS).map(|own| [own.statement.clone(), own.cause.clone()]);
         let sections = [
             Some(self.summary()),
             grid(HEADS, self.rows()),
             self.footnote().map(str::to_owned),
             grid(["SHARE", &numbers, "MACHINES FOR EACH STATEMENT"], statements),
-            grid(
-                ["NOT READ", "CAUSE"],
-                self.skipped.iter().take(SHOWN_STATEMENTS).map(|own| [own.statement.clone(), own.cause.clone()]),
-            ),
+            grid(["NOT READ", "CAUSE"], skipped),
             grid(["CANDIDATE", "WARNING"], self.warnings()),
             Some(self.verdict()),
             self.best().map(|best| indented(&best.rules)),
             refused.map(|refused| format!("These constraints would be refused:\n\n{}", indented(refused))),
         ];
-        sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+        sections.into_iter().flatten().join("\n\n")
     }
 
     pub fn page(&self) -> String {

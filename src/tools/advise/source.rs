@@ -1,8 +1,9 @@
 //! The existing database: its tables, and a sample of one. Nothing here writes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use itertools::Itertools;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio_postgres::Client;
@@ -17,6 +18,8 @@ const SCAN_BYTES: i64 = 1 << 30;
 
 pub struct Database {
     pub tables: Vec<SourceTable>,
+    /// Which of them is to be sharded.
+    pub focus: usize,
     pub path: Vec<String>,
     pub definitions: Arc<Definitions>,
 }
@@ -76,32 +79,36 @@ async fn json<T: DeserializeOwned>(client: &Client, query: &str) -> Result<T> {
 }
 
 impl Database {
-    pub async fn read(client: &Client) -> Result<Self> {
+    /// The focus is the table of this name, or else the largest.
+    pub async fn read(client: &Client, name: Option<&str>) -> Result<Self> {
         let objects: Objects = json(client, include_str!("definitions.sql")).await?;
         let path = client.query_one("SELECT current_schemas(false)::text[]", &[]).await?.try_get(0)?;
-        Ok(Self {
-            tables: json(client, include_str!("tables.sql")).await?,
-            path,
-            definitions: Arc::new(objects.into()),
-        })
+        let tables: Vec<SourceTable> = json(client, include_str!("tables.sql")).await?;
+        let focus = choose(client, &tables, name).await?;
+        Ok(Self { tables, focus, path, definitions: Arc::new(objects.into()) })
+    }
+
+    /// The one that is to be sharded.
+    pub fn table(&self) -> &SourceTable {
+        &self.tables[self.focus]
     }
 
     pub fn position(&self, oid: u32) -> Option<usize> {
         self.tables.iter().position(|table| table.oid == oid)
     }
+}
 
-    pub async fn choose(&self, client: &Client, name: Option<&str>) -> Result<usize> {
-        let tables = self.tables.iter().enumerate().filter(|(_, table)| table.view.is_none());
-        let Some(name) = name else {
-            let largest = tables.max_by_key(|(_, table)| table.bytes).map(|(at, _)| at);
-            return largest.ok_or_else(|| Error::new(code::WRONG_STATE, "the database has no tables"));
-        };
-        let oid: Option<u32> = client.query_one("SELECT to_regclass($1)::oid", &[&name]).await?.try_get(0)?;
-        tables.into_iter().find(|(_, table)| Some(table.oid) == oid).map(|(at, _)| at).ok_or_else(|| {
-            Error::new(code::INVALID_PARAMETER, format!("there is no table {name}"))
-                .hint("Write it as in SQL. Of a partitioned table, name the topmost.")
-        })
-    }
+async fn choose(client: &Client, tables: &[SourceTable], name: Option<&str>) -> Result<usize> {
+    let mut places = tables.iter().positions(|table| table.view.is_none());
+    let Some(name) = name else {
+        let largest = places.max_by_key(|&at| tables[at].bytes);
+        return largest.ok_or_else(|| Error::new(code::WRONG_STATE, "the database has no tables"));
+    };
+    let oid: Option<u32> = client.query_one("SELECT to_regclass($1)::oid", &[&name]).await?.try_get(0)?;
+    places.find(|&at| Some(tables[at].oid) == oid).ok_or_else(|| {
+        Error::new(code::INVALID_PARAMETER, format!("there is no table {name}"))
+            .hint("Write it as in SQL. Of a partitioned table, name the topmost.")
+    })
 }
 
 impl SourceTable {
@@ -109,12 +116,9 @@ impl SourceTable {
     pub fn column(&self, written: &str) -> Result<usize> {
         let name = quote::unquote_name(written);
         self.columns.iter().position(|column| column.name == name && column.is_scalar).ok_or_else(|| {
-            let usable = self.columns.iter().filter(|column| column.is_scalar).map(|column| column.written.as_str());
-            Error::new(
-                code::INVALID_PARAMETER,
-                format!("table {} has no column {written} that can be a key", self.written),
-            )
-            .hint(format!("Choose from {}.", usable.collect::<Vec<_>>().join(", ")))
+            let usable = self.columns.iter().filter(|column| column.is_scalar).map(|column| &column.written).join(", ");
+            let message = format!("table {} has no column {written} that can be a key", self.written);
+            Error::new(code::INVALID_PARAMETER, message).hint(format!("Choose from {usable}."))
         })
     }
 
@@ -142,28 +146,21 @@ pub struct Values {
 }
 
 impl Sample {
-    pub async fn take(
-        client: &Client,
-        table: &SourceTable,
-        columns: impl Iterator<Item = usize>,
-        wanted: u32,
-    ) -> Result<Self> {
-        let (name, mut columns) = (quote::qualified(&[&table.schema, &table.name]), Vec::from_iter(columns));
-        columns.sort_unstable();
-        columns.dedup();
-        let table_rows = match table.bytes > SCAN_BYTES {
-            true => estimate_rows(client, &name).await?,
-            false => client.query_one(&format!("SELECT count(*)::float8 FROM {name}"), &[]).await?.try_get(0)?,
+    pub async fn take(client: &Client, table: &SourceTable, columns: BTreeSet<usize>, wanted: u32) -> Result<Self> {
+        let name = quote::qualified(&[&table.schema, &table.name]);
+        let count = format!("SELECT count(*)::float8 FROM {name}");
+        let (method, table_rows) = match table.bytes > SCAN_BYTES {
+            true => ("SYSTEM", estimate_rows(client, &name).await?),
+            false => ("BERNOULLI", client.query_one(&count, &[]).await?.try_get(0)?),
         };
-        let (method, percent) =
-            (if table.bytes > SCAN_BYTES { "SYSTEM" } else { "BERNOULLI" }, 100.0 * f64::from(wanted) / table_rows);
+        let percent = 100.0 * f64::from(wanted) / table_rows;
         let sampling =
             if percent < 100.0 { format!("TABLESAMPLE {method} ({percent}) REPEATABLE (0)") } else { String::new() };
         let pair = |&at: &usize| {
             format!("{0}::text, dense_rank() OVER (ORDER BY {0})::int4", quote::name(&table.columns[at].name))
         };
-        let list: Vec<String> = columns.iter().map(pair).collect();
-        let rows = client.query(&format!("SELECT {} FROM {name} {sampling}", list.join(", ")), &[]).await?;
+        let list = columns.iter().map(pair).join(", ");
+        let rows = client.query(&format!("SELECT {list} FROM {name} {sampling}"), &[]).await?;
         if rows.is_empty() {
             return Err(Error::new(code::WRONG_STATE, format!("table {} has no rows to judge by", table.written))
                 .hint("Name another with --table. A role that row-level security applies to may see none."));

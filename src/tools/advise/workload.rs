@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use itertools::Itertools;
 use tokio_postgres::Client;
 
 use crate::error::{Error, Result, code};
@@ -73,11 +74,8 @@ impl Tally {
     }
 
     fn finish(self) -> Vec<Statement> {
-        let mut all: Vec<Statement> =
-            self.statements.into_iter().map(|(own, _)| own).filter(|own| own.weight > 0.0).collect();
-        all.sort_by(|a, b| b.weight.total_cmp(&a.weight));
-        all.truncate(KEPT_SHAPES);
-        all
+        let all = self.statements.into_iter().map(|(own, _)| own).filter(|own| own.weight > 0.0);
+        all.sorted_by(|a, b| b.weight.total_cmp(&a.weight)).take(KEPT_SHAPES).collect()
     }
 }
 

@@ -91,13 +91,11 @@ impl Audit {
         let wanted = if told == Told::Failed { [0, 0] } else { operation.rows() };
         let lacks = found[0] < wanted[0] || found[1] < wanted[1];
         self.surplus += u64::from(found[0] > wanted[0] || found[1] > wanted[1]);
+        self.missing += u64::from(told == Told::Committed && lacks);
+        self.partial += u64::from(told == Told::Unknown && lacks && found != [0, 0]);
         match told {
-            Told::Committed => {
-                (self.acknowledged, self.missing) = (self.acknowledged + 1, self.missing + u64::from(lacks))
-            }
-            Told::Unknown => {
-                (self.unknown, self.partial) = (self.unknown + 1, self.partial + u64::from(lacks && found != [0, 0]));
-            }
+            Told::Committed => self.acknowledged += 1,
+            Told::Unknown => self.unknown += 1,
             Told::Failed => self.failed += 1,
         }
     }

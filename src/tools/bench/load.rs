@@ -9,6 +9,7 @@ use futures::future::try_join_all;
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 use serde::Serialize;
+use smart_default::SmartDefault;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::info;
@@ -54,8 +55,10 @@ pub struct Moment {
     pub p99_ms: f64,
 }
 
+#[derive(SmartDefault)]
 pub struct Tally {
     /// By operation, of those that succeeded.
+    #[default(std::array::from_fn(|_| latencies()))]
     pub latencies: [Latencies; Operation::ALL.len()],
     pub failures: [u64; Operation::ALL.len()],
     /// By SQLSTATE, with the first message.
@@ -63,9 +66,11 @@ pub struct Tally {
     pub timeline: Vec<Moment>,
     pub by_machine: BTreeMap<String, u64>,
     /// Since the last point.
+    #[default(latencies())]
     recent: Latencies,
     recent_errors: u64,
     /// Since the shard map was last read.
+    #[default(vec![0; SHARDS])]
     by_shard: Vec<u64>,
     fan_outs: u64,
 }
@@ -92,20 +97,6 @@ struct Shared {
 }
 
 impl Tally {
-    fn new() -> Self {
-        Self {
-            latencies: std::array::from_fn(|_| latencies()),
-            failures: Default::default(),
-            errors: BTreeMap::new(),
-            timeline: Vec::new(),
-            by_machine: BTreeMap::new(),
-            recent: latencies(),
-            recent_errors: 0,
-            by_shard: vec![0; SHARDS],
-            fan_outs: 0,
-        }
-    }
-
     fn note(&mut self, request: Request, latency: Duration, outcome: &Result<()>) {
         if let Err(error) = outcome {
             self.failures[request.operation as usize] += 1;
@@ -166,7 +157,7 @@ pub async fn run(settings: &Arc<Settings>, is_sharded: bool, stop: impl Future<O
         is_over: AtomicBool::new(false),
         due: Semaphore::new(0),
         taken: AtomicU64::new(0),
-        tally: Mutex::new(Tally::new()),
+        tally: Mutex::default(),
     });
     let clients: Vec<_> =
         (0..).zip(shoppers).map(|(number, first)| tokio::spawn(client(Arc::clone(&shared), number, first))).collect();
@@ -192,7 +183,7 @@ pub async fn run(settings: &Arc<Settings>, is_sharded: bool, stop: impl Future<O
     let broke = |cause: tokio::task::JoinError| Error::internal(cause.to_string());
     let ledgers = try_join_all(clients).await.map_err(broke)?.into_iter().collect::<Result<_>>()?;
     let due = if let Some(pacer) = pacer { pacer.await.map_err(broke)? } else { 0 };
-    let mut tally = std::mem::replace(&mut *shared.tally.lock(), Tally::new());
+    let mut tally = std::mem::take(&mut *shared.tally.lock());
     tally.credit_machines(&watcher.map);
     let backlog = due.saturating_sub(shared.taken.load(Ordering::Relaxed));
     Ok(Run { id: shared.id, elapsed, backlog, tally, ledgers })

@@ -15,11 +15,12 @@ use std::time::Duration;
 use clap::value_parser;
 pub use page::page;
 pub use report::Report;
+pub use shop::remove as drop_shop;
 pub use workload::{Mix, Skew};
 
 use crate::backend::Target;
 use crate::config::parse_interval;
-use crate::error::Result;
+use crate::error::{Error, Result, code};
 
 #[derive(clap::Args)]
 pub struct Settings {
@@ -55,17 +56,11 @@ pub struct Settings {
 /// `stop` ends the load early. The writes are checked all the same.
 pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<Report> {
     let (settings, mut stop) = (std::sync::Arc::new(settings), std::pin::pin!(stop));
-    let interrupted = || crate::error::Error::new(crate::error::code::CANCELED, "stopped before the load began");
-    let setting_up = async { shop::set_up(&*settings.targets[0].connect().await?, settings.users).await };
     let is_sharded = tokio::select! {
-        is_sharded = setting_up => is_sharded?,
-        () = &mut stop => return Err(interrupted()),
+        is_sharded = shop::set_up(&settings.targets[0], settings.users) => is_sharded?,
+        () = &mut stop => return Err(Error::new(code::CANCELED, "stopped before the load began")),
     };
     let run = load::run(&settings, is_sharded, stop).await?;
     let audit = audit::check(&settings.targets, run.id, &run.ledgers).await;
     Ok(Report::new(&settings, &run, audit))
-}
-
-pub async fn drop_shop(target: &Target) -> Result<()> {
-    shop::remove(&*target.connect().await?).await
 }

@@ -1,5 +1,6 @@
 //! A run's results, as data and as text.
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::Settings;
@@ -144,6 +145,6 @@ impl Report {
             grid(ERROR_HEADS, self.error_rows()),
             Some(self.verdict()),
         ];
-        sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+        sections.into_iter().flatten().join("\n\n")
     }
 }

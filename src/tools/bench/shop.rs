@@ -44,7 +44,8 @@ async fn is_keyway(client: &Client) -> Result<bool> {
 }
 
 /// Creates what is missing of a shop with so many users. Gives whether it is in a cluster.
-pub async fn set_up(client: &Client, users: u32) -> Result<bool> {
+pub async fn set_up(target: &Target, users: u32) -> Result<bool> {
+    let client = &target.connect().await?;
     let is_sharded = is_keyway(client).await?;
     let exists = "SELECT to_regclass('keyway_bench.payments_by_user') IS NOT NULL";
     if !client.query_one(exists, &[]).await?.try_get::<_, bool>(0)? {
@@ -74,7 +75,8 @@ async fn add_users(client: &Client, first: i64, last: i64) -> Result<()> {
 }
 
 /// Leaves the schema if anything else has been put in it.
-pub async fn remove(client: &Client) -> Result<()> {
+pub async fn remove(target: &Target) -> Result<()> {
+    let client = &target.connect().await?;
     client.batch_execute("DROP TABLE IF EXISTS keyway_bench.payments, keyway_bench.orders, keyway_bench.users").await?;
     if is_keyway(client).await? {
         let rules = "SELECT keyway.plain_table('keyway_bench.' || name) FROM keyway.tables

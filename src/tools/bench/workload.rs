@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use itertools::Itertools;
 use rand::distr::weighted::WeightedIndex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -66,8 +67,7 @@ impl FromStr for Mix {
 impl fmt::Display for Mix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let used = Operation::ALL.into_iter().zip(self.0).filter(|(_, weight)| *weight > 0.0);
-        let parts: Vec<String> = used.map(|(operation, weight)| format!("{}={weight}", operation.name())).collect();
-        f.write_str(&parts.join(","))
+        f.write_str(&used.map(|(operation, weight)| format!("{}={weight}", operation.name())).join(","))
     }
 }
 

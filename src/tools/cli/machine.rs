@@ -91,12 +91,9 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             let (address, capacity) = (address(&url, &config.control)?, capacity.and_then(|capacity| capacity.0));
             let request = Request { name, address, weight, capacity, find_pg_dump: crate::tools::dev::find_pg_dump };
             let Request { name, address, .. } = &request;
+            let added = format!("Added machine {name} at {address}. Give it shards with keyway rebalance.");
             match join::add(&config, &request).await? {
-                Outcome::Added => report(
-                    name,
-                    "added",
-                    format!("Added machine {name} at {address}. Give it shards with keyway rebalance."),
-                ),
+                Outcome::Added => report(name, "added", added),
                 Outcome::AlreadyMember => report(name, "present", format!("Machine {name} is already in the cluster.")),
             }
         }
@@ -130,13 +127,16 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
 /// Reads a URL without its user and password, which are never stored or shown.
 fn address(text: &str, control: &Credentials) -> Result<Address> {
     let Ok(mut url) = Url::parse(text) else { return Ok(text.parse()?) };
-    let mut given =
-        vec![("user", url.username().to_owned()), ("password", url.password().unwrap_or_default().to_owned())];
+    let (user, password) = (Some(control.user.as_str()), control.password.as_ref().map(Secret::expose));
+    let differs = |given: &str, used: Option<&str>| {
+        !given.is_empty() && used != Some(&percent_decode_str(given).decode_utf8_lossy())
+    };
+    let mut has_other_login = differs(url.username(), user) || differs(url.password().unwrap_or_default(), password);
     let mut options = Vec::new();
     for option in url.query().unwrap_or_default().split('&') {
         match option.split_once('=') {
-            Some(("user", user)) => given.push(("user", user.to_owned())),
-            Some(("password", password)) => given.push(("password", password.to_owned())),
+            Some(("user", given)) => has_other_login |= differs(given, user),
+            Some(("password", given)) => has_other_login |= differs(given, password),
             _ => options.push(option.to_owned()),
         }
     }
@@ -144,12 +144,7 @@ fn address(text: &str, control: &Credentials) -> Result<Address> {
     // These fail only for a URL with no host, which is refused next.
     let _ = (url.set_username(""), url.set_password(None));
     let address = url.as_str().parse()?;
-    let differs = |(part, value): &(&str, String)| {
-        let used =
-            if *part == "user" { Some(control.user.as_str()) } else { control.password.as_ref().map(Secret::expose) };
-        !value.is_empty() && used != Some(&percent_decode_str(value).decode_utf8_lossy())
-    };
-    if given.iter().any(differs) {
+    if has_other_login {
         warn!("the URL's user and password are not used: Keyway logs in to every machine with those of [control]");
     }
     Ok(address)

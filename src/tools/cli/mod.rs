@@ -1,6 +1,5 @@
 //! The command line.
 
-mod advise;
 mod bench;
 mod import;
 mod machine;
@@ -30,7 +29,7 @@ use crate::error::{Error, code};
 use crate::ops::moves::Mover;
 use crate::ops::verify;
 use crate::server::Server;
-use crate::tools::dev;
+use crate::tools::{advise, dev};
 
 #[derive(Parser)]
 #[command(name = "keyway", version, about)]
@@ -146,13 +145,12 @@ pub fn main() -> ExitCode {
         _ => Builder::new_current_thread().enable_all().build(),
     };
     let outcome = runtime.context("cannot start the runtime").and_then(|runtime| runtime.block_on(run(cli.command)));
-    outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+    let all_is_well = outcome.inspect_err(|error| eprintln!("error: {error:#}")).unwrap_or(false);
+    if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-async fn run(command: Command) -> Result<ExitCode> {
+/// Gives false if the command ran, and found something wrong.
+async fn run(command: Command) -> Result<bool> {
     match command {
         Command::Dev(options) => dev::run(options, stop_signal()?).await?,
         Command::Serve { config, listen, http_listen } => {
@@ -164,11 +162,11 @@ async fn run(command: Command) -> Result<ExitCode> {
             };
             serve(load).await?;
         }
-        Command::Status(Common { config, json }) => return Ok(exit(status::print(&config.load()?, json).await?)),
+        Command::Status(Common { config, json }) => return Ok(status::print(&config.load()?, json).await?),
         Command::Verify(Common { config, json }) => {
             let report = verify::verify(&config.load()?).await?;
             crate::admin::print(&report, json, verify::Report::render)?;
-            return Ok(exit(report.ok));
+            return Ok(report.ok);
         }
         Command::Machine(options) => machine::run(options).await?,
         Command::Move(options) => moves::run(options).await?,
@@ -184,13 +182,9 @@ async fn run(command: Command) -> Result<ExitCode> {
             let cluster = catalog::adopt(&config.load()?, with_originals).await?;
             say(&format!("The machines now form cluster {cluster}. Run keyway verify, and then start the proxies."))?;
         }
-        Command::Bench(options) => return Ok(exit(bench::run(options).await?)),
+        Command::Bench(options) => return bench::run(options).await,
     }
-    Ok(ExitCode::SUCCESS)
-}
-
-fn exit(all_is_well: bool) -> ExitCode {
-    if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    Ok(true)
 }
 
 async fn serve(load: impl Fn() -> crate::error::Result<Config>) -> Result<()> {

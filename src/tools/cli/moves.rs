@@ -84,7 +84,7 @@ async fn read(mover: &Mover, ids: Option<&[i64]>) -> Result<Vec<Move>, Error> {
     let query =
         "SELECT coalesce(json_agg(m ORDER BY id), '[]')::text FROM keyway.moves m WHERE coalesce(id = ANY ($1), true)";
     let row = mover.home().await?.query_one(query, &[&ids]).await?;
-    serde_json::from_str(row.try_get(0)?).map_err(|cause| Error::internal(cause.to_string()))
+    Ok(serde_json::from_str(row.try_get(0)?)?)
 }
 
 /// Drives the moves until all have ended, and fails unless all are done.
@@ -102,11 +102,11 @@ pub async fn carry_out(mover: &Mover, ids: &[i64], json: bool) -> Result<()> {
 
 async fn follow(mover: &Mover, ids: &[i64], quiet: bool) -> Result<Vec<Move>> {
     let watching = async {
-        let mut display = Display::new(quiet);
+        let mut display = Display::default();
         loop {
             // The moves go on when home is back.
             if let Ok(moves) = read(mover, Some(ids)).await {
-                moves.iter().for_each(|current| display.show(current));
+                moves.iter().filter(|current| !quiet && current.state != "queued").for_each(|own| display.show(own));
                 if moves.iter().all(|current| current.finished_at.is_some()) {
                     return moves;
                 }

@@ -1,13 +1,15 @@
 //! Showing moves as they run: bars on a terminal, and plain lines elsewhere.
 
 use std::collections::HashMap;
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, Write, stdout};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 const LINE_EVERY: Duration = Duration::from_secs(2);
+const BAR: &str = "{prefix} {bar:24} {wide_msg}";
 
 /// A row of `keyway.moves`.
 #[derive(Deserialize, Serialize)]
@@ -28,58 +30,40 @@ pub struct Move {
     rest: HashMap<String, serde_json::Value>,
 }
 
+#[derive(SmartDefault)]
 pub struct Display {
-    quiet: bool,
-    /// Absent off a terminal.
-    bars: Option<MultiProgress>,
-    shown: HashMap<i64, Shown>,
-}
-
-struct Shown {
-    bar: Option<ProgressBar>,
-    state: String,
-    at: Instant,
+    #[default(stdout().is_terminal().then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout())))]
+    terminal: Option<MultiProgress>,
+    bars: HashMap<i64, ProgressBar>,
+    /// The state on each move's last line, and when that was written.
+    lines: HashMap<i64, (String, Instant)>,
 }
 
 impl Display {
-    pub fn new(quiet: bool) -> Self {
-        let bars =
-            std::io::stdout().is_terminal().then(|| MultiProgress::with_draw_target(ProgressDrawTarget::stdout()));
-        Self { quiet, bars, shown: HashMap::new() }
-    }
-
     pub fn show(&mut self, current: &Move) {
-        if self.quiet || current.state == "queued" {
-            return;
-        }
         let Move { id, shards, source, target, .. } = current;
-        let title =
-            format!("move {id}, {shards} shard{} from {source} to {target}:", if *shards == 1 { "" } else { "s" });
-        let shown = self.shown.entry(*id).or_insert_with(|| {
-            let style =
-                ProgressStyle::with_template("{prefix} {bar:24} {wide_msg}").unwrap_or(ProgressStyle::default_bar());
-            let bar = self
-                .bars
-                .as_ref()
-                .map(|bars| bars.add(ProgressBar::new(1).with_style(style).with_prefix(title.clone())));
-            Shown { bar, state: String::new(), at: Instant::now() }
+        let plural = if *shards == 1 { "" } else { "s" };
+        let title = format!("move {id}, {shards} shard{plural} from {source} to {target}:");
+        let has_ended = current.finished_at.is_some();
+        let Some(terminal) = &self.terminal else {
+            let last = self.lines.get(id);
+            if last.is_none_or(|(state, at)| *state != current.state || (!has_ended && at.elapsed() >= LINE_EVERY)) {
+                let _ = writeln!(stdout(), "{title} {}", status(current));
+                self.lines.insert(*id, (current.state.clone(), Instant::now()));
+            }
+            return;
+        };
+        let bar = self.bars.entry(*id).or_insert_with(|| {
+            let style = ProgressStyle::with_template(BAR).unwrap_or(ProgressStyle::default_bar());
+            terminal.add(ProgressBar::new(1).with_style(style).with_prefix(title))
         });
-        let is_due = current.finished_at.is_none() && shown.at.elapsed() >= LINE_EVERY;
-        match &shown.bar {
-            Some(bar) if bar.is_finished() => {}
-            Some(bar) => {
-                bar.set_length(current.rows_expected.max(current.rows_copied).max(1));
-                bar.set_position(current.rows_copied);
-                bar.set_message(status(current));
-                if current.finished_at.is_some() {
-                    bar.abandon();
-                }
+        if !bar.is_finished() {
+            bar.set_length(current.rows_expected.max(current.rows_copied).max(1));
+            bar.set_position(current.rows_copied);
+            bar.set_message(status(current));
+            if has_ended {
+                bar.abandon();
             }
-            None if shown.state != current.state || is_due => {
-                let _ = writeln!(std::io::stdout(), "{title} {}", status(current));
-                (shown.state, shown.at) = (current.state.clone(), Instant::now());
-            }
-            None => {}
         }
     }
 }

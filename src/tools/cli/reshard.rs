@@ -32,21 +32,16 @@ pub struct Options {
 pub async fn run(Options { tables, rules, abort, proxy, config }: Options) -> Result<()> {
     let config = Arc::new(config.load()?);
     let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
-    let named: Vec<(&str, Option<&str>)> = tables
-        .iter()
-        .map(|own| own.split_once('=').map_or((own.as_str(), None), |(table, key)| (table, Some(key))))
-        .collect();
-    let call = |&(table, key): &(&str, Option<&str>)| {
-        Some(format!("keyway.shard_table({}, {})", quote::literal(table), quote::literal(key?)))
-    };
+    let call = |(table, key)| format!("keyway.shard_table({}, {})", quote::literal(table), quote::literal(key));
     // In one statement, since a foreign key may hold only once all have changed.
-    let calls: Vec<String> = named.iter().filter_map(call).collect();
+    let calls: Vec<String> = tables.iter().filter_map(|given| given.split_once('=')).map(call).collect();
     ensure!(
         abort || !calls.is_empty() || rules.is_some(),
         "no rule was given\nhint: Write TABLE=KEY, or pass --rules."
     );
     let rules = format!("SELECT {}; {}", calls.join(", "), rules.unwrap_or_default());
-    let tables = named.iter().map(|(table, _)| (*table).to_owned()).collect();
+    let tables =
+        tables.iter().map(|given| given.split_once('=').map_or(&**given, |(table, _)| table).to_owned()).collect();
     let (request, mover) = (Request { proxy, tables, rules, say: |line| drop(say(line)) }, Mover::open(config).await?);
     Ok(if abort { reshard::abort(&mover, &request).await } else { reshard::run(&mover, &request).await }?)
 }
