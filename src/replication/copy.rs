@@ -1,8 +1,10 @@
-//! Sending rows to a `COPY ... FROM STDIN`, no faster than its server takes them.
+//! Carrying rows from one server to another, no faster than that takes them.
 
 use std::future::poll_fn;
+use std::pin::pin;
 
-use bytes::BytesMut;
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt, stream};
 
 use super::Checksum;
 use crate::backend::Conn;
@@ -11,46 +13,52 @@ use crate::wire::{put_body, tag};
 
 pub const CHUNK: usize = 64 * 1024;
 
-pub struct CopyIn<'a> {
-    target: &'a mut Conn,
-    chunk: BytesMut,
+/// Hands the rows to `write` in chunks of about `chunk_size` bytes, each with its size.
+pub async fn pump<R: AsRef<[u8]>>(
+    rows: impl Stream<Item = Result<R>>,
     chunk_size: usize,
-    /// Of the rows so far.
-    pub checksum: Checksum,
+    mut write: impl AsyncFnMut(&[R], usize) -> Result<()>,
+) -> Result<Checksum> {
+    let (mut rows, mut checksum) = (pin!(rows), Checksum::default());
+    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    while let Some(row) = rows.try_next().await? {
+        checksum.add(row.as_ref());
+        bytes += row.as_ref().len();
+        chunk.push(row);
+        if bytes >= chunk_size {
+            write(&chunk, std::mem::take(&mut bytes)).await?;
+            chunk.clear();
+        }
+    }
+    if !chunk.is_empty() {
+        write(&chunk, bytes).await?;
+    }
+    Ok(checksum)
 }
 
-impl<'a> CopyIn<'a> {
-    /// `sql` may have other statements around its COPY.
-    pub async fn start(target: &'a mut Conn, sql: &str, chunk_size: usize) -> Result<Self> {
-        target.query(sql.as_bytes());
-        while poll_fn(|cx| target.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
-        Ok(Self { target, chunk: BytesMut::new(), chunk_size, checksum: Checksum::default() })
-    }
+/// The rows of a `COPY ... TO STDOUT`.
+pub fn copy_out<'a>(source: &'a mut Conn, sql: &str) -> impl Stream<Item = Result<Bytes>> + use<'a> {
+    source.query(sql.as_bytes());
+    stream::try_unfold(source, |source| async { Ok(source.next_copy_row().await?.map(|row| (row, source))) })
+}
 
-    /// Gives whether the chunk is full, and should be flushed.
-    pub fn add(&mut self, row: &[u8]) -> bool {
-        self.checksum.add(row);
-        self.chunk.extend_from_slice(row);
-        self.chunk.len() >= self.chunk_size
-    }
-
-    /// Fills the chunk from a `COPY ... TO STDOUT`, or takes the rest of its rows.
-    pub async fn fill_from(&mut self, source: &mut Conn) -> Result<()> {
-        while source.next_copy_row().await?.is_some_and(|row| !self.add(&row)) {}
+/// Feeds a `COPY ... FROM STDIN`, which `sql` may have other statements around. `sent` is told each chunk's rows and bytes.
+pub async fn copy_in(
+    target: &mut Conn,
+    sql: &str,
+    rows: impl Stream<Item = Result<Bytes>>,
+    chunk_size: usize,
+    mut sent: impl AsyncFnMut(usize, usize),
+) -> Result<Checksum> {
+    target.query(sql.as_bytes());
+    while poll_fn(|cx| target.poll_reply(cx)).await?.tag != tag::COPY_IN_RESPONSE {}
+    let write = async |chunk: &[Bytes], bytes| {
+        put_body(&mut target.link.output, tag::COPY_DATA, &chunk.concat());
+        target.send_copy_data().await?;
+        sent(chunk.len(), bytes).await;
         Ok(())
-    }
-
-    /// Gives the number of bytes that it sent.
-    pub async fn flush(&mut self) -> Result<usize> {
-        let length = self.chunk.len();
-        put_body(&mut self.target.link.output, tag::COPY_DATA, &self.chunk);
-        self.chunk.clear();
-        self.target.send_copy_data().await.map(|()| length)
-    }
-
-    pub async fn finish(mut self) -> Result<Checksum> {
-        self.flush().await?;
-        self.target.end_copy(true);
-        self.target.finish().await.map(|_| self.checksum)
-    }
+    };
+    let checksum = pump(rows, chunk_size, write).await?;
+    target.end_copy(true);
+    target.finish().await.map(|_| checksum)
 }

@@ -9,7 +9,7 @@ pub mod stream;
 
 pub use apply::{Applier, Column, column_list, queue};
 pub use checksum::Checksum;
-pub use copy::{CHUNK, CopyIn};
+pub use copy::{CHUNK, copy_in, copy_out, pump};
 
 /// For a connection that reads or writes such rows. They must print and read alike on both sides, and nothing may cut a
 /// step short.

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use futures::Stream;
 use indicatif::HumanCount;
 
 use super::Import;
@@ -10,7 +12,7 @@ use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::pause;
-use crate::replication::{CHUNK, CopyIn, column_list};
+use crate::replication::{CHUNK, copy_in, copy_out};
 
 pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
 
@@ -37,21 +39,30 @@ impl Import<'_> {
     }
 
     async fn copy_table(&mut self, snapshot: &mut Conn, table: &ImportedTable) -> Result<u64> {
-        let (name, columns) = (&table.name, column_list(&table.columns));
-        let mut copy = CopyIn::start(&mut self.cluster, &format!("COPY {name} ({columns}) FROM STDIN"), CHUNK).await?;
-        snapshot.query(format!("COPY {name} ({columns}) TO STDOUT").as_bytes());
-        let (start, mut said_at) = (Instant::now(), Instant::now());
-        while snapshot.is_busy() {
-            copy.fill_from(snapshot).await?;
-            copy.flush().await?;
-            let rows = copy.checksum.rows;
-            if said_at.elapsed() > SAY_EVERY {
-                let [done, all, rate] =
-                    [rows, table.rows.max(rows), (rows as f64 / start.elapsed().as_secs_f64()) as u64].map(HumanCount);
-                (self.request.say)(&format!("Copying {name}: {done} of about {all} rows, {rate} rows/s."));
-                said_at = Instant::now();
-            }
-        }
-        Ok(copy.finish().await?.rows)
+        let (name, say, start) = (&table.name, self.request.say, Instant::now());
+        let say_count = |rows: u64| {
+            let [done, all, rate] =
+                [rows, table.rows.max(rows), (rows as f64 / start.elapsed().as_secs_f64()) as u64].map(HumanCount);
+            say(&format!("Copying {name}: {done} of about {all} rows, {rate} rows/s."));
+        };
+        load(&mut self.cluster, table, copy_out(snapshot, &table.copy_sql(name, "TO STDOUT")), say_count).await
     }
+}
+
+/// Gives the number of rows, and now and then tells `say_count` of those so far.
+pub(super) async fn load(
+    cluster: &mut Conn,
+    table: &ImportedTable,
+    rows: impl Stream<Item = Result<Bytes>>,
+    say_count: impl Fn(u64),
+) -> Result<u64> {
+    let (mut count, mut said_at) = (0, Instant::now());
+    let sent = async |rows, _| {
+        count += rows as u64;
+        if said_at.elapsed() > SAY_EVERY {
+            say_count(count);
+            said_at = Instant::now();
+        }
+    };
+    Ok(copy_in(cluster, &table.copy_sql(&table.name, "FROM STDIN"), rows, CHUNK, sent).await?.rows)
 }

@@ -9,7 +9,7 @@ use super::progress::Progress;
 use super::{Import, SETTINGS, json, text, texts};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
-use crate::replication::{self, Applier, Column};
+use crate::replication::{self, Applier, Column, column_list};
 use crate::sql::quote;
 
 pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
@@ -46,6 +46,11 @@ impl ImportedTable {
 
     pub fn applier(&self) -> Applier {
         Applier::new(self.oid, &self.name, &self.columns, &self.key, None)
+    }
+
+    /// A COPY of its columns, in this table or one like it.
+    pub fn copy_sql(&self, table: &str, direction: &str) -> String {
+        format!("COPY {table} ({}) {direction}", column_list(&self.columns))
     }
 
     pub fn lacking_identity(&self) -> Option<(String, String)> {

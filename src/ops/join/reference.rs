@@ -3,11 +3,13 @@
 //! They are copied while writers go on. Then writers are locked out, and only the tables that have
 //! changed meanwhile are copied again.
 
+use futures::{Stream, TryStreamExt, stream};
 use tokio_postgres::Client;
 
 use super::{locks, text, texts};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pause;
+use crate::replication::{Checksum, pump};
 
 const BATCH_BYTES: usize = 1 << 20;
 const MAX_BATCH_ROWS: usize = 10_000;
@@ -25,52 +27,56 @@ pub async fn copy(home: &Client, newcomer: &Client) -> Result<()> {
     }
     home.batch_execute(PRINTING).await?;
     let checks = text(newcomer, "SELECT keyway.lift_unvalidated_checks()").await?;
-    let mut sums = Vec::new();
-    for table in &tables {
+    // The tables that hold the rows, which are the partitions if there are any.
+    let parts = "SELECT relation::text FROM keyway.binding JOIN pg_class c ON c.oid = relation
+                 WHERE kind = 'reference' AND relkind = 'r' ORDER BY 1";
+    let mut copied = Vec::new();
+    for part in texts(home, parts).await? {
         // Rolling back gives up the read lock, which would hold up a TRUNCATE and all that queues behind it.
         home.batch_execute("SAVEPOINT copying").await?;
-        copy_table(home, newcomer, table).await?;
+        let checksum = copy_table(home, newcomer, &part).await?;
         home.batch_execute("ROLLBACK TO copying; RELEASE copying").await?;
-        sums.push(checksum(newcomer, table).await?);
+        copied.push((part, checksum));
     }
     pause::at("join-copied").await;
 
     // This mode lets in readers and the checks of foreign keys.
     let lock = format!("LOCK TABLE {} IN SHARE MODE", tables.join(", "));
     locks::in_short_tries(home, home, &lock, "the reference tables").await?;
-    for (table, sum) in tables.iter().zip(sums) {
-        if checksum(home, table).await? != sum {
-            copy_table(home, newcomer, table).await?;
+    for (part, checksum) in copied {
+        if Checksum::of(read(home, &part).await?).await? != checksum {
+            copy_table(home, newcomer, &part).await?;
         }
     }
     Ok(newcomer.batch_execute(&checks).await?)
 }
 
-async fn checksum(client: &Client, table: &str) -> Result<String> {
-    Ok(client.query_one("SELECT keyway.checksum($1::text::regclass)", &[&table]).await?.try_get(0)?)
+/// Unlike a COPY, `load_rows` runs the table's checks and indexes with its owner's rights.
+async fn copy_table(home: &Client, newcomer: &Client, table: &str) -> Result<Checksum> {
+    let load = newcomer.prepare("SELECT keyway.load_rows($1, $2)").await?;
+    newcomer.execute(&load, &[&table, &None::<Vec<&str>>]).await?;
+    let write = async |chunk: &[String], _| {
+        for rows in chunk.chunks(MAX_BATCH_ROWS) {
+            newcomer.execute(&load, &[&table, &rows]).await?;
+        }
+        Ok(())
+    };
+    pump(read(home, table).await?, BATCH_BYTES, write).await
 }
 
-async fn copy_table(home: &Client, newcomer: &Client, table: &str) -> Result<()> {
-    let parts = "SELECT part::text FROM keyway.family($1::text::regclass) part JOIN pg_class c ON c.oid = part
-                 WHERE relkind = 'r'";
-    let load = newcomer.prepare("SELECT keyway.load_rows($1, $2)").await?;
-    for part in home.query(parts, &[&table]).await? {
-        let part: &str = part.try_get(0)?;
-        newcomer.execute(&load, &[&part, &None::<Vec<&str>>]).await?;
-        home.batch_execute(&format!("DECLARE source NO SCROLL CURSOR FOR SELECT format('%s', t.*) FROM ONLY {part} t"))
-            .await?;
-        let mut count = 16;
-        loop {
-            let fetched = home.query_typed(&format!("FETCH {count} FROM source"), &[]).await?;
-            let rows = fetched.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
-            if rows.is_empty() {
-                break;
-            }
-            newcomer.execute(&load, &[&part, &rows]).await?;
-            let bytes: usize = rows.iter().map(|row| row.len()).sum();
-            count = (BATCH_BYTES * rows.len() / bytes.max(1)).clamp(1, MAX_BATCH_ROWS.min(count * 4));
+/// Between a cursor's batches home is idle, so `locks::SHORT_LEASH` frees the writers if this process is paused.
+async fn read(home: &Client, table: &str) -> Result<impl Stream<Item = Result<String>>> {
+    let declare = format!("DECLARE source NO SCROLL CURSOR FOR SELECT format('%s', t.*) FROM ONLY {table} t");
+    home.batch_execute(&declare).await?;
+    let batches = stream::try_unfold(16, move |count: usize| async move {
+        let rows = texts(home, &format!("FETCH {count} FROM source")).await?;
+        if rows.is_empty() {
+            home.batch_execute("CLOSE source").await?;
+            return Ok::<_, Error>(None);
         }
-        home.batch_execute("CLOSE source").await?;
-    }
-    Ok(())
+        let bytes: usize = rows.iter().map(String::len).sum();
+        let count = (BATCH_BYTES * rows.len() / bytes.max(1)).clamp(1, MAX_BATCH_ROWS.min(count * 4));
+        Ok(Some((stream::iter(rows.into_iter().map(Ok)), count)))
+    });
+    Ok(batches.try_flatten())
 }

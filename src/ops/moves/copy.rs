@@ -8,7 +8,7 @@ use super::tables::MovedTable;
 use super::turn::Turn;
 use crate::backend::Conn;
 use crate::error::Result;
-use crate::replication::{CHUNK, Checksum, Column, CopyIn, column_list};
+use crate::replication::{CHUNK, Checksum, Column, column_list, copy_in, copy_out, pump};
 use crate::sql::quote;
 
 /// Reading the copy back costs its machine much less than writing it did.
@@ -41,19 +41,15 @@ pub async fn table(turn: &Turn<'_>, table: &MovedTable, source: &mut Conn, targe
         [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
     let write = format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql());
     let chunk_size = turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10));
-    let (mut copy, mut pace) = (CopyIn::start(target, &write, chunk_size).await?, Pace::new(turn.rate));
-    source.query(read_sql(turn, table, &columns).as_bytes());
-    while source.is_busy() {
-        let before = copy.checksum.rows;
-        copy.fill_from(source).await?;
-        let bytes = copy.flush().await?;
+    let (rows, mut pace) = (copy_out(source, &read_sql(turn, table, &columns)), Pace::new(turn.rate));
+    let count = async |rows, bytes| {
         turn.note(|progress| {
-            progress.rows_copied += copy.checksum.rows - before;
+            progress.rows_copied += rows as u64;
             progress.bytes_copied += bytes as u64;
         });
         pace.spend(bytes).await;
-    }
-    let mut sent = copy.finish().await?;
+    };
+    let mut sent = copy_in(target, &write, rows, chunk_size, count).await?;
     if compared_columns(table) != columns {
         sent = checksum(turn, table, source).await?;
     }
@@ -76,15 +72,13 @@ fn compared_columns(table: &MovedTable) -> String {
 
 /// Of the table's rows in the moving shards.
 pub async fn checksum(turn: &Turn<'_>, table: &MovedTable, conn: &mut Conn) -> Result<Checksum> {
-    let (mut stored, mut unpaid) = (Checksum::default(), 0);
     let mut pace = Pace::new(turn.rate.map(|rate| rate.saturating_mul(CHECK_SPEEDUP)));
-    conn.query(read_sql(turn, table, &compared_columns(table)).as_bytes());
-    while let Some(row) = conn.next_copy_row().await? {
-        stored.add(&row);
-        unpaid += row.len();
-        if unpaid > CHUNK {
-            pace.spend(std::mem::take(&mut unpaid)).await;
+    let rows = copy_out(conn, &read_sql(turn, table, &compared_columns(table)));
+    let keep_pace = async |_: &[_], bytes| {
+        if bytes >= CHUNK {
+            pace.spend(bytes).await;
         }
-    }
-    Ok(stored)
+        Ok(())
+    };
+    pump(rows, CHUNK, keep_pace).await
 }

@@ -11,9 +11,10 @@ use tokio_postgres::binary_copy::BinaryCopyOutStream;
 use tokio_postgres::types::Type;
 
 use super::report::{Check, Report, counted};
-use super::survey::{Digest, Map, copy_columns};
+use super::survey::{Map, copy_columns};
 use crate::error::{Error, Result};
 use crate::placement::{Key, KeyKind};
+use crate::replication::Checksum;
 use crate::txn::cluster_snapshot::Reader;
 
 struct Index {
@@ -43,7 +44,7 @@ pub async fn compare(readers: &[Reader], map: &Map, skipped: &HashSet<String>, r
         }
         let tally = async |reader| Ok::<_, Error>([rows(reader, id, index).await?, entries(reader, id, index).await?]);
         let tallies = try_join_all(readers.iter().map(tally)).await?;
-        let [rows, entries] = [0, 1].map(|side| tallies.iter().map(|own| &own[side]).sum::<Digest>());
+        let [rows, entries] = [0, 1].map(|side| tallies.iter().map(|own| own[side]).sum::<Checksum>());
         if rows != entries {
             let how = match rows.rows == entries.rows {
                 true => "it has other values or keys".to_owned(),
@@ -76,38 +77,38 @@ async fn list(home: &Reader, skipped: &HashSet<String>) -> Result<BTreeMap<i32, 
 
 impl Index {
     /// A time is left out, since its entry has it in its writer's zone.
-    fn add<'a>(&self, digest: &mut Digest, value: &str, key: impl Iterator<Item = Option<Key<'a>>>) {
+    fn add<'a>(&self, checksum: &mut Checksum, value: &str, key: impl Iterator<Item = Option<Key<'a>>>) {
         let parts = key.zip(&self.kinds[1..]).filter(|(_, kind)| !kind.is_time());
-        digest.add((value, parts.map(|(part, _)| part.map(|own| own.to_string())).collect::<Vec<_>>()));
+        checksum.add((value, parts.map(|(part, _)| part.map(|own| own.to_string())).collect::<Vec<_>>()));
     }
 }
 
-async fn rows(reader: &Reader, id: i32, index: &Index) -> Result<Digest> {
+async fn rows(reader: &Reader, id: i32, index: &Index) -> Result<Checksum> {
     // The indexed column may be one of a compound key's.
     let mut distinct = index.columns.clone();
     distinct.sort();
     distinct.dedup();
-    let (mut rows, mut digest) = (pin!(copy_columns(reader, &index.table, &distinct).await?), Digest::default());
+    let (mut rows, mut checksum) = (pin!(copy_columns(reader, &index.table, &distinct).await?), Checksum::default());
     while let Some(row) = rows.try_next().await? {
         let bytes = |column: &String| row.try_get::<&[u8]>(distinct.binary_search(column).ok()?).ok();
         let mut parts =
             index.columns.iter().zip(&index.kinds).map(|(column, kind)| kind.read_binary(bytes(column)?).known());
         if let Some(value) = parts.next().flatten() {
-            index.add(&mut digest, &format!("{id}:{value}"), parts);
+            index.add(&mut checksum, &format!("{id}:{value}"), parts);
         }
     }
-    reader.unlock().await.map(|()| digest)
+    reader.unlock().await.map(|()| checksum)
 }
 
-async fn entries(reader: &Reader, id: i32, index: &Index) -> Result<Digest> {
+async fn entries(reader: &Reader, id: i32, index: &Index) -> Result<Checksum> {
     let query = format!("SELECT entry, key FROM keyway.index_entry WHERE entry >= '{id}:' AND entry < '{id};'");
     let stream = reader.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await?;
     let mut rows = pin!(BinaryCopyOutStream::new(stream, &[Type::TEXT, Type::TEXT_ARRAY]));
-    let mut digest = Digest::default();
+    let mut checksum = Checksum::default();
     while let Some(row) = rows.try_next().await? {
         let key: Vec<&str> = row.try_get(1)?;
         let parts = key.iter().zip(&index.kinds[1..]).map(|(text, kind)| kind.read_text(text.as_bytes()).known());
-        index.add(&mut digest, row.try_get(0)?, parts);
+        index.add(&mut checksum, row.try_get(0)?, parts);
     }
-    reader.unlock().await.map(|()| digest)
+    reader.unlock().await.map(|()| checksum)
 }

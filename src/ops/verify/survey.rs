@@ -4,8 +4,6 @@
 //! indexes, and here they would have the control role's rights.
 
 use std::collections::{BTreeMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::iter::Sum;
 use std::pin::pin;
 
 use futures::TryStreamExt;
@@ -15,6 +13,7 @@ use tokio_postgres::types::Type;
 
 use crate::error::{Error, Result};
 use crate::placement::{KeyValue, SHARDS, Scheme};
+use crate::replication::Checksum;
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::Reader;
 
@@ -76,7 +75,7 @@ pub struct Definition {
 
 pub enum Contents {
     Sharded(Strays),
-    Reference(Digest),
+    Reference(Checksum),
     /// The number of rows off home. Those on home aren't read.
     Plain(u64),
 }
@@ -87,30 +86,6 @@ pub struct Strays {
     pub rows: u64,
     /// One of their keys, and its shard.
     pub example: Option<(String, usize)>,
-}
-
-#[derive(Default, PartialEq)]
-pub struct Digest {
-    pub rows: u64,
-    /// A sum, so that the order of the rows doesn't matter.
-    hash: u64,
-}
-
-impl Digest {
-    pub fn add(&mut self, row: impl Hash) {
-        let mut hasher = DefaultHasher::new();
-        row.hash(&mut hasher);
-        (self.rows, self.hash) = (self.rows + 1, self.hash.wrapping_add(hasher.finish()));
-    }
-}
-
-impl<'a> Sum<&'a Self> for Digest {
-    fn sum<I: Iterator<Item = &'a Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |all, part| Self {
-            rows: all.rows + part.rows,
-            hash: all.hash.wrapping_add(part.hash),
-        })
-    }
 }
 
 impl Survey {
@@ -149,8 +124,8 @@ impl Survey {
             let scheme = row.try_get::<_, Option<&str>>(3)?.and_then(|json| serde_json::from_str(json).ok());
             let contents = match (row.try_get(1)?, scheme) {
                 (None, _) if survey.is_home => Ok(Contents::Plain(0)),
-                (None, _) => digest(reader, &table).await.map(|digest| Contents::Plain(digest.rows)),
-                (Some("reference"), _) => digest(reader, &table).await.map(Contents::Reference),
+                (None, _) => checksum(reader, &table).await.map(|checksum| Contents::Plain(checksum.rows)),
+                (Some("reference"), _) => checksum(reader, &table).await.map(Contents::Reference),
                 (_, Some(scheme)) => {
                     strays(reader, &table, row.try_get(2)?, &scheme, &allowed).await.map(Contents::Sharded)
                 }
@@ -182,14 +157,9 @@ async fn schema(reader: &Reader) -> Result<BTreeMap<(String, String), Definition
     rows.into_iter().map(item).collect()
 }
 
-async fn digest(reader: &Reader, table: &str) -> Result<Digest> {
-    let mut rows = pin!(reader.copy_out(&format!("COPY {table} TO STDOUT")).await?);
-    let mut digest = Digest::default();
+async fn checksum(reader: &Reader, table: &str) -> Result<Checksum> {
     // Postgres sends each row in a message of its own.
-    while let Some(row) = rows.try_next().await? {
-        digest.add(row);
-    }
-    Ok(digest)
+    Ok(Checksum::of(reader.copy_out(&format!("COPY {table} TO STDOUT")).await?).await?)
 }
 
 /// Each value is given as a bytea, and so as it was sent. No column may be named twice.

@@ -16,11 +16,11 @@ use serde_json::Value;
 use super::Request;
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
-use crate::ops::import::copy::SAY_EVERY;
+use crate::ops::import::copy::{SAY_EVERY, load};
 use crate::ops::import::source::ImportedTable;
 use crate::ops::import::{SETTINGS, apply};
 use crate::replication::pgoutput::Datum;
-use crate::replication::{self, CHUNK, Checksum, CopyIn, column_list};
+use crate::replication::{self, Checksum, copy_out};
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 
@@ -52,13 +52,9 @@ pub struct Filler<'a> {
 
 impl Pair<'_> {
     /// In COPY's format.
-    fn rows(&self) -> impl Stream<Item = Result<Bytes, tokio_postgres::Error>> {
-        let read = format!("COPY {} ({}) TO STDOUT", self.name, column_list(&self.shadow.columns));
-        let copy = move |source| {
-            let read = read.clone();
-            async move { tokio_postgres::Client::copy_out(source, &read).await }
-        };
-        stream::iter(self.sources).then(move |source| copy(source)).try_flatten()
+    fn rows(&self) -> impl Stream<Item = Result<Bytes>> {
+        let read = async |source: &Reader| source.copy_out(&self.shadow.copy_sql(&self.name, "TO STDOUT")).await;
+        stream::iter(self.sources).then(read).try_flatten().err_into()
     }
 
     async fn check_keys(&self) -> Result<()> {
@@ -126,19 +122,8 @@ impl<'a> Filler<'a> {
             pair.check_keys().await?;
         }
         for pair @ Pair { name, shadow, .. } in &self.pairs {
-            let write = format!("COPY {} ({}) FROM STDIN", shadow.name, column_list(&shadow.columns));
-            let mut copy = CopyIn::start(&mut self.proxy, &write, CHUNK).await?;
-            let (mut rows, mut said_at) = (pin!(pair.rows()), Instant::now());
-            while let Some(row) = rows.try_next().await? {
-                if copy.add(&row) {
-                    copy.flush().await?;
-                    if said_at.elapsed() > SAY_EVERY {
-                        (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(copy.checksum.rows)));
-                        said_at = Instant::now();
-                    }
-                }
-            }
-            let count = copy.finish().await?.rows;
+            let say_count = |rows| (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(rows)));
+            let count = load(&mut self.proxy, shadow, pair.rows(), say_count).await?;
             self.proxy.run(&format!("ANALYZE {}", shadow.name)).await?;
             (self.say)(&format!("Copied {name}: {} rows.", HumanCount(count)));
         }
@@ -201,14 +186,8 @@ impl<'a> Filler<'a> {
         self.begin_step().await?;
         self.write_changes().await?;
         for pair @ Pair { name, shadow, .. } in &self.pairs {
-            let (mut original, mut copy, mut rows) = (Checksum::default(), Checksum::default(), pin!(pair.rows()));
-            while let Some(row) = rows.try_next().await? {
-                original.add(&row);
-            }
-            self.proxy.query(format!("COPY {} ({}) TO STDOUT", shadow.name, column_list(&shadow.columns)).as_bytes());
-            while let Some(row) = self.proxy.next_copy_row().await? {
-                copy.add(&row);
-            }
+            let original = Checksum::of(pair.rows()).await?;
+            let copy = Checksum::of(copy_out(&mut self.proxy, &shadow.copy_sql(&shadow.name, "TO STDOUT"))).await?;
             if copy != original {
                 return Err(Error::new(
                     code::WRONG_STATE,
