@@ -3,4 +3,5 @@
 pub mod import;
 pub mod join;
 pub mod moves;
+mod queries;
 pub mod verify;

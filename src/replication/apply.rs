@@ -1,11 +1,14 @@
-//! Writing single rows, whose values are text. The statements are queued, and the caller waits for their results.
+//! Writing single rows, whose values are text. The statements are queued, and `settle` waits for their results.
 
 use serde::Deserialize;
 
 use super::pgoutput::{Datum, Row};
 use crate::backend::{Conn, StatementKey};
+use crate::error::Result;
 use crate::sql::quote;
 use crate::wire::request::{self, Value};
+
+const BATCH_BYTES: usize = 256 << 10;
 
 /// Of a table, without the generated ones.
 #[derive(Default, Deserialize)]
@@ -107,4 +110,14 @@ pub fn queue<'r>(target: &mut Conn, key: Option<StatementKey>, sql: &str, data: 
     let values: Vec<Value<'_>> = data.into_iter().map(value).collect();
     request::bind(target.request(), b"", name.as_ref().map_or(&[], |own| own.as_bytes()), &values, &[]);
     request::execute(target.request(), b"", 0);
+}
+
+/// Waits for the queued statements once there are many.
+pub async fn keep_up(target: &mut Conn) -> Result<()> {
+    if target.link.output.len() > BATCH_BYTES { settle(target).await } else { Ok(()) }
+}
+
+pub async fn settle(target: &mut Conn) -> Result<()> {
+    target.sync();
+    target.finish().await.map(drop)
 }

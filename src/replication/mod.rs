@@ -7,7 +7,7 @@ mod copy;
 pub mod pgoutput;
 pub mod stream;
 
-pub use apply::{Applier, Column, column_list, queue};
+pub use apply::{Applier, Column, column_list, keep_up, queue, settle};
 pub use checksum::Checksum;
 pub use copy::{CHUNK, copy_in, copy_out, pump};
 

@@ -1,4 +1,4 @@
-//! The changes in a replication slot, read over a replication connection.
+//! A replication slot: its publication, its snapshot and its changes. The last two take a replication connection.
 
 use std::future::poll_fn;
 
@@ -8,6 +8,27 @@ use super::pgoutput;
 use crate::backend::Conn;
 use crate::error::{Error, Result};
 use crate::wire::{put_body, tag};
+
+/// Replaces any that an earlier attempt left. The tables' names are quoted.
+pub fn publication_sql<'a>(name: &str, tables: impl Iterator<Item = &'a String>) -> String {
+    let tables: Vec<String> = tables.map(|table| format!("ONLY {table}")).collect();
+    let list = if tables.is_empty() { String::new() } else { format!("FOR TABLE {}", tables.join(", ")) };
+    format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {list}")
+}
+
+/// Begins a transaction that sees every commit before the position that it gives. A temporary slot has the rest.
+pub async fn snapshot(source: &mut Conn, slot: &str) -> Result<u64> {
+    source.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
+    let slot =
+        source.run(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')")).await?;
+    slot.text(0, 1).and_then(position).ok_or_else(|| Error::protocol("a slot has no position"))
+}
+
+/// A position as Postgres writes it, such as `16/B374D848`.
+pub fn position(text: &str) -> Option<u64> {
+    let (high, low) = text.split_once('/')?;
+    Some(u64::from_str_radix(high, 16).ok()? << 32 | u64::from_str_radix(low, 16).ok()?)
+}
 
 pub fn start(source: &mut Conn, slot: &str, publication: &str) {
     let options = format!("proto_version '1', publication_names '{publication}', messages 'true'");

@@ -6,8 +6,7 @@ use std::future::poll_fn;
 use indicatif::HumanCount;
 
 use super::Import;
-use super::follow::{Follower, Until};
-use super::progress::Progress;
+use super::follow::Follower;
 use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::{Error, Result};
@@ -35,15 +34,10 @@ async fn outcome(conn: &mut Conn, sql: &str) -> Result<Result<Checksum>> {
 }
 
 impl Import<'_> {
-    pub(super) async fn compare(
-        &mut self,
-        follower: &mut Follower<'_>,
-        progress: &mut Progress,
-        tables: &[ImportedTable],
-    ) -> Result<()> {
+    pub(super) async fn compare(&mut self, follower: &mut Follower<'_>, tables: &[ImportedTable]) -> Result<()> {
         let (mut snapshot, position) = self.snapshot().await?;
         self.mark().await?;
-        follower.run(self, progress, Until::Position(position)).await?;
+        follower.apply_before(self, position).await?;
         self.cluster.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
         let (mut differences, mut rows) = (Vec::new(), 0);
         for table in tables {

@@ -7,7 +7,6 @@ use futures::Stream;
 use indicatif::HumanCount;
 
 use super::Import;
-use super::progress::Progress;
 use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::Result;
@@ -18,9 +17,9 @@ pub(super) const SAY_EVERY: Duration = Duration::from_secs(2);
 
 impl Import<'_> {
     /// After a kill, the tables that are left get a later snapshot, and skip the changes that it has.
-    pub(super) async fn copy(&mut self, progress: &mut Progress, tables: &[ImportedTable]) -> Result<()> {
+    pub(super) async fn copy(&mut self, tables: &[ImportedTable]) -> Result<()> {
         let left: Vec<&ImportedTable> =
-            tables.iter().filter(|table| !progress.copied.contains_key(&table.name)).collect();
+            tables.iter().filter(|table| !self.progress.copied.contains_key(&table.name)).collect();
         if left.is_empty() {
             return Ok(());
         }
@@ -29,8 +28,8 @@ impl Import<'_> {
             self.cluster.run("BEGIN").await?;
             let rows = self.copy_table(&mut snapshot, table).await?;
             pause::at("import-copying").await;
-            progress.copied.insert(table.name.clone(), position);
-            progress.commit(&mut self.cluster).await?;
+            self.progress.copied.insert(table.name.clone(), position);
+            self.progress.commit(&mut self.cluster).await?;
             pause::at("import-copied-table").await;
             self.cluster.run(&format!("ANALYZE {}", table.name)).await?;
             (self.request.say)(&format!("Copied {}: {} rows.", table.name, HumanCount(rows)));

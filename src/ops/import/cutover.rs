@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::follow::{Follower, Until};
-use super::progress::Progress;
+use super::Import;
+use super::follow::Follower;
 use super::schema::schema_changed;
 use super::source::{ImportedTable, LARGE_OBJECTS};
-use super::{Import, text, texts};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
+use crate::ops::queries::{text, texts};
 use crate::pause;
 
 /// Gives the sessions that were told to end.
@@ -31,13 +31,8 @@ const VIEWS: &str = "WITH RECURSIVE reader (relation, path) AS (
     WHERE relkind = 'm' AND relispopulated GROUP BY relation ORDER BY max(cardinality(path)), relation";
 
 impl Import<'_> {
-    pub(super) async fn cut_over(
-        &mut self,
-        mut follower: Follower<'_>,
-        progress: &mut Progress,
-        tables: &[ImportedTable],
-    ) -> Result<()> {
-        self.check_schema_is(&progress.schema_digest).await?;
+    pub(super) async fn cut_over(&mut self, mut follower: Follower<'_>, tables: &[ImportedTable]) -> Result<()> {
+        self.check_schema().await?;
         // A replica's writes aren't checked for pointing to a row with another key.
         super::check_references(&mut self.cluster, "is_local").await?;
         for refresh in texts(&mut self.source, VIEWS).await? {
@@ -45,34 +40,34 @@ impl Import<'_> {
         }
         let held_back = self.held_back().await?;
         // Recorded first, so that whichever run comes next opens the source again.
-        progress.is_freezing = true;
+        self.progress.is_freezing = true;
         self.cluster.run("BEGIN").await?;
-        progress.commit(&mut self.cluster).await?;
-        follower.run(self, progress, Until::CaughtUp).await?;
+        self.progress.commit(&mut self.cluster).await?;
+        follower.catch_up(self).await?;
         pause::at("import-freezing").await;
 
         let start = Instant::now();
-        if let Err(error) = self.prepare_handover(&mut follower, progress, tables, &held_back).await {
+        if let Err(error) = self.prepare_handover(&mut follower, tables, &held_back).await {
             // Nothing has been handed over. The source's first connection may be what has failed.
             let reopened = async { set_read_only(&mut self.request.open_source().await?, false).await }.await;
             return Err(if reopened.is_ok() { error } else { error.hint(STAYS_READ_ONLY) });
         }
-        progress.is_cut_over = true;
-        progress.commit(&mut self.cluster).await.map_err(|error| error.hint(STAYS_READ_ONLY))?;
+        self.progress.is_cut_over = true;
+        self.progress.commit(&mut self.cluster).await.map_err(|error| error.hint(STAYS_READ_ONLY))?;
         let pause = start.elapsed().as_millis();
         (self.request.say)(&format!("Cut over, after {pause} ms without writes. The source stays read-only."));
         Ok(())
     }
 
     /// After a run that ended in the middle of its cutover.
-    pub(super) async fn thaw(&mut self, progress: &mut Progress) -> Result<()> {
+    pub(super) async fn thaw(&mut self) -> Result<()> {
         if text(&mut self.source, IS_READ_ONLY).await? == "t" {
             set_read_only(&mut self.source, false).await?;
             (self.request.say)("An unfinished cutover had left the source read-only. It takes writes again.");
         }
-        progress.is_freezing = false;
+        self.progress.is_freezing = false;
         self.cluster.run("BEGIN").await?;
-        progress.commit(&mut self.cluster).await
+        self.progress.commit(&mut self.cluster).await
     }
 
     /// Waits for prepared transactions, and for sessions that have made themselves writable.
@@ -90,7 +85,6 @@ impl Import<'_> {
     async fn prepare_handover(
         &mut self,
         follower: &mut Follower<'_>,
-        progress: &mut Progress,
         tables: &[ImportedTable],
         held_back: &[String],
     ) -> Result<()> {
@@ -105,7 +99,7 @@ impl Import<'_> {
         }
         pause::at("import-frozen").await;
         let mark = self.mark().await?;
-        follower.run(self, progress, Until::Position(mark)).await?;
+        follower.apply_before(self, mark).await?;
 
         let mut positions = Vec::new();
         for read in texts(&mut self.source, SEQUENCES).await? {

@@ -7,28 +7,21 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use tokio::time::{Instant, timeout_at};
 
+use super::Import;
 use super::copy::SAY_EVERY;
-use super::progress::Progress;
 use super::schema::schema_changed;
 use super::source::ImportedTable;
-use super::{Import, apply, text};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
+use crate::ops::queries::text;
 use crate::pause;
 use crate::replication::pgoutput::{Change, Datum, Message, Row};
-use crate::replication::{Applier, queue, stream};
+use crate::replication::{Applier, column_list, keep_up, queue, settle, stream};
+use crate::wire::row;
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// The cluster has caught up when it takes no longer than this to apply what came in meanwhile.
 const SHORT_LAG: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy)]
-pub enum Until {
-    /// Every commit before this position has been applied, and none after it. One must follow.
-    Position(u64),
-    CaughtUp,
-    Stopped,
-}
 
 pub struct Follower<'a> {
     stream: Conn,
@@ -48,8 +41,8 @@ fn keyless_row(table: &ImportedTable) -> Error {
 }
 
 impl<'a> Follower<'a> {
-    pub async fn start(import: &Import<'_>, progress: &Progress, tables: &'a [ImportedTable]) -> Result<Self> {
-        let (mut stream, name) = (import.replication().await?, &progress.name);
+    pub async fn start(import: &Import<'_>, tables: &'a [ImportedTable]) -> Result<Self> {
+        let (mut stream, name) = (import.replication().await?, &import.progress.name);
         // A killed run's sender may not have noticed yet.
         let end_other = format!(
             "SELECT pg_terminate_backend(active_pid, 10000) FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}'"
@@ -59,17 +52,13 @@ impl<'a> Follower<'a> {
         Ok(Self { stream, tables, appliers: HashMap::new(), current: None, batch_end: None, said_at: Instant::now() })
     }
 
-    pub async fn run(&mut self, import: &mut Import<'_>, progress: &mut Progress, until: Until) -> Result<()> {
-        match until {
-            Until::Position(position) => self.apply_before(import, progress, position).await,
-            Until::Stopped => self.apply_before(import, progress, u64::MAX).await,
-            Until::CaughtUp => loop {
-                let (start, mark) = (Instant::now(), import.mark().await?);
-                self.apply_before(import, progress, mark).await?;
-                if start.elapsed() < SHORT_LAG {
-                    return Ok(());
-                }
-            },
+    pub async fn catch_up(&mut self, import: &mut Import<'_>) -> Result<()> {
+        loop {
+            let (start, mark) = (Instant::now(), import.mark().await?);
+            self.apply_before(import, mark).await?;
+            if start.elapsed() < SHORT_LAG {
+                return Ok(());
+            }
         }
     }
 
@@ -77,7 +66,8 @@ impl<'a> Follower<'a> {
         stream::next(&mut self.stream, code::CONNECTION_FAILURE).await
     }
 
-    async fn apply_before(&mut self, import: &mut Import<'_>, progress: &mut Progress, end: u64) -> Result<()> {
+    /// Applies every commit before this position, and none after it. One must follow.
+    pub async fn apply_before(&mut self, import: &mut Import<'_>, end: u64) -> Result<()> {
         while self.current.is_none_or(|commit| commit < end) {
             let deadline = self.batch_end.filter(|_| self.current.is_none()).unwrap_or(Instant::now() + SAY_EVERY);
             if let Some(body) = timeout_at(deadline, self.next()).await.ok().transpose()? {
@@ -86,17 +76,17 @@ impl<'a> Follower<'a> {
                     // Nothing is under way, so the source may forget what it has read for other tables.
                     stream::confirm(&mut self.stream, message.position);
                 }
-                self.apply(&mut import.cluster, progress, message.change).await?;
+                self.apply(import, message.change).await?;
             }
             if self.current.is_none() && self.batch_end.is_some_and(|end| end <= Instant::now()) {
-                self.commit(&mut import.cluster, progress).await?;
+                self.commit(import).await?;
             }
-            apply::keep_up(&mut import.cluster).await?;
+            keep_up(&mut import.cluster).await?;
             if self.said_at.elapsed() > SAY_EVERY {
-                self.say_lag(import, progress).await?;
+                self.say_lag(import).await?;
             }
         }
-        self.commit(&mut import.cluster, progress).await
+        self.commit(import).await
     }
 
     /// Whether any row was changed between where it has stopped and a later mark. It can't go on after this.
@@ -112,10 +102,10 @@ impl<'a> Follower<'a> {
         }
     }
 
-    async fn say_lag(&mut self, import: &mut Import<'_>, progress: &Progress) -> Result<()> {
+    async fn say_lag(&mut self, import: &mut Import<'_>) -> Result<()> {
         let lag = format!(
             "SELECT greatest(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8 FROM pg_catalog.pg_replication_slots WHERE slot_name = '{}'",
-            progress.name
+            import.progress.name
         );
         let lag = ByteSize(text(&mut import.source, &lag).await?.parse().unwrap_or(0));
         (import.request.say)(&format!("Applying changes, {lag} of the source's log behind."));
@@ -124,9 +114,9 @@ impl<'a> Follower<'a> {
     }
 
     /// Between the source's transactions. The source is told only of what the cluster has committed.
-    async fn commit(&mut self, cluster: &mut Conn, progress: &Progress) -> Result<()> {
+    async fn commit(&mut self, Import { cluster, progress, .. }: &mut Import<'_>) -> Result<()> {
         if self.batch_end.take().is_some() {
-            apply::settle(cluster).await?;
+            settle(cluster).await?;
             progress.commit(cluster).await?;
             pause::at("import-applied").await;
             stream::confirm(&mut self.stream, progress.applied);
@@ -134,7 +124,7 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    async fn apply(&mut self, cluster: &mut Conn, progress: &mut Progress, change: Change<'_>) -> Result<()> {
+    async fn apply(&mut self, Import { cluster, progress, .. }: &mut Import<'_>, change: Change<'_>) -> Result<()> {
         let tables = match &change {
             Change::Begin { commit } => {
                 self.current = Some(*commit);
@@ -177,7 +167,7 @@ impl<'a> Follower<'a> {
                 Change::Insert { new, .. } if is_whole(new) => applier.insert(cluster, new),
                 Change::Delete { old, .. } if is_whole(old) => applier.delete(cluster, old),
                 Change::Update { old, new, .. } if is_whole(new) && old.iter().all(is_whole) => {
-                    apply::update(cluster, table, applier, old.as_ref().unwrap_or(new), new).await?;
+                    update(cluster, table, applier, old.as_ref().unwrap_or(new), new).await?;
                 }
                 Change::Truncate { .. } => queue(cluster, None, &format!("DELETE FROM ONLY {}", table.name), []),
                 _ => return Err(schema_changed()),
@@ -185,4 +175,31 @@ impl<'a> Follower<'a> {
         }
         Ok(())
     }
+}
+
+/// The log leaves out a large value that hasn't changed, so it is taken from the row itself.
+async fn update(
+    cluster: &mut Conn,
+    table: &ImportedTable,
+    applier: &Applier,
+    old: &Row<'_>,
+    new: &Row<'_>,
+) -> Result<()> {
+    let mut stored = Bytes::new();
+    if new.contains(&Datum::Unchanged) {
+        let read =
+            format!("SELECT {} FROM ONLY {} WHERE {}", column_list(&table.columns), table.name, applier.same_row);
+        queue(cluster, None, &read, applier.identity(old));
+        cluster.sync();
+        let missing =
+            || Error::new("XX001", format!("the cluster lacks a row of table {} that was updated", table.name));
+        stored = cluster.finish().await?.rows.pop().ok_or_else(missing)?;
+    }
+    let mut new = new.clone();
+    for (datum, field) in new.iter_mut().zip(row::fields(&stored)).filter(|(datum, _)| **datum == Datum::Unchanged) {
+        *datum = field.map_or(Datum::Null, Datum::Text);
+    }
+    applier.delete(cluster, old);
+    applier.insert(cluster, &new);
+    Ok(())
 }

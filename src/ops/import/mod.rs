@@ -5,7 +5,6 @@
 //! not at all. `copy` loads each table at a snapshot, `follow` applies what has changed since, `compare`
 //! checks both sides at one position of the source's log, and `cutover` ends it.
 
-mod apply;
 mod compare;
 mod copy;
 mod cutover;
@@ -17,9 +16,10 @@ mod source;
 
 use std::path::PathBuf;
 
-use self::follow::{Follower, Until};
+use self::follow::Follower;
 use self::progress::Progress;
 use self::source::ImportedTable;
+use super::queries::{text, texts};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::{pause, replication};
@@ -27,6 +27,8 @@ use crate::{pause, replication};
 /// No policy may hide a row.
 const SETTINGS: &[(&str, &str)] =
     &[("application_name", "keyway import"), ("row_security", "off"), ("synchronous_commit", "on")];
+
+const IDENTITY: &str = "SELECT current_database() || ' of system ' || system_identifier FROM pg_control_system()";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
@@ -58,14 +60,15 @@ struct Import<'a> {
     request: &'a Request,
     source: Conn,
     cluster: Conn,
+    progress: Progress,
 }
 
 pub async fn run(request: &Request) -> Result<()> {
-    let source = request.open_source().await?;
-    let cluster = request.cluster.open(&[replication::SETTINGS, SETTINGS, replication::AS_REPLICA].concat()).await?;
-    let mut import = Import { request, source, cluster };
-    let mut known = Progress::open(&mut import.cluster).await?;
-    let identity = import.identity().await?;
+    let mut source = request.open_source().await?;
+    let mut cluster =
+        request.cluster.open(&[replication::SETTINGS, SETTINGS, replication::AS_REPLICA].concat()).await?;
+    let known = Progress::open(&mut cluster).await?;
+    let identity = text(&mut source, IDENTITY).await?;
     if let Some(other) = known.as_ref().filter(|known| known.source != identity) {
         return Err(Error::new(
             code::WRONG_STATE,
@@ -73,52 +76,54 @@ pub async fn run(request: &Request) -> Result<()> {
         )
         .hint("Finish that import, or end it with --abort."));
     }
-    if let Some(progress) = known.as_mut().filter(|known| known.is_freezing && !known.is_cut_over) {
-        import.thaw(progress).await?;
+    let is_new = known.is_none();
+    if is_new && request.ending == Ending::Abort {
+        return Err(Error::new(code::WRONG_STATE, "no import into this cluster is under way").hint(
+            "One into a lost cluster leaves a slot and a publication on the source, named keyway_import_*. Drop those.",
+        ));
     }
-    let mut progress = match known {
-        Some(progress) if progress.is_cut_over || request.ending == Ending::Abort => {
-            return import.clean_up(&progress).await;
-        }
-        None if request.ending == Ending::Abort => {
-            return Err(Error::new(code::WRONG_STATE, "no import into this cluster is under way")
-                .hint("One into a lost cluster leaves a slot and a publication on the source, named keyway_import_*. Drop those."));
-        }
-        Some(progress) => progress,
-        None => import.begin(identity).await?,
-    };
+    let mut import = Import { request, source, cluster, progress: known.unwrap_or_else(|| Progress::new(identity)) };
+    if is_new {
+        import.begin().await?;
+    } else if import.progress.is_freezing && !import.progress.is_cut_over {
+        import.thaw().await?;
+    }
+    if import.progress.is_cut_over || request.ending == Ending::Abort {
+        return import.clean_up().await;
+    }
     let tables = import.tables().await?;
-    import.publish(&progress, &tables).await?;
+    import.publish(&tables).await?;
     // From here on, the log shows a change to a table's columns.
-    import.check_schema_is(&progress.schema_digest).await?;
-    import.copy(&mut progress, &tables).await?;
+    import.check_schema().await?;
+    import.copy(&tables).await?;
     pause::at("import-copied").await;
 
-    let mut follower = Follower::start(&import, &progress, &tables).await?;
-    follower.run(&mut import, &mut progress, Until::CaughtUp).await?;
-    import.compare(&mut follower, &mut progress, &tables).await?;
+    let mut follower = Follower::start(&import, &tables).await?;
+    follower.catch_up(&mut import).await?;
+    import.compare(&mut follower, &tables).await?;
     if request.ending == Ending::Never {
         (request.say)("Following the source. Run this again with --cutover when you are ready.");
-        return follower.run(&mut import, &mut progress, Until::Stopped).await;
+        return follower.apply_before(&mut import, u64::MAX).await;
     }
-    import.cut_over(follower, &mut progress, &tables).await?;
+    import.cut_over(follower, &tables).await?;
     pause::at("import-cut-over").await;
-    import.clean_up(&progress).await
+    import.clean_up().await
 }
 
 impl Import<'_> {
     /// Nothing is changed on either side unless all of the checks pass.
-    async fn begin(&mut self, identity: String) -> Result<Progress> {
+    async fn begin(&mut self) -> Result<()> {
         let tables = self.tables().await?;
         self.check(&tables).await?;
         let (script, digest) = self.read_schema().await?;
-        let borrowed = tables.iter().filter_map(ImportedTable::lacking_identity).collect();
+        self.progress.schema_digest = digest;
+        self.progress.borrowed = tables.iter().filter_map(ImportedTable::lacking_identity).collect();
         self.cluster.run("BEGIN").await?;
         self.create_schema(&script).await?;
-        let progress = Progress::create(&mut self.cluster, identity, digest, borrowed).await?;
+        self.progress.create(&mut self.cluster).await?;
         self.cluster.run("COMMIT").await?;
         (self.request.say)(&format!("Created the schema, with {} tables.", tables.len()));
-        Ok(progress)
+        Ok(())
     }
 }
 
@@ -128,19 +133,4 @@ async fn check_references(cluster: &mut Conn, which: &str) -> Result<()> {
         cluster.run(&statements).await?;
     }
     Ok(())
-}
-
-/// The first column of each row.
-async fn texts(conn: &mut Conn, query: &str) -> Result<Vec<String>> {
-    let reply = conn.run(query).await?;
-    Ok((0..reply.rows.len()).filter_map(|row| reply.text(row, 0)).map(str::to_owned).collect())
-}
-
-async fn text(conn: &mut Conn, query: &str) -> Result<String> {
-    Ok(texts(conn, query).await?.pop().unwrap_or_default())
-}
-
-async fn json<T: serde::de::DeserializeOwned>(conn: &mut Conn, query: &str) -> Result<T> {
-    serde_json::from_str(&text(conn, query).await?)
-        .map_err(|cause| Error::internal(format!("cannot read a reply: {cause}")))
 }

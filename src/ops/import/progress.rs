@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{json, text};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
+use crate::ops::queries::{json, text};
 use crate::sql::quote;
 
 const FORMAT: u32 = 1;
 /// A killed run's session may still be committing, and holds the lock until it has ended.
 const LOCK: &str = "SET LOCAL lock_timeout = '15s'; SELECT pg_advisory_lock(1801812343, 102)";
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Progress {
     format: u32,
     /// The source's system and database.
@@ -33,6 +33,10 @@ pub struct Progress {
 }
 
 impl Progress {
+    pub fn new(source: String) -> Self {
+        Self { format: FORMAT, source, name: format!("keyway_import_{:08x}", rand::random::<u32>()), ..Self::default() }
+    }
+
     /// Shuts out any other import.
     pub async fn open(cluster: &mut Conn) -> Result<Option<Self>> {
         if text(cluster, "SELECT to_regclass('keyway.shards') IS NOT NULL").await? != "t" {
@@ -55,27 +59,9 @@ impl Progress {
         })
     }
 
-    pub async fn create(
-        cluster: &mut Conn,
-        source: String,
-        schema_digest: String,
-        borrowed: Vec<(String, String)>,
-    ) -> Result<Self> {
-        let name = format!("keyway_import_{:08x}", rand::random::<u32>());
-        let progress = Self {
-            format: FORMAT,
-            source,
-            name,
-            schema_digest,
-            borrowed,
-            copied: BTreeMap::new(),
-            applied: 0,
-            is_freezing: false,
-            is_cut_over: false,
-        };
+    pub async fn create(&self, cluster: &mut Conn) -> Result<()> {
         cluster.run("CREATE SCHEMA keyway_import; CREATE TABLE keyway_import.progress (state json NOT NULL)").await?;
-        cluster.run(&format!("INSERT INTO keyway_import.progress VALUES ({})", progress.literal())).await?;
-        Ok(progress)
+        cluster.run(&format!("INSERT INTO keyway_import.progress VALUES ({})", self.literal())).await.map(drop)
     }
 
     fn literal(&self) -> String {

@@ -1,8 +1,9 @@
 //! Giving the cluster the source's schema.
 
-use super::{Import, json, text, texts};
+use super::Import;
 use crate::error::{Error, Result, code, field};
 use crate::ops::join::dump;
+use crate::ops::queries::{json, text, texts};
 use crate::sql::{quote, redact, shape};
 
 /// The users' triggers and rules, whose effects are in the log already, and the checks that old rows may fail. They
@@ -88,8 +89,8 @@ impl Import<'_> {
         self.cluster.run("RESET search_path; RESET check_function_bodies").await.map(drop)
     }
 
-    pub(super) async fn check_schema_is(&mut self, digest: &str) -> Result<()> {
-        if self.read_schema().await?.1 == digest { Ok(()) } else { Err(schema_changed()) }
+    pub(super) async fn check_schema(&mut self) -> Result<()> {
+        if self.read_schema().await?.1 == self.progress.schema_digest { Ok(()) } else { Err(schema_changed()) }
     }
 }
 

@@ -1,15 +1,13 @@
 //! The database that is imported: its tables, the checks before anything starts, and what is added to it
 //! meanwhile. Its rows are never changed.
 
-use std::time::Duration;
-
 use serde::Deserialize;
 
-use super::progress::Progress;
-use super::{Import, SETTINGS, json, text, texts};
+use super::{Import, SETTINGS};
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
-use crate::replication::{self, Applier, Column, column_list};
+use crate::ops::queries::{json, run_gently, text, texts};
+use crate::replication::{self, Applier, Column, column_list, stream};
 use crate::sql::quote;
 
 pub const LARGE_OBJECTS: &str = "It has large objects, whose changes can't be followed.";
@@ -58,21 +56,12 @@ impl ImportedTable {
     }
 }
 
-/// A position as Postgres writes it, such as `16/B374D848`.
-fn position(text: &str) -> Option<u64> {
-    let (high, low) = text.split_once('/')?;
-    Some(u64::from_str_radix(high, 16).ok()? << 32 | u64::from_str_radix(low, 16).ok()?)
+async fn set_identity(source: &mut Conn, table: &str, identity: &str) -> Result<()> {
+    let alter = format!("SET LOCAL lock_timeout = '50ms'; ALTER TABLE {table} REPLICA IDENTITY {identity}");
+    run_gently(source, &alter).await.map(drop)
 }
 
 impl Import<'_> {
-    pub(super) async fn identity(&mut self) -> Result<String> {
-        text(
-            &mut self.source,
-            "SELECT current_database() || ' of system ' || system_identifier FROM pg_control_system()",
-        )
-        .await
-    }
-
     pub(super) async fn tables(&mut self) -> Result<Vec<ImportedTable>> {
         let mut tables: Vec<ImportedTable> = json(&mut self.source, ImportedTable::LIST).await?;
         let rules = "SELECT coalesce(json_agg(json_build_array(schema, name, key_columns)), '[]') FROM keyway.tables WHERE kind = 'sharded'";
@@ -117,22 +106,18 @@ impl Import<'_> {
                 ));
             }
         }
-        for (table @ ImportedTable { name, .. }, key) in
-            tables.iter().flat_map(|table| table.key.iter().map(move |key| (table, key)))
-        {
-            if table.columns.iter().all(|column| column.name != *key) {
-                faults.push(format!("Table {name} has no stored column \"{key}\", which its rule shards it by."));
-                continue;
-            }
-            match &*text(
-                &mut self.source,
-                &format!("SELECT count(*) FROM ONLY {name} WHERE {} IS NULL", quote::name(key)),
-            )
-            .await?
-            {
-                "0" => {}
-                count => faults
-                    .push(format!("Table {name} has {count} rows with no \"{key}\", its shard key. Give them one.")),
+        for ImportedTable { name, key, columns, .. } in tables {
+            for key in key {
+                if columns.iter().all(|column| column.name != *key) {
+                    faults.push(format!("Table {name} has no stored column \"{key}\", which its rule shards it by."));
+                    continue;
+                }
+                let keyless = format!("SELECT count(*) FROM ONLY {name} WHERE {} IS NULL", quote::name(key));
+                let rows = text(&mut self.source, &keyless).await?;
+                if rows != "0" {
+                    faults
+                        .push(format!("Table {name} has {rows} rows with no \"{key}\", its shard key. Give them one."));
+                }
             }
         }
         if faults.is_empty() {
@@ -141,24 +126,12 @@ impl Import<'_> {
         Err(Error::new(code::WRONG_STATE, format!("the source can't be imported as it is:\n  {}", faults.join("\n  "))))
     }
 
-    /// For a statement behind whose lock the application would queue.
-    pub(super) async fn alter_gently(&mut self, sql: &str) -> Result<()> {
-        let mut pause = Duration::from_millis(20);
-        loop {
-            match self.source.run(&format!("SET LOCAL lock_timeout = '50ms'; {sql}")).await {
-                Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => tokio::time::sleep(pause).await,
-                outcome => return outcome.map(drop),
-            }
-            pause = (pause * 2).min(Duration::from_secs(2));
-        }
-    }
-
     /// Has the source keep its changes from here on, unless it does already.
-    pub(super) async fn publish(&mut self, progress: &Progress, tables: &[ImportedTable]) -> Result<()> {
-        let name = &progress.name;
+    pub(super) async fn publish(&mut self, tables: &[ImportedTable]) -> Result<()> {
+        let name = &self.progress.name;
         let slot = format!("SELECT wal_status FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}'");
         match &*text(&mut self.source, &slot).await? {
-            "" if progress.copied.is_empty() => {}
+            "" if self.progress.copied.is_empty() => {}
             "" | "lost" => {
                 return Err(Error::new(
                     code::WRONG_STATE,
@@ -169,13 +142,10 @@ impl Import<'_> {
             _ => return Ok(()),
         }
         // Published without it, such a table would refuse the application's updates.
-        for (table, _) in &progress.borrowed {
-            self.alter_gently(&format!("ALTER TABLE {table} REPLICA IDENTITY FULL")).await?;
+        for (table, _) in &self.progress.borrowed {
+            set_identity(&mut self.source, table, "FULL").await?;
         }
-        let list: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
-        self.source
-            .run(&format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} FOR TABLE {}", list.join(", ")))
-            .await?;
+        self.source.run(&stream::publication_sql(name, tables.iter().map(|table| &table.name))).await?;
         self.source.run(&format!("SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')")).await.map(drop)
     }
 
@@ -189,30 +159,26 @@ impl Import<'_> {
     /// A transaction on the source, and the position in its log before which it sees every commit.
     pub(super) async fn snapshot(&self) -> Result<(Conn, u64)> {
         let (mut conn, slot) = (self.replication().await?, format!("keyway_snapshot_{:08x}", rand::random::<u32>()));
-        conn.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
-        let created =
-            conn.run(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')")).await?;
-        let at = created.text(0, 1).and_then(position).ok_or_else(|| Error::protocol("a slot has no position"))?;
-        Ok((conn, at))
+        stream::snapshot(&mut conn, &slot).await.map(|position| (conn, position))
     }
 
     /// Commits a message, and gives a position that is past every earlier commit and not past this one.
     pub(super) async fn mark(&mut self) -> Result<u64> {
         let marked = text(&mut self.source, "SELECT pg_logical_emit_message(true, 'keyway_import', '')").await?;
-        position(&marked).ok_or_else(|| Error::protocol("a message has no position"))
+        stream::position(&marked).ok_or_else(|| Error::protocol("a message has no position"))
     }
 
     /// Takes back all that `publish` did, and then forgets the import.
-    pub(super) async fn clean_up(&mut self, progress: &Progress) -> Result<()> {
-        let (name, slot) = (&progress.name, "FROM pg_catalog.pg_replication_slots WHERE slot_name =");
+    pub(super) async fn clean_up(&mut self) -> Result<()> {
+        let (name, slot) = (&self.progress.name, "FROM pg_catalog.pg_replication_slots WHERE slot_name =");
         self.source.run(&format!("SELECT pg_terminate_backend(active_pid, 10000) {slot} '{name}'")).await?;
         self.source.run(&format!("SELECT pg_drop_replication_slot(slot_name) {slot} '{name}'")).await?;
         self.source.run(&format!("DROP PUBLICATION IF EXISTS {name}")).await?;
-        for (table, original) in &progress.borrowed {
-            self.alter_gently(&format!("ALTER TABLE IF EXISTS {table} REPLICA IDENTITY {original}")).await?;
+        for (table, original) in &self.progress.borrowed {
+            set_identity(&mut self.source, &format!("IF EXISTS {table}"), original).await?;
         }
-        progress.forget(&mut self.cluster).await?;
-        (self.request.say)(match progress.is_cut_over {
+        self.progress.forget(&mut self.cluster).await?;
+        (self.request.say)(match self.progress.is_cut_over {
             true => "The import is done. Point the application at the cluster.",
             false => "The import has been ended. The cluster's tables stay as they are.",
         });

@@ -17,7 +17,7 @@ use super::turn::{AGAIN, SUPERSEDED, Turn};
 use super::work::Work;
 use super::{Mover, RENEW_EVERY, check, copy, cutover};
 use crate::error::{Error, Result, code};
-use crate::{catalog, pause};
+use crate::{catalog, pause, replication};
 
 /// Before the switch, a move is rolled back after this many attempts, or this long an outage.
 const MAX_ATTEMPTS: u32 = 10;
@@ -114,12 +114,11 @@ async fn hand_over(
     // From here every statement that could meet a foreign row on the target leaves it out.
     turn.pass(turn.barrier).await?;
     target.delete_rows(&tables).await?;
-    let published = source.publish(&tables, |table| whole.contains(&table.name)).await?;
+    let published = source.publish(&tables, whole).await?;
     pause::at("move-published").await;
 
     let mut stream = turn.connect(&turn.source, true).await?;
-    stream.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
-    stream.run(&format!("CREATE_REPLICATION_SLOT {} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')", turn.slot())).await?;
+    replication::stream::snapshot(&mut stream, &turn.slot()).await?;
     turn.begin_copy(&tables).await?;
     for table in &tables {
         let is_exact = copy::table(turn, table, &mut stream, &mut target.conn).await?;
@@ -138,7 +137,7 @@ async fn hand_over(
     for table in MovedTable::list(&turn.target).await? {
         let stale =
             format!("SELECT FROM pg_class WHERE oid = {} AND pg_relation_size(oid) / 8192 > 2 * relpages", table.oid);
-        if !target.conn.run(&stale).await?.rows.is_empty() {
+        if target.finds_rows(&stale).await? {
             target.conn.run(&format!("ANALYZE (SKIP_LOCKED) {}", table.name)).await?;
         }
     }

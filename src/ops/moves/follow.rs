@@ -17,7 +17,7 @@ use crate::backend::Conn;
 use crate::error::{Error, Result, field};
 use crate::placement::{KeyValue, ShardSet};
 use crate::replication::pgoutput::{Change, Datum, Message, Row};
-use crate::replication::{Applier, Column, queue, stream};
+use crate::replication::{Applier, Column, queue, settle, stream};
 use crate::sql::quote;
 
 const BATCH_BYTES: usize = 1 << 20;
@@ -179,8 +179,7 @@ pub async fn run(turn: &Turn<'_>, tables: &[MovedTable], source: &mut Conn, mark
         if marker.is_some() && marker == *markers.last.borrow() {
             target.precede("SELECT set_config('synchronous_commit', 'on', true)");
         }
-        target.sync();
-        target.finish().await?;
+        settle(&mut target).await?;
         if let Some(marker) = marker {
             markers.applied.send_replace(marker);
             let _ = markers.last.subscribe().wait_for(|last| *last != Some(marker)).await;

@@ -215,7 +215,7 @@ impl<'a> Turn<'a> {
     }
 
     pub async fn connect(&self, machine: &Machine, replication: bool) -> Result<Conn> {
-        let name = format!("{}{}", self.label(), self.number);
+        let name = self.slot();
         let own = [("application_name", name.as_str()), ("replication", if replication { "database" } else { "off" })];
         let settings = [replication::SETTINGS, replication::AS_REPLICA, SETTINGS, &own].concat();
         backend::connect_unadmitted(&machine.dialer, &self.mover.config().control, &settings, MAX_FRAME).await

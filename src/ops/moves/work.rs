@@ -3,6 +3,7 @@
 //! A mover may be paused at any point, and wake after another has taken over. So every transaction
 //! that writes begins by checking that its turn is still the one that has claimed the machine.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
@@ -12,6 +13,8 @@ use super::turn::Turn;
 use crate::backend::{Conn, Reply};
 use crate::catalog::Machine;
 use crate::error::{Result, code};
+use crate::ops::queries::{run_gently, text};
+use crate::replication::stream;
 use crate::sql::quote;
 
 const PAGES_PER_BATCH: u64 = 128;
@@ -51,8 +54,16 @@ impl<'a> Work<'a> {
                AND substring(application_name, '^{}([0-9]{{1,9}})$')::int <= {last_turn}",
             self.turn.label()
         );
-        while !self.conn.run(&end).await?.rows.is_empty() {
-            sleep(Duration::from_millis(5)).await;
+        self.await_no_rows(&end, Duration::from_millis(5)).await
+    }
+
+    pub async fn finds_rows(&mut self, query: &str) -> Result<bool> {
+        Ok(!self.conn.run(query).await?.rows.is_empty())
+    }
+
+    async fn await_no_rows(&mut self, query: &str, pause: Duration) -> Result<()> {
+        while self.finds_rows(query).await? {
+            sleep(pause).await;
         }
         Ok(())
     }
@@ -62,16 +73,8 @@ impl<'a> Work<'a> {
         self.conn.run(&format!("{}; {sql}", self.turn.check_sql())).await
     }
 
-    /// For a statement behind whose lock the application would queue.
     async fn write_gently(&mut self, sql: &str) -> Result<Reply> {
-        let mut pause = Duration::from_millis(20);
-        loop {
-            match self.write(&format!("SET LOCAL lock_timeout = '20ms'; {sql}")).await {
-                Err(error) if error.code() == code::LOCK_NOT_AVAILABLE => sleep(pause).await,
-                outcome => return outcome,
-            }
-            pause = (pause * 2).min(Duration::from_secs(2));
-        }
+        run_gently(&mut self.conn, &format!("{}; SET LOCAL lock_timeout = '20ms'; {sql}", self.turn.check_sql())).await
     }
 
     /// Sets whether the machine's guards take rows of the shards, durably.
@@ -84,13 +87,9 @@ impl<'a> Work<'a> {
     /// Waits for the writers that are open now. One whose proxy gave up on it is known to no barrier,
     /// and may have passed the guards before they changed.
     pub async fn outlast_writers(&mut self) -> Result<()> {
-        let open = self.conn.run("SELECT ARRAY(SELECT keyway.writers())").await?;
-        let open = quote::literal(open.text(0, 0).unwrap_or("{}"));
+        let open = quote::literal(&text(&mut self.conn, "SELECT ARRAY(SELECT keyway.writers())").await?);
         let left = format!("SELECT FROM keyway.writers() writer WHERE writer = ANY ({open}::text[])");
-        while !self.conn.run(&left).await?.rows.is_empty() {
-            sleep(Duration::from_millis(20)).await;
-        }
-        Ok(())
+        self.await_no_rows(&left, Duration::from_millis(20)).await
     }
 
     fn spoiled_rows(&self) -> String {
@@ -98,7 +97,7 @@ impl<'a> Work<'a> {
     }
 
     pub async fn is_spoiled(&mut self) -> Result<bool> {
-        Ok(!self.conn.run(&format!("SELECT FROM {} LIMIT 1", self.spoiled_rows())).await?.rows.is_empty())
+        self.finds_rows(&format!("SELECT FROM {} LIMIT 1", self.spoiled_rows())).await
     }
 
     /// Deletes the rows of the shards, in one pass over each table and in small transactions.
@@ -109,13 +108,11 @@ impl<'a> Work<'a> {
             if table.is_published && !table.has_identity {
                 self.borrow_identity(table).await?;
             }
+            let name = quote::literal(&table.name);
+            let size = format!("SELECT pg_relation_size({name}) / current_setting('block_size')::int");
             // A pass can miss rows if the table is rewritten meanwhile.
-            while !self.conn.run(&format!("SELECT FROM {rows} LIMIT 1")).await?.rows.is_empty() {
-                let size = format!(
-                    "SELECT pg_relation_size({}) / current_setting('block_size')::int",
-                    quote::literal(&table.name)
-                );
-                let pages = self.conn.run(&size).await?.text(0, 0).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+            while self.finds_rows(&format!("SELECT FROM {rows} LIMIT 1")).await? {
+                let pages = text(&mut self.conn, &size).await?.parse().unwrap_or(0);
                 for first in (0..pages).step_by(PAGES_PER_BATCH as usize) {
                     let (start, end) = (Instant::now(), first + PAGES_PER_BATCH);
                     self.write(&format!("DELETE FROM {rows} AND ctid >= '({first},0)' AND ctid < '({end},0)'")).await?;
@@ -134,43 +131,31 @@ impl<'a> Work<'a> {
 
     /// Until then a failover would lose rows that the other machine is about to delete.
     pub async fn await_replicas(&mut self) -> Result<()> {
-        let now = self.conn.run("SELECT pg_current_wal_flush_lsn()").await?;
-        let behind = format!("SELECT keyway.replicas_behind({})", quote::literal(now.text(0, 0).unwrap_or_default()));
-        while !self.conn.run(&behind).await?.rows.is_empty() {
-            sleep(Duration::from_millis(20)).await;
-        }
-        Ok(())
+        let now = quote::literal(&text(&mut self.conn, "SELECT pg_current_wal_flush_lsn()").await?);
+        self.await_no_rows(&format!("SELECT keyway.replicas_behind({now})"), Duration::from_millis(20)).await
     }
 
     pub async fn publication_state(&mut self) -> Result<String> {
-        let state = self.conn.run(&format!("SELECT keyway.publication_state('{}')", self.turn.publication())).await?;
-        Ok(state.text(0, 0).unwrap_or_default().to_owned())
+        text(&mut self.conn, &format!("SELECT keyway.publication_state('{}')", self.turn.publication())).await
     }
 
     /// Gives the publication's state.
-    pub async fn publish(
-        &mut self,
-        tables: &[MovedTable],
-        needs_whole_rows: impl Fn(&MovedTable) -> bool,
-    ) -> Result<String> {
-        for table in tables.iter().filter(|table| !table.has_identity || needs_whole_rows(table)) {
+    pub async fn publish(&mut self, tables: &[MovedTable], needs_whole_rows: &HashSet<String>) -> Result<String> {
+        for table in tables.iter().filter(|table| !table.has_identity || needs_whole_rows.contains(&table.name)) {
             self.borrow_identity(table).await?;
         }
-        let names: Vec<String> = tables.iter().map(|table| format!("ONLY {}", table.name)).collect();
-        let list = if names.is_empty() { String::new() } else { format!("FOR TABLE {}", names.join(", ")) };
+        let create = stream::publication_sql(&self.turn.publication(), tables.iter().map(|table| &table.name));
         // From Postgres 18, a table can't be updated unless its whole replica identity is published.
         let version = self.conn.reported.get("server_version").map_or("", String::as_str);
         let major = version.split(|letter: char| !letter.is_ascii_digit()).next().and_then(|major| major.parse().ok());
         let options = if major >= Some(18) { "WITH (publish_generated_columns = stored)" } else { "" };
-        let name = self.turn.publication();
-        let create = format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {list} {options}");
-        self.write(&create).await?;
+        self.write(&format!("{create} {options}")).await?;
         self.publication_state().await
     }
 
     /// Leaves nothing of the move behind. Its foreign rows must be gone.
     pub async fn finish(mut self) -> Result<()> {
-        self.end_others(self.turn.number).await?;
+        self.end_stream().await?;
         self.write(&format!("DROP PUBLICATION IF EXISTS {}", self.turn.publication())).await?;
         // Closed first, so that of two moves that end together, at least one finds itself the last.
         self.conn.run(&self.claim_sql(false)).await?;

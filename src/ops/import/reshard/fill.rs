@@ -16,11 +16,11 @@ use serde_json::Value;
 use super::Request;
 use crate::backend::Conn;
 use crate::error::{Error, Result, code};
+use crate::ops::import::SETTINGS;
 use crate::ops::import::copy::{SAY_EVERY, load};
 use crate::ops::import::source::ImportedTable;
-use crate::ops::import::{SETTINGS, apply};
 use crate::replication::pgoutput::Datum;
-use crate::replication::{self, Checksum, copy_out};
+use crate::replication::{self, Checksum, copy_out, keep_up, settle};
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 
@@ -155,12 +155,12 @@ impl<'a> Filler<'a> {
                     } else {
                         applier.insert(proxy, &row)
                     }
-                    apply::keep_up(proxy).await?;
+                    keep_up(proxy).await?;
                     count += 1;
                 }
             }
         }
-        apply::settle(proxy).await?;
+        settle(proxy).await?;
         proxy.run("COMMIT").await.map(|_| count)
     }
 

@@ -15,11 +15,12 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use self::fill::Filler;
-use super::{SETTINGS, check_references, json, text, texts};
+use super::{SETTINGS, check_references};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::ops::moves::Mover;
 use crate::ops::moves::hold::Hold;
+use crate::ops::queries::{json, text, texts};
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::Reader;
 use crate::{pause, replication};
