@@ -188,10 +188,10 @@ impl Joining<'_> {
 }
 
 async fn text(client: &Client, query: &str) -> Result<String> {
-    Ok(client.query_one(query, &[]).await?.try_get(0)?)
+    Ok(client.query_one_scalar(query, &[]).await?)
 }
 
 /// The first column of each row.
 async fn texts(client: &Client, query: &str) -> Result<Vec<String>> {
-    client.query(query, &[]).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    Ok(client.query_scalar(query, &[]).await?)
 }

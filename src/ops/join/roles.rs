@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio_postgres::{Client, Row};
+use tokio_postgres::Client;
 
 use super::{text, texts};
 use crate::backend::Dialer;
@@ -34,9 +34,9 @@ pub async fn check_existing(name: &str, home: &Client, server: &Client) -> Resul
 pub async fn copy(home: &Client, newcomer: &Client, database: &str) -> Result<()> {
     let present = texts(newcomer, "SELECT rolname::text FROM pg_roles").await?;
     let settings = text(newcomer, "SELECT jsonb_object_agg(name, reset_val)::text FROM pg_settings").await?;
-    let mut rows = home.query("SELECT keyway.role_statements($1)", &[&present]).await?;
-    rows.extend(home.query("SELECT keyway.database_statements($1, $2::text::jsonb)", &[&database, &settings]).await?);
-    let statements = rows.iter().map(|row: &Row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
+    let mut statements: Vec<String> = home.query_scalar("SELECT keyway.role_statements($1)", &[&present]).await?;
+    let of_database = "SELECT keyway.database_statements($1, $2::text::jsonb)";
+    statements.append(&mut home.query_scalar(of_database, &[&database, &settings]).await?);
     // One transaction, kept out of the server's log because of the password hashes.
     newcomer.batch_execute("SET log_statement = none; SET log_min_error_statement = panic").await?;
     Ok(newcomer.batch_execute(&statements.join(";\n")).await?)

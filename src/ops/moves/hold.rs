@@ -22,7 +22,7 @@ impl Hold {
     pub async fn take(mover: &Mover, names: &[String]) -> Result<Self> {
         let hold = "SELECT keyway.hold_tables(array_agg(coalesce(keyway.find_table(name, '{public}'), name::regclass)))
                     FROM unnest($1::text[]) name";
-        let barrier = mover.home().await?.query_one(hold, &[&names]).await?.try_get(0)?;
+        let barrier = mover.home().await?.query_one_scalar(hold, &[&names]).await?;
         let outcome = Self::pass(mover, barrier).await;
         if outcome.is_err() {
             let _ = Self::release(mover).await;
@@ -49,9 +49,7 @@ impl Hold {
         })??;
         let list = "SELECT format('%I.%I', schema_name, table_name) FROM keyway.held_table h
                     JOIN keyway.user_relation t ON t.relation = h.relation WHERE barrier = $1 ORDER BY 1";
-        let rows = mover.home().await?.query(list, &[&barrier]).await?;
-        let tables = rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
-        Ok(Self { barrier, tables })
+        Ok(Self { barrier, tables: mover.home().await?.query_scalar(list, &[&barrier]).await? })
     }
 
     /// After a failure. The proxies would do so too, a little later.

@@ -102,7 +102,7 @@ impl Mover {
     async fn queue(&self, wanted: &[(ShardSet, &str)], reverts: Option<i64>) -> Result<Vec<i64>> {
         let machines = self.machines().await?;
         let owners = "SELECT ARRAY(SELECT machine_id FROM keyway.shard ORDER BY number)";
-        let owners: Vec<i32> = self.home().await?.query_one(owners, &[]).await?.try_get(0)?;
+        let owners: Vec<i32> = self.home().await?.query_one_scalar(owners, &[]).await?;
         let mut pairs: BTreeMap<(i32, i32), Vec<usize>> = BTreeMap::new();
         for (shards, target) in wanted {
             let target = named(&machines, target)?.id;
@@ -120,8 +120,7 @@ impl Mover {
         }
         let (moves, rate) = (json!(moves).to_string(), self.config().moves.rate.map(|rate| rate as i64));
         let queue = "SELECT ARRAY(SELECT keyway.queue_moves($1::text::jsonb, $2, $3, $4))";
-        let rows = self.home().await?.query(queue, &[&moves, &self.name, &rate, &reverts]).await?;
-        Ok(rows.first().map(|row| row.try_get(0)).transpose()?.unwrap_or_default())
+        Ok(self.home().await?.query_one_scalar(queue, &[&moves, &self.name, &rate, &reverts]).await?)
     }
 
     /// Drives these moves, or with `None` any that have lost their mover. Never returns.

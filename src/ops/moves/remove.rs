@@ -21,8 +21,7 @@ impl Mover {
         let machines = self.machines().await?;
         let leaver = named(&machines, name)?;
         let retire = "SELECT keyway.retire_machine($1), clock_timestamp()::text";
-        let rows = self.home().await?.query(retire, &[&leaver.id]).await?;
-        let row = rows.first().ok_or_else(|| Error::internal("the machine was not retired"))?;
+        let row = self.home().await?.query_one(retire, &[&leaver.id]).await?;
         let (barrier, since): (i64, &str) = (row.try_get(0)?, row.try_get(1)?);
         loop {
             let home = self.home().await?;

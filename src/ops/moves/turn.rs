@@ -73,7 +73,7 @@ impl<'a> Turn<'a> {
     pub async fn begin(mover: &'a Mover, id: i64, last_error: Option<&Error>) -> Result<Option<Self>> {
         let (machines, last_error) = (mover.machines().await?, last_error.map(Error::to_string));
         let next = "SELECT *, progress::text AS so_far FROM keyway.next_turn($1, $2, $3)";
-        let Some(row) = mover.home().await?.query(next, &[&id, &mover.name, &last_error]).await?.pop() else {
+        let Some(row) = mover.home().await?.query_opt(next, &[&id, &mover.name, &last_error]).await? else {
             return Ok(None);
         };
         Ok(Some(Self {
@@ -121,8 +121,8 @@ impl<'a> Turn<'a> {
             (&error as _, Type::TEXT),
         ];
         // This reads to the end of the reply, so the step has committed.
-        let rows = home.query_typed("SELECT keyway.advance_move($1, $2, $3, $4, $5, $6)", &values).await?;
-        rows.first().map(|row| row.try_get::<_, Option<i64>>(0)).transpose()?.flatten().ok_or_else(superseded)
+        let row = home.query_typed_one("SELECT keyway.advance_move($1, $2, $3, $4, $5, $6)", &values).await?;
+        row.try_get::<_, Option<i64>>(0)?.ok_or_else(superseded)
     }
 
     pub async fn pass(&self, barrier: i64) -> Result<()> {
@@ -131,7 +131,7 @@ impl<'a> Turn<'a> {
 
     pub async fn begin_copy(&self, tables: &[MovedTable]) -> Result<()> {
         let owned = "SELECT greatest(count(*), 1) FROM keyway.shard WHERE machine_id = $1";
-        let owned: i64 = self.mover.home().await?.query_one(owned, &[&self.source.id]).await?.try_get(0)?;
+        let owned: i64 = self.mover.home().await?.query_one_scalar(owned, &[&self.source.id]).await?;
         let rows_expected =
             tables.iter().map(|table| table.rows).sum::<u64>() * self.shards.len() as u64 / owned as u64;
         self.note(|own| *own = Progress { rows_expected, rows_copied: 0, bytes_copied: 0, copy_seconds: 0.0, ..*own });

@@ -29,7 +29,8 @@ pub async fn verify(config: &Config) -> Result<Report> {
     let mut sound_tables = HashSet::new();
     let mut earlier: Vec<Vec<Problem>> = Vec::new();
     loop {
-        let Pass { mut report, disturbed } = pass(config, &mut sound_tables).await?;
+        let mut report = Report::default();
+        let disturbed = pass(config, &mut sound_tables, &mut report).await?;
         let is_certain = |problem: &Problem| matches!(problem.check, Check::Machine | Check::Commit);
         let was_in = |seen: &Vec<Problem>, problem: &Problem| seen.iter().any(|old| old.is_like(problem));
         let is_repeated = |problem| !disturbed && earlier.last().is_some_and(|seen| was_in(seen, problem));
@@ -67,20 +68,14 @@ async fn begin(readers: &mut Vec<Reader>, report: &mut Report) -> bool {
     }
 }
 
-struct Pass {
-    report: Report,
-    /// Whether the schema, a table's file or the map changed meanwhile.
-    disturbed: bool,
-}
-
-/// Skips the rows of `sound_tables`, and adds those that it finds sound on every machine.
-async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pass> {
-    let mut report = Report::default();
+/// Skips the rows of `sound_tables`, and adds those that it finds sound on every machine. Gives whether the schema, a
+/// table's file or the map changed meanwhile.
+async fn pass(config: &Config, sound_tables: &mut HashSet<String>, report: &mut Report) -> Result<bool> {
     let machines = match Members::inspect(config).await {
         Ok((_, machines)) => machines,
         Err(error) if error.code().starts_with("08") || error.code().starts_with("57P") => {
             report.down(config.machines.first().map_or("", |home| &home.name), &error);
-            return Ok(Pass { report, disturbed: false });
+            return Ok(false);
         }
         Err(error) => return Err(error),
     };
@@ -91,9 +86,9 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
             Err(error) => report.down(&machine.dialer.name, &error),
         }
     }
-    let at_one_moment = begin(&mut readers, &mut report).await;
+    let at_one_moment = begin(&mut readers, report).await;
     let Some(home) = readers.first().filter(|reader| reader.id == machines[0].id) else {
-        return Ok(Pass { report, disturbed: false });
+        return Ok(false);
     };
     let map = Map::read(home).await?;
     readers.retain(|reader| !map.leaving.contains(&reader.id));
@@ -108,15 +103,15 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
         }
     }
     if report.problems.is_empty() {
-        if let Err(error) = indexes::compare(&readers, &map, sound_tables, &mut report).await {
+        if let Err(error) = indexes::compare(&readers, &map, sound_tables, report).await {
             report.unreadable(&readers[0].name, "read the global indexes", &error);
         }
-        if let Err(error) = duplicates::find(&readers, &map, sound_tables, &mut report).await {
+        if let Err(error) = duplicates::find(&readers, &map, sound_tables, report).await {
             report.unreadable(&readers[0].name, "look for duplicates", &error);
         }
     }
     let is_whole = report.problems.iter().all(|problem| problem.check == Check::Index);
-    compare::all(&surveys, &map, at_one_moment, &mut report);
+    compare::all(&surveys, &map, at_one_moment, report);
 
     let tables: HashSet<&String> = surveys.iter().flat_map(|survey| survey.tables.keys()).collect();
     for table in tables {
@@ -127,6 +122,5 @@ async fn pass(config: &Config, sound_tables: &mut HashSet<String>) -> Result<Pas
         }
     }
     report.machines = surveys.len();
-    let disturbed = join_all(readers.iter().map(Reader::end)).await.contains(&true);
-    Ok(Pass { report, disturbed })
+    Ok(join_all(readers.iter().map(Reader::end)).await.contains(&true))
 }

@@ -2,7 +2,7 @@
 
 use super::Mover;
 use crate::error::{Error, Result, code};
-use crate::ops::moves::named;
+use crate::ops::moves::{named, shard_set};
 use crate::placement::ShardSet;
 
 pub async fn check_drainable(mover: &Mover, name: &str) -> Result<()> {
@@ -15,7 +15,7 @@ pub async fn check_isolable(mover: &Mover, name: &str, kept: &ShardSet) -> Resul
     let query = "SELECT ARRAY(SELECT number FROM keyway.shard WHERE machine_id = $1 AND pinned AND number <> ALL ($2)),
                         EXISTS (SELECT FROM keyway.machine WHERE id <> $1 AND state = 'active')";
     let row = mover.home().await?.query_one(query, &[&id, &kept.numbers()]).await?;
-    let pinned: ShardSet = row.try_get::<_, Vec<i32>>(0)?.into_iter().map(|shard| shard as usize).collect();
+    let pinned = shard_set(row.try_get(0)?);
     if !row.try_get::<_, bool>(1)? {
         return Err(Error::new(code::WRONG_STATE, format!("no machine but \"{name}\" can take shards"))
             .hint("Add one first, or end another's draining with keyway machine set NAME --active."));

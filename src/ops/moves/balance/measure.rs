@@ -52,7 +52,6 @@ pub async fn shard_loads(home: &Client) -> Result<Option<Vec<u64>>> {
     let query = "SELECT ARRAY(SELECT (1e12 * requests_per_second / nullif(sum(requests_per_second) OVER (), 0))::int8
                               FROM keyway.shard_load ORDER BY shard)
                  FROM keyway.reports(), unnest(shard_rates) rate HAVING sum(rate * (report ->> 'seconds')::float8) >= $1";
-    let loads =
-        home.query_opt(query, &[&FEWEST_REQUESTS]).await?.map(|row| row.try_get::<_, Vec<i64>>(0)).transpose()?;
+    let loads: Option<Vec<i64>> = home.query_opt_scalar(query, &[&FEWEST_REQUESTS]).await?;
     Ok(loads.map(|loads| loads.into_iter().map(i64::unsigned_abs).collect()))
 }

@@ -81,14 +81,14 @@ fn as_text<S: Serializer>(set: &ShardSet, serializer: S) -> Result<S::Ok, S::Err
 
 /// The moves that have yet to end. A plan made meanwhile would be out of date.
 pub async fn unfinished(mover: &Mover) -> Result<Vec<i64>> {
-    let query = "SELECT ARRAY(SELECT id FROM keyway.moves WHERE finished_at IS NULL ORDER BY id)";
-    Ok(mover.home().await?.query_one(query, &[]).await?.try_get(0)?)
+    let query = "SELECT id FROM keyway.moves WHERE finished_at IS NULL ORDER BY id";
+    Ok(mover.home().await?.query_scalar(query, &[]).await?)
 }
 
 pub async fn plan(mover: &Mover, goal: Goal<'_>) -> Result<Plan> {
     let mut members = mover.machines().await?;
-    let leaving = "SELECT ARRAY(SELECT id FROM keyway.machine WHERE state = 'leaving')";
-    let leaving: Vec<i32> = mover.home().await?.query_one(leaving, &[]).await?.try_get(0)?;
+    let leaving = "SELECT id FROM keyway.machine WHERE state = 'leaving'";
+    let leaving: Vec<i32> = mover.home().await?.query_scalar(leaving, &[]).await?;
     members.retain(|member| !leaving.contains(&member.id));
     let sizes = try_join_all(members.iter().map(measure::shard_bytes)).await?;
     let changed =
