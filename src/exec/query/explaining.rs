@@ -34,12 +34,8 @@ impl Explaining {
                 self.rows.extend(reply.rows);
                 continue;
             }
-            self.rows.push(row_of([format!(
-                "Step {} on {}",
-                step + 1,
-                machine_names(MachineSet::only(machine), context)
-            )
-            .as_bytes()]));
+            let heading = format!("Step {} on {}", step + 1, context.snapshot.machines[machine].dialer.name);
+            self.rows.push(row_of([heading.as_bytes()]));
             let lines = (0..reply.rows.len()).filter_map(|row| reply.text(row, 0));
             self.rows.extend(lines.map(|line| row_of([format!("  {line}").as_bytes()])));
         }

@@ -54,9 +54,10 @@ pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Tru
         true => Rc::default(),
         false => description_in(run, &statement, context).await?,
     };
+    let job = &Job { values: Values { types: &description.parameters, ..job.values }, ..*job };
     let mut typed = None;
     if let Some(merge) = merge {
-        let columns = probe_columns(run, &merge.sql, job, &description, &[]).await?;
+        let columns = probe_columns(run, &merge.sql, job, &[]).await?;
         typed = columns.and_then(|columns| type_merge(merge, &columns, &context.snapshot.schema));
     }
     let plan = match typed {
@@ -80,18 +81,18 @@ async fn type_steps(
         let is_last = index + 1 == pipeline.steps.len();
         // No probe covers a write's conditions.
         if let (plan::Access::Writes, StepSql::Whole(sql), 1..) = (step.access, &step.sql, index) {
-            describe_part(run, sql, job, description, &columns).await?;
+            describe_part(run, sql, job, &columns).await?;
         }
         let found = match &step.probe {
             Some(probe) if is_last && step.access != plan::Access::Writes => {
-                let (_, own) = describe_part(run, probe, job, description, &columns).await?;
+                let (_, own) = describe_part(run, probe, job, &columns).await?;
                 // An empty select list is given a column, which the client is not shown.
                 if description.column_types().next().is_some() && !own.column_types().eq(description.column_types()) {
                     return Err(as_refusal(Error::new("42804", "its columns have other types than the statement's")));
                 }
                 Some(Vec::new())
             }
-            Some(probe) if !is_last => probe_columns(run, probe, job, description, &columns).await?,
+            Some(probe) if !is_last => probe_columns(run, probe, job, &columns).await?,
             _ => Some(Vec::new()),
         };
         columns.push(found.ok_or_else(|| {
@@ -108,26 +109,18 @@ async fn describe_part(
     run: &mut StatementRun<'_>,
     sql: &Sql,
     job: &Job<'_>,
-    description: &Description,
     earlier: &[Vec<Column>],
 ) -> Result<(MachineId, Description)> {
-    let mut rendered = Rendered::new("", &description.parameters, earlier);
+    let mut rendered = Rendered::new("", job, earlier);
     rendered.add(sql)?;
-    let machine = if job.route.needs_home {
-        run.join_one(run.home(), job.context).await?
-    } else {
-        run.join_any(job.context).await?
-    };
-    let own = describe_on(
-        run,
-        machine,
-        rendered.sql_for(machine, &job.context.snapshot).as_bytes(),
-        rendered.types(),
-        job.context,
-    )
-    .await
-    .map_err(as_refusal)?;
-    Ok((machine, own))
+    let machine = join_for_checks(run, job).await?;
+    let own = describe_on(run, machine, rendered.sql_for(machine).as_bytes(), rendered.types(), job.context).await;
+    Ok((machine, own.map_err(as_refusal)?))
+}
+
+/// Joins a machine that knows all that the statement names.
+pub async fn join_for_checks(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<MachineId> {
+    if job.route.needs_home { run.join_one(run.home(), job.context).await } else { run.join_any(job.context).await }
 }
 
 /// The columns of a query; `None` if one can't travel.
@@ -135,16 +128,12 @@ async fn probe_columns(
     run: &mut StatementRun<'_>,
     sql: &Sql,
     job: &Job<'_>,
-    description: &Description,
     earlier: &[Vec<Column>],
 ) -> Result<Option<Vec<Column>>> {
     let snapshot = &job.context.snapshot;
-    let (machine, own) = describe_part(run, sql, job, description, earlier).await?;
-    let Some(mut columns) =
-        own.column_types().map(|oid| Column::new(oid, &snapshot.schema)).collect::<Option<Vec<_>>>()
-    else {
-        return Ok(None);
-    };
+    let (machine, own) = describe_part(run, sql, job, earlier).await?;
+    let columns: Option<Vec<Column>> = own.column_types().map(|oid| Column::new(oid, &snapshot.schema)).collect();
+    let Some(mut columns) = columns else { return Ok(None) };
     let collatable =
         |&index: &usize| snapshot.schema.type_of(columns[index].type_oid).is_some_and(|known| known.collatable);
     let asked: Vec<usize> = (0..columns.len()).filter(collatable).collect();
@@ -167,11 +156,11 @@ async fn probe_columns(
     });
     let questions = collations.chain(domains).collect::<Vec<_>>().join(", ");
     let head = format!("SELECT {questions} FROM (SELECT) AS one LEFT JOIN (");
-    let mut rendered = Rendered::new(&head, &description.parameters, earlier);
+    let mut rendered = Rendered::new(&head, job, earlier);
     rendered.add(sql)?;
     let names: Vec<String> = (0..columns.len()).map(|index| format!("c{index}")).collect();
     rendered.sql += &format!(") AS part ({}) ON false", names.join(", "));
-    rendered.send((machine, run.txn.conn(machine)?), snapshot, job.call.arguments, |_, _| None);
+    rendered.send(machine, run.txn.conn(machine)?);
     let replies = run.replies(MachineSet::only(machine)).await.map_err(|error| error.without(field::POSITION))?;
     for index in typed {
         columns[index].domain = replies[0].text(0, asked.len() + index).map(str::to_owned);

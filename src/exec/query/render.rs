@@ -10,16 +10,26 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use crate::backend::{Conn, Own, StatementKey};
-use crate::catalog::Snapshot;
 use crate::error::{Error, Result, code};
-use crate::exec::oids;
+use crate::exec::{Job, oids};
 use crate::placement::MachineId;
 use crate::plan::{CANDIDATES, Column, OWNED_SHARDS};
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
 use crate::wire::array::ArrayBuilder;
-use crate::wire::request::{self, Arguments, Value};
+use crate::wire::request::{self, Value};
 use crate::wire::{oid, row};
+
+const DEFAULT_COLLATION: &str = "\"default\"";
+
+/// The arrays that a step is sent.
+#[derive(Default)]
+pub struct Inputs {
+    /// By the step that gave the rows.
+    pub whole: HashMap<usize, Vec<Bytes>>,
+    /// Where a machine gets only the rows for its own keys.
+    pub routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
+}
 
 /// A step's rows as one array for each column.
 pub fn arrays<'r>(columns: &[Column], rows: impl Iterator<Item = &'r Bytes>) -> Vec<Bytes> {
@@ -44,13 +54,15 @@ pub struct Rendered<'a> {
     pub candidates: u64,
     /// Set if the machines are to keep it prepared.
     pub key: Option<StatementKey>,
+    /// Without them, the arrays are NULL.
+    pub inputs: Option<&'a Inputs>,
     /// Where each use of a parameter stands in the text.
     uses: Vec<Range<usize>>,
     parameters: Vec<Parameter>,
     types: Vec<u32>,
     /// One for all of a parameter's uses, so that Postgres still finds repeated expressions equal.
     numbers: HashMap<Parameter, usize>,
-    client_types: &'a [u32],
+    job: &'a Job<'a>,
     columns: &'a [Vec<Column>],
 }
 
@@ -64,34 +76,24 @@ pub struct Portal<'a> {
 }
 
 impl<'a> Rendered<'a> {
-    pub fn new(prefix: &str, client_types: &'a [u32], columns: &'a [Vec<Column>]) -> Self {
-        let (uses, parameters, types, numbers) = Default::default();
-        Self {
-            sql: prefix.to_owned(),
-            candidates: 0,
-            key: None,
-            uses,
-            parameters,
-            types,
-            numbers,
-            client_types,
-            columns,
-        }
+    pub fn new(prefix: &str, job: &'a Job<'a>, columns: &'a [Vec<Column>]) -> Self {
+        let (candidates, key, inputs, uses, parameters, types, numbers) = Default::default();
+        Self { sql: prefix.to_owned(), candidates, key, inputs, uses, parameters, types, numbers, job, columns }
     }
 
     pub fn types(&self) -> &[u32] {
         &self.types
     }
 
-    pub fn sql_for(&self, machine: MachineId, snapshot: &Snapshot) -> Cow<'_, str> {
-        self.filled(&self.sql, machine, snapshot)
+    pub fn sql_for(&self, machine: MachineId) -> Cow<'_, str> {
+        self.filled(&self.sql, machine)
     }
 
-    fn filled<'s>(&self, sql: &'s str, machine: MachineId, snapshot: &Snapshot) -> Cow<'s, str> {
+    fn filled<'s>(&self, sql: &'s str, machine: MachineId) -> Cow<'s, str> {
         if !sql.contains('\0') {
             return sql.into();
         }
-        let owned = snapshot.map.shards_of(machine).literal();
+        let owned = self.job.context.snapshot.map.shards_of(machine).literal();
         sql.replace(OWNED_SHARDS, &owned).replace(CANDIDATES, &self.candidates.to_string()).into()
     }
 
@@ -99,29 +101,22 @@ impl<'a> Rendered<'a> {
     fn pattern(&self) -> String {
         let (mut pattern, mut at) = (String::new(), 0);
         for own in &self.uses {
-            let _ = write!(
-                pattern,
-                "{}%{}$s",
-                self.sql[at..own.start].replace('%', "%%"),
-                &self.sql[own.start + 1..own.end]
-            );
+            let (before, number) = (self.sql[at..own.start].replace('%', "%%"), &self.sql[own.start + 1..own.end]);
+            let _ = write!(pattern, "{before}%{number}$s");
             at = own.end;
         }
         pattern + &self.sql[at..].replace('%', "%%")
     }
 
     fn write_parameter(&mut self, parameter: Parameter, type_oid: u32) {
-        let (start, number) = (self.sql.len(), self.parameter(parameter, type_oid));
-        let _ = write!(self.sql, "${number}");
-        self.uses.push(start..self.sql.len());
-    }
-
-    fn parameter(&mut self, parameter: Parameter, type_oid: u32) -> usize {
-        *self.numbers.entry(parameter).or_insert_with(|| {
+        let number = *self.numbers.entry(parameter).or_insert_with(|| {
             self.parameters.push(parameter);
             self.types.push(type_oid);
             self.types.len()
-        })
+        });
+        let start = self.sql.len();
+        let _ = write!(self.sql, "${number}");
+        self.uses.push(start..self.sql.len());
     }
 
     pub fn add(&mut self, sql: &Sql) -> Result<()> {
@@ -130,7 +125,7 @@ impl<'a> Rendered<'a> {
             match *piece {
                 Piece::Text(ref text) => self.sql.push_str(text),
                 Piece::Parameter(index) => {
-                    let type_oid = *self.client_types.get(index).ok_or_else(missing)?;
+                    let type_oid = *self.job.values.types.get(index).ok_or_else(missing)?;
                     self.write_parameter(Parameter::Client(index), type_oid);
                 }
                 Piece::TypeOf { step, column } => self.sql.push_str(&self.columns[step][column].type_name),
@@ -175,34 +170,24 @@ impl<'a> Rendered<'a> {
     }
 
     /// Runs it as a request of its own, with text results.
-    pub fn send<'i>(
-        &self,
-        (machine, conn): (MachineId, &mut Conn),
-        snapshot: &Snapshot,
-        arguments: Option<&Arguments>,
-        input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
-    ) {
-        self.bind((machine, conn), snapshot, arguments, input, Portal { name: b"", binary: &[], cursor: None });
+    pub fn send(&self, machine: MachineId, conn: &mut Conn) {
+        self.bind(machine, conn, Portal { name: b"", binary: &[], cursor: None });
         request::execute(conn.request(), b"", 0);
         conn.sync();
     }
 
-    /// With no `arguments`, or where `input` has no arrays, parameters are NULL.
-    pub fn bind<'i>(
-        &self,
-        (machine, conn): (MachineId, &mut Conn),
-        snapshot: &Snapshot,
-        arguments: Option<&Arguments>,
-        input: impl Fn(usize, RelId) -> Option<&'i [Bytes]>,
-        portal: Portal<'_>,
-    ) {
+    /// A parameter that the client has not bound is NULL.
+    pub fn bind(&self, machine: MachineId, conn: &mut Conn, portal: Portal<'_>) {
+        let (arguments, snapshot) = (self.job.call.arguments, &self.job.context.snapshot);
         let given = self.parameters.iter().zip(&self.types).map(|(parameter, &type_oid)| match *parameter {
             Parameter::Client(index) => {
                 let value = arguments.and_then(|arguments| arguments.get(index)).unwrap_or(Value::NULL);
                 (value, oids::parameter(value, type_oid, machine, snapshot))
             }
             Parameter::Input { step, rel, column } => {
-                (Value { bytes: input(step, rel).map(|arrays| &arrays[column][..]), binary: true }, None)
+                let arrays =
+                    self.inputs.and_then(|own| own.routed.get(&(rel, machine)).or_else(|| own.whole.get(&step)));
+                (Value { bytes: arrays.map(|arrays| &arrays[column][..]), binary: true }, None)
             }
         });
         let given: Vec<_> = given.collect();
@@ -210,18 +195,13 @@ impl<'a> Rendered<'a> {
             given.iter().map(|(own, new)| Value { bytes: new.as_deref().or(own.bytes), ..*own }).collect();
         let mut types = oids::on_machine(&self.types, machine, snapshot);
         let Some(cursor) = portal.cursor else {
-            let sql = self.sql_for(machine, snapshot);
+            let sql = self.sql_for(machine);
             let name = self.key.map(|key| conn.prepare(key, sql.as_bytes(), || types.clone()));
             if name.is_none() {
                 request::parse(conn.request(), b"", sql.as_bytes(), &types);
             }
-            return request::bind(
-                conn.request(),
-                portal.name,
-                name.as_ref().map_or(&[], |own| own.as_bytes()),
-                &values,
-                portal.binary,
-            );
+            let name = name.as_ref().map_or(&[][..], |own| own.as_bytes());
+            return request::bind(conn.request(), portal.name, name, &values, portal.binary);
         };
         // A function can't pass on any number of parameters, so the machine writes them into the text.
         let literals: Vec<String> = (1..=types.len()).map(|number| format!("keyway.literal(${number})")).collect();
@@ -231,7 +211,7 @@ impl<'a> Rendered<'a> {
             literals.join(", ")
         );
         let pattern = self.pattern();
-        let pattern = self.filled(&pattern, machine, snapshot);
+        let pattern = self.filled(&pattern, machine);
         types.push(oid::TEXT);
         values.push(Value::text(&*pattern));
         let out = conn.request();
@@ -243,5 +223,3 @@ impl<'a> Rendered<'a> {
         conn.hide_result();
     }
 }
-
-pub const DEFAULT_COLLATION: &str = "\"default\"";

@@ -12,11 +12,12 @@ use crate::activity::Strategy;
 use crate::backend::{Conn, StatementKey};
 use crate::error::{Error, Result, code, field};
 use crate::exec::attempts::with_attempts;
+use crate::exec::budget::Budget;
 use crate::exec::direct::{add_call, portal_for};
 use crate::exec::effects::{after_effects, before_effects};
 use crate::exec::run::attempt::Locks;
 use crate::exec::statement::prepared::{Plan, Prepared, count};
-use crate::exec::stream::deliver::{collect_rows, hold_rows, new_stream, pull_row};
+use crate::exec::stream::deliver::{hold_rows, pull_row};
 use crate::exec::{Call, Fetch, Job, Outcome, Source, StatementRun, Stream, defer, deliver, oids, run_direct};
 use crate::merge::{Groups, TypedMerge};
 use crate::placement::MachineSet;
@@ -130,7 +131,10 @@ async fn run_spread(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machine
         true => Box::pin(with_attempts(run, Locks::Rows, !run.txn.may_have_written(), start)).await?,
         false => start(run).await?,
     };
-    complete_write(run, &mut stream, job.call.fetch).await?;
+    // A write runs to its end at the first Execute, however few rows that asks for.
+    if stream.is_write && job.call.fetch != Fetch::All {
+        hold_rows(run, &mut stream).await?;
+    }
     Ok(stream)
 }
 
@@ -154,7 +158,7 @@ async fn plan_after_miss(
 
 /// Starts the client's own statement.
 async fn start_as_written(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
-    let (call, is_write) = (job.call, job.route.access == Access::Writes);
+    let (call, is_write, snapshot) = (job.call, job.route.access == Access::Writes, &job.context.snapshot);
     let portal = if is_write { Vec::new() } else { portal_for(run.env, run.txn, call) };
     // Otherwise DDL could have one machine fail a prepared statement when another's rows have gone out.
     let fails_first = !is_write && binds_together(run, machines, &job.route.tables, job.context);
@@ -170,23 +174,14 @@ async fn start_as_written(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
     };
     let key_check = start_on_machines(run, job, &launch).await?;
     run.has_answered = true;
-    let mut stream = new_stream(run.worker, machines, portal, job);
+    let mut stream = Stream::new(machines, portal, snapshot, Budget::new(run.worker));
     (stream.as_written, stream.is_write) = (Some(job.values.arguments.clone()), is_write);
     stream.key_check = key_check;
     stream.describes = call.describe.is_some();
     if let Some(known) = call.statement.described() {
-        stream.translated =
-            oids::Columns::of(known.column_types(), job.values.arguments.results(), &job.context.snapshot);
+        stream.translated = oids::Columns::of(known.column_types(), job.values.arguments.results(), snapshot);
     }
     Ok(stream)
-}
-
-/// A write runs to its end at the first Execute, however few rows that asks for.
-async fn complete_write(run: &mut StatementRun<'_>, stream: &mut Stream, fetch: Fetch) -> Result<()> {
-    if stream.is_write && fetch != Fetch::All && matches!(stream.source, Source::AnyOrder) {
-        stream.source = Source::Held(collect_rows(run, stream).await?.into_iter().map(|(_, row)| row).collect());
-    }
-    Ok(())
 }
 
 async fn start_merge(
@@ -200,17 +195,16 @@ async fn start_merge(
     let portal = if merge.groups.is_some() { Vec::new() } else { portal_for(run.env, run.txn, job.call) };
     let binary: Vec<bool> =
         plan.shown_as.iter().map(|shown| shown.is_none_or(|column| formats.is_binary(column))).collect();
-    let mut rendered = Rendered::new("", job.values.types, &[]);
+    let mut rendered = Rendered::new("", job, &[]);
     rendered.add(&plan.sql)?;
     // The machines keep the step of a statement that is prepared, unless its text depends on the map.
     let digest = job.call.statement.digest.filter(|_| !job.owned_only);
     rendered.key = digest.map(|digest| StatementKey { digest: !digest, context: job.context.id });
     let bound = Portal { name: &portal, binary: &binary, cursor: None };
-    let bind =
-        |machine, conn: &mut Conn| rendered.bind((machine, conn), snapshot, job.call.arguments, |_, _| None, bound);
+    let bind = |machine, conn: &mut Conn| rendered.bind(machine, conn, bound);
     let key_check = start_on_machines(run, job, &Launch::whole(job, machines, &portal, &bind)).await?;
 
-    let mut stream = new_stream(run.worker, machines, portal, job);
+    let mut stream = Stream::new(machines, portal, snapshot, Budget::new(run.worker));
     stream.key_check = key_check;
     let shown = prepared.description.column_types().count();
     stream.shown = Some(shown).filter(|&shown| merge.groups.is_some() || shown < binary.len());
@@ -223,11 +217,8 @@ async fn start_merge(
         }
         return Ok(stream);
     };
-    let outputs = outputs
-        .iter()
-        .enumerate()
-        .map(|(index, combine)| (combine.clone(), index >= shown || formats.is_binary(index)));
-    let mut groups = Groups::new(keys.clone(), outputs.collect());
+    let is_binary = (0..).map(|index| index >= shown || formats.is_binary(index));
+    let mut groups = Groups::new(keys.clone(), outputs.iter().cloned().zip(is_binary).collect());
     while let Some((_, row)) = pull_row(run, &mut stream, machines).await? {
         let before = groups.size();
         groups.add(&row)?;

@@ -13,6 +13,7 @@ use self::dispatch::Dispatch;
 use self::snapshot::{StepSnapshot, snapshot_for_steps};
 use super::explaining::Explaining;
 use super::launch::{Launch, enlist_many, start_on_machines};
+use super::prepare::join_for_checks;
 use super::render::Portal;
 use crate::backend::{Conn, Own};
 use crate::error::{Error, Result, code, field};
@@ -75,7 +76,8 @@ pub async fn run_steps(
     mut explaining: Option<&mut Explaining>,
 ) -> Result<Stream> {
     if pipeline.checks_privileges {
-        check_privileges(run, job).await?;
+        let machine = join_for_checks(run, job).await?;
+        check_privileges_on(run, machine, job.call, job.values.types, job.context).await?;
     }
     let snapshot =
         if explaining.is_some() { StepSnapshot::Own } else { snapshot_for_steps(run, job, pipeline).await? };
@@ -194,8 +196,7 @@ async fn explain_step(
     let (machines, rendered) = (dispatch.machines, dispatch.render_all(progress, index, &explaining.prefix)?);
     enlist_many(run, machines, progress.pipeline.steps[index].access, job).await?;
     for ((machine, conn), rendered) in run.txn.conns(machines).zip(&rendered) {
-        let input = |step, rel| dispatch.input(machine, step, rel);
-        rendered.send((machine, conn), &job.context.snapshot, job.call.arguments, input);
+        rendered.send(machine, conn);
     }
     explaining.add(index, machines, run.replies(machines).await?, job.context);
     Ok(())
@@ -247,11 +248,8 @@ async fn start_step(
         (progress.job, &progress.pipeline.steps[index], progress.shown(index), dispatch.machines);
     let (is_write, formats, snapshot) =
         (step.access == Access::Writes, job.values.arguments.results(), &job.context.snapshot);
-    let portal = if shown.is_some() && !is_write && step.chosen.is_none() {
-        portal_for(run.env, run.txn, job.call)
-    } else {
-        Vec::new()
-    };
+    let may_suspend = shown.is_some() && !is_write && step.chosen.is_none();
+    let portal = if may_suspend { portal_for(run.env, run.txn, job.call) } else { Vec::new() };
     let mut binary: Vec<bool> = match shown {
         Some(shown) => (0..shown.column_types().count()).map(|column| formats.is_binary(column)).collect(),
         None => progress.columns[index].iter().map(Column::is_binary).collect(),
@@ -259,14 +257,9 @@ async fn start_step(
     let width = binary.len();
     binary.extend(step.returned_key().iter().map(|_| true));
     let cursor = progress.snapshot_for(index).serves(step, machines, job.context)?.then(|| run.env.new_name("cursor"));
-    let (rendered, bound) = (
-        dispatch.render_all(progress, index, "")?,
-        Portal { name: &portal, binary: &binary, cursor: cursor.as_deref() },
-    );
-    let bind = |machine, conn: &mut Conn| {
-        let input = |step, rel| dispatch.input(machine, step, rel);
-        rendered[machines.rank(machine)].bind((machine, conn), snapshot, job.call.arguments, input, bound);
-    };
+    let rendered = dispatch.render_all(progress, index, "")?;
+    let bound = Portal { name: &portal, binary: &binary, cursor: cursor.as_deref() };
+    let bind = |machine, conn: &mut Conn| rendered[machines.rank(machine)].bind(machine, conn, bound);
     note_last_row(run, dispatch.last_row);
     let launch = Launch {
         access: step.access,
@@ -286,15 +279,6 @@ async fn start_step(
         stream.translated = oids::Columns::of(shown.column_types(), formats, snapshot);
     }
     Ok(stream)
-}
-
-async fn check_privileges(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<()> {
-    let machine = if job.route.needs_home {
-        run.join_one(run.home(), job.context).await?
-    } else {
-        run.join_any(job.context).await?
-    };
-    check_privileges_on(run, machine, job.call, job.values.types, job.context).await
 }
 
 /// Some errors come from how the statement was cut into steps, and are no fault of its own.

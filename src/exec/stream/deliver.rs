@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::{Cursor, Outcome, Source, Stream};
-use crate::error::{Error, Result, field};
+use crate::error::{Result, field};
 use crate::exec::budget::{Budget, ROW_OVERHEAD};
 use crate::exec::direct::{Relay, relay_description, relay_replies};
 use crate::exec::key_check::check_key_changes;
-use crate::exec::{Fetch, Job, StatementRun, Worker, failed_transaction};
+use crate::exec::{Fetch, StatementRun, failed_transaction};
 use crate::placement::{MachineId, MachineSet};
 use crate::txn::{State, Transaction};
 use crate::wire::request::{self, Arguments};
@@ -225,12 +225,9 @@ async fn fetch_more(run: &mut StatementRun<'_>, mut cursor: Box<Cursor>, fetch: 
     if run.txn.state() == State::Failed {
         return Err(failed_transaction());
     }
-    let (machine, portal, columns) = match &mut *cursor {
-        Cursor::Direct { machine, portal, columns } => (*machine, portal, columns),
-        Cursor::Spread(_) => {
-            let Cursor::Spread(stream) = *cursor else { return Err(Error::internal("a stream was expected")) };
-            return deliver(run, *stream, fetch).await;
-        }
+    let (machine, portal, columns) = match *cursor {
+        Cursor::Direct { machine, ref portal, ref mut columns } => (machine, portal, columns),
+        Cursor::Spread(stream) => return deliver(run, *stream, fetch).await,
     };
     let context = run.context().await?;
     let conn = run.txn.conn(machine)?;
@@ -260,10 +257,6 @@ pub fn close_stream(txn: &mut Transaction, stream: &Stream) {
 
 pub fn close_portals(txn: &mut Transaction, machines: MachineSet, portal: &[u8]) {
     txn.conns(machines).filter(|_| !portal.is_empty()).for_each(|(_, conn)| conn.close_portal(portal));
-}
-
-pub fn new_stream(worker: &Worker, machines: MachineSet, portal: Vec<u8>, job: &Job<'_>) -> Stream {
-    Stream::new(machines, portal, &job.context.snapshot, Budget::new(worker))
 }
 
 /// For a statement whose rows are all at hand.

@@ -31,7 +31,7 @@ pub fn route_fields() -> Vec<Field> {
 }
 
 /// One row of `EXPLAIN (ROUTE)`.
-struct Line(String, usize, String);
+struct Line(String, MachineSet, String);
 
 pub async fn execute_explain(run: &mut StatementRun<'_>, call: Call<'_>, explain: &Explain) -> Result<Outcome> {
     let inner = call.statement.inner(explain.statement.clone());
@@ -48,29 +48,18 @@ pub async fn execute_explain(run: &mut StatementRun<'_>, call: Call<'_>, explain
     with_job(run, inner_call, async |run, job, machines| {
         let (description, rows) = if explain.route {
             explain_route(run, call, job, machines).await?
-        } else if machines.len() <= 1 {
-            return if explain.analyze {
-                run_indirect(run, &Job { call, ..*job }, machines).await
-            } else {
-                explain_on_one(run, call, job, machines).await
-            };
-        } else {
+        } else if machines.len() > 1 {
             explain_each(run, call, explain, job, machines).await?
+        } else if explain.analyze {
+            return run_indirect(run, &Job { call, ..*job }, machines).await;
+        } else {
+            let machine = run.enlist_one(machines, Access::Reads, job.context).await?;
+            return run_direct(run, call, machine, job.context).await;
         };
         run.client.describe(call, &description)?;
         deliver_rows(run, rows, Tag::new("EXPLAIN"), call.fetch).await
     })
     .await
-}
-
-async fn explain_on_one(
-    run: &mut StatementRun<'_>,
-    call: Call<'_>,
-    job: &Job<'_>,
-    machines: MachineSet,
-) -> Result<Outcome> {
-    let machine = run.enlist_one(machines, Access::Reads, job.context).await?;
-    run_direct(run, call, machine, job.context).await
 }
 
 async fn explain_route(
@@ -83,9 +72,10 @@ async fn explain_route(
     let job = &Job { values: Values { types: &parameters, ..job.values }, ..*job };
     let lines = route_lines(run, job, machines).await?;
     let binary = call.arguments.is_some_and(|arguments| arguments.results().is_binary(1));
-    let encode = |Line(strategy, count, detail): Line| {
+    let encode = |Line(strategy, machines, detail): Line| {
+        let count = machines.len().max(1) as i32;
         let detail = detail.replace(crate::plan::OWNED_SHARDS, "<its own shards>");
-        let count = if binary { (count as i32).to_be_bytes().to_vec() } else { count.to_string().into_bytes() };
+        let count = if binary { count.to_be_bytes().to_vec() } else { count.to_string().into_bytes() };
         row_of([strategy.as_bytes(), &count, detail.as_bytes()])
     };
     let rows = lines.into_iter().map(encode).collect();
@@ -94,30 +84,24 @@ async fn explain_route(
 
 async fn route_lines(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Vec<Line>> {
     let (context, route) = (job.context, job.route);
-    let whole =
-        |strategy: &str, machines: MachineSet, detail: String| Line(strategy.to_owned(), machines.len().max(1), detail);
+    let names = |machines| machine_names(machines, context);
     if machines.len() <= 1 {
         let shard =
             route.keys.named(&job.values).map(|(_, shard)| format!("shard {} ", shard.number())).unwrap_or_default();
         let was_looked_up = route.machines(&job.values, &context.snapshot.map).len() > 1;
         let found = if was_looked_up { ", as one machine's part of a global index says" } else { "" };
         let shipped = if route.ships { ", and its changes to reference tables on all machines" } else { "" };
-        return Ok(vec![whole(
-            "direct",
-            machines,
-            format!("{shard}on {}{found}{shipped}", machine_names(machines, context)),
-        )]);
+        return Ok(vec![Line("direct".into(), machines, format!("{shard}on {}{found}{shipped}", names(machines)))]);
     }
     if job.runs_as_written() {
-        return Ok(vec![whole("merge", machines, format!("as written on {}", machine_names(machines, context)))]);
+        return Ok(vec![Line("merge".into(), machines, format!("as written on {}", names(machines)))]);
     }
     let prepared = plan_spread(run, job).await?;
-    let step =
-        |index: usize, on: MachineSet, detail: String| Line(format!("step {}", index + 1), on.len().max(1), detail);
     let pipeline = match &prepared.plan {
         Plan::Merge(merge) => {
-            let detail = format!("on {}; the proxy {}", machine_names(machines, context), merge.plan.work());
-            return Ok(vec![whole("merge", machines, detail), step(0, machines, merge.plan.sql.to_string())]);
+            let detail = format!("on {}; the proxy {}", names(machines), merge.plan.work());
+            let step = Line("step 1".into(), machines, merge.plan.sql.to_string());
+            return Ok(vec![Line("merge".into(), machines, detail), step]);
         }
         Plan::Steps(pipeline, _) => pipeline,
     };
@@ -129,14 +113,11 @@ async fn route_lines(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machin
         let on = machines_of_step(own, &job.values, &context.snapshot.map);
         let on = if matches!(own.place, Place::Owners(_)) && on.is_empty() { run.only_home() } else { on };
         all = all.union(on);
-        lines.push(step(
-            index,
-            on,
-            format!("{when}on {}{}: {}", machine_names(on, context), own.routing_note(), own.sql),
-        ));
+        let detail = format!("{when}on {}{}: {}", names(on), own.routing_note(), own.sql);
+        lines.push(Line(format!("step {}", index + 1), on, detail));
     }
     let strategy = if pipeline.is_split_insert() { "merge" } else { "finish" };
-    lines.insert(0, whole(strategy, all, format!("{} on {}", pipeline.summary(), machine_names(all, context))));
+    lines.insert(0, Line(strategy.into(), all, format!("{} on {}", pipeline.summary(), names(all))));
     Ok(lines)
 }
 
@@ -176,11 +157,9 @@ async fn explain_each(
         other => {
             enlist_many(run, machines, route.access, job).await?;
             if let Some((_, Plan::Merge(merge))) = other {
-                let mut rendered = Rendered::new(&explaining.prefix, job.values.types, &[]);
+                let mut rendered = Rendered::new(&explaining.prefix, job, &[]);
                 rendered.add(&merge.plan.sql)?;
-                run.txn
-                    .conns(machines)
-                    .for_each(|conn| rendered.send(conn, &context.snapshot, call.arguments, |_, _| None));
+                run.txn.conns(machines).for_each(|(machine, conn)| rendered.send(machine, conn));
             } else {
                 let call = Call { arguments: job.call.arguments, describe: None, ..call };
                 machines

@@ -6,17 +6,15 @@ use bytes::Bytes;
 
 use super::Progress;
 use crate::error::{Error, Result};
-use crate::exec::query::render::{Rendered, arrays};
+use crate::exec::query::render::{Inputs, Rendered, arrays};
 use crate::placement::{KeyKind, KeyValue, MachineId, MachineSet};
 use crate::plan::{Column, Purpose, Step, StepSql, key_in, machines_of_step, owner_of, row_keys};
 use crate::sql::quote;
-use crate::sql::tree::RelId;
 
 /// A step made ready for its machines.
 pub struct Dispatch<'a> {
     pub machines: MachineSet,
-    inputs: HashMap<usize, Vec<Bytes>>,
-    routed: HashMap<(RelId, MachineId), Vec<Bytes>>,
+    inputs: Inputs,
     /// For an INSERT, each row's key and machine.
     keys: Vec<(Vec<KeyValue<'a>>, MachineId)>,
     pub last_row: Option<MachineId>,
@@ -26,13 +24,8 @@ impl<'a> Dispatch<'a> {
     /// A step that no machine has rows for runs on `spare`.
     pub fn new(step: &'a Step, progress: &'a Progress<'_>, spare: MachineId) -> Result<Self> {
         let (job, snapshot) = (progress.job, &progress.job.context.snapshot);
-        let mut dispatch = Self {
-            machines: machines_of_step(step, &job.values, &snapshot.map),
-            inputs: HashMap::new(),
-            routed: HashMap::new(),
-            keys: Vec::new(),
-            last_row: None,
-        };
+        let machines = machines_of_step(step, &job.values, &snapshot.map);
+        let mut dispatch = Self { machines, inputs: Inputs::default(), keys: Vec::new(), last_row: None };
         if let StepSql::Rows { rows, scheme, computed_by, .. } = &step.sql {
             let computed = computed_by.iter().map(|step| step.map_or(&[][..], |step| &progress.rows[step]));
             dispatch.keys = row_keys(rows, scheme, &job.values, computed.collect())
@@ -73,38 +66,29 @@ impl<'a> Dispatch<'a> {
                 shares.push((routing, owners));
             }
         }
-        if dispatch.machines.is_empty() {
-            dispatch.machines = MachineSet::only(spare);
-        }
+        dispatch.machines = dispatch.machines.or(spare);
+        let Inputs { whole, routed } = &mut dispatch.inputs;
         for (routing, owners) in &shares {
+            let (columns, rows) = (&progress.columns[routing.step], &progress.rows[routing.step]);
             for machine in dispatch.machines.iter() {
-                let own = progress.rows[routing.step].iter().zip(owners).filter(|(_, owner)| **owner == machine);
-                dispatch
-                    .routed
-                    .insert((routing.rel, machine), arrays(&progress.columns[routing.step], own.map(|(body, _)| body)));
+                let own = rows.iter().zip(owners).filter(|(_, owner)| **owner == machine);
+                routed.insert((routing.rel, machine), arrays(columns, own.map(|(body, _)| body)));
             }
         }
         for (input, _) in step.inputs().filter(|(_, rel)| shares.iter().all(|(routing, _)| Some(routing.rel) != *rel)) {
-            dispatch
-                .inputs
-                .entry(input)
-                .or_insert_with(|| arrays(&progress.columns[input], progress.rows[input].iter()));
+            whole.entry(input).or_insert_with(|| arrays(&progress.columns[input], progress.rows[input].iter()));
         }
         Ok(dispatch)
     }
 
     /// Each machine's SQL for the step.
-    pub fn render_all<'r>(&self, progress: &Progress<'r>, index: usize, prefix: &str) -> Result<Vec<Rendered<'r>>> {
+    pub fn render_all<'r>(&'r self, progress: &Progress<'r>, index: usize, prefix: &str) -> Result<Vec<Rendered<'r>>> {
         let render = |machine| {
-            let mut rendered = Rendered::new(prefix, progress.job.values.types, progress.columns);
-            rendered.candidates = progress.candidates[index];
+            let mut rendered = Rendered::new(prefix, progress.job, progress.columns);
+            (rendered.candidates, rendered.inputs) = (progress.candidates[index], Some(&self.inputs));
             self.render(&progress.pipeline.steps[index], machine, &mut rendered).map(|()| rendered)
         };
         self.machines.iter().map(render).collect()
-    }
-
-    pub fn input(&self, machine: MachineId, step: usize, rel: RelId) -> Option<&[Bytes]> {
-        self.routed.get(&(rel, machine)).or_else(|| self.inputs.get(&step)).map(Vec::as_slice)
     }
 
     fn render(&self, step: &Step, machine: MachineId, rendered: &mut Rendered<'_>) -> Result<()> {
@@ -113,9 +97,8 @@ impl<'a> Dispatch<'a> {
             StepSql::Rows { head, rows, tail, scheme, .. } => (head, rows, tail, &scheme.kinds),
         };
         rendered.add(head)?;
-        for (index, (row, (key, _))) in
-            rows.iter().zip(&self.keys).filter(|(_, (_, owner))| *owner == machine).enumerate()
-        {
+        let own_rows = rows.iter().zip(&self.keys).filter(|(_, (_, owner))| *owner == machine);
+        for (index, (row, (key, _))) in own_rows.enumerate() {
             rendered.sql.push_str(if index == 0 { "" } else { ", " });
             for (sql, part) in &row.pieces {
                 rendered.add(sql)?;
