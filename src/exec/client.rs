@@ -59,28 +59,25 @@ impl CancelSignal {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Interrupt {
-    Cancel,
-    Gone,
-    /// A reply can't be put in the client's encoding. The client is sent the details in this error's place.
-    Unconvertible,
-}
-
-impl From<Interrupt> for Error {
-    fn from(interrupt: Interrupt) -> Self {
-        match interrupt {
-            Interrupt::Cancel => Self::cancelled(),
-            Interrupt::Gone => Self::new(code::CONNECTION_FAILURE, "the client has gone"),
-            Interrupt::Unconvertible => Self::new(UNTRANSLATABLE, "a reply can't be put in the client's encoding"),
-        }
-    }
-}
-
 /// Why a wait has ended early.
 pub enum Stop {
     Cancel(Error),
     Gone(Error),
+}
+
+impl From<Stop> for Error {
+    fn from((Stop::Cancel(error) | Stop::Gone(error)): Stop) -> Self {
+        error
+    }
+}
+
+pub fn client_gone() -> Error {
+    Error::new(code::CONNECTION_FAILURE, "the client has gone")
+}
+
+/// The client is sent the details in this error's place.
+fn unconvertible() -> Error {
+    Error::new(UNTRANSLATABLE, "a reply can't be put in the client's encoding")
 }
 
 pub struct ClientIo {
@@ -98,15 +95,14 @@ pub struct ClientIo {
 }
 
 impl ClientIo {
-    pub fn new(link: Link<ClientSocket>, signal: Arc<CancelSignal>, presence: Rc<Presence>) -> Self {
-        let owed_description = BytesMut::new();
+    pub fn new(link: Link<ClientSocket>, presence: Rc<Presence>) -> Self {
         Self {
             link: Edge::new(link, presence),
-            signal,
+            signal: Arc::default(),
             clock: Clock::default(),
             owes_parse: false,
             owes_bind: false,
-            owed_description,
+            owed_description: BytesMut::new(),
             took_sync: false,
             ended: false,
         }
@@ -178,15 +174,15 @@ impl ClientIo {
     }
 
     /// For use while waiting on something else. Also sends what has been written so far.
-    pub fn poll_interrupt(&mut self, cx: &mut Context<'_>) -> Poll<Interrupt> {
+    pub fn poll_interrupt(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
         if self.signal.poll(cx).is_ready() {
-            return Poll::Ready(Interrupt::Cancel);
+            return Poll::Ready(Stop::Cancel(Error::cancelled()));
         }
         if self.link.presence.order() == Order::End || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
-            return Poll::Ready(Interrupt::Gone);
+            return Poll::Ready(Stop::Gone(client_gone()));
         }
         if self.link.raise_fault(false) {
-            return Poll::Ready(Interrupt::Unconvertible);
+            return Poll::Ready(Stop::Gone(unconvertible()));
         }
         while !self.ended
             && self.link.unread() < READ_AHEAD
@@ -195,14 +191,14 @@ impl ClientIo {
             self.ended = read.is_err();
         }
         // A client that said goodbye, or sent more, before closing still wants its statement run.
-        if self.ended && self.link.unread() == 0 { Poll::Ready(Interrupt::Gone) } else { Poll::Pending }
+        if self.ended && self.link.unread() == 0 { Poll::Ready(Stop::Gone(client_gone())) } else { Poll::Pending }
     }
 
     /// Runs a future that may be dropped at any point, unless the client interrupts.
     pub async fn unless_interrupted<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending => self.poll_interrupt(cx).map(|interrupt| Err(interrupt.into())),
+            Poll::Pending => self.poll_interrupt(cx).map(|stop| Err(stop.into())),
             done => done,
         })
         .await
@@ -212,7 +208,7 @@ impl ClientIo {
     pub async fn wait<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
-            Poll::Pending => self.poll_stop(cx).map(|(Stop::Cancel(error) | Stop::Gone(error))| Err(error)),
+            Poll::Pending => self.poll_stop(cx).map(|stop| Err(stop.into())),
             done => done,
         })
         .await
@@ -224,9 +220,8 @@ impl ClientIo {
 
     pub fn poll_stop(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
         match self.poll_interrupt(cx) {
-            Poll::Ready(Interrupt::Cancel) => Poll::Ready(Stop::Cancel(Interrupt::Cancel.into())),
-            Poll::Ready(other) => Poll::Ready(Stop::Gone(other.into())),
             Poll::Pending => self.clock.poll(cx).map(Stop::Cancel),
+            stop => stop,
         }
     }
 
@@ -234,18 +229,18 @@ impl ClientIo {
     pub async fn relieve(&mut self) -> Result<()> {
         poll_fn(|cx| match self.poll_stop(cx) {
             Poll::Pending if !self.is_congested() => Poll::Ready(Ok(())),
-            waiting => waiting.map(|(Stop::Cancel(error) | Stop::Gone(error))| Err(error)),
+            waiting => waiting.map(|stop| Err(stop.into())),
         })
         .await
     }
 
     pub async fn flush(&mut self) -> Result<()> {
         self.send_all().await?;
-        if self.link.raise_fault(true) { Err(Interrupt::Unconvertible.into()) } else { Ok(()) }
+        if self.link.raise_fault(true) { Err(unconvertible()) } else { Ok(()) }
     }
 
     async fn send_all(&mut self) -> Result<()> {
-        poll_fn(|cx| self.link.poll_flush(cx)).await.map_err(|_| Interrupt::Gone.into())
+        poll_fn(|cx| self.link.poll_flush(cx)).await.map_err(|_| client_gone())
     }
 
     /// Reads more of a request, having sent all that was written. Gives false at the end of the stream.

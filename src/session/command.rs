@@ -83,13 +83,8 @@ async fn timed_command(run: &mut StatementRun<'_>, state: &mut SessionState, cal
     let start = run.client.link.presence.since.get();
     let (outcome, time) = (execute_command(run, state, call).await, start.elapsed());
     if time >= run.worker.slow_statement.get() {
-        run.worker.log_slow(
-            &call.statement.sql,
-            state.settings.standard_strings(),
-            &run.env.user,
-            ("utility", run.txn.used()),
-            time,
-        );
+        let standard_strings = state.settings.standard_strings();
+        run.worker.log_slow(&call.statement.sql, standard_strings, &run.env.user, ("utility", run.txn.used()), time);
     }
     outcome.inspect(|_| run.end_statement())
 }
@@ -155,7 +150,7 @@ async fn change_session(
     }))
 }
 
-pub async fn discard_all(run: &mut StatementRun<'_>, state: &mut SessionState) -> Result<()> {
+async fn discard_all(run: &mut StatementRun<'_>, state: &mut SessionState) -> Result<()> {
     if run.txn.state() != State::Idle {
         return Err(Error::new(code::ACTIVE_TRANSACTION, "DISCARD ALL cannot run inside a transaction block"));
     }
@@ -169,7 +164,7 @@ pub async fn discard_all(run: &mut StatementRun<'_>, state: &mut SessionState) -
 }
 
 /// EXECUTE, alone or in an EXPLAIN.
-pub async fn execute_named(
+async fn execute_named(
     run: &mut StatementRun<'_>,
     state: &mut SessionState,
     call: Call<'_>,

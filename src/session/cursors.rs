@@ -93,10 +93,8 @@ impl Cursors {
             let call = Call { statement: replaced.as_ref().unwrap_or(call.statement), ..call };
             let machine = run.enlist_one(needed, job.route.access, job.context).await?;
             run_direct(run, call, machine, job.context).await?;
-            Ok(Place::Machine(
-                machine,
-                route.filter(|_| !hold).map(|own| Rc::new((own.clone(), nextvals.into_owned()))),
-            ))
+            let query = route.filter(|_| !hold).map(|own| Rc::new((own.clone(), nextvals.into_owned())));
+            Ok(Place::Machine(machine, query))
         })
         .await?;
         let depth = (run.txn.state() != State::Idle).then(|| run.txn.depth());
@@ -154,7 +152,7 @@ impl Cursors {
             return Err(Error::new(code::WRONG_STATE, format!("portal \"{name}\" cannot be run")));
         };
         let outcome = fetch_own(run, call, &mut own, motion, moves).await?;
-        self.by_name.get_mut(name).into_iter().zip([own]).for_each(|(cursor, own)| cursor.place = Place::Proxy(own));
+        cursor.place = Place::Proxy(own);
         Ok(outcome)
     }
 
@@ -209,13 +207,10 @@ impl Cursors {
 
     pub async fn close(&mut self, run: &mut StatementRun<'_>, name: &str) -> Result<()> {
         run.txn.doubt_pin();
-        match self.by_name.get(name).map(|cursor| &cursor.place) {
-            None | Some(Place::Machine(..)) => {
-                let context = run.context().await?;
-                let machine = self.join_cursor(run, name, &context).await?;
-                run.ask(machine, &format!("CLOSE {}", quote::name(name)), &[]).await?;
-            }
-            Some(_) => {}
+        if self.by_name.get(name).is_none_or(|cursor| matches!(cursor.place, Place::Machine(..))) {
+            let context = run.context().await?;
+            let machine = self.join_cursor(run, name, &context).await?;
+            run.ask(machine, &format!("CLOSE {}", quote::name(name)), &[]).await?;
         }
         self.by_name.remove(name).into_iter().for_each(|cursor| discard_cursor(run.txn, cursor));
         Ok(())
@@ -253,8 +248,7 @@ impl Cursors {
 }
 
 fn discard_cursor(txn: &mut Transaction, cursor: SqlCursor) {
-    match cursor.place {
-        Place::Proxy(own) => own.portal().into_iter().for_each(|portal| close_portal(txn, portal)),
-        Place::Machine(..) | Place::Spoiled => {}
+    if let Place::Proxy(own) = cursor.place {
+        own.portal().into_iter().for_each(|portal| close_portal(txn, portal));
     }
 }

@@ -18,7 +18,7 @@ use crate::exec::{Call, Cursor, Description, Fetch, Outcome, Output, Statement, 
 use crate::sql::command::{self, Command, Motion};
 use crate::sql::text::Text;
 use crate::txn::State;
-use crate::wire::request::{Arguments, Bind, Formats, Object, Parse, Types};
+use crate::wire::request::{Arguments, Bind, Object, Parse, Types};
 use crate::wire::response::{self, Tag};
 use crate::wire::{Reader, tag};
 
@@ -52,6 +52,10 @@ enum Progress {
 impl Portal {
     fn size(&self, name: &[u8]) -> usize {
         size_of::<Self>() + name.len() + self.arguments.size() + self.statement.sql.len()
+    }
+
+    fn call(&self, describe: Option<Object>, fetch: Fetch, last: bool) -> Call<'_> {
+        Call { statement: &self.statement, arguments: Some(&self.arguments), describe, fetch, last }
     }
 }
 
@@ -141,6 +145,10 @@ impl Session {
         }
     }
 
+    fn has_named_portal(&self, name: &[u8]) -> bool {
+        self.portals.get(name).is_some_and(|portal| portal.transaction == self.txn.serial)
+    }
+
     fn take_portal(&mut self, name: &[u8]) -> Result<Portal> {
         let portal = match name {
             [] => self.unnamed_portal.take(),
@@ -196,9 +204,7 @@ impl Session {
         let Bind { portal: name, statement, mut arguments } = bind?;
         let statement = self.statement_named(&statement)?;
         if !name.is_empty() {
-            if self.portals.get(&name).is_some_and(|portal| portal.transaction == self.txn.serial)
-                || self.state.cursors.contains(&name)
-            {
+            if self.has_named_portal(&name) || self.state.cursors.contains(&name) {
                 return Err(Error::new(code::DUPLICATE_PORTAL, format!("cursor {} already exists", quoted(&name))));
             }
             let bytes = self.state.statements.bytes + self.portal_bytes + body.len() + statement.sql.len();
@@ -207,16 +213,8 @@ impl Session {
             arguments = arguments.owned();
         }
         self.close_portal(&name);
-        self.keep_portal(
-            &name,
-            Portal {
-                statement,
-                arguments,
-                transaction: self.txn.serial,
-                depth: self.txn.depth(),
-                progress: Progress::Unstarted,
-            },
-        );
+        let (transaction, depth) = (self.txn.serial, self.txn.depth());
+        self.keep_portal(&name, Portal { statement, arguments, transaction, depth, progress: Progress::Unstarted });
         (self.pending, self.client.owes_bind) = (Pending::Bind { portal: name, describe: false }, true);
         Ok(())
     }
@@ -240,15 +238,12 @@ impl Session {
             }
         };
         let description = self.description_of(&statement).await?;
-        let client = &mut self.client;
         if object == Object::Statement {
-            response::parameter_description(&mut client.link.output, &description.parameters);
+            response::parameter_description(&mut self.client.link.output, &description.parameters);
         }
-        client.owe_description(
-            description.fields.as_deref(),
-            arguments.as_ref().map_or(Formats::default(), Arguments::results),
-        );
-        client.acknowledge();
+        let formats = arguments.as_ref().map(Arguments::results).unwrap_or_default();
+        self.client.owe_description(description.fields.as_deref(), formats);
+        self.client.acknowledge();
         Ok(())
     }
 
@@ -287,7 +282,7 @@ impl Session {
         let Some(Ok(Command::Fetch { name, motion, moves })) = text.map(|text| command::classify(&text?)) else {
             return Ok(None);
         };
-        if self.portals.get(name.as_bytes()).is_none_or(|portal| portal.transaction != self.txn.serial) {
+        if !self.has_named_portal(name.as_bytes()) {
             return Ok(None);
         }
         let (Motion::Rows(rows @ 1..), true) = (motion, moves) else {
@@ -295,18 +290,11 @@ impl Session {
         };
         let fetch = i32::try_from(rows).map_or(Fetch::All, |rows| Fetch::Rows(rows as u32));
         let mut portal = self.take_portal(name.as_bytes())?;
-        let call = Call {
-            statement: &portal.statement,
-            arguments: Some(&portal.arguments),
-            describe: None,
-            fetch,
-            last: false,
-        };
         let outcome = {
             let (run, state) = &mut self.run();
             run.output = Output::Nowhere;
             match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
-                Progress::Unstarted => execute(run, state, call).await,
+                Progress::Unstarted => execute(run, state, portal.call(None, fetch, false)).await,
                 Progress::Open(cursor) => resume(run, cursor, fetch).await,
                 Progress::Done(_) => Ok(Outcome::Empty),
             }
@@ -337,14 +325,7 @@ impl Session {
         let mut portal = self.take_portal(name)?;
         let outcome = match std::mem::replace(&mut portal.progress, Progress::Unstarted) {
             Progress::Unstarted => {
-                self.execute_call(Call {
-                    statement: &portal.statement,
-                    arguments: Some(&portal.arguments),
-                    describe: describe.then_some(Object::Portal),
-                    fetch,
-                    last,
-                })
-                .await?
+                self.execute_call(portal.call(describe.then_some(Object::Portal), fetch, last)).await?
             }
             Progress::Open(cursor) => cold(|| async { resume(&mut self.run().0, cursor, fetch).await }).await?,
             Progress::Done(tag) => Outcome::Done(cold(|| self.run_again(name, &portal.statement, &tag)).await?),

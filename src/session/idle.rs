@@ -1,6 +1,6 @@
 //! Waiting for a client that has been told ReadyForQuery, and may have notifications or a timeout due.
 
-use std::future::pending;
+use futures::future::OptionFuture;
 
 use super::Session;
 use crate::error::Result;
@@ -28,12 +28,7 @@ impl Session {
                 }
                 inbox.check()?;
             }
-            let news = async {
-                match &inbox {
-                    Some(inbox) => inbox.changed.notified().await,
-                    None => pending().await,
-                }
-            };
+            let news = inbox.as_ref().map(|inbox| inbox.changed.notified());
             let (expiry, client) = (self.client.clock.expiry(), &mut self.client);
             let progress = async {
                 match client.is_congested() {
@@ -44,8 +39,8 @@ impl Session {
             tokio::select! {
                 biased;
                 step = progress => if let Some(message) = step? { return Ok(message) },
-                () = news => {}
-                error = expiry => return Err(error),
+                Some(()) = OptionFuture::from(news) => {}
+                Some(error) = OptionFuture::from(expiry) => return Err(error),
             }
         }
     }

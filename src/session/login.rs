@@ -32,7 +32,7 @@ use super::{Session, startup};
 use crate::backend::{self, Settings};
 use crate::config::{Config, Tls, User};
 use crate::error::{Error, Result, code};
-use crate::exec::{CancelSignal, ClientIo, Presence, Worker};
+use crate::exec::{ClientIo, Presence, Worker};
 use crate::net;
 use crate::wire::response::Severity;
 use crate::wire::{Link, tag};
@@ -130,19 +130,14 @@ impl Logins {
             || Error::new(code::INVALID_PASSWORD, format!("password authentication failed for user \"{name}\""));
         let mut scram = self.scram.clone();
         scram.set_channel_binding_supported(socket.is_secure());
-        let methods = scram
-            .supports_channel_binding()
-            .then_some(SCRAM_SHA_256_PLUS_METHOD)
-            .into_iter()
-            .chain([SCRAM_SHA_256_METHOD]);
+        let bound = scram.supports_channel_binding().then_some(SCRAM_SHA_256_PLUS_METHOD);
+        let methods = bound.into_iter().chain([SCRAM_SHA_256_METHOD]);
         socket.set_state(PgWireConnectionState::AuthenticationInProgress);
         let first = exchange(socket, Authentication::SASL(methods.map(str::to_owned).collect())).await?;
         let first = first.into_sasl_initial_response().map_err(broken)?.data.unwrap_or_default();
         let (challenge, scram) = scram.on_client_first_message(&first, password).map_err(broken)?;
-        let proof = exchange(socket, Authentication::SASLContinue(challenge.into()))
-            .await?
-            .into_sasl_response()
-            .map_err(broken)?;
+        let proof = exchange(socket, Authentication::SASLContinue(challenge.into())).await?;
+        let proof = proof.into_sasl_response().map_err(broken)?;
         let signature = scram.on_client_final_message(&proof.data).map_err(|cause| match cause {
             PgWireError::InvalidPassword(_) => wrong(),
             other => broken(other),
@@ -178,13 +173,12 @@ impl Gate {
         let login = timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat)).await.ok()?.transpose()?;
 
         let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
-        let (parts, signal) = (socket.into_parts(), Arc::<CancelSignal>::default());
+        let parts = socket.into_parts();
         let io = match parts.io {
             MaybeTls::Plain(tcp) => Either::Left(net::Socket::new(tcp)),
             encrypted => Either::Right(encrypted),
         };
-        let mut client =
-            ClientIo::new(Link::new(io, &parts.read_buf, limits.max_message_size), Arc::clone(&signal), presence);
+        let mut client = ClientIo::new(Link::new(io, &parts.read_buf, limits.max_message_size), presence);
         let error = match login {
             Ok((user, settings)) => {
                 client.send(tag::AUTHENTICATION, &[0; 4]);
@@ -195,7 +189,7 @@ impl Gate {
                     state.settings.start(run).await
                 };
                 let Err(error) = started else {
-                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&signal, secret_length));
+                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&session.client.signal, secret_length));
                     session.state.settings.report(&mut session.client);
                     session.client.send(tag::BACKEND_KEY_DATA, &[&pid.to_be_bytes(), &secret[..]].concat());
                     return Some((session, seat));

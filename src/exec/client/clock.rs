@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::backend::{Settings, Timeouts};
@@ -134,13 +135,9 @@ impl Clock {
         self.running.is_some()
     }
 
-    /// `poll`, for a wait that needs the client meanwhile.
-    pub fn expiry(&self) -> impl Future<Output = Error> + use<> {
-        let running = self.running.zip(self.timer.as_ref().map(|timer| timer.deadline()));
-        async move {
-            let Some((limit, deadline)) = running else { return std::future::pending().await };
-            sleep_until(deadline).await;
-            limit.into()
-        }
+    /// `poll`, for a wait that needs the client meanwhile. Absent if nothing is being timed.
+    pub fn expiry(&self) -> Option<impl Future<Output = Error> + use<>> {
+        let (limit, timer) = self.running.zip(self.timer.as_ref())?;
+        Some(sleep_until(timer.deadline()).map(move |()| limit.into()))
     }
 }

@@ -5,15 +5,16 @@ mod segment;
 mod times;
 
 use std::future::poll_fn;
-use std::task::Poll;
+use std::task::{Poll, ready};
 
 use bytes::{Bytes, BytesMut};
 
-use self::dealer::{Dealer, Share};
+use self::dealer::{Dealer, Failure, Share};
 use self::segment::{Segment, copy_segment};
 use self::times::{clock_columns, widened};
+use super::listed_columns;
 use crate::error::{Error, Result, code};
-use crate::exec::client::Interrupt;
+use crate::exec::client::client_gone;
 use crate::exec::effects::indexes::finish_indexing;
 use crate::exec::effects::reference::{ship_changes, start_shipping};
 use crate::exec::run::draws::note_last_row;
@@ -145,74 +146,57 @@ pub async fn start_copy(run: &mut StatementRun<'_>, machines: MachineSet, sql: &
 /// The machines are written to only when the client's buffered messages are used up, so that
 /// many small ones make one write.
 async fn copy_event(run: &mut StatementRun<'_>, machines: MachineSet) -> Result<Event> {
-    loop {
-        let frame = poll_fn(|cx| {
-            loop {
-                let has_room =
-                    |txn: &mut Transaction| txn.conns(machines).all(|(_, conn)| conn.link.output.len() < HIGH_WATER);
-                if has_room(run.txn)
-                    && let Some(frame) = run.client.link.take(false)?
+    let has_room = |txn: &mut Transaction| txn.conns(machines).all(|(_, conn)| conn.link.output.len() < HIGH_WATER);
+    poll_fn(|cx| {
+        loop {
+            if has_room(run.txn)
+                && let Some(Frame { tag, body }) = run.client.link.take(false)?
+            {
+                return Poll::Ready(match tag {
+                    tag::COPY_DATA => Ok(Event::Data(body)),
+                    tag::COPY_DONE => Ok(Event::End),
+                    tag::FLUSH | tag::SYNC => continue,
+                    tag::COPY_FAIL => {
+                        let why = String::from_utf8_lossy(body.strip_suffix(&[0]).unwrap_or(&body));
+                        Err(Error::new(code::CANCELED, format!("COPY from stdin failed: {why}")))
+                    }
+                    _ => Err(Error::protocol(format!("unexpected message type 0x{tag:02X} during COPY from stdin"))),
+                });
+            }
+            for (machine, conn) in run.txn.conns(machines) {
+                while !run.client.is_congested()
+                    && let Poll::Ready(reply) = conn.poll_reply(cx)
                 {
-                    return Poll::Ready(Ok::<_, Error>(Ok(frame)));
-                }
-                for (machine, conn) in run.txn.conns(machines) {
-                    while !run.client.is_congested()
-                        && let Poll::Ready(reply) = conn.poll_reply(cx)
-                    {
-                        match reply {
-                            Ok(notice) if notice.tag == tag::NOTICE_RESPONSE => {
-                                run.client.send(tag::NOTICE_RESPONSE, &notice.body)
-                            }
-                            Ok(_) => {}
-                            Err(error) => return Poll::Ready(Ok(Err(Event::Failed(machine, error)))),
-                        }
+                    match reply {
+                        Ok(Frame { tag: tag::NOTICE_RESPONSE, body }) => run.client.send(tag::NOTICE_RESPONSE, &body),
+                        Ok(_) => {}
+                        Err(error) => return Poll::Ready(Ok(Event::Failed(machine, error))),
                     }
                 }
-                let (unread, was_congested) = (run.client.link.unread(), run.client.is_congested());
-                if let Poll::Ready(interrupt) = run.client.poll_interrupt(cx) {
-                    return Poll::Ready(Err(interrupt.into()));
-                }
-                // The machines weren't polled to the end, so nothing of theirs would wake us.
-                if was_congested && !run.client.is_congested() {
-                    continue;
-                }
-                if !has_room(run.txn) {
-                    return Poll::Pending;
-                }
-                if run.client.link.unread() == unread
-                    && !run.client.link.has_frame()
-                    && !std::task::ready!(run.client.poll_more(cx))
-                {
-                    return Poll::Ready(Err(Interrupt::Gone.into()));
-                }
             }
-        });
-        match frame.await? {
-            Ok(Frame { tag: tag::COPY_DATA, body }) => return Ok(Event::Data(body)),
-            Ok(Frame { tag: tag::COPY_DONE, .. }) => return Ok(Event::End),
-            Ok(Frame { tag: tag::FLUSH | tag::SYNC, .. }) => {}
-            Ok(Frame { tag: tag::COPY_FAIL, body }) => {
-                let why = String::from_utf8_lossy(body.strip_suffix(&[0]).unwrap_or(&body));
-                return Err(Error::new(code::CANCELED, format!("COPY from stdin failed: {why}")));
+            let (unread, was_congested) = (run.client.link.unread(), run.client.is_congested());
+            if let Poll::Ready(stop) = run.client.poll_interrupt(cx) {
+                return Poll::Ready(Err(stop.into()));
             }
-            Ok(Frame { tag, .. }) => {
-                return Err(Error::protocol(format!("unexpected message type 0x{tag:02X} during COPY from stdin")));
+            // The machines weren't polled to the end, so nothing of theirs would wake us.
+            if was_congested && !run.client.is_congested() {
+                continue;
             }
-            Err(failed) => return Ok(failed),
+            if !has_room(run.txn) {
+                return Poll::Pending;
+            }
+            if run.client.link.unread() == unread && !run.client.link.has_frame() && !ready!(run.client.poll_more(cx)) {
+                return Poll::Ready(Err(client_gone()));
+            }
         }
-    }
+    })
+    .await
 }
 
 async fn copy_dealt(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy, mut dealer: Dealer<'_>) -> Result<Tag> {
     let table = dealer.table;
     let all = if dealer.key.is_empty() { run.only_home() } else { dealer.context.snapshot.map.machines() };
-    let stored =
-        table.columns.iter().filter(|column| column.generated != Some(crate::placement::schema::Generated::Expression));
-    let listed: Vec<&String> = if copy.columns.is_empty() {
-        stored.map(|column| &column.name).collect()
-    } else {
-        copy.columns.iter().collect()
-    };
+    let listed = listed_columns(copy, table);
     let field = |&column: &usize| {
         let name = &table.columns[column].name;
         let [force_not_null, force_null] = ["force_not_null", "force_null"].map(|option| copy.forces(option, name));
@@ -260,18 +244,14 @@ async fn copy_dealt(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy, mut
             Event::Data(data) => (splitter.feed(&data, &mut sink), false),
             Event::End => (splitter.finish(&mut sink), true),
             Event::Failed(machine, error) => {
-                return end_copy(
-                    run,
-                    all.minus(MachineSet::only(machine)),
-                    &mut dealer,
-                    Some(Failure::Machine(machine, error)),
-                )
-                .await;
+                let failure = dealer.locate(machine, error);
+                return end_copy(run, all.minus(MachineSet::only(machine)), &mut dealer, Some(failure)).await;
             }
         };
-        let failure = split.err().map(|error| {
-            Failure::Own(splitter.line(), error.context(&format!("COPY {}, line {}", table.name, splitter.line())))
-        });
+        let line = splitter.line();
+        let failure = split
+            .err()
+            .map(|error| Failure { line, error: error.context(&format!("COPY {}, line {line}", table.name)) });
         match &mut segment {
             None if ended || failure.is_some() => return end_copy(run, all, &mut dealer, failure).await,
             None => send_shares(run.txn, all, &mut dealer),
@@ -318,19 +298,9 @@ pub async fn end_copy(
                     return Err(error);
                 };
                 busy = busy.minus(MachineSet::only(machine));
-                failures.push(Failure::Machine(machine, error));
+                failures.push(dealer.locate(machine, error));
             }
         }
     }
-    let located = failures.into_iter().map(|failure| match failure {
-        Failure::Own(line, error) => (line, error),
-        Failure::Machine(machine, error) => dealer.locate(machine, error),
-    });
-    located.min_by_key(|(line, _)| *line).map_or(Ok(tag), |(_, error)| Err(error))
-}
-
-pub enum Failure {
-    /// Found by the proxy, at this line.
-    Own(u64, Error),
-    Machine(MachineId, Error),
+    failures.into_iter().min_by_key(|failure| failure.line).map_or(Ok(tag), |first| Err(first.error))
 }

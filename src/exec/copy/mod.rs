@@ -14,6 +14,7 @@ use super::run::draws::{ask_after_copy, watch_copy};
 use super::{Call, Fetch, Outcome, StatementRun, run_direct, with_job};
 use crate::error::{Error, Result};
 use crate::placement::MachineSet;
+use crate::placement::schema::{Generated, Relation};
 use crate::plan::{self, Access};
 use crate::sql::copy::{Copy, Subject};
 use crate::sql::quote;
@@ -23,6 +24,12 @@ fn needs_client() -> Error {
         "COPY with a file or program on the server would see one machine's rows",
         "Use STDIN or STDOUT, as psql's \\copy does.",
     )
+}
+
+/// The columns that the client's rows have, in their order.
+fn listed_columns<'a>(copy: &'a Copy, table: &'a Relation) -> Vec<&'a String> {
+    let stored = table.columns.iter().filter(|column| column.generated != Some(Generated::Expression));
+    if copy.columns.is_empty() { stored.map(|column| &column.name).collect() } else { copy.columns.iter().collect() }
 }
 
 pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy) -> Result<Outcome> {

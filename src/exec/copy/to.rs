@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::needs_client;
+use super::{listed_columns, needs_client};
 use crate::error::{Error, Result, field};
 use crate::exec::query::launch::pass_gates;
 use crate::exec::query::spread::run_indirect;
@@ -10,7 +10,7 @@ use crate::exec::run::watch::{Watched, read_ahead};
 use crate::exec::{
     Call, ClientIo, Context, Job, Outcome, Output, StatementRun, description_in, oids, run_for_session, with_stand_ins,
 };
-use crate::placement::schema::{Generated, Relation, Trait};
+use crate::placement::schema::{Relation, Trait};
 use crate::placement::{MachineId, MachineSet, ShardSet};
 use crate::plan::Access;
 use crate::sql::constant::Values;
@@ -23,30 +23,17 @@ use crate::wire::tag;
 
 /// Postgres sends the signature, flags and an empty extension along with the first row.
 const BINARY_HEADER: usize = 19;
-pub const BINARY_TRAILER: &[u8] = &[0xff, 0xff];
+const BINARY_TRAILER: &[u8] = &[0xff, 0xff];
 
 /// A COPY of a sharded table, for a machine that holds other shards' rows too.
 pub fn own_rows(copy: &Copy, table: &Relation, owned: &ShardSet) -> String {
-    let stored = table.columns.iter().filter(|column| column.generated != Some(Generated::Expression));
-    let columns: Vec<String> = match copy.columns.is_empty() {
-        true => stored.map(|column| quote::name(&column.name)).collect(),
-        false => copy.columns.iter().map(|name| quote::name(name)).collect(),
-    };
+    let columns: Vec<String> = listed_columns(copy, table).iter().map(|name| quote::name(name)).collect();
     let test = table
         .key()
         .map(|(key, scheme)| scheme.test(&owned.literal(), |part| quote::name(&table.columns[key[part]].name)));
     let only = if table.has(Trait::Inherited) { "ONLY " } else { "" };
     let (name, test) = (quote::qualified(&[&table.schema, &table.name]), test.unwrap_or_default());
     format!("COPY (SELECT {} FROM {only}{name} WHERE {test}) {}", columns.join(", "), copy.tail)
-}
-
-fn column_types(copy: &Copy, table: &Relation) -> Vec<u32> {
-    let stored = table.columns.iter().filter(|column| column.generated != Some(Generated::Expression));
-    let named = |name: &String| table.columns.iter().find(|column| column.name == *name);
-    match copy.columns.is_empty() {
-        true => stored.map(|column| column.type_oid).collect(),
-        false => copy.columns.iter().filter_map(named).map(|column| column.type_oid).collect(),
-    }
 }
 
 /// Each row comes in a message of its own, so the machines' can be interleaved. All but the first
@@ -61,7 +48,9 @@ pub async fn copy_table(
     let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
     let binary = matches!(dialect.format, Format::Binary);
     let formats = Arguments::default().with_results(binary);
-    let translated = oids::Columns::of(column_types(copy, table).into_iter(), formats.results(), &context.snapshot);
+    let type_of = |name: &String| Some(table.columns.iter().find(|column| column.name == *name)?.type_oid);
+    let types = listed_columns(copy, table).into_iter().filter_map(type_of);
+    let translated = oids::Columns::of(types, formats.results(), &context.snapshot);
     context.check_fan_out(all)?;
     run.open_transaction();
     run.enlist(all, Access::Reads, context).await?;

@@ -8,7 +8,7 @@ use crate::error::{Error, Result, code, field};
 use crate::wire::charset::UNTRANSLATABLE;
 use crate::wire::nested::{self, put_sized};
 use crate::wire::response::{self, Field, Severity};
-use crate::wire::{Reader, oid, put_body, put_frame, row, tag};
+use crate::wire::{Reader, oid, put_body, put_frame, row, split_frame, tag};
 
 const HEADER: usize = 5;
 const MACHINES_ENCODING: &[u8] = b"UTF8";
@@ -21,10 +21,8 @@ impl Transcoder {
         }
         let fresh = output[self.converted..].to_vec();
         output.truncate(self.converted);
-        let mut reader = Reader(&fresh);
-        while let (Ok(tag), Ok(length)) = (reader.u8(), reader.u32())
-            && let Ok(body) = reader.bytes((length as usize).saturating_sub(4))
-        {
+        let mut rest = &fresh[..];
+        while let Some((tag, body)) = split_frame(&mut rest) {
             if !self.is_for_errand(tag, body)
                 && let Err(error) = self.reply(tag, body, output)
             {
@@ -53,11 +51,8 @@ impl Transcoder {
 
     fn reply(&mut self, tag: u8, body: &[u8], out: &mut BytesMut) -> Result<()> {
         if self.show == Show::Held {
-            let name = if (tag, body) == (tag::COMMAND_COMPLETE, b"SHOW\0") {
-                self.charset.name.as_bytes()
-            } else {
-                MACHINES_ENCODING
-            };
+            let was_show = (tag, body) == (tag::COMMAND_COMPLETE, b"SHOW\0");
+            let name = if was_show { self.charset.name.as_bytes() } else { MACHINES_ENCODING };
             put_frame(out, tag::DATA_ROW, |out| row::put_row(out, [Some(name)]));
             self.show = Show::Perhaps;
         }

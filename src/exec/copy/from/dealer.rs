@@ -41,7 +41,8 @@ impl Share {
     }
 }
 
-fn put_line<'a>(dialect: &Dialect, line: &[u8], mut added: impl Iterator<Item = &'a [u8]>, out: &mut BytesMut) {
+/// Copies a row or header line, with more fields at its end.
+pub fn put_line<'a>(dialect: &Dialect, line: &[u8], mut added: impl Iterator<Item = &'a [u8]>, out: &mut BytesMut) {
     let (start, Some(first)) = (out.len(), added.next()) else { return out.extend_from_slice(line) };
     append_field(dialect, line, first, out);
     for value in added {
@@ -49,6 +50,12 @@ fn put_line<'a>(dialect: &Dialect, line: &[u8], mut added: impl Iterator<Item = 
         out.truncate(start);
         append_field(dialect, &shorter, value, out);
     }
+}
+
+/// An error at one of the client's lines.
+pub struct Failure {
+    pub line: u64,
+    pub error: Error,
 }
 
 /// Deals rows out to the machines.
@@ -84,10 +91,8 @@ impl<'a> Dealer<'a> {
     }
 
     pub fn read<'v>(&self, kind: KeyKind, value: Option<&'v [u8]>) -> KeyValue<'v> {
-        value.map_or(
-            KeyValue::Null,
-            |value| if self.is_binary() { kind.read_binary(value) } else { kind.read_text(value) },
-        )
+        let Some(value) = value else { return KeyValue::Null };
+        if self.is_binary() { kind.read_binary(value) } else { kind.read_text(value) }
     }
 
     /// A column of the key, without escapes or quotes.
@@ -96,7 +101,7 @@ impl<'a> Dealer<'a> {
     }
 
     pub fn preamble(&mut self, bytes: &[u8]) {
-        let lines = u64::from(!matches!(self.dialect.format, Format::Binary));
+        let lines = u64::from(!self.is_binary());
         let names = self.added.iter().filter(|_| lines > 0).map(|(name, _)| name.as_bytes());
         for share in &mut self.shares {
             put_line(&self.dialect, bytes, names.clone(), &mut share.unsent);
@@ -108,17 +113,14 @@ impl<'a> Dealer<'a> {
     pub fn row(&mut self, row: &Row<'_>) {
         let later: Vec<Option<Vec<u8>>> = (1..self.key.len()).map(|part| self.field(part, row)).collect();
         let values = [row.key].into_iter().chain(later.iter().map(Option::as_deref));
-        self.deal(
-            row,
-            self.scheme.shard_of_row(values.zip(&self.scheme.kinds).map(|(value, &kind)| self.read(kind, value))),
-        );
+        let key = values.zip(&self.scheme.kinds).map(|(value, &kind)| self.read(kind, value));
+        self.deal(row, self.scheme.shard_of_row(key));
     }
 
     /// A row whose key can't be read goes to home, for Postgres's own error.
     pub fn deal(&mut self, row: &Row<'_>, shard: Option<Shard>) {
-        let machine = shard
-            .filter(|_| !self.key.is_empty())
-            .map_or(self.context.snapshot.map.home, |shard| self.context.snapshot.map.owner(shard));
+        let map = &self.context.snapshot.map;
+        let machine = shard.filter(|_| !self.key.is_empty()).map_or(map.home, |shard| map.owner(shard));
         self.last_row = Some(machine);
         let (share, end) = (&mut self.shares[machine], row.line + u64::from(row.lines));
         // Until it has seen a line end, Postgres doesn't count quoted line feeds.
@@ -127,16 +129,16 @@ impl<'a> Dealer<'a> {
         share.note(end - counted..end);
     }
 
-    /// Gives the error the line number in the client's file, which is also returned.
-    pub fn locate(&self, machine: MachineId, error: Error) -> (u64, Error) {
+    /// Gives the error the line number in the client's file.
+    pub fn locate(&self, machine: MachineId, error: Error) -> Failure {
         let head = format!("COPY {}, line ", self.table.name);
         let Some((before, rest)) = error.get(field::CONTEXT).and_then(|context| context.split_once(&head)) else {
-            return (u64::MAX, error);
+            return Failure { line: u64::MAX, error };
         };
         let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
         let line = number.parse().ok().and_then(|line| self.shares[machine].client_line(line));
         let context =
             format!("{before}{head}{}{after}", line.map_or_else(|| "unknown".to_owned(), |line| line.to_string()));
-        (line.unwrap_or(u64::MAX), error.with(field::CONTEXT, context))
+        Failure { line: line.unwrap_or(u64::MAX), error: error.with(field::CONTEXT, context) }
     }
 }

@@ -2,16 +2,16 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::dealer::{Dealer, Share};
+use super::dealer::{Dealer, Failure, Share, put_line};
 use super::times::{widened, with_one_time};
-use super::{Failure, end_copy, start_copy};
+use super::{end_copy, start_copy};
 use crate::error::{Error, Result, code};
 use crate::exec::run::StatementRun;
 use crate::placement::KeyValue;
 use crate::plan;
 use crate::sql::copy::Copy;
 use crate::wire::array::ArrayBuilder;
-use crate::wire::copy::{Row, append_field};
+use crate::wire::copy::Row;
 use crate::wire::request::Value;
 use crate::wire::response::Tag;
 use crate::wire::{oid, row};
@@ -49,10 +49,8 @@ async fn work_out(
     let (column, kind) = (dealer.key[part], dealer.scheme.kinds[part]);
     let own_type = dealer.context.snapshot.schema.type_of(dealer.table.columns[column].type_oid);
     if dealer.fields[part].is_none() {
-        let (default, type_name) = (
-            with_one_time(&plan::default_sql(dealer.table, column), dealer.context),
-            own_type.map_or(kind.type_name(), |known| &known.name),
-        );
+        let default = with_one_time(&plan::default_sql(dealer.table, column), dealer.context);
+        let type_name = own_type.map_or(kind.type_name(), |known| &known.name);
         let sql = format!("SELECT CAST({default} AS {type_name}) FROM pg_catalog.generate_series(1, {})", rows.len());
         run.txn.conn(run.home())?.call(&sql, &[], true);
     } else if kind.is_time() && !dealer.is_binary() {
@@ -85,22 +83,17 @@ pub async fn copy_segment(
     let wider = widened(copy, table, added.iter().copied().chain(dealer.added.iter().map(|(name, _)| name)));
     start_copy(run, all, if added.len() + dealer.added.len() == 0 { sql } else { wider.as_bytes() }, false).await?;
     dealer.shares.fill_with(Share::default);
-    let dialect = dealer.dialect.clone();
-    let with_field = |row: &[u8], value: &[u8]| {
-        let mut out = BytesMut::new();
-        append_field(&dialect, row, value, &mut out);
-        out.freeze()
-    };
+    let mut wide = BytesMut::new();
     if !segment.preamble.is_empty() {
-        let names = added.iter().filter(|_| !dealer.is_binary());
-        dealer
-            .preamble(&names.fold(segment.preamble.clone().freeze(), |line, name| with_field(&line, name.as_bytes())));
+        let names = added.iter().filter(|_| !dealer.is_binary()).map(|name| name.as_bytes());
+        put_line(&dealer.dialect, &segment.preamble, names, &mut wide);
+        dealer.preamble(&wide);
     }
     let mut answers: Vec<_> =
         answers.iter().map(|rows| rows.iter().map(|body| row::fields(body).next().flatten())).collect();
     segment.size = 0;
-    for Waiting { mut bytes, line, lines, fields } in segment.rows.drain(..) {
-        let mut key = Vec::new();
+    for Waiting { bytes, line, lines, fields } in segment.rows.drain(..) {
+        let (mut key, mut defaults) = (Vec::new(), Vec::new());
         for (part, (&kind, given)) in scheme.kinds.iter().zip(&fields).enumerate() {
             let mut value = dealer.read(kind, given.as_deref());
             if dealer.fields[part].is_none() {
@@ -114,18 +107,16 @@ pub async fn copy_segment(
                     );
                     return Err(Error::new(code::NOT_NULL_VIOLATION, message).hint("Every row needs its shard key."));
                 };
-                bytes = if dealer.is_binary() {
-                    with_field(&bytes, binary)
-                } else {
-                    with_field(&bytes, own.to_string().as_bytes())
-                };
+                defaults.push(if dealer.is_binary() { binary.to_vec() } else { own.to_string().into_bytes() });
                 value = KeyValue::Key(own);
             } else if value == KeyValue::Unknown {
                 value = answers[part].next().flatten().map_or(value, |binary| kind.read_binary(binary));
             }
             key.push(value);
         }
-        dealer.deal(&Row { bytes: &bytes, content: 0, key: None, line, lines }, scheme.shard_of_row(key));
+        wide.clear();
+        put_line(&dealer.dialect, &bytes, defaults.iter().map(Vec::as_slice), &mut wide);
+        dealer.deal(&Row { bytes: &wide, content: 0, key: None, line, lines }, scheme.shard_of_row(key));
     }
     end_copy(run, all, dealer, failure).await
 }
