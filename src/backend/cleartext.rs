@@ -4,7 +4,7 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, Join, ReadBuf, ReadHalf, WriteHalf};
 
 use super::{Dialer, Stream};
 use crate::config::SslMode;
@@ -13,8 +13,10 @@ const REQUEST: &[u8] = b"R\0\0\0\x08\0\0\0\x03";
 pub(super) const REFUSAL: &str = "it asks for the password in clear, over a connection that doesn't prove who it is; \
     use scram-sha-256 in its pg_hba.conf, or sslmode=verify-full";
 
-pub struct Guarded {
-    stream: Stream,
+pub type Guarded = Join<GuardedReader, WriteHalf<Stream>>;
+
+pub struct GuardedReader {
+    stream: ReadHalf<Stream>,
     /// What has yet to come for the server's first message to be that request. Absent once it can't be.
     rest: Option<&'static [u8]>,
 }
@@ -25,11 +27,12 @@ impl Dialer {
     }
 
     pub fn guard(&self, stream: Stream) -> Guarded {
-        Guarded { stream, rest: (!self.may_send_password()).then_some(REQUEST) }
+        let (stream, writer) = tokio::io::split(stream);
+        tokio::io::join(GuardedReader { stream, rest: (!self.may_send_password()).then_some(REQUEST) }, writer)
     }
 }
 
-impl AsyncRead for Guarded {
+impl AsyncRead for GuardedReader {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let start = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
@@ -40,19 +43,5 @@ impl AsyncRead for Guarded {
         }
         self.rest = self.rest.and_then(|rest| rest.strip_prefix(new));
         Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Guarded {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

@@ -83,19 +83,12 @@ pub(super) async fn open(
     max_frame: usize,
 ) -> Result<Conn> {
     let mut conn = Conn::new(Link::new(stream, &[], max_frame), Arc::clone(dialer), host);
-    start(&mut conn, role, settings).await.map(|()| conn)
-}
-
-async fn start(conn: &mut Conn, role: &Credentials, settings: &[(&str, &str)]) -> Result<()> {
     let mut startup = Startup::new();
     (startup.protocol_number_major, startup.protocol_number_minor) = (3, 0);
-    let parameters =
-        [("user", role.user.as_str()), ("database", &conn.dialer.address.database), ("client_encoding", "UTF8")];
-    startup
-        .parameters
-        .extend(parameters.iter().chain(settings).map(|&(name, value)| (name.to_owned(), value.to_owned())));
-    send(conn, &startup)?;
-    authenticate(conn, role).await?;
+    let own = [("user", role.user.as_str()), ("database", &dialer.address.database), ("client_encoding", "UTF8")];
+    startup.parameters.extend(own.iter().chain(settings).map(|&(name, value)| (name.to_owned(), value.to_owned())));
+    send(&mut conn, &startup)?;
+    authenticate(&mut conn, role).await?;
     while conn.is_busy() {
         if let Frame { tag: tag::BACKEND_KEY_DATA, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
             conn.pid = Reader(&body).u32()? as i32;
@@ -106,7 +99,7 @@ async fn start(conn: &mut Conn, role: &Credentials, settings: &[(&str, &str)]) -
     if conn.major_version >= 17 && settings.contains(&("idle_in_transaction_session_timeout", "0")) {
         conn.run("SET transaction_timeout = 0").await?;
     }
-    Ok(())
+    Ok(conn)
 }
 
 async fn admit(conn: &mut Conn, admission: &Admission<'_>) -> Result<()> {

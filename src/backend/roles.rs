@@ -52,6 +52,7 @@ pub enum Seen {
     },
 }
 
+#[derive(Default)]
 pub struct Roles {
     pub seen: Vec<Seen>,
     primary: Option<usize>,
@@ -66,16 +67,7 @@ pub struct Roles {
 
 impl Roles {
     pub fn new(hosts: usize) -> Self {
-        let seen = vec![Seen::Nothing; hosts];
-        Self {
-            seen,
-            primary: None,
-            incumbent: None,
-            vacant_since: Some(Instant::now()),
-            newest: None,
-            marks: VecDeque::new(),
-            turn: 0,
-        }
+        Self { seen: vec![Seen::Nothing; hosts], vacant_since: Some(Instant::now()), ..Self::default() }
     }
 
     pub fn primary(&self) -> Option<usize> {
@@ -88,10 +80,6 @@ impl Roles {
 
     pub fn newest(&self) -> Option<Lineage> {
         self.newest
-    }
-
-    fn lineage_of(&self, host: usize) -> Option<Lineage> {
-        if let Seen::Primary(lineage, _) = self.seen[host] { Some(lineage) } else { None }
     }
 
     /// Whether it is an earlier timeline, or other data altogether.
@@ -137,7 +125,10 @@ impl Roles {
     }
 
     fn claims(&self) -> impl Iterator<Item = (usize, Lineage)> {
-        (0..self.seen.len()).filter_map(|host| Some((host, self.lineage_of(host)?)))
+        self.seen.iter().enumerate().filter_map(|(host, seen)| match seen {
+            Seen::Primary(lineage, _) => Some((host, *lineage)),
+            _ => None,
+        })
     }
 
     /// The host that should be the primary. Where claims are equal, proxies might choose differently, so none is.

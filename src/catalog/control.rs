@@ -3,12 +3,13 @@
 //! Each has a deadline, at which it is closed. That bounds every query on it, even to a machine that
 //! has stopped answering, and no caller has to abandon a query halfway.
 
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use bb8::PooledConnection;
+use futures::future::OptionFuture;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -117,16 +118,10 @@ async fn drive(
     loop {
         // Once its link is dropped, a connection gets a moment to say goodbye.
         let deadline = if owned { *expiry.borrow_and_update() } else { Some(Instant::now() + Duration::from_secs(1)) };
-        let expired = async {
-            match deadline {
-                Some(deadline) => sleep_until(deadline).await,
-                None => pending().await,
-            }
-        };
         tokio::select! {
             biased;
             changed = expiry.changed(), if owned => owned = changed.is_ok(),
-            () = expired => break,
+            Some(()) = OptionFuture::from(deadline.map(sleep_until)) => break,
             message = poll_fn(|context| connection.poll_message(context)) => match message {
                 Some(Ok(AsyncMessage::Notification(notification))) => tell(Some(&notification)),
                 Some(Ok(_)) => {}

@@ -90,10 +90,8 @@ pub struct Moves {
 impl Moves {
     pub(super) fn new(stored: Stored, machines: &[Machine], flipped_at: Arc<[i64]>) -> Result<Self> {
         let position = |id: i32| {
-            machines
-                .iter()
-                .position(|machine| machine.id == id)
-                .ok_or_else(|| Error::internal("a move names no machine"))
+            let found = machines.iter().position(|machine| machine.id == id);
+            found.ok_or_else(|| Error::internal("a move names no machine"))
         };
         let (mut owners, mut running, mut foreign) = (vec![stored.moves.len(); SHARDS], Vec::new(), MachineSet::EMPTY);
         for StoredMove { id, source, target, shards, phase, first_epoch, barrier } in stored.moves {

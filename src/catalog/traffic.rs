@@ -134,33 +134,28 @@ impl Traffic {
     /// Gives the time until the next look, if a barrier is still delayed.
     fn look(&self, snapshot: &Snapshot, catalog: &Catalog, worker: usize) -> Option<Duration> {
         let (moves, footprints) = (&snapshot.moves, self.footprints.borrow());
-        let any = |delays: &dyn Fn(&Footprint) -> bool| {
-            footprints.iter().filter_map(Weak::upgrade).any(|own| delays(&own.borrow()))
+        let (mut passed, mut polls) = (Vec::new(), Vec::new());
+        let mut judge = |barrier: i64, poll: Duration, delays: &dyn Fn(&Footprint) -> bool| {
+            let is_delayed = footprints.iter().filter_map(Weak::upgrade).any(|own| delays(&own.borrow()));
+            if is_delayed { polls.push(poll) } else { passed.push(barrier) }
         };
-        let (mut passed, mut pause) = (Vec::new(), None);
-        for running in moves.running.iter().filter(|running| !matches!(running.phase, Phase::Cleaning | Phase::Working))
-        {
-            if !any(&|own| own.delays(running)) {
-                passed.push(running.barrier);
-            } else {
-                pause = Some(if running.phase == Phase::Holding { HOLD_POLL } else { pause.unwrap_or(POLL) });
+        for running in &moves.running {
+            match running.phase {
+                Phase::Preparing | Phase::Draining => judge(running.barrier, POLL, &|own| own.delays(running)),
+                Phase::Holding => judge(running.barrier, HOLD_POLL, &|own| own.delays(running)),
+                Phase::Cleaning | Phase::Working => {}
             }
         }
         if !moves.leaving.is_empty() {
-            match any(&|own| !own.machines.union(own.members).intersection(moves.leaving).is_empty()) {
-                true => pause = pause.or(Some(POLL)),
-                false => passed.push(moves.members_epoch),
-            }
+            let used = |own: &Footprint| own.machines.union(own.members);
+            judge(moves.members_epoch, POLL, &|own| !used(own).intersection(moves.leaving).is_empty());
         }
         if let Some(barrier) = moves.table_hold {
-            match any(&|own| (1..barrier).contains(&own.first_epoch)) {
-                true => pause = pause.or(Some(POLL)),
-                false => passed.push(barrier),
-            }
+            judge(barrier, POLL, &|own| (1..barrier).contains(&own.first_epoch));
         }
         if self.passed.replace(passed.clone()) != passed {
             catalog.pass(worker, passed);
         }
-        pause
+        polls.into_iter().min()
     }
 }

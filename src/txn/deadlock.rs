@@ -120,12 +120,8 @@ impl Deadlocks {
             .filter_map(|(number, pids)| {
                 let yields = self.watched.lock().get(&number)?.yields.load(Ordering::SeqCst);
                 let backend = |&(machine, pid): &(MachineId, i32)| activity.get(machine)?.by_pid.get(&pid).copied();
-                Some(Group {
-                    proxy: catalog.proxy.clone(),
-                    number,
-                    yields,
-                    backends: pids.iter().filter_map(backend).collect(),
-                })
+                let backends = pids.iter().filter_map(backend).collect();
+                Some(Group { proxy: catalog.proxy.clone(), number, yields, backends })
             })
             .filter(|group| group.backends.iter().any(|backend| waiting.contains(backend)))
             .collect();

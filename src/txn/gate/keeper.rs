@@ -173,11 +173,8 @@ impl Gate {
                 if field(0) == "in doubt" {
                     partners = partners.union(MachineSet::only(machine));
                 }
-                Reading::Taken {
-                    last_commit,
-                    clock: clock.saturating_sub(began.elapsed().as_micros() as i64),
-                    partners,
-                }
+                let clock = clock.saturating_sub(began.elapsed().as_micros() as i64);
+                Reading::Taken { last_commit, clock, partners }
             }
             ("busy", ..) => {
                 metrics::counter!("keyway_gate_retries_total").increment(1);
