@@ -39,18 +39,6 @@ fn after(mut bytes: Vec<u8>) -> Vec<u8> {
 }
 
 impl Comparison {
-    /// With its operands swapped.
-    pub fn mirrored(self) -> Option<Self> {
-        match self {
-            Self::Below => Some(Self::Above),
-            Self::AtMost => Some(Self::AtLeast),
-            Self::Equal => Some(Self::Equal),
-            Self::AtLeast => Some(Self::AtMost),
-            Self::Above => Some(Self::Below),
-            Self::Like => None,
-        }
-    }
-
     /// The values that compare so with this one.
     pub fn spans(self, value: KeyValue<'_>) -> Spans<'_> {
         match (self, value) {

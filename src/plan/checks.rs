@@ -1,6 +1,6 @@
 //! Calls and writes that are refused, in a client's statement or in a function's.
 
-use super::keys::{self, key_change, target_key};
+use super::keys::{self, key_changes, target_key};
 use crate::error::{Error, Result, code};
 use crate::placement::schema::Trait;
 use crate::sql::names::Effects;
@@ -128,23 +128,18 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
                 let is_given = keys::key_positions(insert, &key).all(|at| at.is_some());
                 value.constant().is_some() && is_given && keys::listed_rows(insert).is_some_and(|rows| rows.len() == 1)
             };
-            let mut changes =
-                key.columns.iter().filter_map(|&own| key_change(&conflict.set, own, Some(conflict.excluded)));
-            if changes.any(|change| !repeats(&change.value)) {
+            if key_changes(&key, &conflict.set, Some(conflict.excluded)).iter().any(|(_, value)| !repeats(value)) {
                 return refuse("ON CONFLICT can't change the shard key", "Use a separate UPDATE.");
             }
         }
         Action::Merge(clauses) => {
             let is_joined = |column, value: &Expr| {
                 let mut pairs = write.filter.iter().flat_map(Expr::equated);
-                matches!(value.kind, Kind::Column(_))
-                    && pairs.any(|(own, other)| own.kind == Kind::Column(column) && other == value)
+                value.is_column() && pairs.any(|(own, other)| own.kind == Kind::Column(column) && other == value)
             };
             let changes = |action: &Action| {
                 let Action::Update(set) = action else { return false };
-                key.columns
-                    .iter()
-                    .any(|&own| key_change(set, own, None).is_some_and(|change| !is_joined(own, &change.value)))
+                key_changes(&key, set, None).into_iter().any(|(column, value)| !is_joined(column, value))
             };
             if clauses.iter().filter_map(|clause| clause.action.as_ref()).any(changes) {
                 return refuse("MERGE can't change the shard key", "Use a separate UPDATE.");

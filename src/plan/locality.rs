@@ -8,12 +8,14 @@
 //! gets the whole answer: so it is with reference tables, and with a subquery tied to its outer row.
 
 use std::collections::HashMap;
+use std::ptr;
 use std::sync::Arc;
 
-use super::keys::{key_change, key_positions, target_key};
+use super::checks::fires_once;
+use super::keys::{key_changes, key_positions, target_key};
 use crate::placement::Scheme;
 use crate::sql::tree::{
-    Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, ShardKey, Source, Table, Write,
+    Action, Body, ColumnRef, Expr, From, Insert, JoinKind, Kind, Query, RelId, Rels, ShardKey, Source, Table, Write,
 };
 use crate::sql::walk::Node;
 
@@ -58,9 +60,10 @@ fn not_null(tie: Option<&Tie>) -> Option<&Tie> {
     tie.filter(|tie| !tie.nullable)
 }
 
-/// Whether these, in this order, are a key of the scheme.
-fn is_key<'t>(ties: impl IntoIterator<Item = Option<&'t Tie>>, scheme: &Scheme) -> bool {
-    whole_key(ties).is_some_and(|(positions, own)| *own == *scheme && positions.into_iter().eq(0..scheme.kinds.len()))
+/// Whether the values that an INSERT gives its key are, in that order, a tied key of the same scheme.
+fn inserts_tied_key<'t>(insert: &Insert, key: &ShardKey, tie_at: impl Fn(usize) -> Option<&'t Tie>) -> bool {
+    let found = whole_key(key_positions(insert, key).map(|at| tie_at(at?)));
+    found.is_some_and(|(positions, own)| own == key.scheme && positions.into_iter().eq(0..own.kinds.len()))
 }
 
 #[derive(Clone, Default)]
@@ -104,6 +107,16 @@ pub fn is_spread(rels: &Rels, query: &Query) -> bool {
     }
 }
 
+/// Whether each machine can be given the whole statement.
+pub fn runs_as_written(rels: &Rels, query: &Query) -> bool {
+    is_spread(rels, query) && query.writes().all(|write| fires_once(write).is_ok())
+}
+
+/// Whether the rows that pass its FROM and WHERE are spread, and each machine can evaluate the rest for its own.
+pub fn can_evaluate_rows(rels: &Rels, query: &Query) -> bool {
+    Locality::of_rows(rels, query).is_some_and(|mut locality| locality.can_evaluate(query))
+}
+
 /// The columns of a spread query that hold the key of all the sharded rows behind each of its rows.
 pub fn shown_key(rels: &Rels, query: &Query) -> Option<(Vec<usize>, Arc<Scheme>)> {
     whole_key(Locality::new(rels).query(query)?.outputs.iter().map(|tie| not_null(tie.as_ref())))
@@ -118,12 +131,7 @@ impl<'a> Locality<'a> {
     pub fn of_rows(rels: &'a Rels, query: &Query) -> Option<Self> {
         let mut locality = Self::new(rels);
         locality.with(query)?;
-        let free = match &query.body {
-            Body::Select(select) => locality.core(None, &select.from, &select.filter)?,
-            Body::Write(write) => locality.core(Some(&write.target), &write.from, &write.filter)?,
-            _ => return None,
-        };
-        free.map(|_| locality)
+        locality.core(query)?.map(|_| locality)
     }
 
     /// The positions of expressions that make up a tied key.
@@ -177,25 +185,11 @@ impl<'a> Locality<'a> {
 
     /// Whether the machines can evaluate the rest of the query's expressions too.
     pub fn can_evaluate(&mut self, query: &Query) -> bool {
-        let checked = query.filter().as_ptr_range();
-        let mut in_joins: Vec<*const Expr> = Vec::new();
-        for from in query.from() {
-            Node::of_from(from, &mut |node| {
-                if let Node::Expr(expr) = node {
-                    in_joins.push(expr);
-                }
-            });
-        }
-        let mut possible = true;
-        Node::Query(query).children(&mut |child| {
-            if let Node::Expr(expr) = child
-                && !checked.contains(&std::ptr::from_ref(expr))
-                && !in_joins.contains(&std::ptr::from_ref(expr))
-            {
-                possible = possible && self.expr(expr, false).is_some();
-            }
-        });
-        possible
+        let in_joins = query.from().iter().flat_map(From::nodes);
+        let in_joins: Vec<*const Expr> = in_joins.filter_map(Node::expr).map(ptr::from_ref).collect();
+        let is_checked = |expr: *const Expr| query.filter().as_ptr_range().contains(&expr) || in_joins.contains(&expr);
+        let mut own = Node::Query(query).below().into_iter().filter_map(Node::expr);
+        own.all(|expr| is_checked(expr) || self.expr(expr, false).is_some())
     }
 
     /// The first test of any query.
@@ -227,7 +221,7 @@ impl<'a> Locality<'a> {
         self.with(query)?;
         let outcome = match &query.body {
             Body::Select(select) => {
-                let free = self.core(None, &select.from, &select.filter)?;
+                let free = self.core(query)?;
                 let local =
                     self.groups_are_local(query) && self.windows_are_local(query) && self.distinct_is_local(query);
                 (free.is_none() || local).then_some(())?;
@@ -263,16 +257,13 @@ impl<'a> Locality<'a> {
         (operator == "UNION ALL" || duplicates_are_local).then_some(Outcome { free: Some(group), outputs })
     }
 
-    /// Fails if more than one group stays free.
-    fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) -> Option<Option<Group>> {
-        let mut free = match target {
-            Some(table) => self.table(table)?,
-            None => Vec::new(),
-        };
-        for from in from {
+    /// FROM and WHERE, and the target that they filter. Fails if more than one group stays free.
+    fn core(&mut self, query: &Query) -> Option<Option<Group>> {
+        let mut free = query.write().map_or(Some(Vec::new()), |write| self.table(&write.target))?;
+        for from in query.from() {
             free.extend(self.from(from)?);
         }
-        self.conditions(filter, &mut free)?;
+        self.conditions(query.filter(), &mut free)?;
         (free.len() <= 1).then(|| free.pop())
     }
 
@@ -335,7 +326,7 @@ impl<'a> Locality<'a> {
         self.conditions(&join.on, &mut padded)?;
         let sides_meet = kept.iter().zip(padded_groups).all(|(&kept, padded)| self.root(padded) == kept);
         (padded.is_empty() && (join.kind != JoinKind::Full || sides_meet)).then_some(())?;
-        let rels: Vec<RelId> = padded_side.tables().into_iter().map(|table| table.rel).collect();
+        let rels = padded_side.rels();
         self.ties.iter_mut().filter(|(column, _)| rels.contains(&column.rel)).for_each(|(_, tie)| tie.nullable = true);
         Some(kept)
     }
@@ -385,8 +376,7 @@ impl<'a> Locality<'a> {
         match &write.action {
             Action::Insert(insert) => {
                 let (key, source) = (key?, self.query(&insert.source).filter(|source| source.free.is_some())?);
-                is_key(key_positions(insert, &key).map(|at| source.outputs.get(at?)?.as_ref()), &key.scheme)
-                    .then_some(())?;
+                inserts_tied_key(insert, &key, |at| source.outputs.get(at)?.as_ref()).then_some(())?;
                 self.table(&write.target)?;
             }
             Action::Merge(clauses) => {
@@ -397,19 +387,14 @@ impl<'a> Locality<'a> {
                 for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {
                     let Action::Insert(insert) = action else { continue };
                     let Body::Values(rows) = &insert.source.body else { return None };
-                    is_key(key_positions(insert, &key).map(|at| self.tie(rows.first()?.get(at?)?)), &key.scheme)
-                        .then_some(())?;
+                    inserts_tied_key(insert, &key, |at| self.tie(rows.first()?.get(at)?)).then_some(())?;
                     self.query(&insert.source)?;
                 }
             }
-            Action::Update(set)
-                if key.iter().flat_map(|key| &key.columns).any(|&own| key_change(set, own, None).is_some()) =>
-            {
-                return None;
-            }
+            Action::Update(set) if key.iter().any(|key| !key_changes(key, set, None).is_empty()) => return None,
             Action::Update(_) | Action::Delete => {
                 Node::Table(&write.target).has_sharded().then_some(())?;
-                self.core(Some(&write.target), &write.from, &write.filter)??;
+                self.core(query)??;
             }
         }
         self.can_evaluate(query).then_some(())

@@ -63,14 +63,14 @@ impl Merge {
     }
 }
 
-/// The select list that the machines are given.
-#[derive(Default)]
-struct Columns {
+/// The query that the machines are given, with its select list as it is built up.
+struct Pushed {
+    query: Query,
     items: Vec<Expr>,
     shown_as: Vec<Option<usize>>,
 }
 
-impl Columns {
+impl Pushed {
     fn add(&mut self, expr: &Expr, shown_as: Option<usize>) -> usize {
         let same =
             (0..self.items.len()).find(|&at| self.items[at] == *expr && self.shown_as[at].or(shown_as).is_none());
@@ -90,7 +90,7 @@ fn count(expr: Option<&Expr>) -> Option<Option<Constant>> {
     expr.map_or(Some(None), |expr| expr.constant_count().map(Some))
 }
 
-pub fn merge(tree: &Tree) -> Option<Merge> {
+pub fn merge(tree: &Tree, owned_only: bool) -> Option<Merge> {
     let (query, select) = (&tree.query, tree.query.select()?);
     let mut locality = Locality::of_rows(&tree.rels, query)?;
     // Columns are repeated for the proxy to read, which must not evaluate anything volatile twice.
@@ -108,77 +108,68 @@ pub fn merge(tree: &Tree) -> Option<Merge> {
         && query.order_by.iter().all(|sort| sort.using.is_none())
         && !compared.chain(select.items.iter().filter(|_| repeats_all)).any(is_volatile);
     let (limit, offset) = (count(query.limit.as_ref())?, count(query.offset.as_ref())?);
-    let (mut pushed, mut columns) = (possible.then(|| query.clone())?, Columns::default());
+    let mut pushed = Pushed { query: possible.then(|| query.clone())?, items: Vec::new(), shown_as: Vec::new() };
     let (grouping, order, distinct) = if locality.groups_are_local(query) {
         let distinct = !locality.distinct_is_local(query);
-        (None, sorted(query, select, distinct, &mut pushed, &mut columns)?, distinct)
+        (None, sorted(query, select, distinct, &mut pushed)?, distinct)
     } else {
-        let (grouping, order) = grouped(query, select, &mut pushed, &mut columns)?;
+        let (grouping, order) = grouped(query, select, &mut pushed)?;
         (Some(grouping), order, false)
     };
-    pushed.select_mut()?.items = columns.items;
-    let sql = if tree.owned_only {
+    pushed.query.select_mut()?.items = pushed.items;
+    let sql = if owned_only {
         let mut rels = tree.rels.clone();
-        let restricted = restricted(&mut rels, &pushed).ok().filter(|restricted| !restricted.opens_view)?;
+        let restricted = restricted(&mut rels, &pushed.query).ok().filter(|restricted| !restricted.opens_view)?;
         print::query(&rels, &restricted.query)
     } else {
-        print::query(&tree.rels, &pushed)
+        print::query(&tree.rels, &pushed.query)
     };
     let keys = keys::demand(&tree.rels, query);
-    Some(Merge { sql, keys, shown_as: columns.shown_as, grouping, order, distinct, limit, offset })
+    Some(Merge { sql, keys, shown_as: pushed.shown_as, grouping, order, distinct, limit, offset })
 }
 
-fn sorted(
-    query: &Query,
-    select: &Select,
-    distinct: bool,
-    pushed: &mut Query,
-    columns: &mut Columns,
-) -> Option<Vec<Order>> {
+fn sorted(query: &Query, select: &Select, distinct: bool, pushed: &mut Pushed) -> Option<Vec<Order>> {
     for (index, item) in select.items.iter().enumerate() {
-        columns.add(item, Some(index));
+        pushed.add(item, Some(index));
     }
+    let mut sorts = query.order_by.clone();
     if distinct {
         // Sorted by every column, duplicates meet in the merge, and nothing need be held.
         select.distinct_on.as_ref().filter(|keys| keys.is_empty())?;
-        pushed.order_by.extend((0..select.items.len()).map(|index| Sort::ascending(Expr::leaf(Kind::Output(index)))));
+        sorts.extend((0..select.items.len()).map(|index| Sort::ascending(Expr::leaf(Kind::Output(index)))));
     }
-    (pushed.limit, pushed.offset) = (rows_needed(query), None);
-    Some(pushed.order_by.iter().map(|sort| order(sort, columns.add(select.resolve(&sort.expr), None))).collect())
+    let order = sorts.iter().map(|sort| order(sort, pushed.add(select.resolve(&sort.expr), None))).collect();
+    (pushed.query.order_by, pushed.query.limit, pushed.query.offset) = (sorts, rows_needed(query), None);
+    Some(order)
 }
 
-fn grouped(
-    query: &Query,
-    select: &Select,
-    pushed: &mut Query,
-    columns: &mut Columns,
-) -> Option<(Grouping, Vec<Order>)> {
+fn grouped(query: &Query, select: &Select, pushed: &mut Pushed) -> Option<(Grouping, Vec<Order>)> {
     let plain = select.having.is_none() && select.distinct_on.is_none() && !select.has_grouping_sets();
     let group_by: Vec<&Expr> = select.group_by.iter().map(|key| select.resolve(key)).collect();
     (plain && query.partitions().is_empty()).then_some(())?;
-    let keys: Vec<usize> = group_by.iter().map(|key| columns.add(key, None)).collect();
+    let keys: Vec<usize> = group_by.iter().map(|key| pushed.add(key, None)).collect();
     let shown = select.items.iter().enumerate().map(|(index, item)| (item, Some(index)));
     let mut outputs = Vec::new();
     for (expr, shown_as) in shown.chain(query.order_by.iter().map(|sort| (select.resolve(&sort.expr), None))) {
         outputs.push(match decomposable(expr) {
-            _ if group_by.contains(&expr) => Part::Key(columns.add(expr, shown_as)),
-            Some(Decomposable::Count) => Part::Count(columns.add(expr, None)),
-            Some(Decomposable::Sum) => Part::Sum(columns.add(expr, None)),
+            _ if group_by.contains(&expr) => Part::Key(pushed.add(expr, shown_as)),
+            Some(Decomposable::Count) => Part::Count(pushed.add(expr, None)),
+            Some(Decomposable::Sum) => Part::Sum(pushed.add(expr, None)),
             Some(Decomposable::Avg) => {
-                let [sum, count] = sum_and_count(expr)?.map(|part| columns.add(&part, None));
+                let [sum, count] = sum_and_count(expr)?.map(|part| pushed.add(&part, None));
                 Part::Avg { sum, count }
             }
             Some(Decomposable::Extreme { greatest }) => {
-                Part::Extreme { shown: columns.add(expr, shown_as), compared: columns.add(expr, None), greatest }
+                Part::Extreme { shown: pushed.add(expr, shown_as), compared: pushed.add(expr, None), greatest }
             }
             Some(Decomposable::Bitwise) | None => return None,
         });
     }
-    if columns.items.is_empty() {
-        columns.add(&aggregate("count", Expr::sql("*"), None), None);
+    if pushed.items.is_empty() {
+        pushed.add(&aggregate("count", Expr::sql("*"), None), None);
     }
-    (pushed.order_by, pushed.limit, pushed.offset) = (Vec::new(), None, None);
-    pushed.select_mut()?.group_by = keys.iter().map(|&key| Expr::leaf(Kind::Output(key))).collect();
+    (pushed.query.order_by, pushed.query.limit, pushed.query.offset) = (Vec::new(), None, None);
+    pushed.query.select_mut()?.group_by = keys.iter().map(|&key| Expr::leaf(Kind::Output(key))).collect();
     let order = query.order_by.iter().zip(select.items.len()..).map(|(sort, output)| order(sort, output)).collect();
     Some((Grouping { keys, outputs }, order))
 }

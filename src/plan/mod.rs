@@ -33,13 +33,13 @@ pub use crate::sql::print::{CANDIDATES, OWNED_SHARDS};
 pub use checks::check_functions;
 pub use code::machines_of_code;
 pub use column::Column;
-pub use finish::{Trust, default_sql};
+pub use finish::{Terms, Trust, default_sql};
 pub use keys::{Keys, Lookup};
 pub use merge::{Merge, Order, Part};
 pub use owners::{key_in, machines_of_step, owner_of, row_keys};
 pub use route::{Access, Route, route};
 pub use routine::{check_bulk_write, resolve};
-pub use spread::{Spread, Terms, spread, tells_domains};
+pub use spread::{Spread, spread, tells_domains};
 pub use steps::{
     Chosen, KeyUpdate, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
 };

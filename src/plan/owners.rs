@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::steps::{InsertRow, Place, RowKey, Step, StepSql};
+use super::steps::{InsertRow, Place, Step, StepSql};
 use crate::placement::{KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
 use crate::sql::constant::Values;
 use crate::wire::row;
@@ -37,8 +37,8 @@ pub fn row_keys<'a>(
 ) -> impl Iterator<Item = Vec<KeyValue<'a>>> {
     rows.iter().map(move |row| {
         let parts = row.key.iter().zip(&scheme.kinds).enumerate().map(|(part, (value, &kind))| match value {
-            RowKey::Constant(constant) => constant.key(kind, values),
-            RowKey::Computed => {
+            Some(constant) => constant.key(kind, values),
+            None => {
                 let next = computed.get_mut(part).and_then(|rest| rest.split_off_first());
                 next.map_or(KeyValue::Null, |body| key_in(body, 0, kind))
             }

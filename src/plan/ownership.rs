@@ -12,14 +12,9 @@ use crate::error::{Error, Result};
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::print::OWNED_SHARDS;
 use crate::sql::tree::{
-    Action, Body, Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, ShardKey, Source, Table, Tree, When, Write,
+    Action, Body, Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, Select, ShardKey, Source, Table, When, Write,
 };
 use crate::sql::walk::{Node, NodeMut};
-
-/// Has `merge` and `pipeline` skip foreign rows. Their SQL then holds [`OWNED_SHARDS`].
-pub fn restrict_to_owned(tree: Tree) -> Tree {
-    Tree { owned_only: true, ..tree }
-}
 
 pub(super) struct Restricted {
     pub query: Query,
@@ -27,6 +22,7 @@ pub(super) struct Restricted {
     pub opens_view: bool,
 }
 
+/// The query without foreign rows. Its SQL then holds [`OWNED_SHARDS`].
 pub(super) fn restricted(rels: &mut Rels, query: &Query) -> Result<Restricted> {
     let mut restriction = Restriction { rels, one_rows: HashMap::new(), opens_view: false, secured_view: None };
     let mut query = query.clone();
@@ -133,7 +129,7 @@ impl Restriction<'_> {
         let scans = self.from(from);
         if let Some(first) = scans.first() {
             let rel = *self.one_rows.entry(rel_of(first)).or_insert_with(|| self.rels.add("owned", Vec::new()));
-            let right = From::Table(Table::derived(rel, Query::new(Body::Select(Box::default()))));
+            let right = From::Table(Table::derived(rel, Select::default().into_query()));
             let on = scans.iter().map(is_owned).collect();
             *from = From::Join(Box::new(Join { kind: JoinKind::Inner, left: from.clone(), right, on }));
         }

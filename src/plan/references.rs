@@ -7,17 +7,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::placement::schema::Relation;
-use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, Kind, Query, RelId, Table};
+use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, RelId};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Sharded tables, with their keys.
 type Tables = HashMap<RelId, (Vec<ColumnRef>, Arc<Relation>)>;
 
 fn tables_of(query: &Query) -> Tables {
-    let tables = query.from().iter().flat_map(From::tables).chain(query.write().map(|write| &write.target));
-    tables
-        .filter_map(|table: &Table| Some((table.rel, (table.key()?.columns, Arc::clone(table.relation()?)))))
-        .collect()
+    let tables = query.tables().chain(query.write().map(|write| &write.target));
+    tables.filter_map(|table| Some((table.rel, (table.key()?.columns, Arc::clone(table.relation()?))))).collect()
 }
 
 pub(super) fn tie_joins(query: &mut Query) {
@@ -28,9 +26,7 @@ pub(super) fn tie_joins(query: &mut Query) {
         let own = tables_of(query);
         let (from, filter) = match &mut query.body {
             Body::Select(select) => (&mut select.from, &mut select.filter),
-            Body::Write(write) if matches!(write.action, Action::Update(_) | Action::Delete) => {
-                (&mut write.from, &mut write.filter)
-            }
+            Body::Write(write) if write.filters_rows() => (&mut write.from, &mut write.filter),
             _ => return,
         };
         let mut pending: Vec<&mut From> = from.iter_mut().collect();
@@ -57,7 +53,7 @@ fn tie(conjuncts: &mut Vec<Expr>, scopes: [&Tables; 2]) {
         for (left, right) in left.iter().zip(right).filter(|(left, right)| left != right) {
             let [left, right] = [left, right].map(|&column| Expr::leaf(Kind::Column(column)));
             if !conjuncts.iter().any(|conjunct| conjunct.equated().contains(&(&left, &right))) {
-                conjuncts.push(Expr::new(Kind::Equals, vec![left, right]));
+                conjuncts.push(Expr::equals(left, right));
             }
         }
     }

@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::error::{Error, Result};
-use crate::sql::tree::{Body, Expr, Kind, Query, RelId, Rels, Select, Source, Table, Tree};
+use crate::sql::tree::{Body, ColumnRef, Expr, Kind, Query, RelId, Rels, Select, Source, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// An expression apart from the numbers that its own tables happen to have.
@@ -112,33 +112,26 @@ fn form_of<'a>(rels: &'a Rels, expr: &Expr) -> Form<'a> {
         names.push(rels.written_alias(rel));
         names.extend(rels.0[rel].columns.iter().map(|column| column.name.as_str()));
     };
-    Node::Expr(expr).walk(&mut |node| {
-        match node {
-            Node::Query(query) => query.with.iter().for_each(|cte| define(cte.rel)),
-            Node::Table(table) => define(table.rel),
-            Node::Expr(_) => {}
-        }
-        true
+    Node::Expr(expr).each(|node| match node {
+        Node::Query(query) => query.with.iter().for_each(|cte| define(cte.rel)),
+        Node::Table(table) => define(table.rel),
+        Node::Expr(_) => {}
     });
     let renumber = |rel: &mut RelId| *rel = numbers.get(rel).copied().unwrap_or(*rel);
     let mut expr = expr.clone();
-    NodeMut::Expr(&mut expr).walk(&mut |node| {
-        match node {
-            NodeMut::Query(query) => {
-                query.with.iter_mut().for_each(|cte| renumber(&mut cte.rel));
-                query.locks.iter_mut().flat_map(|lock| &mut lock.of).for_each(renumber);
-            }
-            NodeMut::Table(table) => {
-                renumber(&mut table.rel);
-                if let Source::Cte(cte) = &mut table.source {
-                    renumber(cte);
-                }
-            }
-            NodeMut::Expr(Expr { kind: Kind::Column(column), .. }) => renumber(&mut column.rel),
-            NodeMut::Expr(Expr { kind: Kind::WholeRow(rel), .. }) => renumber(rel),
-            NodeMut::Expr(_) => {}
+    NodeMut::Expr(&mut expr).each(|node| match node {
+        NodeMut::Query(query) => {
+            query.with.iter_mut().for_each(|cte| renumber(&mut cte.rel));
+            query.locks.iter_mut().flat_map(|lock| &mut lock.of).for_each(renumber);
         }
-        true
+        NodeMut::Table(table) => {
+            renumber(&mut table.rel);
+            if let Source::Cte(cte) = &mut table.source {
+                renumber(cte);
+            }
+        }
+        NodeMut::Expr(Expr { kind: Kind::Column(ColumnRef { rel, .. }) | Kind::WholeRow(rel), .. }) => renumber(rel),
+        NodeMut::Expr(_) => {}
     });
     Form { names, expr }
 }

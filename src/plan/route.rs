@@ -1,6 +1,6 @@
 //! The first stage of planning: all that the keyed path needs, cached by a statement's shape.
 
-use super::checks::{check_functions, check_write, fires_once};
+use super::checks::{check_functions, check_write};
 use super::keys::{self, Keys, Lookup};
 use super::routine::{check_hidden_calls, check_triggers, resolve};
 use super::tables::Tables;
@@ -8,7 +8,7 @@ use super::{locality, whole};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Trait};
 use crate::placement::{Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
-use crate::sql::constant::{Constant, Origin, Values};
+use crate::sql::constant::{Constant, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Effects, Names};
@@ -62,7 +62,7 @@ pub struct ConfigCall {
 impl Access {
     pub(super) fn of(query: &Query) -> Self {
         let node = Node::Query(query);
-        if query.writes().next().is_some() {
+        if query.has_writes() {
             Self::Writes
         } else if node.is_volatile() || node.has_locks() {
             Self::MayWrite
@@ -223,8 +223,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
         as_written: !ships
             && config_calls.is_empty()
             && effects.confined_by.is_none()
-            && locality::is_spread(&rels, &query)
-            && query.writes().all(|write| fires_once(write).is_ok()),
+            && locality::runs_as_written(&rels, &query),
         access,
         tables: Tables::of(&query),
         ships,
@@ -260,13 +259,12 @@ fn changes_index(write: &Write) -> bool {
 /// there is any.
 pub fn keep_settings_at_home(query: &mut Query) -> bool {
     let mut found = false;
-    NodeMut::Query(query).walk(&mut |node| {
+    NodeMut::Query(query).each(|node| {
         if let NodeMut::Expr(Expr { kind: Kind::Call(call), .. }) = node
             && call.name == "set_config"
         {
             (call.facts.home, found) = (true, true);
         }
-        true
     });
     found
 }
@@ -286,7 +284,7 @@ fn config_calls(query: &Query) -> Result<Vec<ConfigCall>> {
     };
     let read = |name: &Expr, local: &Expr| {
         let word = ["true", "false"].into_iter().find(|word| *local == Expr::sql(*word));
-        let word = word.map(|word| Constant::new(Origin::Literal { text: format!("'{word}'").into(), position: None }));
+        let word = word.map(|word| Constant::literal(&format!("'{word}'")));
         Some(ConfigCall { name: constant(name)?, local: word.or_else(|| local.constant())? })
     };
     let is_call = |expr: &&Expr| expr.args.len() == 3 && expr.call().is_some_and(|call| call.name == "set_config");

@@ -14,7 +14,7 @@ use crate::sql::constant::Origin;
 use crate::sql::names::{Effects, Names};
 use crate::sql::quote;
 use crate::sql::text::Text;
-use crate::sql::tree::{self, Expr, Keyed, Kind, Query, Tree};
+use crate::sql::tree::{Call, Expr, Keyed, Kind, Query, Table, Tree};
 use crate::sql::walk::{Node, NodeMut};
 
 /// How deep functions may call each other and still be followed.
@@ -42,10 +42,8 @@ pub fn check_bulk_write(table: &Relation, event: Event, names: Names<'_>, max_de
 
 pub(super) fn check_triggers(effects: &Effects, names: Names<'_>, max_depth: usize) -> Result<()> {
     let mut prover = Prover::new(max_depth);
-    let Some(Trigger { table, function, .. }) = effects.triggers.iter().find(|own| !prover.trigger_keeps(own, names))
-    else {
-        return Ok(());
-    };
+    let unproven = effects.triggers.iter().find(|own| !prover.trigger_keeps(own, names));
+    let Some(Trigger { table, function, .. }) = unproven else { return Ok(()) };
     Err(Error::refusal(
         format!(
             "trigger function \"{}\" on \"{}\" may use other keys' rows, and would see only one machine's",
@@ -70,7 +68,7 @@ pub(super) fn not_routed(function: &str) -> Error {
     )
 }
 
-pub(super) fn unplaced(call: &tree::Call) -> Error {
+pub(super) fn unplaced(call: &Call) -> Error {
     if call.facts.home {
         return Error::refusal(
             format!("function \"{}\" needs both its key's machine and the home machine", call.name),
@@ -196,7 +194,7 @@ impl Prover {
         let mut keeps_to = |argument, sql: &str| {
             let subject = Subject::Argument(function, argument);
             let known = variables(subject, &body, names, self.max_depth);
-            known.is_some_and(|known| self.statement_keeps_to(subject, sql, &known, names).unwrap_or(false))
+            known.and_then(|known| self.prove_statement(subject, sql, &known, names)).is_some()
         };
         let arguments = &function.routine.arguments;
         let found = body.statements.iter().find_map(|own| match keeps_to(&arguments[declared], &own.sql) {
@@ -221,37 +219,29 @@ impl Prover {
         let Some(body) = source.filter(|source| !names.effects_of_code(source).dynamic).and_then(body::read) else {
             return false;
         };
-        variables(subject, &body, names, self.max_depth).is_some_and(|variables| {
-            body.statements
-                .iter()
-                .all(|own| self.statement_keeps_to(subject, &own.sql, &variables, names).unwrap_or(false))
-        })
+        let Some(known) = variables(subject, &body, names, self.max_depth) else { return false };
+        body.statements.iter().all(|own| self.prove_statement(subject, &own.sql, &known, names).is_some())
     }
 
-    /// The triggers that it fires are among those of the client's statement, and are checked with them.
-    fn statement_keeps_to(
-        &mut self,
-        subject: Subject<'_>,
-        sql: &str,
-        known: &Variables,
-        names: Names<'_>,
-    ) -> Result<bool> {
+    /// Succeeds if it keeps to the subject. The triggers that it fires are among those of the client's statement, and
+    /// are checked with them.
+    fn prove_statement(&mut self, subject: Subject<'_>, sql: &str, known: &Variables, names: Names<'_>) -> Option<()> {
         let text = Text::new(sql, true);
         let effects = names.effects(&text);
-        check_functions(&effects)?;
+        check_functions(&effects).ok()?;
         if !effects.touches_sharded() {
-            return Ok(true);
+            return Some(());
         }
-        let Some((key, kind)) = subject.key() else { return Ok(false) };
-        let Tree { mut query, rels, .. } = bind_with(&text, names, self.max_depth, known)?;
-        check_hidden_calls(&query, names)?;
-        self.find_keys(&mut query, names)?;
+        let (key, kind) = subject.key()?;
+        let Tree { mut query, rels, .. } = bind_with(&text, names, self.max_depth, known).ok()?;
+        check_hidden_calls(&query, names).ok()?;
+        self.find_keys(&mut query, names).ok()?;
         NodeMut::Query(&mut query).replace(&mut |expr| subject.is_key(expr).then(|| parameter(key)));
         if let Subject::Row(table) = subject {
             tie_by_identity(&mut query, table, key);
         }
-        query.writes().try_for_each(check_write)?;
-        Ok(keys::demand(&rels, &query).is_only(kind, key))
+        query.writes().try_for_each(check_write).ok()?;
+        keys::demand(&rels, &query).is_only(kind, key).then_some(())
     }
 }
 
@@ -270,27 +260,18 @@ pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> 
 
 /// Adds the key to conditions such as `orders.id = NEW.order_id`, where both name one row of one table.
 fn tie_by_identity(query: &mut Query, row: &Relation, key: usize) {
-    let mut tables = HashMap::new();
-    for table in Node::Query(query).tables() {
-        if let Some((relation, (index, _))) = table.relation().and_then(|own| Some((own.clone(), own.hashed_key()?))) {
-            tables.insert(table.rel, (tree::ColumnRef { rel: table.rel, index }, relation));
-        }
-    }
+    let relation = |table: &Table| Some((table.rel, table.relation()?.clone()));
+    let tables: HashMap<_, _> = Node::Query(query).tables().into_iter().filter_map(relation).collect();
     let implied = |(own, value): (&Expr, &Expr)| {
         let (Kind::Column(column), Kind::Constant(constant)) = (&own.kind, &value.kind) else { return None };
-        let (Origin::Parameter(field), (own_key, table)) = (&constant.origin, tables.get(&column.rel)?) else {
-            return None;
-        };
+        let (Origin::Parameter(field), table) = (&constant.origin, tables.get(&column.rel)?) else { return None };
+        let (own_key, _) = table.hashed_key()?;
         let identity = table.columns.get(column.index)?.identifies.as_ref()?;
         (row.columns.get(*field)?.identifies.as_ref() == Some(identity))
-            .then(|| Expr::new(Kind::Equals, vec![Expr::leaf(Kind::Column(*own_key)), parameter(key)]))
+            .then(|| Expr::equals(Expr::column(column.rel, own_key), parameter(key)))
     };
     NodeMut::Query(query).each_query(|query| {
         let added: Vec<Expr> = query.filter().iter().flat_map(Expr::equated).filter_map(implied).collect();
-        match &mut query.body {
-            tree::Body::Select(select) => select.filter.extend(added),
-            tree::Body::Write(write) => write.filter.extend(added),
-            _ => {}
-        }
+        query.add_filter(added);
     });
 }

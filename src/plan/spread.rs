@@ -1,8 +1,7 @@
 //! The second stage of planning: a statement's exact text, for several machines.
 
-use super::finish::{Trust, pipeline};
+use super::finish::{Terms, Trust, pipeline};
 use super::merge::{Merge, merge};
-use super::ownership::restrict_to_owned;
 use super::repeats::unite_repeats;
 use super::route::{Route, keep_settings_at_home};
 use super::routine::resolve;
@@ -11,14 +10,6 @@ use crate::error::Result;
 use crate::placement::schema::{Function, Schema, TypeForm};
 use crate::sql::names::Names;
 use crate::sql::text::Text;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Terms {
-    pub trust: Trust,
-    pub machines: usize,
-    /// The machines must leave out the rows that they hold for a move and don't own.
-    pub owned_only: bool,
-}
 
 /// The merge is used if the types of its columns allow, which only Postgres can tell.
 pub struct Spread {
@@ -31,9 +22,8 @@ pub fn spread(text: &Text<'_>, names: Names<'_>, route: &Route, terms: Terms, ma
     let mut tree = resolve(text, names, max_depth)?;
     unite_repeats(&mut tree)?;
     let needs_home = keep_settings_at_home(&mut tree.query) || route.needs_home;
-    let tree = if terms.owned_only { restrict_to_owned(tree) } else { tree };
-    let merge = merge(&tree).filter(|_| terms.trust == Trust::Constants && !needs_home);
-    Ok(Spread { merge, gives_rows: tree.query.width() > 0, pipeline: pipeline(tree, terms.machines, terms.trust) })
+    let merge = merge(&tree, terms.owned_only).filter(|_| terms.trust == Trust::Constants && !needs_home);
+    Ok(Spread { merge, gives_rows: tree.query.width() > 0, pipeline: pipeline(text, tree, terms) })
 }
 
 /// Whether it calls a function that may treat a domain's value unlike its base type's. Casting to the domain for the others

@@ -123,17 +123,10 @@ pub enum StepSql {
 /// A row of VALUES.
 #[derive(Clone, Debug)]
 pub struct InsertRow {
-    /// One for each column of the key.
-    pub key: Vec<RowKey>,
+    /// One for each column of the key. Where it is absent, the value is the next of the computed ones.
+    pub key: Vec<Option<Constant>>,
     /// Its text, each piece with the column of the key whose computed value follows it.
     pub pieces: Vec<(Sql, Option<usize>)>,
-}
-
-#[derive(Clone, Debug)]
-pub enum RowKey {
-    Constant(Constant),
-    /// The next of the computed keys.
-    Computed,
 }
 
 /// Says that a machine needs only those rows of an input whose key it owns.

@@ -1,7 +1,7 @@
 //! What a statement or a step reads and locks, which decides when it must take its snapshot.
 
 use crate::sql::quote;
-use crate::sql::tree::{Action, Query, Table};
+use crate::sql::tree::{Expr, Query, Table};
 use crate::sql::walk::Node;
 
 #[derive(Clone, Debug, Default)]
@@ -16,27 +16,22 @@ pub struct Tables {
 
 impl Tables {
     pub(super) fn of(query: &Query) -> Self {
-        let is_insert_target = |table: &Table| {
-            query.writes().any(|write| matches!(write.action, Action::Insert(_)) && write.target.rel == table.rel)
-        };
+        let is_insert_target =
+            |table: &Table| query.writes().any(|write| write.insert().is_some() && write.target.rel == table.rel);
         let (mut read, mut reads_in_code, mut names) = (Vec::new(), false, Vec::new());
-        Node::Query(query).walk(&mut |node| {
-            match node {
-                Node::Table(table) if table.named().is_some() => {
-                    read.extend((!is_insert_target(table)).then_some(table));
-                    return false;
-                }
-                Node::Expr(expr) => {
-                    reads_in_code |=
-                        expr.call().is_some_and(|call| !call.facts.volatile && !call.facts.tables.is_empty())
-                }
-                _ => {}
+        Node::Query(query).walk(&mut |node| match node {
+            Node::Table(table) if table.named().is_some() => {
+                read.extend((!is_insert_target(table)).then_some(table));
+                false
             }
-            true
+            _ => {
+                let call = node.expr().and_then(Expr::call);
+                reads_in_code |= call.is_some_and(|call| !call.facts.volatile && !call.facts.tables.is_empty());
+                true
+            }
         });
         let mut locked: Vec<&Table> = Node::Query(query).queries().into_iter().flat_map(Query::locked_tables).collect();
-        let may_wait = |action: &Action| !matches!(action, Action::Insert(insert) if insert.conflict.is_none());
-        locked.extend(query.writes().filter(|write| may_wait(&write.action)).map(|write| &write.target));
+        locked.extend(query.writes().filter(|write| !write.only_adds()).map(|write| &write.target));
         let mut locks: Vec<String> = (locked.into_iter().flat_map(|table| Node::Table(table).tables()))
             .filter_map(|table| Some(table.relation()?.name.clone()))
             .collect();

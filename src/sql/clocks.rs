@@ -8,7 +8,7 @@ use super::names::Names;
 use super::quote;
 use super::session::{self, Replacement};
 use super::text::Text;
-use super::tree::{Action, Expr, Kind, Query};
+use super::tree::{Expr, Kind, Query};
 use super::walk::Node;
 use crate::error::{Error, Result};
 use crate::placement::schema::{Column, Placement, Relation, Trait};
@@ -165,10 +165,11 @@ impl Rewriter<'_> {
     /// How many columns the INSERT whose target starts here has.
     fn width(&self, target: usize) -> Option<usize> {
         let tree = bind(self.text, self.names, MAX_DEPTH).ok()?;
-        Node::Query(&tree.query).queries().into_iter().filter_map(Query::write).find_map(|write| {
-            let Action::Insert(insert) = &write.action else { return None };
-            (write.target.named()?.written?.name == target).then_some(insert.columns.len())
-        })
+        Node::Query(&tree.query)
+            .queries()
+            .into_iter()
+            .filter_map(Query::write)
+            .find_map(|write| (write.target.named()?.written?.name == target).then_some(write.insert()?.columns.len()))
     }
 
     fn add_columns(&mut self, insertion: &Insertion, target: usize, table: &Relation) -> Result<()> {

@@ -76,6 +76,11 @@ impl Constant {
         Self { origin, negated: false, cast: None, max_length: None }
     }
 
+    /// A literal that isn't one of the statement's.
+    pub fn literal(text: &str) -> Self {
+        Self::new(Origin::Literal { text: text.into(), position: None })
+    }
+
     /// Which of the statement's literals it is.
     pub fn position(&self) -> Option<usize> {
         if let Origin::Literal { position, .. } = self.origin { position } else { None }

@@ -64,19 +64,22 @@ impl fmt::Display for Sql {
 }
 
 pub fn query(rels: &Rels, query: &Query) -> Sql {
-    let mut printer = Printer::new(rels);
-    printer.query(query);
-    printer.sql
+    Printer::new(rels).query(query).take()
 }
 
 pub struct Printer<'a> {
     rels: &'a Rels,
-    pub sql: Sql,
+    sql: Sql,
 }
 
 impl<'a> Printer<'a> {
     pub fn new(rels: &'a Rels) -> Self {
         Self { rels, sql: Sql::default() }
+    }
+
+    /// What has been printed since the last call.
+    pub fn take(&mut self) -> Sql {
+        std::mem::take(&mut self.sql)
     }
 
     pub fn text(&mut self, text: &str) -> &mut Self {
@@ -106,7 +109,7 @@ impl<'a> Printer<'a> {
         self
     }
 
-    pub fn exprs(&mut self, before: &str, exprs: &[Expr]) -> &mut Self {
+    fn exprs(&mut self, before: &str, exprs: &[Expr]) -> &mut Self {
         self.list(before, exprs, ", ", Self::expr)
     }
 
@@ -141,9 +144,7 @@ impl<'a> Printer<'a> {
             Body::Values(rows) => self.list("VALUES ", rows, ", ", |printer, row| printer.exprs("(", row).text(")")),
             Body::Write(write) => self.write(write),
         };
-        self.list(" ORDER BY ", &query.order_by, ", ", |printer, sort| {
-            printer.expr(&sort.expr).text(&sort_suffix(sort.descending, sort.nulls_first, sort.using.as_deref()))
-        });
+        self.list(" ORDER BY ", &query.order_by, ", ", |printer, sort| printer.expr(&sort.expr).text(&sort.suffix()));
         self.list(" OFFSET ", &query.offset, "", Self::operand);
         match &query.limit {
             Some(limit) if query.with_ties => self.text(" FETCH FIRST (").expr(limit).text(") ROWS WITH TIES"),
@@ -356,12 +357,4 @@ impl<'a> Printer<'a> {
             }
         }
     }
-}
-
-pub(super) fn sort_suffix(descending: bool, nulls_first: Option<bool>, using: Option<&str>) -> String {
-    let direction = match using {
-        Some(operator) => format!(" USING {operator}"),
-        None => if descending { " DESC" } else { "" }.to_owned(),
-    };
-    direction + nulls_first.map_or("", |first| if first { " NULLS FIRST" } else { " NULLS LAST" })
 }

@@ -50,7 +50,7 @@ macro_rules! children {
                 list.into_iter().for_each(|expr| each(Self::Expr(expr)));
             }
 
-            pub fn of_from(from: &'a $($mut)? From, each: &mut dyn FnMut($node<'a>)) {
+            fn of_from(from: &'a $($mut)? From, each: &mut dyn FnMut($node<'a>)) {
                 match from {
                     From::Table(table) => each(Self::Table(table)),
                     From::Join(join) => {
@@ -62,7 +62,7 @@ macro_rules! children {
                 }
             }
 
-            pub fn of_action(action: &'a $($mut)? Action, each: &mut dyn FnMut($node<'a>)) {
+            fn of_action(action: &'a $($mut)? Action, each: &mut dyn FnMut($node<'a>)) {
                 let set = match action {
                     Action::Insert(insert) => {
                         let insert = &$($mut)? **insert;
@@ -130,13 +130,19 @@ impl NodeMut<'_> {
         }
     }
 
-    /// Visits each query, and then those that it has inside by then.
-    pub fn each_query(self, mut visit: impl FnMut(&mut Query)) {
+    /// Visits each node, and then those that it has inside by then.
+    pub fn each(self, mut visit: impl FnMut(&mut NodeMut<'_>)) {
         self.walk(&mut |node| {
+            visit(node);
+            true
+        });
+    }
+
+    pub fn each_query(self, mut visit: impl FnMut(&mut Query)) {
+        self.each(|node| {
             if let NodeMut::Query(query) = node {
                 visit(query);
             }
-            true
         });
     }
 
@@ -158,6 +164,10 @@ impl NodeMut<'_> {
 }
 
 impl<'a> Node<'a> {
+    pub fn expr(self) -> Option<&'a Expr> {
+        if let Self::Expr(expr) = self { Some(expr) } else { None }
+    }
+
     /// Visits this node and, wherever `visit` answers true, those below.
     pub fn walk(self, visit: &mut dyn FnMut(Node<'a>) -> bool) {
         if visit(self) {
@@ -178,12 +188,24 @@ impl<'a> Node<'a> {
         self.any(|node| matches!(node, Node::Table(table) if wanted(table)))
     }
 
-    fn collect<T>(self, pick: impl Fn(Node<'a>) -> Option<T>) -> Vec<T> {
+    /// The nodes directly below this one.
+    pub fn below(self) -> Vec<Self> {
         let mut found = Vec::new();
+        self.children(&mut |child| found.push(child));
+        found
+    }
+
+    /// Visits this node and all below it, each before those inside it.
+    pub fn each(self, mut visit: impl FnMut(Self)) {
         self.walk(&mut |node| {
-            found.extend(pick(node));
+            visit(node);
             true
         });
+    }
+
+    fn collect<T>(self, pick: impl Fn(Node<'a>) -> Option<T>) -> Vec<T> {
+        let mut found = Vec::new();
+        self.each(|node| found.extend(pick(node)));
         found
     }
 
@@ -193,7 +215,7 @@ impl<'a> Node<'a> {
     }
 
     pub fn exprs(self) -> Vec<&'a Expr> {
-        self.collect(|node| if let Node::Expr(expr) = node { Some(expr) } else { None })
+        self.collect(Self::expr)
     }
 
     pub fn queries(self) -> Vec<&'a Query> {
@@ -243,23 +265,18 @@ impl<'a> Node<'a> {
     /// The tables and CTEs that it uses but doesn't define.
     pub fn free_rels(self) -> BTreeSet<RelId> {
         let (mut used, mut defined) = (BTreeSet::new(), BTreeSet::new());
-        self.walk(&mut |node| {
-            match node {
-                Node::Query(query) => {
-                    defined.extend(query.with.iter().map(|cte| cte.rel));
-                    if let Some(Action::Insert(insert)) = query.write().map(|write| &write.action) {
-                        defined.extend(insert.conflict.as_ref().map(|conflict| conflict.excluded));
-                    }
-                }
-                Node::Table(table) => {
-                    defined.insert(table.rel);
-                    if let Source::Cte(cte) = table.source {
-                        used.insert(cte);
-                    }
-                }
-                Node::Expr(expr) => used.extend(expr.rel()),
+        self.each(|node| match node {
+            Node::Query(query) => {
+                defined.extend(query.with.iter().map(|cte| cte.rel));
+                defined.extend(query.write().and_then(|write| Some(write.insert()?.conflict.as_ref()?.excluded)));
             }
-            true
+            Node::Table(table) => {
+                defined.insert(table.rel);
+                if let Source::Cte(cte) = table.source {
+                    used.insert(cte);
+                }
+            }
+            Node::Expr(expr) => used.extend(expr.rel()),
         });
         &used - &defined
     }
@@ -283,8 +300,7 @@ impl Table {
     }
 
     fn scans(&self, wanted: &dyn Fn(&Self) -> bool) -> bool {
-        let inner = self.query().map_or(&[][..], Query::from);
-        wanted(self) || inner.iter().flat_map(From::tables).any(|table| table.scans(wanted))
+        wanted(self) || self.query().is_some_and(|query| query.tables().any(|table| table.scans(wanted)))
     }
 }
 
@@ -295,14 +311,28 @@ impl Write {
 }
 
 impl From {
-    pub fn tables(&self) -> Vec<&Table> {
-        let mut tables = Vec::new();
-        Node::of_from(self, &mut |node| tables.extend(if let Node::Table(table) = node { Some(table) } else { None }));
-        tables
+    /// Its tables and the conditions of its joins.
+    pub fn nodes(&self) -> Vec<Node<'_>> {
+        let mut nodes = Vec::new();
+        Node::of_from(self, &mut |node| nodes.push(node));
+        nodes
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.nodes().into_iter().filter_map(|node| if let Node::Table(table) = node { Some(table) } else { None })
+    }
+
+    pub fn rels(&self) -> Vec<RelId> {
+        self.tables().map(|table| table.rel).collect()
     }
 }
 
 impl Query {
+    /// The tables and subqueries in its own FROM.
+    pub fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.from().iter().flat_map(From::tables)
+    }
+
     /// The tables and subqueries in its own FROM whose stored rows it locks.
     pub fn locked_tables(&self) -> Vec<&Table> {
         if self.locks.is_empty() {
@@ -312,7 +342,7 @@ impl Query {
             self.locks.iter().any(|lock| lock.covers(table.rel))
                 && (table.named().is_some() || table.query().is_some_and(|own| Node::Query(own).has_stored()))
         };
-        self.from().iter().flat_map(From::tables).filter(is_locked).collect()
+        self.tables().filter(is_locked).collect()
     }
 
     /// Whether it locks a reference table's rows, which only home's copy can stand for.

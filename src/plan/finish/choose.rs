@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Placement, Relation, Trait};
 use crate::plan::Place;
 use crate::plan::steps::{Chosen, Recount, Written};
-use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, Kind, Lock, Query, Select, Source, Table, When, Write};
+use crate::sql::tree::{Action, Expr, From, Kind, Lock, Query, Select, Source, Table, When, Write};
 use crate::sql::walk::{Node, NodeMut};
 
 /// The step that names some rows, and the columns by which it does.
@@ -45,28 +45,28 @@ impl Planner {
                 "Name the view's table instead.",
             ));
         }
-        let mut columns: Vec<usize> = relation.key().map(|(key, _)| key.to_vec()).unwrap_or_default();
-        columns
-            .extend(relation.primary_key.iter().filter(|own| relation.key().is_none_or(|(key, _)| !key.contains(own))));
+        let key = relation.key().map_or(&[][..], |(key, _)| key);
+        let mut columns = key.to_vec();
+        columns.extend(relation.primary_key.iter().filter(|own| !key.contains(own)));
         let physical = match () {
             () if relation.primary_key.is_empty() => &["tableoid", "ctid"][..],
             () if relation.has(Trait::Inherited) => &["tableoid"],
             () => &[],
         };
         columns.extend(physical.iter().map(|name| self.rels.find_or_add_column(table.rel, name)));
-        Ok(columns.into_iter().map(|index| Expr::column(table.rel, index)).collect())
+        Ok(Expr::columns(table.rel, columns))
     }
 
     /// The condition that `subjects` are these columns of one of the chosen rows.
-    pub(super) fn among(&mut self, choice: &Choice, subjects: Vec<Expr>, columns: impl Iterator<Item = usize>) -> Expr {
+    pub(super) fn among(&mut self, choice: &Choice, subjects: Vec<Expr>, columns: Vec<usize>) -> Expr {
         let input = self.input(choice.step, choice.identity.len());
-        let items = columns.map(|index| Expr::column(input.rel, index)).collect();
+        let items = Expr::columns(input.rel, columns);
         let subject = if subjects.len() == 1 { subjects } else { vec![Expr::new(Kind::Row, subjects)] };
         Expr::new(Kind::InQuery(Box::new(Query::select_from(items, input, vec![]))), subject)
     }
 
     pub(super) fn is_chosen(&mut self, choice: &Choice) -> Expr {
-        self.among(choice, choice.identity.clone(), 0..choice.identity.len())
+        self.among(choice, choice.identity.clone(), (0..choice.identity.len()).collect())
     }
 
     /// A step, run only on demand, that counts the chosen rows which these tables still have.
@@ -87,7 +87,7 @@ impl Planner {
     fn on_demand(&mut self, choice: &Choice, tables: Vec<Table>, item: &str, locks: Vec<Lock>) -> usize {
         let (from, filter) = (tables.into_iter().map(From::Table).collect(), vec![self.is_chosen(choice)]);
         let select = Select { items: vec![Expr::sql(item)], from, filter, ..Select::default() };
-        self.add_on_demand(Query { locks, ..Query::new(Body::Select(Box::new(select))) })
+        self.add_on_demand(Query { locks, ..select.into_query() })
     }
 
     fn add_on_demand(&mut self, query: Query) -> usize {
@@ -125,8 +125,7 @@ impl Planner {
         let (write, identity) = (write_of(query)?, self.identity(&target)?);
         // Nothing may be evaluated twice that could then differ, or that locks.
         let is_repeatable = |node: Node<'_>| !node.is_volatile() && !node.has_locks();
-        let mut joins = true;
-        write.from.iter().for_each(|from| Node::of_from(from, &mut |node| joins &= is_repeatable(node)));
+        let joins = write.from.iter().flat_map(From::nodes).all(is_repeatable);
         let is_own = |node: Node<'_>| node.free_rels().iter().all(|&rel| rel == target.rel);
         let can_choose = |own: &&Expr| is_repeatable(Node::Expr(own)) && (joins || is_own(Node::Expr(own)));
         let filter = write.filter.iter().filter(can_choose).cloned().collect();
@@ -153,7 +152,7 @@ impl Planner {
             }
         }
         let (width, select) = (items.len(), Select { items, from, filter, ..Select::default() });
-        let step = self.add_step_where_written(Query { with, ..Query::new(Body::Select(Box::new(select))) });
+        let step = self.add_step_where_written(Query { with, ..select.into_query() });
         let choice = Choice { step, identity };
 
         let has_code = has(Trait::RowTriggers) || has(Trait::Cascades) || has(Trait::Rules);
@@ -174,8 +173,7 @@ impl Planner {
         if width > choice.identity.len() {
             self.rels.0[carrier].columns = numbered(width);
             write.from.push(From::Table(Table { rel: carrier, source: Source::input(step, width) }));
-            let same =
-                |(index, own): (usize, &Expr)| Expr::new(Kind::Equals, vec![own.clone(), Expr::column(carrier, index)]);
+            let same = |(index, own): (usize, &Expr)| Expr::equals(own.clone(), Expr::column(carrier, index));
             write.filter.extend(choice.identity.iter().enumerate().map(same));
         } else {
             write.filter.push(self.is_chosen(&choice));
@@ -202,11 +200,5 @@ impl Planner {
             }
         }
         Ok(())
-    }
-}
-
-impl Choice {
-    pub fn position(&self, column: ColumnRef) -> Option<usize> {
-        self.identity.iter().position(|own| own.kind == Kind::Column(column))
     }
 }

@@ -3,11 +3,12 @@
 use std::ptr;
 
 use super::choose::Choice;
+use super::estimate::{leaf_rows, query_rows};
 use super::parts::{Inner, Leaf, Parts, is_strict};
-use super::{Planner, cannot};
+use super::{Planner, cannot, whole_input};
 use crate::error::{Error, Result};
 use crate::plan::locality::{is_spread, needs_one_evaluation};
-use crate::sql::tree::{Body, ColumnRef, Expr, From, Kind, Query, RelColumn, RelId, Source, Table};
+use crate::sql::tree::{Body, ColumnRef, Expr, Kind, Query, RelColumn, RelId, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Which tables and subqueries to gather.
@@ -84,28 +85,21 @@ impl Planner {
                     set_query(query, &places, &inner);
                 }
             }
-            self.flatten_inputs(query);
+            // A subquery in FROM that only reads a step becomes that step, so that its values are at hand.
+            NodeMut::Query(query).replace_sources(|table| {
+                let Source::Derived { query, .. } = &table.source else { return None };
+                Some(Source::input(whole_input(query)?, query.width()))
+            });
         }
         Ok(())
-    }
-
-    /// Has a subquery in FROM that only reads a step be that step, so that its values are at hand.
-    fn flatten_inputs(&self, query: &mut Query) {
-        NodeMut::Query(query).replace_sources(|table| {
-            let Source::Derived { query, .. } = &table.source else { return None };
-            Some(Source::input(self.whole_input(query)?, query.width()))
-        });
     }
 
     /// A subquery or view in FROM that isn't spread, with the conditions that can go inside it.
     fn next_unspread_table(&mut self, query: &Query) -> Result<Option<(RelId, Query)>> {
         let parts = Parts::of(query);
         let unspread = |inner: &&Query| Node::Query(inner).has_sharded() && !is_spread(&self.rels, inner);
-        let Some((leaf, inner)) =
-            parts.leaves.iter().find_map(|leaf| Some((leaf, leaf.table.query().filter(unspread)?)))
-        else {
-            return Ok(None);
-        };
+        let found = parts.leaves.iter().find_map(|leaf| Some((leaf, leaf.table.query().filter(unspread)?)));
+        let Some((leaf, inner)) = found else { return Ok(None) };
         if leaf.locked {
             return Err(cannot("FOR UPDATE or FOR SHARE on a subquery that combines rows"));
         }
@@ -128,11 +122,8 @@ impl Planner {
 
     /// An inner query cut down to what its place needs of it.
     fn narrowed(&mut self, inner: &Inner<'_>, parts: Option<&Parts<'_>>) -> Query {
-        let Some(within) = inner.within else { return inner.query.clone() };
-        if !matches!(within.kind, Kind::Exists(_) | Kind::InQuery(_)) {
-            return inner.query.clone();
-        }
         let mut rows = inner.query.clone();
+        let Some(within @ Expr { kind: Kind::Exists(_) | Kind::InQuery(_), .. }) = inner.within else { return rows };
         let is_bare = !rows.is_aggregated() && !rows.expands_rows() && rows.order_by.is_empty() && !rows.is_limited();
         let may_change =
             is_bare && rows.locks.is_empty() && rows.select().is_some_and(|select| select.distinct_on.is_none());
@@ -142,7 +133,7 @@ impl Planner {
         if matches!(within.kind, Kind::Exists(_)) {
             select.items = vec![Expr::sql("true")];
             rows.limit = Some(Expr::sql("1"));
-        } else if select.items.iter().all(|item| matches!(item.kind, Kind::Column(_))) {
+        } else if select.items.iter().all(Expr::is_column) {
             if let (Some((leaf, column)), [item]) = (known, &select.items[..]) {
                 select.filter.push(self.among_values_of(item, leaf, column));
             }
@@ -175,23 +166,20 @@ impl Planner {
     /// Gives false when nothing is left to gather.
     pub(super) fn gather_smallest(&mut self, query: &mut Query, wanted: Wanted<'_>) -> Result<bool> {
         let parts = Parts::of(query);
-        let by_size = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0);
-        let leaves = parts.leaves.iter().enumerate().filter(|(_, leaf)| wanted.includes(Node::Table(leaf.table)));
-        let leaf = leaves.map(|(at, leaf)| {
-            (self.estimator().leaf(leaf, &parts) + if leaf.locked { f64::MAX / 2.0 } else { 0.0 }, at)
-        });
-        let inner = parts.inner.iter().enumerate().filter(|(_, inner)| wanted.includes(Node::Query(inner.query)));
-        let inner = inner.map(|(at, inner)| (self.estimator().query(inner.query), at));
-        match (leaf.min_by(by_size), inner.min_by(by_size)) {
-            (leaf, Some((rows, at))) if leaf.is_none_or(|(other, _)| rows <= other) => {
-                let places = parts.places_of(&parts.inner[at]);
-                let mut rows = self.narrowed(&parts.inner[at], Some(&parts).filter(|_| places.len() == 1));
+        let leaves = parts.leaves.iter().filter(|leaf| wanted.includes(Node::Table(leaf.table)));
+        let penalty = |leaf: &Leaf<'_>| if leaf.locked { f64::MAX / 2.0 } else { 0.0 };
+        let leaves = leaves.map(|leaf| (leaf_rows(self, leaf, &parts) + penalty(leaf), leaf));
+        let inner = parts.inner.iter().filter(|inner| wanted.includes(Node::Query(inner.query)));
+        let inner = inner.map(|inner| (query_rows(self, inner.query), inner));
+        match (leaves.min_by(|a, b| a.0.total_cmp(&b.0)), inner.min_by(|a, b| a.0.total_cmp(&b.0))) {
+            (leaf, Some((rows, inner))) if leaf.is_none_or(|(other, _)| rows <= other) => {
+                let places = parts.places_of(inner);
+                let mut rows = self.narrowed(inner, Some(&parts).filter(|_| places.len() == 1));
                 self.localize(&mut rows)?;
                 self.materialize(&mut rows);
                 set_query(query, &places, &rows);
             }
-            (Some((_, at)), _) => {
-                let leaf = &parts.leaves[at];
+            (Some((_, leaf)), _) => {
                 if leaf.locked && Node::Table(leaf.table).has_stored() {
                     return Err(cannot("FOR UPDATE or FOR SHARE on a join that isn't co-located"));
                 }
@@ -201,10 +189,9 @@ impl Planner {
                 }
                 if let Wanted::All(Some(choice)) = wanted {
                     for (own, other) in leaf.conditions.iter().flat_map(|condition| condition.expr.equated()) {
-                        if let (Kind::Column(column), Kind::Column(other)) = (&own.kind, &other.kind)
-                            && let Some(at) = choice.position(*other).filter(|_| column.rel == leaf.table.rel)
-                        {
-                            filter.push(self.among(choice, vec![own.clone()], [at].into_iter()));
+                        let is_join = own.is_column() && other.is_column() && own.rel() == Some(leaf.table.rel);
+                        if is_join && let Some(at) = choice.identity.iter().position(|column| column == other) {
+                            filter.push(self.among(choice, vec![own.clone()], vec![at]));
                         }
                     }
                 }
@@ -236,7 +223,7 @@ impl Planner {
         if whole_row && table.named().is_none() {
             columns.extend(0..width);
         }
-        let mut items: Vec<Expr> = columns.iter().map(|&index| Expr::column(rel, index)).collect();
+        let mut items = Expr::columns(rel, columns.iter().copied());
         if whole_row && table.named().is_some() {
             // A stored table's row has a type of its own, so it travels as one value.
             self.rels.0[rel].columns.push(RelColumn::named("whole row"));
@@ -248,7 +235,7 @@ impl Planner {
         let only_asked_whether = |expr: &Expr| {
             let Kind::Exists(inner) = &expr.kind else { return false };
             let is_plain = !inner.is_aggregated() && inner.offset.is_none() && !Node::Query(inner).is_volatile();
-            is_plain && inner.from().iter().flat_map(From::tables).any(|own| own.rel == rel)
+            is_plain && inner.tables().any(|own| own.rel == rel)
         };
         let comparable = items.iter().all(|item| self.rels.key_column(item).is_some());
         let mut rows = Query::select_from(items, table, filter);
@@ -275,8 +262,7 @@ fn push_inside(query: &mut Query, rel: RelId, condition: &Expr) {
     }
     let is_aggregated = query.is_aggregated();
     let passes = |item: &&Expr| {
-        matches!(item.kind, Kind::Column(_))
-            && (!is_aggregated || select.group_by.iter().any(|key| select.resolve(key) == *item))
+        item.is_column() && (!is_aggregated || select.group_by.iter().any(|key| select.resolve(key) == *item))
     };
     let mut inside = condition.clone();
     NodeMut::Expr(&mut inside).replace(&mut |expr| match expr.kind {
@@ -289,6 +275,6 @@ fn push_inside(query: &mut Query, rel: RelId, condition: &Expr) {
         && !node.any_expr(|part| part.subquery().is_some())
         && (!is_aggregated || is_strict(condition))
     {
-        query.select_mut().into_iter().for_each(|select| select.filter.push(inside.clone()));
+        query.add_filter([inside]);
     }
 }

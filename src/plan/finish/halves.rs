@@ -1,6 +1,8 @@
 //! A SELECT in two parts: what the machines do, and what finishes it.
 
-use crate::sql::tree::{Body, Expr, Query, RelId, Select};
+use std::mem::take;
+
+use crate::sql::tree::{Expr, Query, RelId, Select};
 
 /// `finish` reads `pushed`'s columns as those of one rel. `split::cut` gives it its FROM.
 pub(super) struct Halves {
@@ -34,10 +36,6 @@ impl Pushed {
 /// Moves FROM, WHERE and the locks to a query of their own.
 pub(super) fn take_rows(query: &mut Query) -> Option<Query> {
     let select = query.select_mut()?;
-    let rows = Select {
-        from: std::mem::take(&mut select.from),
-        filter: std::mem::take(&mut select.filter),
-        ..Select::default()
-    };
-    Some(Query { locks: std::mem::take(&mut query.locks), ..Query::new(Body::Select(Box::new(rows))) })
+    let rows = Select { from: take(&mut select.from), filter: take(&mut select.filter), ..Select::default() };
+    Some(Query { locks: take(&mut query.locks), ..rows.into_query() })
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::{Planner, Trust, as_key, cannot, moved_columns, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation};
-use crate::plan::keys::{key_change, listed_rows};
-use crate::plan::steps::{InsertRow, Purpose, Routing, RowKey, StepSql};
+use crate::plan::keys::{key_changes, listed_rows};
+use crate::plan::steps::{InsertRow, Purpose, Routing, StepSql};
 use crate::plan::{Keys, Place};
 use crate::sql::constant::Origin;
 use crate::sql::names::Facts;
-use crate::sql::print::{Printer, Sql};
+use crate::sql::print::Printer;
 use crate::sql::quote;
-use crate::sql::tree::{Action, Body, Call, ColumnRef, Conflict, Expr, Insert, Kind, Query, ShardKey, Sort};
+use crate::sql::tree::{Action, Body, Call, ColumnRef, Expr, Insert, Kind, Query, ShardKey, Sort};
 
 /// SQL for what a column gets when it is given no value.
 pub fn default_sql(table: &Relation, column: usize) -> String {
@@ -56,10 +56,9 @@ fn number_in_order(insert: &mut Insert, table: &Relation) -> Vec<Expr> {
 }
 
 fn insert_of(query: &mut Query) -> Result<&mut Insert> {
-    if let Action::Insert(insert) = &mut write_of(query)?.action {
-        Ok(insert)
-    } else {
-        Err(Error::internal("an INSERT was expected"))
+    match &mut write_of(query)?.action {
+        Action::Insert(insert) => Ok(insert),
+        _ => Err(Error::internal("an INSERT was expected")),
     }
 }
 
@@ -67,10 +66,7 @@ impl Planner {
     pub(super) fn insert(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
         let target = write_of(&mut query)?.target.clone();
         let insert = insert_of(&mut query)?;
-        let changes_key = |own: &Conflict| {
-            key.columns.iter().any(|&column| key_change(&own.set, column, Some(own.excluded)).is_some())
-        };
-        if insert.conflict.as_ref().is_some_and(changes_key) {
+        if insert.conflict.as_ref().is_some_and(|own| !key_changes(key, &own.set, Some(own.excluded)).is_empty()) {
             return Err(Error::refusal("ON CONFLICT can't move a row to another machine", "Use a separate UPDATE."));
         }
         let (is_listed, mut positions, mut added) = (listed_rows(insert).is_some(), Vec::new(), Vec::new());
@@ -105,27 +101,15 @@ impl Planner {
         if let Some(table) = target.relation().filter(|_| target.is_sharded()) {
             added.extend(number_in_order(insert, table));
         }
-        self.insert_selected(query, key, positions, added)
-    }
-
-    fn insert_selected(
-        &mut self,
-        mut query: Query,
-        key: &ShardKey,
-        columns: Vec<usize>,
-        added: Vec<Expr>,
-    ) -> Result<usize> {
-        let insert = insert_of(&mut query)?;
-        let (width, given) =
-            (insert.source.width(), insert.source.select().map(|select| select.items.clone()).unwrap_or_default());
-        let (rel, table) = self.subquery_table(insert.source.take());
-        let mut values = moved_columns(&given, rel, width);
+        let (width, given) = (insert.source.width(), insert.source.items().to_vec());
+        let table = self.subquery_table(insert.source.take());
+        let mut values = moved_columns(&given, table.rel, width);
         values.extend(added);
-        for (&position, &kind) in columns.iter().zip(&key.scheme.kinds) {
+        for (&position, &kind) in positions.iter().zip(&key.scheme.kinds) {
             values[position] = as_key(values[position].clone(), kind);
         }
         let step = self.step_for(Query::select_from(values.clone(), table, vec![]))?;
-        let (source, routing) = self.rows_to_store(step, &values, key, columns);
+        let (source, routing) = self.rows_to_store(step, &values, key, positions);
         insert.source = source;
         self.routed_write(query, routing)
     }
@@ -144,7 +128,7 @@ impl Planner {
     }
 
     fn insert_rows(&mut self, mut query: Query, key: &ShardKey, positions: &[usize]) -> Result<usize> {
-        let (trusts, mut computed_by) = (self.trust == Trust::Constants, Vec::new());
+        let (trusts, mut computed_by) = (self.terms.trust == Trust::Constants, Vec::new());
         for (&position, &kind) in positions.iter().zip(&key.scheme.kinds) {
             let mut computed = Vec::new();
             if let Body::Values(rows) = &mut insert_of(&mut query)?.source.body {
@@ -167,30 +151,22 @@ impl Planner {
         let mut with_key = write.clone();
         let returned = key.parts().map(|(column, kind)| as_key(Expr::leaf(Kind::Column(column)), kind));
         with_key.returning.extend(returned.filter(|_| returns_key));
-        let print = |part: &dyn Fn(&mut Printer<'_>)| -> Sql {
-            let mut printer = Printer::new(&self.rels);
-            part(&mut printer);
-            printer.sql
-        };
+        let mut out = Printer::new(&self.rels);
+        let head = out.insert_head(write, insert).text("VALUES ").take();
+        let (tail, scheme) = (out.insert_tail(&with_key, insert).take(), Arc::clone(&key.scheme));
         let row = |values: &Vec<Expr>| {
-            let key: Vec<RowKey> =
-                positions.iter().map(|&at| values[at].constant().map_or(RowKey::Computed, RowKey::Constant)).collect();
-            let (mut out, mut pieces) = (Printer::new(&self.rels), Vec::new());
+            let (key, mut pieces) = (Vec::from_iter(positions.iter().map(|&at| values[at].constant())), Vec::new());
             for (at, value) in values.iter().enumerate() {
                 out.text(if at == 0 { "(" } else { ", " });
-                match positions.iter().position(|&own| own == at).filter(|&part| matches!(key[part], RowKey::Computed))
-                {
-                    Some(part) => pieces.push((std::mem::take(&mut out.sql), Some(part))),
+                match positions.iter().position(|&own| own == at).filter(|&part| key[part].is_none()) {
+                    Some(part) => pieces.push((out.take(), Some(part))),
                     None => _ = out.expr(value),
                 }
             }
-            out.text(")");
-            pieces.push((out.sql, None));
+            pieces.push((out.text(")").take(), None));
             InsertRow { key, pieces }
         };
         let rows: Vec<InsertRow> = listed_rows(insert).unwrap_or_default().iter().map(row).collect();
-        let head = print(&|out| _ = out.insert_head(write, insert).text("VALUES "));
-        let (tail, scheme) = (print(&|out| _ = out.insert_tail(&with_key, insert)), Arc::clone(&key.scheme));
         let step = self.add_step_as(&query, StepSql::Rows { head, rows, tail, scheme, computed_by, returns_key });
         self.steps[step].place = Place::Owners(Keys::All);
         Ok(step)
@@ -198,9 +174,8 @@ impl Planner {
 
     /// `rows` are pairs of a key and its number.
     fn compute_keys(&mut self, rows: Vec<Vec<Expr>>) -> Result<usize> {
-        let (rel, table) = self.subquery_table(Query::new(Body::Values(rows)));
-        let mut keys = Query::select_from(vec![Expr::column(rel, 0)], table, vec![]);
-        keys.order_by = vec![Sort::ascending(Expr::column(rel, 1))];
-        self.step_for(keys)
+        let table = self.subquery_table(Query::new(Body::Values(rows)));
+        let [key, number] = [0, 1].map(|index| Expr::column(table.rel, index));
+        self.step_for(Query { order_by: vec![Sort::ascending(number)], ..Query::select_from(vec![key], table, vec![]) })
     }
 }

@@ -40,7 +40,7 @@ fn reads_others(query: &Query) -> bool {
 
 /// One value for all that a row of the join takes from the tables that aren't locked.
 fn joined_values(query: &Query) -> Result<Option<Expr>> {
-    let (locked, mut joined) = (query.locked_tables(), query.from().iter().flat_map(From::tables).collect::<Vec<_>>());
+    let (locked, mut joined) = (query.locked_tables(), query.tables().collect::<Vec<_>>());
     joined.retain(|table| !locked.contains(table) && Node::Table(table).has_stored());
     if joined.iter().any(|table| Node::Table(table).is_volatile()) {
         return Err(Error::refusal(
@@ -57,12 +57,22 @@ fn joined_values(query: &Query) -> Result<Option<Expr>> {
     Ok((values.len() > 1).then(|| Expr::template("pg_catalog.md5(CAST(? AS text))", [Expr::new(Kind::Row, values)])))
 }
 
+fn row_limit(query: &Query, limit: &Expr, first: usize) -> Result<RowLimit> {
+    match (limit.constant_count(), query.offset.as_ref().map(Expr::constant), query.with_ties) {
+        (Some(limit), skip @ (None | Some(Some(_))), false) => Ok(RowLimit { limit, offset: skip.flatten(), first }),
+        _ => Err(Error::refusal(
+            "across machines, FOR UPDATE and FOR SHARE can't have WITH TIES, or a computed LIMIT or OFFSET",
+            "Give each as a literal or parameter.",
+        )),
+    }
+}
+
 /// The columns by which a reference row's copies are found.
 fn key_of_copies(table: &Table) -> Vec<Expr> {
     let Some(relation) = table.relation() else { return Vec::new() };
     let referenced = || (0..relation.columns.len()).filter(|&at| relation.columns[at].is_referenced).collect();
     let columns = if relation.primary_key.is_empty() { referenced() } else { relation.primary_key.clone() };
-    columns.into_iter().map(|index| Expr::column(table.rel, index)).collect()
+    Expr::columns(table.rel, columns)
 }
 
 impl Planner {
@@ -86,18 +96,7 @@ impl Planner {
         let partners = joined_values(query)?;
         identity.extend(partners.clone());
         let (first, order_by) = (self.steps.len(), own_order(query));
-        let limit = match (&query.limit, query.offset.as_ref().map(Expr::constant)) {
-            (None, _) => None,
-            (Some(limit), offset) => match (limit.constant_count(), &offset, query.with_ties) {
-                (Some(limit), None | Some(Some(_)), false) => Some(RowLimit { limit, offset: offset.flatten(), first }),
-                _ => {
-                    return Err(Error::refusal(
-                        "across machines, FOR UPDATE and FOR SHARE can't have WITH TIES, or a computed LIMIT or OFFSET",
-                        "Give each as a literal or parameter.",
-                    ));
-                }
-            },
-        };
+        let limit = query.limit.as_ref().map(|limit| row_limit(query, limit, first)).transpose()?;
 
         let mut candidates =
             Query { order_by: Vec::new(), limit: None, offset: None, locks: Vec::new(), ..query.clone() };
@@ -113,17 +112,13 @@ impl Planner {
         let choice = Choice { step, identity };
         // A row that has changed meanwhile was locked for a moment, so SKIP LOCKED may pass over it, but not over
         // one whose partner has.
-        let recount = (!skips_locked(query) || partners.is_some()).then(|| Recount {
-            step: if reads_others(query) {
-                self.recount_matches(&choice, present)
-            } else {
-                self.recount(&choice, tables)
-            },
-            earlier: None,
-            written: Written::Stay,
+        let recount = (!skips_locked(query) || partners.is_some()).then(|| match reads_others(query) {
+            true => self.recount_matches(&choice, present),
+            false => self.recount(&choice, tables),
         });
-        let (mut restricted, condition) = (query.clone(), self.is_chosen(&choice));
-        restricted.select_mut().into_iter().for_each(|select| select.filter.push(condition.clone()));
+        let recount = recount.map(|step| Recount { step, earlier: None, written: Written::Stay });
+        let mut restricted = query.clone();
+        restricted.add_filter([self.is_chosen(&choice)]);
         let copied = restricted.locked_copies();
         let mut first_columns = choice.identity.clone();
         first_columns.extend(copied.iter().flat_map(|table| key_of_copies(table)));
@@ -149,7 +144,7 @@ impl Planner {
     fn lock_copies(&mut self, query: &Query, table: &Table, locked: &Choice) {
         let key = key_of_copies(table);
         let places: Vec<usize> = key.iter().filter_map(|own| locked.identity.iter().position(|at| at == own)).collect();
-        let filter = vec![self.among(locked, key.clone(), places.iter().copied())];
+        let filter = vec![self.among(locked, key.clone(), places.clone())];
         let (locks, skips) = (locks_on(query, &[table.rel]), skips_locked(query));
         let items = if skips { key } else { Vec::new() };
         let step = self.add_step(Query { locks, ..Query::select_from(items, table.clone(), filter) });
@@ -187,7 +182,7 @@ impl Planner {
     pub(super) fn lock_on_home(&mut self, query: &mut Query) -> Result<bool> {
         let (references, others): (Vec<&Table>, Vec<&Table>) =
             query.locked_tables().into_iter().partition(|table| table.scans_reference());
-        let joined: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();
+        let joined: Vec<&Table> = query.tables().collect();
         if references.is_empty() || !joined.iter().any(|table| Node::Table(table).has_sharded()) {
             return Ok(false);
         }
@@ -200,7 +195,7 @@ impl Planner {
                     "Name the other tables with FOR UPDATE OF, and lock these rows in a statement of their own.",
                 )
             })?;
-            keys.extend(relation.primary_key.iter().map(|&index| Expr::column(table.rel, index)));
+            keys.extend(Expr::columns(table.rel, relation.primary_key.iter().copied()));
         }
         let rels: Vec<RelId> = references.iter().map(|table| table.rel).collect();
         let others: Vec<RelId> = others.iter().map(|table| table.rel).collect();
@@ -220,8 +215,7 @@ impl Planner {
             (finish.limit, finish.offset, finish.with_ties) = (None, None, false);
         }
 
-        let mut conditions: Vec<&Expr> = query.filter().iter().collect();
-        query.from().iter().for_each(|from| required_conditions(from, &mut conditions));
+        let mut conditions = required_conditions(query);
         conditions.retain(|condition| {
             let node = Node::Expr(condition);
             node.free_rels().iter().any(|rel| rels.contains(rel)) && !node.has_sharded() && !node.is_volatile()
@@ -234,8 +228,7 @@ impl Planner {
             let rel = expr.rel()?;
             (!rels.contains(&rel) && joined.iter().any(|table| table.rel == rel)).then(|| list.column(expr))
         });
-        let same_row: Vec<Expr> =
-            keys.iter().map(|key| Expr::new(Kind::Equals, vec![key.clone(), list.column(key)])).collect();
+        let same_row: Vec<Expr> = keys.iter().map(|key| Expr::equals(key.clone(), list.column(key))).collect();
         let (rel, width) = (list.rel, list.items.len());
         rows.select_mut().into_iter().for_each(|select| select.items.clone_from(&list.items));
         self.rels.0[rel].columns = numbered(width);

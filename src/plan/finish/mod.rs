@@ -17,28 +17,22 @@ mod routing;
 mod split;
 mod write;
 
-use std::sync::Arc;
-
-use estimate::Estimator;
 use gather::Wanted;
 use halves::Halves;
 
-use super::checks::fires_once;
-use super::locality::{Locality, is_spread};
+use super::locality::{can_evaluate_rows, is_spread, runs_as_written};
 use super::ownership::restricted;
 use super::routine::unplaced;
 use super::steps::{KeyUpdate, Pipeline, Place, Step, StepSql};
 use super::{Access, Tables, keys, splice};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
-use crate::placement::schema::{Relation, Trait};
+use crate::placement::schema::Trait;
 use crate::sql::constant::Constant;
 use crate::sql::names::Use;
 use crate::sql::print;
 use crate::sql::text::Text;
-use crate::sql::tree::{
-    Action, Body, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree, Write,
-};
+use crate::sql::tree::{Body, Call, Cte, Expr, From, Kind, Query, RelColumn, RelId, Rels, Source, Table, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
 pub use insert::default_sql;
 
@@ -52,15 +46,21 @@ pub enum Trust {
     NotEvenWrites,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Terms {
+    pub trust: Trust,
+    pub machines: usize,
+    /// The machines must leave out the rows that they hold for a move and don't own.
+    pub owned_only: bool,
+}
+
 #[derive(Default)]
 struct Planner {
     rels: Rels,
-    trust: Trust,
-    machines: usize,
+    terms: Terms,
     steps: Vec<Step>,
     notes: Vec<Notes>,
     trusted: Vec<(KeyKind, Constant)>,
-    owned_only: bool,
     checks_privileges: bool,
     /// Several steps read tables, so those that write or lock must have their rows chosen first.
     chooses: bool,
@@ -82,30 +82,53 @@ struct Notes {
     is_on_demand: bool,
 }
 
-pub fn pipeline(tree: Tree, machines: usize, trust: Trust) -> Result<Pipeline> {
-    let (tables, is_write) = (Tables::of(&tree.query), tree.query.writes().next().is_some());
-    if !tables.reads || !is_write && tables.locks.is_empty() {
-        return plan(tree, machines, trust, false);
+impl Notes {
+    fn of(query: &Query, rows: f64) -> Self {
+        let node = Node::Query(query);
+        let reads = node.tables().into_iter().filter_map(Table::relation).map(|table| Use::of(table, false));
+        let mut notes = Self { rows, reads: reads.collect(), ..Self::default() };
+        if let Some(write) = query.write() {
+            for table in Node::Table(&write.target).tables().into_iter().filter_map(Table::relation) {
+                notes.changes.push(Use::of(table, true));
+                notes.changes_others |= !table.triggers.is_empty() || table.has(Trait::Cascades) && !write.only_adds();
+                notes.changes_references |=
+                    table.has(Trait::ReachesReference) || table.key().is_none() && !table.fires.is_empty();
+            }
+            notes.reads.drain(..if write.only_adds() { notes.changes.len() } else { 0 });
+        }
+        for Call { facts, .. } in node.exprs().into_iter().filter_map(Expr::call) {
+            match facts.volatile {
+                // In Postgres too, such a function sees what its statement has changed.
+                true => notes.changes.extend(facts.tables.iter().filter(|own| own.is_written).cloned()),
+                false => notes.reads.extend_from_slice(&facts.tables),
+            }
+        }
+        notes
     }
-    let plain = plan(tree.clone(), machines, trust, false)?;
+}
+
+pub fn pipeline(text: &Text<'_>, tree: Tree, terms: Terms) -> Result<Pipeline> {
+    let tables = Tables::of(&tree.query);
+    if !tables.reads || !tree.query.has_writes() && tables.locks.is_empty() {
+        return plan(text, tree, terms, false);
+    }
+    let plain = plan(text, tree.clone(), terms, false)?;
     let reading: Vec<&Step> = plain.steps.iter().filter(|step| step.tables.reads).collect();
     let is_late = |step: &&Step| step.needs_latest() && step.chosen.is_none();
     // Without chosen rows, a change of key may have to delete and insert even those whose key stays.
     let moves_rows = reading.iter().any(|step| matches!(step.key_update, Some(KeyUpdate::Departures(_))));
-    if moves_rows || (reading.len() > 1 || trust == Trust::NotEvenWrites) && reading.iter().any(is_late) {
-        plan(tree, machines, trust, true)
+    if moves_rows || (reading.len() > 1 || terms.trust == Trust::NotEvenWrites) && reading.iter().any(is_late) {
+        plan(text, tree, terms, true)
     } else {
         Ok(plain)
     }
 }
 
-fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipeline> {
-    let Tree { mut query, rels, unprintable, text, local_column, owned_only, .. } = tree;
+fn plan(text: &Text<'_>, tree: Tree, terms: Terms, chooses: bool) -> Result<Pipeline> {
+    let Tree { mut query, rels, unprintable, local_column, .. } = tree;
     // But for foreign rows, the machines would get the client's own text.
-    let is_one_step = owned_only && is_spread(&rels, &query) && query.writes().all(|write| fires_once(write).is_ok());
-    let spliced = text
-        .filter(|_| is_one_step)
-        .and_then(|(sql, standard)| splice::restricted(&Text::new(&sql, standard), &rels, &query));
+    let is_one_step = terms.owned_only && runs_as_written(&rels, &query);
+    let spliced = (is_one_step && unprintable.is_some()).then(|| splice::restricted(text, &rels, &query)).flatten();
     let (unprintable, local_column) =
         (unprintable.filter(|_| spliced.is_none()), local_column.filter(|_| !is_one_step));
     if let Some(why) =
@@ -119,7 +142,7 @@ fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipe
             },
         ));
     }
-    let mut planner = Planner { rels, trust, machines, owned_only, chooses, ..Planner::default() };
+    let mut planner = Planner { rels, terms, chooses, ..Planner::default() };
     planner.lock_all_unsharded(&mut query)?;
     if let Some(sql) = spliced {
         let step = planner.add_step_as(&query, StepSql::Whole(sql));
@@ -130,11 +153,8 @@ fn plan(tree: Tree, machines: usize, trust: Trust, chooses: bool) -> Result<Pipe
         planner.write(query)?;
     } else {
         planner.localize(&mut query)?;
-        if planner
-            .whole_input(&query)
-            .filter(|&step| planner.steps[step].chosen.is_none())
-            .is_none_or(|step| step + 1 != planner.steps.len() || !planner.notes[step].changes.is_empty())
-        {
+        let is_result = |step: usize| planner.steps[step].chosen.is_none() && planner.notes[step].changes.is_empty();
+        if !whole_input(&query).is_some_and(|step| step + 1 == planner.steps.len() && is_result(step)) {
             planner.add_step(query);
         }
     }
@@ -150,14 +170,6 @@ fn cannot(cause: &str) -> Error {
 
 fn keyed_call(query: &Query) -> Option<&Call> {
     Node::Query(query).exprs().into_iter().find(|expr| expr.is_keyed_call())?.call()
-}
-
-fn relations(node: Node<'_>) -> Vec<Arc<Relation>> {
-    node.tables().into_iter().filter_map(Table::relation).cloned().collect()
-}
-
-fn uses(tables: &[Arc<Relation>], is_written: bool) -> Vec<Use> {
-    tables.iter().map(|table| Use::of(table, is_written)).collect()
 }
 
 fn as_key(expr: Expr, kind: KeyKind) -> Expr {
@@ -179,15 +191,27 @@ fn moved_columns(items: &[Expr], rel: RelId, width: usize) -> Vec<Expr> {
     (0..width).map(|index| constant(index).cloned().unwrap_or(Expr::column(rel, index))).collect()
 }
 
+/// The table of a query that only picks columns from one step.
+fn only_reads_input(query: &Query) -> Option<&Table> {
+    let [From::Table(table @ Table { source: Source::Input { .. }, .. })] = query.from() else { return None };
+    let picks = query.items().iter().all(|item| matches!(item.kind, Kind::Column(_) | Kind::Constant(_)));
+    (picks && *query == Query::select_from(query.items().to_vec(), table.clone(), vec![])).then_some(table)
+}
+
+/// The step whose rows the query gives unchanged.
+fn whole_input(query: &Query) -> Option<usize> {
+    let Table { rel, source: Source::Input { step, columns } } = only_reads_input(query)? else { return None };
+    (!columns.is_empty() && query.items() == Expr::columns(*rel, columns.iter().copied())).then_some(*step)
+}
+
 impl Planner {
     fn add_step(&mut self, mut query: Query) -> usize {
         if let Some(select) = query.select_mut().filter(|select| select.items.is_empty()) {
             select.items.push(Expr::sql("true"));
         }
         // Only a query that stands alone and names its tables has steps that lock their copies.
-        let mut hides_copies = query.locked_copies().iter().any(|table| !table.is_reference());
-        Node::Query(&query).children(&mut |child| hides_copies |= child.locks_copies());
-        if hides_copies {
+        let is_in_view = query.locked_copies().iter().any(|table| !table.is_reference());
+        if is_in_view || Node::Query(&query).below().into_iter().any(Node::locks_copies) {
             self.obstacle = Some(Error::refusal(
                 "through this view or subquery, FOR UPDATE can't lock a reference row against foreign keys",
                 "Use FOR NO KEY UPDATE, or lock the row in a statement of its own.",
@@ -201,7 +225,7 @@ impl Planner {
     /// Gives `None` where the query can meet none, as when it goes to the owner of its one key.
     fn without_foreign_rows(&mut self, query: &Query) -> Option<Query> {
         let is_trusted = |(kind, constant): (KeyKind, &Constant)| self.trusted.contains(&(kind, constant.clone()));
-        if !self.owned_only || keys::demand(&self.rels, query).single().is_some_and(is_trusted) {
+        if !self.terms.owned_only || keys::demand(&self.rels, query).single().is_some_and(is_trusted) {
             return None;
         }
         let restricted = restricted(&mut self.rels, query).map_err(|error| self.obstacle = Some(error)).ok()?;
@@ -217,65 +241,31 @@ impl Planner {
             () if node.needs_home() || access > Access::Reads => Place::Home,
             () => Place::Anywhere,
         };
-        let probe = match query.write() {
-            Some(write) => write::returning_as_select(write),
-            None => Some(query.clone()),
-        };
-        let mut notes = Notes { rows: self.estimator().query(query), ..Notes::default() };
-        notes.reads = uses(&relations(node), false);
-        if let Some(write) = query.write() {
-            let targets = relations(Node::Table(&write.target));
-            let only_adds = matches!(&write.action, Action::Insert(insert) if insert.conflict.is_none());
-            let spreads =
-                |table: &Arc<Relation>| !table.triggers.is_empty() || (table.has(Trait::Cascades) && !only_adds);
-            (notes.changes, notes.changes_others) = (uses(&targets, true), targets.iter().any(spreads));
-            notes.changes_references = targets
-                .iter()
-                .any(|table| table.has(Trait::ReachesReference) || table.key().is_none() && !table.fires.is_empty());
-            notes.reads.drain(..if only_adds { targets.len() } else { 0 });
-        }
-        for Call { facts, .. } in node.exprs().into_iter().filter_map(Expr::call) {
-            match facts.volatile {
-                // In Postgres too, such a function sees what its statement has changed.
-                true => notes.changes.extend(facts.tables.iter().filter(|own| own.is_written).cloned()),
-                false => notes.reads.extend_from_slice(&facts.tables),
-            }
-        }
-        let (routings, probe) = (routing::of(&self.rels, query), probe.map(|probe| print::query(&self.rels, &probe)));
-        let tables = Tables::of(query);
-        self.steps.push(Step {
-            sql,
-            place,
-            access,
-            tables,
-            routings,
-            chosen: None,
-            key_update: None,
-            skips: None,
-            probe,
-        });
-        self.notes.push(notes);
+        let probe = query.write().map_or_else(|| Some(query.clone()), write::returning_as_select);
+        let probe = probe.map(|probe| print::query(&self.rels, &probe));
+        let (tables, routings) = (Tables::of(query), routing::of(&self.rels, query));
+        let step = Step { sql, place, access, tables, routings, chosen: None, key_update: None, skips: None, probe };
+        self.notes.push(Notes::of(query, estimate::query_rows(self, query)));
+        self.steps.push(step);
         self.steps.len() - 1
     }
 
     /// A step can make such calls for the keys of its own rows, or for the one key that it all runs for.
     fn check_keyed_calls(&mut self, query: &Query) {
-        let (node, Some(call)) = (Node::Query(query), keyed_call(query)) else { return };
-        let filters_rows = query.write().is_none_or(|write| matches!(write.action, Action::Update(_) | Action::Delete));
-        let own_rows = Locality::of_rows(&self.rels, query).filter(|_| filters_rows);
-        if is_spread(&self.rels, query) || own_rows.is_some_and(|mut own| own.can_evaluate(query)) {
-            return;
-        }
-        let keys = keys::demand(&self.rels, query);
-        match keys.single().filter(|_| self.trust == Trust::Constants && query.write().is_none() && !node.needs_home())
-        {
-            Some((kind, constant)) => self.trusted.push((kind, constant.clone())),
-            None => self.obstacle = Some(unplaced(call)),
+        let Some(call) = keyed_call(query) else { return };
+        let is_placed = is_spread(&self.rels, query)
+            || query.write().is_none_or(Write::filters_rows) && can_evaluate_rows(&self.rels, query)
+            || query.write().is_none() && !Node::Query(query).needs_home() && self.trust_single_key(query);
+        if !is_placed {
+            self.obstacle = Some(unplaced(call));
         }
     }
 
-    fn estimator(&self) -> Estimator<'_> {
-        Estimator { rels: &self.rels, machines: self.machines, notes: &self.notes }
+    /// Whether it needs just one key, which the plan may count on, and from now on does.
+    fn trust_single_key(&mut self, query: &Query) -> bool {
+        let keys = keys::demand(&self.rels, query);
+        let single = keys.single().filter(|_| self.terms.trust == Trust::Constants);
+        single.map(|(kind, constant)| self.trusted.push((kind, constant.clone()))).is_some()
     }
 
     /// Makes a step of the pushed half, and gives the other.
@@ -290,27 +280,12 @@ impl Planner {
         Table { rel, source: Source::input(step, width) }
     }
 
-    /// The table of a query that only picks columns from one step.
-    fn only_reads_input<'q>(&self, query: &'q Query) -> Option<&'q Table> {
-        let select = query.select()?;
-        let [From::Table(table @ Table { source: Source::Input { .. }, .. })] = &select.from[..] else { return None };
-        let picks = select.items.iter().all(|item| matches!(item.kind, Kind::Column(_) | Kind::Constant(_)));
-        (picks && *query == Query::select_from(select.items.clone(), table.clone(), vec![])).then_some(table)
-    }
-
-    /// The step whose rows the query gives unchanged.
-    fn whole_input(&self, query: &Query) -> Option<usize> {
-        let Table { rel, source: Source::Input { step, columns } } = self.only_reads_input(query)? else { return None };
-        let same = query.select()?.items.iter().cloned().eq(columns.iter().map(|&index| Expr::column(*rel, index)));
-        (same && !columns.is_empty()).then_some(*step)
-    }
-
     /// Makes a step of a closed query that is spread or local, and has it read that step instead.
     fn materialize(&mut self, query: &mut Query) {
-        if self.only_reads_input(query).is_some() {
+        if only_reads_input(query).is_some() {
             return;
         }
-        let (width, items) = (query.width(), query.select().map(|select| select.items.clone()).unwrap_or_default());
+        let (width, items) = (query.width(), query.items().to_vec());
         let step = self.add_step(query.take());
         let input = self.input(step, width);
         *query = Query::select_from(moved_columns(&items, input.rel, width), input, vec![]);
@@ -321,28 +296,21 @@ impl Planner {
         if !self.runs_whole(&query) {
             self.localize(&mut query)?;
         }
-        Ok(self.whole_input(&query).unwrap_or_else(|| self.add_step(query)))
+        Ok(whole_input(&query).unwrap_or_else(|| self.add_step(query)))
     }
 
     /// Whether it can be a step as it stands.
     fn runs_whole(&mut self, query: &Query) -> bool {
         let node = Node::Query(query);
-        if !node.is_closed() || node.needs_home() || query.writes().next().is_some() {
-            return false;
-        }
-        if query.select().is_some_and(|select| select.items.iter().any(Expr::is_anonymous_row)) {
-            return false;
-        }
-        if is_spread(&self.rels, query) && !self.chooses_locks(query) {
-            return true;
-        }
-        let keys = keys::demand(&self.rels, query);
-        let single = keys.single().filter(|_| self.trust == Trust::Constants);
-        single.map(|(kind, constant)| self.trusted.push((kind, constant.clone()))).is_some()
+        node.is_closed()
+            && !node.needs_home()
+            && !query.has_writes()
+            && !query.items().iter().any(Expr::is_anonymous_row)
+            && (is_spread(&self.rels, query) && !self.chooses_locks(query) || self.trust_single_key(query))
     }
 
     fn localize(&mut self, query: &mut Query) -> Result<()> {
-        if !Node::Query(query).has_sharded() && query.writes().next().is_none() && query.locks.is_empty() {
+        if !Node::Query(query).has_sharded() && !query.has_writes() && query.locks.is_empty() {
             return Ok(());
         }
         if self.runs_whole(query) {
@@ -384,7 +352,7 @@ impl Planner {
             Node::Expr(expr) => matches!(expr.kind, Kind::Exists(_)),
             Node::Table(_) => false,
         };
-        let reads_to_the_end = query.writes().next().is_some() || !Node::Query(query).any(stops_early);
+        let reads_to_the_end = query.has_writes() || !Node::Query(query).any(stops_early);
         let mut at = 0;
         while let Some(cte) = query.with.get(at) {
             let stands_alone = Node::Query(&cte.query).free_rels().into_iter().all(|rel| rel == cte.rel);
@@ -408,19 +376,18 @@ impl Planner {
     fn recursion(&mut self, mut cte: Cte) -> Result<usize> {
         self.localize(&mut cte.query)?;
         let rel = self.rels.add("rows", numbered(cte.query.width()));
-        let items = (0..cte.query.width()).map(|index| Expr::column(rel, index)).collect();
+        let items = Expr::columns(rel, 0..cte.query.width());
         let all = Query::select_from(items, Table { rel, source: Source::Cte(cte.rel) }, vec![]);
         Ok(self.add_step(Query { with: vec![cte], ..all }))
     }
 
-    /// A new rel for a query's columns, and a table that reads it.
-    fn subquery_table(&mut self, query: Query) -> (RelId, Table) {
+    /// A table that reads the query, with a new rel for its columns.
+    fn subquery_table(&mut self, query: Query) -> Table {
         let mut columns = numbered(query.width());
-        for (column, item) in columns.iter_mut().zip(query.select().map_or(&[][..], |select| &select.items)) {
+        for (column, item) in columns.iter_mut().zip(query.items()) {
             column.key_kind = self.rels.key_column(item).map(|(_, kind)| kind);
         }
-        let rel = self.rels.add("rows", columns);
-        (rel, Table::derived(rel, query))
+        Table::derived(self.rels.add("rows", columns), query)
     }
 
     fn order(&self) -> Result<Vec<usize>> {

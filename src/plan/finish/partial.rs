@@ -2,22 +2,20 @@
 
 use super::halves::{Halves, Pushed, take_rows};
 use crate::plan::aggregate::{Decomposable, aggregate, decomposable, sum_and_count};
-use crate::sql::tree::{Expr, From, Kind, Query, Select};
+use crate::sql::tree::{Expr, Kind, Query, Select};
 use crate::sql::walk::{Node, NodeMut};
 
 const JSON: u32 = 114;
 
 /// The expressions of GROUP BY, inside grouping sets too.
 fn group_keys(select: &Select) -> Vec<Expr> {
-    fn collect(select: &Select, key: &Expr, keys: &mut Vec<Expr>) {
+    fn members(select: &Select, key: &Expr) -> Vec<Expr> {
         match key.kind {
-            Kind::Sets(_) => key.args.iter().for_each(|member| collect(select, member, keys)),
-            _ => keys.push(select.resolve(key).clone()),
+            Kind::Sets(_) => key.args.iter().flat_map(|member| members(select, member)).collect(),
+            _ => vec![select.resolve(key).clone()],
         }
     }
-    let mut keys = Vec::new();
-    select.group_by.iter().for_each(|key| collect(select, key, &mut keys));
-    keys
+    select.group_by.iter().flat_map(|key| members(select, key)).collect()
 }
 
 /// Grouping by a primary key lets a query show the table's other columns. A step's rows have no
@@ -26,7 +24,7 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
     let Some(select) = query.select().filter(|select| !select.group_by.is_empty()) else { return };
     let keys: Vec<&Expr> = select.group_by.iter().map(|key| select.resolve(key)).collect();
     let mut determined = Vec::new();
-    for table in select.from.iter().flat_map(From::tables) {
+    for table in query.tables() {
         let primary_key = table.relation().map_or(&[][..], |relation| &relation.primary_key);
         let is_key = |&index: &usize| keys.contains(&&Expr::column(table.rel, index));
         determined.extend((!primary_key.is_empty() && primary_key.iter().all(is_key)).then_some(table.rel));
@@ -48,7 +46,7 @@ pub(super) fn group_by_dependent_columns(query: &mut Query) {
     }
     let is_json = |expr: &Expr| {
         let Kind::Column(column) = expr.kind else { return false };
-        let table = select.from.iter().flat_map(From::tables).find(|table| table.rel == column.rel);
+        let table = query.tables().find(|table| table.rel == column.rel);
         table.and_then(|table| table.relation()?.columns.get(column.index)).is_some_and(|own| own.type_oid == JSON)
     };
     // json has no equality, but it is kept as its text, which has.
@@ -122,7 +120,7 @@ impl Rewriter<'_> {
         } else {
             expr.args.iter_mut().try_for_each(|arg| self.rewrite(arg))?;
             if let Some(inner) = expr.subquery_mut() {
-                let is_key = |part: &Expr| matches!(part.kind, Kind::Column(_)) && self.keys.contains(part);
+                let is_key = |part: &Expr| part.is_column() && self.keys.contains(part);
                 NodeMut::Query(inner).replace(&mut |part| is_key(part).then(|| self.list.column(part)));
             }
         }
@@ -157,7 +155,7 @@ impl Rewriter<'_> {
             .flat_map(|arg| if arg.is_anonymous_row() { &mut arg.args[..] } else { std::slice::from_mut(arg) });
         for operand in fields.filter(|operand| !Node::Expr(operand).is_closed()) {
             // It may fail for the rows that FILTER leaves out.
-            if let Some(filter) = filter.filter(|&own| own != operand && !matches!(operand.kind, Kind::Column(_))) {
+            if let Some(filter) = filter.filter(|&own| own != operand && !operand.is_column()) {
                 *operand = Expr::template("CASE WHEN ? THEN ? END", [filter.clone(), operand.clone()]);
             }
             self.grouped.push(self.list.position(operand));

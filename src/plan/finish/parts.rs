@@ -106,10 +106,9 @@ impl<'q> Parts<'q> {
 
 /// Whether it is never true for a row of NULLs.
 pub(super) fn is_strict(condition: &Expr) -> bool {
-    let is_column = |expr: &Expr| matches!(expr.kind, Kind::Column(_));
     match condition.kind {
-        Kind::Equals => condition.args.iter().any(is_column),
-        Kind::In | Kind::EqualsAny | Kind::InQuery(_) => is_column(&condition.args[0]),
+        Kind::Equals => condition.args.iter().any(Expr::is_column),
+        Kind::In | Kind::EqualsAny | Kind::InQuery(_) => condition.args[0].is_column(),
         _ => false,
     }
 }
@@ -129,13 +128,9 @@ impl<'q> Leaf<'q> {
     /// Its columns that must equal a column of a table whose values are at hand.
     pub fn matches<'p>(&self, parts: &'p Parts<'q>) -> Vec<(&'q Expr, &'p Leaf<'q>, ColumnRef)> {
         let pairs = self.conditions.iter().flat_map(|condition| condition.expr.equated());
-        let at_hand = |other: &Leaf<'_>| match other.table.source {
-            Source::Input { .. } => true,
-            _ => {
-                other.table.is_reference()
-                    && !Node::Table(other.table).is_volatile()
-                    && other.own_conditions().next().is_some()
-            }
+        let at_hand = |other: &Leaf<'_>| {
+            let is_fixed = other.table.is_reference() && !Node::Table(other.table).is_volatile();
+            matches!(other.table.source, Source::Input { .. }) || is_fixed && other.own_conditions().next().is_some()
         };
         pairs
             .filter(|(own, _)| matches!(own.kind, Kind::Column(column) if column.rel == self.table.rel))

@@ -2,24 +2,21 @@
 
 use crate::plan::locality::Locality;
 use crate::plan::steps::{Purpose, Routing};
-use crate::sql::tree::{Action, Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table};
+use crate::sql::tree::{Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table, Write};
 
 pub(super) fn of(rels: &Rels, query: &Query) -> Vec<Routing> {
-    let filters_rows = query.write().is_none_or(|write| matches!(write.action, Action::Update(_) | Action::Delete));
+    let filters_rows = query.write().is_none_or(Write::filters_rows);
     let Some(locality) = Locality::of_rows(rels, query).filter(|_| filters_rows) else { return Vec::new() };
-    let mut conjuncts: Vec<&Expr> = query.filter().iter().collect();
-    query.from().iter().for_each(|from| required_conditions(from, &mut conjuncts));
-    let tables: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();
+    let tables: Vec<&Table> = query.tables().collect();
     let mut matches: Vec<Match<'_>> = Vec::new();
-    for conjunct in conjuncts {
+    for conjunct in required_conditions(query) {
         matches.extend(conjunct.equated().into_iter().filter_map(|(own, value)| Match::of(own, value, &tables)));
         if let (Kind::InQuery(list), [subject]) = (&conjunct.kind, &conjunct.args[..])
-            && let Some(select) = list.select()
-            && let [From::Table(table)] = &select.from[..]
-            && **list == Query::select_from(select.items.clone(), table.clone(), select.filter.clone())
+            && let [From::Table(table)] = list.from()
+            && **list == Query::select_from(list.items().to_vec(), table.clone(), list.filter().to_vec())
         {
             let subjects = if subject.kind == Kind::Row { &subject.args[..] } else { &conjunct.args[..] };
-            matches.extend(subjects.iter().zip(&select.items).filter_map(|(own, item)| Match::of(own, item, &[table])));
+            matches.extend(subjects.iter().zip(list.items()).filter_map(|(own, item)| Match::of(own, item, &[table])));
         }
     }
     matches.sort_by_key(|own| own.rel);
@@ -51,15 +48,16 @@ impl<'q> Match<'q> {
     }
 }
 
-/// The join conditions that every row of the result has met.
-pub(super) fn required_conditions<'q>(from: &'q From, conjuncts: &mut Vec<&'q Expr>) {
-    let From::Join(join) = from else { return };
-    if join.kind == JoinKind::Inner {
-        conjuncts.extend(&join.on);
-    }
-    for (side, kept_by) in [(&join.left, JoinKind::Left), (&join.right, JoinKind::Right)] {
-        if join.kind == JoinKind::Inner || join.kind == kept_by {
-            required_conditions(side, conjuncts);
+/// The conditions, of WHERE and of joins, that every row of the result has met.
+pub(super) fn required_conditions(query: &Query) -> Vec<&Expr> {
+    fn of_joins(from: &From) -> Vec<&Expr> {
+        let From::Join(join) = from else { return Vec::new() };
+        match join.kind {
+            JoinKind::Inner => join.on.iter().chain(of_joins(&join.left)).chain(of_joins(&join.right)).collect(),
+            JoinKind::Left => of_joins(&join.left),
+            JoinKind::Right => of_joins(&join.right),
+            JoinKind::Full => Vec::new(),
         }
     }
+    query.filter().iter().chain(query.from().iter().flat_map(of_joins)).collect()
 }

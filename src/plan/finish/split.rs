@@ -3,7 +3,7 @@
 use super::halves::{Halves, Pushed, Way, take_rows};
 use super::{moved_columns, numbered, partial};
 use crate::plan::aggregate::{decomposable, rows_needed};
-use crate::plan::locality::Locality;
+use crate::plan::locality::{Locality, can_evaluate_rows};
 use crate::sql::tree::{Body, Expr, From, JoinKind, Kind, Query, RelId, Rels, Select, Sort, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
@@ -26,7 +26,7 @@ pub(super) fn split(rels: &mut Rels, step: usize, query: &Query) -> Option<Halve
 /// no match for, which changes nothing when each aggregate skips the NULLs of that padding.
 fn split_padded(rels: &mut Rels, step: usize, query: &Query) -> Option<Halves> {
     let (Some(select), [From::Join(join)]) = (query.select(), query.from()) else { return None };
-    let kept: Vec<RelId> = join.left.tables().into_iter().map(|table| table.rel).collect();
+    let kept = join.left.rels();
     let is_of_kept = |expr: &Expr| {
         let node = Node::Expr(select.resolve(expr));
         node.free_rels().iter().all(|rel| kept.contains(rel)) && !node.is_volatile() && !node.has_sharded()
@@ -40,7 +40,7 @@ fn split_padded(rels: &mut Rels, step: usize, query: &Query) -> Option<Halves> {
     let applies = join.kind == JoinKind::Left
         && query.is_aggregated()
         && !select.has_grouping_sets()
-        && !join.left.tables().into_iter().any(|table| Node::Table(table).has_sharded())
+        && !join.left.tables().any(|table| Node::Table(table).has_sharded())
         && select.filter.iter().chain(&select.group_by).all(is_of_kept)
         && query.own_exprs().into_iter().filter(|expr| expr.is_aggregate()).all(skips_padding);
     let as_inner = |pushed: &mut Query| {
@@ -80,9 +80,8 @@ pub(super) fn cut(
 
 fn are_sound(rels: &Rels, whole: &Query, pushed: &Query, finish: &Query, rel: RelId) -> bool {
     let outer = Node::Query(whole).free_rels();
-    let is_local = || Locality::of_rows(rels, pushed).is_some_and(|mut own| own.can_evaluate(pushed));
     Node::Query(pushed).is_closed()
-        && (!Node::Query(pushed).has_sharded() || is_local())
+        && (!Node::Query(pushed).has_sharded() || can_evaluate_rows(rels, pushed))
         && !Node::Query(finish).has_sharded()
         && Node::Query(finish).free_rels().iter().all(|free| *free == rel || outer.contains(free))
 }
@@ -104,12 +103,8 @@ fn first_rows(query: &Query, distinct_is_local: bool, list: &mut Pushed) -> Opti
     let order_by = query.order_by.iter().map(|sort| Sort { expr: moved(&sort.expr), ..sort.clone() }).collect();
     let distinct_on =
         select.distinct_on.as_ref().filter(|_| !distinct_is_local).map(|keys| keys.iter().map(moved).collect());
-    let body = Body::Select(Box::new(Select {
-        distinct_on,
-        items: moved_columns(&select.items, rel, width),
-        ..Select::default()
-    }));
-    let finish = Query { body, order_by, locks: Vec::new(), ..query.clone() };
+    let last = Select { distinct_on, items: moved_columns(&select.items, rel, width), ..Select::default() };
+    let finish = Query { body: Body::Select(Box::new(last)), order_by, locks: Vec::new(), ..query.clone() };
     let mut pushed = Query { with: Vec::new(), limit: rows_needed(query), offset: None, ..query.clone() };
     // Rows are locked in their order, on which clients count to avoid deadlocks.
     if pushed.limit.is_none() && select.distinct_on.is_none() && query.locks.is_empty() {
@@ -122,7 +117,7 @@ fn first_rows(query: &Query, distinct_is_local: bool, list: &mut Pushed) -> Opti
 pub(super) fn columns(query: &Query, list: &mut Pushed) -> Option<Halves> {
     let mut finish = query.clone();
     partial::group_by_dependent_columns(&mut finish);
-    let tables: Vec<&Table> = query.from().iter().flat_map(From::tables).collect();
+    let tables: Vec<&Table> = query.tables().collect();
     let pushed = take_rows(&mut finish)?;
     // The whole row of a subquery has no type that could travel, so it is left, and the split fails.
     NodeMut::Query(&mut finish).replace(&mut |expr| {
@@ -143,12 +138,9 @@ pub(super) fn narrow_set_operands(rels: &Rels, query: &mut Query) {
     for side in [left, right] {
         // DISTINCT and ORDER BY would make a bare literal text, and compare in the operand's own type.
         let is_plain = !side.is_limited() && side.order_by.is_empty() && side.locks.is_empty();
-        let Some(select) = side.select_mut().filter(|select| is_plain && select.distinct_on.is_none()) else {
-            continue;
-        };
-        if !select.items.iter().all(|item| matches!(item.kind, Kind::Column(_))) || select.items.is_empty() {
-            continue;
-        }
+        let picks_columns = !side.items().is_empty() && side.items().iter().all(Expr::is_column);
+        let select = side.select_mut().filter(|select| is_plain && picks_columns && select.distinct_on.is_none());
+        let Some(select) = select else { continue };
         if !operator.ends_with("ALL") {
             select.distinct_on = select.items.iter().all(|item| rels.has_firm_equality(item)).then(Vec::new);
         } else if *operator == "UNION ALL" && order_by.is_empty() {

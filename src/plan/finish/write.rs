@@ -7,8 +7,8 @@ use super::{Planner, Wanted, as_key, cannot, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Trait};
 use crate::plan::checks::fires_once;
-use crate::plan::keys::{key_change, key_positions, target_key};
-use crate::plan::locality::{Locality, is_spread};
+use crate::plan::keys::{key_changes, key_positions, target_key};
+use crate::plan::locality::{can_evaluate_rows, is_spread};
 use crate::plan::ownership::is_owned_key;
 use crate::plan::steps::{KeyUpdate, Purpose, Routing};
 use crate::plan::{Keys, Place};
@@ -23,7 +23,7 @@ pub(super) fn returning_as_select(write: &Write) -> Option<Query> {
     for item in &mut select.items {
         NodeMut::Expr(item).replace(&mut |own| matches!(own.kind, Kind::Version { .. }).then(|| own.args[0].clone()));
     }
-    (!write.returning.is_empty()).then(|| Query::new(Body::Select(Box::new(select))))
+    (!write.returning.is_empty()).then(|| select.into_query())
 }
 
 impl Planner {
@@ -40,17 +40,13 @@ impl Planner {
             _ if !self.chooses && is_spread(&self.rels, &query) => self.add_step(query),
             Action::Insert(_) => self.insert(query, key)?,
             Action::Merge(_) => self.merge(query, key)?,
-            Action::Update(set) if key.columns.iter().any(|&own| key_change(&set, own, None).is_some()) => {
-                self.update_key(query, key)?
+            Action::Update(set) if !key_changes(key, &set, None).is_empty() => self.update_key(query, key)?,
+            Action::Update(_) | Action::Delete => {
+                self.reduce(&mut query, |planner, query| Ok(is_spread(&planner.rels, query)))?;
+                self.add_write(query)?
             }
-            Action::Update(_) | Action::Delete => self.in_place(query)?,
         };
         fires_once.map(|()| step)
-    }
-
-    fn in_place(&mut self, mut query: Query) -> Result<usize> {
-        self.reduce(&mut query, |planner, query| Ok(is_spread(&planner.rels, query)))?;
-        self.add_write(query)
     }
 
     /// For a write that one step could do.
@@ -73,21 +69,17 @@ impl Planner {
     pub(super) fn gather_all(&mut self, query: &mut Query) -> Result<()> {
         self.localize_inner_queries(query)?;
         while self.gather_smallest(query, if self.chooses { Wanted::All(None) } else { Wanted::Obstacles })? {}
-        let mut elsewhere = false;
-        Node::Query(query).children(&mut |child| {
-            let is_target =
-                matches!(child, Node::Table(table) if query.write().is_some_and(|write| write.target.rel == table.rel));
-            elsewhere |= !is_target && (child.has_sharded() || child.needs_home());
-        });
+        let target = query.write().map(|write| write.target.rel);
+        let is_target = |node: Node<'_>| matches!(node, Node::Table(table) if Some(table.rel) == target);
+        let mut others = Node::Query(query).below().into_iter().filter(|node| !is_target(*node));
+        let elsewhere = others.any(|node| node.has_sharded() || node.needs_home());
         if elsewhere { Err(cannot("a write that calls a function which needs the home machine")) } else { Ok(()) }
     }
 
     /// Rows that stay on their machine are updated in place, so that a concurrent writer still finds them.
     /// The others are deleted, which returns them as they should become, and inserted.
     fn update_key(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
-        self.reduce(&mut query, |planner, query| {
-            Ok(Locality::of_rows(&planner.rels, query).is_some_and(|mut own| own.can_evaluate(query)))
-        })?;
+        self.reduce(&mut query, |planner, query| Ok(can_evaluate_rows(&planner.rels, query)))?;
         let mut chosen = self.chooses.then(|| self.choose(&mut query)).transpose()?.flatten();
         let in_place = query.clone();
         let write = write_of(&mut query)?;
@@ -124,15 +116,14 @@ impl Planner {
         let values: Vec<Expr> = columns.iter().map(new_value).collect();
         let positions: Vec<usize> =
             key.columns.iter().filter_map(|own| columns.iter().position(|&index| index == own.index)).collect();
-        let new_key = positions.iter().map(|&at| &values[at]);
+        let new_key: Vec<Expr> = positions.iter().map(|&at| values[at].clone()).collect();
         // The update in place runs second, so it must not call anything twice or read what was deleted.
         let node = Node::Query(&in_place);
         let reads_target = node.any_table(|other| {
             other.rel != target.rel && other.relation().is_some_and(|own| own.family == table.family)
         });
         let some_stay =
-            !reads_target && !write.filter.iter().chain(new_key.clone()).any(|expr| Node::Expr(expr).is_volatile());
-        let new_key: Vec<Expr> = new_key.cloned().collect();
+            !reads_target && !write.filter.iter().chain(&new_key).any(|expr| Node::Expr(expr).is_volatile());
         let leaves = Expr::template("NOT (?)", [is_owned_key(&key.scheme, &new_key)]);
         write.filter.extend(some_stay.then_some(leaves));
         (write.action, write.returning) = (Action::Delete, values.clone());
@@ -150,13 +141,8 @@ impl Planner {
 
         let (source, routing) = self.rows_to_store(deleted, &values, key, positions);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
-        let write = Write {
-            target: target.clone(),
-            action: Action::Insert(Box::new(insert)),
-            from: vec![],
-            filter: vec![],
-            returning,
-        };
+        let action = Action::Insert(Box::new(insert));
+        let write = Write { target, action, from: vec![], filter: vec![], returning };
         let step = self.routed_write(Query::new(Body::Write(Box::new(write))), routing)?;
         (self.checks_privileges, self.notes[step].continues) = (true, true);
         self.steps[step].key_update = Some(KeyUpdate::Arrivals { stayed });
@@ -191,10 +177,8 @@ impl Planner {
             _ => false,
         };
         let joined_to = |&column| {
-            let mut pairs = write.filter.iter().flat_map(Expr::equated);
-            pairs
-                .find(|(own, other)| own.kind == Kind::Column(column) && of_source(other) && !is_unfit(other))
-                .map(|(_, other)| other.clone())
+            let pairs = write.filter.iter().flat_map(Expr::equated).filter(|(own, _)| own.kind == Kind::Column(column));
+            pairs.map(|(_, other)| other).find(|other| of_source(other) && !is_unfit(other)).cloned()
         };
         let joined: Option<Vec<Expr>> = key.columns.iter().map(joined_to).collect();
         for action in clauses.iter().filter_map(|clause| clause.action.as_ref()) {

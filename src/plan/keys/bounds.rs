@@ -1,7 +1,8 @@
 //! What a condition says of a column's values.
 
 use super::Keys;
-use crate::placement::{Comparison, KeyKind};
+use crate::placement::Comparison::{self, Above, AtLeast, AtMost, Below, Equal, Like};
+use crate::placement::KeyKind;
 use crate::sql::tree::{ColumnRef, Expr, Kind, Rels};
 
 /// The values that columns must have for the condition to be true.
@@ -36,40 +37,35 @@ pub(super) fn direct_bounds(rels: &Rels, condition: &Expr) -> Vec<(ColumnRef, Ke
 
 fn ordered(rels: &Rels, parts: &[String], operands: &[Expr]) -> Vec<(ColumnRef, Keys)> {
     let words: Vec<&str> = parts.iter().map(|part| part.trim_matches([' ', '(', ')'])).collect();
-    let (comparison, left, right) = match (&words[..], operands) {
+    // Each comparison comes with the one that holds when its operands are swapped.
+    let (comparison, mirrored, left, right) = match (&words[..], operands) {
         // SYMMETRIC would be a part of the first end.
         (["", "BETWEEN", "AND", ""], [subject, least, most]) if least.constant().is_some() => {
-            let ends = [(Comparison::AtLeast, least), (Comparison::AtMost, most)];
+            let ends = [(AtLeast, least), (AtMost, most)];
             return ends.into_iter().filter_map(|(comparison, end)| compared(rels, subject, comparison, end)).collect();
         }
-        (["", "<", ""], [left, right]) => (Comparison::Below, left, right),
-        (["", "<=", ""], [left, right]) => (Comparison::AtMost, left, right),
-        (["", ">=", ""], [left, right]) => (Comparison::AtLeast, left, right),
-        (["", ">", ""], [left, right]) => (Comparison::Above, left, right),
-        (["", "LIKE" | "~~", ""], [left, right]) => (Comparison::Like, left, right),
+        (["", "<", ""], [left, right]) => (Below, Above, left, right),
+        (["", "<=", ""], [left, right]) => (AtMost, AtLeast, left, right),
+        (["", ">=", ""], [left, right]) => (AtLeast, AtMost, left, right),
+        (["", ">", ""], [left, right]) => (Above, Below, left, right),
+        (["", "LIKE" | "~~", ""], [left, right]) => return Vec::from_iter(compared(rels, left, Like, right)),
         _ => return Vec::new(),
     };
-    let mirrored = comparison.mirrored().and_then(|mirrored| compared(rels, right, mirrored, left));
-    compared(rels, left, comparison, right).into_iter().chain(mirrored).collect()
+    compared(rels, left, comparison, right).into_iter().chain(compared(rels, right, mirrored, left)).collect()
 }
 
 fn compared(rels: &Rels, subject: &Expr, comparison: Comparison, value: &Expr) -> Option<(ColumnRef, Keys)> {
     if subject.kind == Kind::Row && value.kind == Kind::Row {
         // Rows whose first columns are equal may compare either way.
         let loose = match comparison {
-            Comparison::Below | Comparison::AtMost => Comparison::AtMost,
-            Comparison::Above | Comparison::AtLeast => Comparison::AtLeast,
-            Comparison::Equal | Comparison::Like => return None,
+            Below | AtMost => AtMost,
+            Above | AtLeast => AtLeast,
+            Equal | Like => return None,
         };
-        return compared(
-            rels,
-            subject.args.first().filter(|first| first.kind != Kind::Row)?,
-            loose,
-            value.args.first()?,
-        );
+        let first = subject.args.first().filter(|first| first.kind != Kind::Row)?;
+        return compared(rels, first, loose, value.args.first()?);
     }
-    let (column, kind) =
-        rels.key_column(subject).filter(|_| comparison == Comparison::Like || rels.is_sortable(subject))?;
+    let (column, kind) = rels.key_column(subject).filter(|_| comparison == Like || rels.is_sortable(subject))?;
     Some((column, Keys::Compared(kind, comparison, value.constant()?)))
 }
 

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::bounds::direct_bounds;
-use super::{Keys, Lookup, SingleRow, key_change, key_positions, listed_rows, target_key};
+use super::{Keys, Lookup, SingleRow, key_changes, key_positions, listed_rows, target_key};
 use crate::placement::schema::{Relation, Trait};
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::tree::{
@@ -66,9 +66,7 @@ fn needs_row_of(query: &Query, rel: RelId) -> bool {
     let is_in_from = query.from().iter().any(|from| is_in(from, rel));
     query.with.iter().all(|cte| cte.query.write().is_none())
         && match query.write() {
-            Some(write) => {
-                matches!(write.action, Action::Update(_) | Action::Delete) && (is_in_from || write.target.rel == rel)
-            }
+            Some(write) => write.filters_rows() && (is_in_from || write.target.rel == rel),
             None => is_in_from && !query.is_aggregated(),
         }
 }
@@ -89,10 +87,6 @@ struct Flows<'a> {
     written: Vec<(Arc<Scheme>, Vec<Part>)>,
     /// Those of calls, and all keys for whatever can't be followed.
     others: Vec<Part>,
-}
-
-fn rels_of(from: &From) -> Vec<RelId> {
-    from.tables().into_iter().map(|table| table.rel).collect()
 }
 
 fn given(value: &Expr, kind: KeyKind) -> Part {
@@ -154,8 +148,8 @@ impl<'a> Flows<'a> {
 
     fn visit(&mut self, node: Node<'_>) {
         match node {
-            Node::Query(Query { body: Body::Select(select), .. }) => self.core(None, &select.from, &select.filter),
-            Node::Query(Query { body: Body::Write(write), .. }) => self.write(write),
+            Node::Query(query @ Query { body: Body::Write(write), .. }) => self.write(query, write),
+            Node::Query(query) => self.core(query),
             Node::Expr(call) if call.is_keyed_call() => {
                 self.others.push(call.key_of_call().map_or(Part::Given(Keys::All), |(key, kind)| self.part(key, kind)));
             }
@@ -164,18 +158,16 @@ impl<'a> Flows<'a> {
         node.children(&mut |child| self.visit(child));
     }
 
-    fn core(&mut self, target: Option<&Table>, from: &[From], filter: &[Expr]) {
+    /// FROM and WHERE, and the target that they filter.
+    fn core(&mut self, query: &Query) {
+        let target = query.write().map(|write| &write.target);
         target.into_iter().for_each(|table| self.table(table));
         // A bound is never true of NULL, so an outer join that would pad its column is an inner one.
-        let unpadded: Vec<RelId> = filter
-            .iter()
-            .flat_map(|conjunct| direct_bounds(self.rels, conjunct))
-            .filter(|(_, keys)| *keys != Keys::All)
-            .map(|(column, _)| column.rel)
-            .collect();
-        from.iter().for_each(|from| self.from(from, &unpadded));
-        let rels: Vec<RelId> = from.iter().flat_map(rels_of).chain(target.map(|table| table.rel)).collect();
-        self.conditions(filter, &rels);
+        let bounds = query.filter().iter().flat_map(|conjunct| direct_bounds(self.rels, conjunct));
+        let unpadded: Vec<RelId> = bounds.filter(|(_, keys)| *keys != Keys::All).map(|(own, _)| own.rel).collect();
+        query.from().iter().for_each(|from| self.from(from, &unpadded));
+        let rels: Vec<RelId> = query.tables().chain(target).map(|table| table.rel).collect();
+        self.conditions(query.filter(), &rels);
     }
 
     fn from(&mut self, from: &From, unpadded: &[RelId]) {
@@ -185,14 +177,12 @@ impl<'a> Flows<'a> {
         };
         self.from(&join.left, unpadded);
         self.from(&join.right, unpadded);
-        let is_needed = |side: &From| rels_of(side).iter().any(|rel| unpadded.contains(rel));
+        let is_needed = |side: &From| side.tables().any(|table| unpadded.contains(&table.rel));
         let filtered = match join.kind {
-            JoinKind::Left if is_needed(&join.right) => rels_of(from),
-            JoinKind::Right if is_needed(&join.left) => rels_of(from),
-            JoinKind::Inner => rels_of(from),
-            JoinKind::Left => rels_of(&join.right),
-            JoinKind::Right => rels_of(&join.left),
+            JoinKind::Left if !is_needed(&join.right) => join.right.rels(),
+            JoinKind::Right if !is_needed(&join.left) => join.left.rels(),
             JoinKind::Full => Vec::new(),
+            _ => from.rels(),
         };
         self.conditions(&join.on, &filtered);
     }
@@ -209,7 +199,7 @@ impl<'a> Flows<'a> {
 
     /// A bound on what a query gives bounds whatever equals that.
     fn pull_up(&mut self, query: &Query, index: usize, to: ColumnRef) {
-        if let Some(inner) = query.select().and_then(|select| self.column(select.items.get(index)?)) {
+        if let Some(inner) = query.items().get(index).and_then(|item| self.column(item)) {
             self.flow(inner, to);
         }
     }
@@ -227,7 +217,7 @@ impl<'a> Flows<'a> {
                 let commutes = (!query.is_aggregated() || among(&select.group_by))
                     && query.partitions().into_iter().all(among)
                     && select.distinct_on.as_deref().is_none_or(|keys| keys.is_empty() || among(keys));
-                if commutes && select.from.iter().flat_map(rels_of).any(|rel| rel == inner.rel) {
+                if commutes && query.tables().any(|table| table.rel == inner.rel) {
                     self.flow(from, inner);
                 }
             }
@@ -265,14 +255,14 @@ impl<'a> Flows<'a> {
 
     /// `kept` gives the values of the key's columns that aren't assigned.
     fn assign(&mut self, key: &ShardKey, set: &[Assignment], excluded: Option<RelId>, kept: fn(ColumnRef) -> Part) {
-        if key.columns.iter().any(|&column| key_change(set, column, excluded).is_some()) {
-            let part =
-                |(column, kind)| key_change(set, column, excluded).map_or(kept(column), |own| given(&own.value, kind));
+        let changes: HashMap<ColumnRef, &Expr> = key_changes(key, set, excluded).into_iter().collect();
+        if !changes.is_empty() {
+            let part = |(column, kind)| changes.get(&column).map_or(kept(column), |value| given(value, kind));
             self.written.push((Arc::clone(&key.scheme), key.parts().map(part).collect()));
         }
     }
 
-    fn write(&mut self, write: &Write) {
+    fn write(&mut self, query: &Query, write: &Write) {
         let key = target_key(&write.target);
         // RETURNING shows a column's new value, which the conditions don't bound.
         let is_key = |column| key.as_ref().is_some_and(|key| key.scheme.hashed().is_some() && key.columns == [column]);
@@ -292,10 +282,9 @@ impl<'a> Flows<'a> {
                     });
                     (Arc::clone(&key.scheme), parts.collect())
                 };
-                let items = insert.source.select().map_or(&[][..], |select| &select.items);
                 match listed_rows(insert) {
                     Some(rows) => self.written.extend(rows.iter().map(|row| of_row(row, &given))),
-                    None => self.written.push(of_row(items, &|value, kind| self.part(value, kind))),
+                    None => self.written.push(of_row(insert.source.items(), &|value, kind| self.part(value, kind))),
                 }
                 // An upsert that sets the key must leave the row on its machine.
                 if let Some(conflict) = &insert.conflict {
@@ -313,10 +302,10 @@ impl<'a> Flows<'a> {
                 write.from.iter().for_each(|from| self.from(from, &[]));
             }
             (Action::Update(set), Some(key)) => {
-                self.core(Some(&write.target), &write.from, &write.filter);
+                self.core(query);
                 self.assign(key, set, None, Part::Column);
             }
-            (Action::Update(_) | Action::Delete, _) => self.core(Some(&write.target), &write.from, &write.filter),
+            (Action::Update(_) | Action::Delete, _) => self.core(query),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 pub use flows::{demand, lookup, single_row};
-pub use target::{base_table, key_change, key_positions, listed_rows, target_key};
+pub use target::{base_table, key_changes, key_positions, listed_rows, target_key};
 
 use crate::placement::{Comparison, Key, KeyKind, KeyValue, MachineSet, Scheme, Shard, ShardMap, Span, Spans};
 use crate::sql::constant::{Constant, Origin, Values};
@@ -62,9 +62,9 @@ impl Lookup {
     pub fn keys(&self, key: &[&str]) -> Keys {
         self.keys.map(&|keys| match (keys, key) {
             (Keys::Found(..), []) => Some(Keys::NONE),
-            (&Keys::Found(kind, part), _) => Some(key.get(part).map_or(Keys::All, |text| {
-                Keys::Value(kind, Constant::new(Origin::Literal { text: quote::literal(text).into(), position: None }))
-            })),
+            (&Keys::Found(kind, part), _) => Some(
+                key.get(part).map_or(Keys::All, |text| Keys::Value(kind, Constant::literal(&quote::literal(text)))),
+            ),
             _ => None,
         })
     }

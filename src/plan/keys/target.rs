@@ -21,11 +21,15 @@ pub fn base_table(table: &Table) -> &Table {
     }
 }
 
-/// The assignment that may change a column of the key. `excluded` is another rel whose same column is no change.
-pub fn key_change(set: &[Assignment], column: ColumnRef, excluded: Option<RelId>) -> Option<&Assignment> {
-    let same = [column.rel].into_iter().chain(excluded);
-    let keeps = |value: &Expr| same.clone().any(|rel| value.kind == Kind::Column(ColumnRef { rel, ..column }));
-    set.iter().find(|assignment| assignment.columns.contains(&column.index) && !keeps(&assignment.value))
+/// The columns of the key that the assignments may change, each with its new value. `excluded` is another rel whose
+/// same column is no change.
+pub fn key_changes<'a>(key: &ShardKey, set: &'a [Assignment], excluded: Option<RelId>) -> Vec<(ColumnRef, &'a Expr)> {
+    let change = |&column: &ColumnRef| {
+        let same = [column.rel].into_iter().chain(excluded);
+        let keeps = |value: &Expr| same.clone().any(|rel| value.kind == Kind::Column(ColumnRef { rel, ..column }));
+        set.iter().find(|own| own.columns.contains(&column.index) && !keeps(&own.value)).map(|own| (column, &own.value))
+    };
+    key.columns.iter().filter_map(change).collect()
 }
 
 /// The rows of an INSERT whose source is a bare VALUES list.

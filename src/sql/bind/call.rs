@@ -7,7 +7,6 @@ use sqlparser::ast;
 use super::{Binder, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::sql::names::Given;
-use crate::sql::print::sort_suffix;
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::sql::tree::{Call, Expr, Keyed, Kind, Template};
@@ -168,9 +167,8 @@ impl Binder<'_> {
 
     fn order_by(&mut self, template: &mut Template, keys: &[ast::OrderByExpr]) -> Result<()> {
         for (index, key) in keys.iter().enumerate() {
-            let expr = self.expr(&key.expr)?;
-            let sort = self.sort(expr, &key.options);
-            let suffix = sort_suffix(sort.descending, sort.nulls_first, sort.using.as_deref());
+            let sort = self.expr(&key.expr).map(|expr| self.sort(expr, &key.options))?;
+            let suffix = sort.suffix();
             template.text(if index == 0 { " ORDER BY " } else { ", " }).arg(sort.expr).text(&suffix);
         }
         Ok(())

@@ -43,8 +43,7 @@ pub fn bind_with(text: &Text<'_>, names: Names<'_>, max_depth: usize, variables:
     let mut shared = Shared { max_depth, ..Shared::default() };
     let query = Binder::new(text, names, &mut shared, 0).within(scope, Binder::whole)?.query;
     let Shared { rels, unprintable, local_column, structural_literals, .. } = shared;
-    let text = unprintable.is_some().then(|| (text.sql.to_owned(), text.standard_strings));
-    Ok(Tree { query, rels, unprintable, text, local_column, owned_only: false, structural_literals })
+    Ok(Tree { query, rels, unprintable, local_column, structural_literals })
 }
 
 /// What a statement shares with the views that it reads.

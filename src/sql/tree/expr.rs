@@ -97,6 +97,14 @@ impl Expr {
         Self::leaf(Kind::Column(ColumnRef { rel, index }))
     }
 
+    pub fn columns(rel: RelId, indexes: impl IntoIterator<Item = usize>) -> Vec<Self> {
+        indexes.into_iter().map(|index| Self::column(rel, index)).collect()
+    }
+
+    pub fn equals(left: Self, right: Self) -> Self {
+        Self::new(Kind::Equals, vec![left, right])
+    }
+
     pub fn of(origin: Origin) -> Self {
         Self::leaf(Kind::Constant(Box::new(Constant::new(origin))))
     }
@@ -115,6 +123,10 @@ impl Expr {
         let mut template = Template::default();
         template.verbatim(text, tokens);
         template.finish()
+    }
+
+    pub fn is_column(&self) -> bool {
+        matches!(self.kind, Kind::Column(_))
     }
 
     /// The rel of a column or a whole row.
@@ -181,8 +193,7 @@ impl Expr {
 
     /// The same for a LIMIT, which FETCH FIRST ROW ONLY leaves unwritten.
     pub fn constant_count(&self) -> Option<Constant> {
-        let one = || Constant::new(Origin::Literal { text: "1".into(), position: None });
-        if *self == Self::sql("1") { Some(one()) } else { self.constant() }
+        if *self == Self::sql("1") { Some(Constant::literal("1")) } else { self.constant() }
     }
 
     /// Splits a condition at its ANDs, and an equality of rows into its columns'.
@@ -197,7 +208,7 @@ impl Expr {
                 if self.args.iter().all(is_row_of_plain) && self.args[0].args.len() == self.args[1].args.len() =>
             {
                 let pairs = self.args[0].args.iter().zip(&self.args[1].args);
-                pairs.map(|(left, right)| Expr::new(Kind::Equals, vec![left.clone(), right.clone()])).collect()
+                pairs.map(|(left, right)| Expr::equals(left.clone(), right.clone())).collect()
             }
             _ => vec![self],
         }

@@ -25,12 +25,8 @@ pub struct Tree {
     pub rels: Rels,
     /// Why the tree can't be printed back faithfully, if it can't.
     pub unprintable: Option<String>,
-    /// For such a tree, the statement's own text and its `standard_strings`.
-    pub text: Option<(String, bool)>,
     /// A system column that it uses, and which means something else on each machine.
     pub local_column: Option<String>,
-    /// Machines may hold rows that they don't own, which it must skip.
-    pub owned_only: bool,
     /// The literals whose values shaped the tree, such as the 1 of `GROUP BY 1`.
     pub structural_literals: Vec<(usize, Box<str>)>,
 }
@@ -283,7 +279,7 @@ impl Query {
     }
 
     pub fn select_from(items: Vec<Expr>, table: Table, filter: Vec<Expr>) -> Self {
-        Self::new(Body::Select(Box::new(Select { items, from: vec![From::Table(table)], filter, ..Select::default() })))
+        Select { items, from: vec![From::Table(table)], filter, ..Select::default() }.into_query()
     }
 
     pub fn select(&self) -> Option<&Select> {
@@ -303,6 +299,15 @@ impl Query {
         self.with.iter().map(|cte| &cte.query).chain([self]).filter_map(Self::write)
     }
 
+    pub fn has_writes(&self) -> bool {
+        self.writes().next().is_some()
+    }
+
+    /// The select list; empty unless it is a SELECT.
+    pub fn items(&self) -> &[Expr] {
+        self.select().map_or(&[], |select| &select.items)
+    }
+
     /// FROM, or a write's USING or source.
     pub fn from(&self) -> &[From] {
         match &self.body {
@@ -317,6 +322,14 @@ impl Query {
             Body::Select(select) => &select.filter,
             Body::Write(write) => &write.filter,
             _ => &[],
+        }
+    }
+
+    pub fn add_filter(&mut self, conjuncts: impl IntoIterator<Item = Expr>) {
+        match &mut self.body {
+            Body::Select(select) => select.filter.extend(conjuncts),
+            Body::Write(write) => write.filter.extend(conjuncts),
+            _ => {}
         }
     }
 
@@ -343,6 +356,15 @@ impl Sort {
     pub fn ascending(expr: Expr) -> Self {
         Self { expr, descending: false, nulls_first: None, using: None }
     }
+
+    /// The SQL that follows its expression.
+    pub fn suffix(&self) -> String {
+        let direction = match &self.using {
+            Some(operator) => format!(" USING {operator}"),
+            None => if self.descending { " DESC" } else { "" }.to_owned(),
+        };
+        direction + self.nulls_first.map_or("", |first| if first { " NULLS FIRST" } else { " NULLS LAST" })
+    }
 }
 
 impl Lock {
@@ -365,6 +387,10 @@ impl RelColumn {
 }
 
 impl Select {
+    pub fn into_query(self) -> Query {
+        Query::new(Body::Select(Box::new(self)))
+    }
+
     /// The select-list item that an ordinal stands for; any other expression itself.
     pub fn resolve<'a>(&'a self, expr: &'a Expr) -> &'a Expr {
         if let Kind::Output(index) = expr.kind { self.items.get(index).unwrap_or(expr) } else { expr }

@@ -67,3 +67,19 @@ pub enum When {
     NotMatched,
     NotMatchedBySource,
 }
+
+impl Write {
+    pub fn insert(&self) -> Option<&Insert> {
+        if let Action::Insert(insert) = &self.action { Some(insert) } else { None }
+    }
+
+    /// Whether it leaves all existing rows alone.
+    pub fn only_adds(&self) -> bool {
+        self.insert().is_some_and(|insert| insert.conflict.is_none())
+    }
+
+    /// Whether its filter discards rows, as a SELECT's does.
+    pub fn filters_rows(&self) -> bool {
+        matches!(self.action, Action::Update(_) | Action::Delete)
+    }
+}
