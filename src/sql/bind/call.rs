@@ -28,7 +28,7 @@ impl Binder<'_> {
         template.text(")");
         // Here its rows are a table's, not extra rows of a select list.
         call.facts.returns_set = false;
-        Ok(Expr::new(Kind::Call(Box::new(Call { template: template.parts, ..call })), template.args))
+        Ok(template.finish_call(call))
     }
 
     pub(super) fn call(&mut self, function: &ast::Function) -> Result<Expr> {
@@ -60,12 +60,11 @@ impl Binder<'_> {
         if let Some(window) = &function.over {
             call.partition = Some(self.window(&mut template, window)?);
         }
-        if call.facts.is_ambiguous
-            && !(call.distinct || call.ordered || call.filter.is_some() || call.partition.is_some())
-        {
+        let has_clauses = call.distinct || call.ordered || call.filter.is_some() || call.partition.is_some();
+        if call.facts.is_ambiguous && !has_clauses {
             self.unprintable(&format!("a call of \"{}\" that may or may not be an aggregate's", call.name));
         }
-        let expr = Expr::new(Kind::Call(Box::new(Call { template: template.parts, ..call })), template.args);
+        let expr = template.finish_call(call);
         if expr.is_aggregate() {
             // Such an aggregate groups the query that its columns come from.
             let (used, own) = (Node::Expr(&expr).free_rels(), self.scopes.last().map_or(&[][..], |scope| &scope.rels));
@@ -83,8 +82,7 @@ impl Binder<'_> {
             return template.finish();
         }
         self.unprintable(&format!("the call of \"{name}\" that is written as a field"));
-        let call = Call { name, facts, template: template.parts, ..Call::default() };
-        Expr::new(Kind::Call(Box::new(call)), template.args)
+        template.finish_call(Call { name, facts, ..Call::default() })
     }
 
     /// A call up to the end of its arguments.
@@ -110,15 +108,8 @@ impl Binder<'_> {
         let given = |arg| if is_plain && is_overloaded { self.given(arg) } else { Given::Unknown };
         let facts = self.names.facts(&parts, &template.args.iter().map(given).collect::<Vec<_>>());
         let keyed = || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), key: None });
-        let call = Call {
-            keyed: facts.sharded.then(keyed),
-            facts,
-            name: parts.pop().unwrap_or_default(),
-            arguments: template.args.len(),
-            distinct,
-            ..Call::default()
-        };
-        Ok((call, template))
+        let (keyed, name) = (facts.sharded.then(keyed), parts.pop().unwrap_or_default());
+        Ok((Call { name, facts, arguments: template.args.len(), distinct, keyed, ..Call::default() }, template))
     }
 
     fn given(&self, argument: &Expr) -> Given {
@@ -155,9 +146,8 @@ impl Binder<'_> {
             FunctionArgExpr::Expr(expr) => template.arg(self.expr(expr)?),
             FunctionArgExpr::Wildcard => template.text("*"),
             FunctionArgExpr::QualifiedWildcard(name) if in_row => {
-                let table = self.visible_table(&object_name(name)).filter(|table| !table.open);
-                let table = table.ok_or_else(|| unsupported("ROW(table.*) over columns that Keyway doesn't know"))?;
-                template.list(table.columns.iter().map(|(_, column)| column.clone()))
+                let unknown = || unsupported("ROW(table.*) over columns that Keyway doesn't know");
+                template.list(self.all_columns(name).ok_or_else(unknown)?)
             }
             FunctionArgExpr::QualifiedWildcard(name) => template.arg(self.whole_row(name)),
             FunctionArgExpr::WildcardWithOptions(_) => return Err(unsupported("a * argument with options")),

@@ -287,15 +287,10 @@ impl Binder<'_> {
     }
 
     fn literal(&self, at: usize) -> Expr {
-        let token = self.text.at(at);
-        Expr::of(match self.text.string(at) {
-            _ if self.view_depth == 0 => {
-                Origin::Literal { text: token.into(), position: Some(self.literals_before[at] as usize) }
-            }
-            // A view's strings must read the same under the session's own rules for backslashes.
-            Some(string) => Origin::Literal { text: quote::literal(&string).into(), position: None },
-            None => Origin::Literal { text: token.into(), position: None },
-        })
+        let position = (self.view_depth == 0).then(|| self.literals_before[at] as usize);
+        // A view's strings must read the same under the session's own rules for backslashes.
+        let requoted = self.text.string(at).filter(|_| position.is_none()).map(|string| quote::literal(&string));
+        Expr::of(Origin::Literal { text: requoted.as_deref().unwrap_or(self.text.at(at)).into(), position })
     }
 
     pub(super) fn type_tokens(&self, data_type: &ast::DataType) -> Result<Range<usize>> {

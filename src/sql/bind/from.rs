@@ -68,7 +68,7 @@ impl Binder<'_> {
         };
         let (mut on, mut merged) = (Vec::new(), Columns::new());
         for name in names {
-            let sides = [self.take_column(left, &name)?, self.take_column(&mut right, &name)?];
+            let sides = [self.take_column(left, &name), self.take_column(&mut right, &name)];
             on.push(Expr::new(Kind::Equals, sides.to_vec()));
             merged.push((name, self.merged_column(kind, sides)));
         }
@@ -80,16 +80,14 @@ impl Binder<'_> {
         Ok(on)
     }
 
-    fn take_column(&mut self, side: &mut Scope, name: &str) -> Result<Expr> {
-        match side.columns.iter().position(|(own, _)| own == name) {
-            Some(index) => Ok(side.columns.remove(index).1),
-            None => {
-                let outer = std::mem::take(&mut self.scopes);
-                let column = self.within(side.clone(), |binder| Ok(binder.column(&[name.to_owned()])));
-                self.scopes = outer;
-                column
-            }
+    fn take_column(&mut self, side: &mut Scope, name: &str) -> Expr {
+        if let Some(index) = side.columns.iter().position(|(own, _)| own == name) {
+            return side.columns.remove(index).1;
         }
+        let outer = std::mem::replace(&mut self.scopes, vec![side.clone()]);
+        let column = self.column(&[name.to_owned()]);
+        self.scopes = outer;
+        column
     }
 
     /// The one column that USING shows for two.
@@ -204,7 +202,9 @@ impl Binder<'_> {
                 bytewise: column.collation.as_ref().is_some_and(is_bytewise),
             }));
             if let Placement::View { definition } = &relation.placement {
-                view = self.view_body(definition)?;
+                // A view of plain tables alone is itself plain, whatever its SQL.
+                let effects = self.names.effects_of_code(definition);
+                view = (effects.touches_sharded() || effects.reference).then(|| self.view(definition)).transpose()?;
             }
         }
         let sql = format!("{}{}", if only { "ONLY " } else { "" }, quote::qualified(&parts));
@@ -216,12 +216,6 @@ impl Binder<'_> {
         let (table, mut scope) = self.table(source, &name, alias, columns, open)?;
         scope.tables[0].schema = parts.pop().filter(|_| alias.is_none());
         Ok((table, scope))
-    }
-
-    /// A view of plain tables alone is itself plain, whatever its SQL.
-    fn view_body(&mut self, definition: &str) -> Result<Option<crate::sql::tree::Query>> {
-        let effects = self.names.effects_of_code(definition);
-        (effects.touches_sharded() || effects.reference).then(|| self.view(definition)).transpose()
     }
 
     fn function(

@@ -126,9 +126,8 @@ impl<'a> Binder<'a> {
     }
 
     fn whole(&mut self) -> Result<Bound> {
-        for name in
-            (0..self.text.len()).filter(|&at| self.text.at(at).ends_with('"')).filter_map(|at| self.text.name(at))
-        {
+        let text = self.text;
+        for name in (0..text.len()).filter(|&at| text.at(at).ends_with('"')).filter_map(|at| text.name(at)) {
             if name.contains([hide::MARK, expr::HOLE]) {
                 return Err(unsupported("a name with a control character"));
             }
@@ -180,6 +179,12 @@ impl<'a> Binder<'a> {
             table.name == *name && schemas.last().is_none_or(|schema| table.schema.as_ref() == Some(schema))
         };
         self.scopes.iter().rev().find_map(|scope| scope.tables.iter().find(named))
+    }
+
+    /// What `table.*` stands for, if all of it is known.
+    fn all_columns(&self, table: &ast::ObjectName) -> Option<Vec<Expr>> {
+        let table = self.visible_table(&object_name(table)).filter(|table| !table.open)?;
+        Some(table.columns.iter().map(|(_, column)| column.clone()).collect())
     }
 
     fn column(&mut self, parts: &[String]) -> Expr {

@@ -37,6 +37,23 @@ pub(super) fn rename(columns: &mut Vec<RelColumn>, alias: Option<&ast::TableAlia
     }
 }
 
+fn set_operation(left: Bound, op: ast::SetOperator, all: bool, right: Bound) -> Bound {
+    let operator = match op {
+        ast::SetOperator::Union => ["UNION", "UNION ALL"],
+        ast::SetOperator::Intersect => ["INTERSECT", "INTERSECT ALL"],
+        ast::SetOperator::Except | ast::SetOperator::Minus => ["EXCEPT", "EXCEPT ALL"],
+    }[usize::from(all)];
+    let mut columns = left.columns;
+    for (index, column) in columns.iter_mut().enumerate() {
+        let other = right.columns.get(index).cloned().unwrap_or_default();
+        column.type_oid = column.type_oid.filter(|_| column.type_oid == other.type_oid);
+        column.key_kind = column.key_kind.filter(|_| column.key_kind == other.key_kind);
+        column.bytewise &= other.bytewise;
+    }
+    let query = Query::new(Body::Set { operator, left: Box::new(left.query), right: Box::new(right.query) });
+    Bound { query, columns, open: left.open }
+}
+
 impl Binder<'_> {
     pub(super) fn query(&mut self, query: &ast::Query) -> Result<Bound> {
         self.query_with_tail(query, Tail::default())
@@ -122,7 +139,8 @@ impl Binder<'_> {
             SetExpr::Query(inner) => return self.query_with_tail(inner, tail.clone()),
             SetExpr::Select(select) => self.select(select, tail)?,
             SetExpr::SetOperation { left, op, set_quantifier, right } => {
-                let mut bound = self.set_operation(left, *op, *set_quantifier == ast::SetQuantifier::All, right)?;
+                let (left, right) = (self.body(left, &Tail::default())?, self.body(right, &Tail::default())?);
+                let mut bound = set_operation(left, *op, *set_quantifier == ast::SetQuantifier::All, right);
                 let items = Items { columns: bound.columns.clone(), ..Items::default() };
                 bound.query.order_by = self.sorts(tail.order_by, &items)?;
                 bound
@@ -142,30 +160,6 @@ impl Binder<'_> {
         Ok(bound)
     }
 
-    fn set_operation(
-        &mut self,
-        left: &ast::SetExpr,
-        op: ast::SetOperator,
-        all: bool,
-        right: &ast::SetExpr,
-    ) -> Result<Bound> {
-        let (left, right) = (self.body(left, &Tail::default())?, self.body(right, &Tail::default())?);
-        let operator = match op {
-            ast::SetOperator::Union => ["UNION", "UNION ALL"],
-            ast::SetOperator::Intersect => ["INTERSECT", "INTERSECT ALL"],
-            ast::SetOperator::Except | ast::SetOperator::Minus => ["EXCEPT", "EXCEPT ALL"],
-        }[usize::from(all)];
-        let mut columns = left.columns;
-        for (index, column) in columns.iter_mut().enumerate() {
-            let other = right.columns.get(index).cloned().unwrap_or_default();
-            column.type_oid = column.type_oid.filter(|_| column.type_oid == other.type_oid);
-            column.key_kind = column.key_kind.filter(|_| column.key_kind == other.key_kind);
-            column.bytewise &= other.bytewise;
-        }
-        let query = Query::new(Body::Set { operator, left: Box::new(left.query), right: Box::new(right.query) });
-        Ok(Bound { query, columns, open: left.open })
-    }
-
     pub(super) fn rows(&mut self, values: &ast::Values) -> Result<Query> {
         let rows = values.rows.iter().map(|row| self.row(&row.content)).collect::<Result<Vec<_>>>()?;
         if rows.iter().any(|row| row.len() != rows[0].len()) {
@@ -177,14 +171,9 @@ impl Binder<'_> {
     fn row(&mut self, values: &[ast::Expr]) -> Result<Vec<Expr>> {
         let mut row = Vec::new();
         for value in values {
-            let table = if let ast::Expr::QualifiedWildcard(name, _) = value {
-                self.visible_table(&object_name(name))
-            } else {
-                None
-            };
-            match table.filter(|table| !table.open) {
-                Some(table) => row.extend(table.columns.iter().map(|(_, column)| column.clone())),
-                None => row.push(self.expr(value)?),
+            match value {
+                ast::Expr::QualifiedWildcard(name, _) if let Some(all) = self.all_columns(name) => row.extend(all),
+                _ => row.push(self.expr(value)?),
             }
         }
         Ok(row)
@@ -196,7 +185,7 @@ impl Binder<'_> {
         let columns: Vec<RelColumn> = (1..=query.width()).map(column).collect();
         if !order_by.is_empty() {
             let rel = self.add_rel("values", columns.clone())?;
-            let exprs: Vec<Expr> = (0..columns.len()).map(|index| Expr::column(rel, index)).collect();
+            let exprs = Expr::columns(rel, 0..columns.len());
             let scope = Scope::of_table(String::new(), rel, columns.iter().map(|column| column.name.clone()), false);
             let items = Items { exprs: exprs.clone(), columns: columns.clone(), open: false };
             query = Query::select_from(exprs, Table::derived(rel, query), vec![]);
@@ -213,10 +202,10 @@ impl Binder<'_> {
         let from = self.tables(&select.from, &mut scope)?;
         self.within(scope, |binder| {
             let items = binder.items(&select.projection)?;
-            let mut group_by = Vec::new();
-            if let ast::GroupByExpr::Expressions(keys, _) = &select.group_by {
-                keys.iter().try_for_each(|key| binder.group(key, &items, &mut group_by))?;
-            }
+            let group_by = match &select.group_by {
+                ast::GroupByExpr::Expressions(keys, _) => binder.groups(keys, &items)?,
+                ast::GroupByExpr::All(_) => Vec::new(),
+            };
             let distinct_on = match &select.distinct {
                 None | Some(ast::Distinct::All) => None,
                 Some(ast::Distinct::Distinct) => Some(Vec::new()),
@@ -229,7 +218,7 @@ impl Binder<'_> {
             let order_by = binder.sorts(tail.order_by, &items)?;
             let locks = tail.locks.iter().map(|lock| binder.lock(lock)).collect::<Result<_>>()?;
             let select = Select { distinct_on, items: items.exprs, from, filter, group_by, having };
-            let query = Query { order_by, locks, ..Query::new(Body::Select(Box::new(select))) };
+            let query = Query { order_by, locks, ..select.into_query() };
             Ok(Bound { query, columns: items.columns, open: items.open })
         })
     }
@@ -272,52 +261,43 @@ impl Binder<'_> {
     }
 
     pub(super) fn describe(&self, name: String, expr: &Expr) -> RelColumn {
-        let type_oid =
-            if let Kind::Column(column) = expr.kind { self.shared.rels.column(column).type_oid } else { None };
         let rels = &self.shared.rels;
-        RelColumn {
-            name,
-            type_oid,
-            key_kind: rels.key_column(expr).map(|(_, kind)| kind),
-            bytewise: rels.is_sortable(expr),
-        }
+        let type_oid = if let Kind::Column(column) = expr.kind { rels.column(column).type_oid } else { None };
+        let key_kind = rels.key_column(expr).map(|(_, kind)| kind);
+        RelColumn { name, type_oid, key_kind, bytewise: rels.is_sortable(expr) }
     }
 
-    fn group(&mut self, key: &ast::Expr, items: &Items, keys: &mut Vec<Expr>) -> Result<()> {
-        let (keyword, sets) = match bare(key) {
-            ast::Expr::Tuple(list) if !list.is_empty() => {
-                return list.iter().try_for_each(|key| self.group(key, items, keys));
+    fn groups(&mut self, keys: &[ast::Expr], items: &Items) -> Result<Vec<Expr>> {
+        let mut bound = Vec::new();
+        for key in keys {
+            let is_in_from =
+                |name| self.scopes.last().and_then(|own| scope::find(&own.columns, &ident(name))).is_some();
+            let is_set = |name| matches!(&object_name(name)[..], [name] if name == "rollup" || name == "cube");
+            match bare(key) {
+                ast::Expr::Tuple(list) if !list.is_empty() => bound.extend(self.groups(list, items)?),
+                ast::Expr::Tuple(_) => bound.push(self.sets("GROUPING SETS", &[Vec::new()], items)?),
+                ast::Expr::GroupingSets(sets) => bound.push(self.sets("GROUPING SETS", sets, items)?),
+                ast::Expr::Rollup(sets) => bound.push(self.sets("ROLLUP", sets, items)?),
+                ast::Expr::Cube(sets) => bound.push(self.sets("CUBE", sets, items)?),
+                // Unlike ORDER BY, GROUP BY prefers a column of FROM to an output of the same name.
+                ast::Expr::Identifier(name) if is_in_from(name) => bound.push(self.expr(key)?),
+                ast::Expr::Function(call) if is_set(&call.name) => {
+                    return Err(unsupported("ROLLUP or CUBE inside GROUPING SETS"));
+                }
+                _ => bound.push(self.output_or_expr(key, items)?),
             }
-            ast::Expr::Tuple(_) => ("GROUPING SETS (", &[Vec::new()][..]),
-            ast::Expr::GroupingSets(sets) => ("GROUPING SETS (", &sets[..]),
-            ast::Expr::Rollup(sets) => ("ROLLUP (", &sets[..]),
-            ast::Expr::Cube(sets) => ("CUBE (", &sets[..]),
-            // Unlike ORDER BY, GROUP BY prefers a column of FROM to an output of the same name.
-            ast::Expr::Identifier(name)
-                if self.scopes.last().is_some_and(|s| scope::find(&s.columns, &ident(name)).is_some()) =>
-            {
-                keys.push(self.expr(key)?);
-                return Ok(());
-            }
-            ast::Expr::Function(call) if matches!(&object_name(&call.name)[..], [name] if name == "rollup" || name == "cube") =>
-            {
-                return Err(unsupported("ROLLUP or CUBE inside GROUPING SETS"));
-            }
-            _ => {
-                keys.push(self.output_or_expr(key, items)?);
-                return Ok(());
-            }
-        };
+        }
+        Ok(bound)
+    }
+
+    fn sets(&mut self, keyword: &str, sets: &[Vec<ast::Expr>], items: &Items) -> Result<Expr> {
         let mut template = Template::default();
-        template.text(keyword);
+        template.text(keyword).text(" (");
         for (index, set) in sets.iter().enumerate() {
-            let mut members = Vec::new();
-            set.iter().try_for_each(|key| self.group(key, items, &mut members))?;
-            template.text(if index == 0 { "(" } else { ", (" }).list(members).text(")");
+            template.text(if index == 0 { "(" } else { ", (" }).list(self.groups(set, items)?).text(")");
         }
         template.text(")");
-        keys.push(Expr::new(Kind::Sets(template.parts), template.args));
-        Ok(())
+        Ok(Expr::new(Kind::Sets(template.parts), template.args))
     }
 
     fn output_or_expr(&mut self, key: &ast::Expr, items: &Items) -> Result<Expr> {

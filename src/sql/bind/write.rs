@@ -5,6 +5,7 @@ use sqlparser::ast;
 use super::scope::{Scope, Visible};
 use super::{Binder, Bound, bare, hidden, object_name, unsupported};
 use crate::error::Result;
+use crate::sql::columns::items;
 use crate::sql::quote;
 use crate::sql::tree::{
     Action, Assignment, Body, Conflict, Expr, From, Insert, Kind, MergeClause, Query, RelColumn, RelId, Table, When,
@@ -23,14 +24,8 @@ impl Binder<'_> {
                     _ => Vec::new(),
                 };
                 let set = self.within(scope.clone(), |binder| binder.assignments(target.rel, &update.assignments))?;
-                self.write(
-                    target,
-                    Action::Update(set),
-                    from,
-                    scope,
-                    update.selection.as_ref(),
-                    update.returning.as_deref(),
-                )
+                let (filter, returning) = (update.selection.as_ref(), update.returning.as_deref());
+                self.write(target, Action::Update(set), from, scope, filter, returning)
             }
             ast::Statement::Delete(delete) => {
                 let (ast::FromTable::WithFromKeyword(list) | ast::FromTable::WithoutKeyword(list)) = &delete.from;
@@ -149,14 +144,11 @@ impl Binder<'_> {
         let mut bound =
             Conflict { target: None, columns: None, constraint: None, excluded, set: Vec::new(), filter: Vec::new() };
         if let Some(ast::ConflictTarget::OnConstraint(name)) = &conflict.conflict_target {
-            let (text, tokens) =
-                (self.text, hidden(name).ok_or_else(|| unsupported("an ON CONFLICT target without DO"))?);
-            if text.is(tokens.start, "(") {
-                let bare =
-                    text.level(tokens.start + 1).filter(|&at| text.follows(at, &["(", ","]) && !text.is(at + 1, "("));
-                bound.columns =
-                    Some(bare.filter_map(|at| self.target_column(target, &[text.name(at)?]).ok()).collect());
-            }
+            let text = self.text;
+            let tokens = hidden(name).ok_or_else(|| unsupported("an ON CONFLICT target without DO"))?;
+            let bare = items(text, tokens.start).filter(|&at| !text.is(at + 1, "("));
+            let listed = bare.filter_map(|at| self.target_column(target, &[text.name(at)?]).ok());
+            bound.columns = text.is(tokens.start, "(").then(|| listed.collect());
             bound.constraint = text.after(tokens.start, "on constraint").and_then(|at| text.name(at));
             bound.target = Some(Expr::verbatim(text, tokens));
         }
@@ -182,12 +174,8 @@ impl Binder<'_> {
                 }
                 (ast::AssignmentTarget::Tuple(names), _) => {
                     let list: Vec<String> = names.iter().flat_map(object_name).map(|name| quote::name(&name)).collect();
-                    let left = Some(Expr::sql(format!("({})", list.join(", "))));
-                    set.push(Assignment {
-                        columns: self.target_columns(target, names)?,
-                        target: left,
-                        value: self.expr(value)?,
-                    });
+                    let (columns, left) = (self.target_columns(target, names)?, format!("({})", list.join(", ")));
+                    set.push(Assignment { columns, target: Some(Expr::sql(left)), value: self.expr(value)? });
                 }
             }
         }

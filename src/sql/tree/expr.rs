@@ -269,4 +269,8 @@ impl Template {
     pub fn finish(self) -> Expr {
         Expr::new(Kind::Template(self.parts), self.args)
     }
+
+    pub fn finish_call(self, call: Call) -> Expr {
+        Expr::new(Kind::Call(Box::new(Call { template: self.parts, ..call })), self.args)
+    }
 }
