@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::columns::items;
 use super::lex::Kind;
 use super::text::Text;
 use crate::error::{Error, Result};
@@ -50,19 +51,12 @@ impl Copy {
         } else {
             old_options(text, at, &mut options)?;
         }
-        let tail = text.slice(direction..text.len());
-        Some(Self {
-            subject,
-            columns,
-            inward: text.is(direction, "from"),
-            with_client: text.is_any(direction + 1, &["stdin", "stdout"]),
-            tail: if start > 1 {
-                tail.replacen(text.at(direction + 1), &format!("{} BINARY", text.at(direction + 1)), 1)
-            } else {
-                tail.to_owned()
-            },
-            options,
-        })
+        let (mut tail, stream) = (text.slice(direction..text.len()).to_owned(), text.at(direction + 1));
+        if start > 1 {
+            tail = tail.replacen(stream, &format!("{stream} BINARY"), 1);
+        }
+        let (inward, with_client) = (text.is(direction, "from"), text.is_any(direction + 1, &["stdin", "stdout"]));
+        Some(Self { subject, columns, inward, with_client, tail, options })
     }
 
     fn option(&self, name: &str) -> Option<&[String]> {
@@ -122,14 +116,13 @@ fn single_escape(token: &str) -> Option<String> {
 }
 
 fn listed_options(text: &Text<'_>, open: usize, options: &mut Vec<(String, Vec<String>)>) -> Option<()> {
-    for at in text.level(open + 1).filter(|&at| text.follows(at, &["(", ","])) {
+    for at in items(text, open) {
         let values = match text.at(at + 1) {
             "," | ")" => Vec::new(),
-            "(" => text
-                .level(at + 2)
-                .filter(|&at| !text.is(at, ","))
-                .map(|at| word_or_string(text, at))
-                .collect::<Option<_>>()?,
+            "(" => {
+                let words = text.level(at + 2).filter(|&at| !text.is(at, ","));
+                words.map(|at| word_or_string(text, at)).collect::<Option<_>>()?
+            }
             _ => vec![word_or_string(text, at + 1)?],
         };
         options.push((text.name(at)?, values));

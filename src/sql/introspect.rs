@@ -11,35 +11,11 @@ use super::quote;
 use super::session::Replacement;
 use super::text::Text;
 
-/// Lists of objects, each with the column that names a row's schema.
-const LISTS: &[(&str, &str, &str)] = &[
-    ("pg_catalog", "pg_namespace", "nspname"),
-    ("pg_catalog", "pg_tables", "schemaname"),
-    ("pg_catalog", "pg_views", "schemaname"),
-    ("pg_catalog", "pg_indexes", "schemaname"),
-    ("pg_catalog", "pg_stat_user_tables", "schemaname"),
-    ("information_schema", "schemata", "schema_name"),
-    ("information_schema", "tables", "table_schema"),
-    ("information_schema", "views", "table_schema"),
-    ("information_schema", "columns", "table_schema"),
-    ("information_schema", "table_constraints", "table_schema"),
-    ("information_schema", "key_column_usage", "table_schema"),
-    ("information_schema", "routines", "routine_schema"),
-];
-/// Lists with rows of Keyway's outside its schema, each with a condition that those fail.
-const FILTERS: &[(&str, &str, &str)] = &[
-    (
-        "pg_catalog",
-        "pg_trigger",
-        "tgfoid NOT IN (SELECT oid FROM pg_catalog.pg_proc WHERE pronamespace = 'keyway'::pg_catalog.regnamespace)",
-    ),
-    ("pg_catalog", "pg_publication", "pubname !~ '^keyway_move_[0-9]+$'"),
-    ("information_schema", "triggers", "action_statement !~ '^EXECUTE FUNCTION \"?keyway\"?[.]'"),
-];
 /// The catalog has a stand-in for each, which takes the other machines' positions first.
 const POSITION_FUNCTIONS: &[&str] = &["pg_get_sequence_data", "pg_sequence_last_value"];
 const SEQUENCE_COLUMNS: [&str; 3] = ["last_value", "log_cnt", "is_called"];
 const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"];
+
 enum Source {
     /// Without the rows that fail this condition.
     Filtered(String),
@@ -82,29 +58,43 @@ fn shows_steps(text: &Text<'_>) -> bool {
     })
 }
 
+/// What stands in for a system catalog or view.
+fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
+    let by_schema = |column: &str| Source::Filtered(format!("{column} NOT IN ('keyway', 'keyway_reshard')"));
+    Some(match name {
+        "pg_namespace" if text.mentions("tableoid") => Source::SchemasToDump,
+        "columns" if shows_steps(text) => Source::StandardColumns,
+        "pg_sequence" => Source::Steps,
+        "pg_sequences" => Source::SequenceView,
+        "sequences" => Source::StandardSequences,
+        // Lists of objects, each with the column that names a row's schema.
+        "pg_namespace" => by_schema("nspname"),
+        "pg_tables" | "pg_views" | "pg_indexes" | "pg_stat_user_tables" => by_schema("schemaname"),
+        "schemata" => by_schema("schema_name"),
+        "tables" | "views" | "columns" | "table_constraints" | "key_column_usage" => by_schema("table_schema"),
+        "routines" => by_schema("routine_schema"),
+        // Lists with rows of Keyway's outside its schema, each with a condition that those fail.
+        "pg_trigger" => Source::Filtered(
+            "tgfoid NOT IN (SELECT oid FROM pg_catalog.pg_proc WHERE pronamespace = 'keyway'::pg_catalog.regnamespace)"
+                .into(),
+        ),
+        "pg_publication" => Source::Filtered("pubname !~ '^keyway_move_[0-9]+$'".into()),
+        "triggers" => Source::Filtered("action_statement !~ '^EXECUTE FUNCTION \"?keyway\"?[.]'".into()),
+        _ => return None,
+    })
+}
+
 fn read_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Read> {
     let (parts, end) = text.qualified_name(at).filter(|(_, end)| !text.is(*end, "("))?;
     let (name, qualifiers) = parts.split_last()?;
-    let is_in = |schema: &str, own: &str| {
-        let is_searched = || schema == "pg_catalog" || names.path.iter().any(|searched| searched == schema);
-        own == name && qualifiers.last().map_or_else(is_searched, |given| given == schema)
-    };
-    let is_named = |schema: &str, own: &str| is_in(schema, own).then(|| schema.to_owned());
     let (schema, source) = if let Some(relation) = names.relation(&parts) {
         let is_sequence = relation.columns.iter().map(|column| &column.name).eq(SEQUENCE_COLUMNS);
         (is_sequence && relation.schema != "pg_temp").then(|| (relation.schema.clone(), Source::Sequence))?
-    } else if let Some(schema) = is_named("pg_catalog", "pg_namespace").filter(|_| text.mentions("tableoid")) {
-        (schema, Source::SchemasToDump)
-    } else if let Some(schema) = is_named("information_schema", "columns").filter(|_| shows_steps(text)) {
-        (schema, Source::StandardColumns)
-    } else if let Some((schema, _, column)) = LISTS.iter().find(|(schema, own, _)| is_in(schema, own)) {
-        ((*schema).to_owned(), Source::Filtered(format!("{column} NOT IN ('keyway', 'keyway_reshard')")))
-    } else if let Some((schema, _, condition)) = FILTERS.iter().find(|(schema, own, _)| is_in(schema, own)) {
-        ((*schema).to_owned(), Source::Filtered((*condition).to_owned()))
     } else {
-        (is_named("pg_catalog", "pg_sequence").map(|schema| (schema, Source::Steps)))
-            .or_else(|| is_named("pg_catalog", "pg_sequences").map(|schema| (schema, Source::SequenceView)))
-            .or_else(|| is_named("information_schema", "sequences").map(|schema| (schema, Source::StandardSequences)))?
+        let schema = if name.starts_with("pg_") { "pg_catalog" } else { "information_schema" };
+        let is_searched = schema == "pg_catalog" || names.path.iter().any(|searched| searched == schema);
+        qualifiers.last().map_or(is_searched, |given| given == schema).then_some(())?;
+        (schema.to_owned(), source_of(name, text)?)
     };
     // An outer join would show Keyway's objects with no schema.
     let is_padded = name == "pg_namespace" && at > 0 && text.follows(at - 1, &["left", "outer"]);
