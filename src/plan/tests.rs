@@ -91,3 +91,49 @@ fn what_cant_be_right_on_several_machines_is_refused() {
         assert_eq!(plan(sql).unwrap_err().code(), "0A000", "{sql}");
     }
 }
+
+#[test]
+fn a_form_that_cant_be_read_is_refused_with_its_cause() {
+    for (sql, cause) in [
+        ("SELECT FROM orders, ROWS FROM (abs(1))", "uses syntax that Keyway can't analyze"),
+        ("SET x = (SELECT 1 FROM orders)", "a statement other than a query"),
+        ("(SELECT * INTO copy FROM orders)", "SELECT INTO is not supported with"),
+        (r#"SELECT U&"\0001" FROM orders"#, "a name with a control character"),
+        ("SELECT sum(total LIMIT 1) FROM orders", "a clause other than ORDER BY"),
+        ("SELECT abs(1 + 1 => 2) FROM orders", "an argument that is named by an expression"),
+        ("SELECT (SELECT sum(o.total) FROM plans) FROM orders o", "only the columns of an outer query"),
+        ("SELECT ROW(c.*) FROM orders, pg_class c", "ROW(table.*) over columns"),
+        ("SELECT sum(total) OVER w FROM orders", "an undefined window"),
+        ("SELECT time U&'1' FROM orders", "a type's name before anything but a plain string"),
+        ("SELECT total[1:2:3] FROM orders", "an array slice with a step"),
+        ("SELECT (total).abs(1) FROM orders", "a dot before anything but a field's name"),
+        ("SELECT FROM orders NATURAL JOIN pg_class", "a NATURAL join with unknown columns"),
+        ("SELECT FROM orders, (SELECT 1) s (a, b)", "an alias for columns"),
+        ("WITH RECURSIVE a AS (TABLE b), b AS (TABLE orders) TABLE a", "a CTE used before it is defined"),
+        ("VALUES (1), (2, (SELECT 1 FROM orders))", "rows of different lengths"),
+        ("SELECT FROM orders GROUP BY GROUPING SETS (ROLLUP (id))", "ROLLUP or CUBE inside GROUPING SETS"),
+        ("SELECT id FROM orders ORDER BY 2", "a position outside the select list"),
+        ("SELECT FROM orders FOR UPDATE OF plans", "OF anything but a table in FROM"),
+        ("UPDATE (SELECT * FROM orders) o SET total = 1", "a write to anything but a table or view"),
+        ("UPDATE orders SET absent = 1", "a column that Keyway doesn't know"),
+        ("INSERT INTO orders (id) VALUES (1, 2)", "more or fewer values than columns"),
+        ("MERGE INTO orders USING plans ON true WHEN MATCHED THEN UPDATE SET *", "a MERGE action other than"),
+        // These are read well enough to be sent as written, but not to be rewritten.
+        ("SELECT json_object('a': total) FROM orders ORDER BY 1", "its SQL/JSON syntax"),
+        ("SELECT absent FROM orders ORDER BY 1", "the name \"absent\", which Keyway can't resolve"),
+        (r#"SELECT id AS "a""""b" FROM orders ORDER BY 1"#, "a name with a double quote after another"),
+        ("SELECT * FROM orders, pg_class", "* over columns that Keyway doesn't know"),
+        ("SELECT count(j.*) FROM (orders JOIN plans USING (id)) j", "the whole row of a join"),
+        ("SELECT s FROM (SELECT id, id FROM orders) s ORDER BY 1", "two columns of one name"),
+        ("SELECT (o).count FROM orders o", "the call of \"count\" that is written as a field"),
+        ("SELECT ctid FROM orders ORDER BY 1", "ctid, which means something else on each machine"),
+        ("UPDATE orders SET total[id] = 1 FROM reviews", "a subscript with a name in it"),
+        (
+            "WITH a AS (DELETE FROM orders RETURNING WITH (OLD AS o) 1) DELETE FROM reviews RETURNING 1",
+            "RETURNING WITH",
+        ),
+    ] {
+        let error = plan(sql).expect_err(sql);
+        assert!(error.code() == "0A000" && error.to_string().contains(cause), "{sql}\n{error}");
+    }
+}
