@@ -108,8 +108,9 @@ fn once_upgraded<T: FromSqlOwned>(row: Result<Row, tokio_postgres::Error>) -> Re
 }
 
 async fn read_marks(home: &Client, dialer: &Dialer) -> Result<HomeMarks> {
-    let run = "SELECT concat_ws(' ', 'run', system_identifier, extract(epoch FROM pg_postmaster_start_time()), current_database())
-               FROM pg_control_system()";
+    // A dump that is restored in the same server has other OIDs.
+    let run = "SELECT concat_ws(' ', 'run', system_identifier, extract(epoch FROM pg_postmaster_start_time()), current_database(),
+                                'keyway.cluster'::regclass::oid) FROM pg_control_system()";
     let routes = dialer.address.hosts.iter().map(|host| format!("at {host}/{}", dialer.address.database));
     let marks = routes.chain([home.query_typed_one(run, &[]).await?.try_get(0)?]).collect();
     let progress = once_upgraded(home.query_typed_one("SELECT keyway.home_progress()", &[]).await)?.unwrap_or(0);

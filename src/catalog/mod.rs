@@ -42,7 +42,7 @@ pub use adopt::adopt;
 pub use awaited::{AwaitedTables, await_tables};
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link};
-pub use members::{Identity, Machine, Members, Standing};
+pub use members::{Identity, Machine, Members, Standing, share_home_marks};
 pub use peers::{fence, spread_schema};
 pub use routines::VERSION as ROUTINES_VERSION;
 pub use snapshot::Snapshot;

@@ -3,7 +3,7 @@
 use super::keys::{self, key_changes, target_key};
 use crate::error::{Error, Result, code};
 use crate::placement::schema::Trait;
-use crate::sql::names::Effects;
+use crate::sql::names::{Effect, Effects};
 use crate::sql::tree::{Action, Expr, From, Kind, Query, Write};
 use crate::sql::walk::Node;
 
@@ -40,7 +40,7 @@ pub fn check_functions(effects: &Effects) -> Result<()> {
         ));
     }
     // A statement that changes rules runs on every machine.
-    let repeated = effects.opaque_function.as_ref().filter(|_| effects.changes_rules);
+    let repeated = effects.opaque_function.as_ref().filter(|_| effects.has(Effect::ChangesRules));
     effects.defining_function.as_ref().or(effects.unseen_function.as_ref()).or(repeated).map_or(Ok(()), |function| {
         Err(Error::refusal(
             format!(

@@ -5,7 +5,7 @@ use super::body;
 use super::route::{Route, route};
 use crate::placement::{MachineSet, ShardMap};
 use crate::sql::constant::Values;
-use crate::sql::names::Names;
+use crate::sql::names::{Effect, Names};
 use crate::sql::text::Text;
 use crate::wire::request::Arguments;
 
@@ -15,12 +15,13 @@ pub fn machines_of_code(code: &str, names: Names<'_>, map: &ShardMap, max_depth:
     for body::Statement { sql, is_query } in body::read(code)?.statements {
         let statement = Text::new(&sql, true);
         let effects = names.effects(&statement);
-        if !is_query && !effects.touches_sharded() && !effects.reference {
+        if !is_query && !effects.touches_sharded() && !effects.has(Effect::Reference) {
             continue;
         }
         // Global indexes, supplied values and unread code are seen to once, after the whole block.
         let mut route = Route { indexes: false, ..route(&statement, names, max_depth).ok()? };
-        (route.effects.supplies, route.effects.conduct) = Default::default();
+        route.effects.flags.remove(Effect::Supplies);
+        route.effects.conduct = Default::default();
         if route.has_effects() && !route.needs_home {
             return None;
         }

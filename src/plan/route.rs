@@ -11,7 +11,7 @@ use crate::placement::{Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
 use crate::sql::constant::{Constant, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
-use crate::sql::names::{Effects, Names};
+use crate::sql::names::{Effect, Effects, Names};
 use crate::sql::text::Text;
 use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
@@ -78,13 +78,16 @@ impl Route {
         check_functions(&effects)?;
         let machines = match effects.touches_sharded() {
             false => Some(MachineSet::only(home)),
-            true if effects.settings => None,
-            true if effects.plain || effects.confined_by.is_some() || effects.function_writes_reference => {
+            true if effects.has(Effect::Settings) => None,
+            true if effects.has(Effect::Plain)
+                || effects.confined_by.is_some()
+                || effects.has(Effect::FunctionWritesReference) =>
+            {
                 keyed.map(|keyed| keyed.union(MachineSet::only(home)))
             }
             true => keyed.map(|own| own.or(home)),
         };
-        let is_opaque = effects.dynamic || effects.defines || effects.changes_rules;
+        let is_opaque = effects.has(Effect::Dynamic | Effect::Defines | Effect::ChangesRules);
         let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
         else {
             return Err(Error::refusal(
@@ -94,8 +97,8 @@ impl Route {
                  keyway.route_function.",
             ));
         };
-        let ships = machine == home && (effects.reference || effects.function_writes_reference);
-        let (access, indexes) = (Access::MayWrite, effects.indexed);
+        let ships = machine == home && (effects.has(Effect::Reference | Effect::FunctionWritesReference));
+        let (access, indexes) = (Access::MayWrite, effects.has(Effect::Indexed));
         Ok((Self { access, ships, indexes, ..unparsed(&Text::new("", true), effects) }, machine))
     }
 
@@ -112,7 +115,9 @@ impl Route {
 
     /// Whether it may run a trigger or function that uses other keys than its own, which only the guards check.
     pub fn runs_trusted_code(&self) -> bool {
-        self.effects.opaque_function.is_some() || !self.effects.triggers.is_empty() || self.effects.changes_keys
+        self.effects.opaque_function.is_some()
+            || !self.effects.triggers.is_empty()
+            || self.effects.has(Effect::ChangesKeys)
     }
 
     /// Where it must run. Empty when any machine will do.
@@ -123,20 +128,14 @@ impl Route {
 
     /// A change to a reference row may cascade to any shard, and an index's entries or a value's duplicate may be in any.
     pub fn reaches_any_shard(&self) -> bool {
-        self.ships || self.indexes || self.effects.supplies
+        self.ships || self.indexes || self.effects.has(Effect::Supplies)
     }
 
     /// Whether it needs more than to be forwarded.
     pub fn has_effects(&self) -> bool {
-        let Effects { settings, session_locks, sets_sequence, reads_last_value, changes_rules, defines, .. } =
-            self.effects;
+        let on_session = Effect::Settings | Effect::SessionLocks | Effect::SetsSequence | Effect::ReadsLastValue;
         self.reaches_any_shard()
-            || settings
-            || session_locks
-            || sets_sequence
-            || reads_last_value
-            || changes_rules
-            || defines
+            || self.effects.has(on_session | Effect::ChangesRules | Effect::Defines)
             || self.effects.conduct.needs_watching()
             || !self.effects.conduct.unguarded.is_empty()
     }
@@ -156,7 +155,7 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
     }
     let must_parse = effects.touches_sharded() || text.mentions("set_config");
-    let route = match (must_parse || effects.reference).then(|| resolve(text, names, max_depth)) {
+    let route = match (must_parse || effects.has(Effect::Reference)).then(|| resolve(text, names, max_depth)) {
         Some(Ok(tree)) => {
             if effects.opaque_function.is_some() {
                 check_hidden_calls(&tree.query, names)?;
@@ -179,13 +178,13 @@ fn unparsed(text: &Text<'_>, effects: Effects) -> Route {
         keys: Keys::NONE,
         needs_home: may_write
             || may_read
-            || effects.plain
+            || effects.has(Effect::Plain)
             || effects.confined_by.is_some()
             || effects.conduct.unread.is_some()
-            || effects.volatile && !effects.reads_last_value
+            || effects.has(Effect::Volatile) && !effects.has(Effect::ReadsLastValue)
             || asks_about_server(text),
-        access: if may_write || effects.volatile { Access::MayWrite } else { Access::Reads },
-        ships: (may_write && effects.reference) || effects.function_writes_reference,
+        access: if may_write || effects.has(Effect::Volatile) { Access::MayWrite } else { Access::Reads },
+        ships: (may_write && effects.has(Effect::Reference)) || effects.has(Effect::FunctionWritesReference),
         effects,
         ..Route::default()
     }
@@ -201,7 +200,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     let Tree { query, rels, structural_literals, .. } = tree;
     let node = Node::Query(&query);
     query.writes().try_for_each(check_write)?;
-    let ships = effects.function_writes_reference || query.writes().any(writes_reference);
+    let ships = effects.has(Effect::FunctionWritesReference) || query.writes().any(writes_reference);
     let (access, config_calls) = (Access::of(&query), config_calls(&query)?);
     let mut parameters: Vec<&str> =
         (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
@@ -209,9 +208,12 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     let locks_copies = node.locks_copies();
     Ok(Route {
         keys: if locks_copies { Keys::All } else { keys::demand(&rels, &query) },
-        lookup: (effects.indexed && !locks_copies).then(|| keys::lookup(&rels, &query)).flatten().map(Box::new),
+        lookup: (effects.has(Effect::Indexed) && !locks_copies)
+            .then(|| keys::lookup(&rels, &query))
+            .flatten()
+            .map(Box::new),
         single_row: keys::single_row(&rels, &query).filter(|_| !locks_copies).map(Box::new),
-        indexes: effects.indexed
+        indexes: effects.has(Effect::Indexed)
             && access > Access::Reads
             && (effects.opaque_function.is_some() || !effects.triggers.is_empty() || query.writes().any(changes_index)),
         needs_home: ships

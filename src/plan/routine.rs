@@ -11,7 +11,7 @@ use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Relation, Trigger};
 use crate::sql::bind::{Variables, bind, bind_with};
 use crate::sql::constant::Origin;
-use crate::sql::names::{Effects, Names};
+use crate::sql::names::{Effect, Effects, Names};
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::sql::tree::{Call, Expr, Keyed, Kind, Query, Table, Tree};
@@ -216,7 +216,9 @@ impl Prover {
         let own_path = own_path(function);
         let names = Names { path: own_path.as_deref().unwrap_or(names.path), ..names };
         let source = function.source.as_deref().filter(|_| function.routine.is_sql && subject.key().is_some());
-        let Some(body) = source.filter(|source| !names.effects_of_code(source).dynamic).and_then(body::read) else {
+        let Some(body) =
+            source.filter(|source| !names.effects_of_code(source).has(Effect::Dynamic)).and_then(body::read)
+        else {
             return false;
         };
         let Some(known) = variables(subject, &body, names, self.max_depth) else { return false };

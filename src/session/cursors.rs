@@ -16,7 +16,7 @@ use crate::exec::{
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::command::{Declare, Motion, is_query};
-use crate::sql::names::{Effects, Nextvals};
+use crate::sql::names::{Effect, Nextvals};
 use crate::sql::quote;
 use crate::txn::{State, Transaction};
 use crate::wire::request::Value;
@@ -71,8 +71,8 @@ impl Cursors {
             let route = Some(job.route)
                 .filter(|own| own.has_effects() || own.effects.conduct.leftovers.any() || !nextvals.is_empty());
             let needs_statement = |own: &Route| {
-                let Effects { changes_rules, reads_last_value, .. } = own.effects;
-                own.has_effects() && (hold || changes_rules || reads_last_value || !own.config_calls.is_empty())
+                let is_special = own.effects.has(Effect::ChangesRules | Effect::ReadsLastValue);
+                own.has_effects() && (hold || is_special || !own.config_calls.is_empty())
             };
             if needed.len() > 1 || route.is_some_and(needs_statement) {
                 let description = description_in(run, call.statement, job.context).await?;

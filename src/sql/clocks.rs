@@ -4,7 +4,7 @@
 use super::bind::bind;
 use super::columns::{self, Insertion};
 use super::from::{ENDS_FROM, as_subquery, defines_cte, table_places};
-use super::names::Names;
+use super::names::{Effect, Names};
 use super::quote;
 use super::session::{self, Replacement};
 use super::text::Text;
@@ -52,8 +52,9 @@ pub fn shown(text: &Text<'_>, names: Names<'_>) -> Result<Option<Shown>> {
 /// The column's default, if it reads the clock. In a volatile one nothing could tell whose time it was.
 pub fn clock_default<'a>(column: &'a Column, names: Names<'_>) -> Option<&'a str> {
     let sql = column.default.as_deref()?;
-    (!session::clock_calls(&Text::new(sql, true), names).is_empty() && !names.effects_of_code(sql).volatile)
-        .then_some(sql)
+    (!session::clock_calls(&Text::new(sql, true), names).is_empty()
+        && !names.effects_of_code(sql).has(Effect::Volatile))
+    .then_some(sql)
 }
 
 pub fn own_time(what: &str, hint: &str) -> Error {

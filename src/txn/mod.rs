@@ -472,11 +472,11 @@ impl Transaction {
 
     /// Rolls these members back and lets them go.
     async fn dismiss(&mut self, chosen: impl Fn(&Member) -> bool) {
+        let chosen: MachineSet = self.members.iter().filter(|own| chosen(own)).map(|member| member.machine).collect();
         if !self.current.doubtful_custom.is_empty() {
-            let leaving = self.members.iter().filter(|member| chosen(member)).map(|member| member.machine).collect();
-            cold(|| custom::settle(self, Some(leaving))).await;
+            cold(|| custom::settle(self, Some(chosen))).await;
         }
-        let mut leaving: Vec<Member> = self.members.extract_if(.., |member| chosen(member)).collect();
+        let mut leaving: Vec<Member> = self.members.extract_if(.., |member| chosen.contains(member.machine)).collect();
         if !leaving.is_empty() {
             // A watch can't forget a backend, and this one is about to serve someone else.
             self.watch = None;

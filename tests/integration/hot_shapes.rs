@@ -115,6 +115,12 @@ async fn a_row_that_is_named_by_its_primary_key_is_sought_on_one_machine_first()
     }
     assert_eq!(fan_outs().await, before + 1.0);
 
+    // A read that has found its rows so far tries the machines in turn.
+    for id in 10..=30 {
+        assert_eq!(value(&client, &format!("SELECT k FROM orders WHERE id = {id} LIMIT 1")).await, id.to_string());
+    }
+    assert!(fan_outs().await < before + 8.0);
+
     // Each guess is wrong for most rows, and all are once the rows have other keys.
     let of_each = |form: &'static str| (1..=12).map(move |id| form.replace('#', &id.to_string()));
     let steps = of_each(

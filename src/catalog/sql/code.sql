@@ -25,12 +25,12 @@ CREATE OR REPLACE FUNCTION keyway.reach(p pg_proc) RETURNS text LANGUAGE sql STA
     FROM pg_type WHERE oid = ANY (p.proargtypes) HAVING p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
 $$;
 
--- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: the user's own functions, and current_setting.
+-- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: functions that aren't harmless, and current_setting.
 -- Printing the expression would wait for a lock on its table.
 CREATE OR REPLACE VIEW keyway.stored_call (classid, objid, function, code) AS
 SELECT d.classid, d.objid, p.oid, format('%I()', p.proname) FROM pg_proc p
 JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
-WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
+WHERE p.oid >= 16384 AND p.pronamespace <> 'keyway'::regnamespace AND coalesce(keyway.function_source(p), keyway.unread_kind(p)) IS NOT NULL
 UNION ALL
 SELECT tableoid, oid, 0::oid,
        format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(found[1], ' ')) byte))

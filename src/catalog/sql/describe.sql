@@ -10,7 +10,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql
     SELECT coalesce(json_agg(json_build_object(
         'schema', namespace::regnamespace::text, 'name', name, 'source', code)), '[]')
     FROM (SELECT o.oprnamespace, o.oprname::text, format('%I()', p.proname) FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
-          WHERE o.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
+          WHERE o.oid >= 16384 AND p.oid >= 16384 AND coalesce(keyway.function_source(p), keyway.unread_kind(p)) IS NOT NULL
           UNION ALL
           SELECT typnamespace, '::' || typname, code FROM keyway.domain_call JOIN pg_type t ON t.oid = type
           UNION ALL

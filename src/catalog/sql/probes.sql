@@ -92,17 +92,19 @@ BEGIN
         DETAIL = format('Key (%s)=(%s) already exists.', names, duplicate);
 END $$;
 
--- The other transactions, begun by `since`, that write to the index's table. One that `may_hold_draw` draws its ids, and is still in
--- its statement of that time, where anything may keep a drawn value from reaching the index.
+-- The other transactions, begun by `since`, that write to the index's table. One that draws its ids may still be in its `statement`
+-- of that time, where anything may keep a drawn value from reaching the index.
 CREATE OR REPLACE FUNCTION keyway.rival_writers(own keyway.probed_index, backend integer, since timestamptz)
-RETURNS TABLE (has_unclaimed boolean, is_drawing boolean, may_hold_draw boolean) LANGUAGE plpgsql AS $$
+RETURNS TABLE (has_unclaimed boolean, is_drawing boolean, statement text) LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_stat_clear_snapshot();
     RETURN QUERY WITH writer AS (
         SELECT pid, array_agg(relation) AS locked FROM pg_locks
         WHERE locktype = 'relation' AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid IS DISTINCT FROM backend
         GROUP BY pid, virtualtransaction HAVING bool_or(mode = 'RowExclusiveLock' AND relation IN (SELECT keyway.family(own.relation))))
-    SELECT draws, has_drawn AND wait_event_type IS DISTINCT FROM 'Lock', has_drawn AND draws
+    SELECT draws, has_drawn AND wait_event_type IS DISTINCT FROM 'Lock',
+           -- One that has been cut short could do anything.
+           CASE WHEN has_drawn AND draws THEN CASE WHEN octet_length(query) + 8 < pg_size_bytes(current_setting('track_activity_query_size')) THEN query ELSE '' END END
     FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid), LATERAL (
         SELECT own.source = ANY (locked) AND state = 'active' AND query_start <= since,
                'keyway.unclaimed_lock'::regclass = ANY (locked) OR own.source = ANY (locked) AND 'keyway.supplied'::regclass <> ALL (locked)
@@ -124,7 +126,7 @@ BEGIN
     PERFORM keyway.pass_supplied(own, batch);
     -- A value that has just been drawn may not have reached the index yet.
     SELECT EXISTS (SELECT FROM keyway.rival_writers(own, pg_backend_pid(), clock_timestamp())
-                   WHERE is_drawing OR may_hold_draw AND (last::numeric - batch.extremes[1 + (step < 0)::int]) * step >= 0) INTO is_drawn
+                   WHERE is_drawing OR statement IS NOT NULL AND (last::numeric - batch.extremes[1 + (step < 0)::int]) * step >= 0) INTO is_drawn
     FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
     result := keyway.find_values(own, batch, 'true');
     IF result.row_count > 0 THEN
@@ -143,9 +145,11 @@ BEGIN
 END $$;
 
 -- On another connection than that of `backend`, which has probed. Gives whether a transaction that was writing at that time
--- may still turn out to have one of the values. A row that shows here may be one that `backend` has deleted, so that must
--- probe once more in the end. If it `keeps_snapshot` it can't, and this fails on any row that may be newer than that snapshot.
-CREATE OR REPLACE FUNCTION keyway.probe_again(sealed text, backend integer, microseconds bigint, keeps_snapshot boolean) RETURNS boolean
+-- may still turn out to have one of the values, and the `statements` that might if they can draw. A row that shows here may be one
+-- that `backend` has deleted, so that must probe once more in the end. If it `keeps_snapshot` it can't, and this fails on
+-- any row that may be newer than that snapshot.
+CREATE OR REPLACE FUNCTION keyway.probe_again(sealed text, backend integer, microseconds bigint, keeps_snapshot boolean,
+    OUT must_wait boolean, OUT statements text[])
 LANGUAGE plpgsql SET jit = off SET lock_timeout = '100ms' AS $$
 DECLARE
     batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, convert_from(decode(substr(sealed, 65), 'base64'), 'UTF8')::jsonb);
@@ -156,7 +160,7 @@ DECLARE
     newer text;
     untouched record;
 BEGIN
-    SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing, bool_or(may_hold_draw) AS may_hold_draws
+    SELECT bool_or(has_unclaimed) AS have_unclaimed, bool_or(is_drawing) AS are_drawing, array_agg(statement) AS statements
     INTO rivals FROM keyway.rival_writers(own, backend, since);
     result := keyway.find_values(own, batch, 'true');
     IF keeps_snapshot AND result.row_count > 0 THEN
@@ -170,10 +174,11 @@ BEGIN
                                   'Run the transaction again.', '40001');
         END IF;
     END IF;
-    RETURN (result.entries > result.row_count AND (rivals.have_unclaimed OR rivals.are_drawing)
-            OR rivals.may_hold_draws OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
+    must_wait := (result.entries > result.row_count AND (rivals.have_unclaimed OR rivals.are_drawing)
+                  OR rivals.are_drawing AND clock_timestamp() < since + interval '1 s') IS TRUE;
+    statements := array_remove(coalesce(rivals.statements, '{}'), NULL);
 EXCEPTION WHEN lock_not_available THEN
-    RETURN true;
+    must_wait := true;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.forget_claims() RETURNS void LANGUAGE sql AS $$

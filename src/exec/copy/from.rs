@@ -23,6 +23,7 @@ use crate::placement::schema::{self, Placement, Relation, Trait};
 use crate::placement::{MachineId, MachineSet, Scheme};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
+use crate::sql::names::Effect;
 use crate::sql::{clocks, quote};
 use crate::txn::Transaction;
 use crate::wire::copy::{Dialect, Encoder, Format, KeyField, Piece, Splitter};
@@ -68,7 +69,7 @@ pub async fn copy_in(
             return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
         }
         let effects = context.names().effects_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
-        run.indexing = effects.indexed.then_some(MachineSet::EMPTY);
+        run.indexing = effects.has(Effect::Indexed).then_some(MachineSet::EMPTY);
         let tag = copy_dealt(run, call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;
         return finish_indexing(run, context).await.map(|()| tag);
     }
@@ -79,8 +80,9 @@ pub async fn copy_in(
             "Copy into the table itself.",
         ));
     }
-    let sets_off = |table| context.names().effects_of_write(table, schema::Event::Insert).function_writes_reference;
-    let (home, ships) = (run.only_home(), effects.reference || table.is_some_and(sets_off));
+    let sets_off =
+        |table| context.names().effects_of_write(table, schema::Event::Insert).has(Effect::FunctionWritesReference);
+    let (home, ships) = (run.only_home(), effects.has(Effect::Reference) || table.is_some_and(sets_off));
     if ships {
         start_shipping(run, context).await?;
     }

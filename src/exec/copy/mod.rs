@@ -6,7 +6,7 @@ mod to;
 use self::from::copy_in;
 use self::to::{copy_query, copy_table, own_rows};
 use super::effects::interleave::interleave_sequences;
-use super::effects::observe::finish_observing;
+use super::effects::observe::{check_arguments, finish_observing};
 use super::effects::supplied::finish_probing;
 use super::effects::{align_sequences, begin_checks, confine};
 use super::placement::{enter_everywhere, may_meet_foreign_rows};
@@ -17,6 +17,7 @@ use crate::placement::MachineSet;
 use crate::placement::schema::{Generated, Relation};
 use crate::plan::{self, Access};
 use crate::sql::copy::{Copy, Subject};
+use crate::sql::names::Effect;
 use crate::sql::quote;
 
 fn needs_client() -> Error {
@@ -60,6 +61,7 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
         let effects = context.names().effects_of_code(&insert);
         let (nextvals, all) = (&effects.conduct.nextvals, context.snapshot.map.machines());
         plan::check_functions(&effects)?;
+        check_arguments(call, &effects, &context)?;
         interleave_sequences(run, nextvals, if is_sharded { all } else { MachineSet::EMPTY }, &context).await?;
         watch_copy(run, nextvals, &context).await;
         begin_checks(run, call, &effects)?;
@@ -70,10 +72,10 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
         finish_observing(run, call, &context).await?;
         finish_probing(run, &context).await?;
         // A trigger's SET must not reach the next client.
-        if effects.settings {
+        if effects.has(Effect::Settings) {
             run.txn.distrust_settings();
         }
-        if effects.sets_sequence {
+        if effects.has(Effect::SetsSequence) {
             align_sequences(run, &context).await?;
         }
         return Ok(Outcome::Done(tag));

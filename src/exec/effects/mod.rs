@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::placement::MachineSet;
 use crate::plan::Route;
 use crate::sql::constant::Values;
-use crate::sql::names::{Conduct, Effects};
+use crate::sql::names::{Conduct, Effect, Effects};
 use crate::txn::{self, State, Transaction};
 
 pub async fn before_effects(
@@ -30,10 +30,10 @@ pub async fn before_effects(
     context: &Context,
 ) -> Result<()> {
     check_arguments(call, &route.effects, context)?;
-    if route.effects.reads_last_value {
+    if route.effects.has(Effect::ReadsLastValue) {
         check_last_values(run)?;
     }
-    if route.effects.session_locks {
+    if route.effects.has(Effect::SessionLocks) {
         run.txn.pin();
         run.txn.has_session_locks = true;
     }
@@ -53,11 +53,12 @@ pub fn begin_checks(run: &mut StatementRun<'_>, call: Call<'_>, effects: &Effect
             "Name the setting with a literal, or set it from the client.",
         ));
     }
-    run.env.changes.sets_sequence = effects.sets_sequence;
+    run.env.changes.sets_sequence = effects.has(Effect::SetsSequence);
     run.env.changes.unguarded.extend_from_slice(&effects.conduct.unguarded);
     run.env.changes.unguarded.sort_unstable();
     run.env.changes.unguarded.dedup();
-    (run.probing, run.observation) = (effects.supplies.then_some(MachineSet::EMPTY), Observation::of(effects));
+    (run.probing, run.observation) =
+        (effects.has(Effect::Supplies).then_some(MachineSet::EMPTY), Observation::of(effects));
     Ok(())
 }
 
@@ -80,21 +81,23 @@ pub async fn after_effects(
         _ => error,
     })?;
     // What code has set must not reach the next client.
-    if route.effects.settings_in_code || (route.effects.settings && route.config_calls.is_empty()) {
+    if route.effects.has(Effect::SettingsInCode)
+        || (route.effects.has(Effect::Settings) && route.config_calls.is_empty())
+    {
         run.txn.distrust_settings();
         run.changed_settings.push(ChangedSetting::Unseen);
     }
-    if route.effects.defines {
+    if route.effects.has(Effect::Defines) {
         confine_temporary_tables(run).await?;
     }
     finish_indexing(run, context).await?;
     if route.ships {
         ship_changes(run, context).await?;
     }
-    if route.effects.sets_sequence {
+    if route.effects.has(Effect::SetsSequence) {
         align_sequences(run, context).await?;
     }
-    if route.effects.settings {
+    if route.effects.has(Effect::Settings) {
         // A plan for several machines leaves `set_config` to home.
         let machine = match ran_on.len() {
             2.. if !route.config_calls.is_empty() => run.join_one(run.home(), context).await?,

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, code, field};
 use crate::exec::{Context, StatementRun};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
-use crate::sql::command::Level;
+use crate::sql::command::{Level, is_query};
 use crate::txn::Wait;
 use crate::wire::request::Value;
 
@@ -60,7 +60,7 @@ async fn check_batch(
         run.txn.await_commits(others, Wait::Inline, &context.snapshot, run.patience());
     }
     for (machine, time) in probe_for(run, batch, others).await? {
-        outlast_rivals(run, batch, machine, time, keeps_snapshot).await?;
+        outlast_rivals(run, batch, machine, time, keeps_snapshot, context).await?;
         // Only this transaction can tell a row that it has deleted from one that has just been committed.
         if !keeps_snapshot {
             probe_for(run, batch, MachineSet::only(machine)).await?;
@@ -88,6 +88,7 @@ async fn outlast_rivals(
     machine: MachineId,
     time: i64,
     keeps_snapshot: bool,
+    context: &Context,
 ) -> Result<()> {
     let (pid, began) = (run.txn.conn(machine)?.pid, Instant::now());
     loop {
@@ -98,10 +99,8 @@ async fn outlast_rivals(
             (&time as _, Type::INT8),
             (&keeps_snapshot as _, Type::BOOL),
         ];
-        if !control
-            .query_typed_one("SELECT keyway.probe_again($1, $2, $3, $4)", &values)
-            .await?
-            .try_get::<_, bool>(0)?
+        let row = control.query_typed_one("SELECT * FROM keyway.probe_again($1, $2, $3, $4)", &values).await?;
+        if !row.try_get::<_, bool>(0)? && !row.try_get::<_, Vec<&str>>(1)?.into_iter().any(|sql| may_draw(sql, context))
         {
             return Ok(());
         }
@@ -113,4 +112,10 @@ async fn outlast_rivals(
         }
         run.client.rest_for(LONGEST_PAUSE.min(began.elapsed() / 2)).await?;
     }
+}
+
+/// Whether a statement that another client is running may draw from a sequence.
+fn may_draw(sql: &str, context: &Context) -> bool {
+    let conduct = context.names().effects_of_code(sql).conduct;
+    !is_query(sql.as_bytes()) || !conduct.nextvals.is_empty() || conduct.unread.is_some()
 }

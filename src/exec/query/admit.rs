@@ -21,6 +21,7 @@ use crate::exec::worker::record::key_of;
 use crate::exec::{Call, Job, Statement, StatementRun, description_in, with_literals};
 use crate::placement::{MachineSet, ShardMap};
 use crate::plan::{Access, Route};
+use crate::sql::names::Effect;
 use crate::txn::State;
 use crate::wire::request::{Arguments, Object};
 
@@ -41,7 +42,7 @@ pub async fn with_job<T>(
                 Err(refusal) => return Err(cold(|| postgres_error_or(run, refusal, statement)).await),
             };
         let (route, needs) = &*plan;
-        if route.effects.held && !cold(|| pass_table_hold(run, &context)).await? {
+        if route.effects.has(Effect::Held) && !cold(|| pass_table_hold(run, &context)).await? {
             continue;
         }
         let none = Arguments::default();
@@ -100,7 +101,7 @@ pub async fn with_job<T>(
             check_guarded(run, route, machines)?;
         }
         run.txn.current.may_hold_more_than_rows |=
-            route.access > Access::Reads && (route.effects.plain || route.effects.may_lock);
+            route.access > Access::Reads && (route.effects.has(Effect::Plain | Effect::MayLock));
         for table in route.effects.tables.iter().filter(|_| is_open) {
             if !run.env.changes.tables.contains(&table.family) {
                 run.env.changes.tables.push(table.family);

@@ -10,6 +10,7 @@ use crate::exec::{Fetch, Job, StatementRun};
 use crate::placement::{Key, MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Level;
+use crate::sql::names::Effect;
 use crate::txn::State;
 
 /// Each machine draws the ids that leave certain remainders. This is a multiple of the usual divisors.
@@ -30,8 +31,9 @@ impl Sought {
     /// If it may be guessed at.
     pub fn of(run: &StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Option<Self> {
         let (row, route) = (job.route.single_row.as_ref().filter(|_| machines.len() > 1)?, job.route);
-        let is_plain = !(job.owned_only || route.needs_home || route.has_effects() || route.effects.may_act)
-            && (job.call.fetch == Fetch::All && (route.access < Access::Writes || route.as_written));
+        let is_plain =
+            !(job.owned_only || route.needs_home || route.has_effects() || route.effects.has(Effect::MayAct))
+                && (job.call.fetch == Fetch::All && (route.access < Access::Writes || route.as_written));
         let (value, hasher) = (row.value.key(row.kind, &job.values).known()?, FixedState::default());
         let kin =
             if let Key::Integer(id) = value { Some(hasher.hash_one((id % REMAINDERS, row.family))) } else { None };

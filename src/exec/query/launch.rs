@@ -13,6 +13,7 @@ use crate::exec::{Context, Job, StatementRun};
 use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{Access, Tables};
+use crate::sql::names::Effect;
 use crate::txn::gate::{Mark, Pass};
 use crate::txn::{Transaction, Tries};
 use crate::wire::{request, tag};
@@ -108,7 +109,11 @@ async fn launch_on_machines(
         return if is_watched { read_ahead(run, machines, None).await.map(|_| None) } else { Ok(None) };
     }
     // A quick read that may run twice doesn't wait to be told that its snapshots agree.
-    if access == Access::Reads && portal.is_empty() && !job.route.effects.may_act && !job.needs.is_slow.get() {
+    if access == Access::Reads
+        && portal.is_empty()
+        && !job.route.effects.has(Effect::MayAct)
+        && !job.needs.is_slow.get()
+    {
         run.enlist_without_waiting(machines, access, context).await?;
         return run_unless_torn(run, launch, context).await.map(|()| None);
     }
@@ -122,7 +127,7 @@ async fn launch_on_machines(
         bind_until_agreed(run, machines, portal, context, bind, launch.is_last).await?
     };
     let mut tries = run.tries();
-    tries.is_careful |= job.route.effects.may_lock;
+    tries.is_careful |= job.route.effects.has(Effect::MayLock);
     let pass = if is_write { Some(pass_gates(run, machines, &mut tries, context).await?) } else { None };
     let check = (is_write || !tables.locks.is_empty()).then(|| KeyCheck::new(tables, &marks));
     if launch.is_last {

@@ -6,7 +6,7 @@ use crate::exec::direct::send_as_written;
 use crate::exec::effects::schema::{begin_change, others, reconcile, repeat_call};
 use crate::exec::run::attempt::Locks;
 use crate::exec::{Call, Fetch, Job, Outcome, StatementRun, deliver_rows, description_in};
-use crate::sql::text::Text;
+use crate::sql::names::Effect;
 
 /// A query that calls `keyway.shard_table` or its kin runs on every machine.
 pub async fn change_rules(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<Outcome> {
@@ -33,9 +33,8 @@ pub async fn change_rules(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<O
         run.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
         reconcile(run, context).await.map(|()| reply)
     };
-    // These wait for a lock only briefly, and then fail. Starting over would have them wait for good.
-    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
-    let reply = match text.mentions("split_range") || text.mentions("salt_key") {
+    // Starting over would have such a function wait for good.
+    let reply = match job.route.effects.has(Effect::LocksBriefly) {
         true => Box::pin(change(run)).await?,
         false => Box::pin(with_attempts(run, Locks::Tables, is_first, change)).await?,
     };

@@ -24,6 +24,7 @@ use crate::placement::MachineSet;
 use crate::plan::{Access, Tables, Trust};
 use crate::sql::command::Level;
 use crate::sql::constant::Values;
+use crate::sql::names::Effect;
 use crate::txn::custom;
 
 pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
@@ -39,7 +40,7 @@ pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
     {
         run.open_transaction();
     }
-    if route.effects.changes_rules {
+    if route.effects.has(Effect::ChangesRules) {
         return change_rules(run, job).await;
     }
     // For those that it is sure to set, a connection that knows them already will do. A call for any other may fail.

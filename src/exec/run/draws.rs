@@ -17,7 +17,7 @@ use crate::exec::{Context, Database, Job};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::constant::Values;
-use crate::sql::names::{Names, Nextvals};
+use crate::sql::names::{Effect, Names, Nextvals};
 use crate::sql::quote;
 use crate::txn::State;
 use crate::wire::oid;
@@ -82,7 +82,8 @@ pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines
     if hands_out {
         run.open_transaction();
     }
-    let rising = if effects.sets_sequence { None } else { learn_furthest(run, &nextvals, job.context).await };
+    let rising =
+        if effects.has(Effect::SetsSequence) { None } else { learn_furthest(run, &nextvals, job.context).await };
     run.draws = Some(Box::new(Draws {
         question: may_draw.then(|| nextvals.array()),
         may_draw_late: effects.conduct.defers && run.txn.state() == State::Idle,

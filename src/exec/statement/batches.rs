@@ -14,6 +14,7 @@ use crate::exec::context::Context;
 use crate::placement::schema::Schema;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{Access, Route};
+use crate::sql::names::Effect;
 use crate::txn::Transaction;
 use crate::wire::request::{Arguments, Object};
 
@@ -59,7 +60,7 @@ impl Follower {
 impl ReadBatches {
     /// For a route whose statements may be run twice with nobody the wiser.
     pub fn of(route: &Route, schema: &Schema) -> Option<Self> {
-        let may_act = route.effects.may_act || !schema.acts_only_by_name;
+        let may_act = route.effects.has(Effect::MayAct) || !schema.acts_only_by_name;
         (route.access == Access::Reads && !route.needs_home && !may_act).then(Self::default)
     }
 

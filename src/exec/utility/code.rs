@@ -10,7 +10,7 @@ use crate::exec::{Call, Context, Outcome, StatementRun, run_direct, with_job};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{self, Route};
 use crate::sql::command::Definition;
-use crate::sql::names::Nextvals;
+use crate::sql::names::{Effect, Nextvals};
 use crate::sql::text::Text;
 
 pub async fn run_block(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {
@@ -31,9 +31,9 @@ pub async fn run_code(
 ) -> Result<Outcome> {
     let context = run.context().await?;
     let effects = block.map_or_else(|| context.names().effects(text), |code| context.names().effects_of_code(code));
-    if effects.defines
-        && !effects.uses_rows
-        && !effects.dynamic
+    if effects.has(Effect::Defines)
+        && !effects.has(Effect::UsesRows)
+        && !effects.has(Effect::Dynamic)
         && effects.opaque_function.is_none()
         && !effects.conduct.leftovers.listens
     {

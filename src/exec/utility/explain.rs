@@ -19,6 +19,7 @@ use crate::placement::MachineSet;
 use crate::plan::{Access, Place, machines_of_step};
 use crate::sql::command::{self, Explain};
 use crate::sql::constant::Values;
+use crate::sql::names::Effect;
 use crate::wire::oid;
 use crate::wire::response::{Field, Tag};
 
@@ -148,7 +149,7 @@ async fn explain_each(
             }
             run_steps(run, job, prepared, pipeline, columns, Some(&mut explaining)).await?;
         }
-        _ if explain.analyze && (route.effects.supplies || route.effects.conduct.needs_watching()) => {
+        _ if explain.analyze && (route.effects.has(Effect::Supplies) || route.effects.conduct.needs_watching()) => {
             return Err(Error::refusal(
                 "across machines, EXPLAIN ANALYZE can't check this statement's unique values or its code",
                 "Use EXPLAIN or EXPLAIN (ROUTE).",

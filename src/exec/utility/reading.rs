@@ -7,6 +7,7 @@ use crate::exec::context::Context;
 use crate::placement::schema::Placement;
 use crate::sql::command::subject_table;
 use crate::sql::lex::Kind;
+use crate::sql::names::Effect;
 use crate::sql::text::Text;
 
 /// One action of an ALTER TABLE, if it adds a foreign key, in a form that checks no rows.
@@ -88,9 +89,12 @@ pub fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
     let calls = (0..text.len())
         .filter(|&at| !text.follows(at, &[".", "references"]) && text.after(at.max(2) - 2, "set default") != Some(at));
     for (name, _) in calls.filter_map(|at| text.qualified_name(at)).filter(|(_, end)| text.is(*end, "(")) {
-        for function in names.functions(&name).into_iter().filter(|function| function.source.is_some()) {
+        for function in names.functions(&name).into_iter().filter(|own| own.source.is_some() || own.unread.is_some()) {
             let effects = names.effects_of_function(function);
-            if effects.touches_sharded() && !(is_spread && function.routine.rule.is_some()) {
+            // A policy's code is observed whenever it runs, but not what DDL runs itself.
+            let may_read_any =
+                (effects.conduct.may_read_any.is_some() || function.reach.is_some()) && !text.is(1, "policy");
+            if (effects.touches_sharded() || may_read_any) && !(is_spread && function.routine.rule.is_some()) {
                 return refuse(&function.name, "may use sharded tables");
             }
             let sets = effects.conduct.sets_unnamed.is_some() || !effects.conduct.settings.is_empty();
@@ -103,7 +107,7 @@ pub fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
                     "Give the function a SET clause, or fill the column with UPDATE.",
                 ));
             }
-            if is_spread && effects.plain {
+            if is_spread && effects.has(Effect::Plain) {
                 return refuse(&function.name, "uses a plain table");
             }
         }

@@ -9,7 +9,7 @@ use tokio_postgres::Client;
 use super::{locks, text, texts};
 use crate::error::{Error, Result};
 use crate::pause;
-use crate::replication::{Checksum, pump};
+use crate::replication::pump;
 
 const BATCH_BYTES: usize = 1 << 20;
 const MAX_BATCH_ROWS: usize = 10_000;
@@ -30,29 +30,34 @@ pub async fn copy(home: &Client, newcomer: &Client) -> Result<()> {
     // The tables that hold the rows, which are the partitions if there are any.
     let parts = "SELECT relation::text FROM keyway.binding JOIN pg_class c ON c.oid = relation
                  WHERE kind = 'reference' AND relkind = 'r' ORDER BY 1";
-    let mut copied = Vec::new();
-    for part in texts(home, parts).await? {
+    let (parts, mut sums) = (texts(home, parts).await?, Vec::new());
+    for part in &parts {
         // Rolling back gives up the read lock, which would hold up a TRUNCATE and all that queues behind it.
         home.batch_execute("SAVEPOINT copying").await?;
-        let checksum = copy_table(home, newcomer, &part).await?;
+        copy_table(home, newcomer, part).await?;
         home.batch_execute("ROLLBACK TO copying; RELEASE copying").await?;
-        copied.push((part, checksum));
+        sums.push(checksum(newcomer, part).await?);
     }
     pause::at("join-copied").await;
 
     // This mode lets in readers and the checks of foreign keys.
     let lock = format!("LOCK TABLE {} IN SHARE MODE", tables.join(", "));
     locks::in_short_tries(home, home, &lock, "the reference tables").await?;
-    for (part, checksum) in copied {
-        if Checksum::of(read(home, &part).await?).await? != checksum {
-            copy_table(home, newcomer, &part).await?;
+    for (part, sum) in parts.iter().zip(sums) {
+        if checksum(home, part).await? != sum {
+            copy_table(home, newcomer, part).await?;
         }
     }
     Ok(newcomer.batch_execute(&checks).await?)
 }
 
+/// On the machine itself, since writers wait meanwhile.
+async fn checksum(client: &Client, table: &str) -> Result<String> {
+    Ok(client.query_one_scalar("SELECT keyway.checksum($1::text::regclass)", &[&table]).await?)
+}
+
 /// Unlike a COPY, `load_rows` runs the table's checks and indexes with its owner's rights.
-async fn copy_table(home: &Client, newcomer: &Client, table: &str) -> Result<Checksum> {
+async fn copy_table(home: &Client, newcomer: &Client, table: &str) -> Result<()> {
     let load = newcomer.prepare("SELECT keyway.load_rows($1, $2)").await?;
     newcomer.execute(&load, &[&table, &None::<Vec<&str>>]).await?;
     let write = async |chunk: &[String], _| {
@@ -61,7 +66,7 @@ async fn copy_table(home: &Client, newcomer: &Client, table: &str) -> Result<Che
         }
         Ok(())
     };
-    pump(read(home, table).await?, BATCH_BYTES, write).await
+    pump(read(home, table).await?, BATCH_BYTES, write).await.map(drop)
 }
 
 /// Between a cursor's batches home is idle, so `locks::SHORT_LEASH` frees the writers if this process is paused.

@@ -16,6 +16,7 @@ use super::tables::MovedTable;
 use super::turn::{AGAIN, SUPERSEDED, Turn};
 use super::work::Work;
 use super::{Mover, RENEW_EVERY, check, copy, cutover};
+use crate::catalog::share_home_marks;
 use crate::error::{Error, Result, code};
 use crate::{catalog, pause, replication};
 
@@ -96,6 +97,7 @@ async fn run(turn: &Turn<'_>, needs_whole_rows: &HashSet<String>) -> Result<()> 
     };
     pause::at("move-cleaned").await;
     tokio::try_join!(source.finish(), target.finish())?;
+    share_home_marks(&turn.mover.home, &[turn.source.clone(), turn.target.clone()]).await;
     turn.report().await?;
     turn.advance(&["cleaning", "undoing"], ending, None).await.map(drop)
 }

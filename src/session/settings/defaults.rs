@@ -3,9 +3,10 @@
 
 use crate::error::{Error, Result};
 use crate::exec::{Call, StatementRun};
-use crate::placement::schema::Event;
 use crate::sql::command::{Command, classify, is_query, object_kind};
+use crate::sql::copy::{Copy, Subject};
 use crate::sql::names::{Conduct, Names};
+use crate::sql::quote;
 use crate::sql::text::Text;
 
 /// These change what any statement does.
@@ -29,23 +30,23 @@ pub fn check_defaults(run: &mut StatementRun<'_>, call: Call<'_>, standard_strin
     // With no path, a name stands for all that have it.
     let names = Names { schema: &snapshot.schema, path: &[], temporary: &[] };
     let of_code = |code: &str| names.effects_of_code(code).conduct;
+    // Such a statement runs all that an INSERT into these tables would.
+    let of_rows = |tables: &[String]| {
+        let inserts = tables.iter().map(|name| format!("; INSERT INTO {}", quote::name(name)));
+        of_code(&format!("{}\n{}", text.sql, inserts.collect::<String>()))
+    };
+    let own_name = |name: &[String]| Vec::from_iter(name.last().cloned());
     let conduct = match if is_query(&call.statement.sql) { Command::Query } else { classify(&text)? } {
         Command::Show(name) => Conduct { settings_read: [name].into(), ..Conduct::default() },
         Command::Do { code } => of_code(&code),
+        Command::Copy(Copy { subject: Subject::Table(name), inward: true, .. }) => of_rows(&own_name(&name)),
         Command::Query | Command::Call | Command::Copy(_) | Command::Declare(_) | Command::Explain(_) => {
             of_code(text.sql)
         }
         Command::Home { pins: true } | Command::IndexConcurrently { .. } => of_code(text.sql),
-        // It runs expressions for the rows that are there, as a write of them would.
+        Command::Define(_) if text.is(0, "refresh") => of_rows(&Vec::from_iter(text.names())),
         Command::Define(definition) if definition.fills.is_some() || goes_through_rows(&text) => {
-            let mut conduct = of_code(text.sql);
-            let target = definition.alters.and_then(|mut name| name.pop());
-            let targets: Vec<String> =
-                if text.is(0, "refresh") { text.names().collect() } else { Vec::from_iter(target) };
-            for table in targets.iter().flat_map(|name| snapshot.schema.relations_named(name)) {
-                conduct.settings_read.extend(names.effects_of_write(table, Event::Insert).conduct.settings_read);
-            }
-            conduct
+            of_rows(&own_name(&definition.alters.unwrap_or_default()))
         }
         _ => return Ok(()),
     };

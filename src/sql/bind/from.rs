@@ -7,6 +7,7 @@ use super::scope::{self, Columns, Scope, Visible};
 use super::{Binder, Bound, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::schema::{Placement, TypeForm};
+use crate::sql::names::Effect;
 use crate::sql::parse::position;
 use crate::sql::quote;
 use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Named, RelColumn, Source, Table, Template, Written};
@@ -204,7 +205,9 @@ impl Binder<'_> {
             if let Placement::View { definition } = &relation.placement {
                 // A view of plain tables alone is itself plain, whatever its SQL.
                 let effects = self.names.effects_of_code(definition);
-                view = (effects.touches_sharded() || effects.reference).then(|| self.view(definition)).transpose()?;
+                view = (effects.touches_sharded() || effects.has(Effect::Reference))
+                    .then(|| self.view(definition))
+                    .transpose()?;
             }
         }
         let sql = format!("{}{}", if only { "ONLY " } else { "" }, quote::qualified(&parts));

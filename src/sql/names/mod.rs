@@ -6,6 +6,8 @@ mod scan;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use enumflags2::{BitFlags, bitflags};
+
 pub use self::nextvals::Nextvals;
 use self::scan::{Scan, is_clock};
 use super::text::Text;
@@ -71,41 +73,16 @@ impl Use {
 /// looks like a table's counts too, which errs towards refusing.
 #[derive(Clone, Debug, Default)]
 pub struct Effects {
+    pub flags: BitFlags<Effect>,
     /// A sharded table that it names.
     pub sharded: Option<String>,
-    pub reference: bool,
-    pub plain: bool,
     /// Of every kind, but without those that only triggers use.
     pub tables: Vec<Use>,
-    /// It runs SQL that is put together at run time.
-    pub dynamic: bool,
-    /// It holds DDL.
-    pub defines: bool,
-    /// That DDL isn't only about temporary relations.
-    pub defines_lasting: bool,
     pub conduct: Conduct,
-    /// It may give a value for a unique index without the shard key, in place of a default's.
-    pub supplies: bool,
     /// A trigger function that may do so at the commit.
     pub supplies_late: Option<String>,
     /// A system catalog that it writes to, or a table that configures an extension.
     pub written_catalog: Option<String>,
-    /// It reads or writes the rows of a table, as opposed to only naming one.
-    pub uses_rows: bool,
-    pub volatile: bool,
-    /// It names a function that may do more than compute from rows. Any that isn't Postgres's own counts, since a
-    /// stable one can call a volatile one.
-    pub may_act: bool,
-    /// It names a volatile function that isn't Postgres's own, which may take any lock.
-    pub may_lock: bool,
-    /// Its code calls `pg_notify`.
-    pub notifies: bool,
-    /// It may leave a setting changed.
-    pub settings: bool,
-    /// It may do so where the planner can't see which, as in a function's body.
-    pub settings_in_code: bool,
-    /// It may take a lock that outlasts the transaction.
-    pub session_locks: bool,
     /// A function that may touch sharded tables out of the planner's sight.
     pub opaque_function: Option<String>,
     /// One of those that no key can place, since no call of it is in sight.
@@ -114,23 +91,60 @@ pub struct Effects {
     pub defining_function: Option<String>,
     /// Of the sharded tables that it or its functions name; `None` for a key that isn't one hashed column.
     pub key_kinds: Vec<Option<KeyKind>>,
-    /// A write to one of those, or of its triggers' tables, may change a global index.
-    pub indexed: bool,
-    /// It may use a table that is about to get another rule.
-    pub held: bool,
     /// The triggers that it may fire and that may use sharded tables.
     pub triggers: Vec<Trigger>,
-    /// A trigger may give a row another key than the one that it was routed by.
-    pub changes_keys: bool,
-    /// A function, or the trigger of a table that isn't sharded, may write to a reference table.
-    pub function_writes_reference: bool,
-    pub sets_sequence: bool,
-    pub reads_last_value: bool,
-    pub changes_rules: bool,
     /// Why it is right only if all of it runs on home.
     pub confined_by: Option<String>,
     /// A function of the catalog's that only the proxy may call.
     pub internal_function: Option<String>,
+}
+
+/// What it may do, where nothing more needs to be known.
+#[bitflags]
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// It names a reference table, or one that leads to such a table.
+    Reference,
+    /// It names a table or function that only home can serve.
+    Plain,
+    /// It runs SQL that is put together at run time.
+    Dynamic,
+    /// It holds DDL.
+    Defines,
+    /// That DDL isn't only about temporary relations.
+    DefinesLasting,
+    /// It may give a value for a unique index without the shard key, in place of a default's.
+    Supplies,
+    /// It reads or writes the rows of a table, as opposed to only naming one.
+    UsesRows,
+    Volatile,
+    /// It names a function that may do more than compute from rows. Any that isn't Postgres's own counts, since a
+    /// stable one can call a volatile one.
+    MayAct,
+    /// It names a volatile function that isn't Postgres's own, which may take any lock.
+    MayLock,
+    /// Its code calls `pg_notify`.
+    Notifies,
+    /// It may leave a setting changed.
+    Settings,
+    /// It may do so where the planner can't see which, as in a function's body.
+    SettingsInCode,
+    /// It may take a lock that outlasts the transaction.
+    SessionLocks,
+    /// A write to a sharded table of its, or of its triggers', may change a global index.
+    Indexed,
+    /// It may use a table that is about to get another rule.
+    Held,
+    /// A trigger may give a row another key than the one that it was routed by.
+    ChangesKeys,
+    /// A function, or the trigger of a table that isn't sharded, may write to a reference table.
+    FunctionWritesReference,
+    SetsSequence,
+    ReadsLastValue,
+    ChangesRules,
+    /// It does so by a function that gives up on a lock, rather than wait for it.
+    LocksBriefly,
 }
 
 /// What code may do that only running it will show.
@@ -228,6 +242,17 @@ impl Given {
 }
 
 impl Effects {
+    /// Any of them.
+    pub fn has(&self, wanted: impl Into<BitFlags<Effect>>) -> bool {
+        self.flags.intersects(wanted)
+    }
+
+    fn add_if(&mut self, effect: Effect, holds: bool) {
+        if holds {
+            self.flags |= effect;
+        }
+    }
+
     pub fn touches_sharded(&self) -> bool {
         self.sharded.is_some() || self.opaque_function.is_some()
     }
@@ -289,14 +314,14 @@ impl<'a> Names<'a> {
                 || matches!(name, [only] if only == "json_arrayagg" || only == "json_objectagg"),
             is_ambiguous: functions.iter().any(|own| own.aggregate != functions[0].aggregate)
                 && functions.iter().any(|own| own.schema != "pg_catalog"),
-            volatile: scan.effects.volatile,
+            volatile: scan.effects.has(Effect::Volatile),
             returns_set: functions.iter().any(|function| function.returns_set),
             builtin: functions.iter().all(|function| function.schema == "pg_catalog" || is_clock(function)),
             home: name.first().is_some_and(|schema| schema == "pg_temp")
-                || scan.effects.plain
+                || scan.effects.has(Effect::Plain)
                 // A transaction can notify on only one of the machines that it writes to.
-                || (scan.effects.notifies && scan.effects.opaque_function.is_none())
-                || scan.effects.function_writes_reference,
+                || (scan.effects.has(Effect::Notifies) && scan.effects.opaque_function.is_none())
+                || scan.effects.has(Effect::FunctionWritesReference),
             sharded: scan.effects.opaque_function.is_some(),
             tables: scan.effects.tables,
         }

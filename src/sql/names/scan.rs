@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use self::writes::{GivenColumns, may_cause};
-use super::{CLOCK_FUNCTIONS, CLOCK_WORDS, Effects, Names, Use};
+use super::{CLOCK_FUNCTIONS, CLOCK_WORDS, Effect, Effects, Names, Use};
 use crate::placement::schema::{Event, Function, Placement, Reach, Relation, Schema, Trait, Trigger, Unread};
 use crate::sql::lex::Kind;
 use crate::sql::text::Text;
@@ -25,8 +25,6 @@ const CHANGES_RULES: &[&str] = &[
     "plain_table",
     "colocate_references",
     "route_function",
-    "split_range",
-    "salt_key",
     "id_column",
     "global_index",
     "trust_unique",
@@ -75,7 +73,7 @@ impl<'a> Scan<'a> {
             }
             let Some(name) = text.name(at) else { continue };
             if name == "pg_settings" && text.mentions("update") {
-                (self.effects.settings, self.effects.settings_in_code) = (true, true);
+                self.effects.flags |= Effect::Settings | Effect::SettingsInCode;
                 self.effects.conduct.unread.get_or_insert_with(|| name.clone());
             }
             if name == "pg_settings" {
@@ -117,14 +115,14 @@ impl<'a> Scan<'a> {
                         if relation.has(Trait::Configuration) {
                             self.effects.written_catalog = Some(name.clone());
                         }
-                        self.effects.supplies |= self.may_supply(&columns, relation);
+                        self.effects.add_if(Effect::Supplies, self.may_supply(&columns, relation));
                     }
                 }
             }
             if !text.is(at + 1, "(") || text.follows(start, &["into"]) {
                 // `row.f` can mean `f(row)`.
                 if text.follows(at, &["."]) && !is_target {
-                    self.effects.may_act |= self.schema.functions_named(&name).any(may_act);
+                    self.effects.add_if(Effect::MayAct, self.schema.functions_named(&name).any(may_act));
                     let may_be_column = self.schema.has_column(&name);
                     let is_named = |table: &String| text.names().any(|own| own == *table);
                     self.unseen_call(&name, |own| {
@@ -136,7 +134,7 @@ impl<'a> Scan<'a> {
             self.note_call(text, at, &name, names.is_some());
             // Listeners hear every machine, so code can notify wherever its rows are.
             if names.is_none() && name == "pg_notify" {
-                (self.effects.volatile, self.effects.may_act, self.effects.notifies) = (true, true, true);
+                self.effects.flags |= Effect::Volatile | Effect::MayAct | Effect::Notifies;
                 continue;
             }
             let qualifier = text.follows(at, &["."]).then(|| text.name(at.checked_sub(2)?)).flatten();
@@ -172,13 +170,14 @@ impl<'a> Scan<'a> {
     fn apart(&mut self, scan: impl FnOnce(&mut Self)) -> Effects {
         let own = self.alone(scan);
         let whole = &mut self.effects;
-        whole.held |= own.held;
-        whole.may_act |= own.may_act;
-        whole.settings |= own.settings;
-        whole.settings_in_code |= own.settings;
-        whole.defines |= own.defines;
-        whole.sets_sequence |= own.sets_sequence;
-        whole.supplies |= own.supplies;
+        whole.flags |= own.flags
+            & (Effect::Held
+                | Effect::MayAct
+                | Effect::Settings
+                | Effect::Defines
+                | Effect::SetsSequence
+                | Effect::Supplies);
+        whole.add_if(Effect::SettingsInCode, own.has(Effect::Settings));
         whole.supplies_late = whole.supplies_late.take().or_else(|| own.supplies_late.clone());
         whole.conduct.add(&own.conduct);
         whole.written_catalog = whole.written_catalog.take().or_else(|| own.written_catalog.clone());
@@ -192,7 +191,7 @@ impl<'a> Scan<'a> {
             let effects = self.apart(|scan| scan.function(function));
             if effects.touches_sharded() {
                 self.unseen(name.to_owned());
-            } else if effects.plain {
+            } else if effects.has(Effect::Plain) {
                 self.effects.confined_by = Some(format!("\"{name}\" uses a plain table"));
             }
         }
@@ -208,7 +207,7 @@ impl<'a> Scan<'a> {
                 |table: &Use| !table.is_reference && self.effects.tables.iter().any(|own| own.family == table.family);
             if own.touches_sharded() && self.effects.sharded.is_some() && own.tables.iter().any(is_shared) {
                 self.unseen(function);
-            } else if own.touches_sharded() || own.plain {
+            } else if own.touches_sharded() || own.has(Effect::Plain) {
                 self.effects.conduct.unread.get_or_insert(function);
             }
         }
@@ -226,24 +225,24 @@ impl<'a> Scan<'a> {
     }
 
     fn relation(&mut self, relation: &Relation) {
-        self.effects.held |= relation.has(Trait::Held);
+        self.effects.add_if(Effect::Held, relation.has(Trait::Held));
         self.note_use(relation, false);
         for policy in relation.evaluates.iter().filter(|own| own.on == Event::Use) {
             self.evaluate(relation, policy);
         }
         match &relation.placement {
             Placement::Plain => {
-                self.effects.plain = true;
-                self.effects.reference |= relation.has(Trait::ReachesReference);
+                self.effects.flags |= Effect::Plain;
+                self.effects.add_if(Effect::Reference, relation.has(Trait::ReachesReference));
             }
-            Placement::Reference => self.effects.reference = true,
+            Placement::Reference => self.effects.flags |= Effect::Reference,
             Placement::Sharded { .. } => {
                 self.effects.sharded.get_or_insert_with(|| relation.name.clone());
                 let kind = relation.hashed_key().map(|(_, kind)| kind);
                 self.effects.key_kinds.extend((!self.effects.key_kinds.contains(&kind)).then_some(kind));
-                self.effects.indexed |= relation.has(Trait::ReachesIndex);
+                self.effects.add_if(Effect::Indexed, relation.has(Trait::ReachesIndex));
             }
-            Placement::View { .. } if relation.schema == "keyway" => self.effects.plain = true,
+            Placement::View { .. } if relation.schema == "keyway" => self.effects.flags |= Effect::Plain,
             Placement::View { definition } => {
                 if self.seen.insert(std::ptr::from_ref(relation).addr()) {
                     self.names(&Text::new(definition, true), None);
@@ -258,7 +257,7 @@ impl<'a> Scan<'a> {
         self.effects.conduct.catches_duplicates |= text.mentions("unique_violation");
         for at in 0..text.len() {
             if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
-                self.effects.dynamic = true;
+                self.effects.flags |= Effect::Dynamic;
                 // Its strings may show some of the tables that it will use.
                 let pieces = (at..text.len()).take_while(|&at| !text.is(at, ";")).filter_map(|at| text.string(at));
                 for (position, piece) in pieces.enumerate() {
@@ -272,18 +271,24 @@ impl<'a> Scan<'a> {
                     });
                     self.effects.key_kinds.extend(own.key_kinds);
                     self.effects.conduct.nextvals.computed |= piece.mentions("nextval");
-                    self.effects.supplies |= ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
-                        && self.schema.has_probed_index;
+                    self.effects.add_if(
+                        Effect::Supplies,
+                        ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
+                            && self.schema.has_probed_index,
+                    );
                 }
             }
             if text.is_any(at, &["from", "join", "into", "update"])
                 && let Some((name, _)) = text.qualified_name(text.skip(at + 1, &["only"]))
             {
-                self.effects.uses_rows |= name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty());
+                self.effects.add_if(
+                    Effect::UsesRows,
+                    name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty()),
+                );
             }
             // A reference row has its one lock on home, like a plain table's.
             for table in self.locked_references(text, at) {
-                self.effects.plain = true;
+                self.effects.flags |= Effect::Plain;
                 if text.is(at + 1, "update") {
                     self.effects.conduct.unguarded.extend(&table.sharded_children);
                 }
@@ -295,8 +300,8 @@ impl<'a> Scan<'a> {
     fn body(&mut self, function: &str, text: &Text<'_>) {
         self.code(text);
         let writes = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
-        self.effects.function_writes_reference |= self.effects.reference && writes;
-        if self.effects.dynamic || self.effects.defines_lasting {
+        self.effects.add_if(Effect::FunctionWritesReference, self.effects.has(Effect::Reference) && writes);
+        if self.effects.has(Effect::Dynamic | Effect::DefinesLasting) {
             self.effects.conduct.unread.get_or_insert_with(|| function.to_owned());
         }
     }
@@ -331,17 +336,18 @@ impl<'a> Scan<'a> {
             return;
         }
         let (effects, name) = (&mut self.effects, function.name.as_str());
-        effects.volatile |= function.volatile;
+        effects.add_if(Effect::Volatile, function.volatile);
         effects.conduct.custom.extend(function.routine.custom_settings.iter().cloned());
-        effects.may_act |= may_act(function);
-        effects.may_lock |= function.volatile && function.schema != "pg_catalog";
+        effects.add_if(Effect::MayAct, may_act(function));
+        effects.add_if(Effect::MayLock, function.volatile && function.schema != "pg_catalog");
         self.unread_function(function);
         let effects = &mut self.effects;
         if function.schema == "keyway" {
             // These answer on any machine.
-            effects.plain |= !matches!(name, "currval" | "lastval" | "next_id");
+            effects.add_if(Effect::Plain, !matches!(name, "currval" | "lastval" | "next_id"));
             match name {
-                _ if CHANGES_RULES.contains(&name) => effects.changes_rules = true,
+                "split_range" | "salt_key" => effects.flags |= Effect::ChangesRules | Effect::LocksBriefly,
+                _ if CHANGES_RULES.contains(&name) => effects.flags |= Effect::ChangesRules,
                 "shard_of" | "checksum" | "next_id" => {}
                 _ => effects.internal_function = Some(name.to_owned()),
             }
@@ -354,12 +360,12 @@ impl<'a> Scan<'a> {
                 self.effects.opaque_function = Some(name.to_owned());
             }
         } else {
-            effects.plain |= HOME_ONLY.iter().any(|prefix| name.starts_with(prefix));
-            effects.session_locks |= name.contains("_advisory_lock");
-            effects.settings |= name == "set_config";
-            effects.sets_sequence |= name == "setval";
+            effects.add_if(Effect::Plain, HOME_ONLY.iter().any(|prefix| name.starts_with(prefix)));
+            effects.add_if(Effect::SessionLocks, name.contains("_advisory_lock"));
+            effects.add_if(Effect::Settings, name == "set_config");
+            effects.add_if(Effect::SetsSequence, name == "setval");
             effects.conduct.reads_query_text |= name == "current_query";
-            effects.reads_last_value |= matches!(name, "currval" | "lastval");
+            effects.add_if(Effect::ReadsLastValue, matches!(name, "currval" | "lastval"));
             if RUNS_SQL.iter().any(|prefix| name.starts_with(prefix)) {
                 self.unseen(name.to_owned());
             }
@@ -375,7 +381,7 @@ impl<'a> Scan<'a> {
         if let Some(source) = function.unread_source.as_ref().filter(|own| self.seen.insert(own.as_ptr().addr())) {
             let (fired, own) = (self.fired.clone(), self.alone(|scan| scan.code(&Text::new(source, true))));
             self.fired = fired;
-            may_read_any |= own.dynamic || own.touches_sharded() || own.conduct.may_read_any.is_some();
+            may_read_any |= own.has(Effect::Dynamic) || own.touches_sharded() || own.conduct.may_read_any.is_some();
             self.effects.conduct.leftovers.add(own.conduct.leftovers);
             self.effects.conduct.settings_read.extend(own.conduct.settings_read);
             self.effects.conduct.nextvals.add(&own.conduct.nextvals);
@@ -388,27 +394,26 @@ impl<'a> Scan<'a> {
     /// Gives whether the function may touch sharded tables. What it calls unseen is its own affair.
     fn enter(&mut self, function: &Function, text: &Text<'_>) -> bool {
         let (opaque, unseen) = (self.effects.opaque_function.take(), self.effects.unseen_function.take());
-        let (sharded, reference) = (self.effects.sharded.take(), std::mem::take(&mut self.effects.reference));
-        let (dynamic, changed_rules) = (std::mem::take(&mut self.effects.dynamic), self.effects.changes_rules);
-        let settings = std::mem::take(&mut self.effects.settings);
-        let defined = [&mut self.effects.defines, &mut self.effects.defines_lasting].map(std::mem::take);
+        let (sharded, outer) = (self.effects.sharded.take(), self.effects.flags);
+        self.effects
+            .flags
+            .remove(Effect::Reference | Effect::Dynamic | Effect::Settings | Effect::Defines | Effect::DefinesLasting);
         self.body(&function.name, text);
         let effects = &mut self.effects;
-        effects.settings_in_code |= effects.settings;
-        effects.settings |= settings;
+        effects.add_if(Effect::SettingsInCode, effects.has(Effect::Settings));
         // Its DDL would reach one machine. So would a TRUNCATE, which is all that a plain table needs.
-        let truncates_copies = (effects.reference || effects.sharded.is_some()) && text.mentions("truncate");
-        let defines = effects.defines_lasting
-            || (effects.defines && truncates_copies)
-            || (effects.changes_rules && !changed_rules);
+        let truncates_copies =
+            (effects.has(Effect::Reference) || effects.sharded.is_some()) && text.mentions("truncate");
+        let defines = effects.has(Effect::DefinesLasting)
+            || (effects.has(Effect::Defines) && truncates_copies)
+            || (effects.has(Effect::ChangesRules) && !outer.contains(Effect::ChangesRules));
         if defines {
             effects.defining_function = Some(function.name.clone());
         }
-        let is_opaque = effects.touches_sharded() || effects.dynamic || defines || function.routine.rule.is_some();
-        (effects.opaque_function, effects.unseen_function) = (opaque, unseen);
-        (effects.defines, effects.defines_lasting) =
-            (effects.defines || defined[0], effects.defines_lasting || defined[1]);
-        (effects.sharded, effects.reference, effects.dynamic) = (sharded, reference, dynamic);
+        let is_opaque =
+            effects.touches_sharded() || effects.has(Effect::Dynamic) || defines || function.routine.rule.is_some();
+        (effects.opaque_function, effects.unseen_function, effects.sharded) = (opaque, unseen, sharded);
+        effects.flags = effects.flags & !(Effect::Reference | Effect::Dynamic) | outer;
         is_opaque
     }
 }

@@ -77,6 +77,14 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
     ] {
         assert_refused(&client, sql, "items").await;
     }
+    add_unread(&cluster, "sized(a int, b int)", "RETURN (SELECT count(*) FROM public.items);").await;
+    let uses = "CREATE OPERATOR ### (LEFTARG = int, RIGHTARG = int, FUNCTION = sized);
+        CREATE DOMAIN small AS int CHECK (VALUE <= hiding()); CREATE TABLE checked (n int CHECK (n <= hiding()))";
+    run(&client, uses).await;
+    for sql in ["SELECT 1 ### 2", "SELECT 35::small", "INSERT INTO checked VALUES (1)"] {
+        assert_refused(&client, sql, "items").await;
+    }
+    assert_refused(&client, "ALTER TABLE items ADD z bigint DEFAULT hiding()", "may use sharded tables").await;
     assert_refused(&client, "SELECT truncating()", "emptied a table").await;
     add_unread(&cluster, "plain_size()", "RETURN (SELECT count(*) FROM plain);").await;
     assert_refused(&client, "SELECT plain_size() FROM items", "plain").await;
@@ -98,6 +106,7 @@ async fn an_extensions_trigger_that_could_read_its_own_table_must_be_declared() 
             format!("CREATE OR REPLACE TRIGGER own {call} INSERT ON items FOR EACH ROW EXECUTE FUNCTION {name}");
         run(&client, &create).await;
         assert_refused(&client, "INSERT INTO items VALUES (1, 1)", "may use table items").await;
+        assert_refused(&client, "COPY items FROM STDIN", "may use table items").await;
     }
     run(&client, "SELECT keyway.route_function('check_primary_key', 'NEW')").await;
     assert_eq!(value(&client, "INSERT INTO items VALUES (1, 7) RETURNING n").await, "7");

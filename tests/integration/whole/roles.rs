@@ -74,6 +74,7 @@ async fn an_open_session_never_reads_a_newer_default() {
             "INSERT INTO typed VALUES ('x')",
             "INSERT INTO ruled VALUES ('x')",
             "REFRESH MATERIALIZED VIEW kept",
+            "COPY typed FROM STDIN",
             "ALTER TABLE log ADD b text DEFAULT tenant()",
             "ALTER TABLE typed VALIDATE CONSTRAINT old",
             "CREATE TEMP TABLE own AS SELECT tenant()",

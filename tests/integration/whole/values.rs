@@ -183,7 +183,7 @@ async fn a_supplied_id_waits_for_a_row_that_has_drawn_it_or_came_in_bulk() {
     let (cluster, [_, b, c, _]) = with_notes().await;
     let (first, second, machine) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(1).await);
     let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
-        AND query LIKE 'SELECT keyway.probe_again%' AND query_start > ";
+        AND query LIKE 'SELECT * FROM keyway.probe_again%' AND query_start > ";
     let draw = format!("INSERT INTO notes (k) VALUES ({b}) RETURNING id");
     let [undone, kept] = [7000, 9000]
         .map(|id| format!("INSERT INTO notes SELECT {id} + g, {b} FROM generate_series(0, 999) g RETURNING id"));
@@ -229,13 +229,29 @@ async fn a_supplied_id_waits_for_a_row_that_a_lock_keeps_from_the_index() {
             let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
             let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
                 let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
-                    AND query LIKE 'SELECT keyway.probe_again%' AND query_start > ";
+                    AND query LIKE 'SELECT * FROM keyway.probe_again%' AND query_start > ";
                 eventually(&machine, &format!("{looks} '{now}'"), "t").await;
                 run(&holder, "SELECT pg_advisory_unlock(7)").await;
             });
             assert_eq!(state, "23505", "after {earlier}");
         });
     }
+}
+
+#[tokio::test]
+async fn a_supplied_id_waits_for_no_statement_that_cant_draw() {
+    let (cluster, [a, b, c, _]) = with_notes().await;
+    let (first, second, home) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(0).await);
+    run(&first, &format!("INSERT INTO notes (k) VALUES ({a})")).await;
+    run(&first, &format!("BEGIN; SELECT FROM notes WHERE k = {a} FOR UPDATE")).await;
+    let id = value(&first, "SELECT nextval('notes_id_seq')").await;
+    run(&second, &format!("BEGIN; INSERT INTO notes (k) VALUES ({a}), ({b})")).await;
+    let waiting = format!("DELETE FROM notes WHERE k = {a}");
+    tokio::join!(run(&second, &waiting), async {
+        eventually(&home, WAITERS, "1").await;
+        run(&first, &format!("INSERT INTO notes VALUES ({id}, {c}); COMMIT")).await;
+    });
+    assert_eq!(value(&second, &format!("COMMIT; SELECT k FROM notes WHERE id = {id}")).await, c.to_string());
 }
 
 #[tokio::test]
@@ -427,7 +443,7 @@ async fn a_lock_on_the_other_row_hides_no_duplicate() {
     let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
     let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
         let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
-            AND query LIKE 'SELECT keyway.probe_again%'";
+            AND query LIKE 'SELECT * FROM keyway.probe_again%'";
         eventually(&machine, looks, "t").await;
         run(&first, &format!("COMMIT; {lock}")).await;
     });

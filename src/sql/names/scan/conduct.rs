@@ -5,7 +5,7 @@ use crate::placement::schema::{Relation, Trigger};
 use crate::sql::columns::statement;
 use crate::sql::command::{self, Command, Set};
 use crate::sql::lex::Kind;
-use crate::sql::names::{ANY_CUSTOM, Names};
+use crate::sql::names::{ANY_CUSTOM, Effect, Names};
 use crate::sql::text::Text;
 
 const DEFINES: &[&str] = &["create", "alter", "drop", "grant", "revoke", "comment"];
@@ -23,8 +23,8 @@ fn is_assignment(text: &Text<'_>, at: usize) -> bool {
 impl Scan<'_> {
     pub(super) fn note_conduct(&mut self, text: &Text<'_>) {
         for at in (0..text.len()).filter(|&at| starts_statement(text, at) && !is_assignment(text, at)) {
-            self.effects.defines |= text.is_any(at, DEFINES) || text.is(at, "truncate");
-            self.effects.defines_lasting |= text.is_any(at, DEFINES) && !self.is_temporary(text, at);
+            self.effects.add_if(Effect::Defines, text.is_any(at, DEFINES) || text.is(at, "truncate"));
+            self.effects.add_if(Effect::DefinesLasting, text.is_any(at, DEFINES) && !self.is_temporary(text, at));
             let is_command =
                 |word, next: &[&str]| text.is(at, word) && text.name(at + 1).is_some() && text.is_any(at + 2, next);
             let leftovers = &mut self.effects.conduct.leftovers;
@@ -77,7 +77,7 @@ impl Scan<'_> {
                 self.note_config_call(text, at);
             }
             if text.is_any(at, &["set", "reset"]) && starts_statement(text, at) && !is_assignment(text, at) {
-                self.effects.settings = true;
+                self.effects.flags |= Effect::Settings;
                 let end = statement(text, at).last().map_or(at, |last| text.step(last));
                 let name = text.qualified_name(text.skip(at + 1, &["local", "session"]));
                 // Code may add the name to this text.

@@ -4,7 +4,7 @@ use super::Scan;
 use super::conduct::assigns_unique;
 use crate::placement::schema::{Evaluated, Event, Placement, Relation, Trigger};
 use crate::sql::columns::{self, Insertion};
-use crate::sql::names::Effects;
+use crate::sql::names::{Effect, Effects};
 use crate::sql::text::Text;
 
 /// What one write does to its table's columns.
@@ -49,29 +49,34 @@ impl Scan<'_> {
             next += 1;
             let source = self.schema.trigger_function(&trigger).and_then(|own| own.source.as_deref());
             let table = self.schema.relation(&trigger.table.schema, &trigger.table.name);
-            self.effects.changes_keys |= source.zip(table).is_none_or(|(source, table)| may_change_key(source, table));
+            self.effects.add_if(
+                Effect::ChangesKeys,
+                source.zip(table).is_none_or(|(source, table)| may_change_key(source, table)),
+            );
             let Some(source) = source else {
                 self.unread_trigger(&trigger);
-                self.effects.supplies |=
-                    table.is_some_and(|table| !table.probed.is_empty()) && self.effects.conduct.unread.is_some();
+                self.effects.add_if(
+                    Effect::Supplies,
+                    table.is_some_and(|table| !table.probed.is_empty()) && self.effects.conduct.unread.is_some(),
+                );
                 continue;
             };
-            self.effects.supplies |= table.is_some_and(|table| assigns_unique(source, table));
+            self.effects.add_if(Effect::Supplies, table.is_some_and(|table| assigns_unique(source, table)));
             self.seen.clear();
             self.note_late_settings(&trigger);
             let own = self.apart(|scan| scan.body(&trigger.function.name, &Text::new(source, true)));
             let effects = &mut self.effects;
-            if own.plain || own.confined_by.is_some() {
+            if own.has(Effect::Plain) || own.confined_by.is_some() {
                 effects.confined_by = Some(format!(
                     "a trigger of \"{}\" locks a reference row or uses a plain table",
                     trigger.table.name
                 ));
             }
-            effects.indexed |= own.indexed;
-            if own.supplies && trigger.is_deferrable {
+            effects.add_if(Effect::Indexed, own.has(Effect::Indexed));
+            if own.has(Effect::Supplies) && trigger.is_deferrable {
                 effects.supplies_late = Some(trigger.function.name.clone());
             }
-            effects.triggers.extend((own.touches_sharded() || own.dynamic).then_some(trigger));
+            effects.triggers.extend((own.touches_sharded() || own.has(Effect::Dynamic)).then_some(trigger));
         }
         self.implicit_casts();
         self.effects
@@ -119,7 +124,8 @@ impl Scan<'_> {
         }
         let (text, nextvals) = (Text::new(&item.code, true), self.effects.conduct.nextvals.clone());
         let own = self.apart(|scan| scan.names(&text, None));
-        self.effects.function_writes_reference |= own.function_writes_reference && !item.is_sharded;
+        self.effects
+            .add_if(Effect::FunctionWritesReference, own.has(Effect::FunctionWritesReference) && !item.is_sharded);
         // These include the defaults, which an UPDATE uses only where it says so.
         if item.on != Event::Insert {
             self.effects.conduct.nextvals = nextvals;
@@ -134,7 +140,7 @@ impl Scan<'_> {
 
     /// `own` has the effects of an expression that runs wherever its row is.
     fn evaluated(&mut self, table: &Relation, own: Effects, is_sharded: bool, keeps_to_key: bool) {
-        if is_sharded && own.plain {
+        if is_sharded && own.has(Effect::Plain) {
             self.effects.confined_by =
                 Some(format!("a default, check, policy or condition of \"{}\" uses a plain table", table.name));
         }
@@ -152,12 +158,18 @@ impl Scan<'_> {
         self.unread_trigger(trigger);
         self.note_late_settings(trigger);
         let Some(function) = self.schema.trigger_function(trigger) else { return };
+        // Nothing observes a TRUNCATE.
+        if trigger.on == Event::Truncate && self.effects.conduct.may_read_any.as_ref() == Some(&function.name) {
+            self.unseen(function.name.clone());
+        }
         let Some(source) = function.source.as_deref().filter(|source| self.seen.insert(source.as_ptr().addr())) else {
             return;
         };
         let own = self.apart(|scan| scan.body(&function.name, &Text::new(source, true)));
-        self.effects.function_writes_reference |=
-            own.function_writes_reference || own.conduct.unread.is_some() && self.schema.has_reference_table;
+        self.effects.add_if(
+            Effect::FunctionWritesReference,
+            own.has(Effect::FunctionWritesReference) || own.conduct.unread.is_some() && self.schema.has_reference_table,
+        );
         let is_declared = trigger.on == Event::Truncate && function.routine.rule.is_some();
         // At the commit it would be too late to see what it does.
         let escapes = trigger.is_deferrable && own.conduct.unread.is_some();
