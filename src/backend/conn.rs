@@ -98,7 +98,7 @@ pub struct Conn {
     pub(super) retired: bool,
     prepared: Prepared,
     /// A bit for each `Own` statement that the machine is known to have.
-    own: u8,
+    own: u16,
     /// Portals to close ahead of the next request.
     closing: Vec<Vec<u8>>,
     /// The statement that the request uses, and whether the machine is yet to confirm its Parse.

@@ -117,6 +117,11 @@ impl Snapshot {
         all.filter(|(machine, _)| machine.standing == Standing::Member && machine.id != self.home().id)
     }
 
+    /// What `keyway.schema_version` gave there.
+    pub fn schema_version_on(&self, machine: MachineId) -> i64 {
+        self.types.get(machine).and_then(|own| own.schema_version).unwrap_or(self.stamp.schema_version)
+    }
+
     /// The machines that may have transactions of this cluster.
     pub fn present(&self) -> impl Iterator<Item = &Machine> {
         self.machines.iter().filter(|machine| machine.standing != Standing::Gone)

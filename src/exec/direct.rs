@@ -21,9 +21,14 @@ pub fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u
     let description = statement.described();
     let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
     let local_types = || oids::on_machine(types, machine, snapshot);
-    let name = statement
-        .digest
-        .map(|digest| conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types));
+    let name = statement.digest.map(|digest| {
+        if !statement.infers_types {
+            return conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types);
+        }
+        let check = format!(" OFFSET keyway.zero_until_ddl({})", snapshot.schema_version_on(machine));
+        let key = StatementKey { digest: digest ^ 1, context: context.id };
+        conn.prepare(key, &[&statement.sql, check.as_bytes()].concat(), local_types)
+    });
     let (name, out) = (name.as_ref().map_or(&[][..], |name| name.as_bytes()), conn.request());
     if name.is_empty() {
         request::parse(out, b"", &statement.sql, &local_types());
@@ -117,7 +122,10 @@ impl<'a> Relay<'a> {
         let (machine, formats, snapshot) = (self.machine, self.formats, &*self.context.snapshot);
         match tag {
             tag::PARSE_COMPLETE => run.client.acknowledge_parse(),
-            _ => run.client.acknowledge(),
+            _ => {
+                run.client.acknowledge();
+                run.has_answered = true;
+            }
         }
         if self.describing.is_some() && matches!(tag, tag::PARAMETER_DESCRIPTION | tag::ROW_DESCRIPTION | tag::NO_DATA)
         {

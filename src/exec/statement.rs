@@ -33,6 +33,9 @@ pub struct Statement {
     pub declared: Types,
     /// Set for a named statement, which is prepared on each connection that runs it.
     pub digest: Option<u128>,
+    /// The proxy has prepared it, and leaves some parameters' types to the machine. That would keep them after DDL,
+    /// so it is sent with a check which fails it when it is next planned.
+    pub infers_types: bool,
     /// Each of these is kept with the id of the context that it holds in.
     pub description: RefCell<Option<(u64, Rc<Description>)>>,
     pub routed: RefCell<Option<(u64, Routed)>>,
@@ -113,7 +116,8 @@ pub(super) fn fixes_the_time(sql: &[u8]) -> bool {
 
 impl Statement {
     pub fn unnamed(sql: Bytes, declared: Types) -> Self {
-        Self { sql, declared, digest: None, description: RefCell::default(), routed: RefCell::default() }
+        let (description, routed) = Default::default();
+        Self { sql, declared, digest: None, infers_types: false, description, routed }
     }
 
     pub fn named(sql: &[u8], declared: Types) -> Self {

@@ -1,12 +1,13 @@
 //! Which of a statement's literals could be parameters, with no change to what it means.
 //!
-//! Only integers qualify. A parameter can be declared to have just such a literal's type, whatever DDL does to the tables.
-//! A string takes its type from its use, and a prepared statement would keep that type after a column had changed.
+//! A parameter can be declared to have just an integer's type, whatever DDL does to the tables. A string takes its type
+//! from its use, as a parameter with no declared type does.
 
 use super::lex::Kind;
 use super::text::Text;
 
 const COMPARISONS: &[&str] = &["=", "<", ">", "<=", ">=", "<>", "!=", "between", "and", "+", "-"];
+const BINDS_TIGHTER: &[&str] = &["::", "[", "(", "collate", "at"];
 /// In these no expression has to match another, as one in a select list must match one in GROUP BY.
 const OPEN_CLAUSES: &[&str] = &["with", "from", "join", "using", "where", "on", "set", "values", "limit", "offset"];
 const CLOSED_CLAUSES: &[&str] = &["select", "group", "having", "window", "order", "fetch", "returning", "conflict"];
@@ -52,7 +53,15 @@ pub fn liftable(text: &Text<'_>, holds_any_integer: impl Fn(&str) -> bool) -> Ve
             };
             let stands_alone =
                 text.kind(at + 1) != Some(Kind::Operator) && !text.is(at + 1, "::") || text.is_any(at + 1, &["+", "-"]);
-            found.push(text.kind(at) == Some(Kind::Number) && !is_closed && (is_item || is_operand) && stands_alone);
+            let is_plain = match text.kind(at) {
+                Some(Kind::Number) => stands_alone,
+                _ => {
+                    let next = text.skip(at + 1, &[":: uuid", ":: text"]);
+                    let is_followed = text.kind(next) == Some(Kind::Operator) || text.is_any(next, BINDS_TIGHTER);
+                    text.at(at).starts_with('\'') && !is_followed && !text.follows(at, &["+", "-", "limit", "offset"])
+                }
+            };
+            found.push(is_plain && !is_closed && (is_item || is_operand));
         }
     }
     found
@@ -63,20 +72,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn integers_are_lifted_where_they_are_plain_operands() {
-        // Each 1 may be lifted, and no other literal.
+    fn literals_are_lifted_where_they_are_plain_operands() {
+        // Each 1 and '1' may be lifted, and no other literal.
         for sql in [
-            "SELECT 2, a + 2 FROM t JOIN u ON a = 1 WHERE b IN (1, 1) AND c BETWEEN 1 AND 1 + 1 AND d = 'x' ORDER BY 2 LIMIT 1",
+            "SELECT 2, a + 2 FROM t JOIN u ON a = 1 WHERE b IN (1, 1) AND c BETWEEN 1 AND 1 + 1 AND d = '1' ORDER BY 2 LIMIT 1",
+            "SELECT 'x' FROM t WHERE a IN ('1', '1'::uuid) AND b LIKE 'x' AND c > date 'x' AND d = 'x' || e AND f = 'x'::char(2) AND g = E'x'",
             "SELECT a + 2, count(*) FILTER (WHERE b = 2), (SELECT 2 WHERE c = 2) FROM t WHERE c = 1 GROUP BY a + 2 HAVING d > 2",
             "SELECT DISTINCT ON (a + 2) b IS DISTINCT FROM c + 2 FROM t WHERE a = 2::int2 AND b = 2 / 0 AND c::numeric(2, -2) > 1",
-            "INSERT INTO t VALUES (1, f(2), 'x'), (1, 2::int2, 1) ON CONFLICT (a) WHERE b = 2 DO UPDATE SET b = b + 1 RETURNING a + 2",
+            "INSERT INTO t VALUES (1, f(2), '1'), (1, 2::int2, 1) ON CONFLICT (a) WHERE b = 2 DO UPDATE SET b = b + 1 RETURNING a + 2",
             "UPDATE t SET wide = 1, narrow = 2 WHERE a IN (SELECT 2 FROM u WHERE b = 1 GROUP BY 2, 2) AND b = -1",
         ] {
             let text = Text::new(sql, true);
             let literals = (0..text.len()).filter(|&at| text.tokens[at].is_literal());
             assert_eq!(
                 liftable(&text, |name| name == "wide"),
-                Vec::from_iter(literals.map(|at| text.is(at, "1"))),
+                Vec::from_iter(literals.map(|at| text.is_any(at, &["1", "'1'"]))),
                 "{sql}"
             );
         }

@@ -4,29 +4,28 @@
 //! at which the whole transaction commits. Whatever fails afterwards, recovery finds that row and
 //! finishes the others; whatever fails before, it finds none and rolls them back.
 
-use std::collections::HashMap;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures::future::join_all;
+use itertools::Itertools;
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 use tracing::warn;
 
 use super::id::CommitId;
 use super::{CLEAN_UP_LIMIT, Member, Transaction, recovery};
-use crate::backend::Reply;
+use crate::backend::{Own, Reply};
 use crate::catalog::{Catalog, Snapshot};
 use crate::error::{Error, Result, code};
 use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::quote;
+use crate::wire::request::Value;
 
-/// Postgres doesn't time the checks that a commit runs.
-const CHECK: &str = "SET LOCAL statement_timeout = 0; SET CONSTRAINTS ALL IMMEDIATE";
 const FLUSH_AND_COMMIT: &str = "SELECT keyway.flush_draws(); COMMIT";
 
 /// A member whose part must commit with the others' or not at all.
@@ -151,21 +150,31 @@ async fn participants(txn: &mut Transaction, notices: &mut Vec<Bytes>) -> Result
     let home_has_notified = txn.current.unpreparable.contains(txn.home);
     let ask = async |member: &mut &mut Member| {
         let (machine, has_notified) = (member.machine, home_has_notified && member.machine == txn.home);
-        let question = match member.access {
+        let conn = &mut member.lease.conn;
+        // Postgres doesn't time the checks that a commit runs.
+        conn.precede_own(Own::NoTimeout, &[]);
+        conn.start_with_own(Own::CheckConstraints, &[]);
+        match member.access {
             Some(Access::Writes) if was_writable.contains(machine) => {
-                "pg_catalog.pg_current_xact_id()::pg_catalog.xid".to_owned()
+                conn.call("SELECT pg_catalog.pg_current_xact_id()::pg_catalog.xid", &[], false)
             }
-            // Where it was read-only from the start, the write has failed.
-            Some(Access::Writes) => "CASE WHEN pg_catalog.current_setting('transaction_read_only')::pg_catalog.bool \
-                THEN pg_catalog.pg_current_xact_id_if_assigned() ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid"
-                .to_owned(),
-            _ if may_hold_more_than_rows || has_notified => format!(
-                "CASE WHEN stake IS NULL THEN pg_catalog.pg_current_xact_id_if_assigned() \
-                 ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid, stake FROM keyway.stake({has_notified}) stake"
-            ),
-            _ => "pg_catalog.pg_current_xact_id_if_assigned()::pg_catalog.xid".to_owned(),
-        };
-        let reply = member.lease.conn.run(&format!("{CHECK}; SELECT {question}")).await?;
+            Some(Access::MayWrite) if may_hold_more_than_rows || has_notified => {
+                let question = format!(
+                    "SELECT CASE WHEN stake IS NULL THEN pg_catalog.pg_current_xact_id_if_assigned() \
+                     ELSE pg_catalog.pg_current_xact_id() END::pg_catalog.xid, stake FROM keyway.stake({has_notified}) stake"
+                );
+                conn.call(&question, &[], false);
+            }
+            // Where it was read-only from the start, a write has failed.
+            access => {
+                conn.start_with_own(
+                    Own::TransactionId,
+                    &[Value::text(if access == Some(Access::Writes) { "t" } else { "f" })],
+                );
+                conn.sync();
+            }
+        }
+        let reply = conn.finish().await?;
         let only_locks = reply.text(0, 1) == Some("locks");
         let participant = reply.text(0, 0).map(|id| Participant { machine, only_locks, transaction_id: id.to_owned() });
         member.access = Some(if participant.is_some() && !only_locks { Access::Writes } else { Access::Reads });
@@ -198,32 +207,34 @@ async fn two_phase(
     let others: MachineSet = all.iter().map(|own| own.machine).filter(|&machine| machine != decider).collect();
     let conn = txn.conn(decider)?;
     let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
-    let name = |machine: MachineId| quote::literal(&id.prepared_name(snapshot.machines[machine].id));
-    let named = |command: &str, machine: MachineId| format!("{command} {}", name(machine));
+    let name = |machine: MachineId| id.prepared_name(snapshot.machines[machine].id);
+    let named = |command: &str, machine: MachineId| format!("{command} {}", quote::literal(&name(machine)));
     // Whoever has heard from any of these may know of the commit, if only by a lock that it has freed.
     let used = if txn.is_pinned() { members.union(MachineSet::only(txn.home)) } else { members };
-    let used: Vec<i32> = used.iter().map(|machine| snapshot.machines[machine].id).collect();
-    let request = |own: &Participant| {
-        let (writable, token) = (txn.writable_again(own.machine), token(&catalog, own, snapshot));
-        let sql = match own.machine == decider {
-            true => format!("SELECT keyway.decide('{token}', {})", quote::literal(id.decision())),
-            false => {
-                let name = name(own.machine);
-                format!("SELECT keyway.enter_gate('{token}', {name}, ARRAY{used:?}); PREPARE TRANSACTION {name}")
-            }
-        };
-        (own.machine, writable + &sql)
+    let used = format!("{{{}}}", used.iter().map(|machine| snapshot.machines[machine].id).format(","));
+    let enter = |txn: &mut Transaction, own: &Participant| {
+        let (releases, token) = (txn.writable_again(own.machine), token(&catalog, own, snapshot));
+        let conn = txn.conn(own.machine)?;
+        releases.iter().for_each(|sql| conn.precede(sql));
+        match own.machine == decider {
+            true => conn.precede_own(Own::Decide, &[&token, id.decision()].map(Value::text)),
+            false => conn.precede_own(Own::EnterGate, &[&token, &name(own.machine), &used].map(Value::text)),
+        }
+        Ok::<_, Error>(())
     };
-    let requests: HashMap<MachineId, String> = all.iter().map(request).collect();
     pause::at("commit-begun").await;
     txn.gates.forget();
     // The row goes in before anything is prepared. Recovery, which can see only prepared
     // transactions, then always meets it, and waits for its fate.
-    txn.conn(decider)?.run(&requests[&decider]).await?;
+    all.iter().filter(|own| own.machine == decider).try_for_each(|own| enter(txn, own))?;
+    let conn = txn.conn(decider)?;
+    conn.sync();
+    conn.finish().await?;
     pause::at("commit-recorded").await;
 
     // `decide` took the first gate, which keeps out whoever takes them in order. The rest are taken at once.
-    let replies = each(txn, others, |machine| requests[&machine].clone()).await;
+    all.iter().filter(|own| own.machine != decider).try_for_each(|own| enter(txn, own))?;
+    let replies = each(txn, others, |machine| named("PREPARE TRANSACTION", machine)).await;
     let replies: Vec<Result<Reply>> =
         replies.into_iter().map(|reply| expect_tag(reply.map_err(unpreparable)?, "PREPARE TRANSACTION")).collect();
     let prepared: MachineSet =

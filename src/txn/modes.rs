@@ -54,14 +54,14 @@ impl Transaction {
     }
 
     /// The statements, each with its semicolon, after which a member that has written can write again.
-    pub(super) fn writable_again(&self, machine: MachineId) -> String {
-        let release = |name: &str| format!("RELEASE {}; ", quote::name(name));
+    pub(super) fn writable_again(&self, machine: MachineId) -> Vec<String> {
+        let release = |name: &str| format!("RELEASE {}", quote::name(name));
         match () {
-            () if self.current.kept_writable.contains(machine) => release(WRITABLE),
+            () if self.current.kept_writable.contains(machine) => vec![release(WRITABLE)],
             () if self.is_read_only_in_savepoint() => {
                 self.current.log.iter().rev().filter_map(Entry::savepoint).map(release).collect()
             }
-            () => String::new(),
+            () => Vec::new(),
         }
     }
 }

@@ -76,6 +76,33 @@ async fn a_statement_that_waits_for_ddl_gets_the_new_columns() {
 }
 
 #[tokio::test]
+async fn a_string_gets_the_type_that_its_column_has_once_ddl_has_been_waited_for() {
+    let cluster = Cluster::builder().one_connection().start().await;
+    cluster.sharded("marks", "k", "k bigint, code text").await;
+    cluster.server.pauses.switch_off("prepare-probation");
+    let ([key, ..], reader, home) = (cluster.keys::<4>().await, cluster.proxy().await, cluster.machine(0).await);
+    cluster.both(&format!("INSERT INTO marks VALUES ({key}, 'it''s')")).await;
+    let read = |code: &str| format!("SELECT count(*) FROM marks WHERE k = {key} AND code = '{code}';");
+    let untyped = "SELECT count(*) FROM marks WHERE k = $1 AND code = $2";
+    let script = Script::queries([read("it''s"), read("its")]).statement(untyped, &[&key, &"it's"]).sync();
+    cluster.same(script.statement(untyped, &[&"no number", &""]).sync()).await;
+    assert!(cluster.server.metric(PREPARED).await >= 4.0);
+
+    // The proxy learns of this too late for the read. As text, its trailing space would count.
+    let padded = read("it''s ");
+    for _ in 0..10 {
+        assert_eq!(value(&reader, &padded).await, "0");
+    }
+    let changer = cluster.machine(0).await;
+    run(&changer, "BEGIN; ALTER TABLE marks ALTER code TYPE char(9); SELECT keyway.announce()").await;
+    let (count, ()) = tokio::join!(value(&reader, &padded), async {
+        eventually(&home, BLOCKED, "1").await;
+        run(&changer, "COMMIT").await;
+    });
+    assert_eq!(count, "1");
+}
+
+#[tokio::test]
 async fn a_shape_that_suffers_by_a_shared_plan_goes_back_to_its_text() {
     let cluster = Cluster::builder().one_connection().start().await;
     cluster.sharded("events", "k", "k bigint, kind int, at int").await;

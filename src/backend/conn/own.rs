@@ -18,6 +18,13 @@ pub enum Own {
     DiscardSequences,
     /// Gives what the connection has drawn from the sequences `$1`, as JSON.
     Drawn,
+    /// These are the steps of `txn::commit`.
+    NoTimeout,
+    CheckConstraints,
+    /// Gives the transaction's id, if it has one. With `$1` it gets one, unless it is read-only.
+    TransactionId,
+    Decide,
+    EnterGate,
 }
 
 impl Own {
@@ -50,6 +57,16 @@ impl Own {
             ),
             Self::DiscardSequences => (b"kw_discard", "DISCARD SEQUENCES"),
             Self::Drawn => (b"kw_drawn", "SELECT keyway.drawn($1)"),
+            Self::NoTimeout => (b"kw_no_timeout", "SET LOCAL statement_timeout = 0"),
+            Self::CheckConstraints => (b"kw_check", "SET CONSTRAINTS ALL IMMEDIATE"),
+            Self::TransactionId => (
+                b"kw_transaction",
+                "SELECT CASE WHEN $1 AND pg_catalog.current_setting('transaction_read_only') = 'off' \
+                 THEN pg_catalog.pg_current_xact_id() ELSE pg_catalog.pg_current_xact_id_if_assigned() \
+                 END::pg_catalog.xid::pg_catalog.text",
+            ),
+            Self::Decide => (b"kw_decide", "SELECT keyway.decide($1, $2)"),
+            Self::EnterGate => (b"kw_gate", "SELECT keyway.enter_gate($1, $2, $3)"),
         }
     }
 

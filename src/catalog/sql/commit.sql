@@ -48,31 +48,43 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.commit_lock(name text, machine integer) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(name COLLATE "C", machine);
 
--- What each machine of a commit does before it is prepared under this name, or decides.
-CREATE OR REPLACE FUNCTION keyway.enter_gate(token text, name text, machines integer[]) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+-- What each machine of a commit does before it is prepared under this name, or decides. An assignment costs far less than PERFORM.
+CREATE OR REPLACE FUNCTION keyway.take_gate(token text, name text, machines integer[]) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
+    machine integer;
     promised bigint;
+    done text;
 BEGIN
     IF token IS DISTINCT FROM keyway.commit_token(pg_current_xact_id()::xid) THEN
         PERFORM keyway.refuse('a connection can enter the gate only for its own commit', 'Only Keyway itself calls this function.', '42501');
     END IF;
-    PERFORM pg_advisory_xact_lock(keyway.commit_lock(token, 0)), pg_advisory_xact_lock(keyway.commit_lock(name, unnest(machines)));
+    done := pg_advisory_xact_lock(keyway.commit_lock(token, 0));
+    FOREACH machine IN ARRAY machines LOOP
+        done := pg_advisory_xact_lock(keyway.commit_lock(name, machine));
+    END LOOP;
     LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
-    PERFORM setval('keyway.last_commit', pg_current_xact_id()::text::bigint), keyway.commit_durably();
+    done := setval('keyway.last_commit', pg_current_xact_id()::text::bigint);
     promised := pg_sequence_last_value('keyway.quiet_until') - keyway.microseconds(clock_timestamp());
     -- The decider is never prepared. The bound is for a clock that has been set back.
     IF promised > 0 AND machines <> '{0}' THEN
-        PERFORM pg_sleep(least(promised / 1e6, 1));
+        done := pg_sleep(least(promised / 1e6, 1));
     END IF;
+    RETURN keyway.commit_durably();
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.enter_gate(token text, name text, machines integer[]) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+BEGIN
+    RETURN keyway.take_gate(token, name, machines);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.decide(token text, id text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+DECLARE
+    done text := keyway.take_gate(token, id, '{0}');
 BEGIN
-    PERFORM keyway.enter_gate(token, id, '{0}');
     -- Until something is prepared, recovery can't see that a stopped proxy holds the gate.
-    SET LOCAL idle_in_transaction_session_timeout = '8s';
+    done := set_config('idle_in_transaction_session_timeout', '8s', true);
     INSERT INTO keyway.decision (id, committed) VALUES (id, true);
 END $$;
 

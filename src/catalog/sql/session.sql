@@ -72,7 +72,23 @@ BEGIN ATOMIC
     SELECT unnest(channels);
 END;
 
-GRANT EXECUTE ON FUNCTION keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
+-- Being volatile, it sees the DDL that its caller has waited for.
+CREATE OR REPLACE FUNCTION keyway.fail_after_ddl(version bigint) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF keyway.schema_version() > version THEN
+        RAISE invalid_sql_statement_name USING MESSAGE = 'the schema has changed since this statement was prepared';
+    END IF;
+    RETURN 0;
+END $$;
+
+-- Ends a statement whose parameters' types Postgres has inferred. Being immutable, it runs just when that is planned.
+CREATE OR REPLACE FUNCTION keyway.zero_until_ddl(version bigint) RETURNS bigint LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE AS $$
+BEGIN
+    RETURN keyway.fail_after_ddl(version);
+END $$;
+
+GRANT EXECUTE ON FUNCTION keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
     keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn,
     keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;

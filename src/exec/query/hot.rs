@@ -9,6 +9,7 @@ use crate::exec::statement::Routed;
 use crate::exec::statement::needs::Needs;
 use crate::exec::{Call, Fetch, Statement, StatementRun};
 use crate::plan::Route;
+use crate::sql::command::Level;
 use crate::txn::View;
 use crate::wire::oid;
 use crate::wire::request::{Arguments, Object};
@@ -25,10 +26,12 @@ pub struct HotRun {
 pub fn hot_run(run: &StatementRun<'_>, call: Call<'_>) -> Option<HotRun> {
     let Call { statement, arguments, describe, fetch, .. } = call;
     let count = arguments.map_or(0, Arguments::count);
-    // A machine would infer any other type once, and keep it after DDL.
-    let has_types = statement.declared.len() == count && !statement.declared.contains(&oid::UNSPECIFIED);
     let is_whole = statement.digest.is_none() && fetch == Fetch::All && describe != Some(Object::Statement);
-    if !(run.worker.auto_prepares.get() && is_whole && has_types && statement.described().is_none()) {
+    if !(run.worker.auto_prepares.get()
+        && is_whole
+        && statement.declared.len() <= count
+        && statement.described().is_none())
+    {
         return None;
     }
     let context = run.env.context.as_ref().filter(|own| run.is_current(own) && !own.private)?;
@@ -39,7 +42,8 @@ pub fn hot_run(run: &StatementRun<'_>, call: Call<'_>) -> Option<HotRun> {
     let has = |mark: &[u8]| memmem::find(&statement.sql, mark).is_some();
     let is_marked = memchr::memchr3(b'/', b'-', b'$', &statement.sql).is_some()
         && (has(b"/*") || has(b"--") || count == 0 && has(b"$"));
-    if is_marked || hot.gives_rows && !may_start_over {
+    let has_types = statement.declared.len() == count && !statement.declared.contains(&oid::UNSPECIFIED);
+    if is_marked || hot.gives_rows && !may_start_over || !has_types && !hot.may_infer {
         return None;
     }
     let machines = |statement: &Statement, arguments: &Arguments| {
@@ -49,7 +53,9 @@ pub fn hot_run(run: &StatementRun<'_>, call: Call<'_>) -> Option<HotRun> {
     let routes_alike = |new: &Statement, lifted: &Arguments| {
         machines(new, lifted) == machines(statement, arguments.unwrap_or(&Arguments::default()))
     };
-    let prepared = hot.prepared_form(call, &literals, routes_alike);
+    let prepared = hot.prepared_form(call, &literals, context.standard_strings, routes_alike);
+    // An older snapshot would hide DDL from the check of its types.
+    let prepared = prepared.filter(|(own, _)| !own.infers_types || run.level(context) < Level::RepeatableRead);
     Some(HotRun { plan, prepared, may_start_over })
 }
 
@@ -58,4 +64,6 @@ pub fn is_of_preparing(error: &Error) -> bool {
     error.get(field::ROUTINE) == Some("RevalidateCachedQuery")
         || error.code() == code::UNKNOWN_STATEMENT
         || error.get(field::POSITION).is_some()
+        // A string that its type rejects.
+        || error.code().starts_with("22") && error.get(field::CONTEXT).is_some()
 }

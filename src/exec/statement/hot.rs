@@ -4,7 +4,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Write;
+use std::ops::Range;
 use std::rc::Rc;
+
+use smallvec::SmallVec;
 
 use super::eligibility::Eligibility;
 use super::{Call, Statement, fixes_the_time};
@@ -13,6 +16,7 @@ use crate::plan::Route;
 use crate::sql::lex::Token;
 use crate::sql::lift::liftable;
 use crate::sql::names::Names;
+use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::wire::oid;
 use crate::wire::request::{Arguments, Types, Value};
@@ -29,23 +33,32 @@ pub struct HotShape {
     prepared: RefCell<Option<Rc<Statement>>>,
     /// DDL may then change its result type, for which a prepared statement fails.
     pub gives_rows: bool,
+    /// It can end in the check that types which a machine has inferred still hold. See `Statement::infers_types`.
+    pub may_infer: bool,
     pub eligibility: Eligibility,
 }
 
 enum Slot {
     Fixed(Box<[u8]>),
-    /// With its type.
+    /// With its type, which for a string is unspecified.
     Lifted(u32),
 }
 
-/// The type that Postgres gives an integer literal. The one whose type a minus sign would change has none.
-fn integer_type(literal: &[u8]) -> Option<u32> {
+/// The type that Postgres gives a literal. The integer whose type a minus sign would change has none.
+fn type_of(literal: &[u8], may_infer: bool) -> Option<u32> {
+    if literal.starts_with(b"'") {
+        return may_infer.then_some(oid::UNSPECIFIED);
+    }
     let digits = str::from_utf8(literal).ok().filter(|_| literal.iter().all(u8::is_ascii_digit))?;
     match digits.parse::<i64>().ok()? {
         ..0x8000_0000 => Some(oid::INT4),
         0x8000_0000 => None,
         _ => Some(oid::INT8),
     }
+}
+
+fn is_ending(letter: char) -> bool {
+    letter == ';' || letter.is_ascii_whitespace()
 }
 
 impl HotShape {
@@ -60,6 +73,8 @@ impl HotShape {
             streak: Cell::new(0),
             prepared: RefCell::default(),
             gives_rows: !text.is_any(0, &["insert", "update", "delete"]) || text.mentions("returning"),
+            may_infer: text.is(0, "select")
+                && !text.level(0).any(|at| text.is_any(at, &["offset", "fetch", "for", "into"])),
             eligibility: Eligibility::default(),
         })
     }
@@ -69,6 +84,7 @@ impl HotShape {
         &self,
         call: Call<'_>,
         literals: &[Token],
+        standard_strings: bool,
         is_sound: impl FnOnce(&Statement, &Arguments) -> bool,
     ) -> Option<(Rc<Statement>, Arguments)> {
         let (sql, is_forced) = (&call.statement.sql, pause::is_off("prepare-probation"));
@@ -76,7 +92,7 @@ impl HotShape {
         let (mut pattern, mut prepared) = (self.pattern.borrow_mut(), self.prepared.borrow_mut());
         let mut fits = prepared.as_ref().is_none_or(|own| given.is_none() || own.declared == call.statement.declared);
         for (at, literal) in literals.iter().map(|token| &sql[token.range()]).enumerate() {
-            let lifted = || integer_type(literal).filter(|_| self.liftable[at] && given.is_none());
+            let lifted = || type_of(literal, self.may_infer).filter(|_| self.liftable[at] && given.is_none());
             match pattern.get_mut(at) {
                 Some(Slot::Fixed(known)) if **known == *literal => continue,
                 Some(Slot::Lifted(known)) if lifted() == Some(*known) => continue,
@@ -94,7 +110,12 @@ impl HotShape {
         let lifted =
             || literals.iter().zip(&*pattern).filter_map(|(token, slot)| Some((token.range(), slot.lifted()?)));
         let arguments = given.cloned().or_else(|| {
-            let values: Vec<Value<'_>> = lifted().map(|(range, _)| Value::text(&sql[range])).collect();
+            let value = |(range, type_oid): (Range<usize>, u32)| match type_oid {
+                oid::UNSPECIFIED => quote::unquote_string(&sql[range], standard_strings),
+                _ => Some(sql[range].into()),
+            };
+            let values: SmallVec<[_; 4]> = lifted().map(value).collect::<Option<_>>()?;
+            let values: SmallVec<[_; 4]> = values.iter().map(|own| Value::text(&own[..])).collect();
             Arguments::new(&values, &call.arguments.map(|own| own.results().codes()).unwrap_or_default()).ok()
         })?;
         if prepared.is_none() {
@@ -105,10 +126,10 @@ impl HotShape {
                 copied = range.end;
             }
             text += str::from_utf8(&sql[copied..]).ok()?;
-            let statement = Statement::named(
-                text.as_bytes(),
-                if given.is_some() { call.statement.declared.clone() } else { types },
-            );
+            let types = if given.is_some() { call.statement.declared.clone() } else { types };
+            let infers_types = types.len() < arguments.count() || types.contains(&oid::UNSPECIFIED);
+            let statement =
+                Statement { infers_types, ..Statement::named(text.trim_end_matches(is_ending).as_bytes(), types) };
             if fixes_the_time(sql) || !is_sound(&statement, &arguments) {
                 self.eligibility.suspend();
                 return None;

@@ -81,7 +81,7 @@ async fn an_extensions_function_may_use_any_table_but_a_sharded_one() {
     let uses = "CREATE OPERATOR ### (LEFTARG = int, RIGHTARG = int, FUNCTION = sized);
         CREATE DOMAIN small AS int CHECK (VALUE <= hiding()); CREATE TABLE checked (n int CHECK (n <= hiding()))";
     run(&client, uses).await;
-    for sql in ["SELECT 1 ### 2", "SELECT 35::small", "INSERT INTO checked VALUES (1)"] {
+    for sql in ["SELECT 1 ### 2", "SELECT 1::small", "INSERT INTO checked VALUES (1)"] {
         assert_refused(&client, sql, "items").await;
     }
     assert_refused(&client, "ALTER TABLE items ADD z bigint DEFAULT hiding()", "may use sharded tables").await;

@@ -30,7 +30,7 @@ impl Scan<'_> {
             let leftovers = &mut self.effects.conduct.leftovers;
             leftovers.notifies |= is_command("notify", &["", ";", ","]);
             leftovers.listens |= is_command("listen", &["", ";"]);
-            leftovers.prepares |= is_command("prepare", &["as", "("]);
+            leftovers.prepares |= is_command("prepare", &["as", "("]) || text.is(at, "deallocate");
         }
         self.effects.conduct.leftovers.holds |= text.sql.to_ascii_lowercase().contains("with hold");
         self.note_settings(text);
