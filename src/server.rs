@@ -24,7 +24,7 @@ use crate::error::{Error, Result, code};
 use crate::exec::{Database, Worker};
 use crate::net;
 use crate::ops::moves::{Mover, balance};
-use crate::session::{self, Gate, Logins};
+use crate::session::{self, Entrance, Logins};
 use crate::txn::recovery;
 
 /// Planning recurses as deep as a statement nests. Only the pages that it touches take memory.
@@ -38,7 +38,7 @@ type Arrival = (std::net::TcpStream, Arc<()>);
 
 pub struct Server {
     catalog: Arc<Catalog>,
-    gate: Arc<Gate>,
+    entrance: Arc<Entrance>,
     mover: Arc<Mover>,
     config: watch::Sender<Arc<Config>>,
     /// Sessions end as they become idle.
@@ -67,7 +67,7 @@ impl Server {
     pub async fn start(config: Config) -> Result<Self> {
         metrics::install();
         let config = Arc::new(config);
-        let gate = Arc::new(Gate::new(Logins::new(&config)?));
+        let entrance = Arc::new(Entrance::new(Logins::new(&config)?));
         let catalog = tokio::select! {
             opened = Catalog::open(&config) => opened?,
             never = recovery::while_starting(&config) => match never {},
@@ -89,9 +89,9 @@ impl Server {
         let (mut doors, mut threads) = (Vec::new(), Vec::new());
         for index in 0..config.threads {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
-            let (database, gate, ending) = (database.clone(), Arc::clone(&gate), ending.clone());
+            let (database, entrance, ending) = (database.clone(), Arc::clone(&entrance), ending.clone());
             let thread = thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(WORKER_STACK);
-            threads.push(spawn(thread, move || work(index, database, gate, arrivals, ending))?);
+            threads.push(spawn(thread, move || work(index, database, entrance, arrivals, ending))?);
             doors.push((door, Arc::new(())));
         }
         let mut tasks = JoinSet::new();
@@ -109,7 +109,7 @@ impl Server {
         }
         let accepting = tasks.spawn(accept(listener, doors));
         info!(address = %config.listen, machines = catalog.snapshot().machines.len(), "listening");
-        Ok(Self { catalog, gate, mover, config: configs, draining, ending, tasks, accepting, threads })
+        Ok(Self { catalog, entrance, mover, config: configs, draining, ending, tasks, accepting, threads })
     }
 
     /// After an error the proxy goes on as before.
@@ -122,7 +122,7 @@ impl Server {
             self.catalog.reload(&config, &running).await?;
             self.mover.set_config(Arc::clone(&config));
             self.config.send_replace(config);
-            self.gate.replace(logins);
+            self.entrance.replace(logins);
             Ok::<_, Error>(kept)
         };
         let outcome = reloading.await;
@@ -172,7 +172,13 @@ async fn accept(listener: TcpListener, doors: Vec<(Sender<Arrival>, Arc<()>)>) {
     }
 }
 
-fn work(index: usize, database: Database, gate: Arc<Gate>, mut arrivals: Receiver<Arrival>, ending: CancellationToken) {
+fn work(
+    index: usize,
+    database: Database,
+    entrance: Arc<Entrance>,
+    mut arrivals: Receiver<Arrival>,
+    ending: CancellationToken,
+) {
     let mut builder = Builder::new_current_thread();
     let runtime = match builder.enable_all().event_interval(EVENT_INTERVAL).build_local(LocalOptions::default()) {
         Ok(runtime) => runtime,
@@ -195,7 +201,7 @@ fn work(index: usize, database: Database, gate: Arc<Gate>, mut arrivals: Receive
         spawn_local(async move { keeper.keep_up(index).await });
         while let Some((tcp, counted)) = arrivals.recv().await {
             let Ok(tcp) = TcpStream::from_std(tcp) else { continue };
-            spawn_local(session::serve(tcp, Arc::clone(&gate), Rc::clone(&worker), counted));
+            spawn_local(session::serve(tcp, Arc::clone(&entrance), Rc::clone(&worker), counted));
         }
         worker.drain(ending.cancelled()).await;
     });

@@ -114,7 +114,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "ce54543577992873"),
+            (1, "789a8ca56b93aad9"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -26,6 +26,7 @@ pub fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u
             return conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types);
         }
         let check = format!(" OFFSET keyway.zero_until_ddl({})", snapshot.schema_version_on(machine));
+        // A client may have prepared the same text without the check.
         let key = StatementKey { digest: digest ^ 1, context: context.id };
         conn.prepare(key, &[&statement.sql, check.as_bytes()].concat(), local_types)
     });

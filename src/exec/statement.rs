@@ -83,7 +83,7 @@ pub struct Job<'a> {
     pub values: Values<'a>,
     /// The machines must leave out the rows that they hold for a move and don't own.
     pub owned_only: bool,
-    /// If a global index chose its machine, those to ask where it could not be noticed that the row has left.
+    /// Set if a global index chose the machine, to the machines to ask if that choice can't be checked.
     pub fallback: Option<MachineSet>,
 }
 

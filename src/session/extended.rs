@@ -1,5 +1,7 @@
 //! The extended protocol.
 //!
+//! A query that comes whole, outside a transaction, takes `whole_query` instead.
+//!
 //! Which machine a statement needs is known only at Bind, so the usual run of Parse, Bind, Describe,
 //! Execute and Sync is held until it is whole, and goes to that machine as one request. Any other
 //! message first *settles* what is held, so that replies and errors keep their order.

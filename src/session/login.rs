@@ -43,7 +43,7 @@ type Socket = Framed<MaybeTls, PgWireMessageServerCodec<()>>;
 const DOORWAY: usize = 1000;
 
 /// Lets clients in. Shared by all threads.
-pub struct Gate {
+pub struct Entrance {
     logins: ArcSwap<Logins>,
     cancels: Cancels,
     connections: AtomicUsize,
@@ -60,17 +60,17 @@ pub struct Logins {
 
 /// A connection's place in the counts, given up when it is dropped.
 pub(super) struct Seat {
-    gate: Arc<Gate>,
+    entrance: Arc<Entrance>,
     is_session: bool,
     key: Option<CancelKey>,
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.gate.connections.fetch_sub(1, Ordering::Relaxed);
-        self.key.iter().for_each(|key| self.gate.cancels.forget(key));
+        self.entrance.connections.fetch_sub(1, Ordering::Relaxed);
+        self.key.iter().for_each(|key| self.entrance.cancels.forget(key));
         if self.is_session {
-            metrics::gauge!("keyway_clients").set((self.gate.sessions.fetch_sub(1, Ordering::Relaxed) - 1) as f64);
+            metrics::gauge!("keyway_clients").set((self.entrance.sessions.fetch_sub(1, Ordering::Relaxed) - 1) as f64);
         }
     }
 }
@@ -147,7 +147,7 @@ impl Logins {
     }
 }
 
-impl Gate {
+impl Entrance {
     pub fn new(logins: Logins) -> Self {
         let (connections, sessions) = Default::default();
         Self { logins: ArcSwap::from_pointee(logins), cancels: Cancels::default(), connections, sessions }
@@ -161,7 +161,7 @@ impl Gate {
         let logins = self.logins.load_full();
         let limits = &logins.config.limits;
         let others = self.connections.fetch_add(1, Ordering::Relaxed);
-        let mut seat = Seat { gate: Arc::clone(&self), is_session: false, key: None };
+        let mut seat = Seat { entrance: Arc::clone(&self), is_session: false, key: None };
         if others >= limits.max_clients + DOORWAY {
             return None;
         }

@@ -37,7 +37,7 @@ use crate::exec::{Call, ClientIo, Cursor, Doing, Environment, Order, Outcome, St
 use crate::txn::{State, Transaction};
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
-pub use login::{Gate, Logins};
+pub use login::{Entrance, Logins};
 
 struct Session {
     worker: Rc<Worker>,
@@ -55,9 +55,9 @@ struct Session {
 }
 
 /// `_counted` is kept until the client has left.
-pub async fn serve(tcp: TcpStream, gate: Arc<Gate>, worker: Rc<Worker>, _counted: Arc<()>) {
+pub async fn serve(tcp: TcpStream, entrance: Arc<Entrance>, worker: Rc<Worker>, _counted: Arc<()>) {
     // On the heap, with what it gives, so that no session keeps room for either.
-    let logging_in = cold(|| gate.admit(tcp, worker));
+    let logging_in = cold(|| entrance.admit(tcp, worker));
     let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.answer_all().await;
     cold(|| session.close(ending.err())).await;

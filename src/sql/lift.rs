@@ -7,7 +7,9 @@ use super::lex::Kind;
 use super::text::Text;
 
 const COMPARISONS: &[&str] = &["=", "<", ">", "<=", ">=", "<>", "!=", "between", "and", "+", "-"];
-const BINDS_TIGHTER: &[&str] = &["::", "[", "(", "collate", "at"];
+/// Before some of these a string is used twice, and may have another type each time. A parameter has only one.
+const BINDS_TIGHTER: &[&str] =
+    &["::", "[", "(", "collate", "at", "between", "in", "is", "isnull", "notnull", "not", "like", "ilike", "similar"];
 /// In these no expression has to match another, as one in a select list must match one in GROUP BY.
 const OPEN_CLAUSES: &[&str] = &["with", "from", "join", "using", "where", "on", "set", "values", "limit", "offset"];
 const CLOSED_CLAUSES: &[&str] = &["select", "group", "having", "window", "order", "fetch", "returning", "conflict"];
@@ -77,6 +79,7 @@ mod tests {
         for sql in [
             "SELECT 2, a + 2 FROM t JOIN u ON a = 1 WHERE b IN (1, 1) AND c BETWEEN 1 AND 1 + 1 AND d = '1' ORDER BY 2 LIMIT 1",
             "SELECT 'x' FROM t WHERE a IN ('1', '1'::uuid) AND b LIKE 'x' AND c > date 'x' AND d = 'x' || e AND f = 'x'::char(2) AND g = E'x'",
+            "SELECT FROM t WHERE a BETWEEN '1' AND '1' AND 'x' BETWEEN b AND c AND 'x' IS NULL AND 'x' NOT IN (b, c)",
             "SELECT a + 2, count(*) FILTER (WHERE b = 2), (SELECT 2 WHERE c = 2) FROM t WHERE c = 1 GROUP BY a + 2 HAVING d > 2",
             "SELECT DISTINCT ON (a + 2) b IS DISTINCT FROM c + 2 FROM t WHERE a = 2::int2 AND b = 2 / 0 AND c::numeric(2, -2) > 1",
             "INSERT INTO t VALUES (1, f(2), '1'), (1, 2::int2, 1) ON CONFLICT (a) WHERE b = 2 DO UPDATE SET b = b + 1 RETURNING a + 2",

@@ -48,7 +48,7 @@ fn expect_tag(reply: Reply, tag: &str) -> Result<Reply> {
 }
 
 /// Postgres's own words would blame a PREPARE that the client never sent.
-fn unpreparable(error: Error) -> Error {
+fn explain_unpreparable(error: Error) -> Error {
     if error.code() != code::NOT_SUPPORTED || !error.message().contains("PREPARE") {
         return error;
     }
@@ -75,7 +75,7 @@ pub fn in_doubt(txn: &Transaction, cause: Error) -> Error {
     if lost { unknown_outcome(&cause) } else { cause }
 }
 
-/// Gives the machines' notices. The members stay until `end`; after an error, roll back.
+/// Commits on all members, in two phases if several take part, and gives their notices. They stay until `end`; after an error, roll back.
 /// A cancel can stop the deferred checks or a single writer's COMMIT, but not a two-phase commit.
 pub async fn commit(
     txn: &mut Transaction,
@@ -88,32 +88,35 @@ pub async fn commit(
         participants = participants(txn, &mut notices) => participants?,
         () = poll_fn(|cx| poll_cancel(cx)) => return Err(Error::cancelled()),
     };
-    // Only the decider may be one that can't be prepared. Beside such a writer, another is left to commit last.
-    let bound = if txn.is_pinned() {
+    // Only the decider may be unpreparable. A member that only holds locks takes part if there is a writer and it can be
+    // prepared. Home also does if every writer can be. The rest commit last, with the readers.
+    let unpreparable = if txn.is_pinned() {
         txn.current.unpreparable.union(MachineSet::only(txn.home))
     } else {
         txn.current.unpreparable
     };
     let writers: MachineSet = participants.iter().filter(|own| !own.only_locks).map(|own| own.machine).collect();
-    let may_stay = |machine| writers.intersection(bound).is_empty() && machine == txn.home || !bound.contains(machine);
+    let may_stay = |machine| {
+        writers.intersection(unpreparable).is_empty() && machine == txn.home || !unpreparable.contains(machine)
+    };
     participants.retain(|own| !own.only_locks || !writers.is_empty() && may_stay(own.machine));
-    let joined: MachineSet = participants.iter().map(|own| own.machine).collect();
-    let mut readers = txn.machines().minus(joined);
+    let taking_part: MachineSet = participants.iter().map(|own| own.machine).collect();
+    let mut readers = txn.machines().minus(taking_part);
 
-    // A value is stored only once its draw is durable. These members have nothing else to commit.
+    // A sequence's value may be stored on another machine, so the one that gave it must make that durable first.
     let drawn = readers.intersection(txn.current.drawn_on);
-    for machine in drawn.intersection(bound).iter() {
+    for machine in drawn.intersection(unpreparable).iter() {
         txn.catalog.control(machine).await?.batch_execute("SELECT keyway.await_replica()").await?;
     }
-    for reply in each(txn, drawn.minus(bound), |_| FLUSH_AND_COMMIT.to_owned()).await {
+    for reply in each(txn, drawn.minus(unpreparable), |_| FLUSH_AND_COMMIT.to_owned()).await {
         notices.extend(expect_tag(reply?, "COMMIT")?.notices);
     }
-    readers = readers.minus(drawn.minus(bound));
+    readers = readers.minus(drawn.minus(unpreparable));
 
     // Home is first, so it decides whenever it takes part, unless only another holds what can't be prepared.
-    match joined.intersection(bound).first().or(joined.first()) {
+    match taking_part.intersection(unpreparable).first().or(taking_part.first()) {
         None => {}
-        Some(only) if joined.len() == 1 => {
+        Some(only) if taking_part.len() == 1 => {
             let sql = if txn.current.drawn_on.contains(only) { FLUSH_AND_COMMIT } else { "COMMIT" };
             let conn = txn.conn(only)?;
             conn.query(sql.as_bytes());
@@ -129,7 +132,7 @@ pub async fn commit(
             match reply {
                 Ok(reply) => notices.extend(reply.notices),
                 Err(error) if error.code() == code::CONNECTION_FAILURE => {}
-                Err(error) if joined.is_empty() => return Err(error),
+                Err(error) if taking_part.is_empty() => return Err(error),
                 Err(error) => warn!("a machine that only read failed to commit: {}", error.message()),
             }
         }
@@ -209,7 +212,8 @@ async fn two_phase(
     let id = CommitId::new(&catalog.cluster, snapshot.machines[decider].id, conn.pid, conn.started);
     let name = |machine: MachineId| id.prepared_name(snapshot.machines[machine].id);
     let named = |command: &str, machine: MachineId| format!("{command} {}", quote::literal(&name(machine)));
-    // Whoever has heard from any of these may know of the commit, if only by a lock that it has freed.
+    // Each prepared machine holds an advisory lock for each of these. A session that has used one of them may know of the
+    // commit, and waits for that lock. See `txn::seen`.
     let used = if txn.is_pinned() { members.union(MachineSet::only(txn.home)) } else { members };
     let used = format!("{{{}}}", used.iter().map(|machine| snapshot.machines[machine].id).format(","));
     let enter = |txn: &mut Transaction, own: &Participant| {
@@ -223,7 +227,7 @@ async fn two_phase(
         Ok::<_, Error>(())
     };
     pause::at("commit-begun").await;
-    txn.gates.forget();
+    txn.gates.forget_readings();
     // The row goes in before anything is prepared. Recovery, which can see only prepared
     // transactions, then always meets it, and waits for its fate.
     all.iter().filter(|own| own.machine == decider).try_for_each(|own| enter(txn, own))?;
@@ -235,8 +239,10 @@ async fn two_phase(
     // `decide` took the first gate, which keeps out whoever takes them in order. The rest are taken at once.
     all.iter().filter(|own| own.machine != decider).try_for_each(|own| enter(txn, own))?;
     let replies = each(txn, others, |machine| named("PREPARE TRANSACTION", machine)).await;
-    let replies: Vec<Result<Reply>> =
-        replies.into_iter().map(|reply| expect_tag(reply.map_err(unpreparable)?, "PREPARE TRANSACTION")).collect();
+    let replies: Vec<Result<Reply>> = replies
+        .into_iter()
+        .map(|reply| expect_tag(reply.map_err(explain_unpreparable)?, "PREPARE TRANSACTION"))
+        .collect();
     let prepared: MachineSet =
         others.iter().zip(&replies).filter(|(_, reply)| reply.is_ok()).map(|(machine, _)| machine).collect();
     pause::at("commit-prepared").await;

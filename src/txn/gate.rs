@@ -102,7 +102,7 @@ impl Gates {
         (is_fresh && pass.is_settled(machines)).then_some(pass)
     }
 
-    pub fn forget(&self) {
+    pub fn forget_readings(&self) {
         *self.remembered.lock() = None;
     }
 
@@ -143,7 +143,7 @@ impl Gates {
             return Verdict::Agreed;
         }
         // A machine's clock may have been set.
-        self.forget();
+        self.forget_readings();
         Verdict::FarApart
     }
 }

@@ -26,7 +26,7 @@ pub use self::commit::{commit, in_doubt};
 use self::deadlock::{Deadlocks, Watch};
 use self::gate::Gates;
 pub use self::own::NAMING;
-use self::own::{Own, Pin};
+use self::own::{KeptConnection, Pin};
 use self::savepoints::STATEMENT_SAVEPOINT;
 use self::seen::Seen;
 pub use self::seen::{Wait, add_wait};
@@ -138,7 +138,7 @@ pub struct Current {
     log: Vec<Entry>,
     /// When it first had several members. A statement that starts over may let them all go.
     spread_at: Option<Instant>,
-    /// The members that may have notified, which Postgres then won't prepare.
+    /// The members that Postgres may refuse to prepare, as after NOTIFY or the use of a temporary table.
     unpreparable: MachineSet,
     /// The members whose sequences have given values that may be stored elsewhere.
     drawn_on: MachineSet,
@@ -177,7 +177,7 @@ pub struct Transaction {
     pool_mode: PoolMode,
     /// The connections that stay with the session, while they are no members. They are never held
     /// elsewhere across an await, where an interruption would drop them.
-    own: Vec<Own>,
+    own: Vec<KeptConnection>,
     /// The session may hold an advisory lock that outlasts transactions.
     pub has_session_locks: bool,
     /// The settings that the members had when they joined, unless a failed commit has left others.
@@ -415,7 +415,7 @@ impl Transaction {
             missing = missing.minus(MachineSet::only(own.machine));
         }
         let fresh = try_join_all(missing.iter().map(|machine| self.lease(machine, snapshot, leasing))).await?;
-        let own: Vec<Own> = self.own.extract_if(.., |own| rejoining.contains(own.machine)).collect();
+        let own: Vec<KeptConnection> = self.own.extract_if(.., |own| rejoining.contains(own.machine)).collect();
         for (machine, lease) in own.into_iter().map(|own| (own.machine, own.lease)).chain(missing.iter().zip(fresh)) {
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
             let permit = permit.take_if(|_| !self.owns(machine));
@@ -547,7 +547,7 @@ impl Transaction {
     /// Ends every request that is under way.
     pub async fn quiesce(&mut self) {
         // They run only short statements of our own, and a cancelled ROLLBACK would spoil them.
-        for Own { lease, .. } in self.own.iter_mut().filter(|own| own.lease.conn.is_busy()) {
+        for KeptConnection { lease, .. } in self.own.iter_mut().filter(|own| own.lease.conn.is_busy()) {
             if timeout(CLEAN_UP_LIMIT, lease.conn.drain()).await.is_err() {
                 lease.conn.abandon();
             }

@@ -53,7 +53,7 @@ impl Transaction {
         self.current.log.iter().any(Entry::is_read_only)
     }
 
-    /// The statements, each with its semicolon, after which a member that has written can write again.
+    /// The statements after which a member that has written can write again.
     pub(super) fn writable_again(&self, machine: MachineId) -> Vec<String> {
         let release = |name: &str| format!("RELEASE {}", quote::name(name));
         match () {

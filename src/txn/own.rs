@@ -31,14 +31,14 @@ pub(super) enum Pin {
     ForGood,
 }
 
-pub(super) struct Own {
+pub(super) struct KeptConnection {
     pub machine: MachineId,
     pub lease: Lease,
     /// In session mode, the settings that it was last given.
     given: Option<Arc<Settings>>,
 }
 
-impl Own {
+impl KeptConnection {
     /// In session mode only what has changed is set, so that what a function has set lasts.
     pub async fn update_settings(&mut self, settings: &Arc<Settings>) -> Result<()> {
         let conn = &mut self.lease.conn;
@@ -72,7 +72,7 @@ impl Transaction {
         if !self.is_in_session_mode() {
             lease.detach();
         }
-        self.own.push(Own { machine, lease, given: self.joined_with.clone() });
+        self.own.push(KeptConnection { machine, lease, given: self.joined_with.clone() });
     }
 
     /// Has the members' connections take on all the session's settings afresh, even in session mode.

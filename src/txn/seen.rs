@@ -43,6 +43,7 @@ impl Seen {
         &mut self.0[machine]
     }
 
+    /// These machines may have shown the session a commit, which its next statement on another machine must wait for.
     pub fn hear(&mut self, machines: MachineSet) {
         let now = Instant::now();
         machines.iter().for_each(|machine| self.contact(machine).heard = Some(now));

@@ -48,6 +48,9 @@ async fn replies_are_those_of_the_clients_own_protocol() {
         "SELECT missing FROM orders WHERE k = 12345 AND lacking = 1",
         "SELECT n FROM orders WHERE k = 3 AND n = $1",
         "SELECT asked() FROM orders WHERE k = 5",
+        "SELECT count(*) FROM orders WHERE n = 'x'",
+        "SELECT n FROM orders WHERE k = '3' AND n = 'x'",
+        "SELECT n FROM orders WHERE k = 3 AND 'x' IS NOT NULL AND '3' IN (n, n::text)",
     ] {
         cluster.same(Script::queries([sql, "BEGIN", sql, sql, "ROLLBACK"]).statement(sql, &[]).sync()).await;
     }

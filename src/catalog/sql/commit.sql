@@ -65,7 +65,7 @@ BEGIN
     LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
     done := setval('keyway.last_commit', pg_current_xact_id()::text::bigint);
     promised := pg_sequence_last_value('keyway.quiet_until') - keyway.microseconds(clock_timestamp());
-    -- The decider is never prepared. The bound is for a clock that has been set back.
+    -- The decider, which `{0}` marks, is never prepared. The bound is for a clock that has been set back.
     IF promised > 0 AND machines <> '{0}' THEN
         done := pg_sleep(least(promised / 1e6, 1));
     END IF;

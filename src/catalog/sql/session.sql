@@ -50,21 +50,31 @@ BEGIN
     RETURN drawn;
 END $$;
 
--- What the running statement has drawn comes first, and then what the proxy kept for the session.
+-- What the proxy kept for the session of a sequence, or under '' of the last. See `exec::sequences`.
+CREATE OR REPLACE FUNCTION keyway.kept_draw(name text) RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog AS $$
+DECLARE
+    kept jsonb := nullif(current_setting('keyway.drawn', true), '');
+BEGIN
+    IF kept -> 'doubtful' ? name THEN
+        PERFORM keyway.refuse('currval and lastval aren''t known after a statement that may have drawn has failed', 'Use RETURNING.');
+    END IF;
+    RETURN CASE name WHEN '' THEN kept ->> 'last' ELSE kept -> 'each' ->> name END;
+END $$;
+
+-- What the running statement has drawn comes first.
 CREATE OR REPLACE FUNCTION keyway.currval(target regclass) RETURNS bigint
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog SET quote_all_identifiers = off AS $$
 BEGIN
     RETURN currval(target);
 EXCEPTION WHEN object_not_in_prerequisite_state THEN
-    RETURN coalesce((nullif(current_setting('keyway.drawn', true), '')::jsonb -> 'each'
-                     ->> (pg_identify_object('pg_class'::regclass, target, 0)).identity)::bigint, currval(target));
+    RETURN coalesce(keyway.kept_draw((pg_identify_object('pg_class'::regclass, target, 0)).identity), currval(target));
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.lastval() RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog AS $$
 BEGIN
     RETURN lastval();
 EXCEPTION WHEN object_not_in_prerequisite_state THEN
-    RETURN coalesce((nullif(current_setting('keyway.drawn', true), '')::jsonb ->> 'last')::bigint, lastval());
+    RETURN coalesce(keyway.kept_draw(''), lastval());
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.pg_listening_channels(channels text[]) RETURNS SETOF text LANGUAGE sql STABLE
@@ -91,4 +101,4 @@ END $$;
 GRANT EXECUTE ON FUNCTION keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
     keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn,
-    keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;
+    keyway.kept_draw, keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;

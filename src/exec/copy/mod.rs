@@ -67,7 +67,7 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
         begin_checks(run, call, &effects)?;
         let tag = copy_in(run, call, copy, table.as_deref(), &context).await;
         confine(run.txn, &effects.conduct, MachineSet::EMPTY);
-        let tag = tag?;
+        let tag = tag.inspect_err(|_| run.env.sequences.doubt_after(nextvals))?;
         ask_after_copy(run, nextvals).await?;
         finish_observing(run, call, &context).await?;
         finish_probing(run, &context).await?;

@@ -12,6 +12,7 @@ use crate::plan::Access;
 use crate::sql::command::Level;
 use crate::sql::names::Effect;
 use crate::txn::State;
+use crate::wire::request::Object;
 
 /// Each machine draws the ids that leave certain remainders. This is a multiple of the usual divisors.
 const REMAINDERS: i64 = 16 * 3 * 5 * 7;
@@ -33,6 +34,7 @@ impl Sought {
         let (row, route) = (job.route.single_row.as_ref().filter(|_| machines.len() > 1)?, job.route);
         let is_plain =
             !(job.owned_only || route.needs_home || route.has_effects() || route.effects.has(Effect::MayAct))
+                && job.call.describe != Some(Object::Statement)
                 && (job.call.fetch == Fetch::All && (route.access < Access::Writes || route.as_written));
         let (value, hasher) = (row.value.key(row.kind, &job.values).known()?, FixedState::default());
         let kin =

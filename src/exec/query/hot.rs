@@ -60,7 +60,7 @@ pub fn hot_run(run: &StatementRun<'_>, call: Call<'_>) -> Option<HotRun> {
 }
 
 /// Whether the client's own text might fare otherwise, or would have the error point to another place.
-pub fn is_of_preparing(error: &Error) -> bool {
+pub fn may_come_from_preparing(error: &Error) -> bool {
     error.get(field::ROUTINE) == Some("RevalidateCachedQuery")
         || error.code() == code::UNKNOWN_STATEMENT
         || error.get(field::POSITION).is_some()

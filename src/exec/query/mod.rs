@@ -21,13 +21,13 @@ use std::time::{Duration, Instant};
 
 use self::admit::with_job;
 use self::guess::Sought;
-use self::hot::{HotRun, hot_run, is_of_preparing};
+use self::hot::{HotRun, hot_run, may_come_from_preparing};
 use self::read_batch::{batches_for, send_in_batch};
 use self::spread::run_indirect;
 use self::stand_ins::{needs_session, with_stand_ins};
 use super::effects::confine;
 use super::effects::indexes::look_up_again;
-use super::run::draws::watch_sequences;
+use super::run::draws::{watch_sequences, with_literals};
 use super::statement::needs::Needs;
 use super::worker::record::key_of;
 use super::{Call, Fetch, Job, Outcome, StatementRun, Worker, description_in, failed_transaction, run_direct};
@@ -56,9 +56,9 @@ pub async fn execute_query(run: &mut StatementRun<'_>, call: Call<'_>) -> Result
         let prepared = hot.as_ref().and_then(|hot| hot.prepared.as_ref());
         let sent = prepared.map_or(call, |(statement, own)| Call { statement, arguments: Some(own), ..call });
         (run.is_auto_prepared, run.speaks_simple) = (prepared.is_some(), run.speaks_simple || call.arguments.is_none());
-        let own = (&call.statement.sql[..], hot.as_ref().map(|hot| &hot.plan.1));
+        let (sql, needs) = (&call.statement.sql, hot.as_ref().map(|hot| &hot.plan.1));
         let outcome =
-            with_job(run, sent, async |run, job, machines| send_and_record(run, job, machines, own).await).await;
+            with_job(run, sent, async |run, job, machines| send_and_record(run, job, machines, sql, needs).await).await;
         let Some(HotRun { plan, prepared, may_start_over }) = hot.take() else { return outcome };
         let (time, eligibility) =
             (run.client.link.presence.since.get().elapsed(), plan.1.hot.iter().map(|own| &own.eligibility));
@@ -66,10 +66,11 @@ pub async fn execute_query(run: &mut StatementRun<'_>, call: Call<'_>) -> Result
             eligibility.for_each(|own| own.note_alone(time, Duration::ZERO, outcome.is_err()));
             return outcome;
         }
-        eligibility.for_each(|own| own.note_shared(time));
+        eligibility.clone().for_each(|own| own.note_shared(time));
         run.worker.counters.auto_prepared.increment(1);
         match outcome {
-            Err(error) if may_start_over && !run.has_answered && is_of_preparing(&error) => {
+            Err(error) if may_start_over && !run.has_answered && may_come_from_preparing(&error) => {
+                eligibility.for_each(|own| own.suspend());
                 cold(|| run.txn.undo_statement()).await?
             }
             Err(error) => {
@@ -84,25 +85,26 @@ pub async fn execute_query(run: &mut StatementRun<'_>, call: Call<'_>) -> Result
     }
 }
 
-/// `own` has the client's text, and its needs if the job's are another statement's.
+/// `client_needs` is set for a hot shape, whose job may be for the prepared form.
 async fn send_and_record(
     run: &mut StatementRun<'_>,
     job: &Job<'_>,
     all: MachineSet,
-    own: (&[u8], Option<&Needs>),
+    client_sql: &[u8],
+    client_needs: Option<&Needs>,
 ) -> Result<Outcome> {
-    let shape = &own.1.unwrap_or(job.needs).shape;
+    let shape = &client_needs.unwrap_or(job.needs).shape;
     run.client.link.presence.shape.set(Some(Arc::clone(shape)));
     let sought = Sought::of(run, job, all);
     let (machines, outcome) = match &sought {
         Some(sought) => send_guessing(run, job, all, sought).await,
         None => send_following_index(run, job, all).await,
     };
-    record_query(run, own.0, shape, job, machines, outcome.is_err());
+    record_query(run, client_sql, shape, job, machines, outcome.is_err());
     outcome.inspect(|_| run.end_statement())
 }
 
-/// This and the next also give the machines that it ran on last.
+/// Tries the likely machines one by one, and then all. Also gives the machines that it ran on last.
 async fn send_guessing(
     run: &mut StatementRun<'_>,
     job: &Job<'_>,
@@ -123,6 +125,7 @@ async fn send_guessing(
     sent
 }
 
+/// If a global index chose the machine and no row was found, looks it up again. Also gives the machines that it ran on last.
 async fn send_following_index(
     run: &mut StatementRun<'_>,
     job: &Job<'_>,
@@ -232,6 +235,10 @@ pub async fn run_for_session(run: &mut StatementRun<'_>, job: &Job<'_>, machines
     watch_sequences(run, job, machines).await;
     let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
     let outcome = forward(run, &Job { call, ..*job }, machines).await;
+    if outcome.is_err() {
+        let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());
+        run.env.sequences.doubt_after(&nextvals);
+    }
     run.draws = None;
     confine(run.txn, &job.route.effects.conduct, machines);
     outcome.map_err(|error| if replaced.is_some() { error.without(field::POSITION) } else { error })

@@ -89,6 +89,11 @@ async fn run_spread(run: &mut StatementRun<'_>, job: &Job<'_>, machines: Machine
     if let Some(refusal) = &job.route.unsplittable {
         return Err(Error::clone(refusal));
     }
+    // Only its own text has the check of its types, so the client's is run in its place.
+    if job.call.statement.infers_types && !job.runs_as_written() {
+        run.has_answered = false;
+        return Err(Error::new(code::UNKNOWN_STATEMENT, "this statement can't stay prepared"));
+    }
     let prepared = if job.runs_as_written() { None } else { Some(plan_spread(run, job).await?) };
     let mut values = Values { ..job.values };
     if let Some(prepared) = &prepared {

@@ -70,7 +70,7 @@ impl StatementRun<'_> {
         Ok(())
     }
 
-    /// The same for one that will see to the commits which the session may have seen.
+    /// Like `enlist`, but the caller does the waiting for commits that the session may have seen.
     pub async fn enlist_without_waiting(
         &mut self,
         machines: MachineSet,

@@ -19,7 +19,7 @@ const OF_CONFIG_CALLS: &[&str] =
 pub struct Needs {
     pub shape: Arc<Shape>,
     pub reads_clock: bool,
-    /// A default or a view of its does.
+    /// A column default or a view that it uses reads the clock.
     pub hides_clock: bool,
     /// It calls `currval` or `lastval`, and none of the code that it runs does.
     pub recalls: bool,

@@ -81,6 +81,6 @@ pub async fn run_code_on(
     run.enlist(only, route.access, context).await?;
     let outcome = run_direct(run, call, machine, context).await;
     confine(run.txn, &route.effects.conduct, only);
-    let outcome = outcome?;
+    let outcome = outcome.inspect_err(|_| run.env.sequences.doubt_after(nextvals))?;
     after_effects(run, call, route, None, only, context).await.map(|()| outcome)
 }

@@ -54,10 +54,15 @@ impl Nextvals {
         self.read_in_code |= other.read_in_code;
     }
 
-    /// All that it may draw from, as an array in binary form, unless that isn't known.
+    /// All that it may draw from, unless that isn't known.
+    pub fn all(&self) -> Option<&BTreeSet<String>> {
+        (!self.unknown && !self.computed).then_some(&self.sequences)
+    }
+
+    /// The same as an array in binary form.
     pub fn array(&self) -> Option<Bytes> {
         let mut names = ArrayBuilder::new(oid::TEXT);
-        self.sequences.iter().for_each(|name| names.push(Some(name.as_bytes())));
-        (!self.unknown && !self.computed).then(|| names.finish().freeze())
+        self.all()?.iter().for_each(|name| names.push(Some(name.as_bytes())));
+        Some(names.finish().freeze())
     }
 }

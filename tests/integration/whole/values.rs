@@ -255,6 +255,21 @@ async fn a_supplied_id_waits_for_no_statement_that_cant_draw() {
 }
 
 #[tokio::test]
+async fn currval_gives_no_value_from_before_a_draw_that_failed() {
+    let (cluster, [a, b, ..]) = with_notes().await;
+    let (client, insert) = (cluster.proxy().await, |key| format!("INSERT INTO notes (k) VALUES ({key}) RETURNING id"));
+    cluster.both("ALTER TABLE notes ADD CHECK (k > 0); CREATE SEQUENCE other").await;
+    run(&client, &format!("SELECT nextval('other'); {}", insert(a))).await;
+    assert_eq!(sqlstate(&client, &insert(-1)).await, "23514");
+    for sql in ["SELECT currval('notes_id_seq')", "SELECT lastval()"] {
+        assert_refused(&client, sql, "has failed").await;
+    }
+    assert_eq!(value(&client, "SELECT currval('other')").await, "1");
+    let id = value(&client, &insert(b)).await;
+    assert_eq!(value(&client, "SELECT currval('notes_id_seq'), lastval()").await, format!("{id}|{id}"));
+}
+
+#[tokio::test]
 async fn ids_rise_for_a_role_that_has_no_right_on_their_sequence() {
     let cluster = Cluster::builder().user("writer", "").start().await;
     cluster.sharded("notes", "k", "id bigint GENERATED ALWAYS AS IDENTITY, k bigint").await;
