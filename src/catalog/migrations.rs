@@ -62,7 +62,9 @@ async fn attempt(name: &str, client: &mut Client) -> Result<()> {
     }
     routines::sync(&transaction).await?;
     if !missing.is_empty() {
-        transaction.batch_execute("SELECT keyway.note_probed_indexes(), keyway.try_renewing_guards()").await?;
+        transaction
+            .batch_execute("SELECT keyway.note_probed_indexes(keyway.every_relation()), keyway.try_renewing_guards()")
+            .await?;
     }
     pause::at(&format!("upgrade-committing-{name}")).await;
     transaction.commit().await?;

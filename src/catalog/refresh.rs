@@ -20,6 +20,7 @@ use super::{CONTROL_LIMIT, Catalog, migrations, parse, roles};
 use crate::error::{Error, Result, code};
 use crate::placement::schema::{Objects, Schema};
 use crate::placement::{SHARDS, ShardMap};
+use crate::sql::quote;
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -216,15 +217,20 @@ pub(super) async fn load(
     home: &Client,
     previous: Option<&Snapshot>,
 ) -> Result<Snapshot> {
-    let builtin = match previous {
-        Some(previous) => Arc::clone(previous.schema.builtin()),
+    let (known, describe) = match previous {
+        // Marks don't count revisions.
+        Some(Snapshot { schema, stamp, .. }) => {
+            let mark = format!("CASE revision WHEN {} THEN {} END", stamp.revision, quote::literal(&schema.mark));
+            (Arc::clone(schema), format!("keyway.describe({mark})"))
+        }
         None => {
             let row = home.query_typed_one("SELECT keyway.describe_builtin()", &[]).await?;
-            Arc::new(parse::<Objects>(row.try_get(0)?)?.into())
+            let builtin = Arc::new(parse::<Objects>(row.try_get(0)?)?.into());
+            (Arc::new(Schema::new(Objects::default(), builtin)), "keyway.describe()".to_owned())
         }
     };
-    let (layout, described) = layout(members, proxy, home, previous, "keyway.describe()").await?;
-    let schema = Schema::new(parse(&described.unwrap_or_default())?, builtin);
+    let (layout, described) = layout(members, proxy, home, previous, &describe).await?;
+    let schema = known.updated(parse(&described.unwrap_or_default())?);
 
     // Home's OIDs need no translation.
     let types_of = async |(at, machine)| {
@@ -276,17 +282,19 @@ async fn latest_types(machine: &Machine, previous: Option<&Snapshot>) -> Arc<Use
     if machine.standing == Standing::Gone {
         return Arc::default();
     }
-    read_types(machine).await.map(Arc::new).unwrap_or_else(|error| {
+    let mut all = previous.into_iter().flat_map(|previous| previous.machines.iter().zip(&previous.types));
+    let known = all.find(|(other, _)| other.id == machine.id).map(|(_, types)| Arc::clone(types)).unwrap_or_default();
+    read_types(machine, &known).await.map(Arc::new).unwrap_or_else(|error| {
         debug!(machine = machine.dialer.name, "keeping a machine's last known types: {}", error.message());
-        let mut known = previous.into_iter().flat_map(|previous| previous.machines.iter().zip(&previous.types));
-        known.find(|(other, _)| other.id == machine.id).map(|(_, types)| Arc::clone(types)).unwrap_or_default()
+        known
     })
 }
 
-async fn read_types(machine: &Machine) -> Result<UserTypes> {
+async fn read_types(machine: &Machine, known: &UserTypes) -> Result<UserTypes> {
     let client = machine.control(TYPES_LIMIT).await?;
-    let row = client.query_typed_one("SELECT keyway.schema_version(), keyway.user_types()", &[]).await?;
-    Ok(UserTypes { schema_version: Some(row.try_get(0)?), by_name: parse(row.try_get(1)?)? })
+    let query = "SELECT keyway.schema_version(), keyway.user_types($1)";
+    let row = client.query_typed_one(query, &[(&known.mark, Type::TEXT)]).await?;
+    known.updated(row.try_get(1)?, Some(row.try_get(0)?))
 }
 
 /// Finishes what an upgrade had to leave while the user's tables were locked.

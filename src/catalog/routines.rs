@@ -13,6 +13,7 @@ pub const VERSION: i32 = 1;
 /// In order of dependence.
 const ROUTINES: &str = concat!(
     include_str!("sql/common.sql"),
+    include_str!("sql/scope.sql"),
     include_str!("sql/seal.sql"),
     include_str!("sql/membership.sql"),
     include_str!("sql/scheme.sql"),
@@ -114,7 +115,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "715e543e4c718afd"),
+            (1, "77ef7ae9465766a4"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

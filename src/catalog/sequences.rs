@@ -53,7 +53,8 @@ async fn try_interleaving(catalog: &Catalog, names: &str) -> Result<bool> {
     {
         return Ok(false);
     }
-    let orders: String = home.query_one("SELECT keyway.lead_sequences()::text", &[]).await?.try_get(0)?;
+    let orders: String =
+        home.query_one("SELECT keyway.lead_sequences(keyway.every_relation())::text", &[]).await?.try_get(0)?;
     let follow = async |machine: usize| -> Result<()> {
         let link = snapshot.machines[machine].connect(CONTROL_LIMIT).await?;
         link.batch_execute(BEGIN).await?;

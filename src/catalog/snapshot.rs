@@ -1,9 +1,11 @@
 //! The cluster at one moment: its machines, its map and its schema. Never changed, only replaced.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
+
+use serde::Deserialize;
 
 use super::members::{Machine, Standing};
 use super::moving::Moves;
@@ -31,7 +33,7 @@ pub struct Snapshot {
     pub(super) stamp: Stamp,
     /// By machine, as are the next.
     pub(super) types: Vec<Arc<UserTypes>>,
-    translations: Arc<[Translation]>,
+    translations: Arc<[OnceLock<Translation>]>,
 }
 
 /// The part of a snapshot that moves change.
@@ -61,8 +63,28 @@ impl Stamp {
 pub(super) struct UserTypes {
     /// The machine's own when these were read; none if it has never answered.
     pub schema_version: Option<i64>,
-    /// A type's OID, and that of the array over it.
-    pub by_name: HashMap<String, [u32; 2]>,
+    /// As in `Schema`.
+    pub mark: Option<String>,
+    by_name: foldhash::HashMap<Arc<str>, TypeOids>,
+}
+
+/// A type's OID, that of the array over it, and that of its relation.
+type TypeOids = [u32; 3];
+
+impl UserTypes {
+    pub fn updated(&self, json: &str, schema_version: Option<i64>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct News {
+            mark: String,
+            scope: Option<foldhash::HashSet<u32>>,
+            types: HashMap<String, TypeOids>,
+        }
+        let News { mark, scope, types } = parse(json)?;
+        let mut by_name = self.by_name.clone();
+        by_name.retain(|_, [.., relation]| scope.as_ref().is_some_and(|scope| !scope.contains(relation)));
+        by_name.extend(types.into_iter().map(|(name, oids)| (name.into(), oids)));
+        Ok(Self { schema_version, mark: Some(mark), by_name })
+    }
 }
 
 #[derive(Default)]
@@ -74,7 +96,7 @@ struct Translation {
 impl Snapshot {
     pub(super) fn new(layout: Layout, schema: Schema, types: Vec<Arc<UserTypes>>, roles: Arc<Roles>) -> Self {
         let Layout { stamp, map, moves, machines } = layout;
-        let translations = types.iter().map(|types| Translation::new(&schema, types)).collect();
+        let translations = types.iter().map(|_| OnceLock::new()).collect();
         let (version, schema, epoch) = (next_version(), Arc::new(schema), stamp.epoch);
         let read_at = Instant::now();
         Self {
@@ -124,21 +146,35 @@ impl Snapshot {
 
     /// The OID by which clients know a type that has `oid` on `machine`.
     pub fn oid_at_home(&self, machine: MachineId, oid: u32) -> u32 {
-        translate(self.translations.get(machine).map(|known| &known.to_home), oid)
+        self.translation(machine, oid).and_then(|known| known.to_home.get(&oid)).copied().unwrap_or(oid)
     }
 
     pub fn oid_on(&self, machine: MachineId, home_oid: u32) -> u32 {
-        translate(self.translations.get(machine).map(|known| &known.from_home), home_oid)
+        self.translation(machine, home_oid)
+            .and_then(|known| known.from_home.get(&home_oid))
+            .copied()
+            .unwrap_or(home_oid)
+    }
+
+    /// None for one of Postgres's own types, so that most snapshots never need one.
+    fn translation(&self, machine: MachineId, oid: u32) -> Option<&Translation> {
+        let known = self.translations.get(machine).filter(|_| oid >= FIRST_USER)?;
+        Some(known.get_or_init(|| Translation::new(&self.schema, &self.types[machine])))
+    }
+
+    /// The argument that has `keyway.user_types` give only what is new.
+    pub fn types_mark(&self, machine: MachineId) -> Option<&str> {
+        self.types.get(machine)?.mark.as_deref()
     }
 
     /// The view from inside a transaction that has changed the schema, given what `keyway.describe`
     /// says in it on home and `keyway.user_types` on the other machines.
     pub fn with_uncommitted(&self, describe_json: &str, user_types_json: &[(MachineId, String)]) -> Result<Self> {
-        let schema = Schema::new(parse(describe_json)?, Arc::clone(self.schema.builtin()));
+        let schema = self.schema.updated(parse(describe_json)?);
         let mut types = self.types.clone();
         for (machine, json) in user_types_json {
             if let Some(known) = types.get_mut(*machine) {
-                *known = Arc::new(UserTypes { schema_version: None, by_name: parse(json)? });
+                *known = Arc::new(known.updated(json, None)?);
             }
         }
         let Self { stamp, map, moves, machines, roles, .. } = self.clone();
@@ -151,15 +187,11 @@ fn next_version() -> u64 {
     NEXT_VERSION.fetch_add(1, Ordering::Relaxed)
 }
 
-fn translate(table: Option<&foldhash::HashMap<u32, u32>>, oid: u32) -> u32 {
-    table.filter(|_| oid >= FIRST_USER).and_then(|table| table.get(&oid)).copied().unwrap_or(oid)
-}
-
 impl Translation {
     fn new(home: &Schema, machine: &UserTypes) -> Self {
         let mut translation = Self::default();
         for known in home.user_types() {
-            let Some(&there) = machine.by_name.get(&known.name) else { continue };
+            let Some(&there) = machine.by_name.get(&*known.name) else { continue };
             for (home_oid, oid) in [known.oid, known.array].into_iter().zip(there) {
                 translation.to_home.insert(oid, home_oid);
                 translation.from_home.insert(home_oid, oid);

@@ -1,7 +1,7 @@
 //! The database's objects as the planner sees them. Read from home's `pg_catalog` as JSON.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::Deserialize;
 
@@ -9,9 +9,11 @@ use super::{KeyKind, Scheme};
 
 #[derive(Debug, Default)]
 pub struct Schema {
+    /// Tells `keyway.describe` which changes this has.
+    pub mark: String,
     /// By bare name; those of one name differ in schema.
     relations: HashMap<String, Vec<Arc<Relation>>>,
-    column_names: HashSet<String>,
+    column_names: OnceLock<HashSet<String>>,
     /// No cast, operator, domain or policy may have a side effect.
     pub acts_only_by_name: bool,
     pub has_probed_index: bool,
@@ -30,24 +32,29 @@ pub struct Schema {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Objects {
+    pub mark: String,
+    /// If given, these are only the relations with these OIDs, and their types. All else is as it was.
+    pub scope: Option<foldhash::HashSet<u32>>,
     pub relations: Vec<Relation>,
     pub functions: Vec<Function>,
     pub operators: Vec<Function>,
-    pub acts_only_by_name: bool,
+    pub acts_only_by_name: Option<bool>,
     pub types: Vec<Type>,
     pub collations: Vec<Collation>,
 }
 
 /// Functions, types and collations, indexed. Postgres's own are loaded once and shared.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Definitions {
-    functions: HashMap<String, Vec<Function>>,
-    types: HashMap<u32, Type>,
-    collations: HashMap<String, Collation>,
+    functions: Arc<HashMap<String, Vec<Function>>>,
+    types: HashMap<u32, Arc<Type>>,
+    collations: Arc<HashMap<String, Collation>>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Relation {
+    #[serde(default)]
+    pub oid: u32,
     pub schema: String,
     pub name: String,
     pub placement: Placement,
@@ -316,6 +323,9 @@ pub struct Type {
     /// The OID of the array type over it, or 0.
     #[serde(default)]
     pub array: u32,
+    /// The relation whose row it is, or an array of them; else 0.
+    #[serde(default)]
+    pub relation: u32,
     pub form: TypeForm,
     #[serde(default)]
     pub collatable: bool,
@@ -362,38 +372,56 @@ impl From<Objects> for Definitions {
             functions.entry(function.name.clone()).or_default().push(function);
         }
         Self {
-            functions,
-            types: objects.types.into_iter().map(|item| (item.oid, item)).collect(),
-            collations: objects.collations.into_iter().map(|item| (item.name.clone(), item)).collect(),
+            functions: Arc::new(functions),
+            types: objects.types.into_iter().map(|item| (item.oid, Arc::new(item))).collect(),
+            collations: Arc::new(objects.collations.into_iter().map(|item| (item.name.clone(), item)).collect()),
         }
     }
 }
 
 impl Schema {
-    pub fn new(mut user: Objects, builtin: Arc<Definitions>) -> Self {
-        let all = std::mem::take(&mut user.relations);
+    pub fn new(user: Objects, builtin: Arc<Definitions>) -> Self {
+        Self { builtin, ..Self::default() }.updated(user)
+    }
+
+    /// With these objects in place of those in their scope.
+    pub fn updated(&self, mut objects: Objects) -> Self {
+        let mut all: Vec<_> = std::mem::take(&mut objects.relations).into_iter().map(Arc::new).collect();
+        let mark = std::mem::take(&mut objects.mark);
+        let acts_only_by_name = objects.acts_only_by_name.unwrap_or(self.acts_only_by_name);
+        let user = match objects.scope.take() {
+            None => objects.into(),
+            Some(scope) => {
+                all.extend(self.relations().filter(|own| !scope.contains(&own.oid)).cloned());
+                let mut user = self.user.clone();
+                user.types.retain(|_, own| !scope.contains(&own.relation));
+                user.types.extend(Definitions::from(objects).types);
+                user
+            }
+        };
         let sequences =
             |wanted| all.iter().filter(|own| own.has(wanted)).flat_map(|own| own.sequence.clone()).collect();
         let mut schema = Self {
-            relations: HashMap::new(),
-            column_names: all.iter().flat_map(|own| &own.columns).map(|column| column.name.clone()).collect(),
-            acts_only_by_name: user.acts_only_by_name,
+            mark,
+            relations: HashMap::with_capacity(all.len()),
+            column_names: OnceLock::new(),
+            acts_only_by_name,
             has_probed_index: all.iter().any(|own| !own.probed.is_empty()),
             has_reference_table: all.iter().any(|own| own.placement == Placement::Reference),
             free_sequences: sequences(Trait::Free),
             cycling_sequences: sequences(Trait::Cycles),
             cached_sequences: sequences(Trait::Cached),
-            user: user.into(),
-            builtin,
+            user,
+            builtin: Arc::clone(&self.builtin),
         };
         for relation in all {
-            schema.relations.entry(relation.name.clone()).or_default().push(Arc::new(relation));
+            schema.relations.entry(relation.name.clone()).or_default().push(relation);
         }
         schema
     }
 
-    pub fn builtin(&self) -> &Arc<Definitions> {
-        &self.builtin
+    pub fn relations(&self) -> impl Iterator<Item = &Arc<Relation>> {
+        self.relations.values().flatten()
     }
 
     /// The relations of this name, in any schema.
@@ -402,11 +430,12 @@ impl Schema {
     }
 
     pub fn has_held_table(&self) -> bool {
-        self.relations.values().flatten().any(|relation| relation.has(Trait::Held))
+        self.relations().any(|relation| relation.has(Trait::Held))
     }
 
     pub fn has_column(&self, name: &str) -> bool {
-        self.column_names.contains(name)
+        let names = || self.relations().flat_map(|own| &own.columns).map(|column| column.name.clone()).collect();
+        self.column_names.get_or_init(names).contains(name)
     }
 
     pub fn relation(&self, schema: &str, name: &str) -> Option<&Arc<Relation>> {
@@ -423,11 +452,11 @@ impl Schema {
     }
 
     pub fn type_of(&self, oid: u32) -> Option<&Type> {
-        self.builtin.types.get(&oid).or_else(|| self.user.types.get(&oid))
+        self.builtin.types.get(&oid).or_else(|| self.user.types.get(&oid)).map(Arc::as_ref)
     }
 
     pub fn user_types(&self) -> impl Iterator<Item = &Type> {
-        self.user.types.values()
+        self.user.types.values().map(Arc::as_ref)
     }
 
     /// By the name that `pg_collation_for` gives. A user's own is found only if that is qualified.

@@ -11,6 +11,7 @@ pub mod columns;
 pub mod command;
 pub mod constant;
 pub mod copy;
+pub mod extent;
 mod from;
 mod hide;
 pub mod introspect;

@@ -4,6 +4,7 @@ mod access;
 mod constraints;
 mod reference;
 mod rules;
+mod scope;
 mod sequences;
 mod startup;
 mod status;

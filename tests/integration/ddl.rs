@@ -128,10 +128,11 @@ async fn the_upkeep_of_rules_works_under_any_plan() {
     for chosen in 0..1 << methods.len() {
         let switch = |(bit, method)| format!("SET LOCAL enable_{method} = {};", chosen >> bit & 1);
         let settings: String = methods.iter().enumerate().map(switch).collect();
-        let upkeep = "keyway.bind_rules(), keyway.check_inheritance(), keyway.check_unique_constraints(),
-            keyway.check_foreign_keys(), keyway.check_hidden_reads(), keyway.check_reference_tables(),
-            keyway.check_cascades(), keyway.note_local_references()";
-        run(&cluster.machine(0).await, &format!("SET LOCAL jit = off; {settings} SELECT {upkeep}")).await;
+        let upkeep = "keyway.bind_rules(s), keyway.check_inheritance(s), keyway.check_unique_constraints(s),
+            keyway.check_foreign_keys(s), keyway.check_hidden_reads(s), keyway.check_reference_tables(s),
+            keyway.check_cascades(s), keyway.note_local_references(s) FROM keyway.every_relation() s";
+        run(&cluster.machine(0).await, &format!("DISCARD PLANS; SET LOCAL jit = off; {settings} SELECT {upkeep}"))
+            .await;
     }
     assert_eq!(cluster.on_machines("SELECT count(*) FROM keyway.local_reference").await, ["0"; 4]);
 }

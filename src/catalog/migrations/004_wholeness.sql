@@ -56,6 +56,25 @@ CREATE VIEW keyway.unclaimed_lock AS SELECT;
 -- Held for a moment by whoever sets a sequence far ahead.
 CREATE VIEW keyway.lift_lock AS SELECT;
 
+-- What a change concerns, as `scope.sql` has it; `touched` is null for everything. A row whose `changes` is 0 is a note that
+-- its `transaction` has yet to announce. Any other `follows` the rows that it took the place of.
+ALTER TABLE keyway.schema_change ADD transaction xid8, ADD altered oid[], ADD touched oid[], ADD follows text;
+
+CREATE INDEX probed_index_relation ON keyway.probed_index (relation);
+CREATE INDEX probed_index_source ON keyway.probed_index (source);
+CREATE INDEX local_reference_source ON keyway.local_reference (source);
+CREATE INDEX local_reference_target ON keyway.local_reference (target);
+CREATE INDEX binding_name ON keyway.binding (schema_name, table_name);
+
+-- These take a scope now.
+DROP FUNCTION IF EXISTS keyway.reconcile, keyway.follow_renames, keyway.bind_rules, keyway.check_inheritance,
+    keyway.check_unique_constraints, keyway.check_foreign_keys, keyway.check_hidden_reads, keyway.check_reference_tables,
+    keyway.check_cascades, keyway.note_local_references, keyway.note_probed_indexes, keyway.install_guards,
+    keyway.log_shared_relations, keyway.forget_dropped_sequences, keyway.lead_sequences, keyway.describe, keyway.user_types,
+    keyway.describe_relations, keyway.describe_types, keyway.identifying_columns, keyway.relations_reaching_reference,
+    keyway.triggers_fired, keyway.code_evaluated;
+DROP VIEW IF EXISTS keyway.domain_call, keyway.stored_call;
+
 DO $$
 DECLARE
     target regclass;

@@ -35,6 +35,11 @@ BEGIN
                        'SET quote_all_identifiers = off', routine);
     END LOOP;
 
+    -- These look up a few relations by index, under plans that they keep. `plan_for` changes the mode for many.
+    FOREACH routine IN ARRAY ARRAY['reconcile', 'describe', 'user_types'] LOOP
+        EXECUTE format('ALTER FUNCTION keyway.%I SET plan_cache_mode = force_generic_plan SET random_page_cost = 1', routine);
+    END LOOP;
+
     IF to_regproc('keyway.owned_shards') IS NOT NULL THEN
         GRANT EXECUTE ON FUNCTION keyway.owned_shards TO PUBLIC;
     END IF;

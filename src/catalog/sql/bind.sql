@@ -3,31 +3,27 @@
 
 -- The bindings that the rules call for now.
 CREATE OR REPLACE VIEW keyway.wanted_binding AS
-WITH RECURSIVE tree AS (
-    SELECT t.relation, true AS is_root, r.kind, r.key_columns, r.layout, r.id_column
-    FROM keyway.rule r JOIN keyway.user_relation t USING (schema_name, table_name)
-    WHERE t.relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = t.relation)
-    UNION
-    SELECT inhrelid, false, kind, key_columns, layout, id_column FROM tree JOIN pg_inherits ON inhparent = relation
-), types AS MATERIALIZED (TABLE keyway.key_type)
-SELECT tree.relation::regclass, n.nspname AS schema_name, c.relname AS table_name, is_root, tree.kind, key_columns,
+SELECT c.oid::regclass AS relation, n.nspname AS schema_name, c.relname AS table_name, is_root, tree.kind, key_columns,
        coalesce(key.numbers, '{}') AS key_numbers, layout,
        CASE WHEN cardinality(key.kinds) = cardinality(key_columns) THEN keyway.scheme(key.kinds, layout) END AS scheme,
        id_column,
        (SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attname = id_column AND atttypid = 'int8'::regtype
           AND NOT atthasdef AND attidentity = '') AS id_number
-FROM tree
-JOIN pg_class c ON c.oid = tree.relation AND c.relpersistence <> 't'
-JOIN pg_namespace n ON n.oid = c.relnamespace
+FROM pg_class c
+JOIN pg_namespace n ON n.oid = c.relnamespace AND c.relkind IN ('r', 'p', 'f') AND c.relpersistence <> 't'
+CROSS JOIN LATERAL (
+    SELECT DISTINCT t.relation = c.oid AS is_root, r.kind, r.key_columns, r.layout, r.id_column
+    FROM unnest(keyway.roots(c.oid)) root, LATERAL (SELECT * FROM keyway.user_relation WHERE relation = root OFFSET 0) t
+    JOIN keyway.rule r USING (schema_name, table_name) WHERE t.relkind IN ('r', 'p')) tree
 CROSS JOIN LATERAL (
     SELECT array_agg(a.attnum ORDER BY place), array_agg(k.kind ORDER BY place) FILTER (WHERE k.kind IS NOT NULL)
     FROM unnest(key_columns) WITH ORDINALITY part (name, place)
     JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = part.name AND a.attnum > 0
-    LEFT JOIN types k ON k.type = a.atttypid AND a.attgenerated = '' AND keyway.is_deterministic(a.attcollation)
+    LEFT JOIN keyway.key_kind(a.atttypid) k (kind) ON a.attgenerated = '' AND keyway.is_deterministic(a.attcollation)
         AND NOT (starts_with(k.kind, 'time') AND a.atttypmod BETWEEN 0 AND 5)) key (numbers, kinds);
 
 -- A rule follows its table and columns through renames, and a detached partition keeps its root's.
-CREATE OR REPLACE FUNCTION keyway.follow_renames() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.follow_renames(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     vacated keyway.rule[];
     taken keyway.rule[];
@@ -48,7 +44,7 @@ BEGIN
                coalesce((SELECT attname FROM pg_attribute WHERE (attrelid, attnum) = (t.relation, b.id_number) AND NOT attisdropped),
                         b.id_column)
         FROM keyway.column_names(b.relation, b.key_numbers) names) now (key, id)
-    WHERE CASE WHEN r.kind IS NULL
+    WHERE b.relation = ANY (scope) AND CASE WHEN r.kind IS NULL
                THEN NOT b.is_root AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = b.relation)
                ELSE (t.schema_name, t.table_name, now.key, now.id)
                     IS DISTINCT FROM (b.schema_name, b.table_name, b.key_columns, b.id_column) END;
@@ -83,18 +79,19 @@ BEGIN
 END $$;
 
 -- Returns the tables that were reference tables and no longer are.
-CREATE OR REPLACE FUNCTION keyway.bind_rules() RETURNS regclass[] LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.bind_rules(scope oid[]) RETURNS regclass[] LANGUAGE plpgsql AS $$
 DECLARE
     item record;
     released regclass[] := '{}';
 BEGIN
     FOR item IN
-        SELECT coalesce(w.relation, b.relation) AS relation, w AS wanted, w.kind AS new_kind, b.kind AS old_kind,
+        SELECT coalesce(w.relation, b.relation) AS relation, w::keyway.wanted_binding AS wanted, w.kind AS new_kind, b.kind AS old_kind,
                (w.kind, w.key_numbers, w.layout) IS DISTINCT FROM (b.kind, b.key_numbers, b.layout) AS moves_rows,
                w.id_number IS DISTINCT FROM b.id_number AS has_other_id,
                -- Only that key's rows would move, and the new guard looks for those.
                w.layout ? 'salts' AND w.key_numbers[1] = b.key_numbers[1] AS adds_salt
-        FROM keyway.wanted_binding w FULL JOIN keyway.binding b ON b.relation::oid = w.relation::oid
+        FROM unnest(ARRAY(SELECT own FROM keyway.wanted_binding own WHERE relation = ANY (scope))) w
+        FULL JOIN (SELECT * FROM keyway.binding WHERE relation = ANY (scope)) b ON b.relation::oid = w.relation::oid
         WHERE ROW(w.*) IS DISTINCT FROM ROW(b.*)
         ORDER BY w.is_root DESC, w.schema_name, w.table_name, b.schema_name, b.table_name
     LOOP

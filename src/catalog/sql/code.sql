@@ -27,25 +27,21 @@ $$;
 
 -- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: the user's own functions, and current_setting.
 -- Printing the expression would wait for a lock on its table.
-CREATE OR REPLACE VIEW keyway.stored_call (classid, objid, function, code) AS
-SELECT d.classid, d.objid, p.oid, format('%I()', p.proname) FROM pg_proc p
-JOIN pg_depend d ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
-WHERE p.oid >= 16384 AND keyway.function_source(p) IS NOT NULL
-UNION ALL
-SELECT tableoid, oid, 0::oid,
-       format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(found[1], ' ')) byte))
-FROM (SELECT tableoid, oid, conbin::text FROM pg_constraint WHERE oid >= 16384
-      UNION ALL SELECT tableoid, oid, concat(polqual, polwithcheck) FROM pg_policy
-      UNION ALL SELECT tableoid, oid, tgqual::text FROM pg_trigger WHERE tgname !~* '^keyway_'
-      UNION ALL SELECT tableoid, oid, concat(ev_qual, ev_action) FROM pg_rewrite
-                WHERE oid >= 16384 AND (ev_type <> '1' OR ev_class IN (SELECT oid FROM pg_class WHERE relkind = 'm'))) stored (tableoid, oid, tree),
-     regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') found;
+CREATE OR REPLACE FUNCTION keyway.stored_calls(class regclass, object oid, tree text) RETURNS TABLE (function oid, code text)
+LANGUAGE plpgsql STABLE ROWS 1 SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    SELECT p.oid, format('%I()', p.proname) FROM pg_depend d JOIN pg_proc p ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
+    WHERE (d.classid, d.objid) = (class, object) AND keyway.function_source(p) IS NOT NULL
+    UNION ALL
+    SELECT 0::oid, format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(hit[1], ' ')) byte))
+    FROM regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') hit;
+END $$;
 
 -- Those that check a value of a domain, or of a type that is made of it.
 CREATE OR REPLACE VIEW keyway.domain_call AS
 WITH RECURSIVE checked (type, code) AS (
-    SELECT contypid, code FROM keyway.stored_call
-    JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid) WHERE contypid <> 0
+    SELECT contypid, code FROM pg_constraint c, keyway.stored_calls(c.tableoid, c.oid, conbin::text) WHERE contypid >= 16384
     UNION SELECT whole, code FROM checked, LATERAL (
         SELECT oid FROM pg_type WHERE type IN (typbasetype, typelem)
         UNION ALL SELECT reltype FROM pg_attribute JOIN pg_class c ON c.oid = attrelid AND relkind = 'c' WHERE atttypid = type
@@ -78,61 +74,79 @@ UNION SELECT r.ev_class, cause.name, d.refobjid, effect.name FROM event cause, e
       JOIN pg_depend d ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid) AND d.refobjid <> r.ev_class
       WHERE r.ev_class >= 16384 AND (cause.name = effect.name OR r.ev_type <> '1');
 
--- The relations from which such a path leads to a reference table.
-CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference() RETURNS SETOF oid LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE leads AS MATERIALIZED (
-        SELECT DISTINCT origin, target FROM keyway.write_path WHERE effect <> 'truncate'
-    ), reaching (object) AS (
-        SELECT origin FROM leads JOIN keyway.binding ON relation::oid = target AND kind = 'reference'
-        UNION SELECT origin FROM leads JOIN reaching ON object = target)
-    TABLE reaching
-$$;
+-- The relations from which such a path leads to a reference table. This and the next two look only within `reach`.
+CREATE OR REPLACE FUNCTION keyway.relations_reaching_reference(reach oid[]) RETURNS SETOF oid LANGUAGE plpgsql STABLE ROWS 10 AS $$
+BEGIN
+    IF EXISTS (SELECT FROM keyway.binding WHERE relation = ANY (reach) AND kind = 'reference') THEN
+        RETURN QUERY WITH RECURSIVE leads AS MATERIALIZED (
+            SELECT DISTINCT origin, target FROM keyway.write_path WHERE target = ANY (reach) AND effect <> 'truncate'
+        ), reaching (object) AS (
+            SELECT origin FROM leads JOIN keyway.binding ON relation::oid = target AND kind = 'reference'
+            UNION SELECT origin FROM leads JOIN reaching ON object = target)
+        TABLE reaching;
+    END IF;
+END $$;
 
 -- The triggers that a write to a relation may fire.
-CREATE OR REPLACE FUNCTION keyway.triggers_fired() RETURNS TABLE (oid oid, fires json) LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), fired (relation, event, owner, function, may_wait) AS (
-        -- Where there is no key, only the function matters, and one table can stand for all that have it.
-        SELECT tgrelid, name, coalesce(b.relation::oid, min(tgrelid) OVER (PARTITION BY tgfoid, b.relation)), tgfoid, tgdeferrable
+CREATE OR REPLACE FUNCTION keyway.triggers_fired(reach oid[]) RETURNS TABLE (oid oid, fires json) LANGUAGE plpgsql STABLE ROWS 10 AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM keyway.user_trigger WHERE tgrelid = ANY (reach)) THEN
+        RETURN;
+    END IF;
+    RETURN QUERY WITH RECURSIVE leads AS MATERIALIZED (
+        SELECT * FROM keyway.write_path WHERE target = ANY (reach)
+    ), fired (relation, event, owner, sharded, function, may_wait) AS (
+        SELECT tgrelid, name, tgrelid, b.relation, tgfoid, tgdeferrable
         FROM keyway.user_trigger JOIN pg_class c ON c.oid = tgrelid AND relpersistence <> 't'
         LEFT JOIN keyway.binding b ON b.relation::oid = tgrelid AND b.kind = 'sharded'
         JOIN (VALUES ('insert', 4), ('delete', 8), ('update', 16), ('truncate', 32)) event (name, bit) ON tgtype & bit <> 0
-        WHERE tgenabled <> 'D'
-        UNION SELECT origin, cause, owner, function, may_wait FROM fired JOIN leads ON (target, effect) = (relation, event))
+        WHERE tgrelid = ANY (reach) AND tgenabled <> 'D'
+        UNION SELECT origin, cause, owner, sharded, function, may_wait FROM fired JOIN leads ON (target, effect) = (relation, event))
     SELECT relation, json_agg(json_build_object(
         'on', event, 'is_deferrable', may_wait, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
-        'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname)
-    FROM fired JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
+        'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname, c.oid, p.oid, event, may_wait)
+    -- Where there is no key, only the function matters, and one table can stand for all that have it.
+    FROM (SELECT relation, event, function, may_wait, min(owner) AS owner FROM fired GROUP BY 1, 2, 3, 4, sharded) own
+    JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
     JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace
-    GROUP BY relation
-$$;
+    GROUP BY relation;
+END $$;
 
 -- What else such a write may run: the functions in checks, domains, defaults, rules and triggers' conditions, and
 -- the tables in rules. Any use of a table may run the functions in its policies. A materialized view is written by its query.
-CREATE OR REPLACE FUNCTION keyway.code_evaluated() RETURNS TABLE (oid oid, evaluates json) LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE leads AS MATERIALIZED (TABLE keyway.write_path), called AS MATERIALIZED (
-        TABLE keyway.stored_call
-    ), storing (event) AS (
-        VALUES ('insert'), ('update')
-    ), writing (event) AS (
-        TABLE storing UNION ALL SELECT 'delete'
-    ), rule AS (
-        SELECT oid, ev_class FROM pg_rewrite
-        WHERE ev_class >= 16384 AND (ev_type <> '1' OR ev_class IN (SELECT oid FROM pg_class WHERE relkind = 'm'))
-    ), own (relation, event, code) AS (
-        SELECT relation, event, code FROM storing, (
-            SELECT conrelid, code FROM called JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
-            UNION SELECT adrelid, code FROM called JOIN pg_attrdef a ON (classid, objid) = ('pg_attrdef'::regclass, a.oid)
-            UNION SELECT attrelid, code FROM keyway.domain_call JOIN pg_attribute ON atttypid = type) f (relation, code)
-        UNION SELECT tgrelid, event, code FROM writing, called
-              JOIN pg_trigger t ON (classid, objid) = ('pg_trigger'::regclass, t.oid) AND function <> tgfoid AND tgenabled <> 'D'
-        UNION SELECT polrelid, 'use', code FROM called JOIN pg_policy p ON (classid, objid) = ('pg_policy'::regclass, p.oid)
-        UNION SELECT ev_class, event, code FROM writing, called JOIN rule r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid)
-        UNION SELECT ev_class, event, format('TABLE %I', relname) FROM writing, rule r
-              JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
-              JOIN pg_class o ON o.oid = d.refobjid WHERE o.oid <> ev_class
-    ), reached (relation, event, code, is_sharded) AS (
-        SELECT relation, event, code, relation IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded') FROM own
-        UNION SELECT origin, cause, code, is_sharded FROM reached JOIN leads ON (target, effect) = (relation, event))
-    SELECT relation, json_agg(json_build_object('on', event, 'code', code, 'is_sharded', is_sharded) ORDER BY code, event)
-    FROM reached GROUP BY relation
-$$;
+CREATE OR REPLACE FUNCTION keyway.code_evaluated(reach oid[]) RETURNS TABLE (oid oid, evaluates json) LANGUAGE plpgsql STABLE ROWS 10 AS $$
+#variable_conflict use_column
+DECLARE
+    own jsonb;
+BEGIN
+    WITH rule AS (
+        SELECT tableoid, * FROM pg_rewrite
+        WHERE ev_class = ANY (reach) AND (ev_type <> '1' OR (SELECT relkind = 'm' FROM pg_class WHERE oid = ev_class))
+    ), stored (relation, events, class, object, tree, own_function) AS (
+        SELECT conrelid, '{insert,update}'::text[], tableoid, oid, conbin::text, NULL::oid FROM pg_constraint WHERE conrelid = ANY (reach) AND contype = 'c'
+        UNION ALL SELECT adrelid, '{insert,update}', tableoid, oid, NULL, NULL FROM pg_attrdef WHERE adrelid = ANY (reach)
+        UNION ALL SELECT tgrelid, '{insert,update,delete}', tableoid, oid, tgqual::text, tgfoid FROM pg_trigger
+                  WHERE tgrelid = ANY (reach) AND tgqual IS NOT NULL AND tgenabled <> 'D' AND tgname NOT IN (SELECT name FROM keyway.guard)
+        UNION ALL SELECT polrelid, '{use}', tableoid, oid, concat(polqual, polwithcheck), NULL FROM pg_policy WHERE polrelid = ANY (reach)
+        UNION ALL SELECT ev_class, '{insert,update,delete}', tableoid, oid, concat(ev_qual, ev_action), NULL FROM rule)
+    SELECT jsonb_agg(item) INTO own FROM (
+        SELECT relation, events, code FROM stored, keyway.stored_calls(class, object, tree) WHERE function IS DISTINCT FROM own_function
+        UNION ALL SELECT ev_class, '{insert,update,delete}', format('TABLE %I', relname) FROM rule r
+                  JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+                  JOIN pg_class o ON o.oid = d.refobjid WHERE o.oid <> ev_class) item;
+    IF EXISTS (SELECT FROM pg_constraint WHERE contypid >= 16384) THEN
+        SELECT coalesce(own, '[]') || coalesce(jsonb_agg(item), '[]') INTO own FROM (
+            SELECT attrelid AS relation, '{insert,update}'::text[] AS events, code
+            FROM pg_attribute JOIN keyway.domain_call ON atttypid = type WHERE attrelid = ANY (reach)) item;
+    END IF;
+    IF own <> '[]' THEN
+        RETURN QUERY WITH RECURSIVE leads AS MATERIALIZED (
+            SELECT * FROM keyway.write_path WHERE target = ANY (reach)
+        ), reached (relation, event, code, is_sharded) AS (
+            SELECT f.relation, unnest(events), code, (SELECT kind FROM keyway.binding WHERE relation = f.relation) IS NOT DISTINCT FROM 'sharded'
+            FROM jsonb_to_recordset(own) f (relation oid, events text[], code text)
+            UNION SELECT origin, cause, code, is_sharded FROM reached JOIN leads ON (target, effect) = (relation, event))
+        SELECT relation, json_agg(json_build_object('on', event, 'code', code, 'is_sharded', is_sharded) ORDER BY code, event, is_sharded)
+        FROM reached GROUP BY relation;
+    END IF;
+END $$;

@@ -34,6 +34,13 @@ LANGUAGE sql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
     SELECT member::regclass FROM tree
 $$;
 
+-- Its topmost ancestors, or else itself.
+CREATE OR REPLACE FUNCTION keyway.roots(relation oid) RETURNS oid[] LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN coalesce((SELECT array_agg(DISTINCT root) FROM pg_inherits, unnest(keyway.roots(inhparent)) root WHERE inhrelid = relation),
+                    ARRAY[relation]);
+END $$;
+
 -- The tables and sequences that Keyway manages.
 CREATE OR REPLACE VIEW keyway.user_relation AS
 SELECT c.oid AS relation, n.nspname AS schema_name, c.relname AS table_name, c.relkind, c.relowner, c.relfilenode
@@ -41,21 +48,28 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f', 'S') AND c.relpersistence <> 't' AND n.nspname <> 'keyway'
   AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e');
 
--- The types that a key may have. A domain that rounds its times is left out.
-CREATE OR REPLACE VIEW keyway.key_type AS
-WITH RECURSIVE known (type, kind) AS (
-    VALUES ('int2'::regtype::oid, 'integer'), ('int4'::regtype, 'integer'), ('int8'::regtype, 'integer'),
-           ('text'::regtype, 'text'), ('varchar'::regtype, 'text'), ('uuid'::regtype, 'uuid'), ('date'::regtype, 'date'),
-           ('timestamp'::regtype, 'timestamp'), ('timestamptz'::regtype, 'timestamptz')
-    UNION ALL
-    SELECT t.oid, kind FROM known JOIN pg_type t ON t.typbasetype = known.type AND t.typtype = 'd'
-    WHERE NOT (starts_with(kind, 'time') AND t.typtypmod BETWEEN 0 AND 5))
-SELECT * FROM known;
+-- Null for a type that no key may have, such as a domain that rounds its times.
+CREATE OR REPLACE FUNCTION keyway.key_kind(type oid) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    IF type >= 10000 THEN
+        RETURN (SELECT kind FROM pg_type, keyway.key_kind(typbasetype) kind
+                WHERE oid = type AND NOT (starts_with(kind, 'time') AND typtypmod BETWEEN 0 AND 5));
+    END IF;
+    RETURN CASE WHEN type IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) THEN 'integer'
+                WHEN type IN ('text'::regtype, 'varchar'::regtype) THEN 'text'
+                WHEN type = 'uuid'::regtype THEN 'uuid' WHEN type = 'date'::regtype THEN 'date'
+                WHEN type = 'timestamp'::regtype THEN 'timestamp' WHEN type = 'timestamptz'::regtype THEN 'timestamptz' END;
+END $$;
+
+CREATE OR REPLACE VIEW keyway.key_type AS SELECT oid AS type, kind FROM pg_type, keyway.key_kind(oid) kind WHERE kind IS NOT NULL;
 
 -- What is left of a type without its domains.
 CREATE OR REPLACE FUNCTION keyway.base_type(type oid) RETURNS regtype LANGUAGE plpgsql STABLE STRICT
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    IF type < 10000 THEN
+        RETURN type;
+    END IF;
     RETURN coalesce(keyway.base_type((SELECT typbasetype FROM pg_type WHERE oid = type AND typtype = 'd')), type::regtype);
 END $$;
 
@@ -69,12 +83,20 @@ CREATE OR REPLACE FUNCTION keyway.suspend_checks(target regclass, is_suspended b
 $$;
 
 -- Without those that have been dropped.
-CREATE OR REPLACE FUNCTION keyway.column_names(relation regclass, numbers smallint[]) RETURNS name[] LANGUAGE sql STABLE
-RETURN ARRAY(SELECT attname FROM unnest(numbers) WITH ORDINALITY n (number, place)
-             JOIN pg_attribute ON (attrelid, attnum) = (relation::oid, number) AND NOT attisdropped ORDER BY place);
+CREATE OR REPLACE FUNCTION keyway.column_names(relation regclass, numbers smallint[]) RETURNS name[]
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN ARRAY(SELECT attname FROM unnest(numbers) WITH ORDINALITY n (number, place)
+                 JOIN pg_catalog.pg_attribute ON (attrelid, attnum) = (relation::oid, number) AND NOT attisdropped ORDER BY place);
+END $$;
 
-CREATE OR REPLACE FUNCTION keyway.is_deterministic(collation_oid oid) RETURNS boolean LANGUAGE sql STABLE
-RETURN collation_oid IN (0, 100) OR (SELECT collisdeterministic FROM pg_collation WHERE oid = collation_oid);
+CREATE OR REPLACE FUNCTION keyway.is_deterministic(collation_oid oid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF collation_oid IN (0, 100) THEN
+        RETURN true;
+    END IF;
+    RETURN (SELECT collisdeterministic FROM pg_catalog.pg_collation WHERE oid = collation_oid);
+END $$;
 
 -- The rows of a query that reads this table, as `new`, and not its children. Keeps writers out until the
 -- transaction ends.

@@ -1,6 +1,6 @@
 -- Refusing what no machine could enforce, or compute, from its own rows.
 
-CREATE OR REPLACE FUNCTION keyway.check_inheritance() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_inheritance(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(format('table %s must have the same rule as its parent %s', t.relation::regclass,
                                  i.inhparent::regclass),
@@ -10,12 +10,13 @@ BEGIN
     LEFT JOIN keyway.binding parent ON parent.relation::oid = i.inhparent
     LEFT JOIN keyway.binding child ON child.relation::oid = i.inhrelid
     LEFT JOIN keyway.rule own ON (own.schema_name, own.table_name) = (t.schema_name, t.table_name)
-    WHERE (parent.kind, parent.key_columns, parent.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout)
-       OR own.kind IS NOT NULL
-          AND (own.kind, own.key_columns, own.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout);
+    WHERE i.inhrelid = ANY (scope) AND (
+        (parent.kind, parent.key_columns, parent.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout)
+        OR own.kind IS NOT NULL
+           AND (own.kind, own.key_columns, own.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout));
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.check_unique_constraints() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_unique_constraints(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
         format('%s %s of sharded table %s does not include its shard key "%s"',
@@ -32,14 +33,14 @@ BEGIN
           AND (NOT i.indisexclusion OR EXISTS (
               SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
               WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=')))) equal (numbers)
-    WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND CASE
+    WHERE b.relation = ANY (scope) AND b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND CASE
         WHEN b.relation IN (SELECT shadow FROM keyway.shadow) THEN false
         WHEN b.key_numbers <@ numbers OR b.id_number = ANY (numbers) THEN false
         -- A part of a uuid does repeat. A constraint that has been accepted with one must not stop all other DDL.
         WHEN EXISTS (SELECT FROM unnest(keyway.column_names(b.relation, numbers)) name, keyway.default_kind(b.relation, name) own
                      WHERE own.kind <> 'cut' OR own.kind = 'cut' AND i.indexrelid IN (
                          SELECT to_regclass(p.name) FROM keyway.probed_index p WHERE p.relation = b.relation)) THEN false
-        ELSE i.indexrelid NOT IN (SELECT indexrelid FROM keyway.backed_index) END;
+        ELSE NOT keyway.is_backed(i.indexrelid) END;
 END $$;
 
 -- The foreign keys between sharded tables that leave out the target's key, as an ORM's to `id` do.
@@ -67,13 +68,14 @@ CROSS JOIN LATERAL (
 WHERE c.contype = 'f' AND NOT target.key_numbers <@ c.confkey;
 
 -- Gives their guards what to test. A new one is tested on the rows that are there already.
-CREATE OR REPLACE FUNCTION keyway.note_local_references() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.note_local_references(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN
-        SELECT foreign_key, w AS wanted, w.name, w.source, w.target, w.strays, known.name IS NULL AS is_new
-        FROM keyway.keyless_reference w FULL JOIN keyway.local_reference known USING (foreign_key)
+        SELECT foreign_key, ROW(w.*)::keyway.local_reference AS wanted, w.name, w.source, w.target, w.strays, known.name IS NULL AS is_new
+        FROM (SELECT * FROM keyway.keyless_reference WHERE source = ANY (scope)) w
+        FULL JOIN (SELECT * FROM keyway.local_reference WHERE source = ANY (scope)) known USING (foreign_key)
         WHERE ROW(w.*)::text IS DISTINCT FROM ROW(known.*)::text
     LOOP
         DELETE FROM keyway.local_reference WHERE foreign_key = item.foreign_key;
@@ -86,7 +88,7 @@ BEGIN
 END $$;
 
 -- A plain table's foreign key to a sharded one is left to its guard, which keeps the table empty.
-CREATE OR REPLACE FUNCTION keyway.check_foreign_keys() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_foreign_keys(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
         format('foreign key "%s" from %s table %s to %s table %s would span machines', c.conname,
@@ -108,12 +110,13 @@ BEGIN
     LEFT JOIN keyway.binding target ON target.relation::oid = c.confrelid
     LEFT JOIN keyway.keyless_reference keyless ON keyless.foreign_key = c.oid
     CROSS JOIN array_to_string(source.key_columns, ', ') own_key CROSS JOIN array_to_string(target.key_columns, ', ') their_key
-    WHERE c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference'
+    WHERE c.conrelid = ANY (scope) AND c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference'
       AND ((source.scheme = target.scheme) IS NOT TRUE OR EXISTS (
         SELECT * FROM unnest(source.key_numbers, target.key_numbers) EXCEPT SELECT * FROM unnest(c.conkey, c.confkey)))
       AND NOT EXISTS (
         SELECT FROM keyway.binding root JOIN keyway.rule USING (schema_name, table_name)
-        WHERE keyless.foreign_key IS NOT NULL AND colocates_references AND c.conrelid IN (SELECT keyway.family(root.relation)));
+        WHERE keyless.foreign_key IS NOT NULL AND colocates_references AND root.relation = ANY (scope)
+          AND c.conrelid IN (SELECT keyway.family(root.relation)));
 END $$;
 
 -- The tables that a policy or a view's rule reads, through any views.
@@ -129,7 +132,7 @@ LANGUAGE sql STABLE ROWS 2 AS $$
     SELECT oid FROM seen JOIN pg_class ON oid = relation WHERE relkind IN ('r', 'p', 'm', 'f')
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.check_hidden_reads() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_hidden_reads(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
         format('policy "%s" on table %s reads table %s, whose rows may be on another machine',
@@ -139,40 +142,41 @@ BEGIN
     CROSS JOIN keyway.tables_read('pg_policy', p.oid) other
     LEFT JOIN keyway.binding own ON own.relation::oid = p.polrelid
     LEFT JOIN keyway.binding theirs ON theirs.relation::oid = other
-    WHERE other <> p.polrelid AND (theirs.kind = 'sharded' OR theirs.kind IS NULL AND own.kind IS NOT NULL);
+    WHERE p.polrelid = ANY (scope) AND other <> p.polrelid AND (theirs.kind = 'sharded' OR theirs.kind IS NULL AND own.kind IS NOT NULL);
 
     PERFORM keyway.refuse(format('materialized view %s reads sharded table %s', v.oid::regclass, b.relation),
                           'Use a view, or a table that you fill with INSERT.')
     FROM pg_class v JOIN pg_rewrite r ON r.ev_class = v.oid
     CROSS JOIN keyway.tables_read('pg_rewrite', r.oid) other
     JOIN keyway.binding b ON b.relation::oid = other AND b.kind = 'sharded'
-    WHERE v.relkind = 'm';
+    WHERE v.oid = ANY (scope) AND v.relkind = 'm';
 END $$;
 
 -- The table's owner applies shipped rows to the copies, and they must arrive unchanged.
-CREATE OR REPLACE FUNCTION keyway.check_reference_tables() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_reference_tables(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
         format('reference table %s cannot have %s', b.relation,
                CASE WHEN c.relforcerowsecurity THEN 'forced row-level security' ELSE 'rewrite rules' END),
         CASE WHEN c.relforcerowsecurity THEN 'Enable row-level security without FORCE.' ELSE 'Use a trigger.' END)
     FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation
-    WHERE b.kind = 'reference' AND (c.relforcerowsecurity OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid));
+    WHERE b.relation = ANY (scope) AND b.kind = 'reference'
+      AND (c.relforcerowsecurity OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid));
 END $$;
 
 -- Before Postgres 18, an AFTER trigger that a cascade sets off runs as whoever ran the outer
 -- statement. On a copy that is the reference table's owner, whose rights it must not gain.
-CREATE OR REPLACE FUNCTION keyway.check_cascades() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_cascades(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
         format('trigger "%s" on table %s would run as the owner of reference table %s', t.tgname, c.oid::regclass,
                r.oid::regclass),
         'A foreign key''s action leads from one table to the other. Give them the same owner.')
     FROM (WITH RECURSIVE reached (origin, relation) AS (
-              SELECT relation::oid, relation::oid FROM keyway.binding WHERE kind = 'reference'
+              SELECT relation::oid, relation::oid FROM keyway.binding WHERE relation = ANY (scope) AND kind = 'reference'
               UNION
               SELECT origin, conrelid FROM reached JOIN pg_constraint ON confrelid = relation
-              WHERE (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
+              WHERE conrelid = ANY (scope) AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
                 AND conrelid NOT IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'reference'))
           TABLE reached) cascade
     JOIN keyway.user_trigger t ON t.tgrelid = cascade.relation AND t.tgtype & 2 = 0 AND t.tgtype & 24 <> 0
@@ -195,13 +199,13 @@ BEGIN
 END $$;
 
 -- A crash would empty one machine's copy of such a table, or have such a sequence give its values again.
-CREATE OR REPLACE FUNCTION keyway.log_shared_relations() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.log_shared_relations(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN
         SELECT c.oid::regclass AS relation, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END AS kind FROM pg_class c
-        WHERE c.oid >= 16384 AND relpersistence = 'u' AND relnamespace <> 'keyway'::regnamespace AND CASE relkind
+        WHERE c.oid = ANY (scope) AND relpersistence = 'u' AND relnamespace <> 'keyway'::regnamespace AND CASE relkind
             WHEN 'r' THEN c.oid IN (SELECT relation FROM keyway.binding WHERE schema_name <> 'keyway_reshard')
             WHEN 'S' THEN NOT EXISTS (
                 SELECT FROM pg_depend WHERE (classid, objid, refclassid) = ('pg_class'::regclass, c.oid, 'pg_class'::regclass)

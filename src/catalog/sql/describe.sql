@@ -14,9 +14,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_operators() RETURNS json LANGUAGE sql
           UNION ALL
           SELECT typnamespace, '::' || typname, code FROM keyway.domain_call JOIN pg_type t ON t.oid = type
           UNION ALL
-          SELECT typnamespace, '::' || name, code FROM keyway.stored_call
-          JOIN pg_cast c ON (classid, objid) = ('pg_cast'::regclass, c.oid) JOIN pg_type t ON t.oid = casttarget,
-          LATERAL (SELECT typname::text UNION SELECT '' WHERE castcontext <> 'e') n (name)
+          SELECT typnamespace, '::' || name, code FROM pg_cast c JOIN pg_type t ON t.oid = casttarget,
+          keyway.stored_calls(c.tableoid, c.oid, NULL), LATERAL (SELECT typname::text UNION SELECT '' WHERE castcontext <> 'e') n (name)
+          WHERE c.oid >= 16384
     ) own (namespace, name, code)
 $$;
 
@@ -24,7 +24,7 @@ $$;
 -- theirs unnamed. pg_depend leaves out Postgres's own functions, so the stored expressions are searched.
 CREATE OR REPLACE FUNCTION keyway.acts_only_by_name() RETURNS boolean LANGUAGE sql STABLE AS $$
     WITH expression (tree, is_followed) AS (
-        SELECT conbin::text, false FROM pg_constraint WHERE contypid <> 0 AND oid >= 16384
+        SELECT conbin::text, false FROM pg_constraint WHERE contypid > 0 AND oid >= 16384
         -- A read doesn't name the tables that its policies read.
         UNION ALL SELECT polqual::text, polrelid NOT IN (
             SELECT refobjid FROM pg_depend JOIN pg_policy other ON (classid, objid) = ('pg_policy'::regclass, other.oid)
@@ -49,9 +49,8 @@ RETURNS TABLE (place bigint, name text, number bigint, key_kind text) LANGUAGE s
            CASE WHEN a.mode = 'o' THEN NULL
                 WHEN p.prolang <> (SELECT oid FROM pg_language WHERE lanname = 'sql') THEN a.listed
                 ELSE count(*) FILTER (WHERE a.mode IS DISTINCT FROM 'o') OVER (ORDER BY a.listed) END,
-           -- Only a domain needs all of `key_type`, which is slow to list.
            CASE WHEN a.mode IS DISTINCT FROM 'o' AND (t.typtype = 'd' OR t.typname ~ '^(int[248]|text|varchar|uuid)$')
-                THEN (SELECT kind FROM keyway.key_type k WHERE k.type = a.type LIMIT 1) END
+                THEN keyway.key_kind(a.type) END
     FROM unnest(coalesce(p.proallargtypes, p.proargtypes::oid[]), p.proargmodes, p.proargnames)
          WITH ORDINALITY a (type, mode, name, listed)
     JOIN pg_type t ON t.oid = a.type
@@ -110,8 +109,19 @@ CREATE OR REPLACE FUNCTION keyway.describe_functions(builtin boolean) RETURNS js
     WHERE (p.oid < 16384) = builtin AND (n.nspname <> 'keyway' OR has_function_privilege('public', p.oid, 'EXECUTE'))
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.describe_types(builtin boolean) RETURNS json LANGUAGE sql STABLE AS $$
-    SELECT coalesce(json_agg(json_build_object(
+-- The row types of the scope's relations and their arrays, or with no scope every user type.
+CREATE OR REPLACE FUNCTION keyway.types_in(scope oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF scope IS NULL THEN
+        RETURN ARRAY(SELECT oid FROM pg_type WHERE oid >= 16384);
+    END IF;
+    RETURN ARRAY(SELECT unnest(ARRAY[t.oid, typarray]) FROM pg_class c JOIN pg_type t ON t.oid = reltype WHERE c.oid = ANY (scope));
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.describe_types(types oid[]) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(json_agg(json_build_object(
+        'relation', coalesce((SELECT typrelid FROM pg_type WHERE oid = t.typelem), t.typrelid)::bigint,
         'oid', t.oid::bigint, 'name', format('%I.%I', n.nspname, t.typname), 'array', t.typarray::bigint,
         'collatable', t.typcollation <> 0,
         'holds', CASE t.typtype
@@ -123,12 +133,12 @@ CREATE OR REPLACE FUNCTION keyway.describe_types(builtin boolean) RETURNS json L
             WHEN t.typtype = 'p' THEN 'pseudo'
             WHEN t.typtype = 'c' THEN 'composite'
             WHEN t.typtype = 'b' AND t.typinput = 'array_in'::regproc THEN 'array'
-            WHEN t.typsend = 0 OR t.typreceive = 0 OR builtin AND t.typname ~ '^(reg|pg_(node|nd|dep|mcv|brin))' THEN 'other'
-            WHEN t.typtype IN ('b', 'e') OR builtin AND t.typtype IN ('r', 'm') THEN 'scalar'
+            WHEN t.typsend = 0 OR t.typreceive = 0 OR t.oid < 16384 AND t.typname ~ '^(reg|pg_(node|nd|dep|mcv|brin))' THEN 'other'
+            WHEN t.typtype IN ('b', 'e') OR t.oid < 16384 AND t.typtype IN ('r', 'm') THEN 'scalar'
             ELSE 'other' END)), '[]')
     FROM pg_type t JOIN keyway.lasting_schema n ON n.oid = t.typnamespace
-    WHERE (t.oid < 16384) = builtin AND n.nspname <> 'keyway'
-$$;
+    WHERE t.oid = ANY (types) AND n.nspname <> 'keyway');
+END $$;
 
 -- Some C libraries' C.UTF-8 misplaces characters, so a sample from every length of encoding decides.
 CREATE OR REPLACE FUNCTION keyway.sorts_bytewise(collation_oid oid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
@@ -164,33 +174,39 @@ $$;
 -- Columns whose value names one row of a sharded table: one that is unique alone, and the foreign
 -- keys to it. Those are co-located, so rows that agree in such a value have the same key. That takes
 -- a check at once, of every row: none that is deferred or that a null in another column skips.
-CREATE OR REPLACE FUNCTION keyway.identifying_columns() RETURNS TABLE (relation oid, number smallint, identity text)
+CREATE OR REPLACE FUNCTION keyway.identifying_columns(scope oid[]) RETURNS TABLE (relation oid, number smallint, identity text)
 LANGUAGE sql STABLE AS $$
     WITH RECURSIVE known (relation, number, identity) AS (
         SELECT indrelid, indkey[0], indrelid || '.' || indkey[0]
         FROM pg_index JOIN keyway.binding b ON b.relation::oid = indrelid AND b.kind = 'sharded'
-        WHERE indisunique AND indisvalid AND indimmediate AND indnkeyatts = 1 AND indpred IS NULL
+        WHERE indrelid = ANY (scope) AND indisunique AND indisvalid AND indimmediate AND indnkeyatts = 1 AND indpred IS NULL
         UNION
         SELECT conrelid, conkey[array_position(confkey, number)], identity
         FROM known JOIN pg_constraint c ON confrelid = known.relation AND number = ANY (confkey) AND convalidated
         JOIN keyway.binding b ON b.relation::oid = conrelid AND b.kind = 'sharded'
-        WHERE conkey <@ (b.key_numbers || conkey[array_position(confkey, number)])
+        WHERE conrelid = ANY (scope) AND conkey <@ (b.key_numbers || conkey[array_position(confkey, number)])
           AND (NOT condeferrable OR cardinality(conkey) = 1))
     SELECT relation, number, min(identity) FROM known
-    WHERE relation NOT IN (SELECT inhparent FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition)
+    WHERE NOT (SELECT relkind <> 'p' AND relhassubclass AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = relation OFFSET 0)
+               FROM pg_class WHERE oid = relation)
     GROUP BY relation, number
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE listed AS MATERIALIZED (
+-- `reach` has the scope and all that a write to it may reach.
+CREATE OR REPLACE FUNCTION keyway.describe_relations(scope oid[], reach oid[]) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (WITH RECURSIVE listed AS MATERIALIZED (
         SELECT c.*, n.nspname FROM pg_class c JOIN keyway.lasting_schema n ON n.oid = c.relnamespace
-        WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f', 'm', 'S', 'v')
+        WHERE c.oid = ANY (scope) AND c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f', 'm', 'S', 'v')
           AND (n.nspname <> 'keyway' OR c.relkind = 'v' AND has_table_privilege('public', c.oid, 'SELECT'))
+    ), foreign_key AS MATERIALIZED (
+        SELECT conrelid, confrelid, confkey, confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd') AS acts
+        FROM pg_constraint WHERE conrelid = ANY (reach) AND contype = 'f'
     ), shape AS MATERIALIZED (
         SELECT a.attrelid AS oid, array_agg(a.attnum ORDER BY a.attnum) AS numbers, json_agg(json_build_object(
             'name', a.attname, 'type_oid', a.atttypid::bigint, 'identifies', i.identity,
             'key_kind', CASE WHEN k.kind <> 'text' OR keyway.is_deterministic(a.attcollation) THEN k.kind END,
-            'is_referenced', (a.attrelid, a.attnum) IN (SELECT confrelid, unnest(confkey) FROM pg_constraint WHERE contype = 'f'),
+            'is_referenced', (a.attrelid, a.attnum) IN (SELECT confrelid, unnest(confkey) FROM foreign_key),
             'collation', CASE k.kind WHEN 'text' THEN a.attcollation::regcollation::text END,
             -- A default names no column, and printing it without its table takes no lock.
             'default', CASE a.attgenerated WHEN '' THEN pg_get_expr(coalesce(d.adbin, t.typdefaultbin), 0) END,
@@ -201,9 +217,9 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
         FROM listed c
         JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
         JOIN pg_type t ON t.oid = a.atttypid
-        LEFT JOIN keyway.key_type k ON k.type = a.atttypid
+        CROSS JOIN keyway.key_kind(a.atttypid) k (kind)
         LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
-        LEFT JOIN keyway.identifying_columns() i ON (i.relation, i.number) = (a.attrelid, a.attnum)
+        LEFT JOIN keyway.identifying_columns(scope) i ON (i.relation, i.number) = (a.attrelid, a.attnum)
         GROUP BY a.attrelid
     ), indexed (relation) AS (
         SELECT relation::oid FROM keyway.index_binding
@@ -213,62 +229,59 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
     ), inherited (oid, trait) AS (
         SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
         -- One that only TRUNCATE fires has no bearing on other writes.
-        WHERE tgtype & 28 > 0
+        WHERE tgrelid = ANY (reach) AND tgtype & 28 > 0
         UNION SELECT relation, 'reaches_index' FROM indexed
         UNION SELECT relation, 'held' FROM keyway.held_table
-        UNION SELECT oid, 'unlogged' FROM listed WHERE relpersistence = 'u'
-        UNION SELECT confrelid, 'referenced' FROM pg_constraint WHERE contype = 'f'
-        UNION SELECT confrelid, 'cascades' FROM pg_constraint
-              WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
-        UNION SELECT inhparent, 'inherited' FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE NOT relispartition
+        UNION SELECT oid, 'unlogged' FROM pg_class WHERE oid = ANY (reach) AND relpersistence = 'u'
+        UNION SELECT confrelid, 'referenced' FROM foreign_key
+        UNION SELECT confrelid, 'cascades' FROM foreign_key WHERE acts
+        UNION SELECT oid, 'inherited' FROM listed
+              WHERE relkind <> 'p' AND relhassubclass AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = oid OFFSET 0)
         UNION SELECT inhparent, trait FROM inherited JOIN pg_inherits ON inhrelid = oid
-    ), ancestry (oid, ancestor) AS (
-        SELECT inhrelid, inhparent FROM pg_inherits
-        UNION SELECT oid, inhparent FROM ancestry JOIN pg_inherits ON inhrelid = ancestor
-    ), roots AS MATERIALIZED (
-        SELECT oid, min(ancestor::bigint) AS root FROM ancestry
-        WHERE ancestor NOT IN (SELECT inhrelid FROM pg_inherits) GROUP BY oid
+    ), probed (oid, columns, drawn) AS (
+        SELECT relation::oid, columns, drawn FROM keyway.probed_index WHERE relation = ANY (reach)
+        UNION SELECT inhparent, columns, drawn FROM probed JOIN pg_inherits ON inhrelid = oid
     ), triggers AS MATERIALIZED (
         SELECT tgrelid AS oid, array_agg(DISTINCT proname) AS functions
-        FROM keyway.user_trigger JOIN pg_proc p ON p.oid = tgfoid GROUP BY tgrelid
+        FROM keyway.user_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = ANY (scope) GROUP BY tgrelid
     ), rewrites AS MATERIALIZED (
         SELECT r.ev_class AS oid, array_agg(DISTINCT o.relname) AS tables FROM pg_rewrite r
         JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
         JOIN pg_class o ON o.oid = d.refobjid
-        WHERE r.ev_type <> '1' AND r.ev_class >= 16384 AND o.oid <> r.ev_class GROUP BY r.ev_class
+        WHERE r.ev_type <> '1' AND r.ev_class = ANY (scope) AND o.oid <> r.ev_class GROUP BY r.ev_class
     ), loose AS MATERIALIZED (
         SELECT i.indrelid AS oid, json_agg(json_build_object('name', x.relname, 'columns', ARRAY(
-            SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey) number WHERE number > 0))) AS indexes
-        FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN shape s ON s.oid = i.indrelid
+            SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey) number WHERE number > 0)) ORDER BY x.relname) AS indexes
+        FROM shape s JOIN pg_index i ON i.indrelid = s.oid JOIN pg_class x ON x.oid = i.indexrelid
         JOIN keyway.binding b ON b.relation::oid = i.indrelid AND b.kind = 'sharded'
         WHERE i.indisunique AND NOT b.key_numbers <@ i.indkey[:i.indnkeyatts - 1]
           AND (b.id_number = ANY (i.indkey[:i.indnkeyatts - 1])) IS NOT TRUE GROUP BY i.indrelid
     ), probes AS MATERIALIZED (
-        SELECT oid, json_agg(json_build_object('columns', columns, 'drawn', drawn)) AS probed FROM (
-            SELECT relation::oid, columns, drawn FROM keyway.probed_index
-            UNION SELECT ancestor, columns, drawn FROM keyway.probed_index JOIN ancestry ON oid = relation) own (oid) GROUP BY oid
+        SELECT oid, json_agg(json_build_object('columns', columns, 'drawn', drawn) ORDER BY columns, drawn) AS probed FROM probed GROUP BY oid
     ), traits AS MATERIALIZED (
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
             UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions) WHERE option_name = 'check_option'
-            UNION ALL SELECT attrelid, 'column_grants' FROM pg_attribute WHERE attacl IS NOT NULL
+            UNION ALL SELECT attrelid, 'column_grants' FROM pg_attribute WHERE attrelid = ANY (scope) AND attacl IS NOT NULL
             UNION ALL SELECT unnest(extconfig), 'configuration' FROM pg_extension e WHERE extconfig IS NOT NULL AND EXISTS (
                 SELECT FROM pg_depend JOIN pg_proc p ON (classid, objid) = ('pg_proc'::regclass, p.oid)
                 JOIN pg_language l ON l.oid = prolang WHERE refobjid = e.oid AND provolatile = 'i' AND lanname = 'c')
-            UNION ALL SELECT relation, 'free' FROM keyway.sequence WHERE NOT interleaved AND relation NOT IN (SELECT sequence FROM keyway.owned_sequence)
-            UNION ALL SELECT seqrelid, 'cycles' FROM pg_sequence WHERE seqcycle AND seqmax::numeric - seqmin < 1e9
-            UNION ALL SELECT seqrelid, 'cached' FROM keyway.sequence JOIN pg_sequence ON seqrelid = relation WHERE interleaved AND seqcache > 1
-            UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_type <> '1'
-            UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference() oid
+            UNION ALL SELECT relation, 'free' FROM keyway.sequence WHERE relation = ANY (scope) AND NOT interleaved
+                      AND NOT EXISTS (SELECT FROM keyway.owned_sequence WHERE sequence = relation)
+            UNION ALL SELECT seqrelid, 'cycles' FROM pg_sequence WHERE seqrelid = ANY (scope) AND seqcycle AND seqmax::numeric - seqmin < 1e9
+            UNION ALL SELECT seqrelid, 'cached' FROM keyway.sequence JOIN pg_sequence ON seqrelid = relation
+                      WHERE relation = ANY (scope) AND interleaved AND seqcache > 1
+            UNION ALL SELECT ev_class, 'rules' FROM pg_rewrite WHERE ev_class = ANY (scope) AND ev_type <> '1'
+            UNION ALL SELECT oid, 'reaches_reference' FROM keyway.relations_reaching_reference(reach) oid
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions)
                       WHERE CASE WHEN option_name IN ('security_invoker', 'security_barrier') THEN option_value::boolean END
         ) every GROUP BY oid)
     SELECT coalesce(json_agg(json_build_object(
-        'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', coalesce(root, c.oid::bigint),
+        'oid', c.oid::bigint, 'schema', c.nspname, 'name', c.relname, 'rows', c.reltuples, 'family', (keyway.roots(c.oid))[1]::bigint,
         'sharded_children', CASE b.kind WHEN 'reference' THEN ARRAY(
-            SELECT DISTINCT coalesce(pg_partition_root(conrelid)::oid, conrelid)::bigint FROM pg_constraint
-            JOIN keyway.binding child ON child.relation::oid = conrelid AND child.kind = 'sharded' WHERE confrelid = c.oid) ELSE '{}' END,
+            SELECT DISTINCT coalesce(pg_partition_root(conrelid)::oid, conrelid)::bigint FROM foreign_key
+            JOIN keyway.binding child ON child.relation::oid = conrelid AND child.kind = 'sharded' WHERE confrelid = c.oid ORDER BY 1) ELSE '{}' END,
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
         'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
         'evaluates', coalesce(evaluates, '[]'), 'probed', coalesce(probed, '[]'),
@@ -286,11 +299,11 @@ CREATE OR REPLACE FUNCTION keyway.describe_relations() RETURNS json LANGUAGE sql
                 'view', json_build_object('definition', coalesce(rtrim(pg_get_viewdef(c.oid), ';'), '')))
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
     FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
-    LEFT JOIN roots USING (oid) LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
+    LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
     LEFT JOIN probes USING (oid)
-    LEFT JOIN keyway.triggers_fired() f USING (oid) LEFT JOIN keyway.code_evaluated() e USING (oid)
-    LEFT JOIN keyway.binding b ON b.relation::oid = c.oid
-$$;
+    LEFT JOIN keyway.triggers_fired(reach) f USING (oid) LEFT JOIN keyway.code_evaluated(reach) e USING (oid)
+    LEFT JOIN keyway.binding b ON b.relation::oid = c.oid);
+END $$;
 
 -- Escapes all but ASCII where the session's encoding would change it or reject it.
 CREATE OR REPLACE FUNCTION keyway.portable(document json) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -310,17 +323,42 @@ BEGIN
     RETURN result;
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.describe() RETURNS text
+-- Being stable, it reads all under one snapshot. With a `scope`, it replaces only what belongs to those relations.
+CREATE OR REPLACE FUNCTION keyway.description(known text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    news record := keyway.changed_since(known);
+    scope oid[] := coalesce(news.scope, keyway.every_relation());
+    reach oid[] := scope;
+    acts_only_by_name boolean;
+BEGIN
+    IF news.scope IS NULL THEN
+        PERFORM keyway.plan_for(scope);
+        RETURN json_build_object(
+            'mark', news.mark, 'relations', keyway.describe_relations(scope, scope), 'types', keyway.describe_types(keyway.types_in(NULL)),
+            'functions', keyway.describe_functions(false), 'operators', keyway.describe_operators(),
+            'acts_only_by_name', keyway.acts_only_by_name(), 'collations', keyway.describe_collations(false));
+    ELSIF scope = '{}' THEN
+        RETURN json_build_object('mark', news.mark, 'scope', scope);
+    END IF;
+    reach := keyway.reach_of_writes(scope);
+    PERFORM keyway.plan_for(reach);
+    -- A policy may have come, changed, or gone with its table.
+    IF EXISTS (SELECT FROM pg_policy WHERE polrelid = ANY (scope))
+       OR EXISTS (SELECT FROM unnest(scope) own WHERE (SELECT oid FROM pg_class WHERE oid = own) IS NULL) THEN
+        acts_only_by_name := keyway.acts_only_by_name();
+    END IF;
+    RETURN json_build_object('mark', news.mark, 'scope', scope::bigint[], 'relations', keyway.describe_relations(scope, reach),
+                             'types', keyway.describe_types(keyway.types_in(scope)), 'acts_only_by_name', acts_only_by_name);
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.describe(known text DEFAULT NULL) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     document json;
 BEGIN
     FOR attempt IN 1 .. 5 LOOP
         BEGIN
-            SELECT json_build_object('relations', keyway.describe_relations(), 'functions', keyway.describe_functions(false),
-                                     'operators', keyway.describe_operators(), 'acts_only_by_name', keyway.acts_only_by_name(),
-                                     'types', keyway.describe_types(false), 'collations', keyway.describe_collations(false))
-            INTO document;
+            SELECT keyway.description(known) INTO document;
             -- Printing a view locks its tables. Rolling back releases them, so that a transaction
             -- that asks doesn't hold up everyone else's DDL until it ends.
             RAISE SQLSTATE 'KW000';
@@ -338,15 +376,20 @@ END $$;
 
 CREATE OR REPLACE FUNCTION keyway.describe_builtin() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT json_build_object('functions', keyway.describe_functions(true), 'types', keyway.describe_types(true),
+    SELECT json_build_object('functions', keyway.describe_functions(true),
+                             'types', keyway.describe_types(ARRAY(SELECT oid FROM pg_type WHERE oid < 16384)),
                              'collations', keyway.describe_collations(true))::text
 $$;
 
--- Each user type's name, with its OID and its array type's on this machine.
-CREATE OR REPLACE FUNCTION keyway.user_types() RETURNS text
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT keyway.portable(coalesce(
-        json_object_agg(format('%I.%I', n.nspname, t.typname), ARRAY[t.oid::bigint, t.typarray::bigint]), '{}'))
-    FROM pg_type t JOIN keyway.lasting_schema n ON n.oid = t.typnamespace
-    WHERE t.oid >= 16384 AND n.nspname <> 'keyway' AND (t.typtype <> 'b' OR t.typinput <> 'array_in'::regproc)
-$$;
+-- Each user type's name, with its OID, its array type's and its relation's on this machine. The rest is as in `description`.
+CREATE OR REPLACE FUNCTION keyway.user_types(known text DEFAULT NULL) RETURNS text
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    news record := keyway.changed_since(known);
+    types oid[] := keyway.types_in(news.scope);
+BEGIN
+    RETURN keyway.portable(json_build_object('mark', news.mark, 'scope', news.scope::bigint[], 'types', (
+        SELECT coalesce(json_object_agg(format('%I.%I', n.nspname, t.typname), ARRAY[t.oid, t.typarray, t.typrelid]::bigint[]), '{}')
+        FROM pg_type t JOIN keyway.lasting_schema n ON n.oid = t.typnamespace
+        WHERE t.oid = ANY (types) AND n.nspname <> 'keyway' AND (t.typtype <> 'b' OR t.typinput <> 'array_in'::regproc))));
+END $$;

@@ -239,29 +239,30 @@ RETURNS TABLE (relation oid, name name, duty text, always boolean, definition te
     LEFT JOIN keyway.binding b ON b.relation::oid = t.relation
     CROSS JOIN unnest(CASE
         WHEN b.kind = 'sharded' THEN CASE t.relkind WHEN 'r' THEN keyway.sharded_duties(b.relation) END || CASE
-            WHEN t.relation IN (SELECT p.relation::oid FROM keyway.probed_index p UNION SELECT inhparent FROM pg_inherits)
-            THEN ARRAY['probe'] END
+            WHEN EXISTS (SELECT FROM keyway.probed_index p WHERE p.relation = b.relation
+                         UNION ALL SELECT FROM pg_inherits WHERE inhparent = t.relation
+                                   AND (SELECT relhassubclass FROM pg_class WHERE oid = t.relation)) THEN ARRAY['probe'] END
         WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
         WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
         WHEN b.kind = 'reference' THEN ARRAY['copy']
-        WHEN t.relation IN (SELECT conrelid FROM pg_constraint
-                            JOIN keyway.binding s ON s.relation = confrelid AND s.kind = 'sharded') THEN ARRAY['await rule']
+        WHEN EXISTS (SELECT FROM pg_constraint JOIN keyway.binding s ON s.relation = confrelid AND s.kind = 'sharded'
+                     WHERE conrelid = t.relation) THEN ARRAY['await rule']
         WHEN NOT home THEN ARRAY['stay empty'] END
         || ARRAY(SELECT 'log' FROM keyway.shadow s WHERE s.relation::oid = t.relation AND (home OR b.kind = 'sharded'))) d (duty)
     JOIN keyway.guard g USING (duty)
     WHERE t.relkind IN ('r', 'p')
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.install_guards(home boolean) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.install_guards(home boolean, scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN
         WITH wanted AS (
-            SELECT * FROM keyway.wanted_guards(home)
+            SELECT * FROM keyway.wanted_guards(home) WHERE relation = ANY (scope)
         ), present AS (
             SELECT tgrelid AS relation, tgname AS name, tgenabled FROM pg_trigger
-            WHERE tgname IN (SELECT name FROM keyway.guard))
+            WHERE tgrelid = ANY (scope) AND tgname IN (SELECT name FROM keyway.guard))
         SELECT relation::regclass, name, duty, always, tgenabled
         FROM wanted FULL JOIN present USING (relation, name)
         WHERE duty IS NULL OR tgenabled IS DISTINCT FROM (CASE WHEN always THEN 'A' ELSE 'O' END)::"char"
@@ -286,7 +287,7 @@ CREATE OR REPLACE FUNCTION keyway.renew_guards() RETURNS void LANGUAGE plpgsql A
 BEGIN
     PERFORM keyway.create_guard(tgrelid, 'Keyway_shard_guard') FROM pg_trigger WHERE tgname = 'keyway_shard_guard';
     IF FOUND THEN
-        PERFORM keyway.install_guards(keyway.at_home());
+        PERFORM keyway.install_guards(keyway.at_home(), keyway.every_relation());
     END IF;
 END $$;
 

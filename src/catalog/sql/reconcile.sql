@@ -1,13 +1,23 @@
--- What runs around DDL. Each step finds its work with one query, so it never mistakes another
+-- What runs around DDL. Each step finds its work in the scope with one query, so it never mistakes another
 -- transaction's commit for work, and touches nothing else.
 
-CREATE OR REPLACE FUNCTION keyway.reconcile(from_home text) RETURNS text
+-- A new backend takes longer to plan a step than to run it, so each is skipped if the scope has nothing of its kind.
+CREATE OR REPLACE FUNCTION keyway.reconcile(from_home text, extent text DEFAULT 'all', names name[] DEFAULT '{}') RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     home boolean := keyway.at_home();
     orders jsonb;
-    released regclass[];
-    indexes jsonb;
+    scope oid[];
+    is_whole boolean;
+    kinds text[];
+    released regclass[] := '{}';
+    has_indexes boolean;
+    has_foreign_keys boolean;
+    has_references boolean;
+    indexes jsonb := '[]';
+    sequences jsonb := '[]';
+    triggers jsonb;
+    elsewhere tid[];
 BEGIN
     IF from_home IS NOT NULL OR NOT home THEN
         orders := keyway.unseal('reconcile', from_home);
@@ -15,34 +25,82 @@ BEGIN
     -- Home's lock is released while its holder is still prepared elsewhere. This waits for it here.
     PERFORM CASE WHEN NOT home AND keyway.is_on('keyway.rules_changed') THEN keyway.lock_rules()
                  ELSE keyway.lock_schema() END;
-    PERFORM keyway.renew_guards();
-    PERFORM keyway.follow_trust_renames(), keyway.follow_renames(), keyway.follow_index_renames(), keyway.follow_layouts(orders -> 'layouts');
-    released := keyway.bind_rules();
-    IF home THEN
-        PERFORM keyway.check_inheritance(), keyway.check_unique_constraints(), keyway.check_foreign_keys(),
-                keyway.check_hidden_reads(), keyway.check_reference_tables(), keyway.check_cascades(),
-                keyway.check_publications();
+    scope := keyway.note_change(extent, names);
+    is_whole := scope IS NULL;
+    IF is_whole THEN
+        PERFORM keyway.renew_guards();
+        scope := keyway.every_relation();
     END IF;
-    indexes := CASE WHEN home THEN keyway.wanted_indexes() ELSE orders -> 'indexes' END;
-    PERFORM keyway.bind_indexes(indexes), keyway.note_local_references(), keyway.note_probed_indexes();
-    PERFORM keyway.install_guards(home);
-    PERFORM keyway.log_shared_relations(), keyway.forget_dropped_sequences();
+    PERFORM keyway.plan_for(scope);
+    has_indexes := EXISTS (SELECT FROM keyway.index_rule UNION ALL SELECT FROM keyway.index_binding);
+    kinds := ARRAY(SELECT DISTINCT kind FROM keyway.binding WHERE relation = ANY (scope));
+    IF kinds <> '{}' THEN
+        PERFORM keyway.follow_trust_renames() WHERE EXISTS (SELECT FROM keyway.trusted_column);
+        PERFORM keyway.follow_renames(scope), CASE WHEN has_indexes THEN keyway.follow_index_renames() END;
+    END IF;
+    PERFORM keyway.follow_layouts(orders -> 'layouts') WHERE orders -> 'layouts' <> 'null';
+    IF scope <> '{}' THEN
+        released := keyway.bind_rules(scope);
+        kinds := kinds || ARRAY(SELECT DISTINCT kind FROM keyway.binding WHERE relation = ANY (scope));
+    END IF;
+    has_references := 'reference' = ANY (kinds);
+    has_foreign_keys := EXISTS (SELECT FROM pg_constraint WHERE conrelid = ANY (scope) AND contype = 'f');
     IF home THEN
+        PERFORM keyway.check_inheritance(scope) WHERE EXISTS (SELECT FROM pg_inherits WHERE inhrelid = ANY (scope));
+        PERFORM keyway.check_unique_constraints(scope) WHERE 'sharded' = ANY (kinds);
+        PERFORM keyway.check_foreign_keys(scope) WHERE has_foreign_keys;
+        PERFORM keyway.check_hidden_reads(scope) WHERE EXISTS (
+            SELECT FROM pg_policy WHERE polrelid = ANY (scope) UNION ALL SELECT FROM pg_class WHERE oid = ANY (scope) AND relkind = 'm');
+        PERFORM keyway.check_reference_tables(scope), keyway.check_cascades(scope) WHERE has_references;
+        PERFORM keyway.check_publications() WHERE is_whole AND EXISTS (SELECT FROM pg_publication);
+    END IF;
+    IF has_indexes THEN
+        indexes := CASE WHEN home THEN keyway.wanted_indexes() ELSE orders -> 'indexes' END;
+        elsewhere := ARRAY(SELECT ctid FROM keyway.index_binding WHERE relation <> ALL (scope) ORDER BY id);
+        PERFORM keyway.bind_indexes(indexes);
+        -- It may have bound one that another session has built concurrently.
+        IF NOT is_whole AND elsewhere <> ARRAY(SELECT ctid FROM keyway.index_binding WHERE relation <> ALL (scope) ORDER BY id) THEN
+            scope := coalesce(keyway.note_change('all', '{}'), keyway.every_relation());
+            kinds := kinds || '{sharded}';
+            PERFORM keyway.plan_for(scope);
+        END IF;
+    END IF;
+    IF 'sharded' = ANY (kinds) THEN
+        PERFORM keyway.note_local_references(scope)
+        WHERE has_foreign_keys OR EXISTS (SELECT FROM keyway.local_reference WHERE source = ANY (scope));
+        PERFORM keyway.note_probed_indexes(scope) WHERE EXISTS (
+            SELECT FROM keyway.binding JOIN pg_index ON indrelid = relation
+            WHERE relation = ANY (scope) AND (indisunique OR indisexclusion) AND NOT key_numbers <@ indkey[:indnkeyatts - 1]
+            UNION ALL SELECT FROM keyway.probed_index WHERE relation = ANY (scope));
+    END IF;
+    IF scope <> '{}' THEN
+        PERFORM keyway.install_guards(home, scope);
+        PERFORM keyway.log_shared_relations(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relpersistence = 'u');
+        PERFORM keyway.forget_dropped_sequences(scope);
+    END IF;
+    IF home THEN
+        IF EXISTS (SELECT FROM pg_sequence WHERE seqrelid = ANY (scope)) THEN
+            sequences := keyway.lead_sequences(scope);
+        END IF;
+        PERFORM set_config('keyway.increment_given', 'off', true);
+        IF released <> '{}' THEN
+            triggers := (SELECT jsonb_object_agg(format('%s %I', target, trigger_name), state) FROM keyway.triggers_run_at_home(released));
+        END IF;
         RETURN keyway.seal('reconcile', jsonb_build_object(
-            'sequences', keyway.lead_sequences(), 'indexes', indexes,
-            'layouts', (SELECT jsonb_agg(r) FROM keyway.rule r WHERE layout IS NOT NULL AND keyway.is_on('keyway.rules_changed')),
-            'triggers', (SELECT jsonb_object_agg(format('%s %I', target, trigger_name), state)
-                         FROM keyway.triggers_run_at_home(released))));
+            'sequences', sequences, 'indexes', indexes, 'triggers', triggers,
+            'layouts', (SELECT jsonb_agg(r) FROM keyway.rule r WHERE layout IS NOT NULL AND keyway.is_on('keyway.rules_changed'))));
     END IF;
 
     PERFORM keyway.follow_sequences(orders -> 'sequences');
-    PERFORM keyway.install_appliers();
-    PERFORM keyway.switch_trigger(target, trigger_name,
-                                  coalesce(orders -> 'triggers' ->> format('%s %I', target, trigger_name), 'O'))
-    FROM keyway.triggers_run_at_home(released);
-    PERFORM keyway.switch_trigger(target, trigger_name, 'D')
-    FROM keyway.triggers_run_at_home(ARRAY(SELECT relation FROM keyway.binding WHERE kind = 'reference'))
-    WHERE state <> 'D';
+    PERFORM keyway.install_appliers() WHERE has_references OR is_whole;
+    IF has_references THEN
+        PERFORM keyway.switch_trigger(target, trigger_name,
+                                      coalesce(orders -> 'triggers' ->> format('%s %I', target, trigger_name), 'O'))
+        FROM keyway.triggers_run_at_home(released);
+        PERFORM keyway.switch_trigger(target, trigger_name, 'D')
+        FROM keyway.triggers_run_at_home(ARRAY(SELECT relation FROM keyway.binding WHERE relation = ANY (scope) AND kind = 'reference'))
+        WHERE state <> 'D';
+    END IF;
     RETURN NULL;
 END $$;
 
@@ -51,17 +109,21 @@ RETURN (SELECT coalesce(sum(changes), 0)::bigint FROM keyway.schema_change);
 
 CREATE OR REPLACE FUNCTION keyway.announce() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    folded bigint;
 BEGIN
-    -- Folds older rows into the new one, where that can neither wait nor fail.
+    -- Folds older rows, and this transaction's notes, into the new one, where that can neither wait nor fail.
     IF current_setting('transaction_isolation') = 'read committed' THEN
         WITH old AS (
             DELETE FROM keyway.schema_change
-            WHERE id = ANY (ARRAY(SELECT id FROM keyway.schema_change FOR UPDATE SKIP LOCKED)) RETURNING changes)
-        SELECT sum(changes) INTO folded FROM old;
+            WHERE id = ANY (ARRAY(SELECT id FROM keyway.schema_change FOR UPDATE SKIP LOCKED)) RETURNING *
+        ), own AS (SELECT * FROM old WHERE transaction = pg_current_xact_id())
+        INSERT INTO keyway.schema_change (changes, follows, altered, touched)
+        SELECT coalesce(sum(changes), 0) + 1, coalesce(string_agg(id::text, ' ' ORDER BY id) FILTER (WHERE changes > 0), ''),
+               ARRAY(SELECT DISTINCT unnest(altered) FROM own),
+               CASE WHEN (SELECT bool_and(touched IS NOT NULL) FROM own) THEN ARRAY(SELECT DISTINCT unnest(touched) FROM own) END
+        FROM old;
+    ELSE
+        INSERT INTO keyway.schema_change (changes) VALUES (1);
     END IF;
-    INSERT INTO keyway.schema_change (changes) VALUES (coalesce(folded, 0) + 1);
     IF keyway.at_home() THEN
         -- The proxies must print every view to learn of the change, which waits for an exclusive lock on any of its tables.
         PERFORM pg_get_viewdef(ev_class) FROM pg_locks l JOIN pg_depend d ON (refclassid, refobjid) = ('pg_class'::regclass, l.relation)

@@ -57,17 +57,18 @@ BEGIN
     INSERT INTO keyway.sequence SELECT (state).*;
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.forget_dropped_sequences() RETURNS void LANGUAGE sql AS $$
-    DELETE FROM keyway.sequence WHERE NOT EXISTS (SELECT FROM pg_sequence WHERE seqrelid = relation)
-$$;
+CREATE OR REPLACE FUNCTION keyway.forget_dropped_sequences(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM keyway.sequence WHERE relation = ANY (scope) AND NOT EXISTS (SELECT FROM pg_sequence WHERE seqrelid = relation);
+END $$;
 
 CREATE OR REPLACE VIEW keyway.owned_sequence AS
-SELECT objid AS sequence, refobjid IN (SELECT relation::oid FROM keyway.binding WHERE kind = 'sharded') AS is_sharded FROM pg_depend
+SELECT objid AS sequence, (SELECT kind FROM keyway.binding WHERE relation = refobjid) IS NOT DISTINCT FROM 'sharded' AS is_sharded FROM pg_depend
 WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass AND deptype IN ('a', 'i') AND refobjsubid > 0;
 
 -- On home: settles each sequence that is new or was altered, and returns orders for the others. One that no table owns
 -- is interleaved from when the setting `keyway.interleaving` first names it.
-CREATE OR REPLACE FUNCTION keyway.lead_sequences() RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.lead_sequences(scope oid[]) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     slots integer := (SELECT sequence_slots FROM keyway.identity);
     item record;
@@ -77,19 +78,16 @@ DECLARE
     orders jsonb[] := '{}';
 BEGIN
     FOR item IN
-        WITH shared AS (
-            SELECT d.refobjid FROM keyway.binding b
-            JOIN pg_attrdef a ON a.adrelid = b.relation
-            JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_attrdef'::regclass, a.oid, 'pg_class'::regclass)
-            WHERE b.kind = 'sharded'
-        ), wanted AS MATERIALIZED (
+        WITH wanted AS MATERIALIZED (
             SELECT t.relation, t.relfilenode, q.seqincrement, q.seqcycle, seqmax::numeric - seqmin AS span,
-                   t.relation IN (TABLE shared) OR coalesce(
+                   EXISTS (SELECT FROM pg_depend d JOIN pg_attrdef a ON (d.classid, d.objid) = ('pg_attrdef'::regclass, a.oid)
+                           JOIN keyway.binding b ON b.relation = a.adrelid AND b.kind = 'sharded'
+                           WHERE (d.refclassid, d.refobjid) = ('pg_class'::regclass, t.relation) OFFSET 0) OR coalesce(
                        (SELECT bool_or(is_sharded) FROM keyway.owned_sequence WHERE sequence = t.relation),
-                       t.relation IN (SELECT relation::oid FROM keyway.sequence WHERE interleaved)
+                       (SELECT interleaved FROM keyway.sequence WHERE relation = t.relation)
                        OR t.relation::regclass::text = ANY (nullif(current_setting('keyway.interleaving', true), '')::text[]),
                        false) AS interleaved
-            FROM keyway.user_relation t JOIN pg_sequence q ON q.seqrelid = t.relation)
+            FROM keyway.user_relation t JOIN pg_sequence q ON q.seqrelid = t.relation WHERE t.relation = ANY (scope))
         SELECT w.*, s AS known, coalesce(s.interleaved, false) AS was_interleaved,
                -- An increment that the client has just given may equal the multiplied one.
                CASE WHEN w.seqincrement = s.increment AND NOT keyway.is_on('keyway.increment_given') THEN s.step
@@ -131,7 +129,6 @@ BEGIN
         orders := orders || jsonb_build_object('name', state.relation::text, 'state', to_jsonb(state) - 'relation',
                                                'next', here.next, 'cycles', item.seqcycle, 'regrouped', regrouped);
     END LOOP;
-    PERFORM set_config('keyway.increment_given', 'off', true);
     RETURN to_jsonb(orders);
 END $$;
 

@@ -29,11 +29,13 @@ $$;
 --   derived   from a sequence in some other way
 --   cut       from a part of a uuid
 CREATE OR REPLACE FUNCTION keyway.default_kind(target regclass, column_name name, OUT kind text, OUT source regclass)
-LANGUAGE sql STABLE AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
     SELECT own.kind, coalesce(
         (SELECT objid FROM pg_depend JOIN pg_sequence ON seqrelid = objid WHERE deptype = 'i'
            AND (classid, refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, 'pg_class'::regclass, a.attrelid, a.attnum)),
         to_regclass(replace(substring(written, '^\(*nextval\(''(.*)''::regclass\)'), '''''', '''')))
+    INTO kind, source
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
     LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
     CROSS JOIN pg_get_expr(CASE a.attgenerated WHEN '' THEN coalesce(d.adbin, t.typdefaultbin) END, 0) written
@@ -44,8 +46,17 @@ LANGUAGE sql STABLE AS $$
         WHEN written ~ 'nextval[(]' THEN 'derived'
         WHEN written ~ '(gen_random_uuid|uuid_generate_v[147][a-z]*|uuid_?v[47])[(]' THEN 'cut' END) own (kind)
     WHERE a.attrelid IN (target, pg_partition_root(target)) AND a.attname = column_name AND own.kind IS NOT NULL
-    ORDER BY a.attrelid = target DESC LIMIT 1
-$$;
+    ORDER BY a.attrelid = target DESC LIMIT 1;
+END $$;
+
+-- Whether a global index stands behind it. Most schemas have none, and needn't plan the search.
+CREATE OR REPLACE FUNCTION keyway.is_backed(index_id oid) RETURNS boolean LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM keyway.index_rule) THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM keyway.backed_index WHERE indexrelid = index_id);
+END $$;
 
 -- As `probed_index` should have them. A partition's part of its parent's index counts too, for writes straight to it.
 CREATE OR REPLACE VIEW keyway.wanted_probe AS
@@ -65,7 +76,7 @@ CROSS JOIN LATERAL (
     CROSS JOIN keyway.default_kind(b.relation, attname) d) own (columns, types, are_plain, drawn, sources)
 WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND i.indisvalid AND b.schema_name <> 'keyway_reshard'
   AND NOT b.key_numbers <@ i.indkey[:i.indnkeyatts - 1] AND (b.id_number = ANY (i.indkey[:i.indnkeyatts - 1])) IS NOT TRUE
-  AND own.columns IS NOT NULL AND i.indexrelid NOT IN (SELECT indexrelid FROM keyway.backed_index)
+  AND own.columns IS NOT NULL AND NOT keyway.is_backed(i.indexrelid)
   AND NOT EXISTS (
       SELECT FROM keyway.trusted_column JOIN keyway.binding root USING (schema_name, table_name)
       WHERE column_name = ANY (own.columns) AND b.relation IN (SELECT keyway.family(root.relation)));
@@ -100,13 +111,14 @@ BEGIN
 END $$;
 
 -- The rows that a new index finds are probed for too.
-CREATE OR REPLACE FUNCTION keyway.note_probed_indexes() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.note_probed_indexes(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN
         SELECT name, w::text::keyway.probed_index AS wanted, w.relation, w.types, w.index_id IS DISTINCT FROM known.index_id AS is_new
-        FROM keyway.wanted_probe w FULL JOIN keyway.probed_index known USING (name) WHERE w::text IS DISTINCT FROM known::text
+        FROM (SELECT * FROM keyway.wanted_probe WHERE relation = ANY (scope)) w
+        FULL JOIN (SELECT * FROM keyway.probed_index WHERE relation = ANY (scope)) known USING (name) WHERE w::text IS DISTINCT FROM known::text
     LOOP
         DELETE FROM keyway.probed_index WHERE name = item.name;
         CONTINUE WHEN item.relation IS NULL;

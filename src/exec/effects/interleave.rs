@@ -8,6 +8,7 @@ use crate::cold::cold;
 use crate::error::{Error, Result, code};
 use crate::exec::{Context, StatementRun};
 use crate::placement::MachineSet;
+use crate::sql::extent::Extent;
 use crate::sql::names::Nextvals;
 use crate::sql::quote;
 
@@ -54,7 +55,7 @@ async fn interleave_in_transaction(run: &mut StatementRun<'_>, list: &str) -> Re
         let reserve = number(1).zip(number(2)).map(|(least, greatest)| (run.txn.depth(), least..=greatest));
         run.env.changes.reserves.extend(reply.text(row, 0).map(str::to_owned).zip(reserve));
     }
-    reconcile(run, &context).await
+    reconcile(run, &Extent::All, &context).await
 }
 
 /// After the transaction. If it was rolled back, this spares the next one another gap, and the limit on its draws.

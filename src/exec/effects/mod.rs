@@ -143,7 +143,7 @@ pub fn confine(txn: &mut Transaction, Conduct { leftovers, custom, .. }: &Conduc
 
 /// After `setval`.
 pub async fn align_sequences(run: &mut StatementRun<'_>, context: &Context) -> Result<()> {
-    on_home_then_others(run, "keyway.align_sequences", context).await?;
+    on_home_then_others(run, "keyway.align_sequences($1)", context).await?;
     run.worker.database.furthest.forget();
     // A sequence that was set back must pass the ids that other machines have.
     run.probing = Some(context.snapshot.map.machines());

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::exec::run::observation::Observation;
 use crate::exec::{Call, ChangedSetting, Context, StatementRun};
 use crate::placement::{MachineId, MachineSet};
+use crate::sql::extent::Extent;
 use crate::sql::names::{Conduct, Effects};
 use crate::sql::text::Text;
 
@@ -178,5 +179,5 @@ async fn repeat_elsewhere(run: &mut StatementRun<'_>, call: Call<'_>, observatio
     if !schemas_agree(run, all).await? {
         return Err(partial_change(code));
     }
-    reconcile(run, &context).await
+    reconcile(run, &Extent::All, &context).await
 }

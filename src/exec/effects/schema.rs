@@ -10,6 +10,7 @@ use crate::exec::placement::{await_no_moves, learn_members};
 use crate::exec::{Call, Context, Fetch, StatementRun};
 use crate::placement::MachineSet;
 use crate::plan::Access;
+use crate::sql::extent::Extent;
 use crate::wire::request::Value;
 
 pub fn others(context: &Context) -> MachineSet {
@@ -53,14 +54,14 @@ pub async fn begin_change(run: &mut StatementRun<'_>, exact: bool) -> Result<Rc<
     }
 }
 
-pub async fn reconcile(run: &mut StatementRun<'_>, context: &Context) -> Result<()> {
+pub async fn reconcile(run: &mut StatementRun<'_>, extent: &Extent, context: &Context) -> Result<()> {
     run.env.changes.schema = true;
     run.env.changes.earlier = run.env.context.take().or(run.env.changes.earlier.take());
     // A new unique index has checked only each machine's own rows.
     run.join(context.snapshot.map.machines(), &context.snapshot).await?;
     run.probing = Some(MachineSet::EMPTY);
     run.start_probing(context.snapshot.map.machines());
-    let outcome = on_home_then_others(run, "keyway.reconcile", context).await;
+    let outcome = on_home_then_others(run, &format!("keyway.reconcile($1, {})", extent.sql()), context).await;
     // The catalog's call stack would bury the hint.
     outcome.map_err(|error| if error.get(field::HINT).is_some() { error.without(field::CONTEXT) } else { error })?;
     finish_probing(run, context).await?;
@@ -84,9 +85,9 @@ pub async fn repeat_call(
     Ok(())
 }
 
-/// Calls a catalog function on home, then on the others with home's answer.
-pub async fn on_home_then_others(run: &mut StatementRun<'_>, function: &str, context: &Context) -> Result<()> {
-    let (all, sql) = (context.snapshot.map.machines(), format!("SELECT {function}($1)"));
+/// Makes a call on home, then on the others with home's answer as `$1`.
+pub async fn on_home_then_others(run: &mut StatementRun<'_>, call: &str, context: &Context) -> Result<()> {
+    let (all, sql) = (context.snapshot.map.machines(), format!("SELECT {call}"));
     run.join(all, &context.snapshot).await?;
     run.txn.note_access(all, Access::MayWrite);
     let reply = run.ask(run.home(), &sql, &[Value::NULL]).await?;

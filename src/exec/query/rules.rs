@@ -6,6 +6,7 @@ use crate::exec::direct::send_as_written;
 use crate::exec::effects::schema::{begin_change, others, reconcile, repeat_call};
 use crate::exec::run::attempt::Locks;
 use crate::exec::{Call, Fetch, Job, Outcome, StatementRun, deliver_rows, description_in};
+use crate::sql::extent::Extent;
 use crate::sql::text::Text;
 
 /// A query that calls `keyway.shard_table` or its kin runs on every machine.
@@ -25,16 +26,16 @@ pub async fn change_rules(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<O
     let (all, description) = (context.snapshot.map.machines(), description_in(run, call.statement, context).await?);
     run.client.describe(call, &description)?;
     run.client.acknowledge();
+    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
     let change = async |run: &mut StatementRun<'_>| {
         run.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = on"));
         send_as_written(run.txn, Call { describe: None, ..call }, run.home(), b"", Fetch::All, context)?;
         let reply = run.replies(run.only_home()).await?.pop().unwrap_or_default();
         repeat_call(run, call, others(context), context).await?;
         run.txn.conns(all).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.everywhere = off"));
-        reconcile(run, context).await.map(|()| reply)
+        reconcile(run, &Extent::of(&text), context).await.map(|()| reply)
     };
     // These wait for a lock only briefly, and then fail. Starting over would have them wait for good.
-    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
     let reply = match text.mentions("split_range") || text.mentions("salt_key") {
         true => Box::pin(change(run)).await?,
         false => Box::pin(with_attempts(run, Locks::Tables, is_first, change)).await?,

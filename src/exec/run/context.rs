@@ -14,9 +14,9 @@ use crate::error::{Error, Result};
 use crate::exec::context::{
     CONSISTENT_READS, Context, ContextKey, FAN_OUT, REPLICA_READS, has_standard_strings, switch,
 };
-use crate::placement::MachineId;
 use crate::placement::schema::Relation;
 use crate::sql::command::Level;
+use crate::wire::request::Value;
 
 /// Postgres leaves out of the search path the schemas that are missing or forbidden, so it is asked.
 /// `parsing` only goes into the id: it has the unreported settings that give a prepared statement its meaning.
@@ -142,10 +142,14 @@ impl StatementRun<'_> {
     async fn uncommitted(&mut self, snapshot: &Snapshot) -> Result<Snapshot> {
         let others = snapshot.map.machines().minus(self.only_home());
         self.join(snapshot.map.machines(), snapshot).await?;
-        let objects = self.ask(self.home(), "SELECT keyway.describe()", &[]).await?;
-        let replies = self.ask_each(others, "SELECT keyway.user_types()", &[]).await?;
-        let text = |reply: &Reply| reply.text(0, 0).unwrap_or_default().to_owned();
-        let types: Vec<(MachineId, String)> = others.iter().zip(replies.iter().map(text)).collect();
-        snapshot.with_uncommitted(&text(&objects), &types)
+        let text = |reply: Reply| reply.text(0, 0).unwrap_or_default().to_owned();
+        let mark = Value::text(&snapshot.schema.mark);
+        let objects = text(self.ask(self.home(), "SELECT keyway.describe($1)", &[mark]).await?);
+        let mut types = Vec::new();
+        for machine in others.iter() {
+            let mark = snapshot.types_mark(machine).map_or(Value::NULL, Value::text);
+            types.push((machine, text(self.ask(machine, "SELECT keyway.user_types($1)", &[mark]).await?)));
+        }
+        snapshot.with_uncommitted(&objects, &types)
     }
 }

@@ -15,6 +15,7 @@ use crate::placement::MachineSet;
 use crate::placement::schema::{Event, Placement};
 use crate::plan::{self, Access};
 use crate::sql::command::{Definition, Fill, object_kind};
+use crate::sql::extent::Extent;
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::txn::custom;
@@ -103,7 +104,7 @@ pub async fn define(
             Some(unvalidated) => add_foreign_keys(run, text.sql, unvalidated, &context).await?,
             None => run.lead_then_follow(all, text.sql).await?.tag,
         };
-        reconcile(run, &context).await.map(|()| tag)
+        reconcile(run, &Extent::of(text), &context).await.map(|()| tag)
     };
     // These lock no table, and within a savepoint Postgres wouldn't let the transaction use an enum's new values.
     let is_of_enum =
@@ -139,7 +140,7 @@ async fn add_foreign_keys(run: &mut StatementRun<'_>, sql: &str, unvalidated: &s
     if run.follow(all, unvalidated, &[]).await.is_err() {
         return Err(violation);
     }
-    let refusal = reconcile(run, context).await.err().filter(|error| error.code() == code::NOT_SUPPORTED);
+    let refusal = reconcile(run, &Extent::All, context).await.err().filter(|error| error.code() == code::NOT_SUPPORTED);
     Err(refusal.unwrap_or(violation))
 }
 
@@ -159,7 +160,7 @@ async fn fill_table(
         // `reconcile` refuses one that names a sharded table, with the better cause.
         if text.is(0, "create") {
             run.follow(others(context), &empty, &[]).await?;
-            reconcile(run, context).await?;
+            reconcile(run, &Extent::of(text), context).await?;
         }
         return verdict.map(|()| reply.tag);
     };
@@ -168,7 +169,7 @@ async fn fill_table(
     if existed {
         return Ok(tag);
     }
-    reconcile(run, context).await?;
+    reconcile(run, &Extent::of(text), context).await?;
     let insert = format!("INSERT INTO {} {}", quote::qualified(table), &text.sql[query.clone()]);
     let statement = Statement::unnamed(insert.into(), Default::default());
     let call = Call { statement: &statement, arguments: None, describe: None, fetch: Fetch::All, ..call };

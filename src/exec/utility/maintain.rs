@@ -12,6 +12,7 @@ use crate::exec::run::attempt::Locks;
 use crate::exec::run::replies::name_machine;
 use crate::exec::{Context, StatementRun};
 use crate::placement::{MachineId, MachineSet};
+use crate::sql::extent::Extent;
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::txn::State;
@@ -33,7 +34,7 @@ pub async fn maintain(run: &mut StatementRun<'_>, text: &Text<'_>) -> Result<Tag
     if text.is_any(0, &["drop", "alter"]) && run.txn.state() == State::Idle {
         run.follow(others(&context), text.sql, &[]).await?;
         let tag = run.ask(run.home(), text.sql, &[]).await?.tag;
-        return reconcile_alone(run, &context).await.map(|()| tag);
+        return reconcile_alone(run, &Extent::All, &context).await.map(|()| tag);
     }
     // These shut others out, and lose nothing by starting over.
     let is_exclusive = text.is(0, "cluster") || text.is(0, "reindex") && !text.mentions("concurrently");
@@ -48,6 +49,10 @@ pub async fn maintain(run: &mut StatementRun<'_>, text: &Text<'_>) -> Result<Tag
         State::Idle => run.lead_then_follow(all, text.sql).await?.tag,
         _ => lock_everywhere(run, all, is_first, text.sql).await?,
     };
+    // The new indexes have other OIDs than those that the catalog knows.
+    if text.is(0, "reindex") && !is_exclusive && run.txn.state() == State::Idle {
+        reconcile_alone(run, &Extent::All, &context).await?;
+    }
     // The planner orders joins by home's row counts.
     if (text.mentions("analyze") || text.mentions("analyse")) && run.txn.state() == State::Idle {
         run.open_transaction();
@@ -57,9 +62,9 @@ pub async fn maintain(run: &mut StatementRun<'_>, text: &Text<'_>) -> Result<Tag
     Ok(tag)
 }
 
-async fn reconcile_alone(run: &mut StatementRun<'_>, context: &Context) -> Result<()> {
+async fn reconcile_alone(run: &mut StatementRun<'_>, extent: &Extent, context: &Context) -> Result<()> {
     run.open_transaction();
-    reconcile(run, context).await
+    reconcile(run, extent, context).await
 }
 
 /// Each machine's indexes on the table, with whether they are valid.
@@ -91,6 +96,7 @@ pub async fn index_concurrently(
         return on_home_alone(run, text, &context).await;
     }
     let context = begin_change(run, true).await?;
+    let extent = Extent::Unlocked(table.to_vec());
     let (all, table) = (context.snapshot.map.machines(), quote::qualified(table));
     let mut before = list_indexes(run, &table, all).await?;
     let is_named = |index: &str| {
@@ -109,7 +115,7 @@ pub async fn index_concurrently(
         let blame = |error: Error| if error.code().starts_with("42") { error } else { name_machine(error, home) };
         run.ask(run.home(), text.sql, &[]).await.map_err(blame)?;
         run.follow(others(&context), text.sql, &[]).await?;
-        reconcile_alone(run, &context).await
+        reconcile_alone(run, &extent, &context).await
     };
     let Err(error) = built.await else { return Ok(Tag::new("CREATE INDEX")) };
     run.txn.quiesce().await;
