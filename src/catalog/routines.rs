@@ -115,7 +115,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "77ef7ae9465766a4"),
+            (1, "f7df0809e6ed7dd0"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -1,6 +1,7 @@
 //! The client's own bytes to a machine, and the machine's own bytes back.
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::{Call, ClientIo, Context, Cursor, Description, Environment, Fetch, Outcome, Statement, StatementRun, oids};
 use crate::activity::Strategy;
@@ -20,9 +21,14 @@ pub fn add_call(conn: &mut Conn, call: Call<'_>, machine: MachineId, portal: &[u
     let description = statement.described();
     let types = description.as_ref().map_or(&statement.declared[..], |known| &known.parameters);
     let local_types = || oids::on_machine(types, machine, snapshot);
-    let name = statement
-        .digest
-        .map(|digest| conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types));
+    let name = statement.digest.map(|digest| {
+        if !statement.infers_types {
+            return conn.prepare(StatementKey { digest, context: context.id }, &statement.sql, local_types);
+        }
+        let check = format!(" OFFSET keyway.zero_until_ddl({})", snapshot.schema_version_on(machine));
+        let key = StatementKey { digest: digest ^ 1, context: context.id };
+        conn.prepare(key, &[&statement.sql, check.as_bytes()].concat(), local_types)
+    });
     let (name, out) = (name.as_ref().map_or(&[][..], |name| name.as_bytes()), conn.request());
     if name.is_empty() {
         request::parse(out, b"", &statement.sql, &local_types());
@@ -66,12 +72,14 @@ pub struct Relay<'a> {
     context: &'a Context,
     /// A statement whose description is among the replies, and as much of that as has come.
     describing: Option<Box<(&'a Statement, Description)>>,
+    /// Those that came while the machine was only a guess.
+    held: SmallVec<[(u8, Bytes); 4]>,
     outcome: Option<Outcome>,
 }
 
 impl<'a> Relay<'a> {
     pub fn new(machine: MachineId, columns: &'a mut oids::Columns, formats: Formats<'a>, context: &'a Context) -> Self {
-        Self { machine, columns, formats, context, describing: None, outcome: None }
+        Self { machine, columns, formats, context, describing: None, held: SmallVec::new(), outcome: None }
     }
 
     fn of(call: Call<'a>, machine: MachineId, columns: &'a mut oids::Columns, context: &'a Context) -> Self {
@@ -93,12 +101,31 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
+    /// The guess was right, or has failed the statement.
+    fn stop_holding(&mut self, run: &mut StatementRun<'_>) -> Result<()> {
+        run.is_guessing = false;
+        std::mem::take(&mut self.held).iter().try_for_each(|(tag, body)| self.pass(run, *tag, body, body))
+    }
+
     /// `body` lies in `buffer`.
     fn pass(&mut self, run: &mut StatementRun<'_>, tag: u8, body: &[u8], buffer: &Bytes) -> Result<()> {
+        if run.is_guessing {
+            let body = buffer.slice_ref(body);
+            if tag != tag::DATA_ROW && (tag != tag::COMMAND_COMPLETE || Tag(body.clone()).rows() == 0) {
+                self.held.push((tag, body));
+                self.outcome = Some(Outcome::Empty);
+                return Ok(());
+            }
+            self.outcome = None;
+            self.stop_holding(run)?;
+        }
         let (machine, formats, snapshot) = (self.machine, self.formats, &*self.context.snapshot);
         match tag {
             tag::PARSE_COMPLETE => run.client.acknowledge_parse(),
-            _ => run.client.acknowledge(),
+            _ => {
+                run.client.acknowledge();
+                run.has_answered = true;
+            }
         }
         if self.describing.is_some() && matches!(tag, tag::PARAMETER_DESCRIPTION | tag::ROW_DESCRIPTION | tag::NO_DATA)
         {
@@ -129,7 +156,6 @@ impl<'a> Relay<'a> {
         while let Some((tag, body)) = split_frame(&mut rest) {
             self.pass(run, tag, body, frames)?;
         }
-        run.client.acknowledge();
         Ok(())
     }
 }
@@ -143,9 +169,15 @@ pub async fn run_direct(
 ) -> Result<Outcome> {
     run.runs_as(Strategy::Direct);
     let portal = portal_for(run.env, run.txn, call);
-    match call.arguments {
-        None => run.txn.conn(machine)?.query(&call.statement.sql),
-        Some(_) => send_as_written(run.txn, call, machine, &portal, call.fetch, context)?,
+    let conn = run.txn.conn(machine)?;
+    if call.arguments.is_none() {
+        conn.query(&call.statement.sql);
+    } else {
+        add_call(conn, call, machine, &portal, context);
+        if call.fetch == Fetch::All && run.draws.as_ref().is_some_and(|draws| draws.end_with_rows()) {
+            conn.ask_within();
+        }
+        conn.sync();
     }
     let mut columns = translated_columns(call, machine, &context.snapshot);
     Ok(match relay_replies(run, Relay::of(call, machine, &mut columns, context)).await? {
@@ -210,6 +242,7 @@ pub async fn relay_replies(run: &mut StatementRun<'_>, mut relay: Relay<'_>) -> 
         let frame = match run.next(MachineSet::only(machine)).await {
             Ok((_, frame)) => frame,
             Err(error) => {
+                relay.stop_holding(run)?;
                 // The statement ran, and its commit failed at the Sync.
                 if let Some(Outcome::Done(tag)) = relay.outcome
                     && run.txn.conn(machine)?.has_failed_extended()

@@ -4,11 +4,11 @@
 use super::bind::bind;
 use super::columns::{self, Insertion};
 use super::from::{ENDS_FROM, as_subquery, defines_cte, table_places};
-use super::names::Names;
+use super::names::{Effect, Names};
 use super::quote;
 use super::session::{self, Replacement};
 use super::text::Text;
-use super::tree::{Action, Expr, Kind, Query};
+use super::tree::{Expr, Kind, Query};
 use super::walk::Node;
 use crate::error::{Error, Result};
 use crate::placement::schema::{Column, Placement, Relation, Trait};
@@ -52,8 +52,9 @@ pub fn shown(text: &Text<'_>, names: Names<'_>) -> Result<Option<Shown>> {
 /// The column's default, if it reads the clock. In a volatile one nothing could tell whose time it was.
 pub fn clock_default<'a>(column: &'a Column, names: Names<'_>) -> Option<&'a str> {
     let sql = column.default.as_deref()?;
-    (!session::clock_calls(&Text::new(sql, true), names).is_empty() && !names.effects_of_code(sql).volatile)
-        .then_some(sql)
+    (!session::clock_calls(&Text::new(sql, true), names).is_empty()
+        && !names.effects_of_code(sql).has(Effect::Volatile))
+    .then_some(sql)
 }
 
 pub fn own_time(what: &str, hint: &str) -> Error {
@@ -165,10 +166,11 @@ impl Rewriter<'_> {
     /// How many columns the INSERT whose target starts here has.
     fn width(&self, target: usize) -> Option<usize> {
         let tree = bind(self.text, self.names, MAX_DEPTH).ok()?;
-        Node::Query(&tree.query).queries().into_iter().filter_map(Query::write).find_map(|write| {
-            let Action::Insert(insert) = &write.action else { return None };
-            (write.target.named()?.written?.name == target).then_some(insert.columns.len())
-        })
+        Node::Query(&tree.query)
+            .queries()
+            .into_iter()
+            .filter_map(Query::write)
+            .find_map(|write| (write.target.named()?.written?.name == target).then_some(write.insert()?.columns.len()))
     }
 
     fn add_columns(&mut self, insertion: &Insertion, target: usize, table: &Relation) -> Result<()> {

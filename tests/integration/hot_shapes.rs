@@ -76,6 +76,33 @@ async fn a_statement_that_waits_for_ddl_gets_the_new_columns() {
 }
 
 #[tokio::test]
+async fn a_string_gets_the_type_that_its_column_has_once_ddl_has_been_waited_for() {
+    let cluster = Cluster::builder().one_connection().start().await;
+    cluster.sharded("marks", "k", "k bigint, code text").await;
+    cluster.server.pauses.switch_off("prepare-probation");
+    let ([key, ..], reader, home) = (cluster.keys::<4>().await, cluster.proxy().await, cluster.machine(0).await);
+    cluster.both(&format!("INSERT INTO marks VALUES ({key}, 'it''s')")).await;
+    let read = |code: &str| format!("SELECT count(*) FROM marks WHERE k = {key} AND code = '{code}';");
+    let untyped = "SELECT count(*) FROM marks WHERE k = $1 AND code = $2";
+    let script = Script::queries([read("it''s"), read("its")]).statement(untyped, &[&key, &"it's"]).sync();
+    cluster.same(script.statement(untyped, &[&"no number", &""]).sync()).await;
+    assert!(cluster.server.metric(PREPARED).await >= 4.0);
+
+    // The proxy learns of this too late for the read. As text, its trailing space would count.
+    let padded = read("it''s ");
+    for _ in 0..10 {
+        assert_eq!(value(&reader, &padded).await, "0");
+    }
+    let changer = cluster.machine(0).await;
+    run(&changer, "BEGIN; ALTER TABLE marks ALTER code TYPE char(9); SELECT keyway.announce()").await;
+    let (count, ()) = tokio::join!(value(&reader, &padded), async {
+        eventually(&home, BLOCKED, "1").await;
+        run(&changer, "COMMIT").await;
+    });
+    assert_eq!(count, "1");
+}
+
+#[tokio::test]
 async fn a_shape_that_suffers_by_a_shared_plan_goes_back_to_its_text() {
     let cluster = Cluster::builder().one_connection().start().await;
     cluster.sharded("events", "k", "k bigint, kind int, at int").await;
@@ -114,6 +141,12 @@ async fn a_row_that_is_named_by_its_primary_key_is_sought_on_one_machine_first()
         assert_eq!(value(&client, "SELECT k FROM orders WHERE id = 9 LIMIT 1").await, "9");
     }
     assert_eq!(fan_outs().await, before + 1.0);
+
+    // A read that has found its rows so far tries the machines in turn.
+    for id in 10..=30 {
+        assert_eq!(value(&client, &format!("SELECT k FROM orders WHERE id = {id} LIMIT 1")).await, id.to_string());
+    }
+    assert!(fan_outs().await < before + 8.0);
 
     // Each guess is wrong for most rows, and all are once the rows have other keys.
     let of_each = |form: &'static str| (1..=12).map(move |id| form.replace('#', &id.to_string()));

@@ -13,6 +13,18 @@ pub enum Own {
     CheckKeyChanges,
     /// Each row that is fetched opens a cursor under its snapshot. See `keyway.open_step`.
     KeepSnapshot,
+    /// Takes what `exec::rising::Lift` writes. Most often the client's own role can do it, with a draw or two.
+    Lift,
+    DiscardSequences,
+    /// Gives what the connection has drawn from the sequences `$1`, as JSON.
+    Drawn,
+    /// These are the steps of `txn::commit`.
+    NoTimeout,
+    CheckConstraints,
+    /// Gives the transaction's id, if it has one. With `$1` it gets one, unless it is read-only.
+    TransactionId,
+    Decide,
+    EnterGate,
 }
 
 impl Own {
@@ -34,6 +46,27 @@ impl Own {
             Self::KeepSnapshot => {
                 (b"kw_snapshot", "SELECT keyway.open_step() FROM (SELECT pg_catalog.generate_series(1, 10000)) steps")
             }
+            Self::Lift => (
+                b"kw_lift",
+                "SELECT pg_catalog.nextval($1::pg_catalog.oid) FROM (SELECT pg_catalog.generate_series(1, coalesce(\
+                     CASE WHEN pg_catalog.has_sequence_privilege($1::pg_catalog.oid, 'USAGE') \
+                           AND pg_catalog.current_setting('transaction_read_only') = 'off' \
+                     THEN nullif(pg_catalog.int8smaller(($2 - pg_catalog.pg_sequence_last_value($1::pg_catalog.oid)) \
+                                                        / $3::pg_catalog.int8, 1000), 1000) END, \
+                     keyway.lift_named($4, $2, $5)))) draws",
+            ),
+            Self::DiscardSequences => (b"kw_discard", "DISCARD SEQUENCES"),
+            Self::Drawn => (b"kw_drawn", "SELECT keyway.drawn($1)"),
+            Self::NoTimeout => (b"kw_no_timeout", "SET LOCAL statement_timeout = 0"),
+            Self::CheckConstraints => (b"kw_check", "SET CONSTRAINTS ALL IMMEDIATE"),
+            Self::TransactionId => (
+                b"kw_transaction",
+                "SELECT CASE WHEN $1 AND pg_catalog.current_setting('transaction_read_only') = 'off' \
+                 THEN pg_catalog.pg_current_xact_id() ELSE pg_catalog.pg_current_xact_id_if_assigned() \
+                 END::pg_catalog.xid::pg_catalog.text",
+            ),
+            Self::Decide => (b"kw_decide", "SELECT keyway.decide($1, $2)"),
+            Self::EnterGate => (b"kw_gate", "SELECT keyway.enter_gate($1, $2, $3)"),
         }
     }
 
@@ -70,6 +103,12 @@ impl Conn {
     pub fn start_with_own(&mut self, own: Own, values: &[Value<'_>]) {
         self.bind_own_as(own, b"", values);
         request::execute(self.request(), b"", 0);
+    }
+
+    /// The same, and its replies are dropped.
+    pub fn precede_own(&mut self, own: Own, values: &[Value<'_>]) {
+        self.start_with_own(own, values);
+        self.hide_result();
     }
 
     /// Drops the replies to all that the request has so far, of which one more statement has been executed.
