@@ -123,15 +123,16 @@ async fn partitions_take_their_roots_rule_and_keep_it_when_detached() {
 }
 
 #[tokio::test]
-async fn reconciling_a_settled_schema_writes_nothing_and_locks_no_table() {
+async fn reconciling_a_settled_schema_writes_only_its_note_and_locks_no_table() {
     let cluster = Cluster::new().await;
     cluster.sharded("s", "k", "k serial PRIMARY KEY").await;
     cluster.reference("r", "id serial PRIMARY KEY").await;
     cluster.both("CREATE TABLE p (id serial PRIMARY KEY)").await;
-    let traces = "SELECT pg_current_xact_id_if_assigned(), count(*) FROM pg_locks JOIN pg_class c ON c.oid = relation
+    let traces = "SELECT (SELECT string_agg(relname, ' ') FROM pg_stat_xact_all_tables WHERE n_tup_ins + n_tup_upd + n_tup_del > 0),
+                  count(*) FROM pg_locks JOIN pg_class c ON c.oid = relation
                   WHERE pid = pg_backend_pid() AND relnamespace = 'public'::regnamespace";
     let (home, other) = (cluster.machine(0).await, cluster.machine(1).await);
     let orders = value(&home, "BEGIN; SELECT keyway.reconcile(NULL)").await;
     run(&other, &format!("BEGIN; SELECT keyway.reconcile('{orders}')")).await;
-    assert_eq!([value(&home, traces).await, value(&other, traces).await], ["NULL|0"; 2]);
+    assert_eq!([value(&home, traces).await, value(&other, traces).await], ["schema_change|0"; 2]);
 }
