@@ -26,9 +26,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifi
 $$;
 
 -- This connection's currval of the named sequences, or with null of all, and under '' its lastval. It follows a client's
--- statement, in its transaction, so it must not fail. A role needs no right on an identity column's sequence to draw from it.
+-- statement, in its transaction, so it must not fail.
 -- A search_path of its own would double its cost, so it qualifies every name and uses no operator.
-CREATE OR REPLACE FUNCTION keyway.drawn(names text[]) RETURNS text LANGUAGE plpgsql SECURITY DEFINER AS $$
+CREATE OR REPLACE FUNCTION keyway.drawn(names text[], is_last_try boolean DEFAULT false) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     item pg_catalog.text;
     drawn pg_catalog.jsonb;
@@ -44,11 +44,19 @@ BEGIN
     FOREACH item IN ARRAY names LOOP
         BEGIN
             drawn := pg_catalog.jsonb_concat(drawn, pg_catalog.jsonb_build_object(item, pg_catalog.currval(item::pg_catalog.regclass)));
-        EXCEPTION WHEN OTHERS THEN NULL;
+        EXCEPTION
+            WHEN insufficient_privilege THEN
+                CONTINUE WHEN is_last_try;
+                RETURN keyway.drawn_without_rights(names);
+            WHEN OTHERS THEN NULL;
         END;
     END LOOP;
     RETURN drawn;
 END $$;
+
+-- A role needs no right on an identity column's sequence to draw from it.
+CREATE OR REPLACE FUNCTION keyway.drawn_without_rights(names text[]) RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp RETURN keyway.drawn(names, true);
 
 -- What the proxy kept for the session of a sequence, or under '' of the last. See `exec::sequences`.
 CREATE OR REPLACE FUNCTION keyway.kept_draw(name text) RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog AS $$
@@ -100,5 +108,5 @@ END $$;
 
 GRANT EXECUTE ON FUNCTION keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
     keyway."current_timestamp", keyway."current_date",
-    keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn,
+    keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn, keyway.drawn_without_rights, keyway.sequence_names,
     keyway.kept_draw, keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;
