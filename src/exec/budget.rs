@@ -54,6 +54,19 @@ impl Budget {
         Ok(())
     }
 
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    pub fn is_overspent(&self) -> bool {
+        self.used > self.max_own
+    }
+
+    /// What is left of the statement's own limit.
+    pub fn room(&self) -> usize {
+        self.max_own.saturating_sub(self.used)
+    }
+
     pub fn refund(&mut self, bytes: usize) {
         self.used = self.used.saturating_sub(bytes);
     }

@@ -82,16 +82,20 @@ pub struct Locality<'a> {
     keys: usize,
 }
 
-/// Whether machines might each evaluate it differently, or one of them not at all.
-pub fn needs_one_evaluation(node: Node<'_>) -> bool {
-    let depends_on_row_order = |node: Node<'_>| match node {
+/// Of this node alone, and not those below it.
+pub fn depends_on_row_order(node: Node<'_>) -> bool {
+    match node {
         Node::Query(query) => {
             query.is_limited()
                 || query.select().and_then(|select| select.distinct_on.as_ref()).is_some_and(|on| !on.is_empty())
         }
         Node::Expr(expr) => expr.call().is_some_and(|call| call.partition.is_some()),
         Node::Table(_) => false,
-    };
+    }
+}
+
+/// Whether machines might each evaluate it differently, or one of them not at all.
+pub fn needs_one_evaluation(node: Node<'_>) -> bool {
     node.needs_home()
         || node.has_keyed_call()
         || node.is_volatile()

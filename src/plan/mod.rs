@@ -41,6 +41,6 @@ pub use route::{Access, Route, route};
 pub use routine::{check_bulk_write, resolve};
 pub use spread::{Spread, spread, tells_domains};
 pub use steps::{
-    Chosen, KeyUpdate, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
+    Chosen, Cut, KeyUpdate, PIECE, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
 };
 pub use tables::Tables;

@@ -1,5 +1,6 @@
 //! A statement as a series of steps, each of which may read the rows of earlier ones.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::{Access, Keys, Tables};
@@ -7,6 +8,9 @@ use crate::placement::{KeyKind, Scheme};
 use crate::sql::constant::Constant;
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
+
+/// Stands in SQL after a hash, for the operations that make it 0 if its row is in the piece at hand.
+pub const PIECE: &str = "\0piece\0";
 
 #[derive(Clone, Debug)]
 pub struct Pipeline {
@@ -19,6 +23,17 @@ pub struct Pipeline {
     pub trusted: Vec<(KeyKind, Constant)>,
     /// The steps need other privileges than the statement does, so its own must be checked.
     pub checks_privileges: bool,
+    /// These steps run once for each piece. The later ones read only the last of them.
+    pub pieces: Option<RangeInclusive<usize>>,
+}
+
+/// What to hash, to cut a SELECT's rows into pieces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cut {
+    /// The table's shard key, or else its primary key.
+    Table(RelId),
+    /// The table's columns in GROUP BY.
+    Groups(RelId),
 }
 
 #[derive(Clone, Debug)]
@@ -34,6 +49,8 @@ pub struct Step {
     pub skips: Option<SkippedCopies>,
     /// A query with the same columns, which is safe to run with `LIMIT 0`. Absent if it gives no rows.
     pub probe: Option<Sql>,
+    /// How to plan the statement again if this step's rows are too many.
+    pub cut: Option<Cut>,
 }
 
 #[derive(Clone, Debug)]

@@ -40,7 +40,7 @@ fn plan(sql: &str) -> crate::error::Result<(MachineSet, String)> {
     let (literals, arguments) = (&shape.literals, &Default::default());
     let machines =
         route.machines(&Values { sql: sql.as_bytes(), literals, standard_strings: true, arguments, types: &[] }, &map);
-    let terms = Terms { trust: Trust::Constants, machines: 4, owned_only: false };
+    let terms = Terms { trust: Trust::Constants, machines: 4, owned_only: false, cut: None };
     let way = match () {
         () if machines.len() <= 1 => "direct".to_owned(),
         () if let Some(refusal) = &route.unsplittable => return Err(crate::error::Error::clone(refusal)),

@@ -46,3 +46,39 @@ SELECT * FROM big_orders ORDER BY total DESC, id LIMIT 5
 SELECT * FROM status_counts ORDER BY n, status
 SELECT status, avg(total) FROM orders WHERE total > $1 GROUP BY 1 HAVING count(*) > $2 ORDER BY 1 -- args: [100, 10]
 TABLE coupons
+-- What an OR implies for each table.
+SELECT count(*) FROM users u, reviews r WHERE (r.user_id = u.id AND u.country = 'FR' AND r.stars > 3) OR (r.user_id = u.id AND u.referrer IS NULL AND r.stars = 1)
+SELECT count(*) FROM users u, reviews r WHERE r.user_id = u.id OR (r.user_id = u.id AND u.country = 'FR')
+SELECT count(*) FROM users u JOIN reviews r ON r.user_id = u.id WHERE (u.id < 50 AND r.stars = 2) OR r.stars = 5
+SELECT count(*), count(r.stars) FROM users u LEFT JOIN reviews r ON r.user_id = u.id WHERE (r.body IS NULL AND u.id < 500) OR (r.stars = 5 AND u.id > 900)
+SELECT count(*), count(r.stars), count(u.id) FROM users u FULL JOIN reviews r ON (r.user_id = u.id AND r.stars = 1 AND u.id < 300) OR (r.user_id = u.id AND r.stars = 2 AND u.id > 700)
+SELECT count(*), count(r.stars) FROM users u LEFT JOIN reviews r ON (r.user_id = u.id AND r.stars = 1 AND u.id < 300) OR (r.user_id = u.id AND r.stars = 2 AND u.id > 700)
+SELECT count(*) FROM users u JOIN reviews r ON r.user_id = u.id WHERE NOT ((u.referrer < 50 AND r.stars = 2) OR (u.referrer < 50 AND r.stars = 5))
+-- Filters that pass along joins.
+SELECT count(*) FROM logins l, users u, countries c, countries d WHERE l.user_id = u.id AND u.country = c.code AND c.region = d.region AND d.code = 'FR'
+SELECT count(*), count(d.code) FROM logins l JOIN users u ON l.user_id = u.id JOIN countries c ON u.country = c.code LEFT JOIN countries d ON c.region = d.region AND d.code = 'FR'
+SELECT p.id FROM products p, products q WHERE p.id = q.id + 1 AND q.price > 50 AND p.price < 150 AND p.id IN (SELECT product_id FROM order_items WHERE qty > 2 AND user_id IN (SELECT user_id FROM logins))
+SELECT c.code FROM countries c WHERE c.code > 'D' AND c.code NOT IN (SELECT country FROM users)
+SELECT count(*), count(r.stars) FROM logins l JOIN orders o ON o.user_id = l.user_id LEFT JOIN reviews r ON r.user_id = o.user_id WHERE l.seen < '2026-01-09'
+SELECT count(*), count(l.seen) FROM orders o JOIN reviews r ON r.user_id = o.user_id LEFT JOIN logins l ON o.user_id = l.user_id AND l.seen < '2026-01-09'
+-- EXISTS needs only its keys.
+SELECT id FROM products p WHERE NOT EXISTS (SELECT * FROM order_items i WHERE i.product_id = p.id AND i.user_id < 20)
+SELECT id FROM products p WHERE EXISTS (SELECT * FROM order_items i WHERE i.product_id = p.id AND i.user_id < 200 OFFSET 12)
+SELECT id FROM products p WHERE EXISTS (SELECT DISTINCT i.line FROM order_items i WHERE i.product_id = p.id AND i.user_id < 50 OFFSET 2)
+SELECT id FROM products p WHERE EXISTS (SELECT 1 AS one, p.id FROM order_items i WHERE i.product_id = p.id HAVING count(*) > 70)
+-- Correlated aggregates over gathered rows.
+SELECT p.id, (SELECT count(*) FROM order_items i WHERE i.product_id = p.id AND i.user_id < 9), (SELECT coalesce(sum(qty), -1) + count(qty) FROM order_items i WHERE p.id = i.product_id AND i.user_id < 0) FROM products p
+SELECT u.id FROM users u WHERE u.id < 60 AND (SELECT avg(stars) FROM reviews r WHERE r.user_id = u.referrer) IS NULL
+SELECT c.code, p.id, (SELECT max(name) FROM users u WHERE u.country = c.code) < 'b', (SELECT min(qty) FROM order_items i WHERE i.product_id = p.id) FROM countries c LEFT JOIN products p ON p.id < 3 AND c.code < 'E'
+SELECT f.user_id, (SELECT count(DISTINCT stars) FROM reviews r WHERE r.user_id = f.user_id), (SELECT sum(stars + f.user_id) FROM reviews r WHERE r.user_id = f.user_id), (SELECT count(*) FROM reviews r WHERE r.user_id = f.user_id HAVING count(*) > 0) FROM flagged f
+SELECT id FROM products p WHERE p.id NOT IN (SELECT q.id FROM products q WHERE 2 < (SELECT count(*) FILTER (WHERE qty > 1) FROM order_items i WHERE i.product_id = q.id AND i.line = q.id))
+SELECT DISTINCT (SELECT count(*) FROM order_items i WHERE i.product_id = p.id) / 10 FROM products p ORDER BY (SELECT count(*) FROM order_items i WHERE i.product_id = p.id) / 10
+SELECT id, (SELECT count(*) FROM order_items i WHERE i.product_id = p.id AND random() < 2), (SELECT count(*) FROM order_items i WHERE i.qty = p.price) FROM products p
+-- Aggregates over a subquery in FROM.
+SELECT k, count(*), sum(2 * v), count(s) FROM (SELECT u.id % 3 AS k, coalesce(r.stars, 0) + 1 AS v, r.stars AS s, u.name FROM users u LEFT JOIN reviews r ON r.user_id = u.id) t WHERE v <> 3 GROUP BY k ORDER BY k
+SELECT a, b, count(*) FROM (SELECT r.stars AS a, r.stars AS b FROM users u JOIN reviews r ON r.user_id = u.id) t GROUP BY ROLLUP (a, b)
+SELECT one, count(*) FILTER (WHERE mine < name) FROM (SELECT 2 AS one, u.email COLLATE "default" AS mine, u.name FROM users u JOIN reviews r ON r.user_id = u.id) t GROUP BY one
+SELECT count(*) FILTER (WHERE a = b) FROM (SELECT x AS a, x AS b FROM (SELECT random() + u.id AS x FROM users u JOIN reviews r ON r.user_id = u.id) s) t
+-- Gathered rows that are thinned again.
+WITH s AS (SELECT status, user_id % 7 AS k, sum(total) AS n FROM orders GROUP BY 1, 2) SELECT a.k, a.n - b.n, c.n FROM s a JOIN s b USING (k) LEFT JOIN s c ON c.k = a.k AND c.status = 'shipped' AND c.k > 2 WHERE a.status = 'paid' AND b.status = 'placed'
+WITH s AS (SELECT product_id, count(*) AS n FROM order_items GROUP BY 1) SELECT a.id, b FROM (SELECT id, n FROM s, products WHERE id = product_id AND price < 99) a FULL JOIN (SELECT id, n FROM s, products WHERE id = product_id AND price > 50) b ON a.id = b.id + 1

@@ -268,6 +268,43 @@ async fn gathering_is_capped_for_one_statement_and_for_all() {
 }
 
 #[tokio::test]
+async fn a_join_past_the_cap_runs_in_pieces() {
+    let (cluster, _) = tagged_items(Cluster::builder().config("[limits]\nmax_gather_size = \"16KiB\"")).await;
+    let tags = list(61..=600, |id| format!("({id}, {})", id % 120));
+    cluster.both(&format!("INSERT INTO tags VALUES {tags}, (0, NULL)")).await;
+    cluster.both("UPDATE items SET note = repeat(id::text, 500); ANALYZE items, tags").await;
+    let reads = [
+        "SELECT count(*), avg(length(note) + t.id), count(DISTINCT t.id % 3) FROM items i JOIN tags t ON t.item = i.id",
+        "SELECT i.id, md5(note), count(t.id) FROM items i LEFT JOIN tags t ON t.item = i.id AND t.id < 90 \
+         GROUP BY i.id HAVING count(t.id) < 2 ORDER BY 3, 1 LIMIT 9 OFFSET 30",
+        "SELECT t.id, length(note) FROM items i JOIN tags t ON t.item = i.id \
+         WHERE t.id < (SELECT max(item) FROM tags) ORDER BY t.id DESC LIMIT 5",
+        "SELECT count(*), sum(length(note) + t.id) FROM items i JOIN tags t ON t.item = i.id AND t.id % 2 = 2",
+        "SELECT count(*), sum(length(note) + t.id) FROM tags t LEFT JOIN items i ON t.item = i.id WHERE t.id < 61",
+        "SELECT item, count(DISTINCT id) FROM tags GROUP BY item ORDER BY 2, 1 NULLS FIRST LIMIT 5",
+    ];
+    // Inside a transaction the steps read under a kept snapshot.
+    let in_transaction = ["BEGIN", "DELETE FROM tags WHERE id % 5 = 0"].into_iter().chain(reads).chain(["COMMIT"]);
+    assert!(lines(&cluster.same(Script::queries(reads.into_iter().chain(in_transaction))).await, "Error").is_empty());
+
+    // The pieces' results must fit together.
+    let proxy = cluster.proxy().await;
+    assert_eq!(sqlstate(&proxy, JOINED).await, "54000");
+    assert_eq!(rows(&proxy, reads[0]).await.len(), 1);
+}
+
+#[tokio::test]
+async fn columns_that_are_not_gathered_still_need_their_privileges() {
+    let (cluster, _) = tagged_items(Cluster::builder().role("clerk")).await;
+    cluster.both("GRANT SELECT ON tags TO clerk; GRANT SELECT (id) ON items TO clerk").await;
+    let statements = [
+        "SELECT id FROM tags t WHERE EXISTS (SELECT * FROM items i WHERE i.id = t.id + 1)",
+        "SELECT count(*) FROM (SELECT note FROM items i JOIN tags t ON t.item = i.id) s",
+    ];
+    assert_eq!(lines(&as_clerk(&cluster, &statements).await, "Error"), ["42501", "42501"]);
+}
+
+#[tokio::test]
 async fn fan_outs_can_be_turned_off() {
     let (cluster, [_, key, other, _]) = tagged_items(Cluster::builder().user("keyed_app", "fan_out = false")).await;
     cluster.both("GRANT ALL ON items, tags TO keyed_app").await;

@@ -9,7 +9,7 @@ use crate::exec::{Description, Job, StatementRun, describe_on, description_in};
 use crate::merge::type_merge;
 use crate::placement::schema::Holds;
 use crate::placement::{MachineId, MachineSet};
-use crate::plan::{self, Column, Pipeline, Spread, StepSql, Terms, Trust};
+use crate::plan::{self, Column, Cut, Pipeline, Spread, StepSql, Terms, Trust};
 use crate::sql::constant::Values;
 use crate::sql::print::Sql;
 use crate::sql::text::Text;
@@ -33,14 +33,23 @@ pub async fn plan_spread(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<Rc
             "Make that table a reference table, or shard it by the same key.",
         ));
     }
-    let prepared = plan_trusting(run, job, Trust::Constants).await?;
-    let described = Values { types: &prepared.description.parameters, ..job.values };
-    if prepared.holds_for(&described) { Ok(prepared) } else { plan_trusting(run, job, Trust::Nothing).await }
+    plan_cut(run, job, None).await
 }
 
-pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Trust) -> Result<Rc<Prepared>> {
+pub async fn plan_cut(run: &mut StatementRun<'_>, job: &Job<'_>, cut: Option<Cut>) -> Result<Rc<Prepared>> {
+    let prepared = plan_trusting(run, job, Trust::Constants, cut).await?;
+    let described = Values { types: &prepared.description.parameters, ..job.values };
+    if prepared.holds_for(&described) { Ok(prepared) } else { plan_trusting(run, job, Trust::Nothing, cut).await }
+}
+
+pub async fn plan_trusting(
+    run: &mut StatementRun<'_>,
+    job: &Job<'_>,
+    trust: Trust,
+    cut: Option<Cut>,
+) -> Result<Rc<Prepared>> {
     let (statement, context) = (job.call.statement.inner(0..job.call.statement.sql.len()), job.context);
-    let terms = Terms { trust, machines: context.snapshot.map.machines().len(), owned_only: job.owned_only };
+    let terms = Terms { trust, machines: context.snapshot.map.machines().len(), owned_only: job.owned_only, cut };
     let key = (statement.text_key(context), terms);
     if let Some(prepared) = run.worker.prepared.get(&key) {
         return Ok(prepared);

@@ -13,7 +13,7 @@ use crate::backend::{Conn, Own, StatementKey};
 use crate::error::{Error, Result, code};
 use crate::exec::{Job, oids};
 use crate::placement::MachineId;
-use crate::plan::{CANDIDATES, Column, OWNED_SHARDS};
+use crate::plan::{CANDIDATES, Column, OWNED_SHARDS, PIECE};
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
 use crate::wire::array::ArrayBuilder;
@@ -47,11 +47,20 @@ enum Parameter {
     Input { step: usize, rel: RelId, column: usize },
 }
 
+/// The rows whose hash leaves `number` when divided by `of`, which is a power of two.
+#[derive(Clone, Copy, smart_default::SmartDefault)]
+pub struct TablePiece {
+    pub number: u32,
+    #[default(1)]
+    pub of: u32,
+}
+
 /// SQL with its parameters numbered afresh, since each must be used.
 pub struct Rendered<'a> {
     pub sql: String,
     /// What `CANDIDATES` stands for.
     pub candidates: u64,
+    pub piece: TablePiece,
     /// Set if the machines are to keep it prepared.
     pub key: Option<StatementKey>,
     /// Without them, the arrays are NULL.
@@ -77,8 +86,8 @@ pub struct Portal<'a> {
 
 impl<'a> Rendered<'a> {
     pub fn new(prefix: &str, job: &'a Job<'a>, columns: &'a [Vec<Column>]) -> Self {
-        let (candidates, key, inputs, uses, parameters, types, numbers) = Default::default();
-        Self { sql: prefix.to_owned(), candidates, key, inputs, uses, parameters, types, numbers, job, columns }
+        let (candidates, piece, key, inputs, uses, parameters, types, numbers) = Default::default();
+        Self { sql: prefix.to_owned(), candidates, piece, key, inputs, uses, parameters, types, numbers, job, columns }
     }
 
     pub fn types(&self) -> &[u32] {
@@ -94,7 +103,11 @@ impl<'a> Rendered<'a> {
             return sql.into();
         }
         let owned = self.job.context.snapshot.map.shards_of(machine).literal();
-        sql.replace(OWNED_SHARDS, &owned).replace(CANDIDATES, &self.candidates.to_string()).into()
+        let piece = format!("# {} & {}", self.piece.number, self.piece.of - 1);
+        sql.replace(OWNED_SHARDS, &owned)
+            .replace(CANDIDATES, &self.candidates.to_string())
+            .replace(PIECE, &piece)
+            .into()
     }
 
     /// The text as a pattern for Postgres's `format`, with an argument in place of each parameter.
@@ -144,7 +157,7 @@ impl<'a> Rendered<'a> {
     /// `unnest` loses collations, and would flatten arrays, which therefore come as text.
     fn input(&mut self, step: usize, rel: RelId, width: usize) {
         let columns = self.columns[step].get(..width).unwrap_or(&self.columns[step]);
-        let (mut values, mut names) = (Vec::new(), Vec::new());
+        let mut values = Vec::new();
         for (index, column) in columns.iter().enumerate() {
             let mut value = if column.is_binary() {
                 format!("c{index}")
@@ -157,16 +170,16 @@ impl<'a> Rendered<'a> {
             }
             let collation = column.collation.as_ref().filter(|name| *name != DEFAULT_COLLATION);
             values.push(collation.map_or(value.clone(), |name| format!("{value} COLLATE {name}")));
-            names.push(format!("c{index}"));
         }
-        let _ = write!(self.sql, "(SELECT {} FROM ROWS FROM (", values.join(", "));
+        // In FROM, `unnest` would copy each array to a tuplestore, which takes twice as long. WITH keeps FOR UPDATE off it.
+        self.sql += "(WITH t AS (SELECT ";
         for (index, column) in columns.iter().enumerate() {
             self.sql += if index == 0 { "pg_catalog.unnest(" } else { ", pg_catalog.unnest(" };
             let array_oid = column.binary_array.unwrap_or(oid::TEXT_ARRAY);
             self.write_parameter(Parameter::Input { step, rel, column: index }, array_oid);
-            self.sql += ")";
+            let _ = write!(self.sql, ") AS c{index}");
         }
-        let _ = write!(self.sql, ") AS t ({}))", names.join(", "));
+        let _ = write!(self.sql, ") SELECT {} FROM t)", values.join(", "));
     }
 
     /// Runs it as a request of its own, with text results.

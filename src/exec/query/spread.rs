@@ -149,7 +149,7 @@ async fn plan_after_miss(
     if run.attempt.as_ref().is_none_or(|attempt| attempt.misses < 2) || usual.is_some_and(chooses) {
         return Ok(None);
     }
-    match Box::pin(plan_trusting(run, job, Trust::NotEvenWrites)).await {
+    match Box::pin(plan_trusting(run, job, Trust::NotEvenWrites, None)).await {
         // One that a machine has had a part in has failed the transaction.
         Err(error) if error.code() == code::NOT_SUPPORTED && error.get(field::DETAIL).is_none() => Ok(None),
         prepared => prepared.map(|own| Some(own).filter(|own| chooses(&own.plan))),

@@ -2,6 +2,7 @@
 
 mod chosen;
 mod dispatch;
+mod pieces;
 mod snapshot;
 
 use std::collections::VecDeque;
@@ -10,11 +11,12 @@ use bytes::Bytes;
 
 use self::chosen::{check_chosen, check_copies, lock_first_rows, must_skip, secure_chosen};
 use self::dispatch::Dispatch;
+use self::pieces::{Remedy, remedy, run_pieces};
 use self::snapshot::{StepSnapshot, snapshot_for_steps};
 use super::explaining::Explaining;
 use super::launch::{Launch, enlist_many, start_on_machines};
-use super::prepare::join_for_checks;
-use super::render::Portal;
+use super::prepare::{join_for_checks, plan_cut};
+use super::render::{Portal, TablePiece};
 use crate::backend::{Conn, Own};
 use crate::error::{Error, Result, code, field};
 use crate::exec::budget::Budget;
@@ -22,8 +24,8 @@ use crate::exec::describe::check_privileges_on;
 use crate::exec::direct::portal_for;
 use crate::exec::run::attempt::missed_row;
 use crate::exec::run::draws::note_last_row;
-use crate::exec::statement::prepared::Prepared;
-use crate::exec::stream::deliver::{close_portals, close_stream, collect_rows};
+use crate::exec::statement::prepared::{Plan, Prepared};
+use crate::exec::stream::deliver::{close_portals, close_stream, collect_rows, park_stream};
 use crate::exec::{Description, Job, Source, StatementRun, Stream, oids};
 use crate::placement::MachineSet;
 use crate::placement::schema::Holds;
@@ -43,6 +45,9 @@ pub struct Progress<'a> {
     description: &'a Description,
     snapshot: StepSnapshot,
     budget: Budget,
+    piece: TablePiece,
+    /// Set with the error of a step that has gone past the budget, if the statement can still succeed.
+    remedy: Option<Remedy>,
     /// By step, as are the rest.
     pub columns: &'a [Vec<Column>],
     pub rows: Vec<Vec<Bytes>>,
@@ -84,11 +89,23 @@ pub async fn run_steps(
     check_styles(columns, snapshot, job)?;
     let (description, budget, steps) = (&*prepared.description, Budget::new(run.worker), pipeline.steps.len());
     let (rows, counts, candidates) = (vec![Vec::new(); steps], vec![0; steps], vec![0; steps]);
-    let is_secured = vec![false; steps];
-    let mut progress =
-        Progress { job, pipeline, description, snapshot, budget, columns, rows, counts, candidates, is_secured };
+    let (is_secured, piece, remedy) = (vec![false; steps], TablePiece::default(), None);
+    let mut progress = Progress {
+        job,
+        pipeline,
+        description,
+        snapshot,
+        budget,
+        piece,
+        remedy,
+        columns,
+        rows,
+        counts,
+        candidates,
+        is_secured,
+    };
     progress.count_candidates(explaining.is_none())?;
-    let mut result = None;
+    let (mut result, mut overflow) = (None, None);
     for &index in &pipeline.order {
         if let Some(explaining) = &mut explaining {
             explain_step(run, &progress, index, explaining).await?;
@@ -96,10 +113,31 @@ pub async fn run_steps(
                 continue;
             }
         }
-        result = run_step(run, &mut progress, index).await?;
+        let outcome = match &pipeline.pieces {
+            Some(own) if index == *own.end() => {
+                Box::pin(run_pieces(run, &mut progress, own.clone())).await.map(|()| None)
+            }
+            Some(own) if own.contains(&index) => continue,
+            _ => run_step(run, &mut progress, index).await,
+        };
+        match (outcome, progress.remedy) {
+            (Err(error), Some(Remedy::Replan(cut))) if explaining.is_none() => {
+                overflow = Some((error, cut));
+                break;
+            }
+            (outcome, _) => result = outcome?,
+        }
     }
     if let StepSnapshot::Kept(machines) = snapshot {
         close_portals(run.txn, machines, Own::KeepSnapshot.name());
+    }
+    if let Some((error, cut)) = overflow {
+        drop(progress);
+        let prepared = Box::pin(plan_cut(run, job, Some(cut))).await?;
+        let Plan::Steps(pipeline @ Pipeline { pieces: Some(_), .. }, columns) = &prepared.plan else {
+            return Err(error);
+        };
+        return Box::pin(run_steps(run, job, &prepared, pipeline, columns, None)).await;
     }
     Ok(result.unwrap_or_else(|| Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, progress.budget)))
 }
@@ -159,7 +197,17 @@ pub async fn gather_step(
         (&progress.pipeline.steps[index], std::mem::replace(&mut progress.budget, Budget::new(run.worker)));
     let dispatch = dispatch_step(run, progress, index).await?;
     let mut stream = start_step(run, progress, index, &dispatch, budget).await?;
-    let rows = collect_rows(run, &mut stream).await.map_err(|error| as_refusal(error, progress.pipeline, step))?;
+    let rows = match collect_rows(run, &mut stream).await {
+        Ok(rows) => rows,
+        Err(error) => {
+            if let Some(remedy) = remedy(progress, index, &stream.budget) {
+                park_stream(run, &mut stream, false).await?;
+                close_stream(run.txn, &stream);
+                (progress.remedy, progress.budget) = (Some(remedy), stream.budget);
+            }
+            return Err(as_refusal(error, progress.pipeline, step));
+        }
+    };
     close_stream(run.txn, &stream);
     if let Some(KeyUpdate::Departures(table)) = &step.key_update {
         let note = format!("SELECT keyway.note_key_change({})", quote::literal(table));

@@ -148,7 +148,7 @@ async fn next_row(run: &mut StatementRun<'_>, stream: &mut Stream) -> Result<Opt
 }
 
 /// Reads the machines' requests to their ends, so that other statements can use the connections.
-async fn park_stream(run: &mut StatementRun<'_>, stream: &mut Stream, keep_rows: bool) -> Result<()> {
+pub async fn park_stream(run: &mut StatementRun<'_>, stream: &mut Stream, keep_rows: bool) -> Result<()> {
     while !stream.busy.is_empty() {
         if let Some((machine, row)) = read_reply(run, stream, stream.busy).await?.filter(|_| keep_rows) {
             stream.budget.spend(row.len() + ROW_OVERHEAD, stream.step)?;

@@ -3,12 +3,13 @@
 use std::ptr;
 
 use super::choose::Choice;
-use super::estimate::{leaf_rows, query_rows};
-use super::parts::{Inner, Leaf, Parts, is_strict};
+use super::estimate::{gathering_cost, query_rows};
+use super::parts::{Inner, Known, Leaf, Parts, is_strict};
 use super::{Planner, cannot, whole_input};
 use crate::error::{Error, Result};
 use crate::plan::locality::{is_spread, needs_one_evaluation};
-use crate::sql::tree::{Body, ColumnRef, Expr, Kind, Query, RelColumn, RelId, Source, Table};
+use crate::plan::steps::Cut;
+use crate::sql::tree::{Body, Expr, Kind, Query, RelColumn, RelId, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
 
 /// Which tables and subqueries to gather.
@@ -18,10 +19,15 @@ pub(super) enum Wanted<'a> {
     Obstacles,
     /// All that read stored rows, narrowed to what these chosen rows need.
     All(Option<&'a Choice>),
+    /// This table, which is to be gathered again only to learn its size.
+    Counted(RelId),
 }
 
 impl Wanted<'_> {
     fn includes(self, node: Node<'_>) -> bool {
+        if let Self::Counted(rel) = self {
+            return matches!(node, Node::Table(table) if table.rel == rel);
+        }
         node.has_sharded() || needs_one_evaluation(node) || matches!(self, Self::All(_)) && node.has_stored()
     }
 }
@@ -68,7 +74,8 @@ impl Planner {
                 let places = parts.places_of(inner);
                 // The first copy stands for them all.
                 if ptr::eq(places[0], inner.query) {
-                    obstacles.push((places, self.narrowed(inner, None)));
+                    let rows = self.narrowed(inner, Some(&parts).filter(|_| places.len() == 1));
+                    obstacles.push((places, rows));
                 }
             }
         }
@@ -127,28 +134,30 @@ impl Planner {
         let is_bare = !rows.is_aggregated() && !rows.expands_rows() && rows.order_by.is_empty() && !rows.is_limited();
         let may_change =
             is_bare && rows.locks.is_empty() && rows.select().is_some_and(|select| select.distinct_on.is_none());
-        let subject = within.args.first().zip(parts).and_then(|(subject, parts)| parts.leaf_of(subject));
-        let known = subject.filter(|(leaf, _)| inner.is_conjunct && matches!(leaf.table.source, Source::Input { .. }));
+        let known =
+            within.args.first().zip(parts).filter(|_| inner.is_conjunct).and_then(|(subject, parts)| {
+                parts.leaf_of(subject).and_then(|(leaf, column)| leaf.known(parts, column))
+            });
         let Some(select) = rows.select_mut().filter(|_| may_change) else { return rows };
         if matches!(within.kind, Kind::Exists(_)) {
             select.items = vec![Expr::sql("true")];
             rows.limit = Some(Expr::sql("1"));
         } else if select.items.iter().all(Expr::is_column) {
-            if let (Some((leaf, column)), [item]) = (known, &select.items[..]) {
-                select.filter.push(self.among_values_of(item, leaf, column));
+            if let (Some(known), [item]) = (known, &select.items[..]) {
+                select.filter.push(self.among_values_of(item, known));
             }
             select.distinct_on = select.items.iter().all(|item| self.rels.has_firm_equality(item)).then(Vec::new);
         }
         rows
     }
 
-    /// `subject IN (SELECT column FROM other)`.
-    fn among_values_of(&mut self, subject: &Expr, other: &Leaf<'_>, column: ColumnRef) -> Expr {
+    /// `subject IN (SELECT column FROM table WHERE ...)`.
+    fn among_values_of(&mut self, subject: &Expr, Known { table, column, mut filter, matches }: Known<'_>) -> Expr {
         let columns = self.rels.0[column.rel].columns.clone();
         let rel = self.rels.add("known", columns);
-        let conditions = other.own_conditions().filter(|_| other.table.is_reference()).map(|own| own.expr.clone());
-        let table = Table { rel, source: other.table.source.clone() };
-        let mut values = Query::select_from(vec![Expr::column(column.rel, column.index)], table, conditions.collect());
+        filter.extend(matches.into_iter().map(|(own, known)| self.among_values_of(own, known)));
+        let table = Table { rel, source: table.source.clone() };
+        let mut values = Query::select_from(vec![Expr::column(column.rel, column.index)], table, filter);
         NodeMut::Query(&mut values).replace(&mut |expr| match expr.kind {
             Kind::Column(own) if own.rel == column.rel => Some(Expr::column(rel, own.index)),
             Kind::WholeRow(own) if own == column.rel => Some(Expr::leaf(Kind::WholeRow(rel))),
@@ -163,12 +172,34 @@ impl Planner {
         Ok(())
     }
 
+    /// Postgres has no statistics on gathered rows, and expects a filter or a join to leave next to none. Between two
+    /// such guesses it would choose a nested loop. As steps of their own, they reach it with their true sizes.
+    pub(super) fn gather_thinned(&mut self, query: &mut Query) -> Result<()> {
+        let is_input = |table: &Table| matches!(table.source, Source::Input { .. });
+        let joins_input = |own: &Query| {
+            own.items().iter().all(Expr::is_column)
+                && own.tables().all(|table| is_input(table) || table.is_reference())
+                && (own.tables().any(is_input) && !own.filter().is_empty())
+        };
+        let is_thinned = |leaf: &&Leaf<'_>| {
+            query.tables().any(|table| ptr::eq(table, leaf.table))
+                && (is_input(leaf.table) && leaf.own_conditions().next().is_some()
+                    || leaf.table.named().is_none() && leaf.table.query().is_some_and(joins_input))
+        };
+        let thinned: Vec<RelId> =
+            Parts::of(query).leaves.iter().filter(is_thinned).map(|leaf| leaf.table.rel).collect();
+        if thinned.len() < 2 || Node::Query(query).has_locks() {
+            return Ok(());
+        }
+        thinned.into_iter().try_for_each(|rel| self.gather_smallest(query, Wanted::Counted(rel)).map(drop))
+    }
+
     /// Gives false when nothing is left to gather.
     pub(super) fn gather_smallest(&mut self, query: &mut Query, wanted: Wanted<'_>) -> Result<bool> {
         let parts = Parts::of(query);
         let leaves = parts.leaves.iter().filter(|leaf| wanted.includes(Node::Table(leaf.table)));
         let penalty = |leaf: &Leaf<'_>| if leaf.locked { f64::MAX / 2.0 } else { 0.0 };
-        let leaves = leaves.map(|leaf| (leaf_rows(self, leaf, &parts) + penalty(leaf), leaf));
+        let leaves = leaves.map(|leaf| (gathering_cost(self, leaf, &parts) + penalty(leaf), leaf));
         let inner = parts.inner.iter().filter(|inner| wanted.includes(Node::Query(inner.query)));
         let inner = inner.map(|inner| (query_rows(self, inner.query), inner));
         match (leaves.min_by(|a, b| a.0.total_cmp(&b.0)), inner.min_by(|a, b| a.0.total_cmp(&b.0))) {
@@ -183,10 +214,10 @@ impl Planner {
                 if leaf.locked && Node::Table(leaf.table).has_stored() {
                     return Err(cannot("FOR UPDATE or FOR SHARE on a join that isn't co-located"));
                 }
-                let mut filter: Vec<Expr> = leaf.own_conditions().map(|condition| condition.expr.clone()).collect();
-                for (own, other, column) in leaf.matches(&parts) {
-                    filter.push(self.among_values_of(own, other, column));
-                }
+                let mut filter = leaf.filter();
+                let matches =
+                    leaf.matches(&parts, &self.rels).into_iter().filter(|_| !matches!(wanted, Wanted::Counted(_)));
+                filter.extend(matches.map(|(own, known)| self.among_values_of(own, known)));
                 if let Wanted::All(Some(choice)) = wanted {
                     for (own, other) in leaf.conditions.iter().flat_map(|condition| condition.expr.equated()) {
                         let is_join = own.is_column() && other.is_column() && own.rel() == Some(leaf.table.rel);
@@ -198,18 +229,22 @@ impl Planner {
                 let copies = parts.leaves.iter().filter(|copy| copy.table.rel == leaf.table.rel);
                 let applied = copies.flat_map(Leaf::own_conditions).filter(|condition| !condition.padded);
                 let applied: Vec<*const Expr> = applied.map(|condition| ptr::from_ref(condition.expr)).collect();
+                // One that can't be cut is thinned by the pieces of a table that it is joined to.
+                let joined = [leaf].into_iter().chain(leaf.joins(&parts).map(|(_, other, _)| other));
+                let cut = joined.map(|own| Cut::Table(own.table.rel)).find(|cut| self.cuts.contains(cut));
                 let table = leaf.table.clone();
                 NodeMut::Query(query)
                     .replace(&mut |expr| applied.contains(&ptr::from_ref(expr)).then(|| Expr::sql("true")));
-                self.gather_table(query, table, filter)?;
+                self.gather_table(query, table, filter, cut)?;
             }
             (None, _) => return Ok(false),
         }
         Ok(true)
     }
 
-    fn gather_table(&mut self, query: &mut Query, table: Table, filter: Vec<Expr>) -> Result<()> {
+    fn gather_table(&mut self, query: &mut Query, table: Table, filter: Vec<Expr>, cut: Option<Cut>) -> Result<()> {
         let rel = table.rel;
+        self.trim_exists(query, rel);
         NodeMut::Query(query).each_query(super::partial::group_by_dependent_columns);
         let (mut columns, mut whole_row) = (std::collections::BTreeSet::new(), false);
         for expr in Node::Query(query).exprs() {
@@ -245,6 +280,7 @@ impl Planner {
             select.distinct_on = Some(Vec::new());
         }
         let step = self.add_step(rows);
+        self.steps[step].cut = cut;
         set_source(query, rel, &Source::Input { step, columns: columns.into_iter().collect() });
         Ok(())
     }

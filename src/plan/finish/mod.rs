@@ -6,6 +6,7 @@
 //! step, and the rows of that one narrow the next.
 
 mod choose;
+mod disjunctions;
 mod estimate;
 mod gather;
 mod halves;
@@ -13,9 +14,13 @@ mod insert;
 mod lock;
 mod partial;
 mod parts;
+mod pieces;
 mod routing;
 mod split;
+mod subqueries;
 mod write;
+
+use std::ops::RangeInclusive;
 
 use gather::Wanted;
 use halves::Halves;
@@ -23,7 +28,7 @@ use halves::Halves;
 use super::locality::{can_evaluate_rows, is_spread, runs_as_written};
 use super::ownership::restricted;
 use super::routine::unplaced;
-use super::steps::{KeyUpdate, Pipeline, Place, Step, StepSql};
+use super::steps::{Cut, KeyUpdate, Pipeline, Place, Step, StepSql};
 use super::{Access, Tables, keys, splice};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
@@ -52,6 +57,8 @@ pub struct Terms {
     pub machines: usize,
     /// The machines must leave out the rows that they hold for a move and don't own.
     pub owned_only: bool,
+    /// Set once the statement's rows have turned out not to fit in the proxy.
+    pub cut: Option<Cut>,
 }
 
 #[derive(Default)]
@@ -66,6 +73,9 @@ struct Planner {
     chooses: bool,
     /// Why one of the steps can't run.
     obstacle: Option<Error>,
+    /// Those that the queries met so far allow.
+    cuts: Vec<Cut>,
+    pieces: Option<RangeInclusive<usize>>,
 }
 
 /// What planning remembers of a step.
@@ -152,16 +162,18 @@ fn plan(text: &Text<'_>, tree: Tree, terms: Terms, chooses: bool) -> Result<Pipe
     } else if query.write().is_some() {
         planner.write(query)?;
     } else {
+        disjunctions::factor(&mut query);
         planner.localize(&mut query)?;
         let is_result = |step: usize| planner.steps[step].chosen.is_none() && planner.notes[step].changes.is_empty();
-        if !whole_input(&query).is_some_and(|step| step + 1 == planner.steps.len() && is_result(step)) {
+        let is_done = whole_input(&query).is_some_and(|step| step + 1 == planner.steps.len() && is_result(step));
+        if !is_done || planner.pieces.is_some() {
             planner.add_step(query);
         }
     }
     planner.obstacle.take().map_or(Ok(()), Err)?;
     let order = planner.order()?;
-    let Planner { steps, trusted, checks_privileges, .. } = planner;
-    Ok(Pipeline { steps, order, trusted, checks_privileges })
+    let Planner { steps, trusted, checks_privileges, pieces, .. } = planner;
+    Ok(Pipeline { steps, order, trusted, checks_privileges, pieces })
 }
 
 fn cannot(cause: &str) -> Error {
@@ -217,8 +229,9 @@ impl Planner {
                 "Use FOR NO KEY UPDATE, or lock the row in a statement of its own.",
             ));
         }
-        let restricted = self.without_foreign_rows(&query);
-        let sql = print::query(&self.rels, restricted.as_ref().unwrap_or(&query));
+        let mut sent = self.without_foreign_rows(&query).unwrap_or_else(|| query.clone());
+        subqueries::decorrelate(&mut self.rels, &mut sent);
+        let sql = print::query(&self.rels, &sent);
         self.add_step_as(&query, StepSql::Whole(sql))
     }
 
@@ -244,7 +257,8 @@ impl Planner {
         let probe = query.write().map_or_else(|| Some(query.clone()), write::returning_as_select);
         let probe = probe.map(|probe| print::query(&self.rels, &probe));
         let (tables, routings) = (Tables::of(query), routing::of(&self.rels, query));
-        let step = Step { sql, place, access, tables, routings, chosen: None, key_update: None, skips: None, probe };
+        let (chosen, key_update, skips, cut) = Default::default();
+        let step = Step { sql, place, access, tables, routings, chosen, key_update, skips, probe, cut };
         self.notes.push(Notes::of(query, estimate::query_rows(self, query)));
         self.steps.push(step);
         self.steps.len() - 1
@@ -318,15 +332,29 @@ impl Planner {
             return Ok(());
         }
         self.hoist_ctes(query)?;
+        while self.flatten(query).is_some() {}
+        let cuts = pieces::cuts(&self.rels, query);
+        if let Some((_, columns)) = cuts.iter().find(|(cut, _)| Some(*cut) == self.terms.cut)
+            && self.pieces.is_none()
+            && self.in_pieces(query, columns.clone())?
+        {
+            return Ok(());
+        }
+        self.cuts.extend(cuts.iter().map(|(cut, _)| cut));
+        let by_groups = cuts.into_iter().map(|(cut, _)| cut).find(|cut| matches!(cut, Cut::Groups(_)));
         split::narrow_set_operands(&self.rels, query);
         let has_its_rows = self.lock_on_home(query)?;
         self.reduce(query, |planner, query| match planner.chooses_locks(query) {
             true => planner.lock_chosen(query),
             false => {
-                let halves = split::split(&mut planner.rels, planner.steps.len(), query);
-                Ok(halves.map(|halves| *query = planner.push_down(halves)).is_some())
+                let step = planner.steps.len();
+                let Some(halves) = split::split(&mut planner.rels, step, query) else { return Ok(false) };
+                *query = planner.push_down(halves);
+                planner.steps[step].cut = by_groups;
+                Ok(true)
             }
         })?;
+        self.gather_thinned(query)?;
         self.lock_unsharded(query, has_its_rows)
     }
 

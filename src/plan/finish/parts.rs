@@ -2,9 +2,13 @@
 
 use std::ptr;
 
+use super::disjunctions::implied_for;
 use crate::plan::locality::needs_one_evaluation;
-use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, Source, Table};
+use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table};
 use crate::sql::walk::Node;
+
+/// How many reference tables in a row may pass a filter on, as from a region to its countries to their customers.
+const MAX_CHAIN: usize = 3;
 
 /// A condition that discards a table's rows.
 #[derive(Clone, Copy)]
@@ -26,6 +30,14 @@ pub(super) struct Inner<'q> {
     pub query: &'q Query,
     pub within: Option<&'q Expr>,
     pub is_conjunct: bool,
+}
+
+/// Values that any machine can be given or can find: a column's, in the rows that pass the filter and have the matches.
+pub(super) struct Known<'q> {
+    pub table: &'q Table,
+    pub column: ColumnRef,
+    pub filter: Vec<Expr>,
+    pub matches: Vec<(&'q Expr, Known<'q>)>,
 }
 
 #[derive(Default)]
@@ -125,17 +137,56 @@ impl<'q> Leaf<'q> {
         })
     }
 
-    /// Its columns that must equal a column of a table whose values are at hand.
-    pub fn matches<'p>(&self, parts: &'p Parts<'q>) -> Vec<(&'q Expr, &'p Leaf<'q>, ColumnRef)> {
-        let pairs = self.conditions.iter().flat_map(|condition| condition.expr.equated());
-        let at_hand = |other: &Leaf<'_>| {
-            let is_fixed = other.table.is_reference() && !Node::Table(other.table).is_volatile();
-            matches!(other.table.source, Source::Input { .. }) || is_fixed && other.own_conditions().next().is_some()
-        };
-        pairs
+    /// Those, and what the ORs over several tables imply for it.
+    pub fn filter(&self) -> Vec<Expr> {
+        let unpadded = self.conditions.iter().filter(|condition| !condition.padded);
+        let implied = unpadded.filter_map(|condition| implied_for(condition.expr, self.table.rel));
+        let implied = implied.filter(|own| !needs_one_evaluation(Node::Expr(own)));
+        self.own_conditions().map(|condition| condition.expr.clone()).chain(implied).collect()
+    }
+
+    /// Its columns that must equal a column of another table.
+    pub fn joins<'p>(&self, parts: &'p Parts<'q>) -> impl Iterator<Item = (&'q Expr, &'p Leaf<'q>, ColumnRef)> {
+        (self.conditions.iter().flat_map(|condition| condition.expr.equated()))
             .filter(|(own, _)| matches!(own.kind, Kind::Column(column) if column.rel == self.table.rel))
             .filter_map(|(own, other)| parts.leaf_of(other).map(|(leaf, column)| (own, leaf, column)))
-            .filter(|(_, other, _)| at_hand(other))
-            .collect()
+    }
+
+    /// Its columns that must equal one whose values are at hand, directly or by way of a third.
+    pub fn matches(&self, parts: &Parts<'q>, rels: &Rels) -> Vec<(&'q Expr, Known<'q>)> {
+        let others = self.joins(parts).filter(|(_, other, _)| other.table.rel != self.table.rel);
+        let found = others.filter_map(|(own, other, column)| {
+            // Equality is sure to be transitive only within a kind of key.
+            let kind = rels.column(column).key_kind;
+            let is_alike = |expr| kind.is_some() && rels.key_column(expr).map(|(_, kind)| kind) == kind;
+            let further = || {
+                (self.conditions.iter().flat_map(|condition| condition.expr.equated()))
+                    .filter(|(near, far)| near.kind == Kind::Column(column) && is_alike(own) && is_alike(far))
+                    .filter_map(|(_, far)| parts.leaf_of(far))
+                    .filter(|(far, _)| far.table.rel != self.table.rel && far.table.named().is_none())
+                    .find_map(|(far, column)| far.known(parts, column))
+            };
+            Some((own, other.known(parts, column).or_else(further)?))
+        });
+        found.collect()
+    }
+
+    /// A column's values, if they are gathered, or are those of a reference table that something thins.
+    pub fn known(&self, parts: &Parts<'q>, column: ColumnRef) -> Option<Known<'q>> {
+        match self.table.source {
+            Source::Input { .. } => Some(Known { table: self.table, column, filter: Vec::new(), matches: Vec::new() }),
+            _ => self.thinned_reference(parts, column, &[]),
+        }
+    }
+
+    /// `path` has the reference tables that it is to thin in turn.
+    fn thinned_reference(&self, parts: &Parts<'q>, column: ColumnRef, path: &[RelId]) -> Option<Known<'q>> {
+        let table = self.table;
+        let is_fixed = table.is_reference() && !Node::Table(table).is_volatile();
+        (is_fixed && !path.contains(&table.rel) && path.len() < MAX_CHAIN).then_some(())?;
+        let (filter, path) = (self.filter(), [path, &[table.rel]].concat());
+        let further = |(own, other, column): (_, &Self, _)| Some((own, other.thinned_reference(parts, column, &path)?));
+        let matches: Vec<_> = self.joins(parts).filter_map(further).collect();
+        (!filter.is_empty() || !matches.is_empty()).then_some(Known { table, column, filter, matches })
     }
 }

@@ -22,6 +22,16 @@ pub(super) fn split(rels: &mut Rels, step: usize, query: &Query) -> Option<Halve
     cut(rels, step, query, &ways, |_| {})
 }
 
+/// The same for a closed query that runs in pieces. The pushed half is planned in its turn, so it needn't be spread.
+pub(super) fn split_pieces(rels: &mut Rels, step: usize, query: &Query, groups_are_whole: bool) -> Option<Halves> {
+    let ways: [Way<'_>; 3] = [
+        &|pushed| (groups_are_whole && query.partitions().is_empty()).then(|| first_rows(query, false, pushed))?,
+        &|pushed| query.is_aggregated().then(|| partial::aggregates(query, groups_are_whole, pushed))?,
+        &|pushed| columns(query, pushed),
+    ];
+    cut(rels, step, query, &ways, |pushed| _ = pushed.take())
+}
+
 /// `reference LEFT JOIN sharded`, grouped by the left side. Every machine pads the rows that it has
 /// no match for, which changes nothing when each aggregate skips the NULLs of that padding.
 fn split_padded(rels: &mut Rels, step: usize, query: &Query) -> Option<Halves> {

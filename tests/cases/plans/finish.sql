@@ -21,3 +21,8 @@ SELECT f.reason, count(*) FROM flagged f JOIN orders o USING (user_id) GROUP BY 
 SELECT user_id FROM reviews INTERSECT SELECT user_id FROM logins
 WITH top AS (SELECT user_id FROM orders GROUP BY 1 ORDER BY count(*) DESC LIMIT 5) SELECT u.name FROM top JOIN users u ON u.id = top.user_id
 WITH RECURSIVE chain AS (SELECT id, referrer FROM users WHERE id = 900 UNION ALL SELECT u.id, u.referrer FROM users u JOIN chain c ON u.id = c.referrer) SELECT * FROM chain
+SELECT count(*) FROM users u, reviews r WHERE (r.user_id = u.id AND u.country = 'FR' AND r.stars > 3) OR (r.user_id = u.id AND u.country = 'DE' AND r.stars = 1)
+SELECT id FROM products p WHERE NOT EXISTS (SELECT * FROM order_items i WHERE i.product_id = p.id)
+SELECT id FROM products p WHERE price < (SELECT sum(qty) FROM order_items i WHERE i.product_id = p.id)
+SELECT k, count(*) FROM (SELECT u.id % 3 AS k FROM users u JOIN reviews r ON r.user_id = u.id) t GROUP BY k
+WITH s AS (SELECT status, gift, count(*) AS n FROM orders GROUP BY 1, 2) SELECT a.n - b.n FROM s a JOIN s b USING (status) WHERE a.gift AND NOT b.gift

@@ -43,7 +43,7 @@ pub async fn snapshot_for_steps(
     let reading: Vec<(&Step, MachineSet)> = (steps.filter(|step| step.tables.reads && !step.needs_latest()))
         .map(|step| (step, machines_of_step(step, &job.values, map)))
         .collect();
-    if reading.len() < 2 || !run.wants_statement_snapshot(context) {
+    if reading.len() < 2 && pipeline.pieces.is_none() || !run.wants_statement_snapshot(context) {
         return Ok(StepSnapshot::Own);
     }
     let (mut needed, mut wanted) = (MachineSet::EMPTY, MachineSet::EMPTY);
