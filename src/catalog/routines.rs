@@ -115,7 +115,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "3b46ce07f9eec00f"),
+            (1, "999c6d26015bc897"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

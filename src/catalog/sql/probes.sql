@@ -7,8 +7,8 @@ BEGIN
     WHERE s.relation = own.source AND interleaved AND furthest IS NOT NULL;
 END $$;
 
--- A lock on its sequence shows that a transaction draws ids, unless it has also supplied some: then it may have called
--- nextval only to supply the value. The proxy calls this for one that does both.
+-- A writer is taken to store values that it has drawn, unless it has supplied some: it may have called nextval only to
+-- supply the value. The proxy calls this for one that does both.
 CREATE OR REPLACE FUNCTION keyway.note_unclaimed() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     LOCK keyway.unclaimed_lock IN ACCESS SHARE MODE;
@@ -47,15 +47,15 @@ BEGIN
     GROUP BY number ORDER BY 1 ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash;
 END $$;
 
--- How many entries of the index, or of its partitions, this transaction's scans have met.
-CREATE OR REPLACE FUNCTION keyway.entries_met(index_id regclass) RETURNS numeric LANGUAGE plpgsql AS $$
+-- How many entries of the table's indexes, or of its partitions', this transaction's scans have met.
+CREATE OR REPLACE FUNCTION keyway.entries_met(target regclass) RETURNS numeric LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT current_setting('track_counts')::boolean THEN
         PERFORM keyway.refuse('Keyway can''t check a supplied unique value while track_counts is off', 'Turn it on.');
     END IF;
-    -- Another index with the same first column may serve the scan.
-    RETURN (SELECT sum(pg_stat_get_xact_tuples_returned(other.indexrelid)) FROM pg_index own, pg_index other
-            WHERE own.indexrelid IN (SELECT index_id UNION SELECT relid FROM pg_partition_tree(index_id)) AND other.indrelid = own.indrelid);
+    -- Any of them may serve the scan, and REINDEX CONCURRENTLY changes their OIDs.
+    RETURN (SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_index
+            WHERE indrelid = ANY (ARRAY(SELECT target::oid UNION SELECT relid::oid FROM pg_partition_tree(target))));
 END $$;
 
 -- The rows that have one of the batch's values and meet a condition. The index has more `entries` than that if a row is dead,
@@ -69,13 +69,13 @@ DECLARE
     names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
     arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place, format_type(type, -1)), ', ')
                     FROM unnest(own.types) WITH ORDINALITY t (type, place));
-    met numeric := keyway.entries_met(own.index_id);
+    met numeric := keyway.entries_met(own.relation);
 BEGIN
     EXECUTE format('SELECT count(*), min(concat_ws('', '', %s)) FROM (%s AND %s AND NOT (%s) AND %s) found', names, keyway.index_values_sql(own, NULL),
                    format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
                    CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, condition)
     INTO row_count, example USING batch.columns;
-    entries := coalesce(keyway.entries_met(own.index_id) - met, 0);
+    entries := coalesce(keyway.entries_met(own.relation) - met, 0);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.reject_duplicate(own keyway.probed_index, duplicate text) RETURNS void LANGUAGE plpgsql AS $$
@@ -107,7 +107,8 @@ BEGIN
            CASE WHEN has_drawn AND draws THEN CASE WHEN octet_length(query) + 8 < pg_size_bytes(current_setting('track_activity_query_size')) THEN query ELSE '' END END
     FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid), LATERAL (
         SELECT own.source = ANY (locked) AND state = 'active' AND query_start <= since,
-               'keyway.unclaimed_lock'::regclass = ANY (locked) OR own.source = ANY (locked) AND 'keyway.supplied'::regclass <> ALL (locked)
+               'keyway.unclaimed_lock'::regclass = ANY (locked)
+               OR coalesce(own.source = ANY (locked), true) AND 'keyway.supplied'::regclass <> ALL (locked)
     ) d (has_drawn, draws)
     WHERE coalesce(xact_start <= since, true);
 END $$;

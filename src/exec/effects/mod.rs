@@ -54,6 +54,7 @@ pub fn begin_checks(run: &mut StatementRun<'_>, call: Call<'_>, effects: &Effect
         ));
     }
     run.env.changes.sets_sequence = effects.has(Effect::SetsSequence);
+    run.stores_draws = effects.has(Effect::DrawsUnique);
     run.env.changes.unguarded.extend_from_slice(&effects.conduct.unguarded);
     run.env.changes.unguarded.sort_unstable();
     run.env.changes.unguarded.dedup();

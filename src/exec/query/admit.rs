@@ -107,6 +107,7 @@ pub async fn with_job<T>(
                 run.env.changes.tables.push(table.family);
             }
         }
+        run.stores_draws = route.effects.has(Effect::DrawsUnique);
         let job = Job { call, context: &context, route, needs, values, owned_only, fallback };
         let outcome = work(run, &job, machines).await;
         return outcome.map_err(|error| if reworded.get().is_some() { error.without(field::POSITION) } else { error });

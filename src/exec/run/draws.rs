@@ -34,8 +34,6 @@ pub struct Draws {
     read_in_code: bool,
     /// What it draws may be stored on another machine.
     hands_out: bool,
-    /// It uses no table, so it stores nothing that it draws.
-    only_draws: bool,
     /// The machine with an INSERT's last row, whose values count as the latest, and those once known.
     latest: Option<(MachineId, Drawn)>,
     /// The sequences whose values must rise, and the schema that they are of.
@@ -90,7 +88,6 @@ pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines
         recalls,
         read_in_code: nextvals.read_in_code,
         hands_out,
-        only_draws: effects.tables.is_empty() && effects.conduct.unread.is_none(),
         ..Draws::of(&nextvals, rising, job.context)
     }));
 }
@@ -156,10 +153,6 @@ pub fn prime_sequences(run: &mut StatementRun<'_>, machines: MachineSet, access:
         }
         setting.iter().for_each(|sql| conn.precede(sql));
         watch.question.iter().for_each(|names| conn.ask_drawn(names.clone()));
-    }
-    if !watch.only_draws && run.txn.state() != State::Idle {
-        run.env.changes.stored_draws_on = run.env.changes.stored_draws_on.union(machines);
-        show_stored_draws(run, machines);
     }
 }
 

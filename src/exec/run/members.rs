@@ -110,6 +110,10 @@ impl StatementRun<'_> {
         if self.probing.is_some() {
             self.start_probing(machines);
         }
+        if self.stores_draws && self.txn.state() != State::Idle {
+            self.env.changes.stored_draws_on = self.env.changes.stored_draws_on.union(machines);
+            show_stored_draws(self, machines);
+        }
         self.start_observing(machines);
         if self.draws.is_some() {
             prime_sequences(self, machines, access);

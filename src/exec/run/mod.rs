@@ -52,6 +52,8 @@ pub struct StatementRun<'a> {
     pub indexing: Option<MachineSet>,
     /// The same if it may supply a unique value.
     pub probing: Option<MachineSet>,
+    /// It has `Effect::DrawsUnique`.
+    pub stores_draws: bool,
     pub draws: Option<Box<Draws>>,
     pub observation: Option<Box<Observation>>,
     /// Set if it may start over.
@@ -101,6 +103,7 @@ impl<'a> StatementRun<'a> {
             muted: MachineSet::EMPTY,
             indexing: None,
             probing: None,
+            stores_draws: false,
             draws: None,
             observation: None,
             attempt: None,

@@ -116,6 +116,8 @@ pub enum Effect {
     DefinesLasting,
     /// It may give a value for a unique index without the shard key, in place of a default's.
     Supplies,
+    /// It may leave such a value to its default.
+    DrawsUnique,
     /// It reads or writes the rows of a table, as opposed to only naming one.
     UsesRows,
     Volatile,

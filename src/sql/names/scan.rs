@@ -116,6 +116,7 @@ impl<'a> Scan<'a> {
                             self.effects.written_catalog = Some(name.clone());
                         }
                         self.effects.add_if(Effect::Supplies, self.may_supply(&columns, relation));
+                        self.effects.add_if(Effect::DrawsUnique, columns.may_draw(relation));
                     }
                 }
             }
@@ -176,7 +177,8 @@ impl<'a> Scan<'a> {
                 | Effect::Settings
                 | Effect::Defines
                 | Effect::SetsSequence
-                | Effect::Supplies);
+                | Effect::Supplies
+                | Effect::DrawsUnique);
         whole.add_if(Effect::SettingsInCode, own.has(Effect::Settings));
         whole.supplies_late = whole.supplies_late.take().or_else(|| own.supplies_late.clone());
         whole.conduct.add(&own.conduct);

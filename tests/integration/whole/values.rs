@@ -6,6 +6,9 @@ use crate::moves::succeed;
 const WAITERS: &str =
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
 
+const PROBES_SINCE: &str = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
+    AND query LIKE 'SELECT * FROM keyway.probe_again%' AND query_start > ";
+
 async fn with_notes() -> (Cluster, [i64; 4]) {
     let cluster = Cluster::new().await;
     cluster
@@ -182,8 +185,6 @@ async fn a_crash_repeats_no_id_of_an_unlogged_table_and_empties_no_part_of_one()
 async fn a_supplied_id_waits_for_a_row_that_has_drawn_it_or_came_in_bulk() {
     let (cluster, [_, b, c, _]) = with_notes().await;
     let (first, second, machine) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(1).await);
-    let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
-        AND query LIKE 'SELECT * FROM keyway.probe_again%' AND query_start > ";
     let draw = format!("INSERT INTO notes (k) VALUES ({b}) RETURNING id");
     let [undone, kept] = [7000, 9000]
         .map(|id| format!("INSERT INTO notes SELECT {id} + g, {b} FROM generate_series(0, 999) g RETURNING id"));
@@ -192,7 +193,7 @@ async fn a_supplied_id_waits_for_a_row_that_has_drawn_it_or_came_in_bulk() {
             (rows(&first, &format!("BEGIN; {insert}")).await.remove(0), value(&machine, "SELECT now()").await);
         let supply = format!("BEGIN; INSERT INTO notes VALUES ({id}, {c})");
         let (outcome, ()) = tokio::join!(second.batch_execute(&supply), async {
-            eventually(&machine, &format!("{looks} '{now}'"), "t").await;
+            eventually(&machine, &format!("{PROBES_SINCE} '{now}'"), "t").await;
             run(&first, ending).await;
         });
         let state = outcome.err().and_then(|error| error.code().map(|code| code.code().to_owned()));
@@ -228,9 +229,7 @@ async fn a_supplied_id_waits_for_a_row_that_a_lock_keeps_from_the_index() {
             run(&second, &format!("INSERT INTO notes VALUES ({id} + 4000, {c})")).await;
             let supply = format!("INSERT INTO notes VALUES ({id}, {c})");
             let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
-                let looks = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() \
-                    AND query LIKE 'SELECT * FROM keyway.probe_again%' AND query_start > ";
-                eventually(&machine, &format!("{looks} '{now}'"), "t").await;
+                eventually(&machine, &format!("{PROBES_SINCE} '{now}'"), "t").await;
                 run(&holder, "SELECT pg_advisory_unlock(7)").await;
             });
             assert_eq!(state, "23505", "after {earlier}");
@@ -252,6 +251,23 @@ async fn a_supplied_id_waits_for_no_statement_that_cant_draw() {
         run(&first, &format!("INSERT INTO notes VALUES ({id}, {c}); COMMIT")).await;
     });
     assert_eq!(value(&second, &format!("COMMIT; SELECT k FROM notes WHERE id = {id}")).await, c.to_string());
+}
+
+#[tokio::test]
+async fn a_supplied_uuid_waits_for_the_row_that_has_drawn_it_even_after_a_reindex() {
+    let (cluster, [_, b, c, _]) = with_notes().await;
+    let (first, second, machine) = (cluster.proxy().await, cluster.proxy().await, cluster.machine(1).await);
+    run(&machine, "REINDEX TABLE CONCURRENTLY notes").await;
+    for earlier in [String::new(), format!("INSERT INTO notes VALUES (-5, {b});")] {
+        let draw = format!("BEGIN; {earlier} INSERT INTO notes (k) VALUES ({b}) RETURNING token");
+        let (token, now) = (value(&first, &draw).await, value(&machine, "SELECT now()").await);
+        let supply = format!("INSERT INTO notes (k, token) VALUES ({c}, '{token}')");
+        let (state, ()) = tokio::join!(sqlstate(&second, &supply), async {
+            eventually(&machine, &format!("{PROBES_SINCE} '{now}'"), "t").await;
+            run(&first, "COMMIT").await;
+        });
+        assert_eq!(state, "23505", "after {earlier}");
+    }
 }
 
 #[tokio::test]

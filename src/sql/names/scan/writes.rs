@@ -19,6 +19,12 @@ impl<'t> GivenColumns<'t> {
         Self { text, insertions: Insertion::all(text, target, table), assignments: columns::assignments(text, target) }
     }
 
+    /// Whether a row may get a unique value from a default. A view's table isn't known here.
+    pub fn may_draw(&self, table: &Relation) -> bool {
+        table.probed.iter().flat_map(|index| &index.drawn).any(|column| self.defaults(column))
+            || matches!(table.placement, Placement::View { .. }) && !self.insertions.is_empty()
+    }
+
     /// Whether a row may get the column's default.
     pub fn defaults(&self, column: &str) -> bool {
         self.insertions.iter().any(|own| own.fills(self.text, column).0)
