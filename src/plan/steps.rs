@@ -27,13 +27,15 @@ pub struct Pipeline {
     pub pieces: Option<RangeInclusive<usize>>,
 }
 
-/// What to hash, to cut a SELECT's rows into pieces.
+/// How a plan can hold fewer rows at once. The first two say what to hash, to cut a SELECT's rows into pieces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cut {
     /// The table's shard key, or else its primary key.
     Table(RelId),
     /// The table's columns in GROUP BY.
     Groups(RelId),
+    /// Leave out the steps that copy gathered rows only to learn their true number.
+    Copies,
 }
 
 #[derive(Clone, Debug)]

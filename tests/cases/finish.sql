@@ -82,3 +82,9 @@ SELECT count(*) FILTER (WHERE a = b) FROM (SELECT x AS a, x AS b FROM (SELECT ra
 -- Gathered rows that are thinned again.
 WITH s AS (SELECT status, user_id % 7 AS k, sum(total) AS n FROM orders GROUP BY 1, 2) SELECT a.k, a.n - b.n, c.n FROM s a JOIN s b USING (k) LEFT JOIN s c ON c.k = a.k AND c.status = 'shipped' AND c.k > 2 WHERE a.status = 'paid' AND b.status = 'placed'
 WITH s AS (SELECT product_id, count(*) AS n FROM order_items GROUP BY 1) SELECT a.id, b FROM (SELECT id, n FROM s, products WHERE id = product_id AND price < 99) a FULL JOIN (SELECT id, n FROM s, products WHERE id = product_id AND price > 50) b ON a.id = b.id + 1
+-- Rewrites that would run an expression for more rows, or have Postgres read it otherwise.
+SELECT id, CASE WHEN id = 3 THEN (SELECT sum(100 / (product_id - 4)) FROM order_items i WHERE i.product_id = p.id) END FROM products p
+SELECT count(*) FILTER (WHERE x IN (y)) FROM (SELECT ROW(u.referrer, 'a')::flagged AS x, ROW(u.referrer, 'a')::flagged AS y FROM users u JOIN reviews r ON r.user_id = u.id) t
+SELECT max(x::int[]) FROM (SELECT ARRAY[r.stars, 2.5, 0::float8] AS x FROM users u JOIN reviews r ON r.user_id = u.id) t
+SELECT x, array_length(array_agg(q), 1) FROM (SELECT stars > 1 AND user_id > 1 AS x, stars AS q FROM reviews) t GROUP BY x HAVING x AND count(*) > 1
+SELECT count(*) FROM users a, reviews r, users b WHERE a.email = r.body AND r.body = b.name

@@ -134,9 +134,10 @@ pub async fn run_steps(
     if let Some((error, cut)) = overflow {
         drop(progress);
         let prepared = Box::pin(plan_cut(run, job, Some(cut))).await?;
-        let Plan::Steps(pipeline @ Pipeline { pieces: Some(_), .. }, columns) = &prepared.plan else {
+        let Plan::Steps(pipeline, columns) = &prepared.plan else { return Err(error) };
+        if pipeline.pieces.is_none() && cut != Cut::Copies {
             return Err(error);
-        };
+        }
         return Box::pin(run_steps(run, job, &prepared, pipeline, columns, None)).await;
     }
     Ok(result.unwrap_or_else(|| Stream::new(MachineSet::EMPTY, Vec::new(), &job.context.snapshot, progress.budget)))

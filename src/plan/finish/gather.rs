@@ -188,7 +188,7 @@ impl Planner {
         };
         let thinned: Vec<RelId> =
             Parts::of(query).leaves.iter().filter(is_thinned).map(|leaf| leaf.table.rel).collect();
-        if thinned.len() < 2 || Node::Query(query).has_locks() {
+        if thinned.len() < 2 || Node::Query(query).has_locks() || self.terms.cut == Some(Cut::Copies) {
             return Ok(());
         }
         thinned.into_iter().try_for_each(|rel| self.gather_smallest(query, Wanted::Counted(rel)).map(drop))
@@ -232,6 +232,7 @@ impl Planner {
                 // One that can't be cut is thinned by the pieces of a table that it is joined to.
                 let joined = [leaf].into_iter().chain(leaf.joins(&parts).map(|(_, other, _)| other));
                 let cut = joined.map(|own| Cut::Table(own.table.rel)).find(|cut| self.cuts.contains(cut));
+                let cut = if matches!(wanted, Wanted::Counted(_)) { Some(Cut::Copies) } else { cut };
                 let table = leaf.table.clone();
                 NodeMut::Query(query)
                     .replace(&mut |expr| applied.contains(&ptr::from_ref(expr)).then(|| Expr::sql("true")));

@@ -3,6 +3,7 @@
 use std::ptr;
 
 use super::disjunctions::implied_for;
+use crate::placement::KeyKind;
 use crate::plan::locality::needs_one_evaluation;
 use crate::sql::tree::{Action, Body, ColumnRef, Expr, From, JoinKind, Kind, Query, RelId, Rels, Source, Table};
 use crate::sql::walk::Node;
@@ -156,8 +157,8 @@ impl<'q> Leaf<'q> {
     pub fn matches(&self, parts: &Parts<'q>, rels: &Rels) -> Vec<(&'q Expr, Known<'q>)> {
         let others = self.joins(parts).filter(|(_, other, _)| other.table.rel != self.table.rel);
         let found = others.filter_map(|(own, other, column)| {
-            // Equality is sure to be transitive only within a kind of key.
-            let kind = rels.column(column).key_kind;
+            // Equality is sure to be transitive only within a kind of key, and two texts' collations may conflict.
+            let kind = rels.column(column).key_kind.filter(|kind| *kind != KeyKind::Text);
             let is_alike = |expr| kind.is_some() && rels.key_column(expr).map(|(_, kind)| kind) == kind;
             let further = || {
                 (self.conditions.iter().flat_map(|condition| condition.expr.equated()))

@@ -6,6 +6,7 @@ use super::{Planner, numbered};
 use crate::plan::aggregate::{Decomposable, decomposable};
 use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Query, RelId, Rels, Select, Source, Table};
 use crate::sql::walk::{Node, NodeMut};
+use crate::wire::oid;
 
 /// Its parts, if it has only a select list, FROM and WHERE, and is the same each time.
 fn bare(query: &Query) -> Option<&Select> {
@@ -21,11 +22,26 @@ fn has_subquery(expr: &Expr) -> bool {
 }
 
 /// Whether an expression means the same in the query around its own. A constant would be an ordinal there, a row
-/// would be taken apart, and a COLLATE would outrank others.
+/// or an array would be taken apart, an AND would merge with another, and a COLLATE would outrank others.
 fn can_move_out(item: &Expr) -> bool {
     let collates = |part: &Expr| matches!(&part.kind, Kind::Template(text) if text.iter().any(|own| own.to_ascii_uppercase().contains("COLLATE")));
     let node = Node::Expr(item);
-    !node.is_closed() && !item.is_anonymous_row() && !has_subquery(item) && !node.any_expr(collates)
+    let is_constructor = |part: &Expr| part.is_anonymous_row() || part.kind == Kind::Array;
+    !node.is_closed()
+        && !matches!(item.kind, Kind::And | Kind::Or)
+        && !has_subquery(item)
+        && !node.any_expr(|part| collates(part) || is_constructor(part))
+}
+
+/// Whether it is safe, but for overflow, on the rows that no outer row asks about.
+fn cannot_fail(expr: &Expr) -> bool {
+    const SAFE: [&str; 11] = ["", "+", "-", "*", "<", "<=", ">", ">=", "<>", "IS NULL", "IS NOT NULL"];
+    let is_safe = match &expr.kind {
+        Kind::Column(_) | Kind::And | Kind::Or | Kind::Equals | Kind::In => true,
+        Kind::Template(text) => text.iter().all(|own| SAFE.contains(&own.trim_matches([' ', '(', ')']))),
+        _ => false,
+    };
+    Node::Expr(expr).is_closed() || is_safe && expr.args.iter().all(cannot_fail)
 }
 
 impl Planner {
@@ -98,10 +114,13 @@ pub(super) fn decorrelate(rels: &mut Rels, query: &mut Query) {
 
 /// Whether grouping by one column puts together exactly the values that equal some value of the other.
 fn compare_alike(rels: &Rels, a: &Expr, b: &Expr) -> bool {
+    const GROUPABLE: [u32; 7] =
+        [oid::BOOL, oid::BYTEA, oid::FLOAT4, oid::FLOAT8, oid::NUMERIC, oid::TIME, oid::INTERVAL];
     let (Kind::Column(own), Kind::Column(other)) = (&a.kind, &b.kind) else { return false };
     let (own, other) = (rels.column(*own), rels.column(*other));
     own.key_kind == other.key_kind
-        && (own.key_kind.is_some() || own.type_oid == other.type_oid && rels.has_firm_equality(a))
+        && (own.key_kind.is_some()
+            || own.type_oid == other.type_oid && own.type_oid.is_some_and(|own| GROUPABLE.contains(&own)))
 }
 
 fn join_groups(
@@ -135,7 +154,8 @@ fn join_groups(
     rows.group_by = (0..outer_keys.len()).map(|index| Expr::leaf(Kind::Output(index))).collect();
     let rel = *groups.entry(first).or_insert_with(|| rels.add("groups", Vec::new()));
     NodeMut::Expr(&mut item).replace(&mut |expr| {
-        let (kind, column) = (decomposable(expr)?, Expr::column(rel, rows.items.len()));
+        let kind = decomposable(expr).filter(|_| expr.args.iter().all(cannot_fail))?;
+        let column = Expr::column(rel, rows.items.len());
         rows.items.push(expr.clone());
         Some(if kind == Decomposable::Count { Expr::template("COALESCE(?, 0)", [column]) } else { column })
     });
@@ -144,6 +164,7 @@ fn join_groups(
     let is_sound = Node::Query(&rows).is_closed()
         && Node::Query(&value).free_rels().into_iter().eq([rel])
         && !value.is_aggregated()
+        && rows.filter().iter().all(cannot_fail)
         && !side.rels().contains(&rel);
     is_sound.then_some(())?;
     rels.0[rel].columns = numbered(rows.width());

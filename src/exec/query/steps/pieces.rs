@@ -34,6 +34,9 @@ pub fn remedy(progress: &Progress<'_>, index: usize, budget: &Budget) -> Option<
     if let Some(steps) = &pipeline.pieces {
         return (steps.contains(&index) && progress.piece.of < MAX_PIECES).then_some(Remedy::SmallerPieces);
     }
+    if pipeline.steps[..=index].iter().any(|step| step.cut == Some(Cut::Copies)) {
+        return Some(Remedy::Replan(Cut::Copies));
+    }
     let mut sizes: Vec<usize> = progress.rows.iter().map(|rows| size(rows)).collect();
     sizes[index] = budget.used().saturating_sub(sizes.iter().sum());
     let (_, largest) = sizes.into_iter().zip(&pipeline.steps).max_by_key(|(size, _)| *size)?;
