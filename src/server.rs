@@ -21,14 +21,12 @@ use crate::admin::{http, metrics, publish};
 use crate::catalog::Catalog;
 use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
 use crate::error::{Error, Result, code};
-use crate::exec::{Database, Worker};
+use crate::exec::{Database, PLANNING_STACK, Worker};
 use crate::net;
 use crate::ops::moves::{Mover, balance};
 use crate::session::{self, Gate, Logins};
 use crate::txn::recovery;
 
-/// Planning recurses as deep as a statement nests. Only the pages that it touches take memory.
-const WORKER_STACK: usize = 512 << 20;
 const BACKLOG: u32 = 4096;
 /// Turns of ready tasks between two looks at the sockets. A query takes several, and each look is a system call.
 const EVENT_INTERVAL: u32 = 256;
@@ -90,7 +88,7 @@ impl Server {
         for index in 0..config.threads {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
             let (database, gate, ending) = (database.clone(), Arc::clone(&gate), ending.clone());
-            let thread = thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(WORKER_STACK);
+            let thread = thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(PLANNING_STACK);
             threads.push(spawn(thread, move || work(index, database, gate, arrivals, ending))?);
             doors.push((door, Arc::new(())));
         }

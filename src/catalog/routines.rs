@@ -27,6 +27,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/supplied.sql"),
     include_str!("sql/probes.sql"),
     include_str!("sql/constraints.sql"),
+    include_str!("sql/large.sql"),
     include_str!("sql/capture.sql"),
     include_str!("sql/apply.sql"),
     include_str!("sql/reconcile.sql"),
@@ -114,7 +115,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "17f284e793647af3"),
+            (1, "f554f60627dba276"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

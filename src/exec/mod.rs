@@ -6,6 +6,7 @@
 //! A statement starts in `query`, `utility` or `copy`. Any error may simply be returned: the session then ends whatever
 //! is under way on the machines.
 
+mod aside;
 mod attempts;
 mod budget;
 mod client;
@@ -30,6 +31,7 @@ mod stream;
 mod utility;
 mod worker;
 
+pub use self::aside::PLANNING_STACK;
 pub use self::client::edge::{Edge, Transcode};
 pub use self::client::{CancelSignal, ClientIo, ClientSocket};
 pub use self::context::{CONSISTENT_READS, Context, FAN_OUT, REPLICA_READS, has_standard_strings, switch};

@@ -20,6 +20,7 @@ mod references;
 mod repeats;
 mod route;
 mod routine;
+mod sample;
 mod splice;
 mod spread;
 mod steps;

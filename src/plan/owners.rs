@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::steps::{InsertRow, Place, Step, StepSql};
+use super::steps::{InsertRows, Place, Step, StepSql};
 use crate::placement::{KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMap};
 use crate::sql::constant::Values;
 use crate::wire::row;
@@ -30,14 +30,14 @@ pub fn machines_of_step(step: &Step, values: &Values<'_>, map: &ShardMap) -> Mac
 
 /// `computed` has the values for each column of the key.
 pub fn row_keys<'a>(
-    rows: &'a [InsertRow],
+    rows: &'a InsertRows,
     scheme: &Scheme,
     values: &Values<'a>,
     mut computed: Vec<&'a [Bytes]>,
 ) -> impl Iterator<Item = Vec<KeyValue<'a>>> {
-    rows.iter().map(move |row| {
-        let parts = row.key.iter().zip(&scheme.kinds).enumerate().map(|(part, (value, &kind))| match value {
-            Some(constant) => constant.key(kind, values),
+    (0..rows.count()).map(move |row| {
+        let parts = scheme.kinds.iter().enumerate().map(|(part, &kind)| match rows.key(row, part, kind, values) {
+            Some(key) => key,
             None => {
                 let next = computed.get_mut(part).and_then(|rest| rest.split_off_first());
                 next.map_or(KeyValue::Null, |body| key_in(body, 0, kind))

@@ -2,7 +2,8 @@
 
 use super::checks::{check_functions, check_write};
 use super::keys::{self, Keys, Lookup};
-use super::routine::{check_hidden_calls, check_triggers, resolve};
+use super::routine::{check_hidden_calls, check_triggers};
+use super::sample::{Sample, resolve_whole};
 use super::tables::Tables;
 use super::{locality, whole};
 use crate::error::{Error, Result};
@@ -155,12 +156,20 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
     }
     let must_parse = effects.touches_sharded() || text.mentions("set_config");
-    let route = match (must_parse || effects.has(Effect::Reference)).then(|| resolve(text, names, max_depth)) {
-        Some(Ok(tree)) => {
+    let resolve = || match Sample::of(text, names, max_depth) {
+        Some(sample) => Ok((sample.keys(), sample.tree)),
+        None => resolve_whole(text, names, max_depth).map(|tree| (None, tree)),
+    };
+    let route = match (must_parse || effects.has(Effect::Reference)).then(resolve) {
+        Some(Ok((of_rows, tree))) => {
             if effects.opaque_function.is_some() {
                 check_hidden_calls(&tree.query, names)?;
             }
-            analyzed(text, tree, effects)?
+            let route = analyzed(text, tree, effects)?;
+            match of_rows {
+                Some(of_rows) => Route { keys: Keys::union([route.keys, of_rows]), lookup: None, ..route },
+                None => route,
+            }
         }
         Some(Err(error)) if must_parse => return Err(error),
         _ => unparsed(text, effects),

@@ -9,7 +9,7 @@ use super::{body, keys, references};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Relation, Trigger};
-use crate::sql::bind::{Variables, bind, bind_with};
+use crate::sql::bind::{Abridged, Variables, bind, bind_with};
 use crate::sql::constant::Origin;
 use crate::sql::names::{Effect, Effects, Names};
 use crate::sql::quote;
@@ -22,7 +22,16 @@ const MAX_CALLS: usize = 12;
 
 /// Binds a statement, and finds the key of each call that needs one.
 pub fn resolve(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
-    let mut tree = bind(text, names, max_depth)?;
+    resolve_with(text, names, max_depth, None)
+}
+
+pub(super) fn resolve_with(
+    text: &Text<'_>,
+    names: Names<'_>,
+    max_depth: usize,
+    abridged: Abridged<'_>,
+) -> Result<Tree> {
+    let mut tree = bind(text, names, max_depth, abridged)?;
     references::tie_joins(&mut tree.query);
     Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree)
 }
@@ -235,7 +244,7 @@ impl Prover {
             return Some(());
         }
         let (key, kind) = subject.key()?;
-        let Tree { mut query, rels, .. } = bind_with(&text, names, self.max_depth, known).ok()?;
+        let Tree { mut query, rels, .. } = bind_with(&text, names, self.max_depth, known, None).ok()?;
         check_hidden_calls(&query, names).ok()?;
         self.find_keys(&mut query, names).ok()?;
         NodeMut::Query(&mut query).replace(&mut |expr| subject.is_key(expr).then(|| parameter(key)));

@@ -3,9 +3,9 @@
 use super::finish::{Terms, Trust, pipeline};
 use super::merge::{Merge, merge};
 use super::repeats::unite_repeats;
-use super::route::{Route, keep_settings_at_home};
-use super::routine::resolve;
-use super::steps::Pipeline;
+use super::route::keep_settings_at_home;
+use super::sample::{Sample, resolve_whole};
+use super::steps::{InsertRows, Pipeline, Step, StepSql};
 use crate::error::Result;
 use crate::placement::schema::{Function, Schema, TypeForm};
 use crate::sql::names::Names;
@@ -18,12 +18,24 @@ pub struct Spread {
     pub gives_rows: bool,
 }
 
-pub fn spread(text: &Text<'_>, names: Names<'_>, route: &Route, terms: Terms, max_depth: usize) -> Result<Spread> {
-    let mut tree = resolve(text, names, max_depth)?;
+pub fn spread(text: &Text<'_>, names: Names<'_>, needs_home: bool, terms: Terms, max_depth: usize) -> Result<Spread> {
+    if let Some(spread) = from_sample(text, names, terms, max_depth) {
+        return Ok(spread);
+    }
+    let mut tree = resolve_whole(text, names, max_depth)?;
     unite_repeats(&mut tree)?;
-    let needs_home = keep_settings_at_home(&mut tree.query) || route.needs_home;
+    let needs_home = keep_settings_at_home(&mut tree.query) || needs_home;
     let merge = merge(&tree, terms.owned_only).filter(|_| terms.trust == Trust::Constants && !needs_home);
     Ok(Spread { merge, gives_rows: tree.query.width() > 0, pipeline: pipeline(text, tree, terms) })
+}
+
+fn from_sample(text: &Text<'_>, names: Names<'_>, terms: Terms, max_depth: usize) -> Option<Spread> {
+    let sample = (terms.trust == Trust::Constants).then(|| Sample::of(text, names, max_depth))??;
+    let (tree, all) = sample.into_rows(text)?;
+    let (gives_rows, mut pipeline) = (tree.query.width() > 0, pipeline(text, tree, terms).ok()?);
+    let [Step { sql: StepSql::Rows { rows, .. }, .. }] = &mut pipeline.steps[..] else { return None };
+    *rows = InsertRows::Written(Box::new(all));
+    Some(Spread { merge: None, pipeline: Ok(pipeline), gives_rows })
 }
 
 /// Whether it calls a function that may treat a domain's value unlike its base type's. Casting to the domain for the others

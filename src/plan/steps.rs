@@ -1,10 +1,12 @@
 //! A statement as a series of steps, each of which may read the rows of earlier ones.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::sample::WrittenRows;
 use super::{Access, Keys, Tables};
-use crate::placement::{KeyKind, Scheme};
-use crate::sql::constant::Constant;
+use crate::placement::{KeyKind, KeyValue, Scheme};
+use crate::sql::constant::{Constant, Values};
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
 
@@ -110,7 +112,7 @@ pub enum StepSql {
     /// An INSERT of which each machine gets its own rows.
     Rows {
         head: Sql,
-        rows: Vec<InsertRow>,
+        rows: InsertRows,
         tail: Sql,
         scheme: Arc<Scheme>,
         /// For each column of the key, the step that evaluates its values which aren't constants.
@@ -118,6 +120,12 @@ pub enum StepSql {
         /// RETURNING ends with added columns, the key's, since rows may be skipped.
         returns_key: bool,
     },
+}
+
+#[derive(Clone, Debug)]
+pub enum InsertRows {
+    Printed(Vec<InsertRow>),
+    Written(Box<WrittenRows>),
 }
 
 /// A row of VALUES.
@@ -154,12 +162,49 @@ impl std::fmt::Display for StepSql {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Whole(sql) => write!(f, "{sql}"),
-            Self::Rows { head, rows, tail, .. } => write!(f, "{head}<each machine's own of {} rows>{tail}", rows.len()),
+            Self::Rows { head, rows, tail, .. } => {
+                write!(f, "{head}<each machine's own of {} rows>{tail}", rows.count())
+            }
+        }
+    }
+}
+
+impl InsertRows {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Printed(rows) => rows.len(),
+            Self::Written(rows) => rows.spans.len(),
+        }
+    }
+
+    /// Absent if it is computed.
+    pub fn key<'a>(&'a self, row: usize, part: usize, kind: KeyKind, values: &Values<'a>) -> Option<KeyValue<'a>> {
+        match self {
+            Self::Printed(rows) => rows[row].key[part].as_ref().map(|constant| constant.key(kind, values)),
+            Self::Written(rows) => Some(rows.keys[part].key(row, kind, values)),
+        }
+    }
+
+    pub fn pieces(&self, row: usize) -> Cow<'_, [(Sql, Option<usize>)]> {
+        match self {
+            Self::Printed(rows) => Cow::Borrowed(&rows[row].pieces),
+            Self::Written(rows) => Cow::Owned(vec![(rows.row(row), None)]),
         }
     }
 }
 
 impl Pipeline {
+    /// Whether each constant that it takes for a key can be read as one.
+    pub fn holds_for(&self, values: &Values<'_>) -> bool {
+        let has_keys = |step: &Step| match &step.sql {
+            StepSql::Rows { rows: InsertRows::Written(rows), scheme, .. } => (rows.keys.iter().zip(&scheme.kinds))
+                .all(|(column, &kind)| column.keys(kind, values).all(|key| key != KeyValue::Unknown)),
+            _ => true,
+        };
+        self.trusted.iter().all(|(kind, constant)| constant.key(*kind, values) != KeyValue::Unknown)
+            && self.steps.iter().all(has_keys)
+    }
+
     /// Whether it is only an INSERT whose rows are dealt out as the client gave them.
     pub fn is_split_insert(&self) -> bool {
         matches!(&self.steps[..], [only] if matches!(only.sql, StepSql::Rows { .. }))
@@ -184,7 +229,8 @@ impl Step {
     pub fn inputs(&self) -> impl Iterator<Item = (usize, Option<RelId>)> {
         let (parts, computed_by): (Vec<&Sql>, &[_]) = match &self.sql {
             StepSql::Whole(sql) => (vec![sql], &[]),
-            StepSql::Rows { head, rows, tail, computed_by, .. } => {
+            StepSql::Rows { head, rows: InsertRows::Written(_), tail, .. } => (vec![head, tail], &[]),
+            StepSql::Rows { head, rows: InsertRows::Printed(rows), tail, computed_by, .. } => {
                 (rows.iter().flat_map(|row| &row.pieces).map(|(sql, _)| sql).chain([head, tail]).collect(), computed_by)
             }
         };

@@ -45,7 +45,7 @@ fn plan(sql: &str) -> crate::error::Result<(MachineSet, String)> {
         () if machines.len() <= 1 => "direct".to_owned(),
         () if let Some(refusal) = &route.unsplittable => return Err(crate::error::Error::clone(refusal)),
         () if route.as_written => "as written".to_owned(),
-        () => match spread(&text, names, &route, terms, 100)? {
+        () => match spread(&text, names, route.needs_home, terms, 100)? {
             Spread { merge: Some(_), .. } => "merge".to_owned(),
             Spread { pipeline, .. } => pipeline?.summary(),
         },

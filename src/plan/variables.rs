@@ -75,7 +75,7 @@ pub(super) fn variables(subject: Subject<'_>, body: &Body, names: Names<'_>, max
         let (variables, before) = (hope.variables()?, (hope.keys.len(), hope.rows.len(), hope.spoiled_fields.len()));
         let is_key = |value: Option<&str>| {
             let sql = value.map(|value| format!("SELECT {value}"));
-            let tree = sql.and_then(|sql| bind_with(&Text::new(&sql, true), names, max_depth, &variables).ok());
+            let tree = sql.and_then(|sql| bind_with(&Text::new(&sql, true), names, max_depth, &variables, None).ok());
             tree.is_some_and(|tree| matches!(tree.query.items(), [item] if subject.is_key(item)))
         };
         body.assignments.iter().for_each(|own| hope.assign(&own.target, own.value.as_deref(), is_key));

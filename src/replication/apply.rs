@@ -1,5 +1,6 @@
 //! Writing single rows, whose values are text. The statements are queued, and `settle` waits for their results.
 
+use itertools::Itertools;
 use serde::Deserialize;
 
 use super::pgoutput::{Datum, Row};
@@ -9,6 +10,7 @@ use crate::sql::quote;
 use crate::wire::request::{self, Value};
 
 const BATCH_BYTES: usize = 256 << 10;
+const DELETED_TOGETHER: usize = 64;
 
 /// Of a table, without the generated ones.
 #[derive(Default, Deserialize)]
@@ -48,6 +50,8 @@ pub struct Applier {
     pub same_row: String,
     insert: String,
     delete: String,
+    /// For `DELETED_TOGETHER` rows, if a unique index finds them.
+    delete_many: Option<String>,
 }
 
 impl Applier {
@@ -79,11 +83,24 @@ impl Applier {
             // A proxy routes it by these.
             conditions = key.iter().map(|at| equality((at + 1, at))).chain([one]).collect();
         }
-        conditions.extend(scope.filter(|_| !key.iter().all(|own| lookup.contains(own))));
+        let scope = scope.filter(|_| !key.iter().all(|own| lookup.contains(own)));
+        let nth_row =
+            |row: usize| (row * lookup.len() + 1..).zip(&lookup).map(equality).chain(scope.clone()).join(" AND ");
+        let delete_many = is_unique
+            .then(|| format!("DELETE FROM ONLY {table} WHERE {}", (0..DELETED_TOGETHER).map(nth_row).join(" OR ")));
+        conditions.extend(scope);
         let values: Vec<String> = columns.iter().zip(1..).map(|(column, number)| column.parameter(number)).collect();
         let (names, values, same_row) = (column_list(columns), values.join(", "), conditions.join(" AND "));
         let insert = format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({values})");
-        Self { oid, key, lookup, insert, delete: format!("DELETE FROM ONLY {table} WHERE {same_row}"), same_row }
+        Self {
+            oid,
+            key,
+            lookup,
+            insert,
+            delete: format!("DELETE FROM ONLY {table} WHERE {same_row}"),
+            delete_many,
+            same_row,
+        }
     }
 
     pub fn insert(&self, target: &mut Conn, new: &Row<'_>) {
@@ -92,6 +109,21 @@ impl Applier {
 
     pub fn delete(&self, target: &mut Conn, old: &Row<'_>) {
         queue(target, Some(StatementKey { digest: self.oid.into(), context: 1 }), &self.delete, self.identity(old));
+    }
+
+    /// The most that `delete_all` takes.
+    pub fn deleted_together(&self) -> usize {
+        if self.delete_many.is_some() { DELETED_TOGETHER } else { 1 }
+    }
+
+    /// Each row is given as its `identity`. A few are repeated, so that one statement serves for any number.
+    pub fn delete_all(&self, target: &mut Conn, rows: &[Row<'_>]) {
+        let (context, sql, count) = match &self.delete_many {
+            Some(many) if rows.len() > 1 => (2, many, DELETED_TOGETHER),
+            _ => (1, &self.delete, 1),
+        };
+        let values = rows.iter().cycle().take(count).flatten().copied();
+        queue(target, Some(StatementKey { digest: self.oid.into(), context }), sql, values);
     }
 
     /// The values for `same_row`.

@@ -4,6 +4,7 @@
 use super::bind::bind;
 use super::columns::{self, Insertion};
 use super::from::{ENDS_FROM, as_subquery, defines_cte, table_places};
+use super::lists::Rows;
 use super::names::{Effect, Names};
 use super::quote;
 use super::session::{self, Replacement};
@@ -126,7 +127,7 @@ impl Rewriter<'_> {
 
     /// Written out, a view's rows are plain records, which only some functions can't tell from rows of its type.
     fn needs_row_type(&self, view: &Relation) -> bool {
-        let Ok(tree) = bind(self.text, self.names, MAX_DEPTH) else { return false };
+        let Ok(tree) = bind(self.text, self.names, MAX_DEPTH, Some(&[])) else { return false };
         let mut scans = Node::Query(&tree.query).tables();
         scans.retain(|table| table.relation().is_some_and(|own| own.family == view.family));
         let is_row = |expr: &Expr| matches!(expr.kind, Kind::WholeRow(rel) if scans.iter().any(|own| own.rel == rel));
@@ -165,7 +166,8 @@ impl Rewriter<'_> {
 
     /// How many columns the INSERT whose target starts here has.
     fn width(&self, target: usize) -> Option<usize> {
-        let tree = bind(self.text, self.names, MAX_DEPTH).ok()?;
+        let repeats = Rows::of(self.text).map(|rows| rows.repeats).unwrap_or_default();
+        let tree = bind(self.text, self.names, MAX_DEPTH, Some(&repeats)).ok()?;
         Node::Query(&tree.query)
             .queries()
             .into_iter()

@@ -10,6 +10,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token, Word};
 
 use super::lex::Kind;
+use super::lists::long_list;
 use super::text::Text;
 
 pub const MARK: char = '\u{1}';
@@ -119,12 +120,21 @@ struct Hider<'a> {
     enclosing: Vec<Level>,
 }
 
+/// If set, a long list of constants is one marker, and these ranges of tokens are left out.
+pub type Abridged<'a> = Option<&'a [Range<usize>]>;
+
 /// Each with the position of the token that it was made for.
-pub fn tokens(text: &Text<'_>) -> Vec<(Token, usize)> {
-    let mut hider = Hider { text, out: Vec::with_capacity(text.len()), level: Level::default(), enclosing: Vec::new() };
-    let (mut at, mut positions) = (0, Vec::with_capacity(text.len()));
+pub fn tokens(text: &Text<'_>, abridged: Abridged<'_>) -> Vec<(Token, usize)> {
+    let mut hider = Hider { text, out: Vec::new(), level: Level::default(), enclosing: Vec::new() };
+    let (mut at, mut positions, mut left_out) = (0, Vec::new(), abridged.unwrap_or_default().iter().peekable());
     while at < text.len() {
-        let next = hider.next(at);
+        let next = if let Some(range) = left_out.next_if(|range| range.start == at) {
+            range.end
+        } else if let Some((list, _)) = abridged.and_then(|_| long_list(text, at)) {
+            hider.value(list)
+        } else {
+            hider.next(at)
+        };
         positions.resize(hider.out.len(), at);
         at = next;
     }

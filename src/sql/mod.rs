@@ -16,6 +16,7 @@ mod hide;
 pub mod introspect;
 pub mod lex;
 pub mod lift;
+pub mod lists;
 mod modes;
 pub mod names;
 mod parse;

@@ -5,7 +5,7 @@ use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
-use super::hide;
+use super::hide::{self, Abridged};
 use super::lex::Kind;
 use super::text::Text;
 use crate::error::{Error, Result, code};
@@ -16,10 +16,10 @@ const MAX_CHAIN: usize = 5_000;
 /// Chains of AND and OR are flattened without recursion, and so cost less.
 const CONNECTIVES_PER_LINK: usize = 20;
 
-pub fn parse(text: &Text<'_>, max_depth: usize) -> Result<Statement> {
+pub fn parse(text: &Text<'_>, max_depth: usize, abridged: Abridged<'_>) -> Result<Statement> {
     check_depth(text, max_depth)?;
     let dialect = PostgreSqlDialect {};
-    let tokens = hide::tokens(text).into_iter().map(|(token, at)| {
+    let tokens = hide::tokens(text, abridged).into_iter().map(|(token, at)| {
         let location = Location::new(at as u64 + 1, 1);
         TokenWithSpan::at(token, location, location)
     });

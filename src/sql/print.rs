@@ -329,6 +329,7 @@ impl<'a> Printer<'a> {
                     self
                 }
             },
+            Kind::Constants(_) => self.expr(&args[0]),
             Kind::Default => self.text("DEFAULT"),
             Kind::Version { is_old } => match args[0].kind {
                 Kind::Column(own) => {

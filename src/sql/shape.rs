@@ -39,13 +39,6 @@ impl Shape {
             self.key.push(0);
         }
     }
-
-    /// Gives back what an unusually long statement took.
-    pub fn shrink(&mut self) {
-        if self.key.capacity() > 1 << 20 {
-            *self = Self::default();
-        }
-    }
 }
 
 /// Where each statement of a simple query lies, without the empty ones.

@@ -129,6 +129,16 @@ impl<'a> Text<'a> {
         String::from_utf8(quote::unquote_string(self.at(at).as_bytes(), self.standard_strings)?.into_owned()).ok()
     }
 
+    /// For each token, how many literals come before it.
+    pub fn literals_before(&self) -> Vec<u32> {
+        let mut seen = 0;
+        let count = |token: &Token| {
+            seen += u32::from(token.is_literal());
+            seen - u32::from(token.is_literal())
+        };
+        self.tokens.iter().map(count).collect()
+    }
+
     /// The bytes that these tokens span.
     pub fn span(&self, tokens: Range<usize>) -> Range<usize> {
         match self.tokens.get(tokens) {

@@ -189,7 +189,8 @@ async fn collect_for_ever(catalog: &Catalog) {
 
 async fn collect(catalog: &Catalog, decider: &Machine) -> Result<()> {
     // Captured changes are taken before their transaction ends, so any that committed are litter.
-    let litter = "DELETE FROM keyway.change; SELECT keyway.forget_key_changes(), keyway.forget_claims()";
+    let litter = "DELETE FROM keyway.change; DELETE FROM keyway.large_value;
+                  SELECT keyway.forget_key_changes(), keyway.forget_claims()";
     decider.control(STEP_LIMIT).await?.batch_execute(litter).await?;
     let old = format!(
         "SELECT ARRAY(SELECT id FROM keyway.decision WHERE decided_at < now() - interval '{} s' LIMIT {COLLECT_BATCH})",

@@ -117,6 +117,9 @@ async fn every_kind_of_change_is_followed_and_the_cluster_carries_on() {
         "UPDATE owners SET kind = 2 WHERE id < 10",
         "UPDATE pets SET owner = 21 - owner, feeling = 'glad'",
         "DELETE FROM owners WHERE id IN (3, 4)",
+        "BEGIN; UPDATE owners SET kind = 1 WHERE id = 5; UPDATE owners SET essay = essay || '!' WHERE id = 6;
+         UPDATE owners SET kind = NULL WHERE id IN (5, 6); INSERT INTO pets (id, owner) SELECT -n, 7 FROM generate_series(1, 99) n;
+         DELETE FROM pets WHERE id < -50; UPDATE pets SET id = id - 100 WHERE id < 3; COMMIT",
         "UPDATE visits SET day = '2024-01-01' WHERE ctid IN (SELECT min(ctid) FROM old_visits GROUP BY owner)",
         "UPDATE visits SET owner = owner + 100, detail = NULL WHERE owner < 5",
         "UPDATE kinds SET name = upper(name); INSERT INTO kinds (name) VALUES (E'tab\\t\\\\'); REFRESH MATERIALIZED VIEW kind_names",

@@ -6,6 +6,7 @@ mod advise;
 mod autocommit;
 mod bank;
 mod bench;
+mod bulk;
 mod cancel;
 mod catalog;
 mod commit_faults;

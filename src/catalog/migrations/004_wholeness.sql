@@ -56,6 +56,32 @@ CREATE VIEW keyway.unclaimed_lock AS SELECT;
 -- Held for a moment by whoever sets a sequence far ahead.
 CREATE VIEW keyway.lift_lock AS SELECT;
 
+-- The entries that the running statements have added (1) and removed (-1), in batches, on their way to their machines.
+DROP TABLE keyway.index_change;
+CREATE UNLOGGED TABLE keyway.index_change (
+    transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    index_id integer NOT NULL,
+    balance integer NOT NULL,
+    -- No other batch undoes any of its entries.
+    is_netted boolean NOT NULL,
+    entries text[] COLLATE "C" NOT NULL,
+    -- Each is an array as text.
+    keys text[] COLLATE "C" NOT NULL
+);
+ALTER TABLE keyway.index_change ALTER entries SET STORAGE EXTERNAL, ALTER keys SET STORAGE EXTERNAL, ENABLE ROW LEVEL SECURITY;
+CREATE INDEX index_change_transaction ON keyway.index_change (transaction, balance);
+
+-- The large values of changed reference rows, which have tokens in their place. Whole on home, and in pieces elsewhere.
+CREATE UNLOGGED TABLE keyway.large_value (
+    transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    token text COLLATE "C" NOT NULL,
+    place integer NOT NULL DEFAULT 1,
+    string text,
+    bytes bytea,
+    PRIMARY KEY (transaction, token, place)
+);
+ALTER TABLE keyway.large_value ALTER string SET STORAGE EXTERNAL, ALTER bytes SET STORAGE EXTERNAL, ENABLE ROW LEVEL SECURITY;
+
 DO $$
 DECLARE
     target regclass;

@@ -30,7 +30,8 @@ BEGIN
 
     -- These query the system catalogs, where compiling a plan takes longer than running it.
     FOREACH routine IN ARRAY ARRAY['reconcile', 'align_sequences', 'take_changes', 'apply_changes', 'describe',
-                                   'describe_builtin', 'user_types', 'take_index_changes'] LOOP
+                                   'describe_builtin', 'user_types', 'take_index_changes', 'note_index_change',
+                                   'apply_index_changes'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET jit = off SET max_parallel_workers_per_gather = 0 '
                        'SET quote_all_identifiers = off', routine);
     END LOOP;
@@ -76,4 +77,5 @@ GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, key
     keyway.lift_guard_on_path, keyway.mark_change, keyway.queue_replacement, keyway.apply_rows,
     keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
+    keyway.began_among_foreign_rows, keyway.may_travel_apart, keyway.large_bytes, keyway.large_string,
     keyway.is_copying, keyway.is_probing, keyway.note_unclaimed, keyway.base_type TO PUBLIC;

@@ -21,9 +21,14 @@ BEGIN
     SELECT string_agg(format('%I', attname), ', ') AS names,
            string_agg(format('c.%I', attname), ', ') AS stored,
            string_agg(format('o.%I', attname), ', ') AS old,
-           string_agg(format('%1$I = n.%1$I', attname), ', ') FILTER (WHERE attidentity <> 'a') AS assignments,
+           string_agg(new_value, ', ') AS new,
+           string_agg(format('%I = %s', attname, new_value), ', ') FILTER (WHERE attidentity <> 'a') AS assignments,
            string_agg(format('o.%1$I <> n.%1$I', attname), ' OR ') FILTER (WHERE attidentity = 'a') AS renumbered
-    INTO list FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
+    INTO list FROM pg_attribute, format(CASE
+        WHEN NOT keyway.may_travel_apart(atttypid) OR current_setting('keyway.has_pieces', true) IS DISTINCT FROM 'true' THEN 'n.%I'
+        WHEN atttypid = 'bytea'::regtype THEN 'coalesce(keyway.large_bytes(encode(n.%1$I, ''escape'')), n.%1$I)'
+        ELSE 'coalesce(keyway.large_string(n.%1$I::text)::%2$s, n.%1$I)' END, attname, atttypid::regtype) new_value
+    WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
 
     SELECT string_agg(format('t.%1$I::%4$s OPERATOR(%2$s.%3$s) o.%1$I::%4$s', a.attname, o.oprnamespace::regnamespace, o.oprname,
                              format_type(keyway.base_type(a.atttypid), -1)), ' AND ')
@@ -43,8 +48,8 @@ BEGIN
     statement := CASE
         WHEN operation = 'CLEAR' THEN format('DELETE FROM ONLY %s', target)
         WHEN operation IN ('INSERT', 'REFILL') THEN format(
-            'INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM unnest($2::%s[])',
-            target, '(' || list.names || ')', list.names, row_type)
+            'INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM unnest($2::%s[]) n',
+            target, '(' || list.names || ')', list.new, row_type)
         WHEN operation = 'DELETE' THEN format('DELETE FROM ONLY %s t USING %s WHERE %s', target, old_row, same_row)
         WHEN list.assignments IS NULL THEN format('SELECT FROM ONLY %s t, %s WHERE %s', target, old_row, same_row)
         ELSE format('UPDATE ONLY %s t SET %s FROM %s, %s WHERE %s', target, list.assignments, old_row, new_row, same_row)
@@ -106,6 +111,10 @@ DECLARE
     usual_role text := current_setting('session_replication_role');
     run record;
 BEGIN
+    IF jsonb_typeof(changes) = 'object' THEN
+        PERFORM keyway.keep_piece(changes);
+        RETURN;
+    END IF;
     PERFORM set_config('keyway.applying', keyway.applying_token(), true);
     FOR run IN
         SELECT name::regclass AS target, operation, array_agg(old_row ORDER BY place) AS old_rows,

@@ -16,15 +16,27 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     old_tid tid;
     new_tid tid;
+    new_text text;
+    -- Measuring a row fetches its values, which is cheap only if the table has no huge ones.
+    may_be_huge boolean := (SELECT pg_relation_size(reltoastrelid) > 16e6 FROM pg_class WHERE oid = TG_RELID);
 BEGIN
     IF TG_OP <> 'INSERT' THEN
         old_tid := OLD.ctid;
+        IF may_be_huge OR pg_column_size(OLD) > 32768 THEN
+            OLD := jsonb_populate_record(OLD, keyway.needless_values(TG_RELID));
+        END IF;
     END IF;
     IF TG_OP <> 'DELETE' THEN
         new_tid := NEW.ctid;
+        IF may_be_huge OR pg_column_size(NEW) > 32768 THEN
+            new_text := keyway.row_with_tokens(TG_RELID, new_tid);
+        END IF;
+        IF new_text IS NULL THEN
+            new_text := format('%s', NEW);
+        END IF;
     END IF;
     INSERT INTO keyway.change (relation, old_place, new_place, operation, old_row, new_row)
-    VALUES (TG_RELID, old_tid, new_tid, TG_OP, format('%s', OLD), format('%s', NEW));
+    VALUES (TG_RELID, old_tid, new_tid, TG_OP, format('%s', OLD), coalesce(new_text, ''));
     RETURN NULL;
 END $$;
 
@@ -32,11 +44,14 @@ CREATE OR REPLACE FUNCTION keyway.take_changes() RETURNS SETOF text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own xid8 := pg_current_xact_id_if_assigned();
+    has_pieces boolean;
 BEGIN
     PERFORM set_config('keyway.shipping', 'off', true);
     IF NOT EXISTS (SELECT FROM keyway.change WHERE transaction = own) THEN
         RETURN;
     END IF;
+    RETURN QUERY SELECT * FROM keyway.take_pieces(own);
+    has_pieces := FOUND;
     RETURN QUERY
     WITH taken AS (
         DELETE FROM keyway.change WHERE transaction = own RETURNING *
@@ -51,6 +66,7 @@ BEGIN
     SELECT keyway.seal('changes', jsonb_agg(
         jsonb_build_array(relation::regclass::text, operation, old_row, new_row) ORDER BY moment))
     FROM sized GROUP BY batch ORDER BY batch;
+    RETURN QUERY SELECT keyway.seal('changes', '{}') WHERE has_pieces;
 END $$;
 
 -- With null rows, queues the removal of all rows.

@@ -129,8 +129,9 @@ END $$;
 CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     ('Keyway_shard_guard'::name, 'shard', true, 'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW '
      'WHEN (%2$s AND NOT keyway.is_copying()) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
-    -- Format 1's, until `renew_guards` has replaced it.
+    -- Format 1's, until `renew_guards` has replaced them.
     ('keyway_shard_guard', 'former', false, NULL),
+    ('keyway_index_write', 'former', false, NULL),
     ('keyway_supply_insert', 'probe', true, 'AFTER INSERT ON %1$s REFERENCING NEW TABLE new_rows '
      'WHEN (keyway.is_probing()) EXECUTE FUNCTION keyway.note_supplied()'),
     ('keyway_supply_update', 'probe', true, 'AFTER UPDATE ON %1$s REFERENCING OLD TABLE old_rows NEW TABLE new_rows '
@@ -140,13 +141,16 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     ('keyway_id_filler', 'id', false, 'BEFORE INSERT ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.fill_id()'),
     ('keyway_id_guard', 'id', true,
      'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.reject_stray_id()'),
-    ('keyway_index_write', 'index', true,
-     'AFTER INSERT OR DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.note_index_change()'),
+    ('keyway_index_insert', 'index', true,
+     'AFTER INSERT ON %1$s REFERENCING NEW TABLE changed EXECUTE FUNCTION keyway.note_index_change()'),
+    ('keyway_index_delete', 'index', true,
+     'AFTER DELETE ON %1$s REFERENCING OLD TABLE changed EXECUTE FUNCTION keyway.note_index_change()'),
+    -- By row, so that an update of other columns costs only this test.
     ('keyway_index_update', 'index', true,
      'AFTER UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.note_index_change()'),
     ('keyway_index_truncate', 'index', true, 'AFTER TRUNCATE ON %1$s EXECUTE FUNCTION keyway.note_index_change()'),
     ('keyway_index_release', 'index', false, 'BEFORE INSERT OR UPDATE ON %1$s FOR EACH ROW '
-     'WHEN (keyway.holds_foreign_rows()) EXECUTE FUNCTION keyway.release_indexed_value()'),
+     'WHEN (keyway.began_among_foreign_rows()) EXECUTE FUNCTION keyway.release_indexed_value()'),
     ('keyway_reshard_log', 'log', true,
      'AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.log_row_change()'),
     ('keyway_home_guard', 'stay empty', true,

@@ -45,15 +45,25 @@ WHERE b.kind = 'sharded' AND b.key_numbers <> ARRAY[a.attnum]
   AND NOT EXISTS (SELECT FROM pg_inherits WHERE b.relation::oid IN (inhparent, inhrelid));
 
 -- The entry of the row `new`, then its key; all as one array.
-CREATE OR REPLACE FUNCTION keyway.entry_sql(own keyway.index_binding) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('ARRAY[CASE WHEN new.%2$I IS NOT NULL THEN pg_catalog.format(''%1$s:%%s'', %3$s) END, %4$s]',
+CREATE OR REPLACE FUNCTION keyway.entry_sql(own keyway.index_binding) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN format('ARRAY[CASE WHEN new.%2$I IS NOT NULL THEN pg_catalog.format(''%1$s:%%s'', %3$s) END, %4$s]',
                   own.id, own.column_name,
                   format(CASE k.kind WHEN 'uuid' THEN 'pg_catalog.encode(pg_catalog.uuid_send(new.%I), ''hex'')' ELSE 'new.%I' END,
                          own.column_name),
                   (SELECT string_agg(format('pg_catalog.format(''%%s'', new.%I)', name), ', ') FROM unnest(b.key_columns) name))
     FROM keyway.binding b JOIN pg_attribute a ON (a.attrelid, a.attnum) = (own.relation::oid, own.column_number)
-    JOIN keyway.key_type k ON k.type = a.atttypid WHERE b.relation = own.relation
-$$;
+    JOIN keyway.key_type k ON k.type = a.atttypid WHERE b.relation = own.relation;
+END $$;
+
+-- The statement that notes changes in batches of 256 kB. `source` gives each one's `index_id`, `balance`, `entry` and `key`.
+CREATE OR REPLACE FUNCTION keyway.noting_sql(source text, is_netted boolean) RETURNS text LANGUAGE sql STABLE
+RETURN format(
+    'INSERT INTO keyway.index_change (index_id, balance, is_netted, entries, keys) '
+    'SELECT index_id, balance, %L, array_agg(entry), array_agg(key) FROM ('
+    '    SELECT *, sum(16 + octet_length(entry) + octet_length(key)) OVER (ROWS UNBOUNDED PRECEDING) / 262144 AS batch '
+    '    FROM (%s OFFSET 0) changes (index_id, balance, entry, key) WHERE entry IS NOT NULL) sized '
+    'GROUP BY batch, index_id, balance', is_netted, source);
 
 -- The lock waits for entries that are on their way in.
 CREATE OR REPLACE FUNCTION keyway.clear_index(id integer) RETURNS void LANGUAGE plpgsql AS $$
@@ -63,7 +73,7 @@ BEGIN
         PERFORM keyway.require_new_snapshot('keyway.index_entry');
     END IF;
     DELETE FROM keyway.index_entry WHERE entry >= id || ':' AND entry < id || ';';
-    DELETE FROM keyway.index_change WHERE transaction = pg_current_xact_id() AND starts_with(entry, id || ':');
+    DELETE FROM keyway.index_change WHERE transaction = pg_current_xact_id() AND index_id = id;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.follow_index_renames() RETURNS void LANGUAGE plpgsql AS $$
@@ -88,7 +98,7 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.wanted_indexes() RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT coalesce(jsonb_agg(own), '[]') FROM (
         SELECT DISTINCT ON (id) id, w.schema_name, w.table_name, w.column_name, w.constraint_name,
-               (w.relation, w.column_number) IS DISTINCT FROM (b.relation, b.column_number) OR 3 > (
+               (w.relation, w.column_number) IS DISTINCT FROM (b.relation, b.column_number) OR 4 > (
                    SELECT count(*) FROM pg_trigger JOIN keyway.guard ON name = tgname AND duty = 'index' AND always
                    WHERE tgrelid = w.relation AND tgenabled = 'A') AS is_stale
         FROM keyway.backed_index w LEFT JOIN keyway.index_binding b USING (id) ORDER BY id, indexrelid) own
@@ -117,9 +127,8 @@ BEGIN
         CONTINUE WHEN item.is_stale IS NULL;
         INSERT INTO keyway.index_binding SELECT (item.own).*;
         IF item.is_stale THEN
-            INSERT INTO keyway.index_change (entry, key, balance)
-            SELECT parts[1], parts[2:], 1 FROM keyway.read_as_owner(item.relation, keyway.entry_sql(item.own), '') parts
-            WHERE parts[1] IS NOT NULL;
+            EXECUTE keyway.noting_sql('SELECT $1, 1, parts[1], parts[2:]::text FROM keyway.read_as_owner($2, $3, '''') parts', false)
+            USING item.id, item.relation, keyway.entry_sql(item.own);
         END IF;
     END LOOP;
 END $$;
@@ -127,14 +136,22 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.note_index_change() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
 DECLARE
-    entry_of text;
-    before text[];
-    after text[];
+    item record;
+    -- Each with its balance.
+    rows_sql text := CASE
+        WHEN TG_LEVEL = 'STATEMENT' THEN 'SELECT $3 AS balance, %s AS parts FROM changed new'
+        ELSE 'SELECT -1 AS balance, %1$s AS parts FROM (SELECT ($1).*) new WHERE $4 <> ''INSERT'' '
+             'UNION ALL SELECT 1, %1$s FROM (SELECT ($2).*) new WHERE $4 <> ''DELETE''' END;
 BEGIN
     IF TG_OP = 'TRUNCATE' THEN
         PERFORM keyway.clear_index(id) FROM keyway.index_binding WHERE relation = TG_RELID;
         RETURN NULL;
-    ELSIF NOT keyway.is_on('keyway.indexing') THEN
+    ELSIF TG_LEVEL = 'STATEMENT' THEN
+        IF NOT EXISTS (SELECT FROM changed) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    IF NOT keyway.is_on('keyway.indexing') THEN
         -- A move writes as a replica, and its rows' entries stay as they are.
         IF current_setting('session_replication_role') <> 'replica' THEN
             PERFORM keyway.refuse(format('this write to table %s would not reach its global index', TG_RELID::regclass),
@@ -142,20 +159,19 @@ BEGIN
         END IF;
         RETURN NULL;
     END IF;
-    FOR entry_of IN
-        SELECT format('SELECT %s FROM (SELECT ($1).*) new', keyway.entry_sql(b)) FROM keyway.index_binding b WHERE relation = TG_RELID
-    LOOP
-        IF TG_OP <> 'INSERT' THEN
-            EXECUTE entry_of INTO before USING OLD;
-        END IF;
-        IF TG_OP <> 'DELETE' THEN
-            EXECUTE entry_of INTO after USING NEW;
-        END IF;
-        INSERT INTO keyway.index_change (entry, key, balance)
-        SELECT parts[1], parts[2:], balance FROM (VALUES (before, -1), (after, 1)) v (parts, balance)
-        WHERE parts[1] IS NOT NULL AND before IS DISTINCT FROM after;
+    FOR item IN SELECT id, keyway.entry_sql(b) AS parts FROM keyway.index_binding b WHERE relation = TG_RELID LOOP
+        EXECUTE keyway.noting_sql(format('SELECT %s, balance, parts[1], parts[2:]::text FROM (%s OFFSET 0) own',
+                                         item.id, format(rows_sql, item.parts)), false)
+        USING OLD, NEW, CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END, TG_OP;
     END LOOP;
     RETURN NULL;
+END $$;
+
+-- IMMUTABLE has it asked once for a statement, and not for each row. That is enough, since a move claims the machine,
+-- and then waits for the statements that are under way, before it brings any row.
+CREATE OR REPLACE FUNCTION keyway.began_among_foreign_rows() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN keyway.holds_foreign_rows();
 END $$;
 
 -- A foreign row may be out of date, so it must not stand in a value's way. If it was yet to be handed over, its move
@@ -172,55 +188,82 @@ BEGIN
     RETURN NEW;
 END $$;
 
--- The next of the statement's removals, or of its additions, sealed, for each shard. All removals must come first.
-CREATE OR REPLACE FUNCTION keyway.take_index_changes(adding boolean) RETURNS TABLE (shard bigint, has_more boolean, sealed text)
+-- The next of the statement's removals, or of its additions, sealed, for each machine. All removals must come first.
+-- `owners` has a byte for each shard.
+CREATE OR REPLACE FUNCTION keyway.take_index_changes(adding boolean, owners bytea)
+RETURNS TABLE (machine integer, has_more boolean, sealed text)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own xid8 := pg_current_xact_id_if_assigned();
-    -- Rows that this transaction has deleted stay in the index, and would be passed again and again.
-    first text COLLATE "C" := coalesce(current_setting('keyway.index_position', true), '');
-    next text COLLATE "C" := (
-        SELECT entry FROM keyway.index_change WHERE transaction = own AND entry > first ORDER BY entry OFFSET 1000 LIMIT 1);
+    wanted integer := CASE WHEN adding THEN 1 ELSE -1 END;
+    batch record;
+    places tid[];
+    bytes bigint := 0;
 BEGIN
-    PERFORM set_config('keyway.indexing', 'off', true), set_config('keyway.index_position', coalesce(next, ''), true);
-    IF own IS NULL THEN
+    PERFORM set_config('keyway.indexing', 'off', true);
+    -- An entry may have come and gone, or gone and come.
+    IF EXISTS (SELECT FROM keyway.index_change WHERE transaction = own AND balance = -1 AND NOT is_netted)
+       AND EXISTS (SELECT FROM keyway.index_change WHERE transaction = own AND balance = 1) THEN
+        EXECUTE 'WITH taken AS (DELETE FROM keyway.index_change WHERE transaction = $1 RETURNING *) ' || keyway.noting_sql(
+            'SELECT index_id, sign(sum(balance))::integer, entry, key FROM taken, unnest(entries, keys) u (entry, key) '
+            'GROUP BY index_id, entry, key HAVING sum(balance) <> 0', true) USING own;
+    END IF;
+    FOR batch IN
+        SELECT ctid, pg_column_size(entries) + pg_column_size(keys) AS size FROM keyway.index_change
+        WHERE transaction = own AND balance = wanted
+    LOOP
+        has_more := bytes > 500000;
+        EXIT WHEN has_more;
+        places := places || batch.ctid;
+        bytes := bytes + batch.size;
+    END LOOP;
+    IF places IS NULL THEN
         RETURN;
     END IF;
     RETURN QUERY
-    WITH netted AS (
-        SELECT entry, key, sum(balance) AS balance FROM keyway.index_change
-        WHERE transaction = own AND entry > first AND entry <= coalesce(next, ';') GROUP BY 1, 2
-    ), taken AS (
-        DELETE FROM keyway.index_change WHERE adding AND transaction = own AND entry > first AND entry <= coalesce(next, ';'))
-    SELECT hashtextextended(entry, 4096) & 4095, next IS NOT NULL,
-           keyway.seal('entries', jsonb_agg(jsonb_build_object('entry', entry, 'key', key, 'balance', balance)))
-    FROM netted WHERE CASE WHEN adding THEN balance > 0 ELSE balance < 0 END GROUP BY 1;
-    IF next IS NOT NULL AND NOT FOUND THEN
-        RETURN QUERY SELECT NULL::bigint, true, NULL::text;
-    END IF;
+    WITH taken AS (DELETE FROM keyway.index_change WHERE ctid = ANY (places) RETURNING entries, keys)
+    SELECT get_byte(owners, (hashtextextended(entry, 4096) & 4095)::integer), has_more,
+           keyway.seal('entries', jsonb_build_array(adding, array_agg(entry)::text, array_agg(key)::text))
+    FROM (SELECT unnest(entries) AS entry, unnest(keys) AS key FROM taken) changes GROUP BY 1;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.apply_index_changes(sealed text[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    item record;
+    part jsonb;
+    entries text[] COLLATE "C";
+    keys text[];
+    stored text[] COLLATE "C";
+    duplicate text;
     own keyway.index_binding;
 BEGIN
-    FOR item IN
-        SELECT c.* FROM unnest(sealed) part, jsonb_to_recordset(keyway.open_seal('entries', part)) c (entry text, key text[], balance integer)
-        ORDER BY entry COLLATE "C"
-    LOOP
-        -- This waits for an entry that is yet to commit, which a DELETE would pass over.
-        INSERT INTO keyway.index_entry VALUES (item.entry, item.key) ON CONFLICT DO NOTHING;
-        IF item.balance < 0 THEN
-            DELETE FROM keyway.index_entry WHERE entry = item.entry;
-        ELSIF NOT FOUND THEN
-            SELECT * INTO own FROM keyway.index_binding WHERE id = split_part(item.entry, ':', 1)::integer;
-            RAISE unique_violation USING SCHEMA = own.schema_name, TABLE = own.table_name, CONSTRAINT = own.constraint_name,
-                MESSAGE = format('duplicate key value violates unique constraint "%s"', own.constraint_name),
-                DETAIL = format('Key (%I)=(%s) already exists.', own.column_name, substr(item.entry, strpos(item.entry, ':') + 1));
-        END IF;
+    FOR part IN SELECT keyway.open_seal('entries', one) FROM unnest(sealed) one LOOP
+        entries := entries || (part ->> 1)::text[];
+        keys := keys || (part ->> 2)::text[];
     END LOOP;
+    -- ON CONFLICT searches the index twice, which for many entries costs more than a subtransaction.
+    IF part -> 0 = 'true' AND cardinality(entries) > 1000 THEN
+        BEGIN
+            INSERT INTO keyway.index_entry
+            SELECT entry, key::text[] FROM (SELECT unnest(entries) AS entry, unnest(keys) AS key) given ORDER BY entry;
+            RETURN;
+        EXCEPTION WHEN unique_violation THEN NULL;
+        END;
+    END IF;
+    -- For a removal, this waits for an entry that is yet to commit, which a DELETE would pass over.
+    WITH new AS (
+        INSERT INTO keyway.index_entry SELECT entry, key::text[] FROM (SELECT unnest(entries) AS entry, unnest(keys) AS key) given
+        ORDER BY entry ON CONFLICT DO NOTHING RETURNING entry)
+    SELECT coalesce(array_agg(entry), '{}') INTO stored FROM new;
+    IF part -> 0 = 'false' THEN
+        DELETE FROM keyway.index_entry WHERE entry = ANY (entries);
+    ELSIF cardinality(stored) < cardinality(entries) THEN
+        duplicate := (SELECT unnest(entries) EXCEPT ALL SELECT unnest(stored) ORDER BY 1 LIMIT 1);
+        SELECT * INTO own FROM keyway.index_binding WHERE id = split_part(duplicate, ':', 1)::integer;
+        RAISE unique_violation USING SCHEMA = own.schema_name, TABLE = own.table_name, CONSTRAINT = own.constraint_name,
+            MESSAGE = format('duplicate key value violates unique constraint "%s"', own.constraint_name),
+            DETAIL = format('Key (%I)=(%s) already exists.', own.column_name, substr(duplicate, strpos(duplicate, ':') + 1));
+    END IF;
 END $$;
 
 -- A row for each column of the key, and none if no row has the value. One null if the caller may not know.

@@ -55,21 +55,19 @@ pub async fn carry_entries(
     adding: bool,
     context: &Context,
 ) -> Result<()> {
-    let owners: Vec<MachineId> = context.snapshot.map.owners().collect();
+    let owners: Vec<u8> = context.snapshot.map.owners().map(|owner| owner as u8).collect();
+    let take = format!("SELECT * FROM keyway.take_index_changes({adding}, $1)");
     while !pending.is_empty() {
         let asked = std::mem::take(&mut pending);
-        let replies = run.ask_each(asked, &format!("SELECT * FROM keyway.take_index_changes({adding})"), &[]).await?;
+        let replies = run.ask_each(asked, &take, &[Value { bytes: Some(&owners), binary: true }]).await?;
         let mut batches: BTreeMap<MachineId, Vec<&str>> = BTreeMap::new();
         for (machine, reply) in asked.iter().zip(&replies) {
             if reply.text(0, 1) == Some("t") {
                 pending = pending.union(MachineSet::only(machine));
             }
-            for (shard, sealed) in (0..reply.rows.len()).filter_map(|row| reply.text(row, 0).zip(reply.text(row, 2))) {
-                let owner = shard.parse().ok().and_then(|shard: usize| owners.get(shard));
-                batches
-                    .entry(*owner.ok_or_else(|| Error::internal("an entry has no shard"))?)
-                    .or_default()
-                    .push(sealed);
+            for (owner, sealed) in (0..reply.rows.len()).filter_map(|row| reply.text(row, 0).zip(reply.text(row, 2))) {
+                let owner = owner.parse().map_err(|_| Error::internal("an entry has no machine"))?;
+                batches.entry(owner).or_default().push(sealed);
             }
         }
         let targets: MachineSet = batches.keys().copied().collect();

@@ -9,6 +9,7 @@ use super::stand_ins::{show_clocks, spans_clocks};
 use crate::activity::KeyName;
 use crate::cold::cold;
 use crate::error::{Error, Result, field};
+use crate::exec::aside::LONG_STATEMENT;
 use crate::exec::attempts::LONGEST_HOLD;
 use crate::exec::describe::postgres_error_or;
 use crate::exec::effects::indexes::look_up;
@@ -36,11 +37,14 @@ pub async fn with_job<T>(
     loop {
         let call = Call { statement: reworded.get().map_or(call.statement, |own| own), ..call };
         let (statement, context) = (call.statement, run.context().await?);
-        let Routed { plan, literals } =
-            match run.worker.route(statement, call.arguments.is_some_and(|own| own.count() > 0), &context) {
-                Ok(routed) => routed,
-                Err(refusal) => return Err(cold(|| postgres_error_or(run, refusal, statement)).await),
-            };
+        let routed = match statement.sql.len() > LONG_STATEMENT {
+            true => cold(|| run.client.wait(async { Ok(run.worker.route_long(statement, &context).await) })).await?,
+            false => run.worker.route(statement, call.arguments.is_some_and(|own| own.count() > 0), &context),
+        };
+        let Routed { plan, literals } = match routed {
+            Ok(routed) => routed,
+            Err(refusal) => return Err(cold(|| postgres_error_or(run, refusal, statement)).await),
+        };
         let (route, needs) = &*plan;
         if route.effects.has(Effect::Held) && !cold(|| pass_table_hold(run, &context)).await? {
             continue;

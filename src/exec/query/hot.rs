@@ -5,6 +5,7 @@ use std::rc::Rc;
 use memchr::memmem;
 
 use crate::error::{Error, code, field};
+use crate::exec::aside::LONG_STATEMENT;
 use crate::exec::statement::Routed;
 use crate::exec::statement::needs::Needs;
 use crate::exec::{Call, Fetch, Statement, StatementRun};
@@ -31,6 +32,7 @@ pub fn hot_run(run: &StatementRun<'_>, call: Call<'_>) -> Option<HotRun> {
     if !(run.worker.auto_prepares.get() && is_whole && has_types && statement.described().is_none()) {
         return None;
     }
+    (statement.sql.len() <= LONG_STATEMENT).then_some(())?;
     let context = run.env.context.as_ref().filter(|own| run.is_current(own) && !own.private)?;
     let Routed { plan, literals } = run.worker.route(statement, count > 0, context).ok()?;
     let hot = plan.1.hot.as_ref()?;

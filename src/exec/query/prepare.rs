@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use super::render::Rendered;
 use crate::error::{Error, Result, code, field};
+use crate::exec::aside::aside;
 use crate::exec::statement::prepared::{Plan, Prepared};
-use crate::exec::{Description, Job, StatementRun, describe_on, description_in};
+use crate::exec::{Context, Description, Job, StatementRun, describe_on, description_in};
 use crate::merge::type_merge;
 use crate::placement::schema::Holds;
 use crate::placement::{MachineId, MachineSet};
@@ -45,9 +46,13 @@ pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Tru
     if let Some(prepared) = run.worker.prepared.get(&key) {
         return Ok(prepared);
     }
-    let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
+    let (sql, own, needs_home) = (statement.sql.clone(), Context::clone(context), job.route.needs_home);
     let max_depth = run.worker.config().limits.max_nesting_depth;
-    let Spread { merge, pipeline, gives_rows } = plan::spread(&text, context.names(), job.route, terms, max_depth)?;
+    let planned = aside(sql.len(), move || {
+        let text = Text::from_bytes(&sql, own.standard_strings)?;
+        Ok((plan::spread(&text, own.names(), needs_home, terms, max_depth)?, text.len()))
+    });
+    let (Spread { merge, pipeline, gives_rows }, tokens) = run.client.wait(planned).await?;
     // Describing a long list of rows would cost home as much as inserting them costs the others.
     let only_lists_rows = pipeline.as_ref().is_ok_and(Pipeline::is_split_insert);
     let description = match only_lists_rows && !gives_rows && job.values.arguments.count() == 0 {
@@ -65,7 +70,7 @@ pub async fn plan_trusting(run: &mut StatementRun<'_>, job: &Job<'_>, trust: Tru
         None => type_steps(run, pipeline?, job, &description).await?,
     };
     let size = 4 * statement.sql.len()
-        + 32 * text.len()
+        + 32 * tokens
         + if let Plan::Steps(_, columns) = &plan { 2048 * columns.len() } else { 0 };
     Ok(run.worker.prepared.insert((key.0.owned(), terms), Prepared { description, plan }, size))
 }

@@ -1,6 +1,7 @@
 //! One time, and one session's sequence values, whichever machines a statement runs on.
 
 use crate::error::{Error, Result, code, field};
+use crate::exec::aside::aside;
 use crate::exec::describe::check_privileges_on;
 use crate::exec::effects::schema::others;
 use crate::exec::statement::needs::Needs;
@@ -47,14 +48,27 @@ pub async fn with_stand_ins(
     if !clock && !last_values && !job.needs.lists_channels && !introspects {
         return Ok(None);
     }
-    let mut text = Text::from_bytes(&statement.sql, context.standard_strings)?;
-    // The job's own statement has had its defaults and views written out, but not one that holds it.
-    let shown = if clock { clocks::shown(&text, context.names())? } else { None };
-    shown.iter().for_each(|own| text = Text::new(&own.sql, context.standard_strings));
-    let mut replacements = if clock { session::clock_calls(&text, context.names()) } else { Vec::new() };
-    if last_values {
-        replacements.extend(session::last_value_calls(&text, context.names()));
+    let (sql, own, is_all) = (statement.sql.clone(), context.clone(), !job.needs.lists_channels && !introspects);
+    let found = aside(sql.len(), move || {
+        let mut text = Text::from_bytes(&sql, own.standard_strings)?;
+        // The job's own statement has had its defaults and views written out, but not one that holds it.
+        let shown = if clock { clocks::shown(&text, own.names())? } else { None };
+        shown.iter().for_each(|shown| text = Text::new(&shown.sql, own.standard_strings));
+        let mut replacements = if clock { session::clock_calls(&text, own.names()) } else { Vec::new() };
+        if last_values {
+            replacements.extend(session::last_value_calls(&text, own.names()));
+        }
+        Ok(if is_all {
+            (session::replace(&text, replacements), Vec::new())
+        } else {
+            (text.sql.to_owned(), replacements)
+        })
+    });
+    let (sql, mut replacements) = run.client.wait(found).await?;
+    if is_all {
+        return Ok(Some(statement.reworded(sql)));
     }
+    let text = Text::new(&sql, context.standard_strings);
     if job.needs.lists_channels {
         replacements.extend(with_channels(run.env, &text));
     }
@@ -71,8 +85,9 @@ pub async fn show_clocks(
     types: &[u32],
     context: &Context,
 ) -> Result<Option<Statement>> {
-    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
-    let Some(shown) = clocks::shown(&text, context.names())? else { return Ok(None) };
+    let (sql, own) = (call.statement.sql.clone(), context.clone());
+    let shown = aside(sql.len(), move || clocks::shown(&Text::from_bytes(&sql, own.standard_strings)?, own.names()));
+    let Some(shown) = run.client.wait(shown).await? else { return Ok(None) };
     let statement = call.statement.reworded(shown.sql);
     if shown.needs_more {
         run.take_due_snapshot().await?;

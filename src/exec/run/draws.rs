@@ -12,7 +12,7 @@ use super::StatementRun;
 use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::exec::sequences::{Drawn, LAST};
-use crate::exec::statement::needs::Needs;
+use crate::exec::statement::needs::Findings;
 use crate::exec::{Context, Database, Job};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
@@ -72,7 +72,7 @@ pub fn with_literals<'a>(nextvals: &'a Nextvals, values: &Values<'_>, names: Nam
 }
 
 pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) {
-    let (&Needs { may_draw, recalls, names_a_write, .. }, effects) = (job.needs, &job.route.effects);
+    let (&Findings { may_draw, recalls, names_a_write, .. }, effects) = (&job.needs.findings, &job.route.effects);
     if !may_draw && !recalls {
         return;
     }

@@ -1,6 +1,7 @@
 //! What a statement needs of its session. It is cached with the route.
 
 use std::cell::Cell;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use super::batches::ReadBatches;
@@ -17,6 +18,15 @@ const OF_CONFIG_CALLS: &[&str] =
     &["select", "pg_catalog", ".", "set_config", "(", ",", ")", "::", "text", "true", "false", "as", ";"];
 
 pub struct Needs {
+    pub findings: Findings,
+    /// Absent if it may not share a request.
+    pub batches: Option<ReadBatches>,
+    /// Absent if it may not be prepared for the client.
+    pub hot: Option<HotShape>,
+}
+
+/// The part that any thread can work out.
+pub struct Findings {
     pub shape: Arc<Shape>,
     pub reads_clock: bool,
     /// A default or a view of its does.
@@ -33,15 +43,19 @@ pub struct Needs {
     /// How well it has lately found the row that it names. See `query::guess`.
     pub finds: Cell<u8>,
     pub may_draw: bool,
-    /// Absent if it may not share a request.
-    pub batches: Option<ReadBatches>,
-    /// Absent if it may not be prepared for the client.
-    pub hot: Option<HotShape>,
     /// Roughly, with its route.
     pub size: usize,
 }
 
-impl Needs {
+impl Deref for Needs {
+    type Target = Findings;
+
+    fn deref(&self) -> &Findings {
+        &self.findings
+    }
+}
+
+impl Findings {
     pub fn of(text: &Text<'_>, names: Names<'_>, route: &Route) -> Self {
         let nextvals = &route.effects.conduct.nextvals;
         let shape = Shape::new(redact(text.sql.as_bytes(), text.standard_strings), route.effects.sharded.clone());
@@ -65,8 +79,6 @@ impl Needs {
             is_slow: Cell::new(false),
             finds: Cell::new(0),
             may_draw: !nextvals.is_empty(),
-            hot: HotShape::of(text, names, route),
-            batches: ReadBatches::of(route, names.schema),
         }
     }
 }

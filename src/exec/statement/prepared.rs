@@ -35,9 +35,7 @@ impl Prepared {
             Plan::Merge(merge) => {
                 [&merge.plan.limit, &merge.plan.offset].iter().all(|own| count(own.as_ref(), values).is_some())
             }
-            Plan::Steps(pipeline, _) => {
-                pipeline.trusted.iter().all(|(kind, constant)| constant.key(*kind, values) != KeyValue::Unknown)
-            }
+            Plan::Steps(pipeline, _) => pipeline.holds_for(values),
         }
     }
 }

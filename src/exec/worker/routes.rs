@@ -7,10 +7,14 @@ use quick_cache::Equivalent;
 
 use super::Worker;
 use crate::error::{Error, Result, code};
+use crate::exec::aside::aside;
 use crate::exec::context::Context;
-use crate::exec::statement::needs::Needs;
+use crate::exec::statement::batches::ReadBatches;
+use crate::exec::statement::hot::HotShape;
+use crate::exec::statement::needs::{Findings, Needs};
 use crate::exec::statement::{Routed, Statement};
-use crate::plan;
+use crate::plan::{self, Route};
+use crate::sql::shape::Shape;
 use crate::sql::text::Text;
 
 /// A borrowed key of `Worker::texts`.
@@ -28,6 +32,8 @@ pub fn several_commands() -> Error {
 }
 
 const MAX_KEPT_TEXT: usize = 4096;
+/// Planning a text takes at least this many times as long as finding its shape.
+const SHAPES_PER_PLAN: usize = 16;
 
 impl Worker {
     pub fn route(&self, statement: &Statement, has_arguments: bool, context: &Context) -> Result<Routed> {
@@ -48,13 +54,10 @@ impl Worker {
             return Err(several_commands());
         }
         let literals = shape.literals.iter().copied().collect();
-        let agrees = |(position, text): &(usize, Box<str>)| sql[shape.literals[*position].range()] == *text.as_bytes();
-        let cached = self.routes.get(&shape.key[..]);
-        let plan = match cached.filter(|plan| plan.0.structural_literals.iter().all(agrees)) {
+        let plan = match self.cached_route(&shape, sql) {
             Some(plan) => plan,
             None => self.route_afresh(sql, &shape.key, context)?,
         };
-        shape.shrink();
         let routed = Routed { plan, literals };
         *statement.routed.borrow_mut() = Some((context.id, routed.clone()));
         if is_kept && statement.digest.is_none() {
@@ -65,13 +68,61 @@ impl Worker {
         Ok(routed)
     }
 
-    #[cold]
-    fn route_afresh(&self, sql: &[u8], key: &[u8], context: &Context) -> Result<Rc<(plan::Route, Needs)>> {
-        let text = Text::from_bytes(sql, context.standard_strings)?;
-        let route = plan::route(&text, context.names(), self.config().limits.max_nesting_depth)?;
-        let needs = Needs::of(&text, context.names(), &route);
-        let size = needs.size;
-        self.counters.plan_misses.increment(1);
-        Ok(self.routes.insert(key.into(), (route, needs), size))
+    /// The same for a long statement, while the thread serves others.
+    pub async fn route_long(&self, statement: &Statement, context: &Context) -> Result<Routed> {
+        if let Some((_, routed)) = statement.routed.borrow().as_ref().filter(|(id, _)| *id == context.id) {
+            return Ok(routed.clone());
+        }
+        let (sql, id, standard_strings) = (statement.sql.clone(), context.id, context.standard_strings);
+        let shape = aside(sql.len() / SHAPES_PER_PLAN, move || {
+            let mut shape = Shape::default();
+            shape.scan(id, &sql, standard_strings);
+            if shape.several { Err(several_commands()) } else { Ok(shape) }
+        });
+        let shape = shape.await?;
+        let plan = match self.cached_route(&shape, &statement.sql) {
+            Some(plan) => plan,
+            None => {
+                let (sql, own, depth) =
+                    (statement.sql.clone(), context.clone(), self.config().limits.max_nesting_depth);
+                let planned =
+                    aside(sql.len(), move || plan_route(&Text::from_bytes(&sql, standard_strings)?, &own, depth));
+                self.keep_route(shape.key.into(), planned.await?, None, context)
+            }
+        };
+        let routed = Routed { plan, literals: shape.literals.into() };
+        Ok(statement.routed.borrow_mut().insert((context.id, routed)).1.clone())
     }
+
+    #[inline]
+    fn cached_route(&self, shape: &Shape, sql: &[u8]) -> Option<Rc<(Route, Needs)>> {
+        let agrees = |(position, text): &(usize, Box<str>)| sql[shape.literals[*position].range()] == *text.as_bytes();
+        self.routes.get(&shape.key[..]).filter(|plan| plan.0.structural_literals.iter().all(agrees))
+    }
+
+    #[cold]
+    fn route_afresh(&self, sql: &[u8], key: &[u8], context: &Context) -> Result<Rc<(Route, Needs)>> {
+        let text = Text::from_bytes(sql, context.standard_strings)?;
+        let planned = plan_route(&text, context, self.config().limits.max_nesting_depth)?;
+        let hot = HotShape::of(&text, context.names(), &planned.0);
+        Ok(self.keep_route(key.into(), planned, hot, context))
+    }
+
+    fn keep_route(
+        &self,
+        key: Box<[u8]>,
+        (route, findings): (Route, Findings),
+        hot: Option<HotShape>,
+        context: &Context,
+    ) -> Rc<(Route, Needs)> {
+        let (size, batches) = (findings.size, ReadBatches::of(&route, &context.snapshot.schema));
+        self.counters.plan_misses.increment(1);
+        self.routes.insert(key, (route, Needs { findings, batches, hot }), size)
+    }
+}
+
+fn plan_route(text: &Text<'_>, context: &Context, max_depth: usize) -> Result<(Route, Findings)> {
+    let route = plan::route(text, context.names(), max_depth)?;
+    let findings = Findings::of(text, context.names(), &route);
+    Ok((route, findings))
 }

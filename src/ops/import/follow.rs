@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Import;
 use super::copy::SAY_EVERY;
+use super::pending::{MAX_BYTES, Pending};
 use super::schema::schema_changed;
 use super::source::ImportedTable;
 use crate::backend::Conn;
@@ -16,7 +17,7 @@ use crate::error::{Error, Result, code};
 use crate::ops::queries::text;
 use crate::pause;
 use crate::replication::pgoutput::{Change, Datum, Message, Row};
-use crate::replication::{Applier, column_list, keep_up, queue, settle, stream};
+use crate::replication::{column_list, keep_up, queue, settle, stream};
 use crate::wire::row;
 
 const BATCH_TIME: Duration = Duration::from_millis(100);
@@ -27,7 +28,8 @@ pub struct Follower<'a> {
     stream: Conn,
     tables: &'a [ImportedTable],
     /// Each with the position before which its table's copy has the commits.
-    appliers: HashMap<u32, (&'a ImportedTable, Applier, u64)>,
+    pending: HashMap<u32, (Pending<'a>, u64)>,
+    pending_bytes: usize,
     /// Where the commit lies of the transaction that is being read.
     current: Option<u64>,
     /// Set while the cluster has a transaction open, with when it should end.
@@ -49,7 +51,15 @@ impl<'a> Follower<'a> {
         );
         stream.run(&end_other).await?;
         stream::start(&mut stream, name, name);
-        Ok(Self { stream, tables, appliers: HashMap::new(), current: None, batch_end: None, said_at: Instant::now() })
+        Ok(Self {
+            stream,
+            tables,
+            pending: HashMap::new(),
+            pending_bytes: 0,
+            current: None,
+            batch_end: None,
+            said_at: Instant::now(),
+        })
     }
 
     pub async fn catch_up(&mut self, import: &mut Import<'_>) -> Result<()> {
@@ -80,6 +90,9 @@ impl<'a> Follower<'a> {
             }
             if self.current.is_none() && self.batch_end.is_some_and(|end| end <= Instant::now()) {
                 self.commit(import).await?;
+            }
+            if self.pending_bytes > MAX_BYTES {
+                self.write(&mut import.cluster).await?;
             }
             keep_up(&mut import.cluster).await?;
             if self.said_at.elapsed() > SAY_EVERY {
@@ -113,10 +126,18 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
+    async fn write(&mut self, cluster: &mut Conn) -> Result<()> {
+        for (pending, _) in self.pending.values_mut() {
+            pending.write(cluster).await?;
+        }
+        self.pending_bytes = 0;
+        settle(cluster).await
+    }
+
     /// Between the source's transactions. The source is told only of what the cluster has committed.
     async fn commit(&mut self, Import { cluster, progress, .. }: &mut Import<'_>) -> Result<()> {
         if self.batch_end.take().is_some() {
-            settle(cluster).await?;
+            self.write(cluster).await?;
             progress.commit(cluster).await?;
             pause::at("import-applied").await;
             stream::confirm(&mut self.stream, progress.applied);
@@ -139,7 +160,7 @@ impl<'a> Follower<'a> {
                 let Some(table) = self.tables.iter().find(|table| table.oid == *oid) else { return Ok(()) };
                 let is_same = table.columns.iter().map(|column| column.name.as_bytes()).eq(columns.iter().copied());
                 let copied_at = progress.copied.get(&table.name).filter(|_| is_same).ok_or_else(schema_changed)?;
-                self.appliers.insert(*oid, (table, table.applier(), *copied_at));
+                self.pending.entry(*oid).or_insert_with(|| (Pending::new(table), *copied_at));
                 return Ok(());
             }
             Change::Insert { table, .. } | Change::Update { table, .. } | Change::Delete { table, .. } => {
@@ -149,7 +170,7 @@ impl<'a> Follower<'a> {
             Change::Marker(_) | Change::Other => return Ok(()),
         };
         for oid in tables {
-            let (table, applier, copied_at) = self.appliers.get(oid).ok_or_else(schema_changed)?;
+            let (pending, copied_at) = self.pending.get_mut(oid).ok_or_else(schema_changed)?;
             // The source sends again what it was not told had been applied.
             if self.current < Some(progress.applied.max(*copied_at)) {
                 continue;
@@ -158,18 +179,22 @@ impl<'a> Follower<'a> {
                 cluster.run("BEGIN").await?;
                 self.batch_end = Some(Instant::now() + BATCH_TIME);
             }
+            let table = pending.table;
             let is_whole = |row: &Row<'_>| row.len() == table.columns.len();
-            let lacks_key = |row: &Row<'_>| applier.key.iter().any(|&at| row[at] == Datum::Null);
+            let lacks_key = |row: &Row<'_>| pending.applier.key.iter().any(|&at| row[at] == Datum::Null);
             match &change {
                 Change::Insert { new, .. } | Change::Update { new, .. } if is_whole(new) && lacks_key(new) => {
                     return Err(keyless_row(table));
                 }
-                Change::Insert { new, .. } if is_whole(new) => applier.insert(cluster, new),
-                Change::Delete { old, .. } if is_whole(old) => applier.delete(cluster, old),
+                Change::Insert { new, .. } if is_whole(new) => self.pending_bytes += pending.insert(new),
+                Change::Delete { old, .. } if is_whole(old) => self.pending_bytes += pending.delete(old),
                 Change::Update { old, new, .. } if is_whole(new) && old.iter().all(is_whole) => {
-                    update(cluster, table, applier, old.as_ref().unwrap_or(new), new).await?;
+                    self.pending_bytes += update(cluster, pending, old.as_ref().unwrap_or(new), new).await?;
                 }
-                Change::Truncate { .. } => queue(cluster, None, &format!("DELETE FROM ONLY {}", table.name), []),
+                Change::Truncate { .. } => {
+                    pending.clear();
+                    queue(cluster, None, &format!("DELETE FROM ONLY {}", table.name), []);
+                }
                 _ => return Err(schema_changed()),
             }
         }
@@ -178,15 +203,9 @@ impl<'a> Follower<'a> {
 }
 
 /// The log leaves out a large value that hasn't changed, so it is taken from the row itself.
-async fn update(
-    cluster: &mut Conn,
-    table: &ImportedTable,
-    applier: &Applier,
-    old: &Row<'_>,
-    new: &Row<'_>,
-) -> Result<()> {
-    let mut stored = Bytes::new();
-    if new.contains(&Datum::Unchanged) {
+async fn update(cluster: &mut Conn, pending: &mut Pending<'_>, old: &Row<'_>, new: &Row<'_>) -> Result<usize> {
+    let (Pending { table, applier, .. }, mut stored) = (&*pending, pending.find(old).unwrap_or_default());
+    if new.contains(&Datum::Unchanged) && stored.is_empty() {
         let read =
             format!("SELECT {} FROM ONLY {} WHERE {}", column_list(&table.columns), table.name, applier.same_row);
         queue(cluster, None, &read, applier.identity(old));
@@ -199,7 +218,5 @@ async fn update(
     for (datum, field) in new.iter_mut().zip(row::fields(&stored)).filter(|(datum, _)| **datum == Datum::Unchanged) {
         *datum = field.map_or(Datum::Null, Datum::Text);
     }
-    applier.delete(cluster, old);
-    applier.insert(cluster, &new);
-    Ok(())
+    Ok(pending.delete(old) + pending.insert(&new))
 }

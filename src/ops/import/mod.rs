@@ -9,6 +9,7 @@ mod compare;
 mod copy;
 mod cutover;
 mod follow;
+mod pending;
 mod progress;
 pub mod reshard;
 mod schema;

@@ -6,7 +6,7 @@ use super::{Planner, Trust, as_key, cannot, moved_columns, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Relation};
 use crate::plan::keys::{key_changes, listed_rows};
-use crate::plan::steps::{InsertRow, Purpose, Routing, StepSql};
+use crate::plan::steps::{InsertRow, InsertRows, Purpose, Routing, StepSql};
 use crate::plan::{Keys, Place};
 use crate::sql::constant::Origin;
 use crate::sql::names::Facts;
@@ -166,7 +166,7 @@ impl Planner {
             pieces.push((out.text(")").take(), None));
             InsertRow { key, pieces }
         };
-        let rows: Vec<InsertRow> = listed_rows(insert).unwrap_or_default().iter().map(row).collect();
+        let rows = InsertRows::Printed(listed_rows(insert).unwrap_or_default().iter().map(row).collect());
         let step = self.add_step_as(&query, StepSql::Rows { head, rows, tail, scheme, computed_by, returns_key });
         self.steps[step].place = Place::Owners(Keys::All);
         Ok(step)

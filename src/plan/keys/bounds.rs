@@ -1,5 +1,7 @@
 //! What a condition says of a column's values.
 
+use std::sync::Arc;
+
 use super::Keys;
 use crate::placement::Comparison::{self, Above, AtLeast, AtMost, Below, Equal, Like};
 use crate::placement::KeyKind;
@@ -20,7 +22,11 @@ pub(super) fn direct_bounds(rels: &Rels, condition: &Expr) -> Vec<(ColumnRef, Ke
             };
             // Its members take one type among themselves, and a date's would drop an untyped one's time of day.
             let is_time = matches!(kind, KeyKind::Timestamp | KeyKind::Timestamptz);
-            let keeps_kind = |member: &Expr| matches!(&member.kind, Kind::Cast(cast, _) if cast.kind == kind);
+            let keeps_kind = |member: &Expr| match &member.kind {
+                Kind::Cast(cast, _) => cast.kind == kind,
+                Kind::Constants(list) => list.like.cast.is_some_and(|cast| cast.kind == kind),
+                _ => false,
+            };
             let is_exact = !is_time || keeps_kind(array) || listed.args.iter().all(keeps_kind);
             match array.constant() {
                 Some(constant) => vec![(column, Keys::Elements(kind, constant))],
@@ -72,6 +78,9 @@ fn compared(rels: &Rels, subject: &Expr, comparison: Comparison, value: &Expr) -
 fn equal(rels: &Rels, subject: &Expr, value: &Expr) -> Vec<(ColumnRef, Keys)> {
     if subject.kind == Kind::Row && value.kind == Kind::Row {
         return subject.args.iter().zip(&value.args).flat_map(|(subject, value)| equal(rels, subject, value)).collect();
+    }
+    if let (Some((column, kind)), Kind::Constants(list)) = (rels.key_column(subject), &value.kind) {
+        return vec![(column, Keys::Listed(kind, Arc::clone(list)))];
     }
     let pair = rels.key_column(subject).zip(value.constant());
     pair.map(|((column, kind), constant)| (column, Keys::Value(kind, constant))).into_iter().collect()

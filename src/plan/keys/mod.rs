@@ -6,6 +6,7 @@ mod target;
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
 pub use flows::{demand, lookup, single_row};
@@ -13,6 +14,7 @@ pub use target::{base_table, key_changes, key_positions, listed_rows, target_key
 
 use crate::placement::{Comparison, Key, KeyKind, KeyValue, MachineSet, Scheme, Shard, ShardMap, Span, Spans};
 use crate::sql::constant::{Constant, Origin, Values};
+use crate::sql::lists::Constants;
 use crate::sql::quote;
 
 /// A set of keys. Outside `Placed`, each is that of a table which is sharded by the hash of one column.
@@ -23,6 +25,7 @@ pub enum Keys {
     Value(KeyKind, Constant),
     /// The elements of an array.
     Elements(KeyKind, Constant),
+    Listed(KeyKind, Arc<Constants>),
     /// The values that compare so with the constant.
     Compared(KeyKind, Comparison, Constant),
     /// This column of the key that a global index will give.
@@ -73,7 +76,7 @@ impl Lookup {
 impl Keys {
     pub const NONE: Self = Self::Union(Vec::new());
 
-    fn union(parts: impl IntoIterator<Item = Self>) -> Self {
+    pub(super) fn union(parts: impl IntoIterator<Item = Self>) -> Self {
         let mut parts: Vec<Self> = parts.into_iter().collect();
         parts.dedup_by(|a, b| a.is_same(b));
         match parts.len() {
@@ -88,7 +91,7 @@ impl Keys {
         if parts.len() > 1 { Self::Intersection(parts) } else { parts.pop().unwrap_or(Self::All) }
     }
 
-    fn placed(scheme: &Arc<Scheme>, mut columns: Vec<Self>) -> Self {
+    pub(super) fn placed(scheme: &Arc<Scheme>, mut columns: Vec<Self>) -> Self {
         if !scheme.has_order() {
             columns = columns.into_iter().map(Self::unordered).collect();
         }
@@ -142,6 +145,14 @@ impl Keys {
                 let read = constant.elements(*kind, values, |element| machines = machines.union(owner(element)));
                 read.map_or(map.machines(), |()| machines)
             }
+            Self::Listed(kind, list) => {
+                let (mut machines, all) = (MachineSet::EMPTY, map.machines());
+                list.keys(*kind, values).any(|key| {
+                    machines = machines.union(owner(key));
+                    machines == all
+                });
+                machines
+            }
             Self::Union(parts) => parts.iter().map(each).fold(MachineSet::EMPTY, MachineSet::union),
             Self::Intersection(parts) => parts.iter().map(each).fold(map.machines(), MachineSet::intersection),
         }
@@ -156,6 +167,10 @@ impl Keys {
                 let mut points = Vec::new();
                 constant.elements(*kind, values, |element| points.push(element.known().map(Key::into_owned)))?;
                 points.into_iter().map(|point| point.map(Span::Point)).collect()
+            }
+            Self::Listed(kind, list) => {
+                let keys = list.keys(*kind, values).filter(|key| *key != KeyValue::Null).dedup();
+                keys.map(|key| key.known().map(Span::Point)).collect()
             }
             Self::Union(parts) => {
                 parts.iter().map(|part| part.spans(values)).collect::<Option<Vec<_>>>().map(|all| all.concat())
@@ -202,6 +217,11 @@ impl Keys {
         match self {
             Self::Value(kind, constant) => {
                 let key = constant.key(*kind, values).known()?;
+                let shard = key.shard();
+                Some((smallvec![key], shard))
+            }
+            Self::Listed(kind, list) => {
+                let key = list.keys(*kind, values).all_equal_value().ok()?.known()?;
                 let shard = key.shard();
                 Some((smallvec![key], shard))
             }

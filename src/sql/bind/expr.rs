@@ -1,15 +1,17 @@
 //! Expressions.
 
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use sqlparser::ast::{self, VisitMut};
 
 use super::{Binder, bare, hidden, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::KeyKind;
-use crate::sql::constant::{Cast, Origin};
+use crate::sql::constant::{Cast, Constant, Origin};
 use crate::sql::hide::{self, MARK};
 use crate::sql::lex::Kind as Lexed;
+use crate::sql::lists::{Constants, items, long_list};
 use crate::sql::quote;
 use crate::sql::tree::{Expr, Kind, Query, Template};
 use crate::wire::oid;
@@ -272,6 +274,11 @@ impl Binder<'_> {
             other => return Expr::sql(other.to_string()),
         };
         let (text, first, last) = (self.text, tokens.start, tokens.end.saturating_sub(1));
+        if tokens.len() > 3
+            && let Some((_, cast)) = long_list(text, first).filter(|(list, _)| *list == tokens)
+        {
+            return self.constants(tokens, cast);
+        }
         if tokens.len() > 2 && text.is_any(first, hide::JSON_FORMS) && text.is(first + 1, "(") {
             self.unprintable("its SQL/JSON syntax");
         }
@@ -283,6 +290,18 @@ impl Binder<'_> {
                 self.cast(self.literal(last), first..last)
             }
             _ => Expr::verbatim(text, tokens),
+        }
+    }
+
+    fn constants(&self, tokens: Range<usize>, type_token: Option<usize>) -> Expr {
+        let like =
+            Constant { cast: type_token.and_then(|at| self.key_type(at..at + 1)), ..Constant::new(Origin::Null) };
+        let may_be_keys = like.cast.is_some() == type_token.is_some();
+        let members = Constants::of(self.text, &self.literals_before, items(self.text, tokens.start), like);
+        let written = Expr::verbatim(self.text, tokens);
+        match members.filter(|_| may_be_keys) {
+            Some(members) => Expr::new(Kind::Constants(Arc::new(members)), vec![written]),
+            None => written,
         }
     }
 

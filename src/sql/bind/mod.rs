@@ -15,6 +15,7 @@ use std::ops::Range;
 use sqlparser::ast;
 
 use self::scope::{Scope, Visible, find};
+pub use super::hide::Abridged;
 use super::names::Names;
 use super::text::Text;
 use super::tree::{Expr, Kind, Query, RelColumn, RelId, Rels, Template, Tree};
@@ -25,8 +26,8 @@ const SYSTEM_COLUMNS: &[&str] = &["ctid", "xmin", "xmax", "cmin", "cmax", "table
 /// Views over views multiply.
 const MAX_RELS: usize = 20_000;
 
-pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
-    bind_with(text, names, max_depth, &Variables::default())
+pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize, abridged: Abridged<'_>) -> Result<Tree> {
+    bind_with(text, names, max_depth, &Variables::default(), abridged)
 }
 
 /// The names that a statement in a function can see besides its tables', which hide them.
@@ -36,12 +37,18 @@ pub struct Variables {
     pub records: Vec<(String, Vec<(String, Expr)>)>,
 }
 
-pub fn bind_with(text: &Text<'_>, names: Names<'_>, max_depth: usize, variables: &Variables) -> Result<Tree> {
+pub fn bind_with(
+    text: &Text<'_>,
+    names: Names<'_>,
+    max_depth: usize,
+    variables: &Variables,
+    abridged: Abridged<'_>,
+) -> Result<Tree> {
     let record = |(name, columns)| Visible { name, schema: None, rel: None, columns, open: false };
     let tables = variables.records.iter().cloned().map(record).collect();
     let scope = Scope { tables, columns: variables.bare.clone(), ..Scope::default() };
     let mut shared = Shared { max_depth, ..Shared::default() };
-    let query = Binder::new(text, names, &mut shared, 0).within(scope, Binder::whole)?.query;
+    let query = Binder::new(text, names, &mut shared, 0).within(scope, |binder| binder.whole(abridged))?.query;
     let Shared { rels, unprintable, local_column, structural_literals, .. } = shared;
     Ok(Tree { query, rels, unprintable, local_column, structural_literals })
 }
@@ -85,7 +92,6 @@ struct Binder<'a> {
     scopes: Vec<Scope>,
     with: Vec<WithItem>,
     view_depth: usize,
-    /// For each token, how many literals come before it.
     literals_before: Vec<u32>,
 }
 
@@ -118,14 +124,11 @@ fn hidden(name: &ast::ObjectName) -> Option<Range<usize>> {
 
 impl<'a> Binder<'a> {
     fn new(text: &'a Text<'a>, names: Names<'a>, shared: &'a mut Shared, view_depth: usize) -> Self {
-        let count = |seen: &mut u32, token: &super::lex::Token| {
-            Some(std::mem::replace(seen, *seen + u32::from(token.is_literal())))
-        };
-        let literals_before = text.tokens.iter().scan(0, count).collect();
+        let literals_before = text.literals_before();
         Self { text, names, shared, scopes: Vec::new(), with: Vec::new(), view_depth, literals_before }
     }
 
-    fn whole(&mut self) -> Result<Bound> {
+    fn whole(&mut self, abridged: Abridged<'_>) -> Result<Bound> {
         let text = self.text;
         for name in (0..text.len()).filter(|&at| text.at(at).ends_with('"')).filter_map(|at| text.name(at)) {
             if name.contains([hide::MARK, expr::HOLE]) {
@@ -136,7 +139,7 @@ impl<'a> Binder<'a> {
                 self.unprintable("a name with a double quote after another or after a backslash");
             }
         }
-        self.statement(&parse::parse(self.text, self.shared.max_depth)?)
+        self.statement(&parse::parse(self.text, self.shared.max_depth, abridged)?)
     }
 
     fn view(&mut self, definition: &str) -> Result<Query> {
@@ -144,7 +147,7 @@ impl<'a> Binder<'a> {
             return Err(Error::new(code::TOO_COMPLEX, "views are nested too deeply"));
         }
         let (text, names) = (Text::new(definition, true), Names { path: &[], temporary: &[], ..self.names });
-        Ok(Binder::new(&text, names, self.shared, self.view_depth + 1).whole()?.query)
+        Ok(Binder::new(&text, names, self.shared, self.view_depth + 1).whole(None)?.query)
     }
 
     fn unprintable(&mut self, why: &str) {

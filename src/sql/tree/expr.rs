@@ -1,11 +1,13 @@
 //! Expressions.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{ColumnRef, Query, RelId};
 use crate::placement::KeyKind;
 use crate::sql::constant::{Cast, Constant, Origin};
 use crate::sql::lex::Kind as Lexed;
+use crate::sql::lists::Constants;
 use crate::sql::names::Facts;
 use crate::sql::text::Text;
 
@@ -22,6 +24,8 @@ pub enum Kind {
     /// An item of the select list, in ORDER BY, GROUP BY or DISTINCT ON.
     Output(usize),
     Constant(Box<Constant>),
+    /// All the members of a long list in IN or ARRAY. The operand is their text.
+    Constants(Arc<Constants>),
     Default,
     /// In RETURNING, the operand, which is a column of the target, as it was before the write or is after it.
     Version {

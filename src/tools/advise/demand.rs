@@ -157,6 +157,9 @@ fn wanted(keys: &Keys, values: &Values<'_>) -> Option<Vec<Result<String, String>
     match keys {
         Keys::All | Keys::Compared(..) | Keys::Found(..) | Keys::Placed(..) => None,
         Keys::Value(kind, constant) => Some(vec![known(constant.key(*kind, values), format!("{:?}", constant.origin))]),
+        Keys::Listed(kind, list) => {
+            Some(list.keys(*kind, values).enumerate().map(|(at, key)| known(key, format!("member {at}"))).collect())
+        }
         Keys::Elements(kind, constant) => {
             let (mut elements, place) = (Vec::new(), |at| format!("{:?} {at}", constant.origin));
             match constant.elements(*kind, values, |element| elements.push(known(element, place(elements.len())))) {

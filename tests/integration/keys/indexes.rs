@@ -47,6 +47,8 @@ async fn every_kind_of_write_keeps_the_index_and_duplicates_fail_as_in_postgres(
         "INSERT INTO users VALUES (12, 'upsert') ON CONFLICT (id) DO UPDATE SET email = excluded.email",
         "DO $$ BEGIN UPDATE users SET email = 'done' WHERE id = 13; END $$",
         "INSERT INTO users SELECT n, 'bulk' || n FROM generate_series(1000, 6000) n",
+        "INSERT INTO users SELECT n, 'bulk' || n - 4000 FROM generate_series(10000, 16000) n",
+        "UPDATE users SET id = id + 10000 WHERE id BETWEEN 2000 AND 2100",
         "DELETE FROM users WHERE id > 1010",
         "INSERT INTO teams SELECT id FROM users; ALTER TABLE users ADD FOREIGN KEY (id) REFERENCES teams ON DELETE CASCADE",
         "DELETE FROM teams WHERE id BETWEEN 14 AND 18; ALTER TABLE users DROP CONSTRAINT users_id_fkey",

@@ -15,7 +15,7 @@ use crate::sql::quote;
 pub struct Dispatch<'a> {
     pub machines: MachineSet,
     inputs: Inputs,
-    /// For an INSERT, each row's key and machine.
+    /// For an INSERT, each row's machine, and its key if that is computed or returned.
     keys: Vec<(Vec<KeyValue<'a>>, MachineId)>,
     pub last_row: Option<MachineId>,
 }
@@ -26,10 +26,11 @@ impl<'a> Dispatch<'a> {
         let (job, snapshot) = (progress.job, &progress.job.context.snapshot);
         let machines = machines_of_step(step, &job.values, &snapshot.map);
         let mut dispatch = Self { machines, inputs: Inputs::default(), keys: Vec::new(), last_row: None };
-        if let StepSql::Rows { rows, scheme, computed_by, .. } = &step.sql {
+        if let StepSql::Rows { rows, scheme, computed_by, returns_key, .. } = &step.sql {
+            let needs_keys = *returns_key || computed_by.iter().any(Option::is_some);
             let computed = computed_by.iter().map(|step| step.map_or(&[][..], |step| &progress.rows[step]));
             dispatch.keys = row_keys(rows, scheme, &job.values, computed.collect())
-                .map(|key| (key.clone(), owner_of(key, scheme, &snapshot.map)))
+                .map(|key| (if needs_keys { key.clone() } else { Vec::new() }, owner_of(key, scheme, &snapshot.map)))
                 .collect();
             dispatch.machines = dispatch.keys.iter().map(|(_, machine)| *machine).collect();
             dispatch.last_row = dispatch.keys.last().map(|(_, machine)| *machine);
@@ -97,10 +98,10 @@ impl<'a> Dispatch<'a> {
             StepSql::Rows { head, rows, tail, scheme, .. } => (head, rows, tail, &scheme.kinds),
         };
         rendered.add(head)?;
-        let own_rows = rows.iter().zip(&self.keys).filter(|(_, (_, owner))| *owner == machine);
+        let own_rows = self.keys.iter().enumerate().filter(|(_, (_, owner))| *owner == machine);
         for (index, (row, (key, _))) in own_rows.enumerate() {
             rendered.sql.push_str(if index == 0 { "" } else { ", " });
-            for (sql, part) in &row.pieces {
+            for (sql, part) in rows.pieces(row).iter() {
                 rendered.add(sql)?;
                 match part.map(|part| (&key[part], kinds[part])) {
                     Some((KeyValue::Key(key), kind)) => {

@@ -18,9 +18,10 @@ use crate::backend::Conn;
 use crate::error::{Error, Result, code};
 use crate::ops::import::SETTINGS;
 use crate::ops::import::copy::{SAY_EVERY, load};
+use crate::ops::import::pending::{MAX_BYTES, Pending};
 use crate::ops::import::source::ImportedTable;
 use crate::replication::pgoutput::Datum;
-use crate::replication::{self, Checksum, copy_out, keep_up, settle};
+use crate::replication::{self, Checksum, copy_out, settle};
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 
@@ -141,7 +142,7 @@ impl<'a> Filler<'a> {
         let (proxy, mut count) = (&mut self.proxy, 0);
         proxy.run("BEGIN").await?;
         for Pair { name, sources, shadow } in &self.pairs {
-            let applier = shadow.applier();
+            let (mut pending, mut bytes) = (Pending::new(shadow), 0);
             // A value that one row has given up may be another's now, so all deletions come first.
             for (sign, source) in [-1, 1].into_iter().flat_map(|sign| sources.iter().map(move |own| (sign, own))) {
                 let read = format!("SELECT keyway.net_row_changes($1::text::regclass, {sign})");
@@ -150,15 +151,15 @@ impl<'a> Filler<'a> {
                     let texts: Vec<Option<&str>> = row.try_get(0)?;
                     let row =
                         texts.iter().map(|own| own.map_or(Datum::Null, |own| Datum::Text(own.as_bytes()))).collect();
-                    if sign < 0 {
-                        applier.delete(proxy, &row)
-                    } else {
-                        applier.insert(proxy, &row)
+                    bytes += if sign < 0 { pending.delete(&row) } else { pending.insert(&row) };
+                    if bytes > MAX_BYTES {
+                        pending.write(proxy).await?;
+                        bytes = 0;
                     }
-                    keep_up(proxy).await?;
                     count += 1;
                 }
             }
+            pending.write(proxy).await?;
         }
         settle(proxy).await?;
         proxy.run("COMMIT").await.map(|_| count)
