@@ -20,11 +20,12 @@ const MIB: f64 = (1 << 20) as f64;
 /// Forgets the process's peak, and gives its size.
 fn reset_peak(pid: u32) -> f64 {
     std::fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
-    memory(pid, "VmRSS") - memory(pid, "RssShmem")
+    memory(pid, "RssAnon")
 }
 
+/// Without its code and shared buffers.
 fn peak(pid: u32) -> f64 {
-    memory(pid, "VmHWM") - memory(pid, "RssShmem")
+    memory(pid, "VmHWM") - memory(pid, "RssShmem") - memory(pid, "RssFile")
 }
 
 async fn statements() {
@@ -72,7 +73,7 @@ async fn statements() {
 }
 
 async fn large_value() {
-    let cluster = Cluster::builder().setting("threads = 1").one_connection().machines(Machines::private(2).await);
+    let cluster = Cluster::builder().one_connection().machines(Machines::private(2).await);
     let cluster = cluster.start().await;
     cluster.reference("files", "id int PRIMARY KEY, body bytea").await;
     let (client, body) = (cluster.proxy().await, Vec::from_iter(rand::random_iter::<u8>().take(100_000_000)));

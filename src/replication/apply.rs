@@ -10,7 +10,8 @@ use crate::sql::quote;
 use crate::wire::request::{self, Value};
 
 const BATCH_BYTES: usize = 256 << 10;
-const DELETED_TOGETHER: usize = 64;
+/// A statement writes up to 64 rows.
+const SIZES: usize = 7;
 
 /// Of a table, without the generated ones.
 #[derive(Default, Deserialize)]
@@ -48,10 +49,9 @@ pub struct Applier {
     pub lookup: Vec<usize>,
     /// The condition for one row, with `lookup` as the first parameters.
     pub same_row: String,
-    insert: String,
-    delete: String,
-    /// For `DELETED_TOGETHER` rows, if a unique index finds them.
-    delete_many: Option<String>,
+    /// For one row, two, four and so on.
+    inserts: Vec<String>,
+    deletes: Vec<String>,
 }
 
 impl Applier {
@@ -84,46 +84,56 @@ impl Applier {
             conditions = key.iter().map(|at| equality((at + 1, at))).chain([one]).collect();
         }
         let scope = scope.filter(|_| !key.iter().all(|own| lookup.contains(own)));
-        let nth_row =
-            |row: usize| (row * lookup.len() + 1..).zip(&lookup).map(equality).chain(scope.clone()).join(" AND ");
-        let delete_many = is_unique
-            .then(|| format!("DELETE FROM ONLY {table} WHERE {}", (0..DELETED_TOGETHER).map(nth_row).join(" OR ")));
-        conditions.extend(scope);
-        let values: Vec<String> = columns.iter().zip(1..).map(|(column, number)| column.parameter(number)).collect();
-        let (names, values, same_row) = (column_list(columns), values.join(", "), conditions.join(" AND "));
-        let insert = format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({values})");
-        Self {
-            oid,
-            key,
-            lookup,
-            insert,
-            delete: format!("DELETE FROM ONLY {table} WHERE {same_row}"),
-            delete_many,
-            same_row,
-        }
+        conditions.extend(scope.clone());
+        let (names, same_row) = (column_list(columns), conditions.join(" AND "));
+        let counts = (0..SIZES).map(|power| 1 << power).filter(|count| count * columns.len() < usize::from(u16::MAX));
+        let values = |row: usize| {
+            columns.iter().zip(row * columns.len() + 1..).map(|(column, number)| column.parameter(number)).join(", ")
+        };
+        let insert = |count: usize| {
+            let rows = (0..count).map(values).join("), (");
+            format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({rows})")
+        };
+        let found = |row: usize| match row {
+            0 => same_row.clone(),
+            _ => (row * lookup.len() + 1..).zip(&lookup).map(equality).chain(scope.clone()).join(" AND "),
+        };
+        let delete = |count: usize| format!("DELETE FROM ONLY {table} WHERE {}", (0..count).map(found).join(" OR "));
+        // Two conditions that are equal would find the same one of several equal rows.
+        let deletes = counts.clone().filter(|&count| is_unique || count == 1).map(delete).collect();
+        Self { oid, inserts: counts.map(insert).collect(), deletes, key, lookup, same_row }
     }
 
     pub fn insert(&self, target: &mut Conn, new: &Row<'_>) {
-        queue(target, Some(StatementKey { digest: self.oid.into(), context: 0 }), &self.insert, new.iter().copied());
+        self.insert_some(target, std::iter::once(new.iter().copied()));
     }
 
     pub fn delete(&self, target: &mut Conn, old: &Row<'_>) {
-        queue(target, Some(StatementKey { digest: self.oid.into(), context: 1 }), &self.delete, self.identity(old));
+        self.delete_some(target, std::iter::once(self.identity(old)));
     }
 
-    /// The most that `delete_all` takes.
-    pub fn deleted_together(&self) -> usize {
-        if self.delete_many.is_some() { DELETED_TOGETHER } else { 1 }
+    /// This and the next take as many rows as suit one statement.
+    pub fn insert_some<'r>(&self, target: &mut Conn, rows: impl ExactSizeIterator<Item: Iterator<Item = Datum<'r>>>) {
+        self.queue_some(target, &self.inserts, 0, rows);
     }
 
-    /// Each row is given as its `identity`. A few are repeated, so that one statement serves for any number.
-    pub fn delete_all(&self, target: &mut Conn, rows: &[Row<'_>]) {
-        let (context, sql, count) = match &self.delete_many {
-            Some(many) if rows.len() > 1 => (2, many, DELETED_TOGETHER),
-            _ => (1, &self.delete, 1),
+    /// Each row is given as its `identity`.
+    pub fn delete_some<'r>(&self, target: &mut Conn, rows: impl ExactSizeIterator<Item: Iterator<Item = Datum<'r>>>) {
+        self.queue_some(target, &self.deletes, SIZES, rows);
+    }
+
+    fn queue_some<'r>(
+        &self,
+        target: &mut Conn,
+        statements: &[String],
+        first_key: usize,
+        rows: impl ExactSizeIterator<Item: Iterator<Item = Datum<'r>>>,
+    ) {
+        let Some(power) = rows.len().checked_ilog2().map(|most| (statements.len() - 1).min(most as usize)) else {
+            return;
         };
-        let values = rows.iter().cycle().take(count).flatten().copied();
-        queue(target, Some(StatementKey { digest: self.oid.into(), context }), sql, values);
+        let key = StatementKey { digest: self.oid.into(), context: (first_key + power) as u64 };
+        queue(target, Some(key), &statements[power], rows.take(1 << power).flatten());
     }
 
     /// The values for `same_row`.

@@ -23,7 +23,10 @@ impl<'a> Text<'a> {
     /// Semicolons around the statement are left out.
     pub fn new(sql: &'a str, standard_strings: bool) -> Self {
         let is_semicolon = |token: &Token| &sql[token.range()] == ";";
-        let mut tokens: Vec<Token> = Lexer::new(sql.as_bytes(), standard_strings).skip_while(is_semicolon).collect();
+        let lex = || Lexer::new(sql.as_bytes(), standard_strings).skip_while(is_semicolon);
+        // Growing a long list would leave as much again behind.
+        let mut tokens = Vec::with_capacity(if sql.len() > 1 << 16 { lex().count() } else { 0 });
+        tokens.extend(lex());
         while tokens.pop_if(|token| is_semicolon(token)).is_some() {}
         let (mut partners, mut open) = (vec![tokens.len() as u32; tokens.len()], Vec::new());
         for (at, token) in tokens.iter().enumerate() {

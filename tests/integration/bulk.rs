@@ -27,7 +27,7 @@ async fn long_lists_mean_what_they_do_in_postgres() {
         insert(2000, ", ('rounded', 9000.7)"),
         insert(4000, ", ('computed', 9000 + 2)"),
         insert(6000, ", ((SELECT max(note) FROM long WHERE id = 7), 9003)"),
-        insert(10000, " LIMIT 700"),
+        format!("INSERT INTO long VALUES {} LIMIT 70", list(10000..10100, |id| format!("({id})"))),
         format!("INSERT INTO pairs VALUES {}", list(0..200, |n| format!("('{n}     ', {n}::int8)"))),
         format!("INSERT INTO kinds VALUES {}", list(0..200, |n| format!("({n})"))),
         // The second of each pair has the first's route.
@@ -52,7 +52,7 @@ async fn long_lists_mean_what_they_do_in_postgres() {
         .sync()
         .query("SELECT id, note FROM long ORDER BY id; SELECT * FROM pairs ORDER BY n, name COLLATE \"C\"")
         .query("SELECT count(DISTINCT at) FROM long");
-    assert_eq!(lines(&cluster.same(script).await, "Error").len(), 4);
+    assert_eq!(lines(&cluster.same(script).await, "Error"), ["23505", "23502", "22P02", "42601"]);
     assert_placed(&cluster, "long", "id").await;
 }
 

@@ -14,6 +14,7 @@ use crate::exec::statement::hot::HotShape;
 use crate::exec::statement::needs::{Findings, Needs};
 use crate::exec::statement::{Routed, Statement};
 use crate::plan::{self, Route};
+use crate::sql::lex::Lexer;
 use crate::sql::shape::Shape;
 use crate::sql::text::Text;
 
@@ -75,7 +76,8 @@ impl Worker {
         }
         let (sql, id, standard_strings) = (statement.sql.clone(), context.id, context.standard_strings);
         let shape = aside(sql.len() / SHAPES_PER_PLAN, move || {
-            let mut shape = Shape::default();
+            let literals = Lexer::new(&sql, standard_strings).filter(|token| token.is_literal()).count();
+            let mut shape = Shape { literals: Vec::with_capacity(literals), ..Shape::default() };
             shape.scan(id, &sql, standard_strings);
             if shape.several { Err(several_commands()) } else { Ok(shape) }
         });

@@ -5,14 +5,12 @@
 use std::collections::BTreeMap;
 
 use bytes::{Bytes, BytesMut};
-use futures::stream;
 
 use super::source::ImportedTable;
 use crate::backend::Conn;
 use crate::error::Result;
 use crate::replication::pgoutput::{Datum, Row};
-use crate::replication::{Applier, CHUNK, copy_in, keep_up, settle};
-use crate::wire::copy::{Dialect, Encoder, Format};
+use crate::replication::{Applier, keep_up};
 use crate::wire::row::{fields, put_row};
 
 /// For all tables together.
@@ -75,21 +73,18 @@ impl<'a> Pending<'a> {
         (self.gone, self.new) = Default::default();
     }
 
+    /// Not by COPY, which a proxy holds during the last step of resharding.
     pub async fn write(&mut self, proxy: &mut Conn) -> Result<()> {
-        for identities in std::mem::take(&mut self.gone).chunks(self.applier.deleted_together()) {
-            self.applier.delete_all(proxy, &identities.iter().map(|own| unpack(own).collect()).collect::<Vec<_>>());
+        let (gone, new) = (std::mem::take(&mut self.gone), std::mem::take(&mut self.new));
+        let new: Vec<Bytes> = new.into_values().flatten().collect();
+        let [mut gone, mut new] = [&gone, &new].map(|rows| rows.iter().map(|body| unpack(body)));
+        while gone.len() + new.len() > 0 {
+            match gone.len() {
+                0 => self.applier.insert_some(proxy, &mut new),
+                _ => self.applier.delete_some(proxy, &mut gone),
+            }
             keep_up(proxy).await?;
         }
-        if self.new.is_empty() {
-            return Ok(());
-        }
-        settle(proxy).await?;
-        let (encoder, mut line) = (Encoder::new(Dialect::new(Format::Text), Vec::new()), BytesMut::new());
-        let lines = std::mem::take(&mut self.new).into_values().flatten().map(|body| {
-            encoder.encode(&body, &mut line);
-            Ok(line.split().freeze())
-        });
-        let copy = self.table.copy_sql(&self.table.name, "FROM STDIN");
-        copy_in(proxy, &copy, stream::iter(lines), CHUNK, async |_, _| {}).await.map(drop)
+        Ok(())
     }
 }
