@@ -58,6 +58,7 @@ CREATE VIEW keyway.lift_lock AS SELECT;
 
 -- The entries that the running statements have added (1) and removed (-1), in batches, on their way to their machines.
 DROP TABLE keyway.index_change;
+DROP FUNCTION IF EXISTS keyway.take_index_changes(boolean);
 CREATE UNLOGGED TABLE keyway.index_change (
     transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
     index_id integer NOT NULL,
