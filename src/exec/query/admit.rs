@@ -38,7 +38,13 @@ pub async fn with_job<T>(
         let call = Call { statement: reworded.get().map_or(call.statement, |own| own), ..call };
         let (statement, context) = (call.statement, run.context().await?);
         let routed = match statement.sql.len() > LONG_STATEMENT {
-            true => cold(|| run.client.wait(async { Ok(run.worker.route_long(statement, &context).await) })).await?,
+            true => {
+                cold(|| {
+                    run.client
+                        .wait(async { Ok(run.worker.route_long(statement, call.arguments.is_some(), &context).await) })
+                })
+                .await?
+            }
             false => run.worker.route(statement, call.arguments.is_some_and(|own| own.count() > 0), &context),
         };
         let Routed { plan, literals } = match routed {

@@ -69,8 +69,8 @@ impl Worker {
         Ok(routed)
     }
 
-    /// The same for a long statement, while the thread serves others.
-    pub async fn route_long(&self, statement: &Statement, context: &Context) -> Result<Routed> {
+    /// The same for a long statement, while the thread serves others. Only one that `may_recur` keeps a copy.
+    pub async fn route_long(&self, statement: &Statement, may_recur: bool, context: &Context) -> Result<Routed> {
         if let Some((_, routed)) = statement.routed.borrow().as_ref().filter(|(id, _)| *id == context.id) {
             return Ok(routed.clone());
         }
@@ -93,7 +93,8 @@ impl Worker {
             }
         };
         let routed = Routed { plan, literals: shape.literals.into() };
-        Ok(statement.routed.borrow_mut().insert((context.id, routed)).1.clone())
+        *statement.routed.borrow_mut() = may_recur.then(|| (context.id, routed.clone()));
+        Ok(routed)
     }
 
     #[inline]
