@@ -13,6 +13,8 @@ pub struct Insertion {
     pub rows: Option<Vec<usize>>,
     /// Absent if a query fills the table's first columns, and only its width tells how many.
     pub columns: Option<Vec<String>>,
+    /// Each DEFAULT in the rows: its place in its row, and its token.
+    defaults: Vec<(usize, usize)>,
 }
 
 /// The tokens of the statement that starts here, without those in parentheses.
@@ -52,14 +54,14 @@ impl Insertion {
             }
             None => text.is(source, "default").then(Vec::new),
         };
-        Self { list, is_listed, source, rows, columns }
+        let values = rows.iter().flatten().flat_map(|&row| items(text, row).enumerate());
+        let defaults = values.filter(|&(_, at)| text.is(at, "default")).collect();
+        Self { list, is_listed, source, rows, columns, defaults }
     }
 
     /// Each DEFAULT in its rows, with its column.
-    pub fn written_defaults(&self, text: &Text<'_>) -> Vec<(usize, &String)> {
-        let rows = self.rows.iter().flatten();
-        let values = rows.flat_map(|&row| items(text, row).zip(self.columns.iter().flatten()));
-        values.filter(|(at, _)| text.is(*at, "default")).collect()
+    pub fn written_defaults(&self) -> Vec<(usize, &String)> {
+        self.defaults.iter().filter_map(|&(place, at)| Some((at, self.columns.as_ref()?.get(place)?))).collect()
     }
 
     /// Whether some row may get the column's default, and whether some row may get another value.
@@ -68,7 +70,7 @@ impl Insertion {
         if !columns.iter().any(|own| own == column) {
             return (true, false);
         }
-        let defaults = self.written_defaults(text).into_iter().filter(|(_, own)| *own == column).count();
+        let defaults = self.written_defaults().into_iter().filter(|(_, own)| *own == column).count();
         let is_overridden = text.after(self.source.max(2) - 2, "user value") == Some(self.source);
         (defaults > 0 || is_overridden, self.rows.as_ref().is_none_or(|rows| defaults < rows.len()))
     }

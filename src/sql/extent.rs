@@ -36,11 +36,11 @@ impl Extent {
         let drops = |at| text.is(at, "drop") && text.after_any(at + 1, &["not null", "default"]).is_none();
         let drops = (0..text.len()).any(drops) || has("detach partition");
         let cascades = |at| text.is(at + 2, "cascade") && text.after_any(at, &["on delete", "on update"]).is_none();
-        // These change what they don't lock, or what is no relation's. Nor are names with Unicode escapes read.
+        // These change what they don't lock, or what is no relation's. Nor are names with an escape character of their own read.
         if !text.is_any(0, &["create", "alter", "drop"])
             || !text.is_any(kind, OF_RELATIONS)
             || drops && (0..text.len()).any(cascades)
-            || ["drop policy", "no inherit", "u &"].into_iter().any(has)
+            || ["drop policy", "no inherit", "uescape"].into_iter().any(has)
         {
             return Self::All;
         }
@@ -104,7 +104,8 @@ mod tests {
             ("SELECT keyway.shard_table('s.A', 'k'), keyway.plain_table('b')", Extent::Unlocked(names("a b"))),
             ("DROP INDEX a", Extent::Locked),
             ("DROP TABLE a CASCADE", Extent::All),
-            ("ALTER TABLE U&\"\\0061\" ADD b int", Extent::All),
+            ("ALTER TABLE U&\"\\0061\" ADD b int", Extent::Named(names("a"))),
+            ("ALTER TABLE U&\"!0061\" UESCAPE '!' ADD b int", Extent::All),
             ("SELECT keyway.shard_table('a' || 'b', 'k')", Extent::All),
             ("SELECT keyway.plain_table('a') FROM f()", Extent::All),
             ("GRANT SELECT (a) ON b TO c", Extent::All),

@@ -78,7 +78,7 @@ mod tests {
         // Each 1 and '1' may be lifted, and no other literal.
         for sql in [
             "SELECT 2, a + 2 FROM t JOIN u ON a = 1 WHERE b IN (1, 1) AND c BETWEEN 1 AND 1 + 1 AND d = '1' ORDER BY 2 LIMIT 1",
-            "SELECT 'x' FROM t WHERE a IN ('1', '1'::uuid) AND b LIKE 'x' AND c > date 'x' AND d = 'x' || e AND f = 'x'::char(2) AND g = E'x'",
+            "SELECT 'x' FROM t WHERE a IN ('1', '1') AND a = '1'::uuid AND b LIKE 'x' AND c > date 'x' AND d = 'x' || e AND f = 'x'::char(2) AND g = E'x'",
             "SELECT FROM t WHERE a BETWEEN '1' AND '1' AND 'x' BETWEEN b AND c AND 'x' IS NULL AND 'x' NOT IN (b, c)",
             "SELECT a + 2, count(*) FILTER (WHERE b = 2), (SELECT 2 WHERE c = 2) FROM t WHERE c = 1 GROUP BY a + 2 HAVING d > 2",
             "SELECT DISTINCT ON (a + 2) b IS DISTINCT FROM c + 2 FROM t WHERE a = 2::int2 AND b = 2 / 0 AND c::numeric(2, -2) > 1",

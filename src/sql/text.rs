@@ -23,7 +23,10 @@ impl<'a> Text<'a> {
     /// Semicolons around the statement are left out.
     pub fn new(sql: &'a str, standard_strings: bool) -> Self {
         let is_semicolon = |token: &Token| &sql[token.range()] == ";";
-        let mut tokens: Vec<Token> = Lexer::new(sql.as_bytes(), standard_strings).skip_while(is_semicolon).collect();
+        let lex = || Lexer::new(sql.as_bytes(), standard_strings).skip_while(is_semicolon);
+        // Growing a long list would leave as much again behind.
+        let mut tokens = Vec::with_capacity(if sql.len() > 1 << 16 { lex().count() } else { 0 });
+        tokens.extend(lex());
         while tokens.pop_if(|token| is_semicolon(token)).is_some() {}
         let (mut partners, mut open) = (vec![tokens.len() as u32; tokens.len()], Vec::new());
         for (at, token) in tokens.iter().enumerate() {
@@ -127,6 +130,16 @@ impl<'a> Text<'a> {
 
     pub fn string(&self, at: usize) -> Option<String> {
         String::from_utf8(quote::unquote_string(self.at(at).as_bytes(), self.standard_strings)?.into_owned()).ok()
+    }
+
+    /// For each token, how many literals come before it.
+    pub fn literals_before(&self) -> Vec<u32> {
+        let mut seen = 0;
+        let count = |token: &Token| {
+            seen += u32::from(token.is_literal());
+            seen - u32::from(token.is_literal())
+        };
+        self.tokens.iter().map(count).collect()
     }
 
     /// The bytes that these tokens span.

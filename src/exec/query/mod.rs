@@ -27,7 +27,7 @@ use self::spread::run_indirect;
 use self::stand_ins::{needs_session, with_stand_ins};
 use super::effects::confine;
 use super::effects::indexes::look_up_again;
-use super::run::draws::{watch_sequences, with_literals};
+use super::run::draws::{ask_after_failure, watch_sequences, with_literals};
 use super::statement::needs::Needs;
 use super::worker::record::key_of;
 use super::{Call, Fetch, Job, Outcome, StatementRun, Worker, description_in, failed_transaction, run_direct};
@@ -235,9 +235,9 @@ pub async fn run_for_session(run: &mut StatementRun<'_>, job: &Job<'_>, machines
     watch_sequences(run, job, machines).await;
     let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
     let outcome = forward(run, &Job { call, ..*job }, machines).await;
-    if outcome.is_err() {
+    if outcome.is_err() && job.needs.may_draw {
         let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());
-        run.env.sequences.doubt_after(&nextvals);
+        cold(|| ask_after_failure(run, &nextvals)).await;
     }
     run.draws = None;
     confine(run.txn, &job.route.effects.conduct, machines);

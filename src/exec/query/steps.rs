@@ -29,7 +29,7 @@ use crate::exec::stream::deliver::{close_portals, close_stream, collect_rows, pa
 use crate::exec::{Description, Job, Source, StatementRun, Stream, oids};
 use crate::placement::MachineSet;
 use crate::placement::schema::Holds;
-use crate::plan::{Access, Column, KeyUpdate, Pipeline, Place, Purpose, Step, StepSql};
+use crate::plan::{Access, Column, Cut, KeyUpdate, Pipeline, Place, Purpose, Step, StepSql};
 use crate::sql::quote;
 use crate::txn::View;
 use crate::wire::oid;

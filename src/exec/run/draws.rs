@@ -12,7 +12,7 @@ use super::StatementRun;
 use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::exec::sequences::{Drawn, LAST};
-use crate::exec::statement::needs::Needs;
+use crate::exec::statement::needs::Findings;
 use crate::exec::{Context, Database, Job};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
@@ -70,7 +70,7 @@ pub fn with_literals<'a>(nextvals: &'a Nextvals, values: &Values<'_>, names: Nam
 }
 
 pub async fn watch_sequences(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) {
-    let (&Needs { may_draw, recalls, names_a_write, .. }, effects) = (job.needs, &job.route.effects);
+    let (&Findings { may_draw, recalls, names_a_write, .. }, effects) = (&job.needs.findings, &job.route.effects);
     if !may_draw && !recalls {
         return;
     }
@@ -134,6 +134,22 @@ pub async fn ask_after_copy(run: &mut StatementRun<'_>, nextvals: &Nextvals) -> 
         asked = asked.union(MachineSet::only(machine));
     }
     run.replies(asked).await.map(drop)
+}
+
+/// An error takes back no draw. Only a machine that is in no transaction can still be asked.
+pub async fn ask_after_failure(run: &mut StatementRun<'_>, nextvals: &Nextvals) {
+    run.txn.quiesce().await;
+    for machine in run.txn.used().iter() {
+        let Ok(conn) = run.txn.conn(machine) else { continue };
+        let can_tell = conn.is_clean() && conn.drawn.is_some();
+        if can_tell {
+            conn.ask_drawn(nextvals.array());
+            conn.sync();
+        }
+        if !can_tell || conn.finish().await.is_err() || collect_sequences(run, machine).is_err() {
+            run.env.sequences.doubt_after(nextvals);
+        }
+    }
 }
 
 /// Readies the connections for their next request, which is the watched statement's.

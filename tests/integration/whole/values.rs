@@ -276,7 +276,11 @@ async fn currval_gives_no_value_from_before_a_draw_that_failed() {
     let (client, insert) = (cluster.proxy().await, |key| format!("INSERT INTO notes (k) VALUES ({key}) RETURNING id"));
     cluster.both("ALTER TABLE notes ADD CHECK (k > 0); CREATE SEQUENCE other").await;
     run(&client, &format!("SELECT nextval('other'); {}", insert(a))).await;
+    let before = value(&client, "SELECT lastval()").await;
     assert_eq!(sqlstate(&client, &insert(-1)).await, "23514");
+    assert_eq!(value(&client, &format!("SELECT currval('notes_id_seq') > {before}")).await, "t");
+    assert_eq!(sqlstate(&client, &format!("BEGIN; {}", insert(-1))).await, "23514");
+    run(&client, "ROLLBACK").await;
     for sql in ["SELECT currval('notes_id_seq')", "SELECT lastval()"] {
         assert_refused(&client, sql, "has failed").await;
     }

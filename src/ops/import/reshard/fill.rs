@@ -18,9 +18,10 @@ use crate::backend::Conn;
 use crate::error::{Error, Result, code};
 use crate::ops::import::SETTINGS;
 use crate::ops::import::copy::{SAY_EVERY, load};
+use crate::ops::import::pending::{MAX_BYTES, Pending};
 use crate::ops::import::source::ImportedTable;
 use crate::replication::pgoutput::Datum;
-use crate::replication::{self, Checksum, copy_out, keep_up, settle};
+use crate::replication::{self, Checksum, copy_out, settle};
 use crate::sql::quote;
 use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 
@@ -71,6 +72,10 @@ impl Pair<'_> {
     }
 }
 
+async fn connect(request: &Request) -> Result<Conn> {
+    request.proxy.open(&[replication::SETTINGS, SETTINGS, &[("search_path", "public")]].concat()).await
+}
+
 impl<'a> Filler<'a> {
     pub async fn open(request: &Request, readers: &'a [Reader], plans: &[Value]) -> Result<Self> {
         let listed = readers[0].query_one(&format!("SELECT ({})::text", ImportedTable::LIST), &[]).await?;
@@ -92,9 +97,7 @@ impl<'a> Filler<'a> {
         if pairs.len() != plans.len() {
             return Err(Error::new(code::WRONG_STATE, "a shadow has been dropped").hint("Run the command again."));
         }
-        let proxy =
-            request.proxy.open(&[replication::SETTINGS, SETTINGS, &[("search_path", "public")]].concat()).await?;
-        Ok(Self { say: request.say, readers, pairs, proxy })
+        Ok(Self { say: request.say, readers, pairs, proxy: connect(request).await? })
     }
 
     async fn begin_step(&self) -> Result<()> {
@@ -114,6 +117,12 @@ impl<'a> Filler<'a> {
 
     async fn end_step(&self) -> Result<()> {
         self.on_all("DELETE FROM keyway.row_change; COMMIT").await
+    }
+
+    /// The logs keep a failed step's changes. The connection is replaced, since an error may have skipped some of its Parses.
+    pub async fn abandon_step(&mut self, request: &Request) -> Result<()> {
+        self.proxy = connect(request).await?;
+        self.on_all("ROLLBACK").await
     }
 
     pub async fn copy(&mut self) -> Result<()> {
@@ -141,7 +150,7 @@ impl<'a> Filler<'a> {
         let (proxy, mut count) = (&mut self.proxy, 0);
         proxy.run("BEGIN").await?;
         for Pair { name, sources, shadow } in &self.pairs {
-            let applier = shadow.applier();
+            let (mut pending, mut bytes) = (Pending::new(shadow), 0);
             // A value that one row has given up may be another's now, so all deletions come first.
             for (sign, source) in [-1, 1].into_iter().flat_map(|sign| sources.iter().map(move |own| (sign, own))) {
                 let read = format!("SELECT keyway.net_row_changes($1::text::regclass, {sign})");
@@ -150,15 +159,15 @@ impl<'a> Filler<'a> {
                     let texts: Vec<Option<&str>> = row.try_get(0)?;
                     let row =
                         texts.iter().map(|own| own.map_or(Datum::Null, |own| Datum::Text(own.as_bytes()))).collect();
-                    if sign < 0 {
-                        applier.delete(proxy, &row)
-                    } else {
-                        applier.insert(proxy, &row)
+                    bytes += if sign < 0 { pending.delete(&row) } else { pending.insert(&row) };
+                    if bytes > MAX_BYTES {
+                        pending.write(proxy).await?;
+                        bytes = 0;
                     }
-                    keep_up(proxy).await?;
                     count += 1;
                 }
             }
+            pending.write(proxy).await?;
         }
         settle(proxy).await?;
         proxy.run("COMMIT").await.map(|_| count)

@@ -144,6 +144,7 @@ impl Reshard<'_> {
                 Ok(tables) => break (tables, start.elapsed()),
                 Err(error) => self.bear(error).await?,
             }
+            filler.abandon_step(self.request).await?;
         };
         let [first, second] = [first, second].map(|held| held.as_millis());
         say(&format!(
