@@ -33,12 +33,18 @@ async fn furnished(kind: &str, count: usize) -> Cluster {
     let client = cluster.proxy().await;
     run(&client, &format!("SELECT keyway.shard_table('t0', 'tenant'); CREATE TABLE t0 {COLUMNS}")).await;
     run(&client, &format!("SELECT keyway.shard_table('events', 'tenant'); {PARENT}")).await;
-    let create = |n| match kind {
-        "tables" => format!("SELECT keyway.shard_table('t{n}', 'tenant'); CREATE TABLE t{n} {COLUMNS};"),
-        _ => format!("CREATE TABLE t{n} PARTITION OF events FOR VALUES IN ({n});"),
-    };
-    for batch in (1..count).collect::<Vec<_>>().chunks(10) {
-        run(&client, &batch.iter().map(create).collect::<String>()).await;
+    // Straight on the machines, which is quicker. A rule that isn't given by a literal has them all reconciled.
+    for batch in (1..count).collect::<Vec<_>>().chunks(250) {
+        let create = |n| match kind {
+            "tables" => format!("CREATE TABLE t{n} {COLUMNS};"),
+            _ => format!("CREATE TABLE t{n} PARTITION OF events FOR VALUES IN ({n});"),
+        };
+        let creates: String = batch.iter().map(create).collect();
+        for machine in 0..cluster.machines.count {
+            run(&cluster.machine(machine).await, &creates).await;
+        }
+        let ruled = if kind == "tables" { batch } else { &[0] };
+        run(&client, &format!("SELECT keyway.shard_table('t' || n, 'tenant') FROM unnest(ARRAY{ruled:?}) n")).await;
     }
     run(&client, "ANALYZE").await;
     cluster

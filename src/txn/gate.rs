@@ -58,7 +58,7 @@ enum Reading {
         /// Commits that are in doubt here, and have stayed in the gate, also used these machines.
         partners: MachineSet,
     },
-    /// Commits were still in the gate.
+    /// Commits were still in the gate, or the first connection to it was being opened.
     Busy,
     /// The machine is out of reach, or a commit has stopped in its gate.
     Missing,

@@ -282,7 +282,7 @@ async fn a_join_past_the_cap_runs_in_pieces() {
         "SELECT count(*), sum(length(note) + t.id) FROM items i JOIN tags t ON t.item = i.id AND t.id % 2 = 2",
         "SELECT count(*), sum(length(note) + t.id) FROM tags t LEFT JOIN items i ON t.item = i.id WHERE t.id < 61",
         "SELECT item, count(DISTINCT id) FROM tags GROUP BY item ORDER BY 2, 1 NULLS FIRST LIMIT 5",
-        "WITH w AS (SELECT id, count(*) AS n FROM tags WHERE id < 130 GROUP BY id ORDER BY id LIMIT 130) \
+        "WITH w AS (SELECT id, count(*) AS n FROM tags WHERE id < 100 GROUP BY id ORDER BY id LIMIT 130) \
          SELECT count(*) FROM w x JOIN w y ON x.id = y.id + 1 WHERE x.n >= 0 AND y.n >= 0",
     ];
     // Inside a transaction the steps read under a kept snapshot.

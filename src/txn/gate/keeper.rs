@@ -23,6 +23,8 @@ const MAX_DOUBLINGS: u32 = 3;
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 /// How long a turn waits for a connection that is being opened, and how soon one that failed is tried again.
 const CONNECT_WAIT: Duration = Duration::from_millis(500);
+/// For the first connection, which a busy machine may be slow to give. A transaction would otherwise have to do without that machine.
+const FIRST_CONNECT_WAIT: Duration = Duration::from_secs(3);
 /// While commits are running, they have the gates for so many times as long as the last turn kept them out.
 const COMMITS_SHARE: f64 = 1.25;
 const LONGEST_STAY: Duration = Duration::from_millis(10);
@@ -40,6 +42,7 @@ struct Gate {
     connection: Connection,
     /// Waits in a row that have failed.
     failures: u32,
+    made: Instant,
 }
 
 impl Gates {
@@ -99,7 +102,7 @@ fn last_commit(reading: &Reading) -> Option<i64> {
 /// Before any gate is held, so that no commit waits for a machine that doesn't answer.
 async fn connect(gates: &mut Vec<Gate>, snapshot: &Snapshot) {
     let closed = || Connection::Closed { retry_at: Instant::now() };
-    gates.resize_with(snapshot.machines.len(), || Gate { connection: closed(), failures: 0 });
+    gates.resize_with(snapshot.machines.len(), || Gate { connection: closed(), failures: 0, made: Instant::now() });
     let connecting = gates.iter_mut().zip(&snapshot.machines).map(async |(gate, machine)| {
         if !snapshot.present().any(|own| own.id == machine.id) {
             gate.connection = closed();
@@ -153,7 +156,12 @@ impl Gate {
     }
 
     async fn hold(&mut self, machine: MachineId, began: Instant, snapshot: &Snapshot) -> Result<Reading> {
-        let Connection::Open(link) = &self.connection else { return Ok(Reading::Missing) };
+        let Connection::Open(link) = &self.connection else {
+            let is_coming = matches!(self.connection, Connection::Opening { .. })
+                && self.made.elapsed() < FIRST_CONNECT_WAIT
+                && !snapshot.machines[machine].dialer.is_down();
+            return Ok(if is_coming { Reading::Busy } else { Reading::Missing });
+        };
         let wait = FIRST_WAIT * (1 << self.failures.min(MAX_DOUBLINGS));
         let ids: Vec<i32> = snapshot.machines.iter().map(|machine| machine.id).collect();
         let sql = format!(
