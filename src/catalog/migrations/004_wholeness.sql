@@ -73,7 +73,8 @@ DROP FUNCTION IF EXISTS keyway.reconcile, keyway.follow_renames, keyway.bind_rul
     keyway.log_shared_relations, keyway.forget_dropped_sequences, keyway.lead_sequences, keyway.describe, keyway.user_types,
     keyway.describe_relations, keyway.describe_types, keyway.identifying_columns, keyway.relations_reaching_reference,
     keyway.triggers_fired, keyway.code_evaluated;
-DROP VIEW IF EXISTS keyway.domain_call, keyway.stored_call;
+-- These take one more argument.
+DROP FUNCTION IF EXISTS keyway.drawn(text[]), keyway.function_code(pg_catalog.pg_proc);
 
 -- The entries that the running statements have added (1) and removed (-1), in batches, on their way to their machines.
 DROP TABLE keyway.index_change;
