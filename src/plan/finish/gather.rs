@@ -245,7 +245,7 @@ impl Planner {
 
     fn gather_table(&mut self, query: &mut Query, table: Table, filter: Vec<Expr>, cut: Option<Cut>) -> Result<()> {
         let rel = table.rel;
-        self.trim_exists(query, rel);
+        super::subqueries::trim_exists(self, query, rel);
         NodeMut::Query(query).each_query(super::partial::group_by_dependent_columns);
         let (mut columns, mut whole_row) = (std::collections::BTreeSet::new(), false);
         for expr in Node::Query(query).exprs() {

@@ -332,11 +332,11 @@ impl Planner {
             return Ok(());
         }
         self.hoist_ctes(query)?;
-        while self.flatten(query).is_some() {}
+        while subqueries::flatten(self, query).is_some() {}
         let cuts = pieces::cuts(&self.rels, query);
         if let Some((_, columns)) = cuts.iter().find(|(cut, _)| Some(*cut) == self.terms.cut)
             && self.pieces.is_none()
-            && self.in_pieces(query, columns.clone())?
+            && pieces::in_pieces(self, query, columns.clone())?
         {
             return Ok(());
         }

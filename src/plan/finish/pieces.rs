@@ -57,28 +57,26 @@ fn is_grouped_by(select: &Select, columns: &[Expr]) -> bool {
     !select.has_grouping_sets() && columns.iter().all(is_key)
 }
 
-impl Planner {
-    /// Gives false if the query has no half that a piece can run.
-    pub(super) fn in_pieces(&mut self, query: &mut Query, columns: Vec<Expr>) -> Result<bool> {
-        // These run once, for all the pieces.
-        self.localize_inner_queries(query)?;
-        let groups_are_whole =
-            !query.is_aggregated() || query.select().is_some_and(|select| is_grouped_by(select, &columns));
-        let list = vec!["?"; columns.len()].join(", ");
-        // Postgres expects a third of the rows to pass `<`, and next to none to pass `=`.
-        let test = format!("(pg_catalog.hashtext(pg_catalog.concat({list}) COLLATE pg_catalog.\"C\") {PIECE}) < 1");
-        let mut piece = query.clone();
-        piece.add_filter([Expr::template(&test, columns)]);
-        let first = self.steps.len();
-        let Some(halves) = split::split_pieces(&mut self.rels, first, &piece, groups_are_whole) else {
-            return Ok(false);
-        };
-        // Set first, so that the pushed half isn't cut again.
-        self.pieces = Some(first..=first);
-        let last = self.step_for(halves.pushed)?;
-        // Only now is it known which step the finishing half reads.
-        let halves = split::split_pieces(&mut self.rels, last, &piece, groups_are_whole);
-        self.pieces = Some(first..=last);
-        Ok(halves.map(|halves| *query = halves.finish).is_some())
-    }
+/// Gives false if the query has no half that a piece can run.
+pub(super) fn in_pieces(planner: &mut Planner, query: &mut Query, columns: Vec<Expr>) -> Result<bool> {
+    // These run once, for all the pieces.
+    planner.localize_inner_queries(query)?;
+    let groups_are_whole =
+        !query.is_aggregated() || query.select().is_some_and(|select| is_grouped_by(select, &columns));
+    let list = vec!["?"; columns.len()].join(", ");
+    // Postgres expects a third of the rows to pass `<`, and next to none to pass `=`.
+    let test = format!("(pg_catalog.hashtext(pg_catalog.concat({list}) COLLATE pg_catalog.\"C\") {PIECE}) < 1");
+    let mut piece = query.clone();
+    piece.add_filter([Expr::template(&test, columns)]);
+    let first = planner.steps.len();
+    let Some(halves) = split::split_pieces(&mut planner.rels, first, &piece, groups_are_whole) else {
+        return Ok(false);
+    };
+    // Set first, so that the pushed half isn't cut again.
+    planner.pieces = Some(first..=first);
+    let last = planner.step_for(halves.pushed)?;
+    // Only now is it known which step the finishing half reads.
+    let halves = split::split_pieces(&mut planner.rels, last, &piece, groups_are_whole);
+    planner.pieces = Some(first..=last);
+    Ok(halves.map(|halves| *query = halves.finish).is_some())
 }

@@ -44,49 +44,47 @@ fn cannot_fail(expr: &Expr) -> bool {
     Node::Expr(expr).is_closed() || is_safe && expr.args.iter().all(cannot_fail)
 }
 
-impl Planner {
-    /// Empties the select list of each EXISTS that shows this table's columns, so that they aren't gathered.
-    pub(super) fn trim_exists(&mut self, query: &mut Query, rel: RelId) {
-        NodeMut::Query(query).each(|node| {
-            if let NodeMut::Expr(Expr { kind: Kind::Exists(inner), .. }) = node
-                && inner.items().iter().any(|item| item.rel() == Some(rel))
-                && inner.items().iter().all(|item| item.rel().is_some() || item.constant().is_some())
-                && inner.order_by.is_empty()
-                && let Some(select) = inner.select_mut()
-                && select.group_by.is_empty()
-                && select.distinct_on.is_none()
-            {
-                select.items = vec![Expr::sql("true")];
-                self.checks_privileges = true;
-            }
-        });
-    }
+/// Empties the select list of each EXISTS that shows this table's columns, so that they aren't gathered.
+pub(super) fn trim_exists(planner: &mut Planner, query: &mut Query, rel: RelId) {
+    NodeMut::Query(query).each(|node| {
+        if let NodeMut::Expr(Expr { kind: Kind::Exists(inner), .. }) = node
+            && inner.items().iter().any(|item| item.rel() == Some(rel))
+            && inner.items().iter().all(|item| item.rel().is_some() || item.constant().is_some())
+            && inner.order_by.is_empty()
+            && let Some(select) = inner.select_mut()
+            && select.group_by.is_empty()
+            && select.distinct_on.is_none()
+        {
+            select.items = vec![Expr::sql("true")];
+            planner.checks_privileges = true;
+        }
+    });
+}
 
-    /// Joins a query that aggregates with its only table, a plain subquery, so that the machines can aggregate.
-    pub(super) fn flatten(&mut self, query: &mut Query) -> Option<()> {
-        let [From::Table(Table { rel, source: Source::Derived { query: inner, .. } })] = query.from() else {
-            return None;
-        };
-        let (rel, exprs) = (*rel, query.own_exprs());
-        let stays_apart = |expr: &&Expr| expr.subquery().is_some() || matches!(expr.kind, Kind::WholeRow(_));
-        let applies = query.is_aggregated()
-            && !query.select()?.has_grouping_sets()
-            && !exprs.iter().any(stays_apart)
-            && !inner.is_aggregated()
-            && Node::Query(inner).is_closed()
-            && inner.items().iter().all(can_move_out);
-        let Select { items, from, filter, .. } = bare(inner).filter(|_| applies)?.clone();
-        self.checks_privileges |= !Expr::columns(rel, 0..items.len()).iter().all(|column| exprs.contains(&column));
-        NodeMut::Query(query).replace(&mut |expr| match expr.kind {
-            Kind::Column(own) if own.rel == rel && items[own.index].is_column() => Some(items[own.index].clone()),
-            Kind::Column(own) if own.rel == rel => Some(Expr::template("(?)", [items[own.index].clone()])),
-            _ => None,
-        });
-        let select = query.select_mut()?;
-        select.from = from;
-        select.filter.splice(..0, filter);
-        Some(())
-    }
+/// Joins a query that aggregates with its only table, a plain subquery, so that the machines can aggregate.
+pub(super) fn flatten(planner: &mut Planner, query: &mut Query) -> Option<()> {
+    let [From::Table(Table { rel, source: Source::Derived { query: inner, .. } })] = query.from() else {
+        return None;
+    };
+    let (rel, exprs) = (*rel, query.own_exprs());
+    let stays_apart = |expr: &&Expr| expr.subquery().is_some() || matches!(expr.kind, Kind::WholeRow(_));
+    let applies = query.is_aggregated()
+        && !query.select()?.has_grouping_sets()
+        && !exprs.iter().any(stays_apart)
+        && !inner.is_aggregated()
+        && Node::Query(inner).is_closed()
+        && inner.items().iter().all(can_move_out);
+    let Select { items, from, filter, .. } = bare(inner).filter(|_| applies)?.clone();
+    planner.checks_privileges |= !Expr::columns(rel, 0..items.len()).iter().all(|column| exprs.contains(&column));
+    NodeMut::Query(query).replace(&mut |expr| match expr.kind {
+        Kind::Column(own) if own.rel == rel && items[own.index].is_column() => Some(items[own.index].clone()),
+        Kind::Column(own) if own.rel == rel => Some(Expr::template("(?)", [items[own.index].clone()])),
+        _ => None,
+    });
+    let select = query.select_mut()?;
+    select.from = from;
+    select.filter.splice(..0, filter);
+    Some(())
 }
 
 /// Gathered rows have no index, so a subquery that aggregates those which match an outer row would scan them all for
