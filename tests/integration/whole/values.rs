@@ -419,9 +419,16 @@ async fn first_draws_that_a_transaction_cant_make_safely_are_refused_once() {
     let cluster = with_items(Cluster::builder()).await;
     let (client, other) = (cluster.proxy().await, cluster.proxy().await);
     run(&client, "CREATE SEQUENCE small MAXVALUE 1000; CREATE SEQUENCE s").await;
-    let many = "BEGIN; SELECT nextval('small'); SELECT nextval('small') FROM items, generate_series(1, 10) WHERE k = 1 OR n < 15";
-    assert_refused(&client, &many.replace("10)", "45)"), "would repeat so many values").await;
-    run(&client, &format!("ROLLBACK; {}; COMMIT", many.replace("10)", "1)"))).await;
+    // These draws pass the values that are set aside, and stay short of the sequence's end.
+    let [_, away] = cluster.keys().await;
+    run(&client, &format!("DELETE FROM items WHERE k = {away}; INSERT INTO items VALUES ({away}, 0)")).await;
+    let draws = |count: u32| {
+        format!(
+            "BEGIN; SELECT nextval('small'); SELECT nextval('small') FROM items, generate_series(1, {count}) WHERE k = {away}"
+        )
+    };
+    assert_refused(&client, &draws(150), "would repeat so many values").await;
+    run(&client, &format!("ROLLBACK; {}; COMMIT", draws(10))).await;
 
     for own in [&client, &other] {
         run(own, "BEGIN; SELECT nextval('s')").await;
