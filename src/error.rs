@@ -12,6 +12,7 @@ pub mod code {
     pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const NOT_SUPPORTED: &str = "0A000";
     pub const OUT_OF_RANGE: &str = "22003";
+    pub const BAD_TIME: &str = "22007";
     pub const INVALID_ENCODING: &str = "22021";
     pub const INVALID_PARAMETER: &str = "22023";
     pub const BAD_COPY_FORMAT: &str = "22P04";

@@ -23,6 +23,7 @@ use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
 use crate::sql::constant::Values;
 use crate::sql::lex::{Kind, Lexer, Token};
+use crate::sql::relative::may_be_relative;
 use crate::wire::request::{Arguments, Object, Types, Value};
 use crate::wire::response::{self, Field};
 use crate::wire::{oid, tag};
@@ -107,11 +108,7 @@ impl Job<'_> {
 
 /// Whether a literal may get its value when the statement is parsed, so that no other can share it.
 pub(super) fn fixes_the_time(sql: &[u8]) -> bool {
-    let is_relative = |word: &[u8]| {
-        ["now", "today", "tomorrow", "yesterday"].iter().any(|own| word.eq_ignore_ascii_case(own.as_bytes()))
-    };
-    let mut strings = Lexer::new(sql, true).filter(|token| token.kind == Kind::String);
-    strings.any(|token| sql[token.range()].split(|byte| !byte.is_ascii_alphabetic()).any(is_relative))
+    Lexer::new(sql, true).any(|token| token.kind == Kind::String && may_be_relative(&sql[token.range()]))
 }
 
 impl Statement {

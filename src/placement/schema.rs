@@ -178,6 +178,8 @@ pub enum Placement {
 #[serde(rename_all = "snake_case")]
 pub enum Trait {
     RowSecurity,
+    /// One of its policies reads the clock.
+    TimedPolicy,
     /// The user's own, as are the next; on the table or any partition of it.
     RowTriggers,
     StatementTriggers,

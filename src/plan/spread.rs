@@ -1,5 +1,6 @@
 //! The second stage of planning: a statement's exact text, for several machines.
 
+use super::column_types::ColumnTypes;
 use super::finish::{Terms, Trust, pipeline};
 use super::merge::{Merge, merge};
 use super::repeats::unite_repeats;
@@ -16,6 +17,7 @@ pub struct Spread {
     pub merge: Option<Merge>,
     pub pipeline: Result<Pipeline>,
     pub gives_rows: bool,
+    pub column_types: ColumnTypes,
 }
 
 pub fn spread(text: &Text<'_>, names: Names<'_>, needs_home: bool, terms: Terms, max_depth: usize) -> Result<Spread> {
@@ -26,16 +28,18 @@ pub fn spread(text: &Text<'_>, names: Names<'_>, needs_home: bool, terms: Terms,
     unite_repeats(&mut tree)?;
     let needs_home = keep_settings_at_home(&mut tree.query) || needs_home;
     let merge = merge(&tree, terms.owned_only).filter(|_| terms.trust == Trust::Constants && !needs_home);
-    Ok(Spread { merge, gives_rows: tree.query.width() > 0, pipeline: pipeline(text, tree, terms) })
+    let column_types = ColumnTypes::of(&tree.query, names.schema);
+    Ok(Spread { merge, gives_rows: tree.query.width() > 0, column_types, pipeline: pipeline(text, tree, terms) })
 }
 
 fn from_sample(text: &Text<'_>, names: Names<'_>, terms: Terms, max_depth: usize) -> Option<Spread> {
     let sample = (terms.trust == Trust::Constants).then(|| Sample::of(text, names, max_depth))??;
     let (tree, all) = sample.into_rows(text)?;
+    let column_types = ColumnTypes::of(&tree.query, names.schema);
     let (gives_rows, mut pipeline) = (tree.query.width() > 0, pipeline(text, tree, terms).ok()?);
     let [Step { sql: StepSql::Rows { rows, .. }, .. }] = &mut pipeline.steps[..] else { return None };
     *rows = InsertRows::Written(Box::new(all));
-    Some(Spread { merge: None, pipeline: Ok(pipeline), gives_rows })
+    Some(Spread { merge: None, pipeline: Ok(pipeline), gives_rows, column_types })
 }
 
 /// Whether it calls a function that may treat a domain's value unlike its base type's. Casting to the domain for the others

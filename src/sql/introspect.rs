@@ -26,6 +26,8 @@ enum Source {
     SequenceView,
     /// With the steps that identity columns were given.
     StandardColumns,
+    /// Without the stand-ins for the clock.
+    Policies,
     Sequence,
 }
 
@@ -41,6 +43,8 @@ pub struct Introspection<'a> {
     text: &'a Text<'a>,
     reads: Vec<Read>,
     calls: Vec<Range<usize>>,
+    /// The calls of `pg_get_expr` that may print a policy.
+    printers: Vec<Range<usize>>,
 }
 
 /// A subquery has no primary key, so its other columns couldn't be selected.
@@ -64,6 +68,7 @@ fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
     Some(match name {
         "pg_namespace" if text.mentions("tableoid") => Source::SchemasToDump,
         "columns" if shows_steps(text) => Source::StandardColumns,
+        "pg_policies" => Source::Policies,
         "pg_sequence" => Source::Steps,
         "pg_sequences" => Source::SequenceView,
         "sequences" => Source::StandardSequences,
@@ -125,11 +130,13 @@ impl<'a> Introspection<'a> {
             (start == at || text.is(start, "pg_catalog")).then_some(start..at + 2)
         };
         let calls = (0..text.len()).filter(|&at| text.is_any(at, POSITION_FUNCTIONS) && text.is(at + 1, "("));
-        Self { text, reads, calls: calls.filter_map(call).collect() }
+        let prints = |&at: &usize| text.after(at, "pg_get_expr (").is_some() && text.mentions("pg_policy");
+        let printers = (0..text.len()).filter(prints).filter_map(call).collect();
+        Self { text, reads, calls: calls.filter_map(call).collect(), printers }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.reads.is_empty() && self.calls.is_empty()
+        self.reads.is_empty() && self.calls.is_empty() && self.printers.is_empty()
     }
 
     /// The query for a machine's positions in the sequences whose values the statement may read.
@@ -155,6 +162,7 @@ impl<'a> Introspection<'a> {
 
         let call = |tokens: &Range<usize>| (tokens.clone(), format!("keyway.{}({others}, ", text.at(tokens.end - 2)));
         let mut replacements: Vec<Replacement> = self.calls.iter().map(call).collect();
+        replacements.extend(self.printers.iter().map(|tokens| (tokens.clone(), "keyway.pg_get_expr(".to_owned())));
         for read in self.reads.iter().filter(|read| !(asks_for_ours && is_hiding(read))) {
             let query = read.query(if read.is_table() { &system_columns } else { "" }, &others);
             replacements.extend(as_subquery(text, read.tokens.clone(), [&read.schema, &read.name], &query));
@@ -186,6 +194,12 @@ impl Read {
             Source::SchemasToDump => (
                 "oid, CASE WHEN nspname IN ('keyway', 'keyway_reshard') THEN pg_catalog.concat('pg_', nspname)::pg_catalog.name \
                  ELSE nspname END AS nspname, nspowner, nspacl".into(),
+                String::new(),
+            ),
+            Source::Policies => (
+                "schemaname, tablename, policyname, permissive, roles, cmd, keyway.swap_clocks(qual, false) AS qual, \
+                 keyway.swap_clocks(with_check, false) AS with_check"
+                    .into(),
                 String::new(),
             ),
             Source::Steps => (

@@ -24,6 +24,7 @@ mod parse;
 pub mod print;
 pub mod quote;
 pub mod redact;
+pub mod relative;
 pub mod session;
 pub mod shape;
 pub mod text;

@@ -262,6 +262,9 @@ BEGIN
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
             UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
+            UNION ALL SELECT polrelid, 'timed_policy' FROM pg_policy p JOIN pg_depend d ON (classid, objid) = (p.tableoid, p.oid)
+                      JOIN pg_proc f ON (f.tableoid, f.oid) = (refclassid, refobjid)
+                      WHERE polrelid = ANY (scope) AND pronamespace = 'keyway'::regnamespace
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions) WHERE option_name = 'check_option'
             UNION ALL SELECT attrelid, 'column_grants' FROM pg_attribute WHERE attrelid = ANY (scope) AND attacl IS NOT NULL
             UNION ALL SELECT unnest(extconfig), 'configuration' FROM pg_extension e WHERE extconfig IS NOT NULL AND EXISTS (

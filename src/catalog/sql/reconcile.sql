@@ -75,6 +75,7 @@ BEGIN
     END IF;
     IF scope <> '{}' THEN
         PERFORM keyway.install_guards(home, scope);
+        PERFORM keyway.give_policies_one_time(scope) WHERE EXISTS (SELECT FROM pg_policy WHERE polrelid = ANY (scope));
         PERFORM keyway.log_shared_relations(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relpersistence = 'u');
         PERFORM keyway.forget_dropped_sequences(scope);
     END IF;

@@ -19,6 +19,38 @@ RETURN keyway.now()::time;
 CREATE OR REPLACE FUNCTION keyway."localtimestamp"() RETURNS timestamp LANGUAGE sql STABLE PARALLEL SAFE
 RETURN keyway.now()::timestamp;
 
+-- A printed expression with these stand-ins for Postgres's own functions, or the other way round.
+CREATE OR REPLACE FUNCTION keyway.swap_clocks(printed text, to_stand_ins boolean) RETURNS text
+LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH clock (own, stand_in) AS (
+        SELECT name || '()', format('keyway.%s()', name) FROM unnest('{now,transaction_timestamp}'::text[]) name
+        UNION ALL SELECT upper(name), format('keyway."%s"()', name)
+        FROM unnest('{current_timestamp,current_date,current_time,localtime,localtimestamp}'::text[]) name)
+    SELECT string_agg(coalesce(CASE WHEN to_stand_ins THEN stand_in ELSE own END, token[1]), '' ORDER BY place)
+    FROM regexp_matches(printed, '''[^'']*''|(?:[[:alnum:]_$.]|"[^"]*")+(?:[(][0-9]*[)])?|.', 'g') WITH ORDINALITY t (token, place)
+    LEFT JOIN clock ON CASE WHEN to_stand_ins THEN own = token[1]
+                            ELSE replace(token[1], '"', '') = replace(stand_in, '"', '') END
+$$;
+
+-- No statement can be rewritten to give a policy the transaction's time, so the policy itself is.
+CREATE OR REPLACE FUNCTION keyway.give_policies_one_time(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('ALTER POLICY %I ON %s %s (%s)', polname, polrelid::regclass, clause, swapped)
+        FROM pg_policy, LATERAL (VALUES ('USING', polqual), ('WITH CHECK', polwithcheck)) c (clause, tree),
+             pg_get_expr(tree, polrelid) printed, keyway.swap_clocks(printed, true) swapped
+        WHERE polrelid = ANY (scope) AND swapped <> printed
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
+
+-- Shows a policy as it was given.
+CREATE OR REPLACE FUNCTION keyway.pg_get_expr(tree pg_node_tree, relation oid, pretty boolean DEFAULT false) RETURNS text LANGUAGE sql STABLE
+RETURN keyway.swap_clocks(pg_catalog.pg_get_expr(tree, relation, pretty), false);
+
 CREATE OR REPLACE FUNCTION keyway.sequence_names() RETURNS text[]
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
     SELECT ARRAY(SELECT (pg_identify_object(c.tableoid, c.oid, 0)).identity FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
@@ -106,7 +138,19 @@ BEGIN
     RETURN keyway.fail_after_ddl(version);
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
+-- For a step of a plan from that version of the schema. Each of `known` has a table, a column, its type and its collation.
+CREATE OR REPLACE FUNCTION keyway.check_column_types(version bigint, known text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF keyway.schema_version() > version THEN
+        PERFORM keyway.refuse(format('column "%s" of %s changed its type after this statement was planned', attname, attrelid::regclass),
+                              'Run the statement again.')
+        FROM jsonb_array_elements(known::jsonb) own JOIN pg_attribute ON (attrelid, attname) = (to_regclass(own ->> 0), own ->> 1)
+        WHERE atttypid <> to_regtype(own ->> 2) OR attcollation <> to_regcollation(own ->> 3);
+    END IF;
+END $$;
+
+GRANT EXECUTE ON FUNCTION keyway.check_column_types, keyway.pg_get_expr(pg_node_tree, oid, boolean), keyway.swap_clocks, keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
     keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn, keyway.drawn_without_rights, keyway.sequence_names,
     keyway.kept_draw, keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;

@@ -17,6 +17,7 @@ use crate::error::{Error, Result, code};
 use crate::exec::client::client_gone;
 use crate::exec::effects::indexes::finish_indexing;
 use crate::exec::effects::reference::{ship_changes, start_shipping};
+use crate::exec::query::relative::holds_times;
 use crate::exec::run::draws::note_last_row;
 use crate::exec::{Call, Context, StatementRun};
 use crate::placement::schema::{self, Placement, Relation, Trait};
@@ -205,6 +206,9 @@ async fn copy_dealt(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy, mut
         Some(KeyField { position: listed.iter().position(|own| *own == name)?, force_not_null, force_null })
     };
     dealer.fields = dealer.key.iter().map(field).collect();
+    let is_time =
+        |&at: &usize| !dealer.is_binary() && holds_times(table.columns[at].type_oid, &dealer.context.snapshot.schema);
+    dealer.times = (0..table.columns.len()).filter(is_time).filter_map(|at| field(&at)).collect();
     let key_field = dealer.fields.first().copied().flatten().unwrap_or_default();
     let version = dealer.context.reported.get("server_version").and_then(|version| version.get(..2)?.parse().ok());
     let max_row = run.worker.config().limits.max_message_size;
@@ -234,6 +238,9 @@ async fn copy_dealt(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Copy, mut
     loop {
         let event = copy_event(run, copying).await?;
         let mut sink = |piece: Piece<'_>| {
+            if let Piece::Row(row) = &piece {
+                dealer.check_times(row)?;
+            }
             match (piece, &mut segment) {
                 (Piece::Preamble(bytes), None) => dealer.preamble(bytes),
                 (Piece::Row(row), None) => dealer.row(&row),

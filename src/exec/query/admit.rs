@@ -3,8 +3,10 @@
 //! Most queries wait for nothing, so each wait is a test here and a step that is kept out of line.
 
 use std::cell::OnceCell;
+use std::rc::Rc;
 use std::time::Instant;
 
+use super::relative::{Reworded, may_have_relative_time, with_absolute_times};
 use super::stand_ins::{show_clocks, spans_clocks};
 use crate::activity::KeyName;
 use crate::cold::cold;
@@ -19,9 +21,10 @@ use crate::exec::quota::{Standing, Turn};
 use crate::exec::run::attempt::FIRST_PATIENCE;
 use crate::exec::statement::Routed;
 use crate::exec::worker::record::key_of;
-use crate::exec::{Call, Job, Statement, StatementRun, description_in, with_literals};
+use crate::exec::{Call, Context, Description, Job, StatementRun, description_in, with_literals};
 use crate::placement::{MachineSet, ShardMap};
 use crate::plan::{Access, Route};
+use crate::sql::constant::Values;
 use crate::sql::names::Effect;
 use crate::txn::State;
 use crate::wire::request::{Arguments, Object};
@@ -33,9 +36,9 @@ pub async fn with_job<T>(
     work: impl AsyncFnOnce(&mut StatementRun<'_>, &Job<'_>, MachineSet) -> Result<T>,
 ) -> Result<T> {
     let (mut is_charged, mut has_queued, mut has_interleaved) = (!run.env.user.has_quotas(), false, false);
-    let reworded: OnceCell<Box<Statement>> = OnceCell::new();
+    let reworded: OnceCell<Box<Reworded>> = OnceCell::new();
     loop {
-        let call = Call { statement: reworded.get().map_or(call.statement, |own| own), ..call };
+        let call = reworded.get().map_or(call, |own| own.in_place_of(call));
         let (statement, context) = (call.statement, run.context().await?);
         let routed = match statement.sql.len() > LONG_STATEMENT {
             true => {
@@ -59,19 +62,22 @@ pub async fn with_job<T>(
         let arguments = call.arguments.unwrap_or(&none);
         let mut description = None;
         // One that is reworded passes its description on.
-        if statement.routes_by_description(route, arguments)
-            || needs.hides_clock && call.describe == Some(Object::Statement)
-        {
+        if needs.hides_clock && call.describe == Some(Object::Statement) {
             description = Some(description_in(run, statement, &context).await?);
+        } else if statement.routes_by_description(route, arguments) {
+            description = Some(description_for_routing(run, call, &context).await?);
         }
         let values = statement.values(&literals, arguments, description.as_deref(), &context);
         if !std::mem::replace(&mut is_charged, true) {
             cold(|| async { await_turn(run, key_of(route, &values).as_ref()).await }).await?;
         }
         let mut machines = route.machines(&values, &context.snapshot.map);
-        if needs.hides_clock && reworded.get().is_none() && spans_clocks(run.txn, machines) {
-            let shown = cold(|| show_clocks(run, call, values.types, &context)).await?;
-            if shown.is_some_and(|own| reworded.set(Box::new(own)).is_ok()) {
+        if spans_clocks(run.txn, machines)
+            && reworded.get().is_none()
+            && (needs.hides_clock || may_have_relative_time(&values))
+        {
+            let new = cold(|| with_one_time(run, call, &values, needs.hides_clock, machines, &context)).await?;
+            if (new.statement.is_some() || new.arguments.is_some()) && reworded.set(Box::new(new)).is_ok() {
                 continue;
             }
         }
@@ -122,6 +128,38 @@ pub async fn with_job<T>(
         let outcome = work(run, &job, machines).await;
         return outcome.map_err(|error| if reworded.get().is_some() { error.without(field::POSITION) } else { error });
     }
+}
+
+/// An unnamed statement doesn't keep it, so that its machine infers the types of text under the tables' locks.
+async fn description_for_routing(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    context: &Context,
+) -> Result<Rc<Description>> {
+    let (statement, is_text) = (call.statement, call.arguments.is_none_or(|own| own.values().all(|own| !own.binary)));
+    match is_text && statement.digest.is_none() && statement.described().is_none() {
+        true => cold(|| async { description_in(run, &statement.inner(0..statement.sql.len()), context).await }).await,
+        false => description_in(run, statement, context).await,
+    }
+}
+
+/// Writes out whatever would read each machine's own clock, other than a call.
+async fn with_one_time(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    values: &Values<'_>,
+    hides_clock: bool,
+    machines: MachineSet,
+    context: &Context,
+) -> Result<Reworded> {
+    let mut reworded = Reworded::default();
+    if may_have_relative_time(values) {
+        reworded = with_absolute_times(run, call, machines, context).await?;
+    }
+    if hides_clock && let Some(shown) = show_clocks(run, reworded.in_place_of(call), values.types, context).await? {
+        reworded.statement = Some(shown);
+    }
+    Ok(reworded)
 }
 
 /// Before a statement that could hold a table on one machine while it waits for it on another.

@@ -10,6 +10,7 @@ mod hot;
 pub mod launch;
 pub mod prepare;
 mod read_batch;
+pub mod relative;
 pub mod render;
 mod rules;
 pub mod spread;

@@ -61,7 +61,7 @@ pub async fn plan_trusting(
         let text = Text::from_bytes(&sql, own.standard_strings)?;
         Ok((plan::spread(&text, own.names(), needs_home, terms, max_depth)?, text.len()))
     });
-    let (Spread { merge, pipeline, gives_rows }, tokens) = run.client.wait(planned).await?;
+    let (Spread { merge, pipeline, gives_rows, column_types }, tokens) = run.client.wait(planned).await?;
     // Describing a long list of rows would cost home as much as inserting them costs the others.
     let only_lists_rows = pipeline.as_ref().is_ok_and(Pipeline::is_split_insert);
     let description = match only_lists_rows && !gives_rows && job.values.arguments.count() == 0 {
@@ -80,8 +80,9 @@ pub async fn plan_trusting(
     };
     let size = 4 * statement.sql.len()
         + 32 * tokens
+        + column_types.known.len()
         + if let Plan::Steps(_, columns) = &plan { 2048 * columns.len() } else { 0 };
-    Ok(run.worker.prepared.insert((key.0.owned(), terms), Prepared { description, plan }, size))
+    Ok(run.worker.prepared.insert((key.0.owned(), terms), Prepared { description, plan, column_types }, size))
 }
 
 async fn type_steps(

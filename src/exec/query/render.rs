@@ -13,7 +13,7 @@ use crate::backend::{Conn, Own, StatementKey};
 use crate::error::{Error, Result, code};
 use crate::exec::{Job, oids};
 use crate::placement::MachineId;
-use crate::plan::{CANDIDATES, Column, OWNED_SHARDS, PIECE};
+use crate::plan::{CANDIDATES, Column, ColumnTypes, OWNED_SHARDS, PIECE};
 use crate::sql::print::{Piece, Sql};
 use crate::sql::tree::RelId;
 use crate::wire::array::ArrayBuilder;
@@ -63,6 +63,8 @@ pub struct Rendered<'a> {
     pub piece: TablePiece,
     /// Set if the machines are to keep it prepared.
     pub key: Option<StatementKey>,
+    /// Each machine checks these once it has their tables' locks.
+    pub column_types: Option<&'a ColumnTypes>,
     /// Without them, the arrays are NULL.
     pub inputs: Option<&'a Inputs>,
     /// Where each use of a parameter stands in the text.
@@ -86,8 +88,21 @@ pub struct Portal<'a> {
 
 impl<'a> Rendered<'a> {
     pub fn new(prefix: &str, job: &'a Job<'a>, columns: &'a [Vec<Column>]) -> Self {
-        let (candidates, piece, key, inputs, uses, parameters, types, numbers) = Default::default();
-        Self { sql: prefix.to_owned(), candidates, piece, key, inputs, uses, parameters, types, numbers, job, columns }
+        let (candidates, piece, key, column_types, inputs, uses, parameters, types, numbers) = Default::default();
+        Self {
+            sql: prefix.to_owned(),
+            candidates,
+            piece,
+            key,
+            column_types,
+            inputs,
+            uses,
+            parameters,
+            types,
+            numbers,
+            job,
+            columns,
+        }
     }
 
     pub fn types(&self) -> &[u32] {
@@ -192,6 +207,14 @@ impl<'a> Rendered<'a> {
     /// A parameter that the client has not bound is NULL.
     pub fn bind(&self, machine: MachineId, conn: &mut Conn, portal: Portal<'_>) {
         let (arguments, snapshot) = (self.job.call.arguments, &self.job.context.snapshot);
+        if let Some(ColumnTypes { naming, known }) = self.column_types {
+            let version = snapshot.schema_version_on(machine).to_be_bytes();
+            request::parse(conn.request(), b"", naming.as_bytes(), &[]);
+            conn.precede_own(
+                Own::CheckColumnTypes,
+                &[Value { bytes: Some(&version), binary: true }, Value::text(known)],
+            );
+        }
         let given = self.parameters.iter().zip(&self.types).map(|(parameter, &type_oid)| match *parameter {
             Parameter::Client(index) => {
                 let value = arguments.and_then(|arguments| arguments.get(index)).unwrap_or(Value::NULL);

@@ -202,6 +202,7 @@ async fn start_merge(
         plan.shown_as.iter().map(|shown| shown.is_none_or(|column| formats.is_binary(column))).collect();
     let mut rendered = Rendered::new("", job, &[]);
     rendered.add(&plan.sql)?;
+    rendered.column_types = Some(&prepared.column_types);
     // The machines keep the step of a statement that is prepared, unless its text depends on the map.
     let digest = job.call.statement.digest.filter(|_| !job.owned_only);
     rendered.key = digest.map(|digest| StatementKey { digest: !digest, context: job.context.id });

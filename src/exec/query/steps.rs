@@ -42,7 +42,7 @@ const PLACEMENT_GUARD: &str = "keyway_shard_guard";
 pub struct Progress<'a> {
     pub job: &'a Job<'a>,
     pub pipeline: &'a Pipeline,
-    description: &'a Description,
+    prepared: &'a Prepared,
     snapshot: StepSnapshot,
     budget: Budget,
     piece: TablePiece,
@@ -68,7 +68,7 @@ impl Progress<'_> {
     /// The client's description, for a step whose rows are the client's.
     fn shown(&self, index: usize) -> Option<&Description> {
         let last = self.pipeline.steps.len() - 1;
-        (index == last || self.pipeline.steps[last].stayed() == Some(index)).then_some(self.description)
+        (index == last || self.pipeline.steps[last].stayed() == Some(index)).then_some(&*self.prepared.description)
     }
 }
 
@@ -87,13 +87,13 @@ pub async fn run_steps(
     let snapshot =
         if explaining.is_some() { StepSnapshot::Own } else { snapshot_for_steps(run, job, pipeline).await? };
     check_styles(columns, snapshot, job)?;
-    let (description, budget, steps) = (&*prepared.description, Budget::new(run.worker), pipeline.steps.len());
+    let (budget, steps) = (Budget::new(run.worker), pipeline.steps.len());
     let (rows, counts, candidates) = (vec![Vec::new(); steps], vec![0; steps], vec![0; steps]);
     let (is_secured, piece, remedy) = (vec![false; steps], TablePiece::default(), None);
     let mut progress = Progress {
         job,
         pipeline,
-        description,
+        prepared,
         snapshot,
         budget,
         piece,

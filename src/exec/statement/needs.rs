@@ -9,7 +9,7 @@ use super::hot::{HotShape, MAX_TEXT};
 use crate::activity::Shape;
 use crate::placement::schema::Trait;
 use crate::plan::Route;
-use crate::sql::names::Names;
+use crate::sql::names::{Effect, Names};
 use crate::sql::redact::redact;
 use crate::sql::text::Text;
 use crate::sql::{clocks, session};
@@ -62,7 +62,7 @@ impl Findings {
         Self {
             size: text.sql.len() + 3 * text.sql.len().min(MAX_TEXT) + 64 * text.len() + shape.text.len(),
             shape,
-            reads_clock: !session::clock_calls(text, names).is_empty(),
+            reads_clock: !session::clock_calls(text, names).is_empty() || route.effects.has(Effect::TimedPolicy),
             hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
             recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: session::channel_lists(text).next().is_some(),

@@ -5,13 +5,14 @@ use std::rc::Rc;
 use super::Description;
 use crate::merge::TypedMerge;
 use crate::placement::{Key, KeyKind, KeyValue};
-use crate::plan::{Column, Pipeline};
+use crate::plan::{Column, ColumnTypes, Pipeline};
 use crate::sql::constant::{Constant, Values};
 
 pub struct Prepared {
     /// Of the client's statement. An INSERT that needs nothing of it has none.
     pub description: Rc<Description>,
     pub plan: Plan,
+    pub column_types: ColumnTypes,
 }
 
 pub enum Plan {

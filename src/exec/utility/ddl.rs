@@ -3,6 +3,7 @@
 
 use super::reading::{check_calls, gives_number, without_validation};
 use super::temporary::is_temporary;
+use super::times::{filling_with_one_time, with_absolute_times};
 use crate::error::{Error, Result, code};
 use crate::exec::attempts::with_attempts;
 use crate::exec::effects::interleave::interleave_sequences;
@@ -77,6 +78,8 @@ pub async fn define(
     if let Some(fill) = &definition.fills {
         return fill_table(run, call, text, fill, &context).await;
     }
+    let absolute = with_absolute_times(run, text, &context).await?;
+    let text = &Text::new(absolute.as_deref().unwrap_or(text.sql), text.standard_strings);
     let altered = definition.alters.as_ref().filter(|_| reshapes).and_then(|name| context.names().relation(name));
     let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
     // Postgres won't drop or retype a column that a trigger's condition reads.
@@ -92,6 +95,11 @@ pub async fn define(
     let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
     let drops = |at| text.follows(at, &["drop", "column", "exists"]) && text.is_any(at + 1, &["", ",", "restrict"]);
     let lifts_guard = (0..text.len()).any(|at| (retypes(at) || drops(at)) && text.name(at).is_some_and(is_guarded));
+    let filling = match altered {
+        Some(table) => filling_with_one_time(run, text, table, &context).await?,
+        None => None,
+    };
+    let (sql, defaults) = filling.as_ref().map_or((text.sql, None), |(sql, defaults)| (sql, defaults.as_ref()));
     let unvalidated = definition.alters.as_ref().and_then(|_| without_validation(text));
     let change = async |run: &mut StatementRun<'_>| {
         if text.is(0, "alter") && (0..text.len()).any(|at| text.is(at, "increment") && gives_number(text, at + 1)) {
@@ -100,10 +108,17 @@ pub async fn define(
         if lifts_guard {
             run.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }
+        if let Some(time) = run.txn.current.time.clone().filter(|_| filling.is_some()) {
+            run.join(all, &context.snapshot).await?;
+            run.txn.conns(all).for_each(|(_, conn)| conn.precede(&time));
+        }
         let tag = match &unvalidated {
-            Some(unvalidated) => add_foreign_keys(run, text.sql, unvalidated, &context).await?,
-            None => run.lead_then_follow(all, text.sql).await?.tag,
+            Some(unvalidated) => add_foreign_keys(run, sql, unvalidated, &context).await?,
+            None => run.lead_then_follow(all, sql).await?.tag,
         };
+        if let Some(defaults) = defaults {
+            run.follow(all, defaults, &[]).await?;
+        }
         reconcile(run, &Extent::of(text), &context).await.map(|()| tag)
     };
     // These lock no table, and within a savepoint Postgres wouldn't let the transaction use an enum's new values.

@@ -6,6 +6,7 @@ pub mod explain;
 mod maintain;
 mod reading;
 mod temporary;
+mod times;
 
 use self::code::{run_block, run_code};
 use self::ddl::define;

@@ -142,6 +142,8 @@ pub enum Effect {
     ChangesKeys,
     /// A function, or the trigger of a table that isn't sharded, may write to a reference table.
     FunctionWritesReference,
+    /// It uses a table whose policy reads the clock.
+    TimedPolicy,
     SetsSequence,
     ReadsLastValue,
     ChangesRules,

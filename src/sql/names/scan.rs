@@ -173,6 +173,7 @@ impl<'a> Scan<'a> {
         let whole = &mut self.effects;
         whole.flags |= own.flags
             & (Effect::Held
+                | Effect::TimedPolicy
                 | Effect::MayAct
                 | Effect::Settings
                 | Effect::Defines
@@ -228,6 +229,7 @@ impl<'a> Scan<'a> {
 
     fn relation(&mut self, relation: &Relation) {
         self.effects.add_if(Effect::Held, relation.has(Trait::Held));
+        self.effects.add_if(Effect::TimedPolicy, relation.has(Trait::TimedPolicy));
         self.note_use(relation, false);
         for policy in relation.evaluates.iter().filter(|own| own.on == Event::Use) {
             self.evaluate(relation, policy);

@@ -183,3 +183,26 @@ async fn a_finished_portal_runs_again_if_it_is_of_a_kind_that_gives_rows() {
         cluster.same(script.query("ROLLBACK")).await;
     }
 }
+
+#[tokio::test]
+async fn a_read_that_waits_for_a_column_to_change_its_type_keeps_no_old_type() {
+    let cluster = with_items(Cluster::builder()).await;
+    let (admin, home) = (cluster.proxy().await, cluster.machine(0).await);
+    let waiting = "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND relation = 'items'::regclass";
+    for (query, change, answer) in [
+        ("SELECT count(*) FROM items WHERE n = $1", "ALTER n TYPE float4", "0A000"),
+        ("SELECT count(DISTINCT n) FROM items WHERE n = $1", "ALTER n TYPE float8", "0A000"),
+        ("SELECT count(*) FROM items WHERE n = $1", "ADD extra int", "Row 1"),
+        ("SELECT count(*) FROM items WHERE n = $1", "ALTER extra TYPE text", "Row 1"),
+    ] {
+        let (mut reader, script) = (cluster.proxy_login().raw().await, Script::new().statement(query, &[&7]).sync());
+        reader.play(&script).await;
+        run(&admin, &format!("BEGIN; ALTER TABLE items {change}")).await;
+        let commit = async {
+            eventually(&home, waiting, "t").await;
+            run(&admin, "COMMIT").await;
+        };
+        let (replies, ()) = tokio::join!(reader.play(&script), commit);
+        assert!(replies.iter().any(|reply| reply.contains(answer)), "{change}: {replies:?}");
+    }
+}

@@ -77,3 +77,53 @@ async fn a_view_has_it_for_whoever_may_read_its_tables() {
     assert_eq!(value(&clerk, statements[0]).await, "1");
     assert_eq!(sqlstate(&clerk, "TABLE nested").await, "42501");
 }
+
+#[tokio::test]
+async fn a_string_that_is_a_time_has_it_and_any_other_stays_as_it_is() {
+    let cluster = with_items(Cluster::builder()).await;
+    cluster.both("CREATE TYPE due AS ENUM ('now', 'later')").await;
+    cluster.sharded("events", "k", "k bigint, at timestamptz, label text, due due, span tstzrange, hour time").await;
+    let [a, b] = cluster.keys().await;
+    let statements = [
+        "BEGIN",
+        &format!("INSERT INTO events VALUES ({a}, 'now', 'now', 'now', '[now,)', 'now')"),
+        &format!(
+            "INSERT INTO events VALUES ({a}, ' NOW', 'buy now', 'now', '[now,)', 'now'), ({b}, 'now', 'now', 'now', '[now,)', 'now')"
+        ),
+        "INSERT INTO events SELECT k, timestamptz 'now', 'today', 'later', tstzrange('now'::text::timestamptz, NULL), 'now' FROM items",
+        "SELECT label, due, count(*), bool_and(at = now() AND lower(span) = now() AND hour = localtime) FROM events GROUP BY 1, 2 ORDER BY 1",
+        "SELECT CASE WHEN at >= 'today' AND at < 'tomorrow 00:00' THEN 'today' END, count(*) FROM events WHERE at = ANY ('{now}') GROUP BY 1",
+    ];
+    assert_same(&cluster, &statements).await;
+    let script = Script::queries(["BEGIN"])
+        .statement("INSERT INTO events (k, at, label) SELECT k, $1, $2 FROM items", &[&"now", &"now"])
+        .sync()
+        .query("SELECT count(*) FROM events WHERE at = now() AND label = 'now'");
+    assert!(cluster.same(script).await.contains(&"Row 40".to_owned()));
+    let copy = Script::new().copy("COPY events (k, label, at) FROM STDIN", ["1\tnow\t2020-01-01\n2\tx\tnow\n"]);
+    let replies = cluster.proxy_login().raw().await.play(&copy).await;
+    assert!(replies.iter().any(|reply| reply.contains("0A000")), "{replies:?}");
+}
+
+#[tokio::test]
+async fn ddl_and_policies_have_it() {
+    let cluster = with_items(Cluster::builder().user("clerk", "")).await;
+    let statements = [
+        "BEGIN",
+        "ALTER TABLE items ADD at timestamptz DEFAULT now() NOT NULL, ADD fixed timestamptz DEFAULT 'now', ADD word text DEFAULT 'now'",
+        "ALTER TABLE items ALTER n TYPE timestamp USING LOCALTIMESTAMP",
+        "SELECT count(*), min(word), bool_and(at = now() AND fixed = now() AND n = LOCALTIMESTAMP) FROM items",
+        "SELECT column_default FROM information_schema.columns WHERE table_name = 'items' AND column_name = 'at'",
+        "ALTER TABLE items ENABLE ROW LEVEL SECURITY; GRANT ALL ON items TO clerk",
+        "CREATE POLICY fresh ON items USING (word <> 'now()' AND (word = 'now' OR at = now())) WITH CHECK (at = CURRENT_TIMESTAMP)",
+        "COMMIT",
+        "SELECT qual, with_check, pg_get_expr(polqual, polrelid) FROM pg_policies, pg_policy",
+    ];
+    assert_same(&cluster, &statements).await;
+    let clerk = cluster.proxy_login().user("clerk").connect().await;
+    run(&clerk, "BEGIN; UPDATE items SET at = now(), word = 'new'").await;
+    assert_eq!(value(&clerk, "SELECT count(*) FROM items").await, "40");
+    run(&clerk, "COMMIT").await;
+    assert_eq!(value(&clerk, "SELECT count(*) FROM items").await, "0");
+    assert!(cluster.command(&["verify"]).await.output().contains("no problems"));
+}

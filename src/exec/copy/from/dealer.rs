@@ -9,7 +9,9 @@ use crate::error::{Error, Result, field};
 use crate::exec::context::Context;
 use crate::placement::schema::Relation;
 use crate::placement::{KeyKind, KeyValue, MachineId, Scheme, Shard};
+use crate::sql::clocks::own_time;
 use crate::sql::copy::Copy;
+use crate::sql::relative::may_be_relative;
 use crate::wire::copy::{Dialect, Format, KeyField, Row, append_field};
 
 /// More lines than the sockets and the machine can hold unread, so a failing one is still known.
@@ -67,6 +69,8 @@ pub struct Dealer<'a> {
     pub scheme: &'a Scheme,
     /// For each column of the key, its place in the client's rows, if they have it.
     pub fields: Vec<Option<KeyField>>,
+    /// Those that are dates or times.
+    pub times: Vec<KeyField>,
     /// These go at the end of every row.
     pub added: Vec<AddedColumn>,
     pub shares: Vec<Share>,
@@ -83,7 +87,8 @@ impl<'a> Dealer<'a> {
         context: &'a Context,
     ) -> Result<Self> {
         let (dialect, shares) = (copy.dialect()?, context.snapshot.machines.iter().map(|_| Share::default()).collect());
-        Ok(Self { table, context, dialect, key, scheme, fields: Vec::new(), added: Vec::new(), shares, last_row: None })
+        let (fields, times, added) = Default::default();
+        Ok(Self { table, context, dialect, key, scheme, fields, times, added, shares, last_row: None })
     }
 
     pub fn is_binary(&self) -> bool {
@@ -98,6 +103,16 @@ impl<'a> Dealer<'a> {
     /// A column of the key, without escapes or quotes.
     pub fn field(&self, part: usize, row: &Row<'_>) -> Option<Vec<u8>> {
         self.fields[part]?.read(&self.dialect, &row.bytes[..row.content], &mut Vec::new()).ok()?.map(<[u8]>::to_vec)
+    }
+
+    pub fn check_times(&self, row: &Row<'_>) -> Result<()> {
+        let is_relative = |field: &KeyField| matches!(field.read(&self.dialect, &row.bytes[..row.content], &mut Vec::new()), Ok(Some(own)) if may_be_relative(own));
+        match self.times.iter().any(is_relative) {
+            true => {
+                Err(own_time("a time such as 'now' in COPY's data", "Write out the time, or leave it to a default."))
+            }
+            false => Ok(()),
+        }
     }
 
     pub fn preamble(&mut self, bytes: &[u8]) {

@@ -87,7 +87,7 @@ impl<'a> Dispatch<'a> {
         let render = |machine| {
             let mut rendered = Rendered::new(prefix, progress.job, progress.columns);
             (rendered.candidates, rendered.inputs) = (progress.candidates[index], Some(&self.inputs));
-            rendered.piece = progress.piece;
+            (rendered.piece, rendered.column_types) = (progress.piece, Some(&progress.prepared.column_types));
             self.render(&progress.pipeline.steps[index], machine, &mut rendered).map(|()| rendered)
         };
         self.machines.iter().map(render).collect()
