@@ -12,6 +12,9 @@ pub type MachineId = usize;
 pub struct Shard(u16);
 
 impl Shard {
+    /// That of every key with a null. Stored rows depend on it.
+    pub const OF_NULLS: Self = Self(0);
+
     pub(super) fn from_hash(hash: u64) -> Self {
         Self((hash % SHARDS as u64) as u16)
     }

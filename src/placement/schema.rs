@@ -232,6 +232,8 @@ pub struct Column {
     /// A foreign key points at it.
     #[serde(default)]
     pub is_referenced: bool,
+    #[serde(default)]
+    pub is_nullable: bool,
     /// Sharded rows with one value in columns that agree in this have one key.
     pub identifies: Option<String>,
 }
@@ -306,6 +308,18 @@ pub struct Routine {
     pub custom_settings: Vec<String>,
     /// The argument that it is declared to keep to, by name or as `$n`; `new` for a trigger's row.
     pub rule: Option<String>,
+    pub query: Option<SqlQuery>,
+}
+
+/// The body of a function in SQL that runs with its caller's rights and settings. Types are given by their names.
+#[derive(Debug, Deserialize)]
+pub struct SqlQuery {
+    pub body: String,
+    pub arguments: Vec<String>,
+    pub results: Vec<String>,
+    /// Its result is of a row type.
+    pub gives_rows: bool,
+    pub is_strict: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -480,6 +494,11 @@ impl Relation {
     /// The position and kind of a shard key that is one hashed column. Only such a key can route a function.
     pub fn hashed_key(&self) -> Option<(usize, KeyKind)> {
         self.key().and_then(|(key, scheme)| Some((*key.first()?, scheme.hashed()?)))
+    }
+
+    pub fn has_null_keys(&self) -> bool {
+        self.key()
+            .is_some_and(|(key, scheme)| scheme.takes_nulls() && key.iter().any(|&at| self.columns[at].is_nullable))
     }
 
     /// The columns that its guards read.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Deserialize;
+use smallvec::SmallVec;
 
 use super::key::SEED;
 use super::span::BEYOND;
@@ -56,6 +57,11 @@ impl Scheme {
         if let (Method::Hash, &[kind]) = (&self.method, &self.kinds[..]) { Some(kind) } else { None }
     }
 
+    /// Whether a key may have a null, which puts it in `Shard::OF_NULLS`. It can't where its first columns may decide its shard.
+    pub fn takes_nulls(&self) -> bool {
+        self.method == Method::Hash || self.has_order() && self.kinds.len() == 1
+    }
+
     /// Whether a span of values can be on fewer machines than all.
     pub fn has_order(&self) -> bool {
         matches!(self.method, Method::Ranges { .. })
@@ -83,11 +89,14 @@ impl Scheme {
 
     /// The shard of a row, if all of its key is known.
     pub fn shard_of_row<'a>(&self, key: impl IntoIterator<Item = KeyValue<'a>>) -> Option<Shard> {
-        let mut key = key.into_iter().map(KeyValue::known);
-        match self.hashed() {
-            Some(_) => key.next()?.map(|only| only.shard()),
-            None => self.shard(&key.collect::<Option<Vec<_>>>()?),
+        let mut parts = SmallVec::<[Key<'a>; 1]>::new();
+        for part in key {
+            match part {
+                KeyValue::Null if self.takes_nulls() => return Some(Shard::OF_NULLS),
+                part => parts.push(part.known()?),
+            }
         }
+        self.shard(&parts)
     }
 
     /// The machines of the keys that have one of these values in each column.
@@ -133,16 +142,20 @@ impl Scheme {
         shards.map_or(map.machines(), |shards| shards.iter().map(|shard| map.owner(numbered(shard))).collect())
     }
 
-    /// SQL that is true of the rows of the shards in a bitmap. `column` writes each column of the key, by position.
-    /// Postgres expects `<>` to pass most rows, as it does.
-    pub fn test(&self, bitmap: &str, mut column: impl FnMut(usize) -> String) -> String {
+    /// SQL that is true of the rows of the shards in a bitmap. Postgres expects `<>` to pass most rows, as it does.
+    pub fn test(&self, bitmap: &str, column: impl FnMut(usize) -> String) -> String {
+        format!("pg_catalog.get_bit({bitmap}, {}) <> 0", self.shard_sql(column))
+    }
+
+    /// `column` writes each column of the key, by position.
+    pub fn shard_sql(&self, mut column: impl FnMut(usize) -> String) -> String {
         let mut pieces = self.sql.split('%');
         let mut shard = pieces.next().unwrap_or_default().to_owned();
         for (number, text) in pieces.filter_map(|piece| piece.split_once("$s")) {
             shard += &column(number.parse::<usize>().map_or(0, |number| number.saturating_sub(1)));
             shard += text;
         }
-        format!("pg_catalog.get_bit({bitmap}, {shard}) <> 0")
+        if self.takes_nulls() { format!("COALESCE({shard}, 0)") } else { shard }
     }
 }
 

@@ -15,8 +15,8 @@ pub(super) struct Body {
     pub assignments: Vec<Assignment>,
     /// Each variable, and the text of its type.
     pub types: Vec<(String, String)>,
-    /// Other names for variables.
-    aliases: Vec<String>,
+    /// Other names for variables, each with the variable.
+    aliases: Vec<(String, Vec<String>)>,
 }
 
 /// An expression is given as a SELECT, and a statement of an unknown kind as it stands.
@@ -40,12 +40,28 @@ pub(super) fn read(code: &str) -> Option<Body> {
     while at < text.len() {
         at = reader.statement(at).max(at + 1);
     }
-    let body = reader.body;
-    let times_assigned = |name: &String| body.assignments.iter().filter(|own| own.target.contains(name)).count();
-    let is_plain = !text.mentions("use_variable")
-        && !code.contains("search_path")
-        && body.aliases.iter().all(|alias| times_assigned(alias) == 1)
-        && !body.assignments.iter().flat_map(|own| &own.target).any(|name| name.starts_with('$'));
+    let mut body = reader.body;
+    // What is assigned to an alias is assigned to its variable.
+    for (alias, original) in body.aliases.iter().rev() {
+        let mut through = Vec::new();
+        for Assignment { target, value } in body.assignments.iter().filter(|own| own.target.contains(alias)).skip(1) {
+            let fields = target.iter().skip_while(|own| *own != alias).skip(1);
+            through.push(Assignment { target: original.iter().chain(fields).cloned().collect(), value: value.clone() });
+        }
+        body.assignments.append(&mut through);
+    }
+    let is_redeclared = |(alias, _): &(String, _)| {
+        body.aliases.iter().filter(|own| own.0 == *alias).count() > 1 || body.types.iter().any(|own| own.0 == *alias)
+    };
+    let sets_path = |at| {
+        text.follows(at, &["set", "reset", "local", "session"])
+            && (text.name(at).is_some_and(|own| own == "search_path") || text.is(at, "schema"))
+            || text
+                .after(at, "set_config (")
+                .is_some_and(|name| text.string(name).is_none_or(|own| own.eq_ignore_ascii_case("search_path")))
+    };
+    let is_plain =
+        !text.mentions("use_variable") && !(0..text.len()).any(sets_path) && !body.aliases.iter().any(is_redeclared);
     is_plain.then_some(body)
 }
 
@@ -157,7 +173,7 @@ impl Reader<'_> {
         let (text, at) = (self.text, tokens.start);
         let name: Vec<String> = text.name(at).into_iter().collect();
         if let Some(original) = text.after(at + 1, "alias for") {
-            self.body.aliases.extend(name.clone());
+            self.body.aliases.extend(text.name(at).zip(self.target(original).map(|(own, _)| own)));
             self.assign(name, original..tokens.end);
         } else if self.until(at + 1, &["cursor"]) < tokens.end {
             let query = self.until(at + 1, &["for", "is"]);

@@ -11,6 +11,8 @@ use std::collections::HashMap;
 use std::ptr;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::checks::fires_once;
 use super::keys::{key_changes, key_positions, target_key};
 use crate::placement::Scheme;
@@ -30,6 +32,8 @@ struct Tie {
     scheme: Arc<Scheme>,
     /// NULLs may come from every machine.
     nullable: bool,
+    /// The table has NULLs of its own, all on one machine.
+    has_null_keys: bool,
 }
 
 impl Tie {
@@ -62,7 +66,7 @@ fn not_null(tie: Option<&Tie>) -> Option<&Tie> {
 
 /// Whether the values that an INSERT gives its key are, in that order, a tied key of the same scheme.
 fn inserts_tied_key<'t>(insert: &Insert, key: &ShardKey, tie_at: impl Fn(usize) -> Option<&'t Tie>) -> bool {
-    let found = whole_key(key_positions(insert, key).map(|at| tie_at(at?)));
+    let found = whole_key(key_positions(insert, key).map(|at| not_null(tie_at(at?))));
     found.is_some_and(|(positions, own)| own == key.scheme && positions.into_iter().eq(0..own.kinds.len()))
 }
 
@@ -254,7 +258,13 @@ impl<'a> Locality<'a> {
         let both = |(a, b): (&Option<Tie>, &Option<Tie>)| {
             let (a, b) = a.as_ref().zip(b.as_ref()).filter(|(a, b)| a.is_like(b))?;
             let key = self.number_key(&mut keys, (a.key, b.key));
-            Some(Tie { group, key, nullable: a.nullable || b.nullable, ..a.clone() })
+            Some(Tie {
+                group,
+                key,
+                nullable: a.nullable || b.nullable,
+                has_null_keys: a.has_null_keys || b.has_null_keys,
+                ..a.clone()
+            })
         };
         let outputs: Vec<Option<Tie>> = left.outputs.iter().zip(&right.outputs).map(both).collect();
         let duplicates_are_local = whole_key(outputs.iter().map(|tie| not_null(tie.as_ref()))).is_some();
@@ -276,8 +286,12 @@ impl<'a> Locality<'a> {
         let outcome = match (&table.source, table.key(), table.query()) {
             (_, Some(ShardKey { columns, scheme }), _) => {
                 let (group, key) = (self.new_group(), self.number_key(&mut HashMap::new(), (0, 0)));
+                let has_null_keys = table.relation().is_some_and(|own| own.has_null_keys());
                 for (part, column) in columns.into_iter().enumerate() {
-                    self.ties.insert(column, Tie { group, key, part, scheme: Arc::clone(&scheme), nullable: false });
+                    self.ties.insert(
+                        column,
+                        Tie { group, key, part, scheme: Arc::clone(&scheme), nullable: false, has_null_keys },
+                    );
                 }
                 return Some(vec![group]);
             }
@@ -358,8 +372,10 @@ impl<'a> Locality<'a> {
             return None;
         }
         if expr.is_keyed_call() {
-            expr.key_of_call()
-                .filter(|(key, kind)| self.tie(key).is_some_and(|tie| tie.scheme.hashed() == Some(*kind)))?;
+            let group = |(key, kind)| {
+                self.tie(key).filter(|tie| tie.scheme.hashed() == Some(kind)).map(|tie| self.root(tie.group))
+            };
+            expr.keys_of_call().into_iter().map(group).all_equal_value().ok()??;
         }
         expr.args.iter().try_for_each(|arg| self.expr(arg, false))?;
         let Some(query) = expr.subquery() else { return Some(()) };
@@ -370,7 +386,9 @@ impl<'a> Locality<'a> {
         let (Kind::InQuery(_), [subject]) = (&expr.kind, &expr.args[..]) else { return None };
         let subjects = if subject.kind == Kind::Row { &subject.args[..] } else { &expr.args[..] };
         let pairs = subjects.iter().zip(&outcome.outputs).map(|(subject, output)| {
-            self.tie(subject).zip(output.as_ref()).filter(|(a, b)| is_conjunct || !(a.nullable || b.nullable))
+            self.tie(subject)
+                .zip(output.as_ref())
+                .filter(|&(a, b)| is_conjunct || [a, b].iter().all(|own| !own.nullable && !own.has_null_keys))
         });
         whole_keys(&pairs.collect::<Vec<_>>()).next().map(drop)
     }

@@ -25,6 +25,7 @@ mod sample;
 mod splice;
 mod spread;
 mod steps;
+mod system_columns;
 mod tables;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,7 @@ use crate::placement::{KeyKind, KeyValue, MachineId, MachineSet, Scheme, ShardMa
 use crate::sql::constant::Values;
 use crate::wire::row;
 
-/// A row with no key goes to home, which rejects it as Postgres would.
+/// A row whose key can't be read goes to home, which rejects it.
 pub fn owner_of<'a>(key: impl IntoIterator<Item = KeyValue<'a>>, scheme: &Scheme, map: &ShardMap) -> MachineId {
     scheme.shard_of_row(key).map_or(map.home, |shard| map.owner(shard))
 }

@@ -54,14 +54,26 @@ fn rel_of(key: &ShardKey) -> RelId {
     key.columns[0].rel
 }
 
+fn parts_of(key: &ShardKey) -> Vec<Expr> {
+    key.columns.iter().map(|&column| Expr::leaf(Kind::Column(column))).collect()
+}
+
 fn is_owned(key: &ShardKey) -> Expr {
-    is_owned_key(&key.scheme, &key.columns.iter().map(|&column| Expr::leaf(Kind::Column(column))).collect::<Vec<_>>())
+    is_owned_key(&key.scheme, &parts_of(key))
 }
 
 /// Whether the machine owns the key with these parts.
 pub(super) fn is_owned_key(scheme: &Scheme, parts: &[Expr]) -> Expr {
+    over_parts(parts, |column| scheme.test(OWNED_SHARDS, column))
+}
+
+pub(super) fn shard_of(key: &ShardKey) -> Expr {
+    over_parts(&parts_of(key), |column| key.scheme.shard_sql(column))
+}
+
+fn over_parts(parts: &[Expr], sql: impl FnOnce(&mut dyn FnMut(usize) -> String) -> String) -> Expr {
     let mut operands = Vec::new();
-    let pattern = scheme.test(OWNED_SHARDS, |part| {
+    let pattern = sql(&mut |part| {
         operands.push(parts[part].clone());
         "?".to_owned()
     });

@@ -45,11 +45,13 @@ fn tie(conjuncts: &mut Vec<Expr>, scopes: [&Tables; 2]) {
         let Kind::Column(column) = expr.kind else { return None };
         let (key, relation) = scopes.iter().find_map(|tables| tables.get(&column.rel))?;
         let own = relation.columns.get(column.index).filter(|own| own.key_kind.is_some())?;
-        Some((own.identifies.as_ref()?, key))
+        Some((own.identifies.as_ref()?, key, relation.has_null_keys().then_some((relation.family, column.index))))
     };
     for at in 0..conjuncts.len() {
         let pair = conjuncts[at].equated().first().and_then(|(left, right)| identify(left).zip(identify(right)));
-        let Some(((_, left), (_, right))) = pair.filter(|(left, right)| left.0 == right.0) else { continue };
+        // A row that meets itself may have a null key. One that points to another has none.
+        let pair = pair.filter(|(left, right)| left.0 == right.0 && (left.2.is_none() || left.2 != right.2));
+        let Some(((_, left, _), (_, right, _))) = pair else { continue };
         for (left, right) in left.iter().zip(right).filter(|(left, right)| left != right) {
             let [left, right] = [left, right].map(|&column| Expr::leaf(Kind::Column(column)));
             if !conjuncts.iter().any(|conjunct| conjunct.equated().contains(&(&left, &right))) {

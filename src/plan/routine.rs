@@ -1,7 +1,9 @@
 //! Functions and triggers that use sharded tables. They run on one machine and see only its rows, so
-//! each must keep to one key: by an admin's word, or because all its statements can be shown to.
+//! each must keep to the keys that it is given: by an admin's word, or because all its statements can be shown to.
 
 use std::collections::HashMap;
+
+use itertools::Itertools;
 
 use super::checks::{check_functions, check_write};
 use super::variables::{Subject, parameter, variables};
@@ -9,9 +11,9 @@ use super::{body, keys, references};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Relation, Trigger};
-use crate::sql::bind::{Abridged, Variables, bind, bind_with};
+use crate::sql::bind::{Abridged, Variables, bind, bind_inlined, bind_with};
 use crate::sql::constant::Origin;
-use crate::sql::names::{Effect, Effects, Names};
+use crate::sql::names::{Effect, Effects, Names, own_path};
 use crate::sql::quote;
 use crate::sql::text::Text;
 use crate::sql::tree::{Call, Expr, Keyed, Kind, Query, Table, Tree};
@@ -31,7 +33,16 @@ pub(super) fn resolve_with(
     max_depth: usize,
     abridged: Abridged<'_>,
 ) -> Result<Tree> {
-    let mut tree = bind(text, names, max_depth, abridged)?;
+    let tree = with_keys(bind(text, names, max_depth, abridged)?, names, max_depth);
+    tree.or_else(|error| resolve_inlined(text, names, max_depth).map_err(|_| error))
+}
+
+/// The same, with the queries of functions in place of their calls.
+pub(super) fn resolve_inlined(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
+    with_keys(bind_inlined(text, names, max_depth)?, names, max_depth)
+}
+
+fn with_keys(mut tree: Tree, names: Names<'_>, max_depth: usize) -> Result<Tree> {
     references::tie_joins(&mut tree.query);
     Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree)
 }
@@ -87,15 +98,18 @@ pub(super) fn unplaced(call: &Call) -> Error {
     }
     Error::refusal(
         format!("this call of function \"{}\" can't be sent to the machine of its key", call.name),
-        "Give the argument that keyway.route_function names as a literal or parameter, for one key in a statement, \
+        "Give the argument that keyway.route_function names as a literal or parameter, with all keys on one machine, \
          or as the shard key of the rows that it is called for.",
     )
 }
 
+/// Each by its position, with its kind.
+type KeyArguments = Vec<(usize, KeyKind)>;
+
 struct Prover {
     max_depth: usize,
-    /// For each function, by address, the position and kind of the argument that it keeps to.
-    proven: HashMap<usize, Option<(usize, KeyKind)>>,
+    /// For each function, by address, the arguments that it keeps to.
+    proven: HashMap<usize, Option<KeyArguments>>,
     depth: usize,
 }
 
@@ -110,8 +124,8 @@ impl Prover {
             if let NodeMut::Expr(Expr { kind: Kind::Call(call), .. }) = node
                 && let Some(keyed) = &mut call.keyed
             {
-                match self.key_of_call(&call.name, keyed, names) {
-                    Ok(key) => keyed.key = Some(key),
+                match self.keys_of_call(&call.name, keyed, names) {
+                    Ok(keys) => keyed.keys = keys,
                     Err(error) => found = Err(error),
                 }
             }
@@ -121,7 +135,7 @@ impl Prover {
     }
 
     /// Types aren't resolved, so all the functions that the call could mean must agree.
-    fn key_of_call(&mut self, name: &str, call: &Keyed, names: Names<'_>) -> Result<(usize, KeyKind)> {
+    fn keys_of_call(&mut self, name: &str, call: &Keyed, names: Names<'_>) -> Result<KeyArguments> {
         let fits = |function: &&Function| {
             let is_known = |label: &String| function.routine.arguments.iter().any(|own| own.name == *label);
             (function.routine.arity.0..=function.routine.arity.1).contains(&call.labels.len())
@@ -141,26 +155,20 @@ impl Prover {
                     "Send its statements from the client, or put them in a view.",
                 ));
             }
-            let (position, kind) = self.key_of_function(function, names).ok_or_else(|| not_routed(name))?;
-            if let Some(other) = self.second_key(function, position, names) {
-                return Err(Error::refusal(
-                    format!(
-                        "function \"{name}\" also finds rows by its argument \"{other}\", which may be another machine's key"
-                    ),
-                    "Split it into one function for each key, and call them in one transaction.",
-                ));
-            }
-            if !effects.key_kinds.is_empty() && !effects.key_kinds.contains(&Some(kind)) {
+            let keys = self.keys_of_function(function, names).ok_or_else(|| not_routed(name))?;
+            if !effects.key_kinds.is_empty() && keys.iter().any(|(_, kind)| !effects.key_kinds.contains(&Some(*kind))) {
                 return Err(Error::refusal(
                     format!("function \"{name}\" is routed by an argument of another type than its tables' keys"),
                     "Give the argument the key's type, or name another with keyway.route_function.",
                 ));
             }
-            let by_name =
-                call.labels.iter().position(|label| label.as_ref() == Some(&function.routine.arguments[position].name));
-            let operand = by_name.or_else(|| (call.labels.get(position) == Some(&None)).then_some(position));
-            let key = operand.map(|operand| (operand, kind)).filter(|key| agreed.is_none_or(|other| other == *key));
-            agreed = Some(key.ok_or_else(|| {
+            let operand = |(position, kind): (usize, KeyKind)| {
+                let name = &function.routine.arguments[position].name;
+                let by_name = call.labels.iter().position(|label| label.as_ref() == Some(name));
+                Some((by_name.or_else(|| (call.labels.get(position) == Some(&None)).then_some(position))?, kind))
+            };
+            let operands = keys.into_iter().map(operand).collect::<Option<KeyArguments>>();
+            agreed = Some(operands.filter(|own| agreed.as_ref().is_none_or(|other| other == own)).ok_or_else(|| {
                 Error::refusal(
                     format!("Keyway can't tell the key of this call of function \"{name}\""),
                     "Pass the argument that keyway.route_function names. Overloads must agree on its place and type.",
@@ -170,94 +178,124 @@ impl Prover {
         agreed.ok_or_else(|| not_routed(name))
     }
 
-    fn key_of_function(&mut self, function: &Function, names: Names<'_>) -> Option<(usize, KeyKind)> {
-        let mut arguments = function.routine.arguments.iter().enumerate();
-        if let Some(rule) = &function.routine.rule {
-            let (position, argument) =
-                arguments.find(|(at, own)| own.name == *rule || format!("${}", at + 1) == *rule)?;
-            return Some((position, argument.key_kind?));
-        }
+    fn keys_of_function(&mut self, function: &Function, names: Names<'_>) -> Option<KeyArguments> {
         let address = std::ptr::from_ref(function).addr();
         if self.proven.contains_key(&address) || self.depth >= MAX_CALLS {
-            return self.proven.get(&address).copied().flatten();
+            return self.proven.get(&address).cloned().flatten();
         }
+        let arguments = &function.routine.arguments;
+        let is_declared = |&at: &usize| {
+            function
+                .routine
+                .rule
+                .as_ref()
+                .is_some_and(|own| *own == arguments[at].name || *own == format!("${}", at + 1))
+        };
+        let with_kinds =
+            |found: Vec<usize>| found.into_iter().map(|at| Some((at, arguments[at].key_kind?))).collect::<Option<_>>();
+        let declared: Vec<usize> = (0..arguments.len()).filter(is_declared).collect();
         // A function that calls itself finds this.
-        self.proven.insert(address, None);
+        self.proven.insert(address, with_kinds(declared.clone()).filter(|_| !declared.is_empty()));
         self.depth += 1;
-        let found = arguments.find(|(_, own)| self.keeps_to(Subject::Argument(function, own), function, names));
+        let all: Vec<usize> = (0..arguments.len()).collect();
+        let found = match function.routine.rule {
+            Some(_) if declared.is_empty() => None,
+            // An admin's word counts for what can't be read, and not against a statement that plainly keeps to other arguments.
+            Some(_) => {
+                let [own, any] = [&declared, &all].map(|among| self.arguments_used(function, among, names));
+                let others = own.iter().flatten().zip(any.into_iter().flatten()).filter(|(own, _)| own.is_none());
+                Some(declared.iter().copied().chain(others.flat_map(|(_, any)| any).flatten()).unique().collect())
+            }
+            None => all.chunks(1).chain([&all[..]]).find_map(|among| {
+                let used = self.arguments_used(function, among, names).filter(|_| is_static(function, names))?;
+                let used: Vec<usize> =
+                    used.into_iter().collect::<Option<Vec<_>>>()?.into_iter().flatten().unique().collect();
+                Some(if used.is_empty() { among.get(..1)?.to_vec() } else { used })
+            }),
+        };
         self.depth -= 1;
-        let key = found.and_then(|(position, argument)| Some((position, argument.key_kind?)));
-        self.proven.insert(address, key);
-        key
+        let keys = found.and_then(with_kinds);
+        self.proven.insert(address, keys.clone());
+        keys
     }
 
-    /// An admin's word counts for what can't be read, and not against a statement that plainly keeps to another argument.
-    fn second_key<'f>(&mut self, function: &'f Function, declared: usize, names: Names<'_>) -> Option<&'f str> {
-        let body = function.source.as_deref().filter(|_| function.routine.rule.is_some()).and_then(body::read)?;
-        if self.depth >= MAX_CALLS {
-            return None;
-        }
-        self.depth += 1;
-        let path = own_path(function);
-        let names = Names { path: path.as_deref().unwrap_or(names.path), ..names };
-        let mut keeps_to = |argument, sql: &str| {
-            let subject = Subject::Argument(function, argument);
-            let known = variables(subject, &body, names, self.max_depth);
-            known.and_then(|known| self.prove_statement(subject, sql, &known, names)).is_some()
-        };
+    /// For each of the function's statements, those of these arguments that it keeps to, if it does.
+    fn arguments_used(
+        &mut self,
+        function: &Function,
+        among: &[usize],
+        names: Names<'_>,
+    ) -> Option<Vec<Option<Vec<usize>>>> {
         let arguments = &function.routine.arguments;
-        let found = body.statements.iter().find_map(|own| match keeps_to(&arguments[declared], &own.sql) {
-            true => None,
-            false => arguments.iter().find(|other| other.key_kind.is_some() && keeps_to(other, &own.sql)),
-        });
-        self.depth -= 1;
-        found.map(|argument| argument.name.as_str())
+        let subjects: Vec<Subject<'_>> = among.iter().map(|&at| Subject::Argument(function, &arguments[at])).collect();
+        let position = |parameter: usize| arguments.iter().position(|own| own.number == Some(parameter + 1));
+        let used = self.parameters_used(&subjects, function, names)?;
+        Some(used.into_iter().map(|own| own?.into_iter().map(position).collect()).collect())
     }
 
     fn trigger_keeps(&mut self, trigger: &Trigger, names: Names<'_>) -> bool {
         let table = names.schema.relation(&trigger.table.schema, &trigger.table.name);
         table.zip(names.schema.trigger_function(trigger)).is_some_and(|(table, function)| {
-            function.routine.rule.as_deref() == Some("new") || self.keeps_to(Subject::Row(table), function, names)
+            let mut used = || self.parameters_used(&[Subject::Row(table)], function, names);
+            function.routine.rule.as_deref() == Some("new")
+                || is_static(function, names) && used().is_some_and(|all| all.iter().all(Option::is_some))
         })
     }
 
-    fn keeps_to(&mut self, subject: Subject<'_>, function: &Function, names: Names<'_>) -> bool {
+    /// The same in terms of the subjects' parameters. A subject that the code changes is left out.
+    fn parameters_used(
+        &mut self,
+        subjects: &[Subject<'_>],
+        function: &Function,
+        names: Names<'_>,
+    ) -> Option<Vec<Option<Vec<usize>>>> {
         let own_path = own_path(function);
         let names = Names { path: own_path.as_deref().unwrap_or(names.path), ..names };
-        let source = function.source.as_deref().filter(|_| function.routine.is_sql && subject.key().is_some());
-        let Some(body) =
-            source.filter(|source| !names.effects_of_code(source).has(Effect::Dynamic)).and_then(body::read)
-        else {
-            return false;
-        };
-        let Some(known) = variables(subject, &body, names, self.max_depth) else { return false };
-        body.statements.iter().all(|own| self.prove_statement(subject, &own.sql, &known, names).is_some())
+        let (body, mut known, mut kept) = (body::read(function.source.as_deref()?)?, Variables::default(), Vec::new());
+        for &subject in subjects {
+            if let Some(own) = variables(subject, &body, names, self.max_depth) {
+                known.extend(own);
+                kept.push(subject);
+            }
+        }
+        let statements = body.statements.iter().map(|own| self.prove_statement(&kept, &own.sql, &known, names));
+        (!kept.is_empty()).then(|| statements.collect())
     }
 
-    /// Succeeds if it keeps to the subject. The triggers that it fires are among those of the client's statement, and
-    /// are checked with them.
-    fn prove_statement(&mut self, subject: Subject<'_>, sql: &str, known: &Variables, names: Names<'_>) -> Option<()> {
+    /// The subjects' parameters that it keeps to. The triggers that it fires are among those of the client's statement,
+    /// and are checked with them.
+    fn prove_statement(
+        &mut self,
+        subjects: &[Subject<'_>],
+        sql: &str,
+        known: &Variables,
+        names: Names<'_>,
+    ) -> Option<Vec<usize>> {
         let text = Text::new(sql, true);
         let effects = names.effects(&text);
         check_functions(&effects).ok()?;
         if !effects.touches_sharded() {
-            return Some(());
+            return Some(Vec::new());
         }
-        let (key, kind) = subject.key()?;
+        let keys: Vec<(usize, KeyKind)> = subjects.iter().filter_map(|own| own.key()).collect();
         let Tree { mut query, rels, .. } = bind_with(&text, names, self.max_depth, known, None).ok()?;
         check_hidden_calls(&query, names).ok()?;
         self.find_keys(&mut query, names).ok()?;
-        NodeMut::Query(&mut query).replace(&mut |expr| subject.is_key(expr).then(|| parameter(key)));
-        if let Subject::Row(table) = subject {
-            tie_by_identity(&mut query, table, key);
+        for (&subject, &(key, _)) in subjects.iter().zip(&keys) {
+            NodeMut::Query(&mut query).replace(&mut |expr| subject.is_key(expr).then(|| parameter(key)));
+            if let Subject::Row(table) = subject {
+                tie_by_identity(&mut query, table, key);
+            }
         }
         query.writes().try_for_each(check_write).ok()?;
-        keys::demand(&rels, &query).is_only(kind, key).then_some(())
+        Some(keys::demand(&rels, &query).among(&keys).parameters()?.into_iter().map(|(at, _)| at).collect())
     }
 }
 
-fn own_path(function: &Function) -> Option<Vec<String>> {
-    Some(Text::new(function.routine.search_path.as_deref()?, true).names().collect())
+/// Whether all that it runs stands in its body.
+fn is_static(function: &Function, names: Names<'_>) -> bool {
+    function.routine.is_sql
+        && function.source.as_deref().is_some_and(|own| !names.effects_of_code(own).has(Effect::Dynamic))
 }
 
 /// Some clauses are kept as text, where no key can be found for a call.

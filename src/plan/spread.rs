@@ -2,15 +2,20 @@
 
 use super::column_types::ColumnTypes;
 use super::finish::{Terms, Trust, pipeline};
+use super::locality::runs_as_written;
 use super::merge::{Merge, merge};
 use super::repeats::unite_repeats;
 use super::route::keep_settings_at_home;
+use super::routine::resolve_inlined;
 use super::sample::{Sample, resolve_whole};
 use super::steps::{InsertRows, Pipeline, Step, StepSql};
+use super::system_columns::make_portable;
 use crate::error::Result;
 use crate::placement::schema::{Function, Schema, TypeForm};
 use crate::sql::names::Names;
 use crate::sql::text::Text;
+use crate::sql::tree::Tree;
+use crate::sql::walk::Node;
 
 /// The merge is used if the types of its columns allow, which only Postgres can tell.
 pub struct Spread {
@@ -24,11 +29,24 @@ pub fn spread(text: &Text<'_>, names: Names<'_>, needs_home: bool, terms: Terms,
     if let Some(spread) = from_sample(text, names, terms, max_depth) {
         return Ok(spread);
     }
-    let mut tree = resolve_whole(text, names, max_depth)?;
+    let tree = resolve_whole(text, names, max_depth)?;
+    let has_calls = Node::Query(&tree.query).has_keyed_call();
+    let spread = from_tree(text, tree, names, needs_home, terms)?;
+    // A function that keeps to one key may be called for keys on several machines.
+    let inlined = || from_tree(text, resolve_inlined(text, names, max_depth).ok()?, names, needs_home, terms).ok();
+    let inlined = (has_calls && spread.merge.is_none() && spread.pipeline.is_err()).then(inlined).flatten();
+    Ok(inlined.filter(|own| own.pipeline.is_ok()).unwrap_or(spread))
+}
+
+fn from_tree(text: &Text<'_>, mut tree: Tree, names: Names<'_>, needs_home: bool, terms: Terms) -> Result<Spread> {
+    if !runs_as_written(&tree.rels, &tree.query) {
+        make_portable(&mut tree);
+    }
     unite_repeats(&mut tree)?;
     let needs_home = keep_settings_at_home(&mut tree.query) || needs_home;
-    let merge = merge(&tree, terms.owned_only).filter(|_| terms.trust == Trust::Constants && !needs_home);
-    let column_types = ColumnTypes::of(&tree.query, names.schema);
+    let may_merge = terms.trust == Trust::Constants && !needs_home && !tree.has_inlined;
+    let (merge, column_types) =
+        (merge(&tree, terms.owned_only).filter(|_| may_merge), ColumnTypes::of(&tree.query, names.schema));
     Ok(Spread { merge, gives_rows: tree.query.width() > 0, column_types, pipeline: pipeline(text, tree, terms) })
 }
 

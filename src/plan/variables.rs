@@ -65,6 +65,9 @@ pub(super) fn variables(subject: Subject<'_>, body: &Body, names: Names<'_>, max
     match subject {
         Subject::Argument(function, argument) => {
             hope.keys.retain(|name| function.routine.arguments.iter().all(|other| other.name != *name));
+            // Its `$n` is bound as its value at the call.
+            let number = format!("${}", argument.number?);
+            body.assignments.iter().all(|own| !own.target.contains(&number)).then_some(())?;
             hope.keys.insert(&argument.name);
         }
         Subject::Row(_) => hope.rows = hope.keys.iter().copied().chain(["new", "old"]).collect(),

@@ -22,6 +22,7 @@ pub struct Column {
     pub type_name: Option<String>,
     /// Without its domains.
     pub base_type: String,
+    pub is_nullable: bool,
     /// No UPDATE can assign it.
     pub is_fixed: bool,
     /// It is part of the unique index that the log names rows by. Having `equals` says so too.
@@ -66,6 +67,10 @@ impl Applier {
             let (own, mut old) = (quote::name(name), column.parameter(number));
             match &column.equals {
                 Some(equals) => format!("CAST({own} AS {base}) {equals} CAST({old} AS {base})"),
+                // A proxy routes by the first condition, and an index serves the second.
+                None if key.contains(&at) && column.is_nullable => {
+                    format!("({own} IS NOT DISTINCT FROM {old}) AND ({own} = {old} OR {own} IS NULL)")
+                }
                 None if is_unique || key.contains(&at) => format!("{own} = {old}"),
                 // Not every type has an equality, and some equalities ignore differences. With a type, both sides
                 // are read and printed, which changes an xml value.

@@ -108,6 +108,8 @@ struct Level {
     in_assignments: bool,
     /// The set at hand was given a parenthesis, which is yet to be closed.
     in_added_list: bool,
+    /// The ON before which the parenthesis that was put around MERGE's source is to be closed.
+    merge_condition: Option<usize>,
     open_brackets: usize,
     /// Locking clauses. Postgres takes them before LIMIT too, sqlparser only after it.
     deferred: Vec<Token>,
@@ -181,6 +183,9 @@ impl Hider<'_> {
     /// Translates the tokens at `at`, and gives the position after them.
     fn next(&mut self, at: usize) -> usize {
         let text = self.text;
+        if self.level.merge_condition.take_if(|on| *on == at).is_some() {
+            self.out.push(Token::RParen);
+        }
         match text.tokens[at].kind {
             Kind::OtherString if text.is(at + 1, "uescape") => self.value(at..(at + 3).min(text.len())),
             Kind::String if text.follows(at, &["("]) && text.follows(at - 1, &["extract"]) => self.name(at..at + 1),
@@ -400,6 +405,13 @@ impl Hider<'_> {
                 self.keywords("FROM");
             }
             "with" if text.follows(at, &["returning"]) && text.is(at + 1, "(") => return Some(text.step(at + 1)),
+            "using"
+                if self.level.merge_condition.is_none()
+                    && let Some(on) = self.end_of_merged_join(at) =>
+            {
+                self.level.merge_condition = Some(on);
+                self.out.extend([Token::make_keyword("USING"), Token::LParen]);
+            }
             "isnull" => self.keywords("IS NULL"),
             "notnull" => self.keywords("IS NOT NULL"),
             "asymmetric" => {}
@@ -462,6 +474,15 @@ impl Hider<'_> {
             }
         }
         Some(at + 1)
+    }
+
+    /// If this is the USING of a MERGE whose source is a join, where the MERGE's own ON is.
+    fn end_of_merged_join(&self, using: usize) -> Option<usize> {
+        let text = self.text;
+        let clauses =
+            text.level(using).find(|&at| text.after_any(at, &["when matched", "when not matched"]).is_some())?;
+        let on = text.level(using).take_while(|&at| at < clauses).filter(|&at| text.is(at, "on")).last()?;
+        text.find(using, "join").filter(|&join| join < on).map(|_| on)
     }
 
     /// Whether the call has clauses of SQL/JSON, and nothing that the planner must see: no query, and no other call,

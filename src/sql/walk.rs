@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::names::Facts;
-use super::tree::{Action, Body, Expr, From, Kind, Query, RelId, Source, Table, Write};
+use super::tree::{Action, Body, Expr, From, JoinKind, Kind, Query, RelId, Source, Table, Write};
 use crate::placement::schema::Trait;
 
 #[derive(Clone, Copy)]
@@ -320,6 +320,18 @@ impl From {
 
     pub fn tables(&self) -> impl Iterator<Item = &Table> {
         self.nodes().into_iter().filter_map(|node| if let Node::Table(table) = node { Some(table) } else { None })
+    }
+
+    /// The tables that no outer join pads, so that a condition in WHERE thins them.
+    pub fn unpadded(&self) -> Vec<&Table> {
+        match self {
+            Self::Table(table) => vec![table],
+            Self::Join(join) => [(&join.left, JoinKind::Left), (&join.right, JoinKind::Right)]
+                .into_iter()
+                .filter(|(_, kept_by)| [JoinKind::Inner, *kept_by].contains(&join.kind))
+                .flat_map(|(side, _)| side.unpadded())
+                .collect(),
+        }
     }
 
     pub fn rels(&self) -> Vec<RelId> {

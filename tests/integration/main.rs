@@ -3,6 +3,7 @@
 pub mod support;
 
 mod advise;
+mod apps;
 mod autocommit;
 mod bank;
 mod bench;

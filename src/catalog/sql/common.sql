@@ -82,6 +82,12 @@ CREATE OR REPLACE FUNCTION keyway.suspend_checks(target regclass, is_suspended b
     WHERE oid = target AND NOT are_valid
 $$;
 
+-- From Postgres 18, NOT NULL may be NOT VALID.
+CREATE OR REPLACE FUNCTION keyway.is_never_null(a pg_attribute) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT a.attnotnull AND (current_setting('server_version_num')::integer < 180000 OR NOT EXISTS (
+        SELECT FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated))
+$$;
+
 -- Without those that have been dropped.
 CREATE OR REPLACE FUNCTION keyway.column_names(relation regclass, numbers smallint[]) RETURNS name[]
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$

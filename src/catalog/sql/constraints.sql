@@ -52,9 +52,9 @@ FROM pg_constraint c
 JOIN keyway.binding source ON source.relation::oid = c.conrelid AND source.kind = 'sharded'
 JOIN keyway.binding target ON target.relation::oid = c.confrelid AND target.kind = 'sharded' AND target.scheme = source.scheme
 CROSS JOIN LATERAL (
-    SELECT string_agg(concat('new.', quote_ident(own), ' <> parent.', quote_ident(theirs),
-                             CASE kind WHEN 'text' THEN ' COLLATE "C"' END), ' OR '),
-           string_agg(concat('($1).', quote_ident(theirs), ' <> ($2).', quote_ident(theirs)), ' OR ')
+    SELECT string_agg(concat('(new.', quote_ident(own), ' = parent.', quote_ident(theirs),
+                             CASE kind WHEN 'text' THEN ' COLLATE "C"' END, ') IS NOT TRUE'), ' OR '),
+           string_agg(concat('($1).', quote_ident(theirs), ' IS DISTINCT FROM ($2).', quote_ident(theirs)), ' OR ')
     FROM unnest(source.key_columns, target.key_columns, keyway.kinds(source.scheme)) part (own, theirs, kind)) keys (apart, differ)
 CROSS JOIN LATERAL (
     SELECT string_agg(format('parent.%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,

@@ -57,11 +57,28 @@ RETURNS TABLE (place bigint, name text, number bigint, key_kind text) LANGUAGE s
     WHERE p.prokind = 'p' OR coalesce(a.mode, 'i') IN ('i', 'b', 'v')
 $$;
 
+-- In the form of `placement::schema::SqlQuery`. Null unless the function's body can stand in for a call of it.
+CREATE OR REPLACE FUNCTION keyway.describe_query(p pg_proc) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT json_build_object('body', keyway.function_source(p), 'is_strict', p.proisstrict, 'gives_rows', t.typtype IN ('c', 'p'),
+        'arguments', ARRAY(SELECT format_type(type, -1) FROM unnest(p.proargtypes) type),
+        'results', CASE t.typtype
+            WHEN 'c' THEN ARRAY(SELECT format_type(atttypid, -1) FROM pg_attribute
+                                WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+            WHEN 'p' THEN ARRAY(SELECT format_type(type, -1) FROM unnest(p.proallargtypes, p.proargmodes) a (type, mode) WHERE mode IN ('o', 'b', 't'))
+            ELSE ARRAY[format_type(t.oid, -1)] END)
+    FROM pg_type t, pg_language l
+    WHERE t.oid = p.prorettype AND l.oid = p.prolang AND lanname = 'sql' AND p.prokind = 'f' AND NOT p.prosecdef AND p.provariadic = 0
+      AND NOT EXISTS (SELECT FROM pg_options_to_table(p.proconfig) WHERE option_name <> 'search_path')
+      AND NOT EXISTS (SELECT FROM pg_type WHERE oid = ANY (coalesce(p.proallargtypes, p.proargtypes::oid[])) AND typtype = 'p')
+      AND (t.typtype <> 'p' OR t.typname = 'record' AND p.proallargtypes IS NOT NULL)
+$$;
+
 -- What the planner needs to route a call by its key.
 CREATE OR REPLACE FUNCTION keyway.describe_routine(p pg_proc) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_object(
         'arguments', coalesce(json_agg(a ORDER BY a.place), '[]'),
         'arity', ARRAY[count(*) - p.pronargdefaults, CASE p.provariadic WHEN 0 THEN count(*) ELSE 100 END],
+        'query', keyway.describe_query(p),
         'row_type', (SELECT typname FROM pg_type WHERE oid = p.proargtypes[0] AND typtype = 'c'),
         'is_sql', p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql', 'plpgsql')),
         'search_path', (SELECT option_value FROM pg_options_to_table(p.proconfig) WHERE option_name = 'search_path'),
@@ -185,7 +202,8 @@ LANGUAGE sql STABLE AS $$
         FROM known JOIN pg_constraint c ON confrelid = known.relation AND number = ANY (confkey) AND convalidated
         JOIN keyway.binding b ON b.relation::oid = conrelid AND b.kind = 'sharded'
         WHERE conrelid = ANY (scope) AND conkey <@ (b.key_numbers || conkey[array_position(confkey, number)])
-          AND (NOT condeferrable OR cardinality(conkey) = 1))
+          AND (cardinality(conkey) = 1 OR NOT condeferrable AND NOT EXISTS (
+              SELECT FROM pg_attribute a WHERE attrelid = conrelid AND attnum = ANY (b.key_numbers) AND NOT keyway.is_never_null(a))))
     SELECT relation, number, min(identity) FROM known
     WHERE NOT (SELECT relkind <> 'p' AND relhassubclass AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = relation OFFSET 0)
                FROM pg_class WHERE oid = relation)
@@ -204,7 +222,7 @@ BEGIN
         FROM pg_constraint WHERE conrelid = ANY (reach) AND contype = 'f'
     ), shape AS MATERIALIZED (
         SELECT a.attrelid AS oid, array_agg(a.attnum ORDER BY a.attnum) AS numbers, json_agg(json_build_object(
-            'name', a.attname, 'type_oid', a.atttypid::bigint, 'identifies', i.identity,
+            'name', a.attname, 'type_oid', a.atttypid::bigint, 'is_nullable', NOT keyway.is_never_null(a), 'identifies', i.identity,
             'key_kind', CASE WHEN k.kind <> 'text' OR keyway.is_deterministic(a.attcollation) THEN k.kind END,
             'is_referenced', (a.attrelid, a.attnum) IN (SELECT confrelid, unnest(confkey) FROM foreign_key),
             'collation', CASE k.kind WHEN 'text' THEN a.attcollation::regcollation::text END,

@@ -114,6 +114,7 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
         'columns', ARRAY(
             SELECT json_build_object(
                 'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod), 'is_fixed', a.attidentity = 'a',
+                'is_nullable', NOT keyway.is_never_null(a),
                 'base_type', format_type(keyway.base_type(a.atttypid), -1),
                 'equals', (SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
                            FROM generate_series(0, i.indnkeyatts - 1) place

@@ -3,19 +3,19 @@
 CREATE OR REPLACE FUNCTION keyway.reject_misplaced_row() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    columns name[] := (SELECT key_columns FROM keyway.binding WHERE relation = TG_RELID);
+    bound keyway.binding := (SELECT b FROM keyway.binding b WHERE relation = TG_RELID);
     key text;
     is_null boolean;
 BEGIN
-    FOREACH key IN ARRAY columns LOOP
+    FOREACH key IN ARRAY CASE WHEN keyway.takes_nulls(bound.scheme) THEN '{}' ELSE bound.key_columns END LOOP
         EXECUTE format('SELECT ($1).%I IS NULL', key) INTO is_null USING NEW;
         IF is_null THEN
             RAISE not_null_violation USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key,
                 MESSAGE = format('null value in column "%s" of relation "%s" violates not-null constraint', key, TG_TABLE_NAME),
-                HINT = 'The column is the table''s shard key, so every row needs a value for it.';
+                HINT = 'The column is part of a salted key, or of a range key of several columns, so every row needs a value for it.';
         END IF;
     END LOOP;
-    key := array_to_string(columns, ', ');
+    key := array_to_string(bound.key_columns, ', ');
     RAISE feature_not_supported USING SCHEMA = TG_TABLE_SCHEMA, TABLE = TG_TABLE_NAME, COLUMN = key, CONSTRAINT = lower(TG_NAME),
         MESSAGE = format('new row for relation "%s" does not belong on machine "%s"', TG_TABLE_NAME,
                          (SELECT machine_name FROM keyway.identity)),
@@ -291,6 +291,7 @@ CREATE OR REPLACE FUNCTION keyway.renew_guards() RETURNS void LANGUAGE plpgsql A
 BEGIN
     PERFORM keyway.create_guard(tgrelid, 'Keyway_shard_guard') FROM pg_trigger WHERE tgname = 'keyway_shard_guard';
     IF FOUND THEN
+        PERFORM keyway.note_local_references(keyway.every_relation());
         PERFORM keyway.install_guards(keyway.at_home(), keyway.every_relation());
     END IF;
 END $$;

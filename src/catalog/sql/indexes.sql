@@ -51,7 +51,7 @@ BEGIN
                   own.id, own.column_name,
                   format(CASE k.kind WHEN 'uuid' THEN 'pg_catalog.encode(pg_catalog.uuid_send(new.%I), ''hex'')' ELSE 'new.%I' END,
                          own.column_name),
-                  (SELECT string_agg(format('pg_catalog.format(''%%s'', new.%I)', name), ', ') FROM unnest(b.key_columns) name))
+                  (SELECT string_agg(format('CASE WHEN new.%1$I IS NOT NULL THEN pg_catalog.format(''%%s'', new.%1$I) END', name), ', ') FROM unnest(b.key_columns) name))
     FROM keyway.binding b JOIN pg_attribute a ON (a.attrelid, a.attnum) = (own.relation::oid, own.column_number)
     JOIN keyway.key_type k ON k.type = a.atttypid WHERE b.relation = own.relation;
 END $$;
@@ -267,6 +267,7 @@ BEGIN
 END $$;
 
 -- A row for each column of the key, and none if no row has the value. One null if the caller may not know.
+-- A null in the key itself says no more than that.
 CREATE OR REPLACE FUNCTION keyway.find_key(wanted text) RETURNS SETOF text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -78,9 +78,14 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.kinds(scheme jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE
 RETURN ARRAY(SELECT jsonb_array_elements_text(scheme -> 'kinds'));
 
+-- As `Scheme::takes_nulls`. Such a key is in shard 0.
+CREATE OR REPLACE FUNCTION keyway.takes_nulls(scheme jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN NOT scheme ? 'method' OR scheme -> 'method' ? 'ranges' AND jsonb_array_length(scheme -> 'kinds') = 1;
+
 -- The shard of the row `new`.
 CREATE OR REPLACE FUNCTION keyway.shard_sql(scheme jsonb, key_columns name[]) RETURNS text LANGUAGE sql STABLE
-RETURN format(scheme ->> 'sql', VARIADIC ARRAY(SELECT format('new.%I', unnest(key_columns))));
+RETURN format(format(CASE WHEN keyway.takes_nulls(scheme) THEN 'COALESCE(%s, 0)' ELSE '%s' END, scheme ->> 'sql'),
+              VARIADIC ARRAY(SELECT format('new.%I', unnest(key_columns))));
 
 -- The shard of a key that is given as text.
 CREATE OR REPLACE FUNCTION keyway.shard_by(scheme jsonb, parts text[]) RETURNS integer LANGUAGE plpgsql STABLE AS $$

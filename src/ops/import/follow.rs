@@ -37,11 +37,6 @@ pub struct Follower<'a> {
     said_at: Instant,
 }
 
-fn keyless_row(table: &ImportedTable) -> Error {
-    Error::new(code::NOT_NULL_VIOLATION, format!("a row with no shard key was written to table {}", table.name))
-        .hint("Make the column NOT NULL on the source. Then end this import with --abort, empty the cluster, and start again.")
-}
-
 impl<'a> Follower<'a> {
     pub async fn start(import: &Import<'_>, tables: &'a [ImportedTable]) -> Result<Self> {
         let (mut stream, name) = (import.replication().await?, &import.progress.name);
@@ -181,11 +176,7 @@ impl<'a> Follower<'a> {
             }
             let table = pending.table;
             let is_whole = |row: &Row<'_>| row.len() == table.columns.len();
-            let lacks_key = |row: &Row<'_>| pending.applier.key.iter().any(|&at| row[at] == Datum::Null);
             match &change {
-                Change::Insert { new, .. } | Change::Update { new, .. } if is_whole(new) && lacks_key(new) => {
-                    return Err(keyless_row(table));
-                }
                 Change::Insert { new, .. } if is_whole(new) => self.pending_bytes += pending.insert(new),
                 Change::Delete { old, .. } if is_whole(old) => self.pending_bytes += pending.delete(old),
                 Change::Update { old, new, .. } if is_whole(new) && old.iter().all(is_whole) => {

@@ -110,13 +110,6 @@ impl Import<'_> {
             for key in key {
                 if columns.iter().all(|column| column.name != *key) {
                     faults.push(format!("Table {name} has no stored column \"{key}\", which its rule shards it by."));
-                    continue;
-                }
-                let keyless = format!("SELECT count(*) FROM ONLY {name} WHERE {} IS NULL", quote::name(key));
-                let rows = text(&mut self.source, &keyless).await?;
-                if rows != "0" {
-                    faults
-                        .push(format!("Table {name} has {rows} rows with no \"{key}\", its shard key. Give them one."));
                 }
             }
         }

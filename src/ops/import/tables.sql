@@ -14,7 +14,7 @@ SELECT coalesce(json_agg(json_build_object(
         SELECT FROM pg_catalog.pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped
            AND (c.relreplident = 'f' OR coalesce(attnum = ANY (identity.numbers), true))),
     'columns', ARRAY(
-        SELECT jsonb_build_object('name', attname, 'identifies', coalesce(attnum = ANY (identity.numbers), false)) || coalesce((
+        SELECT jsonb_build_object('name', attname, 'is_nullable', NOT attnotnull, 'identifies', coalesce(attnum = ANY (identity.numbers), false)) || coalesce((
             WITH RECURSIVE chain (type) AS (
                 SELECT atttypid UNION SELECT typbasetype FROM chain JOIN pg_catalog.pg_type t ON t.oid = type AND typtype = 'd')
             SELECT jsonb_build_object('base_type', format('%s.%I', t.typnamespace::regnamespace, t.typname),

@@ -68,24 +68,25 @@ impl<'a> Filter<'a> {
         self.places.iter().map(|&place| row.get(place).copied().unwrap_or(Datum::Null)).collect()
     }
 
-    /// `None` if the log doesn't have the row's key.
-    fn is_moving(&self, row: &Row<'_>) -> Option<bool> {
+    /// `None` if the log doesn't have the row's key. In an old row, a null may stand for a column that it left out.
+    fn is_moving(&self, row: &Row<'_>, is_new: bool) -> Option<bool> {
         let scheme = &self.table.scheme;
         let parts = self.applier.key.iter().zip(&scheme.kinds).map(|(&at, kind)| match row[at] {
             Datum::Text(text) => kind.read_text(text),
+            Datum::Null if is_new => KeyValue::Null,
             Datum::Null | Datum::Unchanged => KeyValue::Unknown,
         });
         Some(self.shards.contains(scheme.shard_of_row(parts)?.number()))
     }
 
     fn insert(&self, target: &mut Conn, new: &Row<'_>) {
-        if self.is_moving(new) == Some(true) {
+        if self.is_moving(new, true) == Some(true) {
             self.applier.insert(target, new);
         }
     }
 
     fn delete(&self, target: &mut Conn, old: &Row<'_>) {
-        if self.is_moving(old) != Some(false) {
+        if self.is_moving(old, false) != Some(false) {
             self.applier.delete(target, old);
         }
     }
@@ -99,7 +100,7 @@ impl<'a> Filter<'a> {
         {
             *new = old;
         }
-        if new.contains(&Datum::Unchanged) && self.is_moving(&new) != Some(false) {
+        if new.contains(&Datum::Unchanged) && self.is_moving(&new, true) != Some(false) {
             return self.update_in_place(target, &old, &new);
         }
         self.delete(target, &old);
@@ -120,7 +121,7 @@ impl<'a> Filter<'a> {
             false => format!("UPDATE ONLY {name} SET {} WHERE {condition} RETURNING 1", set.join(", ")),
         };
         let complaint = [name, LACKS_VALUES, AGAIN].map(quote::literal).join(", ");
-        let must_hit = self.is_moving(new).is_some();
+        let must_hit = self.is_moving(new, true).is_some();
         let sql = format!(
             "WITH hit AS ({hit}) SELECT keyway.refuse({complaint}) WHERE {must_hit} AND NOT EXISTS (TABLE hit)"
         );

@@ -106,8 +106,8 @@ async fn entries(reader: &Reader, id: i32, index: &Index) -> Result<Checksum> {
     let mut rows = pin!(BinaryCopyOutStream::new(stream, &[Type::TEXT, Type::TEXT_ARRAY]));
     let mut checksum = Checksum::default();
     while let Some(row) = rows.try_next().await? {
-        let key: Vec<&str> = row.try_get(1)?;
-        let parts = key.iter().zip(&index.kinds[1..]).map(|(text, kind)| kind.read_text(text.as_bytes()).known());
+        let key: Vec<Option<&str>> = row.try_get(1)?;
+        let parts = key.iter().zip(&index.kinds[1..]).map(|(text, kind)| kind.read_text((*text)?.as_bytes()).known());
         index.add(&mut checksum, row.try_get(0)?, parts);
     }
     reader.unlock().await.map(|()| checksum)

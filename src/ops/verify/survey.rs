@@ -183,7 +183,8 @@ async fn strays(reader: &Reader, table: &str, key: Vec<String>, scheme: &Scheme,
                 }
             }
         }
-        match scheme.shard(&parts).filter(|_| parts.len() == key.len()).map(|shard| shard.number()) {
+        let shard = if parts.len() == key.len() { scheme.shard(&parts) } else { scheme.shard_of_row([KeyValue::Null]) };
+        match shard.map(|shard| shard.number()) {
             None => strays.null_keys += 1,
             Some(shard) if allowed[shard] => {}
             Some(shard) => {

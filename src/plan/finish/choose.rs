@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::{Planner, cannot, numbered, write_of};
+use super::{Planner, as_key, cannot, numbered, write_of};
 use crate::error::{Error, Result};
 use crate::placement::schema::{Generated, Placement, Relation, Trait};
 use crate::plan::Place;
@@ -35,8 +35,15 @@ impl Planner {
         if let Some(query) = table.query() {
             let hidden = || cannot("a write or a row lock through a view or subquery that hides the primary key");
             let (Some(select), [From::Table(base)]) = (query.select(), query.from()) else { return Err(hidden()) };
-            let shown = |own: Expr| Some(Expr::column(table.rel, select.items.iter().position(|item| *item == own)?));
-            return self.identity(base)?.into_iter().map(shown).collect::<Option<_>>().ok_or_else(hidden);
+            let mut columns = Vec::new();
+            for own in self.identity(base)? {
+                columns.push(Expr::column(
+                    table.rel,
+                    select.items.iter().position(|item| *item == own).ok_or_else(hidden)?,
+                ));
+                self.nullable.extend(columns.last().filter(|_| self.nullable.contains(&own)).cloned());
+            }
+            return Ok(columns);
         }
         let relation = table.relation().ok_or_else(|| cannot("a write or a row lock on a system catalog"))?;
         if matches!(relation.placement, Placement::View { .. }) {
@@ -46,6 +53,8 @@ impl Planner {
             ));
         }
         let key = relation.key().map_or(&[][..], |(key, _)| key);
+        let nullable = key.iter().copied().filter(|&at| relation.has_null_keys() && relation.columns[at].is_nullable);
+        self.nullable.extend(Expr::columns(table.rel, nullable));
         let mut columns = key.to_vec();
         columns.extend(relation.primary_key.iter().filter(|own| !key.contains(own)));
         let physical = match () {
@@ -57,10 +66,19 @@ impl Planner {
         Ok(Expr::columns(table.rel, columns))
     }
 
+    /// Two values in forms that are also equal if both are null, where the first may be. Arrays are.
+    fn comparable(&self, subject: Expr, other: Expr) -> (Expr, Expr) {
+        match self.rels.key_column(&subject).filter(|_| self.nullable.contains(&subject)) {
+            Some((_, kind)) => [subject, other].map(|own| Expr::new(Kind::Array, vec![as_key(own, kind)])).into(),
+            None => (subject, other),
+        }
+    }
+
     /// The condition that `subjects` are these columns of one of the chosen rows.
     pub(super) fn among(&mut self, choice: &Choice, subjects: Vec<Expr>, columns: Vec<usize>) -> Expr {
         let input = self.input(choice.step, choice.identity.len());
-        let items = Expr::columns(input.rel, columns);
+        let pairs = subjects.into_iter().zip(Expr::columns(input.rel, columns));
+        let (subjects, items): (Vec<_>, _) = pairs.map(|(subject, item)| self.comparable(subject, item)).unzip();
         let subject = if subjects.len() == 1 { subjects } else { vec![Expr::new(Kind::Row, subjects)] };
         Expr::new(Kind::InQuery(Box::new(Query::select_from(items, input, vec![]))), subject)
     }
@@ -173,7 +191,10 @@ impl Planner {
         if width > choice.identity.len() {
             self.rels.0[carrier].columns = numbered(width);
             write.from.push(From::Table(Table { rel: carrier, source: Source::input(step, width) }));
-            let same = |(index, own): (usize, &Expr)| Expr::equals(own.clone(), Expr::column(carrier, index));
+            let same = |(index, own): (usize, &Expr)| {
+                let (own, chosen) = self.comparable(own.clone(), Expr::column(carrier, index));
+                Expr::equals(own, chosen)
+            };
             write.filter.extend(choice.identity.iter().enumerate().map(same));
         } else {
             write.filter.push(self.is_chosen(&choice));

@@ -29,6 +29,7 @@ use super::locality::{can_evaluate_rows, is_spread, runs_as_written};
 use super::ownership::restricted;
 use super::routine::unplaced;
 use super::steps::{Cut, KeyUpdate, Pipeline, Place, Step, StepSql};
+use super::system_columns::names_gathered_table;
 use super::{Access, Tables, keys, splice};
 use crate::error::{Error, Result};
 use crate::placement::KeyKind;
@@ -71,6 +72,8 @@ struct Planner {
     checks_privileges: bool,
     /// Several steps read tables, so those that write or lock must have their rows chosen first.
     chooses: bool,
+    /// The columns among `identity` that may be null.
+    nullable: Vec<Expr>,
     /// Why one of the steps can't run.
     obstacle: Option<Error>,
     /// Those that the queries met so far allow.
@@ -135,7 +138,7 @@ pub fn pipeline(text: &Text<'_>, tree: Tree, terms: Terms) -> Result<Pipeline> {
 }
 
 fn plan(text: &Text<'_>, tree: Tree, terms: Terms, chooses: bool) -> Result<Pipeline> {
-    let Tree { mut query, rels, unprintable, local_column, .. } = tree;
+    let Tree { mut query, rels, unprintable, local_column, has_inlined, .. } = tree;
     // But for foreign rows, the machines would get the client's own text.
     let is_one_step = terms.owned_only && runs_as_written(&rels, &query);
     let spliced = (is_one_step && unprintable.is_some()).then(|| splice::restricted(text, &rels, &query)).flatten();
@@ -152,7 +155,7 @@ fn plan(text: &Text<'_>, tree: Tree, terms: Terms, chooses: bool) -> Result<Pipe
             },
         ));
     }
-    let mut planner = Planner { rels, terms, chooses, ..Planner::default() };
+    let mut planner = Planner { rels, terms, chooses, checks_privileges: has_inlined, ..Planner::default() };
     planner.lock_all_unsharded(&mut query)?;
     if let Some(sql) = spliced {
         let step = planner.add_step_as(&query, StepSql::Whole(sql));
@@ -228,6 +231,9 @@ impl Planner {
                 "through this view or subquery, FOR UPDATE can't lock a reference row against foreign keys",
                 "Use FOR NO KEY UPDATE, or lock the row in a statement of its own.",
             ));
+        }
+        if names_gathered_table(&query, &self.rels) {
+            self.obstacle = Some(cannot("a query that uses tableoid after its table's rows are gathered"));
         }
         let mut sent = self.without_foreign_rows(&query).unwrap_or_else(|| query.clone());
         subqueries::decorrelate(&mut self.rels, &mut sent);

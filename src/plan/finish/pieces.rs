@@ -7,20 +7,8 @@ use super::{Planner, split};
 use crate::error::Result;
 use crate::plan::locality::depends_on_row_order;
 use crate::plan::steps::{Cut, PIECE};
-use crate::sql::tree::{Expr, From, JoinKind, Query, Rels, Select, Table};
+use crate::sql::tree::{Expr, From, Query, Rels, Select, Table};
 use crate::sql::walk::Node;
-
-/// The tables that no outer join pads, so that a condition in WHERE thins them.
-fn unpadded(from: &From) -> Vec<&Table> {
-    match from {
-        From::Table(table) => vec![table],
-        From::Join(join) => [(&join.left, JoinKind::Left), (&join.right, JoinKind::Right)]
-            .into_iter()
-            .filter(|(_, kept_by)| [JoinKind::Inner, *kept_by].contains(&join.kind))
-            .flat_map(|(side, _)| unpadded(side))
-            .collect(),
-    }
-}
 
 /// The ways to cut a query, each with the columns to hash. Their equal values print alike.
 pub(super) fn cuts(rels: &Rels, query: &Query) -> Vec<(Cut, Vec<Expr>)> {
@@ -39,7 +27,7 @@ pub(super) fn cuts(rels: &Rels, query: &Query) -> Vec<(Cut, Vec<Expr>)> {
     let may_cut = is_repeatable && query.with.is_empty() && node.is_closed() && !node.has_locks();
     let Some(select) = query.select().filter(|_| may_cut) else { return Vec::new() };
     let mut cuts = Vec::new();
-    for table in select.from.iter().flat_map(unpadded) {
+    for table in select.from.iter().flat_map(From::unpadded) {
         let rel = table.rel;
         let key =
             table.relation().map_or(&[][..], |own| own.key().map_or(&own.primary_key[..], |(columns, _)| columns));

@@ -158,10 +158,33 @@ impl Planner {
         Ok(step)
     }
 
+    /// Makes a subquery of a MERGE's source, if that is a join.
+    fn enclose_join(&mut self, query: &mut Query) -> Result<()> {
+        let Some(join) = write_of(query)?.from.pop_if(|own| matches!(own, From::Join(_))) else { return Ok(()) };
+        let (rels, mut items) = (join.rels(), Vec::new());
+        for expr in Node::Query(query).exprs() {
+            if expr.rel().is_some_and(|rel| rels.contains(&rel)) && !items.contains(expr) {
+                items.push(expr.clone());
+            }
+        }
+        let table =
+            self.subquery_table(Select { items: items.clone(), from: vec![join], ..Select::default() }.into_query());
+        for (at, item) in items.iter().enumerate() {
+            if let Kind::Column(column) = item.kind {
+                self.rels.0[table.rel].columns[at].type_oid = self.rels.column(column).type_oid;
+            }
+        }
+        NodeMut::Query(query)
+            .replace(&mut |expr| Some(Expr::column(table.rel, items.iter().position(|own| own == expr)?)));
+        write_of(query)?.from.push(From::Table(table));
+        Ok(())
+    }
+
     fn merge(&mut self, mut query: Query, key: &ShardKey) -> Result<usize> {
+        self.enclose_join(&mut query)?;
         let write = write_of(&mut query)?;
         let (Action::Merge(clauses), [From::Table(source)]) = (&write.action, &mut write.from[..]) else {
-            return Err(cannot("MERGE from a join that isn't a subquery"));
+            return Err(Error::internal("a MERGE was expected"));
         };
         let of_source = |expr: &Expr| {
             let node = Node::Expr(expr);

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::Keys;
 use crate::placement::Comparison::{self, Above, AtLeast, AtMost, Below, Equal, Like};
 use crate::placement::KeyKind;
-use crate::sql::tree::{ColumnRef, Expr, Kind, Rels};
+use crate::sql::constant::Origin;
+use crate::sql::tree::{ColumnRef, Expr, Kind, RelId, Rels};
 
-/// The values that columns must have for the condition to be true.
-pub(super) fn direct_bounds(rels: &Rels, condition: &Expr) -> Vec<(ColumnRef, Keys)> {
+/// The values that columns must have for the condition to be true. Only in `unpadded` is a null a stored one.
+pub(super) fn direct_bounds(rels: &Rels, condition: &Expr, unpadded: &[RelId]) -> Vec<(ColumnRef, Keys)> {
     match (&condition.kind, &condition.args[..]) {
-        (Kind::And, parts) => parts.iter().flat_map(|part| direct_bounds(rels, part)).collect(),
-        (Kind::Or, branches) => either(branches.iter().map(|branch| direct_bounds(rels, branch))),
+        (Kind::And, parts) => parts.iter().flat_map(|part| direct_bounds(rels, part, unpadded)).collect(),
+        (Kind::Or, branches) => either(branches.iter().map(|branch| direct_bounds(rels, branch, unpadded))),
         (Kind::Equals, [left, right]) => [equal(rels, left, right), equal(rels, right, left)].concat(),
         (Kind::In, [subject, list @ ..]) => either(list.iter().map(|member| equal(rels, subject, member))),
         (Kind::EqualsAny, [subject, array]) => {
@@ -36,15 +37,32 @@ pub(super) fn direct_bounds(rels: &Rels, condition: &Expr) -> Vec<(ColumnRef, Ke
                 None => Vec::new(),
             }
         }
-        (Kind::Template(parts), operands) => ordered(rels, parts, operands),
+        (Kind::Template(parts), operands) => {
+            let mut bounds = null_or_equal(rels, parts, operands);
+            bounds.retain(|(column, _)| unpadded.contains(&column.rel));
+            if bounds.is_empty() { ordered(rels, parts, operands) } else { bounds }
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn words(parts: &[String]) -> Vec<&str> {
+    parts.iter().map(|part| part.trim_matches([' ', '(', ')'])).collect()
+}
+
+fn null_or_equal(rels: &Rels, parts: &[String], operands: &[Expr]) -> Vec<(ColumnRef, Keys)> {
+    match (&words(parts)[..], operands) {
+        (["", "IS NULL"], [subject]) => equal(rels, subject, &Expr::of(Origin::Null)),
+        (["", "IS NOT DISTINCT FROM", ""], [left, right]) => {
+            [equal(rels, left, right), equal(rels, right, left)].concat()
+        }
         _ => Vec::new(),
     }
 }
 
 fn ordered(rels: &Rels, parts: &[String], operands: &[Expr]) -> Vec<(ColumnRef, Keys)> {
-    let words: Vec<&str> = parts.iter().map(|part| part.trim_matches([' ', '(', ')'])).collect();
     // Each comparison comes with the one that holds when its operands are swapped.
-    let (comparison, mirrored, left, right) = match (&words[..], operands) {
+    let (comparison, mirrored, left, right) = match (&words(parts)[..], operands) {
         // SYMMETRIC would be a part of the first end.
         (["", "BETWEEN", "AND", ""], [subject, least, most]) if least.constant().is_some() => {
             let ends = [(AtLeast, least), (AtMost, most)];

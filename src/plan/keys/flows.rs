@@ -151,7 +151,9 @@ impl<'a> Flows<'a> {
             Node::Query(query @ Query { body: Body::Write(write), .. }) => self.write(query, write),
             Node::Query(query) => self.core(query),
             Node::Expr(call) if call.is_keyed_call() => {
-                self.others.push(call.key_of_call().map_or(Part::Given(Keys::All), |(key, kind)| self.part(key, kind)));
+                let parts: Vec<Part> =
+                    call.keys_of_call().into_iter().map(|(key, kind)| self.part(key, kind)).collect();
+                self.others.extend(if parts.is_empty() { vec![Part::Given(Keys::All)] } else { parts });
             }
             _ => {}
         }
@@ -163,11 +165,12 @@ impl<'a> Flows<'a> {
         let target = query.write().map(|write| &write.target);
         target.into_iter().for_each(|table| self.table(table));
         // A bound is never true of NULL, so an outer join that would pad its column is an inner one.
-        let bounds = query.filter().iter().flat_map(|conjunct| direct_bounds(self.rels, conjunct));
+        let bounds = query.filter().iter().flat_map(|conjunct| direct_bounds(self.rels, conjunct, &[]));
         let unpadded: Vec<RelId> = bounds.filter(|(_, keys)| *keys != Keys::All).map(|(own, _)| own.rel).collect();
         query.from().iter().for_each(|from| self.from(from, &unpadded));
         let rels: Vec<RelId> = query.tables().chain(target).map(|table| table.rel).collect();
-        self.conditions(query.filter(), &rels);
+        let stored = query.from().iter().flat_map(From::unpadded).chain(target).filter(|table| table.is_sharded());
+        self.conditions(query.filter(), &rels, &stored.map(|table| table.rel).collect::<Vec<_>>());
     }
 
     fn from(&mut self, from: &From, unpadded: &[RelId]) {
@@ -184,7 +187,7 @@ impl<'a> Flows<'a> {
             JoinKind::Full => Vec::new(),
             _ => from.rels(),
         };
-        self.conditions(&join.on, &filtered);
+        self.conditions(&join.on, &filtered, &[]);
     }
 
     fn table(&mut self, table: &Table) {
@@ -226,9 +229,9 @@ impl<'a> Flows<'a> {
     }
 
     /// `filtered` are the rels whose rows the conditions can discard.
-    fn conditions(&mut self, conjuncts: &[Expr], filtered: &[RelId]) {
+    fn conditions(&mut self, conjuncts: &[Expr], filtered: &[RelId], unpadded: &[RelId]) {
         for conjunct in conjuncts {
-            for (column, keys) in direct_bounds(self.rels, conjunct) {
+            for (column, keys) in direct_bounds(self.rels, conjunct, unpadded) {
                 if filtered.contains(&column.rel) {
                     self.bounds.entry(column).or_default().push(keys);
                 }
@@ -267,8 +270,8 @@ impl<'a> Flows<'a> {
         // RETURNING shows a column's new value, which the conditions don't bound.
         let is_key = |column| key.as_ref().is_some_and(|key| key.scheme.hashed().is_some() && key.columns == [column]);
         let is_of_new_value = |call: &Expr| {
-            let column = call.key_of_call().and_then(|(operand, _)| self.column(operand));
-            column.is_some_and(|column| column.rel == write.target.rel && !is_key(column))
+            let mut columns = call.keys_of_call().into_iter().filter_map(|(operand, _)| self.column(operand));
+            columns.any(|column| column.rel == write.target.rel && !is_key(column))
         };
         if write.returning.iter().any(|item| Node::Expr(item).any_expr(is_of_new_value)) {
             self.others.push(Part::Given(Keys::All));

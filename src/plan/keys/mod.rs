@@ -130,7 +130,7 @@ impl Keys {
     pub fn machines(&self, values: &Values<'_>, map: &ShardMap) -> MachineSet {
         let owner = |value: KeyValue<'_>| match value {
             KeyValue::Key(key) => MachineSet::only(map.owner(key.shard())),
-            KeyValue::Null => MachineSet::EMPTY,
+            KeyValue::Null => MachineSet::only(map.owner(Shard::OF_NULLS)),
             KeyValue::Unknown => map.machines(),
         };
         let each = |part: &Self| part.machines(values, map);
@@ -138,7 +138,10 @@ impl Keys {
             Self::Value(kind, constant) => owner(constant.key(*kind, values)),
             Self::All | Self::Compared(..) | Self::Found(..) => map.machines(),
             Self::Placed(scheme, columns) => {
-                scheme.machines(&columns.iter().map(|column| column.spans(values)).collect::<Vec<_>>(), map)
+                let machines =
+                    scheme.machines(&columns.iter().map(|column| column.spans(values)).collect::<Vec<_>>(), map);
+                let has_null = scheme.takes_nulls() && columns.iter().any(|column| column.has_null(values));
+                if has_null { machines.union(owner(KeyValue::Null)) } else { machines }
             }
             Self::Elements(kind, constant) => {
                 let mut machines = MachineSet::EMPTY;
@@ -155,6 +158,16 @@ impl Keys {
             }
             Self::Union(parts) => parts.iter().map(each).fold(MachineSet::EMPTY, MachineSet::union),
             Self::Intersection(parts) => parts.iter().map(each).fold(map.machines(), MachineSet::intersection),
+        }
+    }
+
+    /// Whether a null is named among the values of one column.
+    fn has_null(&self, values: &Values<'_>) -> bool {
+        match self {
+            Self::Value(kind, constant) => constant.key(*kind, values) == KeyValue::Null,
+            Self::Listed(kind, list) => list.keys(*kind, values).any(|key| key == KeyValue::Null),
+            Self::Union(parts) | Self::Intersection(parts) => parts.iter().any(|part| part.has_null(values)),
+            _ => false,
         }
     }
 
@@ -202,14 +215,27 @@ impl Keys {
         }
     }
 
-    /// Whether they can only be this parameter's value.
-    pub(super) fn is_only(&self, kind: KeyKind, parameter: usize) -> bool {
+    /// Parameters among whose values they all are, if there are any such.
+    pub(super) fn parameters(&self) -> Option<Vec<(usize, KeyKind)>> {
         match self {
-            Self::Value(own, constant) => *own == kind && *constant == Constant::new(Origin::Parameter(parameter)),
-            Self::Union(parts) => parts.iter().all(|part| part.is_only(kind, parameter)),
-            Self::Intersection(parts) => parts.iter().any(|part| part.is_only(kind, parameter)),
-            _ => false,
+            Self::Value(kind, constant) => match constant.origin {
+                Origin::Parameter(at) if *constant == Constant::new(Origin::Parameter(at)) => Some(vec![(at, *kind)]),
+                _ => None,
+            },
+            Self::Union(parts) => {
+                parts.iter().map(Self::parameters).collect::<Option<Vec<_>>>().map(|all| all.concat())
+            }
+            Self::Intersection(parts) => parts.iter().filter_map(Self::parameters).min_by_key(Vec::len),
+            _ => None,
         }
+    }
+
+    /// Without the values of any parameter but these.
+    pub(super) fn among(&self, parameters: &[(usize, KeyKind)]) -> Self {
+        self.map(&|part| match part {
+            Self::Value(..) => part.parameters().is_none_or(|own| !parameters.contains(&own[0])).then_some(Self::All),
+            _ => None,
+        })
     }
 
     /// The one key that they name, or as many of its first columns as decide its shard.

@@ -65,6 +65,9 @@ impl Binder<'_> {
             self.unprintable(&format!("a call of \"{}\" that may or may not be an aggregate's", call.name));
         }
         let expr = template.finish_call(call);
+        if let Some(bound) = self.inlined(&expr, false).filter(|_| !has_clauses) {
+            return Ok(Expr::leaf(Kind::Subquery(Box::new(bound.query))));
+        }
         if expr.is_aggregate() {
             // Such an aggregate groups the query that its columns come from.
             let (used, own) = (Node::Expr(&expr).free_rels(), self.scopes.last().map_or(&[][..], |scope| &scope.rels));
@@ -107,7 +110,8 @@ impl Binder<'_> {
         let is_overloaded = self.names.functions(&parts).iter().any(|own| own.schema != "pg_catalog");
         let given = |arg| if is_plain && is_overloaded { self.given(arg) } else { Given::Unknown };
         let facts = self.names.facts(&parts, &template.args.iter().map(given).collect::<Vec<_>>());
-        let keyed = || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), key: None });
+        let keyed =
+            || Box::new(Keyed { name: parts.clone(), labels: args.iter().map(label).collect(), keys: Vec::new() });
         let (keyed, name) = (facts.sharded.then(keyed), parts.pop().unwrap_or_default());
         Ok((Call { name, facts, arguments: template.args.len(), distinct, keyed, ..Call::default() }, template))
     }

@@ -245,6 +245,20 @@ impl Binder<'_> {
             Some(names) => Some(names.iter().map(RelColumn::named).collect()),
             None => None,
         };
+        if let Some(named) = columns.as_ref().filter(|_| !ordinality && !defined)
+            && let Some(Bound { query, columns, .. }) = self.inlined(&call, true)
+        {
+            let lateral = !Node::Query(&query).is_closed();
+            let columns =
+                columns.into_iter().zip(named).map(|(own, named)| RelColumn { name: named.name.clone(), ..own });
+            return self.table(
+                Source::Derived { query: Box::new(query), lateral },
+                &function_name,
+                alias,
+                columns.collect(),
+                false,
+            );
+        }
         let open = columns.is_none();
         if let Some(columns) = &mut columns {
             columns.extend(ordinality.then(|| RelColumn::named("ordinality")));

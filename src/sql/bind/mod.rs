@@ -6,6 +6,7 @@
 mod call;
 mod expr;
 mod from;
+mod inline;
 mod query;
 mod scope;
 mod write;
@@ -30,11 +31,35 @@ pub fn bind(text: &Text<'_>, names: Names<'_>, max_depth: usize, abridged: Abrid
     bind_with(text, names, max_depth, &Variables::default(), abridged)
 }
 
+/// The same, with each call that would need a key bound as its function's query, where it can be.
+pub fn bind_inlined(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
+    let may_write = ["insert", "update", "delete", "merge"].into_iter().any(|verb| text.mentions(verb));
+    bind_in(
+        text,
+        names,
+        Shared { max_depth, inlines: true, may_write, ..Shared::default() },
+        Scope::default(),
+        Some(&[]),
+    )
+}
+
 /// The names that a statement in a function can see besides its tables', which hide them.
 #[derive(Default)]
 pub struct Variables {
     pub bare: Vec<(String, Expr)>,
     pub records: Vec<(String, Vec<(String, Expr)>)>,
+}
+
+impl Variables {
+    pub fn extend(&mut self, other: Self) {
+        self.bare.extend(other.bare);
+        for (name, fields) in other.records {
+            match self.records.iter_mut().find(|(own, _)| *own == name) {
+                Some((_, own)) => own.extend(fields),
+                None => self.records.push((name, fields)),
+            }
+        }
+    }
 }
 
 pub fn bind_with(
@@ -47,10 +72,19 @@ pub fn bind_with(
     let record = |(name, columns)| Visible { name, schema: None, rel: None, columns, open: false };
     let tables = variables.records.iter().cloned().map(record).collect();
     let scope = Scope { tables, columns: variables.bare.clone(), ..Scope::default() };
-    let mut shared = Shared { max_depth, ..Shared::default() };
+    bind_in(text, names, Shared { max_depth, ..Shared::default() }, scope, abridged)
+}
+
+fn bind_in(
+    text: &Text<'_>,
+    names: Names<'_>,
+    mut shared: Shared,
+    scope: Scope,
+    abridged: Abridged<'_>,
+) -> Result<Tree> {
     let query = Binder::new(text, names, &mut shared, 0).within(scope, |binder| binder.whole(abridged))?.query;
-    let Shared { rels, unprintable, local_column, structural_literals, .. } = shared;
-    Ok(Tree { query, rels, unprintable, local_column, structural_literals })
+    let Shared { rels, unprintable, local_column, structural_literals, has_inlined, .. } = shared;
+    Ok(Tree { query, rels, unprintable, local_column, structural_literals, has_inlined })
 }
 
 /// What a statement shares with the views that it reads.
@@ -65,6 +99,10 @@ struct Shared {
     /// The first column of the subquery that was bound last.
     subquery_name: Option<String>,
     max_depth: usize,
+    inlines: bool,
+    has_inlined: bool,
+    /// A volatile function would then see the statement's own changes.
+    may_write: bool,
 }
 
 /// A query and what its result looks like from outside.
@@ -146,8 +184,14 @@ impl<'a> Binder<'a> {
         if self.view_depth > 100 {
             return Err(Error::new(code::TOO_COMPLEX, "views are nested too deeply"));
         }
-        let (text, names) = (Text::new(definition, true), Names { path: &[], temporary: &[], ..self.names });
-        Ok(Binder::new(&text, names, self.shared, self.view_depth + 1).whole(None)?.query)
+        let names = Names { path: &[], temporary: &[], ..self.names };
+        Ok(self.stored_query(definition, names, Scope::default())?.query)
+    }
+
+    /// SQL from the catalog, which sees only this scope.
+    fn stored_query(&mut self, sql: &str, names: Names<'_>, scope: Scope) -> Result<Bound> {
+        Binder::new(&Text::new(sql, true), names, self.shared, self.view_depth + 1)
+            .within(scope, |binder| binder.whole(None))
     }
 
     fn unprintable(&mut self, why: &str) {

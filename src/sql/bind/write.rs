@@ -8,9 +8,35 @@ use crate::error::Result;
 use crate::sql::columns::items;
 use crate::sql::quote;
 use crate::sql::tree::{
-    Action, Assignment, Body, Conflict, Expr, From, Insert, Kind, MergeClause, Query, RelColumn, RelId, Table, When,
-    Write,
+    Action, Assignment, Body, Conflict, Expr, From, Insert, Kind, MergeClause, Query, RelColumn, RelId, Select, Source,
+    Table, When, Write,
 };
+
+/// One row of VALUES may call functions that give several, as a select list may.
+fn expand_row(insert: &mut Insert) {
+    let expands = insert.source.expands_rows();
+    if let Body::Values(rows) = &mut insert.source.body
+        && let [row] = &mut rows[..]
+        && expands
+    {
+        let given =
+            std::mem::take(row).into_iter().zip(&insert.columns).filter(|(value, _)| value.kind != Kind::Default);
+        let (items, columns) = given.map(|(value, &column)| (value, column)).unzip();
+        (insert.source.body, insert.columns) = (Select { items, ..Select::default() }.into_query().body, columns);
+    }
+}
+
+/// A write goes through its view in any order.
+fn drop_order(table: &mut Table) {
+    if let Source::Named(named) = &mut table.source
+        && let Some(view) = named.view.as_mut().filter(|own| !own.is_limited())
+    {
+        view.order_by.clear();
+        if let Some([From::Table(base)]) = view.select_mut().map(|select| &mut select.from[..]) {
+            drop_order(base);
+        }
+    }
+}
 
 impl Binder<'_> {
     pub(super) fn statement(&mut self, statement: &ast::Statement) -> Result<Bound> {
@@ -41,13 +67,14 @@ impl Binder<'_> {
 
     fn write(
         &mut self,
-        target: Table,
+        mut target: Table,
         action: Action,
         from: Vec<From>,
         scope: Scope,
         filter: Option<&ast::Expr>,
         returning: Option<&[ast::SelectItem]>,
     ) -> Result<Bound> {
+        drop_order(&mut target);
         self.within(scope, |binder| {
             let (filter, versions) = (binder.conjuncts(filter)?, binder.row_versions(target.rel));
             binder.scopes.last_mut().into_iter().for_each(|scope| scope.tables.extend(versions.clone()));
@@ -117,6 +144,7 @@ impl Binder<'_> {
             None => (Query::new(Body::Values(vec![Vec::new()])), false),
         };
         let mut bound = self.insert_into(target.rel, &insert.columns, source, open)?;
+        expand_row(&mut bound);
         if let (Some(table), Body::Values(rows)) = (target.relation(), &mut bound.source.body) {
             for (value, &column) in rows.iter_mut().flat_map(|row| row.iter_mut().zip(&bound.columns)) {
                 if let Kind::Constant(constant) = &mut value.kind {
@@ -173,9 +201,14 @@ impl Binder<'_> {
                     }
                 }
                 (ast::AssignmentTarget::Tuple(names), _) => {
+                    let (columns, value) = (self.target_columns(target, names)?, self.expr(value)?);
+                    if value.is_anonymous_row() && value.args.len() == columns.len() {
+                        let single = |(column, value)| Assignment { columns: vec![column], target: None, value };
+                        set.extend(columns.into_iter().zip(value.args).map(single));
+                        continue;
+                    }
                     let list: Vec<String> = names.iter().flat_map(object_name).map(|name| quote::name(&name)).collect();
-                    let (columns, left) = (self.target_columns(target, names)?, format!("({})", list.join(", ")));
-                    set.push(Assignment { columns, target: Some(Expr::sql(left)), value: self.expr(value)? });
+                    set.push(Assignment { columns, target: Some(Expr::sql(format!("({})", list.join(", ")))), value });
                 }
             }
         }

@@ -262,6 +262,11 @@ impl Effects {
     }
 }
 
+/// The search path in a function's SET clause.
+pub fn own_path(function: &Function) -> Option<Vec<String>> {
+    Some(Text::new(function.routine.search_path.as_deref()?, true).names().collect())
+}
+
 impl<'a> Names<'a> {
     pub fn relation(&self, name: &[String]) -> Option<&'a Arc<Relation>> {
         let temporary = |name: &String| self.temporary.iter().find(|relation| relation.name == *name);

@@ -78,14 +78,14 @@ pub struct Call {
     pub keyed: Option<Box<Keyed>>,
 }
 
-/// A call that must run on the machine of the key in one of its arguments.
+/// A call that must run on the machine of the keys among its arguments.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keyed {
     pub name: Vec<String>,
     /// For each argument, its name if it is passed by one.
     pub labels: Vec<Option<String>>,
-    /// Which of them is the key. The planner finds that out, and until then the call can run nowhere.
-    pub key: Option<(usize, KeyKind)>,
+    /// Which of them are keys. The planner finds that out, and until then the call can run nowhere.
+    pub keys: Vec<(usize, KeyKind)>,
 }
 
 impl Expr {
@@ -146,10 +146,10 @@ impl Expr {
         self.call().is_some_and(|call| call.keyed.is_some())
     }
 
-    /// The argument that says where a call must run.
-    pub fn key_of_call(&self) -> Option<(&Expr, KeyKind)> {
-        let (operand, kind) = self.call()?.keyed.as_ref()?.key?;
-        Some((self.args.get(operand)?, kind))
+    /// The arguments that say where a call must run.
+    pub fn keys_of_call(&self) -> Vec<(&Expr, KeyKind)> {
+        let keys = self.call().and_then(|call| call.keyed.as_ref()).into_iter().flat_map(|keyed| &keyed.keys);
+        keys.filter_map(|&(operand, kind)| Some((self.args.get(operand)?, kind))).collect()
     }
 
     pub fn is_anonymous_row(&self) -> bool {

@@ -29,6 +29,8 @@ pub struct Tree {
     pub local_column: Option<String>,
     /// The literals whose values shaped the tree, such as the 1 of `GROUP BY 1`.
     pub structural_literals: Vec<(usize, Box<str>)>,
+    /// It has a function's query in place of a call, so Postgres wouldn't check the right to make that.
+    pub has_inlined: bool,
 }
 
 /// The names and columns behind each `RelId`.

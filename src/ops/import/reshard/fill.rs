@@ -22,7 +22,6 @@ use crate::ops::import::pending::{MAX_BYTES, Pending};
 use crate::ops::import::source::ImportedTable;
 use crate::replication::pgoutput::Datum;
 use crate::replication::{self, Checksum, copy_out, settle};
-use crate::sql::quote;
 use crate::txn::cluster_snapshot::{self, Obstacle, Reader};
 
 /// A step that takes no longer than this leaves little for the hold.
@@ -56,19 +55,6 @@ impl Pair<'_> {
     fn rows(&self) -> impl Stream<Item = Result<Bytes>> {
         let read = async |source: &Reader| source.copy_out(&self.shadow.copy_sql(&self.name, "TO STDOUT")).await;
         stream::iter(self.sources).then(read).try_flatten().err_into()
-    }
-
-    async fn check_keys(&self) -> Result<()> {
-        for key in &self.shadow.key {
-            let count = format!("SELECT count(*) FROM ONLY {} WHERE {} IS NULL", self.name, quote::name(key));
-            let counts = try_join_all(self.sources.iter().map(|source| source.query_one(&count, &[]))).await?;
-            let count = counts.iter().map(|row| row.try_get::<_, i64>(0)).sum::<Result<i64, _>>()?;
-            if count > 0 {
-                let message = format!("table {} has {count} rows with no \"{key}\", its new shard key", self.name);
-                return Err(Error::new(code::NOT_NULL_VIOLATION, message).hint("Give them one."));
-            }
-        }
-        Ok(())
     }
 }
 
@@ -127,9 +113,6 @@ impl<'a> Filler<'a> {
 
     pub async fn copy(&mut self) -> Result<()> {
         self.begin_step().await?;
-        for pair in &self.pairs {
-            pair.check_keys().await?;
-        }
         for pair @ Pair { name, shadow, .. } in &self.pairs {
             let say_count = |rows| (self.say)(&format!("Copying {name}: {} rows so far.", HumanCount(rows)));
             let count = load(&mut self.proxy, shadow, pair.rows(), say_count).await?;
