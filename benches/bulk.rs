@@ -144,12 +144,21 @@ async fn reshard() {
     cluster.proxy_login().pgbench("-i -q").await;
     let mut pgbench = cluster.proxy_login().tool("pgbench").await.into_std();
     let _load = Process::spawn(pgbench.args("-n -N -M prepared -c 8 -R 1000 -T 60".split(' ')));
-    let (start, url) = (Instant::now(), cluster.proxy_login().url());
+    let (client, url) = (cluster.proxy().await, cluster.proxy_login().url());
+    let done = async || value(&client, "SELECT count(*) FROM pgbench_history").await.parse::<f64>().unwrap();
+    // The load's logins and first plans are no part of the reshard.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let (before, start) = (done().await, Instant::now());
+    let rate = async || (done().await - before) / start.elapsed().as_secs_f64();
     let mut process = cluster.spawn(&["reshard", "--proxy", &url, "pgbench_accounts=aid", "pgbench_history=aid"], &[]);
     assert!(process.wait().await.success(), "{}", process.output());
-    let (took, done) = (start.elapsed(), value(&cluster.proxy().await, "SELECT count(*) FROM pgbench_history").await);
-    let rate = done.parse::<f64>().unwrap() / start.elapsed().as_secs_f64();
-    println!("reshard took {took:.1?} under {rate:.0} transactions a second, of 1000 offered");
+    let (took, meanwhile) = (start.elapsed(), rate().await);
+    // pgbench makes up for what was held at the end.
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    println!(
+        "reshard took {took:.1?} under {meanwhile:.0} transactions a second, of 1000 offered; {:.0} with the next 2 s",
+        rate().await
+    );
     println!("{}", process.output().lines().last().unwrap_or_default());
 }
 

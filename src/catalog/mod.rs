@@ -107,7 +107,7 @@ impl Catalog {
         rules::apply(&config.tables, &machines).await?;
 
         let proxy = format!("{:016x}", rand::random::<u64>());
-        let snapshot = refresh::load(&members, &proxy, &home, None).await?;
+        let snapshot = refresh::load(&members, &proxy, &home, None, true).await?;
         Ok(Arc::new(Self {
             cluster: members.cluster.clone(),
             proxy,

@@ -15,6 +15,8 @@ use crate::error::Result;
 const WATCHED_BEAT: Duration = Duration::from_millis(500);
 const IDLE_BEAT: Duration = Duration::from_secs(60);
 const HOLD_BEAT: Duration = Duration::from_millis(100);
+/// How long the connection is kept after news. A migration has news for each statement, and a login costs more than its DDL.
+const LINGER: Duration = Duration::from_secs(2);
 const REPORT_LIMIT: Duration = Duration::from_secs(2);
 
 impl Catalog {
@@ -41,12 +43,16 @@ impl Catalog {
             let pause = match snapshot.moves.are_watched() {
                 true if is_holding => HOLD_BEAT,
                 true => WATCHED_BEAT,
+                false if link.is_some() => LINGER,
                 false => IDLE_BEAT,
             };
             let has_news = timeout(pause, self.news.notified()).await.is_ok();
             while let Err(error) = self.report(&mut link, is_holding && !has_news).await {
                 debug!("cannot report to home: {}", error.message());
                 sleep(HOLD_BEAT).await;
+            }
+            if !has_news && !self.snapshot().moves.are_watched() {
+                link = None;
             }
         }
     }
@@ -73,7 +79,7 @@ impl Catalog {
             link.batch_execute("SELECT keyway.release_overdue_holds()").await?;
         }
         link.close_at(None);
-        *kept = self.snapshot().moves.are_watched().then_some(link);
+        *kept = Some(link);
         Ok(())
     }
 

@@ -68,9 +68,9 @@ impl Catalog {
                 {
                     current.with_layout(layout)
                 }
-                _ => load(&self.members, &self.proxy, &home, Some(&current)).await?,
+                _ => load(&self.members, &self.proxy, &home, Some(&current), reads_roles).await?,
             },
-            false => load(&self.members, &self.proxy, &home, Some(&current)).await.inspect_err(|_| {
+            false => load(&self.members, &self.proxy, &home, Some(&current), reads_roles).await.inspect_err(|_| {
                 if !stamp.has_same_schema(&current.stamp) {
                     self.version.store(OUTDATED, Ordering::Release);
                 }
@@ -216,12 +216,13 @@ pub(super) async fn load(
     proxy: &str,
     home: &Client,
     previous: Option<&Snapshot>,
+    reads_roles: bool,
 ) -> Result<Snapshot> {
     let (known, describe) = match previous {
         // Marks don't count revisions.
         Some(Snapshot { schema, stamp, .. }) => {
             let mark = format!("CASE revision WHEN {} THEN {} END", stamp.revision, quote::literal(&schema.mark));
-            (Arc::clone(schema), format!("keyway.describe({mark})"))
+            (Arc::clone(schema), format!("keyway.describe({mark}, '{}')", schema.partition_samples()))
         }
         None => {
             let row = home.query_typed_one("SELECT keyway.describe_builtin()", &[]).await?;
@@ -230,14 +231,21 @@ pub(super) async fn load(
         }
     };
     let (layout, described) = layout(members, proxy, home, previous, &describe).await?;
-    let schema = known.updated(parse(&described.unwrap_or_default())?);
+    let objects: Objects = parse(&described.unwrap_or_default())?;
+    // A change to a role has no scope.
+    let same_roles = previous.filter(|_| objects.scope.is_some() && !reads_roles).map(|own| Arc::clone(&own.roles));
+    let schema = known.updated(objects);
 
     // Home's OIDs need no translation.
     let types_of = async |(at, machine)| {
         if at == layout.map.home { Arc::default() } else { latest_types(machine, previous).await }
     };
     let types = join_all(layout.machines.iter().enumerate().map(types_of)).await;
-    Ok(Snapshot::new(layout, schema, types, Arc::new(roles::read(members, home).await?)))
+    let roles = match same_roles {
+        Some(roles) => roles,
+        None => Arc::new(roles::read(members, home).await?),
+    };
+    Ok(Snapshot::new(layout, schema, types, roles))
 }
 
 /// Also gives the value of `extra`. It is one statement, so nothing in it is older than the stamp,

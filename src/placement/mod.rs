@@ -3,6 +3,7 @@
 pub mod hash;
 mod key;
 mod map;
+mod samples;
 pub mod schema;
 mod scheme;
 mod set;

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::Deserialize;
 
+use super::samples::{Partition, samples};
 use super::{KeyKind, Scheme};
 
 #[derive(Debug, Default)]
@@ -72,6 +73,7 @@ pub struct Relation {
     /// The same for a table and its partitions or children.
     #[serde(default)]
     pub family: u32,
+    pub partition: Option<Partition>,
     /// For a reference table, the families of the sharded tables whose foreign keys point to it.
     #[serde(default)]
     pub sharded_children: Vec<u32>,
@@ -424,6 +426,11 @@ impl Schema {
 
     pub fn relations(&self) -> impl Iterator<Item = &Arc<Relation>> {
         self.relations.values().flatten()
+    }
+
+    /// Tells `keyway.describe` which partitions can stand for their siblings.
+    pub fn partition_samples(&self) -> String {
+        samples(self.relations().filter_map(|own| Some((own.oid, own.partition?))))
     }
 
     /// The relations of this name, in any schema.

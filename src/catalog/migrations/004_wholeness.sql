@@ -72,7 +72,7 @@ DROP FUNCTION IF EXISTS keyway.reconcile, keyway.follow_renames, keyway.bind_rul
     keyway.check_cascades, keyway.note_local_references, keyway.note_probed_indexes, keyway.install_guards,
     keyway.log_shared_relations, keyway.forget_dropped_sequences, keyway.lead_sequences, keyway.describe, keyway.user_types,
     keyway.describe_relations, keyway.describe_types, keyway.identifying_columns, keyway.relations_reaching_reference,
-    keyway.triggers_fired, keyway.code_evaluated;
+    keyway.triggers_fired, keyway.code_evaluated, keyway.description, keyway.reach_of_writes;
 -- These take one more argument.
 DROP FUNCTION IF EXISTS keyway.drawn(text[]), keyway.function_code(pg_catalog.pg_proc);
 

@@ -288,6 +288,9 @@ BEGIN
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
         'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
         'evaluates', coalesce(evaluates, '[]'), 'probed', coalesce(probed, '[]'),
+        -- The likeness must cover all that passes from a partition to its parent.
+        'partition', (SELECT json_build_object('parent', inhparent::bigint, 'likeness', hashtextextended(
+                          ROW(t.traits, fires, evaluates, probed)::text, 0)) FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
         'sequence', CASE c.relkind WHEN 'S' THEN c.oid::regclass::text END,
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
@@ -327,7 +330,7 @@ BEGIN
 END $$;
 
 -- Being stable, it reads all under one snapshot. With a `scope`, it replaces only what belongs to those relations.
-CREATE OR REPLACE FUNCTION keyway.description(known text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION keyway.description(known text, samples oid[]) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     news record := keyway.changed_since(known);
     scope oid[] := coalesce(news.scope, keyway.every_relation());
@@ -343,7 +346,7 @@ BEGIN
     ELSIF scope = '{}' THEN
         RETURN json_build_object('mark', news.mark, 'scope', scope);
     END IF;
-    reach := keyway.reach_of_writes(scope);
+    reach := keyway.reach_of_writes(scope, samples);
     PERFORM keyway.plan_for(reach);
     -- A policy may have come, changed, or gone with its table.
     IF EXISTS (SELECT FROM pg_policy WHERE polrelid = ANY (scope))
@@ -354,14 +357,14 @@ BEGIN
                              'types', keyway.describe_types(keyway.types_in(scope)), 'acts_only_by_name', acts_only_by_name);
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.describe(known text DEFAULT NULL) RETURNS text
+CREATE OR REPLACE FUNCTION keyway.describe(known text DEFAULT NULL, samples oid[] DEFAULT '{}') RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     document json;
 BEGIN
     FOR attempt IN 1 .. 5 LOOP
         BEGIN
-            SELECT keyway.description(known) INTO document;
+            SELECT keyway.description(known, samples) INTO document;
             -- Printing a view locks its tables. Rolling back releases them, so that a transaction
             -- that asks doesn't hold up everyone else's DDL until it ends.
             RAISE SQLSTATE 'KW000';

@@ -95,14 +95,15 @@ BEGIN
 END $$;
 
 -- On home: the indexes that are to be in force. One whose table was written unseen, or could have been, is built afresh.
-CREATE OR REPLACE FUNCTION keyway.wanted_indexes() RETURNS jsonb LANGUAGE sql STABLE AS $$
-    SELECT coalesce(jsonb_agg(own), '[]') FROM (
+CREATE OR REPLACE FUNCTION keyway.wanted_indexes() RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(jsonb_agg(own), '[]') FROM (
         SELECT DISTINCT ON (id) id, w.schema_name, w.table_name, w.column_name, w.constraint_name,
                (w.relation, w.column_number) IS DISTINCT FROM (b.relation, b.column_number) OR 4 > (
                    SELECT count(*) FROM pg_trigger JOIN keyway.guard ON name = tgname AND duty = 'index' AND always
                    WHERE tgrelid = w.relation AND tgenabled = 'A') AS is_stale
-        FROM keyway.backed_index w LEFT JOIN keyway.index_binding b USING (id) ORDER BY id, indexrelid) own
-$$;
+        FROM keyway.backed_index w LEFT JOIN keyway.index_binding b USING (id) ORDER BY id, indexrelid) own);
+END $$;
 
 -- Every machine goes by home's word, since an index that is built concurrently is on some before the others.
 CREATE OR REPLACE FUNCTION keyway.bind_indexes(wanted jsonb) RETURNS void LANGUAGE plpgsql AS $$

@@ -11,12 +11,13 @@ RETURN ARRAY(SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p
              UNION SELECT relation FROM keyway.binding UNION SELECT relation FROM keyway.sequence);
 
 -- A write to `origin` may lead to one to `target`.
-CREATE OR REPLACE VIEW keyway.link (origin, target) AS
-SELECT inhparent, inhrelid FROM pg_inherits
+CREATE OR REPLACE VIEW keyway.link (origin, target, kind) AS
+SELECT inhparent, inhrelid, 'child'::text FROM pg_inherits
 -- Only pg_depend has an index on a foreign key's target.
-UNION ALL SELECT refobjid, conrelid FROM pg_depend d JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
+UNION ALL SELECT refobjid, conrelid, CASE conparentid WHEN 0 THEN 'foreign key' ELSE 'derived foreign key' END
+          FROM pg_depend d JOIN pg_constraint c ON (classid, objid) = ('pg_constraint'::regclass, c.oid)
           WHERE refclassid = 'pg_class'::regclass AND refobjid = confrelid
-UNION ALL SELECT ev_class, refobjid FROM pg_depend d JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid)
+UNION ALL SELECT ev_class, refobjid, 'rule' FROM pg_depend d JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid)
           WHERE refclassid = 'pg_class'::regclass;
 
 -- Null if something that belongs to no relation depends on an altered one, as a function may on its row type.
@@ -59,14 +60,27 @@ BEGIN
         TABLE reached);
 END $$;
 
--- These relations, and all that a write to them may reach. One parent of many has the planner expect many of any.
-CREATE OR REPLACE FUNCTION keyway.reach_of_writes(scope oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
+-- These relations, and all that a write to them may reach, less the partitions that `samples` stand for. That is in the form of
+-- `placement::samples`. One parent of many has the planner expect many of any.
+CREATE OR REPLACE FUNCTION keyway.reach_of_writes(scope oid[], samples oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE
+SET enable_seqscan = off AS $$
 DECLARE
-    newest oid[] := scope;
+    -- A partitioned index has children too, which no description needs.
+    newest oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (scope) AND relkind <> 'I');
+    -- A sample that has changed no longer stands for the others.
+    sampled oid[] := ARRAY(
+        SELECT samples[n][1] FROM generate_subscripts(samples, 1) n GROUP BY 1
+        HAVING bool_and(samples[n][2] = samples[n][3] OR NOT samples[n:n][2:3] <@ scope));
 BEGIN
     -- A level at a time, which for thousands of partitions takes one pass over each index.
     WHILE newest <> '{}' LOOP
-        newest := ARRAY(SELECT target FROM keyway.link WHERE origin = ANY (newest) EXCEPT SELECT unnest(scope));
+        newest := ARRAY(
+            SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY (ARRAY(SELECT unnest(newest) EXCEPT SELECT unnest(sampled)))
+            UNION SELECT unnest(samples[n:n][2:3]) FROM generate_subscripts(samples, 1) n WHERE samples[n][1] = ANY (newest)
+            -- A partition that has its parent's foreign key is reached through the parent.
+            UNION SELECT target FROM keyway.link WHERE origin = ANY (newest) AND kind <> 'child'
+                    AND (kind <> 'derived foreign key' OR origin IN (SELECT inhrelid FROM pg_inherits WHERE inhrelid = ANY (newest)))
+            EXCEPT SELECT unnest(scope));
         scope := scope || newest;
     END LOOP;
     RETURN scope;

@@ -57,6 +57,7 @@ pub async fn carry_entries(
 ) -> Result<()> {
     let owners: Vec<u8> = context.snapshot.map.owners().map(|owner| owner as u8).collect();
     let take = format!("SELECT * FROM keyway.take_index_changes({adding}, $1)");
+    let mut is_bulk = false;
     while !pending.is_empty() {
         let asked = std::mem::take(&mut pending);
         let replies = run.ask_each(asked, &take, &[Value { bytes: Some(&owners), binary: true }]).await?;
@@ -76,9 +77,14 @@ pub async fn carry_entries(
             run.txn.note_access(targets, Access::Writes);
         }
         // In machine order, so that two statements with the same values queue instead of deadlocking.
-        for (machine, sealed) in batches {
-            let list = format!("{{{}}}", sealed.join(","));
-            let applied = run.ask(machine, "SELECT keyway.apply_index_changes($1)", &[Value::text(&list)]).await;
+        // One that takes several rounds has no such order, so its machines work at once.
+        is_bulk |= !pending.is_empty();
+        for together in Vec::from_iter(batches).chunks(if is_bulk { usize::MAX } else { 1 }) {
+            for (machine, sealed) in together {
+                let list = format!("{{{}}}", sealed.join(","));
+                run.txn.conn(*machine)?.call("SELECT keyway.apply_index_changes($1)", &[Value::text(&list)], false);
+            }
+            let applied = run.replies(together.iter().map(|(machine, _)| *machine).collect()).await;
             applied.map_err(|error| error.without(crate::error::field::CONTEXT))?;
         }
     }

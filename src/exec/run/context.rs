@@ -143,8 +143,9 @@ impl StatementRun<'_> {
         let others = snapshot.map.machines().minus(self.only_home());
         self.join(snapshot.map.machines(), snapshot).await?;
         let text = |reply: Reply| reply.text(0, 0).unwrap_or_default().to_owned();
-        let mark = Value::text(&snapshot.schema.mark);
-        let objects = text(self.ask(self.home(), "SELECT keyway.describe($1)", &[mark]).await?);
+        let samples = snapshot.schema.partition_samples();
+        let known = [Value::text(&snapshot.schema.mark), Value::text(&samples)];
+        let objects = text(self.ask(self.home(), "SELECT keyway.describe($1, $2)", &known).await?);
         let mut types = Vec::new();
         for machine in others.iter() {
             let mark = snapshot.types_mark(machine).map_or(Value::NULL, Value::text);

@@ -1,5 +1,6 @@
 //! DDL reconciles and reloads only what it concerns, with the same result as a pass over everything.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 use tokio_postgres::Client;
 
@@ -9,14 +10,22 @@ use crate::support::*;
 const WORK: &str = "SELECT sum(n_tup_ins + n_tup_upd + n_tup_del) FROM pg_stat_xact_all_tables \
                     WHERE schemaname IN ('pg_catalog', 'keyway') AND relname <> 'schema_change'";
 
-async fn read(machine: &Client, function: &str, known: &Value) -> Value {
-    let sql = format!("SELECT keyway.{function}($1)");
+/// Gives samples as a proxy does, but however few the partitions are.
+async fn describe(machine: &Client, known: &Value) -> Value {
+    let relations = known["relations"].as_array().into_iter().flatten();
+    let alike =
+        relations.filter(|own| !own["partition"].is_null()).into_group_map_by(|own| own["partition"].to_string());
+    let sample = |set: &Vec<&Value>| {
+        let (lowest, highest) = set.iter().filter_map(|own| own["oid"].as_u64()).minmax().into_option().unwrap();
+        format!("{{{},{lowest},{highest}}}", set[0]["partition"]["parent"])
+    };
+    let sql = format!("SELECT keyway.describe($1, '{{{}}}')", alike.values().map(sample).join(","));
     serde_json::from_str(machine.query_one(&sql, &[&known["mark"].as_str()]).await.unwrap().get(0)).unwrap()
 }
 
 /// Takes in what is new, as a proxy does, and compares the result with a whole description. Gives whether that was needed.
 async fn catch_up(home: &Client, known: &mut Value, sql: &str) -> bool {
-    let (news, whole) = (read(home, "describe", known).await, read(home, "describe", &json!({})).await);
+    let (news, whole) = (describe(home, known).await, describe(home, &json!({})).await);
     if let Some(scope) = news["scope"].as_array() {
         for (part, owner) in [("relations", "oid"), ("types", "relation")] {
             let items = |from: &Value| from[part].as_array().cloned().unwrap_or_default();
@@ -40,7 +49,7 @@ async fn catch_up(home: &Client, known: &mut Value, sql: &str) -> bool {
 async fn a_pass_over_everything_finds_nothing_that_ddl_has_missed() {
     let cluster = Cluster::new().await;
     let (client, home, other) = (cluster.proxy().await, cluster.machine(0).await, cluster.machine(1).await);
-    let mut known = read(&home, "describe", &json!({})).await;
+    let mut known = describe(&home, &json!({})).await;
     let mut is_open = false;
     for line in include_str!("scope.sql").lines().skip(1) {
         let sql = line.trim_start_matches('+');
@@ -70,7 +79,7 @@ async fn proxies_follow_changes_that_overlap_or_are_uncommitted() {
     run(&one, "INSERT INTO a SELECT generate_series(1, 40)").await;
 
     // Neither transaction sees the other's part, and the view gains the trigger.
-    let mut known = read(&home, "describe", &json!({})).await;
+    let mut known = describe(&home, &json!({})).await;
     run(&one, "BEGIN; CREATE TRIGGER pass BEFORE INSERT ON a FOR EACH ROW EXECUTE FUNCTION pass()").await;
     for (client, sql) in [(&two, "CREATE VIEW v AS TABLE a"), (&one, "COMMIT")] {
         run(client, sql).await;
@@ -94,4 +103,23 @@ async fn proxies_follow_changes_that_overlap_or_are_uncommitted() {
 
     run(&two, "DROP TABLE a").await;
     assert!(catch_up(&home, &mut known, "a missed commit").await);
+}
+
+#[tokio::test]
+async fn a_parent_keeps_one_partitions_trigger_while_many_others_come_and_go() {
+    let cluster = Cluster::new().await;
+    let client = cluster.proxy().await;
+    let create = |day| format!("CREATE TABLE day{day} PARTITION OF days FOR VALUES IN ({day});");
+    let schema = "CREATE FUNCTION tally() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := count(*) FROM days; RETURN NEW; END';
+        SELECT keyway.shard_table('days', 'k'); CREATE TABLE days (k int8, d int, n int) PARTITION BY LIST (d)";
+    run(&client, &format!("{schema}; {}", (0..20).map(create).collect::<String>())).await;
+    run(&client, "CREATE TRIGGER tally BEFORE INSERT ON day9 FOR EACH ROW EXECUTE FUNCTION tally()").await;
+    let insert = "INSERT INTO days VALUES (1, 9)";
+    for change in [create(20), "DROP TABLE day0".to_owned(), format!("BEGIN; {}", create(21))] {
+        run(&client, &change).await;
+        let error = client.batch_execute(insert).await.unwrap_err();
+        assert_eq!(error.code().map(|own| own.code()), Some("0A000"), "after {change}");
+    }
+    run(&client, "ROLLBACK; DROP TRIGGER tally ON day9").await;
+    run(&client, insert).await;
 }

@@ -236,3 +236,12 @@ async fn an_indexed_column_may_be_generated_and_dropped_but_the_key_may_not_be_d
     assert!(failure(&cluster.proxy().await, "ALTER TABLE users DROP id").await.hint().is_some());
     assert_clean(&cluster).await;
 }
+
+#[tokio::test]
+async fn entries_that_take_several_rounds_are_all_kept_and_checked() {
+    let cluster = with_users(Cluster::builder()).await;
+    let rows = "INSERT INTO users SELECT n, n || repeat('x', 1000) FROM generate_series(100, 6000) n";
+    let script = Script::new().query(&format!("{rows} UNION ALL SELECT 99, '7@x'")).query(rows);
+    cluster.same(script.query("DELETE FROM users WHERE id > 200")).await;
+    assert_entries(&cluster).await;
+}

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use bytes::Bytes;
+use itertools::Itertools;
 
 use super::Progress;
 use crate::error::{Error, Result};
@@ -15,8 +16,10 @@ use crate::sql::quote;
 pub struct Dispatch<'a> {
     pub machines: MachineSet,
     inputs: Inputs,
-    /// For an INSERT, each row's machine, and its key if that is computed or returned.
-    keys: Vec<(Vec<KeyValue<'a>>, MachineId)>,
+    /// For an INSERT, each row's machine.
+    owners: Vec<MachineId>,
+    /// Each row's key, if that is computed or returned.
+    keys: Vec<Vec<KeyValue<'a>>>,
     pub last_row: Option<MachineId>,
 }
 
@@ -25,15 +28,17 @@ impl<'a> Dispatch<'a> {
     pub fn new(step: &'a Step, progress: &'a Progress<'_>, spare: MachineId) -> Result<Self> {
         let (job, snapshot) = (progress.job, &progress.job.context.snapshot);
         let machines = machines_of_step(step, &job.values, &snapshot.map);
-        let mut dispatch = Self { machines, inputs: Inputs::default(), keys: Vec::new(), last_row: None };
+        let mut dispatch =
+            Self { machines, inputs: Inputs::default(), owners: Vec::new(), keys: Vec::new(), last_row: None };
         if let StepSql::Rows { rows, scheme, computed_by, returns_key, .. } = &step.sql {
             let needs_keys = *returns_key || computed_by.iter().any(Option::is_some);
             let computed = computed_by.iter().map(|step| step.map_or(&[][..], |step| &progress.rows[step]));
-            dispatch.keys = row_keys(rows, scheme, &job.values, computed.collect())
-                .map(|key| (if needs_keys { key.clone() } else { Vec::new() }, owner_of(key, scheme, &snapshot.map)))
+            dispatch.owners = row_keys(rows, scheme, &job.values, computed.collect())
+                .inspect(|key| dispatch.keys.extend(needs_keys.then(|| key.clone())))
+                .map(|key| owner_of(key, scheme, &snapshot.map))
                 .collect();
-            dispatch.machines = dispatch.keys.iter().map(|(_, machine)| *machine).collect();
-            dispatch.last_row = dispatch.keys.last().map(|(_, machine)| *machine);
+            dispatch.machines = dispatch.owners.iter().copied().collect();
+            dispatch.last_row = dispatch.owners.last().copied();
         }
         let mut shares = Vec::new();
         for routing in &step.routings {
@@ -62,7 +67,7 @@ impl<'a> Dispatch<'a> {
                     dispatch.last_row = owners.last().copied();
                 }
                 if routing.purpose == Purpose::Storing && step.probe.is_some() {
-                    dispatch.keys = owners.iter().map(|&owner| (Vec::new(), owner)).collect();
+                    dispatch.owners.clone_from(&owners);
                 }
                 shares.push((routing, owners));
             }
@@ -99,12 +104,12 @@ impl<'a> Dispatch<'a> {
             StepSql::Rows { head, rows, tail, scheme, .. } => (head, rows, tail, &scheme.kinds),
         };
         rendered.add(head)?;
-        let own_rows = self.keys.iter().enumerate().filter(|(_, (_, owner))| *owner == machine);
-        for (index, (row, (key, _))) in own_rows.enumerate() {
+        let own_rows = self.owners.iter().positions(|&owner| owner == machine);
+        for (index, row) in own_rows.enumerate() {
             rendered.sql.push_str(if index == 0 { "" } else { ", " });
             for (sql, part) in rows.pieces(row).iter() {
                 rendered.add(sql)?;
-                match part.map(|part| (&key[part], kinds[part])) {
+                match part.map(|part| (&self.keys[row][part], kinds[part])) {
                     Some((KeyValue::Key(key), kind)) => {
                         rendered.sql += &format!("CAST({} AS {})", quote::literal(&key.to_string()), kind.type_name())
                     }
@@ -119,17 +124,18 @@ impl<'a> Dispatch<'a> {
     /// Puts an INSERT's RETURNING rows in the order of its source. Each machine keeps the order
     /// of its own, and where rows may have been skipped, the key that follows their `width` columns tells which were.
     pub fn in_listed_order(&self, rows: Vec<(MachineId, Bytes)>, width: usize, kinds: &[KeyKind]) -> VecDeque<Bytes> {
-        if self.keys.is_empty() {
+        if self.owners.is_empty() {
             return rows.into_iter().map(|(_, body)| body).collect();
         }
         let mut queues: HashMap<MachineId, VecDeque<Bytes>> = HashMap::new();
         rows.into_iter().for_each(|(machine, body)| queues.entry(machine).or_default().push_back(body));
-        let next = |(key, machine): &(Vec<KeyValue<'_>>, MachineId)| {
+        let next = |(row, machine): (usize, &MachineId)| {
+            let key = self.keys.get(row).into_iter().flatten();
             queues.get_mut(machine)?.pop_front_if(|body| {
                 (width..).zip(kinds).zip(key).all(|((column, &kind), own)| key_in(body, column, kind) == *own)
             })
         };
-        let mut ordered: VecDeque<Bytes> = self.keys.iter().filter_map(next).collect();
+        let mut ordered: VecDeque<Bytes> = self.owners.iter().enumerate().filter_map(next).collect();
         ordered.extend(queues.into_values().flatten());
         ordered
     }
