@@ -116,7 +116,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "a21469351695a1fb"),
+            (1, "74b2f68e3aec3982"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -4,3 +4,4 @@ mod advise;
 mod bench;
 pub mod cli;
 mod dev;
+mod input;

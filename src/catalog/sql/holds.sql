@@ -1,6 +1,14 @@
 -- Holding tables while their rows are placed afresh, so that no statement is routed by one rule and run under another.
 
 -- With those that share their foreign keys' fate, and every partition and child.
+CREATE OR REPLACE FUNCTION keyway.held_with(wanted regclass[]) RETURNS SETOF oid LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE link (known, other) AS (
+        SELECT confrelid, conrelid FROM pg_constraint WHERE contype = 'f'
+        UNION SELECT inhparent, inhrelid FROM pg_inherits UNION SELECT inhrelid, inhparent FROM pg_inherits
+    ), held (relation) AS (SELECT unnest(wanted)::oid UNION SELECT other FROM held JOIN link ON known = relation)
+    TABLE held
+$$;
+
 CREATE OR REPLACE FUNCTION keyway.hold_tables(wanted regclass[]) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     epoch bigint;
@@ -12,11 +20,7 @@ BEGIN
     WHERE given::oid NOT IN (SELECT relation FROM keyway.user_relation WHERE relkind IN ('r', 'p') EXCEPT SELECT inhrelid FROM pg_inherits);
     epoch := keyway.next_epoch();
     UPDATE keyway.cluster SET revision = revision + 1;
-    WITH RECURSIVE link (known, other) AS (
-        SELECT confrelid, conrelid FROM pg_constraint WHERE contype = 'f'
-        UNION SELECT inhparent, inhrelid FROM pg_inherits UNION SELECT inhrelid, inhparent FROM pg_inherits
-    ), held (relation) AS (SELECT unnest(wanted)::oid UNION SELECT other FROM held JOIN link ON known = relation)
-    INSERT INTO keyway.held_table SELECT relation, epoch FROM held;
+    INSERT INTO keyway.held_table SELECT keyway.held_with(wanted), epoch;
     RETURN epoch;
 END $$;
 

@@ -12,14 +12,18 @@ mod follow;
 mod pending;
 mod progress;
 pub mod reshard;
+mod rules;
 mod schema;
 mod source;
+mod trial;
 
 use std::path::PathBuf;
 
 use self::follow::Follower;
 use self::progress::Progress;
+pub use self::rules::Rules;
 use self::source::ImportedTable;
+pub use self::trial::{Finding, Findings, Original};
 use super::queries::{text, texts};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
@@ -37,12 +41,16 @@ pub enum Ending {
     Never,
     CutOver,
     Abort,
+    /// Try the rules and the schema, and change nothing.
+    DryRun,
 }
 
 pub struct Request {
     pub source: Target,
     pub cluster: Target,
     pub ending: Ending,
+    /// Declared when the import begins.
+    pub rules: Rules,
     /// Queries to run on both sides.
     pub reads: Vec<String>,
     pub find_pg_dump: fn(u32) -> Option<PathBuf>,
@@ -83,8 +91,14 @@ pub async fn run(request: &Request) -> Result<()> {
             "One into a lost cluster leaves a slot and a publication on the source, named keyway_import_*. Drop those.",
         ));
     }
+    if !is_new && request.ending == Ending::DryRun {
+        return Err(Error::new(code::WRONG_STATE, "the import has begun, so its rules can't be tried any more")
+            .hint("Go on without --dry-run, or end it with --abort."));
+    }
     let mut import = Import { request, source, cluster, progress: known.unwrap_or_else(|| Progress::new(identity)) };
-    if is_new {
+    if request.ending == Ending::DryRun {
+        return import.dry_run().await;
+    } else if is_new {
         import.begin().await?;
     } else if import.progress.is_freezing && !import.progress.is_cut_over {
         import.thaw().await?;
@@ -112,15 +126,36 @@ pub async fn run(request: &Request) -> Result<()> {
 }
 
 impl Import<'_> {
-    /// Nothing is changed on either side unless all of the checks pass.
-    async fn begin(&mut self) -> Result<()> {
-        let tables = self.tables().await?;
-        self.check(&tables).await?;
+    /// Opens a transaction in the cluster, and gives it the rules and the schema. It finds all that is wrong at once.
+    async fn try_schema(&mut self) -> Result<(Vec<ImportedTable>, Findings)> {
         let (script, digest) = self.read_schema().await?;
         self.progress.schema_digest = digest;
-        self.progress.borrowed = tables.iter().filter_map(ImportedTable::lacking_identity).collect();
+        let mut findings = Findings::default();
         self.cluster.run("BEGIN").await?;
-        self.create_schema(&script).await?;
+        findings.load(&mut self.cluster, &self.request.rules, &script).await?;
+        let tables = self.tables().await?;
+        let faults = self.faults(&tables).await?;
+        findings.obstacles.splice(..0, faults.into_iter().map(|fault| Finding::new("the source", fault)));
+        Ok((tables, findings))
+    }
+
+    async fn dry_run(&mut self) -> Result<()> {
+        let (_, mut findings) = self.try_schema().await?;
+        findings.examine(&mut self.cluster, &mut self.source, &self.request.reads).await?;
+        self.cluster.run("ROLLBACK").await?;
+        (self.request.say)(&findings.render());
+        findings.verdict()
+    }
+
+    /// Nothing is changed on either side unless all of the checks pass.
+    async fn begin(&mut self) -> Result<()> {
+        let (tables, findings) = self.try_schema().await?;
+        if !findings.is_clear() {
+            let message = format!("the source can't be imported as it is. {}", findings.render());
+            return Err(Error::new(code::WRONG_STATE, message));
+        }
+        self.progress.borrowed = tables.iter().filter_map(ImportedTable::lacking_identity).collect();
+        self.finish_schema().await?;
         self.progress.create(&mut self.cluster).await?;
         self.cluster.run("COMMIT").await?;
         (self.request.say)(&format!("Created the schema, with {} tables.", tables.len()));

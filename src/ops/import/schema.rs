@@ -1,10 +1,13 @@
 //! Giving the cluster the source's schema.
 
+use std::path::PathBuf;
+
 use super::Import;
-use crate::error::{Error, Result, code, field};
+use crate::backend::{Conn, Target};
+use crate::error::{Error, Result, code};
 use crate::ops::join::dump;
 use crate::ops::queries::{json, text, texts};
-use crate::sql::{quote, redact, shape};
+use crate::sql::{quote, shape};
 
 /// The users' triggers and rules, whose effects are in the log already, and the checks that old rows may fail. They
 /// are created once to see that they can be, and then held back until the cutover. A partition's copy of its parent's
@@ -27,12 +30,16 @@ const SETTINGS: &str = "SELECT coalesce(json_agg(json_build_array(nullif(setrole
 const ON_TABLES: &str = "JOIN pg_catalog.pg_class c ON c.oid = relation AND c.oid >= 16384 AND relkind IN ('r', 'p')
     WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_depend WHERE (classid, objid, deptype) = ('pg_catalog.pg_class'::regclass, c.oid, 'e'))";
 
+/// Gives the server's major version too.
+pub(super) async fn dump(conn: &mut Conn, target: &Target, find: fn(u32) -> Option<PathBuf>) -> Result<(u32, String)> {
+    let major = text(conn, "SELECT current_setting('server_version_num')::int / 10000").await?.parse().unwrap_or(0);
+    Ok((major, dump::schema(&dump::program(major, find)?, &target.dialer, &target.credentials).await?))
+}
+
 impl Import<'_> {
     /// The script, and a digest that the import's own changes to the source leave as it is.
     pub(super) async fn read_schema(&mut self) -> Result<(String, String)> {
-        let major = text(&mut self.source, "SELECT current_setting('server_version_num')::int / 10000").await?;
-        let pg_dump = dump::program(major.parse().unwrap_or(0), self.request.find_pg_dump)?;
-        let script = dump::schema(&pg_dump, &self.request.source.dialer, &self.request.source.credentials).await?;
+        let (_, script) = dump(&mut self.source, &self.request.source, self.request.find_pg_dump).await?;
         let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
         let lasting: Vec<&str> = statements.filter(|sql| !sql.contains(" REPLICA IDENTITY ")).collect();
         let digest = crate::placement::hash::bytes(lasting.concat().as_bytes(), 0);
@@ -65,28 +72,16 @@ impl Import<'_> {
         Ok(json::<Vec<_>>(&mut self.source, SETTINGS).await?.into_iter().map(statement).collect())
     }
 
-    /// In the cluster's open transaction.
-    pub(super) async fn create_schema(&mut self, script: &str) -> Result<()> {
+    /// In the cluster's open transaction, drops what is held back and copies the settings.
+    pub(super) async fn finish_schema(&mut self) -> Result<()> {
         let drop_each = "CASE WHEN kind = 'CONSTRAINT' THEN format('ALTER TABLE %s DROP CONSTRAINT %I', relation::regclass, name)
                          WHEN definition IS NOT NULL THEN format('DROP %s %I ON %s', kind, name, relation::regclass) END";
         let mut drops = self.about_held_back(drop_each).await?;
         drops.extend(self.setting_statements().await?);
-        let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
-        for sql in statements.chain(drops.iter().map(String::as_str)) {
-            self.cluster.run(sql).await.map_err(|error| {
-                let shown = redact::redact(sql.as_bytes(), true);
-                let message = format!("the cluster refused the source's schema: {}\nin: {shown:.200}", error.message());
-                match error.code() {
-                    "42704" if error.message().starts_with("role ") => {
-                        error.hint("Create the source's roles through the proxy first.")
-                    }
-                    "42P07" => error.hint("Import into a cluster that has the rules, and none of the tables."),
-                    _ => error,
-                }
-                .with(field::MESSAGE, message)
-            })?;
+        for sql in drops {
+            self.cluster.run(&sql).await?;
         }
-        self.cluster.run("RESET search_path; RESET check_function_bodies").await.map(drop)
+        Ok(())
     }
 
     pub(super) async fn check_schema(&mut self) -> Result<()> {

@@ -75,8 +75,8 @@ impl Import<'_> {
         Ok(tables)
     }
 
-    /// Reports all that is wrong at once, since finding it reads the tables.
-    pub(super) async fn check(&mut self, tables: &[ImportedTable]) -> Result<()> {
+    /// What is wrong with the source, whatever the cluster makes of its schema.
+    pub(super) async fn faults(&mut self, tables: &[ImportedTable]) -> Result<Vec<String>> {
         let general = format!(
             "SELECT fault FROM (VALUES
             (current_setting('wal_level') <> 'logical', 'Its wal_level must be logical, which takes a restart.'),
@@ -93,7 +93,7 @@ impl Import<'_> {
         }
         if tables.iter().all(|table| table.key.is_empty()) {
             faults.push(
-                "None of its tables has a rule in the cluster. Declare them first; keyway advise prints them.".into(),
+                "None of its tables has a rule that shards it. Give --rules-file, which keyway advise writes.".into(),
             );
         }
         for table @ ImportedTable { name, .. } in tables {
@@ -106,24 +106,7 @@ impl Import<'_> {
                 ));
             }
         }
-        for ImportedTable { name, key, columns, .. } in tables {
-            for key in key {
-                if columns.iter().all(|column| column.name != *key) {
-                    faults.push(format!("Table {name} has no stored column \"{key}\", which its rule shards it by."));
-                    continue;
-                }
-                let keyless = format!("SELECT count(*) FROM ONLY {name} WHERE {} IS NULL", quote::name(key));
-                let rows = text(&mut self.source, &keyless).await?;
-                if rows != "0" {
-                    faults
-                        .push(format!("Table {name} has {rows} rows with no \"{key}\", its shard key. Give them one."));
-                }
-            }
-        }
-        if faults.is_empty() {
-            return Ok(());
-        }
-        Err(Error::new(code::WRONG_STATE, format!("the source can't be imported as it is:\n  {}", faults.join("\n  "))))
+        Ok(faults)
     }
 
     /// Has the source keep its changes from here on, unless it does already.

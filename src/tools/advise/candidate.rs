@@ -4,7 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::demand::Use;
-use super::source::{Sample, SourceTable};
+use super::design::Design;
+use super::source::{Database, Sample, SourceTable};
+use super::ties::Ties;
 use crate::error::{Error, Result, code};
 
 const MAX_COLUMNS: usize = 8;
@@ -55,13 +57,15 @@ fn filtering(uses: &[Use], column: usize) -> f64 {
 }
 
 /// Those of the given candidates. With none given, those that the workload filters by, most used first,
-/// and those of the primary key and the foreign keys.
-pub fn columns(given: &[Candidate], table: &SourceTable, uses: &[Use]) -> Result<Vec<usize>> {
+/// those of the primary key and the foreign keys, and those that other tables share.
+pub fn columns(given: &[Candidate], database: &Database, ties: &Ties, uses: &[Use]) -> Result<Vec<usize>> {
+    let table = database.table();
     if !given.is_empty() {
         return Ok(given.iter().map(|candidate| candidate.positions(table)).collect::<Result<Vec<_>>>()?.concat());
     }
     let is_key = |column: &usize| {
-        table.uniques.iter().any(|unique| unique.is_primary && unique.columns.contains(column))
+        table.primary_key.contains(column)
+            || Design::new(database, ties, *column, true).shards_others()
             || table.references.iter().flat_map(|reference| &reference.pairs).any(|(own, _)| own == column)
     };
     let usable = (0..table.columns.len()).filter(|&column| table.columns[column].is_scalar);

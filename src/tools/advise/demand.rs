@@ -9,6 +9,7 @@ use tokio_postgres::Client;
 
 use super::design::Design;
 use super::source::{Database, Sample, SourceTable};
+use super::ties::Ties;
 use super::workload::Statement;
 use crate::config::Limits;
 use crate::error::{Error, Result, code};
@@ -33,13 +34,14 @@ pub struct Use {
     pub text: String,
     /// Its part of the workload.
     pub share: f64,
-    examples: Vec<String>,
+    pub examples: Vec<String>,
     /// The table's columns that it compares for equality, and that it sets.
     pub equated: Vec<usize>,
     pub updated: Vec<usize>,
     /// The comparisons that every row which it needs must pass. Empty if it reads the table more than once.
     pub spans: Vec<Span>,
     pub inserts: bool,
+    pub ties: Ties,
 }
 
 pub struct Span {
@@ -72,7 +74,7 @@ fn names<'a>(schema: &'a Schema, database: &'a Database) -> Names<'a> {
 
 /// Leaves out the statements that use no table, and gives apart those that can't be read.
 pub fn analyze(database: &Database, statements: Vec<Statement>) -> Result<(Vec<Use>, Vec<Skipped>)> {
-    let (schema, table) = (Design::new(database, 0, false).schema()?, database.table());
+    let schema = Design::new(database, &Ties::default(), 0, false).schema()?;
     let (mut uses, mut skipped) = (Vec::new(), Vec::new());
     for Statement { examples, weight } in statements {
         let (text, sql) = (redact(examples[0].as_bytes(), true), Text::new(&examples[0], true));
@@ -85,7 +87,7 @@ pub fn analyze(database: &Database, statements: Vec<Statement>) -> Result<(Vec<U
             continue;
         }
         match plan::resolve(&sql, names(&schema, database), Limits::default().max_nesting_depth) {
-            Ok(tree) => uses.push(Use::new(text, weight, &tree, table, examples.clone())),
+            Ok(tree) => uses.push(Use::new(text, weight, &tree, database, examples.clone())),
             Err(error) => skipped.push(Skipped { statement: text, cause: error.message().to_owned() }),
         }
     }
@@ -101,16 +103,25 @@ pub fn analyze(database: &Database, statements: Vec<Statement>) -> Result<(Vec<U
 }
 
 impl Use {
-    fn new(text: String, share: f64, tree: &Tree, table: &SourceTable, examples: Vec<String>) -> Self {
-        let root = Node::Query(&tree.query);
+    fn new(text: String, share: f64, tree: &Tree, database: &Database, examples: Vec<String>) -> Self {
+        let (root, table) = (Node::Query(&tree.query), database.table());
+        let ties = Ties::of(root, database);
         let is_ours = |own: &&Table| own.relation().is_some_and(|relation| relation.family == table.oid);
         let scans: Vec<RelId> = root.tables().into_iter().filter(is_ours).map(|own| own.rel).collect();
         let own_column = |expr: &Expr| match expr.kind {
             Kind::Column(ColumnRef { rel, index }) if scans.contains(&rel) => Some(index),
             _ => None,
         };
-        let mut own =
-            Self { text, share, examples, equated: Vec::new(), updated: Vec::new(), spans: Vec::new(), inserts: false };
+        let mut own = Self {
+            text,
+            share,
+            examples,
+            equated: Vec::new(),
+            updated: Vec::new(),
+            spans: Vec::new(),
+            inserts: false,
+            ties,
+        };
         for expr in root.exprs() {
             if matches!(expr.kind, Kind::Equals | Kind::In | Kind::EqualsAny | Kind::InQuery(_)) {
                 own.equated.extend(expr.args.iter().filter_map(own_column));

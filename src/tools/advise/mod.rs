@@ -1,28 +1,32 @@
-//! `keyway advise`: comparing ways to shard one table of an existing database.
+//! `keyway advise`: comparing ways to shard an existing database.
 //!
 //! `source` reads the schema and a sample, and `workload` the statements. For each [`Candidate`], `design`
 //! decides what becomes of the other tables, `demand` asks the planner which keys each statement needs,
-//! and `layout` places the sample and says which machines those keys reach.
+//! and `layout` places the sample and says which machines those keys reach. `rules` then tries the best one out.
 
 mod candidate;
 mod demand;
 mod design;
 mod layout;
+mod log;
 mod report;
+mod rules;
 mod score;
 mod source;
+mod ties;
 mod workload;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
 use clap::value_parser;
-pub use workload::read_file as read_workload;
+pub use workload::read_files as read_workload;
 
 use self::candidate::Candidate;
 use self::report::Report;
 use self::source::{Database, Sample};
+use self::ties::Ties;
 use crate::backend::Target;
 use crate::config::MAX_MACHINES;
 use crate::error::Result;
@@ -35,9 +39,9 @@ pub struct Options {
     /// The table to shard [default: the largest]
     #[arg(long)]
     table: Option<String>,
-    /// A file of SQL with weights, or a Postgres log [default: pg_stat_statements]
-    #[arg(long, value_name = "FILE")]
-    workload: Option<PathBuf>,
+    /// Files of SQL with weights, or Postgres logs, gzipped or not [default: pg_stat_statements]
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    workload: Vec<PathBuf>,
     /// A key to compare, as in member, day:range or branch,member:range; repeat it [default: those that the workload suggests]
     #[arg(long = "key", value_name = "COLUMNS[:METHOD]")]
     keys: Vec<Candidate>,
@@ -50,6 +54,12 @@ pub struct Options {
     /// About how many rows to read
     #[arg(long, value_name = "ROWS", default_value_t = 100_000, value_parser = value_parser!(u32).range(1000..=2_000_000))]
     sample: u32,
+    /// Write the recommended rules to this file, for keyway import or keyway reshard
+    #[arg(long, value_name = "FILE")]
+    rules_file: Option<PathBuf>,
+    /// Don't try the rules on a scratch copy of the schema
+    #[arg(long)]
+    no_trial: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -61,26 +71,28 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let report = advise(&options).await?;
     crate::admin::print(&report, options.json, Report::render)?;
-    let Some(path) = options.html else { return Ok(()) };
-    std::fs::write(&path, report.page()).with_context(|| format!("cannot write {}", path.display()))
+    let write =
+        |path: &Path, text| std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
+    if let Some(path) = &options.rules_file {
+        write(path, report.rules_file().context("there are no rules to write")?)?;
+    }
+    options.html.as_deref().map_or(Ok(()), |path| write(path, report.page()))
 }
 
 async fn advise(options: &Options) -> Result<Report> {
     // The URL is read here, since clap would show a bad one, password and all.
     let target: Target = options.url.parse()?;
-    let from_file = options.workload.as_deref().map(workload::read_file).transpose()?;
+    let from_file = workload::read_files(&options.workload)?;
     let client = target.connect().await?;
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL DateStyle = ISO").await?;
     let database = Database::read(&client, options.table.as_deref()).await?;
-    let statements = match from_file {
-        Some(statements) => statements,
-        None => workload::read_statistics(&client).await?,
-    };
+    let statements = if from_file.is_empty() { workload::read_statistics(&client).await? } else { from_file };
     let (uses, skipped) = demand::analyze(&database, statements)?;
     let (table, machines) = (database.table(), options.machines);
     let time_column =
         options.time_column.as_deref().map(|name| table.column(name)).transpose()?.or(table.time_column());
-    let columns = candidate::columns(&options.keys, table, &uses)?;
+    let ties = Ties::of_all(uses.iter().map(|own| &own.ties));
+    let columns = candidate::columns(&options.keys, &database, &ties, &uses)?;
     let sampled = columns.iter().copied().chain(time_column).collect();
     let sample = Sample::take(&client, table, sampled, options.sample).await?;
     let candidates = match &options.keys[..] {
@@ -88,7 +100,18 @@ async fn advise(options: &Options) -> Result<Report> {
         given => given.to_vec(),
     };
     let spans = demand::locate_spans(&client, table, &uses, &sample).await?;
-    let study = score::Study { database: &database, uses: &uses, spans, sample, time_column, machines };
+    let study = score::Study { database: &database, uses: &uses, ties, spans, sample, time_column, machines };
     let scores = candidates.iter().map(|candidate| study.score(candidate)).collect::<Result<_>>()?;
-    Ok(Report::new(&study, scores, skipped))
+    let mut report = Report::new(&study, scores, skipped);
+    drop(client);
+    match report.rules_mut() {
+        None => {}
+        Some(_) if options.no_trial => report.not_tried = Some("--no-trial was given.".to_owned()),
+        // The comparison is of use without it.
+        Some(rules) => match rules::try_out(&target, &database, &uses, rules).await {
+            Ok(findings) => report.trial = Some(findings),
+            Err(cause) => report.not_tried = Some(format!("{cause:#}")),
+        },
+    }
+    Ok(report)
 }

@@ -8,6 +8,7 @@ use super::demand::Skipped;
 use super::score::{Score, Study};
 use crate::admin::grid;
 use crate::admin::html::{bar, cells, document, head};
+use crate::ops::import::Findings;
 
 /// The heaviest, in the text and on the page.
 const SHOWN_STATEMENTS: usize = 12;
@@ -29,6 +30,9 @@ pub struct Report {
     /// The best first.
     candidates: Vec<Score>,
     recommended: Option<String>,
+    /// What its rules did on a scratch copy of the schema, or else why they weren't tried.
+    pub trial: Option<Findings>,
+    pub not_tried: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -40,7 +44,7 @@ struct Statement {
 impl Report {
     pub fn new(study: &Study<'_>, mut candidates: Vec<Score>, skipped: Vec<Skipped>) -> Self {
         candidates.sort_by(|a, b| a.cost().total_cmp(&b.cost()));
-        // Missing keys can be filled in, and the rest only costs time. Too few values can't be mended.
+        // The rest only costs time. Too few values can't be mended.
         let is_coarse = |own: &&Score| own.warnings.iter().any(|warning| warning.kind == "few_values");
         let best = candidates.iter().filter(|own| own.available).min_by_key(is_coarse);
         let table = study.database.table();
@@ -54,6 +58,8 @@ impl Report {
             skipped,
             recommended: best.map(|own| own.name.clone()),
             candidates,
+            trial: None,
+            not_tried: None,
         }
     }
 
@@ -106,6 +112,28 @@ impl Report {
         self.candidates.iter().find(|own| Some(&own.name) == self.recommended.as_ref())
     }
 
+    /// Those of the recommended key.
+    pub fn rules_mut(&mut self) -> Option<&mut Vec<String>> {
+        self.candidates.iter_mut().find(|own| Some(&own.name) == self.recommended.as_ref()).map(|own| &mut own.rules)
+    }
+
+    fn findings(&self) -> Option<String> {
+        let tried = self
+            .trial
+            .as_ref()
+            .map(|own| format!("The rules were tried on a scratch copy of the schema. {}", own.render()));
+        tried.or(self.not_tried.as_ref().map(|cause| format!("The rules were not tried: {cause}")))
+    }
+
+    pub fn rules_file(&self) -> Option<String> {
+        let best = self.best()?;
+        let heading = format!(
+            "For table {}: {}. Give this file to keyway import or keyway reshard, with --rules-file.",
+            self.table, best.name
+        );
+        Some(super::rules::file(&heading, &best.rules, &self.findings()?))
+    }
+
     fn verdict(&self) -> String {
         match self.best() {
             Some(best) => format!("Recommended: {}. Declare these rules before the tables are filled:", best.name),
@@ -125,7 +153,6 @@ impl Report {
             [share, columns(machines), format!("{}{}", &text[..cut], if cut < text.len() { "..." } else { "" })]
         });
         let indented = |lines: &[String]| lines.iter().map(|line| format!("    {line}")).join("\n");
-        let refused = self.best().map(|best| &best.refused_constraints).filter(|refused| !refused.is_empty());
         let skipped = self.skipped.iter().take(SHOWN_STATEMENTS).map(|own| [own.statement.clone(), own.cause.clone()]);
         let sections = [
             Some(self.summary()),
@@ -136,7 +163,7 @@ impl Report {
             grid(["CANDIDATE", "WARNING"], self.warnings()),
             Some(self.verdict()),
             self.best().map(|best| indented(&best.rules)),
-            refused.map(|refused| format!("These constraints would be refused:\n\n{}", indented(refused))),
+            self.findings(),
         ];
         sections.into_iter().flatten().join("\n\n")
     }
@@ -164,10 +191,7 @@ impl Report {
                 h2 { (self.verdict()) }
                 @if let Some(best) = self.best() {
                     pre { (best.rules.join("\n")) }
-                    @if !best.refused_constraints.is_empty() {
-                        h2 { "Constraints that would be refused" }
-                        ul { @for line in &best.refused_constraints { li { (line) } } }
-                    }
+                    pre { (self.findings().unwrap_or_default()) }
                 }
             }
             section {

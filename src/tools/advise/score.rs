@@ -6,21 +6,21 @@ use serde::Serialize;
 
 use super::candidate::Candidate;
 use super::demand::{Stretch, Use, Wanted};
-use super::design::{Design, Role};
+use super::design::{Design, LARGE_COPY, Role};
 use super::layout::{Layout, RECENT};
 use super::source::{Database, Sample};
+use super::ties::Ties;
 use crate::config::HOME;
 use crate::error::Result;
 use crate::placement::SHARDS;
 
 /// With fewer keys than this for each machine, they can't be dealt out evenly.
 const FEW_KEYS: f64 = 100.0;
-/// Past this size a reference table is worth a warning.
-const LARGE_COPY: i64 = 1 << 30;
 
 pub struct Study<'a> {
     pub database: &'a Database,
     pub uses: &'a [Use],
+    pub ties: Ties,
     pub spans: HashMap<(usize, usize), Stretch>,
     pub sample: Sample,
     pub time_column: Option<usize>,
@@ -46,7 +46,6 @@ pub struct Score {
     pub machines_by_statement: Vec<f64>,
     pub warnings: Vec<Warning>,
     pub rules: Vec<String>,
-    pub refused_constraints: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -79,7 +78,8 @@ impl Study<'_> {
         let (table, sample) = (self.database.table(), &self.sample);
         let layout = Layout::new(table, sample, candidate, self.machines)?;
         let columns = &layout.columns;
-        let designs: Vec<_> = columns.iter().map(|&key| Design::new(self.database, key, columns.len() == 1)).collect();
+        let designs: Vec<_> =
+            columns.iter().map(|&key| Design::new(self.database, &self.ties, key, columns.len() == 1)).collect();
         let schemas = designs.iter().map(Design::schema).collect::<Result<Vec<_>>>()?;
         let recent = self.recent_shares(&layout);
 
@@ -115,20 +115,22 @@ impl Study<'_> {
         let available = columns.iter().all(|&column| table.columns[column].kind.is_some());
         let starts = candidate.by_range.then(|| layout.starts());
         let later: Vec<String> = columns[1..].iter().map(|&column| table.columns[column].written.clone()).collect();
+        let keyless = 1.0 - layout.rows.len() as f64 / sample.rows as f64;
+        let mut stored: Vec<f64> = layout.shares(|_| true).iter().map(|share| share * (1.0 - keyless)).collect();
+        stored[HOME] += keyless;
         let mut score = Score {
             name: candidate.to_string(),
             available,
             distinct_values: distinct as u64,
             shards: (distinct as u64).min(SHARDS as u64),
             rows_without_key: ((sample.rows - layout.rows.len()) as f64 * scale).round() as u64,
-            row_skew: skew(&layout.shares(|_| true)),
+            row_skew: skew(&stored),
             request_skew: skew(&requests),
             recent_share: recent.as_deref().map(greatest),
             machines_per_query: requests.iter().sum(),
             machines_by_statement: by_statement,
             warnings: Vec::new(),
             rules: if available { designs[0].rules(&later, starts.as_deref()) } else { Vec::new() },
-            refused_constraints: designs.iter().filter(|_| available).flat_map(Design::refused).collect(),
         };
         score.warnings = self.warnings(&score, &layout, &designs[0]);
         score.warnings.extend(refusals.into_iter().take(3).map(|(own, refusal)| Warning {
@@ -154,7 +156,7 @@ impl Study<'_> {
             warn("few_values", format!("It has only {values} values, too few to spread evenly or to split later."));
         }
         if keyless > 0 {
-            warn("no_key", format!("About {keyless} rows have no key, and can't be stored until they get one."));
+            warn("no_key", format!("About {keyless} rows have no key. At best they all go to one shard."));
         }
         if let Some(share) = score.recent_share.filter(|share| *share > 0.9 && score.row_skew / machines < 0.75) {
             let share = percent(share);

@@ -32,10 +32,17 @@ pub struct SourceTable {
     /// As SQL, qualified unless it is in `public`.
     pub written: String,
     pub bytes: i64,
+    /// No other relation can have a rule.
+    pub is_table: bool,
+    /// It could be a reference table.
+    pub is_copyable: bool,
+    /// The schemas and names of its partitions, and of the tables that inherit from it.
+    pub children: Vec<[String; 2]>,
     /// Absent for a table.
     pub view: Option<String>,
     pub columns: Vec<Column>,
-    pub uniques: Vec<Unique>,
+    /// Columns are positions in their table's list.
+    pub primary_key: Vec<usize>,
     pub references: Vec<Reference>,
 }
 
@@ -53,21 +60,10 @@ pub struct Column {
     pub is_scalar: bool,
     /// It is drawn from a sequence.
     pub is_serial: bool,
-    /// Its default never repeats.
-    pub is_drawn: bool,
-}
-
-/// Columns are positions in their table's list.
-#[derive(Deserialize)]
-pub struct Unique {
-    pub name: String,
-    pub is_primary: bool,
-    pub columns: Vec<usize>,
 }
 
 #[derive(Deserialize)]
 pub struct Reference {
-    pub name: String,
     pub target: u32,
     /// Its own column, and the target's.
     pub pairs: Vec<(usize, usize)>,
@@ -99,7 +95,7 @@ impl Database {
 }
 
 async fn choose(client: &Client, tables: &[SourceTable], name: Option<&str>) -> Result<usize> {
-    let mut places = tables.iter().positions(|table| table.view.is_none());
+    let mut places = tables.iter().positions(|table| table.is_table);
     let Some(name) = name else {
         let largest = places.max_by_key(|&at| tables[at].bytes);
         return largest.ok_or_else(|| Error::new(code::WRONG_STATE, "the database has no tables"));

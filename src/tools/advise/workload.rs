@@ -1,17 +1,18 @@
 //! The statements that an application runs, and how often: from a file of SQL, a log, or `pg_stat_statements`.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::PathBuf;
 
 use itertools::Itertools;
 use tokio_postgres::Client;
 
+use super::log;
 use crate::error::{Error, Result, code};
 use crate::sql::command::is_query;
 use crate::sql::lex::{Kind, Lexer};
 use crate::sql::shape::{self, Shape};
+use crate::tools::input::{fault, read_text};
 
-const MAX_FILE: u64 = 1 << 30;
 const MAX_SHAPES: usize = 20_000;
 /// The heaviest shapes, which are all that is planned.
 const KEPT_SHAPES: usize = 1000;
@@ -20,8 +21,9 @@ const MAX_EXAMPLES: usize = 200;
 const UTILITIES: &str = "abort alter analyze begin call close comment commit copy create deallocate declare discard do drop \
     end execute explain fetch grant listen lock notify prepare release reset revoke rollback savepoint set show start \
     truncate unlisten vacuum";
-/// In a csvlog record.
-const MESSAGE_FIELD: usize = 13;
+
+const FORMATS: &str = "In a file of SQL, end each statement with a semicolon. A log must be in English, and needs \
+    log_statement = all or log_min_duration_statement = 0. JSON must be whole, or have one record to a line.";
 
 /// The statements of one shape.
 #[derive(Debug, PartialEq)]
@@ -64,15 +66,6 @@ impl Tally {
         }
     }
 
-    /// For a line of Postgres's log, from where its level has ended.
-    fn add_message(&mut self, message: &str) {
-        let timed = message.strip_prefix("duration: ").and_then(|rest| rest.split_once(" ms  "));
-        let message = timed.map_or(message, |(_, rest)| rest);
-        let executed = message.strip_prefix("execute ").filter(|rest| !rest.starts_with("fetch from "));
-        let sql = message.strip_prefix("statement: ").or(executed.and_then(|rest| Some(rest.split_once(": ")?.1)));
-        sql.into_iter().for_each(|sql| self.add(sql, 1.0));
-    }
-
     fn finish(self) -> Vec<Statement> {
         let all = self.statements.into_iter().map(|(own, _)| own).filter(|own| own.weight > 0.0);
         all.sorted_by(|a, b| b.weight.total_cmp(&a.weight)).take(KEPT_SHAPES).collect()
@@ -97,43 +90,22 @@ pub async fn read_statistics(client: &Client) -> Result<Vec<Statement>> {
     Ok(tally.finish())
 }
 
-pub fn read_file(path: &Path) -> Result<Vec<Statement>> {
-    let fault = |cause: String| Error::new(code::INVALID_PARAMETER, format!("{}: {cause}", path.display()));
-    if std::fs::metadata(path).is_ok_and(|file| file.len() > MAX_FILE) {
-        return Err(fault("it is larger than 1 GiB".into()).hint("Give a part of it, such as a busy hour."));
+/// Of the files together. One may have no statements, as a log that has just been rotated.
+pub fn read_files(paths: &[PathBuf]) -> Result<Vec<Statement>> {
+    let mut tally = Tally::default();
+    for path in paths {
+        parse(&read_text(path)?, &mut tally).map_err(|cause| fault(path, cause).hint(FORMATS))?;
     }
-    let bytes = std::fs::read(path).map_err(|cause| fault(cause.to_string()))?;
-    let statements = parse(&encoding_rs::UTF_8.decode(&bytes).0).map_err(fault)?;
-    if statements.is_empty() {
-        return Err(fault("it has no queries or writes".into()).hint(
-            "End each statement with a semicolon. A log needs log_statement = all, or log_min_duration_statement = 0.",
-        ));
+    match (tally.finish(), paths.first()) {
+        (none, Some(path)) if none.is_empty() => Err(fault(path, "it has no queries or writes").hint(FORMATS)),
+        (statements, _) => Ok(statements),
     }
-    Ok(statements)
 }
 
-fn parse(text: &str) -> Result<Vec<Statement>, String> {
-    let (text, mut tally) = (text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " "), Tally::default());
-    let first = text.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
-    let is_logged = |line: &str| {
-        line.split_once("LOG:  ")
-            .is_some_and(|(prefix, _)| !prefix.contains(['\'', '$']) && !prefix.trim_start().starts_with("--"))
-    };
-    if first.starts_with('{') {
-        let records = text.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-        records.for_each(|record| tally.add_message(record["message"].as_str().unwrap_or_default()));
-    } else if text.lines().take(1000).any(is_logged) {
-        // A line that goes on from the last starts with a tab.
-        for entry in text.replace("\n\t", "\r").lines() {
-            entry.split_once("LOG:  ").into_iter().for_each(|(_, message)| tally.add_message(message));
-        }
-    } else if first.starts_with(|letter: char| letter.is_ascii_digit()) && text.contains(",LOG,") {
-        let mut reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text.as_bytes());
-        reader.records().flatten().for_each(|record| tally.add_message(record.get(MESSAGE_FIELD).unwrap_or_default()));
-    } else {
-        parse_sql(&text, &mut tally)?;
-    }
-    Ok(tally.finish())
+fn parse(text: &str, tally: &mut Tally) -> Result<(), String> {
+    let text = text.replace('\u{a0}', " ");
+    let is_log = log::read(&text, |sql, count| tally.add(sql, count));
+    if is_log || text.trim_start().starts_with(['{', '[']) { Ok(()) } else { parse_sql(&text, tally) }
 }
 
 /// A weight stands in a comment before its statement, inside it, or after it on its last line.
@@ -197,6 +169,11 @@ fn weight_in(comment: &str) -> Result<Option<f64>, String> {
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> Result<Vec<Statement>, String> {
+        let mut tally = Tally::default();
+        super::parse(&text.replace("\r\n", "\n").replace('\r', "\n"), &mut tally).map(|()| tally.finish())
+    }
+
     fn read(text: &str) -> Vec<(String, f64)> {
         let one_line = |sql: &str| sql.split_whitespace().collect::<Vec<_>>().join(" ");
         parse(text).unwrap().into_iter().map(|own| (one_line(&own.examples[0]), own.weight)).collect()
@@ -246,10 +223,21 @@ mod tests {
             .map(|own| format!("2026-01-02 03:04:05 UTC [7] app@shop LOG:  {}\r\n", own.replace('\n', "\r\n\t")));
         let csv = messages.map(|own| format!("2026-01-02 03:04:05 UTC,,,,,,,,,,,LOG,00000,\"{own}\",,\n"));
         let json = messages.map(|own| format!("{}\n", serde_json::json!({"error_severity": "LOG", "message": own})));
-        for log in [stderr, csv, json] {
-            let mut found = read(&log.concat());
+        let [stderr, csv, json] = [stderr, csv, json].map(|records| records.concat());
+        let array =
+            serde_json::to_string_pretty(&messages.map(|own| serde_json::json!({"record": {"message": own}}))).unwrap();
+        let docker: String = stderr.lines().map(|line| format!("{}\n", serde_json::json!({"log": line}))).collect();
+        let verbose = stderr.replace("LOG:  ", "LOG:  00000: ").replace("2026-01-02 03:04:05 UTC ", "");
+        let mixed = format!("{}\n{csv}{stderr}{json}{}", &json[9..30], &json[..20]);
+        let cut = [&stderr[5..], &csv[5..], &array[..array.len() - 1]];
+        let whole = [&stderr, &csv, &json, &array, &docker, &verbose, &csv.replace(',', ";")];
+        for (log, times) in whole.map(|own| &**own).into_iter().chain(cut).map(|own| (own, 1.0)).chain([(&*mixed, 3.0)])
+        {
+            let mut found = read(log);
             found[0].0 = found[0].0.replace("-- all ", "");
-            assert_eq!(found, expected([2.0, 1.0]), "{log:?}");
+            assert_eq!(found, expected([2.0 * times, times]), "{log:?}");
         }
+        let statistics = r#"[{"query": "SELECT a FROM t WHERE k = 1", "calls": 7}, {"query": "UPDATE t SET a = ';'", "calls": "2"}]"#;
+        assert_eq!(read(statistics), expected([7.0, 2.0]));
     }
 }

@@ -8,6 +8,8 @@ use clap::Args;
 use super::{ConfigFile, say, stop_signal};
 use crate::backend::Target;
 use crate::ops::import::{self, Ending, Request};
+use crate::tools::advise::read_workload;
+use crate::tools::input::read_rules;
 
 /// Of each shape of query.
 const REPLAYED_EXAMPLES: usize = 20;
@@ -20,9 +22,15 @@ pub struct Options {
     /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
     #[arg(long, value_name = "URL")]
     to: Option<String>,
-    /// Also run the reads in this file of SQL, or Postgres log, on both sides
+    /// Declare the rules in this file first, in whatever order it has them; keyway advise writes one
     #[arg(long, value_name = "FILE")]
-    replay: Option<PathBuf>,
+    rules_file: Option<PathBuf>,
+    /// List all that would be refused or costly, and change nothing; exit with 1 if anything is refused
+    #[arg(long, conflicts_with = "abort")]
+    dry_run: bool,
+    /// Also run the reads in these files of SQL, or Postgres logs, on both sides
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    replay: Vec<PathBuf>,
     /// Once both sides agree, make the source read-only, end its sessions, and finish
     #[arg(long)]
     cutover: bool,
@@ -33,25 +41,33 @@ pub struct Options {
     config: ConfigFile,
 }
 
-pub async fn run(Options { from, to, replay, cutover, abort, config }: Options) -> Result<()> {
+pub async fn run(Options { from, to, rules_file, dry_run, replay, cutover, abort, config }: Options) -> Result<()> {
     // The URLs are read here, since clap would show a bad one, password and all.
     let cluster = match to {
         Some(url) => url.parse()?,
         None => Target::of_config(&config.load()?)?,
     };
-    let statements = replay.as_deref().map(crate::tools::advise::read_workload).transpose()?.unwrap_or_default();
-    let reads = statements.into_iter().flat_map(|own| own.examples.into_iter().take(REPLAYED_EXAMPLES)).collect();
+    let rules = rules_file.as_deref().map(read_rules).transpose()?.unwrap_or_default();
+    anyhow::ensure!(
+        !rules.has_ddl,
+        "an import's rules can't change constraints, indexes or defaults\nhint: Run those statements on the source first."
+    );
+    let (statements, examples) = (read_workload(&replay)?, if dry_run { 1 } else { REPLAYED_EXAMPLES });
+    let reads = statements.into_iter().flat_map(|own| own.examples.into_iter().take(examples)).collect();
     let ending = match (cutover, abort) {
+        _ if dry_run => Ending::DryRun,
         (true, _) => Ending::CutOver,
         (_, true) => Ending::Abort,
         _ => Ending::Never,
     };
     let find_pg_dump = crate::tools::dev::find_pg_dump;
-    let request = Request { source: from.parse()?, cluster, ending, reads, find_pg_dump, say: |line| drop(say(line)) };
+    let request =
+        Request { source: from.parse()?, cluster, ending, rules, reads, find_pg_dump, say: |line| drop(say(line)) };
     let stop = stop_signal()?;
     tokio::select! {
         outcome = import::run(&request) => Ok(outcome?),
         () = stop => {
+            anyhow::ensure!(!dry_run, "interrupted");
             let advice = "The source keeps its log until you run this again, or with --abort.";
             anyhow::ensure!(ending == Ending::Never, "stopped before the end, perhaps with the source read-only\nhint: {advice}");
             say(&format!("Stopped. {advice}"))

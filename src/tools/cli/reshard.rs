@@ -1,5 +1,6 @@
 //! `keyway reshard`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -8,19 +9,28 @@ use clap::Args;
 use super::{ConfigFile, say};
 use crate::backend::Target;
 use crate::ops::import::reshard::{self, Request};
+use crate::ops::import::{Original, Rules};
 use crate::ops::moves::Mover;
 use crate::sql::quote;
+use crate::tools::dev::{find_pg_dump, with_scratch};
+use crate::tools::input::read_rules;
 
 #[derive(Args)]
 pub struct Options {
     /// Each table, with the key whose hash is to shard it, as in orders=user_id or loans=branch,member
-    #[arg(required_unless_present = "abort", value_name = "TABLE[=KEY]")]
+    #[arg(required_unless_present_any = ["abort", "rules", "rules_file"], value_name = "TABLE[=KEY]")]
     tables: Vec<String>,
     /// Statements that give those tables any other rules, such as SELECT keyway.range_table(...)
     #[arg(long, value_name = "SQL")]
     rules: Option<String>,
+    /// A file of such statements, in any order; keyway advise writes one
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["tables", "rules"])]
+    rules_file: Option<PathBuf>,
+    /// List all that would be refused or costly, and change nothing; exit with 1 if anything is refused
+    #[arg(long)]
+    dry_run: bool,
     /// Remove what a run that was killed has left behind
-    #[arg(long, conflicts_with_all = ["tables", "rules"])]
+    #[arg(long, conflicts_with_all = ["tables", "rules", "rules_file", "dry_run"])]
     abort: bool,
     /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
     #[arg(long, value_name = "URL")]
@@ -29,19 +39,38 @@ pub struct Options {
     config: ConfigFile,
 }
 
-pub async fn run(Options { tables, rules, abort, proxy, config }: Options) -> Result<()> {
+pub async fn run(Options { tables, rules, rules_file, dry_run, abort, proxy, config }: Options) -> Result<()> {
     let config = Arc::new(config.load()?);
     let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
-    let call = |(table, key)| format!("keyway.shard_table({}, {})", quote::literal(table), quote::literal(key));
-    // In one statement, since a foreign key may hold only once all have changed.
-    let calls: Vec<String> = tables.iter().filter_map(|given| given.split_once('=')).map(call).collect();
+    let call = |(table, key)| format!("SELECT keyway.shard_table({}, {});", quote::literal(table), quote::literal(key));
+    let calls: String = tables.iter().filter_map(|given| given.split_once('=')).map(call).collect();
+    let given = calls + &rules.unwrap_or_default();
+    let rules = rules_file.as_deref().map_or_else(|| Rules::parse(&given), read_rules)?;
+    let named = tables.iter().map(|given| given.split_once('=').map_or(&**given, |(table, _)| table).to_owned());
+    let tables = if tables.is_empty() { rules.tables() } else { named.collect() };
     ensure!(
-        abort || !calls.is_empty() || rules.is_some(),
-        "no rule was given\nhint: Write TABLE=KEY, or pass --rules."
+        abort || !tables.is_empty() && (rules_file.is_some() || !given.is_empty()),
+        "no rule was given\nhint: Write TABLE=KEY, or pass --rules or --rules-file."
     );
-    let rules = format!("SELECT {}; {}", calls.join(", "), rules.unwrap_or_default());
-    let tables =
-        tables.iter().map(|given| given.split_once('=').map_or(&**given, |(table, _)| table).to_owned()).collect();
-    let (request, mover) = (Request { proxy, tables, rules, say: |line| drop(say(line)) }, Mover::open(config).await?);
+    let request = Request { proxy, tables, rules, say: |line| drop(say(line)) };
+    if dry_run {
+        return try_out(&request).await;
+    }
+    let mover = Mover::open(config).await?;
     Ok(if abort { reshard::abort(&mover, &request).await } else { reshard::run(&mover, &request).await }?)
+}
+
+/// On a scratch copy, since trying rules on the tables themselves would hold up their statements.
+async fn try_out(Request { proxy, tables, rules, .. }: &Request) -> Result<()> {
+    let mut original = Original::read(proxy, find_pg_dump).await?;
+    let (major, roles, setup) = (original.major, original.roles.clone(), original.setup());
+    if !rules.before.is_empty() {
+        with_scratch(major, &roles, async |scratch| original.alter_on(scratch, &rules.before, find_pg_dump).await)
+            .await?;
+    }
+    let mut findings =
+        with_scratch(major, &setup, async |scratch| original.try_on(scratch, rules, &[], "public").await).await?;
+    findings.obstacles.extend(original.published(tables).await?);
+    say(&findings.render())?;
+    Ok(findings.verdict()?)
 }

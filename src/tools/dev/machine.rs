@@ -65,8 +65,7 @@ struct Supervisor {
 
 impl Machine {
     /// All of a cluster's machines, on the ports after the proxy's. None is made or started yet.
-    pub async fn all(folder: &Folder, count: u16, proxy_port: u16) -> Result<Vec<Self>> {
-        let postgres = Postgres::find_or_install(folder.postgres_version()).await?;
+    pub fn all(folder: &Folder, count: u16, proxy_port: u16, postgres: &Postgres) -> Result<Vec<Self>> {
         let account = Account::choose(&folder.data(1))?;
         let is_crowded = std::thread::available_parallelism().is_ok_and(|cores| cores.get() <= usize::from(count));
         let machine = |number| {

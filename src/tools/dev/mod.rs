@@ -6,6 +6,7 @@ mod install;
 mod machine;
 mod postgres;
 mod sample;
+mod scratch;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -21,7 +22,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::folder::Folder;
 use self::machine::Machine;
+use self::postgres::Postgres;
 pub use self::postgres::find_pg_dump;
+pub use self::scratch::with_scratch;
 use crate::catalog::{Members, is_outage};
 use crate::config::{Address, Config, HOME, MAX_MACHINES, Secret};
 use crate::error::code;
@@ -35,7 +38,7 @@ const AT_ONCE: usize = 8;
 /// Whoever presses Ctrl-C doesn't want to wait for a forgotten psql.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Options {
     /// How many Postgres servers to run [default: 4, or as many as DIR has]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<u16>::new().range(1..=MAX_MACHINES as u64))]
@@ -84,19 +87,23 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         } => outcome,
         () = stop => Ok(()),
     };
-    // The proxy goes first, so that it can finish its commits.
-    if let Some(proxy) = cluster.proxy {
-        proxy.stop(tokio::time::sleep(DRAIN_LIMIT)).await;
-    }
-    let stopped: Result<()> = join_all(cluster.machines.iter().map(Machine::stop)).await.into_iter().collect();
-    outcome.and(stopped)
+    outcome.and(cluster.stop().await)
 }
 
 impl Cluster {
+    async fn stop(self) -> Result<()> {
+        // The proxy goes first, so that it can finish its commits.
+        if let Some(proxy) = self.proxy {
+            proxy.stop(tokio::time::sleep(DRAIN_LIMIT)).await;
+        }
+        join_all(self.machines.iter().map(Machine::stop)).await.into_iter().collect()
+    }
+
     async fn start(&mut self, options: &Options, folder: &Folder) -> Result<()> {
         let count = folder.machine_count(options.machines)?;
         let plan = folder.plan(options, count)?;
-        self.machines = Machine::all(folder, count, plan.listen.port()).await?;
+        let postgres = Postgres::find_or_install(folder.postgres_version()).await?;
+        self.machines = Machine::all(folder, count, plan.listen.port(), &postgres)?;
 
         // We hold the folder's lock, so a server that is running in it was left by an earlier run.
         join_all(self.machines.iter().map(Machine::stop)).await.into_iter().collect::<Result<()>>()?;

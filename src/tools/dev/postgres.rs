@@ -60,6 +60,19 @@ impl Postgres {
         Self::find(None).with_context(|| format!("this system's packages have no Postgres {OLDEST} or later\n{hint}"))
     }
 
+    /// The nearest version that is installed already.
+    pub fn at_least(major: u32) -> Result<Self> {
+        let set = env::var_os(SETTING).filter(|bin| !bin.is_empty()).map(PathBuf::from);
+        let all = set.into_iter().chain(preferred_folders()).chain(usual_folders()).filter_map(|bin| Self::at(&bin));
+        let major = major.max(OLDEST);
+        all.filter(|found| found.major >= major).min_by_key(|found| found.major).with_context(|| {
+            format!(
+                "a scratch copy needs the server of Postgres {major} or later on this computer\n\
+                 hint: Install it, and if need be set {SETTING} to the folder that holds initdb."
+            )
+        })
+    }
+
     pub fn program(&self, name: &str) -> PathBuf {
         self.bin.join(name)
     }

@@ -1,5 +1,7 @@
 //! `keyway advise`, on a library's loans.
 
+mod rules;
+
 use std::path::Path;
 
 use serde_json::Value;
@@ -91,47 +93,17 @@ async fn it_finds_and_weighs_the_candidates() {
     assert_eq!(warnings(member), [""; 0]);
     assert_eq!(warnings(day), ["few_values", "growing"]);
     assert_eq!(warnings(branch), ["few_values", "no_key", "giant_key"]);
+    assert!(whole["not_tried"].as_str().unwrap().contains("permission denied"), "{}", whole["not_tried"]);
+    let rules = member["rules"].to_string();
+    for rule in ["('members', 'id')", "('fines', 'member')", "('sponsors', 'member')", "reference_table('branches')"] {
+        assert!(rules.contains(rule) && !rules.contains("reminders"), "{rule} in {rules}");
+    }
     assert!(std::fs::read_to_string(page).unwrap().contains("Recommended: member by hash"));
 
     let sampled = report(&cluster, &workload, &["--sample", "5000"]).await;
     assert_near(&sampled, "sampled_rows", 5000.0, 400.0);
     assert_near(candidate(&sampled, "member by hash"), "distinct_values", members, 0.15 * members);
     assert_library_figures(&sampled);
-}
-
-#[tokio::test]
-async fn its_rules_work_and_it_names_just_the_constraints_that_are_refused() {
-    let (cluster, folder) = library().await;
-    let advice = advise(&cluster.oracle_login(), Some(&folder.write("workload.sql", WORKLOAD)), &[]).await.stdout;
-    let (rules, refused) =
-        advice.split_once("before the tables are filled:").unwrap().1.split_once("These constraints").unwrap();
-    let client = cluster.proxy().await;
-    for rule in rules.trim().lines() {
-        run(&client, rule).await;
-    }
-    let refused: Vec<&str> = refused.lines().skip(2).map(|line| line.split_whitespace().next().unwrap()).collect();
-    assert_eq!(refused, ["one_email", "reminded_of", "b_sponsor"]);
-    let clauses = [
-        " CONSTRAINT one_email UNIQUE",
-        " CONSTRAINT reminded_of REFERENCES loans",
-        " CONSTRAINT b_sponsor REFERENCES members",
-    ];
-    let without = |clauses: &mut dyn Iterator<Item = &str>| {
-        clauses.fold(SCHEMA.to_owned(), |schema, own| schema.replace(own, ""))
-    };
-    for kept in clauses {
-        let schema = without(&mut clauses.into_iter().filter(|own| *own != kept));
-        assert_eq!(
-            sqlstate(&client, &format!("{schema}; INSERT INTO reminders VALUES (NULL)")).await,
-            "0A000",
-            "{kept}"
-        );
-    }
-    run(&client, &without(&mut clauses.into_iter())).await;
-    let tables = "SELECT string_agg(concat_ws(' ', name, coalesce(key, kind)), ', ' ORDER BY name) FROM keyway.tables";
-    let expected =
-        "branches reference, fines member, loans member, members id, reminders plain, settings plain, sponsors member";
-    assert_eq!(value(&client, tables).await, expected);
 }
 
 #[tokio::test]
@@ -206,11 +178,11 @@ async fn it_reads_a_servers_own_log_and_statistics() {
         };
         run(&client, &sql).await;
     }
-    assert_library_figures(&advise(&login, None, &["--json"]).await.json());
+    assert_library_figures(&advise(&login, None, &["--json", "--no-trial"]).await.json());
 
     // A log has the values, and so shows that all those requests were for one member.
     let logged =
-        advise(&login, Some(&folder.write("postgresql.log", std::fs::read(log).unwrap())), &["--json"]).await.json();
+        advise(&login, Some(&folder.write("postgresql.log", std::fs::read(log).unwrap())), &["--json", "--no-trial"]).await.json();
     assert_near(candidate(&logged, "member by hash"), "machines_per_query", 2.65, 0.01);
     assert_near(candidate(&logged, "member by hash"), "request_skew", 4.0 / 2.65, 0.01);
 }

@@ -6,7 +6,6 @@
 //! all of their rows, so a failure has only the shadows to remove.
 
 mod fill;
-mod rules;
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +14,7 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use self::fill::Filler;
-use super::{SETTINGS, check_references};
+use super::{Rules, SETTINGS, check_references};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code};
 use crate::ops::moves::Mover;
@@ -36,8 +35,7 @@ const BETWEEN_HOLDS: Duration = Duration::from_secs(10);
 pub struct Request {
     pub proxy: Target,
     pub tables: Vec<String>,
-    /// The statements that change the rules.
-    pub rules: String,
+    pub rules: Rules,
     pub say: fn(&str),
 }
 
@@ -72,7 +70,6 @@ pub async fn abort(mover: &Mover, request: &Request) -> Result<()> {
 }
 
 pub async fn run(mover: &Mover, request: &Request) -> Result<()> {
-    rules::check(&request.rules)?;
     let _turn = take_turn(mover).await?;
     drop_shadows(mover, request).await?;
     let work =
@@ -195,7 +192,7 @@ impl Reshard<'_> {
     /// Gives what the shadows must be like.
     async fn change_rules(&mut self, tables: &[String]) -> Result<Vec<Value>> {
         let tables = array(tables);
-        self.conn.run(&format!("SELECT keyway.empty_tables({tables}); {}", self.request.rules)).await?;
+        self.conn.run(&format!("SELECT keyway.empty_tables({tables}); {}", self.request.rules.script())).await?;
         let plans = format!(
             "SELECT coalesce(json_agg(plan ORDER BY plan ->> 'name'), '[]') FROM keyway.shadow_plan WHERE relation = ANY ({tables}::pg_catalog.oid[])"
         );
