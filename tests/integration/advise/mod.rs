@@ -182,7 +182,9 @@ async fn it_reads_a_servers_own_log_and_statistics() {
 
     // A log has the values, and so shows that all those requests were for one member.
     let logged =
-        advise(&login, Some(&folder.write("postgresql.log", std::fs::read(log).unwrap())), &["--json", "--no-trial"]).await.json();
+        advise(&login, Some(&folder.write("postgresql.log", std::fs::read(log).unwrap())), &["--json", "--no-trial"])
+            .await
+            .json();
     assert_near(candidate(&logged, "member by hash"), "machines_per_query", 2.65, 0.01);
     assert_near(candidate(&logged, "member by hash"), "request_skew", 4.0 / 2.65, 0.01);
 }

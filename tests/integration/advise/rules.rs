@@ -15,10 +15,12 @@ const STATEMENTS: [&str; 4] = [
     "SELECT sum(cents) FROM companies c JOIN invoices ON payer = c.id WHERE c.id = $1",
     "SELECT * FROM jobs",
 ];
-const PLACED: &str = "SELECT string_agg(concat_ws(' ', name, coalesce(key, kind)), ', ' ORDER BY name) FROM keyway.tables WHERE present";
+const PLACED: &str =
+    "SELECT string_agg(concat_ws(' ', name, coalesce(key, kind)), ', ' ORDER BY name) FROM keyway.tables WHERE present";
 const BY_COMPANY: &str = "Users companyId, companies id, events company_id, invoices payer, jobs plain, new_events company_id, \
     notes company_id, old_events company_id, paid_invoices payer, plans reference, shares company_id";
-const TOTALS: &str = "SELECT (SELECT sum(count) FROM busy), (SELECT sum(cents) FROM invoices), (SELECT count(*) FROM shares)";
+const TOTALS: &str =
+    "SELECT (SELECT sum(count) FROM busy), (SELECT sum(cents) FROM invoices), (SELECT count(*) FROM shares)";
 /// Each is refused for a cause of its own.
 const HOSTILE: &str = "
     CREATE TABLE stays (company_id int NOT NULL, nights int4range, CONSTRAINT no_overlap EXCLUDE USING gist (nights WITH &&));
@@ -56,7 +58,11 @@ async fn an_import_takes_the_advice_in_any_order_and_a_dry_run_lists_all_that_is
     let path = file.to_str().unwrap();
     let advice = advise(&cluster.oracle_login(), Some(&workload), &["--rules-file", path]).await;
     let costs = ["one_name on public.companies", "shared_with on public.shares", "4 of its rows have no key"];
-    assert_says(&advice, true, &[&["Nothing that was tried is refused", "colocate_references('notes')"][..], &costs].concat());
+    assert_says(
+        &advice,
+        true,
+        &[&["Nothing that was tried is refused", "colocate_references('notes')"][..], &costs].concat(),
+    );
     assert!(!advice.stdout.contains("colocate_references('shares')") && !advice.stdout.contains("NOT READ"));
 
     let rules = std::fs::read_to_string(&file).unwrap().lines().rev().collect::<Vec<_>>().join("\r\n");
@@ -67,7 +73,8 @@ async fn an_import_takes_the_advice_in_any_order_and_a_dry_run_lists_all_that_is
     };
     run(&source, HOSTILE).await;
     let more = "SELECT keyway.shard_table('stays', 'company_id'), keyway.colocate_references('shares'), keyway.reference_table('jbos')";
-    let faults = ["no_overlap", "rewrite rules", "7 of its rows point through shared_with", "jbos", "purge()", "nightly()"];
+    let faults =
+        ["no_overlap", "rewrite rules", "7 of its rows point through shared_with", "jbos", "purge()", "nightly()"];
     assert_says(&import(&format!("{rules}\n{more}"), "--dry-run").await, false, &faults);
     assert_eq!(value(&proxy, "SELECT count(*) FROM keyway.tables").await, "0");
     run(&source, "DROP TABLE stays; DROP RULE fixed ON plans").await;
@@ -85,8 +92,13 @@ async fn a_reshards_dry_run_starts_from_the_rules_in_force_and_the_given_ddl() {
         INSERT INTO stays DEFAULT VALUES; CREATE PUBLICATION feed FOR TABLE stays";
     run(&proxy, stays).await;
     let rules = "SELECT keyway.range_table('stays', 'k, plan', '{}'); ALTER TABLE stays DROP CONSTRAINT stays_b_excl";
-    let tried = cluster.command(&["reshard", "--proxy", &cluster.proxy_login().url(), "--dry-run", "--rules", rules]).await;
-    assert_says(&tried, false, &["stays_a_excl", "stays_c_excl", "1 of its rows have no key, which", "in a publication"]);
+    let tried =
+        cluster.command(&["reshard", "--proxy", &cluster.proxy_login().url(), "--dry-run", "--rules", rules]).await;
+    assert_says(
+        &tried,
+        false,
+        &["stays_a_excl", "stays_c_excl", "1 of its rows have no key, which", "in a publication"],
+    );
     assert!(!tried.stdout.contains("stays_b_excl") && !tried.stdout.contains("fkey"), "{}", tried.stdout);
     assert_eq!(value(&proxy, PLACED).await, "plans reference, stays plain");
 }
@@ -98,7 +110,9 @@ async fn rotated_logs_read_as_one_and_a_file_that_cannot_be_read_says_why() {
     let advise = async |files: &[&[u8]]| {
         let paths = files.iter().enumerate().map(|(at, bytes)| folder.write(&format!("log.{at}"), bytes));
         let mut command = keyway();
-        command.args(["advise", "--url", &cluster.oracle_login().url(), "--no-trial", "--json", "--workload"]).args(paths);
+        command
+            .args(["advise", "--url", &cluster.oracle_login().url(), "--no-trial", "--json", "--workload"])
+            .args(paths);
         Finished::run(command).await
     };
     let clean = advise(&[log().as_bytes()]).await.json();
@@ -119,7 +133,9 @@ async fn the_guide_to_sharding_in_place_runs_as_written() {
     run(&machines.login(0).database("shop").connect().await, TENANTS).await;
     folder.write("postgresql.log", log());
     let mut page = include_str!("../../../docs/sharding-in-place.md").to_owned();
-    for (host, port) in [("db1:5432", machines.port(0)), ("db2:5432", machines.port(1)), ("127.0.0.1:6432", ports.first)] {
+    for (host, port) in
+        [("db1:5432", machines.port(0)), ("db2:5432", machines.port(1)), ("127.0.0.1:6432", ports.first)]
+    {
         page = page.replace(host, &format!("127.0.0.1:{port}"));
     }
     let (proxy, mut server) = (Login::superuser(ports.first, "shop"), None);
@@ -130,7 +146,10 @@ async fn the_guide_to_sharding_in_place_runs_as_written() {
             "sh" => {
                 for line in code.lines() {
                     let mut command = keyway();
-                    command.args(line.split_whitespace().skip(1)).current_dir(folder.path()).env("PGPASSWORD", PASSWORD);
+                    command
+                        .args(line.split_whitespace().skip(1))
+                        .current_dir(folder.path())
+                        .env("PGPASSWORD", PASSWORD);
                     match line {
                         "keyway serve" => server = Some(Process::spawn(&mut command).listening(ports.first).await),
                         _ => assert_says(&Finished::run(command).await, true, &[]),
