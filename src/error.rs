@@ -37,13 +37,16 @@ pub mod code {
     pub const UNDEFINED_PARAMETER: &str = "42P02";
     pub const NO_PRIVILEGE: &str = "42501";
     pub const SYNTAX_ERROR: &str = "42601";
+    pub const WRONG_OBJECT_TYPE: &str = "42809";
     pub const DUPLICATE_PORTAL: &str = "42P03";
+    pub const DUPLICATE_DATABASE: &str = "42P04";
     pub const DUPLICATE_STATEMENT: &str = "42P05";
     pub const TOO_MANY_CONNECTIONS: &str = "53300";
     pub const OVER_QUOTA: &str = "53400";
     pub const LIMIT_EXCEEDED: &str = "54000";
     pub const TOO_COMPLEX: &str = "54001";
     pub const WRONG_STATE: &str = "55000";
+    pub const OBJECT_IN_USE: &str = "55006";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const CANCELED: &str = "57014";
     pub const SHUTTING_DOWN: &str = "57P01";

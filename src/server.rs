@@ -3,42 +3,41 @@
 //! Each worker is a runtime of its own, with its own pools and plan cache. A client stays on one, so a
 //! statement is never handed between threads.
 
+mod directory;
+mod janitor;
+mod keeper;
+mod served;
+mod threads;
+mod workers;
+
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::runtime::{Builder, LocalOptions};
-use tokio::sync::mpsc::{self, Receiver, Sender};
-use tokio::sync::watch;
-use tokio::task::{AbortHandle, JoinSet, spawn_blocking, spawn_local};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::mpsc::{self, Sender};
+use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use crate::admin::{http, metrics, publish};
-use crate::catalog::Catalog;
+use self::directory::Directory;
+use self::keeper::Shared;
+use self::served::Served;
+use self::threads::{spawn, spawn_with_runtime};
+use self::workers::{Arrival, work};
+use crate::admin::{http, metrics};
 use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
 use crate::error::{Error, Result, code};
-use crate::exec::{Database, PLANNING_STACK, Worker};
-use crate::net;
-use crate::ops::moves::{Mover, balance};
-use crate::session::{self, Entrance, Logins};
-use crate::txn::recovery;
+use crate::exec::PLANNING_STACK;
+use crate::session::{Entrance, Logins};
 
 const BACKLOG: u32 = 4096;
-/// Turns of ready tasks between two looks at the sockets. A query takes several, and each look is a system call.
-const EVENT_INTERVAL: u32 = 256;
-
-/// A new client, with a share in its worker's count.
-type Arrival = (std::net::TcpStream, Arc<()>);
 
 pub struct Server {
-    catalog: Arc<Catalog>,
+    first: Served,
+    directory: Arc<Directory>,
     entrance: Arc<Entrance>,
-    mover: Arc<Mover>,
-    config: watch::Sender<Arc<Config>>,
     /// Sessions end as they become idle.
     draining: CancellationToken,
     /// The rest are ended.
@@ -57,19 +56,12 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
     listener.map_err(|cause| Error::new(code::CONFIG_FILE, format!("cannot listen on {address}: {cause}")))
 }
 
-fn spawn(thread: thread::Builder, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread.spawn(work).map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))
-}
-
 impl Server {
     pub async fn start(config: Config) -> Result<Self> {
         metrics::install();
         let config = Arc::new(config);
         let entrance = Arc::new(Entrance::new(Logins::new(&config)?));
-        let catalog = tokio::select! {
-            opened = Catalog::open(&config) => opened?,
-            never = recovery::while_starting(&config) => match never {},
-        };
+        let first = Served::open(Arc::clone(&config), None).await?;
         let listener = listen(config.listen)?;
         let http_listener = match config.http_listen {
             HttpListen::At(address) => Some(listen(address)?),
@@ -79,47 +71,41 @@ impl Server {
             }
             HttpListen::Off => None,
         };
-        let watching = Arc::clone(&catalog).watch().await?;
-        let configs = watch::Sender::new(Arc::clone(&config));
-        let (draining, ending) = (CancellationToken::new(), CancellationToken::new());
-        let database = Database::new(configs.subscribe(), Arc::clone(&catalog));
+        let (draining, ending, stopped): (CancellationToken, CancellationToken, _) = Default::default();
+        let (database, (open, crowding)) = (first.database.clone(), Default::default());
+        let shared = Shared { first: database.clone(), open, crowding, draining: draining.clone(), stopped };
+        let directory = Arc::new(Directory::new(shared));
 
         let (mut doors, mut threads) = (Vec::new(), Vec::new());
         for index in 0..config.threads {
             let (door, arrivals) = mpsc::channel(BACKLOG as usize);
-            let (database, entrance, ending) = (database.clone(), Arc::clone(&entrance), ending.clone());
+            let (directory, entrance, ending) = (Arc::clone(&directory), Arc::clone(&entrance), ending.clone());
             let thread = thread::Builder::new().name(format!("worker-{}", index + 1)).stack_size(PLANNING_STACK);
-            threads.push(spawn(thread, move || work(index, database, entrance, arrivals, ending))?);
+            threads.push(spawn(thread, move || work(index, directory, entrance, arrivals, ending))?);
             doors.push((door, Arc::new(())));
         }
-        let mut tasks = JoinSet::new();
-        tasks.spawn(watching);
-        tasks.spawn(recovery::run(Arc::clone(&catalog)));
-        tasks.spawn(Arc::clone(&database.deadlocks).run(Arc::clone(&catalog)));
-        tasks.spawn(Arc::clone(&database.gates).run(Arc::clone(&catalog)));
-        tasks.spawn(publish::run(database.clone()));
+        threads.push(first.adopt_moves(draining.clone())?);
+        let shared = Arc::clone(&directory.shared);
+        let look_after = async move || _ = shared.draining.run_until_cancelled(janitor::run(&shared)).await;
+        threads.push(spawn_with_runtime("janitor", look_after)?);
+        let (mut tasks, machines) = (JoinSet::new(), database.catalog.snapshot().machines.len());
         tasks.spawn(metrics::upkeep());
-        let mover = Mover::open(Arc::clone(&config)).await?;
-        let (adopter, stop) = (Arc::clone(&mover), draining.clone());
-        threads.push(spawn(thread::Builder::new().name("mover".to_owned()), move || adopt_moves(&adopter, &stop))?);
         if let Some(listener) = http_listener {
             tasks.spawn(http::serve(listener, database, draining.clone()));
         }
         let accepting = tasks.spawn(accept(listener, doors));
-        info!(address = %config.listen, machines = catalog.snapshot().machines.len(), "listening");
-        Ok(Self { catalog, entrance, mover, config: configs, draining, ending, tasks, accepting, threads })
+        info!(address = %config.listen, machines, "listening");
+        Ok(Self { first, directory, entrance, draining, ending, tasks, accepting, threads })
     }
 
     /// After an error the proxy goes on as before.
     pub async fn reload(&self, config: Result<Config>) {
         let reloading = async {
-            let (mut config, running) = (config?, Arc::clone(&self.config.borrow()));
+            let (mut config, running) = (config?, self.first.config());
             let kept = config.keep_fixed_parts(&running);
             let config = Arc::new(config);
             let logins = Logins::new(&config)?;
-            self.catalog.reload(&config, &running).await?;
-            self.mover.set_config(Arc::clone(&config));
-            self.config.send_replace(config);
+            self.first.reload(config).await?;
             self.entrance.replace(logins);
             Ok::<_, Error>(kept)
         };
@@ -137,7 +123,7 @@ impl Server {
     pub async fn stop(mut self, hurry: impl Future<Output = ()>) {
         self.accepting.abort();
         self.draining.cancel();
-        let limit = self.config.borrow().limits.drain_timeout;
+        let limit = self.first.config().limits.drain_timeout;
         let mut ended = spawn_blocking(move || self.threads.into_iter().for_each(|thread| drop(thread.join())));
         tokio::select! {
             _ = &mut ended => {}
@@ -146,9 +132,8 @@ impl Server {
                 let _ = ended.await;
             }
         }
-        // Until now the sessions needed the catalog to be kept current, and the barriers their reports.
         self.tasks.shutdown().await;
-        let _ = self.catalog.resign().await;
+        let _ = tokio::join!(self.first.close(), spawn_blocking(move || self.directory.close_all()));
     }
 }
 
@@ -168,56 +153,4 @@ async fn accept(listener: TcpListener, doors: Vec<(Sender<Arrival>, Arc<()>)>) {
             }
         }
     }
-}
-
-fn work(
-    index: usize,
-    database: Database,
-    entrance: Arc<Entrance>,
-    mut arrivals: Receiver<Arrival>,
-    ending: CancellationToken,
-) {
-    let mut builder = Builder::new_current_thread();
-    let runtime = match builder.enable_all().event_interval(EVENT_INTERVAL).build_local(LocalOptions::default()) {
-        Ok(runtime) => runtime,
-        Err(cause) => return tracing::error!("cannot start a worker: {cause}"),
-    };
-    let catalog = Arc::clone(&database.catalog);
-    runtime.block_on(async {
-        let worker = Rc::new(Worker::new(database));
-        if worker.config().io_uring
-            && let Err(cause) = net::start_batching()
-            && index == 0
-        {
-            info!("io_uring is not available, so each write is a system call of its own: {cause}");
-        }
-        if worker.config().busy_poll {
-            net::start_busy_polling();
-        }
-        let (watcher, keeper) = (Rc::clone(&worker), Rc::clone(&worker));
-        spawn_local(async move { watcher.traffic.pass_barriers(&watcher.database.catalog, index).await });
-        spawn_local(async move { keeper.keep_up(index).await });
-        while let Some((tcp, counted)) = arrivals.recv().await {
-            let Ok(tcp) = TcpStream::from_std(tcp) else { continue };
-            spawn_local(session::serve(tcp, Arc::clone(&entrance), Rc::clone(&worker), counted));
-        }
-        worker.drain(ending.cancelled()).await;
-    });
-    drop(runtime);
-    catalog.excuse(index);
-}
-
-/// On a thread of its own, so that a copy delays neither clients nor this proxy's part in barriers.
-fn adopt_moves(mover: &Arc<Mover>, stop: &CancellationToken) {
-    let runtime = match Builder::new_current_thread().enable_all().build() {
-        Ok(runtime) => runtime,
-        Err(cause) => return tracing::error!("cannot start the mover: {cause}"),
-    };
-    runtime.block_on(async {
-        tokio::select! {
-            () = mover.supervise(None) => {}
-            () = balance::watch(mover) => {}
-            () = stop.cancelled() => {}
-        }
-    });
 }

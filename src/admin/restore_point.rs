@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
 
 use super::grid;
+use crate::catalog::databases::{self, Turn};
 use crate::catalog::{Lease, Machine, Members};
 use crate::config::{Config, HOME};
 use crate::error::{Error, Result, code};
@@ -36,13 +37,17 @@ struct Place {
 }
 
 pub async fn make(config: &Config, name: &str, json: bool) -> Result<()> {
-    let (members, machines) = Members::open(config).await?;
-    // This lock keeps moves from starting, and machines from coming or going.
-    let home = machines[HOME].control(4 * PATIENCE).await?;
-    home.batch_execute("BEGIN; SELECT keyway.lock_schema(); SELECT keyway.require_no_move()").await?;
-    let machines = members.list(&home).await?;
-    let links = try_join_all(machines.iter().map(|machine| machine.control(4 * PATIENCE))).await?;
-    take_gates(&machines, &links).await?;
+    // No database is half made or half dropped at the point.
+    let turn = Turn::take(config).await?;
+    let (home, machines) = freeze(config).await?;
+    let (mut homes, mut gated) = (vec![home], machines.clone());
+    for other in databases::others(config).await? {
+        let (home, machines) = freeze(&other).await?;
+        homes.push(home);
+        gated.extend(machines);
+    }
+    let links = try_join_all(gated.iter().map(|machine| machine.control(4 * PATIENCE))).await?;
+    take_gates(&gated, &links).await?;
     pause::at("restore-point-gated").await;
 
     let mark = async |(machine, link): (&Machine, &Lease)| -> Result<Place> {
@@ -55,9 +60,10 @@ pub async fn make(config: &Config, name: &str, json: bool) -> Result<()> {
         let mut places = try_join_all(machines.iter().zip(&links).skip(1).map(mark)).await?;
         places.insert(HOME, mark((&machines[HOME], &links[HOME])).await?);
         // A commit shows that its lock was held throughout.
-        try_join_all(links.iter().chain([&home]).map(|link| link.batch_execute("COMMIT"))).await?;
+        try_join_all(links.iter().chain(&homes).map(|link| link.batch_execute("COMMIT"))).await?;
+        turn.confirm().await?;
         // A point is of use once its file has been archived.
-        try_join_all(links.iter().map(|link| link.batch_execute("SELECT pg_switch_wal()"))).await?;
+        try_join_all(links[..machines.len()].iter().map(|link| link.batch_execute("SELECT pg_switch_wal()"))).await?;
         Ok(places)
     };
     let unusable =
@@ -68,6 +74,14 @@ pub async fn make(config: &Config, name: &str, json: bool) -> Result<()> {
         let table = grid(["MACHINE", "LSN", "WAL FILE"], rows).unwrap_or_default();
         format!("{table}\n\nRestore every machine with recovery_target_name = '{}'.", point.name)
     })
+}
+
+/// Takes the lock on a database's home that keeps moves from starting, and machines from coming or going.
+async fn freeze(config: &Config) -> Result<(Lease, Vec<Machine>)> {
+    let (members, machines) = Members::open(config).await?;
+    let home = machines[HOME].control(4 * PATIENCE).await?;
+    home.batch_execute("BEGIN; SELECT keyway.lock_schema(); SELECT keyway.require_no_move()").await?;
+    members.list(&home).await.map(|machines| (home, machines))
 }
 
 /// In machine order, as commits take them.

@@ -1,26 +1,37 @@
 //! `keyway status`. It changes nothing and needs no proxy.
 
 use indicatif::HumanCount;
+use serde::Serialize;
 
 use super::grid;
 use super::overview::{HotKey, Move, Overview, Proxy};
-use crate::catalog::Members;
-use crate::config::Config;
+use crate::catalog::databases::{self, State};
+use crate::catalog::{CONTROL_LIMIT, Members};
+use crate::config::{Config, HOME};
 use crate::error::Result;
 
 /// A key with less of the requests than this is not worth a line.
 const NOTABLE_SHARE: f64 = 0.01;
 
+#[derive(Serialize)]
+struct Status<'a> {
+    #[serde(flatten)]
+    overview: &'a Overview,
+    other_databases: Vec<String>,
+}
+
 /// Returns whether every machine is up and no move is stuck.
 pub async fn print(config: &Config, json: bool) -> Result<bool> {
     let (cluster, machines) = Members::inspect(config).await?;
     let overview = Overview::gather(&cluster, &machines).await?;
-    super::print(&overview, json, render)?;
+    let others = databases::list(&*machines[HOME].control(CONTROL_LIMIT).await?).await?;
+    let other_databases = others.into_iter().filter(|own| own.state == State::Ready).map(|own| own.name).collect();
+    super::print(&Status { overview: &overview, other_databases }, json, render)?;
     Ok(overview.machines.iter().all(|machine| machine.own.error.is_none())
         && overview.moves.iter().all(|own| own.stuck.is_none()))
 }
 
-fn render(status: &Overview) -> String {
+fn render(Status { overview: status, other_databases }: &Status<'_>) -> String {
     let machines = status.machines.iter().map(|machine| {
         [
             machine.label(),
@@ -63,5 +74,6 @@ fn render(status: &Overview) -> String {
     sections.extend(grid(["HOT SHARD", "MACHINE", "REQUESTS/S"], shards));
     sections.extend(grid(HotKey::HEADS, keys.take(5).map(HotKey::cells)));
     sections.push(grid(["IN DOUBT", "MACHINE", "AGE"], in_doubt).unwrap_or("No transactions in doubt.".into()));
+    sections.extend(grid(["OTHER DATABASE"], other_databases.iter().map(|name| [name.clone()])));
     sections.join("\n\n")
 }

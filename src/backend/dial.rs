@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::roles::Roles;
+use super::roles::{Lineage, Roles};
 use super::tls::tls_config;
 use crate::config::{Address, Config, Credentials, SslMode};
 use crate::error::{Error, Result, code};
@@ -44,7 +44,12 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn of_machine(name: &str, address: &Address, config: &Config) -> Result<Arc<Self>> {
-        Self::new(name, address, config.pool.connect_timeout, Some(config.control.clone()))
+        let dialer = Self::new(name, address, config.pool.connect_timeout, Some(config.control.clone()))?;
+        // A database that was idle during a failover has no record of it.
+        if let Some(&(system, timeline)) = config.timelines.get(name) {
+            dialer.learn(Lineage { system, timeline });
+        }
+        Ok(dialer)
     }
 
     /// Without the control role it can't watch its host, or choose among several.

@@ -229,6 +229,11 @@ impl Dialer {
         roles.primary().and(roles.newest())
     }
 
+    /// That of the latest primary, whether or not it is up.
+    pub fn newest(&self) -> Option<Lineage> {
+        self.roles.lock().newest()
+    }
+
     /// Takes on what the catalog has recorded.
     pub fn learn(&self, lineage: Lineage) {
         if self.can_fail_over() && self.roles.lock().learn(lineage) {

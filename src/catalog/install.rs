@@ -23,19 +23,28 @@ struct Founding<'a> {
 }
 
 pub async fn new_cluster(config: &Config) -> Result<()> {
-    let map = ShardMap::even(config.machines.len())?;
+    found(config, &mut connect(config).await?, None, ShardMap::even(config.machines.len())?).await
+}
+
+/// To databases that need have no catalog.
+pub async fn connect(config: &Config) -> Result<Vec<Link>> {
     let mut links = Vec::new();
     for machine in &config.machines {
         let dialer = Dialer::of_machine(&machine.name, &machine.address, config)?;
         links.push(Link::open(&dialer, &config.control, INSTALL_LIMIT).await?);
     }
+    Ok(links)
+}
+
+/// With a `name`, it goes on only from a set-up that had that name.
+pub async fn found(config: &Config, links: &mut [Link], name: Option<&str>, map: ShardMap) -> Result<()> {
     let home = links.first().ok_or_else(|| Error::internal("a cluster needs a machine"))?;
     let (cluster, secret) = match Identity::read(&config.machines[HOME].name, home).await? {
         Some(begun) => (begun.cluster, home.query_one("SELECT key FROM keyway.secret", &[]).await?.try_get(0)?),
         None => (format!("{:016x}", rand::random::<u64>()), rand::random::<[u8; 64]>().to_vec()),
     };
-    let founding = Founding { config, cluster, secret, map };
-    founding.check(&links).await?;
+    let founding = Founding { config, cluster: name.map_or(cluster, str::to_owned), secret, map };
+    founding.check(links).await?;
 
     for (machine, link) in links.iter_mut().enumerate() {
         let name = &config.machines[machine].name;
@@ -47,7 +56,7 @@ pub async fn new_cluster(config: &Config) -> Result<()> {
         founding.enroll(machine, &transaction).await?;
         transaction.commit().await?;
     }
-    rules::change_everywhere(&mut links, &[], "UPDATE keyway.cluster SET ready = true").await?;
+    rules::change_everywhere(links, &[], "UPDATE keyway.cluster SET ready = true").await?;
     info!(cluster = founding.cluster, machines = links.len(), "set up a new cluster");
     Ok(())
 }

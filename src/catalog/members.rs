@@ -223,7 +223,8 @@ impl Members {
         let former = home.query_one("SELECT ARRAY(SELECT name FROM keyway.former_machine)", &[]).await?;
         let mut names: Vec<String> = former.try_get(0)?;
         names.extend(listed.iter().map(|machine| machine.dialer.name.clone()));
-        match config.machines.iter().find(|wanted| !names.contains(&wanted.name)) {
+        // Another database has the first's list, which is ahead of its own while a machine is being added.
+        match config.machines.iter().find(|wanted| config.is_first && !names.contains(&wanted.name)) {
             Some(stranger) => Err(misconfigured(format!("machine \"{}\" is not part of this cluster", stranger.name))
                 .hint("Add it with keyway machine add, using a configuration that doesn't list it yet.")),
             None => Ok(members),

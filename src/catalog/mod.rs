@@ -7,6 +7,7 @@ mod adopt;
 mod awaited;
 mod channels;
 mod control;
+pub mod databases;
 mod health;
 mod install;
 mod members;
@@ -67,6 +68,8 @@ pub struct Catalog {
     version: AtomicU64,
     /// Signalled after each swap.
     swapped: watch::Sender<()>,
+    /// Signalled by each notification from home.
+    notified: watch::Sender<()>,
     /// The barriers that each running worker thread has passed, and a signal that there is more to report.
     passed: Mutex<Vec<Option<Vec<i64>>>>,
     news: Notify,
@@ -83,7 +86,7 @@ impl Catalog {
     pub async fn open(config: &Config) -> Result<Arc<Self>> {
         let admins = admins_of(config);
         let home = Link::open(&members::home_dialer(config)?, &config.control, INSTALL_LIMIT).await?;
-        if !members::is_installed(&home).await? {
+        if config.is_first && !members::is_installed(&home).await? {
             // One proxy sets it up. The lock ends with this connection, even in a crash.
             home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
             if !members::is_installed(&home).await? {
@@ -114,6 +117,7 @@ impl Catalog {
             secret: home.query_one("SELECT key FROM keyway.secret", &[]).await?.try_get(0)?,
             awaited: AwaitedTables::default(),
             swapped: watch::Sender::new(()),
+            notified: watch::Sender::new(()),
             passed: Mutex::new(vec![Some(Vec::new()); config.threads]),
             news: Notify::new(),
             members,
@@ -157,6 +161,10 @@ impl Catalog {
 
     pub fn changes(&self) -> watch::Receiver<()> {
         self.swapped.subscribe()
+    }
+
+    pub fn notifications(&self) -> watch::Receiver<()> {
+        self.notified.subscribe()
     }
 
     pub async fn home(&self) -> Result<Lease> {

@@ -164,7 +164,11 @@ impl Catalog {
             let catching_up = self.version() != before && lagging(&self.snapshot()).next().is_some();
             pause = if catching_up { CATCH_UP } else { POLL.min(pause * 2) };
             match &listener {
-                Some(link) => drop(timeout(pause, link.wake.notified()).await),
+                Some(link) => {
+                    if timeout(pause, link.wake.notified()).await.is_ok() {
+                        self.notified.send_replace(());
+                    }
+                }
                 None => sleep(pause).await,
             }
         }

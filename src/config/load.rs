@@ -58,6 +58,8 @@ impl Source<'_> {
             listen: file.listen.unwrap_or(DEFAULT_LISTEN),
             http_listen: file.http_listen,
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
+            is_first: true,
+            timelines: Default::default(),
             threads: file.threads.map_or_else(default_threads, |threads| threads.get_ref().get() as usize),
             io_uring: file.io_uring.unwrap_or(true),
             busy_poll: file.busy_poll.unwrap_or(false),

@@ -9,6 +9,7 @@ mod sections;
 mod tests;
 mod value;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -26,6 +27,10 @@ pub struct Config {
     pub http_listen: HttpListen,
     /// The database name that clients connect to.
     pub database: String,
+    /// False in the settings of another database, which are made from the file's.
+    pub is_first: bool,
+    /// For another database: the system and timeline of each machine's latest primary, as the first knows them.
+    pub timelines: BTreeMap<String, (i64, i64)>,
     /// Worker threads. Each has its own share of every pool.
     pub threads: usize,
     /// Whether small writes are sent in batches, where the system allows it.

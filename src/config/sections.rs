@@ -27,6 +27,10 @@ pub struct Pool {
     #[serde(deserialize_with = "interval")]
     #[default(Duration::from_secs(600))]
     pub idle_timeout: Duration,
+    /// How long a database other than the first stays open after its last client.
+    #[serde(deserialize_with = "interval")]
+    #[default(Duration::from_secs(5))]
+    pub database_idle_timeout: Duration,
     /// Clients that may wait for one user's connections to one machine, over all threads.
     #[serde(deserialize_with = "count")]
     #[default(10_000)]
@@ -47,6 +51,10 @@ pub struct Limits {
     #[serde(deserialize_with = "count")]
     #[default(20_000)]
     pub max_clients: usize,
+    /// Besides the first.
+    #[serde(deserialize_with = "count")]
+    #[default(32)]
+    pub max_open_databases: usize,
     /// Bytes of one protocol message, in either direction, and of one COPY row.
     #[serde(deserialize_with = "message_size")]
     #[default(256 * MIB)]

@@ -19,6 +19,8 @@ use crate::txn::gate::Gates;
 #[derive(Clone)]
 pub struct Database {
     pub config: watch::Receiver<Arc<Config>>,
+    /// That of the first database, whose home lists the others.
+    pub first_config: watch::Receiver<Arc<Config>>,
     pub catalog: Arc<Catalog>,
     pub deadlocks: Arc<Deadlocks>,
     pub gates: Arc<Gates>,
@@ -32,10 +34,25 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>) -> Self {
+    /// Limits that hold for the whole proxy are shared with the `first`.
+    pub fn new(config: watch::Receiver<Arc<Config>>, catalog: Arc<Catalog>, first: Option<&Self>) -> Self {
         let reports = Arc::new(Mutex::new((0..config.borrow().threads).map(|_| WorkerReport::default()).collect()));
-        let (gates, gathered, quotas, furthest, totals) = Default::default();
-        Self { config, catalog, deadlocks: Deadlocks::new(), gates, gathered, quotas, furthest, totals, reports }
+        let (gates, furthest, totals) = Default::default();
+        let (gathered, quotas) =
+            first.map(|own| (Arc::clone(&own.gathered), Arc::clone(&own.quotas))).unwrap_or_default();
+        let first_config = first.map_or(&config, |first| &first.config).clone();
+        Self {
+            config,
+            first_config,
+            catalog,
+            deadlocks: Deadlocks::new(),
+            gates,
+            gathered,
+            quotas,
+            furthest,
+            totals,
+            reports,
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod import;
 pub mod join;
+pub mod machines;
 pub mod moves;
 mod queries;
 pub mod verify;

@@ -106,8 +106,10 @@ async fn execute_command(run: &mut StatementRun<'_>, state: &mut SessionState, c
         return defer(run, call).await;
     }
     // In the extended protocol, the first statement of a batch may still be one that needs no transaction.
-    let may_stand_alone =
-        matches!(command, Command::Maintain | Command::IndexConcurrently { .. } | Command::DiscardAll);
+    let may_stand_alone = matches!(
+        command,
+        Command::Maintain | Command::IndexConcurrently { .. } | Command::DiscardAll | Command::Database(_)
+    );
     if !call.last && !may_stand_alone && !matches!(command, Command::Transaction(_)) {
         run.open_transaction();
     }

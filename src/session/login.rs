@@ -58,11 +58,19 @@ pub struct Logins {
     users: HashMap<String, (Arc<User>, Option<Password>)>,
 }
 
+/// The database that a client has asked for.
+pub struct Visit {
+    pub worker: Rc<Worker>,
+    /// A share in its count of clients, which keeps it open.
+    pub counted: Option<Arc<()>>,
+}
+
 /// A connection's place in the counts, given up when it is dropped.
 pub(super) struct Seat {
     entrance: Arc<Entrance>,
     is_session: bool,
     key: Option<CancelKey>,
+    in_database: Option<Arc<()>>,
 }
 
 impl Drop for Seat {
@@ -157,11 +165,15 @@ impl Entrance {
         self.logins.store(Arc::new(logins));
     }
 
-    pub(super) async fn admit(self: Arc<Self>, tcp: TcpStream, worker: Rc<Worker>) -> Option<(Box<Session>, Seat)> {
+    pub(super) async fn admit(
+        self: Arc<Self>,
+        tcp: TcpStream,
+        enter: impl AsyncFn(&str) -> Result<Visit>,
+    ) -> Option<(Box<Session>, Seat)> {
         let logins = self.logins.load_full();
         let limits = &logins.config.limits;
         let others = self.connections.fetch_add(1, Ordering::Relaxed);
-        let mut seat = Seat { entrance: Arc::clone(&self), is_session: false, key: None };
+        let mut seat = Seat { entrance: Arc::clone(&self), is_session: false, key: None, in_database: None };
         if others >= limits.max_clients + DOORWAY {
             return None;
         }
@@ -170,7 +182,8 @@ impl Entrance {
         let peer = tcp.peer_addr().ok()?;
         let presence = Presence::new(peer).await;
         let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, logins.tls.clone())).await.ok()?.ok()??;
-        let login = timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat)).await.ok()?.transpose()?;
+        let login =
+            timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat, enter)).await.ok()?.transpose()?;
 
         let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
         let parts = socket.into_parts();
@@ -180,7 +193,7 @@ impl Entrance {
         };
         let mut client = ClientIo::new(Link::new(io, &parts.read_buf, limits.max_message_size), presence);
         let error = match login {
-            Ok((user, settings)) => {
+            Ok((worker, user, settings)) => {
                 client.send(tag::AUTHENTICATION, &[0; 4]);
                 worker.add_session(&client.link.presence);
                 let mut session = Session::new(worker, client, user, settings);
@@ -214,7 +227,8 @@ impl Entrance {
         logins: &Logins,
         socket: &mut Socket,
         seat: &mut Seat,
-    ) -> Result<Option<(Arc<User>, Settings)>> {
+        enter: impl AsyncFn(&str) -> Result<Visit>,
+    ) -> Result<Option<(Rc<Worker>, Arc<User>, Settings)>> {
         let startup: Startup = match socket.next().await.transpose().map_err(broken)? {
             Some(Frontend::Startup(startup)) => startup,
             Some(Frontend::CancelRequest(request)) => {
@@ -232,10 +246,6 @@ impl Entrance {
             startup.parameters.get("user").ok_or_else(|| denied("no user name was given in the startup message"))?;
         let user = logins.authenticate(socket, name).await?;
         let database = startup.parameters.get("database").filter(|database| !database.is_empty()).unwrap_or(name);
-        if *database != logins.config.database {
-            return Err(Error::new(code::UNKNOWN_DATABASE, format!("database \"{database}\" does not exist"))
-                .hint(format!("This proxy serves \"{}\".", logins.config.database)));
-        }
         seat.is_session = true;
         let clients = self.sessions.fetch_add(1, Ordering::Relaxed) + 1;
         metrics::gauge!("keyway_clients").set(clients as f64);
@@ -243,7 +253,9 @@ impl Entrance {
             return Err(Error::new(code::TOO_MANY_CONNECTIONS, "sorry, too many clients already")
                 .hint("Raise limits.max_clients."));
         }
-        Ok(Some((user, startup::settings(&startup.parameters)?)))
+        let (settings, Visit { worker, counted }) = (startup::settings(&startup.parameters)?, enter(database).await?);
+        seat.in_database = counted;
+        Ok(Some((worker, user, settings)))
     }
 }
 

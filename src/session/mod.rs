@@ -37,7 +37,7 @@ use crate::exec::{Call, ClientIo, Cursor, Doing, Environment, Order, Outcome, St
 use crate::txn::{State, Transaction};
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
-pub use login::{Entrance, Logins};
+pub use login::{Entrance, Logins, Visit};
 
 struct Session {
     worker: Rc<Worker>,
@@ -54,10 +54,15 @@ struct Session {
     skipping: bool,
 }
 
-/// `_counted` is kept until the client has left.
-pub async fn serve(tcp: TcpStream, entrance: Arc<Entrance>, worker: Rc<Worker>, _counted: Arc<()>) {
+/// `enter` finds a database by its name. `_counted` is kept until the client has left.
+pub async fn serve(
+    tcp: TcpStream,
+    entrance: Arc<Entrance>,
+    enter: impl AsyncFn(&str) -> Result<Visit>,
+    _counted: Arc<()>,
+) {
     // On the heap, with what it gives, so that no session keeps room for either.
-    let logging_in = cold(|| entrance.admit(tcp, worker));
+    let logging_in = cold(|| entrance.admit(tcp, enter));
     let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.answer_all().await;
     cold(|| session.close(ending.err())).await;

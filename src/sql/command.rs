@@ -1,9 +1,11 @@
 //! Tells what kind of statement a text is, from its tokens alone.
 
+mod database;
 mod named;
 
 use std::ops::Range;
 
+pub use self::database::{CreateDatabase, Database, DropDatabase};
 pub use self::named::{Declare, Execute, Listen, Motion, Prepare};
 use super::copy::Copy;
 use super::lex::{Kind, Lexer};
@@ -28,6 +30,8 @@ pub enum Command {
     Deallocate(Option<String>),
     /// DDL. It runs on every machine in one transaction.
     Define(Definition),
+    /// CREATE or DROP DATABASE.
+    Database(Database),
     /// It runs on every machine and changes no definition.
     Lock,
     /// The same, but it may be unable to run in a transaction.
@@ -161,6 +165,10 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
             .qualified_name(1)
             .filter(|(_, end)| *end == text.len())
             .map(|(name, _)| Command::Show(name.join(".").to_ascii_lowercase())),
+        "create" | "drop" if text.is(1, "database") => Some(Command::Database(Database::read(text)?)),
+        "alter" if text.is(1, "database") && text.is(3, "rename") => {
+            return refuse("renaming a database", "Create a copy with TEMPLATE, and drop the original.");
+        }
         "create" | "alter" | "drop" if on_whole_server(text) => {
             return refuse(&text.slice(0..2).to_ascii_uppercase(), "Run it on each machine.");
         }
@@ -196,7 +204,7 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
 }
 
 fn on_whole_server(text: &Text<'_>) -> bool {
-    text.is_any(1, &["system", "subscription"]) || (!text.is(0, "alter") && text.is_any(1, &["database", "tablespace"]))
+    text.is_any(1, &["system", "subscription"]) || (!text.is(0, "alter") && text.is(1, "tablespace"))
 }
 
 fn control(text: &Text<'_>) -> Option<Control> {

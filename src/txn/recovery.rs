@@ -24,7 +24,7 @@ use crate::pause;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// A younger prepared transaction is left to its own proxy.
-const GRACE: Duration = Duration::from_secs(2);
+pub const GRACE: Duration = Duration::from_secs(2);
 /// The decider of an older one is ended.
 const OVERDUE: Duration = Duration::from_secs(6);
 const STEP_LIMIT: Duration = Duration::from_secs(3);
@@ -41,17 +41,23 @@ pub struct InDoubt {
     pub age: Duration,
 }
 
-pub async fn run(catalog: Arc<Catalog>) {
-    tokio::join!(sweep_for_ever(&catalog), collect_for_ever(&catalog));
+/// The gauge of transactions in doubt is the first database's.
+pub async fn run(catalog: Arc<Catalog>, sets_gauge: bool) {
+    tokio::join!(sweep_for_ever(&catalog, sets_gauge), collect_for_ever(&catalog));
 }
 
 /// For a proxy that is still opening the catalog. A commit in doubt may hold the locks that an upgrade needs.
 pub async fn while_starting(config: &Config) -> Infallible {
     loop {
         sleep(SWEEP_EVERY).await;
-        if let Ok((cluster, machines)) = Members::inspect(config).await {
-            join_all(machines.iter().map(|machine| sweep(&cluster, &machines, machine))).await;
-        }
+        sweep_once(config).await;
+    }
+}
+
+/// For a database that is not open.
+pub async fn sweep_once(config: &Config) {
+    if let Ok((cluster, machines)) = Members::inspect(config).await {
+        join_all(machines.iter().map(|machine| sweep(&cluster, &machines, machine, config.is_first))).await;
     }
 }
 
@@ -98,7 +104,7 @@ pub async fn in_doubt(cluster: &str, machine: &Machine) -> Result<Vec<InDoubt>> 
 }
 
 /// Each machine is swept on its own schedule, so one that hangs delays no other.
-async fn sweep_for_ever(catalog: &Catalog) {
+async fn sweep_for_ever(catalog: &Catalog, sets_gauge: bool) {
     let mut ticks = interval(SWEEP_EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut busy = HashSet::new();
@@ -109,7 +115,7 @@ async fn sweep_for_ever(catalog: &Catalog) {
             _ = ticks.tick() => {
                 for machine in catalog.snapshot().present().filter(|machine| busy.insert(machine.id)).cloned() {
                     sweeps.push(async move {
-                        if let Err(error) = sweep(&catalog.cluster, &catalog.snapshot().machines, &machine).await {
+                        if let Err(error) = sweep(&catalog.cluster, &catalog.snapshot().machines, &machine, sets_gauge).await {
                             debug!(machine = machine.dialer.name, "cannot list prepared transactions: {}", error.message());
                         }
                         machine.id
@@ -120,7 +126,7 @@ async fn sweep_for_ever(catalog: &Catalog) {
     }
 }
 
-async fn sweep(cluster: &str, machines: &[Machine], machine: &Machine) -> Result<()> {
+async fn sweep(cluster: &str, machines: &[Machine], machine: &Machine, sets_gauge: bool) -> Result<()> {
     // A machine that has yet to be upgraded lacks the function.
     let _ = machine.control(STEP_LIMIT).await?.batch_execute("SELECT keyway.end_intruders()").await;
     if pause::is_off("recovery") {
@@ -131,7 +137,9 @@ async fn sweep(cluster: &str, machines: &[Machine], machine: &Machine) -> Result
         by_decider.entry(prepared.id.decider).or_default().push(prepared);
     }
     let count = by_decider.values().map(Vec::len).sum::<usize>();
-    metrics::gauge!("keyway_in_doubt_transactions", "machine" => machine.dialer.name.clone()).set(count as f64);
+    if sets_gauge {
+        metrics::gauge!("keyway_in_doubt_transactions", "machine" => machine.dialer.name.clone()).set(count as f64);
+    }
 
     let outcomes = join_all(by_decider.values().map(|group| recover(machines, machine, group))).await;
     for error in outcomes.into_iter().filter_map(Result::err) {

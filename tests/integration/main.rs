@@ -12,6 +12,7 @@ mod catalog;
 mod commit_faults;
 mod copy;
 mod cursors;
+mod databases;
 mod ddl;
 mod deadlock;
 mod dev;

@@ -119,3 +119,15 @@ BEGIN
         EXECUTE pg_catalog.format('ALTER TABLE %s REPLICA IDENTITY FULL', target);
     END LOOP;
 END $$;
+
+-- The other databases on these machines, each with a catalog of its own. Only the first database's home has rows.
+CREATE TABLE keyway.database (
+    name text PRIMARY KEY,
+    -- Its OID while it is being created. A later database of the same name has another.
+    id oid NOT NULL,
+    state text NOT NULL CHECK (state IN ('creating', 'ready', 'dropping')),
+    -- A DROP or a copy is waiting: proxies close it unless they have clients in it, and logins wait.
+    is_held boolean NOT NULL DEFAULT false,
+    -- Keyway has turned ALLOW_CONNECTIONS off, and has yet to turn it on again on every machine.
+    is_barred boolean NOT NULL DEFAULT false
+);

@@ -1,6 +1,7 @@
 //! The utility statements that the machines carry out. The session sees to the rest.
 
 pub mod code;
+mod database;
 mod ddl;
 pub mod explain;
 mod maintain;
@@ -9,6 +10,7 @@ mod temporary;
 mod times;
 
 use self::code::{run_block, run_code};
+use self::database::change_databases;
 use self::ddl::define;
 use self::explain::execute_explain;
 use self::maintain::{index_concurrently, maintain};
@@ -40,6 +42,10 @@ pub async fn execute_utility(
         Command::Call => run_code(run, call, text, None).await,
         Command::Home { pins } => on_home(run, call, text, pins).await,
         Command::Define(definition) => define(run, call, text, &definition).await.map(Outcome::Done),
+        Command::Database(command) => {
+            run.client.promise_no_rows(call);
+            change_databases(run, &command).await.map(Outcome::Done)
+        }
         Command::Lock | Command::Maintain => maintain(run, text).await.map(Outcome::Done),
         Command::IndexConcurrently { table, name } => {
             index_concurrently(run, text, &table, name.as_deref()).await.map(Outcome::Done)

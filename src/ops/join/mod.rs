@@ -44,19 +44,19 @@ pub enum Outcome {
     AlreadyMember,
 }
 
+/// To one database, whose settings are `without_newcomer`.
 pub async fn add(config: &Config, request: &Request) -> Result<Outcome> {
-    let config = without_newcomer(config, request)?;
     for _ in 1..ATTEMPTS {
-        match attempt(&config, request).await {
+        match attempt(config, request).await {
             Err(error) if error.code() == code::DEADLOCK => info!("starting over: {}", error.message()),
             outcome => return outcome,
         }
     }
-    attempt(&config, request).await
+    attempt(config, request).await
 }
 
 /// The settings may list the machine already. Their address would then win over the catalog's.
-fn without_newcomer(config: &Config, Request { name, address, .. }: &Request) -> Result<Config> {
+pub fn without_newcomer(config: &Config, Request { name, address, .. }: &Request) -> Result<Config> {
     let mut config = config.clone();
     if let Some(position) = config.machines.iter().position(|machine| machine.name == *name) {
         let listed = &config.machines[position].address;

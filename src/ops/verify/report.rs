@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::config::Config;
 use crate::error::Error;
 
 #[derive(Default, Serialize)]
@@ -56,6 +57,16 @@ impl Report {
 
     pub fn unreadable(&mut self, machine: &str, task: &str, cause: &Error) {
         self.add(Check::Read, machine, "", format!("cannot {task}: {}", cause.message()));
+    }
+
+    /// Adds what was found in one database.
+    pub fn include(&mut self, found: Self, config: &Config) {
+        let place = if config.is_first { String::new() } else { format!("in database {}: ", config.database) };
+        let placed = |problem: Problem| Problem { message: format!("{place}{}", problem.message), ..problem };
+        self.problems.extend(found.problems.into_iter().map(placed));
+        self.notes.extend(found.notes.iter().map(|note| format!("{place}{note}")));
+        self.ok &= found.ok;
+        (self.machines, self.tables) = (self.machines.max(found.machines), self.tables + found.tables);
     }
 
     pub fn render(&self) -> String {

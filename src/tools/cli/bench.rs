@@ -32,7 +32,7 @@ pub async fn run(options: Options) -> Result<bool> {
     // The URLs are read here, since clap would show a bad one, password and all.
     let mut targets = options.url.iter().map(|url| url.parse()).collect::<Result<Vec<Target>, _>>()?;
     if targets.is_empty() {
-        targets.push(Target::of_config(&options.common.config.load()?)?);
+        targets.push(Target::of_config(&options.common.scope.one().await?)?);
     }
     if options.drop {
         return Ok(bench::drop_shop(&targets[0]).await.map(|()| true)?);

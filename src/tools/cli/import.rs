@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::{ConfigFile, say, stop_signal};
+use super::{Scope, say, stop_signal};
 use crate::backend::Target;
 use crate::ops::import::{self, Ending, Request};
 
@@ -30,14 +30,14 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["cutover", "replay"])]
     abort: bool,
     #[command(flatten)]
-    config: ConfigFile,
+    scope: Scope,
 }
 
-pub async fn run(Options { from, to, replay, cutover, abort, config }: Options) -> Result<()> {
+pub async fn run(Options { from, to, replay, cutover, abort, scope }: Options) -> Result<()> {
     // The URLs are read here, since clap would show a bad one, password and all.
     let cluster = match to {
         Some(url) => url.parse()?,
-        None => Target::of_config(&config.load()?)?,
+        None => Target::of_config(&scope.one().await?)?,
     };
     let statements = replay.as_deref().map(crate::tools::advise::read_workload).transpose()?.unwrap_or_default();
     let reads = statements.into_iter().flat_map(|own| own.examples.into_iter().take(REPLAYED_EXAMPLES)).collect();

@@ -9,9 +9,12 @@ use tracing::warn;
 use url::Url;
 
 use super::rebalance::Moving;
+use super::scope::mover;
 use super::{Common, say};
-use crate::config::{Address, Credentials, HOME, Secret};
-use crate::ops::join::{self, Outcome, Request};
+use crate::config::{Address, Config, Credentials, Secret};
+use crate::ops::join::{Outcome, Request};
+use crate::ops::machines;
+use crate::ops::moves::Mover;
 use crate::ops::moves::balance::{self, Goal};
 
 #[derive(Args)]
@@ -87,41 +90,53 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
     };
     match command {
         Command::Add { name, url, weight, capacity } => {
-            let config = common.config.load()?;
+            let config = common.scope.whole()?;
             let (address, capacity) = (address(&url, &config.control)?, capacity.and_then(|capacity| capacity.0));
             let request = Request { name, address, weight, capacity, find_pg_dump: crate::tools::dev::find_pg_dump };
             let Request { name, address, .. } = &request;
             let added = format!("Added machine {name} at {address}. Give it shards with keyway rebalance.");
-            match join::add(&config, &request).await? {
+            match machines::add(&config, &request).await? {
                 Outcome::Added => report(name, "added", added),
                 Outcome::AlreadyMember => report(name, "present", format!("Machine {name} is already in the cluster.")),
             }
         }
         Command::Drain { name, moving } => {
-            let mover = common.mover(moving.rate).await?;
-            balance::check_drainable(&mover, &name).await?;
-            if !moving.dry_run {
-                balance::start_draining(&mover, &name).await?;
-            }
-            moving.run(&mover, Goal::Drain(&name), common.json).await
+            let drain = async |config: Config| {
+                let mover = mover(config, moving.rate).await?;
+                if lacks(&mover, &name).await? {
+                    return Ok(());
+                }
+                balance::check_drainable(&mover, &name).await?;
+                if !moving.dry_run {
+                    balance::start_draining(&mover, &name).await?;
+                }
+                moving.run(&mover, Goal::Drain(&name), common.json).await
+            };
+            common.scope.each(!common.json, drain).await
         }
         Command::Remove { name } => {
-            let mover = common.mover(None).await?;
-            let machines = mover.machines().await?;
-            mover.remove_machine(&name).await?;
-            if let Some(removed) = machines.iter().find(|machine| machine.dialer.name == name)
-                && let Err(error) = join::reclaim_share(&mover.config(), &machines[HOME], removed).await
-            {
-                warn!("the machine's share of the sequences will stay unused: {}", error.message());
-            }
+            machines::remove(&common.scope.whole()?, &name).await?;
             report(&name, "removed", format!("Removed machine {name}. Its database may be dropped."))
         }
         Command::Set { name, weight, capacity, active } => {
-            let mover = common.mover(None).await?;
-            let state = balance::adjust(&mover, &name, weight, capacity.map(|capacity| capacity.0), active).await?;
-            report(&name, &state, format!("Changed machine {name}. keyway rebalance moves the data to match."))
+            let (capacity, mut first_state) = (capacity.map(|capacity| capacity.0), None);
+            let adjust = async |config: Config| {
+                let mover = mover(config, None).await?;
+                if !lacks(&mover, &name).await? {
+                    first_state.get_or_insert(balance::adjust(&mover, &name, weight, capacity, active).await?);
+                }
+                Ok(())
+            };
+            common.scope.each(false, adjust).await?;
+            let text = format!("Changed machine {name}. keyway rebalance moves the data to match.");
+            report(&name, &first_state.unwrap_or_default(), text)
         }
     }
+}
+
+/// A database other than the first needn't be on every machine.
+async fn lacks(mover: &Mover, name: &str) -> Result<bool> {
+    Ok(!mover.config().is_first && mover.machines().await?.iter().all(|machine| machine.dialer.name != name))
 }
 
 /// Reads a URL without its user and password, which are never stored or shown.

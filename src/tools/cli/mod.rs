@@ -7,12 +7,12 @@ mod moves;
 mod progress;
 mod rebalance;
 mod reshard;
+mod scope;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
@@ -22,11 +22,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
+use self::scope::Scope;
 use crate::admin::{restore_point, status};
 use crate::catalog;
-use crate::config::{Config, HttpListen, LogFormat, Rate, default_threads, listen_address};
+use crate::config::{Config, HttpListen, LogFormat, default_threads, listen_address};
 use crate::error::{Error, code};
-use crate::ops::moves::Mover;
 use crate::ops::verify;
 use crate::server::Server;
 use crate::tools::{advise, dev};
@@ -78,7 +78,7 @@ enum Command {
         #[arg(long)]
         with_originals: bool,
         #[command(flatten)]
-        config: ConfigFile,
+        scope: Scope,
     },
     /// Compare shard keys for an existing database, by its rows and its workload
     Advise(advise::Options),
@@ -94,18 +94,10 @@ enum Command {
 #[derive(Args)]
 struct Common {
     #[command(flatten)]
-    config: ConfigFile,
+    scope: Scope,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
-}
-
-impl Common {
-    async fn mover(&self, rate: Option<Rate>) -> Result<Arc<Mover>> {
-        let mut config = self.config.load()?;
-        config.moves.rate = rate.map_or(config.moves.rate, |rate| rate.0);
-        Ok(Mover::open(Arc::new(config)).await?)
-    }
 }
 
 #[derive(Args)]
@@ -162,9 +154,14 @@ async fn run(command: Command) -> Result<bool> {
             };
             serve(load).await?;
         }
-        Command::Status(Common { config, json }) => return Ok(status::print(&config.load()?, json).await?),
-        Command::Verify(Common { config, json }) => {
-            let report = verify::verify(&config.load()?).await?;
+        Command::Status(Common { scope, json }) => return Ok(status::print(&scope.one().await?, json).await?),
+        Command::Verify(Common { scope, json }) => {
+            let mut report = verify::Report { ok: true, ..Default::default() };
+            let check = async |config: Config| {
+                report.include(verify::verify(&config).await?, &config);
+                Ok(())
+            };
+            scope.each(false, check).await?;
             crate::admin::print(&report, json, verify::Report::render)?;
             return Ok(report.ok);
         }
@@ -176,11 +173,15 @@ async fn run(command: Command) -> Result<bool> {
         Command::Reshard(options) => reshard::run(options).await?,
         Command::Isolate(options) => rebalance::isolate(options).await?,
         Command::RestorePoint { name, common } => {
-            restore_point::make(&common.config.load()?, &name, common.json).await?
+            restore_point::make(&common.scope.whole()?, &name, common.json).await?
         }
-        Command::Adopt { with_originals, config } => {
-            let cluster = catalog::adopt(&config.load()?, with_originals).await?;
-            say(&format!("The machines now form cluster {cluster}. Run keyway verify, and then start the proxies."))?;
+        Command::Adopt { with_originals, scope } => {
+            let adopt = async |config: Config| {
+                let cluster = catalog::adopt(&config, with_originals).await?;
+                say(&format!("The machines now form cluster {cluster}."))
+            };
+            scope.each(true, adopt).await?;
+            say("Run keyway verify, and then start the proxies.")?;
         }
         Command::Bench(options) => return bench::run(options).await,
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use clap::{ArgGroup, Args, Subcommand};
 
 use super::progress::{Display, Move};
+use super::scope::mover;
 use super::{Common, say, stop_signal};
 use crate::admin::grid;
 use crate::config::Rate;
@@ -50,7 +51,7 @@ enum Command {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (mover, json) = (options.common.mover(options.rate).await?, options.common.json);
+    let (mover, json) = (mover(options.common.scope.one().await?, options.rate).await?, options.common.json);
     match options.command {
         Some(Command::List) => print(&read(&mover, None).await?, json),
         Some(Command::Cancel { id }) => {

@@ -8,9 +8,10 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use tracing::{info, warn};
 
+use super::scope::mover;
 use super::{Common, say};
 use crate::admin::grid;
-use crate::config::{Rate, parse_share};
+use crate::config::{Config, Rate, parse_share};
 use crate::error::Error;
 use crate::ops::moves::Mover;
 use crate::ops::moves::balance::{self, Goal, Holding, Measure, Plan};
@@ -78,19 +79,22 @@ struct Shards {
 
 pub async fn run(Options { command, by, threshold, moving, common }: Options) -> Result<()> {
     anyhow::ensure!(command.is_none() || !moving.dry_run, "pin and unpin have no --dry-run");
-    let mover = common.mover(moving.rate).await?;
-    match command {
-        Some(Command::Pin(Shards { shards })) => pin(&mover, &shards, true, common.json).await,
-        Some(Command::Unpin(Shards { shards })) => pin(&mover, &shards, false, common.json).await,
+    let (shards, pinned) = match command {
+        Some(Command::Pin(Shards { shards })) => (shards, true),
+        Some(Command::Unpin(Shards { shards })) => (shards, false),
         None => {
-            let threshold = threshold.unwrap_or(mover.config().rebalance.threshold);
-            moving.run(&mover, Goal::Even { by, threshold }, common.json).await
+            let even_out = async |config: Config| {
+                let threshold = threshold.unwrap_or(config.rebalance.threshold);
+                moving.run(&*mover(config, moving.rate).await?, Goal::Even { by, threshold }, common.json).await
+            };
+            return common.scope.each(!common.json, even_out).await;
         }
-    }
+    };
+    pin(&*mover(common.scope.one().await?, None).await?, &shards, pinned, common.json).await
 }
 
 pub async fn isolate(Isolate { table, key, to, moving, common }: Isolate) -> Result<()> {
-    let mover = common.mover(moving.rate).await?;
+    let mover = mover(common.scope.one().await?, moving.rate).await?;
     let shard = super::moves::shard_of(&mover, &table, &key).await?;
     balance::check_isolable(&mover, &to, &ShardSet::from_iter([shard])).await?;
     moving.run(&mover, Goal::Isolate { shard, machine: &to }, common.json).await

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::{ConfigFile, say};
+use super::{Scope, say};
 use crate::backend::Target;
 use crate::ops::import::reshard::{self, Request};
 use crate::ops::moves::Mover;
@@ -26,11 +26,11 @@ pub struct Options {
     #[arg(long, value_name = "URL")]
     proxy: Option<String>,
     #[command(flatten)]
-    config: ConfigFile,
+    scope: Scope,
 }
 
-pub async fn run(Options { tables, rules, abort, proxy, config }: Options) -> Result<()> {
-    let config = Arc::new(config.load()?);
+pub async fn run(Options { tables, rules, abort, proxy, scope }: Options) -> Result<()> {
+    let config = Arc::new(scope.one().await?);
     let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
     let call = |(table, key)| format!("keyway.shard_table({}, {})", quote::literal(table), quote::literal(key));
     // In one statement, since a foreign key may hold only once all have changed.

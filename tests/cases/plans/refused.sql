@@ -20,7 +20,7 @@ BEGIN; DECLARE every_order CURSOR FOR SELECT * FROM orders; FETCH LAST every_ord
 BEGIN; PREPARE TRANSACTION 'mine'
 BEGIN; SET LOCAL keyway.fan_out = off; SELECT count(*) FROM orders
 SET client_encoding = 'GB18030'
-CREATE DATABASE another
+ALTER DATABASE another RENAME TO other
 CREATE TEMP TABLE kept AS SELECT * FROM orders
 COPY orders TO PROGRAM 'true'
 CREATE UNIQUE INDEX ON users (email)
