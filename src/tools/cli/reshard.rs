@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::{ConfigFile, say};
+use super::{Scope, say};
 use crate::backend::Target;
 use crate::ops::import::reshard::{self, Request};
 use crate::ops::import::{Original, Rules};
@@ -36,11 +36,11 @@ pub struct Options {
     #[arg(long, value_name = "URL")]
     proxy: Option<String>,
     #[command(flatten)]
-    config: ConfigFile,
+    scope: Scope,
 }
 
-pub async fn run(Options { tables, rules, rules_file, dry_run, abort, proxy, config }: Options) -> Result<()> {
-    let config = Arc::new(config.load()?);
+pub async fn run(Options { tables, rules, rules_file, dry_run, abort, proxy, scope }: Options) -> Result<()> {
+    let config = Arc::new(scope.one().await?);
     let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
     let call = |(table, key)| format!("SELECT keyway.shard_table({}, {});", quote::literal(table), quote::literal(key));
     let calls: String = tables.iter().filter_map(|given| given.split_once('=')).map(call).collect();
