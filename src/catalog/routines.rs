@@ -18,6 +18,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/membership.sql"),
     include_str!("sql/scheme.sql"),
     include_str!("sql/rules.sql"),
+    include_str!("sql/references.sql"),
     include_str!("sql/guards.sql"),
     include_str!("sql/bind.sql"),
     include_str!("sql/layouts.sql"),
@@ -29,6 +30,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/probes.sql"),
     include_str!("sql/constraints.sql"),
     include_str!("sql/large.sql"),
+    include_str!("sql/referring.sql"),
     include_str!("sql/capture.sql"),
     include_str!("sql/apply.sql"),
     include_str!("sql/reconcile.sql"),
@@ -116,7 +118,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "bf8e68b3a42472d1"),
+            (1, "20b53c09cf7ee360"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures::future::try_join_all;
 
 use super::run::StatementRun;
-use super::run::attempt::{Attempt, FIRST_PATIENCE, GAVE_WAY, KEY_CHANGE, Locks, TORN};
+use super::run::attempt::{Attempt, CONFLICT_ELSEWHERE, FIRST_PATIENCE, GAVE_WAY, KEY_CHANGE, Locks, TORN};
 use crate::backend::duration;
 use crate::catalog::await_tables;
 use crate::error::{Error, Result, code, field};
@@ -71,7 +71,7 @@ async fn start_over(
     let Some(attempt) = &mut run.attempt else { return Err(error) };
     let (cause, locks) = (error.get(field::CONSTRAINT).unwrap_or_default(), attempt.locks);
     match cause {
-        TORN => {}
+        TORN | CONFLICT_ELSEWHERE => {}
         KEY_CHANGE if attempt.misses < 3 || first_began.elapsed() < patience => attempt.misses += 1,
         GAVE_WAY => attempt.gave_way += 1,
         _ if table_locks.has_failed(&error) => {}

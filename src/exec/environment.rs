@@ -13,6 +13,7 @@ use crate::backend::Settings;
 use crate::catalog::{Footprint, Role, Snapshot};
 use crate::config::User;
 use crate::placement::MachineSet;
+use crate::sql::command::ConstraintMode;
 use crate::txn::Transaction;
 
 pub struct Environment {
@@ -54,6 +55,10 @@ pub struct Changes {
     /// The machines on which it may have supplied unique values, and on which it may have stored values as it drew them.
     pub supplied_on: MachineSet,
     pub stored_draws_on: MachineSet,
+    /// Its SET CONSTRAINTS in order, each within so many savepoints.
+    pub constraint_modes: Vec<(usize, ConstraintMode)>,
+    /// The machines that have noted changes for a deferred foreign key that spans machines.
+    pub deferred_on: MachineSet,
     /// It may have called `setval`, which nothing undoes, and has yet to align the sequence.
     pub sets_sequence: bool,
 }
@@ -144,6 +149,7 @@ impl Environment {
     /// After a rollback of all that lay within so many savepoints or more.
     pub fn undo(&mut self, depth: usize) {
         self.context.take_if(|context| context.private);
+        self.changes.constraint_modes.retain(|(own, _)| *own < depth);
         let undone = self.changes.reserves.values_mut().filter(|(own, _)| *own >= depth);
         undone.for_each(|(_, values)| *values = i64::MIN..=i64::MAX);
     }
@@ -151,6 +157,7 @@ impl Environment {
     /// After a RELEASE that leaves so many savepoints.
     pub fn release(&mut self, depth: usize) {
         self.changes.reserves.values_mut().for_each(|(own, _)| *own = depth.min(*own));
+        self.changes.constraint_modes.iter_mut().for_each(|(own, _)| *own = depth.min(*own));
     }
 
     pub fn end_transaction(&mut self) {

@@ -38,6 +38,7 @@ pub use self::context::{CONSISTENT_READS, Context, FAN_OUT, REPLICA_READS, has_s
 pub use self::database::{Database, WorkerReport};
 pub use self::describe::{defer, describe_afresh, describe_on, description_in, read_description, validate};
 pub use self::direct::run_direct;
+pub use self::effects::foreign_keys::{check_deferred, set_constraints};
 pub use self::effects::interleave::finish_interleaving;
 pub use self::effects::observe::check_arguments;
 pub use self::effects::realign_sequences;

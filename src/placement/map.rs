@@ -19,6 +19,10 @@ impl Shard {
         Self((hash % SHARDS as u64) as u16)
     }
 
+    pub fn new(number: usize) -> Option<Self> {
+        (number < SHARDS).then_some(Self(number as u16))
+    }
+
     pub fn number(self) -> usize {
         usize::from(self.0)
     }

@@ -88,7 +88,7 @@ pub struct Relation {
     /// The names of the other tables in its rewrite rules.
     #[serde(default)]
     pub rewritten_to: Vec<String>,
-    /// Each machine enforces these for its own rows alone.
+    /// Rows that clash under these may be on different machines.
     #[serde(default)]
     pub unique_without_key: Vec<UniqueIndex>,
     /// The column whose values end in their rows' shards.
@@ -98,6 +98,11 @@ pub struct Relation {
     /// Its own and its children's.
     #[serde(default)]
     pub probed: Vec<ProbedIndex>,
+    #[serde(default)]
+    pub sets_off: Vec<RemoteCheck>,
+    /// The names of the foreign keys from it and to it whose two rows may be on different machines.
+    #[serde(default)]
+    pub remote_references: Vec<String>,
     /// For a sequence, the name that the machines report it by.
     pub sequence: Option<String>,
 }
@@ -105,9 +110,28 @@ pub struct Relation {
 /// A unique index without the shard key. Values that no default has drawn are looked for on the other machines.
 #[derive(Debug, Deserialize)]
 pub struct ProbedIndex {
+    /// All that its entries depend on.
     pub columns: Vec<String>,
     /// Those whose defaults never repeat.
     pub drawn: Vec<String>,
+}
+
+/// Work on other machines that a write may need, for its own table or for one that it leads to.
+#[derive(Debug, Deserialize)]
+pub struct RemoteCheck {
+    pub on: Event,
+    pub kind: CheckKind,
+    /// Of the table that an action changes.
+    pub family: u32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum CheckKind {
+    Unique,
+    Reference,
+    /// A foreign key's, such as CASCADE.
+    Action,
 }
 
 #[derive(Debug, Deserialize)]
@@ -156,7 +180,10 @@ pub struct QualifiedName {
 #[derive(Debug, Deserialize)]
 pub struct UniqueIndex {
     pub name: String,
+    /// Without its expressions.
     pub columns: Vec<usize>,
+    /// A duplicate on another machine would be noticed.
+    pub is_exact: bool,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -234,6 +261,9 @@ pub struct Column {
     /// A foreign key points at it.
     #[serde(default)]
     pub is_referenced: bool,
+    /// A change to it needs a check on other machines.
+    #[serde(default)]
+    pub is_checked: bool,
     #[serde(default)]
     pub is_nullable: bool,
     /// Sharded rows with one value in columns that agree in this have one key.

@@ -2,8 +2,8 @@
 
 use super::keys::{self, key_changes, target_key};
 use crate::error::{Error, Result, code};
-use crate::placement::schema::Trait;
-use crate::sql::names::{Effect, Effects};
+use crate::placement::schema::{Trait, UniqueIndex};
+use crate::sql::names::{Conduct, Effect, Effects};
 use crate::sql::tree::{Action, Expr, From, Kind, Query, Write};
 use crate::sql::walk::Node;
 
@@ -39,6 +39,13 @@ pub fn check_functions(effects: &Effects) -> Result<()> {
             "Make the trigger immediate, or leave the column to its default.",
         ));
     }
+    let Conduct { cascades_to, used_by_code, .. } = &effects.conduct;
+    if cascades_to.iter().any(|family| used_by_code.contains(family)) {
+        return Err(Error::refusal(
+            "a foreign key's action across machines comes after this statement's code, which uses the table that it changes",
+            "Change the rows that point to the others first, or send the code's statements from the client.",
+        ));
+    }
     // A statement that changes rules runs on every machine.
     let repeated = effects.opaque_function.as_ref().filter(|_| effects.has(Effect::ChangesRules));
     effects.defining_function.as_ref().or(effects.unseen_function.as_ref()).or(repeated).map_or(Ok(()), |function| {
@@ -72,6 +79,34 @@ fn may_change_subqueries(write: &Write) -> bool {
     !is_of_table || view.filter.iter().map(Node::Expr).any(|own| own.has_sharded() && own.any_expr(is_assigned))
 }
 
+/// The unique indexes under which an INSERT's ON CONFLICT may be meant for a row on another machine.
+pub(super) fn arbiters_elsewhere(write: &Write) -> Vec<&UniqueIndex> {
+    let Some((insert, conflict)) = write.insert().and_then(|own| Some((own, own.conflict.as_ref()?))) else {
+        return Vec::new();
+    };
+    let Some(base) = keys::base_table(&write.target).relation() else { return Vec::new() };
+    let is_view = write.target.query().is_some();
+    let may_repeat = |column: &usize| {
+        let at = insert.columns.iter().position(|own| own == column);
+        at.is_some_and(|at| {
+            keys::listed_rows(insert).is_none_or(|rows| rows.iter().any(|row| row[at].kind != Kind::Default))
+        })
+    };
+    let names_key = |columns: &[usize]| {
+        target_key(&write.target).is_some_and(|key| key.columns.iter().all(|own| columns.contains(&own.index)))
+    };
+    let is_arbiter = |index: &&UniqueIndex| match (&conflict.columns, &conflict.constraint) {
+        (Some(columns), _) if is_view => !names_key(columns),
+        (Some(columns), _) => {
+            index.columns.iter().all(|own| columns.contains(own))
+                && columns.iter().all(|own| index.columns.contains(own))
+        }
+        (_, Some(name)) => index.name == *name,
+        _ => is_view || index.is_exact || index.columns.iter().all(may_repeat),
+    };
+    base.unique_without_key.iter().filter(is_arbiter).collect()
+}
+
 pub(super) fn check_write(write: &Write) -> Result<()> {
     let Some(table) = write.target.relation().filter(|_| Node::Table(&write.target).has_sharded()) else {
         return Ok(());
@@ -97,30 +132,10 @@ pub(super) fn check_write(write: &Write) -> Result<()> {
                 return refuse("an INSERT can't evaluate the subqueries", "Insert into the table itself.");
             }
             let Some(conflict) = &insert.conflict else { return Ok(()) };
-            let is_given = |column: &usize| {
-                let Some(at) = insert.columns.iter().position(|own| own == column) else { return false };
-                keys::listed_rows(insert).is_none_or(|rows| rows.iter().any(|row| row[at].kind != Kind::Default))
-            };
-            // Only a default that never repeats is allowed in place of a global index.
-            let may_repeat = |column: &usize| {
-                let own = &table.columns[*column];
-                let is_filled = own.default.is_some() || own.generated.is_some();
-                is_given(column) || is_filled && table.global_indexes.iter().any(|index| index.column == *column)
-            };
-            let mut loose =
-                keys::base_table(&write.target).relation().into_iter().flat_map(|base| &base.unique_without_key);
-            let may_lie_elsewhere = match (&conflict.columns, &conflict.constraint) {
-                (Some(columns), _) => {
-                    !key.columns.iter().all(|own| columns.contains(&own.index))
-                        && table.id_column.is_none_or(|id| !columns.contains(&id))
-                }
-                (_, Some(name)) => loose.any(|index| index.name == *name),
-                _ => loose.any(|index| is_view || index.columns.iter().all(may_repeat)),
-            };
-            if may_lie_elsewhere {
+            if arbiters_elsewhere(write).iter().any(|index| !index.is_exact) {
                 return refuse(
-                    "ON CONFLICT must name the shard key",
-                    "A conflict on other columns may lie on another machine.",
+                    "ON CONFLICT can't look on other machines for a trusted column",
+                    "Name the shard key in the conflict, or have keyway.trust_unique check the column again.",
                 );
             }
             // An ORM's upsert repeats the row's own key, as a constant.

@@ -18,9 +18,9 @@ pub fn machines_of_code(code: &str, names: Names<'_>, map: &ShardMap, max_depth:
         if !is_query && !effects.touches_sharded() && !effects.has(Effect::Reference) {
             continue;
         }
-        // Global indexes, supplied values and unread code are seen to once, after the whole block.
+        // Global indexes, constraints across machines and unread code are seen to once, after the whole block.
         let mut route = Route { indexes: false, ..route(&statement, names, max_depth).ok()? };
-        route.effects.flags.remove(Effect::Supplies);
+        route.effects.flags.remove(Effect::Supplies | Effect::Refers);
         route.effects.conduct = Default::default();
         if route.has_effects() && !route.needs_home {
             return None;

@@ -41,7 +41,7 @@ pub use finish::{Terms, Trust, default_sql};
 pub use keys::{Keys, Lookup};
 pub use merge::{Merge, Order, Part};
 pub use owners::{key_in, machines_of_step, owner_of, row_keys};
-pub use route::{Access, Route, route};
+pub use route::{Access, Route, Upsert, route};
 pub use routine::{check_bulk_write, resolve};
 pub use spread::{Spread, spread, tells_domains};
 pub use steps::{

@@ -1,6 +1,6 @@
 //! The first stage of planning: all that the keyed path needs, cached by a statement's shape.
 
-use super::checks::{check_functions, check_write};
+use super::checks::{arbiters_elsewhere, check_functions, check_write};
 use super::keys::{self, Keys, Lookup};
 use super::routine::{check_hidden_calls, check_triggers};
 use super::sample::{Sample, resolve_whole};
@@ -41,6 +41,7 @@ pub struct Route {
     pub ships: bool,
     /// It may change a global index, whose entries must be carried to their machines.
     pub indexes: bool,
+    pub upsert: Option<Box<Upsert>>,
     pub effects: Effects,
     pub config_calls: Vec<ConfigCall>,
     /// The plan holds only for statements with these literals.
@@ -51,6 +52,16 @@ pub struct Route {
     pub introspects: bool,
     /// Why it is refused if it needs several machines.
     pub unsplittable: Option<Box<Error>>,
+}
+
+/// An INSERT whose ON CONFLICT may be meant for a row on another machine than its key's.
+#[derive(Clone, Debug)]
+pub struct Upsert {
+    /// The names of the indexes under which it may.
+    pub arbiters: Vec<String>,
+    /// It uses nothing but its target, so it means the same on any machine.
+    pub is_portable: bool,
+    pub gives_rows: bool,
 }
 
 /// A call of `set_config`.
@@ -127,9 +138,9 @@ impl Route {
         self.keys.machines(values, map).union(home)
     }
 
-    /// A change to a reference row may cascade to any shard, and an index's entries or a value's duplicate may be in any.
+    /// A change to a reference row may cascade to any shard, and an index's entries or a constraint's other row may be in any.
     pub fn reaches_any_shard(&self) -> bool {
-        self.ships || self.indexes || self.effects.has(Effect::Supplies)
+        self.ships || self.indexes || self.effects.has(Effect::Supplies | Effect::Refers)
     }
 
     /// Whether it needs more than to be forwarded.
@@ -215,6 +226,13 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
         (0..text.len()).filter(|&at| text.kind(at) == Some(Lexed::Parameter)).map(|at| text.at(at)).collect();
     parameters.sort_unstable();
     let locks_copies = node.locks_copies();
+    let arbiters: Vec<String> = query.writes().flat_map(arbiters_elsewhere).map(|own| own.name.clone()).collect();
+    let upsert = (!arbiters.is_empty()).then(|| {
+        let is_alone = node.tables().into_iter().filter(|table| table.is_sharded()).count() == 1 && !node.needs_home();
+        let has_code =
+            effects.opaque_function.is_some() || !effects.triggers.is_empty() || effects.confined_by.is_some();
+        Box::new(Upsert { arbiters, is_portable: is_alone && !has_code && !ships, gives_rows: query.width() > 0 })
+    });
     Ok(Route {
         keys: if locks_copies { Keys::All } else { keys::demand(&rels, &query) },
         lookup: (effects.has(Effect::Indexed) && !locks_copies)
@@ -238,6 +256,7 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
         access,
         tables: Tables::of(&query),
         ships,
+        upsert,
         effects,
         config_calls,
         structural_literals,

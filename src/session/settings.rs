@@ -16,12 +16,13 @@ use super::encoding::set_charset;
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::error::{Error, Result, code};
 use crate::exec::{
-    CONSISTENT_READS, ChangedSetting, ClientIo, FAN_OUT, REPLICA_READS, StatementRun, has_standard_strings, switch,
+    CONSISTENT_READS, ChangedSetting, ClientIo, FAN_OUT, REPLICA_READS, StatementRun, has_standard_strings,
+    set_constraints, switch,
 };
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::command::{Modes, Set};
 use crate::sql::quote;
-use crate::txn::{NAMING, Transaction, custom};
+use crate::txn::{NAMING, State, Transaction, custom};
 use crate::wire::response::{self, Tag};
 
 const SWITCHES: [&str; 3] = [FAN_OUT, CONSISTENT_READS, REPLICA_READS];
@@ -146,7 +147,11 @@ impl SessionSettings {
                 let is_reset = |name: &&String| !matches!(name.as_str(), "role" | "session_authorization");
                 (names.filter(is_reset).cloned().chain(["search_path".to_owned()]).collect(), false, true)
             }
-            Set::Constraints | Set::Transaction(_) => return run.check_session_size(0).map(|()| tag),
+            Set::Constraints(modes) if run.txn.state() != State::Idle => {
+                set_constraints(run, modes).await?;
+                return run.check_session_size(0).map(|()| tag);
+            }
+            Set::Constraints(_) | Set::Transaction(_) => return Ok(tag),
         };
         custom::note(run.txn, &names);
         // The machine knows nothing of the settings that the client logged in with.

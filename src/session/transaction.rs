@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::settings::set_modes;
 use super::state::{SavepointEnd, SessionState};
 use crate::catalog::spread_schema;
+use crate::cold::cold;
 use crate::error::{Error, Result, code};
-use crate::exec::{ClientIo, StatementRun, count_error, finish_interleaving, realign_sequences};
+use crate::exec::{ClientIo, StatementRun, check_deferred, count_error, finish_interleaving, realign_sequences};
 use crate::plan::Access;
 use crate::sql::command::Control;
 use crate::txn::{self, Leasing, State};
@@ -114,6 +115,9 @@ pub async fn commit(run: &mut StatementRun<'_>, state: &mut SessionState) -> Res
     run.client.clock.stop();
     let mut listens = None;
     let committed = async {
+        if !run.env.changes.deferred_on.is_empty() {
+            cold(|| check_deferred(run)).await?;
+        }
         listens = state.listens.before_commit(run).await?;
         // Only a machine can tell what is left of the settings, and a statement that started over may have let all go.
         if state.settings.changes.any && run.txn.state() != State::Idle && run.txn.machines().is_empty() {

@@ -73,6 +73,14 @@ pub enum Control {
     RollbackTo(String),
 }
 
+/// One name's part in a SET CONSTRAINTS.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConstraintMode {
+    /// Absent for ALL.
+    pub name: Option<String>,
+    pub defers: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Set {
     /// SET or RESET. `resets` says that they return to their values at login.
@@ -84,7 +92,7 @@ pub enum Set {
     ResetAll,
     /// With no modes where it sets one by its parameter's name.
     Transaction(Modes),
-    Constraints,
+    Constraints(Vec<ConstraintMode>),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -250,7 +258,14 @@ fn setting(text: &Text<'_>) -> Option<Set> {
     let last = text.len() - 1;
     let names = match names[0].as_str() {
         "all" => return Some(Set::ResetAll),
-        "constraints" => return Some(Set::Constraints),
+        "constraints" => {
+            let ends = (at + 1..last).filter(|&own| own + 1 == last || text.is(own + 1, ","));
+            let mode = |own| ConstraintMode {
+                name: text.name(own).filter(|_| !text.is(own, "all")),
+                defers: text.is(last, "deferred"),
+            };
+            return Some(Set::Constraints(ends.map(mode).collect()));
+        }
         "transaction" => return Some(Set::Transaction(Modes::read(text, at + 1).unwrap_or_default())),
         "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" => {
             return Some(Set::Transaction(Modes::default()));

@@ -13,19 +13,57 @@ CREATE TABLE keyway.known_home (
     PRIMARY KEY (cluster, mark)
 );
 
+-- One column or expression of an index. All but `name`, which an expression lacks, is SQL.
+CREATE TYPE keyway.index_key AS (name name, expression text, type text, collating text, equals text, is_hashable boolean, is_array boolean);
+
 -- The unique indexes without the shard key whose supplied values are looked for on the other machines.
 CREATE TABLE keyway.probed_index (
     -- Qualified, and so the same on every machine.
     name text PRIMARY KEY,
     index_id oid NOT NULL,
     relation regclass NOT NULL,
+    -- All that its entries depend on.
     columns name[] NOT NULL,
     -- Null if its values can't be probed for.
-    types regtype[],
+    keys keyway.index_key[],
+    predicate text NOT NULL,
+    has_equal_nulls boolean NOT NULL,
     -- Those of its columns whose defaults never repeat, and the sequence behind the first, if any.
     drawn name[] NOT NULL,
     source regclass
 );
+
+-- One column of a foreign key, in the table that points and in its target. The last four are SQL.
+CREATE TYPE keyway.column_pair AS (source name, target name, source_type text, target_type text, collating text, equals text);
+
+-- The foreign keys whose two rows may be on different machines. Guards take the place of their own triggers.
+CREATE TABLE keyway.remote_reference (
+    foreign_key oid PRIMARY KEY,
+    name name NOT NULL,
+    source regclass NOT NULL,
+    target regclass NOT NULL,
+    pairs keyway.column_pair[] NOT NULL,
+    -- These five are as in pg_constraint.
+    on_delete "char" NOT NULL,
+    on_update "char" NOT NULL,
+    match_type "char" NOT NULL,
+    is_deferrable boolean NOT NULL,
+    is_deferred boolean NOT NULL,
+    -- What ON DELETE SET NULL and SET DEFAULT assign.
+    cleared name[] NOT NULL
+);
+CREATE INDEX remote_reference_source ON keyway.remote_reference (source);
+CREATE INDEX remote_reference_target ON keyway.remote_reference (target);
+
+-- What those guards have left for the proxy to carry out. `references.sql` has the kinds.
+CREATE UNLOGGED TABLE keyway.reference_change (
+    transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    foreign_key oid NOT NULL,
+    kind text NOT NULL,
+    -- For an update, the old values and then the new.
+    parts text[] NOT NULL
+);
+CREATE INDEX reference_change_transaction ON keyway.reference_change (transaction, foreign_key, kind);
 
 -- The columns whose supplied values are taken on trust. The same on every machine.
 CREATE TABLE keyway.trusted_column (
@@ -50,7 +88,8 @@ CREATE INDEX supplied_transaction ON keyway.supplied (transaction);
 -- Whoever supplies a value locks its row here, on home. It stays while an older snapshot could miss the value.
 CREATE UNLOGGED TABLE keyway.claimed_value (hash bigint PRIMARY KEY);
 
--- Held by whoever may have stored unique values without claiming them: by drawing them, or by supplying many at once.
+-- Held by whoever may have stored unique values without claiming them: in ACCESS SHARE mode for drawing them, and in ROW SHARE
+-- mode for supplying many at once.
 CREATE VIEW keyway.unclaimed_lock AS SELECT;
 
 -- Held for a moment by whoever sets a sequence far ahead.
@@ -72,7 +111,7 @@ DROP FUNCTION IF EXISTS keyway.reconcile, keyway.follow_renames, keyway.bind_rul
     keyway.check_cascades, keyway.note_local_references, keyway.note_probed_indexes, keyway.install_guards,
     keyway.log_shared_relations, keyway.forget_dropped_sequences, keyway.lead_sequences, keyway.describe, keyway.user_types,
     keyway.describe_relations, keyway.describe_types, keyway.identifying_columns, keyway.relations_reaching_reference,
-    keyway.triggers_fired, keyway.code_evaluated, keyway.description, keyway.reach_of_writes;
+    keyway.triggers_fired, keyway.code_evaluated, keyway.description, keyway.reach_of_writes, keyway.check_plan;
 -- These take one more argument.
 DROP FUNCTION IF EXISTS keyway.drawn(text[]), keyway.function_code(pg_catalog.pg_proc);
 

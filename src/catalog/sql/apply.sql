@@ -138,31 +138,33 @@ BEGIN
     PERFORM set_config('keyway.applying', '', true);
 END $$;
 
--- SECURITY DEFINER forbids SET ROLE, so each copy gets a function that belongs to its owner.
-CREATE OR REPLACE FUNCTION keyway.install_appliers() RETURNS void LANGUAGE plpgsql AS $$
+-- SECURITY DEFINER forbids SET ROLE, so each of these tables gets a function that belongs to its owner, named `prefix_oid`.
+CREATE OR REPLACE FUNCTION keyway.install_owners_functions(prefix text, arguments text, body text, tables oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN
         WITH wanted AS (
-            SELECT ('applier_' || c.oid)::name AS name, c.relowner FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation
-            WHERE b.kind = 'reference' AND c.relkind = 'r'
+            SELECT (prefix || '_' || oid)::name AS name, relowner FROM pg_class WHERE oid = ANY (tables)
         ), present AS (
             SELECT proname AS name, proowner, prosecdef FROM pg_proc
-            WHERE pronamespace = 'keyway'::regnamespace AND proname ~ '^applier_[0-9]+$')
-        SELECT format('keyway.%I(regclass, text, text[], text[])', name) AS signature, relowner, proowner
+            WHERE proname > (prefix || '_')::name AND proname < (prefix || '_:')::name AND pronamespace = 'keyway'::regnamespace)
+        SELECT format('keyway.%I(%s)', name, arguments) AS signature, relowner, proowner
         FROM wanted FULL JOIN present USING (name) WHERE relowner IS DISTINCT FROM proowner OR NOT prosecdef
     LOOP
         IF item.proowner IS NOT NULL THEN
             EXECUTE 'DROP FUNCTION ' || item.signature;
         END IF;
         CONTINUE WHEN item.relowner IS NULL;
-        EXECUTE format('CREATE FUNCTION %s RETURNS void LANGUAGE sql SECURITY DEFINER '
-                       'AS ''SELECT keyway.apply_rows($1, $2, $3, $4)''', item.signature);
+        EXECUTE format('CREATE FUNCTION %s RETURNS void SECURITY DEFINER %s', item.signature, body);
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', item.signature);
         EXECUTE format('ALTER FUNCTION %s OWNER TO %s', item.signature, item.relowner::regrole);
     END LOOP;
 END $$;
+
+CREATE OR REPLACE FUNCTION keyway.install_appliers() RETURNS void LANGUAGE sql
+RETURN keyway.install_owners_functions('applier', 'regclass, text, text[], text[]', 'LANGUAGE sql AS $b$SELECT keyway.apply_rows($1, $2, $3, $4)$b$',
+    ARRAY(SELECT c.oid FROM keyway.binding b JOIN pg_class c ON c.oid = b.relation WHERE b.kind = 'reference' AND c.relkind = 'r'));
 
 -- The triggers whose work home has done already when a table's rows are shipped: its users' own,
 -- those of its foreign keys, on either side, and those of its deferrable unique constraints.

@@ -151,3 +151,24 @@ BEGIN
         FROM reached GROUP BY relation;
     END IF;
 END $$;
+
+-- The checks across machines that such a write may need, in the form of `placement::schema::RemoteCheck`.
+CREATE OR REPLACE FUNCTION keyway.checks_set_off(reach oid[]) RETURNS TABLE (oid oid, sets_off json) LANGUAGE plpgsql STABLE ROWS 10 AS $$
+#variable_conflict use_column
+BEGIN
+    IF NOT EXISTS (SELECT FROM keyway.probed_index WHERE relation = ANY (reach) AND drawn = '{}'
+                   UNION ALL SELECT FROM keyway.remote_reference) THEN
+        RETURN;
+    END IF;
+    RETURN QUERY WITH RECURSIVE leads AS MATERIALIZED (
+        SELECT * FROM keyway.write_path WHERE target = ANY (reach)
+    ), needed (relation, event, kind, family) AS (
+        SELECT relation::oid, unnest('{insert,update}'::text[]), 'unique', 0::oid FROM keyway.probed_index WHERE relation = ANY (reach) AND drawn = '{}'
+        UNION SELECT relation, unnest('{insert,update}'::text[]), 'reference', 0 FROM unnest(reach) relation, keyway.references_from(relation)
+        UNION SELECT target, event, CASE WHEN acts THEN 'action' ELSE 'reference' END, CASE WHEN acts THEN (keyway.roots(source))[1] ELSE 0 END
+              FROM keyway.remote_reference, LATERAL (VALUES ('delete', on_delete IN ('c', 'n', 'd')), ('update', on_update IN ('c', 'n', 'd'))) e (event, acts)
+              WHERE target = ANY (reach)
+        UNION SELECT origin, cause, kind, family FROM needed JOIN leads ON (target, effect) = (relation, event))
+    SELECT relation, json_agg(json_build_object('on', event, 'kind', kind, 'family', family::bigint) ORDER BY event, kind, family)
+    FROM needed GROUP BY relation;
+END $$;

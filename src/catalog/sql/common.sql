@@ -145,3 +145,16 @@ CREATE OR REPLACE FUNCTION keyway.has_row(relation regclass, condition text DEFA
 LANGUAGE sql AS $$
     SELECT count(*) > 0 FROM keyway.read_as_owner(relation, 'NULL::pg_catalog.text[]', format('WHERE %s LIMIT 1', condition))
 $$;
+
+-- Before a new constraint is checked against the rows of a table and its partitions.
+CREATE OR REPLACE FUNCTION keyway.hold_rows(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('LOCK TABLE %s IN SHARE MODE', relation);
+    PERFORM keyway.require_new_snapshot(relation) FROM keyway.family(relation) member WHERE pg_relation_size(member) > 0;
+END $$;
+
+-- For FROM: the rows that a table's constraints cover, which include its partitions' but not its children's.
+CREATE OR REPLACE FUNCTION keyway.own_rows_sql(relation regclass) RETURNS text LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (SELECT CASE relkind WHEN 'r' THEN 'ONLY ' ELSE '' END || relation FROM pg_class WHERE oid = relation);
+END $$;

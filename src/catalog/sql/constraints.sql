@@ -16,34 +16,7 @@ BEGIN
            AND (own.kind, own.key_columns, own.layout) IS DISTINCT FROM (child.kind, child.key_columns, child.layout));
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.check_unique_constraints(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM keyway.refuse(
-        format('%s %s of sharded table %s does not include its shard key "%s"',
-               CASE WHEN i.indisexclusion THEN 'exclusion constraint' ELSE 'unique constraint' END,
-               i.indexrelid::regclass, b.relation, array_to_string(b.key_columns, ', ')),
-        'Each machine checks only its own rows. Add the key to the constraint, compared by equality; give a unique column '
-        'a default from a sequence or a whole random uuid; or declare keyway.global_index for a constraint on one column.')
-    FROM keyway.binding b JOIN pg_index i ON i.indrelid = b.relation
-    CROSS JOIN LATERAL (SELECT ARRAY(
-        SELECT i.indkey[place] FROM generate_series(0, i.indnkeyatts - 1) place
-        -- As `char`, two keys that differ in their trailing spaces would be equal.
-        WHERE (i.indkey[place] <> ALL (b.key_numbers) OR keyway.is_deterministic(i.indcollation[place])
-               AND i.indclass[place] NOT IN (SELECT oid FROM pg_opclass WHERE opcintype = 'bpchar'::regtype))
-          AND (NOT i.indisexclusion OR EXISTS (
-              SELECT FROM pg_constraint c JOIN pg_operator o ON o.oid = c.conexclop[place + 1]
-              WHERE c.conrelid = i.indrelid AND c.conindid = i.indexrelid AND o.oprname = '=')))) equal (numbers)
-    WHERE b.relation = ANY (scope) AND b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND CASE
-        WHEN b.relation IN (SELECT shadow FROM keyway.shadow) THEN false
-        WHEN b.key_numbers <@ numbers OR b.id_number = ANY (numbers) THEN false
-        -- A part of a uuid does repeat. A constraint that has been accepted with one must not stop all other DDL.
-        WHEN EXISTS (SELECT FROM unnest(keyway.column_names(b.relation, numbers)) name, keyway.default_kind(b.relation, name) own
-                     WHERE own.kind <> 'cut' OR own.kind = 'cut' AND i.indexrelid IN (
-                         SELECT to_regclass(p.name) FROM keyway.probed_index p WHERE p.relation = b.relation)) THEN false
-        ELSE NOT keyway.is_backed(i.indexrelid) END;
-END $$;
-
--- The foreign keys between sharded tables that leave out the target's key, as an ORM's to `id` do.
+-- The foreign keys between sharded tables that leave out the target's key, as an ORM's to `id` do, and are declared to keep to one.
 CREATE OR REPLACE VIEW keyway.keyless_reference AS
 SELECT c.oid AS foreign_key, c.conname AS name, source.relation AS source, target.relation AS target,
        c.condeferrable AS may_wait, format('%s AND (%s)', pairs.match, keys.apart) AS strays,
@@ -65,7 +38,9 @@ CROSS JOIN LATERAL (
     JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.conrelid, own_number)
     JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (c.confrelid, their_number)
     JOIN pg_operator o ON o.oid = equals) pairs (match, differ)
-WHERE c.contype = 'f' AND NOT target.key_numbers <@ c.confkey;
+WHERE c.contype = 'f' AND NOT target.key_numbers <@ c.confkey AND EXISTS (
+    SELECT FROM keyway.binding root JOIN keyway.rule USING (schema_name, table_name)
+    WHERE colocates_references AND root.relation = ANY (keyway.roots(c.conrelid)) OFFSET 0);
 
 -- Gives their guards what to test. A new one is tested on the rows that are there already.
 CREATE OR REPLACE FUNCTION keyway.note_local_references(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
@@ -80,43 +55,26 @@ BEGIN
     LOOP
         DELETE FROM keyway.local_reference WHERE foreign_key = item.foreign_key;
         CONTINUE WHEN item.name IS NULL;
-        IF item.is_new AND keyway.has_row(item.source, format('EXISTS (SELECT FROM %s parent WHERE %s)', item.target, item.strays)) THEN
+        IF item.foreign_key IN (SELECT foreign_key FROM keyway.remote_reference) AND EXISTS (
+            SELECT FROM keyway.family(item.source) member WHERE keyway.has_row(member)) THEN
+            PERFORM keyway.refuse(format('the rows of table %s may point through "%s" to other machines', item.source, item.name),
+                                  'In one transaction, drop the foreign key, declare the rule, and add the foreign key again.');
+        ELSIF item.is_new AND keyway.has_row(item.source, format('EXISTS (SELECT FROM %s parent WHERE %s)', item.target, item.strays)) THEN
             PERFORM keyway.reject_stray_reference(item.source, item.name);
         END IF;
         INSERT INTO keyway.local_reference SELECT (item.wanted).*;
     END LOOP;
 END $$;
 
--- A plain table's foreign key to a sharded one is left to its guard, which keeps the table empty.
 CREATE OR REPLACE FUNCTION keyway.check_foreign_keys(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
-        format('foreign key "%s" from %s table %s to %s table %s would span machines', c.conname,
-               source.kind, source.relation, coalesce(target.kind, 'plain'), c.confrelid::regclass),
-        CASE WHEN source.kind = 'reference' THEN format('Make %s a reference table first.', c.confrelid::regclass)
-             WHEN target.kind IS NULL THEN format('Declare a rule for %s first: shard it by the referenced column, '
-                                                  'or make it a reference table.', c.confrelid::regclass)
-             WHEN keyless.foreign_key IS NOT NULL THEN format(
-                 'If a row''s "%s" always equals the "%s" of the row that it points to, declare so first: '
-                 'SELECT keyway.colocate_references(%L). Otherwise make %s a reference table, or leave the constraint '
-                 'out (Django: db_constraint=False; Rails: foreign_key: false).',
-                 own_key, their_key, source.relation, target.relation)
-             WHEN source.layout IS DISTINCT FROM target.layout THEN format(
-                 'Give both tables the same ranges or salts, or make %s a reference table.', target.relation)
-             ELSE format('Make it match shard key "%s" with shard key "%s", or make %s a reference table.',
-                         own_key, their_key, target.relation) END)
-    FROM pg_constraint c
-    JOIN keyway.binding source ON source.relation::oid = c.conrelid
+        format('foreign key "%s" from reference table %s to %s table %s would span machines', c.conname,
+               source.relation, coalesce(target.kind, 'plain'), c.confrelid::regclass),
+        format('Make %s a reference table first, or leave %s plain.', c.confrelid::regclass, source.relation))
+    FROM pg_constraint c JOIN keyway.binding source ON source.relation::oid = c.conrelid AND source.kind = 'reference'
     LEFT JOIN keyway.binding target ON target.relation::oid = c.confrelid
-    LEFT JOIN keyway.keyless_reference keyless ON keyless.foreign_key = c.oid
-    CROSS JOIN array_to_string(source.key_columns, ', ') own_key CROSS JOIN array_to_string(target.key_columns, ', ') their_key
-    WHERE c.conrelid = ANY (scope) AND c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference'
-      AND ((source.scheme = target.scheme) IS NOT TRUE OR EXISTS (
-        SELECT * FROM unnest(source.key_numbers, target.key_numbers) EXCEPT SELECT * FROM unnest(c.conkey, c.confkey)))
-      AND NOT EXISTS (
-        SELECT FROM keyway.binding root JOIN keyway.rule USING (schema_name, table_name)
-        WHERE keyless.foreign_key IS NOT NULL AND colocates_references AND root.relation = ANY (scope)
-          AND c.conrelid IN (SELECT keyway.family(root.relation)));
+    WHERE c.conrelid = ANY (scope) AND c.contype = 'f' AND target.kind IS DISTINCT FROM 'reference';
 END $$;
 
 -- The tables that a policy or a view's rule reads, through any views.

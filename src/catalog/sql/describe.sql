@@ -201,7 +201,7 @@ LANGUAGE sql STABLE AS $$
         SELECT conrelid, conkey[array_position(confkey, number)], identity
         FROM known JOIN pg_constraint c ON confrelid = known.relation AND number = ANY (confkey) AND convalidated
         JOIN keyway.binding b ON b.relation::oid = conrelid AND b.kind = 'sharded'
-        WHERE conrelid = ANY (scope) AND conkey <@ (b.key_numbers || conkey[array_position(confkey, number)])
+        WHERE conrelid = ANY (scope) AND NOT EXISTS (SELECT FROM keyway.references_from(conrelid) WHERE name = conname) AND conkey <@ (b.key_numbers || conkey[array_position(confkey, number)])
           AND (cardinality(conkey) = 1 OR NOT condeferrable AND NOT EXISTS (
               SELECT FROM pg_attribute a WHERE attrelid = conrelid AND attnum = ANY (b.key_numbers) AND NOT keyway.is_never_null(a))))
     SELECT relation, number, min(identity) FROM known
@@ -220,11 +220,16 @@ BEGIN
     ), foreign_key AS MATERIALIZED (
         SELECT conrelid, confrelid, confkey, confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd') AS acts
         FROM pg_constraint WHERE conrelid = ANY (reach) AND contype = 'f'
+    ), checked AS MATERIALIZED (
+        -- A row that changes its partition is inserted anew.
+        SELECT oid, names || keyway.column_names(oid, (SELECT partattrs FROM pg_partitioned_table WHERE partrelid = oid)) AS names
+        FROM listed, array_cat(keyway.undrawn_columns(oid), keyway.reference_columns(oid)) names WHERE names <> '{}'
     ), shape AS MATERIALIZED (
         SELECT a.attrelid AS oid, array_agg(a.attnum ORDER BY a.attnum) AS numbers, json_agg(json_build_object(
             'name', a.attname, 'type_oid', a.atttypid::bigint, 'is_nullable', NOT keyway.is_never_null(a), 'identifies', i.identity,
             'key_kind', CASE WHEN k.kind <> 'text' OR keyway.is_deterministic(a.attcollation) THEN k.kind END,
             'is_referenced', (a.attrelid, a.attnum) IN (SELECT confrelid, unnest(confkey) FROM foreign_key),
+            'is_checked', (a.attname = ANY (checked.names)) IS TRUE,
             'collation', CASE k.kind WHEN 'text' THEN a.attcollation::regcollation::text END,
             -- A default names no column, and printing it without its table takes no lock.
             'default', CASE a.attgenerated WHEN '' THEN pg_get_expr(coalesce(d.adbin, t.typdefaultbin), 0) END,
@@ -232,7 +237,7 @@ BEGIN
             'sequence', CASE WHEN a.attidentity <> '' THEN (keyway.default_kind(a.attrelid, a.attname)).source::text END,
             'generated', CASE WHEN a.attgenerated <> '' THEN 'expression' WHEN a.attidentity = 'a' THEN 'identity_always'
                               WHEN a.attidentity = 'd' THEN 'identity_by_default' END) ORDER BY a.attnum) AS columns
-        FROM listed c
+        FROM listed c LEFT JOIN checked USING (oid)
         JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
         JOIN pg_type t ON t.oid = a.atttypid
         CROSS JOIN keyway.key_kind(a.atttypid) k (kind)
@@ -269,11 +274,12 @@ BEGIN
         WHERE r.ev_type <> '1' AND r.ev_class = ANY (scope) AND o.oid <> r.ev_class GROUP BY r.ev_class
     ), loose AS MATERIALIZED (
         SELECT i.indrelid AS oid, json_agg(json_build_object('name', x.relname, 'columns', ARRAY(
-            SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey) number WHERE number > 0)) ORDER BY x.relname) AS indexes
-        FROM shape s JOIN pg_index i ON i.indrelid = s.oid JOIN pg_class x ON x.oid = i.indexrelid
-        JOIN keyway.binding b ON b.relation::oid = i.indrelid AND b.kind = 'sharded'
-        WHERE i.indisunique AND NOT b.key_numbers <@ i.indkey[:i.indnkeyatts - 1]
-          AND (b.id_number = ANY (i.indkey[:i.indnkeyatts - 1])) IS NOT TRUE GROUP BY i.indrelid
+            SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey[:i.indnkeyatts - 1]) number WHERE number > 0),
+            'is_exact', keyway.is_backed(x.oid) OR EXISTS (
+                SELECT FROM keyway.probed_index WHERE relation = i.indrelid AND name = format('%I.%I', i.schema_name, x.relname)))
+            ORDER BY x.relname) AS indexes
+        FROM shape s JOIN keyway.keyless_index i ON i.indrelid = s.oid JOIN pg_class x ON x.oid = i.indexrelid
+        WHERE i.indrelid = ANY (scope) GROUP BY i.indrelid
     ), probes AS MATERIALIZED (
         SELECT oid, json_agg(json_build_object('columns', columns, 'drawn', drawn) ORDER BY columns, drawn) AS probed FROM probed GROUP BY oid
     ), traits AS MATERIALIZED (
@@ -305,10 +311,11 @@ BEGIN
             JOIN keyway.binding child ON child.relation::oid = conrelid AND child.kind = 'sharded' WHERE confrelid = c.oid ORDER BY 1) ELSE '{}' END,
         'triggers', coalesce(functions, '{}'), 'rewritten_to', coalesce(tables, '{}'),
         'unique_without_key', coalesce(indexes, '[]'), 'fires', coalesce(fires, '[]'),
-        'evaluates', coalesce(evaluates, '[]'), 'probed', coalesce(probed, '[]'),
+        'evaluates', coalesce(evaluates, '[]'), 'probed', coalesce(probed, '[]'), 'sets_off', coalesce(sets_off, '[]'),
+        'remote_references', ARRAY(SELECT name FROM keyway.remote_reference WHERE c.oid IN (source, target) ORDER BY name),
         -- The likeness must cover all that passes from a partition to its parent.
         'partition', (SELECT json_build_object('parent', inhparent::bigint, 'likeness', hashtextextended(
-                          ROW(t.traits, fires, evaluates, probed)::text, 0)) FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
+                          ROW(t.traits, fires, evaluates, probed, sets_off)::text, 0)) FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
         'sequence', CASE c.relkind WHEN 'S' THEN c.oid::regclass::text END,
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number
@@ -324,7 +331,7 @@ BEGIN
             ELSE to_json(coalesce(b.kind, 'plain')) END)), '[]')
     FROM listed c LEFT JOIN shape s USING (oid) LEFT JOIN traits t USING (oid)
     LEFT JOIN triggers USING (oid) LEFT JOIN rewrites USING (oid) LEFT JOIN loose USING (oid)
-    LEFT JOIN probes USING (oid)
+    LEFT JOIN probes USING (oid) LEFT JOIN keyway.checks_set_off(reach) k USING (oid)
     LEFT JOIN keyway.triggers_fired(reach) f USING (oid) LEFT JOIN keyway.code_evaluated(reach) e USING (oid)
     LEFT JOIN keyway.binding b ON b.relation::oid = c.oid);
 END $$;

@@ -36,12 +36,14 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.reject_write_without_rule() RETURNS trigger
+CREATE OR REPLACE FUNCTION keyway.refuse_unchecked(target regclass) RETURNS void LANGUAGE sql
+RETURN keyway.refuse(format('this write to table %s would not be checked against the rows on other machines', target),
+    'Write through Keyway, and not from a deferred trigger or with SQL that is built at run time. If the constraint is new, run the statement again.');
+
+CREATE OR REPLACE FUNCTION keyway.reject_unchecked_write() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM keyway.refuse(
-        format('table %s has a foreign key to a sharded table, but is not sharded', TG_RELID::regclass),
-        'Shard it by the foreign key''s column with keyway.shard_table, or drop the foreign key.');
+    PERFORM keyway.refuse_unchecked(TG_RELID);
     RETURN NULL;
 END $$;
 
@@ -109,6 +111,7 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.sharded_duties(relation regclass) RETURNS text[] LANGUAGE sql STABLE
 RETURN ARRAY(SELECT 'shard' UNION SELECT 'colocate' FROM keyway.local_reference WHERE relation IN (source, target)
              UNION SELECT 'id' FROM keyway.binding b WHERE b.relation = sharded_duties.relation AND id_number IS NOT NULL
+             UNION SELECT 'unique' FROM keyway.probed_index p WHERE p.relation = sharded_duties.relation AND drawn = '{}'
              UNION SELECT 'index' FROM keyway.index_binding i WHERE i.relation = sharded_duties.relation);
 
 -- Whether a move or an import is writing rows that have been checked where they came from.
@@ -118,9 +121,10 @@ BEGIN
        AND (pg_catalog.current_setting('keyway.copying', true) OPERATOR(pg_catalog.=) 'on') IS TRUE;
 END $$;
 
+-- With `undrawn`, only the indexes that no default fills are probed.
 CREATE OR REPLACE FUNCTION keyway.is_probing() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (pg_catalog.current_setting('keyway.probing', true) OPERATOR(pg_catalog.=) 'on') IS TRUE AND NOT keyway.is_copying();
+    RETURN (pg_catalog.current_setting('keyway.probing', true) OPERATOR(pg_catalog.=) ANY ('{on,undrawn}')) IS TRUE AND NOT keyway.is_copying();
 END $$;
 
 -- Each guard, with %1$s for its table and %2$s for its `guard_test`. A move writes foreign rows as a replica, and
@@ -132,6 +136,16 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     -- Format 1's, until `renew_guards` has replaced them.
     ('keyway_shard_guard', 'former', false, NULL),
     ('keyway_index_write', 'former', false, NULL),
+    ('keyway_rule_guard', 'former', false, NULL),
+    ('keyway_unique_insert', 'unique', true, 'AFTER INSERT ON %1$s FOR EACH ROW '
+     'WHEN (NOT keyway.is_probing() AND NOT keyway.is_copying()) EXECUTE FUNCTION keyway.reject_unchecked_write()'),
+    ('keyway_unique_update', 'unique', true, 'AFTER UPDATE ON %1$s FOR EACH ROW '
+     'WHEN (%2$s AND NOT keyway.is_probing() AND NOT keyway.is_copying()) EXECUTE FUNCTION keyway.reject_unchecked_write()'),
+    ('keyway_unique_release', 'unique', false, 'BEFORE INSERT OR UPDATE ON %1$s FOR EACH ROW '
+     'WHEN (keyway.began_among_foreign_rows()) EXECUTE FUNCTION keyway.release_probed_value()'),
+    ('keyway_refer_insert', 'point', false, 'AFTER INSERT ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.note_reference_change()'),
+    ('keyway_refer_delete', 'be pointed to', false, 'AFTER DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.note_reference_change()'),
+    ('keyway_refer_update', 'refer', false, 'AFTER UPDATE ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.note_reference_change()'),
     ('keyway_supply_insert', 'probe', true, 'AFTER INSERT ON %1$s REFERENCING NEW TABLE new_rows '
      'WHEN (keyway.is_probing()) EXECUTE FUNCTION keyway.note_supplied()'),
     ('keyway_supply_update', 'probe', true, 'AFTER UPDATE ON %1$s REFERENCING OLD TABLE old_rows NEW TABLE new_rows '
@@ -155,8 +169,6 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
      'AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.log_row_change()'),
     ('keyway_home_guard', 'stay empty', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_write_off_home()'),
-    ('keyway_rule_guard', 'await rule', true,
-     'BEFORE INSERT ON %1$s EXECUTE FUNCTION keyway.reject_write_without_rule()'),
     ('keyway_copy_guard', 'copy', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_unshipped_write()'),
     ('Keyway_release_guard', 'release', true, 'AFTER UPDATE OR DELETE ON %1$s FOR EACH ROW '
@@ -177,21 +189,40 @@ CREATE OR REPLACE FUNCTION keyway.misplaced_test(target regclass) RETURNS text L
     FROM keyway.binding WHERE relation = target AND kind = 'sharded'
 $$;
 
+-- The columns of the table's unique indexes that no default fills.
+CREATE OR REPLACE FUNCTION keyway.undrawn_columns(target regclass) RETURNS name[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT DISTINCT unnest(columns) FROM keyway.probed_index WHERE relation = target AND drawn = '{}' ORDER BY 1);
+END $$;
+
+-- It compares bytes, since a type may have no equality.
+CREATE OR REPLACE FUNCTION keyway.change_test(columns name[]) RETURNS text LANGUAGE sql STABLE
+RETURN (SELECT format('record_image_ne(ROW(%s), ROW(%s))', string_agg(format('old.%I', name), ', '), string_agg(format('new.%I', name), ', '))
+        FROM unnest(columns) name);
+
 CREATE OR REPLACE FUNCTION keyway.guard_test(target regclass, guard name) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT CASE guard
+        WHEN 'keyway_unique_update' THEN keyway.change_test(keyway.undrawn_columns(target))
+        WHEN 'keyway_refer_update' THEN keyway.change_test(keyway.reference_columns(target))
         WHEN 'keyway_id_filler' THEN format('new.%I IS NULL', id_column)
         WHEN 'keyway_id_guard' THEN format('(new.%I & 4095) IS DISTINCT FROM %s', id_column, keyway.shard_sql(scheme, key_columns))
         WHEN 'keyway_index_update' THEN (
             SELECT string_agg(format('old.%1$I IS DISTINCT FROM new.%1$I', name), ' OR ')
             FROM unnest(key_columns || ARRAY(SELECT column_name FROM keyway.index_binding WHERE relation = target ORDER BY id)) name)
         ELSE keyway.misplaced_test(target) END
-    FROM keyway.binding WHERE relation = target
+    FROM (SELECT) one LEFT JOIN keyway.binding ON relation = target
 $$;
 
 CREATE OR REPLACE FUNCTION keyway.create_guard(target regclass, guard_name name) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE (SELECT format('CREATE OR REPLACE TRIGGER %I ', name) || format(definition, target, keyway.guard_test(target, name))
              FROM keyway.guard WHERE name = guard_name);
+END $$;
+
+-- For a guard whose test may have changed.
+CREATE OR REPLACE FUNCTION keyway.refresh_guard(tables oid[], guard_name name) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.create_guard(tgrelid, tgname) FROM pg_trigger WHERE tgrelid = ANY (tables) AND tgname = guard_name;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.drop_guards(target regclass, duties text[]) RETURNS void LANGUAGE plpgsql AS $$
@@ -208,9 +239,9 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target regclass := keyway.find_table(written, path);
 BEGIN
-    IF EXISTS (SELECT FROM keyway.binding WHERE relation = target AND kind = 'sharded') THEN
+    IF target IS NOT NULL THEN
         PERFORM keyway.require_owner(target);
-        PERFORM keyway.drop_guards(member, '{shard,id,index}') FROM keyway.family(target) member;
+        PERFORM keyway.drop_guards(member, '{shard,id,index,unique,refer}') FROM keyway.family(target) member;
     END IF;
 END $$;
 
@@ -230,9 +261,6 @@ BEGIN
     ELSIF duty = 'stay empty' AND keyway.has_row(target) THEN
         PERFORM keyway.refuse(format('plain table %s would have rows outside the home machine', target),
                               'Create the table empty, then fill it with INSERT.');
-    ELSIF duty = 'await rule' AND keyway.has_row(target) THEN
-        PERFORM keyway.refuse(format('plain table %s cannot have a foreign key to a sharded table', target),
-                              'Shard both tables by the columns of the foreign key, or drop it.');
     END IF;
 END $$;
 
@@ -249,9 +277,10 @@ RETURNS TABLE (relation oid, name name, duty text, always boolean, definition te
         WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
         WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
         WHEN b.kind = 'reference' THEN ARRAY['copy']
-        WHEN EXISTS (SELECT FROM pg_constraint JOIN keyway.binding s ON s.relation = confrelid AND s.kind = 'sharded'
-                     WHERE conrelid = t.relation) THEN ARRAY['await rule']
         WHEN NOT home THEN ARRAY['stay empty'] END
+        || CASE WHEN t.relkind = 'r' AND EXISTS (SELECT FROM keyway.remote_reference) THEN ARRAY(
+            SELECT unnest('{point,refer}'::text[]) FROM keyway.references_from(t.relation)
+            UNION SELECT unnest('{be pointed to,refer}'::text[]) FROM keyway.remote_reference WHERE target = t.relation) END
         || ARRAY(SELECT 'log' FROM keyway.shadow s WHERE s.relation::oid = t.relation AND (home OR b.kind = 'sharded'))) d (duty)
     JOIN keyway.guard g USING (duty)
     WHERE t.relkind IN ('r', 'p')
@@ -292,6 +321,7 @@ BEGIN
     PERFORM keyway.create_guard(tgrelid, 'Keyway_shard_guard') FROM pg_trigger WHERE tgname = 'keyway_shard_guard';
     IF FOUND THEN
         PERFORM keyway.note_local_references(keyway.every_relation());
+        PERFORM keyway.note_remote_references(keyway.every_relation());
         PERFORM keyway.install_guards(keyway.at_home(), keyway.every_relation());
     END IF;
 END $$;

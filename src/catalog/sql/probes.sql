@@ -28,23 +28,39 @@ BEGIN
     RETURNING * INTO batch;
     IF FOUND THEN
         is_bulk := batch.values_given >= 500;
-        PERFORM keyway.note_unclaimed() WHERE is_bulk;
+        IF is_bulk THEN
+            LOCK keyway.unclaimed_lock IN ROW SHARE MODE;
+        END IF;
         PERFORM keyway.pass_supplied(own, batch) FROM keyway.probed_index own WHERE name = batch.index_name;
         RETURN QUERY SELECT keyway.seal('probe', to_jsonb(batch)), is_bulk,
                             EXISTS (SELECT FROM keyway.supplied WHERE transaction = batch.transaction);
     END IF;
 END $$;
 
--- On home: waits for whoever has claimed the same values.
+-- One key's values as an array. The subquery keeps the planner from going through them.
+CREATE OR REPLACE FUNCTION keyway.given_array_sql(key keyway.index_key, list text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN format('(SELECT %L::%2$s[])::%2$s[]', list, CASE WHEN key.is_array THEN 'text' ELSE key.type END);
+
+CREATE OR REPLACE FUNCTION keyway.given_values_sql(own keyway.probed_index, batch keyway.supplied) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT format('SELECT %s FROM unnest(%s) given (%s)',
+                          string_agg(format('k%1$s::%2$s%3$s AS k%1$s', place, (own.keys[place]).type, (own.keys[place]).collating), ', '),
+                          string_agg(keyway.given_array_sql(own.keys[place], batch.columns[place]), ', '), string_agg('k' || place, ', '))
+            FROM generate_subscripts(own.keys, 1) place);
+END $$;
+
+-- On home: waits for whoever has claimed the same values. They are hashed as their types are, since equal ones may be written differently.
 CREATE OR REPLACE FUNCTION keyway.claim_values(sealed text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     batch keyway.supplied := jsonb_populate_record(NULL::keyway.supplied, keyway.open_seal('probe', sealed));
-    seed integer := (SELECT hashtext(relation::text) FROM keyway.probed_index WHERE name = batch.index_name);
+    own keyway.probed_index := (SELECT p FROM keyway.probed_index p WHERE name = batch.index_name);
 BEGIN
-    INSERT INTO keyway.claimed_value SELECT DISTINCT hashtextextended(string_agg(value, ' ' ORDER BY place) COLLATE "C", seed)
-    FROM unnest(batch.columns) WITH ORDINALITY c (list, place), unnest(list::text[]) WITH ORDINALITY v (value, number)
-    GROUP BY number ORDER BY 1 ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash;
+    EXECUTE format('INSERT INTO keyway.claimed_value SELECT DISTINCT hash_record_extended(ROW($1%s), 0) FROM (%s) given '
+                   'ORDER BY 1 ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash',
+                   (SELECT string_agg(', k' || ordinality, '') FROM unnest(own.keys) WITH ORDINALITY WHERE is_hashable),
+                   keyway.given_values_sql(own, batch))
+    USING hashtext(concat(own.relation::oid, own.keys));
 END $$;
 
 -- How many entries of the table's indexes, or of its partitions', this transaction's scans have met.
@@ -64,23 +80,39 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, condition text,
     OUT row_count bigint, OUT example text, OUT entries numeric)
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
-SET jit = off SET max_parallel_workers_per_gather = 0 SET plan_cache_mode = force_generic_plan AS $$
+SET jit = off SET max_parallel_workers_per_gather = 0 SET plan_cache_mode = force_generic_plan SET enable_memoize = off AS $$
 DECLARE
-    names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
-    arrays text := (SELECT string_agg(format('(SELECT $1[%s]::%2$s[])::%2$s[]', place, format_type(type, -1)), ', ')
-                    FROM unnest(own.types) WITH ORDINALITY t (type, place));
     met numeric := keyway.entries_met(own.relation);
+    shown text := (SELECT string_agg(format('CASE WHEN %1$s IS NULL THEN ''null'' ELSE concat(%1$s) END', expression), ', ') FROM unnest(own.keys));
+    scan text := format('SELECT concat_ws('', '', %s) AS shown FROM %s new WHERE %s AND NOT (%s) AND %s AND ', shown, keyway.own_rows_sql(own.relation),
+                        own.predicate, CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, condition);
+    first keyway.index_key := own.keys[1];
+    given text;
+    -- Which keys are null, as a digit for each. An index finds those by another condition.
+    patterns text[] := ARRAY[repeat('0', cardinality(own.keys))];
+    query text;
 BEGIN
-    EXECUTE format('SELECT count(*), min(concat_ws('', '', %s)) FROM (%s AND %s AND NOT (%s) AND %s) found', names, keyway.index_values_sql(own, NULL),
-                   format(CASE cardinality(own.columns) WHEN 1 THEN '%s = ANY (%s)' ELSE '(%s) IN (SELECT * FROM unnest(%s))' END, names, arrays),
-                   CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, condition)
-    INTO row_count, example USING batch.columns;
+    IF cardinality(own.keys) = 1 AND NOT own.has_equal_nulls AND NOT first.is_array THEN
+        query := scan || format('%s%s %s ANY (%s)', first.expression, first.collating, first.equals, keyway.given_array_sql(first, batch.columns[1]));
+    ELSE
+        given := keyway.given_values_sql(own, batch);
+        IF own.has_equal_nulls THEN
+            EXECUTE format('SELECT array_agg(DISTINCT concat(%s)) FROM (%s) given',
+                           (SELECT string_agg(format('(k%s IS NULL)::int', place), ', ') FROM generate_subscripts(own.keys, 1) place), given) INTO patterns;
+        END IF;
+        SELECT string_agg(format('SELECT shown FROM (%s) given, LATERAL (%s OFFSET 0) found', given, scan || matches), ' UNION ALL ') INTO query
+        FROM unnest(patterns) pattern, LATERAL (
+            SELECT string_agg(format(CASE substr(pattern, ordinality::int, 1) WHEN '1' THEN '%1$s IS NULL AND given.k%4$s IS NULL'
+                                          ELSE '%s%s %s given.k%s' END, expression, collating, equals, ordinality), ' AND ')
+            FROM unnest(own.keys) WITH ORDINALITY) every (matches);
+    END IF;
+    EXECUTE format('SELECT count(*), min(shown COLLATE "C") FROM (%s) found', query) INTO row_count, example;
     entries := coalesce(keyway.entries_met(own.relation) - met, 0);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.reject_duplicate(own keyway.probed_index, duplicate text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    names text := (SELECT string_agg(quote_ident(name), ', ') FROM unnest(own.columns) name);
+    names text := (SELECT string_agg(pg_get_indexdef(own.name::regclass, place, true), ', ') FROM generate_subscripts(own.keys, 1) place);
 BEGIN
     IF (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
         PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
@@ -99,7 +131,7 @@ RETURNS TABLE (has_unclaimed boolean, is_drawing boolean, statement text) LANGUA
 BEGIN
     PERFORM pg_stat_clear_snapshot();
     RETURN QUERY WITH writer AS (
-        SELECT pid, array_agg(relation) AS locked FROM pg_locks
+        SELECT pid, array_agg(relation) AS locked, bool_or(relation = 'keyway.unclaimed_lock'::regclass AND mode = 'RowShareLock') AS is_bulk FROM pg_locks
         WHERE locktype = 'relation' AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid IS DISTINCT FROM backend
         GROUP BY pid, virtualtransaction HAVING bool_or(mode = 'RowExclusiveLock' AND relation IN (SELECT keyway.family(own.relation))))
     SELECT draws, has_drawn AND wait_event_type IS DISTINCT FROM 'Lock',
@@ -107,8 +139,8 @@ BEGIN
            CASE WHEN has_drawn AND draws THEN CASE WHEN octet_length(query) + 8 < pg_size_bytes(current_setting('track_activity_query_size')) THEN query ELSE '' END END
     FROM writer LEFT JOIN pg_stat_get_activity(NULL) a USING (pid), LATERAL (
         SELECT own.source = ANY (locked) AND state = 'active' AND query_start <= since,
-               'keyway.unclaimed_lock'::regclass = ANY (locked)
-               OR coalesce(own.source = ANY (locked), true) AND 'keyway.supplied'::regclass <> ALL (locked)
+               is_bulk OR own.drawn <> '{}' AND ('keyway.unclaimed_lock'::regclass = ANY (locked)
+                   OR coalesce(own.source = ANY (locked), true) AND 'keyway.supplied'::regclass <> ALL (locked))
     ) d (has_drawn, draws)
     WHERE coalesce(xact_start <= since, true);
 END $$;
@@ -184,6 +216,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION keyway.forget_claims() RETURNS void LANGUAGE sql AS $$
     DELETE FROM keyway.supplied;
+    DELETE FROM keyway.reference_change;
     DELETE FROM keyway.claimed_value WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM keyway.claimed_value
         WHERE age(xmin) > (SELECT max(age(backend_xmin)) FROM pg_stat_activity WHERE datname = current_database())

@@ -47,8 +47,7 @@ BEGIN
     has_foreign_keys := EXISTS (SELECT FROM pg_constraint WHERE conrelid = ANY (scope) AND contype = 'f');
     IF home THEN
         PERFORM keyway.check_inheritance(scope) WHERE EXISTS (SELECT FROM pg_inherits WHERE inhrelid = ANY (scope));
-        PERFORM keyway.check_unique_constraints(scope) WHERE 'sharded' = ANY (kinds);
-        PERFORM keyway.check_foreign_keys(scope) WHERE has_foreign_keys;
+        PERFORM keyway.check_foreign_keys(scope) WHERE has_foreign_keys AND has_references;
         PERFORM keyway.check_hidden_reads(scope) WHERE EXISTS (
             SELECT FROM pg_policy WHERE polrelid = ANY (scope) UNION ALL SELECT FROM pg_class WHERE oid = ANY (scope) AND relkind = 'm');
         PERFORM keyway.check_reference_tables(scope), keyway.check_cascades(scope) WHERE has_references;
@@ -70,8 +69,13 @@ BEGIN
         WHERE has_foreign_keys OR EXISTS (SELECT FROM keyway.local_reference WHERE source = ANY (scope));
         PERFORM keyway.note_probed_indexes(scope) WHERE EXISTS (
             SELECT FROM keyway.binding JOIN pg_index ON indrelid = relation
-            WHERE relation = ANY (scope) AND (indisunique OR indisexclusion) AND NOT key_numbers <@ indkey[:indnkeyatts - 1]
+            WHERE relation = ANY (scope) AND (indisexclusion OR indisunique AND (
+                NOT key_numbers <@ indkey[:indnkeyatts - 1] OR NOT indcollation::oid[] <@ '{0,100}' OR scheme -> 'kinds' ? 'text'))
             UNION ALL SELECT FROM keyway.probed_index WHERE relation = ANY (scope));
+    END IF;
+    IF has_foreign_keys OR EXISTS (SELECT FROM keyway.remote_reference WHERE source = ANY (scope)) THEN
+        PERFORM keyway.note_remote_references(scope);
+        PERFORM keyway.check_remote_references(scope) WHERE home AND EXISTS (SELECT FROM keyway.remote_reference WHERE source = ANY (scope));
     END IF;
     IF scope <> '{}' THEN
         PERFORM keyway.install_guards(home, scope);

@@ -20,7 +20,6 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object(
         'name', target::text, 'kind', kind, 'key', coalesce(key_columns, '{}'), 'layout', layout, 'id_column', id_column,
         'global_indexes', ARRAY(SELECT column_name FROM keyway.index_binding WHERE relation = target ORDER BY 1),
-        'awaits_rule', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgname = 'keyway_rule_guard'),
         'alterations', ARRAY(
             SELECT format('ALTER %I SET NOT NULL', attname) FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND attnotnull
             UNION ALL
@@ -47,12 +46,10 @@ CROSS JOIN LATERAL (
     SELECT array_agg(quote_ident(attname) ORDER BY attidentity, attnum) FROM pg_attribute
     WHERE attrelid = tgrelid AND attnum > 0 AND NOT attisdropped AND attgenerated = '') own (columns);
 
-CREATE OR REPLACE FUNCTION keyway.check_plan(target regclass, plan jsonb) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_plan(target regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped AND attgenerated = '') THEN
         PERFORM keyway.refuse(format('table %s has no stored column', target), 'Add one, or drop the table.');
-    ELSIF (plan -> 'awaits_rule')::boolean THEN
-        PERFORM keyway.check_rows(target, 'keyway_rule_guard', 'await rule');
     END IF;
 END $$;
 
@@ -127,7 +124,7 @@ BEGIN
     CREATE SCHEMA keyway_reshard;
     FOR plan IN SELECT jsonb_array_elements(plans) LOOP
         original := plan ->> 'name';
-        PERFORM keyway.check_plan(original, plan);
+        PERFORM keyway.check_plan(original);
         made := keyway.create_like(original, format('keyway_reshard.%I', plan ->> 'shadow'));
         INSERT INTO keyway.shadow
         SELECT original, made, pg_relation_filenode(original), keyway.row_shape(original), jsonb_object_agg(part, meaning) FROM keyway.type_part;
@@ -293,8 +290,6 @@ BEGIN
             UPDATE keyway.index_binding SET id = item.filled WHERE id = item.empty;
         END LOOP;
         PERFORM keyway.take_files(own.relation, own.shadow);
-        PERFORM keyway.check_rows(own.relation, 'keyway_rule_guard', 'await rule') FROM pg_trigger
-        WHERE tgrelid = own.relation AND tgname = 'keyway_rule_guard';
     END LOOP;
     PERFORM keyway.drop_shadows();
     DELETE FROM keyway.rows_set_aside;

@@ -6,9 +6,8 @@ mod to;
 use self::from::copy_in;
 use self::to::{copy_query, copy_table, own_rows};
 use super::effects::interleave::interleave_sequences;
-use super::effects::observe::{check_arguments, finish_observing};
-use super::effects::supplied::finish_probing;
-use super::effects::{align_sequences, begin_checks, confine};
+use super::effects::observe::check_arguments;
+use super::effects::{align_sequences, begin_checks, confine, finish_checks};
 use super::placement::{enter_everywhere, may_meet_foreign_rows};
 use super::run::draws::{ask_after_copy, watch_copy};
 use super::{Call, Fetch, Outcome, StatementRun, run_direct, with_job};
@@ -69,8 +68,7 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
         confine(run.txn, &effects.conduct, MachineSet::EMPTY);
         let tag = tag.inspect_err(|_| run.env.sequences.doubt_after(nextvals))?;
         ask_after_copy(run, nextvals).await?;
-        finish_observing(run, call, &context).await?;
-        finish_probing(run, &context).await?;
+        finish_checks(run, call, &effects, false, &context).await?;
         // A trigger's SET must not reach the next client.
         if effects.has(Effect::Settings) {
             run.txn.distrust_settings();

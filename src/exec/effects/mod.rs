@@ -1,5 +1,6 @@
 //! What a query on one machine must bring about on the others.
 
+pub mod foreign_keys;
 pub mod indexes;
 pub mod interleave;
 pub mod observe;
@@ -7,16 +8,18 @@ pub mod reference;
 pub mod schema;
 pub mod supplied;
 
+use self::foreign_keys::{carry_out_actions, finish_referring};
 use self::indexes::finish_indexing;
 use self::observe::{check_arguments, finish_observing};
 use self::reference::{ship_changes, start_shipping};
 use self::schema::on_home_then_others;
 use self::supplied::finish_probing;
+use super::run::Probing;
 use super::run::draws::check_last_values;
 use super::run::observation::Observation;
 use super::{Call, ChangedSetting, Context, StatementRun};
 use crate::catalog::sequences;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::placement::MachineSet;
 use crate::plan::Route;
 use crate::sql::constant::Values;
@@ -58,9 +61,41 @@ pub fn begin_checks(run: &mut StatementRun<'_>, call: Call<'_>, effects: &Effect
     run.env.changes.unguarded.extend_from_slice(&effects.conduct.unguarded);
     run.env.changes.unguarded.sort_unstable();
     run.env.changes.unguarded.dedup();
-    (run.probing, run.observation) =
-        (effects.has(Effect::Supplies).then_some(MachineSet::EMPTY), Observation::of(effects));
+    let probing = Probing { machines: MachineSet::EMPTY, includes_drawn: effects.has(Effect::OverridesDefault) };
+    (run.probing, run.referring) =
+        (effects.has(Effect::Supplies).then_some(probing), effects.has(Effect::Refers).then_some(MachineSet::EMPTY));
+    run.observation = Observation::of(effects);
     Ok(())
+}
+
+/// Once it has run. `ships` says that its changes to reference tables are still to be shipped.
+pub async fn finish_checks(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    effects: &Effects,
+    ships: bool,
+    context: &Context,
+) -> Result<()> {
+    carry_out_actions(run, effects, context).await?;
+    finish_observing(run, call, context).await?;
+    if ships {
+        ship_changes(run, context).await?;
+        // The copies' own cascades may have set off more.
+        carry_out_actions(run, effects, context).await?;
+    }
+    let checks = async {
+        finish_probing(run, context).await?;
+        finish_referring(run, context).await?;
+        finish_indexing(run, context).await
+    };
+    checks.await.map_err(|error| match error.code() {
+        code::UNIQUE_VIOLATION | code::FOREIGN_KEY_VIOLATION if effects.conduct.catches_violations => Error::refusal(
+            "a constraint is violated across machines, where this code's exception handler or ON CONFLICT can't see that",
+            "Catch the error in the client, or add the shard key to the constraint.",
+        )
+        .detail(error.message()),
+        _ => error,
+    })
 }
 
 pub async fn after_effects(
@@ -71,16 +106,10 @@ pub async fn after_effects(
     ran_on: MachineSet,
     context: &Context,
 ) -> Result<()> {
-    run.txn.release_statement();
-    finish_observing(run, call, context).await?;
-    finish_probing(run, context).await.map_err(|error| match error.code() {
-        "23505" if route.effects.conduct.catches_duplicates => Error::refusal(
-            "a duplicate is on another machine, where this code's exception handler can't catch it",
-            "Catch the error in the client, or add the shard key to the constraint.",
-        )
-        .detail(error.message()),
-        _ => error,
-    })?;
+    if run.attempt.is_none() {
+        run.txn.release_statement();
+    }
+    finish_checks(run, call, &route.effects, route.ships, context).await?;
     // What code has set must not reach the next client.
     if route.effects.has(Effect::SettingsInCode)
         || (route.effects.has(Effect::Settings) && route.config_calls.is_empty())
@@ -90,10 +119,6 @@ pub async fn after_effects(
     }
     if route.effects.has(Effect::Defines) {
         confine_temporary_tables(run).await?;
-    }
-    finish_indexing(run, context).await?;
-    if route.ships {
-        ship_changes(run, context).await?;
     }
     if route.effects.has(Effect::SetsSequence) {
         align_sequences(run, context).await?;
@@ -150,7 +175,7 @@ pub async fn align_sequences(run: &mut StatementRun<'_>, context: &Context) -> R
     on_home_then_others(run, "keyway.align_sequences($1)", context).await?;
     run.worker.database.furthest.forget();
     // A sequence that was set back must pass the ids that other machines have.
-    run.probing = Some(context.snapshot.map.machines());
+    run.probing = Some(Probing::of_all_indexes(context.snapshot.map.machines()));
     finish_probing(run, context).await.map(|()| run.env.changes.sets_sequence = false)
 }
 

@@ -7,6 +7,7 @@ use super::supplied::finish_probing;
 use crate::error::{Result, field};
 use crate::exec::direct::send_as_written;
 use crate::exec::placement::{await_no_moves, learn_members};
+use crate::exec::run::Probing;
 use crate::exec::{Call, Context, Fetch, StatementRun};
 use crate::placement::MachineSet;
 use crate::plan::Access;
@@ -59,8 +60,8 @@ pub async fn reconcile(run: &mut StatementRun<'_>, extent: &Extent, context: &Co
     run.env.changes.earlier = run.env.context.take().or(run.env.changes.earlier.take());
     // A new unique index has checked only each machine's own rows.
     run.join(context.snapshot.map.machines(), &context.snapshot).await?;
-    run.probing = Some(MachineSet::EMPTY);
-    run.start_probing(context.snapshot.map.machines());
+    run.probing = Some(Probing::of_all_indexes(MachineSet::EMPTY));
+    run.start_noting(context.snapshot.map.machines());
     let outcome = on_home_then_others(run, &format!("keyway.reconcile($1, {})", extent.sql()), context).await;
     // The catalog's call stack would bury the hint.
     outcome.map_err(|error| if error.get(field::HINT).is_some() { error.without(field::CONTEXT) } else { error })?;

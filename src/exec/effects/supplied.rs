@@ -1,4 +1,4 @@
-//! Unique values that a statement supplies in place of their defaults, which may be on any other machine.
+//! Values that a statement supplies for a unique index without the shard key, which may be on any other machine.
 //!
 //! The rows are stored first, and their values are then looked for elsewhere. So of two transactions with one value,
 //! at least one meets the other's entry in the index, committed or not. Those that supply a few values also *claim*
@@ -21,7 +21,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn finish_probing(run: &mut StatementRun<'_>, context: &Context) -> Result<()> {
     let Some(noting) = run.probing.take() else { return Ok(()) };
-    let mut pending = noting.intersection(run.txn.machines());
+    let mut pending = noting.machines.intersection(run.txn.machines());
     while !pending.is_empty() {
         let asked = std::mem::take(&mut pending);
         let replies = run.ask_each(asked, "SELECT * FROM keyway.take_supplied()", &[]).await?;

@@ -16,6 +16,7 @@ mod rules;
 pub mod spread;
 pub mod stand_ins;
 pub mod steps;
+mod upsert;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -8,6 +8,7 @@ use super::prepare::{plan_spread, plan_trusting};
 use super::render::{Portal, Rendered};
 use super::rules::change_rules;
 use super::steps::run_steps;
+use super::upsert::run_upsert;
 use crate::activity::Strategy;
 use crate::backend::{Conn, StatementKey, is_custom};
 use crate::error::{Error, Result, code, field};
@@ -53,10 +54,14 @@ pub async fn run_indirect(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
 
 async fn run_with_effects(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
     let Job { call, context, route, .. } = *job;
-    before_effects(run, call, route, context).await?;
-    if route.has_effects() && call.fetch != Fetch::All {
-        return run_ahead(run, job, machines).await;
+    if route.has_effects() && (route.upsert.is_some() || call.fetch != Fetch::All) {
+        let stream = match &route.upsert {
+            Some(upsert) => Box::pin(run_upsert(run, job, machines, upsert)).await?,
+            None => run_ahead(run, job, machines).await?,
+        };
+        return deliver(run, stream, call.fetch).await;
     }
+    before_effects(run, call, route, context).await?;
     let outcome = if machines.len() > 1 {
         let stream = run_spread(run, job, machines).await?;
         deliver(run, stream, call.fetch).await?
@@ -69,7 +74,14 @@ async fn run_with_effects(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
 }
 
 /// Effects are followed up only once, so the query runs to its end however few rows are wanted.
-async fn run_ahead(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
+async fn run_ahead(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
+    let stream = run_and_hold(run, job, machines).await?;
+    after_effects(run, job.call, job.route, Some(&job.values), machines, job.context).await.map(|()| stream)
+}
+
+/// All but what comes after the query.
+pub async fn run_and_hold(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {
+    before_effects(run, job.call, job.route, job.context).await?;
     let whole = &Job { call: Call { fetch: Fetch::All, ..job.call }, ..*job };
     let mut stream = if machines.len() > 1 {
         run_spread(run, whole, machines).await?
@@ -81,8 +93,7 @@ async fn run_ahead(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineS
     hold_rows(run, &mut stream).await?;
     // The planner doesn't read a statement that only home could run, so it may be a write.
     stream.is_write |= stream.tag.split().is_some_and(|(verb, _)| !matches!(verb, "SELECT" | "FETCH"));
-    after_effects(run, job.call, job.route, Some(&job.values), machines, job.context).await?;
-    deliver(run, stream, job.call.fetch).await
+    Ok(stream)
 }
 
 async fn run_spread(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Stream> {

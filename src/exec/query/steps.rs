@@ -36,7 +36,7 @@ use crate::wire::oid;
 use crate::wire::response::Tag;
 
 /// The constraint that a machine names when it rejects a row which it doesn't own.
-const PLACEMENT_GUARD: &str = "keyway_shard_guard";
+pub const PLACEMENT_GUARD: &str = "keyway_shard_guard";
 
 /// How far a pipeline has got.
 pub struct Progress<'a> {

@@ -15,6 +15,8 @@ pub const TORN: &str = "keyway_snapshot";
 
 pub const KEY_CHANGE: &str = "keyway_key_change";
 
+pub const CONFLICT_ELSEWHERE: &str = "keyway_conflict_elsewhere";
+
 pub const GAVE_WAY: &str = "keyway_gave_way";
 
 pub const FIRST_PATIENCE: Duration = Duration::from_millis(8);

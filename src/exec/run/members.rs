@@ -104,12 +104,7 @@ impl StatementRun<'_> {
         if let Some(time) = self.txn.current.time.clone() {
             self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
         }
-        if self.indexing.is_some() {
-            self.start_indexing(machines);
-        }
-        if self.probing.is_some() {
-            self.start_probing(machines);
-        }
+        self.start_noting(machines);
         if self.stores_draws && self.txn.state() != State::Idle {
             self.env.changes.stored_draws_on = self.env.changes.stored_draws_on.union(machines);
             show_stored_draws(self, machines);
@@ -129,18 +124,28 @@ impl StatementRun<'_> {
         self.enlist_query(MachineSet::only(machine), access, context).await.map(|()| machine)
     }
 
-    /// Without this, a machine refuses to change an indexed row.
-    pub fn start_indexing(&mut self, machines: MachineSet) {
-        self.indexing = self.indexing.map(|noting| noting.union(machines));
-        self.txn.conns(machines).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.indexing = on"));
-    }
-
-    /// From here the machines note the values that they are given.
-    pub fn start_probing(&mut self, machines: MachineSet) {
-        self.probing = self.probing.map(|noting| noting.union(machines));
-        self.txn.conns(machines).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.probing = on"));
-        self.env.changes.supplied_on = self.env.changes.supplied_on.union(machines);
-        show_stored_draws(self, machines);
+    /// From here the machines note the changes that this statement must follow up on others. Otherwise they refuse them.
+    pub fn start_noting(&mut self, machines: MachineSet) {
+        let mut set = |sql| self.txn.conns(machines).for_each(|(_, conn)| conn.precede(sql));
+        for (noting, sql) in [
+            (&mut self.indexing, "SET LOCAL keyway.indexing = on"),
+            (&mut self.referring, "SET LOCAL keyway.referring = on"),
+        ] {
+            if let Some(noting) = noting {
+                *noting = noting.union(machines);
+                set(sql);
+            }
+        }
+        if let Some(probing) = &mut self.probing {
+            probing.machines = probing.machines.union(machines);
+            set(if probing.includes_drawn {
+                "SET LOCAL keyway.probing = on"
+            } else {
+                "SET LOCAL keyway.probing = undrawn"
+            });
+            self.env.changes.supplied_on = self.env.changes.supplied_on.union(machines);
+            show_stored_draws(self, machines);
+        }
     }
 
     /// Before the statement's first request to each of these machines.

@@ -51,7 +51,9 @@ pub struct StatementRun<'a> {
     /// Set if it may change a global index, to the machines that note what it does.
     pub indexing: Option<MachineSet>,
     /// The same if it may supply a unique value.
-    pub probing: Option<MachineSet>,
+    pub probing: Option<Probing>,
+    /// The same if it may change either end of a foreign key that spans machines.
+    pub referring: Option<MachineSet>,
     /// It has `Effect::DrawsUnique`.
     pub stores_draws: bool,
     pub draws: Option<Box<Draws>>,
@@ -60,6 +62,19 @@ pub struct StatementRun<'a> {
     pub attempt: Option<Box<Attempt>>,
     /// For the session, which carries them to the other machines.
     pub changed_settings: Vec<ChangedSetting>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Probing {
+    pub machines: MachineSet,
+    /// Otherwise the indexes that a default fills are left alone.
+    pub includes_drawn: bool,
+}
+
+impl Probing {
+    pub fn of_all_indexes(machines: MachineSet) -> Self {
+        Self { machines, includes_drawn: true }
+    }
 }
 
 /// What a query or its code has done to the settings of one machine.
@@ -103,6 +118,7 @@ impl<'a> StatementRun<'a> {
             muted: MachineSet::EMPTY,
             indexing: None,
             probing: None,
+            referring: None,
             stores_draws: false,
             draws: None,
             observation: None,

@@ -1,10 +1,13 @@
 //! DDL is sent to every machine as written. What it did is then read from `pg_catalog` by `keyway.reconcile`, in the same
 //! transaction, which guards new tables and refuses what can't hold across machines.
 
-use super::reading::{check_calls, gives_number, without_validation};
+use itertools::Itertools;
+
+use super::foreign_keys::alter_with_foreign_keys;
+use super::reading::{check_calls, gives_number};
 use super::temporary::is_temporary;
 use super::times::{filling_with_one_time, with_absolute_times};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result};
 use crate::exec::attempts::with_attempts;
 use crate::exec::effects::interleave::interleave_sequences;
 use crate::exec::effects::observe::filling_on_home;
@@ -45,7 +48,10 @@ pub async fn define(
     let rewrites = definition.alters.is_some() && ["add", "type", "expression"].iter().any(|own| text.mentions(own));
     let calls_functions = rewrites || text.after_any(0, DEFINES_BY_QUERY).is_some();
     let reshapes = rewrites || (definition.alters.is_some() && text.mentions("drop"));
-    let exact = calls_functions || reshapes || definition.fills.is_some();
+    let exact = calls_functions
+        || reshapes
+        || definition.alters.is_some() && ["disable", "attach"].iter().any(|own| text.mentions(own))
+        || definition.fills.is_some();
     let context = rough_context(run, exact).await?;
     if run.txn.is_pinned() && is_temporary(text, &context)? {
         return on_home_alone(run, text, &context).await;
@@ -83,13 +89,17 @@ pub async fn define(
     let altered = definition.alters.as_ref().filter(|_| reshapes).and_then(|name| context.names().relation(name));
     let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
     // Postgres won't drop or retype a column that a trigger's condition reads.
-    let is_guarded =
-        |name: String| altered.is_some_and(|table| table.guarded_columns().any(|at| table.columns[at].name == name));
+    let is_guarded = |name: String| {
+        altered.is_some_and(|table| {
+            let checked = table.columns.iter().positions(|own| own.is_checked);
+            table.guarded_columns().chain(checked).any(|at| table.columns[at].name == name)
+        })
+    };
     let recomputes = |at| text.after(at + 1, "set expression").is_some() && text.name(at).is_some_and(is_guarded);
     if (0..text.len()).any(recomputes) {
         return Err(Error::refusal(
-            "SET EXPRESSION would leave the column's global index with the old values",
-            "In one transaction, drop the unique constraint, set the expression, and add the constraint again.",
+            "SET EXPRESSION would change the column's values past a constraint that spans machines",
+            "In one transaction, drop the constraint, set the expression, and add the constraint again.",
         ));
     }
     let retypes = |at| text.after_any(at + 1, &["type", "set data type"]).is_some();
@@ -100,7 +110,6 @@ pub async fn define(
         None => None,
     };
     let (sql, defaults) = filling.as_ref().map_or((text.sql, None), |(sql, defaults)| (sql, defaults.as_ref()));
-    let unvalidated = definition.alters.as_ref().and_then(|_| without_validation(text));
     let change = async |run: &mut StatementRun<'_>| {
         if text.is(0, "alter") && (0..text.len()).any(|at| text.is(at, "increment") && gives_number(text, at + 1)) {
             run.txn.conn(run.home())?.precede("SET LOCAL keyway.increment_given = on");
@@ -112,8 +121,10 @@ pub async fn define(
             run.join(all, &context.snapshot).await?;
             run.txn.conns(all).for_each(|(_, conn)| conn.precede(&time));
         }
-        let tag = match &unvalidated {
-            Some(unvalidated) => add_foreign_keys(run, sql, unvalidated, &context).await?,
+        let tag = match &definition.alters {
+            Some(table) => {
+                alter_with_foreign_keys(run, &Text::new(sql, text.standard_strings), table, &context).await?
+            }
             None => run.lead_then_follow(all, sql).await?.tag,
         };
         if let Some(defaults) = defaults {
@@ -137,26 +148,6 @@ pub async fn define(
 pub async fn lock_everywhere(run: &mut StatementRun<'_>, all: MachineSet, is_first: bool, sql: &str) -> Result<Tag> {
     let lock = async |run: &mut StatementRun<'_>| Ok(run.lead_then_follow(all, sql).await?.tag);
     with_attempts(run, Locks::Tables, is_first, lock).await
-}
-
-/// A machine checks a new foreign key against its own rows, so one that spans machines seems
-/// violated. Added unchecked, it gets as far as its refusal.
-async fn add_foreign_keys(run: &mut StatementRun<'_>, sql: &str, unvalidated: &str, context: &Context) -> Result<Tag> {
-    const SAVEPOINT: &str = "SAVEPOINT \"keyway: foreign key\"";
-    let all = context.snapshot.map.machines();
-    run.follow(all, SAVEPOINT, &[]).await?;
-    let violation = match run.lead_then_follow(all, sql).await {
-        Ok(reply) => return run.follow(all, &format!("RELEASE {SAVEPOINT}"), &[]).await.map(|()| reply.tag),
-        Err(error) if error.code() == code::FOREIGN_KEY_VIOLATION => error,
-        Err(error) => return Err(error),
-    };
-    run.txn.quiesce().await;
-    run.follow(all, &format!("ROLLBACK TO {SAVEPOINT}"), &[]).await?;
-    if run.follow(all, unvalidated, &[]).await.is_err() {
-        return Err(violation);
-    }
-    let refusal = reconcile(run, &Extent::All, context).await.err().filter(|error| error.code() == code::NOT_SUPPORTED);
-    Err(refusal.unwrap_or(violation))
 }
 
 /// CREATE ... AS and REFRESH. A table is made empty and then filled by an INSERT, which puts each

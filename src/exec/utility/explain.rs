@@ -71,7 +71,18 @@ async fn explain_route(
 ) -> Result<(Description, Vec<Bytes>)> {
     let parameters = description_in(run, job.call.statement, job.context).await?.parameters.clone();
     let job = &Job { values: Values { types: &parameters, ..job.values }, ..*job };
-    let lines = route_lines(run, job, machines).await?;
+    let mut lines = route_lines(run, job, machines).await?;
+    for (effect, detail) in [
+        (Effect::Supplies, "each new value of a unique index is looked for on all machines"),
+        (Effect::Refers, "a foreign key's other rows are looked for on all machines, or on those of their key"),
+    ] {
+        lines.extend(
+            job.route
+                .effects
+                .has(effect)
+                .then(|| Line("check".into(), job.context.snapshot.map.machines(), detail.into())),
+        );
+    }
     let binary = call.arguments.is_some_and(|arguments| arguments.results().is_binary(1));
     let encode = |Line(strategy, machines, detail): Line| {
         let count = machines.len().max(1) as i32;
@@ -149,9 +160,11 @@ async fn explain_each(
             }
             run_steps(run, job, prepared, pipeline, columns, Some(&mut explaining)).await?;
         }
-        _ if explain.analyze && (route.effects.has(Effect::Supplies) || route.effects.conduct.needs_watching()) => {
+        _ if explain.analyze
+            && (route.effects.has(Effect::Supplies | Effect::Refers) || route.effects.conduct.needs_watching()) =>
+        {
             return Err(Error::refusal(
-                "across machines, EXPLAIN ANALYZE can't check this statement's unique values or its code",
+                "across machines, EXPLAIN ANALYZE can't check this statement's constraints or its code",
                 "Use EXPLAIN or EXPLAIN (ROUTE).",
             ));
         }

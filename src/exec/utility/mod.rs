@@ -4,6 +4,7 @@ pub mod code;
 mod database;
 mod ddl;
 pub mod explain;
+mod foreign_keys;
 mod maintain;
 mod reading;
 mod temporary;

@@ -1,7 +1,5 @@
 //! The little that must be read from DDL's text before it runs.
 
-use std::ops::Range;
-
 use crate::error::{Error, Result};
 use crate::exec::context::Context;
 use crate::placement::schema::Placement;
@@ -9,37 +7,6 @@ use crate::sql::command::subject_table;
 use crate::sql::lex::Kind;
 use crate::sql::names::Effect;
 use crate::sql::text::Text;
-
-/// One action of an ALTER TABLE, if it adds a foreign key, in a form that checks no rows.
-fn unvalidated_action(text: &Text<'_>, action: Range<usize>) -> Option<String> {
-    let find = |phrase| text.find(action.start, phrase).filter(|at| action.contains(at));
-    let references = find("references").filter(|_| find("not valid").is_none())?;
-    if find("foreign key").is_some() {
-        return Some(format!("{} NOT VALID", text.slice(action)));
-    }
-    // A column's own clause has no NOT VALID. What follows it has no bearing on a refusal.
-    let column = text.skip(text.skip(find("add")? + 1, &["column"]), &["if not exists"]);
-    let start = references.checked_sub(2).filter(|&at| text.is(at, "constraint")).unwrap_or(references);
-    let end = text.skip_parentheses(text.qualified_name(references + 1)?.1);
-    let (definition, name) = (text.slice(action.start..start), text.slice(start..references));
-    Some(format!(
-        "{definition}, ADD {name} FOREIGN KEY ({}) {} NOT VALID",
-        text.at(column),
-        text.slice(references..end)
-    ))
-}
-
-/// An ALTER TABLE that adds its foreign keys unchecked; `None` if that changes nothing.
-pub fn without_validation(text: &Text<'_>) -> Option<String> {
-    let (mut actions, mut start, mut changed) = (Vec::new(), 0, false);
-    for end in text.level(0).filter(|&at| text.is(at, ",")).chain([text.len()]) {
-        let unvalidated = unvalidated_action(text, start..end);
-        changed |= unvalidated.is_some();
-        actions.push(unvalidated.unwrap_or_else(|| text.slice(start..end).to_owned()));
-        start = end + 1;
-    }
-    changed.then(|| actions.join(", "))
-}
 
 /// Whether the value of an option such as INCREMENT starts here.
 pub fn gives_number(text: &Text<'_>, at: usize) -> bool {

@@ -16,7 +16,9 @@ WITH routine AS (
 ), cost (subject, cause) AS (
     SELECT format('%s on %s', name, relation), 'Each new value is looked for on every machine.'
     FROM keyway.probed_index WHERE drawn = '{}'
-    --REMOTE
+    UNION ALL
+    SELECT format('%I on %s', name, source), 'Its rows may be on different machines, so a write to either table may need several.'
+    FROM keyway.remote_reference
 ), untried (subject, cause) AS (
     SELECT oid::regprocedure::text, 'Whether it keeps to one machine shows only when it runs.'
     FROM routine WHERE prokind = 'p' OR prosrc ~* '\mexecute\M'
@@ -28,7 +30,7 @@ WITH routine AS (
     SELECT relation::text, format('SELECT count(*) FROM %s WHERE %s', relation, nulls),
            CASE WHEN takes_nulls THEN 'have no key, and so all go to one shard' ELSE 'have no key, which a rule of this kind needs' END,
            CASE WHEN takes_nulls THEN 'cost' ELSE 'fault' END
-    FROM keyway.binding, coalesce(false) takes_nulls, LATERAL (
+    FROM keyway.binding, keyway.takes_nulls(scheme) takes_nulls, LATERAL (
         SELECT string_agg(format('%I IS NULL', attname), ' OR ') FROM pg_attribute
         WHERE attrelid = relation AND attnum = ANY (key_numbers) AND NOT attnotnull) own (nulls)
     WHERE is_root AND nulls IS NOT NULL)

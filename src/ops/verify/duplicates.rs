@@ -17,13 +17,12 @@ use crate::txn::cluster_snapshot::Reader;
 /// At 16 bytes each. A larger table is read several times, for a part of its values each time.
 const MAX_VALUES: u64 = 16 << 20;
 
-/// Each index that has rows of its own, with the kinds of its columns where they are those of keys.
+/// Each index of plain columns that has all the rows of one table, with the kinds of its columns where they are those of keys.
 const INDEXES: &str = "
-    SELECT p.name, format('%I.%I', schema_name, table_name), columns::text[],
-           (SELECT jsonb_agg(k.kind ORDER BY place) FROM unnest(types) WITH ORDINALITY t (type, place)
-            LEFT JOIN keyway.key_type k ON k.type = t.type::oid)::text
+    SELECT p.name, format('%I.%I', schema_name, table_name), ARRAY(SELECT k.name::text FROM unnest(keys) k),
+           (SELECT jsonb_agg(keyway.key_kind(type::regtype)) FROM unnest(keys))::text
     FROM keyway.probed_index p JOIN keyway.binding USING (relation) JOIN pg_class c ON c.oid = relation
-    WHERE relkind = 'r' AND types IS NOT NULL
+    WHERE relkind = 'r' AND predicate = 'true' AND (SELECT bool_and(k.name IS NOT NULL) FROM unnest(keys) k)
       AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attname = ANY (columns) AND attgenerated <> '')";
 
 /// `readers` are all the machines, at one moment, with home first.

@@ -74,7 +74,7 @@ impl SessionSettings {
                 let names = Timeouts::NAMES.into_iter().filter(|name| has_all || *name != "transaction_timeout");
                 (names.map(str::to_owned).collect(), false)
             }
-            Set::Transaction(_) | Set::Constraints => (Vec::new(), false),
+            Set::Transaction(_) | Set::Constraints(_) => (Vec::new(), false),
         };
         run.txn.current.coming_custom = custom::new_among(run.txn, &names);
         if let (Set::Settings { resets: false, .. }, [name]) = (&set, &names[..])

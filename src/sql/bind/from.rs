@@ -215,8 +215,10 @@ impl Binder<'_> {
         let written =
             first.and_then(position).map(|name| Written { name, alias: alias.and_then(|alias| position(&alias.name)) });
         let (name, open) = (parts.pop().unwrap_or_default(), relation.is_none());
+        let is_stored = relation.as_ref().is_some_and(|own| !matches!(own.placement, Placement::View { .. }));
         let source = Source::Named(Box::new(Named { sql, relation, view, sample, written }));
         let (table, mut scope) = self.table(source, &name, alias, columns, open)?;
+        self.shared.stored.extend(is_stored.then_some(table.rel));
         scope.tables[0].schema = parts.pop().filter(|_| alias.is_none());
         Ok((table, scope))
     }

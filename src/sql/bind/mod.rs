@@ -93,6 +93,8 @@ struct Shared {
     rels: Rels,
     unprintable: Option<String>,
     local_column: Option<String>,
+    /// The rels of tables, as opposed to views and subqueries.
+    stored: Vec<RelId>,
     structural_literals: Vec<(usize, Box<str>)>,
     /// Rels with a column under another name than the client would see.
     renamed: Vec<RelId>,
@@ -258,6 +260,10 @@ impl<'a> Binder<'a> {
                 return candidates.is_empty().then(|| column.clone());
             }
             candidates.extend(if SYSTEM_COLUMNS.contains(&name) { &scope.rels } else { &scope.open });
+            // A stored table surely has it.
+            if SYSTEM_COLUMNS.contains(&name) && matches!(candidates[..], [rel] if self.shared.stored.contains(&rel)) {
+                break;
+            }
         }
         match (self.visible_table(&[name.to_owned()]), &candidates[..]) {
             (Some(table), []) => table.rel.map(|rel| self.row_of(rel)),

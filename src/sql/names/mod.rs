@@ -79,7 +79,7 @@ pub struct Effects {
     /// Of every kind, but without those that only triggers use.
     pub tables: Vec<Use>,
     pub conduct: Conduct,
-    /// A trigger function that may do so at the commit.
+    /// A trigger function that may supply a unique value at the commit.
     pub supplies_late: Option<String>,
     /// A system catalog that it writes to, or a table that configures an extension.
     pub written_catalog: Option<String>,
@@ -114,8 +114,14 @@ pub enum Effect {
     Defines,
     /// That DDL isn't only about temporary relations.
     DefinesLasting,
-    /// It may give a value for a unique index without the shard key, in place of a default's.
+    /// It may give a value for a unique index without the shard key.
     Supplies,
+    /// It may do so in place of a default that never repeats.
+    OverridesDefault,
+    /// It may change a row at either end of a foreign key that spans machines.
+    Refers,
+    /// Such a foreign key may then have to change other rows.
+    Cascades,
     /// It may leave such a value to its default.
     DrawsUnique,
     /// It reads or writes the rows of a table, as opposed to only naming one.
@@ -174,7 +180,11 @@ pub struct Conduct {
     pub sets_late: Option<String>,
     /// It may fire a trigger that waits for the commit.
     pub defers: bool,
-    pub catches_duplicates: bool,
+    /// It may handle a constraint's violation, which a check on other machines finds too late for that.
+    pub catches_violations: bool,
+    /// The families of the tables that its foreign keys change across machines, and of those that its code uses.
+    pub cascades_to: Vec<u32>,
+    pub used_by_code: Vec<u32>,
     /// It calls `current_query`.
     pub reads_query_text: bool,
     /// The families of the sharded tables that point to reference rows which it locks FOR UPDATE, on home alone.
@@ -224,7 +234,9 @@ impl Conduct {
         self.leftovers.add(other.leftovers);
         self.nextvals.add(&other.nextvals);
         self.strings.extend_from_slice(&other.strings);
-        self.catches_duplicates |= other.catches_duplicates;
+        self.catches_violations |= other.catches_violations;
+        self.cascades_to.extend_from_slice(&other.cascades_to);
+        self.used_by_code.extend_from_slice(&other.used_by_code);
         self.unguarded.extend_from_slice(&other.unguarded);
         self.sets_unnamed = self.sets_unnamed.max(other.sets_unnamed);
         other.settings.iter().for_each(|(name, may_last)| *self.settings.entry(name.clone()).or_default() |= may_last);
@@ -251,9 +263,9 @@ impl Effects {
         self.flags.intersects(wanted)
     }
 
-    fn add_if(&mut self, effect: Effect, holds: bool) {
+    fn add_if(&mut self, effect: impl Into<BitFlags<Effect>>, holds: bool) {
         if holds {
-            self.flags |= effect;
+            self.flags |= effect.into();
         }
     }
 

@@ -35,6 +35,14 @@ const CHANGES_RULES: &[&str] = &[
     "adopt_shadows",
     "drop_shadows",
 ];
+const HANDLES_VIOLATIONS: &[&str] = &[
+    "unique_violation",
+    "foreign_key_violation",
+    "integrity_constraint_violation",
+    "when others",
+    "when sqlstate",
+    "on conflict",
+];
 /// The name under which `keyway.describe_operators` lists them.
 const IMPLICIT_CAST: &str = "::";
 
@@ -109,13 +117,15 @@ impl<'a> Scan<'a> {
                 let resolved = resolved.and_then(|(names, (name, _))| names.relation(&name));
                 for relation in self.schema.relations_named(&name) {
                     self.relation(relation);
+                    self.effects.conduct.used_by_code.extend(names.is_none().then_some(relation.family));
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
                         let columns = GivenColumns::of(text, start, relation);
                         self.written(relation, |event| may_cause(text, start, event), |own| columns.defaults(own));
                         if relation.has(Trait::Configuration) {
                             self.effects.written_catalog = Some(name.clone());
                         }
-                        self.effects.add_if(Effect::Supplies, self.may_supply(&columns, relation));
+                        self.note_supplies(&columns, relation);
+                        self.note_checks(relation, |event| columns.may_set_off(relation, start, event));
                         self.effects.add_if(Effect::DrawsUnique, columns.may_draw(relation));
                     }
                 }
@@ -179,6 +189,9 @@ impl<'a> Scan<'a> {
                 | Effect::Defines
                 | Effect::SetsSequence
                 | Effect::Supplies
+                | Effect::OverridesDefault
+                | Effect::Refers
+                | Effect::Cascades
                 | Effect::DrawsUnique);
         whole.add_if(Effect::SettingsInCode, own.has(Effect::Settings));
         whole.supplies_late = whole.supplies_late.take().or_else(|| own.supplies_late.clone());
@@ -258,7 +271,8 @@ impl<'a> Scan<'a> {
     pub fn code(&mut self, text: &Text<'_>) {
         self.names(text, None);
         self.note_conduct(text);
-        self.effects.conduct.catches_duplicates |= text.mentions("unique_violation");
+        self.effects.conduct.catches_violations |=
+            HANDLES_VIOLATIONS.iter().any(|words| (0..text.len()).any(|at| text.after(at, words).is_some()));
         for at in 0..text.len() {
             if text.is(at, "execute") && !text.is_any(at + 1, &["function", "procedure", "on"]) {
                 self.effects.flags |= Effect::Dynamic;
@@ -276,7 +290,7 @@ impl<'a> Scan<'a> {
                     self.effects.key_kinds.extend(own.key_kinds);
                     self.effects.conduct.nextvals.computed |= piece.mentions("nextval");
                     self.effects.add_if(
-                        Effect::Supplies,
+                        Effect::Supplies | Effect::OverridesDefault,
                         ["insert", "update", "merge"].into_iter().any(|verb| piece.mentions(verb))
                             && self.schema.has_probed_index,
                     );

@@ -1,8 +1,10 @@
 //! What applications do that were not written for a sharded database.
 
+mod foreign_keys;
 mod functions;
 mod null_keys;
 mod statements;
+mod unique;
 
 use tokio_postgres::{Client, SimpleQueryMessage};
 
@@ -64,4 +66,10 @@ async fn agree_on(proxy: &Client, oracle: &Client, script: &str) {
 async fn assert_verified(cluster: &Cluster) {
     let report = cluster.command(&["verify"]).await.output();
     assert!(report.contains("no problems"), "{report}");
+}
+
+async fn await_lock_wait(cluster: &Cluster) {
+    let waiting =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    wait_until("a wait for a lock", async || cluster.on_machines(waiting).await.iter().any(|count| count != "0")).await;
 }

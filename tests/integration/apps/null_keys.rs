@@ -13,7 +13,8 @@ const TABLES: &str = "
 async fn rows_with_a_null_key_are_like_any_others() {
     let cluster = Cluster::new().await;
     let script = "
-        direct: INSERT INTO cart (n) VALUES (31)
+        INSERT INTO cart (n) VALUES (31)
+        direct: INSERT INTO cart (owner, n) VALUES (NULL, 32)
         direct: SELECT n FROM cart WHERE owner IS NULL
         direct: SELECT n FROM cart WHERE owner IS NOT DISTINCT FROM NULL
         SELECT n FROM cart WHERE owner = 3 OR owner IS NULL

@@ -1,7 +1,7 @@
 //! What code does besides using rows: its DDL, its settings, its draws, and what it leaves in its connection.
 
 use super::Scan;
-use crate::placement::schema::{Relation, Trigger};
+use crate::placement::schema::Trigger;
 use crate::sql::columns::statement;
 use crate::sql::command::{self, Command, Set};
 use crate::sql::lex::Kind;
@@ -166,20 +166,19 @@ impl Scan<'_> {
     }
 }
 
-/// Whether a trigger's code may set a column of one of the table's probed indexes.
-pub(super) fn assigns_unique(source: &str, table: &Relation) -> bool {
+/// Whether a trigger's code may set this column of its row.
+pub(super) fn assigns_column(source: &str, column: &str) -> bool {
     let text = Text::new(source, true);
-    let is_unique = |name: String| table.probed.iter().any(|index| index.columns.contains(&name));
     let assigns = |at: usize| {
         text.is(at, "new")
             && (starts_statement(&text, at) || text.follows(at, &["into", "strict", ","]) && is_after_into(&text, at))
-            && (!text.is(at + 1, ".") || text.name(at + 2).is_some_and(is_unique))
+            && (!text.is(at + 1, ".") || text.name(at + 2).is_some_and(|name| name == column))
     };
     let returns_other = |at: usize| {
         text.is(at, "return")
             && text.after_any(at + 1, &["new ;", "old ;", "null ;", "coalesce ( new , old )"]).is_none()
     };
-    !table.probed.is_empty() && (0..text.len()).any(|at| assigns(at) || returns_other(at))
+    (0..text.len()).any(|at| assigns(at) || returns_other(at))
 }
 
 /// Whether only names stand between the last INTO and here.

@@ -1,8 +1,8 @@
 //! The triggers, defaults and checks that a write sets off.
 
 use super::Scan;
-use super::conduct::assigns_unique;
-use crate::placement::schema::{Evaluated, Event, Placement, Relation, Trigger};
+use super::conduct::assigns_column;
+use crate::placement::schema::{CheckKind, Evaluated, Event, Generated, Placement, Relation, Trigger};
 use crate::sql::columns::{self, Insertion};
 use crate::sql::names::{Effect, Effects};
 use crate::sql::text::Text;
@@ -25,6 +25,22 @@ impl<'t> GivenColumns<'t> {
             || matches!(table.placement, Placement::View { .. }) && !self.insertions.is_empty()
     }
 
+    /// Whether the write may cause this event in a way that a constraint would notice.
+    pub fn may_set_off(&self, table: &Relation, target: usize, event: Event) -> bool {
+        let is_assigned = |at: usize| self.assignments.iter().any(|(own, _)| *own == table.columns[at].name);
+        let matters = |at: usize| table.columns[at].is_checked || table.columns[at].is_referenced;
+        match event {
+            // A row that changes its key is inserted anew.
+            Event::Insert if table.key().is_some_and(|(key, _)| key.iter().copied().any(is_assigned)) => true,
+            Event::Update if table.rewritten_to.is_empty() && !matches!(table.placement, Placement::View { .. }) => {
+                let is_computed = |at: usize| table.columns[at].generated == Some(Generated::Expression);
+                may_cause(self.text, target, event)
+                    && (0..table.columns.len()).any(|at| matters(at) && (is_assigned(at) || is_computed(at)))
+            }
+            _ => may_cause(self.text, target, event),
+        }
+    }
+
     /// Whether a row may get the column's default.
     pub fn defaults(&self, column: &str) -> bool {
         self.insertions.iter().any(|own| own.fills(self.text, column).0)
@@ -33,18 +49,44 @@ impl<'t> GivenColumns<'t> {
 }
 
 impl Scan<'_> {
-    /// Whether the write may give a unique value that no default has drawn.
-    pub(super) fn may_supply(&self, given: &GivenColumns<'_>, table: &Relation) -> bool {
-        if let Placement::View { definition } = &table.placement {
+    /// Notes whether the write may give a unique value in place of a default that never repeats.
+    pub(super) fn note_supplies(&mut self, given: &GivenColumns<'_>, table: &Relation) {
+        let overrides = if let Placement::View { definition } = &table.placement {
             let effects = Scan::new(self.schema).whole(|scan| scan.names(&Text::new(definition, true), None));
             let mut tables = effects.tables.iter().flat_map(|own| self.schema.relations_named(&own.name));
             let stores = !given.insertions.is_empty() || !given.assignments.is_empty();
-            return stores && tables.any(|own| !own.probed.is_empty());
+            stores && tables.any(|own| !own.probed.is_empty())
+        } else {
+            table.probed.iter().filter(|index| !index.drawn.is_empty()).any(|index| {
+                given.assignments.iter().any(|(column, _)| index.columns.contains(column))
+                    || given
+                        .insertions
+                        .iter()
+                        .any(|own| index.drawn.iter().all(|column| own.fills(given.text, column).1))
+            })
+        };
+        self.effects.add_if(Effect::Supplies | Effect::OverridesDefault, overrides);
+    }
+
+    /// Notes the other checks across machines. A machine refuses a write that needs one which was missed here.
+    pub(super) fn note_checks(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool) {
+        for check in table.sets_off.iter().filter(|own| may_be(own.on)) {
+            self.effects.flags |= match check.kind {
+                CheckKind::Unique => Effect::Supplies.into(),
+                CheckKind::Reference => Effect::Refers.into(),
+                CheckKind::Action => Effect::Refers | Effect::Cascades,
+            };
+            self.effects.conduct.cascades_to.extend((check.kind == CheckKind::Action).then_some(check.family));
         }
-        table.probed.iter().any(|index| {
-            given.assignments.iter().any(|(column, _)| index.columns.contains(column))
-                || given.insertions.iter().any(|own| index.drawn.iter().all(|column| own.fills(given.text, column).1))
-        })
+    }
+
+    /// For the columns that a trigger may assign.
+    fn note_assignments(&mut self, table: &Relation, assigns: impl Fn(&str) -> bool) {
+        let mut drawn = table.probed.iter().filter(|index| !index.drawn.is_empty()).flat_map(|index| &index.columns);
+        self.effects.add_if(Effect::Supplies | Effect::OverridesDefault, drawn.any(|name| assigns(name)));
+        if table.columns.iter().any(|own| own.is_checked && assigns(&own.name)) {
+            self.note_checks(table, |event| event == Event::Update);
+        }
     }
 
     /// Scans, and then goes through the sharded tables' triggers that were met, and those that they fire.
@@ -61,13 +103,12 @@ impl Scan<'_> {
             );
             let Some(source) = source else {
                 self.unread_trigger(&trigger);
-                self.effects.add_if(
-                    Effect::Supplies,
-                    table.is_some_and(|table| !table.probed.is_empty()) && self.effects.conduct.unread.is_some(),
-                );
+                if let Some(table) = table.filter(|_| self.effects.conduct.unread.is_some()) {
+                    self.note_assignments(table, |_| true);
+                }
                 continue;
             };
-            self.effects.add_if(Effect::Supplies, table.is_some_and(|table| assigns_unique(source, table)));
+            table.into_iter().for_each(|table| self.note_assignments(table, |name| assigns_column(source, name)));
             self.seen.clear();
             self.note_late_settings(&trigger);
             let own = self.apart(|scan| scan.body(&trigger.function.name, &Text::new(source, true)));
@@ -171,6 +212,9 @@ impl Scan<'_> {
         let Some(source) = function.source.as_deref().filter(|source| self.seen.insert(source.as_ptr().addr())) else {
             return;
         };
+        if let Some(table) = self.schema.relation(&trigger.table.schema, &trigger.table.name) {
+            self.note_assignments(table, |name| assigns_column(source, name));
+        }
         let own = self.apart(|scan| scan.body(&function.name, &Text::new(source, true)));
         self.effects.add_if(
             Effect::FunctionWritesReference,

@@ -1,0 +1,110 @@
+//! ON CONFLICT on a unique index without the shard key, whose conflicting row may be on any machine.
+//!
+//! The INSERT first runs where its key belongs. If that stores a duplicate of another machine's row, it is undone and sent to
+//! that machine, where Postgres meets the conflict itself. Should the row be gone by then, the placement guard rejects the new one.
+
+use std::cell::RefCell;
+
+use super::spread::run_and_hold;
+use super::steps::PLACEMENT_GUARD;
+use crate::error::{Error, Result, code, field};
+use crate::exec::attempts::with_attempts;
+use crate::exec::effects::after_effects;
+use crate::exec::run::attempt::{CONFLICT_ELSEWHERE, Locks};
+use crate::exec::{Call, Job, StatementRun, Stream, description_in};
+use crate::pause;
+use crate::placement::{MachineId, MachineSet};
+use crate::plan::Upsert;
+use crate::sql::constant::Values;
+
+/// How often the conflicting row may vanish before it is reached.
+const MAX_SEARCHES: u32 = 4;
+
+/// For the row that a try has duplicated.
+struct Search {
+    duplicate: Error,
+    /// The machines to try, last first.
+    candidates: Vec<MachineId>,
+    earlier_searches: u32,
+}
+
+pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineSet, upsert: &Upsert) -> Result<Stream> {
+    // No try may send the client a description.
+    let mut description = None;
+    if job.call.describe.is_some() && upsert.gives_rows {
+        let own = description.insert(description_in(run, job.call.statement, job.context).await?);
+        run.describe(job.call, own)?;
+    } else if job.call.describe.is_some() && !run.speaks_simple {
+        run.client.owe_description(None, Default::default());
+    }
+    let values = Values { types: description.as_ref().map_or(job.values.types, |own| &own.parameters), ..job.values };
+    let (job, search) =
+        (&Job { call: Call { describe: None, ..job.call }, values, ..*job }, RefCell::new(None::<Search>));
+    let attempt = async |run: &mut StatementRun<'_>| {
+        let candidate = search.borrow().as_ref().and_then(|search| search.candidates.last().copied());
+        let machines = candidate.map_or(own, MachineSet::only);
+        let stream = match run_and_hold(run, job, machines).await {
+            Err(error) if candidate.is_some() && error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD) => {
+                return Err(search.borrow_mut().as_mut().map_or(error, |search| search.pass_over(upsert)));
+            }
+            outcome => outcome?,
+        };
+        let duplicate = match after_effects(run, job.call, job.route, Some(&job.values), machines, job.context).await {
+            Err(error) if error.code() == code::UNIQUE_VIOLATION => error,
+            outcome => return outcome.map(|()| stream),
+        };
+        // A key from a default is drawn again, and may belong to the candidate.
+        if candidate.is_some() && is_conflict(&duplicate, upsert) {
+            return Err(search.borrow_mut().as_mut().map_or(duplicate, |search| search.pass_over(upsert)));
+        }
+        if candidate.is_some() || !upsert.is_portable {
+            return Err(unresolved(duplicate, upsert));
+        }
+        // A global index notices a duplicate on its entry's machine, which needn't be the row's.
+        let finders =
+            run.txn.conns(run.txn.machines()).filter(|(_, conn)| conn.has_failed()).map(|(machine, _)| machine);
+        let candidates = if job.route.indexes { job.context.snapshot.map.machines() } else { finders.collect() };
+        let earlier_searches = search.take().map_or(0, |earlier| earlier.earlier_searches + 1);
+        if earlier_searches == MAX_SEARCHES {
+            return Err(unresolved(duplicate, upsert));
+        }
+        search.replace(Some(Search { duplicate, candidates: candidates.iter().collect(), earlier_searches }));
+        pause::at("upsert-conflict-found").await;
+        Err(start_over())
+    };
+    let stream = with_attempts(run, Locks::Rows, !run.txn.may_have_written(), attempt).await?;
+    run.txn.release_statement();
+    Ok(stream)
+}
+
+impl Search {
+    /// When the statement has met no conflict on the current candidate. Gives the error that ends the try.
+    fn pass_over(&mut self, upsert: &Upsert) -> Error {
+        self.candidates.pop();
+        if self.candidates.is_empty() && !is_conflict(&self.duplicate, upsert) {
+            self.duplicate.clone()
+        } else {
+            start_over()
+        }
+    }
+}
+
+fn start_over() -> Error {
+    Error::internal("the conflict is on another machine").with(field::CONSTRAINT, CONFLICT_ELSEWHERE)
+}
+
+fn is_conflict(duplicate: &Error, upsert: &Upsert) -> bool {
+    upsert.arbiters.iter().any(|name| duplicate.get(field::CONSTRAINT) == Some(name))
+}
+
+/// A duplicate that ON CONFLICT would have dealt with is no fault of the client's.
+fn unresolved(duplicate: Error, upsert: &Upsert) -> Error {
+    if !is_conflict(&duplicate, upsert) {
+        return duplicate;
+    }
+    Error::refusal(
+        "this ON CONFLICT met a row on another machine, and can't be run there",
+        "Insert one row at a time, with no subquery or trigger on sharded tables, and leave the row's key as it is.",
+    )
+    .detail(duplicate.get(field::DETAIL).unwrap_or_default())
+}
