@@ -51,6 +51,8 @@ const ROUTINES: &str = concat!(
     include_str!("sql/verify.sql"),
     include_str!("sql/observe.sql"),
     include_str!("sql/roles.sql"),
+    include_str!("sql/views.sql"),
+    include_str!("sql/notifications.sql"),
 );
 
 /// The statements that drop a routine, after the routines that use it. With no CASCADE, a user's view or a guard
@@ -118,7 +120,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "20b53c09cf7ee360"),
+            (1, "54564a442d918f33"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

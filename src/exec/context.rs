@@ -38,6 +38,8 @@ pub struct Context {
     pub consistent_reads: bool,
     pub fan_out: bool,
     pub replica_reads: bool,
+    /// The column that `keyway.key` names.
+    pub key_column: Option<String>,
     pub rounds_floats: bool,
     pub array_nulls: bool,
     pub reported: Arc<Reported>,
@@ -82,5 +84,26 @@ pub fn switch(name: &str, value: &str) -> Result<Option<bool>> {
         }
         _ => Err(Error::new(code::INVALID_PARAMETER, format!("parameter \"{name}\" requires a Boolean value"))
             .hint("Use on or off.")),
+    }
+}
+
+pub const KEY: &str = "keyway.key";
+
+/// The column in a value of `keyway.key`.
+pub fn key_column(value: &str) -> Result<Option<String>> {
+    match value.split_once('=') {
+        None if value.is_empty() => Ok(None),
+        Some((column, _)) if !column.trim().is_empty() => Ok(Some(column.trim().to_owned())),
+        _ => Err(Error::new(code::INVALID_PARAMETER, format!("invalid value for parameter \"{KEY}\""))
+            .hint("Give the key's column and its value, as in 'org=42'.")),
+    }
+}
+
+/// Of any setting, of which only Keyway's own mean anything here.
+pub fn check_own_setting(name: &str, value: &str) -> Result<()> {
+    match name {
+        KEY => key_column(value).map(drop),
+        FAN_OUT | CONSISTENT_READS | REPLICA_READS => switch(name, value).map(drop),
+        _ => Ok(()),
     }
 }

@@ -13,6 +13,7 @@ use crate::backend::Settings;
 use crate::catalog::{Footprint, Role, Snapshot};
 use crate::config::User;
 use crate::placement::MachineSet;
+use crate::plan::{Computation, Computed};
 use crate::sql::command::ConstraintMode;
 use crate::txn::Transaction;
 
@@ -28,12 +29,22 @@ pub struct Environment {
     config_generation: u32,
     pub context: Option<Rc<Context>>,
     pub changes: Changes,
+    /// Dropped whenever a setting may have changed.
+    pub computed: Option<Box<ComputedKeys>>,
     pub footprint: Rc<RefCell<Footprint>>,
     pub sequences: Sequences,
     /// Those that it listens to.
     pub channels: BTreeSet<String>,
     pub turn: Option<Box<Turn>>,
     portals_opened: u64,
+}
+
+/// What the session's settings have made of the keys that depend on them.
+pub struct ComputedKeys {
+    /// The catalog's version and the lasting settings that these hold for.
+    pub version: u64,
+    pub settings: Arc<Settings>,
+    pub results: Vec<(Computation, Option<Computed>)>,
 }
 
 /// What the current transaction has changed besides rows.
@@ -86,6 +97,7 @@ impl Environment {
             config_generation: worker.config_generation.get().wrapping_sub(1),
             context: None,
             changes: Changes::default(),
+            computed: None,
             footprint: worker.traffic.add_session(),
             sequences: Sequences::default(),
             channels: BTreeSet::new(),
@@ -149,6 +161,7 @@ impl Environment {
     /// After a rollback of all that lay within so many savepoints or more.
     pub fn undo(&mut self, depth: usize) {
         self.context.take_if(|context| context.private);
+        self.computed = None;
         self.changes.constraint_modes.retain(|(own, _)| *own < depth);
         let undone = self.changes.reserves.values_mut().filter(|(own, _)| *own >= depth);
         undone.for_each(|(_, values)| *values = i64::MIN..=i64::MAX);

@@ -100,6 +100,12 @@ impl Job<'_> {
         machines.len() <= 1 && !self.route.has_effects() && self.call.fetch != Fetch::Nothing
     }
 
+    /// A statement that holds this query at these bytes, with what `keyway.key` has added to the query. Absent if that is nothing.
+    pub fn confining(&self, outer: &Statement, query: std::ops::Range<usize>) -> Option<Statement> {
+        let parts = [&outer.sql[..query.start], &self.call.statement.sql, &outer.sql[query.end..]];
+        self.needs.confinement.as_ref().map(|_| outer.reworded(String::from_utf8_lossy(&parts.concat()).into_owned()))
+    }
+
     /// Whether each machine can run the client's own text.
     pub fn runs_as_written(&self) -> bool {
         self.route.as_written && !self.owned_only

@@ -103,6 +103,9 @@ pub struct Relation {
     /// The names of the foreign keys from it and to it whose two rows may be on different machines.
     #[serde(default)]
     pub remote_references: Vec<String>,
+    /// Of a sharded table.
+    #[serde(default)]
+    pub policies: Vec<Policy>,
     /// For a sequence, the name that the machines report it by.
     pub sequence: Option<String>,
 }
@@ -114,6 +117,34 @@ pub struct ProbedIndex {
     pub columns: Vec<String>,
     /// Those whose defaults never repeat.
     pub drawn: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Policy {
+    pub name: String,
+    pub command: PolicyCommand,
+    pub is_permissive: bool,
+    /// Empty for PUBLIC.
+    pub roles: Vec<String>,
+    /// Both are SQL.
+    pub using: Option<String>,
+    pub check: Option<String>,
+    pub reads_sharded: bool,
+}
+
+/// As in `pg_policy`.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+pub enum PolicyCommand {
+    #[serde(rename = "*")]
+    All,
+    #[serde(rename = "r")]
+    Select,
+    #[serde(rename = "a")]
+    Insert,
+    #[serde(rename = "w")]
+    Update,
+    #[serde(rename = "d")]
+    Delete,
 }
 
 /// Work on other machines that a write may need, for its own table or for one that it leads to.
@@ -536,6 +567,11 @@ impl Relation {
     pub fn has_null_keys(&self) -> bool {
         self.key()
             .is_some_and(|(key, scheme)| scheme.takes_nulls() && key.iter().any(|&at| self.columns[at].is_nullable))
+    }
+
+    /// Which part of its shard key the column of this name is.
+    pub fn key_part(&self, name: &str) -> Option<usize> {
+        self.key()?.0.iter().position(|&at| self.columns[at].name == name)
     }
 
     /// The columns that its guards read.

@@ -17,6 +17,7 @@ mod locality;
 mod merge;
 mod owners;
 mod ownership;
+mod policies;
 mod references;
 mod repeats;
 mod route;
@@ -27,6 +28,7 @@ mod spread;
 mod steps;
 mod system_columns;
 mod tables;
+mod tenant;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -38,13 +40,15 @@ pub use code::machines_of_code;
 pub use column::Column;
 pub use column_types::ColumnTypes;
 pub use finish::{Terms, Trust, default_sql};
-pub use keys::{Keys, Lookup};
+pub use keys::{Computation, Computed, Keys, Lookup, OpenKeys};
 pub use merge::{Merge, Order, Part};
 pub use owners::{key_in, machines_of_step, owner_of, row_keys};
-pub use route::{Access, Route, Upsert, route};
+pub use policies::check_policies;
+pub use route::{Access, Route, SELECTS_INTO, Upsert, route};
 pub use routine::{check_bulk_write, resolve};
 pub use spread::{Spread, spread, tells_domains};
 pub use steps::{
     Chosen, Cut, KeyUpdate, PIECE, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
 };
 pub use tables::Tables;
+pub use tenant::{Confinement, KEY_VALUE, cannot_confine, confine};

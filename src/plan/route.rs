@@ -1,21 +1,26 @@
 //! The first stage of planning: all that the keyed path needs, cached by a statement's shape.
 
 use super::checks::{arbiters_elsewhere, check_functions, check_write};
-use super::keys::{self, Keys, Lookup};
-use super::routine::{check_hidden_calls, check_triggers};
+use super::keys::{self, Keys, Lookup, OpenKeys};
+use super::policies::check_policies;
+use super::routine::{check_hidden_calls, check_triggers, not_routed};
 use super::sample::{Sample, resolve_whole};
 use super::tables::Tables;
-use super::{locality, whole};
-use crate::error::{Error, Result};
+use super::{locality, tenant, whole};
+use crate::error::{Error, Result, field};
 use crate::placement::schema::{Generated, Trait};
 use crate::placement::{Key, KeyKind, KeyValue, MachineId, MachineSet, ShardMap};
+use crate::sql::command;
 use crate::sql::constant::{Constant, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
 use crate::sql::names::{Effect, Effects, Names};
 use crate::sql::text::Text;
-use crate::sql::tree::{Action, Expr, Kind, Query, Tree, Write};
+use crate::sql::tree::{Action, Expr, Kind, Query, Table, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
+
+/// The constraint in the refusal of a query that is really DDL.
+pub const SELECTS_INTO: &str = "keyway_select_into";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -29,6 +34,8 @@ pub enum Access {
 #[derive(Clone, Debug, Default)]
 pub struct Route {
     pub keys: Keys,
+    /// The same in more detail, if the session's settings have a say in them.
+    pub by_settings: Option<Box<OpenKeys>>,
     pub lookup: Option<Box<Lookup>>,
     pub single_row: Option<Box<keys::SingleRow>>,
     pub needs_home: bool,
@@ -103,8 +110,7 @@ impl Route {
         let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
         else {
             return Err(Error::refusal(
-                "this code isn't known to stay on one machine: it uses sharded tables without literal keys, \
-                 builds SQL at run time, or mixes DDL with rows",
+                "this code isn't known to stay on one machine: it uses sharded tables without literal keys, or changes rules",
                 "Send its statements from the client, or put them in a function and declare its key with \
                  keyway.route_function.",
             ));
@@ -112,6 +118,20 @@ impl Route {
         let ships = machine == home && (effects.has(Effect::Reference | Effect::FunctionWritesReference));
         let (access, indexes) = (Access::MayWrite, effects.has(Effect::Indexed));
         Ok((Self { access, ships, indexes, ..unparsed(&Text::new("", true), effects) }, machine))
+    }
+
+    /// For code that runs on home, and is judged by what it does there.
+    pub fn of_observed_code(mut effects: Effects, name: &str, names: Names<'_>) -> Result<Self> {
+        check_functions(&effects)?;
+        if let Some(function) = &effects.opaque_function {
+            return Err(not_routed(function));
+        }
+        let ships = effects.has(Effect::Reference | Effect::FunctionWritesReference)
+            || effects.has(Effect::Dynamic) && names.schema.has_reference_table;
+        effects.conduct.unread = Some(name.to_owned());
+        // Nothing is spared from the observation.
+        (effects.sharded, effects.tables, effects.triggers) = (None, Vec::new(), Vec::new());
+        Ok(Self { access: Access::MayWrite, ships, ..unparsed(&Text::new("", true), effects) })
     }
 
     /// For a CALL, given what `machines` says of it.
@@ -134,8 +154,13 @@ impl Route {
 
     /// Where it must run. Empty when any machine will do.
     pub fn machines(&self, values: &Values<'_>, map: &ShardMap) -> MachineSet {
+        self.machines_of(&self.keys, values, map)
+    }
+
+    /// The same for narrower keys than its own.
+    pub fn machines_of(&self, keys: &Keys, values: &Values<'_>, map: &ShardMap) -> MachineSet {
         let home = if self.needs_home { MachineSet::only(map.home) } else { MachineSet::EMPTY };
-        self.keys.machines(values, map).union(home)
+        keys.machines(values, map).union(home)
     }
 
     /// A change to a reference row may cascade to any shard, and an index's entries or a constraint's other row may be in any.
@@ -153,18 +178,25 @@ impl Route {
     }
 }
 
+/// A CALL as a query. A procedure goes where a function would, and the literals keep their order, which is all that a route knows of them.
+pub(super) fn as_query(text: &Text<'_>) -> Option<String> {
+    text.is(0, "call").then(|| format!("SELECT {}", text.slice(1..text.len())))
+}
+
 pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Route> {
-    if text.is(0, "call") {
-        // A procedure goes where a function would. The literals keep their order, which is all that a route knows of them.
-        let select = format!("SELECT {}", text.slice(1..text.len()));
+    if let Some(select) = as_query(text) {
         let route = route(&Text::new(&select, text.standard_strings), names, max_depth)?;
         return Ok(Route { access: route.access.max(Access::MayWrite), ..route });
     }
     let effects = names.effects(text);
     check_functions(&effects)?;
     check_triggers(&effects, names, max_depth)?;
-    if text.level(0).any(|at| text.is(at, "into") && !text.follows(at, &["insert", "merge", "as", "."])) {
-        return Err(Error::refusal("SELECT INTO is not supported through Keyway", "Use CREATE TABLE ... AS."));
+    for table in effects.tables.iter().flat_map(|own| names.schema.relations_named(&own.name)) {
+        check_policies(table, names, max_depth)?;
+    }
+    if command::select_into(text).is_some() {
+        let refusal = Error::refusal("SELECT INTO can't be part of another statement", "Use CREATE TABLE ... AS.");
+        return Err(refusal.with(field::CONSTRAINT, SELECTS_INTO));
     }
     let must_parse = effects.touches_sharded() || text.mentions("set_config");
     let resolve = || match Sample::of(text, names, max_depth) {
@@ -172,11 +204,15 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         None => resolve_whole(text, names, max_depth).map(|tree| (None, tree)),
     };
     let route = match (must_parse || effects.has(Effect::Reference)).then(resolve) {
-        Some(Ok((of_rows, tree))) => {
+        Some(Ok((of_rows, mut tree))) => {
             if effects.opaque_function.is_some() {
                 check_hidden_calls(&tree.query, names)?;
             }
-            let route = analyzed(text, tree, effects)?;
+            let may_narrow = of_rows.is_none() && text.standard_strings && !Node::Query(&tree.query).locks_copies();
+            let narrow =
+                || tenant::narrowed(&tree.rels, &tree.query, &effects, names, max_depth, &mut tree.structural_literals);
+            let by_settings = may_narrow.then(narrow).flatten().map(Box::new);
+            let route = Route { by_settings, ..analyzed(text, tree, effects)? };
             match of_rows {
                 Some(of_rows) => Route { keys: Keys::union([route.keys, of_rows]), lookup: None, ..route },
                 None => route,
@@ -229,6 +265,9 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     let arbiters: Vec<String> = query.writes().flat_map(arbiters_elsewhere).map(|own| own.name.clone()).collect();
     let upsert = (!arbiters.is_empty()).then(|| {
         let is_alone = node.tables().into_iter().filter(|table| table.is_sharded()).count() == 1 && !node.needs_home();
+        let reads_others =
+            |table: &Table| table.relation().is_some_and(|own| own.policies.iter().any(|own| own.reads_sharded));
+        let is_alone = is_alone && !node.any_table(reads_others);
         let has_code =
             effects.opaque_function.is_some() || !effects.triggers.is_empty() || effects.confined_by.is_some();
         Box::new(Upsert { arbiters, is_portable: is_alone && !has_code && !ships, gives_rows: query.width() > 0 })

@@ -16,7 +16,8 @@ use crate::exec::{
     Call, Fetch, Outcome, Statement, StatementRun, defer, execute_query, execute_utility, failed_transaction,
 };
 use crate::placement::MachineSet;
-use crate::sql::command::{Command, Control, Execute, Explain, is_query};
+use crate::plan::SELECTS_INTO;
+use crate::sql::command::{Command, Control, Execute, Explain, is_query, select_into};
 use crate::sql::text::Text;
 use crate::txn::{State, custom};
 use crate::wire::request::{self, Types};
@@ -70,7 +71,12 @@ pub async fn execute(run: &mut StatementRun<'_>, state: &mut SessionState, call:
         check_defaults(run, call, state.settings.standard_strings())?;
     }
     let outcome = match is_query(&call.statement.sql) {
-        true => execute_query(run, call).await?,
+        true => match execute_query(run, call).await {
+            Err(error) if error.get(field::CONSTRAINT) == Some(SELECTS_INTO) => {
+                cold(|| create_table(run, state, call)).await?
+            }
+            outcome => outcome?,
+        },
         false => cold(|| timed_command(run, state, call)).await?,
     };
     if !run.changed_settings.is_empty() {
@@ -80,6 +86,16 @@ pub async fn execute(run: &mut StatementRun<'_>, state: &mut SessionState, call:
         cold(|| custom::settle(run.txn, None)).await;
     }
     Ok(outcome)
+}
+
+/// For a SELECT INTO.
+async fn create_table(run: &mut StatementRun<'_>, state: &mut SessionState, call: Call<'_>) -> Result<Outcome> {
+    let sql =
+        select_into(&Text::from_bytes(&call.statement.sql, state.settings.standard_strings())?).unwrap_or_default();
+    let statement = call.statement.reworded(sql);
+    timed_command(run, state, Call { statement: &statement, ..call })
+        .await
+        .map_err(|error| error.without(field::POSITION))
 }
 
 async fn timed_command(run: &mut StatementRun<'_>, state: &mut SessionState, call: Call<'_>) -> Result<Outcome> {

@@ -65,6 +65,8 @@ impl Cursors {
         let arguments = call.arguments.cloned().unwrap_or_default().with_results(binary);
         let query = Call { statement: &inner, arguments: Some(&arguments), describe: None, ..call };
         let place = with_job(run, query, async |run, job, machines| {
+            let confined = job.confining(call.statement, declare.query.clone());
+            let call = Call { statement: confined.as_ref().unwrap_or(call.statement), ..call };
             let machines = job.fallback.unwrap_or(machines);
             let needed = if hold { machines.union(run.only_home()) } else { machines };
             let nextvals = with_literals(&job.route.effects.conduct.nextvals, &job.values, job.context.names());

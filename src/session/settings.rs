@@ -15,17 +15,12 @@ use super::encoding::charsets::known_charset;
 use super::encoding::set_charset;
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::error::{Error, Result, code};
-use crate::exec::{
-    CONSISTENT_READS, ChangedSetting, ClientIo, FAN_OUT, REPLICA_READS, StatementRun, has_standard_strings,
-    set_constraints, switch,
-};
+use crate::exec::{ChangedSetting, ClientIo, StatementRun, check_own_setting, has_standard_strings, set_constraints};
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::command::{Modes, Set};
 use crate::sql::quote;
 use crate::txn::{NAMING, State, Transaction, custom};
 use crate::wire::response::{self, Tag};
-
-const SWITCHES: [&str; 3] = [FAN_OUT, CONSISTENT_READS, REPLICA_READS];
 
 /// Most changes made for each transaction, such as a tenant's id, mean nothing to a plan.
 fn affects_plans(name: &str) -> bool {
@@ -112,6 +107,7 @@ impl SessionSettings {
 
     pub fn note_setting(&mut self, run: &mut StatementRun<'_>, name: &str, local: bool) -> Result<()> {
         run.env.define(run.txn, name);
+        run.env.computed = None;
         self.changes.any = true;
         self.changes.reported_before.get_or_insert_with(|| Arc::clone(&self.reported));
         if affects_plans(name) {
@@ -160,11 +156,11 @@ impl SessionSettings {
             run.take_due_snapshot().await?;
             everywhere_in_transaction(run, &run.env.login_settings.sql(restored, local)).await?;
         }
-        for name in SWITCHES.into_iter().filter(|name| !resets && names.iter().any(|own| own == name)) {
+        for name in names.iter().filter(|name| !resets && name.starts_with("keyway.")) {
             // Unlike a query, SHOW takes no snapshot.
             let machine = run.txn.machines().first().unwrap_or(run.home());
-            let reply = run.ask(machine, &format!("SHOW {name}"), &[]).await?;
-            switch(name, reply.text(0, 0).unwrap_or_default())?;
+            let reply = run.ask(machine, &format!("SHOW {}", quote::name(name)), &[]).await?;
+            check_own_setting(name, reply.text(0, 0).unwrap_or_default())?;
         }
         if names.iter().any(|name| name == encoding::NAME || (resets && name == encoding::KEPT_AS)) {
             let machine = run.txn.machines().first().unwrap_or(run.home());
@@ -187,9 +183,7 @@ impl SessionSettings {
         ran_on: MachineId,
     ) -> Result<()> {
         let settings = read_settings(run.txn, std::iter::once(name), ran_on).await?;
-        for (name, value) in settings.values.iter().filter(|(name, _)| SWITCHES.contains(&name.as_str())) {
-            switch(name, value)?;
-        }
+        settings.values.iter().try_for_each(|(name, value)| check_own_setting(name, value))?;
         custom::note(run.txn, settings.values.keys());
         let sql = settings.sql(|_| true, local);
         run.follow(run.txn.machines().minus(MachineSet::only(ran_on)), &sql, &[]).await?;
@@ -203,6 +197,7 @@ impl SessionSettings {
 
     /// After a statement whose `set_config` or code has changed settings on one machine.
     pub async fn adopt_changes(&mut self, run: &mut StatementRun<'_>) -> Result<()> {
+        run.env.computed = None;
         for change in std::mem::take(&mut run.changed_settings) {
             let (ChangedSetting::Local(name, machine)
             | ChangedSetting::Session(name, machine)

@@ -7,7 +7,9 @@ use super::state::{SavepointEnd, SessionState};
 use crate::catalog::spread_schema;
 use crate::cold::cold;
 use crate::error::{Error, Result, code};
-use crate::exec::{ClientIo, StatementRun, check_deferred, count_error, finish_interleaving, realign_sequences};
+use crate::exec::{
+    ClientIo, StatementRun, check_deferred, count_error, finish_interleaving, realign_sequences, settle_notifications,
+};
 use crate::plan::Access;
 use crate::sql::command::Control;
 use crate::txn::{self, Leasing, State};
@@ -135,6 +137,9 @@ pub async fn commit(run: &mut StatementRun<'_>, state: &mut SessionState) -> Res
         if run.txn.state() == State::Idle {
             return Ok(Vec::new());
         }
+        if !run.txn.unpreparable().is_empty() {
+            cold(|| settle_notifications(run, &snapshot)).await?;
+        }
         // If this proxy died, home would free them while the writes could still commit.
         if run.txn.has_session_locks && run.txn.may_have_written() {
             run.txn.join(run.only_home(), &snapshot, Leasing::Usual).await?;
@@ -209,7 +214,9 @@ pub async fn fail(run: &mut StatementRun<'_>, state: &mut SessionState, error: E
 /// Drops what only the ended transaction knew.
 fn forget_transaction(run: &mut StatementRun<'_>, state: &mut SessionState) {
     state.settings.report_as_before(run);
-    state.settings.changes = Default::default();
+    if std::mem::take(&mut state.settings.changes).any {
+        run.env.computed = None;
+    }
     run.env.end_transaction();
     state.cursors.end_transaction();
 }

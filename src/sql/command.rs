@@ -109,8 +109,40 @@ pub struct Definition {
 pub struct Fill {
     /// The statement's bytes, without WITH DATA.
     pub definition: Range<usize>,
-    /// For a table, its name and the bytes of its query.
-    pub table: Option<(Vec<String>, Range<usize>)>,
+    pub name: Vec<String>,
+    pub is_view: bool,
+    /// Its bytes. A REFRESH has none.
+    pub query: Option<Range<usize>>,
+}
+
+impl Fill {
+    pub fn read(text: &Text<'_>) -> Option<Self> {
+        let object = text.skip(text.skip(object_kind(text), &["temp", "temporary"]), &["unlogged"]);
+        let at = text
+            .after_any(object, &["table", "materialized view"])
+            .filter(|_| text.is_any(0, &["create", "refresh"]))?;
+        let (name, _) = text.qualified_name(text.skip(at, &["if not exists", "concurrently"]))?;
+        let end = text.len() - if text.after(text.len().max(2) - 2, "with data").is_some() { 2 } else { 0 };
+        let query = if text.is(0, "create") { Some(text.span(text.find(object, "as")? + 1..end)) } else { None };
+        let has_no_data = text.after(text.len().max(3) - 3, "with no data").is_some();
+        (!has_no_data).then(|| Self { definition: text.span(0..end), name, is_view: !text.is(object, "table"), query })
+    }
+}
+
+/// A SELECT INTO as the CREATE TABLE that it stands for.
+pub fn select_into(text: &Text<'_>) -> Option<String> {
+    let into = text.level(0).find(|&at| text.is(at, "into") && !text.follows(at, &["insert", "merge", "as", "."]))?;
+    let kind = text.skip(text.skip(into + 1, &["local", "global"]), &["temp", "temporary", "unlogged"]);
+    let start = text.skip(kind, &["table"]);
+    let (_, end) = text.qualified_name(start)?;
+    let part = |tokens: Range<usize>| if tokens.is_empty() { "" } else { text.slice(tokens) };
+    Some(format!(
+        "CREATE {} TABLE {} AS {} {}",
+        part(into + 1..kind),
+        part(start..end),
+        part(0..into),
+        part(end..text.len())
+    ))
 }
 
 impl Command {
@@ -316,17 +348,9 @@ fn definition(text: &Text<'_>) -> Command {
     if text.after(0, "drop index concurrently").is_some() || detaches {
         return Command::Maintain;
     }
-    let fills = text.is(0, "refresh")
-        || (creates
-            && text.after_any(object, &["table", "materialized view"]).is_some()
-            && text.find(object, "as").is_some());
-    let has_no_data = text.after(text.len().max(3) - 3, "with no data").is_some();
-    let end = text.len() - if text.after(text.len().max(2) - 2, "with data").is_some() { 2 } else { 0 };
-    let table = text.after(object, "table").and_then(|at| text.qualified_name(text.skip(at, &["if not exists"])));
-    let table = table.zip(text.find(object, "as")).map(|((name, _), at)| (name, text.span(at + 1..end)));
     Command::Define(Definition {
         alters: text.after(0, "alter table").and_then(|_| subject_table(text)),
-        fills: (fills && !has_no_data).then(|| Fill { definition: text.span(0..end), table }),
+        fills: Fill::read(text),
         truncates_only: text.is(0, "truncate") && !text.mentions("restart"),
     })
 }

@@ -601,6 +601,10 @@ impl Transaction {
             .detail("Transactions on several machines were waiting for each other.")
     }
 
+    pub fn unpreparable(&self) -> MachineSet {
+        self.current.unpreparable
+    }
+
     pub fn note_unpreparable(&mut self, machines: MachineSet) {
         self.current.unpreparable = self.current.unpreparable.union(machines);
     }

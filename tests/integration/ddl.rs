@@ -81,11 +81,10 @@ async fn a_concurrent_index_that_fails_on_one_machine_is_finished_by_a_second_ru
 #[tokio::test]
 async fn constraints_that_no_machine_can_check_are_refused() {
     let (cluster, _) = items(Cluster::builder()).await;
-    cluster.sharded("parts", "id", "id bigint, item bigint").await;
+    cluster.reference("parts", "id bigint, item bigint").await;
     let client = cluster.proxy().await;
     for sql in [
-        "CREATE UNIQUE INDEX refused ON items (note)",
-        "ALTER TABLE items ADD CONSTRAINT refused UNIQUE (note)",
+        "ALTER TABLE items ADD CONSTRAINT refused EXCLUDE (note WITH =)",
         "ALTER TABLE parts ADD CONSTRAINT refused FOREIGN KEY (item) REFERENCES items",
     ] {
         let error = failure(&client, sql).await;
@@ -128,9 +127,9 @@ async fn the_upkeep_of_rules_works_under_any_plan() {
     for chosen in 0..1 << methods.len() {
         let switch = |(bit, method)| format!("SET LOCAL enable_{method} = {};", chosen >> bit & 1);
         let settings: String = methods.iter().enumerate().map(switch).collect();
-        let upkeep = "keyway.bind_rules(s), keyway.check_inheritance(s), keyway.check_unique_constraints(s),
-            keyway.check_foreign_keys(s), keyway.check_hidden_reads(s), keyway.check_reference_tables(s),
-            keyway.check_cascades(s), keyway.note_local_references(s) FROM keyway.every_relation() s";
+        let upkeep = "keyway.bind_rules(s), keyway.check_inheritance(s), keyway.note_probed_indexes(s),
+            keyway.check_foreign_keys(s), keyway.check_policies(s), keyway.check_reference_tables(s),
+            keyway.check_cascades(s), keyway.note_local_references(s), keyway.note_remote_references(s) FROM keyway.every_relation() s";
         run(&cluster.machine(0).await, &format!("DISCARD PLANS; SET LOCAL jit = off; {settings} SELECT {upkeep}"))
             .await;
     }

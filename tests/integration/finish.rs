@@ -433,11 +433,3 @@ async fn a_missing_setting_gives_the_error_that_postgres_gives() {
     let script = reads.map(|sql| sql.replace("FROM items", "FROM items WHERE id < current_setting('app.unset')::int"));
     assert_eq!(lines(&cluster.same(Script::queries(script)).await, "Error"), ["42704"; 2]);
 }
-
-#[tokio::test]
-async fn a_foreign_key_across_machines_is_refused_rather_than_found_violated() {
-    let (cluster, _) = tagged_items(Cluster::builder()).await;
-    let add = "ALTER TABLE tags ADD FOREIGN KEY (item) REFERENCES items";
-    run(&cluster.oracle().await, add).await;
-    assert_eq!(sqlstate(&cluster.proxy().await, add).await, "0A000");
-}

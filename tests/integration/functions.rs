@@ -157,11 +157,8 @@ async fn a_function_that_plainly_keeps_to_an_argument_needs_no_rule() {
         assert_refused(&proxy, &[&format!("SELECT f(1, 2) -- {body}")]).await;
     }
     // In SQL, a column hides an argument of its name.
-    run(
-        &proxy,
-        "CREATE FUNCTION g(owner int) RETURNS int8 LANGUAGE sql AS 'SELECT count(*) FROM audit WHERE owner = owner'",
-    )
-    .await;
+    run(&proxy, "CREATE FUNCTION g(owner int) RETURNS void LANGUAGE sql AS 'DELETE FROM audit WHERE owner = owner'")
+        .await;
     assert_refused(&proxy, &["SELECT g(1)"]).await;
 }
 

@@ -89,9 +89,10 @@ async fn code_that_runs_unseen_may_not_miss_other_machines() {
 }
 
 #[tokio::test]
-async fn a_conflict_that_may_lie_on_another_machine_is_refused() {
+async fn a_conflict_on_a_trusted_column_is_refused() {
     let cluster = Cluster::new().await;
     cluster.sharded("posts", "owner", "id bigserial PRIMARY KEY, owner int, slug text, UNIQUE (owner, slug)").await;
+    run(&cluster.proxy().await, "SELECT keyway.trust_unique('posts', 'id')").await;
     let given = "INSERT INTO posts VALUES (1, 43, 'b') ON CONFLICT";
     assert_refused(
         &cluster,
@@ -121,7 +122,7 @@ async fn a_change_stays_hidden_from_its_statement_under_any_name() {
     let joined = |table: &str| {
         format!("WITH gone AS (DELETE FROM early RETURNING *) SELECT count(*) FROM gone JOIN {table} USING (owner)")
     };
-    let by_partition = "SELECT tableoid::regclass, count(*) FROM events GROUP BY 1";
+    let by_partition = "SELECT tableoid, count(*) FROM events GROUP BY 1";
     assert_refused(&cluster, &[&joined("events"), &joined("notes"), by_partition]).await;
 }
 
@@ -187,7 +188,7 @@ async fn code_is_found_however_a_write_comes_to_it() {
         CREATE TABLE emptied (id bigint);
         CREATE TRIGGER purge AFTER TRUNCATE ON emptied EXECUTE FUNCTION purge();
         CREATE FUNCTION note(banned) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT count(*) FROM items';
-        CREATE FUNCTION in_full() RETURNS bigint LANGUAGE sql STABLE AS 'SELECT count(*) FROM {}.public.items'",
+        CREATE FUNCTION in_full() RETURNS void LANGUAGE sql AS 'DELETE FROM {}.public.items'",
         trigger("purge", "DELETE FROM items"),
         trigger("purge_by_text", "EXECUTE 'DELETE FROM ' || 'items'"),
         cluster.database,
@@ -270,8 +271,11 @@ async fn values_are_compared_in_the_type_that_postgres_chooses() {
         "SELECT as_it_is('3')",
     ];
     assert_answered(&cluster, &answered).await;
-    let refused = ["SELECT as_number('03')", "DELETE FROM codes; CREATE UNIQUE INDEX ON codes (code bpchar_ops)"];
-    assert_refused(&cluster, &refused).await;
+    assert_refused(&cluster, &["SELECT as_number('03')"]).await;
+    let padded = "DELETE FROM codes; CREATE UNIQUE INDEX ON codes (code bpchar_ops); INSERT INTO codes VALUES ('a')";
+    let others = (1..6).map(|spaces| format!("INSERT INTO codes VALUES (rpad('a', 1 + {spaces}))"));
+    cluster.both(padded).await;
+    assert_eq!(lines(&cluster.same(Script::queries(others)).await, "Error"), ["23505"; 5]);
 }
 
 #[tokio::test]
@@ -346,10 +350,10 @@ async fn harmless_code_and_names_that_only_look_like_calls_are_not_refused() {
         "SELECT tagged('a')",
         "INSERT INTO lists VALUES ('{a}')",
         "UPDATE noted SET note = 'other' WHERE id = 2",
+        "SELECT listed()",
     ];
     assert_answered(&cluster, &answered).await;
-    assert_refused(&cluster, &["UPDATE untagged SET note = 'other' WHERE id = 1 AND note = 'n1'", "SELECT listed()"])
-        .await;
+    assert_refused(&cluster, &["UPDATE untagged SET note = 'other' WHERE id = 1 AND note = 'n1'"]).await;
     cluster.both("INSERT INTO tags SELECT note FROM items; SELECT shout(name) FROM tags").await;
     let mut listener = cluster.proxy_login().raw().await;
     listener.query("LISTEN news").await;

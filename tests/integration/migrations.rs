@@ -22,7 +22,10 @@ async fn a_foreign_key_to_an_id_is_kept_within_one_key() {
     let beside_a = value(&client, sharing).await;
     cluster.both(&format!("INSERT INTO orders VALUES (1, {a}), (2, {b}), (3, {beside_a})")).await;
     let add = "ALTER TABLE lines ADD FOREIGN KEY (order_id) REFERENCES orders ON DELETE CASCADE INITIALLY DEFERRED";
-    assert_refused(&client, add, "keyway.colocate_references('public.lines')").await;
+    let too_late = format!(
+        "{add}; INSERT INTO lines VALUES ({a}, 2); SET CONSTRAINTS ALL IMMEDIATE; SELECT keyway.colocate_references('lines')"
+    );
+    assert_refused(&client, &too_late, "drop the foreign key").await;
     assert_eq!(sqlstate(&client, "SELECT keyway.colocate_references('unknown')").await, "42809");
     run(&client, "SELECT keyway.colocate_references('lines')").await;
     assert_eq!(sqlstate(&client, &format!("INSERT INTO lines VALUES ({a}, 3); {add}")).await, "23503");
@@ -41,7 +44,7 @@ async fn a_foreign_key_to_an_id_is_kept_within_one_key() {
         assert_eq!(sqlstate(&client, &stray).await, "23503", "{stray}");
     }
     assert_refused(&client, &format!("UPDATE orders SET tenant = {beside_a} WHERE tenant = {a}"), "new row").await;
-    assert_refused(&client, "SELECT keyway.colocate_references('parts', false)", "colocate_references").await;
+    run(&client, &format!("BEGIN; SELECT keyway.colocate_references('parts', false); INSERT INTO parts VALUES ({a}, 2); SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK")).await;
 
     let keyed = format!("SELECT amount FROM parts p JOIN orders ON order_id = number WHERE p.tenant = {b} ORDER BY 1");
     assert!(rows(&client, &format!("EXPLAIN (ROUTE) {keyed}")).await[0].starts_with("direct"));
@@ -62,7 +65,7 @@ async fn a_foreign_key_to_an_id_is_kept_within_one_key() {
 }
 
 #[tokio::test]
-async fn a_new_columns_foreign_key_is_judged_before_its_rows() {
+async fn a_new_columns_foreign_key_is_checked_against_all_rows() {
     let (cluster, [a, ..]) = items(Cluster::builder()).await;
     cluster.reference("units", "name text PRIMARY KEY").await;
     let client = cluster.proxy().await;
@@ -70,7 +73,8 @@ async fn a_new_columns_foreign_key_is_judged_before_its_rows() {
         ["parent int8 DEFAULT # REFERENCES items", "COLUMN parent int8 CONSTRAINT up REFERENCES items (id) DEFAULT #"]
     {
         let sql = format!("ALTER TABLE items ADD size numeric(4, 1), ADD {}", column.replace('#', &a.to_string()));
-        assert_refused(&client, &sql, "reference table").await;
+        run(&client, &format!("BEGIN; {sql}; ROLLBACK")).await;
+        assert_eq!(sqlstate(&client, &format!("ALTER TABLE items ADD {}", column.replace('#', "-7"))).await, "23503");
     }
     let violating = "ALTER TABLE items ADD unit text DEFAULT 'kg' REFERENCES units";
     let script = Script::queries([violating, "INSERT INTO units VALUES ('kg')", violating]);

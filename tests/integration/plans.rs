@@ -49,7 +49,7 @@ async fn write() {
 async fn refused() {
     let ((_cluster, proxy), mut text) = (shop().await, String::new());
     for sql in [
-        "CREATE FUNCTION order_count() RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM orders'",
+        "CREATE FUNCTION order_count() RETURNS bigint LANGUAGE plpgsql AS 'BEGIN RETURN count(*) FROM orders; END'",
         "CREATE FUNCTION ignore() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'",
         "CREATE TRIGGER once AFTER UPDATE ON logins EXECUTE FUNCTION ignore()",
         "ALTER TABLE orders ADD FOREIGN KEY (user_id) REFERENCES users",

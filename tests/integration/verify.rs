@@ -93,7 +93,7 @@ async fn each_kind_of_difference_is_named_and_nothing_else() {
     let off_home = unguarded("notes", "keyway_home_guard", "INSERT INTO notes OVERRIDING SYSTEM VALUE VALUES (9)");
     let plants = [
         (2, &*stray, "placement public.orders"),
-        (1, &null_key, "placement public.early_tags"),
+        (2, &null_key, "placement public.early_tags"),
         (3, &off_home, "placement public.notes"),
         (2, &other_value, "reference public.rates"),
         (4, &extra_row, "reference public.zones"),

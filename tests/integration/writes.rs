@@ -65,9 +65,9 @@ async fn changing_a_key_moves_the_row_or_is_refused() {
 }
 
 #[tokio::test]
-async fn a_row_with_no_key_is_refused_and_nothing_is_stored() {
+async fn a_row_that_lacks_a_required_key_fails_and_nothing_is_stored() {
     let cluster = Cluster::new().await;
-    cluster.sharded("loose", "id", "id int, note text").await;
+    cluster.sharded("loose", "id", "id int NOT NULL, note text").await;
     let mut client = cluster.proxy_login().raw().await;
     let bound = Script::new().parse("", "INSERT INTO loose VALUES ($1)", &[]).bind_as("", "", &[], &[None], &[]);
     for script in [

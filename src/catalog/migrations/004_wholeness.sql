@@ -65,6 +65,15 @@ CREATE UNLOGGED TABLE keyway.reference_change (
 );
 CREATE INDEX reference_change_transaction ON keyway.reference_change (transaction, foreign_key, kind);
 
+-- Notifications that their transactions have yet to send.
+CREATE UNLOGGED TABLE keyway.notification (
+    transaction xid8 DEFAULT pg_current_xact_id(),
+    place bigint GENERATED ALWAYS AS IDENTITY,
+    channel text NOT NULL,
+    payload text,
+    PRIMARY KEY (transaction, place)
+);
+
 -- The columns whose supplied values are taken on trust. The same on every machine.
 CREATE TABLE keyway.trusted_column (
     schema_name name,

@@ -90,7 +90,7 @@ LANGUAGE sql STABLE ROWS 2 AS $$
     SELECT oid FROM seen JOIN pg_class ON oid = relation WHERE relkind IN ('r', 'p', 'm', 'f')
 $$;
 
-CREATE OR REPLACE FUNCTION keyway.check_hidden_reads(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION keyway.check_policies(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.refuse(
         format('policy "%s" on table %s reads table %s, whose rows may be on another machine',
@@ -100,14 +100,20 @@ BEGIN
     CROSS JOIN keyway.tables_read('pg_policy', p.oid) other
     LEFT JOIN keyway.binding own ON own.relation::oid = p.polrelid
     LEFT JOIN keyway.binding theirs ON theirs.relation::oid = other
-    WHERE p.polrelid = ANY (scope) AND other <> p.polrelid AND (theirs.kind = 'sharded' OR theirs.kind IS NULL AND own.kind IS NOT NULL);
+    WHERE p.polrelid = ANY (scope) AND other <> p.polrelid AND CASE theirs.kind
+        -- The proxy sees to it that the two keys are equal.
+        WHEN 'sharded' THEN (own.scheme = theirs.scheme) IS NOT TRUE WHEN 'reference' THEN false ELSE own.kind IS NOT NULL END;
+END $$;
 
-    PERFORM keyway.refuse(format('materialized view %s reads sharded table %s', v.oid::regclass, b.relation),
-                          'Use a view, or a table that you fill with INSERT.')
+-- Off home, where a materialized view would have only this machine's part.
+CREATE OR REPLACE FUNCTION keyway.check_materialized_views(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.refuse(format('materialized view %s would be filled from a part of sharded table %s', v.oid::regclass, b.relation),
+                          'Create it in a statement of its own, or WITH NO DATA.')
     FROM pg_class v JOIN pg_rewrite r ON r.ev_class = v.oid
     CROSS JOIN keyway.tables_read('pg_rewrite', r.oid) other
     JOIN keyway.binding b ON b.relation::oid = other AND b.kind = 'sharded'
-    WHERE v.oid = ANY (scope) AND v.relkind = 'm';
+    WHERE v.oid = ANY (scope) AND v.relkind = 'm' AND relispopulated AND age(r.xmin) <= 0;
 END $$;
 
 -- The table's owner applies shipped rows to the copies, and they must arrive unchanged.

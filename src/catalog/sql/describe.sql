@@ -69,7 +69,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_query(p pg_proc) RETURNS json LANGUAG
     FROM pg_type t, pg_language l
     WHERE t.oid = p.prorettype AND l.oid = p.prolang AND lanname = 'sql' AND p.prokind = 'f' AND NOT p.prosecdef AND p.provariadic = 0
       AND NOT EXISTS (SELECT FROM pg_options_to_table(p.proconfig) WHERE option_name <> 'search_path')
-      AND NOT EXISTS (SELECT FROM pg_type WHERE oid = ANY (coalesce(p.proallargtypes, p.proargtypes::oid[])) AND typtype = 'p')
+      AND NOT EXISTS (SELECT FROM pg_type WHERE oid = ANY (coalesce(p.proallargtypes, p.proargtypes::oid[])) AND typtype IN ('p', 'd'))
       AND (t.typtype <> 'p' OR t.typname = 'record' AND p.proallargtypes IS NOT NULL)
 $$;
 
@@ -316,6 +316,15 @@ BEGIN
         -- The likeness must cover all that passes from a partition to its parent.
         'partition', (SELECT json_build_object('parent', inhparent::bigint, 'likeness', hashtextextended(
                           ROW(t.traits, fires, evaluates, probed, sets_off)::text, 0)) FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition),
+        'policies', CASE WHEN b.kind = 'sharded' THEN ARRAY(
+            SELECT json_build_object(
+                'name', polname, 'command', polcmd, 'is_permissive', polpermissive,
+                'roles', ARRAY(SELECT pg_get_userbyid(role) FROM unnest(polroles) role WHERE role <> 0),
+                'using', pg_catalog.pg_get_expr(polqual, polrelid), 'check', pg_catalog.pg_get_expr(polwithcheck, polrelid),
+                'reads_sharded', concat(polqual, polwithcheck) ~ 'RANGETBLENTRY' AND EXISTS (
+                    SELECT FROM keyway.tables_read(p.tableoid, p.oid) other JOIN keyway.binding ON relation = other AND kind = 'sharded'
+                    WHERE other <> polrelid))
+            FROM pg_policy p WHERE polrelid = c.oid ORDER BY polname) ELSE '{}' END,
         'sequence', CASE c.relkind WHEN 'S' THEN c.oid::regclass::text END,
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number

@@ -26,8 +26,10 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.reject_write_off_home() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    IF keyway.is_on('keyway.repeating') THEN
+        RETURN NULL;
     -- A change to a reference row cascades to this copy of the table too, and finds it empty.
-    IF TG_OP = 'INSERT' OR NOT keyway.is_applying()
+    ELSIF TG_OP = 'INSERT' OR NOT keyway.is_applying()
        OR NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = TG_RELID AND contype = 'f') THEN
         PERFORM keyway.refuse(format('plain table %s can be written only on the home machine', TG_RELID::regclass),
             'A trigger or function that runs for a sharded row cannot write to it. '

@@ -25,7 +25,7 @@ BEGIN
             SELECT coalesce(jsonb_object_agg(u.relation::regclass::text, ARRAY[scans, rows]), '{}')
             FROM used u JOIN keyway.user_relation USING (relation) LEFT JOIN keyway.binding b ON b.relation::oid = u.relation
             WHERE spared IS NOT NULL AND u.relation NOT IN (TABLE own)
-              AND (b.kind = 'sharded' OR b.kind IS NULL AND NOT keyway.at_home())),
+              AND (b.kind = 'sharded' OR b.kind IS NULL AND NOT keyway.at_home() AND NOT keyway.is_on('keyway.repeating'))),
         -- TRUNCATE counts no rows.
         'files', (SELECT coalesce(sum(relfilenode::bigint), 0) FROM keyway.binding JOIN pg_class ON oid = relation))
         || (SELECT jsonb_build_object('catalogs', sum(changes), 'roles', sum(changes) FILTER (WHERE relname ~ '^pg_(auth|db_role|database)'))
@@ -44,8 +44,23 @@ LANGUAGE sql RETURN keyway.portable((jsonb_build_object(
 -- Equal on machines that have the same lasting objects.
 CREATE OR REPLACE FUNCTION keyway.schema_digest() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT sum(hashtextextended(concat_ws(' ', kind, name, facts, CASE WHEN kind IN ('table', 'column', 'constraint', 'index') THEN printed END), 0))::text
+    SELECT sum(hashtextextended(concat_ws(' ', kind, name, facts, printed), 0))::text
     FROM keyway.schema_items()
 $$;
 
-GRANT EXECUTE ON FUNCTION keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.portable TO PUBLIC;
+-- Code that has changed the schema on home is repeated on the other machines, where what it writes to plain tables doesn't belong.
+CREATE OR REPLACE FUNCTION keyway.end_repeating() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+DECLARE
+    target regclass;
+BEGIN
+    FOR target IN
+        SELECT relation FROM keyway.user_relation WHERE relkind = 'r' AND relation NOT IN (SELECT relation FROM keyway.binding)
+          AND pg_stat_get_xact_tuples_inserted(relation) > 0 AND NOT keyway.at_home()
+    LOOP
+        EXECUTE format('DELETE FROM ONLY %s', target);
+    END LOOP;
+    PERFORM set_config('keyway.repeating', 'off', true);
+END $$;
+
+GRANT EXECUTE ON FUNCTION keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.portable TO PUBLIC;

@@ -48,8 +48,7 @@ BEGIN
     IF home THEN
         PERFORM keyway.check_inheritance(scope) WHERE EXISTS (SELECT FROM pg_inherits WHERE inhrelid = ANY (scope));
         PERFORM keyway.check_foreign_keys(scope) WHERE has_foreign_keys AND has_references;
-        PERFORM keyway.check_hidden_reads(scope) WHERE EXISTS (
-            SELECT FROM pg_policy WHERE polrelid = ANY (scope) UNION ALL SELECT FROM pg_class WHERE oid = ANY (scope) AND relkind = 'm');
+        PERFORM keyway.check_policies(scope) WHERE EXISTS (SELECT FROM pg_policy WHERE polrelid = ANY (scope));
         PERFORM keyway.check_reference_tables(scope), keyway.check_cascades(scope) WHERE has_references;
         PERFORM keyway.check_publications() WHERE is_whole AND EXISTS (SELECT FROM pg_publication);
     END IF;
@@ -97,6 +96,8 @@ BEGIN
     END IF;
 
     PERFORM keyway.follow_sequences(orders -> 'sequences');
+    PERFORM keyway.check_materialized_views(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relkind = 'm');
+    PERFORM keyway.queue_notifications() WHERE is_whole;
     PERFORM keyway.install_appliers() WHERE has_references OR is_whole;
     IF has_references THEN
         PERFORM keyway.switch_trigger(target, trigger_name,
@@ -130,10 +131,13 @@ BEGIN
         INSERT INTO keyway.schema_change (changes) VALUES (1);
     END IF;
     IF keyway.at_home() THEN
-        -- The proxies must print every view to learn of the change, which waits for an exclusive lock on any of its tables.
+        -- The proxies must print every view and policy to learn of the change, which waits for an exclusive lock on any of its tables.
         PERFORM pg_get_viewdef(ev_class) FROM pg_locks l JOIN pg_depend d ON (refclassid, refobjid) = ('pg_class'::regclass, l.relation)
         JOIN pg_rewrite r ON (r.tableoid, r.oid) = (d.classid, d.objid) JOIN pg_class v ON v.oid = ev_class AND relkind = 'v' AND relpersistence <> 't'
         WHERE mode = 'AccessExclusiveLock' AND pid <> pg_backend_pid()
+          AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database());
+        PERFORM pg_get_expr(coalesce(polqual, polwithcheck), polrelid) FROM pg_locks l JOIN pg_policy ON polrelid = l.relation
+        WHERE EXISTS (SELECT FROM pg_policy) AND mode = 'AccessExclusiveLock' AND pid <> pg_backend_pid()
           AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database());
         NOTIFY keyway_catalog;
     END IF;

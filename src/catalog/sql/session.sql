@@ -154,3 +154,27 @@ GRANT EXECUTE ON FUNCTION keyway.check_column_types, keyway.pg_get_expr(pg_node_
     keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn, keyway.drawn_without_rights, keyway.sequence_names,
     keyway.kept_draw, keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;
+
+-- For `exec::query::tenant`: what an expression gives under the caller's settings and rights. No row if it fails, or its condition does.
+CREATE OR REPLACE FUNCTION keyway.compute(expression text, condition text) RETURNS TABLE (type oid, is_array boolean, value text)
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY EXECUTE pg_catalog.format(
+        'SELECT keyway.compared_type(pg_catalog.pg_typeof(v)), pg_catalog.pg_typeof(v)::pg_catalog.text OPERATOR(pg_catalog.~~) ''%%[]'', '
+        'v::pg_catalog.text FROM (SELECT (%s) WHERE %s OFFSET 0) computed (v)', expression, condition);
+EXCEPTION WHEN OTHERS THEN RETURN;
+END $$;
+
+-- An array's elements' type, or else the type itself. A `name` compares as text.
+CREATE OR REPLACE FUNCTION keyway.compared_type(type regtype) RETURNS oid LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN CASE WHEN type = 'name'::regtype THEN 'text'::regtype WHEN type::text LIKE '%[]' THEN (SELECT typelem::regtype FROM pg_type WHERE oid = type)
+                ELSE type END;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.reject_other_key() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE insufficient_privilege USING MESSAGE = 'the conflicting row has another key than keyway.key names';
+END $$;
+
+GRANT EXECUTE ON FUNCTION keyway.compute, keyway.compared_type, keyway.reject_other_key TO PUBLIC;

@@ -99,11 +99,11 @@ BEGIN
     FROM class c JOIN pg_policy ON polrelid = c.oid
     UNION ALL
     SELECT 'function', p.oid::regprocedure::text, NULL,
-           concat_ws(', ', prosrc, 'returns ' || pg_get_function_result(p.oid), 'volatility ' || provolatile::text,
+           concat_ws(', ', keyway.queuing_source(p), 'returns ' || pg_get_function_result(p.oid), 'volatility ' || provolatile::text,
                CASE WHEN prosecdef THEN 'security definer' END, keyway.print_access('f', proowner, proacl)),
            CASE prokind WHEN 'a' THEN (SELECT concat_ws(', ', aggtransfn, aggfinalfn, aggcombinefn, agginitval)
                                        FROM pg_aggregate WHERE aggfnoid = p.oid)
-                        ELSE pg_get_functiondef(p.oid) END
+                        ELSE replace(pg_get_functiondef(p.oid), prosrc, keyway.queuing_source(p)) END
     FROM pg_proc p JOIN space n ON n.oid = pronamespace
     WHERE ('pg_proc'::regclass::oid, p.oid) NOT IN (TABLE packaged)
     UNION ALL

@@ -42,6 +42,8 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
             let inner = call.statement.inner(query.clone());
             let inner = Call { statement: &inner, ..call };
             return with_job(run, inner, async |run, job, machines| {
+                let confined = job.confining(call.statement, query.clone());
+                let call = Call { statement: confined.as_ref().unwrap_or(call.statement), ..call };
                 copy_query(run, call, copy, job, job.fallback.unwrap_or(machines)).await
             })
             .await;
@@ -50,6 +52,9 @@ pub async fn execute_copy(run: &mut StatementRun<'_>, call: Call<'_>, copy: &Cop
     let context = enter_everywhere(run).await?;
     let table = context.names().relation(name).cloned();
     let is_sharded = table.as_ref().is_some_and(|table| table.key().is_some());
+    if table.as_ref().zip(context.key_column.as_ref()).is_some_and(|(table, column)| table.key_part(column).is_some()) {
+        return Err(plan::cannot_confine("a COPY of a table").hint("Use COPY (SELECT ...) TO, or INSERT."));
+    }
     if is_sharded && !copy.with_client {
         return Err(needs_client());
     }

@@ -3,6 +3,7 @@
 pub mod foreign_keys;
 pub mod indexes;
 pub mod interleave;
+pub mod notifications;
 pub mod observe;
 pub mod reference;
 pub mod schema;

@@ -168,6 +168,7 @@ async fn repeat_elsewhere(run: &mut StatementRun<'_>, call: Call<'_>, observatio
     let (others, footprint) = (all.minus(run.only_home()), observation.footprint.clone());
     run.observation = Some(Box::new(Observation { conduct: observation.conduct.clone(), footprint, ..*observation }));
     run.start_observing(others);
+    run.txn.conns(others).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.repeating = on"));
     // It has worked on home, so an error here is no fault of the statement's.
     repeat_call(run, call, others, &context).await.map_err(|error| partial_change(code).detail(error.message()))?;
     if let Some(mut repeated) = run.end_observation() {
@@ -176,8 +177,12 @@ async fn repeat_elsewhere(run: &mut StatementRun<'_>, call: Call<'_>, observatio
             return Err(partial_use(code, table));
         }
     }
-    if !schemas_agree(run, all).await? {
-        return Err(partial_change(code));
-    }
+    run.follow(others, "SELECT keyway.end_repeating()", &[]).await?;
+    require_equal_schemas(run, code, &context).await?;
     reconcile(run, &Extent::All, &context).await
+}
+
+/// After `code` has run on every machine.
+pub async fn require_equal_schemas(run: &mut StatementRun<'_>, code: &str, context: &Context) -> Result<()> {
+    if schemas_agree(run, context.snapshot.map.machines()).await? { Ok(()) } else { Err(partial_change(code)) }
 }

@@ -2,12 +2,14 @@
 //!
 //! Most queries wait for nothing, so each wait is a test here and a step that is kept out of line.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::rc::Rc;
 use std::time::Instant;
 
 use super::relative::{Reworded, may_have_relative_time, with_absolute_times};
 use super::stand_ins::{show_clocks, spans_clocks};
+use super::tenant::{check_confined, keys_by_settings};
 use crate::activity::KeyName;
 use crate::cold::cold;
 use crate::error::{Error, Result, field};
@@ -21,11 +23,12 @@ use crate::exec::quota::{Standing, Turn};
 use crate::exec::run::attempt::FIRST_PATIENCE;
 use crate::exec::statement::Routed;
 use crate::exec::worker::record::key_of;
-use crate::exec::{Call, Context, Description, Job, StatementRun, description_in, with_literals};
+use crate::exec::{Call, Context, Description, Fetch, Job, Statement, StatementRun, description_in, with_literals};
 use crate::placement::{MachineSet, ShardMap};
 use crate::plan::{Access, Route};
 use crate::sql::constant::Values;
 use crate::sql::names::Effect;
+use crate::sql::text::Text;
 use crate::txn::State;
 use crate::wire::request::{Arguments, Object};
 
@@ -37,7 +40,9 @@ pub async fn with_job<T>(
 ) -> Result<T> {
     let (mut is_charged, mut has_queued, mut has_interleaved) = (!run.env.user.has_quotas(), false, false);
     let reworded: OnceCell<Box<Reworded>> = OnceCell::new();
+    let confined: OnceCell<Box<Statement>> = OnceCell::new();
     loop {
+        let call = confined.get().map_or(call, |statement| Call { statement, ..call });
         let call = reworded.get().map_or(call, |own| own.in_place_of(call));
         let (statement, context) = (call.statement, run.context().await?);
         let routed = match statement.sql.len() > LONG_STATEMENT {
@@ -55,6 +60,11 @@ pub async fn with_job<T>(
             Err(refusal) => return Err(cold(|| postgres_error_or(run, refusal, statement)).await),
         };
         let (route, needs) = &*plan;
+        if let Some(confinement) = needs.confinement.as_ref().filter(|_| confined.get().is_none()) {
+            let sql = confinement.applied_to(&Text::from_bytes(&statement.sql, context.standard_strings)?);
+            confined.get_or_init(|| Box::new(statement.reworded(sql)));
+            continue;
+        }
         if route.effects.has(Effect::Held) && !cold(|| pass_table_hold(run, &context)).await? {
             continue;
         }
@@ -71,7 +81,18 @@ pub async fn with_job<T>(
         if !std::mem::replace(&mut is_charged, true) {
             cold(|| async { await_turn(run, key_of(route, &values).as_ref()).await }).await?;
         }
-        let mut machines = route.machines(&values, &context.snapshot.map);
+        if let Some(confinement) = &needs.confinement {
+            cold(|| check_confined(run, confinement, &values, &context)).await?;
+        }
+        let (mut machines, mut keys) = (route.machines(&values, &context.snapshot.map), Cow::Borrowed(&route.keys));
+        // The settings may change before a portal that is only bound runs.
+        if let Some(open) = route.by_settings.as_ref().filter(|_| machines.len() > 1 && call.fetch != Fetch::Nothing) {
+            let narrowed = cold(|| keys_by_settings(run, open, &context)).await?;
+            let needed = route.machines_of(&narrowed, &values, &context.snapshot.map);
+            if needed.len() <= 1 {
+                (machines, keys) = (needed, Cow::Owned(narrowed));
+            }
+        }
         if spans_clocks(run.txn, machines)
             && reworded.get().is_none()
             && (needs.hides_clock || may_have_relative_time(&values))
@@ -97,7 +118,7 @@ pub async fn with_job<T>(
         let reached = if route.reaches_any_shard() { context.snapshot.map.machines() } else { machines };
         if !enter_at_once(run, &context, reached) {
             let owners = |map: &ShardMap| {
-                if route.reaches_any_shard() { map.machines() } else { route.keys.machines(&values, map) }
+                if route.reaches_any_shard() { map.machines() } else { keys.machines(&values, map) }
             };
             if !cold(|| enter_shards(run, &context, reached, route.runs_trusted_code(), owners)).await? {
                 continue;
@@ -126,7 +147,9 @@ pub async fn with_job<T>(
         run.stores_draws = route.effects.has(Effect::DrawsUnique);
         let job = Job { call, context: &context, route, needs, values, owned_only, fallback };
         let outcome = work(run, &job, machines).await;
-        return outcome.map_err(|error| if reworded.get().is_some() { error.without(field::POSITION) } else { error });
+        return outcome.map_err(|error| {
+            if reworded.get().is_some() || confined.get().is_some() { error.without(field::POSITION) } else { error }
+        });
     }
 }
 

@@ -16,6 +16,7 @@ mod rules;
 pub mod spread;
 pub mod stand_ins;
 pub mod steps;
+mod tenant;
 mod upsert;
 
 use std::sync::Arc;
@@ -29,6 +30,7 @@ use self::spread::run_indirect;
 use self::stand_ins::{needs_session, with_stand_ins};
 use super::effects::confine;
 use super::effects::indexes::look_up_again;
+use super::effects::notifications::gather_notifications;
 use super::run::draws::{ask_after_failure, watch_sequences, with_literals};
 use super::statement::needs::Needs;
 use super::worker::record::key_of;
@@ -234,6 +236,9 @@ fn replicas_since(
 /// Runs a query that reads the clock or uses sequences.
 pub async fn run_for_session(run: &mut StatementRun<'_>, job: &Job<'_>, machines: MachineSet) -> Result<Outcome> {
     let replaced = with_stand_ins(run, job.call.statement, job, machines, job.needs.recalls).await?;
+    if job.route.effects.conduct.leftovers.notifies {
+        gather_notifications(run, machines, &job.context.snapshot).await?;
+    }
     watch_sequences(run, job, machines).await;
     let call = Call { statement: replaced.as_ref().unwrap_or(job.call.statement), ..job.call };
     let outcome = forward(run, &Job { call, ..*job }, machines).await;

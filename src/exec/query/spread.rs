@@ -62,6 +62,14 @@ async fn run_with_effects(run: &mut StatementRun<'_>, job: &Job<'_>, machines: M
         return deliver(run, stream, call.fetch).await;
     }
     before_effects(run, call, route, context).await?;
+    // Like a SET, this ties the transaction to no machine, unless it must take the snapshot of all.
+    if job.needs.only_sets && !route.config_calls.is_empty() && run.level(context) != Level::RepeatableRead {
+        let machine = run.join_any(context).await?;
+        let outcome = run_direct(run, call, machine, context).await?;
+        return after_effects(run, call, route, Some(&job.values), MachineSet::only(machine), context)
+            .await
+            .map(|()| outcome);
+    }
     let outcome = if machines.len() > 1 {
         let stream = run_spread(run, job, machines).await?;
         deliver(run, stream, call.fetch).await?

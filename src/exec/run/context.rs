@@ -12,7 +12,7 @@ use crate::catalog::Snapshot;
 use crate::cold::cold;
 use crate::error::{Error, Result};
 use crate::exec::context::{
-    CONSISTENT_READS, Context, ContextKey, FAN_OUT, REPLICA_READS, has_standard_strings, switch,
+    CONSISTENT_READS, Context, ContextKey, FAN_OUT, REPLICA_READS, has_standard_strings, key_column, switch,
 };
 use crate::placement::schema::Relation;
 use crate::sql::command::Level;
@@ -27,6 +27,7 @@ const QUESTION: &str = "SELECT pg_catalog.json_build_object(\
     'consistent_reads', coalesce(pg_catalog.current_setting('keyway.consistent_reads', true), ''), \
     'fan_out', coalesce(pg_catalog.current_setting('keyway.fan_out', true), ''), \
     'replica_reads', coalesce(pg_catalog.current_setting('keyway.replica_reads', true), ''), \
+    'key', pg_catalog.regexp_replace(coalesce(pg_catalog.current_setting('keyway.key', true), ''), '=.*', '='), \
     'rounds_floats', pg_catalog.current_setting('extra_float_digits')::pg_catalog.int4 < 1, \
     'parsing', ARRAY(SELECT pg_catalog.current_setting(name) FROM pg_catalog.unnest(ARRAY['backslash_quote', \
         'lc_monetary', 'timezone_abbreviations', 'transform_null_equals', 'xmloption']) name), \
@@ -45,6 +46,8 @@ struct Answer {
     consistent_reads: String,
     fan_out: String,
     replica_reads: String,
+    /// Without its value, so that all keys share their plans.
+    key: String,
     rounds_floats: bool,
     array_nulls: bool,
     temporary: Vec<Relation>,
@@ -105,6 +108,7 @@ impl StatementRun<'_> {
                 .unwrap_or(self.env.user.consistent_reads),
             fan_out: switch(FAN_OUT, &answer.fan_out)?.unwrap_or(true) && self.env.user.fan_out,
             replica_reads: switch(REPLICA_READS, &answer.replica_reads)?.unwrap_or(self.env.user.replica_reads),
+            key_column: key_column(&answer.key)?,
             rounds_floats: answer.rounds_floats,
             array_nulls: answer.array_nulls,
             reported,

@@ -10,7 +10,7 @@ pub struct Observation {
     pub footprint: String,
     /// Those that have noted how things stood before it.
     pub machines: MachineSet,
-    /// It uses no table by itself, so that it may be run again on the other machines.
+    /// It uses no sharded table by itself, so that it may be run again on the other machines.
     pub is_repeatable: bool,
 }
 
@@ -25,7 +25,7 @@ impl Observation {
         let (names, writes) =
             (quote::text_array(conduct.settings.keys()), effects.tables.iter().any(|table| table.is_written));
         let footprint = format!("keyway.footprint({names}, {}, {spared}, {writes})", conduct.unread.is_some());
-        let is_repeatable = effects.tables.is_empty() && !conduct.keeps_state;
+        let is_repeatable = effects.sharded.is_none() && effects.opaque_function.is_none() && !conduct.keeps_state;
         Some(Box::new(Self { conduct: conduct.clone(), footprint, machines: MachineSet::EMPTY, is_repeatable }))
     }
 }

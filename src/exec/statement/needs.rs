@@ -8,7 +8,7 @@ use super::batches::ReadBatches;
 use super::hot::{HotShape, MAX_TEXT};
 use crate::activity::Shape;
 use crate::placement::schema::Trait;
-use crate::plan::Route;
+use crate::plan::{Confinement, Route};
 use crate::sql::names::{Effect, Names};
 use crate::sql::redact::redact;
 use crate::sql::text::Text;
@@ -28,6 +28,7 @@ pub struct Needs {
 /// The part that any thread can work out.
 pub struct Findings {
     pub shape: Arc<Shape>,
+    pub confinement: Option<Box<Confinement>>,
     pub reads_clock: bool,
     /// A column default or a view that it uses reads the clock.
     pub hides_clock: bool,
@@ -62,6 +63,7 @@ impl Findings {
         Self {
             size: text.sql.len() + 3 * text.sql.len().min(MAX_TEXT) + 64 * text.len() + shape.text.len(),
             shape,
+            confinement: None,
             reads_clock: !session::clock_calls(text, names).is_empty() || route.effects.has(Effect::TimedPolicy),
             hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
             recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),

@@ -3,6 +3,8 @@
 use super::ddl::define;
 use crate::error::Result;
 use crate::exec::effects::interleave::interleave_sequences;
+use crate::exec::effects::notifications::gather_notifications;
+use crate::exec::effects::observe::require_equal_schemas;
 use crate::exec::effects::{after_effects, before_effects, confine, confine_temporary_tables};
 use crate::exec::placement::enter_everywhere;
 use crate::exec::run::draws::watch_code;
@@ -12,6 +14,43 @@ use crate::plan::{self, Route};
 use crate::sql::command::Definition;
 use crate::sql::names::{Effect, Nextvals};
 use crate::sql::text::Text;
+
+/// What messages call a DO block, as Postgres's do.
+const BLOCK: &str = "inline_code_block";
+
+/// The kinds of DDL that neither read rows nor store them.
+const PLAIN_DDL: &[&str] = &[
+    "alter",
+    "drop",
+    "grant",
+    "revoke",
+    "comment",
+    "create index",
+    "create unique index",
+    "create policy",
+    "create trigger",
+    "create type",
+    "create role",
+    "create user",
+    "create schema",
+    "create extension",
+    "create sequence",
+];
+
+/// Whether each EXECUTE starts with a string that shows it to be one such statement.
+fn builds_only_ddl(code: &Text<'_>) -> bool {
+    let executes =
+        (0..code.len()).filter(|&at| code.is(at, "execute") && !code.is_any(at + 1, &["function", "procedure", "on"]));
+    executes.into_iter().all(|at| {
+        let strings: Vec<String> =
+            (at..code.len()).take_while(|&own| !code.is(own, ";")).filter_map(|own| code.string(own)).collect();
+        code.string(code.skip(at + 1, &["format (", "pg_catalog . format ("])).is_some_and(|start| {
+            let start = Text::new(&start, true);
+            start.after_any(0, PLAIN_DDL).is_some()
+                || start.after(0, "create table").is_some() && start.find(0, "partition of").is_some()
+        }) && strings.iter().all(|own| !own.trim_end_matches([';', ' ']).contains(';'))
+    })
+}
 
 pub async fn run_block(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {
     let outcome = run_code(run, call, text, Some(code)).await;
@@ -31,15 +70,22 @@ pub async fn run_code(
 ) -> Result<Outcome> {
     let context = run.context().await?;
     let effects = block.map_or_else(|| context.names().effects(text), |code| context.names().effects_of_code(code));
-    if effects.has(Effect::Defines)
+    let is_dynamic = effects.has(Effect::Dynamic);
+    if (effects.has(Effect::Defines) || is_dynamic)
         && !effects.has(Effect::UsesRows)
-        && !effects.has(Effect::Dynamic)
+        && (!is_dynamic || block.is_some_and(|code| builds_only_ddl(&Text::new(code, true))))
         && effects.opaque_function.is_none()
         && !effects.conduct.leftovers.listens
     {
         run.client.promise_no_rows(call);
         let tag = define(run, call, text, &Definition::default()).await?;
+        if is_dynamic {
+            require_equal_schemas(run, BLOCK, &context).await?;
+        }
         return confine_temporary_tables(run).await.map(|()| Outcome::Done(tag));
+    }
+    if block.is_some() && effects.touches_sharded() && context.key_column.is_some() {
+        return Err(plan::cannot_confine("a DO block"));
     }
     if block.is_none() && effects.touches_sharded() {
         return with_job(run, call, async |run, job, machines| {
@@ -54,7 +100,11 @@ pub async fn run_code(
     let readable =
         block.filter(|_| context.standard_strings && (!text.mentions("language") || text.mentions("plpgsql")));
     let keyed = readable.and_then(|code| plan::machines_of_code(code, context.names(), map, max_depth));
-    let (route, machine) = Route::of_code(effects, keyed, run.home())?;
+    let (route, machine) =
+        match block.is_some() && effects.has(Effect::Dynamic | Effect::Defines) && !effects.has(Effect::ChangesRules) {
+            true => (Route::of_observed_code(effects, BLOCK, context.names())?, run.home()),
+            false => Route::of_code(effects, keyed, run.home())?,
+        };
     let nextvals = match block {
         Some(_) => route.effects.conduct.nextvals.clone(),
         None => context.names().effects_of_code(text.sql).conduct.nextvals,
@@ -76,6 +126,9 @@ pub async fn run_code_on(
     }
     let only = MachineSet::only(machine);
     interleave_sequences(run, nextvals, only, context).await?;
+    if route.effects.conduct.leftovers.notifies {
+        gather_notifications(run, only, &context.snapshot).await?;
+    }
     watch_code(run, nextvals, context).await;
     before_effects(run, call, route, context).await?;
     run.enlist(only, route.access, context).await?;

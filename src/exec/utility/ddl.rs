@@ -3,6 +3,7 @@
 
 use itertools::Itertools;
 
+use super::fill::fill;
 use super::foreign_keys::alter_with_foreign_keys;
 use super::reading::{check_calls, gives_number};
 use super::temporary::is_temporary;
@@ -10,15 +11,14 @@ use super::times::{filling_with_one_time, with_absolute_times};
 use crate::error::{Error, Result};
 use crate::exec::attempts::with_attempts;
 use crate::exec::effects::interleave::interleave_sequences;
-use crate::exec::effects::observe::filling_on_home;
 use crate::exec::effects::reference::repair_copies;
-use crate::exec::effects::schema::{begin_change, others, reconcile, rough_context};
+use crate::exec::effects::schema::{begin_change, reconcile, rough_context};
 use crate::exec::run::attempt::Locks;
-use crate::exec::{Call, Context, Fetch, Outcome, Statement, StatementRun, execute_query};
+use crate::exec::{Call, Context, StatementRun};
 use crate::placement::MachineSet;
 use crate::placement::schema::{Event, Placement};
 use crate::plan::{self, Access};
-use crate::sql::command::{Definition, Fill, object_kind};
+use crate::sql::command::{Definition, object_kind, subject_table};
 use crate::sql::extent::Extent;
 use crate::sql::quote;
 use crate::sql::text::Text;
@@ -81,8 +81,8 @@ pub async fn define(
     if calls_functions {
         check_calls(text, &context)?;
     }
-    if let Some(fill) = &definition.fills {
-        return fill_table(run, call, text, fill, &context).await;
+    if let Some(what) = &definition.fills {
+        return fill(run, call, text, what, &context).await;
     }
     let absolute = with_absolute_times(run, text, &context).await?;
     let text = &Text::new(absolute.as_deref().unwrap_or(text.sql), text.standard_strings);
@@ -139,6 +139,15 @@ pub async fn define(
         true => change(run).await?,
         false => with_attempts(run, Locks::Tables, is_first, change).await?,
     };
+    if let Some(name) = text.after_any(0, &["create policy", "alter policy"]).and_then(|_| subject_table(text))
+        && text.mentions("from")
+    {
+        let (context, max_depth) = (run.context().await?, run.worker.config().limits.max_nesting_depth);
+        context
+            .names()
+            .relation(&name)
+            .map_or(Ok(()), |table| plan::check_policies(table, context.names(), max_depth))?;
+    }
     if rewrites && altered.is_some_and(|table| table.placement == Placement::Reference) {
         repair_copies(run, &name, &context).await?;
     }
@@ -148,39 +157,4 @@ pub async fn define(
 pub async fn lock_everywhere(run: &mut StatementRun<'_>, all: MachineSet, is_first: bool, sql: &str) -> Result<Tag> {
     let lock = async |run: &mut StatementRun<'_>| Ok(run.lead_then_follow(all, sql).await?.tag);
     with_attempts(run, Locks::Tables, is_first, lock).await
-}
-
-/// CREATE ... AS and REFRESH. A table is made empty and then filled by an INSERT, which puts each
-/// row where its rule says. A materialized view has its rows on home.
-async fn fill_table(
-    run: &mut StatementRun<'_>,
-    call: Call<'_>,
-    text: &Text<'_>,
-    fill: &Fill,
-    context: &Context,
-) -> Result<Tag> {
-    let empty = format!("{} WITH NO DATA", &text.sql[fill.definition.clone()]);
-    let Some((table, query)) = &fill.table else {
-        let work = async |run: &mut StatementRun<'_>| run.ask(run.home(), text.sql, &[]).await;
-        let (reply, verdict) = filling_on_home(run, work).await?;
-        // `reconcile` refuses one that names a sharded table, with the better cause.
-        if text.is(0, "create") {
-            run.follow(others(context), &empty, &[]).await?;
-            reconcile(run, &Extent::of(text), context).await?;
-        }
-        return verdict.map(|()| reply.tag);
-    };
-    let existed = context.names().relation(table).is_some() && text.find(0, "if not exists").is_some();
-    let tag = run.lead_then_follow(context.snapshot.map.machines(), &empty).await?.tag;
-    if existed {
-        return Ok(tag);
-    }
-    reconcile(run, &Extent::of(text), context).await?;
-    let insert = format!("INSERT INTO {} {}", quote::qualified(table), &text.sql[query.clone()]);
-    let statement = Statement::unnamed(insert.into(), Default::default());
-    let call = Call { statement: &statement, arguments: None, describe: None, fetch: Fetch::All, ..call };
-    match Box::pin(execute_query(run, call)).await? {
-        Outcome::Done(inserted) => Ok(Tag::counted("SELECT", inserted.rows())),
-        _ => Ok(tag),
-    }
 }

@@ -47,6 +47,8 @@ pub async fn execute_explain(run: &mut StatementRun<'_>, call: Call<'_>, explain
     let inner_call =
         Call { statement: &inner, arguments: arguments.as_ref(), describe: None, fetch: Fetch::All, ..call };
     with_job(run, inner_call, async |run, job, machines| {
+        let confined = job.confining(call.statement, explain.statement.clone());
+        let call = Call { statement: confined.as_ref().unwrap_or(call.statement), ..call };
         let (description, rows) = if explain.route {
             explain_route(run, call, job, machines).await?
         } else if machines.len() > 1 {

@@ -4,6 +4,7 @@ pub mod code;
 mod database;
 mod ddl;
 pub mod explain;
+mod fill;
 mod foreign_keys;
 mod maintain;
 mod reading;
@@ -14,14 +15,16 @@ use self::code::{run_block, run_code};
 use self::database::change_databases;
 use self::ddl::define;
 use self::explain::execute_explain;
+use self::fill::fill_temporary;
 use self::maintain::{index_concurrently, maintain};
 use self::temporary::check_temporary;
 use super::copy::execute_copy;
+use super::effects::notifications::gather_notifications;
 use super::effects::observe::filling_on_home;
 use super::{Call, Outcome, StatementRun, run_direct};
 use crate::error::Result;
 use crate::plan::Access;
-use crate::sql::command::Command;
+use crate::sql::command::{Command, Fill};
 use crate::sql::text::Text;
 use crate::txn::View;
 
@@ -66,6 +69,9 @@ async fn on_home(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, pi
         if text.find(1, "as").is_some() {
             reading::check_no_settings(text, &context)?;
         }
+        if let Some(what) = Fill::read(text).filter(|_| context.names().effects(text).touches_sharded()) {
+            return fill_temporary(run, call, text, &what, &context).await.map(Outcome::Done);
+        }
     }
     let has_unread_code = pins && text.is(0, "create") && context.names().effects(text).conduct.unread.is_some();
     if has_unread_code {
@@ -78,6 +84,9 @@ async fn on_home(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, pi
         if text.is(0, "load") { run.txn.pin_for_good() } else { run.txn.pin() }
     }
     // NOTIFY takes no snapshot, so the isolation level may still be set after it.
+    if text.is(0, "notify") {
+        gather_notifications(run, run.only_home(), &context.snapshot).await?;
+    }
     if text.is(0, "notify") && run.txn.current.view == View::Separate {
         run.join_one(run.home(), &context).await?;
         run.txn.note_access(run.only_home(), Access::MayWrite);

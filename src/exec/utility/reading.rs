@@ -36,9 +36,7 @@ pub fn check_calls(text: &Text<'_>, context: &Context) -> Result<()> {
         ))
     };
     if text.after(0, "create materialized view").is_some() {
-        check_no_settings(text, context)?;
-        let function = names.effects(text).opaque_function;
-        return function.map_or(Ok(()), |function| refuse(&function, "may use sharded tables"));
+        return check_no_settings(text, context);
     }
     if let Some(at) = text.after(0, "create cast").and_then(|_| text.find(0, "with function")) {
         let functions = text.qualified_name(at + 2).map(|(name, _)| names.functions(&name)).unwrap_or_default();

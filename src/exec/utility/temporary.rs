@@ -73,10 +73,13 @@ pub fn check_temporary(text: &Text<'_>, context: &Context) -> Result<()> {
             "Create the function or type in a lasting schema.",
         ));
     }
-    if text.find(1, "as").is_some() && names.effects(text).touches_sharded() {
+    if text.find(1, "as").is_some()
+        && !text.is(text.skip(object_kind(text), &["temp", "temporary"]), "table")
+        && names.effects(text).touches_sharded()
+    {
         return Err(Error::refusal(
-            "a temporary table or view can't be defined by a query on sharded tables",
-            "Create the temporary table first, and fill it with INSERT ... SELECT.",
+            "a temporary view or function can't be defined by a query on sharded tables",
+            "Use a lasting view, or a temporary table.",
         ));
     }
     Ok(())

@@ -107,7 +107,7 @@ impl Worker {
     fn route_afresh(&self, sql: &[u8], key: &[u8], context: &Context) -> Result<Rc<(Route, Needs)>> {
         let text = Text::from_bytes(sql, context.standard_strings)?;
         let planned = plan_route(&text, context, self.config().limits.max_nesting_depth)?;
-        let hot = HotShape::of(&text, context.names(), &planned.0);
+        let hot = HotShape::of(&text, context.names(), &planned.0).filter(|_| planned.1.confinement.is_none());
         Ok(self.keep_route(key.into(), planned, hot, context))
     }
 
@@ -125,7 +125,12 @@ impl Worker {
 }
 
 fn plan_route(text: &Text<'_>, context: &Context, max_depth: usize) -> Result<(Route, Findings)> {
-    let route = plan::route(text, context.names(), max_depth)?;
-    let findings = Findings::of(text, context.names(), &route);
+    let mut route = plan::route(text, context.names(), max_depth)?;
+    let mut findings = Findings::of(text, context.names(), &route);
+    if let Some(column) = context.key_column.as_ref().filter(|_| route.effects.touches_sharded()) {
+        let confinement =
+            plan::confine(text, column, &route.effects, context.names(), max_depth, &mut route.structural_literals)?;
+        findings.confinement = confinement.map(Box::new);
+    }
     Ok((route, findings))
 }

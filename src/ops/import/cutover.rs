@@ -27,7 +27,8 @@ const VIEWS: &str = "WITH RECURSIVE reader (relation, path) AS (
         UNION SELECT ev_class, path || ev_class FROM reader
         JOIN pg_catalog.pg_depend ON (refclassid, refobjid, classid) = ('pg_class'::regclass, relation, 'pg_rewrite'::regclass)
         JOIN pg_catalog.pg_rewrite r ON r.oid = objid WHERE ev_class <> ALL (path))
-    SELECT format('REFRESH MATERIALIZED VIEW %s', relation::regclass) FROM reader JOIN pg_catalog.pg_class c ON c.oid = relation
+    SELECT format('SELECT pg_catalog.set_config(''role'', (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = %L::regclass), true);
+                   REFRESH MATERIALIZED VIEW %1$s', relation::regclass) FROM reader JOIN pg_catalog.pg_class c ON c.oid = relation
     WHERE relkind = 'm' AND relispopulated GROUP BY relation ORDER BY max(cardinality(path)), relation";
 
 impl Import<'_> {

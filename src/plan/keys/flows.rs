@@ -9,7 +9,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::bounds::direct_bounds;
-use super::{Keys, Lookup, SingleRow, key_changes, key_positions, listed_rows, target_key};
+use super::computed::Givens;
+use super::{Keys, Lookup, SingleRow, base_table, key_changes, key_positions, listed_rows, target_key};
 use crate::placement::schema::{Relation, Trait};
 use crate::placement::{KeyKind, Scheme};
 use crate::sql::tree::{
@@ -20,6 +21,22 @@ use crate::sql::walk::Node;
 /// The keys of every sharded row that the query may read or write.
 pub fn demand(rels: &Rels, query: &Query) -> Keys {
     Flows::of(rels, query).keys()
+}
+
+/// The same, given more than the query says.
+pub fn demand_given(rels: &Rels, query: &Query, givens: &Givens) -> Keys {
+    Flows::given(rels, query, givens).keys()
+}
+
+/// The values that key columns of this name have in the rows that the query uses, and in those that it stores.
+/// The keys of its calls count among the first.
+pub fn values_of(rels: &Rels, query: &Query, givens: &Givens, name: &str) -> [Keys; 2] {
+    let flows = Flows::given(rels, query, givens);
+    let scanned = flows.scans.iter().filter_map(|(key, table)| Some(flows.bound(key.columns[table.key_part(name)?])));
+    let called = flows.others.iter().map(|part| flows.values(part));
+    let stored =
+        flows.written.iter().filter_map(|own| Some(flows.values(&own.parts[own.table.as_ref()?.key_part(name)?])));
+    [Keys::union(scanned.chain(called)), Keys::union(stored)]
 }
 
 /// A way to narrow those by a global index. Its answer may be a moment old, so all the tables must be placed alike:
@@ -77,14 +94,21 @@ enum Part {
     Given(Keys),
 }
 
+/// The key of a new row.
+struct Written {
+    scheme: Arc<Scheme>,
+    table: Option<Arc<Relation>>,
+    parts: Vec<Part>,
+}
+
 struct Flows<'a> {
     rels: &'a Rels,
     bounds: HashMap<ColumnRef, Vec<Keys>>,
     /// For each column, those whose bounds flow to it.
     sources: HashMap<ColumnRef, Vec<ColumnRef>>,
     scans: Vec<(ShardKey, Arc<Relation>)>,
-    /// The keys of new rows.
-    written: Vec<(Arc<Scheme>, Vec<Part>)>,
+    written: Vec<Written>,
+    stored: HashMap<ColumnRef, Keys>,
     /// Those of calls, and all keys for whatever can't be followed.
     others: Vec<Part>,
 }
@@ -95,20 +119,40 @@ fn given(value: &Expr, kind: KeyKind) -> Part {
 
 impl<'a> Flows<'a> {
     fn of(rels: &'a Rels, query: &Query) -> Self {
-        let (bounds, sources) = Default::default();
-        let mut flows = Self { rels, bounds, sources, scans: Vec::new(), written: Vec::new(), others: Vec::new() };
+        Self::given(rels, query, &Givens::default())
+    }
+
+    fn given(rels: &'a Rels, query: &Query, givens: &Givens) -> Self {
+        let (bounds, sources, scans, written, others) = Default::default();
+        let mut flows = Self { rels, bounds, sources, scans, written, stored: givens.stored.clone(), others };
+        givens.seen.iter().for_each(|(column, keys)| flows.bounds.entry(*column).or_default().push(keys.clone()));
         flows.visit(Node::Query(query));
         flows
     }
 
-    fn keys(&self) -> Keys {
-        let of_part = |part: &Part| match part {
+    fn values(&self, part: &Part) -> Keys {
+        match part {
             Part::Column(column) => self.bound(*column),
             Part::Given(keys) => keys.clone(),
-        };
-        let written =
-            self.written.iter().map(|(scheme, parts)| Keys::placed(scheme, parts.iter().map(of_part).collect()));
-        let others = self.others.iter().map(|part| of_part(part).unordered());
+        }
+    }
+
+    fn store(&mut self, target: &Table, key: &ShardKey, parts: impl IntoIterator<Item = Part>) {
+        let part = |(part, column)| self.stored.get(column).map_or(part, |keys| Part::Given(keys.clone()));
+        let parts = parts.into_iter().zip(&key.columns).map(part).collect();
+        self.written.push(Written {
+            scheme: Arc::clone(&key.scheme),
+            table: base_table(target).relation().cloned(),
+            parts,
+        });
+    }
+
+    fn keys(&self) -> Keys {
+        let written = self
+            .written
+            .iter()
+            .map(|own| Keys::placed(&own.scheme, own.parts.iter().map(|part| self.values(part)).collect()));
+        let others = self.others.iter().map(|part| self.values(part).unordered());
         let scanned = self.scans.iter().map(|(key, table)| {
             let by_key = Keys::placed(&key.scheme, key.columns.iter().map(|&column| self.bound(column)).collect());
             let id = table.id_column.zip(key.columns.first()).map(|(index, &column)| ColumnRef { index, ..column });
@@ -257,11 +301,18 @@ impl<'a> Flows<'a> {
     }
 
     /// `kept` gives the values of the key's columns that aren't assigned.
-    fn assign(&mut self, key: &ShardKey, set: &[Assignment], excluded: Option<RelId>, kept: fn(ColumnRef) -> Part) {
+    fn assign(
+        &mut self,
+        target: &Table,
+        key: &ShardKey,
+        set: &[Assignment],
+        excluded: Option<RelId>,
+        kept: fn(ColumnRef) -> Part,
+    ) {
         let changes: HashMap<ColumnRef, &Expr> = key_changes(key, set, excluded).into_iter().collect();
         if !changes.is_empty() {
             let part = |(column, kind)| changes.get(&column).map_or(kept(column), |value| given(value, kind));
-            self.written.push((Arc::clone(&key.scheme), key.parts().map(part).collect()));
+            self.store(target, key, key.parts().map(part));
         }
     }
 
@@ -283,15 +334,16 @@ impl<'a> Flows<'a> {
                     let parts = positions.iter().zip(&key.scheme.kinds).map(|(at, &kind)| {
                         at.and_then(|at| row.get(at)).map_or(Part::Given(Keys::All), |value| part(value, kind))
                     });
-                    (Arc::clone(&key.scheme), parts.collect())
+                    parts.collect::<Vec<_>>()
                 };
-                match listed_rows(insert) {
-                    Some(rows) => self.written.extend(rows.iter().map(|row| of_row(row, &given))),
-                    None => self.written.push(of_row(insert.source.items(), &|value, kind| self.part(value, kind))),
-                }
+                let rows = match listed_rows(insert) {
+                    Some(rows) => rows.iter().map(|row| of_row(row, &given)).collect(),
+                    None => vec![of_row(insert.source.items(), &|value, kind| self.part(value, kind))],
+                };
+                rows.into_iter().for_each(|parts| self.store(&write.target, key, parts));
                 // An upsert that sets the key must leave the row on its machine.
                 if let Some(conflict) = &insert.conflict {
-                    self.assign(key, &conflict.set, Some(conflict.excluded), |_| Part::Given(Keys::All));
+                    self.assign(&write.target, key, &conflict.set, Some(conflict.excluded), |_| Part::Given(Keys::All));
                 }
                 // A view's own scan of its table is bounded by the keys inserted, not by any condition.
                 if write.target.query().is_some() {
@@ -306,7 +358,7 @@ impl<'a> Flows<'a> {
             }
             (Action::Update(set), Some(key)) => {
                 self.core(query);
-                self.assign(key, set, None, Part::Column);
+                self.assign(&write.target, key, set, None, Part::Column);
             }
             (Action::Update(_) | Action::Delete, _) => self.core(query),
         }

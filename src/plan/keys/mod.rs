@@ -1,6 +1,7 @@
 //! Which keys a statement needs, in terms of its literals and parameters, and the machines that hold them.
 
 mod bounds;
+pub(super) mod computed;
 mod flows;
 mod target;
 
@@ -9,7 +10,8 @@ use std::sync::Arc;
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
-pub use flows::{demand, lookup, single_row};
+pub use computed::{Computation, Computed, OpenKeys};
+pub use flows::{demand, demand_given, lookup, single_row, values_of};
 pub use target::{base_table, key_changes, key_positions, listed_rows, target_key};
 
 use crate::placement::{Comparison, Key, KeyKind, KeyValue, MachineSet, Scheme, Shard, ShardMap, Span, Spans};
@@ -86,7 +88,7 @@ impl Keys {
         }
     }
 
-    fn intersection(parts: impl IntoIterator<Item = Self>) -> Self {
+    pub(super) fn intersection(parts: impl IntoIterator<Item = Self>) -> Self {
         let mut parts: Vec<Self> = parts.into_iter().filter(|part| *part != Self::All).collect();
         if parts.len() > 1 { Self::Intersection(parts) } else { parts.pop().unwrap_or(Self::All) }
     }
@@ -158,6 +160,22 @@ impl Keys {
             }
             Self::Union(parts) => parts.iter().map(each).fold(MachineSet::EMPTY, MachineSet::union),
             Self::Intersection(parts) => parts.iter().map(each).fold(map.machines(), MachineSet::intersection),
+        }
+    }
+
+    /// As the values of one column: whether they are all this one, if that can be told.
+    pub fn are_only(&self, text: &str, values: &Values<'_>) -> Option<bool> {
+        let is_it = |kind: KeyKind, own: KeyValue<'_>| {
+            (own != KeyValue::Unknown).then(|| own == kind.read_text(text.as_bytes()))
+        };
+        match self {
+            Self::Value(kind, constant) => is_it(*kind, constant.key(*kind, values)),
+            Self::Listed(kind, list) => {
+                list.keys(*kind, values).try_fold(true, |all, own| Some(is_it(*kind, own)? && all))
+            }
+            Self::Union(parts) => parts.iter().try_fold(true, |all, part| Some(part.are_only(text, values)? && all)),
+            Self::Intersection(parts) => parts.iter().map(|part| part.are_only(text, values)).max()?,
+            _ => None,
         }
     }
 

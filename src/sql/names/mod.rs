@@ -127,6 +127,10 @@ pub enum Effect {
     /// It reads or writes the rows of a table, as opposed to only naming one.
     UsesRows,
     Volatile,
+    /// It reads a setting, or the session's role.
+    ReadsSession,
+    /// It reads a clock, or the state of its backend.
+    Varies,
     /// It names a function that may do more than compute from rows. Any that isn't Postgres's own counts, since a
     /// stable one can call a volatile one.
     MayAct,
@@ -166,6 +170,8 @@ pub struct Conduct {
     pub keeps_state: bool,
     /// One of those that builds SQL, names a sharded table, or may be passed a name that is out of sight.
     pub may_read_any: Option<String>,
+    /// The strings that it builds SQL from name a sharded table.
+    pub builds_sharded: bool,
     pub leftovers: Leftovers,
     pub nextvals: Nextvals,
     /// The settings that it may change, each with whether that may outlast the transaction.
@@ -230,6 +236,7 @@ impl Conduct {
         self.settings_read.extend(other.settings_read.iter().cloned());
         self.unread = self.unread.take().or_else(|| other.unread.clone());
         self.keeps_state |= other.keeps_state;
+        self.builds_sharded |= other.builds_sharded;
         self.may_read_any = self.may_read_any.take().or_else(|| other.may_read_any.clone());
         self.leftovers.add(other.leftovers);
         self.nextvals.add(&other.nextvals);

@@ -18,6 +18,7 @@ const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread"
 /// Though stable, some of these give the transaction an id, or tell it from others. `keyway.acts_only_by_name` has
 /// the same list.
 const OF_THE_BACKEND: &[&str] = &["pg_", "txid_", "statement_timestamp"];
+const OF_THE_SESSION: &[&str] = &["current_setting", "current_user", "session_user", "current_role"];
 const CHANGES_RULES: &[&str] = &[
     "shard_table",
     "range_table",
@@ -87,6 +88,12 @@ impl<'a> Scan<'a> {
             if name == "pg_settings" {
                 self.effects.conduct.settings_read.insert("all".to_owned());
             }
+            self.effects.add_if(Effect::ReadsSession, text.is_any(at, OF_THE_SESSION));
+            let is_clock =
+                CLOCK_FUNCTIONS.iter().chain(CLOCK_WORDS.iter().map(|(word, _)| word)).any(|word| *word == name);
+            let varies =
+                is_clock || name == "age" || OF_THE_BACKEND.iter().chain(&["inet_"]).any(|own| name.starts_with(own));
+            self.effects.add_if(Effect::Varies, varies && !matches!(&*name, "pg_catalog" | "pg_has_role"));
             if text.is(at, "uescape") {
                 self.effects.sharded.get_or_insert_with(|| "with an escaped name".to_owned());
             }
@@ -184,6 +191,8 @@ impl<'a> Scan<'a> {
         whole.flags |= own.flags
             & (Effect::Held
                 | Effect::TimedPolicy
+                | Effect::ReadsSession
+                | Effect::Varies
                 | Effect::MayAct
                 | Effect::Settings
                 | Effect::Defines
@@ -287,6 +296,7 @@ impl<'a> Scan<'a> {
                             scan.note_settings(&piece);
                         }
                     });
+                    self.effects.conduct.builds_sharded |= own.touches_sharded();
                     self.effects.key_kinds.extend(own.key_kinds);
                     self.effects.conduct.nextvals.computed |= piece.mentions("nextval");
                     self.effects.add_if(
@@ -362,11 +372,11 @@ impl<'a> Scan<'a> {
         let effects = &mut self.effects;
         if function.schema == "keyway" {
             // These answer on any machine.
-            effects.add_if(Effect::Plain, !matches!(name, "currval" | "lastval" | "next_id"));
+            effects.add_if(Effect::Plain, !matches!(name, "currval" | "lastval" | "next_id" | "reject_other_key"));
             match name {
                 "split_range" | "salt_key" => effects.flags |= Effect::ChangesRules | Effect::LocksBriefly,
                 _ if CHANGES_RULES.contains(&name) => effects.flags |= Effect::ChangesRules,
-                "shard_of" | "checksum" | "next_id" => {}
+                "shard_of" | "checksum" | "next_id" | "reject_other_key" => {}
                 _ => effects.internal_function = Some(name.to_owned()),
             }
         } else if let Some(source) = &function.source {
@@ -428,8 +438,13 @@ impl<'a> Scan<'a> {
         if defines {
             effects.defining_function = Some(function.name.clone());
         }
-        let is_opaque =
-            effects.touches_sharded() || effects.has(Effect::Dynamic) || defines || function.routine.rule.is_some();
+        // SQL that it builds is observed, unless that is plainly for sharded tables.
+        let builds_sharded = effects.has(Effect::Dynamic) && effects.conduct.builds_sharded;
+        let is_opaque = effects.touches_sharded() || builds_sharded || defines || function.routine.rule.is_some();
+        if effects.has(Effect::Dynamic) && !is_opaque {
+            effects.conduct.may_read_any = Some(function.name.clone());
+            effects.add_if(Effect::FunctionWritesReference, self.schema.has_reference_table && function.volatile);
+        }
         (effects.opaque_function, effects.unseen_function, effects.sharded) = (opaque, unseen, sharded);
         effects.flags = effects.flags & !(Effect::Reference | Effect::Dynamic) | outer;
         is_opaque

@@ -85,8 +85,9 @@ async fn advise(options: &Options) -> Result<Report> {
     let from_file = workload::read_files(&options.workload)?;
     let client = target.connect().await?;
     client.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL DateStyle = ISO").await?;
-    let database = Database::read(&client, options.table.as_deref()).await?;
+    // First, so that the statistics have none of this run's own queries.
     let statements = if from_file.is_empty() { workload::read_statistics(&client).await? } else { from_file };
+    let database = Database::read(&client, options.table.as_deref()).await?;
     let (uses, skipped) = demand::analyze(&database, statements)?;
     let (table, machines) = (database.table(), options.machines);
     let time_column =

@@ -161,7 +161,8 @@ async fn run(command: Command) -> Result<bool> {
                 report.include(verify::verify(&config).await?, &config);
                 Ok(())
             };
-            scope.each(false, check).await?;
+            // If home is down, the report says so, and the other databases can't be listed.
+            scope.each(false, check).await.or_else(|error| if report.ok { Err(error) } else { Ok(()) })?;
             crate::admin::print(&report, json, verify::Report::render)?;
             return Ok(report.ok);
         }

@@ -1,5 +1,4 @@
 -- Valid in Postgres, and refused by Keyway. plans.rs adds the function, triggers and constraint that some need.
-SELECT * INTO kept FROM orders
 SELECT order_count()
 DO $$ BEGIN DELETE FROM orders; END $$
 SELECT * FROM ROWS FROM (generate_series(1, 2), generate_series(1, 3)) g, orders
@@ -21,9 +20,7 @@ BEGIN; PREPARE TRANSACTION 'mine'
 BEGIN; SET LOCAL keyway.fan_out = off; SELECT count(*) FROM orders
 SET client_encoding = 'GB18030'
 ALTER DATABASE another RENAME TO other
-CREATE TEMP TABLE kept AS SELECT * FROM orders
+CREATE TEMP VIEW kept AS SELECT * FROM orders
 COPY orders TO PROGRAM 'true'
-CREATE UNIQUE INDEX ON users (email)
-CREATE TABLE wishes (user_id bigint REFERENCES users, code text REFERENCES coupons); INSERT INTO wishes VALUES (1, NULL)
-ALTER TABLE reviews ADD FOREIGN KEY (user_id) REFERENCES users NOT VALID
-CREATE MATERIALIZED VIEW totals AS SELECT sum(total) FROM orders
+ALTER TABLE users ADD EXCLUDE (email WITH =)
+ALTER TABLE countries ADD ruler bigint REFERENCES users

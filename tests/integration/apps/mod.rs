@@ -2,8 +2,10 @@
 
 mod foreign_keys;
 mod functions;
+mod migrations;
 mod null_keys;
 mod statements;
+mod tenants;
 mod unique;
 
 use tokio_postgres::{Client, SimpleQueryMessage};

@@ -4,24 +4,22 @@ use super::{as_owner, assert_refused, run_each};
 use crate::support::{run, sqlstate};
 
 #[tokio::test]
-async fn a_unique_constraint_needs_the_key_or_values_that_never_repeat() {
+async fn a_constraint_needs_the_key_if_it_cant_be_probed() {
     let (_cluster, owner) = as_owner().await;
     let table = "CREATE TABLE t (k int, id bigserial PRIMARY KEY, token uuid UNIQUE DEFAULT gen_random_uuid(),
                                  n int GENERATED ALWAYS AS IDENTITY UNIQUE, email text, UNIQUE (email, k))";
     run_each(&owner, &["SELECT keyway.shard_table('t', 'k')", table]).await;
     run_each(&owner, &["CREATE UNIQUE INDEX ON t (k, lower(email))", "ALTER TABLE t ADD EXCLUDE (k WITH =)"]).await;
-    for ddl in [
-        "CREATE UNIQUE INDEX ON t (email) INCLUDE (k)",
-        "CREATE UNIQUE INDEX ON t ((k % 10))",
-        "ALTER TABLE t ADD EXCLUDE (email WITH =)",
-        "ALTER TABLE t ALTER token DROP DEFAULT",
-    ] {
+    let fold = "CREATE FUNCTION fold(text) RETURNS text LANGUAGE sql IMMUTABLE RETURN lower($1)";
+    run_each(&owner, &[fold, "CREATE UNIQUE INDEX ON t (email) INCLUDE (k)", "ALTER TABLE t ALTER token DROP DEFAULT"])
+        .await;
+    for ddl in ["CREATE UNIQUE INDEX ON t (fold(email))", "ALTER TABLE t ADD EXCLUDE (email WITH =)"] {
         assert_refused(&owner, ddl).await;
     }
 }
 
 #[tokio::test]
-async fn a_foreign_key_joins_keys_or_points_to_a_reference_table() {
+async fn a_foreign_key_cant_lead_from_a_reference_table_to_another_kind() {
     let (_cluster, owner) = as_owner().await;
     let statements = [
         "SELECT keyway.shard_table('users', 'id')",
@@ -30,12 +28,12 @@ async fn a_foreign_key_joins_keys_or_points_to_a_reference_table() {
         "CREATE TABLE countries (code text PRIMARY KEY)",
         "CREATE TABLE settings (id int PRIMARY KEY, country text REFERENCES countries)",
         "CREATE TABLE users (id int8 PRIMARY KEY, country text REFERENCES countries)",
-        "CREATE TABLE orders (buyer int4 REFERENCES users)",
+        "CREATE TABLE orders (buyer int4 REFERENCES users, seller int8 REFERENCES users, setting int REFERENCES settings)",
+        "CREATE TABLE days (day int PRIMARY KEY) PARTITION BY LIST (day)",
     ];
     run_each(&owner, &statements).await;
     for ddl in [
-        "ALTER TABLE orders ADD seller int8 REFERENCES users",
-        "ALTER TABLE orders ADD setting int REFERENCES settings",
+        "ALTER TABLE orders ADD day int REFERENCES days",
         "ALTER TABLE countries ADD ruler int8 REFERENCES users",
         "ALTER TABLE countries ADD setting int REFERENCES settings",
     ] {
@@ -44,7 +42,7 @@ async fn a_foreign_key_joins_keys_or_points_to_a_reference_table() {
 }
 
 #[tokio::test]
-async fn a_table_that_points_to_a_sharded_one_stays_empty_until_it_has_a_rule() {
+async fn a_foreign_key_follows_its_table_when_that_gets_a_rule() {
     let (_cluster, owner) = as_owner().await;
     let statements = [
         "SELECT keyway.shard_table('users', 'id')",
@@ -53,12 +51,9 @@ async fn a_table_that_points_to_a_sharded_one_stays_empty_until_it_has_a_rule() 
         "INSERT INTO users VALUES (1)",
         "INSERT INTO users VALUES (42)",
         "DELETE FROM users WHERE id = 1",
-        "CREATE TABLE notes (author int)",
-        "INSERT INTO notes VALUES (NULL)",
     ];
     run_each(&owner, &statements).await;
-    assert_refused(&owner, "ALTER TABLE notes ADD FOREIGN KEY (author) REFERENCES users").await;
-    assert_refused(&owner, "INSERT INTO orders VALUES (42)").await;
+    assert_eq!(sqlstate(&owner, "INSERT INTO orders VALUES (1)").await, "23503");
     run_each(&owner, &["SELECT keyway.shard_table('orders', 'buyer')", "INSERT INTO orders VALUES (42)"]).await;
     assert_eq!(sqlstate(&owner, "INSERT INTO orders VALUES (1)").await, "23503");
 }

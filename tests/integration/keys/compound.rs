@@ -42,11 +42,7 @@ async fn a_whole_key_goes_to_one_machine_however_its_row_was_written() {
         let route = rows(&proxy, &format!("EXPLAIN (ROUTE) SELECT 1 FROM loans l JOIN fines f ON {on}")).await;
         assert!(route[0].starts_with(strategy), "{route:?}");
     }
-    for sql in
-        ["CREATE UNIQUE INDEX ON fines (who)", "INSERT INTO loans VALUES ('x', 1) ON CONFLICT (member) DO NOTHING"]
-    {
-        assert!(["0A000", "42P10"].contains(&sqlstate(&proxy, sql).await.as_str()), "{sql}");
-    }
+    assert_eq!(sqlstate(&proxy, "INSERT INTO loans VALUES ('x', 1) ON CONFLICT (member) DO NOTHING").await, "42P10");
     run(&proxy, "CREATE FUNCTION owed(int) RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM fines WHERE who = $1'")
         .await;
     run(&proxy, "SELECT keyway.route_function('owed', '$1')").await;

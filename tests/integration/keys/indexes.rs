@@ -132,13 +132,16 @@ async fn an_index_is_built_over_the_rows_that_are_there_and_follows_its_constrai
     let [a, b, ..] = cluster.keys::<4>().await;
     cluster.both(&format!("INSERT INTO users SELECT n, CASE WHEN n IN ({a}, {b}) THEN 'same' ELSE n::text END FROM generate_series(1, 40) n")).await;
     let (proxy, create) = (cluster.proxy().await, "CREATE UNIQUE INDEX CONCURRENTLY one_each ON users (email)");
-    assert_eq!(sqlstate(&proxy, create).await, "0A000");
+    assert_eq!(sqlstate(&proxy, create).await, "23505");
     run(&proxy, "SELECT keyway.global_index('users', 'email')").await;
     assert_eq!(sqlstate(&proxy, create).await, "23505");
     cluster.both(&format!("DELETE FROM users WHERE id = {a}")).await;
     cluster.both(create).await;
     assert_entries(&cluster).await;
-    assert_eq!(sqlstate(&proxy, "SELECT keyway.global_index('users', 'email', false)").await, "0A000");
+    for enabled in [false, true] {
+        run(&proxy, &format!("SELECT keyway.global_index('users', 'email', {enabled})")).await;
+        assert_eq!(sqlstate(&proxy, &format!("INSERT INTO users VALUES ({a}, 'same')")).await, "23505");
+    }
     run(&proxy, "ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME email TO address").await;
     assert_eq!(value(&proxy, "SELECT * FROM keyway.global_indexes").await, "public|people|address|one_each");
     assert_eq!(sqlstate(&proxy, &format!("INSERT INTO people VALUES ({a}, 'same')")).await, "23505");
@@ -173,7 +176,7 @@ async fn entries_move_with_their_shards_and_a_foreign_row_blocks_no_value() {
 }
 
 #[tokio::test]
-async fn a_cached_lookup_serves_other_values_and_what_the_index_cannot_keep_is_refused() {
+async fn a_cached_lookup_serves_other_values_and_on_conflict_meets_the_entries() {
     let cluster = with_users(Cluster::builder()).await;
     let list =
         |one: i32, other: i32| format!("SELECT id FROM users WHERE email IN ('{one}@x', '{other}@x') ORDER BY 1");
@@ -187,12 +190,11 @@ async fn a_cached_lookup_serves_other_values_and_what_the_index_cannot_keep_is_r
     )
     .await;
     run(&proxy, "CREATE VIEW people AS SELECT * FROM users").await;
-    for sql in [
-        "INSERT INTO names VALUES (1, 'A') ON CONFLICT DO NOTHING",
-        "INSERT INTO people VALUES (99, '1@x') ON CONFLICT DO NOTHING",
-        "CREATE UNIQUE INDEX ON names (given bpchar_ops)",
-    ] {
-        assert_eq!(proxy.batch_execute(sql).await.unwrap_err().code().unwrap().code(), "0A000", "{sql}");
+    for id in 1..6 {
+        let added = proxy.execute(&format!("INSERT INTO names VALUES ({id}, 'A') ON CONFLICT DO NOTHING"), &[]).await;
+        assert_eq!(added.unwrap(), u64::from(id == 1));
+        let taken = format!("INSERT INTO people VALUES (9{id}, '1@x') ON CONFLICT DO NOTHING");
+        assert_eq!(proxy.execute(&taken, &[]).await.unwrap(), 0);
     }
 }
 

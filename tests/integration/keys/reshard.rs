@@ -45,8 +45,6 @@ async fn plain_tables_are_sharded_and_then_get_other_keys() {
     let by_tenant = "SELECT keyway.shard_table('orders', 'tenant'), keyway.shard_table('lines', 'tenant'), keyway.colocate_references('lines')";
     let by_range =
         "SELECT keyway.range_table('orders', 'id', '{100}'), keyway.range_table('lines', 'order_id', '{100}')";
-    let (succeeded, said) = reshard(&cluster, &["orders=tenant", "lines=tenant"]).await;
-    assert!(!succeeded && said.contains("colocate_references"), "{said}");
     cluster.both("INSERT INTO lines VALUES (1, 2, -1)").await;
     let (succeeded, said) = reshard(&cluster, &["orders", "--rules", by_tenant]).await;
     assert!(!succeeded && said.contains("lines_order_id_fkey"), "{said}");
@@ -55,13 +53,14 @@ async fn plain_tables_are_sharded_and_then_get_other_keys() {
 
     for (arguments, condition, used) in [
         (&["orders", "--rules", by_tenant][..], "tenant = 7", 4),
-        (&["orders=id", "lines=order_id"], "id = 7", 4),
+        (&["orders=id", "lines=tenant"], "id = 7", 4),
         (&["orders", "--rules", by_range], "id < 50", 2),
     ] {
         let (succeeded, said) = reshard(&cluster, arguments).await;
         assert!(succeeded && said.contains("Copied public.lines: 200 rows."), "{said}");
         assert_eq!(counts(&cluster, "lines").await.iter().filter(|&&count| count > 0).count(), used);
         assert_reach(&cluster, "orders", &[(condition, 1)]).await;
+        assert_eq!(sqlstate(&cluster.proxy().await, "INSERT INTO lines VALUES (1, -5, 0)").await, "23503");
         cluster.both("INSERT INTO orders (tenant, n) SELECT 3, -n FROM generate_series(1, 8) n").await;
         assert_same(&cluster, &[ALL, "SELECT count(DISTINCT id) FROM orders"]).await;
     }

@@ -22,7 +22,10 @@ async fn a_salted_key_spreads_its_writes_and_its_reads_ask_just_those_machines()
     assert_reach(&cluster, "orders", &[("tenant = 42", 2), ("tenant = 42 AND id = -1", 1), ("tenant = 7", 1)]).await;
     assert_eq!(machines(&proxy, "INSERT INTO orders (tenant) VALUES (7)").await, 1);
     assert_same(&cluster, &[CONTENTS]).await;
-    assert_eq!(sqlstate(&proxy, "CREATE UNIQUE INDEX ON orders (tenant, n)").await, "0A000");
+    run(&proxy, "CREATE UNIQUE INDEX ON orders (tenant, n)").await;
+    for _ in 0..6 {
+        assert_eq!(sqlstate(&proxy, "INSERT INTO orders (tenant, n) VALUES (42, 1)").await, "23505");
+    }
     assert_eq!(sqlstate(&proxy, "SELECT keyway.salt_key('orders', '042', 3, 'id')").await, "22023");
     assert_clean(&cluster).await;
 }

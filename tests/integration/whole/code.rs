@@ -262,14 +262,15 @@ async fn code_may_call_a_function_that_has_the_name_of_one_of_keyways() {
 }
 
 #[tokio::test]
-async fn a_declared_routine_may_not_plainly_use_a_second_key() {
+async fn a_declared_routine_may_not_plainly_use_a_key_of_another_machine() {
     let cluster = with_items(Cluster::builder()).await;
     let client = cluster.proxy().await;
     let create = "CREATE PROCEDURE pay(payer bigint, payee bigint) LANGUAGE plpgsql AS $$ BEGIN
         UPDATE items SET n = n - 1 WHERE k = payer; UPDATE items SET n = n + 1 WHERE k = payee; END $$";
     run(&client, create).await;
     run(&client, "SELECT keyway.route_function('pay', 'payer')").await;
-    assert_refused(&client, "CALL pay(1, 2)", "\"payee\"").await;
+    let [a, b, ..] = cluster.keys::<4>().await;
+    assert_refused(&client, &format!("CALL pay({a}, {b})"), "machine of its key").await;
 }
 
 #[tokio::test]

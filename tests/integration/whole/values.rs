@@ -91,12 +91,8 @@ async fn no_sequence_draws_what_was_supplied_and_verify_names_what_was_trusted()
         verified.output()
     );
     assert_eq!(sqlstate(&client, "CREATE UNIQUE INDEX ON notes (id)").await, "23505");
-    assert_refused(
-        &client,
-        "ALTER TABLE notes ADD code text UNIQUE DEFAULT left(gen_random_uuid()::text, 30)",
-        "shard key",
-    )
-    .await;
+    let cut = "ALTER TABLE notes ADD code text UNIQUE DEFAULT left(gen_random_uuid()::text, 0)";
+    assert_eq!(sqlstate(&client, cut).await, "23505");
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! What code does besides using rows: its DDL, its settings, its draws, and what it leaves in its connection.
 
 use super::Scan;
-use crate::placement::schema::Trigger;
+use crate::placement::schema::{Event, Trigger};
 use crate::sql::columns::statement;
 use crate::sql::command::{self, Command, Set};
 use crate::sql::lex::Kind;
@@ -25,6 +25,16 @@ impl Scan<'_> {
         for at in (0..text.len()).filter(|&at| starts_statement(text, at) && !is_assignment(text, at)) {
             self.effects.add_if(Effect::Defines, text.is_any(at, DEFINES) || text.is(at, "truncate"));
             self.effects.add_if(Effect::DefinesLasting, text.is_any(at, DEFINES) && !self.is_temporary(text, at));
+            // Postgres would run the view's query on this machine alone.
+            let view = text
+                .after(at, "refresh materialized view")
+                .and_then(|at| text.qualified_name(text.skip(at, &["concurrently"])));
+            for view in
+                view.iter().filter_map(|(name, _)| name.last()).flat_map(|name| self.schema.relations_named(name))
+            {
+                self.effects.flags |= Effect::Plain;
+                self.written(view, |event| event == Event::Insert, |_| false);
+            }
             let is_command =
                 |word, next: &[&str]| text.is(at, word) && text.name(at + 1).is_some() && text.is_any(at + 2, next);
             let leftovers = &mut self.effects.conduct.leftovers;
