@@ -61,13 +61,15 @@ pub struct Route {
     pub unsplittable: Option<Box<Error>>,
 }
 
-/// An INSERT whose ON CONFLICT may be meant for a row on another machine than its key's.
+/// An INSERT that may have to look for its machine, mostly since its ON CONFLICT may be meant for a row with another key.
 #[derive(Clone, Debug)]
 pub struct Upsert {
     /// The names of the indexes under which it may.
     pub arbiters: Vec<String>,
     /// It uses nothing but its target, so it means the same on any machine.
     pub is_portable: bool,
+    /// It calls `set_config`, so one machine must run all of it.
+    pub is_whole: bool,
     pub gives_rows: bool,
 }
 
@@ -263,14 +265,23 @@ fn analyzed(text: &Text<'_>, tree: Tree, effects: Effects) -> Result<Route> {
     parameters.sort_unstable();
     let locks_copies = node.locks_copies();
     let arbiters: Vec<String> = query.writes().flat_map(arbiters_elsewhere).map(|own| own.name.clone()).collect();
-    let upsert = (!arbiters.is_empty()).then(|| {
+    let sets =
+        |own: &Query| Node::Query(own).any_expr(|expr| expr.call().is_some_and(|call| call.name == "set_config"));
+    let is_whole =
+        node.queries().into_iter().any(|own| own.write().is_some_and(|write| write.insert().is_some()) && sets(own));
+    let upsert = (!arbiters.is_empty() || is_whole).then(|| {
         let is_alone = node.tables().into_iter().filter(|table| table.is_sharded()).count() == 1 && !node.needs_home();
         let reads_others =
             |table: &Table| table.relation().is_some_and(|own| own.policies.iter().any(|own| own.reads_sharded));
         let is_alone = is_alone && !node.any_table(reads_others);
         let has_code =
             effects.opaque_function.is_some() || !effects.triggers.is_empty() || effects.confined_by.is_some();
-        Box::new(Upsert { arbiters, is_portable: is_alone && !has_code && !ships, gives_rows: query.width() > 0 })
+        Box::new(Upsert {
+            arbiters,
+            is_portable: is_alone && !has_code && !ships,
+            is_whole,
+            gives_rows: query.width() > 0,
+        })
     });
     Ok(Route {
         keys: if locks_copies { Keys::All } else { keys::demand(&rels, &query) },

@@ -69,8 +69,31 @@ const VALUE_WORDS: &[&str] = &[
     "user",
 ];
 
-pub const JSON_FORMS: &[&str] =
-    &["json", "json_array", "json_exists", "json_object", "json_query", "json_serialize", "json_table", "json_value"];
+/// The functions that have a grammar of their own.
+pub const SPECIAL_FORMS: &[&str] = &[
+    "collation",
+    "json",
+    "json_array",
+    "json_exists",
+    "json_object",
+    "json_query",
+    "json_serialize",
+    "json_table",
+    "json_value",
+    "substring",
+    "xmlattributes",
+    "xmlelement",
+    "xmlexists",
+    "xmlforest",
+    "xmlnamespaces",
+    "xmlparse",
+    "xmlpi",
+    "xmlroot",
+    "xmlserialize",
+    "xmltable",
+];
+
+const OTHER_TESTS: &[&str] = &["document", "nfc normalized", "nfd normalized", "nfkc normalized", "nfkd normalized"];
 
 const INTERVAL_FIELDS: &[&str] = &["year", "month", "day", "hour", "minute", "second"];
 
@@ -424,14 +447,15 @@ impl Hider<'_> {
                 self.value(0..0);
                 return Some(end);
             }
-            word if JSON_FORMS.contains(&word) && self.is_json_syntax(at) => {
-                if word != "json_table" {
-                    return Some(self.value(at..text.step(at + 1)));
-                }
-                self.out.extend([plain_word(word.to_owned()), Token::LParen]);
-                self.value(at..text.step(at + 1));
-                self.out.push(Token::RParen);
-                return Some(text.step(at + 1));
+            "is" if let Some(end) = text.after_any(text.skip(at + 1, &["not"]), OTHER_TESTS) => {
+                self.operator(at..end);
+                self.value(0..0);
+                return Some(end);
+            }
+            word if SPECIAL_FORMS.contains(&word)
+                && let Some(open) = self.special_syntax(at, word) =>
+            {
+                return Some(self.special_form(at, open));
             }
             "as" if text.follows(at, &[")"]) && self.defines_columns(at + 1) => {
                 self.out.extend([Token::make_keyword("AS"), plain_word("record".to_owned())]);
@@ -485,20 +509,47 @@ impl Hider<'_> {
         text.find(using, "join").filter(|&join| join < on).map(|_| on)
     }
 
-    /// Whether the call has clauses of SQL/JSON, and nothing that the planner must see: no query, and no other call,
-    /// which might be an aggregate's.
-    fn is_json_syntax(&self, at: usize) -> bool {
-        let (text, inside) = (self.text, at + 2..self.text.step(at + 1));
-        let clauses = [":", "value", "returning", "format", "passing", "on", "with", "without", "columns"];
-        let is_call = |own: usize| {
-            let is_known =
-                text.is_any(own, JSON_FORMS) || text.is_any(own, &["columns", "varchar", "varying", "numeric"]);
-            text.is(own + 1, "(") && text.name(own).is_some() && !is_known
+    /// The parenthesis of a call that has clauses which the parser can't read, and no query.
+    fn special_syntax(&self, at: usize, word: &str) -> Option<usize> {
+        let (text, open) = (self.text, if word == "collation" { self.text.after(at + 1, "for")? } else { at + 1 });
+        let clauses: &[&str] = match word {
+            "substring" => &["similar"],
+            _ => &[":", "value", "returning", "format", "passing", "on", "with", "without", "columns"],
         };
-        text.is(at + 1, "(")
-            && text.level(at + 2).any(|own| text.is_any(own, &clauses) && !text.follows(own, &["(", ",", "."]))
-            && !self.has_subquery(inside.clone())
-            && !inside.into_iter().any(is_call)
+        let is_special = word.starts_with("xml")
+            || word == "collation"
+            || text.level(open + 1).any(|own| text.is_any(own, clauses) && !text.follows(own, &["(", ",", "."]));
+        (text.is(open, "(") && is_special && !self.has_subquery(open..text.step(open))).then_some(open)
+    }
+
+    /// Shows such a call as an ordinary one. Its arguments are all its text, and then the calls in that, which may be aggregates'.
+    fn special_form(&mut self, at: usize, open: usize) -> usize {
+        let (text, end) = (self.text, self.text.step(open));
+        self.out.extend([plain_word(text.at(at).to_ascii_lowercase()), Token::LParen]);
+        self.value(at..end);
+        let mut own = open + 1;
+        while own < end {
+            let is_syntax = text.is_any(own, SPECIAL_FORMS)
+                || text.is_any(own, &["columns", "passing", "path", "content", "document", "version"])
+                || text.follows(own, &["::", "as", "returning"])
+                || text.is_any(own, &["varchar", "varying", "char", "numeric", "decimal", "timestamp", "timestamptz"]);
+            let Some((_, list)) =
+                text.qualified_name(own).filter(|(_, list)| text.is(*list, "(") && self.is_name(own) && !is_syntax)
+            else {
+                own += 1;
+                continue;
+            };
+            let mut last = text.step(list);
+            while let Some(clause) = text.after_any(last, &["within group", "filter", "over"]) {
+                last = text.step(clause);
+            }
+            self.out.push(Token::Comma);
+            while own < last.min(end) {
+                own = self.next(own);
+            }
+        }
+        self.out.push(Token::RParen);
+        end
     }
 
     fn note_clause(&mut self, at: usize, word: &str) {

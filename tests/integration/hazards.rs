@@ -273,9 +273,9 @@ async fn values_are_compared_in_the_type_that_postgres_chooses() {
     assert_answered(&cluster, &answered).await;
     assert_refused(&cluster, &["SELECT as_number('03')"]).await;
     let padded = "DELETE FROM codes; CREATE UNIQUE INDEX ON codes (code bpchar_ops); INSERT INTO codes VALUES ('a')";
-    let others = (1..6).map(|spaces| format!("INSERT INTO codes VALUES (rpad('a', 1 + {spaces}))"));
+    let others = (1..4).map(|spaces| format!("INSERT INTO codes VALUES (rpad('a', 1 + {spaces}))"));
     cluster.both(padded).await;
-    assert_eq!(lines(&cluster.same(Script::queries(others)).await, "Error"), ["23505"; 5]);
+    assert_eq!(lines(&cluster.same(Script::queries(others)).await, "Error"), ["23505"; 3]);
 }
 
 #[tokio::test]

@@ -2,6 +2,8 @@
 //!
 //! The INSERT first runs where its key belongs. If that stores a duplicate of another machine's row, it is undone and sent to
 //! that machine, where Postgres meets the conflict itself. Should the row be gone by then, the placement guard rejects the new one.
+//!
+//! An INSERT that must run whole, and whose keys can't be read, finds its machine in the same way.
 
 use std::cell::RefCell;
 
@@ -22,6 +24,7 @@ const MAX_SEARCHES: u32 = 4;
 
 /// For the row that a try has duplicated.
 struct Search {
+    /// Why it began, which is the answer if no machine takes the statement.
     duplicate: Error,
     /// The machines to try, last first.
     candidates: Vec<MachineId>,
@@ -40,6 +43,13 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
     let values = Values { types: description.as_ref().map_or(job.values.types, |own| &own.parameters), ..job.values };
     let (job, search) =
         (&Job { call: Call { describe: None, ..job.call }, values, ..*job }, RefCell::new(None::<Search>));
+    if upsert.is_whole && upsert.is_portable && own.len() > 1 {
+        let duplicate = Error::refusal(
+            "an INSERT that calls set_config can't store rows on several machines",
+            "Insert one key at a time.",
+        );
+        search.replace(Some(Search { duplicate, candidates: own.iter().collect(), earlier_searches: 0 }));
+    }
     let attempt = async |run: &mut StatementRun<'_>| {
         let candidate = search.borrow().as_ref().and_then(|search| search.candidates.last().copied());
         let machines = candidate.map_or(own, MachineSet::only);

@@ -279,8 +279,8 @@ impl Binder<'_> {
         {
             return self.constants(tokens, cast);
         }
-        if tokens.len() > 2 && text.is_any(first, hide::JSON_FORMS) && text.is(first + 1, "(") {
-            self.unprintable("its SQL/JSON syntax");
+        if tokens.len() > 2 && text.is_any(first, hide::SPECIAL_FORMS) && text.is(last, ")") {
+            self.unprintable(&format!("the syntax of {}", text.at(first)));
         }
         match (tokens.len(), text.kind(first)) {
             (1, Some(Lexed::Number | Lexed::String)) => self.literal(first),

@@ -44,3 +44,30 @@ async fn rows_by_ctid_and_partitions_by_name() {
         refused: SELECT tableoid FROM readings ORDER BY meter";
     agree(&Cluster::new().await, script).await;
 }
+
+#[tokio::test]
+async fn an_api_servers_upsert_and_calls_with_a_grammar_of_their_own() {
+    let upsert = |rows: &str| {
+        format!(
+            "WITH done AS (INSERT INTO papers SELECT * FROM json_to_recordset('[{rows}]') r (firm int, id int, title text) \
+             WHERE set_config('api.added', '1', true) <> '0' ON CONFLICT (firm, id) DO UPDATE SET title = excluded.title \
+             WHERE set_config('api.added', '0', true) <> '' RETURNING 1) SELECT count(*), current_setting('api.added') FROM done"
+        )
+    };
+    let row = |firm: i32| format!(r#"{{"firm": {}, "id": 1, "title": "t{firm}"}}"#, firm % 6);
+    let each: Vec<String> = (0..9).map(|firm| upsert(&row(firm))).collect();
+    let script = format!(
+        "rule: SELECT keyway.shard_table('papers', 'firm')
+        CREATE TABLE papers (firm int, id int, title text, PRIMARY KEY (firm, id))
+        {}
+        refused: {}
+        direct: SELECT xmlelement(NAME p, xmlattributes(upper(title) AS t), xmlforest(id AS n)), COLLATION FOR (title) FROM papers WHERE firm = 1
+        SELECT substring(title SIMILAR 't#\"_#\"' ESCAPE '#'), title IS NOT NFC NORMALIZED FROM papers
+        SELECT x.n FROM papers, XMLTABLE('/p' PASSING xmlparse(DOCUMENT '<p>' || id || '</p>') COLUMNS n int PATH '.') x WHERE firm = 2
+        refused: SELECT xmlelement(NAME total, count(*)) FROM papers
+        refused: SELECT xmlforest(rank() OVER (ORDER BY title) AS place) FROM papers",
+        each.join("\n"),
+        upsert(&(0..6).map(row).collect::<Vec<_>>().join(",")),
+    );
+    agree(&Cluster::new().await, &script).await;
+}

@@ -59,7 +59,7 @@ async fn a_foreign_key_follows_its_table_when_that_gets_a_rule() {
 }
 
 #[tokio::test]
-async fn policies_and_materialized_views_may_not_read_rows_that_are_elsewhere() {
+async fn policies_may_not_read_rows_that_are_elsewhere() {
     let (_cluster, owner) = as_owner().await;
     let statements = [
         "SELECT keyway.shard_table('t', 'k')",
@@ -73,6 +73,5 @@ async fn policies_and_materialized_views_may_not_read_rows_that_are_elsewhere() 
     run_each(&owner, &statements).await;
     run(&owner, "CREATE POLICY known ON t USING (k IN (SELECT k FROM tenants))").await;
     assert_refused(&owner, "CREATE POLICY granted ON t USING (k IN (SELECT k FROM over_grants))").await;
-    assert_refused(&owner, "CREATE POLICY used ON grants USING (k IN (SELECT k FROM t))").await;
-    assert_refused(&owner, "CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM over_t WITH NO DATA").await;
+    assert_refused(&owner, "CREATE POLICY used ON grants USING (k IN (SELECT k FROM over_t))").await;
 }

@@ -43,8 +43,7 @@ async fn a_whole_key_goes_to_one_machine_however_its_row_was_written() {
         assert!(route[0].starts_with(strategy), "{route:?}");
     }
     assert_eq!(sqlstate(&proxy, "INSERT INTO loans VALUES ('x', 1) ON CONFLICT (member) DO NOTHING").await, "42P10");
-    run(&proxy, "CREATE FUNCTION owed(int) RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM fines WHERE who = $1'")
-        .await;
+    run(&proxy, "CREATE FUNCTION owed(int) RETURNS void LANGUAGE sql AS 'DELETE FROM fines WHERE who = $1'").await;
     run(&proxy, "SELECT keyway.route_function('owed', '$1')").await;
     assert_eq!(sqlstate(&proxy, "SELECT owed(1)").await, "0A000");
     run(&proxy, "ALTER TABLE loans RENAME member TO reader").await;

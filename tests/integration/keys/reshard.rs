@@ -60,7 +60,7 @@ async fn plain_tables_are_sharded_and_then_get_other_keys() {
         assert!(succeeded && said.contains("Copied public.lines: 200 rows."), "{said}");
         assert_eq!(counts(&cluster, "lines").await.iter().filter(|&&count| count > 0).count(), used);
         assert_reach(&cluster, "orders", &[(condition, 1)]).await;
-        assert_eq!(sqlstate(&cluster.proxy().await, "INSERT INTO lines VALUES (1, -5, 0)").await, "23503");
+        assert_eq!(sqlstate(&cluster.proxy().await, "INSERT INTO lines VALUES (-5, 1, 0)").await, "23503");
         cluster.both("INSERT INTO orders (tenant, n) SELECT 3, -n FROM generate_series(1, 8) n").await;
         assert_same(&cluster, &[ALL, "SELECT count(DISTINCT id) FROM orders"]).await;
     }
