@@ -120,7 +120,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "54564a442d918f33"),
+            (1, "4aad2d745ee64302"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

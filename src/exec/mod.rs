@@ -40,7 +40,7 @@ pub use self::describe::{defer, describe_afresh, describe_on, description_in, re
 pub use self::direct::run_direct;
 pub use self::effects::foreign_keys::{check_deferred, set_constraints};
 pub use self::effects::interleave::finish_interleaving;
-pub use self::effects::notifications::settle_notifications;
+pub use self::effects::notifications::{gather_notifications, settle_notifications};
 pub use self::effects::observe::check_arguments;
 pub use self::effects::realign_sequences;
 pub use self::environment::Environment;

@@ -44,7 +44,8 @@ pub(super) fn additions(
         };
         let qualifier = text.at(alias.unwrap_or(after_name - 1));
         let column = |part: usize| format!("{qualifier}.{}", quote::name(&rels.column(key.columns[part]).name));
-        let mut end = alias.map_or(after_name, |alias| alias + 1);
+        let mut end = alias.map_or(text.skip(after_name, &["*"]), |alias| alias + 1);
+        (name < 2 || text.after(name - 2, "only (").is_none()).then_some(())?;
         let Some(condition) = condition(table, &key.scheme, &column) else { continue };
         match query.writes().find(|write| write.target.rel == table.rel).map(|write| (write, &write.action)) {
             Some((write, Action::Insert(_))) => {

@@ -3,8 +3,13 @@
 use std::collections::HashMap;
 
 use super::ownership::shard_of;
-use crate::sql::tree::{Body, Expr, Kind, Query, RelColumn, RelId, Rels, Table, Tree};
+use crate::sql::tree::{Action, Body, Expr, Kind, Query, RelColumn, RelId, Rels, Table, Tree, Write};
 use crate::sql::walk::{Node, NodeMut};
+
+/// A shard and a `ctid` as text, whose fixed widths keep a shard's rows in their order.
+const ROW_NAME: &str = "pg_catalog.concat(pg_catalog.lpad(CAST(? AS pg_catalog.text), 5, '0'), ' (', \
+    pg_catalog.lpad(pg_catalog.split_part(pg_catalog.ltrim(CAST(? AS pg_catalog.text), '('), ',', 1), 10, '0'), ',', \
+    pg_catalog.lpad(pg_catalog.split_part(CAST(? AS pg_catalog.text), ',', 2), 6, '0'))";
 
 /// Lets the tree be planned for several machines, if all its uses of these columns can be.
 pub(super) fn make_portable(tree: &mut Tree) {
@@ -23,13 +28,28 @@ pub(super) fn make_portable(tree: &mut Tree) {
                 || query.has_writes() && shards.contains_key(&expr.rel().unwrap_or(0)));
         !matches!(&expr.kind, Kind::Template(parts) if names_table(parts) && expr.args[0].is_column())
     });
-    let returned = query.writes().flat_map(|write| &write.returning);
-    if is_portable
-        && !returned.into_iter().any(|item| Node::Expr(item).any_expr(|own| is_stored(own, "ctid", rels, query)))
-    {
+    if is_portable && !query.writes().any(|write| gives_out_ctid(write, query, rels)) {
         *local_column = None;
         name_rows(query, rels, &shards);
     }
+}
+
+/// Whether it stores or returns one, which would then show its shard.
+fn gives_out_ctid(write: &Write, query: &Query, rels: &Rels) -> bool {
+    fn carries(expr: &Expr, query: &Query, rels: &Rels) -> bool {
+        Node::Expr(expr).any_expr(|own| {
+            let Kind::Column(column) = own.kind else { return false };
+            let table = Node::Query(query).tables().into_iter().find(|table| table.rel == column.rel);
+            let item = table.and_then(|table| table.query()?.items().get(column.index));
+            is_named(own, "ctid", rels) || item.is_some_and(|item| carries(item, query, rels))
+        })
+    }
+    let stored: Vec<&Expr> = match &write.action {
+        Action::Update(assignments) => assignments.iter().map(|own| &own.value).collect(),
+        Action::Delete => Vec::new(),
+        Action::Insert(_) | Action::Merge(_) => Node::Query(query).exprs(),
+    };
+    stored.into_iter().chain(&write.returning).any(|own| carries(own, query, rels))
 }
 
 /// Such a value travels as the table's name.
@@ -61,9 +81,7 @@ fn name_rows(query: &mut Query, rels: &mut Rels, shards: &HashMap<RelId, Expr>) 
     let shard_of_row =
         |expr: &Expr, rels: &Rels| shards.get(&expr.rel()?).filter(|_| is_named(expr, "ctid", rels)).cloned();
     let name = |node: NodeMut<'_>, rels: &Rels| {
-        node.replace(&mut |own| {
-            Some(Expr::template("pg_catalog.concat(?, ' ', ?)", [shard_of_row(own, rels)?, own.clone()]))
-        })
+        node.replace(&mut |own| Some(Expr::template(ROW_NAME, [shard_of_row(own, rels)?, own.clone(), own.clone()])))
     };
     let parts = |name: &Expr| {
         ["1) AS pg_catalog.int8", "2) AS pg_catalog.tid"].map(|rest| {

@@ -15,7 +15,10 @@ use super::encoding::charsets::known_charset;
 use super::encoding::set_charset;
 use crate::backend::{Reported, Settings, Timeouts};
 use crate::error::{Error, Result, code};
-use crate::exec::{ChangedSetting, ClientIo, StatementRun, check_own_setting, has_standard_strings, set_constraints};
+use crate::exec::{
+    ChangedSetting, ClientIo, StatementRun, check_own_setting, gather_notifications, has_standard_strings,
+    set_constraints,
+};
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::command::{Modes, Set};
 use crate::sql::quote;
@@ -129,7 +132,16 @@ impl SessionSettings {
         if matches!(set, Set::Settings { local: false, .. } | Set::ResetAll) {
             run.open_transaction();
         }
+        // Queued notifications wait in a deferred trigger, which this would fire.
+        let fires_all =
+            matches!(&set, Set::Constraints(modes) if modes.iter().any(|own| own.name.is_none() && !own.defers));
+        if fires_all {
+            gather_notifications(run, run.only_home(), &run.snapshot()).await?;
+        }
         let tag = everywhere_in_transaction(run, sql).await?;
+        if fires_all && run.txn.state() != State::Idle {
+            everywhere_in_transaction(run, "SET CONSTRAINTS keyway.send DEFERRED").await?;
+        }
         let (names, local, resets): (Vec<String>, bool, bool) = match set {
             Set::Settings { names, local, resets } => (names, local, resets),
             Set::ResetAll => {
@@ -271,6 +283,7 @@ pub async fn everywhere_in_transaction(run: &mut StatementRun<'_>, sql: &str) ->
 /// Runs a statement that sets these modes, or with none, any.
 pub async fn set_modes(run: &mut StatementRun<'_>, modes: Modes, sql: &str) -> Result<Tag> {
     if modes.is_empty() || modes.read_only == Some(true) {
+        gather_notifications(run, run.only_home(), &run.snapshot()).await?;
         run.client.unless_interrupted(run.txn.keep_writable()).await?;
     }
     let tag = run.lead_then_follow(run.txn.machines(), sql).await?.tag;

@@ -78,6 +78,22 @@ BEGIN
     END IF;
 END $$;
 
+-- A migration may add a key's column after its table. A rule that is declared just now is more likely misspelt.
+CREATE OR REPLACE FUNCTION keyway.awaits_key(wanted keyway.wanted_binding) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF cardinality(wanted.key_numbers) = cardinality(wanted.key_columns) OR NOT wanted.is_root THEN
+        RETURN false;
+    END IF;
+    RETURN (SELECT relkind = 'r' FROM pg_class WHERE oid = wanted.relation) AND NOT keyway.has_row(wanted.relation)
+       AND (SELECT NOT keyway.is_own_version(xmin) FROM keyway.rule WHERE (schema_name, table_name) = (wanted.schema_name, wanted.table_name));
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.reject_keyless_row() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM keyway.check_bindable(wanted) FROM keyway.wanted_binding wanted WHERE relation = TG_RELID;
+    RETURN NEW;
+END $$;
+
 -- Returns the tables that were reference tables and no longer are.
 CREATE OR REPLACE FUNCTION keyway.bind_rules(scope oid[]) RETURNS regclass[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -97,6 +113,7 @@ BEGIN
     LOOP
         DELETE FROM keyway.binding WHERE relation = item.relation;
         CONTINUE WHEN NOT EXISTS (SELECT FROM pg_class WHERE oid = item.relation);
+        CONTINUE WHEN item.old_kind IS NULL AND keyway.awaits_key(item.wanted);
         IF item.new_kind IS NOT NULL THEN
             PERFORM keyway.check_bindable(item.wanted);
             INSERT INTO keyway.binding SELECT (item.wanted).*;

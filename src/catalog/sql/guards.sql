@@ -169,6 +169,7 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
      'WHEN (keyway.began_among_foreign_rows()) EXECUTE FUNCTION keyway.release_indexed_value()'),
     ('keyway_reshard_log', 'log', true,
      'AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.log_row_change()'),
+    ('keyway_key_guard', 'await key', true, 'BEFORE INSERT ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.reject_keyless_row()'),
     ('keyway_home_guard', 'stay empty', true,
      'BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION keyway.reject_write_off_home()'),
     ('keyway_copy_guard', 'copy', true,
@@ -279,7 +280,8 @@ RETURNS TABLE (relation oid, name name, duty text, always boolean, definition te
         WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
         WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
         WHEN b.kind = 'reference' THEN ARRAY['copy']
-        WHEN NOT home THEN ARRAY['stay empty'] END
+        WHEN NOT home THEN ARRAY['stay empty']
+        WHEN EXISTS (SELECT FROM keyway.rule r WHERE (r.schema_name, r.table_name) = (t.schema_name, t.table_name)) THEN ARRAY['await key'] END
         || CASE WHEN t.relkind = 'r' AND EXISTS (SELECT FROM keyway.remote_reference) THEN ARRAY(
             SELECT unnest('{point,refer}'::text[]) FROM keyway.references_from(t.relation)
             UNION SELECT unnest('{be pointed to,refer}'::text[]) FROM keyway.remote_reference WHERE target = t.relation) END

@@ -21,8 +21,11 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.send_notification() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    DELETE FROM keyway.notification WHERE (transaction, place) = (NEW.transaction, NEW.place);
-    PERFORM pg_notify(NEW.channel, NEW.payload) WHERE FOUND;
+    -- One that has been taken leaves nothing to write, so the transaction may be read-only by now.
+    IF EXISTS (SELECT FROM keyway.notification WHERE (transaction, place) = (NEW.transaction, NEW.place)) THEN
+        DELETE FROM keyway.notification WHERE (transaction, place) = (NEW.transaction, NEW.place);
+        PERFORM pg_notify(NEW.channel, NEW.payload);
+    END IF;
     RETURN NULL;
 END $$;
 
@@ -34,36 +37,40 @@ EXCEPTION WHEN duplicate_object THEN
 END $$;
 
 -- The next of this transaction's, in order, as JSON. Null if there are none.
-CREATE OR REPLACE FUNCTION keyway.take_notifications() RETURNS text LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    WITH taken AS (
-        DELETE FROM keyway.notification WHERE transaction = pg_current_xact_id_if_assigned() AND place IN (
-            SELECT place FROM keyway.notification WHERE transaction = pg_current_xact_id_if_assigned() ORDER BY place LIMIT 1000) RETURNING *)
-    SELECT keyway.portable(json_agg(ARRAY[channel, payload] ORDER BY place)) FROM taken HAVING count(*) > 0
-$$;
+CREATE OR REPLACE FUNCTION keyway.take_notifications(OUT list text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- The transaction may be read-only by now.
+    IF EXISTS (SELECT FROM keyway.notification WHERE transaction = pg_current_xact_id_if_assigned()) THEN
+        WITH taken AS (
+            DELETE FROM keyway.notification WHERE transaction = pg_current_xact_id_if_assigned() AND place IN (
+                SELECT place FROM keyway.notification WHERE transaction = pg_current_xact_id_if_assigned() ORDER BY place LIMIT 1000) RETURNING *)
+        SELECT keyway.portable(json_agg(ARRAY[channel, payload] ORDER BY place)) INTO list FROM taken;
+    END IF;
+END $$;
 
 CREATE OR REPLACE FUNCTION keyway.add_notifications(list json) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM keyway.pg_notify(item ->> 0, item ->> 1) FROM json_array_elements(list) item;
 END $$;
 
--- A function's body as it is off home. One with dollar quotes is left alone, since its strings can't be told from its code.
+-- A function's body as it is off home. One with dollar quotes or nested comments is left alone, since its strings can't be told from its code.
 CREATE OR REPLACE FUNCTION keyway.queuing_source(p pg_proc) RETURNS text LANGUAGE plpgsql STABLE SET standard_conforming_strings = on AS $$
 DECLARE
     stand_in text := CASE p.prorettype WHEN 'event_trigger'::regtype THEN 'keyway.skip_notify' ELSE 'keyway.pg_notify' END;
     language name := (SELECT lanname FROM pg_language WHERE oid = p.prolang);
 BEGIN
-    IF p.prosrc !~* 'notify' OR language NOT IN ('sql', 'plpgsql') OR p.prosrc ~ $r$[$]([[:alpha:]_]\w*)?[$]|\\'$r$ THEN
+    IF p.prosrc !~* 'notify' OR language NOT IN ('sql', 'plpgsql') OR p.prosrc ~ $r$[$]([[:alpha:]_]\w*)?[$]|\\'|/[*]([^*]|[*]+[^*/])*/[*]$r$ THEN
         RETURN p.prosrc;
     END IF;
     RETURN (SELECT string_agg(CASE
-        WHEN token[2] IS NOT NULL AND starts_statement THEN format('%s %s(%L, %s);', CASE language WHEN 'sql' THEN 'SELECT' ELSE 'PERFORM' END,
+        WHEN lower(token[2]) <> 'end' AND starts_statement THEN format('%s %s(%L, %s);', CASE language WHEN 'sql' THEN 'SELECT' ELSE 'PERFORM' END,
                                                                    stand_in, (parse_ident(token[2]))[1], coalesce(token[3], quote_literal('')))
-        WHEN lower(token[1]) IN ('pg_notify', 'pg_catalog.pg_notify') THEN stand_in ELSE token[1] END, '' ORDER BY place)
+        WHEN token[1] ~* '^(pg_catalog\s*[.]\s*)?pg_notify\s*[(]$' THEN stand_in || '(' ELSE token[1] END, '' ORDER BY place)
     FROM (SELECT *, max(place) FILTER (WHERE token[1] !~ '^(\s|--|/[*])') OVER earlier
                     IS NOT DISTINCT FROM max(place) FILTER (WHERE token[1] ~* '^(;|begin|then|else|loop|notify\s.*;)$') OVER earlier
                     -- A variable may have that name.
                     AND (language = 'sql' OR bool_or(lower(token[1]) = 'begin') OVER earlier) AS starts_statement
-          FROM regexp_matches(p.prosrc, $r$('[^']*'|"[^"]*"|--[^\n]*|/[*](?:[^*]|[*]+[^*/])*[*]+/|notify\s+(\w+|"[^"]+")\s*(?:,\s*((?:'[^']*')+)\s*)?;|[\w.]+|\s+|.)$r$, 'gi')
+          FROM regexp_matches(p.prosrc, $r$('[^']*'|"[^"]*"|--[^\n]*|/[*](?:[^*]|[*]+[^*/])*[*]+/|notify\s+(\w+|"[^"]+")\s*(?:,\s*((?:'[^']*')+)\s*)?;|(?:[.]\s*)?\w+(?:\s*[.]\s*\w+)*(?:\s*[(])?|\s+|.)$r$, 'gi')
                WITH ORDINALITY t (token, place)
           WINDOW earlier AS (ORDER BY place ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) tokens);
 END $$;

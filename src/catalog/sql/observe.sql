@@ -41,11 +41,28 @@ LANGUAGE sql RETURN keyway.portable((jsonb_build_object(
         SELECT unnest(names) UNION ALL SELECT name FROM pg_settings WHERE is_observed AND source = 'session' AND name !~ '^transaction_') own (name)))
     || CASE WHEN is_observed THEN keyway.work_done(spared, writes) ELSE '{}' END)::json);
 
--- Equal on machines that have the same lasting objects.
+-- Whether a row that shows here, with this `xmin`, was written by this transaction or one of its savepoints.
+CREATE OR REPLACE FUNCTION keyway.is_own_version(writer xid) RETURNS boolean LANGUAGE sql STABLE
+RETURN (SELECT CASE WHEN ahead < 1 << 24 AND age(writer) <= 0 THEN pg_xact_status((own + ahead)::text::xid8) = 'in progress' ELSE false END
+        FROM CAST(pg_current_xact_id_if_assigned()::text AS bigint) own, int8and(writer::text::bigint - own, 4294967295) ahead);
+
+-- What this transaction's DDL may have stored: each new column's value in a sharded table's old rows, and any reference table that it has altered.
+CREATE OR REPLACE FUNCTION keyway.new_values() RETURNS TABLE (relation text, column_name name, value text)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT relation::text, attname, md5(attmissingval::text)
+    FROM keyway.binding JOIN pg_class c ON c.oid = relation
+    LEFT JOIN pg_attribute a ON kind = 'sharded' AND attrelid = c.oid AND atthasmissing AND keyway.is_own_version(a.xmin)
+    WHERE CASE WHEN keyway.is_own_version(c.xmin) AND (kind = 'reference' OR attname IS NOT NULL) THEN pg_relation_size(c.oid) > 0 END
+$$;
+
+-- Equal on machines that have the same lasting objects, and have given the same roles the same changes.
 CREATE OR REPLACE FUNCTION keyway.schema_digest() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT sum(hashtextextended(concat_ws(' ', kind, name, facts, printed), 0))::text
-    FROM keyway.schema_items()
+    SELECT sum(hashtextextended(item, 0))::text FROM (
+        SELECT concat_ws(' ', kind, name, facts, printed) FROM keyway.schema_items()
+        UNION ALL SELECT (to_jsonb(r) - '{oid,rolpassword}'::text[])::text FROM pg_authid r WHERE keyway.is_own_version(xmin)
+        UNION ALL SELECT concat_ws(' ', roleid::regrole, member::regrole, admin_option) FROM pg_auth_members WHERE keyway.is_own_version(xmin)
+        UNION ALL SELECT concat_ws(' ', setrole::regrole, setconfig) FROM pg_db_role_setting WHERE keyway.is_own_version(xmin)) items (item)
 $$;
 
 -- Code that has changed the schema on home is repeated on the other machines, where what it writes to plain tables doesn't belong.
@@ -63,4 +80,4 @@ BEGIN
     PERFORM set_config('keyway.repeating', 'off', true);
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.portable TO PUBLIC;
+GRANT EXECUTE ON FUNCTION keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.new_values, keyway.portable TO PUBLIC;

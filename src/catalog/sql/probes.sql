@@ -114,6 +114,10 @@ CREATE OR REPLACE FUNCTION keyway.reject_duplicate(own keyway.probed_index, dupl
 DECLARE
     names text := (SELECT string_agg(pg_get_indexdef(own.name::regclass, place, true), ', ') FROM generate_subscripts(own.keys, 1) place);
 BEGIN
+    -- The values may be ones that the client has no right to read.
+    IF NOT has_table_privilege(keyway.caller(), own.relation, 'SELECT') OR (SELECT relrowsecurity FROM pg_class WHERE oid = own.relation) THEN
+        duplicate := '...';
+    END IF;
     IF (SELECT NOT indimmediate FROM pg_index WHERE indexrelid = own.index_id) THEN
         PERFORM keyway.refuse(format('(%s)=(%s) is also on another machine, where constraint %s can''t be deferred', names, duplicate, own.name),
                               'Exchange the values in one statement.');
@@ -168,7 +172,14 @@ BEGIN
         RETURN NULL;
     END IF;
     -- Such a lock keeps out other writers, and `probe_again` too.
-    IF NOT EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation = own.relation) THEN
+    IF NOT EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND relation = own.relation
+                     AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')) THEN
+        -- `probe_again` would wait for such a partition, and wouldn't know the index by a new name.
+        IF EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation IN (SELECT keyway.family(own.relation)))
+           OR (SELECT keyway.is_own_version(xmin) FROM keyway.probed_index WHERE name = own.name) THEN
+            PERFORM keyway.refuse(format('a value for constraint %s can''t be checked once its transaction has locked or changed a part of the table', own.name),
+                                  'Commit first, or LOCK the whole table.');
+        END IF;
         RETURN keyway.microseconds(clock_timestamp());
     ELSIF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
         PERFORM keyway.refuse(format('a value for constraint %s may be in a row that is newer than the snapshot', own.name),

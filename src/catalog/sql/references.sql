@@ -63,6 +63,9 @@ BEGIN
     LATERAL (SELECT CASE
         WHEN t.relkind = 'p' OR t.relispartition THEN 'to a partitioned table'
         WHEN EXISTS (SELECT FROM unnest(pairs) WHERE source_type IS NULL OR target_type IS NULL) THEN 'with an array, a range or a composite type'
+        -- An enum's casts are its owner's code, which the lookup must not run.
+        WHEN EXISTS (SELECT FROM unnest(pairs) JOIN pg_type ON oid IN (source_type::regtype, target_type::regtype)
+                     WHERE source_type <> target_type AND (typtype = 'e' OR oid = 'bpchar'::regtype)) THEN 'between an enum or char(n) and another type'
         WHEN NOT keyway.has_action(own) THEN NULL
         WHEN s.relforcerowsecurity AND NOT o.rolsuper AND NOT o.rolbypassrls THEN 'with an action under forced row-level security'
         WHEN EXISTS (SELECT FROM keyway.user_trigger JOIN keyway.binding ON relation = source WHERE tgrelid = source AND tgtype & 1 = 0 AND tgtype & 24 > 0)
@@ -163,23 +166,30 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.unvalidated_references(relation regclass) RETURNS name[] LANGUAGE sql STABLE
 RETURN ARRAY(SELECT conname FROM pg_constraint WHERE conrelid = relation AND contype = 'f' AND NOT convalidated);
 
--- Validates those but for the `spared`. One that spans machines is marked valid here, and its transaction then checks the rows.
-CREATE OR REPLACE FUNCTION keyway.validate_references(relation regclass, spared name[]) RETURNS void
+-- Of those but for the `spared`, marks the ones that span machines as valid, and their transaction then checks the rows.
+CREATE OR REPLACE FUNCTION keyway.validate_remote_references(relation regclass, spared name[]) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    wanted name;
     own keyway.remote_reference;
 BEGIN
     PERFORM keyway.require_owner(relation), keyway.hold_rows(relation);
-    FOR wanted IN SELECT unnest(keyway.unvalidated_references(relation)) EXCEPT SELECT unnest(spared) LOOP
-        SELECT * INTO own FROM keyway.remote_reference WHERE (source, name) = (relation, wanted);
-        IF NOT FOUND THEN
-            EXECUTE format('ALTER TABLE %s VALIDATE CONSTRAINT %I', relation, wanted);
-            CONTINUE;
-        END IF;
+    FOR own IN SELECT * FROM keyway.remote_reference
+               WHERE source = relation AND name = ANY (keyway.unvalidated_references(relation)) AND name <> ALL (spared) LOOP
         EXECUTE format('INSERT INTO keyway.reference_change (foreign_key, kind, parts) SELECT DISTINCT $1, ''validated'', parts '
                        'FROM (SELECT %s FROM %s new) own (parts) WHERE array_remove(parts, NULL) <> ''{}'' AND ($2 OR array_position(parts, NULL) IS NULL)',
                        keyway.parts_sql(own, false, 'new'), keyway.own_rows_sql(relation)) USING own.foreign_key, own.match_type = 'f';
         UPDATE pg_constraint SET convalidated = true WHERE oid = own.foreign_key;
+    END LOOP;
+END $$;
+
+-- Postgres validates the rest. That may run the user's casts, so it has only the caller's rights.
+CREATE OR REPLACE FUNCTION keyway.validate_references(relation regclass, spared name[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wanted name;
+BEGIN
+    PERFORM keyway.validate_remote_references(relation, spared);
+    FOR wanted IN SELECT unnest(keyway.unvalidated_references(relation)) EXCEPT SELECT unnest(spared) LOOP
+        EXECUTE format('ALTER TABLE %s VALIDATE CONSTRAINT %I', relation, wanted);
     END LOOP;
 END $$;

@@ -165,9 +165,10 @@ DECLARE
     item record;
     own keyway.probed_index;
     changed oid[] := '{}';
+    checked oid[] := ARRAY(SELECT index_id FROM keyway.probed_index);
 BEGIN
     FOR item IN
-        SELECT name, w::text AS wanted, coalesce(w.relation, known.relation) AS relation, w.index_id IS DISTINCT FROM known.index_id AS is_new,
+        SELECT name, w::text AS wanted, coalesce(w.relation, known.relation) AS relation, w.index_id <> ALL (checked) AS is_new,
                known.drawn AS was_drawn
         FROM (SELECT * FROM keyway.wanted_probe WHERE relation = ANY (scope)) w
         FULL JOIN (SELECT * FROM keyway.probed_index WHERE relation = ANY (scope)) known USING (name) WHERE w::text IS DISTINCT FROM known::text
@@ -184,7 +185,8 @@ BEGIN
                 'It is an exclusion constraint, or uses a function or a composite type of yours. Add the key to it, compared by equality.');
         ELSIF item.is_new AND own.keys IS NOT NULL AND EXISTS (
             SELECT FROM pg_index WHERE indexrelid = own.index_id AND (age(xmin) <= 0 OR item.was_drawn IS NULL AND own.drawn = '{}')
-               AND indexrelid NOT IN (SELECT inhrelid FROM pg_inherits)) THEN
+               -- A new parent index covers its partitions.
+               AND indexrelid NOT IN (SELECT inhrelid FROM pg_inherits WHERE inhparent <> ALL (checked))) THEN
             PERFORM keyway.hold_rows(own.relation);
             EXECUTE keyway.supply_sql(own, keyway.index_values_sql(own, NULL));
         END IF;

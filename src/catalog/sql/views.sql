@@ -38,4 +38,8 @@ BEGIN
     DROP TABLE pg_temp.keyway_rows;
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.begin_refresh, keyway.refresh TO PUBLIC;
+-- For the caller's search path, with its constants exact.
+CREATE OR REPLACE FUNCTION keyway.view_query(name text) RETURNS text LANGUAGE sql STABLE SET extra_float_digits = 3 SET datestyle = 'ISO'
+RETURN (SELECT pg_get_viewdef(oid) FROM pg_class WHERE oid = to_regclass(name) AND relkind = 'm');
+
+GRANT EXECUTE ON FUNCTION keyway.view_query, keyway.begin_refresh, keyway.refresh TO PUBLIC;

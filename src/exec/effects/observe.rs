@@ -1,10 +1,11 @@
 //! Code that Keyway can't read runs where its statement does, and is judged by what it did there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
 use super::confine_temporary_tables;
+use super::reference::repair_copies;
 use super::schema::{begin_change, reconcile, repeat_call};
 use crate::error::{Error, Result};
 use crate::exec::run::observation::Observation;
@@ -30,6 +31,10 @@ struct Footprint {
 struct Change(MachineId, Footprint, Footprint);
 
 impl Change {
+    fn has_changed_roles(&self) -> bool {
+        self.1.roles != self.2.roles
+    }
+
     fn used_table(&self, needs_rows: bool) -> Option<&String> {
         let is_used = |(name, now): &(&String, &(u64, u64))| {
             let before = self.1.tables.get(*name).copied().unwrap_or_default();
@@ -93,7 +98,7 @@ pub async fn finish_observing(run: &mut StatementRun<'_>, call: Call<'_>, contex
         if !observation.is_repeatable || observation.machines != run.only_home() {
             return Err(partial_change(code));
         }
-        repeat_elsewhere(run, call, &observation).await?;
+        repeat_elsewhere(run, call, &observation, changes.iter().any(Change::has_changed_roles)).await?;
     } else if changes.iter().any(|Change(_, before, now)| before.files != now.files) {
         return Err(partial_change(code));
     }
@@ -150,7 +155,7 @@ async fn changes_of(run: &mut StatementRun<'_>, observation: &Observation) -> Re
 /// As opposed to one to temporary objects.
 async fn has_lasting_change(run: &mut StatementRun<'_>, changes: &[Change], context: &Context) -> Result<bool> {
     let all = context.snapshot.map.machines();
-    if all.len() == 1 || changes.iter().any(|Change(_, before, now)| before.roles != now.roles) {
+    if all.len() == 1 || changes.iter().any(Change::has_changed_roles) {
         return Ok(true);
     }
     run.join(all, &context.snapshot).await?;
@@ -162,7 +167,12 @@ async fn schemas_agree(run: &mut StatementRun<'_>, all: MachineSet) -> Result<bo
     Ok(digests.iter().all(|digest| digest.rows == digests[0].rows))
 }
 
-async fn repeat_elsewhere(run: &mut StatementRun<'_>, call: Call<'_>, observation: &Observation) -> Result<()> {
+async fn repeat_elsewhere(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    observation: &Observation,
+    has_changed_roles: bool,
+) -> Result<()> {
     let (code, context) = (observation.conduct.unread.as_deref().unwrap_or_default(), begin_change(run, false).await?);
     let all = context.snapshot.map.machines();
     let (others, footprint) = (all.minus(run.only_home()), observation.footprint.clone());
@@ -173,13 +183,42 @@ async fn repeat_elsewhere(run: &mut StatementRun<'_>, call: Call<'_>, observatio
     repeat_call(run, call, others, &context).await.map_err(|error| partial_change(code).detail(error.message()))?;
     if let Some(mut repeated) = run.end_observation() {
         repeated.machines = others;
-        if let Some(table) = changes_of(run, &repeated).await?.iter().find_map(|change| change.used_table(true)) {
+        let changes = changes_of(run, &repeated).await?;
+        if let Some(table) = changes.iter().find_map(|change| change.used_table(true)) {
             return Err(partial_use(code, table));
+        }
+        if changes.iter().any(|change| change.has_changed_roles() != has_changed_roles) {
+            return Err(partial_change(code));
         }
     }
     run.follow(others, "SELECT keyway.end_repeating()", &[]).await?;
     require_equal_schemas(run, code, &context).await?;
-    reconcile(run, &Extent::All, &context).await
+    reconcile(run, &Extent::All, &context).await?;
+    match_new_columns(run, code, &context).await
+}
+
+/// After `code` has run on every machine, each of which has worked out the defaults of new columns by itself.
+pub async fn match_new_columns(run: &mut StatementRun<'_>, code: &str, context: &Context) -> Result<()> {
+    let (mut values, mut copies) = (BTreeMap::new(), BTreeSet::new());
+    for reply in run.ask_each(context.snapshot.map.machines(), "SELECT * FROM keyway.new_values()", &[]).await? {
+        for row in 0..reply.rows.len() {
+            let [table, column, value] = [0, 1, 2].map(|at| reply.text(row, at).unwrap_or_default().to_owned());
+            if column.is_empty() {
+                copies.insert(table);
+            } else if values.insert((table.clone(), column), value.clone()).is_some_and(|other| other != value) {
+                return Err(Error::refusal(
+                    format!(
+                        "function \"{code}\" added a column to table {table}, whose default differs between machines"
+                    ),
+                    "Send that DDL from the client.",
+                ));
+            }
+        }
+    }
+    for table in copies {
+        repair_copies(run, &table, context).await?;
+    }
+    Ok(())
 }
 
 /// After `code` has run on every machine.

@@ -125,7 +125,9 @@ async fn times(run: &mut StatementRun<'_>, machines: MachineSet, context: &Conte
     let sql = "SELECT pg_catalog.to_json(keyway.now()), pg_catalog.to_json(today), pg_catalog.to_json(today + 1), \
                pg_catalog.to_json(today - 1) FROM keyway.\"current_date\"() today";
     let reply = run.ask(machine, sql, &[]).await?;
-    Ok(std::array::from_fn(|at| reply.text(0, at).unwrap_or_default().trim_matches('"').replace('T', " ")))
+    // A date may follow a time only if it has no dashes.
+    let written = |at: usize| reply.text(0, at).unwrap_or_default().trim_matches('"').replace('T', " ");
+    Ok(std::array::from_fn(|at| if at == 0 { written(at) } else { written(at).replace('-', "") }))
 }
 
 /// Only Postgres knows a string's type. It shows that by how it fails on nonsense in the string's place.

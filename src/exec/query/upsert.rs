@@ -22,6 +22,8 @@ use crate::sql::constant::Values;
 /// How often the conflicting row may vanish before it is reached.
 const MAX_SEARCHES: u32 = 4;
 
+const CHECKED_AFTER_CONFLICT: [&str; 2] = [code::UNIQUE_VIOLATION, code::FOREIGN_KEY_VIOLATION];
+
 /// For the row that a try has duplicated.
 struct Search {
     /// Why it began, which is the answer if no machine takes the statement.
@@ -56,6 +58,26 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
         let stream = match run_and_hold(run, job, machines).await {
             Err(error) if candidate.is_some() && error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD) => {
                 return Err(search.borrow_mut().as_mut().map_or(error, |search| search.pass_over(upsert)));
+            }
+            // Postgres would have met the conflict before this constraint, so the other machines get their turn.
+            Err(error)
+                if upsert.is_portable
+                    && !upsert.arbiters.is_empty()
+                    && CHECKED_AFTER_CONFLICT.contains(&error.code()) =>
+            {
+                let others =
+                    job.context.snapshot.map.machines().minus(if own.len() == 1 { own } else { MachineSet::EMPTY });
+                return Err(match &mut *search.borrow_mut() {
+                    Some(search) if candidate.is_some() && !is_conflict(&search.duplicate, upsert) => {
+                        search.pass_over(upsert)
+                    }
+                    search @ None if !others.is_empty() && !is_conflict(&error, upsert) => {
+                        *search =
+                            Some(Search { duplicate: error, candidates: others.iter().collect(), earlier_searches: 0 });
+                        start_over()
+                    }
+                    _ => error,
+                });
             }
             outcome => outcome?,
         };

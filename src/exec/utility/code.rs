@@ -1,10 +1,11 @@
 //! DO and CALL, whose statements the planner never sees.
 
 use super::ddl::define;
+use super::times::block_with_one_time;
 use crate::error::Result;
 use crate::exec::effects::interleave::interleave_sequences;
 use crate::exec::effects::notifications::gather_notifications;
-use crate::exec::effects::observe::require_equal_schemas;
+use crate::exec::effects::observe::{match_new_columns, require_equal_schemas};
 use crate::exec::effects::{after_effects, before_effects, confine, confine_temporary_tables};
 use crate::exec::placement::enter_everywhere;
 use crate::exec::run::draws::watch_code;
@@ -78,10 +79,17 @@ pub async fn run_code(
         && !effects.conduct.leftovers.listens
     {
         run.client.promise_no_rows(call);
+        run.open_transaction();
+        let timed = match block {
+            Some(code) => block_with_one_time(run, text, code, &context).await?,
+            None => None,
+        };
+        let text = &Text::new(timed.as_deref().unwrap_or(text.sql), text.standard_strings);
         let tag = define(run, call, text, &Definition::default()).await?;
         if is_dynamic {
             require_equal_schemas(run, BLOCK, &context).await?;
         }
+        match_new_columns(run, BLOCK, &context).await?;
         return confine_temporary_tables(run).await.map(|()| Outcome::Done(tag));
     }
     if block.is_some() && effects.touches_sharded() && context.key_column.is_some() {

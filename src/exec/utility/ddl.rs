@@ -70,6 +70,10 @@ pub async fn define(
     let clauses = (0..text.len()).filter(|&at| text.is(at, "set")).filter_map(|at| text.qualified_name(at + 1));
     let names = clauses.filter(|(_, end)| text.is_any(*end, &["=", "to"])).map(|(name, _)| name.join("."));
     custom::doubt(run.txn, names.filter(|_| text.is_any(object_kind(text), &["function", "procedure", "routine"])));
+    let is_shared = text.is(0, "truncate") || definition.fills.as_ref().is_some_and(|what| what.is_view);
+    if is_shared && context.key_column.is_some() {
+        return Err(plan::cannot_confine("TRUNCATE or a materialized view"));
+    }
     if definition.truncates_only {
         let (names, max_depth) = (context.names(), run.worker.config().limits.max_nesting_depth);
         let tables = (0..text.len()).filter(|&at| !text.follows(at, &["."]));

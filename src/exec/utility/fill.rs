@@ -117,7 +117,7 @@ pub async fn fill_temporary(
 
 /// Empty if there is no such view, which Postgres will then say.
 async fn definition_of(run: &mut StatementRun<'_>, view: &str) -> Result<String> {
-    let sql = "SELECT pg_catalog.pg_get_viewdef(oid) FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass($1) AND relkind = 'm'";
+    let sql = "SELECT keyway.view_query($1)";
     Ok(run
         .ask(run.home(), sql, &[Value::text(view)])
         .await?

@@ -1,11 +1,14 @@
 //! DDL that stores the time, which must be the transaction's on every machine.
 
+use itertools::Itertools;
+
 use crate::error::Result;
+use crate::exec::effects::schema::join_all;
 use crate::exec::query::relative::absolute_literals;
 use crate::exec::query::stand_ins::share_time;
 use crate::exec::{Context, StatementRun};
 use crate::placement::schema::Relation;
-use crate::sql::command::object_kind;
+use crate::sql::command::{object_kind, subject_table};
 use crate::sql::quote;
 use crate::sql::session::{clock_calls, replace};
 use crate::sql::text::Text;
@@ -65,4 +68,30 @@ pub async fn filling_with_one_time(
     let name = quote::qualified(&[&table.schema, &table.name]);
     let reset = (!defaults.is_empty()).then(|| format!("ALTER TABLE {name} {}", defaults.join(", ")));
     Ok(Some((replace(text, filling), reset)))
+}
+
+/// The same for each ALTER TABLE in a DO block. Gives the new statement, once all machines have the time.
+pub async fn block_with_one_time(
+    run: &mut StatementRun<'_>,
+    text: &Text<'_>,
+    code: &str,
+    context: &Context,
+) -> Result<Option<String>> {
+    let (body, mut replacements) = (Text::new(code, text.standard_strings), Vec::new());
+    for start in (0..body.len()).filter(|&at| body.after(at, "alter table").is_some()) {
+        let tokens = start..(start..body.len()).find(|&at| body.is(at, ";")).unwrap_or(body.len());
+        let own = Text::new(body.slice(tokens.clone()), text.standard_strings);
+        if let Some(table) = subject_table(&own).and_then(|name| context.names().relation(&name))
+            && let Some((filling, reset)) = filling_with_one_time(run, &own, table, context).await?
+        {
+            replacements.push((tokens, [filling].into_iter().chain(reset).join("; ")));
+        }
+    }
+    let written = (0..text.len()).find(|&at| text.string(at).is_some_and(|own| own == code));
+    let Some(at) = written.filter(|_| !replacements.is_empty()) else { return Ok(None) };
+    let all = join_all(run, context).await?;
+    if let Some(time) = run.txn.current.time.clone() {
+        run.txn.conns(all).for_each(|(_, conn)| conn.precede(&time));
+    }
+    Ok(Some(replace(text, vec![(at..at + 1, quote::literal(&replace(&body, replacements)))])))
 }

@@ -12,6 +12,7 @@ use crate::sql::constant::{Cast, Constant, Origin};
 use crate::sql::names::{Effect, Names};
 use crate::sql::print::Printer;
 use crate::sql::quote;
+use crate::sql::text::Text;
 use crate::sql::tree::{ColumnRef, Expr, Kind, Query, Rels};
 use crate::sql::walk::{Node, NodeMut};
 
@@ -101,14 +102,18 @@ impl Computations {
     pub fn replace_in(&mut self, rels: &Rels, query: &mut Query, names: Names<'_>) {
         NodeMut::Query(query).replace(&mut |expr| {
             let value = sql_of_settings(rels, expr, names)?;
-            let constant = self.add(Computation { value, condition: "true".to_owned() });
-            self.0.last_mut()?.1.extend(Node::Expr(expr).exprs().into_iter().filter_map(|own| match &own.kind {
-                Kind::Constant(own) => match &own.origin {
-                    Origin::Literal { text, position } => Some(((*position)?, text.clone())),
-                    _ => None,
-                },
+            let origins = Node::Expr(expr).exprs().into_iter().filter_map(|own| match &own.kind {
+                Kind::Constant(own) if let Origin::Literal { text, position } = &own.origin => {
+                    Some((*position, text.clone()))
+                }
                 _ => None,
-            }));
+            });
+            let literals: Vec<_> = origins.collect();
+            // One in an interval or a type has no position, so the plan would be used for its other values too.
+            let written = Text::new(&value, true).tokens.iter().filter(|own| own.is_literal()).count();
+            (written == literals.len()).then_some(())?;
+            let constant = self.add(Computation { value, condition: "true".to_owned() });
+            self.0.last_mut()?.1.extend(literals.into_iter().filter_map(|(position, text)| Some((position?, text))));
             Some(Expr::leaf(Kind::Constant(Box::new(constant))))
         });
         NodeMut::Query(query).each(|node| {

@@ -32,6 +32,15 @@ fn query_of(body: &str, types: &[String]) -> Option<String> {
     Some(replace(&text, casts.chain(verb).collect::<Option<_>>()?))
 }
 
+/// With the caller's columns in their place, such an aggregate would belong to the caller's query.
+fn aggregates_arguments(expr: &Expr) -> bool {
+    let is_parameter =
+        |own: &Expr| matches!(&own.kind, Kind::Constant(own) if matches!(own.origin, Origin::Parameter(_)));
+    expr.call().is_some_and(|own| own.facts.aggregate)
+        && Node::Expr(expr).is_closed()
+        && Node::Expr(expr).any_expr(is_parameter)
+}
+
 impl Binder<'_> {
     /// The rows of a call, if it needs a key and its function can be written out. `gives_set` says which kind may be.
     pub(super) fn inlined(&mut self, call: &Expr, gives_set: bool) -> Option<Bound> {
@@ -89,6 +98,8 @@ impl Binder<'_> {
         // A query of one column may give the whole row.
         let is_whole_row = query.gives_rows && inner.items().iter().any(|own| !own.is_column() && inner.width() == 1);
         let acts = node.is_volatile() || node.has_locks() || node.queries().iter().any(|own| own.write().is_some());
+        let has_columns = arguments.iter().any(|own| !Node::Expr(own).is_closed());
+        (!(has_columns && node.any_expr(aggregates_arguments))).then_some(())?;
         (!acts && !is_whole_row && inner.width() == query.results.len()).then_some(())?;
         NodeMut::Query(&mut bound.query).replace(&mut |expr| match &expr.kind {
             Kind::Constant(own) if let Origin::Parameter(at) = own.origin => arguments.get(at).map(|&own| own.clone()),

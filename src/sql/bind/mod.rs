@@ -187,7 +187,11 @@ impl<'a> Binder<'a> {
             return Err(Error::new(code::TOO_COMPLEX, "views are nested too deeply"));
         }
         let names = Names { path: &[], temporary: &[], ..self.names };
-        Ok(self.stored_query(definition, names, Scope::default())?.query)
+        // A view may be sent by its name, and would then make its calls after all.
+        let inlines = std::mem::take(&mut self.shared.inlines);
+        let bound = self.stored_query(definition, names, Scope::default());
+        self.shared.inlines = inlines;
+        Ok(bound?.query)
     }
 
     /// SQL from the catalog, which sees only this scope.

@@ -311,7 +311,8 @@ impl<'a> Scan<'a> {
             {
                 self.effects.add_if(
                     Effect::UsesRows,
-                    name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty()),
+                    text.follows(at, &["insert"])
+                        || name.last().is_some_and(|name| !self.schema.relations_named(name).is_empty()),
                 );
             }
             // A reference row has its one lock on home, like a plain table's.

@@ -1,6 +1,8 @@
 """A multi-tenant shop, with the contrib apps and Django's own `id` keys and foreign keys."""
 
+import io
 import os
+from contextlib import redirect_stderr
 from urllib.parse import urlsplit
 
 import django
@@ -10,12 +12,13 @@ from django.core.paginator import Paginator
 from django.db import IntegrityError, connection, transaction
 from django.db.models import Avg, Count, Exists, F, Max, OuterRef, Q, Subquery, Sum, Window
 from django.db.models.functions import Rank
+from django.test.runner import DiscoverRunner
 
 url = urlsplit(os.environ["DATABASE_URL"])
 login = {"NAME": url.path[1:], "USER": url.username, "PASSWORD": url.password, "HOST": url.hostname, "PORT": url.port}
 contrib = ["admin", "auth", "contenttypes", "sessions", "sites", "flatpages", "redirects", "postgres"]
 settings.configure(
-    DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **login}},
+    DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **login, "TEST": {"TEMPLATE": "shop_rules"}}},
     INSTALLED_APPS=[*(f"django.contrib.{name}" for name in contrib), "shop"],
     DEFAULT_AUTO_FIELD="django.db.models.BigAutoField",
     SECRET_KEY="not secret",
@@ -106,6 +109,19 @@ def delete():
     print(Order.objects.filter(clerk=None).count(), Line.objects.aggregate(Sum("quantity")))
 
 
+def run_tests():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT FROM pg_database WHERE datname = 'shop_rules'")
+        if cursor.rowcount == 0:
+            cursor.execute("CREATE DATABASE shop_rules")
+    runner = DiscoverRunner(interactive=False, verbosity=0)
+    runner.run_checks = lambda databases: None
+    # Its report has times in it.
+    with redirect_stderr(io.StringIO()) as report:
+        failures = runner.run_tests(["shop"])
+    print(report.getvalue() if failures else report.getvalue().partition("Ran ")[2].partition(" in ")[0])
+
+
 call_command("migrate", skip_checks=True)
 write()
 read()
@@ -114,3 +130,4 @@ call_command("migrate", "shop", "0002", skip_checks=True)
 call_command("migrate", skip_checks=True)
 show(connection.introspection.table_names())
 call_command("inspectdb", "shop_order", "shop_line")
+run_tests()

@@ -66,6 +66,9 @@ async fn triggers_notify_from_several_machines_in_order() {
     let cluster = Cluster::new().await;
     let schema = "
         CREATE FUNCTION wake() RETURNS trigger LANGUAGE plpgsql AS $$ DECLARE notify int; BEGIN /* NOTIFY x; */ PERFORM pg_notify('news', 'day ' || NEW.day); IF NEW.cents = 0 THEN NOTIFY news, 'it''s free'; END IF; RETURN NULL; END $$
+        CREATE FUNCTION says(notify text) RETURNS text LANGUAGE plpgsql AS $$ DECLARE pg_notify text := 'x'; BEGIN pg_notify := CASE WHEN false THEN '' ELSE notify END; RETURN pg_notify; END $$
+        CREATE FUNCTION quotes() RETURNS text LANGUAGE plpgsql AS $$ BEGIN /* a /* b */ it's */ RETURN 'pg_notify('; END $$
+        SELECT says(shop::text), quotes() FROM sale
         CREATE TRIGGER wake AFTER INSERT ON sale FOR EACH ROW EXECUTE FUNCTION wake()
         CREATE FUNCTION announce() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN NOTIFY news, 'reload'; END $$
         CREATE EVENT TRIGGER announce ON ddl_command_end EXECUTE FUNCTION announce()";
@@ -75,8 +78,8 @@ async fn triggers_notify_from_several_machines_in_order() {
         "LISTEN news",
         "INSERT INTO sale SELECT g, 9, 0 FROM generate_series(1, 20) g",
         "CREATE TABLE later ()",
-        &format!("BEGIN; {each} NOTIFY news, 'last'; COMMIT"),
-        "BEGIN; INSERT INTO sale VALUES (1, 1); SAVEPOINT a; INSERT INTO sale VALUES (2, 2), (3, 2); ROLLBACK TO a; COMMIT",
+        &format!("BEGIN; {each} SET CONSTRAINTS ALL IMMEDIATE; {each} NOTIFY news, 'last'; COMMIT"),
+        "BEGIN; INSERT INTO sale VALUES (1, 1); SAVEPOINT a; INSERT INTO sale VALUES (2, 2), (3, 2); ROLLBACK TO a; SET TRANSACTION READ ONLY; COMMIT",
         "INSERT INTO sale VALUES (4, 4)",
     ]);
     let heard = async |login: Login, count: usize| {
@@ -98,5 +101,42 @@ async fn triggers_notify_from_several_machines_in_order() {
     got.sort();
     assert_eq!(got, wanted);
     assert_eq!(cluster.on_machines("SELECT count(*) FROM keyway.notification").await, ["0"; 4]);
+    assert_verified(&cluster).await;
+}
+
+#[tokio::test]
+async fn a_block_gives_every_machine_the_same_defaults_and_roles() {
+    let cluster = Cluster::new().await;
+    let script = "
+        INSERT INTO kind VALUES (1), (2)
+        DO $$ BEGIN ALTER TABLE kind ADD u uuid DEFAULT gen_random_uuid(); END $$
+        DO $$ BEGIN EXECUTE 'ALTER TABLE kind ADD at timestamptz DEFAULT now()'; END $$
+        DO $$ BEGIN IF true THEN ALTER TABLE sale ADD at timestamptz DEFAULT now(), ADD n text DEFAULT 'it''s'; END IF; END $$
+        SELECT count(DISTINCT at), min(n), (SELECT column_default FROM information_schema.columns WHERE (table_name, column_name) = ('sale', 'at')) FROM sale
+        refused: DO $$ BEGIN EXECUTE 'ALTER TABLE sale ADD later timestamptz DEFAULT now()'; END $$
+        DO $$ BEGIN CREATE TABLE fresh (id int); INSERT INTO fresh VALUES (1); END $$; TABLE fresh
+        refused: DO $$ BEGIN IF EXISTS (SELECT FROM gadget) THEN CREATE ROLE only_at_home; END IF; END $$
+        refused: DO $$ BEGIN EXECUTE format('CREATE ROLE %I', 'with_' || (SELECT count(*) FROM gadget)); END $$
+        CREATE MATERIALIZED VIEW exact AS SELECT count(*), '0.12345678901234567'::float8 AS x FROM sale
+        SET extra_float_digits = -10; REFRESH MATERIALIZED VIEW exact; RESET extra_float_digits; TABLE exact
+        SELECT DISTINCT '10:00 tomorrow'::timestamp - current_date FROM sale
+        SET keyway.key = 'shop=1'
+        refused: REFRESH MATERIALIZED VIEW exact
+        refused: TRUNCATE sale
+        RESET keyway.key
+        CREATE FUNCTION sold() RETURNS bigint LANGUAGE sql STABLE AS 'SELECT count(*) FROM sale'; CREATE VIEW total AS SELECT sold()
+        refused: TABLE total
+        CREATE FUNCTION times(x int) RETURNS bigint LANGUAGE sql STABLE AS 'SELECT sum(x) FROM sale'
+        SELECT times(2)
+        refused: SELECT times(cents) FROM sale WHERE shop = 1
+        SET app.shop = 4
+        SELECT DISTINCT shop FROM sale WHERE shop = current_setting('app.shop')::int + extract(day FROM interval '1 day')::int
+        SELECT DISTINCT shop FROM sale WHERE shop = current_setting('app.shop')::int + extract(day FROM interval '2 day')::int
+        SELECT DISTINCT shop FROM sale WHERE shop = current_setting('app.shop')::int + extract(day FROM interval '3 day')::int
+        refused: UPDATE sale SET n = own.place FROM (SELECT ctid::text AS place, cents FROM sale) own WHERE own.cents = sale.cents
+        DELETE FROM sale; INSERT INTO sale SELECT g % 4, 1, g FROM generate_series(1, 48) g
+        DELETE FROM sale a USING sale b WHERE a.shop = b.shop AND a.ctid < b.ctid
+        SELECT shop, cents FROM sale";
+    agree(&cluster, &format!("{SALES}{script}")).await;
     assert_verified(&cluster).await;
 }

@@ -133,3 +133,32 @@ async fn an_upsert_inserts_if_its_conflict_goes_meanwhile() {
     };
     assert_eq!(tokio::join!(value(&one, &upsert), delete).0, org);
 }
+
+#[tokio::test]
+async fn migrations_and_other_constraints_leave_the_check_exact() {
+    let cluster = Cluster::builder().user("clerk", "").start().await;
+    let script = "
+        rule: SELECT keyway.shard_table(name, 'org') FROM unnest('{logs,part,mail,child}'::text[]) name
+        CREATE TABLE logs (id int, org int, d int, PRIMARY KEY (id, d)) PARTITION BY LIST (d); CREATE TABLE part (id int NOT NULL, org int, d int NOT NULL)
+        INSERT INTO part SELECT 1, g, 2 FROM generate_series(1, 2) g
+        23505: ALTER TABLE logs ATTACH PARTITION part FOR VALUES IN (2)
+        CREATE TABLE mail (org int, address text, id int PRIMARY KEY); INSERT INTO mail SELECT g, 'a', g FROM generate_series(1, 9) g
+        BEGIN; DELETE FROM mail WHERE org > 1; CREATE UNIQUE INDEX one_each ON mail (address); COMMIT
+        INSERT INTO mail SELECT g, 'a' || g, g FROM generate_series(2, 9) g; ALTER INDEX one_each RENAME TO single
+        INSERT INTO mail VALUES (1, 'a2', 1) ON CONFLICT (address) DO NOTHING
+        INSERT INTO mail VALUES (1, 'a3', 1) ON CONFLICT (address) DO UPDATE SET id = 30 RETURNING org
+        23505: INSERT INTO mail VALUES (1, 'new', 1) ON CONFLICT (address) DO NOTHING
+        BEGIN; REINDEX TABLE mail; UPDATE mail SET org = org + 1; COMMIT
+        TABLE mail
+        CREATE TYPE mood AS ENUM ('a'); CREATE FUNCTION said(mood) RETURNS text LANGUAGE sql IMMUTABLE RETURN 'a'; CREATE CAST (mood AS text) WITH FUNCTION said AS IMPLICIT
+        refused: CREATE TABLE child (org int, address mood REFERENCES mail (address))
+        GRANT UPDATE (address), SELECT (org) ON mail TO clerk";
+    agree(&cluster, script).await;
+    let proxy = cluster.proxy().await;
+    proxy.batch_execute("SET ROLE clerk").await.unwrap();
+    for org in 3..9 {
+        let error = proxy.batch_execute(&format!("UPDATE mail SET address = 'a' WHERE org = {org}")).await.unwrap_err();
+        assert!(!error.as_db_error().unwrap().detail().unwrap_or_default().contains("=(a)"), "{error:?}");
+    }
+    assert_verified(&cluster).await;
+}

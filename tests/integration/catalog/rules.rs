@@ -24,10 +24,18 @@ async fn a_rule_follows_renames_and_outlives_its_table() {
 
     run(&client, "DROP TABLE store.\"Sales\"").await;
     assert_eq!(rows(&client, RULES).await, ["store|Sales|buyerId|f"]);
-    assert_eq!(sqlstate(&client, "CREATE TABLE store.\"Sales\" (other int)").await, "42703");
-    run(&client, "SELECT keyway.plain_table('store.\"Sales\"')").await;
     run(&client, "CREATE TABLE store.\"Sales\" (other int)").await;
+    assert_eq!(sqlstate(&client, "INSERT INTO store.\"Sales\" VALUES (1)").await, "42703");
+    run(&client, "SELECT keyway.plain_table('store.\"Sales\"')").await;
+    run(&client, "INSERT INTO store.\"Sales\" VALUES (1)").await;
     assert!(rows(&client, RULES).await.is_empty());
+
+    // A rule waits for its key's column, unless it is the one to come later.
+    run_each(&client, &["SELECT keyway.shard_table('carts', 'owner')", "CREATE TABLE carts (id int)"]).await;
+    assert_eq!(sqlstate(&client, "SELECT keyway.shard_table('carts', 'onwer')").await, "42703");
+    run(&client, "ALTER TABLE carts ADD owner int").await;
+    run(&client, "INSERT INTO carts SELECT g, g FROM generate_series(1, 50) g").await;
+    assert_eq!(cluster.on_machines("SELECT count(*) > 0 FROM carts").await, ["t"; 4]);
 }
 
 #[tokio::test]

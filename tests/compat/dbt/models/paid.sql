@@ -1,0 +1,2 @@
+{{ config(materialized='view') }}
+SELECT * FROM public.sales WHERE cents > 0

@@ -1,0 +1,1 @@
+SELECT keyway.shard_table('sales', 'shop'), keyway.shard_table('daily', 'shop');
