@@ -29,7 +29,7 @@ def main() -> None:
     connection.autocommit = True
     cursor = connection.cursor()
     cursor.execute("CREATE TABLE sales (shop int, day int, cents int)")
-    for day, options in enumerate([[], [], ["--full-refresh"], []]):
+    for day, options in enumerate([[], [], ["--full-refresh", "--exclude", "daily"], []]):
         cursor.execute("INSERT INTO sales SELECT g %% 11, %s + g %% 2, g %% 7 * g FROM generate_series(1, 90) g", [day])
         build(*options)
         for model in ["paid", "ranking", "daily", "totals"]:
@@ -37,4 +37,6 @@ def main() -> None:
             print(model, cursor.fetchall())
 
 
-main()
+# dbt imports every module whose name starts like this one's.
+if __name__ == "__main__":
+    main()

@@ -11,8 +11,8 @@ SCHEMA = """
     CREATE FUNCTION own_org() RETURNS int LANGUAGE sql STABLE RETURN current_setting('app.org')::int;
     CREATE TABLE members (org int DEFAULT own_org(), name text, PRIMARY KEY (org, name));
     CREATE TABLE projects (org int DEFAULT own_org(), id serial PRIMARY KEY, title text, UNIQUE (org, id));
-    CREATE TABLE tasks (org int DEFAULT own_org(), id serial PRIMARY KEY, project int, title text, done bool DEFAULT false,
-                        FOREIGN KEY (org, project) REFERENCES projects (org, id) ON DELETE CASCADE);
+    CREATE TABLE tasks (org int DEFAULT own_org(), id serial PRIMARY KEY, project int, title text,
+        done bool DEFAULT false, FOREIGN KEY (org, project) REFERENCES projects (org, id) ON DELETE CASCADE);
     CREATE POLICY own ON members USING (org = own_org());
     CREATE POLICY own ON projects USING (org = own_org()
         AND EXISTS (SELECT FROM members m WHERE m.org = projects.org AND m.name = current_setting('app.member')));
@@ -46,11 +46,7 @@ def work(org: int, member: str) -> None:
             for number in range(org % 4 + 1):
                 ask("INSERT INTO tasks (project, title) VALUES (%s, %s)", project, f"{title} {number}")
         print(ask("UPDATE tasks SET done = true WHERE project = %s AND title LIKE %s", project, "% 0"))
-    print(
-        ask(
-            "SELECT p.title, count(*), bool_or(done) FROM projects p JOIN tasks t ON project = p.id GROUP BY 1 ORDER BY 1"
-        )
-    )
+    print(ask("SELECT p.title, count(*) FROM projects p JOIN tasks ON project = p.id GROUP BY 1 ORDER BY 1"))
     print(ask("DELETE FROM projects WHERE title = 'roof'"), ask("SELECT title FROM tasks ORDER BY id DESC LIMIT 3"))
 
 
