@@ -21,7 +21,7 @@ async fn compute(run: &mut StatementRun<'_>, wanted: &Computation, context: &Con
     }
     run.take_due_snapshot().await?;
     let machine = run.join_any(context).await?;
-    let arguments = [&wanted.value, &wanted.condition].map(|own| Value::text(own));
+    let arguments = [&wanted.value, &wanted.condition].map(Value::text);
     run.muted = run.txn.machines();
     let reply = run.ask(machine, "SELECT * FROM keyway.compute($1, $2)", &arguments).await;
     run.muted = Default::default();

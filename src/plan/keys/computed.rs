@@ -53,7 +53,10 @@ pub struct Givens {
 
 /// Those met in one statement, each with the statement's literals that are part of it.
 #[derive(Default)]
-pub struct Computations(Vec<(Computation, Vec<(usize, Box<str>)>)>);
+pub struct Computations(Vec<(Computation, Literals)>);
+
+/// Each with its position in the statement.
+type Literals = Vec<(usize, Box<str>)>;
 
 /// Whether this SQL gives the same for as long as the session's settings do.
 pub fn is_of_settings(sql: &str, names: Names<'_>) -> bool {
@@ -130,7 +133,7 @@ impl Computations {
     }
 
     /// Keeps those that the keys have, and adds their literals to the ones that the plan holds for.
-    pub fn open(&self, keys: &Keys, literals: &mut Vec<(usize, Box<str>)>) -> OpenKeys {
+    pub fn open(&self, keys: &Keys, literals: &mut Literals) -> OpenKeys {
         let computations = RefCell::new(Vec::<Computation>::new());
         let used = RefCell::new(Vec::new());
         let keys = keys.map(&|part| {
