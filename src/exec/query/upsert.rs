@@ -7,6 +7,8 @@
 
 use std::cell::RefCell;
 
+use itertools::Itertools;
+
 use super::spread::run_and_hold;
 use super::steps::PLACEMENT_GUARD;
 use crate::error::{Error, Result, code, field};
@@ -22,6 +24,7 @@ use crate::sql::constant::Values;
 /// How often the conflicting row may vanish before it is reached.
 const MAX_SEARCHES: u32 = 4;
 
+/// Postgres looks for the conflict first, so such an error stands only if no machine has one.
 const CHECKED_AFTER_CONFLICT: [&str; 2] = [code::UNIQUE_VIOLATION, code::FOREIGN_KEY_VIOLATION];
 
 /// For the row that a try has duplicated.
@@ -55,52 +58,40 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
     let attempt = async |run: &mut StatementRun<'_>| {
         let candidate = search.borrow().as_ref().and_then(|search| search.candidates.last().copied());
         let machines = candidate.map_or(own, MachineSet::only);
-        let stream = match run_and_hold(run, job, machines).await {
-            Err(error) if candidate.is_some() && error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD) => {
-                return Err(search.borrow_mut().as_mut().map_or(error, |search| search.pass_over(upsert)));
-            }
-            // Postgres would have met the conflict before this constraint, so the other machines get their turn.
-            Err(error)
-                if upsert.is_portable
-                    && !upsert.arbiters.is_empty()
-                    && CHECKED_AFTER_CONFLICT.contains(&error.code()) =>
+        let (error, is_local) = match run_and_hold(run, job, machines).await {
+            Ok(stream) => match after_effects(run, job.call, job.route, Some(&job.values), machines, job.context).await
             {
-                let others =
-                    job.context.snapshot.map.machines().minus(if own.len() == 1 { own } else { MachineSet::EMPTY });
-                return Err(match &mut *search.borrow_mut() {
-                    Some(search) if candidate.is_some() && !is_conflict(&search.duplicate, upsert) => {
-                        search.pass_over(upsert)
-                    }
-                    search @ None if !others.is_empty() && !is_conflict(&error, upsert) => {
-                        *search =
-                            Some(Search { duplicate: error, candidates: others.iter().collect(), earlier_searches: 0 });
-                        start_over()
-                    }
-                    _ => error,
-                });
-            }
-            outcome => outcome?,
+                Ok(()) => return Ok(stream),
+                Err(error) => (error, false),
+            },
+            Err(error) => (error, true),
         };
-        let duplicate = match after_effects(run, job.call, job.route, Some(&job.values), machines, job.context).await {
-            Err(error) if error.code() == code::UNIQUE_VIOLATION => error,
-            outcome => return outcome.map(|()| stream),
-        };
-        // A key from a default is drawn again, and may belong to the candidate.
-        if candidate.is_some() && is_conflict(&duplicate, upsert) {
-            return Err(search.borrow_mut().as_mut().map_or(duplicate, |search| search.pass_over(upsert)));
+        let is_violation = CHECKED_AFTER_CONFLICT.contains(&error.code()) && !upsert.arbiters.is_empty();
+        if candidate.is_some() && (is_violation || error.get(field::CONSTRAINT) == Some(PLACEMENT_GUARD)) {
+            return Err(search
+                .borrow_mut()
+                .as_mut()
+                .map_or(error.clone(), |search| search.pass_over(error, is_local, upsert)));
         }
-        if candidate.is_some() || !upsert.is_portable {
-            return Err(unresolved(duplicate, upsert));
+        // The statement's own update has broken such a constraint, where the conflict was found.
+        if !is_violation || is_local && is_conflict(&error, upsert) {
+            return Err(error);
         }
-        // A global index notices a duplicate on its entry's machine, which needn't be the row's.
-        let finders =
-            run.txn.conns(run.txn.machines()).filter(|(_, conn)| conn.has_failed()).map(|(machine, _)| machine);
-        let candidates = if job.route.indexes { job.context.snapshot.map.machines() } else { finders.collect() };
         let earlier_searches = search.take().map_or(0, |earlier| earlier.earlier_searches + 1);
-        if earlier_searches == MAX_SEARCHES {
-            return Err(unresolved(duplicate, upsert));
+        // A global index notices a duplicate on its entry's machine, which needn't be the row's.
+        let candidates = if is_conflict(&error, upsert) && !job.route.indexes {
+            run.txn
+                .conns(run.txn.machines())
+                .filter(|(_, conn)| conn.has_failed())
+                .map(|(machine, _)| machine)
+                .collect()
+        } else {
+            job.context.snapshot.map.machines().iter().filter(|&other| own != MachineSet::only(other)).collect_vec()
+        };
+        if !upsert.is_portable || earlier_searches == MAX_SEARCHES || candidates.is_empty() {
+            return Err(unresolved(error, upsert));
         }
-        search.replace(Some(Search { duplicate, candidates: candidates.iter().collect(), earlier_searches }));
+        search.replace(Some(Search { duplicate: error, candidates, earlier_searches }));
         pause::at("upsert-conflict-found").await;
         Err(start_over())
     };
@@ -110,9 +101,16 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
 }
 
 impl Search {
-    /// When the statement has met no conflict on the current candidate. Gives the error that ends the try.
-    fn pass_over(&mut self, upsert: &Upsert) -> Error {
+    /// When the current candidate has not taken the statement. Gives the error that ends the try.
+    fn pass_over(&mut self, error: Error, is_local: bool, upsert: &Upsert) -> Error {
         self.candidates.pop();
+        // Unless a later one has the conflict, this is the statement's own fault.
+        if CHECKED_AFTER_CONFLICT.contains(&error.code()) && is_conflict(&self.duplicate, upsert) {
+            if is_local && is_conflict(&error, upsert) {
+                return error;
+            }
+            self.duplicate = error;
+        }
         if self.candidates.is_empty() && !is_conflict(&self.duplicate, upsert) {
             self.duplicate.clone()
         } else {

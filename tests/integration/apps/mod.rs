@@ -4,6 +4,7 @@ mod foreign_keys;
 mod functions;
 mod migrations;
 mod null_keys;
+mod random;
 mod statements;
 mod tenants;
 mod unique;
