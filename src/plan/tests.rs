@@ -119,7 +119,7 @@ fn a_form_that_cant_be_read_is_refused_with_its_cause() {
         ("INSERT INTO orders (id) VALUES (1, 2)", "more or fewer values than columns"),
         ("MERGE INTO orders USING plans ON true WHEN MATCHED THEN UPDATE SET *", "a MERGE action other than"),
         // These are read well enough to be sent as written, but not to be rewritten.
-        ("SELECT json_object('a': total) FROM orders ORDER BY 1", "its SQL/JSON syntax"),
+        ("SELECT json_object('a': total) FROM orders ORDER BY 1", "the syntax of json_object"),
         ("SELECT absent FROM orders ORDER BY 1", "the name \"absent\", which Keyway can't resolve"),
         (r#"SELECT id AS "a""""b" FROM orders ORDER BY 1"#, "a name with a double quote after another"),
         ("SELECT * FROM orders, pg_class", "* over columns that Keyway doesn't know"),

@@ -39,8 +39,10 @@ impl<F: FnMut(&str, f64)> Reader<F> {
         let mut values = Deserializer::from_str(text).into_iter::<Value>();
         let value = values.next()?.ok()?;
         self.value(&value);
+        // Its newline would pass for an empty line, which ends a message that the next record continues.
+        let end = values.byte_offset() + usize::from(text[values.byte_offset()..].starts_with('\n'));
         // A line's prefix, such as [123], is no record.
-        (value.is_object() || value[0].is_object()).then(|| values.byte_offset())
+        (value.is_object() || value[0].is_object()).then_some(end)
     }
 
     fn value(&mut self, value: &Value) {
