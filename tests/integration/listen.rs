@@ -56,7 +56,8 @@ async fn an_idle_listener_hears_every_machine_and_proxy_and_holds_no_connection(
     near.query("LISTEN news").await;
     far.query("LISTEN news").await;
     let client = cluster.proxy().await;
-    assert_eq!(sqlstate(&client, &format!("{}; {}", insert(b), insert(c))).await, "0A000");
+    run(&client, &format!("{}; {}; DELETE FROM items", insert(b), insert(c))).await;
+    assert_eq!([hear(&mut near).await, hear(&mut far).await], [["Heard news row"]; 2]);
     for key in keys {
         run(&client, &insert(key)).await;
         assert_eq!([hear(&mut near).await, hear(&mut far).await], [["Heard news row"]; 2]);

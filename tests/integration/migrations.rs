@@ -146,11 +146,12 @@ async fn ddl_does_not_run_functions_over_one_machines_rows() {
         "ALTER TABLE items ALTER note TYPE int8 USING total()",
         "ALTER TABLE items ADD CHECK (total() < 50)",
         "CREATE POLICY noted ON items USING (noted() > 0)",
-        "CREATE MATERIALIZED VIEW totals AS SELECT total()",
         policy,
     ] {
         assert_refused(&client, sql, "reference tables").await;
     }
+    run(&client, "CREATE MATERIALIZED VIEW totals AS SELECT total()").await;
+    assert_eq!(value(&client, "TABLE totals").await, value(&client, "SELECT count(*) FROM items").await);
     run(&client, "SELECT keyway.route_function('own', 'who')").await;
     run(&client, &format!("{policy}; ALTER TABLE notes ADD others int8 DEFAULT noted()")).await;
     assert_refused(&client, "DROP SCHEMA IF EXISTS public, keyway CASCADE", "Leave it out").await;

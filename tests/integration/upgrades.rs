@@ -7,13 +7,16 @@ use crate::support::*;
 
 const FORMAT: &str = "SELECT format FROM keyway.identity";
 
-/// Starts this build's proxy, and kills it just before it commits one machine's upgrade.
-async fn kill_upgrade(cluster: &Cluster, machine: &str) {
-    let (pauses, point, ports) = (Pauses::create(), format!("upgrade-committing-{machine}"), Ports::claim());
-    pauses.arm(&point);
+/// Starts this build's proxy, and kills it just before it commits these machines' upgrades. It upgrades all at once.
+async fn kill_upgrade(cluster: &Cluster, machines: &[&str]) {
+    let points: Vec<String> = machines.iter().map(|own| format!("upgrade-committing-{own}")).collect();
+    let (pauses, ports) = (Pauses::create(), Ports::claim());
+    points.iter().for_each(|point| pauses.arm(point));
     let listen = [format!("--listen=127.0.0.1:{}", ports.first), format!("--http-listen=127.0.0.1:{}", ports.http())];
     let mut proxy = cluster.spawn(&["serve", &listen[0], &listen[1]], &[pauses.env()]);
-    pauses.reached(&point).await;
+    for point in &points {
+        pauses.reached(point).await;
+    }
     proxy.stop(Signal::SIGKILL).await;
 }
 
@@ -69,8 +72,8 @@ async fn a_cluster_of_the_last_release_opens_whole() {
 
     let earlier = std::mem::replace(&mut cluster.server.program, current());
     let has_all = "SELECT (format > 1) = (to_regclass('keyway.last_commit') IS NOT NULL) FROM keyway.identity";
-    for (index, machine) in [(0, "m1"), (2, "m3")] {
-        kill_upgrade(&cluster, machine).await;
+    for (index, machines) in [(0, &["m1", "m3"][..]), (2, &["m3"])] {
+        kill_upgrade(&cluster, machines).await;
         assert_eq!(cluster.on_machines(FORMAT).await[index], "1");
         assert_eq!(cluster.on_machines(has_all).await, ["t"; 4]);
     }
@@ -119,7 +122,7 @@ async fn routines_of_another_shape_are_replaced_all_at_once() {
     for index in 0..4 {
         run(&cluster.machine(index).await, older).await;
     }
-    kill_upgrade(&cluster, "m3").await;
+    kill_upgrade(&cluster, &["m3"]).await;
     assert_eq!(cluster.on_machines(result).await[2], "integer|f");
     cluster.server.restart().await;
     assert_eq!(cluster.on_machines(result).await, ["text|t"; 4]);

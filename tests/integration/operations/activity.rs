@@ -60,7 +60,7 @@ async fn metrics_count_by_strategy_machine_and_sqlstate_with_bounded_labels() {
     for sql in [&note(b), &note(b), "SELECT count(DISTINCT note) FROM items"] {
         run(&client, sql).await;
     }
-    failure(&client, "SELECT * INTO copied FROM items").await;
+    failure(&client, "SELECT ctid FROM items ORDER BY 1").await;
     for (series, expected) in [
         ("keyway_statement_seconds_count{strategy=\"direct\",machine=\"m2\"}", 2.0),
         ("keyway_machine_statements_total{strategy=\"finish\",machine=\"m3\"}", 1.0),

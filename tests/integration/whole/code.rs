@@ -131,7 +131,7 @@ async fn an_extensions_ddl_reaches_every_machine() {
 }
 
 #[tokio::test]
-async fn ddl_in_a_function_or_trigger_is_refused_unless_it_is_temporary() {
+async fn ddl_in_a_function_or_trigger_reaches_every_machine_or_is_refused() {
     let cluster = with_items(Cluster::builder()).await;
     cluster
         .both(
@@ -146,7 +146,8 @@ async fn ddl_in_a_function_or_trigger_is_refused_unless_it_is_temporary() {
     assert_same(&cluster, &["SELECT jot()", "INSERT INTO signups VALUES ('SELECT 1')"]).await;
     let client = cluster.proxy().await;
     assert_refused(&client, "SELECT widen()", "widen").await;
-    assert_refused(&client, "INSERT INTO signups VALUES ('CREATE TABLE acme ()')", "changed the schema").await;
+    assert_same(&cluster, &["INSERT INTO signups VALUES ('CREATE TABLE acme ()')", "TABLE acme", "TABLE signups"])
+        .await;
     assert_refused(&client, "INSERT INTO signups VALUES ('DELETE FROM items')", "items").await;
     let later = "CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON signups INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION obey()";
     run(&client, later).await;
