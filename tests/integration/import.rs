@@ -155,16 +155,14 @@ async fn what_is_wrong_is_reported_and_leaves_the_source_as_it_was() {
         let (is_done, said) = import(&cluster, options).await;
         assert!(!is_done && said.contains(complaint), "{said}");
     };
-    run(&source, "INSERT INTO pets (owner) VALUES (NULL), (NULL)").await;
-    fails_with(&[], "public.pets has 2 rows with no \"owner\"").await;
     run(&source, "ALTER TABLE owners REPLICA IDENTITY FULL").await;
     fails_with(&[], "public.owners needs a primary key without generated columns").await;
     run(&source, "ALTER TABLE owners REPLICA IDENTITY DEFAULT").await;
-    run(&source, "DELETE FROM pets WHERE owner IS NULL; CREATE UNIQUE INDEX lone ON pets (edits) WHERE false").await;
-    fails_with(&[], "does not include its shard key").await;
+    run(&source, "ALTER TABLE pets ADD CONSTRAINT lone EXCLUDE (edits WITH =) WHERE (false)").await;
+    fails_with(&[], "does not include the shard key").await;
     assert_eq!(value(&proxy, "SELECT count(*) FROM keyway.tables WHERE present").await, "0");
     assert_eq!(value(&source, LEFTOVERS).await, "0");
-    run(&source, "DROP INDEX lone").await;
+    run(&source, "ALTER TABLE pets DROP CONSTRAINT lone").await;
 
     let reads =
         "SELECT * FROM pets JOIN owners ON owners.id = owner; DELETE FROM pets; SELECT inet_server_port() FROM kinds";

@@ -178,12 +178,12 @@ BEGIN
         CONTINUE WHEN item.wanted IS NULL;
         INSERT INTO keyway.probed_index SELECT (item.wanted::keyway.probed_index).* RETURNING * INTO own;
         -- What an earlier release has accepted must not stop its upgrade.
-        CONTINUE WHEN NOT keyway.is_probing();
+        CONTINUE WHEN NOT keyway.is_on('keyway.probing');
         IF own.keys IS NULL AND own.drawn = '{}' AND item.was_drawn IS DISTINCT FROM '{}' THEN
             PERFORM keyway.refuse(
                 format('constraint %s does not include the shard key of its table, and can''t be checked across machines', own.name),
                 'It is an exclusion constraint, or uses a function or a composite type of yours. Add the key to it, compared by equality.');
-        ELSIF item.is_new AND own.keys IS NOT NULL AND EXISTS (
+        ELSIF item.is_new AND own.keys IS NOT NULL AND NOT keyway.is_copying() AND EXISTS (
             SELECT FROM pg_index WHERE indexrelid = own.index_id AND (age(xmin) <= 0 OR item.was_drawn IS NULL AND own.drawn = '{}')
                -- A new parent index covers its partitions.
                AND indexrelid NOT IN (SELECT inhrelid FROM pg_inherits WHERE inhparent <> ALL (checked))) THEN

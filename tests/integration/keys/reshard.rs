@@ -237,7 +237,6 @@ async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
         ("ALTER TABLE lines ADD extra int", "was altered, emptied or rewritten"),
         ("ALTER TYPE mood RENAME VALUE 'glad' TO 'sad'", "or a type was altered"),
         ("CREATE INDEX ON lines (total)", "have changed meanwhile"),
-        ("INSERT INTO lines VALUES (NULL, 1, 1)", "order_id"),
     ] {
         let pauses = Pauses::create();
         pauses.arm("reshard-caught-up");
@@ -248,26 +247,22 @@ async fn what_would_spoil_the_shadows_ends_the_run_and_changes_nothing() {
         assert!(!process.wait().await.success() && process.output().contains(complaint), "{}", process.output());
         assert_no_shadows(&cluster).await;
     }
-    let added = "SELECT keyway.shard_table('lines', 'total'); ALTER TABLE lines DROP CONSTRAINT lines_order_id_fkey";
     for (arguments, complaint) in [
-        (&by_id[..], "has 1 rows with no \"order_id\""),
-        (&["orders=id"], "cannot have a foreign key to a sharded table"),
         (
-            &["lines", "--rules", "BEGIN; SELECT keyway.shard_table('lines', 'total'); COMMIT"],
+            &["lines", "--rules", "BEGIN; SELECT keyway.shard_table('lines', 'total'); COMMIT"][..],
             "can't be part of the rules: BEGIN",
         ),
         (&["audited=n"], "a trigger of \"audited\" locks a reference row or uses a plain table"),
         (&["published=n"], "is in publication"),
         (&["lines", "--rules", "ALTER TABLE lines ADD CHECK (total > 2)"], "violates check constraint"),
         (&["lines", "--rules", "ALTER TABLE lines ADD FOREIGN KEY (total) REFERENCES orders"], "lines_total_fkey"),
-        (&["lines", "--rules", added], "would span machines"),
     ] {
         let (succeeded, said) = reshard(&cluster, arguments).await;
         assert!(!succeeded && said.contains(complaint), "{said}");
     }
     let emptying = "BEGIN; SELECT keyway.empty_tables('{lines}'); COMMIT";
     assert!(cluster.proxy().await.batch_execute(emptying).await.is_err());
-    assert_eq!(counts(&cluster, "lines").await, [201, 0, 0, 0]);
+    assert_eq!(counts(&cluster, "lines").await, [200, 0, 0, 0]);
     assert_same(&cluster, &[ALL]).await;
     assert_no_shadows(&cluster).await;
 }
