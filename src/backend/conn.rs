@@ -103,6 +103,8 @@ pub struct Conn {
     closing: Vec<Vec<u8>>,
     /// The statement that the request uses, and whether the machine is yet to confirm its Parse.
     in_use: Option<(StatementKey, bool)>,
+    /// Those that `precede_prepared` has put in the request.
+    preceding: Vec<StatementKey>,
     question: Question,
     answer: Option<Bytes>,
     /// The sequences' values as last reported. Absent while it may hold another client's.
@@ -192,6 +194,7 @@ impl Conn {
             own: 0,
             closing: Vec::new(),
             in_use: None,
+            preceding: Vec::new(),
             question: Question::None,
             answer: None,
             custom: BTreeSet::new(),
@@ -343,6 +346,17 @@ impl Conn {
         name
     }
 
+    /// Runs a statement that the machine keeps, before any portal has been bound, and drops its replies.
+    pub fn precede_prepared(&mut self, key: StatementKey, sql: &[u8]) {
+        let in_use = self.in_use;
+        let name = self.prepare(key, sql, Default::default);
+        self.in_use = in_use;
+        self.preceding.push(key);
+        request::bind(self.request(), b"", name.as_bytes(), &[], &[]);
+        request::execute(self.request(), b"", 0);
+        self.hide_result();
+    }
+
     fn submit(&mut self, simple: bool) {
         if self.phase != Phase::Composing {
             // An earlier request was given up on, and its replies would pass for this one's.
@@ -480,6 +494,7 @@ impl Conn {
 
     fn become_ready(&mut self, status: &[u8]) {
         (self.phase, self.hidden, self.has_trailer, self.in_use) = (Phase::Ready, 0, false, None);
+        self.preceding.clear();
         self.in_transaction = status != b"I";
         if !matches!(self.question, Question::Wanted(_)) {
             self.question = Question::None;
@@ -572,6 +587,7 @@ impl Conn {
         }
         // Their Parses may have been skipped.
         self.own = 0;
+        self.preceding.drain(..).for_each(|key| self.prepared.remove(key));
         if matches!(self.question, Question::Wanted(_)) {
             self.question = Question::None;
         }

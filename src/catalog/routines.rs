@@ -120,7 +120,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "a432cbb96505e437"),
+            (1, "ea8270db6cbbf739"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

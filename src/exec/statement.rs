@@ -117,6 +117,13 @@ pub(super) fn fixes_the_time(sql: &[u8]) -> bool {
     Lexer::new(sql, true).any(|token| token.kind == Kind::String && may_be_relative(&sql[token.range()]))
 }
 
+/// Keyed, so that no client can make its statement pass for another's.
+pub fn digest_of(value: &impl std::hash::Hash) -> u128 {
+    static KEYS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+    let [high, low] = KEYS.each_ref().map(|key| u128::from(key.hash_one(value)));
+    high << 64 | low
+}
+
 impl Statement {
     pub fn unnamed(sql: Bytes, declared: Types) -> Self {
         let (description, routed) = Default::default();
@@ -124,12 +131,12 @@ impl Statement {
     }
 
     pub fn named(sql: &[u8], declared: Types) -> Self {
-        // Keyed, so that no client can make its statement pass for another's.
-        static KEYS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
         static SALTS: AtomicU64 = AtomicU64::new(1);
         let salt = if fixes_the_time(sql) { SALTS.fetch_add(1, Ordering::Relaxed) } else { 0 };
-        let [high, low] = KEYS.each_ref().map(|key| u128::from(key.hash_one((sql, &declared, salt))));
-        Self { digest: Some(high << 64 | low), ..Self::unnamed(Bytes::copy_from_slice(sql), declared) }
+        Self {
+            digest: Some(digest_of(&(sql, &declared, salt))),
+            ..Self::unnamed(Bytes::copy_from_slice(sql), declared)
+        }
     }
 
     pub fn size(&self) -> usize {

@@ -13,12 +13,22 @@ use crate::sql::walk::Node;
 #[derive(Debug)]
 pub struct ColumnTypes {
     /// A query that locks their tables, merely by being parsed.
-    pub naming: String,
+    naming: String,
     /// In the form of `keyway.check_column_types`.
     pub known: String,
 }
 
 impl ColumnTypes {
+    /// Fails if they have changed since that version of the schema. Its work is done when it is planned, which Postgres does again
+    /// after DDL on the tables. The unused CTE locks those, and needs no rights on them.
+    pub fn check(&self, version: i64) -> String {
+        format!(
+            "WITH named AS ({}) SELECT keyway.keeps_column_types({version}, {})",
+            self.naming,
+            quote::literal(&self.known)
+        )
+    }
+
     /// Of the columns that it uses in the tables that it names. Postgres changes none that a view uses.
     pub(super) fn of(query: &Query, schema: &Schema) -> Self {
         let (node, mut names, mut known) = (Node::Query(query), BTreeSet::new(), BTreeSet::new());

@@ -11,8 +11,6 @@ pub enum Own {
     Mark,
     /// Gives a mark too, after checking that no row of tables `$1` has left the machine since snapshot `$2`.
     CheckKeyChanges,
-    /// Takes the schema's version, and what `plan::ColumnTypes` knows.
-    CheckColumnTypes,
     /// Each row that is fetched opens a cursor under its snapshot. See `keyway.open_step`.
     KeepSnapshot,
     /// Takes what `exec::rising::Lift` writes. Most often the client's own role can do it, with a draw or two.
@@ -45,7 +43,6 @@ impl Own {
                 "SELECT pg_catalog.pg_sequence_last_value('keyway.last_commit'), pg_catalog.clock_timestamp(), \
                  keyway.check_key_changes($1, $2)",
             ),
-            Self::CheckColumnTypes => (b"kw_types", "SELECT keyway.check_column_types($1, $2)"),
             Self::KeepSnapshot => {
                 (b"kw_snapshot", "SELECT keyway.open_step() FROM (SELECT pg_catalog.generate_series(1, 10000)) steps")
             }

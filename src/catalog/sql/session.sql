@@ -150,7 +150,14 @@ BEGIN
     END IF;
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.check_column_types, keyway.pg_get_expr(pg_node_tree, oid, boolean), keyway.swap_clocks, keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
+-- Being immutable, it runs just when its caller is planned.
+CREATE OR REPLACE FUNCTION keyway.keeps_column_types(version bigint, known text) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    PERFORM keyway.check_column_types(version, known);
+    RETURN true;
+END $$;
+
+GRANT EXECUTE ON FUNCTION keyway.check_column_types, keyway.keeps_column_types, keyway.pg_get_expr(pg_node_tree, oid, boolean), keyway.swap_clocks, keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
     keyway."current_timestamp", keyway."current_date",
     keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn, keyway.drawn_without_rights, keyway.sequence_names,
     keyway.kept_draw, keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;

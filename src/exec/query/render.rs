@@ -11,6 +11,7 @@ use bytes::Bytes;
 
 use crate::backend::{Conn, Own, StatementKey};
 use crate::error::{Error, Result, code};
+use crate::exec::statement::digest_of;
 use crate::exec::{Job, oids};
 use crate::placement::MachineId;
 use crate::plan::{CANDIDATES, Column, ColumnTypes, OWNED_SHARDS, PIECE};
@@ -207,13 +208,9 @@ impl<'a> Rendered<'a> {
     /// A parameter that the client has not bound is NULL.
     pub fn bind(&self, machine: MachineId, conn: &mut Conn, portal: Portal<'_>) {
         let (arguments, snapshot) = (self.job.call.arguments, &self.job.context.snapshot);
-        if let Some(ColumnTypes { naming, known }) = self.column_types {
-            let version = snapshot.schema_version_on(machine).to_be_bytes();
-            request::parse(conn.request(), b"", naming.as_bytes(), &[]);
-            conn.precede_own(
-                Own::CheckColumnTypes,
-                &[Value { bytes: Some(&version), binary: true }, Value::text(known)],
-            );
+        if let Some(types) = self.column_types {
+            let sql = types.check(snapshot.schema_version_on(machine));
+            conn.precede_prepared(StatementKey { digest: digest_of(&sql), context: 0 }, sql.as_bytes());
         }
         let given = self.parameters.iter().zip(&self.types).map(|(parameter, &type_oid)| match *parameter {
             Parameter::Client(index) => {
