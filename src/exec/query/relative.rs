@@ -119,8 +119,7 @@ async fn times(run: &mut StatementRun<'_>, machines: MachineSet, context: &Conte
     share_time(run, machines, b"", context).await?;
     let machine = run.txn.current.timekeeper.unwrap_or(run.home());
     run.join_one(machine, context).await?;
-    let time = run.txn.current.time.clone();
-    time.iter().for_each(|sql| run.txn.conns(MachineSet::only(machine)).for_each(|(_, conn)| conn.precede(sql)));
+    run.send_time(MachineSet::only(machine));
     run.txn.note_access(MachineSet::only(machine), Access::Reads);
     let sql = "SELECT pg_catalog.to_json(keyway.now()), pg_catalog.to_json(today), pg_catalog.to_json(today + 1), \
                pg_catalog.to_json(today - 1) FROM keyway.\"current_date\"() today";

@@ -101,9 +101,7 @@ impl StatementRun<'_> {
         self.txn.note_access(machines, access);
         self.txn.current.timekeeper = self.txn.current.timekeeper.or(machines.first());
         // Each time, since a rollback to a savepoint may have undone it.
-        if let Some(time) = self.txn.current.time.clone() {
-            self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
-        }
+        self.send_time(machines);
         self.start_noting(machines);
         if self.stores_draws && self.txn.state() != State::Idle {
             self.env.changes.stored_draws_on = self.env.changes.stored_draws_on.union(machines);
@@ -112,6 +110,13 @@ impl StatementRun<'_> {
         self.start_observing(machines);
         if self.draws.is_some() {
             prime_sequences(self, machines, access);
+        }
+    }
+
+    /// Gives their next requests the transaction's time, if it has been shared.
+    pub fn send_time(&mut self, machines: MachineSet) {
+        if let Some(time) = self.txn.current.time.clone() {
+            self.txn.conns(machines).for_each(|(_, conn)| conn.precede(&time));
         }
     }
 

@@ -121,9 +121,9 @@ pub async fn define(
         if lifts_guard {
             run.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }
-        if let Some(time) = run.txn.current.time.clone().filter(|_| filling.is_some()) {
+        if filling.is_some() && run.txn.current.time.is_some() {
             run.join(all, &context.snapshot).await?;
-            run.txn.conns(all).for_each(|(_, conn)| conn.precede(&time));
+            run.send_time(all);
         }
         let tag = match &definition.alters {
             Some(table) => {

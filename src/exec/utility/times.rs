@@ -90,8 +90,6 @@ pub async fn block_with_one_time(
     let written = (0..text.len()).find(|&at| text.string(at).is_some_and(|own| own == code));
     let Some(at) = written.filter(|_| !replacements.is_empty()) else { return Ok(None) };
     let all = join_all(run, context).await?;
-    if let Some(time) = run.txn.current.time.clone() {
-        run.txn.conns(all).for_each(|(_, conn)| conn.precede(&time));
-    }
+    run.send_time(all);
     Ok(Some(replace(text, vec![(at..at + 1, quote::literal(&replace(&body, replacements)))])))
 }
