@@ -11,7 +11,9 @@ pub mod code {
     pub const OUTCOME_UNKNOWN: &str = "08007";
     pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const NOT_SUPPORTED: &str = "0A000";
+    pub const CARDINALITY_VIOLATION: &str = "21000";
     pub const OUT_OF_RANGE: &str = "22003";
+    pub const NULL_NOT_ALLOWED: &str = "22004";
     pub const BAD_TIME: &str = "22007";
     pub const INVALID_ENCODING: &str = "22021";
     pub const INVALID_PARAMETER: &str = "22023";
@@ -28,12 +30,16 @@ pub mod code {
     pub const UNKNOWN_STATEMENT: &str = "26000";
     pub const INVALID_AUTHORIZATION: &str = "28000";
     pub const INVALID_PASSWORD: &str = "28P01";
+    pub const NO_RETURN: &str = "2F005";
     pub const UNKNOWN_PORTAL: &str = "34000";
     pub const UNKNOWN_SAVEPOINT: &str = "3B001";
     pub const UNKNOWN_DATABASE: &str = "3D000";
     pub const TRANSACTION_ROLLBACK: &str = "40000";
     pub const SERIALIZATION_FAILURE: &str = "40001";
     pub const DEADLOCK: &str = "40P01";
+    pub const UNDEFINED_COLUMN: &str = "42703";
+    pub const DATATYPE_MISMATCH: &str = "42804";
+    pub const UNDEFINED_TABLE: &str = "42P01";
     pub const UNDEFINED_FUNCTION: &str = "42883";
     pub const UNDEFINED_PARAMETER: &str = "42P02";
     pub const NO_PRIVILEGE: &str = "42501";
@@ -53,6 +59,8 @@ pub mod code {
     pub const SHUTTING_DOWN: &str = "57P01";
     pub const IDLE_SESSION_TIMEOUT: &str = "57P05";
     pub const CONFIG_FILE: &str = "F0000";
+    pub const NO_DATA_FOUND: &str = "P0002";
+    pub const TOO_MANY_ROWS: &str = "P0003";
     pub const INTERNAL: &str = "XX000";
 }
 

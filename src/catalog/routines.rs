@@ -45,11 +45,13 @@ const ROUTINES: &str = concat!(
     include_str!("sql/foreign.sql"),
     include_str!("sql/activity.sql"),
     include_str!("sql/access.sql"),
+    include_str!("sql/clocks.sql"),
     include_str!("sql/session.sql"),
     include_str!("sql/functions.sql"),
     include_str!("sql/join.sql"),
     include_str!("sql/verify.sql"),
     include_str!("sql/observe.sql"),
+    include_str!("sql/interpreter.sql"),
     include_str!("sql/roles.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/notifications.sql"),
@@ -120,7 +122,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "ea8270db6cbbf739"),
+            (1, "c311113c63481a15"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -163,6 +163,11 @@ impl ClientIo {
         response::report(&mut self.link.output, severity, error);
     }
 
+    /// For a statement that starts over in another way.
+    pub fn forget_description(&mut self) {
+        self.owed_description.clear();
+    }
+
     pub fn forget_debts(&mut self) {
         (self.owes_parse, self.owes_bind) = (false, false);
         self.owed_description.clear();

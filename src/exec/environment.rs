@@ -68,6 +68,8 @@ pub struct Changes {
     pub stored_draws_on: MachineSet,
     /// Its SET CONSTRAINTS in order, each within so many savepoints.
     pub constraint_modes: Vec<(usize, ConstraintMode)>,
+    /// The machine on which its code has run one, where its writes must stay.
+    pub constraints_set_on: Option<MachineSet>,
     /// The machines that have noted changes for a deferred foreign key that spans machines.
     pub deferred_on: MachineSet,
     /// It may have called `setval`, which nothing undoes, and has yet to align the sequence.

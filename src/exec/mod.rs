@@ -17,6 +17,7 @@ mod describe;
 mod direct;
 mod effects;
 mod environment;
+mod interpreter;
 mod key_check;
 pub mod oids;
 mod placement;
@@ -44,6 +45,7 @@ pub use self::effects::notifications::{gather_notifications, settle_notification
 pub use self::effects::observe::check_arguments;
 pub use self::effects::realign_sequences;
 pub use self::environment::Environment;
+pub use self::interpreter::{interpret, needs_interpreter};
 pub use self::presence::{Doing, Order, Presence};
 pub use self::query::admit::with_job;
 pub use self::query::stand_ins::with_stand_ins;

@@ -238,8 +238,6 @@ pub enum Placement {
 #[serde(rename_all = "snake_case")]
 pub enum Trait {
     RowSecurity,
-    /// One of its policies reads the clock.
-    TimedPolicy,
     /// The user's own, as are the next; on the table or any partition of it.
     RowTriggers,
     StatementTriggers,
@@ -406,6 +404,9 @@ pub struct Type {
     #[serde(default)]
     pub relation: u32,
     pub form: TypeForm,
+    /// Of a composite type that is no relation's.
+    #[serde(default)]
+    pub fields: Vec<String>,
     #[serde(default)]
     pub collatable: bool,
     pub holds: Option<Holds>,

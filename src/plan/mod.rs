@@ -45,10 +45,11 @@ pub use merge::{Merge, Order, Part};
 pub use owners::{key_in, machines_of_step, owner_of, row_keys};
 pub use policies::check_policies;
 pub use route::{Access, Route, SELECTS_INTO, Upsert, route};
-pub use routine::{check_bulk_write, resolve};
+pub use routine::{NEEDS_INTERPRETER, check_bulk_write, resolve};
 pub use spread::{Spread, spread, tells_domains};
 pub use steps::{
     Chosen, Cut, KeyUpdate, PIECE, Pipeline, Place, Purpose, Recount, RowLimit, SkippedCopies, Step, StepSql, Written,
 };
 pub use tables::Tables;
 pub use tenant::{Confinement, KEY_VALUE, cannot_confine, confine};
+pub use variables::names_a_column;

@@ -3,7 +3,7 @@
 use super::checks::{arbiters_elsewhere, check_functions, check_write};
 use super::keys::{self, Keys, Lookup, OpenKeys};
 use super::policies::check_policies;
-use super::routine::{check_hidden_calls, check_triggers, not_routed};
+use super::routine::{check_hidden_calls, check_triggers, for_interpreter, not_routed};
 use super::sample::{Sample, resolve_whole};
 use super::tables::Tables;
 use super::{locality, tenant, whole};
@@ -111,11 +111,11 @@ impl Route {
         let is_opaque = effects.has(Effect::Dynamic | Effect::Defines | Effect::ChangesRules);
         let Some(machine) = machines.filter(|machines| machines.len() == 1 && !is_opaque).and_then(MachineSet::first)
         else {
-            return Err(Error::refusal(
+            return Err(for_interpreter(Error::refusal(
                 "this code isn't known to stay on one machine: it uses sharded tables without literal keys, or changes rules",
                 "Send its statements from the client, or put them in a function and declare its key with \
                  keyway.route_function.",
-            ));
+            )));
         };
         let ships = machine == home && (effects.has(Effect::Reference | Effect::FunctionWritesReference));
         let (access, indexes) = (Access::MayWrite, effects.has(Effect::Indexed));
@@ -139,11 +139,11 @@ impl Route {
     /// For a CALL, given what `machines` says of it.
     pub fn machine_of_call(&self, machines: MachineSet, home: MachineId) -> Result<MachineId> {
         machines.or(home).first().filter(|_| machines.len() <= 1).ok_or_else(|| {
-            Error::refusal(
+            for_interpreter(Error::refusal(
                 "this CALL can't be sent to the machine of its key",
                 "Give the argument that keyway.route_function names as a literal or parameter. The procedure can't \
                  also use plain tables or write reference tables.",
-            )
+            ))
         })
     }
 
@@ -176,6 +176,7 @@ impl Route {
         self.reaches_any_shard()
             || self.effects.has(on_session | Effect::ChangesRules | Effect::Defines)
             || self.effects.conduct.needs_watching()
+            || self.effects.conduct.sets_constraints
             || !self.effects.conduct.unguarded.is_empty()
     }
 }

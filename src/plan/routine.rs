@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::checks::{check_functions, check_write};
 use super::variables::{Subject, parameter, variables};
 use super::{body, keys, references};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, field};
 use crate::placement::KeyKind;
 use crate::placement::schema::{Event, Function, Relation, Trigger};
 use crate::sql::bind::{Abridged, Variables, bind, bind_inlined, bind_with};
@@ -21,6 +21,13 @@ use crate::sql::walk::{Node, NodeMut};
 
 /// How deep functions may call each other and still be followed.
 const MAX_CALLS: usize = 12;
+
+/// The constraint in the refusal of code that `exec::interpreter` may be able to run.
+pub const NEEDS_INTERPRETER: &str = "keyway_interpreter";
+
+pub(super) fn for_interpreter(refusal: Error) -> Error {
+    refusal.with(field::CONSTRAINT, NEEDS_INTERPRETER)
+}
 
 /// Binds a statement, and finds the key of each call that needs one.
 pub fn resolve(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Tree> {
@@ -44,7 +51,7 @@ pub(super) fn resolve_inlined(text: &Text<'_>, names: Names<'_>, max_depth: usiz
 
 fn with_keys(mut tree: Tree, names: Names<'_>, max_depth: usize) -> Result<Tree> {
     references::tie_joins(&mut tree.query);
-    Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree)
+    Prover::new(max_depth).find_keys(&mut tree.query, names).map(|()| tree).map_err(for_interpreter)
 }
 
 /// Refuses a COPY or TRUNCATE whose triggers, checks or defaults would miss rows.
@@ -304,7 +311,7 @@ pub(super) fn check_hidden_calls(query: &Query, names: Names<'_>) -> Result<()> 
         let Kind::Template(parts) = &expr.kind else { return None };
         names.effects_of_code(&parts.join(" ")).opaque_function
     });
-    hidden.map_or(Ok(()), |function| Err(not_routed(&function)))
+    hidden.map_or(Ok(()), |function| Err(for_interpreter(not_routed(&function))))
 }
 
 /// Adds the key to conditions such as `orders.id = NEW.order_id`, where both name one row of one table.

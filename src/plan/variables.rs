@@ -11,8 +11,14 @@ use crate::placement::schema::{Argument, Function, Holds, Relation};
 use crate::sql::bind::{Variables, bind_with};
 use crate::sql::constant::Origin;
 use crate::sql::names::Names;
+use crate::sql::quote;
+use crate::sql::session::{Replacement, replace};
 use crate::sql::text::Text;
 use crate::sql::tree::{Expr, Kind};
+use crate::sql::walk::Node;
+
+/// The number of a parameter that no statement of a function has.
+const MARKER: usize = 60_000;
 
 /// What code is given to keep to.
 #[derive(Clone, Copy)]
@@ -158,4 +164,40 @@ impl<'a> Hope<'a> {
         };
         Some(Variables { bare, records })
     }
+}
+
+/// Of the `replacements` that put values in place of variables, the `bare` ones are for unqualified names. Gives one of those
+/// names if a column may have it too.
+pub fn names_a_column(
+    text: &Text<'_>,
+    replacements: &[Replacement],
+    bare: &[usize],
+    names: Names<'_>,
+    max_depth: usize,
+) -> Option<String> {
+    let is_doubtful = |name: &String| {
+        let is_elsewhere =
+            |at| text.name(at).as_ref() == Some(name) && !replacements.iter().any(|(own, _)| own.contains(&at));
+        names.schema.has_column(name) || (0..text.len()).any(is_elsewhere)
+    };
+    let has_tables = ["from", "into", "update"].into_iter().any(|word| text.mentions(word));
+    let doubtful = bare
+        .iter()
+        .filter(|_| has_tables)
+        .filter_map(|&at| Some((at, text.name(replacements[at].0.start).filter(is_doubtful)?)));
+    // Where the binder takes the name for the variable, it reads the statement as it does with a parameter there.
+    let uses = |at: usize, name: Option<&String>| {
+        let marker = name.map_or_else(|| format!("${MARKER}"), |name| quote::name(name));
+        let mut own = replacements.to_vec();
+        own[at].1 = marker;
+        let bare = name.map(|name| (name.clone(), parameter(MARKER - 1))).into_iter().collect();
+        let sql = replace(text, own);
+        let tree =
+            bind_with(&Text::new(&sql, true), names, max_depth, &Variables { bare, records: Vec::new() }, None).ok()?;
+        Some(Node::Query(&tree.query).exprs().into_iter().filter(|expr| **expr == parameter(MARKER - 1)).count())
+    };
+    doubtful
+        .into_iter()
+        .find(|(at, name)| uses(*at, Some(name)).is_none_or(|count| Some(count) != uses(*at, None)))
+        .map(|(_, name)| name)
 }

@@ -14,6 +14,7 @@ use crate::cold::cold;
 use crate::error::{Error, Result, code, field};
 use crate::exec::{
     Call, Fetch, Outcome, Statement, StatementRun, defer, execute_query, execute_utility, failed_transaction,
+    interpret, needs_interpreter,
 };
 use crate::placement::MachineSet;
 use crate::plan::SELECTS_INTO;
@@ -73,11 +74,15 @@ pub async fn execute(run: &mut StatementRun<'_>, state: &mut SessionState, call:
     let outcome = match is_query(&call.statement.sql) {
         true => match execute_query(run, call).await {
             Err(error) if error.get(field::CONSTRAINT) == Some(SELECTS_INTO) => {
-                cold(|| create_table(run, state, call)).await?
+                cold(|| create_table(run, state, call)).await
             }
-            outcome => outcome?,
+            outcome => outcome,
         },
-        false => cold(|| timed_command(run, state, call)).await?,
+        false => cold(|| timed_command(run, state, call)).await,
+    };
+    let outcome = match outcome {
+        Err(refusal) if needs_interpreter(&refusal) => cold(|| interpret(run, call, refusal)).await?,
+        outcome => outcome?,
     };
     if !run.changed_settings.is_empty() {
         cold(|| state.settings.adopt_changes(run)).await?;

@@ -78,6 +78,8 @@ pub enum Control {
 pub struct ConstraintMode {
     /// Absent for ALL.
     pub name: Option<String>,
+    /// Where to look for it. Empty for the search path.
+    pub schemas: Vec<String>,
     pub defers: bool,
 }
 
@@ -294,6 +296,7 @@ fn setting(text: &Text<'_>) -> Option<Set> {
             let ends = (at + 1..last).filter(|&own| own + 1 == last || text.is(own + 1, ","));
             let mode = |own| ConstraintMode {
                 name: text.name(own).filter(|_| !text.is(own, "all")),
+                schemas: text.follows(own, &["."]).then(|| text.name(own - 2)).flatten().into_iter().collect(),
                 defers: text.is(last, "deferred"),
             };
             return Some(Set::Constraints(ends.map(mode).collect()));

@@ -13,6 +13,7 @@ use super::text::Text;
 
 /// The catalog has a stand-in for each, which takes the other machines' positions first.
 const POSITION_FUNCTIONS: &[&str] = &["pg_get_sequence_data", "pg_sequence_last_value"];
+const PRINTERS: &[&str] = &["pg_get_constraintdef", "pg_get_triggerdef", "pg_get_ruledef"];
 const SEQUENCE_COLUMNS: [&str; 3] = ["last_value", "log_cnt", "is_called"];
 const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"];
 
@@ -26,8 +27,8 @@ enum Source {
     SequenceView,
     /// With the steps that identity columns were given.
     StandardColumns,
-    /// Without the stand-ins for the clock.
-    Policies,
+    /// These columns, and the others without the stand-ins for the clock.
+    Printed(&'static str, &'static [&'static str]),
     Sequence,
 }
 
@@ -43,7 +44,7 @@ pub struct Introspection<'a> {
     text: &'a Text<'a>,
     reads: Vec<Read>,
     calls: Vec<Range<usize>>,
-    /// The calls of `pg_get_expr` that may print a policy.
+    /// The calls that may print a stand-in for the clock.
     printers: Vec<Range<usize>>,
 }
 
@@ -68,7 +69,13 @@ fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
     Some(match name {
         "pg_namespace" if text.mentions("tableoid") => Source::SchemasToDump,
         "columns" if shows_steps(text) => Source::StandardColumns,
-        "pg_policies" => Source::Policies,
+        "pg_policies" => {
+            Source::Printed("schemaname, tablename, policyname, permissive, roles, cmd", &["qual", "with_check"])
+        }
+        "pg_rules" => Source::Printed("schemaname, tablename, rulename", &["definition"]),
+        "check_constraints" => {
+            Source::Printed("constraint_catalog, constraint_schema, constraint_name", &["check_clause"])
+        }
         "pg_sequence" => Source::Steps,
         "pg_sequences" => Source::SequenceView,
         "sequences" => Source::StandardSequences,
@@ -130,7 +137,11 @@ impl<'a> Introspection<'a> {
             (start == at || text.is(start, "pg_catalog")).then_some(start..at + 2)
         };
         let calls = (0..text.len()).filter(|&at| text.is_any(at, POSITION_FUNCTIONS) && text.is(at + 1, "("));
-        let prints = |&at: &usize| text.after(at, "pg_get_expr (").is_some() && text.mentions("pg_policy");
+        let prints = |&at: &usize| {
+            text.is(at + 1, "(")
+                && (text.is_any(at, PRINTERS)
+                    || text.is(at, "pg_get_expr") && ["pg_policy", "conbin"].iter().any(|own| text.mentions(own)))
+        };
         let printers = (0..text.len()).filter(prints).filter_map(call).collect();
         Self { text, reads, calls: calls.filter_map(call).collect(), printers }
     }
@@ -162,7 +173,9 @@ impl<'a> Introspection<'a> {
 
         let call = |tokens: &Range<usize>| (tokens.clone(), format!("keyway.{}({others}, ", text.at(tokens.end - 2)));
         let mut replacements: Vec<Replacement> = self.calls.iter().map(call).collect();
-        replacements.extend(self.printers.iter().map(|tokens| (tokens.clone(), "keyway.pg_get_expr(".to_owned())));
+        replacements.extend(
+            self.printers.iter().map(|tokens| (tokens.clone(), format!("keyway.{}(", text.at(tokens.end - 2)))),
+        );
         for read in self.reads.iter().filter(|read| !(asks_for_ours && is_hiding(read))) {
             let query = read.query(if read.is_table() { &system_columns } else { "" }, &others);
             replacements.extend(as_subquery(text, read.tokens.clone(), [&read.schema, &read.name], &query));
@@ -196,12 +209,11 @@ impl Read {
                  ELSE nspname END AS nspname, nspowner, nspacl".into(),
                 String::new(),
             ),
-            Source::Policies => (
-                "schemaname, tablename, policyname, permissive, roles, cmd, keyway.swap_clocks(qual, false) AS qual, \
-                 keyway.swap_clocks(with_check, false) AS with_check"
-                    .into(),
-                String::new(),
-            ),
+            Source::Printed(plain, printed) => {
+                let cast = if self.schema == "pg_catalog" { "" } else { "::information_schema.character_data" };
+                let printed = printed.iter().map(|name| format!(", keyway.swap_clocks({name}, false){cast} AS {name}"));
+                (printed.fold((*plain).to_owned(), |list, item| list + &item), String::new())
+            }
             Source::Steps => (
                 "seqrelid, seqtypid, seqstart, coalesce(keyway.own_step(seqrelid), seqincrement) AS seqincrement, \
                  seqmax, seqmin, seqcache, seqcycle"

@@ -208,7 +208,7 @@ impl<'a> Lexer<'a> {
             (b'"', _) => self.quoted(0, false, Kind::QuotedName),
             (b'$', _) => self.dollar(),
             _ if is_operator(first) => self.operator(),
-            (b':', b':' | b'=') => {
+            (b':', b':' | b'=') | (b'.', b'.') => {
                 self.at += 2;
                 Kind::Punctuation
             }

@@ -22,6 +22,7 @@ mod modes;
 pub mod names;
 mod parse;
 pub mod print;
+pub mod program;
 pub mod quote;
 pub mod redact;
 pub mod relative;

@@ -244,8 +244,13 @@ impl Transaction {
         self.members.iter_mut().for_each(|member| member.epoch = epoch);
     }
 
+    /// Those on which it may have written.
+    pub fn writers(&self) -> MachineSet {
+        self.members.iter().filter(|member| member.access > Some(Access::Reads)).map(|member| member.machine).collect()
+    }
+
     pub fn may_have_written(&self) -> bool {
-        self.members.iter().any(|member| member.access > Some(Access::Reads))
+        !self.writers().is_empty()
     }
 
     pub fn conn(&mut self, machine: MachineId) -> Result<&mut Conn> {

@@ -74,7 +74,7 @@ GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch,
     keyway.members_epoch, keyway.own_step, keyway.identity_step, keyway.read_positions, keyway.pg_get_sequence_data,
     keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key,
     keyway.take_supplied, keyway.claim_values, keyway.probe_values, keyway.lift_named, keyway.knows_home,
-    keyway.reserve_values, keyway.take_references, keyway.find_references, keyway.reject_change, keyway.apply_action,
+    keyway.reserve_values, keyway.take_references, keyway.refuse_pending, keyway.find_references, keyway.reject_change, keyway.apply_action,
     keyway.unvalidated_references, keyway.validate_references, keyway.validate_remote_references TO PUBLIC;
 
 GRANT SELECT ON keyway.last_commit TO PUBLIC;

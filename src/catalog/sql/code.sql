@@ -25,7 +25,7 @@ CREATE OR REPLACE FUNCTION keyway.reach(p pg_proc) RETURNS text LANGUAGE sql STA
     FROM pg_type WHERE oid = ANY (p.proargtypes) HAVING p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
 $$;
 
--- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: functions that aren't harmless, and current_setting.
+-- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: functions that aren't harmless, the clock and current_setting.
 -- Printing the expression would wait for a lock on its table.
 CREATE OR REPLACE FUNCTION keyway.stored_calls(class regclass, object oid, tree text) RETURNS TABLE (function oid, code text)
 LANGUAGE plpgsql STABLE ROWS 1 SET plan_cache_mode = force_generic_plan AS $$
@@ -34,6 +34,9 @@ BEGIN
     SELECT p.oid, format('%I()', p.proname) FROM pg_depend d JOIN pg_proc p ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
     WHERE (d.classid, d.objid) = (class, object) AND p.oid >= 16384 AND p.pronamespace <> 'keyway'::regnamespace
       AND coalesce(keyway.function_source(p), keyway.unread_kind(p)) IS NOT NULL
+    UNION ALL
+    SELECT DISTINCT 0::oid, 'keyway.now()' FROM pg_depend d JOIN pg_proc p ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
+    WHERE (d.classid, d.objid) = (class, object) AND p.pronamespace = 'keyway'::regnamespace AND proname = ANY (keyway.clock_names())
     UNION ALL
     SELECT 0::oid, format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(hit[1], ' ')) byte))
     FROM regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') hit;

@@ -73,12 +73,12 @@ BEGIN
     RETURN coalesce(keyway.base_type((SELECT typbasetype FROM pg_type WHERE oid = type AND typtype = 'd')), type::regtype);
 END $$;
 
--- Lets this transaction store rows that are older than the table's NOT VALID checks, until it calls again. Dropping
--- the checks instead would lock everyone else out.
+-- Lets this transaction store rows that are older than the table's NOT VALID checks, or than the time that a check reads, until it
+-- calls again. Dropping the checks instead would lock everyone else out.
 CREATE OR REPLACE FUNCTION keyway.suspend_checks(target regclass, is_suspended boolean) RETURNS void LANGUAGE sql AS $$
     UPDATE pg_catalog.pg_class SET relchecks = CASE WHEN is_suspended THEN 0 ELSE checks END
-    FROM (SELECT count(*), bool_and(convalidated) FROM pg_catalog.pg_constraint WHERE conrelid = target AND contype = 'c')
-         own (checks, are_valid)
+    FROM (SELECT count(*), bool_and(convalidated AND pg_catalog.pg_get_constraintdef(oid) !~ 'keyway[.]')
+          FROM pg_catalog.pg_constraint WHERE conrelid = target AND contype = 'c') own (checks, are_valid)
     WHERE oid = target AND NOT are_valid
 $$;
 
@@ -102,6 +102,18 @@ BEGIN
         RETURN true;
     END IF;
     RETURN (SELECT collisdeterministic FROM pg_catalog.pg_collation WHERE oid = collation_oid);
+END $$;
+
+-- Runs statements with a role's rights alone. Unlike after SET ROLE, the code that they run can't get the control role's back.
+CREATE OR REPLACE FUNCTION keyway.run_as(author regrole, statements text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    runner text := format('keyway.runner_%s', pg_backend_pid());
+BEGIN
+    EXECUTE format('CREATE FUNCTION %1$s(text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS ''BEGIN EXECUTE $1; END''; '
+                   'ALTER FUNCTION %1$s OWNER TO %2$s', runner, author);
+    EXECUTE format('SELECT %s($1)', runner) USING statements;
+    SET LOCAL search_path = pg_catalog, pg_temp;
+    EXECUTE 'DROP FUNCTION ' || runner;
 END $$;
 
 -- The rows of a query that reads this table, as `new`, and not its children. Keeps writers out until the

@@ -141,6 +141,8 @@ BEGIN
         'relation', coalesce((SELECT typrelid FROM pg_type WHERE oid = t.typelem), t.typrelid)::bigint,
         'oid', t.oid::bigint, 'name', format('%I.%I', n.nspname, t.typname), 'array', t.typarray::bigint,
         'collatable', t.typcollation <> 0,
+        'fields', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = t.typrelid AND t.oid >= 16384 AND attnum > 0 AND NOT attisdropped
+                          AND (SELECT relkind = 'c' FROM pg_class WHERE oid = t.typrelid) ORDER BY attnum),
         'holds', CASE t.typtype
             WHEN 'e' THEN '"label"'::json
             WHEN 'd' THEN json_build_object('base', t.typbasetype::bigint)
@@ -286,9 +288,6 @@ BEGIN
         SELECT oid, array_agg(DISTINCT trait) AS traits FROM (
             TABLE inherited
             UNION ALL SELECT oid, 'row_security' FROM listed WHERE relrowsecurity
-            UNION ALL SELECT polrelid, 'timed_policy' FROM pg_policy p JOIN pg_depend d ON (classid, objid) = (p.tableoid, p.oid)
-                      JOIN pg_proc f ON (f.tableoid, f.oid) = (refclassid, refobjid)
-                      WHERE polrelid = ANY (scope) AND pronamespace = 'keyway'::regnamespace
             UNION ALL SELECT oid, option_name FROM listed, pg_options_to_table(reloptions) WHERE option_name = 'check_option'
             UNION ALL SELECT attrelid, 'column_grants' FROM pg_attribute WHERE attrelid = ANY (scope) AND attacl IS NOT NULL
             UNION ALL SELECT unnest(extconfig), 'configuration' FROM pg_extension e WHERE extconfig IS NOT NULL AND EXISTS (

@@ -55,13 +55,17 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     WHERE CASE WHEN keyway.is_own_version(c.xmin) AND (kind = 'reference' OR attname IS NOT NULL) THEN pg_relation_size(c.oid) > 0 END
 $$;
 
--- Equal on machines that have the same lasting objects, and have given the same roles the same changes.
+-- Equal on machines that have the same lasting objects, and have made the same changes to roles and comments.
 CREATE OR REPLACE FUNCTION keyway.schema_digest() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT sum(hashtextextended(item, 0))::text FROM (
         SELECT concat_ws(' ', kind, name, facts, printed) FROM keyway.schema_items()
         UNION ALL SELECT (to_jsonb(r) - '{oid,rolpassword}'::text[])::text FROM pg_authid r WHERE keyway.is_own_version(xmin)
         UNION ALL SELECT concat_ws(' ', roleid::regrole, member::regrole, admin_option) FROM pg_auth_members WHERE keyway.is_own_version(xmin)
+        UNION ALL SELECT concat_ws(' ', type, identity, description) FROM (
+            SELECT xmin, classoid, objoid, objsubid, description FROM pg_description WHERE objoid >= 16384 OR classoid = 'pg_namespace'::regclass
+            UNION ALL SELECT xmin, classoid, objoid, 0, description FROM pg_shdescription) d, pg_identify_object(classoid, objoid, objsubid)
+        WHERE keyway.is_own_version(d.xmin) AND identity !~ 'pg_temp' AND type NOT IN ('large object', 'database')
         UNION ALL SELECT concat_ws(' ', setrole::regrole, setconfig) FROM pg_db_role_setting WHERE keyway.is_own_version(xmin)) items (item)
 $$;
 

@@ -77,7 +77,7 @@ END $$;
 -- The rows that have one of the batch's values and meet a condition. The index has more `entries` than that if a row is dead,
 -- is newer than the snapshot, or isn't committed. A table that is being loaded has no statistics, and any plan
 -- but a scan of the index would take rows times values.
-CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, condition text,
+CREATE OR REPLACE FUNCTION keyway.find_values(own keyway.probed_index, batch keyway.supplied, condition text, locking text DEFAULT '',
     OUT row_count bigint, OUT example text, OUT entries numeric)
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off SET max_parallel_workers_per_gather = 0 SET plan_cache_mode = force_generic_plan SET enable_memoize = off AS $$
@@ -93,14 +93,14 @@ DECLARE
     query text;
 BEGIN
     IF cardinality(own.keys) = 1 AND NOT own.has_equal_nulls AND NOT first.is_array THEN
-        query := scan || format('%s%s %s ANY (%s)', first.expression, first.collating, first.equals, keyway.given_array_sql(first, batch.columns[1]));
+        query := scan || format('%s%s %s ANY (%s)', first.expression, first.collating, first.equals, keyway.given_array_sql(first, batch.columns[1])) || locking;
     ELSE
         given := keyway.given_values_sql(own, batch);
         IF own.has_equal_nulls THEN
             EXECUTE format('SELECT array_agg(DISTINCT concat(%s)) FROM (%s) given',
                            (SELECT string_agg(format('(k%s IS NULL)::int', place), ', ') FROM generate_subscripts(own.keys, 1) place), given) INTO patterns;
         END IF;
-        SELECT string_agg(format('SELECT shown FROM (%s) given, LATERAL (%s OFFSET 0) found', given, scan || matches), ' UNION ALL ') INTO query
+        SELECT string_agg(format('SELECT shown FROM (%s) given, LATERAL (%s OFFSET 0) found', given, scan || matches || locking), ' UNION ALL ') INTO query
         FROM unnest(patterns) pattern, LATERAL (
             SELECT string_agg(format(CASE substr(pattern, ordinality::int, 1) WHEN '1' THEN '%1$s IS NULL AND given.k%4$s IS NULL'
                                           ELSE '%s%s %s given.k%s' END, expression, collating, equals, ordinality), ' AND ')
@@ -158,6 +158,7 @@ DECLARE
     last bigint := pg_sequence_last_value(own.source);
     is_drawn boolean;
     result record;
+    settled record;
 BEGIN
     -- First, so that no draw can come after the search.
     PERFORM keyway.pass_supplied(own, batch);
@@ -167,7 +168,9 @@ BEGIN
     FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
     result := keyway.find_values(own, batch, 'true');
     IF result.row_count > 0 THEN
-        PERFORM keyway.reject_duplicate(own, result.example);
+        -- As in Postgres, a row that is being deleted or changed is waited for.
+        settled := keyway.find_values(own, batch, 'true', ' FOR SHARE');
+        PERFORM keyway.reject_duplicate(own, settled.example) WHERE settled.row_count > 0;
     ELSIF (result.entries > 0 OR is_drawn) IS NOT TRUE THEN
         RETURN NULL;
     END IF;

@@ -76,9 +76,13 @@ BEGIN
         PERFORM keyway.note_remote_references(scope);
         PERFORM keyway.check_remote_references(scope) WHERE home AND EXISTS (SELECT FROM keyway.remote_reference WHERE source = ANY (scope));
     END IF;
+    PERFORM keyway.store_one_time(scope, is_whole) WHERE is_whole OR EXISTS (
+        SELECT FROM pg_policy WHERE polrelid = ANY (scope)
+        UNION ALL SELECT FROM pg_constraint WHERE conrelid = ANY (scope) AND keyway.reads_own_clock(conbin::text)
+        UNION ALL SELECT FROM pg_rewrite WHERE ev_class = ANY (scope) AND ev_type <> '1'
+        UNION ALL SELECT FROM pg_trigger WHERE tgrelid = ANY (scope) AND keyway.reads_own_clock(tgqual::text));
     IF scope <> '{}' THEN
         PERFORM keyway.install_guards(home, scope);
-        PERFORM keyway.give_policies_one_time(scope) WHERE EXISTS (SELECT FROM pg_policy WHERE polrelid = ANY (scope));
         PERFORM keyway.log_shared_relations(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relpersistence = 'u');
         PERFORM keyway.forget_dropped_sequences(scope);
     END IF;

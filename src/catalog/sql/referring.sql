@@ -43,8 +43,8 @@ BEGIN
     RETURN shards;
 END $$;
 
--- The next batch of actions, or of checks, sealed. `modes` has the transaction's SET CONSTRAINTS in order, each a name or null
--- and whether it defers.
+-- The next batch of actions, or of checks, sealed. `modes` has the transaction's SET CONSTRAINTS in order, each a name or null,
+-- whether it defers, and the schemas to search.
 CREATE OR REPLACE FUNCTION keyway.take_references(wants_actions boolean, modes jsonb)
 RETURNS TABLE (sealed text, kind text, size integer, target_shards text, source_shards text, has_more boolean, has_deferred boolean)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -66,7 +66,10 @@ BEGIN
     FROM pending p JOIN keyway.remote_reference r USING (foreign_key), LATERAL (
         SELECT r.is_deferrable AND p.kind IN ('added', 'removed') AND coalesce((
             SELECT mode -> 1 = 'true' FROM jsonb_array_elements(modes) WITH ORDINALITY m (mode, place)
-            WHERE coalesce(mode ->> 0 = r.name, true) ORDER BY place DESC LIMIT 1), r.is_deferred)) state (waits)
+            WHERE mode ->> 0 IS NULL OR mode ->> 0 = r.name AND (SELECT connamespace FROM pg_constraint WHERE oid = r.foreign_key) = (
+                SELECT n.oid FROM jsonb_array_elements_text(mode -> 2) WITH ORDINALITY s (name, turn) JOIN pg_namespace n ON nspname = s.name
+                JOIN pg_constraint ON (conname, connamespace) = (r.name, n.oid) ORDER BY turn LIMIT 1)
+            ORDER BY place DESC LIMIT 1), r.is_deferred)) state (waits)
     WHERE (p.kind IN ('deleted', 'updated')) = wants_actions;
     IF due IS NOT NULL THEN
         SELECT * INTO own FROM keyway.remote_reference r WHERE r.foreign_key = due[1];
@@ -84,6 +87,15 @@ BEGIN
               WHERE own.match_type = 'f' AND kind IN ('added', 'validated') AND item @> 'null') mixed (parts);
     END IF;
     RETURN NEXT;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.refuse_pending(tables regclass[]) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM keyway.refuse(format('cannot change table %s because it has pending trigger events', own), 'Run SET CONSTRAINTS ALL IMMEDIATE first.', '55006')
+    FROM (SELECT DISTINCT foreign_key, kind FROM keyway.reference_change WHERE transaction = pg_current_xact_id_if_assigned()) c
+    JOIN keyway.remote_reference USING (foreign_key), LATERAL (SELECT CASE kind WHEN 'added' THEN source ELSE target END) side (own)
+    WHERE own = ANY (tables);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.reference_of(batch jsonb) RETURNS keyway.remote_reference LANGUAGE plpgsql STABLE AS $$

@@ -1,55 +1,5 @@
--- What a session carries from machine to machine: its time and its sequence values. The proxy puts
+-- What a session carries from machine to machine, such as its sequence values. The proxy puts
 -- these functions in place of Postgres's own; with the same names, they give columns the same names.
-
-CREATE OR REPLACE FUNCTION keyway.now() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
-RETURN coalesce(nullif(current_setting('keyway.now', true), '')::timestamptz, pg_catalog.now());
-
-CREATE OR REPLACE FUNCTION keyway.transaction_timestamp() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
-RETURN keyway.now();
-CREATE OR REPLACE FUNCTION keyway.statement_timestamp() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
-RETURN current_setting('keyway.statement_time')::timestamptz;
-CREATE OR REPLACE FUNCTION keyway."current_timestamp"() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
-RETURN keyway.now();
-CREATE OR REPLACE FUNCTION keyway."current_date"() RETURNS date LANGUAGE sql STABLE PARALLEL SAFE
-RETURN keyway.now()::date;
-CREATE OR REPLACE FUNCTION keyway."current_time"() RETURNS timetz LANGUAGE sql STABLE PARALLEL SAFE
-RETURN keyway.now()::timetz;
-CREATE OR REPLACE FUNCTION keyway."localtime"() RETURNS time LANGUAGE sql STABLE PARALLEL SAFE
-RETURN keyway.now()::time;
-CREATE OR REPLACE FUNCTION keyway."localtimestamp"() RETURNS timestamp LANGUAGE sql STABLE PARALLEL SAFE
-RETURN keyway.now()::timestamp;
-
--- A printed expression with these stand-ins for Postgres's own functions, or the other way round.
-CREATE OR REPLACE FUNCTION keyway.swap_clocks(printed text, to_stand_ins boolean) RETURNS text
-LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    WITH clock (own, stand_in) AS (
-        SELECT name || '()', format('keyway.%s()', name) FROM unnest('{now,transaction_timestamp}'::text[]) name
-        UNION ALL SELECT upper(name), format('keyway."%s"()', name)
-        FROM unnest('{current_timestamp,current_date,current_time,localtime,localtimestamp}'::text[]) name)
-    SELECT string_agg(coalesce(CASE WHEN to_stand_ins THEN stand_in ELSE own END, token[1]), '' ORDER BY place)
-    FROM regexp_matches(printed, '''[^'']*''|(?:[[:alnum:]_$.]|"[^"]*")+(?:[(][0-9]*[)])?|.', 'g') WITH ORDINALITY t (token, place)
-    LEFT JOIN clock ON CASE WHEN to_stand_ins THEN own = token[1]
-                            ELSE replace(token[1], '"', '') = replace(stand_in, '"', '') END
-$$;
-
--- No statement can be rewritten to give a policy the transaction's time, so the policy itself is.
-CREATE OR REPLACE FUNCTION keyway.give_policies_one_time(scope oid[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    statement text;
-BEGIN
-    FOR statement IN
-        SELECT format('ALTER POLICY %I ON %s %s (%s)', polname, polrelid::regclass, clause, swapped)
-        FROM pg_policy, LATERAL (VALUES ('USING', polqual), ('WITH CHECK', polwithcheck)) c (clause, tree),
-             pg_get_expr(tree, polrelid) printed, keyway.swap_clocks(printed, true) swapped
-        WHERE polrelid = ANY (scope) AND swapped <> printed
-    LOOP
-        EXECUTE statement;
-    END LOOP;
-END $$;
-
--- Shows a policy as it was given.
-CREATE OR REPLACE FUNCTION keyway.pg_get_expr(tree pg_node_tree, relation oid, pretty boolean DEFAULT false) RETURNS text LANGUAGE sql STABLE
-RETURN keyway.swap_clocks(pg_catalog.pg_get_expr(tree, relation, pretty), false);
 
 CREATE OR REPLACE FUNCTION keyway.sequence_names() RETURNS text[]
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
@@ -157,9 +107,8 @@ BEGIN
     RETURN true;
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.check_column_types, keyway.keeps_column_types, keyway.pg_get_expr(pg_node_tree, oid, boolean), keyway.swap_clocks, keyway.fail_after_ddl, keyway.zero_until_ddl, keyway.now, keyway.transaction_timestamp, keyway.statement_timestamp,
-    keyway."current_timestamp", keyway."current_date",
-    keyway."current_time", keyway."localtime", keyway."localtimestamp", keyway.drawn, keyway.drawn_without_rights, keyway.sequence_names,
+GRANT EXECUTE ON FUNCTION keyway.check_column_types, keyway.keeps_column_types, keyway.fail_after_ddl, keyway.zero_until_ddl,
+    keyway.drawn, keyway.drawn_without_rights, keyway.sequence_names,
     keyway.kept_draw, keyway.currval, keyway.lastval, keyway.pg_listening_channels TO PUBLIC;
 
 -- For `exec::query::tenant`: what an expression gives under the caller's settings and rights. No row if it fails, or its condition does.

@@ -18,6 +18,7 @@ use crate::exec::client::client_gone;
 use crate::exec::effects::indexes::finish_indexing;
 use crate::exec::effects::reference::{ship_changes, start_shipping};
 use crate::exec::query::relative::holds_times;
+use crate::exec::query::stand_ins::share_time;
 use crate::exec::run::draws::note_last_row;
 use crate::exec::{Call, Context, StatementRun};
 use crate::placement::schema::{self, Placement, Relation, Trait};
@@ -63,6 +64,9 @@ pub async fn copy_in(
     if let Some(table) = table {
         let max_depth = run.worker.config().limits.max_nesting_depth;
         plan::check_bulk_write(table, schema::Event::Insert, context.names(), max_depth)?;
+        if context.names().effects_of_write(table, schema::Event::Insert).has(Effect::StoredClock) {
+            share_time(run, run.only_home(), b"", context).await?;
+        }
     }
     if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
         if table.has(Trait::StatementTriggers) {

@@ -9,12 +9,14 @@ use itertools::Itertools;
 
 use crate::backend::Reply;
 use crate::error::{Error, Result, field};
+use crate::exec::run::members::constraints_set_in_code;
 use crate::exec::{Context, StatementRun};
 use crate::pause;
 use crate::placement::{MachineId, MachineSet, Shard};
 use crate::plan::Access;
 use crate::sql::command::{ConstraintMode, Level};
 use crate::sql::names::{Effect, Effects};
+use crate::sql::quote;
 use crate::txn::Wait;
 use crate::wire::request::Value;
 
@@ -107,9 +109,13 @@ pub async fn finish_referring(run: &mut StatementRun<'_>, context: &Context) -> 
 /// After SET CONSTRAINTS, which `modes` has.
 pub async fn set_constraints(run: &mut StatementRun<'_>, modes: Vec<ConstraintMode>) -> Result<()> {
     let depth = run.txn.depth();
-    for mode in modes {
+    for mut mode in modes {
+        if mode.name.is_some() && mode.schemas.is_empty() {
+            mode.schemas = run.context().await?.names().path.to_vec();
+        }
         let known = &mut run.env.changes.constraint_modes;
-        known.retain(|(own_depth, own)| *own_depth < depth || mode.name.is_some() && own.name != mode.name);
+        let differs = |own: &ConstraintMode| (&own.name, &own.schemas) != (&mode.name, &mode.schemas);
+        known.retain(|(own_depth, own)| *own_depth < depth || mode.name.is_some() && differs(own));
         known.push((depth, mode));
     }
     if run.env.changes.deferred_on.is_empty() {
@@ -120,9 +126,26 @@ pub async fn set_constraints(run: &mut StatementRun<'_>, modes: Vec<ConstraintMo
     finish_referring(run, &context).await
 }
 
+/// Before DDL on these tables, which Postgres doesn't allow while they have checks to come.
+pub async fn refuse_pending(run: &mut StatementRun<'_>, tables: &[String]) -> Result<()> {
+    let machines = run.env.changes.deferred_on.intersection(run.txn.machines());
+    let sql = format!("SELECT keyway.refuse_pending({}::pg_catalog.regclass[])", quote::text_array(tables));
+    run.ask_each(machines, &sql, &[]).await.map(drop).map_err(|error| error.without(field::CONTEXT))
+}
+
+/// After code that may have run SET CONSTRAINTS, which reaches only the checks on its own machine.
+pub fn confine_constraints(run: &mut StatementRun<'_>, effects: &Effects) -> Result<()> {
+    let changes = &mut run.env.changes;
+    if effects.conduct.sets_constraints && !changes.schema {
+        changes.constraints_set_on = Some(run.txn.writers());
+    }
+    let spans = |own: MachineSet| own.len() > 1 || effects.has(Effect::Refers) || !changes.deferred_on.is_empty();
+    if changes.constraints_set_on.is_some_and(spans) { Err(constraints_set_in_code()) } else { Ok(()) }
+}
+
 /// Before a commit.
 pub async fn check_deferred(run: &mut StatementRun<'_>) -> Result<()> {
-    set_constraints(run, vec![ConstraintMode { name: None, defers: false }]).await
+    set_constraints(run, vec![ConstraintMode { name: None, schemas: Vec::new(), defers: false }]).await
 }
 
 /// Takes a batch from each pending machine, and leaves those pending that have more.
@@ -136,7 +159,8 @@ async fn take_batches(
         pending.intersection(run.txn.machines()),
         format!("SELECT * FROM keyway.take_references({wants_actions}, $1)"),
     );
-    let modes = serde_json::json!(Vec::from_iter(modes.iter().map(|mode| (&mode.name, mode.defers)))).to_string();
+    let modes = serde_json::json!(Vec::from_iter(modes.iter().map(|mode| (&mode.name, mode.defers, &mode.schemas))))
+        .to_string();
     let replies =
         run.ask_each(asked, &sql, &[Value::text(&modes)]).await.map_err(|error| error.without(field::CONTEXT))?;
     let saying = |column| {

@@ -9,7 +9,7 @@ pub mod reference;
 pub mod schema;
 pub mod supplied;
 
-use self::foreign_keys::{carry_out_actions, finish_referring};
+use self::foreign_keys::{carry_out_actions, confine_constraints, finish_referring};
 use self::indexes::finish_indexing;
 use self::observe::{check_arguments, finish_observing};
 use self::reference::{ship_changes, start_shipping};
@@ -77,6 +77,7 @@ pub async fn finish_checks(
     ships: bool,
     context: &Context,
 ) -> Result<()> {
+    confine_constraints(run, effects)?;
     carry_out_actions(run, effects, context).await?;
     finish_observing(run, call, context).await?;
     if ships {

@@ -32,6 +32,7 @@ pub async fn ship_changes(run: &mut StatementRun<'_>, context: &Context) -> Resu
                 let batch = Value { bytes: row::fields(&frame.body).next().flatten(), binary: false };
                 run.muted = all.minus(home);
                 run.start_noting(all.minus(home));
+                run.send_time(all.minus(home));
                 run.ask_each(all.minus(home), "SELECT keyway.apply_changes($1)", &[batch]).await?;
                 run.muted = MachineSet::EMPTY;
             }

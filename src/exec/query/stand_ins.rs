@@ -9,19 +9,25 @@ use crate::exec::{Call, Context, Environment, Job, Statement, StatementRun};
 use crate::placement::MachineSet;
 use crate::plan::{Access, Route};
 use crate::sql::introspect::Introspection;
+use crate::sql::names::Effect;
 use crate::sql::session::{self, Replacement};
 use crate::sql::text::Text;
 use crate::sql::{clocks, quote};
 use crate::txn::{State, Transaction};
 
 pub fn needs_session(txn: &Transaction, route: &Route, needs: &Needs, machines: MachineSet) -> bool {
-    (needs.reads_clock && spans_clocks(txn, machines))
+    needs_one_time(txn, route, needs, machines)
         || needs.recalls
         || needs.lists_channels
         || route.effects.conduct.leftovers.any()
         || !route.effects.conduct.custom.is_empty()
         || needs.may_draw
         || route.introspects
+}
+
+/// The copies of a reference table run its checks too.
+fn needs_one_time(txn: &Transaction, route: &Route, needs: &Needs, machines: MachineSet) -> bool {
+    needs.reads_clock && (spans_clocks(txn, machines) || route.ships && route.effects.has(Effect::StoredClock))
 }
 
 /// The statement, which is the job's or holds it, with calls of the catalog's stand-ins. Gives `None`
@@ -34,7 +40,7 @@ pub async fn with_stand_ins(
     last_values: bool,
 ) -> Result<Option<Statement>> {
     let context = job.context;
-    let clock = job.needs.reads_clock && spans_clocks(run.txn, machines);
+    let clock = needs_one_time(run.txn, job.route, job.needs, machines);
     if clock {
         share_time(run, machines, &statement.sql, context).await?;
     }

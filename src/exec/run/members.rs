@@ -13,6 +13,13 @@ use crate::plan::Access;
 use crate::sql::command::Level;
 use crate::txn::State;
 
+pub fn constraints_set_in_code() -> Error {
+    Error::refusal(
+        "SET CONSTRAINTS inside a function reaches only its own machine, and this transaction writes or checks on others",
+        "Send it from the client.",
+    )
+}
+
 impl StatementRun<'_> {
     pub async fn join(&mut self, machines: MachineSet, snapshot: &Snapshot) -> Result<()> {
         if self.txn.join_at_once(machines, snapshot, self.leasing) {
@@ -56,7 +63,7 @@ impl StatementRun<'_> {
 
     /// Joins the machines for one of the client's statements.
     pub async fn enlist(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<()> {
-        self.join_for_statement(machines, context).await?;
+        self.join_for_statement(machines, access, context).await?;
         self.await_commits(machines, false, context);
         self.note_enlisted(machines, access);
         Ok(())
@@ -64,7 +71,7 @@ impl StatementRun<'_> {
 
     /// The same for a query, which costs less.
     pub async fn enlist_query(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<()> {
-        self.join_for_statement(machines, context).await?;
+        self.join_for_statement(machines, access, context).await?;
         self.await_commits(machines, true, context);
         self.note_enlisted(machines, access);
         Ok(())
@@ -77,10 +84,13 @@ impl StatementRun<'_> {
         access: Access,
         context: &Context,
     ) -> Result<()> {
-        self.join_for_statement(machines, context).await.map(|()| self.note_enlisted(machines, access))
+        self.join_for_statement(machines, access, context).await.map(|()| self.note_enlisted(machines, access))
     }
 
-    async fn join_for_statement(&mut self, machines: MachineSet, context: &Context) -> Result<()> {
+    async fn join_for_statement(&mut self, machines: MachineSet, access: Access, context: &Context) -> Result<()> {
+        if self.env.changes.constraints_set_on.is_some_and(|own| own != machines && access > Access::Reads) {
+            return Err(constraints_set_in_code());
+        }
         if machines.union(self.txn.used()).len() > 1
             && self.txn.state() != State::Idle
             && !self.env.changes.schema

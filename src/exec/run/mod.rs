@@ -6,7 +6,7 @@
 pub mod attempt;
 mod context;
 pub mod draws;
-mod members;
+pub mod members;
 pub mod observation;
 pub mod output;
 pub mod replies;

@@ -64,7 +64,7 @@ impl Findings {
             size: text.sql.len() + 3 * text.sql.len().min(MAX_TEXT) + 64 * text.len() + shape.text.len(),
             shape,
             confinement: None,
-            reads_clock: !session::clock_calls(text, names).is_empty() || route.effects.has(Effect::TimedPolicy),
+            reads_clock: !session::clock_calls(text, names).is_empty() || route.effects.has(Effect::StoredClock),
             hides_clock: !matches!(clocks::shown(text, names), Ok(None)),
             recalls: !nextvals.read_in_code && !session::last_value_calls(text, names).is_empty(),
             lists_channels: session::channel_lists(text).next().is_some(),

@@ -10,6 +10,7 @@ use super::temporary::is_temporary;
 use super::times::{filling_with_one_time, with_absolute_times};
 use crate::error::{Error, Result};
 use crate::exec::attempts::with_attempts;
+use crate::exec::effects::foreign_keys::refuse_pending;
 use crate::exec::effects::interleave::interleave_sequences;
 use crate::exec::effects::reference::repair_copies;
 use crate::exec::effects::schema::{begin_change, reconcile, rough_context};
@@ -73,6 +74,9 @@ pub async fn define(
     let is_shared = text.is(0, "truncate") || definition.fills.as_ref().is_some_and(|what| what.is_view);
     if is_shared && context.key_column.is_some() {
         return Err(plan::cannot_confine("TRUNCATE or a materialized view"));
+    }
+    if !run.env.changes.deferred_on.is_empty() {
+        refuse_pending(run, &tables_rewritten(text, definition, &context)).await?;
     }
     if definition.truncates_only {
         let (names, max_depth) = (context.names(), run.worker.config().limits.max_nesting_depth);
@@ -156,6 +160,32 @@ pub async fn define(
         repair_copies(run, &name, &context).await?;
     }
     Ok(tag)
+}
+
+/// Those that must have no checks to come. Dropping a foreign key needs that of its target too.
+fn tables_rewritten(text: &Text<'_>, definition: &Definition, context: &Context) -> Vec<String> {
+    let names: Vec<Vec<String>> = if text.after_any(0, &["truncate", "drop table"]).is_some() {
+        (1..text.len())
+            .filter(|&at| !text.follows(at, &["."]))
+            .filter_map(|at| Some(text.qualified_name(at)?.0))
+            .collect()
+    } else if text.is(0, "create") && text.is(object_kind(text), "index") {
+        subject_table(text).into_iter().collect()
+    } else {
+        definition.alters.iter().filter(|_| !text.mentions("rename")).cloned().collect()
+    };
+    let mut tables: Vec<_> = names.iter().filter_map(|name| context.names().relation(name)).collect();
+    let dropped: Vec<String> = (0..text.len())
+        .filter_map(|at| text.name(text.skip(text.after(at, "drop constraint")?, &["if exists"])))
+        .collect();
+    tables.extend(
+        context
+            .snapshot
+            .schema
+            .relations()
+            .filter(|own| own.remote_references.iter().any(|name| dropped.contains(name))),
+    );
+    tables.iter().map(|table| quote::qualified(&[&table.schema, &table.name])).collect()
 }
 
 pub async fn lock_everywhere(run: &mut StatementRun<'_>, all: MachineSet, is_first: bool, sql: &str) -> Result<Tag> {

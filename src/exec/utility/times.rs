@@ -29,7 +29,7 @@ pub async fn with_absolute_times(
     absolute_literals(run, text, None, run.only_home(), context).await
 }
 
-/// For an ALTER TABLE that fills a column from the clock: one that does so with the stand-ins, and one that then gives
+/// For an ALTER TABLE that fills or checks a column by the clock: one that does so with the stand-ins, and one that then gives
 /// each new column its own default.
 pub async fn filling_with_one_time(
     run: &mut StatementRun<'_>,
@@ -42,6 +42,11 @@ pub async fn filling_with_one_time(
     for at in text.level(0) {
         if text.is(at, "add") {
             column = Some(text.skip(text.skip(at + 1, &["column"]), &["if not exists"]));
+        }
+        if text.is(at, "check") {
+            let checked = calls.iter().filter(|(tokens, _)| (at..text.step(at + 1)).contains(&tokens.start));
+            // In the form that the catalogs can show as it was given.
+            filling.extend(checked.filter(|(_, call)| !call.starts_with("CAST")).cloned());
         }
         let is_new = |&own: &usize| text.name(own).is_some_and(|name| table.columns.iter().all(|own| own.name != name));
         let added =

@@ -27,7 +27,7 @@ use halves::Halves;
 
 use super::locality::{can_evaluate_rows, is_spread, runs_as_written};
 use super::ownership::restricted;
-use super::routine::unplaced;
+use super::routine::{for_interpreter, unplaced};
 use super::steps::{Cut, KeyUpdate, Pipeline, Place, Step, StepSql};
 use super::system_columns::names_gathered_table;
 use super::{Access, Tables, keys, splice};
@@ -277,7 +277,7 @@ impl Planner {
             || query.write().is_none_or(Write::filters_rows) && can_evaluate_rows(&self.rels, query)
             || query.write().is_none() && !Node::Query(query).needs_home() && self.trust_single_key(query);
         if !is_placed {
-            self.obstacle = Some(unplaced(call));
+            self.obstacle = Some(for_interpreter(unplaced(call)));
         }
     }
 

@@ -4,12 +4,13 @@ use sqlparser::ast;
 
 use super::query::rename;
 use super::scope::{self, Columns, Scope, Visible};
-use super::{Binder, Bound, ident, object_name, unsupported};
+use super::{Binder, Bound, bare, ident, object_name, unsupported};
 use crate::error::Result;
 use crate::placement::schema::{Placement, TypeForm};
 use crate::sql::names::Effect;
 use crate::sql::parse::position;
 use crate::sql::quote;
+use crate::sql::text::Text;
 use crate::sql::tree::{Expr, From, Join, JoinKind, Kind, Named, RelColumn, Source, Table, Template, Written};
 use crate::sql::walk::Node;
 
@@ -242,7 +243,9 @@ impl Binder<'_> {
         let mut columns = match agreed.and_then(|function| function.columns.as_deref()) {
             _ if defined => Some(Vec::new()),
             _ if function_name == "unnest" && args.len() > 1 => Some(vec![RelColumn::named("unnest"); args.len()]),
-            _ if function_name == "unnest" => Some(vec![RelColumn::named(&table_name)]),
+            _ if function_name == "unnest" => {
+                Some(self.fields_of_elements(args, &call).unwrap_or_else(|| vec![RelColumn::named(&table_name)]))
+            }
             Some([]) => Some(vec![RelColumn::named(&table_name)]),
             Some(names) => Some(names.iter().map(RelColumn::named).collect()),
             None => None,
@@ -280,18 +283,36 @@ impl Binder<'_> {
         {
             *columns = list.text(")").parts.concat();
         }
-        // Over composites `unnest` gives their fields, which only a column list tells us of.
-        if function_name == "unnest" && listed.is_empty() && self.mentions_composite_array(&table) {
-            self.unprintable("unnest of composite values without a list of columns");
-            return Ok((table.clone(), Scope { open: vec![table.rel], columns: Vec::new(), ..scope }));
-        }
         Ok((table, scope))
     }
 
-    fn mentions_composite_array(&self, table: &Table) -> bool {
-        let composites = || self.names.schema.user_types().filter(|known| known.form == TypeForm::Composite);
-        let mut types =
-            Node::Table(table).exprs().into_iter().filter_map(|expr| self.describe(String::new(), expr).type_oid);
-        types.any(|oid| composites().any(|known| known.array == oid))
+    /// Over an array of composites, `unnest` gives their fields. That is known of a column, and of a cast.
+    fn fields_of_elements(&self, args: &[ast::FunctionArg], call: &Expr) -> Option<Vec<RelColumn>> {
+        let cast = match args {
+            [ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(own))]
+                if let ast::Expr::Cast { data_type, .. } = bare(own) =>
+            {
+                self.text.qualified_name(self.type_tokens(data_type).ok()?.start).map(|(name, _)| name)
+            }
+            _ => None,
+        };
+        let schema = self.names.schema;
+        let composites = || schema.user_types().filter(|own| own.form == TypeForm::Composite);
+        let named = |name: Vec<String>| {
+            composites()
+                .find(|own| Text::new(&own.name, true).qualified_name(0).is_some_and(|(parts, _)| parts == name))
+        };
+        let element = match cast.as_deref() {
+            Some([name]) => self.names.path.iter().find_map(|schema| named(vec![schema.clone(), name.clone()])),
+            Some(name) => named(name.to_vec()),
+            None => self
+                .describe(String::new(), call.args.first()?)
+                .type_oid
+                .and_then(|oid| composites().find(|own| own.array == oid)),
+        }?;
+        Some(match schema.relations().find(|own| own.oid == element.relation) {
+            Some(table) => table.columns.iter().map(|own| RelColumn::named(&own.name)).collect(),
+            None => element.fields.iter().map(RelColumn::named).collect(),
+        })
     }
 }

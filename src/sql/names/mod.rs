@@ -152,8 +152,8 @@ pub enum Effect {
     ChangesKeys,
     /// A function, or the trigger of a table that isn't sharded, may write to a reference table.
     FunctionWritesReference,
-    /// It uses a table whose policy reads the clock.
-    TimedPolicy,
+    /// It may run a policy, check, rule or trigger's condition that reads the clock.
+    StoredClock,
     SetsSequence,
     ReadsLastValue,
     ChangesRules,
@@ -184,6 +184,8 @@ pub struct Conduct {
     pub settings_read: BTreeSet<String>,
     /// A trigger function that may change one for the session at the commit.
     pub sets_late: Option<String>,
+    /// Its code may run SET CONSTRAINTS.
+    pub sets_constraints: bool,
     /// It may fire a trigger that waits for the commit.
     pub defers: bool,
     /// It may handle a constraint's violation, which a check on other machines finds too late for that.
@@ -230,6 +232,7 @@ impl Conduct {
 
     fn add(&mut self, other: &Self) {
         self.defers |= other.defers;
+        self.sets_constraints |= other.sets_constraints;
         self.reads_query_text |= other.reads_query_text;
         self.sets_late = self.sets_late.take().or_else(|| other.sets_late.clone());
         self.custom.extend(other.custom.iter().cloned());

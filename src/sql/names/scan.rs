@@ -190,7 +190,7 @@ impl<'a> Scan<'a> {
         let whole = &mut self.effects;
         whole.flags |= own.flags
             & (Effect::Held
-                | Effect::TimedPolicy
+                | Effect::StoredClock
                 | Effect::ReadsSession
                 | Effect::Varies
                 | Effect::MayAct
@@ -251,7 +251,6 @@ impl<'a> Scan<'a> {
 
     fn relation(&mut self, relation: &Relation) {
         self.effects.add_if(Effect::Held, relation.has(Trait::Held));
-        self.effects.add_if(Effect::TimedPolicy, relation.has(Trait::TimedPolicy));
         self.note_use(relation, false);
         for policy in relation.evaluates.iter().filter(|own| own.on == Event::Use) {
             self.evaluate(relation, policy);
@@ -362,6 +361,7 @@ impl<'a> Scan<'a> {
 
     pub fn function(&mut self, function: &Function) {
         if is_clock(function) {
+            self.effects.flags |= Effect::StoredClock;
             return;
         }
         let (effects, name) = (&mut self.effects, function.name.as_str());
@@ -373,11 +373,14 @@ impl<'a> Scan<'a> {
         let effects = &mut self.effects;
         if function.schema == "keyway" {
             // These answer on any machine.
-            effects.add_if(Effect::Plain, !matches!(name, "currval" | "lastval" | "next_id" | "reject_other_key"));
+            effects.add_if(
+                Effect::Plain,
+                !matches!(name, "currval" | "lastval" | "next_id" | "reject_other_key" | "assigned"),
+            );
             match name {
                 "split_range" | "salt_key" => effects.flags |= Effect::ChangesRules | Effect::LocksBriefly,
                 _ if CHANGES_RULES.contains(&name) => effects.flags |= Effect::ChangesRules,
-                "shard_of" | "checksum" | "next_id" | "reject_other_key" => {}
+                "shard_of" | "checksum" | "next_id" | "reject_other_key" | "assigned" => {}
                 _ => effects.internal_function = Some(name.to_owned()),
             }
         } else if let Some(source) = &function.source {

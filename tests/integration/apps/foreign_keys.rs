@@ -60,7 +60,21 @@ async fn deferred_ones_wait_for_the_commit_or_for_set_constraints() {
         23503: INSERT INTO payment VALUES (9, 90)
         BEGIN; DELETE FROM invoice WHERE id = 50; INSERT INTO invoice VALUES (50, 4); COMMIT
         BEGIN; DELETE FROM invoice WHERE id = 60
-        23503: COMMIT";
+        23503: COMMIT
+        BEGIN; INSERT INTO payment VALUES (9, 90); SAVEPOINT a
+        55006: ALTER TABLE payment DROP CONSTRAINT payment_invoice_fkey
+        ROLLBACK TO a
+        55006: TRUNCATE payment CASCADE
+        ROLLBACK TO a; CREATE SCHEMA other; CREATE TABLE other.t (n int CONSTRAINT payment_invoice_fkey UNIQUE DEFERRABLE)
+        SET CONSTRAINTS other.payment_invoice_fkey IMMEDIATE
+        SET LOCAL search_path = other, public; SET CONSTRAINTS payment_invoice_fkey IMMEDIATE
+        23503: SET CONSTRAINTS public.payment_invoice_fkey IMMEDIATE
+        ROLLBACK
+        CREATE FUNCTION hurry() RETURNS void LANGUAGE plpgsql AS 'BEGIN SET CONSTRAINTS ALL IMMEDIATE; END'; SELECT hurry()
+        refused: BEGIN; SELECT hurry(); INSERT INTO payment VALUES (9, 90)
+        ROLLBACK
+        refused: BEGIN; INSERT INTO payment VALUES (9, 90); SELECT hurry()
+        ROLLBACK";
     agree(&Cluster::new().await, &format!("{INVOICES}{script}{CONTENTS}")).await;
 }
 

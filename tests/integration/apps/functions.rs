@@ -43,9 +43,9 @@ async fn a_routine_keeps_to_the_keys_that_it_is_given() {
         CREATE PROCEDURE pay(here bigint, giver int, there bigint, taker int) LANGUAGE plpgsql AS 'BEGIN UPDATE purses SET balance = balance - 5 WHERE branch = here AND holder = giver; UPDATE purses SET balance = balance + 5 WHERE branch = there AND holder = taker; END'
         CREATE FUNCTION either(bigint, bigint) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT sum(balance) FROM purses WHERE branch IN ($1, $2)); END'
         CALL pay({b}, 2, {b}, 3)
-        refused: CALL pay({a}, 1, {b}, 3)
+        CALL pay({a}, 1, {b}, 3)
         direct: SELECT either({b}, {b})
-        refused: SELECT either({a}, {b})
+        SELECT either({a}, {b})
         SELECT either(branch, branch) FROM purses
         CREATE FUNCTION least_of(bigint, int) RETURNS int LANGUAGE plpgsql AS 'DECLARE place ALIAS FOR $1; answer ALIAS FOR $2; BEGIN /* by search_path */ SELECT min(balance) INTO answer FROM purses WHERE branch = place; RETURN answer; END'
         direct: SELECT least_of({b}, 0)
@@ -56,4 +56,73 @@ async fn a_routine_keeps_to_the_keys_that_it_is_given() {
         TABLE purses"
     );
     agree(&cluster, &script).await;
+}
+
+const QUEUE: &str = "
+    rule: SELECT keyway.shard_table('job', 'id')
+    CREATE TABLE job (id int PRIMARY KEY, state text DEFAULT 'todo', cost numeric(6, 2), code varchar(3)); CREATE TABLE turn (id int, job int)
+    INSERT INTO job SELECT g, 'todo', g * 1.5 FROM generate_series(1, 12) g; INSERT INTO turn VALUES (1, NULL)
+    CREATE FUNCTION take(least_id int DEFAULT 3) RETURNS job LANGUAGE plpgsql AS $$ DECLARE picked job; BEGIN WITH c AS (SELECT id FROM job WHERE state = 'todo' AND id >= least_id ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED) UPDATE job SET state = 'doing' FROM c WHERE job.id = c.id RETURNING job.* INTO picked; RETURN picked; END $$
+    CREATE FUNCTION add(ids int[]) RETURNS int[] STRICT LANGUAGE plpgsql AS $$ DECLARE made int[]; BEGIN WITH new AS (INSERT INTO job (id) SELECT unnest(ids) RETURNING id) SELECT array_agg(id ORDER BY id) FROM new INTO made; RETURN made; END $$
+    ";
+
+#[tokio::test]
+async fn code_that_uses_many_keys_runs_a_statement_at_a_time() {
+    let script = "
+        SELECT id, state FROM take()
+        SELECT take(least_id => 1), take(99) IS NULL, add(NULL)
+        SELECT unnest(add('{20,21,22}')) AS id
+        23505: SELECT add('{30,31,20}')
+        UPDATE turn SET job = (SELECT coalesce((SELECT unnest(add(ARRAY[40]))), 0)) WHERE id = 1 RETURNING *
+        INSERT INTO turn VALUES (2, (add('{41}'))[1])
+        CREATE FUNCTION sweep(top int, OUT seen int, OUT total numeric) LANGUAGE plpgsql AS $$ DECLARE r record; price job.cost%TYPE; n bigint; BEGIN seen := 0; total := 0; FOR r IN SELECT id, cost FROM job WHERE id <= top ORDER BY id LOOP CONTINUE WHEN r.id = 2; EXIT WHEN r.id = 9; price := r.cost / 7; total := total + price; UPDATE job SET cost = price WHERE id = r.id + 1; GET DIAGNOSTICS n = ROW_COUNT; seen := seen + n; END LOOP; IF NOT FOUND THEN RAISE 'none up to %', top USING ERRCODE = 'check_violation'; ELSIF seen > 5 THEN total := -total; END IF; END $$
+        SELECT * FROM sweep(4)
+        SELECT s.total FROM sweep(12) s
+        23514: SELECT * FROM sweep(0)
+        CREATE FUNCTION listed(wanted text) RETURNS SETOF job LANGUAGE plpgsql AS $$ DECLARE own job%ROWTYPE; BEGIN RETURN QUERY SELECT * FROM job WHERE state = wanted; FOR i IN 1..2 LOOP SELECT * INTO own FROM job WHERE id = i + 10; IF own.cost > 17 THEN RETURN NEXT own; END IF; END LOOP; END $$
+        SELECT id, cost FROM listed('doing') WHERE id > 1 ORDER BY id
+        CREATE FUNCTION finish(text) RETURNS TABLE (done bigint) LANGUAGE sql AS 'UPDATE job SET cost = 0 WHERE state = $1; DELETE FROM job WHERE state = $1 RETURNING id'
+        SELECT * FROM finish('doing')
+        SELECT * FROM finish('doing') f
+        CREATE FUNCTION only_one(wanted text) RETURNS int LANGUAGE plpgsql AS $$ DECLARE own int; short varchar(3); BEGIN IF wanted = 'long' THEN short := wanted; END IF; SELECT id INTO STRICT own FROM job WHERE state = wanted; END $$
+        P0003: SELECT only_one('todo')
+        P0002: SELECT only_one('none')
+        22001: SELECT only_one('long')
+        UPDATE job SET state = 'last' WHERE id = 12
+        2F005: SELECT only_one('last')
+        DO $$ DECLARE n int := 0; BEGIN WHILE (SELECT count(*) FROM job WHERE code IS NULL) > 9 LOOP n := n + 1; UPDATE job SET code = n WHERE id = (SELECT max(id) FROM job WHERE code IS NULL); END LOOP; PERFORM add(ARRAY[50 + n]); END $$
+        P0001: DO $$ BEGIN DELETE FROM job; RAISE 'undone'; END $$
+        BEGIN; SELECT add('{60,61}'); ROLLBACK
+        TABLE job";
+    let cluster = Cluster::new().await;
+    agree(&cluster, &format!("{QUEUE}{script}")).await;
+    let script =
+        Script::new().statement("SELECT id, cost FROM take($1)", &[&"5"]).sync().query("SELECT * FROM sweep(0)");
+    cluster.same(script).await;
+    let row = cluster.proxy().await.query_one("SELECT add($1), $2::text", &[&vec![70, 71], &"kept"]).await.unwrap();
+    assert_eq!((row.get::<_, Vec<i32>>(0), row.get::<_, &str>(1)), (vec![70, 71], "kept"));
+}
+
+#[tokio::test]
+async fn such_code_is_refused_where_running_it_apart_would_show() {
+    let script = "
+        refused: SELECT take(id) FROM turn
+        refused: SELECT CASE WHEN random() > 2 THEN add('{20}') END
+        refused: SELECT add('{20}') WHERE false
+        refused: SELECT (SELECT add(ARRAY[id + 20])) FROM turn
+        refused: UPDATE turn SET job = (SELECT (add('{20}'))[1] + id)
+        refused: UPDATE turn SET job = (SELECT (add('{20}'))[1]) WHERE id = 7
+        refused: SELECT add('{20}'), (SELECT count(*) FROM job)
+        CREATE FUNCTION both_ends() RETURNS int STABLE LANGUAGE plpgsql AS $$ DECLARE n int := (SELECT min(id) FROM job); BEGIN RETURN n + (SELECT max(id) FROM job); END $$
+        refused: SELECT both_ends()
+        BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT both_ends(); COMMIT
+        CREATE FUNCTION unclear(state text) RETURNS bigint LANGUAGE plpgsql AS $$ BEGIN RETURN (SELECT count(*) FROM job WHERE state = 'todo'); END $$
+        refused: SELECT unclear('x')
+        refused: DO $$ BEGIN DELETE FROM job; EXCEPTION WHEN OTHERS THEN NULL; END $$
+        CREATE FUNCTION endless() RETURNS int LANGUAGE plpgsql AS $$ BEGIN PERFORM FROM job; RETURN endless(); END $$
+        refused: SELECT endless()
+        REVOKE ALL ON FUNCTION take FROM PUBLIC; GRANT ALL ON job TO clerk; SET ROLE clerk
+        42501: SELECT take()
+        TABLE job";
+    agree(&Cluster::builder().user("clerk", "").start().await, &format!("{QUEUE}{script}")).await;
 }

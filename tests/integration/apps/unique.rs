@@ -162,3 +162,20 @@ async fn migrations_and_other_constraints_leave_the_check_exact() {
     }
     assert_verified(&cluster).await;
 }
+
+#[tokio::test]
+async fn a_value_waits_for_the_removal_of_its_row_on_another_machine() {
+    let cluster = Cluster::new().await;
+    cluster.sharded("seats", "org", "org bigint, seat int UNIQUE").await;
+    let ([here, there], one, other) = (cluster.keys().await, cluster.proxy().await, cluster.proxy().await);
+    run(&one, &format!("INSERT INTO seats VALUES ({there}, 1)")).await;
+    for (end, wanted) in [("ROLLBACK", Err("23505".to_owned())), ("COMMIT", Ok(vec!["1".to_owned()]))] {
+        run(&other, &format!("BEGIN; DELETE FROM seats WHERE org = {there}")).await;
+        let finish = async {
+            await_lock_wait(&cluster).await;
+            run(&other, end).await
+        };
+        let insert = format!("INSERT INTO seats VALUES ({here}, 1)");
+        assert_eq!(tokio::join!(answer(&one, &insert), finish).0, wanted);
+    }
+}

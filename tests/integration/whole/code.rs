@@ -316,3 +316,13 @@ async fn ddl_returns_only_once_its_schema_can_be_read() {
     });
     assert_eq!(value(&client, "SELECT count(*) FROM every_item").await, "40");
 }
+
+#[tokio::test]
+async fn a_comment_that_a_block_works_out_is_the_same_everywhere() {
+    let cluster = with_items(Cluster::builder()).await;
+    let client = cluster.proxy().await;
+    let block = |text| format!("DO $$ BEGIN EXECUTE format('COMMENT ON TABLE items IS %L', {text}); END $$");
+    run(&client, &block("'fixed'")).await;
+    assert_eq!(sqlstate(&client, &block("random()")).await, "0A000");
+    assert_eq!(cluster.on_machines("SELECT obj_description('items'::regclass)").await, ["fixed"; 4]);
+}

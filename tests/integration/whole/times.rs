@@ -127,3 +127,36 @@ async fn ddl_and_policies_have_it() {
     assert_eq!(value(&clerk, "SELECT count(*) FROM items").await, "0");
     assert!(cluster.command(&["verify"]).await.output().contains("no problems"));
 }
+
+#[tokio::test]
+async fn checks_rules_and_triggers_conditions_have_it() {
+    let cluster = with_items(Cluster::builder()).await;
+    run(&cluster.proxy().await, "SELECT keyway.shard_table('events', 'k'), keyway.reference_table('kinds')").await;
+    let [_, away] = cluster.keys().await;
+    let statements = [
+        "CREATE DOMAIN fresh AS timestamptz CONSTRAINT is_fresh CHECK (VALUE >= now())",
+        "CREATE TABLE events (k bigint, at timestamptz CHECK (at = now()), own fresh, n int) PARTITION BY RANGE (k)",
+        "CREATE TABLE all_events PARTITION OF events DEFAULT",
+        "CREATE TABLE kinds (id int PRIMARY KEY, at timestamptz(3) CHECK (at = CURRENT_TIMESTAMP(3)))",
+        "CREATE TABLE plain (at timestamptz); CREATE TABLE log (at timestamptz)",
+        "CREATE RULE logged AS ON INSERT TO plain DO ALSO INSERT INTO log VALUES (now())",
+        "DO $$ BEGIN ALTER TABLE plain ADD CONSTRAINT timely CHECK (at = transaction_timestamp()); \
+         COMMENT ON CONSTRAINT timely ON plain IS 'kept'; END $$",
+        "CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := 1; RETURN NEW; END'",
+        "CREATE TRIGGER marked BEFORE INSERT ON events FOR EACH ROW WHEN (NEW.at = now()) EXECUTE FUNCTION mark()",
+        "INSERT INTO kinds VALUES (1, now())",
+        &format!("BEGIN; SELECT FROM items WHERE k = {away}"),
+        "INSERT INTO events SELECT k, now(), now() FROM items",
+        "INSERT INTO plain VALUES (now())",
+        "SELECT sum(n), (SELECT at = now() FROM log) FROM events",
+        "ALTER TABLE events ADD CONSTRAINT later CHECK (own >= CURRENT_TIMESTAMP)",
+        "COMMIT",
+        "SELECT conname, convalidated, pg_get_constraintdef(oid), pg_get_expr(conbin, conrelid), obj_description(oid) \
+         FROM pg_constraint WHERE contype = 'c' AND connamespace = 'public'::regnamespace ORDER BY 1",
+        "SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'marked' ORDER BY 1",
+        "SELECT definition FROM pg_rules WHERE tablename = 'plain'",
+        "SELECT check_clause FROM information_schema.check_constraints WHERE constraint_name = 'timely'",
+    ];
+    assert_same(&cluster, &statements).await;
+    assert!(cluster.command(&["verify"]).await.output().contains("no problems"));
+}

@@ -99,6 +99,7 @@ impl Scan<'_> {
                         names.into_iter().for_each(|name| self.note_setting(Some(name), local));
                     }
                     Ok(Command::Set(Set::ResetAll)) => self.note_setting(None, false),
+                    Ok(Command::Set(Set::Constraints(_))) => self.effects.conduct.sets_constraints = true,
                     _ => {}
                 }
             }

@@ -1,0 +1,214 @@
+//! Code that no one machine can run, since it uses the rows of many keys. The proxy follows its control flow, and sends each
+//! of its statements as a client would, in the caller's transaction.
+//!
+//! A call is run ahead of the statement that makes it, which then gets the result in its place. So the statement must make
+//! it exactly once, and neither may see what the other writes.
+
+mod definition;
+mod evaluate;
+mod frame;
+mod steps;
+
+use itertools::Itertools;
+
+use self::definition::{Definition, Returns};
+use self::evaluate::{Datum, Parameters, Rows, query};
+use self::frame::Frame;
+use super::utility::code::run_code;
+use super::{
+    Call, Context, Description, Fetch, Outcome, Statement, StatementRun, defer, description_in, execute_query,
+};
+use crate::error::{Error, Result, code, field};
+use crate::plan::NEEDS_INTERPRETER;
+use crate::sql::command::{Command, classify, is_query};
+use crate::sql::names::Effect;
+use crate::sql::program::site::{Site, ends_table, first_site, sharded_calls};
+use crate::sql::program::{Obstacle, read_plpgsql};
+use crate::sql::quote;
+use crate::sql::session::replace;
+use crate::sql::text::Text;
+use crate::wire::request::Object;
+use crate::wire::response::Tag;
+
+/// Each level takes some of the thread's stack.
+const MAX_CALLS: usize = 8;
+
+pub fn needs_interpreter(error: &Error) -> bool {
+    error.get(field::CONSTRAINT) == Some(NEEDS_INTERPRETER)
+}
+
+fn cannot_interpret(obstacle: Obstacle) -> Error {
+    Error::refusal(
+        format!("this code uses the rows of several keys, and can't be run a statement at a time: it has {obstacle}"),
+        "Send its statements from the client. If it keeps to the key in one argument, declare so with keyway.route_function.",
+    )
+}
+
+/// For a query, CALL or DO that the planner has refused with `NEEDS_INTERPRETER`.
+pub async fn interpret(run: &mut StatementRun<'_>, call: Call<'_>, refusal: Error) -> Result<Outcome> {
+    interpret_within(run, call, refusal, 0).await
+}
+
+async fn interpret_within(run: &mut StatementRun<'_>, call: Call<'_>, refusal: Error, depth: usize) -> Result<Outcome> {
+    // The planner's words name the function, and say how to declare its key.
+    let refuse = |obstacle: Obstacle| {
+        let detail = format!("It can't be run a statement at a time either: it has {obstacle}.");
+        refusal.clone().without(field::CONSTRAINT).detail(detail)
+    };
+    if depth == MAX_CALLS {
+        return Err(refuse(format!("calls that are over {MAX_CALLS} deep")));
+    }
+    if depth == 0 {
+        run.client.forget_description();
+    }
+    if call.fetch == Fetch::Nothing {
+        return defer(run, call).await;
+    }
+    let context = run.context().await?;
+    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
+    if !context.standard_strings {
+        return Err(refuse("standard_conforming_strings off".to_owned()));
+    }
+    let description = description_in(run, call.statement, &context).await?;
+    if call.describe == Some(Object::Statement) {
+        run.client.owe_parameters(&description.parameters);
+    }
+    run.describe(call, &description)?;
+    run.open_transaction();
+    if let Some(Command::Do { code }) = (!is_query(&call.statement.sql)).then(|| classify(&text)).transpose()? {
+        let is_plpgsql = !text.mentions("language") || text.mentions("plpgsql");
+        let block = if is_plpgsql { read_plpgsql(&code) } else { Err("another language".to_owned()) };
+        steps::run_body(run, &mut Frame::of_block(depth), &block.map_err(refuse)?).await?;
+        run.client.acknowledge();
+        return Ok(Outcome::Done(Tag::new("DO")));
+    }
+    let site =
+        first_site(&text, context.names()).and_then(|site| check_apart(&text, site, &context)).map_err(refuse)?;
+    let definition = Definition::read(run, &site, &context).await?.map_err(refuse)?;
+    if let Some(subquery) = site.subquery.clone() {
+        let alone = Statement::unnamed(text.slice(subquery).to_owned().into(), description.parameters[..].into());
+        description_in(run, &alone, &context).await.map_err(|_| refuse("a call for each row".to_owned()))?;
+    }
+    let mut parameters = Parameters::of_call(call, &description);
+    let arguments = evaluate_arguments(run, &text, &site, &definition, &parameters, depth).await.map_err(|error| {
+        if matches!(error.code(), code::UNDEFINED_COLUMN | code::UNDEFINED_TABLE) {
+            refuse("a call for each row".to_owned())
+        } else {
+            error
+        }
+    })?;
+    let rows = steps::run_function(run, &definition, arguments, depth).await?;
+    if text.is(0, "call") {
+        run.client.acknowledge();
+        return Ok(Outcome::Done(Tag::new("CALL")));
+    }
+    let result = result_sql(&text, &site, &definition, rows, &mut parameters);
+    let sql = replace(&text, vec![(site.tokens.clone(), result)]);
+    let outcome = run_with_result(run, call, &description, sql, &parameters, depth).await?;
+    match outcome {
+        Outcome::Done(tag) if site.needs_row && tag.rows() == 0 => {
+            Err(refuse("a call that no row has needed".to_owned()))
+        }
+        outcome => Ok(outcome),
+    }
+}
+
+/// Refuses a call that shares a snapshot or changed rows with the statement around it.
+fn check_apart<'a>(text: &Text<'_>, site: Site<'a>, context: &Context) -> Result<Site<'a>, Obstacle> {
+    // Other such calls come after this one, as in Postgres.
+    let calls = sharded_calls(text, context.names()).into_iter().map(|(tokens, _)| (tokens, "NULL".to_owned()));
+    let outer = context.names().effects_of_code(&replace(text, calls.collect()));
+    let inner = context.names().effects_of_function(site.function);
+    let is_shared = |family: &u32| !site.function.volatile || inner.conduct.used_by_code.contains(family);
+    if outer.conduct.used_by_code.iter().any(is_shared)
+        || !site.function.volatile && sharded_calls(text, context.names()).len() > 1
+    {
+        return Err("a call in a statement that reads the same tables, or the same snapshot".to_owned());
+    }
+    if inner.has(Effect::Settings) { Err("a change of settings".to_owned()) } else { Ok(site) }
+}
+
+async fn evaluate_arguments(
+    run: &mut StatementRun<'_>,
+    text: &Text<'_>,
+    site: &Site<'_>,
+    definition: &Definition,
+    parameters: &Parameters,
+    depth: usize,
+) -> Result<Vec<Datum>> {
+    let casts = definition.inputs().enumerate().map(|(at, own)| {
+        let by_name = site.arguments.iter().find(|(label, _)| label.as_ref() == Some(&own.name));
+        let given = by_name.or_else(|| site.arguments.get(at).filter(|(label, _)| label.is_none()));
+        let value = given.map(|(_, tokens)| text.slice(tokens.clone())).or(own.default.as_deref());
+        format!("CAST(({}) AS {})", value.unwrap_or("NULL"), own.type_sql)
+    });
+    let Rows { mut rows, .. } = query(run, format!("SELECT {}", casts.format(", ")), parameters, true, depth).await?;
+    rows.pop().filter(|_| rows.is_empty()).ok_or_else(|| cannot_interpret("a set among its arguments".to_owned()))
+}
+
+/// What stands in for the call.
+fn result_sql(
+    text: &Text<'_>,
+    site: &Site<'_>,
+    definition: &Definition,
+    rows: Vec<Vec<Datum>>,
+    parameters: &mut Parameters,
+) -> String {
+    let alias = text.skip(site.tokens.end, &["as"]);
+    let has_alias = site.is_in_from && text.name(alias).is_some() && !ends_table(text, alias);
+    let own_name = quote::name(&site.function.name);
+    let named = if site.is_in_from && !has_alias { own_name.as_str() } else { "" };
+    let mut rows =
+        rows.into_iter().map(|row| row.into_iter().map(|datum| parameters.add(datum)).join(", ")).collect_vec();
+    let columns = match &definition.returns {
+        Returns::Value(own) => return format!("CAST({} AS {}) {named}", rows.pop().unwrap_or_default(), own.sql),
+        Returns::Rows { columns, .. } => columns,
+    };
+    let is_empty = rows.is_empty();
+    rows.extend(is_empty.then(|| columns.iter().map(|(_, own)| own.null_sql()).join(", ")));
+    // A function's one unnamed column is called what the function is.
+    let fallback = if has_alias { text.at(alias) } else { &own_name };
+    let names = columns.iter().map(|(name, _)| if name.is_empty() { fallback.to_owned() } else { quote::name(name) });
+    format!(
+        "(SELECT * FROM (VALUES ({})) result ({}) WHERE {}) {named}",
+        rows.join("), ("),
+        names.format(", "),
+        !is_empty
+    )
+}
+
+async fn run_with_result(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    description: &Description,
+    sql: String,
+    parameters: &Parameters,
+    depth: usize,
+) -> Result<Outcome> {
+    let formats = call.arguments.map(|own| own.results().codes()).unwrap_or_default();
+    let (statement, arguments) = parameters.bind(sql, &formats)?;
+    let context = run.context().await?;
+    if !description_in(run, &statement, &context).await?.column_types().eq(description.column_types()) {
+        return Err(cannot_interpret("a result that is used as a whole row".to_owned()));
+    }
+    run.speaks_simple |= call.arguments.is_none();
+    run_statement(
+        run,
+        Call { statement: &statement, arguments: Some(&arguments), describe: None, last: false, ..call },
+        depth,
+    )
+    .await
+}
+
+/// A query or a CALL, in any way that it can be run.
+async fn run_statement(run: &mut StatementRun<'_>, call: Call<'_>, depth: usize) -> Result<Outcome> {
+    let outcome = match is_query(&call.statement.sql) {
+        true => Box::pin(execute_query(run, call)).await,
+        false => Box::pin(run_code(run, call, &Text::from_bytes(&call.statement.sql, true)?, None)).await,
+    };
+    match outcome {
+        Err(refusal) if needs_interpreter(&refusal) => Box::pin(interpret_within(run, call, refusal, depth + 1)).await,
+        outcome => outcome,
+    }
+    .map_err(|error| error.without(field::POSITION))
+}
