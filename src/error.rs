@@ -30,6 +30,7 @@ pub mod code {
     pub const UNKNOWN_STATEMENT: &str = "26000";
     pub const INVALID_AUTHORIZATION: &str = "28000";
     pub const INVALID_PASSWORD: &str = "28P01";
+    pub const INVALID_TERMINATION: &str = "2D000";
     pub const NO_RETURN: &str = "2F005";
     pub const UNKNOWN_PORTAL: &str = "34000";
     pub const UNKNOWN_SAVEPOINT: &str = "3B001";

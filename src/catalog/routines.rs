@@ -44,6 +44,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/shadows.sql"),
     include_str!("sql/foreign.sql"),
     include_str!("sql/activity.sql"),
+    include_str!("sql/firing.sql"),
     include_str!("sql/access.sql"),
     include_str!("sql/clocks.sql"),
     include_str!("sql/session.sql"),
@@ -122,7 +123,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "c311113c63481a15"),
+            (1, "1f08231578da86dc"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

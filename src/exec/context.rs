@@ -32,6 +32,8 @@ pub struct Context {
     pub private: bool,
     pub path: Vec<String>,
     pub temporary: Vec<Arc<Relation>>,
+    /// As in `Names`.
+    pub fired_apart: Option<u32>,
     pub standard_strings: bool,
     pub default_level: Level,
     pub default_read_only: bool,
@@ -59,7 +61,12 @@ impl Context {
     }
 
     pub fn names(&self) -> Names<'_> {
-        Names { schema: &self.snapshot.schema, path: &self.path, temporary: &self.temporary }
+        Names {
+            schema: &self.snapshot.schema,
+            path: &self.path,
+            temporary: &self.temporary,
+            fired_apart: self.fired_apart,
+        }
     }
 }
 

@@ -101,6 +101,11 @@ impl Stream {
         }
     }
 
+    /// For a write that has run.
+    pub fn holding(self, rows: VecDeque<Bytes>, tag: Tag) -> Self {
+        Self { source: Source::Held(rows), is_write: true, tag, ..self }
+    }
+
     /// Whether every row goes to the client whole, as soon as it has been read.
     fn is_plain(&self) -> bool {
         matches!(self.source, Source::AnyOrder)

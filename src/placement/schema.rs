@@ -179,6 +179,9 @@ pub struct Trigger {
     pub function: QualifiedName,
     #[serde(default)]
     pub is_deferrable: bool,
+    /// It is a sharded table's, and fires once for a statement other than TRUNCATE.
+    #[serde(default)]
+    pub is_statement: bool,
 }
 
 /// What a write may run besides triggers, such as a check's function, on its own table or on another.
@@ -240,7 +243,10 @@ pub enum Trait {
     RowSecurity,
     /// The user's own, as are the next; on the table or any partition of it.
     RowTriggers,
-    StatementTriggers,
+    /// It has a foreign key to its own rows.
+    PointsToItself,
+    /// It has a foreign key that is NOT VALID.
+    MayHaveOrphans,
     /// Rewrite rules other than a view's own.
     Rules,
     /// Another table's foreign key points at it.
@@ -563,6 +569,13 @@ impl Relation {
     /// The position and kind of a shard key that is one hashed column. Only such a key can route a function.
     pub fn hashed_key(&self) -> Option<(usize, KeyKind)> {
         self.key().and_then(|(key, scheme)| Some((*key.first()?, scheme.hashed()?)))
+    }
+
+    /// All that a write to it may fire, but its own statement-level ones if they are `fired_apart`.
+    pub fn triggers_on_machines(&self, fired_apart: Option<u32>) -> impl Iterator<Item = &Trigger> {
+        let is_own =
+            |own: &Trigger| own.is_statement && (&own.table.schema, &own.table.name) == (&self.schema, &self.name);
+        self.fires.iter().filter(move |own| !(fired_apart == Some(self.oid) && is_own(own)))
     }
 
     pub fn has_null_keys(&self) -> bool {

@@ -1,11 +1,14 @@
 //! Calls and writes that are refused, in a client's statement or in a function's.
 
 use super::keys::{self, key_changes, target_key};
-use crate::error::{Error, Result, code};
-use crate::placement::schema::{Trait, UniqueIndex};
+use crate::error::{Error, Result, code, field};
+use crate::placement::schema::{Event, Relation, Trait, UniqueIndex};
 use crate::sql::names::{Conduct, Effect, Effects};
 use crate::sql::tree::{Action, Expr, From, Kind, Query, Write};
 use crate::sql::walk::Node;
+
+/// The constraint in the refusal of a write whose statement-level triggers `exec::interpreter` may be able to fire.
+pub const NEEDS_FIRING: &str = "keyway_firing";
 
 pub fn check_functions(effects: &Effects) -> Result<()> {
     if let Some(function) = &effects.internal_function {
@@ -60,13 +63,26 @@ pub fn check_functions(effects: &Effects) -> Result<()> {
 
 /// Refuses a write on several machines where each would fire what should fire once.
 pub(super) fn fires_once(write: &Write) -> Result<()> {
-    match write.target.relation() {
-        Some(table) if table.has(Trait::StatementTriggers) => Err(Error::refusal(
-            format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name),
-            "Write one key at a time, or use a row-level trigger.",
-        )),
-        _ => Ok(()),
-    }
+    let may_be = |event| match &write.action {
+        Action::Insert(insert) => event == Event::Insert || event == Event::Update && insert.conflict.is_some(),
+        Action::Delete => event == Event::Delete,
+        // An UPDATE may move rows, by deleting and inserting them.
+        Action::Update(_) | Action::Merge(_) => true,
+    };
+    write.target.relation().map_or(Ok(()), |table| check_fires_once(table, write.fired_apart, may_be))
+}
+
+pub(super) fn check_fires_once(
+    table: &Relation,
+    fired_apart: Option<u32>,
+    may_be: impl Fn(Event) -> bool,
+) -> Result<()> {
+    let Some(trigger) = table.triggers_on_machines(fired_apart).find(|own| own.is_statement && may_be(own.on)) else {
+        return Ok(());
+    };
+    let cause = format!("\"{}\" has a statement-level trigger, which would fire on each machine", trigger.table.name);
+    Err(Error::refusal(cause, "Write one key at a time, or use a row-level trigger.")
+        .with(field::CONSTRAINT, NEEDS_FIRING))
 }
 
 /// Whether a write to a view may assign a column that the subqueries in its condition depend on.

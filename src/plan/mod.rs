@@ -35,7 +35,7 @@ mod variables;
 mod whole;
 
 pub use crate::sql::print::{CANDIDATES, OWNED_SHARDS};
-pub use checks::check_functions;
+pub use checks::{NEEDS_FIRING, check_functions};
 pub use code::machines_of_code;
 pub use column::Column;
 pub use column_types::ColumnTypes;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::checks::{check_functions, check_write};
+use super::checks::{NEEDS_FIRING, check_fires_once, check_functions, check_write};
 use super::variables::{Subject, parameter, variables};
 use super::{body, keys, references};
 use crate::error::{Error, Result, field};
@@ -56,6 +56,7 @@ fn with_keys(mut tree: Tree, names: Names<'_>, max_depth: usize) -> Result<Tree>
 
 /// Refuses a COPY or TRUNCATE whose triggers, checks or defaults would miss rows.
 pub fn check_bulk_write(table: &Relation, event: Event, names: Names<'_>, max_depth: usize) -> Result<()> {
+    check_fires_once(table, names.fired_apart, |own| own == event)?;
     let effects = names.effects_of_write(table, event);
     check_functions(&effects)?;
     check_triggers(&effects, names, max_depth)?;
@@ -70,8 +71,8 @@ pub fn check_bulk_write(table: &Relation, event: Event, names: Names<'_>, max_de
 pub(super) fn check_triggers(effects: &Effects, names: Names<'_>, max_depth: usize) -> Result<()> {
     let mut prover = Prover::new(max_depth);
     let unproven = effects.triggers.iter().find(|own| !prover.trigger_keeps(own, names));
-    let Some(Trigger { table, function, .. }) = unproven else { return Ok(()) };
-    Err(Error::refusal(
+    let Some(Trigger { table, function, is_statement, .. }) = unproven else { return Ok(()) };
+    let refusal = Error::refusal(
         format!(
             "trigger function \"{}\" on \"{}\" may use other keys' rows, and would see only one machine's",
             function.name, table.name
@@ -81,7 +82,8 @@ pub(super) fn check_triggers(effects: &Effects, names: Names<'_>, max_depth: usi
              keyway.route_function({}, 'NEW').",
             quote::literal(&function.name)
         ),
-    ))
+    );
+    Err(if *is_statement { refusal.with(field::CONSTRAINT, NEEDS_FIRING) } else { refusal })
 }
 
 pub(super) fn not_routed(function: &str) -> Error {

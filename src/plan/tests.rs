@@ -34,7 +34,8 @@ fn schema() -> Schema {
 fn plan(sql: &str) -> crate::error::Result<(MachineSet, String)> {
     let (schema, text, mut shape, mut map) = (schema(), Text::new(sql, true), Shape::default(), ShardMap::even(4)?);
     map.home = 2;
-    let names = Names { schema: &schema, path: &["pg_catalog".into(), "public".into()], temporary: &[] };
+    let names =
+        Names { schema: &schema, path: &["pg_catalog".into(), "public".into()], temporary: &[], fired_apart: None };
     let route = route(&text, names, 100)?;
     shape.scan(0, sql.as_bytes(), true);
     let (literals, arguments) = (&shape.literals, &Default::default());

@@ -125,6 +125,12 @@ impl SessionSettings {
 
     pub async fn set(&mut self, run: &mut StatementRun<'_>, set: Set, sql: &str) -> Result<Tag> {
         if let Set::Transaction(modes) = set {
+            if modes.read_only == Some(true) && run.env.changes.schema {
+                return Err(Error::refusal(
+                    "a transaction that has changed the schema can't become read-only",
+                    "Commit first.",
+                ));
+            }
             run.join_somewhere(&run.snapshot()).await?;
             return set_modes(run, modes, sql).await;
         }

@@ -66,13 +66,17 @@ pub fn defines_cte(text: &Text<'_>, name: &str) -> bool {
     })
 }
 
+/// Whether the table that ends here is followed by one.
+pub fn has_alias(text: &Text<'_>, end: usize) -> bool {
+    text.name(end).is_some() && !text.is_any(end, ENDS_FROM) && !text.is_any(end, CONTINUES_FROM)
+}
+
 /// For the table of this schema and name that these tokens name.
 pub fn as_subquery(text: &Text<'_>, tokens: Range<usize>, [schema, name]: [&str; 2], query: &str) -> Vec<Replacement> {
     let (end, alias) = (tokens.end, quote::name(name));
-    let has_alias = text.name(end).is_some() && !text.is_any(end, ENDS_FROM) && !text.is_any(end, CONTINUES_FROM);
     // A subquery's name has no schema.
     let is_part = |at: usize, part: &str| text.is(at + 1, ".") && text.name(at).is_some_and(|own| own == part);
     let qualifiers = (0..text.len()).filter(|&at| is_part(at, schema) && is_part(at + 2, name));
-    let subquery = (tokens, format!("({query}) {}", if has_alias { "" } else { &alias }));
+    let subquery = (tokens, format!("({query}) {}", if has_alias(text, end) { "" } else { &alias }));
     qualifiers.map(|at| (at..at + 3, alias.clone())).chain([subquery]).collect()
 }

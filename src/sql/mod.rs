@@ -12,7 +12,7 @@ pub mod command;
 pub mod constant;
 pub mod copy;
 pub mod extent;
-mod from;
+pub mod from;
 mod hide;
 pub mod introspect;
 pub mod lex;

@@ -74,6 +74,10 @@ CREATE UNLOGGED TABLE keyway.notification (
     PRIMARY KEY (transaction, place)
 );
 
+-- A statement whose statement-level triggers are held back has a row with no item, and then the rows for their transition tables.
+CREATE UNLOGGED TABLE keyway.transition (transaction xid8 NOT NULL DEFAULT pg_current_xact_id(), operation text, is_old boolean, item text);
+CREATE INDEX transition_transaction ON keyway.transition (transaction);
+
 -- The columns whose supplied values are taken on trust. The same on every machine.
 CREATE TABLE keyway.trusted_column (
     schema_name name,

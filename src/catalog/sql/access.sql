@@ -20,7 +20,7 @@ BEGIN
     FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe', 'log_row_change',
                                    'net_row_changes', 'plan_shadow', 'create_shadows', 'note_supplied', 'probe_values',
                                    'note_probed_indexes', 'claim_values', 'probe_again', 'supply_furthest', 'note_reference_change',
-                                   'validate_remote_references'] LOOP
+                                   'validate_remote_references', 'note_transition'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET DateStyle = ISO, YMD SET IntervalStyle = postgres SET TimeZone = UTC '
                        'SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = "C" SET xmloption = content '
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
@@ -75,7 +75,8 @@ GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch,
     keyway.pg_sequence_last_value, keyway.take_index_changes, keyway.apply_index_changes, keyway.find_key,
     keyway.take_supplied, keyway.claim_values, keyway.probe_values, keyway.lift_named, keyway.knows_home,
     keyway.reserve_values, keyway.take_references, keyway.refuse_pending, keyway.find_references, keyway.reject_change, keyway.apply_action,
-    keyway.unvalidated_references, keyway.validate_references, keyway.validate_remote_references TO PUBLIC;
+    keyway.unvalidated_references, keyway.validate_references, keyway.validate_remote_references, keyway.hold_triggers,
+    keyway.take_transitions, keyway.statement_triggers TO PUBLIC;
 
 GRANT SELECT ON keyway.last_commit TO PUBLIC;
 
@@ -85,4 +86,5 @@ GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, key
     keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
     keyway.began_among_foreign_rows, keyway.may_travel_apart, keyway.large_bytes, keyway.large_string,
-    keyway.is_copying, keyway.is_probing, keyway.note_unclaimed, keyway.base_type, keyway.meets_test TO PUBLIC;
+    keyway.is_copying, keyway.is_probing, keyway.note_unclaimed, keyway.base_type, keyway.meets_test, keyway.fires_here,
+    keyway.is_holding_triggers TO PUBLIC;

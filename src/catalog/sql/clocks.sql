@@ -103,7 +103,7 @@ RETURN keyway.swap_clocks(pg_catalog.pg_get_expr(tree, relation, pretty), false)
 CREATE OR REPLACE FUNCTION keyway.pg_get_constraintdef(object oid, pretty boolean DEFAULT false) RETURNS text LANGUAGE sql STABLE
 RETURN keyway.swap_clocks(pg_catalog.pg_get_constraintdef(object, pretty), false);
 CREATE OR REPLACE FUNCTION keyway.pg_get_triggerdef(object oid, pretty boolean DEFAULT false) RETURNS text LANGUAGE sql STABLE
-RETURN keyway.swap_clocks(pg_catalog.pg_get_triggerdef(object, pretty), false);
+RETURN regexp_replace(keyway.swap_clocks(pg_catalog.pg_get_triggerdef(object, pretty), false), ' WHEN [(]"?keyway"?[.]"?fires_here"?[(][)][)]', '');
 CREATE OR REPLACE FUNCTION keyway.pg_get_ruledef(object oid, pretty boolean DEFAULT false) RETURNS text LANGUAGE sql STABLE
 RETURN keyway.swap_clocks(pg_catalog.pg_get_ruledef(object, pretty), false);
 

@@ -25,7 +25,7 @@ CREATE OR REPLACE FUNCTION keyway.reach(p pg_proc) RETURNS text LANGUAGE sql STA
     FROM pg_type WHERE oid = ANY (p.proargtypes) HAVING p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
 $$;
 
--- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: functions that aren't harmless, the clock and current_setting.
+-- What a constraint, default, rule, policy, cast or trigger's condition calls, as SQL: functions that aren't harmless, the clock, pg_trigger_depth and current_setting.
 -- Printing the expression would wait for a lock on its table.
 CREATE OR REPLACE FUNCTION keyway.stored_calls(class regclass, object oid, tree text) RETURNS TABLE (function oid, code text)
 LANGUAGE plpgsql STABLE ROWS 1 SET plan_cache_mode = force_generic_plan AS $$
@@ -37,6 +37,8 @@ BEGIN
     UNION ALL
     SELECT DISTINCT 0::oid, 'keyway.now()' FROM pg_depend d JOIN pg_proc p ON (d.refclassid, d.refobjid) = ('pg_proc'::regclass, p.oid)
     WHERE (d.classid, d.objid) = (class, object) AND p.pronamespace = 'keyway'::regnamespace AND proname = ANY (keyway.clock_names())
+    UNION ALL
+    SELECT 0::oid, 'pg_trigger_depth()' WHERE tree ~ ':funcid 3163 '
     UNION ALL
     SELECT 0::oid, format('current_setting(%L)', (SELECT string_agg(chr(byte::int & 127), '') FROM unnest(string_to_array(hit[1], ' ')) byte))
     FROM regexp_matches(tree, ':funcid (?:2077|3294) [^{]*[{](?:CONST [^[}]*[[] (?:-?[0-9]+ ){4}([^]]+) )?', 'g') hit;
@@ -99,18 +101,20 @@ BEGIN
     END IF;
     RETURN QUERY WITH RECURSIVE leads AS MATERIALIZED (
         SELECT * FROM keyway.write_path WHERE target = ANY (reach)
-    ), fired (relation, event, owner, sharded, function, may_wait) AS (
-        SELECT tgrelid, name, tgrelid, b.relation, tgfoid, tgdeferrable
+    ), fired (relation, event, owner, sharded, function, may_wait, is_statement) AS (
+        SELECT tgrelid, name, tgrelid, b.relation, tgfoid, tgdeferrable, tgtype & 1 = 0 AND b.relation IS NOT NULL AND name <> 'truncate'
         FROM keyway.user_trigger JOIN pg_class c ON c.oid = tgrelid AND relpersistence <> 't'
         LEFT JOIN keyway.binding b ON b.relation::oid = tgrelid AND b.kind = 'sharded'
         JOIN (VALUES ('insert', 4), ('delete', 8), ('update', 16), ('truncate', 32)) event (name, bit) ON tgtype & bit <> 0
         WHERE tgrelid = ANY (reach) AND tgenabled <> 'D'
-        UNION SELECT origin, cause, owner, sharded, function, may_wait FROM fired JOIN leads ON (target, effect) = (relation, event))
+        UNION SELECT origin, cause, owner, sharded, function, may_wait, is_statement FROM fired JOIN leads ON (target, effect) = (relation, event)
+              -- A parent's write doesn't fire its child's.
+              WHERE NOT (is_statement AND owner = target AND EXISTS (SELECT FROM pg_inherits WHERE (inhparent, inhrelid) = (origin, target))))
     SELECT relation, json_agg(json_build_object(
-        'on', event, 'is_deferrable', may_wait, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
-        'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname, c.oid, p.oid, event, may_wait)
+        'on', event, 'is_deferrable', may_wait, 'is_statement', is_statement, 'table', json_build_object('schema', cn.nspname, 'name', c.relname),
+        'function', json_build_object('schema', pn.nspname, 'name', p.proname)) ORDER BY c.relname, p.proname, c.oid, p.oid, event, may_wait, is_statement)
     -- Where there is no key, only the function matters, and one table can stand for all that have it.
-    FROM (SELECT relation, event, function, may_wait, min(owner) AS owner FROM fired GROUP BY 1, 2, 3, 4, sharded) own
+    FROM (SELECT relation, event, function, may_wait, is_statement, min(owner) AS owner FROM fired GROUP BY 1, 2, 3, 4, 5, sharded) own
     JOIN pg_class c ON c.oid = owner JOIN pg_namespace cn ON cn.oid = c.relnamespace
     JOIN pg_proc p ON p.oid = function JOIN pg_namespace pn ON pn.oid = p.pronamespace
     GROUP BY relation;

@@ -26,6 +26,14 @@ BEGIN
     END IF;
 END $$;
 
+-- For a function that no client's code may call. The proxy refuses a client's own call.
+CREATE OR REPLACE FUNCTION keyway.require_statement(wanted text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_query() IS DISTINCT FROM wanted THEN
+        PERFORM keyway.refuse('only Keyway itself calls this function', 'Leave the call out.', '42501');
+    END IF;
+END $$;
+
 -- A table with its partitions and inheritance children, at any depth.
 CREATE OR REPLACE FUNCTION keyway.family(root regclass) RETURNS SETOF regclass
 LANGUAGE sql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp AS $$

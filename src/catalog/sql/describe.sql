@@ -220,7 +220,7 @@ BEGIN
         WHERE c.oid = ANY (scope) AND c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f', 'm', 'S', 'v')
           AND (n.nspname <> 'keyway' OR c.relkind = 'v' AND has_table_privilege('public', c.oid, 'SELECT'))
     ), foreign_key AS MATERIALIZED (
-        SELECT conrelid, confrelid, confkey, confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd') AS acts
+        SELECT conrelid, confrelid, confkey, convalidated, confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd') AS acts
         FROM pg_constraint WHERE conrelid = ANY (reach) AND contype = 'f'
     ), checked AS MATERIALIZED (
         -- A row that changes its partition is inserted anew.
@@ -252,9 +252,9 @@ BEGIN
               JOIN keyway.binding b ON b.relation::oid = confrelid AND b.kind = 'sharded'
               WHERE contype = 'f' AND (confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd'))
     ), inherited (oid, trait) AS (
-        SELECT tgrelid, CASE tgtype & 1 WHEN 1 THEN 'row_triggers' ELSE 'statement_triggers' END FROM keyway.user_trigger
-        -- One that only TRUNCATE fires has no bearing on other writes.
-        WHERE tgrelid = ANY (reach) AND tgtype & 28 > 0
+        SELECT tgrelid, 'row_triggers' FROM keyway.user_trigger WHERE tgrelid = ANY (reach) AND tgtype & 1 = 1
+        UNION SELECT conrelid, 'points_to_itself' FROM foreign_key WHERE conrelid = confrelid
+        UNION SELECT conrelid, 'may_have_orphans' FROM foreign_key WHERE NOT convalidated
         UNION SELECT relation, 'reaches_index' FROM indexed
         UNION SELECT relation, 'held' FROM keyway.held_table
         UNION SELECT oid, 'unlogged' FROM pg_class WHERE oid = ANY (reach) AND relpersistence = 'u'

@@ -152,6 +152,12 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
      'WHEN (keyway.is_probing()) EXECUTE FUNCTION keyway.note_supplied()'),
     ('keyway_supply_update', 'probe', true, 'AFTER UPDATE ON %1$s REFERENCING OLD TABLE old_rows NEW TABLE new_rows '
      'WHEN (keyway.is_probing()) EXECUTE FUNCTION keyway.note_supplied()'),
+    ('keyway_transition_insert', 'transition', true, 'AFTER INSERT ON %1$s REFERENCING NEW TABLE new_rows '
+     'WHEN (NOT keyway.fires_here()) EXECUTE FUNCTION keyway.note_transition()'),
+    ('keyway_transition_update', 'transition', true, 'AFTER UPDATE ON %1$s REFERENCING OLD TABLE old_rows NEW TABLE new_rows '
+     'WHEN (NOT keyway.fires_here()) EXECUTE FUNCTION keyway.note_transition()'),
+    ('keyway_transition_delete', 'transition', true, 'AFTER DELETE ON %1$s REFERENCING OLD TABLE old_rows '
+     'WHEN (NOT keyway.fires_here()) EXECUTE FUNCTION keyway.note_transition()'),
     ('keyway_reference_guard', 'colocate', false,
      'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW EXECUTE FUNCTION keyway.keep_references_local()'),
     ('keyway_id_filler', 'id', false, 'BEFORE INSERT ON %1$s FOR EACH ROW WHEN (%2$s) EXECUTE FUNCTION keyway.fill_id()'),
@@ -277,6 +283,8 @@ RETURNS TABLE (relation oid, name name, duty text, always boolean, definition te
             WHEN EXISTS (SELECT FROM keyway.probed_index p WHERE p.relation = b.relation
                          UNION ALL SELECT FROM pg_inherits WHERE inhparent = t.relation
                                    AND (SELECT relhassubclass FROM pg_class WHERE oid = t.relation)) THEN ARRAY['probe'] END
+            || ARRAY(SELECT DISTINCT 'transition' FROM pg_trigger WHERE tgrelid = t.relation AND coalesce(tgoldtable, tgnewtable) IS NOT NULL
+                       AND tgtype & 1 = 0 AND tgname NOT IN (SELECT name FROM keyway.guard))
         WHEN b.kind = 'reference' AND home AND t.relkind = 'r' THEN ARRAY['copy', 'capture', 'release']
         WHEN b.kind = 'reference' AND t.relkind = 'r' THEN ARRAY['copy', 'release']
         WHEN b.kind = 'reference' THEN ARRAY['copy']

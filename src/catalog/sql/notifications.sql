@@ -18,6 +18,10 @@ CREATE OR REPLACE FUNCTION keyway.skip_notify(channel text, payload text) RETURN
 BEGIN
 END $$;
 
+-- For a block that runs on every machine.
+CREATE OR REPLACE FUNCTION keyway.notify_on_home(channel text, payload text) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'SELECT pg_notify(channel, payload) WHERE keyway.at_home()';
+
 CREATE OR REPLACE FUNCTION keyway.send_notification() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -87,4 +91,4 @@ BEGIN
     END LOOP;
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.pg_notify, keyway.skip_notify, keyway.take_notifications, keyway.add_notifications TO PUBLIC;
+GRANT EXECUTE ON FUNCTION keyway.pg_notify, keyway.skip_notify, keyway.notify_on_home, keyway.take_notifications, keyway.add_notifications TO PUBLIC;

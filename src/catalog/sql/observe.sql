@@ -69,7 +69,19 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
         UNION ALL SELECT concat_ws(' ', setrole::regrole, setconfig) FROM pg_db_role_setting WHERE keyway.is_own_version(xmin)) items (item)
 $$;
 
--- Code that has changed the schema on home is repeated on the other machines, where what it writes to plain tables doesn't belong.
+-- The sequences that this transaction has used.
+CREATE OR REPLACE FUNCTION keyway.used_sequences() RETURNS text[] LANGUAGE sql SET search_path = pg_catalog, pg_temp
+RETURN ARRAY(SELECT seqrelid::regclass::text FROM pg_locks JOIN pg_sequence ON seqrelid = relation WHERE pid = pg_backend_pid());
+
+-- Code that has changed the schema on home is repeated on the other machines. Its sequences count there until it ends.
+CREATE OR REPLACE FUNCTION keyway.begin_repeating(sequences text[]) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+BEGIN
+    PERFORM keyway.require_statement('SELECT keyway.begin_repeating($1)');
+    PERFORM keyway.set_increment(relation, step, false) FROM keyway.sequence WHERE NOT interleaved AND relation::text = ANY (sequences);
+END $$;
+
+-- What it has written to plain tables doesn't belong there.
 CREATE OR REPLACE FUNCTION keyway.end_repeating() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
 DECLARE
@@ -81,7 +93,9 @@ BEGIN
     LOOP
         EXECUTE format('DELETE FROM ONLY %s', target);
     END LOOP;
+    PERFORM keyway.park_sequence(s) FROM keyway.sequence s JOIN pg_sequence ON seqrelid = relation
+    WHERE NOT interleaved AND seqincrement <> increment AND NOT keyway.at_home();
     PERFORM set_config('keyway.repeating', 'off', true);
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.new_values, keyway.portable TO PUBLIC;
+GRANT EXECUTE ON FUNCTION keyway.used_sequences, keyway.begin_repeating, keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.new_values, keyway.portable TO PUBLIC;

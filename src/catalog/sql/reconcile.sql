@@ -83,6 +83,8 @@ BEGIN
         UNION ALL SELECT FROM pg_trigger WHERE tgrelid = ANY (scope) AND keyway.reads_own_clock(tgqual::text));
     IF scope <> '{}' THEN
         PERFORM keyway.install_guards(home, scope);
+        PERFORM keyway.let_triggers_be_held(scope) WHERE EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (scope) AND tgtype & 1 = 0 AND tgqual IS NULL
+                                                                   AND tgname !~* '^keyway_');
         PERFORM keyway.log_shared_relations(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relpersistence = 'u');
         PERFORM keyway.forget_dropped_sequences(scope);
     END IF;

@@ -21,7 +21,7 @@ use crate::exec::query::relative::holds_times;
 use crate::exec::query::stand_ins::share_time;
 use crate::exec::run::draws::note_last_row;
 use crate::exec::{Call, Context, StatementRun};
-use crate::placement::schema::{self, Placement, Relation, Trait};
+use crate::placement::schema::{self, Placement, Relation};
 use crate::placement::{MachineId, MachineSet, Scheme};
 use crate::plan::{self, Access};
 use crate::sql::copy::Copy;
@@ -69,10 +69,6 @@ pub async fn copy_in(
         }
     }
     if let Some((table, (key, scheme))) = table.and_then(|table| Some((table, table.key()?))) {
-        if table.has(Trait::StatementTriggers) {
-            let cause = format!("\"{}\" has a statement-level trigger, which would fire on each machine", table.name);
-            return Err(Error::refusal(cause, "Use INSERT for one key at a time, or a row-level trigger."));
-        }
         let effects = context.names().effects_of_code(&format!("INSERT INTO {}", quote::name(&table.name)));
         run.indexing = effects.has(Effect::Indexed).then_some(MachineSet::EMPTY);
         let tag = copy_dealt(run, call, copy, Dealer::new(copy, table, key, scheme, context)?).await?;

@@ -14,6 +14,7 @@ use crate::placement::{MachineId, MachineSet};
 use crate::sql::extent::Extent;
 use crate::sql::names::{Conduct, Effects};
 use crate::sql::text::Text;
+use crate::wire::request::Value;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -176,6 +177,9 @@ async fn repeat_elsewhere(
     let (code, context) = (observation.conduct.unread.as_deref().unwrap_or_default(), begin_change(run, false).await?);
     let all = context.snapshot.map.machines();
     let (others, footprint) = (all.minus(run.only_home()), observation.footprint.clone());
+    let sequences = run.ask(run.home(), "SELECT keyway.used_sequences()", &[]).await?;
+    run.follow(others, "SELECT keyway.begin_repeating($1)", &[Value::text(sequences.text(0, 0).unwrap_or("{}"))])
+        .await?;
     run.observation = Some(Box::new(Observation { conduct: observation.conduct.clone(), footprint, ..*observation }));
     run.start_observing(others);
     run.txn.conns(others).for_each(|(_, conn)| conn.precede("SET LOCAL keyway.repeating = on"));

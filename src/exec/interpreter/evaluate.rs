@@ -36,6 +36,10 @@ pub struct Type {
 }
 
 impl Type {
+    pub fn builtin(sql: &str, oid: u32) -> Self {
+        Self { sql: sql.to_owned(), oid, modifier: -1, is_row: false }
+    }
+
     pub async fn of(run: &mut StatementRun<'_>, sql: &str) -> Result<Self> {
         let (context, null) = (run.context().await?, format!("SELECT CAST(NULL AS {sql})"));
         let description = description_in(run, &Statement::unnamed(null.into(), Default::default()), &context).await;

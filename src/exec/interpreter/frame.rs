@@ -8,6 +8,7 @@ use crate::error::{Error, Result, code};
 use crate::exec::{Context, StatementRun};
 use crate::plan::names_a_column;
 use crate::sql::command::Level;
+use crate::sql::from::{defines_cte, has_alias, table_places};
 use crate::sql::program::variables::{Place, Reference, references};
 use crate::sql::quote;
 use crate::sql::session::replace;
@@ -26,11 +27,20 @@ pub enum Held {
     Record(Vec<(String, Datum)>),
 }
 
+/// A trigger's table of old or new rows.
+pub struct Transition {
+    pub name: String,
+    pub row_type: String,
+    /// An array of them.
+    pub rows: Datum,
+}
+
 pub struct Frame {
     /// The function's name, which may qualify its arguments.
     pub label: String,
     /// Later ones hide earlier ones.
     pub variables: Vec<Variable>,
+    pub transitions: Vec<Transition>,
     pub row_count: u64,
     /// How many statements may still read tables, for a function whose statements must share a snapshot.
     pub reads_left: Option<u8>,
@@ -39,7 +49,7 @@ pub struct Frame {
 
 impl Held {
     pub fn builtin(sql: &str, oid: u32, bytes: &[u8]) -> Self {
-        Self::Typed(Type { sql: sql.to_owned(), oid, modifier: -1, is_row: false }, Datum::new(oid, Some(bytes)))
+        Self::Typed(Type::builtin(sql, oid), Datum::new(oid, Some(bytes)))
     }
 
     pub fn null(own: Type) -> Self {
@@ -52,7 +62,14 @@ impl Frame {
     /// It starts with FOUND.
     pub fn of_block(depth: usize) -> Self {
         let found = Variable { names: vec!["found".to_owned()], value: Held::builtin("boolean", oid::BOOL, &[0]) };
-        Self { label: String::new(), variables: vec![found], row_count: 0, reads_left: None, depth }
+        Self {
+            label: String::new(),
+            variables: vec![found],
+            transitions: Vec::new(),
+            row_count: 0,
+            reads_left: None,
+            depth,
+        }
     }
 
     pub fn set_found(&mut self, is_found: bool) {
@@ -123,8 +140,19 @@ impl Frame {
                 return Err(cannot_interpret(format!("an ORDER BY or GROUP BY of variable \"{}\"", path[0])));
             }
             bare.extend((path.len() == 1).then_some(replacements.len()));
-            replacements.push((tokens, format!("{value}{alias}")));
+            let own = if text.is(tokens.end, "[") { format!("({value})") } else { format!("{value}{alias}") };
+            replacements.push((tokens, own));
             known.push((path, value));
+        }
+        for at in table_places(&text).into_iter().filter(|&at| !text.is_any(at + 1, &[".", "("])) {
+            let is_named =
+                |own: &&Transition| text.name(at).is_some_and(|name| name == own.name && !defines_cte(&text, &name));
+            let Some(Transition { row_type, rows, .. }) = self.transitions.iter().find(is_named) else { continue };
+            let alias = if has_alias(&text, at + 1) { "" } else { text.at(at) };
+            replacements.push((
+                at..at + 1,
+                format!("pg_catalog.unnest(CAST({} AS {row_type}[])) {alias}", parameters.add(rows.clone())),
+            ));
         }
         if let Some(name) = names_a_column(&text, &replacements, &bare, context.names(), max_depth) {
             return Err(cannot_interpret(format!("a name, \"{name}\", that may be a variable or a column")));

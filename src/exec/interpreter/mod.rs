@@ -8,22 +8,26 @@ mod definition;
 mod evaluate;
 mod frame;
 mod steps;
+mod triggers;
 
 use itertools::Itertools;
 
 use self::definition::{Definition, Returns};
 use self::evaluate::{Datum, Parameters, Rows, query};
 use self::frame::Frame;
+use self::triggers::Firing;
 use super::utility::code::run_code;
 use super::{
     Call, Context, Description, Fetch, Outcome, Statement, StatementRun, defer, description_in, execute_query,
 };
 use crate::error::{Error, Result, code, field};
-use crate::plan::NEEDS_INTERPRETER;
+use crate::plan::{NEEDS_FIRING, NEEDS_INTERPRETER};
 use crate::sql::command::{Command, classify, is_query};
+use crate::sql::copy::Copy;
+use crate::sql::from::has_alias;
 use crate::sql::names::Effect;
-use crate::sql::program::site::{Site, ends_table, first_site, sharded_calls};
-use crate::sql::program::{Obstacle, read_plpgsql};
+use crate::sql::program::site::{Site, first_site, sharded_calls};
+use crate::sql::program::{Obstacle, Step, read_plpgsql};
 use crate::sql::quote;
 use crate::sql::session::replace;
 use crate::sql::text::Text;
@@ -34,7 +38,7 @@ use crate::wire::response::Tag;
 const MAX_CALLS: usize = 8;
 
 pub fn needs_interpreter(error: &Error) -> bool {
-    error.get(field::CONSTRAINT) == Some(NEEDS_INTERPRETER)
+    matches!(error.get(field::CONSTRAINT), Some(NEEDS_INTERPRETER | NEEDS_FIRING))
 }
 
 fn cannot_interpret(obstacle: Obstacle) -> Error {
@@ -44,59 +48,109 @@ fn cannot_interpret(obstacle: Obstacle) -> Error {
     )
 }
 
-/// For a query, CALL or DO that the planner has refused with `NEEDS_INTERPRETER`.
+/// For a statement whose refusal `needs_interpreter`.
 pub async fn interpret(run: &mut StatementRun<'_>, call: Call<'_>, refusal: Error) -> Result<Outcome> {
     interpret_within(run, call, refusal, 0).await
 }
 
-async fn interpret_within(run: &mut StatementRun<'_>, call: Call<'_>, refusal: Error, depth: usize) -> Result<Outcome> {
-    // The planner's words name the function, and say how to declare its key.
-    let refuse = |obstacle: Obstacle| {
-        let detail = format!("It can't be run a statement at a time either: it has {obstacle}.");
-        refusal.clone().without(field::CONSTRAINT).detail(detail)
+/// What is to be interpreted for a statement.
+enum Code<'a> {
+    Block(Step),
+    Call(Site<'a>, Definition),
+    Triggers(Firing<'a>),
+}
+
+/// The planner's words name the function, and say how to declare its key.
+fn still_refused(refusal: &Error, obstacle: &str) -> Error {
+    let detail = format!("Its code can't be run a statement at a time either: it has {obstacle}.");
+    refusal.clone().without(field::CONSTRAINT).detail(detail)
+}
+
+async fn find_code<'a>(
+    run: &mut StatementRun<'_>,
+    text: &Text<'_>,
+    refusal: &Error,
+    context: &'a Context,
+) -> Result<Code<'a>> {
+    let fires = refusal.get(field::CONSTRAINT) == Some(NEEDS_FIRING);
+    let found = match (!is_query(text.sql.as_bytes())).then(|| classify(text)).transpose()? {
+        _ if !context.standard_strings => Err("standard_conforming_strings off".to_owned()),
+        None | Some(Command::Copy(Copy { inward: true, .. })) if fires => {
+            Firing::of(run, text, context).await?.map(Code::Triggers)
+        }
+        Some(Command::Do { code }) if !text.mentions("language") || text.mentions("plpgsql") => {
+            read_plpgsql(&code).map(Code::Block)
+        }
+        None | Some(Command::Call) => {
+            match first_site(text, context.names()).and_then(|site| check_apart(text, site, context)) {
+                Ok(site) => Definition::read(run, &site, context).await?.map(|definition| Code::Call(site, definition)),
+                Err(obstacle) => Err(obstacle),
+            }
+        }
+        Some(_) => return Err(refusal.clone().without(field::CONSTRAINT)),
     };
+    found.map_err(|obstacle| still_refused(refusal, &obstacle))
+}
+
+/// For EXPLAIN (ROUTE): what would be interpreted.
+pub async fn explain_interpreting(
+    run: &mut StatementRun<'_>,
+    statement: &Statement,
+    refusal: &Error,
+) -> Result<String> {
+    let context = run.context().await?;
+    let text = Text::from_bytes(&statement.sql, context.standard_strings)?;
+    Ok(match find_code(run, &text, refusal, &context).await? {
+        Code::Call(_, definition) => format!("the statements of function \"{}\" run one at a time", definition.name),
+        Code::Block(_) | Code::Triggers(_) => {
+            "its statement-level triggers fire once, a statement at a time".to_owned()
+        }
+    })
+}
+
+async fn interpret_within(run: &mut StatementRun<'_>, call: Call<'_>, refusal: Error, depth: usize) -> Result<Outcome> {
     if depth == MAX_CALLS {
-        return Err(refuse(format!("calls that are over {MAX_CALLS} deep")));
+        return Err(still_refused(&refusal, &format!("calls that are over {MAX_CALLS} deep")));
     }
     if depth == 0 {
         run.client.forget_description();
     }
+    let context = run.context().await?;
+    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
+    let code = find_code(run, &text, &refusal, &context).await?;
     if call.fetch == Fetch::Nothing {
         return defer(run, call).await;
     }
-    let context = run.context().await?;
-    let text = Text::from_bytes(&call.statement.sql, context.standard_strings)?;
-    if !context.standard_strings {
-        return Err(refuse("standard_conforming_strings off".to_owned()));
-    }
+    // A COPY has said already that it has no rows.
+    let call = if text.is(0, "copy") { Call { describe: None, ..call } } else { call };
     let description = description_in(run, call.statement, &context).await?;
     if call.describe == Some(Object::Statement) {
         run.client.owe_parameters(&description.parameters);
     }
     run.describe(call, &description)?;
     run.open_transaction();
-    if let Some(Command::Do { code }) = (!is_query(&call.statement.sql)).then(|| classify(&text)).transpose()? {
-        let is_plpgsql = !text.mentions("language") || text.mentions("plpgsql");
-        let block = if is_plpgsql { read_plpgsql(&code) } else { Err("another language".to_owned()) };
-        steps::run_body(run, &mut Frame::of_block(depth), &block.map_err(refuse)?).await?;
-        run.client.acknowledge();
-        return Ok(Outcome::Done(Tag::new("DO")));
-    }
-    let site =
-        first_site(&text, context.names()).and_then(|site| check_apart(&text, site, &context)).map_err(refuse)?;
-    let definition = Definition::read(run, &site, &context).await?.map_err(refuse)?;
+    let call = Call { describe: None, last: false, ..call };
+    let (site, definition) = match code {
+        Code::Call(site, definition) => (site, definition),
+        Code::Triggers(firing) => return firing.run(run, call, &text, depth).await,
+        Code::Block(block) => {
+            steps::run_body(run, &mut Frame::of_block(depth), &block).await?;
+            run.client.acknowledge();
+            return Ok(Outcome::Done(Tag::new("DO")));
+        }
+    };
+    // What depends on the rest of the statement can't be described without it.
+    let for_each_row = |error: Error| match error.code() {
+        code::UNDEFINED_COLUMN | code::UNDEFINED_TABLE => still_refused(&refusal, "a call for each row"),
+        _ => error,
+    };
     if let Some(subquery) = site.subquery.clone() {
         let alone = Statement::unnamed(text.slice(subquery).to_owned().into(), description.parameters[..].into());
-        description_in(run, &alone, &context).await.map_err(|_| refuse("a call for each row".to_owned()))?;
+        description_in(run, &alone, &context).await.map_err(for_each_row)?;
     }
     let mut parameters = Parameters::of_call(call, &description);
-    let arguments = evaluate_arguments(run, &text, &site, &definition, &parameters, depth).await.map_err(|error| {
-        if matches!(error.code(), code::UNDEFINED_COLUMN | code::UNDEFINED_TABLE) {
-            refuse("a call for each row".to_owned())
-        } else {
-            error
-        }
-    })?;
+    let arguments =
+        evaluate_arguments(run, &text, &site, &definition, &parameters, depth).await.map_err(for_each_row)?;
     let rows = steps::run_function(run, &definition, arguments, depth).await?;
     if text.is(0, "call") {
         run.client.acknowledge();
@@ -104,10 +158,9 @@ async fn interpret_within(run: &mut StatementRun<'_>, call: Call<'_>, refusal: E
     }
     let result = result_sql(&text, &site, &definition, rows, &mut parameters);
     let sql = replace(&text, vec![(site.tokens.clone(), result)]);
-    let outcome = run_with_result(run, call, &description, sql, &parameters, depth).await?;
-    match outcome {
+    match run_with_result(run, call, &description, sql, &parameters, depth).await? {
         Outcome::Done(tag) if site.needs_row && tag.rows() == 0 => {
-            Err(refuse("a call that no row has needed".to_owned()))
+            Err(still_refused(&refusal, "a call that no row has needed"))
         }
         outcome => Ok(outcome),
     }
@@ -125,7 +178,11 @@ fn check_apart<'a>(text: &Text<'_>, site: Site<'a>, context: &Context) -> Result
     {
         return Err("a call in a statement that reads the same tables, or the same snapshot".to_owned());
     }
-    if inner.has(Effect::Settings) { Err("a change of settings".to_owned()) } else { Ok(site) }
+    match () {
+        () if inner.has(Effect::Settings) => Err("a change of settings".to_owned()),
+        () if inner.conduct.reads_query_text => Err("a call of current_query or pg_trigger_depth".to_owned()),
+        () => Ok(site),
+    }
 }
 
 async fn evaluate_arguments(
@@ -155,7 +212,7 @@ fn result_sql(
     parameters: &mut Parameters,
 ) -> String {
     let alias = text.skip(site.tokens.end, &["as"]);
-    let has_alias = site.is_in_from && text.name(alias).is_some() && !ends_table(text, alias);
+    let has_alias = site.is_in_from && has_alias(text, site.tokens.end);
     let own_name = quote::name(&site.function.name);
     let named = if site.is_in_from && !has_alias { own_name.as_str() } else { "" };
     let mut rows =
@@ -192,12 +249,7 @@ async fn run_with_result(
         return Err(cannot_interpret("a result that is used as a whole row".to_owned()));
     }
     run.speaks_simple |= call.arguments.is_none();
-    run_statement(
-        run,
-        Call { statement: &statement, arguments: Some(&arguments), describe: None, last: false, ..call },
-        depth,
-    )
-    .await
+    run_statement(run, Call { statement: &statement, arguments: Some(&arguments), ..call }, depth).await
 }
 
 /// A query or a CALL, in any way that it can be run.

@@ -25,7 +25,7 @@ enum Flow {
 
 struct Activation<'a> {
     frame: &'a mut Frame,
-    /// Absent for a DO block.
+    /// Absent for a DO block or a trigger.
     definition: Option<&'a Definition>,
     /// The positions of the output arguments among the variables.
     outputs: Vec<usize>,
@@ -142,9 +142,7 @@ impl Activation<'_> {
     }
 
     async fn builtin(&mut self, run: &mut StatementRun<'_>, expression: &str, sql: &str, oid: u32) -> Result<Datum> {
-        self.frame
-            .evaluate(run, expression, Some(&Type { sql: sql.to_owned(), oid, modifier: -1, is_row: false }))
-            .await
+        self.frame.evaluate(run, expression, Some(&Type::builtin(sql, oid))).await
     }
 
     async fn holds(&mut self, run: &mut StatementRun<'_>, condition: Option<&str>) -> Result<bool> {
@@ -176,6 +174,8 @@ impl Activation<'_> {
             Step::Exit => return Ok(Flow::Exit),
             Step::Continue => return Ok(Flow::Continue),
             Step::Return(None) => return Ok(Flow::Return),
+            // Postgres ignores what a statement-level trigger returns.
+            Step::Return(_) if self.definition.is_none() => return Ok(Flow::Return),
             Step::Return(Some(value)) => return self.give(run, Some(value)).await.map(|()| Flow::Return),
             Step::ReturnNext(value) => self.give(run, value.as_deref()).await?,
             Step::ReturnQuery(sql) => self.give_rows(run, sql).await?,

@@ -5,10 +5,13 @@
 //!
 //! An INSERT that must run whole, and whose keys can't be read, finds its machine in the same way.
 
-use std::cell::RefCell;
+mod rows;
+
+use std::cell::{OnceCell, RefCell};
 
 use itertools::Itertools;
 
+use self::rows::Batch;
 use super::spread::run_and_hold;
 use super::steps::PLACEMENT_GUARD;
 use crate::error::{Error, Result, code, field};
@@ -55,13 +58,17 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
         );
         search.replace(Some(Search { duplicate, candidates: own.iter().collect(), earlier_searches: 0 }));
     }
+    let batch = OnceCell::new();
     let attempt = async |run: &mut StatementRun<'_>| {
+        if batch.get().is_some() {
+            return Ok(None);
+        }
         let candidate = search.borrow().as_ref().and_then(|search| search.candidates.last().copied());
         let machines = candidate.map_or(own, MachineSet::only);
         let (error, is_local) = match run_and_hold(run, job, machines).await {
             Ok(stream) => match after_effects(run, job.call, job.route, Some(&job.values), machines, job.context).await
             {
-                Ok(()) => return Ok(stream),
+                Ok(()) => return Ok(Some(stream)),
                 Err(error) => (error, false),
             },
             Err(error) => (error, true),
@@ -88,6 +95,10 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
         } else {
             job.context.snapshot.map.machines().iter().filter(|&other| own != MachineSet::only(other)).collect_vec()
         };
+        let is_batch = upsert.is_portable && !upsert.is_whole && is_conflict(&error, upsert);
+        if is_batch && Batch::of(job).is_some_and(|own| batch.set(own).is_ok()) {
+            return Err(start_over());
+        }
         if !upsert.is_portable || earlier_searches == MAX_SEARCHES || candidates.is_empty() {
             return Err(unresolved(error, upsert));
         }
@@ -97,7 +108,14 @@ pub async fn run_upsert(run: &mut StatementRun<'_>, job: &Job<'_>, own: MachineS
     };
     let stream = with_attempts(run, Locks::Rows, !run.txn.may_have_written(), attempt).await?;
     run.txn.release_statement();
-    Ok(stream)
+    match (stream, batch.get()) {
+        (Some(stream), _) => Ok(stream),
+        (None, Some(batch)) => {
+            (run.probing, run.referring, run.indexing) = (None, None, None);
+            batch.run(run, job).await
+        }
+        (None, None) => Err(Error::internal("an upsert has no result")),
+    }
 }
 
 impl Search {

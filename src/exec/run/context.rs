@@ -101,6 +101,7 @@ impl StatementRun<'_> {
             private,
             path: answer.path,
             temporary: answer.temporary.into_iter().map(Arc::new).collect(),
+            fired_apart: None,
             standard_strings: has_standard_strings(&reported),
             default_level: Level::named(&answer.isolation).unwrap_or(Level::ReadCommitted),
             default_read_only: answer.read_only,

@@ -145,6 +145,7 @@ impl StatementRun<'_> {
         for (noting, sql) in [
             (&mut self.indexing, "SET LOCAL keyway.indexing = on"),
             (&mut self.referring, "SET LOCAL keyway.referring = on"),
+            (&mut self.holding_triggers, "SELECT keyway.hold_triggers()"),
         ] {
             if let Some(noting) = noting {
                 *noting = noting.union(machines);

@@ -54,6 +54,8 @@ pub struct StatementRun<'a> {
     pub probing: Option<Probing>,
     /// The same if it may change either end of a foreign key that spans machines.
     pub referring: Option<MachineSet>,
+    /// The same if the proxy fires its statement-level triggers.
+    pub holding_triggers: Option<MachineSet>,
     /// It has `Effect::DrawsUnique`.
     pub stores_draws: bool,
     pub draws: Option<Box<Draws>>,
@@ -119,6 +121,7 @@ impl<'a> StatementRun<'a> {
             indexing: None,
             probing: None,
             referring: None,
+            holding_triggers: None,
             stores_draws: false,
             draws: None,
             observation: None,

@@ -262,5 +262,5 @@ pub fn close_portals(txn: &mut Transaction, machines: MachineSet, portal: &[u8])
 /// For a statement whose rows are all at hand.
 pub async fn deliver_rows(run: &mut StatementRun<'_>, rows: Vec<Bytes>, tag: Tag, fetch: Fetch) -> Result<Outcome> {
     let empty = Stream::new(MachineSet::EMPTY, Vec::new(), &run.snapshot(), Budget::new(run.worker));
-    deliver(run, Stream { source: Source::Held(rows.into()), is_write: true, tag, ..empty }, fetch).await
+    deliver(run, empty.holding(rows.into(), tag), fetch).await
 }

@@ -2,19 +2,22 @@
 
 use super::ddl::define;
 use super::times::block_with_one_time;
-use crate::error::Result;
+use crate::error::{Error, Result, code};
 use crate::exec::effects::interleave::interleave_sequences;
 use crate::exec::effects::notifications::gather_notifications;
 use crate::exec::effects::observe::{match_new_columns, require_equal_schemas};
 use crate::exec::effects::{after_effects, before_effects, confine, confine_temporary_tables};
 use crate::exec::placement::enter_everywhere;
 use crate::exec::run::draws::watch_code;
-use crate::exec::{Call, Context, Outcome, StatementRun, run_direct, with_job};
+use crate::exec::{Call, Context, Outcome, Statement, StatementRun, run_direct, with_job};
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::{self, Route};
 use crate::sql::command::Definition;
 use crate::sql::names::{Effect, Nextvals};
+use crate::sql::quote;
+use crate::sql::session::replace;
 use crate::sql::text::Text;
+use crate::txn::State;
 
 /// What messages call a DO block, as Postgres's do.
 const BLOCK: &str = "inline_code_block";
@@ -53,8 +56,43 @@ fn builds_only_ddl(code: &Text<'_>) -> bool {
     })
 }
 
+/// For a block that may run on every machine, and notifies: a statement that does so on home alone, and its code.
+fn notifying_once(text: &Text<'_>, code: &str) -> Option<(Statement, String)> {
+    let body = Text::new(code, text.standard_strings);
+    let stand_in = |at: usize| {
+        if body.after(at, "pg_notify (").is_some() {
+            return Some((
+                at - if body.follows(at, &["."]) { at.min(2) } else { 0 }..at + 1,
+                "keyway.notify_on_home".to_owned(),
+            ));
+        }
+        let channel = body
+            .name(at + 1)
+            .filter(|_| body.is(at, "notify") && body.follows(at, &[";", "begin", "then", "else", "loop"]))?;
+        let (payload, end) = if body.is(at + 2, ",") { (body.at(at + 3), at + 4) } else { ("''", at + 2) };
+        Some((at..end, format!("PERFORM keyway.notify_on_home({}, {payload})", quote::literal(&channel))))
+    };
+    let stand_ins = Some(Vec::from_iter((0..body.len()).filter_map(stand_in))).filter(|own| !own.is_empty())?;
+    let (written, new) =
+        ((0..text.len()).find(|&at| text.string(at).is_some_and(|own| own == code))?, replace(&body, stand_ins));
+    Some((
+        Statement::unnamed(
+            replace(text, vec![(written..written + 1, quote::literal(&new))]).into(),
+            Default::default(),
+        ),
+        new,
+    ))
+}
+
 pub async fn run_block(run: &mut StatementRun<'_>, call: Call<'_>, text: &Text<'_>, code: &str) -> Result<Outcome> {
-    let outcome = run_code(run, call, text, Some(code)).await;
+    let was_alone = run.txn.state() == State::Idle && call.last;
+    let outcome = run_code(run, call, text, Some(code)).await.map_err(|error| match error.code() {
+        code::INVALID_TERMINATION if was_alone => Error::refusal(
+            "this block can't commit or roll back, since Keyway must check or repeat what it does",
+            "Send each of its transactions as a block of its own.",
+        ),
+        _ => error,
+    });
     // These change the connection, and an error doesn't undo all of them.
     let code = Text::new(code, true);
     if ["deallocate", "prepare"].into_iter().any(|word| code.mentions(word)) {
@@ -72,6 +110,17 @@ pub async fn run_code(
     let context = run.context().await?;
     let effects = block.map_or_else(|| context.names().effects(text), |code| context.names().effects_of_code(code));
     let is_dynamic = effects.has(Effect::Dynamic);
+    let once = block.filter(|_| effects.has(Effect::Defines) || is_dynamic).and_then(|code| notifying_once(text, code));
+    let (statement, block) = once.as_ref().map_or((call.statement, block), |(own, code)| (own, Some(code.as_str())));
+    let (call, reworded) = (
+        Call { statement, ..call },
+        once.as_ref().map(|_| Text::from_bytes(&statement.sql, text.standard_strings)).transpose()?,
+    );
+    let text = reworded.as_ref().unwrap_or(text);
+    if once.is_some() {
+        run.open_transaction();
+        gather_notifications(run, run.only_home(), &context.snapshot).await?;
+    }
     if (effects.has(Effect::Defines) || is_dynamic)
         && !effects.has(Effect::UsesRows)
         && (!is_dynamic || block.is_some_and(|code| builds_only_ddl(&Text::new(code, true))))

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::exec::describe::postgres_error_or;
 use crate::exec::direct::send_as_written;
+use crate::exec::interpreter::{explain_interpreting, needs_interpreter};
 use crate::exec::query::explaining::{Explaining, machine_names, row_of};
 use crate::exec::query::launch::enlist_many;
 use crate::exec::query::prepare::plan_spread;
@@ -34,6 +35,17 @@ pub fn route_fields() -> Vec<Field> {
 /// One row of `EXPLAIN (ROUTE)`.
 struct Line(String, MachineSet, String);
 
+impl Line {
+    fn encode(self, call: Call<'_>) -> Bytes {
+        let (Self(strategy, machines, detail), binary) =
+            (self, call.arguments.is_some_and(|own| own.results().is_binary(1)));
+        let (count, detail) =
+            (machines.len().max(1) as i32, detail.replace(crate::plan::OWNED_SHARDS, "<its own shards>"));
+        let count = if binary { count.to_be_bytes().to_vec() } else { count.to_string().into_bytes() };
+        row_of([strategy.as_bytes(), &count, detail.as_bytes()])
+    }
+}
+
 pub async fn execute_explain(run: &mut StatementRun<'_>, call: Call<'_>, explain: &Explain) -> Result<Outcome> {
     let inner = call.statement.inner(explain.statement.clone());
     if !command::is_query(&inner.sql) {
@@ -46,7 +58,7 @@ pub async fn execute_explain(run: &mut StatementRun<'_>, call: Call<'_>, explain
     let arguments = call.arguments.map(|arguments| arguments.with_results(false));
     let inner_call =
         Call { statement: &inner, arguments: arguments.as_ref(), describe: None, fetch: Fetch::All, ..call };
-    with_job(run, inner_call, async |run, job, machines| {
+    let outcome = with_job(run, inner_call, async |run, job, machines| {
         let confined = job.confining(call.statement, explain.statement.clone());
         let call = Call { statement: confined.as_ref().unwrap_or(call.statement), ..call };
         let (description, rows) = if explain.route {
@@ -62,7 +74,17 @@ pub async fn execute_explain(run: &mut StatementRun<'_>, call: Call<'_>, explain
         run.client.describe(call, &description)?;
         deliver_rows(run, rows, Tag::new("EXPLAIN"), call.fetch).await
     })
-    .await
+    .await;
+    match outcome {
+        Err(refusal) if explain.route && needs_interpreter(&refusal) => {
+            let (detail, context) = (explain_interpreting(run, &inner, &refusal).await?, run.context().await?);
+            let parameters = description_in(run, &inner, &context).await?.parameters.clone();
+            run.client.describe(call, &Description { parameters, fields: Some(route_fields()) })?;
+            let line = Line("code".into(), context.snapshot.map.machines(), detail);
+            deliver_rows(run, vec![line.encode(call)], Tag::new("EXPLAIN"), call.fetch).await
+        }
+        outcome => outcome,
+    }
 }
 
 async fn explain_route(
@@ -85,14 +107,7 @@ async fn explain_route(
                 .then(|| Line("check".into(), job.context.snapshot.map.machines(), detail.into())),
         );
     }
-    let binary = call.arguments.is_some_and(|arguments| arguments.results().is_binary(1));
-    let encode = |Line(strategy, machines, detail): Line| {
-        let count = machines.len().max(1) as i32;
-        let detail = detail.replace(crate::plan::OWNED_SHARDS, "<its own shards>");
-        let count = if binary { count.to_be_bytes().to_vec() } else { count.to_string().into_bytes() };
-        row_of([strategy.as_bytes(), &count, detail.as_bytes()])
-    };
-    let rows = lines.into_iter().map(encode).collect();
+    let rows = lines.into_iter().map(|line| line.encode(call)).collect();
     Ok((Description { parameters, fields: Some(route_fields()) }, rows))
 }
 

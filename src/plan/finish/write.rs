@@ -35,8 +35,8 @@ impl Planner {
             self.reduce(&mut query, |_, _| Ok(false))?;
             return self.add_write(query);
         };
-        let (fires_once, action) = (fires_once(write), write.action.clone());
-        let step = match action {
+        fires_once(write)?;
+        Ok(match write.action.clone() {
             _ if !self.chooses && is_spread(&self.rels, &query) => self.add_step(query),
             Action::Insert(_) => self.insert(query, key)?,
             Action::Merge(_) => self.merge(query, key)?,
@@ -45,8 +45,7 @@ impl Planner {
                 self.reduce(&mut query, |planner, query| Ok(is_spread(&planner.rels, query)))?;
                 self.add_write(query)?
             }
-        };
-        fires_once.map(|()| step)
+        })
     }
 
     /// For a write that one step could do.
@@ -83,7 +82,8 @@ impl Planner {
         let mut chosen = self.chooses.then(|| self.choose(&mut query)).transpose()?.flatten();
         let in_place = query.clone();
         let write = write_of(&mut query)?;
-        let (target, returning) = (write.target.clone(), std::mem::take(&mut write.returning));
+        let (target, returning, fired_apart) =
+            (write.target.clone(), std::mem::take(&mut write.returning), write.fired_apart);
         let (Action::Update(set), Some(table)) = (write.action.clone(), target.relation()) else {
             return Err(cannot("an UPDATE of the key through a target that isn't a table"));
         };
@@ -91,6 +91,7 @@ impl Planner {
         let obstacles = [
             (!target.is_sharded(), "it is updated through a view"),
             (table.has(Trait::Referenced), "a foreign key points at its table"),
+            (table.has(Trait::MayHaveOrphans), "its table has a foreign key that is NOT VALID"),
             (table.has(Trait::RowTriggers), "its table has triggers"),
             (table.has(Trait::RowSecurity), "its table has row-level security"),
             (table.has(Trait::Inherited), "its table has child tables"),
@@ -142,7 +143,7 @@ impl Planner {
         let (source, routing) = self.rows_to_store(deleted, &values, key, positions);
         let insert = Insert { columns, overriding: " OVERRIDING SYSTEM VALUE", source, conflict: None };
         let action = Action::Insert(Box::new(insert));
-        let write = Write { target, action, from: vec![], filter: vec![], returning };
+        let write = Write { target, action, from: vec![], filter: vec![], returning, fired_apart };
         let step = self.routed_write(Query::new(Body::Write(Box::new(write))), routing)?;
         (self.checks_privileges, self.notes[step].continues) = (true, true);
         self.steps[step].key_update = Some(KeyUpdate::Arrivals { stayed });

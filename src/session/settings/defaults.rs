@@ -28,7 +28,7 @@ pub fn check_defaults(run: &mut StatementRun<'_>, call: Call<'_>, standard_strin
     }
     let text = Text::from_bytes(&call.statement.sql, standard_strings)?;
     // With no path, a name stands for all that have it.
-    let names = Names { schema: &snapshot.schema, path: &[], temporary: &[] };
+    let names = Names { schema: &snapshot.schema, path: &[], temporary: &[], fired_apart: None };
     let of_code = |code: &str| names.effects_of_code(code).conduct;
     // Such a statement runs all that an INSERT into these tables would.
     let of_rows = |tables: &[String]| {

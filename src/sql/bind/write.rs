@@ -79,7 +79,8 @@ impl Binder<'_> {
             let (filter, versions) = (binder.conjuncts(filter)?, binder.row_versions(target.rel));
             binder.scopes.last_mut().into_iter().for_each(|scope| scope.tables.extend(versions.clone()));
             let items = binder.items(returning.unwrap_or_default())?;
-            let write = Write { target, action, from, filter, returning: items.exprs };
+            let write =
+                Write { target, action, from, filter, returning: items.exprs, fired_apart: binder.names.fired_apart };
             Ok(Bound { query: Query::new(Body::Write(Box::new(write))), columns: items.columns, open: items.open })
         })
     }

@@ -34,6 +34,8 @@ pub struct Names<'a> {
     /// The schemas that the session really searches, in order.
     pub path: &'a [String],
     pub temporary: &'a [Arc<Relation>],
+    /// The table whose statement-level triggers the proxy fires for this statement.
+    pub fired_apart: Option<u32>,
 }
 
 /// The worst that holds of any function of a name.
@@ -193,7 +195,7 @@ pub struct Conduct {
     /// The families of the tables that its foreign keys change across machines, and of those that its code uses.
     pub cascades_to: Vec<u32>,
     pub used_by_code: Vec<u32>,
-    /// It calls `current_query`.
+    /// It calls `current_query` or `pg_trigger_depth`, which show how its code was reached.
     pub reads_query_text: bool,
     /// The families of the sharded tables that point to reference rows which it locks FOR UPDATE, on home alone.
     pub unguarded: Vec<u32>,
@@ -369,7 +371,10 @@ impl<'a> Names<'a> {
 
     /// What such a write to the table sets off.
     pub fn effects_of_write(&self, table: &Relation, event: Event) -> Effects {
-        Scan::new(self.schema).whole(|scan| scan.written(table, |own| own == event, |_| event == Event::Insert))
+        Scan::new(self.schema).whole(|scan| {
+            scan.fired_apart = self.fired_apart;
+            scan.written(table, |own| own == event, |_| event == Event::Insert)
+        })
     }
 
     pub fn effects_of_function(&self, function: &Function) -> Effects {

@@ -66,12 +66,21 @@ pub(super) struct Scan<'a> {
     /// The functions among those that may touch sharded tables.
     opaque: HashSet<usize>,
     fired: Vec<Trigger>,
+    /// As in `Names`, for the next write.
+    pub fired_apart: Option<u32>,
     pub effects: Effects,
 }
 
 impl<'a> Scan<'a> {
     pub fn new(schema: &'a Schema) -> Self {
-        Self { schema, seen: HashSet::new(), opaque: HashSet::new(), fired: Vec::new(), effects: Effects::default() }
+        Self {
+            schema,
+            seen: HashSet::new(),
+            opaque: HashSet::new(),
+            fired: Vec::new(),
+            fired_apart: None,
+            effects: Effects::default(),
+        }
     }
 
     /// Function bodies resolve names when they run, so without `names` every schema counts.
@@ -127,6 +136,7 @@ impl<'a> Scan<'a> {
                     self.effects.conduct.used_by_code.extend(names.is_none().then_some(relation.family));
                     if is_target && (names.is_none() || resolved.is_some_and(|own| Arc::ptr_eq(own, relation))) {
                         let columns = GivenColumns::of(text, start, relation);
+                        self.fired_apart = names.and_then(|names| names.fired_apart);
                         self.written(relation, |event| may_cause(text, start, event), |own| columns.defaults(own));
                         if relation.has(Trait::Configuration) {
                             self.effects.written_catalog = Some(name.clone());
@@ -396,7 +406,7 @@ impl<'a> Scan<'a> {
             effects.add_if(Effect::SessionLocks, name.contains("_advisory_lock"));
             effects.add_if(Effect::Settings, name == "set_config");
             effects.add_if(Effect::SetsSequence, name == "setval");
-            effects.conduct.reads_query_text |= name == "current_query";
+            effects.conduct.reads_query_text |= matches!(name, "current_query" | "pg_trigger_depth");
             effects.add_if(Effect::ReadsLastValue, matches!(name, "currval" | "lastval"));
             if RUNS_SQL.iter().any(|prefix| name.starts_with(prefix)) {
                 self.unseen(name.to_owned());

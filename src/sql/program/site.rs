@@ -113,9 +113,3 @@ fn made_once<'a>(text: &Text<'_>, mut site: Site<'a>, writes: bool) -> Option<Si
         at = open;
     }
 }
-
-/// Whether the word after a table in FROM is a keyword, and so no alias.
-pub fn ends_table(text: &Text<'_>, at: usize) -> bool {
-    text.is_any(at, ENDS_FROM)
-        || text.is_any(at, &["join", "inner", "left", "right", "full", "cross", "natural", "with", "on"])
-}

@@ -12,6 +12,8 @@ pub struct Write {
     /// WHERE; MERGE's ON.
     pub filter: Vec<Expr>,
     pub returning: Vec<Expr>,
+    /// As in `Names`.
+    pub fired_apart: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

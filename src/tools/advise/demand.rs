@@ -69,7 +69,7 @@ pub struct Skipped {
 pub type Wanted = Option<Vec<Option<String>>>;
 
 fn names<'a>(schema: &'a Schema, database: &'a Database) -> Names<'a> {
-    Names { schema, path: &database.path, temporary: &[] }
+    Names { schema, path: &database.path, temporary: &[], fired_apart: None }
 }
 
 /// Leaves out the statements that use no table, and gives apart those that can't be read.

@@ -86,6 +86,7 @@ async fn they_are_added_over_rows_and_follow_changes_to_their_tables() {
         23503: ALTER TABLE item ADD FOREIGN KEY (invoice) REFERENCES invoice
         ALTER TABLE item ADD CONSTRAINT late FOREIGN KEY (invoice) REFERENCES invoice ON DELETE RESTRICT NOT VALID
         23503: ALTER TABLE item VALIDATE CONSTRAINT late
+        refused: UPDATE item SET invoice = 1 + invoice % 20 WHERE id > 0
         DELETE FROM item WHERE id = 0; ALTER TABLE item VALIDATE CONSTRAINT late
         ALTER TABLE item ADD other bigint DEFAULT 7 REFERENCES invoice ON DELETE SET NULL NOT NULL, ADD n int
         SELECT conname, convalidated FROM pg_constraint WHERE conrelid = 'item'::regclass

@@ -126,3 +126,37 @@ async fn such_code_is_refused_where_running_it_apart_would_show() {
         TABLE job";
     agree(&Cluster::builder().user("clerk", "").start().await, &format!("{QUEUE}{script}")).await;
 }
+
+#[tokio::test]
+async fn statement_level_triggers_fire_once() {
+    let cluster = Cluster::builder().user("clerk", "").start().await;
+    let script = "
+        rule: SELECT keyway.shard_table('stock', 'shop'), keyway.shard_table('tally', 'kind')
+        CREATE TABLE stock (shop int PRIMARY KEY, n int, note text); CREATE TABLE tally (kind int PRIMARY KEY, total bigint); CREATE TABLE log (id serial, entry text)
+        CREATE FUNCTION logged() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO log (entry) VALUES (concat_ws(' ', TG_NAME, TG_WHEN, TG_OP, TG_TABLE_NAME, TG_ARGV[1], TG_NARGS, (SELECT count(*) FROM stock))); RETURN NULL; END $$
+        CREATE FUNCTION summed() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN IF TG_OP = 'UPDATE' THEN INSERT INTO log (entry) SELECT sum(fresh.n) - (SELECT sum(o.n) FROM stale o) FROM fresh; ELSE INSERT INTO tally SELECT n % 3, sum(n) FROM fresh GROUP BY 1 ON CONFLICT (kind) DO UPDATE SET total = tally.total + excluded.total; END IF; RETURN NEW; END $$
+        CREATE TRIGGER early BEFORE INSERT OR DELETE OR UPDATE OF n ON stock EXECUTE FUNCTION logged('a', 'b ''c')
+        CREATE TRIGGER late AFTER INSERT OR UPDATE OR DELETE ON stock EXECUTE FUNCTION logged()
+        CREATE TRIGGER added AFTER INSERT ON stock REFERENCING NEW TABLE fresh EXECUTE FUNCTION summed()
+        CREATE TRIGGER changed AFTER UPDATE ON stock REFERENCING OLD TABLE stale NEW TABLE fresh EXECUTE FUNCTION summed()
+        INSERT INTO stock SELECT g, g, 'x\"y,' FROM generate_series(1, 12) g RETURNING shop
+        INSERT INTO stock VALUES (13, 1)
+        UPDATE stock SET n = n * 2 WHERE shop > 4
+        UPDATE stock SET note = NULL WHERE n < 0
+        UPDATE stock SET shop = shop + 100, n = n + 1 WHERE shop < 7
+        INSERT INTO stock VALUES (7, 5), (8, 5), (40, 5), (41, 5) ON CONFLICT (shop) DO UPDATE SET n = 0
+        WITH gone AS (DELETE FROM stock WHERE n = 0 RETURNING shop) SELECT count(*) FROM gone
+        23505: INSERT INTO stock VALUES (50, 1), (9, 1)
+        ALTER TABLE stock DISABLE TRIGGER early; DELETE FROM stock WHERE n = 5
+        SELECT pg_get_triggerdef(oid), tgenabled FROM pg_trigger WHERE tgrelid = 'stock'::regclass
+        refused: MERGE INTO stock USING (VALUES (9), (10), (11)) s (k) ON shop = k WHEN MATCHED THEN DELETE
+        SELECT entry FROM log ORDER BY id
+        TABLE tally";
+    agree(&cluster, script).await;
+    let copy = Script::new().copy("COPY stock (shop, n) FROM STDIN", ["60\t1\n61\t2\n62\t3\n"]);
+    cluster.same(copy.query("SELECT entry FROM log ORDER BY id").query("SELECT * FROM tally ORDER BY 1")).await;
+    let proxy = cluster.proxy().await;
+    assert!(value(&proxy, "EXPLAIN (ROUTE) DELETE FROM stock").await.starts_with("code|4|"));
+    assert_eq!(sqlstate(&proxy, "DO $$ BEGIN EXECUTE 'SELECT keyway.hold_' || 'triggers()'; END $$").await, "42501");
+    assert_verified(&cluster).await;
+}

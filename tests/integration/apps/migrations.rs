@@ -140,3 +140,23 @@ async fn a_block_gives_every_machine_the_same_defaults_and_roles() {
     agree(&cluster, &format!("{SALES}{script}")).await;
     assert_verified(&cluster).await;
 }
+
+#[tokio::test]
+async fn a_block_with_ddl_may_fill_plain_tables_and_notify() {
+    let cluster = Cluster::new().await;
+    let script = "
+        CREATE TABLE version (id serial, note text)
+        DO $$ BEGIN CREATE TABLE one (n int); INSERT INTO version (note) VALUES ('one'), ('more'); END $$
+        INSERT INTO version (note) VALUES ('later')
+        TABLE version
+        refused: DO $$ BEGIN CREATE TABLE two (n int); COMMIT; END $$
+        refused: BEGIN; CREATE TABLE two (n int); SET TRANSACTION READ ONLY
+        ROLLBACK";
+    agree(&cluster, script).await;
+    assert_eq!(sqlstate(&cluster.machine(1).await, "SELECT nextval('version_id_seq')").await, "2200H");
+    let block = "DO $$ BEGIN CREATE TABLE two (n int); NOTIFY news, 'a'; INSERT INTO two VALUES (1); PERFORM pg_notify('news', 'b'); END $$";
+    let client = cluster.proxy().await;
+    run(&client, block).await;
+    run(&client, "DO $$ BEGIN DROP TABLE two; NOTIFY news; END $$").await;
+    assert_verified(&cluster).await;
+}

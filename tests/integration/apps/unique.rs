@@ -179,3 +179,26 @@ async fn a_value_waits_for_the_removal_of_its_row_on_another_machine() {
         assert_eq!(tokio::join!(answer(&one, &insert), finish).0, wanted);
     }
 }
+
+#[tokio::test]
+async fn a_batch_follows_each_of_its_conflicts() {
+    let rows = |first: i32| (1..=8).map(|n| format!("('e{}')", first + n)).collect::<Vec<_>>().join(", ");
+    let (insert, update) =
+        ("INSERT INTO members AS own (email) VALUES", "ON CONFLICT (email) DO UPDATE SET visits = own.visits + 1");
+    let script = format!(
+        "rule: SELECT keyway.shard_table('members', 'id')
+        CREATE TABLE members (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), email text UNIQUE, visits int DEFAULT 1)
+        {insert} {}
+        {insert} {} {update} RETURNING email, visits
+        {insert} {}, ('e15') ON CONFLICT DO NOTHING;
+        {insert} {} {update}
+        21000: {insert} {}, ('e3') {update}
+        SELECT email, visits FROM members",
+        rows(0),
+        rows(3),
+        rows(7),
+        rows(9),
+        rows(0),
+    );
+    agree(&Cluster::new().await, &script).await;
+}

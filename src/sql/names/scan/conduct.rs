@@ -76,7 +76,7 @@ impl Scan<'_> {
         } else if is_statement {
             conduct.nextvals.literals.push(text.tokens[..argument].iter().filter(|token| token.is_literal()).count());
         } else {
-            let names = Names { schema: self.schema, path: &[], temporary: &[] };
+            let names = Names { schema: self.schema, path: &[], temporary: &[], fired_apart: None };
             conduct.nextvals.add_named(text.string(argument).as_deref(), names);
         }
     }

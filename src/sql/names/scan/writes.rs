@@ -145,11 +145,15 @@ impl Scan<'_> {
     }
 
     fn set_off(&mut self, table: &Relation, may_be: impl Fn(Event) -> bool, defaults: impl Fn(&str) -> bool) {
-        for trigger in table.fires.iter().filter(|own| may_be(own.on)) {
+        let fired_apart = self.fired_apart.take();
+        for trigger in table.triggers_on_machines(fired_apart).filter(|own| may_be(own.on)) {
             let owner = self.schema.relation(&trigger.table.schema, &trigger.table.name);
             if trigger.on == Event::Truncate || owner.is_some_and(|owner| owner.key().is_none()) {
                 self.keyless_trigger(trigger);
-            } else if !self.fired.iter().any(|own| own.table == trigger.table && own.function == trigger.function) {
+            } else if !self.fired.iter().any(|own| {
+                (&own.table, &own.function, own.is_statement)
+                    == (&trigger.table, &trigger.function, trigger.is_statement)
+            }) {
                 self.fired.push(trigger.clone());
             }
         }
