@@ -324,7 +324,11 @@ impl Conn {
     }
 
     pub fn begin(&mut self, sql: &str) {
-        self.precede(sql);
+        if sql == "BEGIN" {
+            self.precede_own(Own::Begin, &[])
+        } else {
+            self.precede(sql)
+        }
         self.opening = true;
     }
 

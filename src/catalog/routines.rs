@@ -123,7 +123,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "1f08231578da86dc"),
+            (1, "c505bc5a3e073302"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

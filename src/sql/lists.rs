@@ -4,8 +4,11 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
+
 use super::constant::{Constant, Origin, Values};
 use super::lex::Kind;
+use super::session::replace;
 use super::text::Text;
 use crate::placement::{KeyKind, KeyValue};
 
@@ -99,6 +102,37 @@ impl Constants {
     pub fn keys(&self, kind: KeyKind, values: &Values<'_>) -> impl Iterator<Item = KeyValue<'static>> {
         (0..self.members.len()).map(move |index| self.key(index, kind, values))
     }
+}
+
+/// The statement with each long `(VALUES ...)` of literals in FROM as an array for each column, if it has one. Postgres gives
+/// those the same types.
+pub fn with_columns(text: &Text<'_>, is_builtin: impl Fn(&str) -> bool) -> Option<String> {
+    let columnar = |open: usize| {
+        let close = text.after(open, "( values (").map(|_| text.step(open) - 1).filter(|&close| close > open + LONG)?;
+        let mut columns: Vec<(String, &str)> = Vec::new();
+        for (index, row) in items(text, open + 2).enumerate() {
+            let mut width = 0;
+            for item in items(text, row.start + 1) {
+                let (_, cast) =
+                    constant(text, item.clone()).filter(|(at, _)| text.kind(*at) != Some(Kind::Parameter))?;
+                if index == 0 {
+                    columns.push((String::new(), (cast.is_empty() || is_builtin(cast)).then_some(cast)?));
+                }
+                let (list, _) = columns.get_mut(width).filter(|(_, own)| *own == cast)?;
+                list.extend([if index == 0 { "" } else { "," }, text.slice(item)]);
+                width += 1;
+            }
+            (text.is(row.start, "(") && text.step(row.start) == row.end && width == columns.len()).then_some(())?;
+        }
+        let arrays = columns.iter().format_with(", ", |(list, _), add| add(&format_args!("ARRAY[{list}]")));
+        Some((
+            open + 1..close,
+            format!("SELECT * FROM unnest({arrays}) own (column{})", (1..=columns.len()).format(", column")),
+        ))
+    };
+    let opens = (0..text.len())
+        .filter(|&at| text.follows(at, &["from", "join", "using"]) && !text.follows(at - 1, &["distinct"]));
+    Some(opens.filter_map(columnar).collect_vec()).filter(|own| !own.is_empty()).map(|own| replace(text, own))
 }
 
 /// The rows of an INSERT with many.

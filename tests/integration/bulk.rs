@@ -41,6 +41,18 @@ async fn long_lists_mean_what_they_do_in_postgres() {
         format!("SELECT id IN ({ids}), count(*) FROM long GROUP BY id IN ({ids}) ORDER BY 1"),
         format!("SELECT sum(id) FROM long WHERE id = ANY (ARRAY[{}])", list(0..99, |id| format!("'{id}'::int8"))),
         format!("SELECT count(*) FROM pairs JOIN kinds ON n = id WHERE name = 'a' AND n IN ({same})"),
+        format!(
+            "UPDATE long SET note = n FROM (VALUES {}, (-3, NULL)) v (k, n) WHERE id = k",
+            list(0..2000, |k| format!("({k}, 'v{k}')"))
+        ),
+        format!(
+            "SELECT sum(column2), min(column3) FROM long JOIN (VALUES {}) v ON id = column1",
+            list(0..2000, |k| format!("({k}::int8, {k}.5, NULL)"))
+        ),
+        format!(
+            "SELECT count(*) FROM long JOIN (VALUES (1), {}, (2 + 1)) v (k) ON id = k",
+            list(0..4000, |k| format!("({k})"))
+        ),
         format!("DELETE FROM long WHERE id = ANY (ARRAY[{ids}]::int[])"),
     ]);
     let numbers = Vec::from_iter(20000..20200);

@@ -5,6 +5,7 @@ use crate::wire::request::{self, Object, Value};
 
 #[derive(Clone, Copy)]
 pub enum Own {
+    Begin,
     /// Takes what `txn::seen` writes. With nothing prepared on the machine it calls nothing.
     AwaitCommits,
     /// Gives a `txn::gate::Mark`, and the snapshot.
@@ -30,6 +31,7 @@ pub enum Own {
 impl Own {
     fn name_and_sql(self) -> (&'static [u8], &'static str) {
         match self {
+            Self::Begin => (b"kw_begin", "BEGIN"),
             Self::AwaitCommits => {
                 (b"kw_await", "SELECT keyway.await_commits($1) FROM (SELECT pg_catalog.pg_prepared_xact() LIMIT 1) p")
             }

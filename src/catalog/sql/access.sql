@@ -86,5 +86,5 @@ GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, key
     keyway.apply_statement, keyway.holds_foreign_rows, keyway.set_reference_rule, keyway.split_on_path,
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
     keyway.began_among_foreign_rows, keyway.may_travel_apart, keyway.large_bytes, keyway.large_string,
-    keyway.is_copying, keyway.is_probing, keyway.note_unclaimed, keyway.base_type, keyway.meets_test, keyway.fires_here,
+    keyway.is_copying, keyway.rejects_shard, keyway.rejects_hash, keyway.is_probing, keyway.note_unclaimed, keyway.base_type, keyway.meets_test, keyway.fires_here,
     keyway.is_holding_triggers TO PUBLIC;

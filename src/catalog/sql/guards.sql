@@ -123,6 +123,24 @@ BEGIN
        AND (pg_catalog.current_setting('keyway.copying', true) OPERATOR(pg_catalog.=) 'on') IS TRUE;
 END $$;
 
+-- The placement guard's test. Each statement parses and plans a trigger's condition afresh, whereas a function keeps its plan.
+CREATE OR REPLACE FUNCTION keyway.rejects_shard(shard bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF pg_catalog.get_bit(keyway.owned_shards(), shard) OPERATOR(pg_catalog.=) 1 THEN
+        RETURN false;
+    END IF;
+    RETURN NOT keyway.is_copying();
+END $$;
+
+-- The same for a key that is one hashed column, given its hash.
+CREATE OR REPLACE FUNCTION keyway.rejects_hash(hash bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF pg_catalog.get_bit(keyway.owned_shards(), coalesce(hash OPERATOR(pg_catalog.&) 4095, 0)) OPERATOR(pg_catalog.=) 1 THEN
+        RETURN false;
+    END IF;
+    RETURN NOT keyway.is_copying();
+END $$;
+
 -- With `undrawn`, only the indexes that no default fills are probed.
 CREATE OR REPLACE FUNCTION keyway.is_probing() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -134,7 +152,7 @@ END $$;
 -- come before a foreign key's.
 CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
     ('Keyway_shard_guard'::name, 'shard', true, 'AFTER INSERT OR UPDATE ON %1$s FOR EACH ROW '
-     'WHEN (%2$s AND NOT keyway.is_copying()) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
+     'WHEN (%2$s) EXECUTE FUNCTION keyway.reject_misplaced_row()'),
     -- Format 1's, until `renew_guards` has replaced them.
     ('keyway_shard_guard', 'former', false, NULL),
     ('keyway_index_write', 'former', false, NULL),
@@ -218,7 +236,9 @@ CREATE OR REPLACE FUNCTION keyway.guard_test(target regclass, guard name) RETURN
         WHEN 'keyway_index_update' THEN (
             SELECT string_agg(format('old.%1$I IS DISTINCT FROM new.%1$I', name), ' OR ')
             FROM unnest(key_columns || ARRAY(SELECT column_name FROM keyway.index_binding WHERE relation = target ORDER BY id)) name)
-        ELSE keyway.misplaced_test(target) END
+        ELSE (SELECT coalesce('keyway.rejects_hash(' || substring(shard FROM '^COALESCE[(][(]([^&]*) OPERATOR[(]pg_catalog.&[)] .4095.::pg_catalog.int8[)], 0[)]$'),
+                              'keyway.rejects_shard(' || shard) || ')'
+              FROM keyway.shard_sql(scheme, key_columns) shard) END
     FROM (SELECT) one LEFT JOIN keyway.binding ON relation = target
 $$;
 

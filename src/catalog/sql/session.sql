@@ -16,6 +16,13 @@ DECLARE
     drawn pg_catalog.jsonb;
 BEGIN
     BEGIN
+        -- The usual case, in one expression: each costs a transaction its set-up.
+        IF names[2] IS NULL AND names[1] IS NOT NULL THEN
+            RETURN pg_catalog.json_build_object('', pg_catalog.lastval(), names[1], pg_catalog.currval(names[1]::pg_catalog.regclass));
+        END IF;
+    EXCEPTION WHEN OTHERS THEN
+    END;
+    BEGIN
         drawn := pg_catalog.jsonb_build_object('', pg_catalog.lastval());
     EXCEPTION WHEN OTHERS THEN
         drawn := '{}';

@@ -7,13 +7,15 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 use std::time::Instant;
 
+use itertools::Itertools;
+
 use super::relative::{Reworded, may_have_relative_time, with_absolute_times};
 use super::stand_ins::{show_clocks, spans_clocks};
 use super::tenant::{check_confined, keys_by_settings};
 use crate::activity::KeyName;
 use crate::cold::cold;
 use crate::error::{Error, Result, field};
-use crate::exec::aside::LONG_STATEMENT;
+use crate::exec::aside::{LONG_STATEMENT, aside};
 use crate::exec::attempts::LONGEST_HOLD;
 use crate::exec::describe::postgres_error_or;
 use crate::exec::effects::indexes::look_up;
@@ -27,6 +29,8 @@ use crate::exec::{Call, Context, Description, Fetch, Job, Statement, StatementRu
 use crate::placement::{MachineSet, ShardMap};
 use crate::plan::{Access, Route};
 use crate::sql::constant::Values;
+use crate::sql::lex::Lexer;
+use crate::sql::lists;
 use crate::sql::names::Effect;
 use crate::sql::text::Text;
 use crate::txn::State;
@@ -41,6 +45,9 @@ pub async fn with_job<T>(
     let (mut is_charged, mut has_queued, mut has_interleaved) = (!run.env.user.has_quotas(), false, false);
     let reworded: OnceCell<Box<Reworded>> = OnceCell::new();
     let confined: OnceCell<Box<Statement>> = OnceCell::new();
+    let columnar =
+        if call.statement.sql.len() > LONG_STATEMENT { cold(|| as_columns(run, call.statement)).await? } else { None };
+    let call = columnar.as_deref().map_or(call, |statement| Call { statement, ..call });
     loop {
         let call = confined.get().map_or(call, |statement| Call { statement, ..call });
         let call = reworded.get().map_or(call, |own| own.in_place_of(call));
@@ -148,9 +155,31 @@ pub async fn with_job<T>(
         let job = Job { call, context: &context, route, needs, values, owned_only, fallback };
         let outcome = work(run, &job, machines).await;
         return outcome.map_err(|error| {
-            if reworded.get().is_some() || confined.get().is_some() { error.without(field::POSITION) } else { error }
+            if reworded.get().is_some() || confined.get().is_some() || columnar.is_some() {
+                error.without(field::POSITION)
+            } else {
+                error
+            }
         });
     }
+}
+
+/// As a tree, a long `FROM (VALUES ...)` would take over a hundred times its size.
+async fn as_columns(run: &mut StatementRun<'_>, statement: &Statement) -> Result<Option<Box<Statement>>> {
+    let (sql, context) = (statement.sql.clone(), Context::clone(&*run.context().await?));
+    let rewrite = aside(sql.len(), move || {
+        let words = || Lexer::new(&sql, context.standard_strings).map(|token| &sql[token.range()]);
+        if !words().tuple_windows().any(|(open, word)| open == b"(" && word.eq_ignore_ascii_case(b"values")) {
+            return Ok(None);
+        }
+        let (text, schema) = (Text::from_bytes(&sql, context.standard_strings)?, &context.snapshot.schema);
+        // Arrays don't nest, and `unnest` takes a composite apart.
+        let is_users =
+            |name: &str| schema.user_types().any(|own| own.name.to_lowercase().contains(&name.to_lowercase()));
+        let is_builtin = |name: &str| !name.starts_with('_') && !name.starts_with("pg_") && !is_users(name);
+        Ok(lists::with_columns(&text, is_builtin).filter(|_| context.names().effects(&text).touches_sharded()))
+    });
+    Ok(run.client.wait(rewrite).await?.map(|sql| Box::new(statement.reworded(sql))))
 }
 
 /// An unnamed statement doesn't keep it, so that its machine infers the types of text under the tables' locks.
