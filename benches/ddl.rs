@@ -33,7 +33,7 @@ async fn furnished(kind: &str, count: usize) -> Cluster {
     let client = cluster.proxy().await;
     run(&client, &format!("SELECT keyway.shard_table('t0', 'tenant'); CREATE TABLE t0 {COLUMNS}")).await;
     run(&client, &format!("SELECT keyway.shard_table('events', 'tenant'); {PARENT}")).await;
-    // Straight on the machines, which is quicker. A rule that isn't given by a literal has them all reconciled.
+    // Straight on the machines, which is quicker.
     for batch in (1..count).collect::<Vec<_>>().chunks(250) {
         let create = |n| match kind {
             "tables" => format!("CREATE TABLE t{n} {COLUMNS};"),
@@ -43,8 +43,11 @@ async fn furnished(kind: &str, count: usize) -> Cluster {
         for machine in 0..cluster.machines.count {
             run(&cluster.machine(machine).await, &creates).await;
         }
-        let ruled = if kind == "tables" { batch } else { &[0] };
-        run(&client, &format!("SELECT keyway.shard_table('t' || n, 'tenant') FROM unnest(ARRAY{ruled:?}) n")).await;
+        let rules = match kind {
+            "tables" => batch.iter().map(|n| format!("keyway.shard_table('t{n}', 'tenant')")).collect(),
+            _ => vec!["keyway.shard_table('events', 'tenant')".to_owned()],
+        };
+        run(&client, &format!("SELECT {}", rules.join(", "))).await;
     }
     run(&client, "ANALYZE").await;
     cluster

@@ -43,8 +43,13 @@ const ROWS: usize = 10_000;
 
 fn keyed(criterion: &mut Criterion) {
     let (schema, path) = (Schema::new(serde_json::from_str(SCHEMA).unwrap(), Arc::default()), ["public".to_owned()]);
-    let plan =
-        || plan::route(&Text::new(black_box(QUERY), true), Names { schema: &schema, path: &path, temporary: &[] }, 500);
+    let plan = || {
+        plan::route(
+            &Text::new(black_box(QUERY), true),
+            Names { schema: &schema, path: &path, temporary: &[], fired_apart: None },
+            500,
+        )
+    };
     let (route, map, mut shape) = (plan().unwrap(), ShardMap::even(4).unwrap(), Shape::default());
     criterion.bench_function("lex", |bencher| bencher.iter(|| shape.scan(1, black_box(QUERY).as_bytes(), true)));
     shape.scan(1, QUERY.as_bytes(), true);

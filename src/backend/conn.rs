@@ -19,6 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 pub use self::ahead::Ahead;
 pub use self::own::Own;
+use super::holder::Holder;
 use super::prepared::{Name, Prepared, StatementKey};
 use super::{Dialer, Settings, Stream, Timeouts};
 use crate::error::{Error, Result, code, field};
@@ -72,6 +73,8 @@ pub struct Conn {
     pub(super) cancel_key: Bytes,
     /// The backend's start in microseconds, which tells it from a later one with the same pid.
     pub started: i64,
+    /// Absent on a replica.
+    pub(super) holder: Option<Arc<Holder>>,
     /// Absent when they may have been changed in ways that we can't see.
     pub settings: Option<Arc<Settings>>,
     /// The custom settings that its backend knows.
@@ -177,6 +180,7 @@ impl Conn {
             pid: 0,
             cancel_key: Bytes::new(),
             started: 0,
+            holder: None,
             settings: Some(Arc::default()),
             reported: Arc::default(),
             major_version: u32::MAX,
@@ -253,7 +257,13 @@ impl Conn {
         if self.is_alive() { Ok(()) } else { Err(self.lose("the connection was closed")) }
     }
 
+    /// Takes a client's pid.
+    pub fn serve(&self, client: i32) {
+        self.holder.iter().for_each(|own| own.set(client));
+    }
+
     pub(super) fn rest(&mut self) {
+        self.serve(0);
         self.link.shrink(IDLE_BUFFER);
         (self.question, self.drawn, self.replica_epoch) = (Question::None, None, None);
     }

@@ -17,6 +17,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
+use super::holder::Holders;
 use super::roles::{Lineage, Roles};
 use super::tls::tls_config;
 use crate::config::{Address, Config, Credentials, SslMode};
@@ -30,6 +31,7 @@ pub struct Dialer {
     pub name: String,
     pub address: Address,
     pub timeout: Duration,
+    pub holders: Holders,
     tls: Option<TlsConnector>,
     /// Every open stream, with its host's place in the address.
     streams: Mutex<Vec<(usize, Cutter)>>,
@@ -63,6 +65,7 @@ impl Dialer {
             address: address.clone(),
             timeout,
             tls: tls.map(|config| TlsConnector::from(Arc::new(config))),
+            holders: Holders::default(),
             streams: Mutex::default(),
             control,
             roles: Mutex::new(Roles::new(address.hosts.len())),

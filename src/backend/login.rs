@@ -129,6 +129,7 @@ async fn admit(conn: &mut Conn, admission: &Admission<'_>) -> Result<()> {
         return Err(conn.dialer.serves_another_home());
     }
     conn.started = reply.text(0, 0).and_then(|start| start.parse().ok()).unwrap_or_default();
+    conn.holder = Some(conn.dialer.holders.add(conn.pid, conn.started));
     conn.settings = Some(Arc::default());
     Ok(())
 }

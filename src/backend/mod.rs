@@ -4,6 +4,7 @@ mod cleartext;
 mod conn;
 mod dial;
 mod failover;
+mod holder;
 mod login;
 mod permits;
 mod pool;

@@ -16,6 +16,7 @@ mod moving;
 mod peers;
 pub mod preflight;
 mod presence;
+mod questions;
 mod refresh;
 mod roles;
 pub mod routines;
@@ -59,6 +60,8 @@ pub struct Catalog {
     pub cluster: String,
     /// This process, among the proxies of the cluster.
     pub proxy: String,
+    /// No proxy that has started lately has the same.
+    pub number: i32,
     /// Only the control role can read it.
     pub secret: Vec<u8>,
     pub awaited: AwaitedTables,
@@ -114,6 +117,7 @@ impl Catalog {
         Ok(Arc::new(Self {
             cluster: members.cluster.clone(),
             proxy,
+            number: home.query_one("SELECT nextval('keyway.proxy_number')::integer", &[]).await?.try_get(0)?,
             secret: home.query_one("SELECT key FROM keyway.secret", &[]).await?.try_get(0)?,
             awaited: AwaitedTables::default(),
             swapped: watch::Sender::new(()),

@@ -53,6 +53,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/verify.sql"),
     include_str!("sql/observe.sql"),
     include_str!("sql/interpreter.sql"),
+    include_str!("sql/monitor.sql"),
     include_str!("sql/roles.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/notifications.sql"),
@@ -123,7 +124,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "c505bc5a3e073302"),
+            (1, "516298143baa4465"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

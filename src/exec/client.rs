@@ -97,8 +97,8 @@ pub struct ClientIo {
 impl ClientIo {
     pub fn new(link: Link<ClientSocket>, presence: Rc<Presence>) -> Self {
         Self {
+            signal: Arc::clone(&presence.signal),
             link: Edge::new(link, presence),
-            signal: Arc::default(),
             clock: Clock::default(),
             owes_parse: false,
             owes_bind: false,
@@ -183,7 +183,7 @@ impl ClientIo {
         if self.signal.poll(cx).is_ready() {
             return Poll::Ready(Stop::Cancel(Error::cancelled()));
         }
-        if self.link.presence.order() == Order::End || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
+        if self.link.presence.order() >= Order::End || matches!(self.link.poll_flush(cx), Poll::Ready(Err(_))) {
             return Poll::Ready(Stop::Gone(client_gone()));
         }
         if self.link.raise_fault(false) {
@@ -273,7 +273,7 @@ impl ClientIo {
         match self.link.presence.order() {
             Order::None => false,
             Order::Leave => self.link.presence.doing.get() == Doing::Idle,
-            Order::End => true,
+            Order::End | Order::Terminate => true,
         }
     }
 

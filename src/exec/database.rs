@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::watch;
 
+use super::clients::Clients;
 use super::presence::ClientReport;
 use super::quota::Quotas;
 use super::rising::Furthest;
@@ -24,6 +25,7 @@ pub struct Database {
     pub catalog: Arc<Catalog>,
     pub deadlocks: Arc<Deadlocks>,
     pub gates: Arc<Gates>,
+    pub clients: Arc<Clients>,
     /// Bytes of rows held for all statements.
     pub gathered: Arc<AtomicUsize>,
     pub quotas: Arc<Quotas>,
@@ -42,6 +44,7 @@ impl Database {
             first.map(|own| (Arc::clone(&own.gathered), Arc::clone(&own.quotas))).unwrap_or_default();
         let first_config = first.map_or(&config, |first| &first.config).clone();
         Self {
+            clients: first.map_or_else(|| Arc::new(Clients::new(Arc::clone(&catalog))), |own| Arc::clone(&own.clients)),
             config,
             first_config,
             catalog,

@@ -14,6 +14,7 @@ use crate::sql::command;
 use crate::sql::constant::{Constant, Values};
 use crate::sql::introspect::Introspection;
 use crate::sql::lex::Kind as Lexed;
+use crate::sql::monitor::{Monitoring, Topic, resets_counters};
 use crate::sql::names::{Effect, Effects, Names};
 use crate::sql::text::Text;
 use crate::sql::tree::{Action, Expr, Kind, Query, Table, Tree, Write};
@@ -55,8 +56,10 @@ pub struct Route {
     pub structural_literals: Vec<(usize, Box<str>)>,
     /// A parameter is used twice, so its type may not be the one that its use as a key suggests.
     pub reuses_parameters: bool,
-    /// It reads catalogs or sequences that would show Keyway's own doings.
+    /// It reads catalogs or sequences that would show Keyway's own doings, or only one machine's.
     pub introspects: bool,
+    /// It may cancel or terminate other sessions.
+    pub signals: bool,
     /// Why it is refused if it needs several machines.
     pub unsplittable: Option<Box<Error>>,
 }
@@ -174,6 +177,7 @@ impl Route {
     pub fn has_effects(&self) -> bool {
         let on_session = Effect::Settings | Effect::SessionLocks | Effect::SetsSequence | Effect::ReadsLastValue;
         self.reaches_any_shard()
+            || self.signals
             || self.effects.has(on_session | Effect::ChangesRules | Effect::Defines)
             || self.effects.conduct.needs_watching()
             || self.effects.conduct.sets_constraints
@@ -225,8 +229,28 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         _ => unparsed(text, effects),
     };
     whole::check_object_ids(text, &route.effects, names)?;
-    let unsplittable = route.effects.sharded.as_ref().and_then(|_| whole::unsplittable(text)).map(Box::new);
-    Ok(Route { introspects: route.needs_home && !Introspection::of(text, names).is_empty(), unsplittable, ..route })
+    let monitoring = Monitoring::of(text, names);
+    let of_cluster = monitoring.needing_home().map(|name| {
+        Error::refusal(
+            format!("{name} can't tell of the whole cluster in a statement on sharded tables"),
+            "Use it in a statement of its own.",
+        )
+    });
+    let needs_home = route.needs_home || of_cluster.is_some() || resets_counters(text);
+    Ok(Route {
+        introspects: needs_home && !Introspection::of(text, names).is_empty()
+            || monitoring.topics().next().is_some()
+            || resets_counters(text),
+        signals: monitoring.topics().any(|own| *own == Topic::Signals),
+        unsplittable: route
+            .effects
+            .sharded
+            .as_ref()
+            .and_then(|_| of_cluster.or_else(|| whole::unsplittable(text)))
+            .map(Box::new),
+        needs_home,
+        ..route
+    })
 }
 
 /// Home has every row of the tables that aren't sharded.

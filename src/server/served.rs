@@ -39,6 +39,9 @@ impl Served {
         tasks.spawn(Arc::clone(&database.deadlocks).run(Arc::clone(&catalog)));
         tasks.spawn(Arc::clone(&database.gates).run(catalog));
         tasks.spawn(publish::run(database.clone()));
+        if first.is_none() {
+            tasks.spawn(Arc::clone(&database.clients).answer_proxies());
+        }
         Ok(Self { database, config, mover, tasks })
     }
 

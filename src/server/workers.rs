@@ -109,6 +109,7 @@ impl Workers {
             tokio::select! {
                 () = own.traffic.pass_barriers(&own.database.catalog, workers.index) => {}
                 () = own.keep_up(workers.index) => {}
+                () = own.answer_surveys() => {}
                 () = closing.cancelled() => {}
             }
             own.drain(async {}).await;

@@ -1,34 +1,40 @@
-//! The keys by which a cancel request finds its session.
+//! The sessions' pids, and the keys by which a cancel request finds one.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::exec::CancelSignal;
 
-/// What a client takes for its backend's pid, and the secret that goes with it.
-pub(super) type CancelKey = (i32, Box<[u8]>);
+#[derive(Default)]
+pub(super) struct Cancels(Mutex<Known>);
 
 #[derive(Default)]
-pub(super) struct Cancels(Mutex<HashMap<CancelKey, Arc<CancelSignal>>>);
+struct Known {
+    /// Each with the secret that goes with it.
+    by_pid: HashMap<i32, (Box<[u8]>, Arc<CancelSignal>)>,
+    latest: i32,
+}
 
 impl Cancels {
-    pub fn register(&self, signal: &Arc<CancelSignal>, secret_length: usize) -> CancelKey {
-        let mut sessions = self.0.lock();
-        let secret = || rand::random_iter().take(secret_length).collect();
-        let keys = std::iter::repeat_with(|| (rand::random_range(1..=i32::MAX), secret()));
-        let key = keys.take(16).find(|key| !sessions.contains_key(key)).unwrap_or_default();
-        sessions.insert(key.clone(), Arc::clone(signal));
-        key
+    /// Gives the next of these pids that is free.
+    pub fn register(&self, pids: RangeInclusive<i32>, secret: &[u8], signal: &Arc<CancelSignal>) -> Option<i32> {
+        let mut known = self.0.lock();
+        let later = known.latest.saturating_add(1).max(*pids.start())..=*pids.end();
+        known.latest = later.chain(pids).find(|pid| !known.by_pid.contains_key(pid))?;
+        let pid = known.latest;
+        known.by_pid.insert(pid, (secret.into(), Arc::clone(signal)));
+        Some(pid)
     }
 
-    pub fn forget(&self, key: &CancelKey) {
-        self.0.lock().remove(key);
+    pub fn forget(&self, pid: i32) {
+        self.0.lock().by_pid.remove(&pid);
     }
 
     pub fn raise(&self, pid: i32, secret: &[u8]) {
-        if let Some(signal) = self.0.lock().get(&(pid, secret.into())) {
+        if let Some((_, signal)) = self.0.lock().by_pid.get(&pid).filter(|(own, _)| **own == *secret) {
             signal.raise();
         }
     }

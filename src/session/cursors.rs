@@ -11,7 +11,7 @@ use self::fetch::{OwnCursor, fetch_own, open_cursor};
 use crate::error::{Error, Result, code};
 use crate::exec::{
     Call, Context, Description, Outcome, StatementRun, check_arguments, close_portal, describe_on, description_in,
-    failed_transaction, run_code_on, run_direct, validate, with_job, with_literals, with_stand_ins,
+    failed_transaction, run_code_on, run_direct, timestamp, validate, with_job, with_literals, with_stand_ins,
 };
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Route;
@@ -34,6 +34,8 @@ struct SqlCursor {
     /// How many savepoints it lies within. Absent once its transaction has committed.
     depth: Option<usize>,
     size: usize,
+    /// Its row of `pg_cursors`.
+    row: serde_json::Value,
 }
 
 enum Place {
@@ -53,7 +55,7 @@ impl Cursors {
         other_bytes: usize,
     ) -> Result<Outcome> {
         let Declare { ref name, binary, hold, .. } = declare;
-        let size = size_of::<SqlCursor>() + size_of::<OwnCursor>() + call.statement.sql.len();
+        let size = size_of::<SqlCursor>() + size_of::<OwnCursor>() + 2 * call.statement.sql.len();
         let others: usize = self.by_name.values().map(|cursor| cursor.size).sum();
         run.check_session_size(other_bytes + others + size)?;
         let inner = call.statement.inner(declare.query.clone());
@@ -100,8 +102,16 @@ impl Cursors {
         })
         .await?;
         let depth = (run.txn.state() != State::Idle).then(|| run.txn.depth());
-        self.by_name.insert(declare.name, SqlCursor { place, held: hold, depth, size });
+        let row = serde_json::json!({
+            "name": name, "statement": String::from_utf8_lossy(&call.statement.sql), "is_holdable": hold, "is_binary": binary,
+            "is_scrollable": declare.scroll == Some(true), "creation_time": timestamp(std::time::Instant::now()),
+        });
+        self.by_name.insert(declare.name, SqlCursor { place, held: hold, depth, size, row });
         Ok(Outcome::Done(Tag::new("DECLARE CURSOR")))
+    }
+
+    pub fn list(&self) -> serde_json::Value {
+        self.by_name.values().map(|own| own.row.clone()).collect()
     }
 
     /// Joins the machine that has the cursor, or one that will say that there is none.

@@ -27,7 +27,7 @@ use tokio_util::codec::Framed;
 use tokio_util::either::Either;
 use tracing::{debug, warn};
 
-use super::cancel::{CancelKey, Cancels};
+use super::cancel::Cancels;
 use super::{Session, startup};
 use crate::backend::{self, Settings};
 use crate::config::{Config, Tls, User};
@@ -69,14 +69,14 @@ pub struct Visit {
 pub(super) struct Seat {
     entrance: Arc<Entrance>,
     is_session: bool,
-    key: Option<CancelKey>,
+    pid: Option<i32>,
     in_database: Option<Arc<()>>,
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         self.entrance.connections.fetch_sub(1, Ordering::Relaxed);
-        self.key.iter().for_each(|key| self.entrance.cancels.forget(key));
+        self.pid.iter().for_each(|&pid| self.entrance.cancels.forget(pid));
         if self.is_session {
             metrics::gauge!("keyway_clients").set((self.entrance.sessions.fetch_sub(1, Ordering::Relaxed) - 1) as f64);
         }
@@ -173,14 +173,14 @@ impl Entrance {
         let logins = self.logins.load_full();
         let limits = &logins.config.limits;
         let others = self.connections.fetch_add(1, Ordering::Relaxed);
-        let mut seat = Seat { entrance: Arc::clone(&self), is_session: false, key: None, in_database: None };
+        let mut seat = Seat { entrance: Arc::clone(&self), is_session: false, pid: None, in_database: None };
         if others >= limits.max_clients + DOORWAY {
             return None;
         }
         let deadline = Instant::now() + limits.login_timeout;
         net::tune(&tcp).ok()?;
         let peer = tcp.peer_addr().ok()?;
-        let presence = Presence::new(peer).await;
+        let presence = Presence::new(Some(peer)).await;
         let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, logins.tls.clone())).await.ok()?.ok()??;
         let login =
             timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat, enter)).await.ok()?.transpose()?;
@@ -195,6 +195,10 @@ impl Entrance {
         let error = match login {
             Ok((worker, user, settings)) => {
                 client.send(tag::AUTHENTICATION, &[0; 4]);
+                let secret: Vec<u8> = rand::random_iter().take(secret_length).collect();
+                let pid =
+                    *seat.pid.insert(self.cancels.register(worker.database.clients.pids(), &secret, &client.signal)?);
+                client.link.presence.pid.set(pid);
                 worker.add_session(&client.link.presence);
                 let mut session = Session::new(worker, client, user, settings);
                 let started = {
@@ -202,7 +206,6 @@ impl Entrance {
                     state.settings.start(run).await
                 };
                 let Err(error) = started else {
-                    let (pid, secret) = &*seat.key.insert(self.cancels.register(&session.client.signal, secret_length));
                     session.state.settings.report(&mut session.client);
                     session.client.send(tag::BACKEND_KEY_DATA, &[&pid.to_be_bytes(), &secret[..]].concat());
                     return Some((session, seat));

@@ -75,7 +75,9 @@ fn ends_batch(tag: u8) -> bool {
 
 impl Session {
     fn new(worker: Rc<Worker>, client: ClientIo, user: Arc<User>, settings: Settings) -> Box<Self> {
-        let (env, txn) = Environment::new(&worker, user, settings);
+        let (env, mut txn) = Environment::new(&worker, user, settings);
+        txn.client_pid = client.link.presence.pid.get();
+        client.link.presence.role.replace(env.user.on_machines.user.as_str().into());
         Box::new(Self {
             worker,
             client,
@@ -225,7 +227,7 @@ impl Session {
             let (run, state) = &mut self.run();
             fail(run, state, error).await
         };
-        if error.code() == code::TRANSACTION_TIMEOUT || self.client.link.presence.order() == Order::End {
+        if error.code() == code::TRANSACTION_TIMEOUT || self.client.link.presence.order() >= Order::End {
             return Err(error);
         }
         self.client.report(Severity::Error, &error);
@@ -243,7 +245,7 @@ impl Session {
             self.env.turn = None;
         }
         self.env.footprint.borrow_mut().rest(self.txn.machines());
-        self.client.link.presence.doing.set(if status == b'I' { Doing::Idle } else { Doing::InTransaction });
+        self.client.link.presence.rest(self.txn.state());
         self.state.settings.report(&mut self.client);
         self.client.send(tag::READY_FOR_QUERY, &[status]);
     }
@@ -268,12 +270,12 @@ impl Session {
         self.txn.quiesce().await;
         self.txn.roll_back().await;
         self.txn.unpin().await;
-        let dismissal = (self.client.link.presence.order() != Order::None).then(|| {
-            Error::new(
-                code::SHUTTING_DOWN,
-                "terminating connection because the proxy is stopping, or the client has stalled",
-            )
-        });
+        let cause = match self.client.link.presence.order() {
+            Order::None => None,
+            Order::Leave | Order::End => Some("because the proxy is stopping, or the client has stalled"),
+            Order::Terminate => Some("due to administrator command"),
+        };
+        let dismissal = cause.map(|cause| Error::new(code::SHUTTING_DOWN, format!("terminating connection {cause}")));
         // A client must be told of a commit in doubt, whatever else has happened.
         let is_in_doubt = error.as_ref().is_some_and(|error| error.code() == code::OUTCOME_UNKNOWN);
         if let Some(error) = dismissal.filter(|_| !is_in_doubt).or(error) {

@@ -6,11 +6,14 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use crate::error::{Error, Result, code, field};
-use crate::exec::{Call, Fetch, Job, Statement, StatementRun, oids, read_description, run_for_session, with_job};
+use crate::exec::{
+    Call, Fetch, Job, Statement, StatementRun, oids, read_description, run_for_session, timestamp, with_job,
+};
 use crate::placement::MachineSet;
 use crate::plan::Column;
 use crate::sql::command::{Execute, Prepare};
@@ -27,21 +30,29 @@ const SCRATCH: &str = "kw_scratch";
 
 #[derive(Default)]
 pub struct Statements {
-    /// Each with the size that it was counted at.
-    by_name: HashMap<Bytes, (Rc<Statement>, usize)>,
+    by_name: HashMap<Bytes, Named>,
     pub bytes: usize,
+}
+
+struct Named {
+    statement: Rc<Statement>,
+    /// What it was counted at.
+    size: usize,
+    since: Instant,
+    /// The PREPARE that made it, unless a Parse did.
+    source: Option<Box<str>>,
 }
 
 impl Statements {
     pub fn get(&self, name: &[u8]) -> Result<Rc<Statement>> {
-        self.by_name.get(name).map(|(statement, _)| Rc::clone(statement)).ok_or_else(|| {
+        self.by_name.get(name).map(|own| Rc::clone(&own.statement)).ok_or_else(|| {
             let name = String::from_utf8_lossy(name);
             Error::new(code::UNKNOWN_STATEMENT, format!("prepared statement \"{name}\" does not exist"))
         })
     }
 
     pub fn remove(&mut self, name: &[u8]) {
-        self.bytes -= self.by_name.remove(name).map_or(0, |(_, size)| size);
+        self.bytes -= self.by_name.remove(name).map_or(0, |own| own.size);
     }
 
     /// `other_bytes` is what else the session holds.
@@ -59,7 +70,10 @@ impl Statements {
         let size = statement.size() + name.len();
         run.check_session_size(self.bytes + other_bytes + size)?;
         self.bytes += size;
-        self.by_name.insert(Bytes::copy_from_slice(name), (Rc::new(statement), size));
+        self.by_name.insert(
+            Bytes::copy_from_slice(name),
+            Named { statement: Rc::new(statement), size, since: Instant::now(), source: None },
+        );
         Ok(())
     }
 
@@ -99,7 +113,27 @@ impl Statements {
         let statement =
             Statement::named(text.sql[prepare.query.clone()].as_bytes(), Types::from_slice(&description.parameters));
         statement.keep_description(context.id, description.into());
-        self.add(run, prepare.name.as_bytes(), statement, 0).map(|()| Tag::new("PREPARE"))
+        self.add(run, prepare.name.as_bytes(), statement, text.sql.len())?;
+        if let Some(own) = self.by_name.get_mut(prepare.name.as_bytes()) {
+            (own.source, own.size, self.bytes) =
+                (Some(text.sql.into()), own.size + text.sql.len(), self.bytes + text.sql.len());
+        }
+        Ok(Tag::new("PREPARE"))
+    }
+
+    /// The rows of `pg_prepared_statements`.
+    pub fn list(&self) -> serde_json::Value {
+        let row = |(name, own): (&Bytes, &Named)| {
+            let (description, sql) = (own.statement.described(), String::from_utf8_lossy(&own.statement.sql));
+            let results =
+                description.as_ref().filter(|own| own.fields.is_some()).map(|own| Vec::from_iter(own.column_types()));
+            serde_json::json!({
+                "name": String::from_utf8_lossy(name), "statement": own.source.as_deref().unwrap_or(&sql),
+                "prepare_time": timestamp(own.since), "from_sql": own.source.is_some(), "generic_plans": 0, "custom_plans": 0,
+                "parameter_types": description.as_ref().map_or(&own.statement.declared[..], |own| &own.parameters), "result_types": results,
+            })
+        };
+        self.by_name.iter().map(row).collect()
     }
 }
 

@@ -5,6 +5,7 @@ use super::listen::Listens;
 use super::prepared::Statements;
 use super::settings::SessionSettings;
 use crate::error::{Error, code};
+use crate::exec::SessionLists;
 
 #[derive(Default)]
 pub struct SessionState {
@@ -30,4 +31,15 @@ pub fn lost_session() -> Error {
         code::CONNECTION_FAILURE,
         "the session's own connection to a machine was lost, with its temporary tables and locks",
     )
+}
+
+impl SessionState {
+    /// For a statement that may read the views of these.
+    pub fn lists_for(&self, sql: &[u8]) -> Option<Box<SessionLists>> {
+        let sql = sql.to_ascii_lowercase();
+        let names = |view: &[u8]| memchr::memmem::find(&sql, view).is_some();
+        (names(b"pg_prepared_statements") || names(b"pg_cursors")).then(|| {
+            Box::new(SessionLists { prepared_statements: self.statements.list(), cursors: self.cursors.list() })
+        })
+    }
 }

@@ -49,7 +49,7 @@ pub struct Introspection<'a> {
 }
 
 /// A subquery has no primary key, so its other columns couldn't be selected.
-fn groups_by_key(text: &Text<'_>) -> bool {
+pub(super) fn groups_by_key(text: &Text<'_>) -> bool {
     let is_key = |at| text.is_any(at, &["oid", "seqrelid"]);
     (0..text.len())
         .filter_map(|at| text.after(at, "group by"))
@@ -81,7 +81,7 @@ fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
         "sequences" => Source::StandardSequences,
         // Lists of objects, each with the column that names a row's schema.
         "pg_namespace" => by_schema("nspname"),
-        "pg_tables" | "pg_views" | "pg_indexes" | "pg_stat_user_tables" => by_schema("schemaname"),
+        "pg_tables" | "pg_views" | "pg_indexes" => by_schema("schemaname"),
         "schemata" => by_schema("schema_name"),
         "tables" | "views" | "columns" | "table_constraints" | "key_column_usage" => by_schema("table_schema"),
         "routines" => by_schema("routine_schema"),

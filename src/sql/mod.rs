@@ -19,6 +19,7 @@ pub mod lex;
 pub mod lift;
 pub mod lists;
 mod modes;
+pub mod monitor;
 pub mod names;
 mod parse;
 pub mod print;

@@ -146,11 +146,8 @@ impl Reader<'_> {
             self.take("constant");
             let type_sql = self.required(&[":=", "=", "default", "not", "collate", "cursor", "alias"])?;
             let has_value = [":=", "=", "default"].into_iter().any(|sign| self.take(sign));
-            declarations.push(Declaration {
-                name,
-                type_sql,
-                value: self.expression(&["not", "collate"]).filter(|_| has_value),
-            });
+            let value = if has_value { self.expression(&[]) } else { None };
+            declarations.push(Declaration { name, type_sql, value });
             self.expect(";")?;
         }
         let steps = self.steps()?;

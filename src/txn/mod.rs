@@ -87,7 +87,8 @@ struct Member {
 }
 
 impl Member {
-    fn new(machine: MachineId, lease: Lease, snapshot: &Snapshot) -> Self {
+    fn new(machine: MachineId, lease: Lease, snapshot: &Snapshot, client: i32) -> Self {
+        lease.conn.serve(client);
         Self {
             machine,
             lease,
@@ -157,6 +158,7 @@ pub struct Current {
 pub struct Transaction {
     catalog: Arc<Catalog>,
     pub pools: Rc<Pools>,
+    pub client_pid: i32,
     /// As the session's latest snapshot has it.
     pub home: MachineId,
     deadlocks: Arc<Deadlocks>,
@@ -199,6 +201,7 @@ impl Transaction {
             home: catalog.snapshot().map.home,
             catalog,
             pools,
+            client_pid: 0,
             deadlocks,
             gates,
             seen: Seen::default(),
@@ -337,7 +340,7 @@ impl Transaction {
             lease.release();
             return false;
         }
-        self.members.push(Member::new(machine, lease, snapshot));
+        self.members.push(Member::new(machine, lease, snapshot, self.client_pid));
         true
     }
 
@@ -365,7 +368,7 @@ impl Transaction {
         let Some(first) = missing.first() else { return Ok(()) };
         if self.current.state == State::Idle && missing.len() == 1 && !self.owns(first) {
             let lease = self.lease(first, snapshot, leasing).await?;
-            self.members.push(Member::new(first, lease, snapshot));
+            self.members.push(Member::new(first, lease, snapshot, self.client_pid));
             return Ok(());
         }
         cold(|| self.grow(machines, missing, snapshot, leasing)).await
@@ -425,7 +428,11 @@ impl Transaction {
             self.watch.iter().for_each(|watch| watch.joined(machine, lease.conn.pid));
             let permit = permit.take_if(|_| !self.owns(machine));
             let is_provisional = !lease.conn.custom.is_subset(&self.settings.custom) && !self.owns(machine);
-            self.members.push(Member { permit, is_provisional, ..Member::new(machine, lease, snapshot) });
+            self.members.push(Member {
+                permit,
+                is_provisional,
+                ..Member::new(machine, lease, snapshot, self.client_pid)
+            });
             self.catch_up(self.members.len() - 1);
         }
         self.members.sort_by_key(|member| member.machine);

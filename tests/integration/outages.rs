@@ -35,7 +35,7 @@ async fn losing_a_connection_fails_the_transaction_but_not_the_session() {
     let client = cluster.proxy().await;
     run(&client, "SET work_mem = '9MB'").await;
     run(&client, &format!("BEGIN; {}", insert(a))).await;
-    let backend = value(&client, &format!("{} RETURNING pg_backend_pid()", insert(b))).await;
+    let backend = value(&client, &format!("{} RETURNING {BACKEND}", insert(b))).await;
     assert_eq!(value(&cluster.machine(1).await, &format!("SELECT pg_terminate_backend({backend}, 60000)")).await, "t");
     failure(&client, "COMMIT").await;
     assert_empty(&cluster, "items").await;
@@ -46,7 +46,7 @@ async fn losing_a_connection_fails_the_transaction_but_not_the_session() {
 async fn a_connection_that_died_in_the_pool_is_not_handed_out() {
     let (cluster, [_, b, ..]) = items(Cluster::builder().one_connection()).await;
     let client = cluster.proxy().await;
-    let backend = value(&client, &format!("SELECT pg_backend_pid() FROM items WHERE id = {b}")).await;
+    let backend = value(&client, &format!("SELECT {BACKEND} FROM items WHERE id = {b}")).await;
     assert_eq!(value(&cluster.machine(1).await, &format!("SELECT pg_terminate_backend({backend}, 60000)")).await, "t");
     assert_eq!(value(&client, &note(b)).await, format!("n{b}"));
 }

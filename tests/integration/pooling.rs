@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use crate::fixtures::*;
 use crate::support::*;
 
-const PID: &str = "SELECT pg_backend_pid()";
+const PID: &str = "SELECT pid FROM pg_stat_get_activity(pg_backend_pid())";
 
 #[tokio::test]
 async fn a_connection_is_pinned_only_while_it_holds_something() {
@@ -92,13 +92,13 @@ async fn in_session_mode_a_client_keeps_its_connections_and_nobody_inherits_them
     let login = cluster.proxy_login().user("keeper");
     let on = |key, list: &str| format!("SELECT {list} FROM items WHERE id = {key}");
     let (client, mark) = (login.connect().await, "current_setting('app.mark', true) IS NOT DISTINCT FROM 'mine'");
-    let pids = [value(&client, PID).await, value(&client, &on(b, "pg_backend_pid()")).await];
+    let pids = [value(&client, PID).await, value(&client, &on(b, BACKEND)).await];
     run(&client, &on(b, "mark()")).await;
     run(&client, "SET work_mem = '5MB'").await;
     run(&client, "UPDATE items SET note = 'all'").await;
     assert_eq!(sqlstate(&client, &on(b, "id / 0")).await, "22012");
     assert_eq!(value(&client, &on(b, &format!("{mark} AND current_setting('work_mem') = '5MB'"))).await, "t");
-    assert_eq!([value(&client, PID).await, value(&client, &on(b, "pg_backend_pid()")).await], pids);
+    assert_eq!([value(&client, PID).await, value(&client, &on(b, BACKEND)).await], pids);
     run(&client, "SELECT hide()").await;
     assert_eq!(sqlstate(&client, &on(c, "id")).await, "42P01");
 

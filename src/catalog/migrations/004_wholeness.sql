@@ -77,6 +77,21 @@ CREATE UNLOGGED TABLE keyway.notification (
 -- A statement whose statement-level triggers are held back has a row with no item, and then the rows for their transition tables.
 CREATE UNLOGGED TABLE keyway.transition (transaction xid8 NOT NULL DEFAULT pg_current_xact_id(), operation text, is_old boolean, item text);
 CREATE INDEX transition_transaction ON keyway.transition (transaction);
+ALTER TABLE keyway.transition ENABLE ROW LEVEL SECURITY;
+
+-- What one proxy has asked another about its clients. Only home has rows.
+CREATE UNLOGGED TABLE keyway.question (
+    id bigint,
+    proxy text,
+    asked_at timestamptz NOT NULL DEFAULT pg_catalog.now(),
+    question text NOT NULL,
+    answer text,
+    PRIMARY KEY (id, proxy)
+);
+ALTER TABLE keyway.question ENABLE ROW LEVEL SECURITY;
+
+-- Each proxy draws one as it starts, which gives its clients their range of pids.
+CREATE SEQUENCE keyway.proxy_number AS integer CYCLE;
 
 -- The columns whose supplied values are taken on trust. The same on every machine.
 CREATE TABLE keyway.trusted_column (

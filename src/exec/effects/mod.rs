@@ -15,6 +15,7 @@ use self::observe::{check_arguments, finish_observing};
 use self::reference::{ship_changes, start_shipping};
 use self::schema::on_home_then_others;
 use self::supplied::finish_probing;
+use super::monitor::signals::send_signals;
 use super::run::Probing;
 use super::run::draws::check_last_values;
 use super::run::observation::Observation;
@@ -112,6 +113,7 @@ pub async fn after_effects(
         run.txn.release_statement();
     }
     finish_checks(run, call, &route.effects, route.ships, context).await?;
+    send_signals(run).await?;
     // What code has set must not reach the next client.
     if route.effects.has(Effect::SettingsInCode)
         || (route.effects.has(Effect::Settings) && route.config_calls.is_empty())

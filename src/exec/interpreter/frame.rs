@@ -9,7 +9,7 @@ use crate::exec::{Context, StatementRun};
 use crate::plan::names_a_column;
 use crate::sql::command::Level;
 use crate::sql::from::{defines_cte, has_alias, table_places};
-use crate::sql::program::variables::{Place, Reference, references};
+use crate::sql::program::variables::{Place, Reference, names_a_table, references};
 use crate::sql::quote;
 use crate::sql::session::replace;
 use crate::sql::text::Text;
@@ -123,6 +123,9 @@ impl Frame {
     /// The statement with parameters for its variables.
     fn substitute(&self, sql: &str, context: &Context, max_depth: usize) -> Result<(String, Parameters)> {
         let (text, mut parameters, mut replacements) = (Text::new(sql, true), Parameters::default(), Vec::new());
+        if text.mentions("statement_timestamp") {
+            return Err(cannot_interpret("a call of statement_timestamp".to_owned()));
+        }
         // GROUP BY knows an expression again only if it has the same parameters.
         let mut known: Vec<(Vec<String>, String)> = Vec::new();
         let mut bare = Vec::new();
@@ -134,13 +137,20 @@ impl Frame {
             else {
                 continue;
             };
-            let name = path.last().filter(|name| place == Place::Column && *name != "*" && !name.starts_with('$'));
-            let alias = name.map(|name| format!(" AS {}", quote::name(name))).unwrap_or_default();
+            if path.len() > 1 && names_a_table(&text, &path[0]) {
+                return Err(cannot_interpret(format!("a name, \"{}\", that may be a variable or a table", path[0])));
+            }
             if place == Place::Ordering {
                 return Err(cannot_interpret(format!("an ORDER BY or GROUP BY of variable \"{}\"", path[0])));
             }
             bare.extend((path.len() == 1).then_some(replacements.len()));
-            let own = if text.is(tokens.end, "[") { format!("({value})") } else { format!("{value}{alias}") };
+            let name = path.last().filter(|name| *name != "*" && !name.starts_with('$')).map(|name| quote::name(name));
+            let own = match (place, name) {
+                (Place::Column, Some(name)) => format!("{value} AS {name}"),
+                (Place::WithinColumn, Some(name)) => format!("(SELECT {value} AS {name})"),
+                _ if text.is(tokens.end, "[") => format!("({value})"),
+                _ => value.clone(),
+            };
             replacements.push((tokens, own));
             known.push((path, value));
         }

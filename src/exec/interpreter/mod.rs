@@ -134,11 +134,12 @@ async fn interpret_within(run: &mut StatementRun<'_>, call: Call<'_>, refusal: E
         Code::Call(site, definition) => (site, definition),
         Code::Triggers(firing) => return firing.run(run, call, &text, depth).await,
         Code::Block(block) => {
-            steps::run_body(run, &mut Frame::of_block(depth), &block).await?;
+            steps::run_block(run, &mut Frame::of_block(depth), &block).await?;
             run.client.acknowledge();
             return Ok(Outcome::Done(Tag::new("DO")));
         }
     };
+    check_alias(&text, &site, &definition).map_err(|obstacle| still_refused(&refusal, obstacle))?;
     // What depends on the rest of the statement can't be described without it.
     let for_each_row = |error: Error| match error.code() {
         code::UNDEFINED_COLUMN | code::UNDEFINED_TABLE => still_refused(&refusal, "a call for each row"),
@@ -173,7 +174,9 @@ fn check_apart<'a>(text: &Text<'_>, site: Site<'a>, context: &Context) -> Result
     let outer = context.names().effects_of_code(&replace(text, calls.collect()));
     let inner = context.names().effects_of_function(site.function);
     let is_shared = |family: &u32| !site.function.volatile || inner.conduct.used_by_code.contains(family);
+    let passed = site.arguments.iter().map(|(_, tokens)| context.names().effects_of_code(text.slice(tokens.clone())));
     if outer.conduct.used_by_code.iter().any(is_shared)
+        || !site.function.volatile && passed.flat_map(|own| own.tables).any(|own| own.is_written)
         || !site.function.volatile && sharded_calls(text, context.names()).len() > 1
     {
         return Err("a call in a statement that reads the same tables, or the same snapshot".to_owned());
@@ -182,6 +185,24 @@ fn check_apart<'a>(text: &Text<'_>, site: Site<'a>, context: &Context) -> Result
         () if inner.has(Effect::Settings) => Err("a change of settings".to_owned()),
         () if inner.conduct.reads_query_text => Err("a call of current_query or pg_trigger_depth".to_owned()),
         () => Ok(site),
+    }
+}
+
+/// A subquery stands in for a call in FROM, so its alias means a row of no type, even if it has one column.
+fn check_alias(text: &Text<'_>, site: &Site<'_>, definition: &Definition) -> Result<(), &'static str> {
+    let Returns::Rows { columns, .. } = &definition.returns else { return Ok(()) };
+    if text.after(site.tokens.end, "with ordinality").is_some() {
+        return Err("a call WITH ORDINALITY");
+    }
+    let place = has_alias(text, site.tokens.end).then(|| text.skip(site.tokens.end, &["as"]));
+    let alias = place.and_then(|at| text.name(at)).unwrap_or_else(|| site.function.name.clone());
+    let is_column = place.is_none_or(|at| !text.is(at + 1, "("))
+        && columns.iter().any(|(name, _)| name.is_empty() || *name == alias);
+    let is_used = (0..text.len())
+        .any(|at| Some(at) != place && text.name(at).as_ref() == Some(&alias) && !text.is_any(at + 1, &[".", "("]));
+    match is_used && !is_column && (columns.len() == 1 || text.mentions("pg_typeof")) {
+        true => Err("a result that is used as a whole row"),
+        false => Ok(()),
     }
 }
 

@@ -33,12 +33,13 @@ struct Activation<'a> {
     budget: Budget,
 }
 
-pub async fn run_body(run: &mut StatementRun<'_>, frame: &mut Frame, body: &Step) -> Result<()> {
+/// Gives whether it ended with RETURN.
+pub async fn run_block(run: &mut StatementRun<'_>, frame: &mut Frame, body: &Step) -> Result<bool> {
     let budget = Budget::new(run.worker);
     Activation { frame, definition: None, outputs: Vec::new(), rows: Vec::new(), budget }
         .step(run, body)
         .await
-        .map(drop)
+        .map(|flow| flow == Flow::Return)
 }
 
 /// Gives its result, with the columns that `Returns` has.
@@ -204,7 +205,12 @@ impl Activation<'_> {
                     Held::Typed(own, value)
                 }
                 (Held::Record(_), Some(_)) => return Err(cannot_interpret("an assignment to a record".to_owned())),
-                (held, None) => held,
+                // A domain may forbid the null.
+                (Held::Typed(own, _), None) => {
+                    let null = format!("SELECT CAST(NULL AS {})", own.sql);
+                    query(run, null, &Parameters::default(), false, self.frame.depth).await.map(|_| Held::null(own))?
+                }
+                (record, None) => record,
             };
             self.frame.variables.push(Variable { names: vec![name.clone()], value: held });
         }

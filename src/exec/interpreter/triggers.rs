@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::evaluate::{Datum, Type};
 use super::frame::{Frame, Held, Transition, Variable};
 use super::{run_statement, steps};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
 use crate::exec::budget::Budget;
 use crate::exec::copy::execute_copy;
 use crate::exec::{Call, Context, Outcome, StatementRun};
@@ -97,14 +97,28 @@ impl<'a> Write<'a> {
     }
 }
 
+fn pairs_by_order(source: &str) -> bool {
+    let code = Text::new(source, true);
+    ["over", "array", "loop", "ordinality", "limit", "offset"].into_iter().any(|word| code.mentions(word))
+        || source.to_ascii_lowercase().contains("agg")
+}
+
 impl Trigger {
-    fn program(&self, text: &Text<'_>, context: &Context) -> Result<Step, Obstacle> {
+    fn program(&self, text: &Text<'_>, moves_rows: bool, context: &Context) -> Result<Step, Obstacle> {
         let (own, statement) =
             (context.names().effects_of_code(&self.source), context.names().effects_of_code(text.sql));
         let is_used = |family| statement.tables.iter().any(|table| table.family == family);
         match () {
             () if let Some(obstacle) = &self.obstacle => Err(obstacle.clone()),
             () if own.conduct.reads_query_text => Err("a call of current_query or pg_trigger_depth".to_owned()),
+            // Rows that have moved come in another order than they had.
+            () if moves_rows
+                && self.old_table.is_some()
+                && self.new_table.is_some()
+                && pairs_by_order(&self.source) =>
+            {
+                Err("old and new rows that are paired by their order, and a change of key".to_owned())
+            }
             // The statement's snapshot is older than what the trigger writes.
             () if self.is_before && own.tables.iter().any(|own| own.is_written && is_used(own.family)) => {
                 Err("a write, before the statement, to a table that the statement uses".to_owned())
@@ -175,8 +189,10 @@ impl<'a> Firing<'a> {
         let is_due = |own: &Trigger| {
             write.operations.iter().any(|verb| write.fires(own, verb)) || moves_rows && own.obstacle.is_some()
         };
-        let programs =
-            triggers.into_iter().filter(is_due).map(|own| own.program(text, context).map(|program| (own, program)));
+        let programs = triggers
+            .into_iter()
+            .filter(is_due)
+            .map(|own| own.program(text, moves_rows, context).map(|program| (own, program)));
         Ok(programs.collect::<Result<_, _>>().map(|programs| Self { write, programs }))
     }
 
@@ -209,12 +225,10 @@ impl<'a> Firing<'a> {
         let is_due =
             |(own, _): &&(Trigger, Step)| own.is_before == changed.is_none() && self.write.fires(own, operation);
         for (trigger, program) in self.programs.iter().filter(is_due) {
-            steps::run_body(
-                run,
-                &mut trigger.frame(&self.write, operation, changed.unwrap_or_default(), depth),
-                program,
-            )
-            .await?;
+            let mut frame = trigger.frame(&self.write, operation, changed.unwrap_or_default(), depth);
+            if !steps::run_block(run, &mut frame, program).await? {
+                return Err(Error::new(code::NO_RETURN, "control reached end of trigger procedure without RETURN"));
+            }
         }
         Ok(())
     }

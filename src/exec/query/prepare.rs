@@ -29,10 +29,12 @@ fn as_refusal(error: Error) -> Error {
 
 pub async fn plan_spread(run: &mut StatementRun<'_>, job: &Job<'_>) -> Result<Rc<Prepared>> {
     if let Some(why) = &job.route.effects.confined_by {
-        return Err(Error::refusal(
+        let refusal = Error::refusal(
             format!("{why}, whose rows only the home machine has"),
             "Make that table a reference table, or shard it by the same key.",
-        ));
+        );
+        let can_fire = job.route.effects.conduct.confined_by_statement;
+        return Err(if can_fire { refusal.with(field::CONSTRAINT, plan::NEEDS_FIRING) } else { refusal });
     }
     plan_cut(run, job, None).await
 }

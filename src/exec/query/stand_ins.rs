@@ -4,6 +4,7 @@ use crate::error::{Error, Result, code, field};
 use crate::exec::aside::aside;
 use crate::exec::describe::check_privileges_on;
 use crate::exec::effects::schema::others;
+use crate::exec::monitor::show_cluster;
 use crate::exec::statement::needs::Needs;
 use crate::exec::{Call, Context, Environment, Job, Statement, StatementRun};
 use crate::placement::MachineSet;
@@ -80,6 +81,7 @@ pub async fn with_stand_ins(
     }
     if introspects {
         replacements.extend(hide_own_objects(run, &text, context).await?);
+        replacements.extend(show_cluster(run, &text, context).await?);
     }
     Ok(Some(statement.reworded(session::replace(&text, replacements))))
 }

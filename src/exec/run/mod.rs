@@ -20,6 +20,8 @@ use self::attempt::Attempt;
 use self::draws::Draws;
 use self::observation::Observation;
 use self::output::Output;
+use super::monitor::SessionLists;
+use super::monitor::signals::Targets;
 use super::{ClientIo, Environment, Worker};
 use crate::activity::Strategy;
 use crate::catalog::Snapshot;
@@ -62,6 +64,10 @@ pub struct StatementRun<'a> {
     pub observation: Option<Box<Observation>>,
     /// Set if it may start over.
     pub attempt: Option<Box<Attempt>>,
+    /// Set if it may read `pg_prepared_statements` or `pg_cursors`.
+    pub session_lists: Option<Box<SessionLists>>,
+    /// Set if it may cancel or terminate other sessions.
+    pub targets: Option<Box<Targets>>,
     /// For the session, which carries them to the other machines.
     pub changed_settings: Vec<ChangedSetting>,
 }
@@ -126,6 +132,8 @@ impl<'a> StatementRun<'a> {
             draws: None,
             observation: None,
             attempt: None,
+            session_lists: None,
+            targets: None,
             changed_settings: Vec::new(),
         }
     }

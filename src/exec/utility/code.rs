@@ -56,6 +56,19 @@ fn builds_only_ddl(code: &Text<'_>) -> bool {
     })
 }
 
+/// The tokens of a block that aren't in a CREATE, which stores its code.
+fn run_now(body: &Text<'_>) -> impl Iterator<Item = usize> {
+    let mut end = 0;
+    (0..body.len()).filter(move |&at| {
+        if at >= end && body.is(at, "create") && body.follows(at, &[";", "begin", "then", "else", "loop"]) {
+            let first = body.find(at, ";").unwrap_or(body.len());
+            let atomic = body.find(at, "begin atomic").filter(|&own| own < first);
+            end = atomic.and_then(|own| body.find(own, "; end")).unwrap_or(first);
+        }
+        at >= end
+    })
+}
+
 /// For a block that may run on every machine, and notifies: a statement that does so on home alone, and its code.
 fn notifying_once(text: &Text<'_>, code: &str) -> Option<(Statement, String)> {
     let body = Text::new(code, text.standard_strings);
@@ -72,7 +85,7 @@ fn notifying_once(text: &Text<'_>, code: &str) -> Option<(Statement, String)> {
         let (payload, end) = if body.is(at + 2, ",") { (body.at(at + 3), at + 4) } else { ("''", at + 2) };
         Some((at..end, format!("PERFORM keyway.notify_on_home({}, {payload})", quote::literal(&channel))))
     };
-    let stand_ins = Some(Vec::from_iter((0..body.len()).filter_map(stand_in))).filter(|own| !own.is_empty())?;
+    let stand_ins = Some(Vec::from_iter(run_now(&body).filter_map(stand_in))).filter(|own| !own.is_empty())?;
     let (written, new) =
         ((0..text.len()).find(|&at| text.string(at).is_some_and(|own| own == code))?, replace(&body, stand_ins));
     Some((

@@ -1,6 +1,7 @@
 //! What a worker thread does besides its sessions: it takes on new settings, ends stalled clients, reports
 //! what it has, and drains.
 
+use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 use super::Worker;
+use crate::exec::clients::{Question, Survey};
 use crate::exec::database::{PoolReport, WorkerReport};
 use crate::exec::presence::{Order, Presence};
 
@@ -50,6 +52,29 @@ impl Worker {
                 self.database.reports.lock()[index] = self.report(sessions, now);
                 looked_at = now;
             }
+        }
+    }
+
+    /// Never returns.
+    pub async fn answer_surveys(&self) {
+        let mut surveys = self.database.clients.surveys();
+        loop {
+            let Ok(Survey { question, reply }) = surveys.recv().await else { continue };
+            let (snapshot, mut backends, mut sessions) =
+                (self.database.catalog.snapshot(), HashMap::new(), self.sessions());
+            snapshot.machines.iter().for_each(|machine| machine.dialer.holders.list_into(&mut backends));
+            if let Question::Cancel(pids) | Question::Terminate(pids) = &question {
+                sessions.retain(|own| pids.contains(&own.pid.get()));
+            }
+            match question {
+                Question::List => {}
+                Question::Cancel(_) => sessions.iter().for_each(|own| own.signal.raise()),
+                Question::Terminate(_) => sessions.iter().for_each(|own| own.give(Order::Terminate)),
+            }
+            let database = &snapshot.home().dialer.address.database;
+            let describe =
+                |own: &Rc<Presence>| own.describe(database, backends.remove(&own.pid.get()).unwrap_or_default());
+            let _ = reply.send(sessions.iter().map(describe).collect());
         }
     }
 

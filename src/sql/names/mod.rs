@@ -186,6 +186,8 @@ pub struct Conduct {
     pub settings_read: BTreeSet<String>,
     /// A trigger function that may change one for the session at the commit.
     pub sets_late: Option<String>,
+    /// A statement-level trigger is among what confines it to home.
+    pub confined_by_statement: bool,
     /// Its code may run SET CONSTRAINTS.
     pub sets_constraints: bool,
     /// It may fire a trigger that waits for the commit.

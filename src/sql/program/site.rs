@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Obstacle;
-use super::variables::{clause, opening};
+use super::variables::{clause, opening, starts_clause};
 use crate::placement::schema::Function;
 use crate::sql::from::ENDS_FROM;
 use crate::sql::names::Names;
@@ -52,7 +52,28 @@ pub fn first_site<'a>(text: &Text<'_>, names: Names<'a>) -> Result<Site<'a>, Obs
     let site =
         Site { function, tokens, arguments: arguments(text, open), is_in_from, subquery: None, needs_row: false };
     let writes = names.effects_of_function(function).tables.iter().any(|own| own.is_written);
-    made_once(text, site, writes).ok_or_else(|| "a call for each row, or under a condition".to_owned())
+    let site = made_once(text, site, writes).ok_or("a call for each row, or under a condition")?;
+    check_company(text, &site, names).map(|()| site)
+}
+
+/// Refuses what else in the statement would run before the call, repeat it, or change what it is passed.
+fn check_company(text: &Text<'_>, site: &Site<'_>, names: Names<'_>) -> Result<(), Obstacle> {
+    if site.tokens.clone().any(|at| text.is(at, "collate")) {
+        return Err("a COLLATE among its arguments".to_owned());
+    }
+    for at in (0..text.len()).filter(|&at| !site.is_in_from && !text.follows(at, &[".", "into", "as"])) {
+        let Some((name, open)) = text.qualified_name(at).filter(|(_, end)| text.is(*end, "(")) else { continue };
+        let (is_earlier, is_later) = (text.step(open) <= site.tokens.start, at >= site.tokens.end);
+        for other in names.functions(&name) {
+            if is_earlier && other.volatile {
+                return Err(format!("a call of \"{}\" that must come first", other.name));
+            }
+            if (is_earlier || is_later) && other.returns_set && site.function.volatile {
+                return Err("a call for each row, or under a condition".to_owned());
+            }
+        }
+    }
+    Ok(())
 }
 
 fn arguments(text: &Text<'_>, open: usize) -> Vec<(Option<String>, Range<usize>)> {
@@ -82,10 +103,13 @@ fn made_once<'a>(text: &Text<'_>, mut site: Site<'a>, writes: bool) -> Option<Si
             .last()
             .max(keyword)
             .unwrap_or(start);
-        let is_conditional = text
-            .level(item)
-            .take_while(|&own| own < at)
-            .any(|own| text.is_any(own, &["case", "and", "or", "in", "between"]));
+        // Postgres repeats a call for BETWEEN and `.*`, and drops one whose value can't matter.
+        let is_within = |&own: &usize| own < at || writes && !text.is(own, ",") && !starts_clause(text, own);
+        let is_conditional = text.level(item).take_while(is_within).any(|own| {
+            text.is_any(own, &["case", "and", "or", "in", "between"])
+                || text.is(own, "*") && text.follows(own, &["."])
+                || writes && text.is(own, "null") && !text.follows(own, &["is", "not", "from"])
+        });
         let is_reached = match keyword.map(|own| text.at(own).to_ascii_lowercase()).as_deref() {
             None => open.is_some_and(|open| !text.follows(open, &["coalesce"]) || item == start),
             Some("select") => !has(at, SKIPS) && !has(start, &["with"]),

@@ -59,6 +59,8 @@ pub struct Reference {
 pub enum Place {
     /// A whole item of a select list, which takes its name.
     Column,
+    /// In a cast or the like, which passes the name on to the item.
+    WithinColumn,
     /// A whole item of ORDER BY or the like, where it may mean a column of the result.
     Ordering,
     Other,
@@ -71,8 +73,32 @@ pub(super) fn opening(text: &Text<'_>, at: usize) -> Option<usize> {
 
 /// The keyword of the clause that a token is in, if that is within the same parentheses.
 pub(super) fn clause(text: &Text<'_>, at: usize) -> Option<usize> {
-    let is_keyword = |&own: &usize| text.is_any(own, CLAUSES) && !text.follows(own, &[".", "distinct", "as"]);
-    text.level(opening(text, at).map_or(0, |open| open + 1)).take_while(|&own| own < at).filter(is_keyword).last()
+    let level = text.level(opening(text, at).map_or(0, |open| open + 1));
+    level.take_while(|&own| own < at).filter(|&own| starts_clause(text, own)).last()
+}
+
+pub(super) fn starts_clause(text: &Text<'_>, at: usize) -> bool {
+    text.is_any(at, CLAUSES)
+        && !text.follows(at, &[".", "distinct", "as"])
+        && text.after_any(at, &["with time zone", "with ordinality"]).is_none()
+}
+
+/// Whether the statement has a table, alias or CTE of this name, whose columns `name.column` may mean.
+pub fn names_a_table(text: &Text<'_>, name: &str) -> bool {
+    let (tables, lists_tables) = (table_places(text), ["from", "join", "update", "into", "using", "with"]);
+    (0..text.len())
+        .filter(|&at| text.name(at).is_some_and(|own| own == name) && !text.is(at + 1, "."))
+        .any(|at| tables.contains(&at) || clause(text, at).is_some_and(|own| text.is_any(own, &lists_tables)))
+}
+
+/// Whether these tokens, though only a part of a select list's item, may give it their name.
+fn lends_name(text: &Text<'_>, tokens: Range<usize>) -> bool {
+    let start = (0..tokens.start).rev().find(|&at| !text.is_any(at, &["(", "cast"])).map_or(0, |at| at + 1);
+    let is_item = text.follows(start, &["select", "returning", "distinct", ",", "else"])
+        && clause(text, start).is_some_and(|own| text.is_any(own, &["select", "returning"]));
+    is_item
+        && (text.is_any(tokens.end, &["::", "[", "collate", "end"])
+            || start < tokens.start && text.is_any(tokens.end, &[")", "as"]))
 }
 
 /// Whether these parentheses list the columns of an INSERT, a SET, a CTE, an alias or a USING.
@@ -106,7 +132,7 @@ pub fn references(text: &Text<'_>, names: Names<'_>, is_variable: impl Fn(&str) 
             || tables.contains(&at) && (names.relation(&path).is_some() || defines_cte(text, &path[0]))
             || opening(text, at).is_some_and(|open| lists_columns(text, open));
         let is_whole =
-            is_first && (end >= text.len() || text.is_any(end, &[",", ")", "union"]) || text.is_any(end, CLAUSES));
+            is_first && (end >= text.len() || text.is_any(end, &[",", ")", "union"]) || starts_clause(text, end));
         let is_distinct_on =
             opening(text, at).is_some_and(|open| open > 1 && text.after(open - 2, "distinct on").is_some());
         let place = match &*keyword {
@@ -115,6 +141,7 @@ pub fn references(text: &Text<'_>, names: Names<'_>, is_variable: impl Fn(&str) 
                 Place::Ordering
             }
             _ if is_distinct_on && path.len() == 1 => Place::Ordering,
+            _ if lends_name(text, at..end) => Place::WithinColumn,
             _ => Place::Other,
         };
         (!is_other).then_some(Reference { tokens: at..end, path, place })

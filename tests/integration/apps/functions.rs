@@ -160,3 +160,49 @@ async fn statement_level_triggers_fire_once() {
     assert_eq!(sqlstate(&proxy, "DO $$ BEGIN EXECUTE 'SELECT keyway.hold_' || 'triggers()'; END $$").await, "42501");
     assert_verified(&cluster).await;
 }
+
+#[tokio::test]
+async fn a_call_that_is_run_ahead_means_what_it_did_in_its_statement() {
+    let script = "
+        rule: SELECT keyway.shard_table('t', 'k'), keyway.shard_table('c', 'k')
+        CREATE TABLE t (k int PRIMARY KEY, v int DEFAULT 0, at timestamptz); CREATE TABLE c (k int PRIMARY KEY, n int DEFAULT 0)
+        INSERT INTO t SELECT generate_series(1, 8); INSERT INTO c SELECT generate_series(1, 8)
+        CREATE FUNCTION bump() RETURNS int LANGUAGE plpgsql AS $$ BEGIN UPDATE c SET n = n + 1; RETURN (SELECT max(n) FROM c); END $$
+        CREATE FUNCTION top() RETURNS c LANGUAGE sql AS 'UPDATE c SET n = n + 1; SELECT * FROM c ORDER BY k'
+        CREATE FUNCTION peek(a int) RETURNS int STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN (SELECT max(n) FROM c); END $$
+        CREATE FUNCTION ids() RETURNS TABLE (id int) LANGUAGE plpgsql AS $$ BEGIN RETURN QUERY SELECT k FROM t ORDER BY k; END $$
+        CREATE FUNCTION one(t t) RETURNS void LANGUAGE sql AS 'UPDATE c SET n = 0; UPDATE t SET v = 7 WHERE t.k = 1'
+        CREATE FUNCTION c(k int) RETURNS bigint LANGUAGE sql AS 'UPDATE t SET v = 0; SELECT count(*) FROM c WHERE c.k = $1'
+        CREATE FUNCTION early(a text) RETURNS bool LANGUAGE plpgsql AS $$ BEGIN UPDATE t SET v = 0; RETURN a < 'B'; END $$
+        SELECT bump() > 0, bump() IS NOT NULL
+        refused: SELECT one(ROW(1, 1, NULL))
+        refused: SELECT c(1)
+        refused: SELECT bump(), generate_series(1, 3)
+        refused: SELECT (top()).*
+        refused: SELECT bump() BETWEEN 1 AND 1
+        refused: SELECT bump() > 0 OR true
+        refused: SELECT bump() + NULL
+        refused: SELECT pg_advisory_xact_lock(1), bump()
+        refused: SELECT peek(bump())
+        refused: SELECT early('a' COLLATE \"POSIX\")
+        SELECT json_agg(id), json_agg(x.id) FROM ids() x
+        refused: SELECT json_agg(x) FROM ids() x
+        refused: SELECT * FROM ids() WITH ORDINALITY
+        CREATE TABLE said (words text); CREATE DOMAIN sure AS int NOT NULL
+        DO $$ DECLARE r record; a int := 5; ok bool := a IS NOT NULL; BEGIN SELECT k, v INTO r FROM t ORDER BY k; INSERT INTO said SELECT to_json(q) FROM (SELECT r.k::text, r.v, (ok), CAST(a AS text)) q; UPDATE t SET at = '2020-01-01'::timestamp with time zone, v = abs(a); END $$
+        23502: DO $$ DECLARE x sure; BEGIN UPDATE t SET v = 1; END $$
+        refused: DO $$ BEGIN UPDATE t SET v = 1; UPDATE t SET at = statement_timestamp(); END $$
+        CREATE FUNCTION noted() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO said VALUES (TG_OP); IF TG_OP = 'INSERT' THEN RETURN NULL; END IF; END $$
+        CREATE TRIGGER noted AFTER INSERT OR DELETE ON c EXECUTE FUNCTION noted()
+        INSERT INTO c VALUES (21); INSERT INTO c VALUES (22); INSERT INTO c VALUES (23); INSERT INTO c VALUES (24), (25), (26)
+        2F005: DELETE FROM c
+        CREATE FUNCTION paired() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO said SELECT (SELECT array_agg(k) FROM o) || (SELECT array_agg(k) FROM n); RETURN NULL; END $$
+        CREATE TRIGGER paired AFTER UPDATE ON t REFERENCING OLD TABLE o NEW TABLE n EXECUTE FUNCTION paired()
+        refused: UPDATE t SET k = k + 100
+        DO $$ BEGIN CREATE FUNCTION tell(k int) RETURNS void LANGUAGE sql BEGIN ATOMIC SELECT 1; SELECT pg_notify('ch', k::text); END; END $$
+        SELECT prosqlbody IS NULL, pg_get_function_sqlbody(oid) FROM pg_proc WHERE proname = 'tell'
+        TABLE said
+        TABLE t
+        TABLE c";
+    agree(&Cluster::new().await, script).await;
+}

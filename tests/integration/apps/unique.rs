@@ -193,6 +193,7 @@ async fn a_batch_follows_each_of_its_conflicts() {
         {insert} {}, ('e15') ON CONFLICT DO NOTHING;
         {insert} {} {update}
         21000: {insert} {}, ('e3') {update}
+        refused: {insert} ('e3'), ('e4'), ('e5'), ('e6'), ('e7'), ('e3') {update} WHERE own.visits < 9
         SELECT email, visits FROM members",
         rows(0),
         rows(3),

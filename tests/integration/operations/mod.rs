@@ -3,6 +3,7 @@
 mod activity;
 mod failover;
 mod hot_spots;
+mod monitoring;
 mod replicas;
 mod restore;
 mod tools;

@@ -13,7 +13,7 @@ async fn a_reload_changes_users_and_limits_and_keeps_clients_pools_and_counters(
         items(Cluster::builder().setting("threads = 1").user("leaver", "").role("joiner")).await;
     let original = std::fs::read_to_string(cluster.config_path()).unwrap();
     let (client, leaver) = (cluster.proxy().await, cluster.proxy_login().user("leaver").connect().await);
-    let backend = format!("SELECT pg_backend_pid() FROM items WHERE id = {a}");
+    let backend = format!("SELECT {BACKEND} FROM items WHERE id = {a}");
     let (pid, counted) =
         (value(&client, &backend).await, cluster.server.metric("keyway_statements_total{strategy=\"direct\"}").await);
 

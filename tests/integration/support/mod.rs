@@ -32,4 +32,4 @@ pub use relay::Relay;
 pub use released::released;
 pub use replica::Replica;
 pub use script::{Format, Script};
-pub use sql::{eventually, failure, interleaving, rows, run, sqlstate, value};
+pub use sql::{BACKEND, eventually, failure, interleaving, rows, run, sqlstate, value};

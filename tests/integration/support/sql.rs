@@ -55,3 +55,6 @@ pub async fn eventually(client: &Client, sql: &str, expected: &str) {
 pub fn interleaving(names: &str, ddl: &str) -> String {
     format!("SET LOCAL keyway.interleaving = '{{{names}}}'; {ddl}")
 }
+
+/// The pid of the machine's backend, where `pg_backend_pid()` alone gives the client's.
+pub const BACKEND: &str = "(SELECT pid FROM pg_stat_get_activity(pg_backend_pid()))";

@@ -193,7 +193,7 @@ async fn a_custom_setting_exists_only_if_its_statement_got_as_far_as_setting_it(
 #[tokio::test]
 async fn sessions_with_and_without_custom_settings_each_keep_their_connections() {
     let cluster = with_items(Cluster::builder().setting("threads = 1")).await;
-    let (pid, mut backends) = ("SELECT pg_backend_pid() FROM items WHERE k = 1", std::collections::BTreeSet::new());
+    let (pid, mut backends) = (&format!("SELECT {BACKEND} FROM items WHERE k = 1"), std::collections::BTreeSet::new());
     for _ in 0..10 {
         for start in ["SET LOCAL app.a = 1; SET LOCAL app.b = 1", "SELECT set_config('app.c', '1', true)", ""] {
             let client = cluster.proxy().await;

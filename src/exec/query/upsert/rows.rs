@@ -40,8 +40,10 @@ impl Batch {
             (true, None) => format!(" RETURNING {}", key.format(", ")),
         };
         // A later row would see what an earlier one has done, and an earlier one can't point to a later.
-        let is_apart =
-            !(start..text.len()).any(|at| text.is(at, "select")) && !table.fires.iter().any(|own| own.is_statement);
+        // A row that a WHERE passes over doesn't show whether an earlier one has written it, which is an error.
+        let is_apart = !(start..text.len()).any(|at| text.is(at, "select"))
+            && text.find(end, "do update").is_none_or(|at| text.find(at, "where").is_none())
+            && !table.fires.iter().any(|own| own.is_statement);
         let is_plain =
             rows.len() > 1 && tokens.iter().all(|&at| text.is(at, "(")) && !(updates && table.primary_key.is_empty());
         (is_apart && is_plain && !table.has(Trait::PointsToItself)).then_some(Self { rows, identity })

@@ -118,6 +118,7 @@ impl Scan<'_> {
                     "a trigger of \"{}\" locks a reference row or uses a plain table",
                     trigger.table.name
                 ));
+                effects.conduct.confined_by_statement |= trigger.is_statement;
             }
             effects.add_if(Effect::Indexed, own.has(Effect::Indexed));
             if own.has(Effect::Supplies) && trigger.is_deferrable {

@@ -1,0 +1,56 @@
+//! `pg_cancel_backend` and `pg_terminate_backend`. Their stand-ins only note their arguments, and the proxy then sends the signals.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use serde_json::Value as Json;
+use tokio_postgres::types::Type;
+
+use super::activity::{Activity, Owner};
+use crate::error::Result;
+use crate::exec::StatementRun;
+use crate::exec::clients::Question;
+
+/// How long the statement waits for the clients that it has ended to let go of their locks.
+const ENDING_LIMIT: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(5);
+
+/// The sessions that the statement's role may signal. A client could write any pid in the notes.
+pub struct Targets(HashMap<i32, Owner>);
+
+/// Gives each pid, with whether the role may signal it.
+pub(super) fn offer(run: &mut StatementRun<'_>, activity: &Activity) -> Json {
+    let allowed = activity.sessions.iter().filter(|(_, own)| own.rights.may_signal);
+    run.targets = Some(Box::new(Targets(allowed.map(|(&pid, own)| (pid, own.owner)).collect())));
+    Json::Object(activity.sessions.iter().map(|(pid, own)| (pid.to_string(), own.rights.may_signal.into())).collect())
+}
+
+pub async fn send_signals(run: &mut StatementRun<'_>) -> Result<()> {
+    let Some(targets) = run.targets.take() else { return Ok(()) };
+    let reply = run.ask(run.home(), "SELECT keyway.take_signals()", &[]).await?;
+    let (mut cancelled, mut ended) = (Vec::new(), Vec::new());
+    for (verb, pid) in reply.text(0, 0).unwrap_or_default().split(' ').filter_map(|own| own.split_once(':')) {
+        match pid.parse().ok().and_then(|pid| Some((pid, targets.0.get(&pid)?))) {
+            Some((pid, Owner::Proxy)) if verb == "cancel" => cancelled.push(pid),
+            Some((pid, Owner::Proxy)) => ended.push(pid),
+            Some((_, &Owner::Machine(machine, pid, started))) => {
+                let call = if verb == "cancel" { "pg_cancel_backend(pid)" } else { "pg_terminate_backend(pid, 5000)" };
+                let sql = format!(
+                    "SELECT {call} FROM pg_stat_get_activity($1) WHERE keyway.microseconds(backend_start) = $2"
+                );
+                let control = run.worker.database.catalog.control(machine).await?;
+                control.query_typed(&sql, &[(&pid, Type::INT4), (&started, Type::INT8)]).await?;
+            }
+            None => {}
+        }
+    }
+    let (clients, began) = (&run.worker.database.clients, Instant::now());
+    if !cancelled.is_empty() {
+        clients.ask(Question::Cancel(cancelled)).await?;
+    }
+    while !ended.is_empty() && began.elapsed() < ENDING_LIMIT {
+        ended = clients.ask(Question::Terminate(ended)).await?.iter().map(|own| own.pid).collect();
+        run.client.rest_for(POLL).await?;
+    }
+    Ok(())
+}
