@@ -6,33 +6,31 @@
 mod directory;
 mod janitor;
 mod keeper;
+mod listeners;
 mod served;
 mod threads;
 mod workers;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::mpsc::{self, Sender};
-use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::directory::Directory;
 use self::keeper::Shared;
+use self::listeners::{BACKLOG, Listeners, listen};
 use self::served::Served;
 use self::threads::{spawn, spawn_with_runtime};
-use self::workers::{Arrival, work};
+use self::workers::work;
 use crate::admin::{http, metrics};
+use crate::backend::Dialer;
 use crate::config::{Config, DEFAULT_HTTP_LISTEN, HttpListen};
-use crate::error::{Error, Result, code};
+use crate::error::{Error, Result};
 use crate::exec::PLANNING_STACK;
 use crate::session::{Entrance, Logins};
-
-const BACKLOG: u32 = 4096;
 
 pub struct Server {
     first: Served,
@@ -43,32 +41,29 @@ pub struct Server {
     /// The rest are ended.
     ending: CancellationToken,
     tasks: JoinSet<()>,
-    accepting: AbortHandle,
     threads: Vec<JoinHandle<()>>,
 }
 
-fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let listener = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.and_then(|socket| {
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    });
-    listener.map_err(|cause| Error::new(code::CONFIG_FILE, format!("cannot listen on {address}: {cause}")))
-}
-
 impl Server {
+    /// Reads the certificates and keys that the settings name, as a start would.
+    pub fn check(config: Config) -> Result<()> {
+        config.machines.iter().try_for_each(|own| Dialer::of_machine(&own.name, &own.address, &config).map(drop))?;
+        Logins::new(&Arc::new(config)).map(drop)
+    }
+
     pub async fn start(config: Config) -> Result<Self> {
         metrics::install();
         let config = Arc::new(config);
-        let entrance = Arc::new(Entrance::new(Logins::new(&config)?));
+        let logins = Logins::new(&config)?;
         let first = Served::open(Arc::clone(&config), None).await?;
-        let listener = listen(config.listen)?;
+        let entrance = Arc::new(Entrance::new(logins, Arc::clone(&first.database.catalog)));
+        let listeners = Listeners::open(&config)?;
         let http_listener = match config.http_listen {
-            HttpListen::At(address) => Some(listen(address)?),
+            HttpListen::At(address) => Some(listen(address, &config)?),
             // A second proxy on one computer shouldn't fail over a port that nobody asked for.
-            HttpListen::Default => {
-                listen(DEFAULT_HTTP_LISTEN).inspect_err(|error| warn!("{error}; set http_listen to serve HTTP")).ok()
-            }
+            HttpListen::Default => listen(DEFAULT_HTTP_LISTEN, &config)
+                .inspect_err(|error| warn!("{error}; set http_listen to serve HTTP"))
+                .ok(),
             HttpListen::Off => None,
         };
         let (draining, ending, stopped): (CancellationToken, CancellationToken, _) = Default::default();
@@ -93,9 +88,9 @@ impl Server {
         if let Some(listener) = http_listener {
             tasks.spawn(http::serve(listener, database, draining.clone()));
         }
-        let accepting = tasks.spawn(accept(listener, doors));
+        tasks.spawn(listeners.accept(doors, draining.clone()));
         info!(address = %config.listen, machines, "listening");
-        Ok(Self { first, directory, entrance, draining, ending, tasks, accepting, threads })
+        Ok(Self { first, directory, entrance, draining, ending, tasks, threads })
     }
 
     /// After an error the proxy goes on as before.
@@ -121,7 +116,6 @@ impl Server {
     /// Takes no more clients, and lets transactions finish until `limits.drain_timeout` passes or `hurry` is
     /// ready. Recovery, in this proxy's next run or another's, settles a commit that is then cut short.
     pub async fn stop(mut self, hurry: impl Future<Output = ()>) {
-        self.accepting.abort();
         self.draining.cancel();
         let limit = self.first.config().limits.drain_timeout;
         let mut ended = spawn_blocking(move || self.threads.into_iter().for_each(|thread| drop(thread.join())));
@@ -134,23 +128,5 @@ impl Server {
         }
         self.tasks.shutdown().await;
         let _ = tokio::join!(self.first.close(), spawn_blocking(move || self.directory.close_all()));
-    }
-}
-
-/// Gives each client to the worker that has the fewest.
-async fn accept(listener: TcpListener, doors: Vec<(Sender<Arrival>, Arc<()>)>) {
-    loop {
-        match listener.accept().await.and_then(|(tcp, _)| tcp.into_std()) {
-            Ok(tcp) => {
-                if let Some((door, count)) = doors.iter().min_by_key(|(_, count)| Arc::strong_count(count)) {
-                    let _ = door.send((tcp, Arc::clone(count))).await;
-                }
-            }
-            Err(cause) => {
-                // Most likely out of file descriptors, which trying again at once won't change.
-                warn!("cannot accept a connection: {cause}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
     }
 }

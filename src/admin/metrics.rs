@@ -23,6 +23,7 @@ pub fn install() {
         if metrics::set_global_recorder(recorder).is_err() {
             error!("another metrics recorder is installed, so /metrics will be empty");
         }
+        super::metric_help::describe();
         gauge!("keyway_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
         gauge!("keyway_config_reload_failed").set(0);
         // An alert on a counter's increase would miss its first event.

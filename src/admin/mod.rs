@@ -3,6 +3,8 @@
 mod dashboard;
 pub mod html;
 pub mod http;
+pub mod machines;
+mod metric_help;
 pub mod metrics;
 mod overview;
 pub mod publish;

@@ -83,6 +83,7 @@ pub struct Conn {
     pub(super) major_version: u32,
     /// Which of its pool's defaults it logged in with.
     pub(super) generation: u32,
+    pub(super) expires_at: Option<std::time::Instant>,
     /// What its role has when it sets none.
     pub default_timeouts: Timeouts,
     phase: Phase,
@@ -185,6 +186,7 @@ impl Conn {
             reported: Arc::default(),
             major_version: u32::MAX,
             generation: 0,
+            expires_at: None,
             default_timeouts: Timeouts::default(),
             phase: Phase::Working,
             in_transaction: false,

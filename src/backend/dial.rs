@@ -18,11 +18,11 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::holder::Holders;
+use super::passwords::Passwords;
 use super::roles::{Lineage, Roles};
-use super::tls::tls_config;
 use crate::config::{Address, Config, Credentials, SslMode};
 use crate::error::{Error, Result, code};
-use crate::net::{Cutter, Socket, tune};
+use crate::net::{Cutter, Socket, tls, tune};
 
 pub type Stream = Either<Socket, Box<TlsStream<Socket>>>;
 
@@ -32,6 +32,7 @@ pub struct Dialer {
     pub address: Address,
     pub timeout: Duration,
     pub holders: Holders,
+    pub(super) passwords: Passwords,
     tls: Option<TlsConnector>,
     /// Every open stream, with its host's place in the address.
     streams: Mutex<Vec<(usize, Cutter)>>,
@@ -56,9 +57,9 @@ impl Dialer {
 
     /// Without the control role it can't watch its host, or choose among several.
     pub fn new(name: &str, address: &Address, timeout: Duration, control: Option<Credentials>) -> Result<Arc<Self>> {
-        let tls = tls_config(address).map_err(|cause| {
+        let tls = tls::towards_machine(address).map_err(|cause| {
             Error::new(code::CONFIG_FILE, format!("cannot set up TLS for machine \"{name}\": {cause}"))
-                .hint("Check the sslrootcert in the machine's URL.")
+                .hint("Check the files that the machine's URL names.")
         })?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
@@ -66,6 +67,7 @@ impl Dialer {
             timeout,
             tls: tls.map(|config| TlsConnector::from(Arc::new(config))),
             holders: Holders::default(),
+            passwords: Passwords::default(),
             streams: Mutex::default(),
             control,
             roles: Mutex::new(Roles::new(address.hosts.len())),

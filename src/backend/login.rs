@@ -10,6 +10,7 @@ use pgwire::api::auth::sasl::scram::ScramClientAuth;
 use pgwire::messages::Message;
 use pgwire::messages::startup::{Password, SASLInitialResponse, SASLResponse, Startup};
 
+use super::scram::Exchange;
 use super::{Conn, Dialer, Stream};
 use crate::config::Credentials;
 use crate::error::{Result, code, field};
@@ -94,7 +95,7 @@ pub(super) async fn open(
     let own = [("user", role.user.as_str()), ("database", &dialer.address.database), ("client_encoding", "UTF8")];
     startup.parameters.extend(own.iter().chain(settings).map(|&(name, value)| (name.to_owned(), value.to_owned())));
     send(&mut conn, &startup)?;
-    authenticate(&mut conn, role).await?;
+    authenticate(&mut conn, host, role).await?;
     while conn.is_busy() {
         if let Frame { tag: tag::BACKEND_KEY_DATA, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {
             conn.pid = Reader(&body).u32()? as i32;
@@ -147,14 +148,29 @@ async fn challenge(conn: &mut Conn) -> Result<(u32, Bytes)> {
     }
 }
 
-async fn authenticate(conn: &mut Conn, role: &Credentials) -> Result<()> {
+async fn pass_through(conn: &mut Conn, role: &str, mut scram: Exchange) -> Result<()> {
+    let dialer = Arc::clone(&conn.dialer);
+    send(conn, &SASLInitialResponse::new(SCRAM_SHA_256_METHOD.to_owned(), Some(scram.first().into())))?;
+    let proof = scram.prove(&challenge(conn).await?.1).ok_or_else(|| {
+        let cause = format!("the password of role \"{role}\" there is not the one that it last logged in with");
+        dialer.unreachable(cause).hint("Connect again.")
+    })?;
+    send(conn, &SASLResponse::new(proof.into()))?;
+    let is_genuine = scram.accepts(&challenge(conn).await?.1);
+    is_genuine.then_some(()).ok_or_else(|| dialer.unreachable("it doesn't know the password that it has accepted"))
+}
+
+async fn authenticate(conn: &mut Conn, host: usize, role: &Credentials) -> Result<()> {
     let dialer = Arc::clone(&conn.dialer);
     let (method, data) = challenge(conn).await?;
-    let password = match &role.password {
-        _ if method == AUTHENTICATION_OK => return Ok(()),
-        Some(password) => password.expose(),
-        None => return Err(dialer.unreachable(format!("it wants a password for role \"{}\"", role.user))),
+    let password = match (method, role.keys.as_ref().map(|keys| keys.0.lock().clone())) {
+        (AUTHENTICATION_OK, _) => return Ok(()),
+        (SASL, Some(keys)) => return pass_through(conn, &role.user, Exchange::new(keys)).await,
+        _ => dialer.password(role, host).await?,
     };
+    let password =
+        password.ok_or_else(|| dialer.unreachable(format!("it wants a password for role \"{}\"", role.user)))?;
+    let password = password.expose();
     match method {
         CLEARTEXT if !dialer.may_send_password() => Err(dialer.unreachable(super::cleartext::REFUSAL)),
         CLEARTEXT => send(conn, &Password::new(password.to_owned())),

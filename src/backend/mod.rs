@@ -2,18 +2,20 @@
 
 mod cleartext;
 mod conn;
+mod crowding;
 mod dial;
 mod failover;
 mod holder;
 mod login;
+mod passwords;
 mod permits;
 mod pool;
 mod prepared;
 mod probe;
 mod roles;
+pub mod scram;
 mod settings;
 mod target;
-mod tls;
 
 pub use cleartext::Guarded;
 pub use conn::{Ahead, Conn, Own, Reply, Reported};
@@ -26,4 +28,3 @@ pub use prepared::StatementKey;
 pub use roles::Lineage;
 pub use settings::{IDLE_TIMEOUTS, Settings, Timeouts, duration, is_custom, stand_in};
 pub use target::{Connection, Target};
-pub use tls::crypto;

@@ -16,11 +16,12 @@ use futures::FutureExt;
 use tokio::task::spawn_local;
 
 use super::conn::fatal_state;
+use super::crowding::{full_machines, making_room};
 use super::login::Admission;
 use super::permits::{Permit, Permits, set_aside};
 use super::{Conn, Dialer, Settings, Timeouts, login};
 use crate::cold::cold;
-use crate::config::{self, Config, Credentials, User};
+use crate::config::{self, Config, Credentials, Host, User};
 use crate::error::{Error, Result, code};
 use crate::placement::{MachineId, MachineSet};
 use crate::sql::quote;
@@ -103,7 +104,8 @@ pub struct Lease {
 
 impl Lease {
     pub fn release(mut self) {
-        if let Some((mut slot, queue)) = self.slot.filter(|_| self.conn.is_clean() && !self.conn.retired) {
+        let is_spent = self.conn.retired || self.conn.expires_at.is_some_and(|at| at <= Instant::now());
+        if let Some((mut slot, queue)) = self.slot.filter(|_| self.conn.is_clean() && !is_spent) {
             self.conn.rest();
             *slot = Some(self.conn);
             if queue.waiting.get() == 0 {
@@ -138,11 +140,22 @@ impl Queue {
         self.spare.borrow_mut().clear();
         &self.slots
     }
+
+    fn close_idle(&self, hosts: &[Host]) {
+        let slots = self.all_slots();
+        let idle = (0..slots.state().idle_connections).map_while(|_| slots.get_owned().now_or_never()?.ok());
+        for mut slot in Vec::from_iter(idle) {
+            slot.take_if(|conn| conn.dialer.address.hosts.iter().any(|own| hosts.contains(own)));
+        }
+    }
 }
 
-async fn give_back_spares(queue: Weak<Queue>) {
+async fn look_after(queue: Weak<Queue>) {
+    let mut full = full_machines();
     while queue.upgrade().inspect(|queue| _ = queue.all_slots()).is_some() {
-        tokio::time::sleep(SPARE_FOR).await;
+        if let Ok(Ok(hosts)) = tokio::time::timeout(SPARE_FOR, full.recv()).await {
+            queue.upgrade().inspect(|queue| queue.close_idle(&hosts));
+        }
     }
 }
 
@@ -332,7 +345,7 @@ impl Pools {
             let slots = Slots::pool(self.terms.size, self.terms.pool.idle_timeout.into(), self.terms.pool.wait_timeout);
             let permits = Permits::new(self.terms.set_aside);
             let queue = Rc::new(Queue { slots, spare: RefCell::default(), waiting: Cell::new(0), permits });
-            spawn_local(give_back_spares(Rc::downgrade(&queue)));
+            spawn_local(look_after(Rc::downgrade(&queue)));
             queues.push(queue);
         }
         Rc::clone(&queues[place])
@@ -379,7 +392,8 @@ impl Pools {
     ) -> Result<Lease> {
         self.lease_from(&self.queue(machine, None), dialer, wanted, async |defaults| {
             let Terms { role, pool, max_frame, .. } = &self.terms;
-            let connect = async || login::connect(dialer, role, admission, defaults, *max_frame).await;
+            let once = async || login::connect(dialer, role, admission, defaults, *max_frame).await;
+            let connect = async || making_room(dialer, &once).await;
             let conn = dialer.through_failover(pool.failover_wait, connect).await;
             self.machines.borrow_mut()[machine].unreachable_at = conn.is_err().then(Instant::now);
             conn
@@ -469,6 +483,9 @@ impl Pools {
             let defaults: Vec<_> = defaults.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
             let mut conn = Box::new(connect(&defaults).await?);
             conn.generation = generation;
+            // Those that were opened together shouldn't all end together.
+            conn.expires_at =
+                self.terms.pool.max_age.map(|age| Instant::now() + age.mul_f64(rand::random_range(0.9..1.0)));
             Ok::<_, Error>(conn)
         };
         let conn = match idle {

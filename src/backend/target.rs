@@ -9,7 +9,7 @@ use tokio_postgres::{Client, NoTls};
 use url::Url;
 
 use super::{Conn, Dialer, connect_unadmitted};
-use crate::config::{Address, Config, Credentials, Host, Secret, SslMode};
+use crate::config::{Address, Config, Credentials, Host, Secret};
 use crate::error::{Error, Result, code};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,7 +45,8 @@ impl FromStr for Target {
 
 impl Target {
     fn new(address: &Address, user: &str, password: Option<&str>) -> Result<Self> {
-        let credentials = Credentials { user: user.to_owned(), password: password.map(Secret::from) };
+        let credentials =
+            Credentials { user: user.to_owned(), password: password.map(Secret::from), ..Default::default() };
         if address.hosts.len() > 1 {
             return Err(invalid("the URL must name one host"));
         }
@@ -63,7 +64,7 @@ impl Target {
             host => host.to_string(),
         };
         let (hosts, database) = (vec![Host { name: host, port: config.listen.port() }], config.database.clone());
-        let address = Address { hosts, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
+        let address = Address::new(hosts, database);
         Self::new(&address, &admin.name, admin.password.as_ref().map(|password| password.expose()))
     }
 
@@ -88,9 +89,9 @@ impl Target {
         login.user(&self.credentials.user).dbname(&self.dialer.address.database).application_name("keyway");
         // The dialer has already negotiated TLS.
         login.ssl_mode(tokio_postgres::config::SslMode::Disable);
-        self.credentials.password.iter().for_each(|password| _ = login.password(password.expose()));
         let connecting = async {
-            let (_, stream) = self.dialer.dial().await?;
+            let (host, stream) = self.dialer.dial().await?;
+            self.dialer.password(&self.credentials, host).await?.inspect(|own| _ = login.password(own.expose()));
             self.dialer.in_time(async { Ok(login.connect_raw(self.dialer.guard(stream), NoTls).await?) }).await
         };
         let (client, connection) = connecting.await.map_err(|error| self.unreachable(&error))?;

@@ -51,14 +51,12 @@ impl Link {
         config.user(&credentials.user).dbname(&dialer.address.database).application_name("keyway control");
         // The dialer has already negotiated TLS.
         config.ssl_mode(tokio_postgres::config::SslMode::Disable).options(SETTINGS);
-        if let Some(password) = &credentials.password {
-            config.password(password.expose());
-        }
         let runtime = RUNTIME.as_ref().map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
-        let dialer = Arc::clone(dialer);
+        let (dialer, credentials) = (Arc::clone(dialer), credentials.clone());
         let opening = runtime.spawn(async move {
-            let (_, stream) = dialer.dial().await?;
+            let (host, stream) = dialer.dial().await?;
             let login = async {
+                dialer.password(&credentials, host).await?.inspect(|own| _ = config.password(own.expose()));
                 config.connect_raw(dialer.guard(stream), NoTls).await.map_err(|cause| login_error(&dialer, cause))
             };
             let (client, connection) = dialer.in_time(login).await?;

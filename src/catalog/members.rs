@@ -1,6 +1,7 @@
 //! The machines of the cluster: matching the catalog's list with the settings', and making sure
 //! that an address leads to the machine that it should.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -175,7 +176,7 @@ pub struct Members {
     known: Mutex<Vec<Machine>>,
     home_marks: Arc<ArcSwap<HomeMarks>>,
     /// Those that the users log in to the machines as.
-    pub(super) roles: Mutex<Vec<String>>,
+    pub(super) roles: Mutex<BTreeSet<String>>,
 }
 
 /// A machine's id, name and address, its latest primary's system and timeline, and whether it is leaving.

@@ -24,6 +24,7 @@ mod rules;
 pub mod sequences;
 mod snapshot;
 mod traffic;
+mod verifiers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -137,7 +138,7 @@ impl Catalog {
     /// Applies the admins and table rules of a changed file. Needs every machine only if they have changed.
     pub async fn reload(&self, config: &Config, running: &Config) -> Result<()> {
         let (admins, machines): (_, Vec<Machine>) = (admins_of(config), self.snapshot().present().cloned().collect());
-        *self.members.roles.lock() = roles_of(config);
+        self.members.roles.lock().extend(roles_of(config));
         if config.tables != running.tables {
             rules::apply(&config.tables, &machines).await?;
             spread_schema(self).await?;
@@ -182,7 +183,7 @@ impl Catalog {
     }
 }
 
-fn roles_of(config: &Config) -> Vec<String> {
+fn roles_of(config: &Config) -> std::collections::BTreeSet<String> {
     config.users.iter().map(|user| user.on_machines.user.clone()).collect()
 }
 

@@ -51,7 +51,7 @@ impl Role {
 }
 
 pub(super) async fn read(members: &Members, home: &Client) -> Result<Roles> {
-    let names = members.roles.lock().clone();
+    let names = Vec::from_iter(members.roles.lock().clone());
     parse(
         home.query_typed_one(
             "SELECT keyway.describe_roles($1) FROM keyway.load_extensions()",

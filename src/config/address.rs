@@ -17,13 +17,14 @@ const ESCAPED_IN_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').r
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_NAME.remove(b'/');
 
 impl SslMode {
-    const ALL: [Self; 4] = [Self::Disable, Self::Prefer, Self::Require, Self::VerifyFull];
+    const ALL: [Self; 5] = [Self::Disable, Self::Prefer, Self::Require, Self::VerifyCa, Self::VerifyFull];
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Disable => "disable",
             Self::Prefer => "prefer",
             Self::Require => "require",
+            Self::VerifyCa => "verify-ca",
             Self::VerifyFull => "verify-full",
         }
     }
@@ -57,15 +58,22 @@ impl FromStr for Address {
         if database.is_empty() {
             return Err(malformed("names no database"));
         }
-        let mut address = Self { hosts, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None };
+        let mut address = Self::new(hosts, database);
         for option in url.query().unwrap_or_default().split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             address.set_option(name, &decode(value)?)?;
         }
-        if address.ssl_root_cert.is_some() && address.ssl_mode != SslMode::VerifyFull {
-            return Err(malformed("has an sslrootcert, which only sslmode=verify-full checks"));
+        match (address.ssl_mode, &address.ssl_root_cert) {
+            // Any site can get a certificate from the system's roots.
+            (SslMode::VerifyCa, None) => Err(malformed("needs an sslrootcert for sslmode=verify-ca")),
+            (SslMode::Disable | SslMode::Prefer | SslMode::Require, Some(_)) => {
+                Err(malformed("has an sslrootcert, which only sslmode=verify-full and verify-ca check"))
+            }
+            _ if address.ssl_cert.is_some() != address.ssl_key.is_some() => {
+                Err(malformed("must have both sslcert and sslkey, or neither"))
+            }
+            _ => Ok(address),
         }
-        Ok(address)
     }
 }
 
@@ -92,6 +100,16 @@ impl fmt::Display for Host {
 }
 
 impl Address {
+    pub fn new(hosts: Vec<Host>, database: String) -> Self {
+        Self { hosts, database, ssl_mode: SslMode::Prefer, ssl_root_cert: None, ssl_cert: None, ssl_key: None }
+    }
+
+    /// Each with libpq's name for it.
+    pub fn ssl_files(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let all = [("sslrootcert", &self.ssl_root_cert), ("sslcert", &self.ssl_cert), ("sslkey", &self.ssl_key)];
+        all.into_iter().filter_map(|(name, file)| Some((name, file.as_ref()?)))
+    }
+
     pub fn host_list(&self) -> String {
         self.hosts.iter().join(",")
     }
@@ -111,13 +129,18 @@ impl Address {
         match name {
             "sslmode" => {
                 let mode = SslMode::ALL.into_iter().find(|mode| mode.name() == value);
-                self.ssl_mode =
-                    mode.ok_or_else(|| malformed("must have an sslmode of disable, prefer, require or verify-full"))?;
+                self.ssl_mode = mode.ok_or_else(|| {
+                    malformed("must have an sslmode of disable, prefer, require, verify-ca or verify-full")
+                })?;
             }
-            "sslrootcert" if value.is_empty() => return Err(malformed("has an empty sslrootcert")),
-            "sslrootcert" => self.ssl_root_cert = Some(PathBuf::from(value)),
+            "sslrootcert" | "sslcert" | "sslkey" if value.is_empty() => {
+                return Err(malformed(&format!("has an empty {name}")));
+            }
+            "sslrootcert" => self.ssl_root_cert = Some(value.into()),
+            "sslcert" => self.ssl_cert = Some(value.into()),
+            "sslkey" => self.ssl_key = Some(value.into()),
             "user" | "password" => return Err(has_credentials()),
-            _ => return Err(malformed("takes no options but sslmode and sslrootcert")),
+            _ => return Err(malformed("takes no options but sslmode, sslrootcert, sslcert and sslkey")),
         }
         Ok(())
     }
@@ -132,8 +155,9 @@ impl fmt::Display for Address {
             write!(f, "?sslmode={}", self.ssl_mode.name())?;
             separator = '&';
         }
-        if let Some(file) = &self.ssl_root_cert {
-            write!(f, "{separator}sslrootcert={}", utf8_percent_encode(&file.to_string_lossy(), ESCAPED_IN_PATH))?;
+        for (name, file) in self.ssl_files() {
+            write!(f, "{separator}{name}={}", utf8_percent_encode(&file.to_string_lossy(), ESCAPED_IN_PATH))?;
+            separator = '&';
         }
         Ok(())
     }
@@ -165,6 +189,7 @@ mod tests {
             "postgres://a:1,[::1]:2,b:5432/shop?sslmode=require",
             "postgres://[::1]:6000/my%20shop%2F%40?sslmode=disable",
             "postgres://127.0.0.1:1/a?sslmode=verify-full&sslrootcert=/etc/a%2Bb%26c/ca.pem",
+            "postgres://h:1/a?sslmode=verify-ca&sslrootcert=ca.pem&sslcert=own.pem&sslkey=own.key",
         ] {
             assert_eq!(url.parse::<Address>().unwrap().to_string(), url);
         }
@@ -198,6 +223,8 @@ mod tests {
             ("postgres://h/d?sslmode=hunter2", "sslmode"),
             ("postgres://h/d?hunter2", "no options"),
             ("postgres://h/d?sslmode=require&sslrootcert=ca.pem", "only sslmode=verify-full"),
+            ("postgres://h/d?sslmode=verify-ca", "needs an sslrootcert"),
+            ("postgres://h/d?sslcert=own.pem", "both sslcert and sslkey"),
         ] {
             let error = url.parse::<Address>().unwrap_err();
             assert!(error.message().contains(fault) && !error.to_string().contains("hunter2"), "{url}: {error}");

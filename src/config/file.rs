@@ -8,7 +8,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::value::{self, Name, SecretSource};
-use super::{Activity, HttpListen, Limits, Log, Moves, Pool, Rebalance};
+use super::{Access, Activity, HttpListen, Limits, Log, Moves, Pool, Rebalance};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +17,9 @@ pub struct File {
     pub listen: Option<SocketAddr>,
     #[serde(deserialize_with = "value::http_listen")]
     pub http_listen: HttpListen,
+    pub unix_socket_directory: Option<Spanned<PathBuf>>,
+    pub reuse_port: bool,
+    pub database_logins: bool,
     pub database: Option<Name>,
     pub threads: Option<Spanned<NonZeroU32>>,
     pub io_uring: Option<bool>,
@@ -26,6 +29,7 @@ pub struct File {
     pub control: Option<Control>,
     pub machines: Vec<Machine>,
     pub users: Vec<User>,
+    pub access: Vec<Spanned<Access>>,
     pub tables: Vec<TableSection>,
     pub tls: Option<Tls>,
     pub pool: Pool,
@@ -41,6 +45,7 @@ pub struct File {
 pub struct Control {
     pub user: Name,
     pub password: Option<Spanned<SecretSource>>,
+    pub password_command: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize)]
@@ -61,6 +66,7 @@ pub struct User {
     pub admin: bool,
     pub machine_user: Option<Name>,
     pub machine_password: Option<Spanned<SecretSource>>,
+    pub machine_password_command: Option<Spanned<String>>,
     pub pool_size: Option<NonZeroU32>,
     #[serde(default)]
     pub pool_mode: super::PoolMode,
@@ -90,4 +96,5 @@ pub struct Tls {
     pub key: Spanned<PathBuf>,
     #[serde(default)]
     pub require: bool,
+    pub client_ca: Option<Spanned<PathBuf>>,
 }

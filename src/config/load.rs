@@ -41,6 +41,22 @@ impl Config {
     }
 }
 
+fn database_user(pool_size: u32) -> User {
+    User {
+        name: String::new(),
+        password: None,
+        on_machines: Credentials::default(),
+        admin: false,
+        pool_size,
+        pool_mode: Default::default(),
+        fan_out: true,
+        consistent_reads: true,
+        replica_reads: false,
+        quota: Quota::default(),
+        key_quota: Quota::default(),
+    }
+}
+
 struct Source<'a> {
     path: &'a Path,
     /// Where relative paths start.
@@ -54,9 +70,21 @@ impl Source<'_> {
         if let Some(threads) = file.threads.as_ref().filter(|threads| threads.get_ref().get() > MAX_THREADS) {
             return Err(self.error(threads, format!("expected at most {MAX_THREADS}")));
         }
+        let has_client_ca = file.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some());
+        if let Some(rule) = file.access.iter().find(|rule| rule.get_ref().method.needs_certificate() && !has_client_ca)
+        {
+            return Err(self.error(rule, "a rule that asks for a certificate needs client_ca under [tls]"));
+        }
+        let pool_size = file.pool.size.take().map_or(DEFAULT_POOL_SIZE, NonZeroU32::get);
+        if file.users.is_empty() && !file.database_logins {
+            return Err(self.missing("[[users]]", "each user who may log in"));
+        }
+        let directory = file.unix_socket_directory.as_ref();
         Ok(Config {
             listen: file.listen.unwrap_or(DEFAULT_LISTEN),
             http_listen: file.http_listen,
+            unix_socket_directory: directory.map(|path| self.existing_file(path, path.get_ref())).transpose()?,
+            reuse_port: file.reuse_port,
             database: file.database.map_or_else(|| "keyway".to_owned(), |name| name.0),
             is_first: true,
             timelines: Default::default(),
@@ -65,9 +93,11 @@ impl Source<'_> {
             busy_poll: file.busy_poll.unwrap_or(false),
             pipeline_reads: file.pipeline_reads.unwrap_or(true),
             auto_prepare: file.auto_prepare.unwrap_or(true),
-            control: Credentials { user: control.user.0, password: self.secret(control.password)? },
+            control: self.credentials(control.user.0, control.password, control.password_command)?,
             machines: self.machines(file.machines)?,
-            users: self.users(file.users, file.pool.size.take().map_or(DEFAULT_POOL_SIZE, NonZeroU32::get))?,
+            users: self.users(file.users, pool_size)?,
+            database_user: file.database_logins.then(|| database_user(pool_size)),
+            access: file.access.into_iter().map(Spanned::into_inner).collect(),
             tables: self.tables(file.tables)?,
             tls: file.tls.map(|tls| self.tls(&tls)).transpose()?,
             pool: file.pool,
@@ -96,16 +126,16 @@ impl Source<'_> {
             if let Some(twin) = machines.iter().find(|other| address.overlaps(&other.address)) {
                 return Err(self.error(&url, format!("machine \"{}\" is already this database", twin.name)));
             }
-            address.ssl_root_cert = address.ssl_root_cert.map(|path| self.existing_file(&url, &path)).transpose()?;
+            for path in [&mut address.ssl_root_cert, &mut address.ssl_cert, &mut address.ssl_key].into_iter().flatten()
+            {
+                *path = self.existing_file(&url, path)?;
+            }
             machines.push(Machine { name: name.into_inner().0, address });
         }
         Ok(machines)
     }
 
     fn users(&self, entries: Vec<file::User>, pool_size: u32) -> Result<Vec<User>> {
-        if entries.is_empty() {
-            return Err(self.missing("[[users]]", "each user who may log in"));
-        }
         self.distinct("user", entries.iter().map(|entry| (&entry.name, entry.name.get_ref().0.as_str())))?;
         entries.into_iter().map(|entry| self.user(entry, pool_size)).collect()
     }
@@ -121,10 +151,11 @@ impl Source<'_> {
             return Err(self.error(&entry.name, format!("user \"{name}\" has {fault}")).hint(hint));
         }
         let password = self.secret(entry.password)?;
-        let on_machines = Credentials {
-            user: entry.machine_user.map_or_else(|| name.clone(), |name| name.0),
-            password: self.secret(entry.machine_password)?.or_else(|| password.clone()),
-        };
+        let role = entry.machine_user.map_or_else(|| name.clone(), |name| name.0);
+        let mut on_machines = self.credentials(role, entry.machine_password, entry.machine_password_command)?;
+        if on_machines.password.is_none() && on_machines.command.is_none() {
+            on_machines.password = password.clone();
+        }
         let quota = |rate: Option<NonZeroU32>, concurrency: Option<NonZeroU32>| Quota {
             rate: rate.map(NonZeroU32::get),
             concurrency: concurrency.map(NonZeroU32::get),
@@ -144,6 +175,19 @@ impl Source<'_> {
         })
     }
 
+    fn credentials(
+        &self,
+        user: String,
+        password: Option<Spanned<SecretSource>>,
+        command: Option<Spanned<String>>,
+    ) -> Result<Credentials> {
+        if let Some(command) = command.as_ref().filter(|_| password.is_some()) {
+            return Err(self.error(command, "expected a password or a command for it, not both"));
+        }
+        let command = command.map(|command| Secret(command.into_inner()));
+        Ok(Credentials { user, password: self.secret(password)?, command, keys: None })
+    }
+
     fn tables(&self, entries: Vec<file::TableSection>) -> Result<Vec<TableRule>> {
         self.distinct("table", entries.iter().map(|entry| (&entry.name, entry.name.get_ref().as_str())))?;
         let rule = |file::TableSection { name, key, reference }| {
@@ -161,7 +205,8 @@ impl Source<'_> {
 
     fn tls(&self, tls: &file::Tls) -> Result<Tls> {
         let existing = |path: &Spanned<PathBuf>| self.existing_file(path, path.get_ref());
-        Ok(Tls { certificate: existing(&tls.certificate)?, key: existing(&tls.key)?, require: tls.require })
+        let client_ca = tls.client_ca.as_ref().map(existing).transpose()?;
+        Ok(Tls { certificate: existing(&tls.certificate)?, key: existing(&tls.key)?, require: tls.require, client_ca })
     }
 
     fn secret(&self, source: Option<Spanned<SecretSource>>) -> Result<Option<Secret>> {

@@ -1,6 +1,8 @@
 //! The settings of one proxy, as read from its TOML file.
 
+mod access;
 mod address;
+mod credentials;
 mod file;
 mod load;
 mod reload;
@@ -10,10 +12,11 @@ mod tests;
 mod value;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+pub use access::{Access, Applicant, Method};
+pub use credentials::{Credentials, PassedKeys, ScramKeys, Secret};
 pub use load::{DEFAULT_HTTP_LISTEN, MAX_MACHINES, default_threads};
 pub use sections::{Activity, Limits, Log, LogFormat, Moves, Pool, Rebalance};
 pub use value::{Rate, listen_address, parse_interval, parse_share};
@@ -25,6 +28,10 @@ pub const HOME: usize = 0;
 pub struct Config {
     pub listen: SocketAddr,
     pub http_listen: HttpListen,
+    /// Where to listen on a Unix socket as well, which is named for the port as Postgres's is.
+    pub unix_socket_directory: Option<PathBuf>,
+    /// Whether another proxy may listen on the same ports, to take over from this one.
+    pub reuse_port: bool,
     /// The database name that clients connect to.
     pub database: String,
     /// False in the settings of another database, which are made from the file's.
@@ -45,6 +52,9 @@ pub struct Config {
     /// The first is home.
     pub machines: Vec<Machine>,
     pub users: Vec<User>,
+    /// Set if the database's other roles may log in, to the settings that they get.
+    pub database_user: Option<User>,
+    pub access: Vec<Access>,
     pub tables: Vec<TableRule>,
     pub tls: Option<Tls>,
     pub pool: Pool,
@@ -70,34 +80,6 @@ impl HttpListen {
     }
 }
 
-/// A password. It has no `Display`, and its `Debug` hides it.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<&str> for Secret {
-    fn from(text: &str) -> Self {
-        Self(text.to_owned())
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<secret>")
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Credentials {
-    pub user: String,
-    pub password: Option<Secret>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
     pub name: String,
@@ -111,8 +93,11 @@ pub struct Address {
     pub hosts: Vec<Host>,
     pub database: String,
     pub ssl_mode: SslMode,
-    /// Trusted roots for `verify-full`; the system's when absent.
+    /// Trusted roots; for `verify-full`, the system's when absent.
     pub ssl_root_cert: Option<PathBuf>,
+    /// The certificate that the proxy shows, and its key. Both or neither.
+    pub ssl_cert: Option<PathBuf>,
+    pub ssl_key: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -126,13 +111,14 @@ pub enum SslMode {
     Disable,
     Prefer,
     Require,
+    VerifyCa,
     VerifyFull,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct User {
     pub name: String,
-    /// Absent only where the file says `trust = true`.
+    /// Absent where the file says `trust = true`, and for a role that only the database knows.
     pub password: Option<Secret>,
     /// The role and password used on the machines; the user's own by default.
     pub on_machines: Credentials,
@@ -149,6 +135,15 @@ pub struct User {
     pub quota: Quota,
     /// For each key that it uses.
     pub key_quota: Quota,
+}
+
+impl Config {
+    /// The user for a role that has logged in by the database's password, if that is allowed.
+    pub fn user_of_role(&self, role: &Credentials) -> Option<User> {
+        let is_listed = self.users.iter().any(|own| own.name == role.user);
+        let usual = self.database_user.clone().filter(|_| role.keys.is_some() && !is_listed)?;
+        Some(User { name: role.user.clone(), on_machines: role.clone(), ..usual })
+    }
 }
 
 impl User {
@@ -188,4 +183,6 @@ pub struct Tls {
     pub certificate: PathBuf,
     pub key: PathBuf,
     pub require: bool,
+    /// The roots of clients' certificates.
+    pub client_ca: Option<PathBuf>,
 }

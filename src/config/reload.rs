@@ -11,6 +11,8 @@ impl Config {
         let changes = [
             ("listen", keep(&mut self.listen, &running.listen)),
             ("http_listen", keep(&mut self.http_listen, &running.http_listen)),
+            ("unix_socket_directory", keep(&mut self.unix_socket_directory, &running.unix_socket_directory)),
+            ("reuse_port", keep(&mut self.reuse_port, &running.reuse_port)),
             ("threads", keep(&mut self.threads, &running.threads)),
             ("io_uring", keep(&mut self.io_uring, &running.io_uring)),
             ("busy_poll", keep(&mut self.busy_poll, &running.busy_poll)),

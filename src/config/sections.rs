@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use smart_default::SmartDefault;
 
-use super::value::{count, interval, message_size, rate, share, size};
+use super::value::{count, interval, message_size, rate, share, size, some_interval};
 
 const MIB: usize = 1 << 20;
 
@@ -27,6 +27,9 @@ pub struct Pool {
     #[serde(deserialize_with = "interval")]
     #[default(Duration::from_secs(600))]
     pub idle_timeout: Duration,
+    /// How long a connection is used for.
+    #[serde(deserialize_with = "some_interval")]
+    pub max_age: Option<Duration>,
     /// How long a database other than the first stays open after its last client.
     #[serde(deserialize_with = "interval")]
     #[default(Duration::from_secs(5))]

@@ -67,6 +67,10 @@ pub fn interval<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error
     with_unit(from, parse_interval)
 }
 
+pub fn some_interval<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    interval(from).map(Some)
+}
+
 pub fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     match humantime::parse_duration(text) {
         Ok(duration) if (Duration::from_millis(1)..=MAX_INTERVAL).contains(&duration) => Ok(duration),

@@ -114,6 +114,7 @@ impl Environment {
         if std::mem::replace(&mut self.config_generation, worker.config_generation.get()) != self.config_generation
             && let Some((user, pools)) = worker.users.borrow().get(&self.user.name)
             && (&user.on_machines.user, user.pool_mode) == (&self.user.on_machines.user, self.user.pool_mode)
+            && user.on_machines.keys == self.user.on_machines.keys
         {
             self.context.take_if(|_| *user != self.user);
             (self.user, txn.pools) = (Arc::clone(user), Rc::clone(pools));

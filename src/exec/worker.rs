@@ -113,7 +113,9 @@ impl Worker {
             let pools = kept.cloned().unwrap_or_else(|| Rc::new(Pools::new(&config, user)));
             (user.name.clone(), (Arc::new(user.clone()), pools))
         };
-        self.users.replace(config.users.iter().map(account).collect());
+        let of_roles: Vec<User> =
+            before.values().filter_map(|(user, _)| config.user_of_role(&user.on_machines)).collect();
+        self.users.replace(config.users.iter().chain(&of_roles).map(account).collect());
         self.slow_statement.set(config.log.slow_statement);
         self.tracks_activity.set(config.activity.track);
         self.pipelines_reads.set(config.pipeline_reads);
@@ -133,7 +135,12 @@ impl Worker {
             self.reload(Arc::clone(&latest));
         }
         let kept = self.users.borrow().get(&user.name).map(|(_, pools)| Rc::clone(pools));
-        kept.filter(|pools| pools.suit(&latest, user)).unwrap_or_else(|| Rc::new(Pools::new(&latest, user)))
+        let pools =
+            kept.filter(|pools| pools.suit(&latest, user)).unwrap_or_else(|| Rc::new(Pools::new(&latest, user)));
+        if let Some(own) = latest.user_of_role(&user.on_machines).filter(|own| own == user) {
+            self.users.borrow_mut().insert(user.name.clone(), (Arc::new(own), Rc::clone(&pools)));
+        }
+        pools
     }
 
     pub fn cached_bytes(&self) -> u64 {

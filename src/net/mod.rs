@@ -9,6 +9,7 @@ mod batch;
 #[cfg_attr(not(target_os = "linux"), path = "no_ring.rs")]
 mod ring;
 mod spin;
+pub mod tls;
 
 use std::io;
 use std::net::Shutdown;

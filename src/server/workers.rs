@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use tokio::net::TcpStream;
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_local;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -18,13 +19,16 @@ use crate::catalog::databases;
 use crate::error::Result;
 use crate::exec::Worker;
 use crate::net;
-use crate::session::{self, Entrance, Visit};
+use crate::session::{self, Arrived, Entrance, Visit};
 
 /// Turns of ready tasks between two looks at the sockets. A query takes several, and each look is a system call.
 const EVENT_INTERVAL: u32 = 256;
+/// How long a proxy that stops waits for the clients that are logging in.
+const LAST_LOGINS: Duration = Duration::from_secs(1);
+const LOGIN_POLL: Duration = Duration::from_millis(5);
 
 /// A new client, with a share in its worker's count.
-pub type Arrival = (std::net::TcpStream, Arc<()>);
+pub type Arrival = (Arrived, Arc<()>);
 
 struct Workers {
     index: usize,
@@ -58,12 +62,16 @@ pub fn work(
             net::start_busy_polling();
         }
         spawn_local(Rc::clone(&workers).follow_directory());
-        while let Some((tcp, counted)) = arrivals.recv().await {
-            let Ok(tcp) = TcpStream::from_std(tcp) else { continue };
+        while let Some((arrived, counted)) = arrivals.recv().await {
             let (workers, first) = (Rc::clone(&workers), Rc::clone(&first));
             let enter = async move |name: &str| workers.enter(&first, name).await;
-            spawn_local(session::serve(tcp, Arc::clone(&entrance), enter, counted));
+            spawn_local(session::serve(arrived, Arc::clone(&entrance), enter, counted));
         }
+        let began = Instant::now();
+        while {
+            sleep(LOGIN_POLL).await;
+            entrance.has_logins_under_way() && began.elapsed() < LAST_LOGINS
+        } {}
         let all = workers.all.borrow().clone();
         join_all(all.iter().map(|worker| worker.drain(ending.cancelled()))).await;
         workers.all.take().iter().map(|worker| Arc::clone(&worker.database.catalog)).collect::<Vec<_>>()

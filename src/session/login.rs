@@ -1,36 +1,34 @@
 //! From a new socket to a session: TLS, the startup message and SCRAM, by way of pgwire.
 
+mod authenticate;
 mod binding;
+mod roles;
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
 
 use arc_swap::ArcSwap;
 use futures::{SinkExt, StreamExt};
-use pgwire::api::auth::Password;
-use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramServerAuth, gen_salted_password};
-use pgwire::api::auth::sasl::{SCRAM_SHA_256_METHOD, SCRAM_SHA_256_PLUS_METHOD};
-use pgwire::api::{ClientInfo, PgWireConnectionState};
-use pgwire::error::PgWireError;
-use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, PasswordMessageFamily, Startup};
+use pgwire::api::{ClientInfo, DefaultClient, PgWireConnectionState};
+use pgwire::messages::startup::{NegotiateProtocolVersion, Startup};
 use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend, ProtocolVersion};
 use pgwire::tokio::server::{MaybeTls, PgWireMessageServerCodec, negotiate_tls};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::codec::Framed;
 use tokio_util::either::Either;
 use tracing::{debug, warn};
 
+pub use self::authenticate::Logins;
+use self::roles::Roles;
 use super::cancel::Cancels;
 use super::{Session, startup};
-use crate::backend::{self, Settings};
-use crate::config::{Config, Tls, User};
+use crate::backend::Settings;
+use crate::catalog::Catalog;
+use crate::config::{Applicant, User};
 use crate::error::{Error, Result, code};
 use crate::exec::{ClientIo, Presence, Worker};
 use crate::net;
@@ -45,17 +43,10 @@ const DOORWAY: usize = 1000;
 /// Lets clients in. Shared by all threads.
 pub struct Entrance {
     logins: ArcSwap<Logins>,
+    roles: Roles,
     cancels: Cancels,
     connections: AtomicUsize,
     sessions: AtomicUsize,
-}
-
-/// Who may log in, and how. A reload replaces it whole.
-pub struct Logins {
-    config: Arc<Config>,
-    tls: Option<TlsAcceptor>,
-    scram: ScramServerAuth,
-    users: HashMap<String, (Arc<User>, Option<Password>)>,
 }
 
 /// The database that a client has asked for.
@@ -87,87 +78,57 @@ fn broken(cause: impl std::fmt::Display) -> Error {
     Error::protocol(format!("invalid login: {cause}"))
 }
 
-fn acceptor(tls: &Tls, scram: &mut ScramServerAuth) -> Result<TlsAcceptor, Box<dyn std::error::Error>> {
-    let pem = std::fs::read(&tls.certificate)?;
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?;
-    let can_bind = chain.first().is_some_and(|certificate| binding::is_possible(certificate));
-    let builder =
-        rustls::ServerConfig::builder_with_provider(backend::crypto()).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_no_client_auth().with_single_cert(chain, PrivateKeyDer::from_pem_file(&tls.key)?)?;
-    config.alpn_protocols = vec![b"postgresql".to_vec()];
-    if !can_bind {
-        warn!("channel binding is off: it isn't supported for this certificate's kind of signature");
-    } else if let Err(cause) = scram.configure_certificate(&pem) {
-        warn!("channel binding is off for this certificate: {cause}");
-    }
-    Ok(TlsAcceptor::from(Arc::new(config)))
+/// A client's socket, as it was accepted.
+pub enum Arrived {
+    Tcp(std::net::TcpStream),
+    Unix(std::os::unix::net::UnixStream),
 }
 
-/// Gives an unknown name a steady salt, so that it looks like a known one.
-fn salt(name: &str) -> Vec<u8> {
-    static SALTS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    [0, 1].into_iter().flat_map(|half: u8| SALTS.hash_one((half, name)).to_be_bytes()).collect()
-}
-
-impl Logins {
-    pub fn new(config: &Arc<Config>) -> Result<Self> {
-        let mut scram = ScramServerAuth::new();
-        let tls = config.tls.as_ref().map(|tls| {
-            acceptor(tls, &mut scram).map_err(|cause| {
-                let (certificate, key) = (tls.certificate.display(), tls.key.display());
-                Error::new(code::CONFIG_FILE, format!("cannot use certificate {certificate} with key {key}: {cause}"))
-            })
-        });
-        let tls = tls.transpose()?;
-        let user = |user: &User| {
-            let salt = salt(&user.name);
-            let salted =
-                user.password.as_ref().map(|password| gen_salted_password(password.expose(), &salt, SCRAM_ITERATIONS));
-            (user.name.clone(), (Arc::new(user.clone()), salted.map(|salted| Password::new(Some(salt), salted))))
-        };
-        Ok(Self { config: Arc::clone(config), tls, scram, users: config.users.iter().map(user).collect() })
+impl Arrived {
+    fn address(&self) -> std::io::Result<Option<SocketAddr>> {
+        if let Self::Tcp(tcp) = self { tcp.peer_addr().map(Some) } else { Ok(None) }
     }
 
-    async fn authenticate(&self, socket: &mut Socket, name: &str) -> Result<Arc<User>> {
-        let (user, password) = match self.users.get(name) {
-            Some((user, None)) => return Ok(Arc::clone(user)),
-            Some((user, Some(password))) => (Some(user), password.clone()),
-            None => (None, Password::new(Some(salt(name)), rand::random::<[u8; 32]>().into())),
-        };
-        let wrong =
-            || Error::new(code::INVALID_PASSWORD, format!("password authentication failed for user \"{name}\""));
-        let mut scram = self.scram.clone();
-        scram.set_channel_binding_supported(socket.is_secure());
-        let bound = scram.supports_channel_binding().then_some(SCRAM_SHA_256_PLUS_METHOD);
-        let methods = bound.into_iter().chain([SCRAM_SHA_256_METHOD]);
-        socket.set_state(PgWireConnectionState::AuthenticationInProgress);
-        let first = exchange(socket, Authentication::SASL(methods.map(str::to_owned).collect())).await?;
-        let first = first.into_sasl_initial_response().map_err(broken)?.data.unwrap_or_default();
-        let (challenge, scram) = scram.on_client_first_message(&first, password).map_err(broken)?;
-        let proof = exchange(socket, Authentication::SASLContinue(challenge.into())).await?;
-        let proof = proof.into_sasl_response().map_err(broken)?;
-        let signature = scram.on_client_final_message(&proof.data).map_err(|cause| match cause {
-            PgWireError::InvalidPassword(_) => wrong(),
-            other => broken(other),
-        })?;
-        socket.send(Backend::Authentication(Authentication::SASLFinal(signature.into()))).await.map_err(broken)?;
-        user.cloned().ok_or_else(wrong)
+    async fn open(self, tls: Option<TlsAcceptor>) -> Option<Socket> {
+        match self {
+            Self::Tcp(tcp) => {
+                let tcp = TcpStream::from_std(tcp).ok()?;
+                net::tune(&tcp).ok()?;
+                negotiate_tls(tcp, tls).await.ok()?
+            }
+            Self::Unix(unix) => {
+                let codec = PgWireMessageServerCodec::new(DefaultClient::new(([127, 0, 0, 1], 0).into(), false));
+                let mut socket = Framed::new(MaybeTls::Unix(UnixStream::from_std(unix).ok()?), codec);
+                socket.set_state(PgWireConnectionState::AwaitingStartup);
+                Some(socket)
+            }
+        }
     }
 }
 
 impl Entrance {
-    pub fn new(logins: Logins) -> Self {
+    pub fn new(logins: Logins, first: Arc<Catalog>) -> Self {
         let (connections, sessions) = Default::default();
-        Self { logins: ArcSwap::from_pointee(logins), cancels: Cancels::default(), connections, sessions }
+        Self {
+            logins: ArcSwap::from_pointee(logins),
+            roles: Roles::new(first),
+            cancels: Cancels::default(),
+            connections,
+            sessions,
+        }
     }
 
     pub fn replace(&self, logins: Logins) {
         self.logins.store(Arc::new(logins));
     }
 
+    pub fn has_logins_under_way(&self) -> bool {
+        self.connections.load(Ordering::Relaxed) > self.sessions.load(Ordering::Relaxed)
+    }
+
     pub(super) async fn admit(
         self: Arc<Self>,
-        tcp: TcpStream,
+        arrived: Arrived,
         enter: impl AsyncFn(&str) -> Result<Visit>,
     ) -> Option<(Box<Session>, Seat)> {
         let logins = self.logins.load_full();
@@ -178,18 +139,17 @@ impl Entrance {
             return None;
         }
         let deadline = Instant::now() + limits.login_timeout;
-        net::tune(&tcp).ok()?;
-        let peer = tcp.peer_addr().ok()?;
-        let presence = Presence::new(Some(peer)).await;
-        let mut socket: Socket = timeout_at(deadline, negotiate_tls(tcp, logins.tls.clone())).await.ok()?.ok()??;
-        let login =
-            timeout_at(deadline, self.log_in(&logins, &mut socket, &mut seat, enter)).await.ok()?.transpose()?;
+        let address = arrived.address().ok()?;
+        let presence = Presence::new(address).await;
+        let mut socket = timeout_at(deadline, arrived.open(logins.tls.clone())).await.ok()??;
+        let logging_in = self.log_in(&logins, &mut socket, address, &mut seat, enter);
+        let login = timeout_at(deadline, logging_in).await.ok()?.transpose()?;
 
         let secret_length = if socket.protocol_version() == ProtocolVersion::PROTOCOL3_0 { 4 } else { 32 };
         let parts = socket.into_parts();
         let io = match parts.io {
             MaybeTls::Plain(tcp) => Either::Left(net::Socket::new(tcp)),
-            encrypted => Either::Right(encrypted),
+            other => Either::Right(other),
         };
         let mut client = ClientIo::new(Link::new(io, &parts.read_buf, limits.max_message_size), presence);
         let error = match login {
@@ -215,6 +175,7 @@ impl Entrance {
             }
             Err(error) => error,
         };
+        let peer = address.map_or_else(|| "local".to_owned(), |address| address.to_string());
         match error.code().starts_with("28") || error.code() == code::NO_PRIVILEGE {
             true => warn!(client = %peer, code = error.code(), "refused a login: {:?}", error.message()),
             false => debug!(client = %peer, code = error.code(), "refused a login: {:?}", error.message()),
@@ -229,6 +190,7 @@ impl Entrance {
         &self,
         logins: &Logins,
         socket: &mut Socket,
+        address: Option<SocketAddr>,
         seat: &mut Seat,
         enter: impl AsyncFn(&str) -> Result<Visit>,
     ) -> Result<Option<(Rc<Worker>, Arc<User>, Settings)>> {
@@ -242,13 +204,15 @@ impl Entrance {
         };
         negotiate_version(socket, &startup).await?;
         let denied = |message: &str| Error::new(code::INVALID_AUTHORIZATION, message);
-        if logins.config.tls.as_ref().is_some_and(|tls| tls.require) && !socket.is_secure() {
+        if logins.config.tls.as_ref().is_some_and(|tls| tls.require) && !socket.is_secure() && address.is_some() {
             return Err(denied("this proxy accepts only TLS connections").hint("Connect with sslmode=require."));
         }
         let name =
             startup.parameters.get("user").ok_or_else(|| denied("no user name was given in the startup message"))?;
-        let user = logins.authenticate(socket, name).await?;
         let database = startup.parameters.get("database").filter(|database| !database.is_empty()).unwrap_or(name);
+        let (address, is_encrypted) = (address.map(|own| own.ip()), socket.is_secure());
+        let applicant = Applicant { address, user: name, database, is_encrypted };
+        let user = logins.authenticate(socket, &applicant, &self.roles).await?;
         seat.is_session = true;
         let clients = self.sessions.fetch_add(1, Ordering::Relaxed) + 1;
         metrics::gauge!("keyway_clients").set(clients as f64);
@@ -258,6 +222,9 @@ impl Entrance {
         }
         let (settings, Visit { worker, counted }) = (startup::settings(&startup.parameters)?, enter(database).await?);
         seat.in_database = counted;
+        if user.on_machines.keys.is_some() {
+            worker.database.catalog.follow_role(name).await?;
+        }
         Ok(Some((worker, user, settings)))
     }
 }
@@ -280,22 +247,4 @@ async fn negotiate_version(socket: &mut Socket, startup: &Startup) -> Result<()>
         socket.send(Backend::NegotiateProtocolVersion(answer)).await.map_err(broken)?;
     }
     Ok(())
-}
-
-async fn exchange(socket: &mut Socket, challenge: Authentication) -> Result<PasswordMessageFamily> {
-    /// pgwire would buffer any message of up to a gigabyte, for a client that has proved nothing.
-    const MAX_ANSWER: u32 = 10_000;
-    socket.send(Backend::Authentication(challenge)).await.map_err(broken)?;
-    while socket.read_buffer().len() < 5 {
-        let byte = tokio::io::AsyncReadExt::read_u8(socket.get_mut()).await.map_err(broken)?;
-        socket.read_buffer_mut().extend_from_slice(&[byte]);
-    }
-    let mut header = crate::wire::Reader(socket.read_buffer());
-    if header.u8()? != tag::PASSWORD || header.u32()? > MAX_ANSWER {
-        return Err(broken("a password message was expected"));
-    }
-    match socket.next().await {
-        Some(Ok(Frontend::PasswordMessageFamily(answer))) => Ok(answer),
-        _ => Err(broken("a password message was expected")),
-    }
 }

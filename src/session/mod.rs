@@ -23,7 +23,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::net::TcpStream;
 
 use self::command::execute;
 use self::extended::{Pending, Portal};
@@ -37,7 +36,7 @@ use crate::exec::{Call, ClientIo, Cursor, Doing, Environment, Order, Outcome, St
 use crate::txn::{State, Transaction};
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
-pub use login::{Entrance, Logins, Visit};
+pub use login::{Arrived, Entrance, Logins, Visit};
 
 struct Session {
     worker: Rc<Worker>,
@@ -56,13 +55,13 @@ struct Session {
 
 /// `enter` finds a database by its name. `_counted` is kept until the client has left.
 pub async fn serve(
-    tcp: TcpStream,
+    arrived: Arrived,
     entrance: Arc<Entrance>,
     enter: impl AsyncFn(&str) -> Result<Visit>,
     _counted: Arc<()>,
 ) {
     // On the heap, with what it gives, so that no session keeps room for either.
-    let logging_in = cold(|| entrance.admit(tcp, enter));
+    let logging_in = cold(|| entrance.admit(arrived, enter));
     let Some((mut session, _seat)) = logging_in.await else { return };
     let ending = session.answer_all().await;
     cold(|| session.close(ending.err())).await;

@@ -147,3 +147,33 @@ async fn a_proxy_that_misses_ddl_is_cut_off_from_the_machines() {
     wait_until("it has the new schema", async || reader.simple_query(&keyed).await.is_ok()).await;
     assert_eq!(value(&reader, &keyed).await, "40");
 }
+
+#[tokio::test]
+async fn a_connection_is_replaced_at_its_age() {
+    let cluster =
+        Cluster::builder().setting("threads = 1").config("[pool]\nsize = 1\nmax_age = \"200ms\"").start().await;
+    let (client, backend) = (cluster.proxy().await, PID);
+    run(&client, "SET work_mem = '5MB'").await;
+    let first = value(&client, backend).await;
+    wait_until("the connection is replaced", async || value(&client, backend).await != first).await;
+    assert_eq!(value(&client, "SHOW work_mem").await, "5MB");
+}
+
+#[tokio::test]
+async fn idle_connections_give_way_to_another_users() {
+    let cluster = Cluster::builder().user("pool_ann", "").user("pool_bob", "").start().await;
+    let (home, database) = (cluster.machine(0).await, &cluster.database);
+    let login = async |user| cluster.proxy_login().user(user).connect().await;
+    let anns = [login("pool_ann").await, login("pool_ann").await, login("pool_ann").await];
+    for step in ["BEGIN; SELECT FROM pg_class LIMIT 1", "COMMIT"] {
+        for client in &anns {
+            run(client, step).await;
+        }
+    }
+    // Superusers count towards the limit, and aren't bound by it.
+    let others =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend'";
+    run(&home, &format!("ALTER DATABASE {database} CONNECTION LIMIT {}", value(&home, others).await)).await;
+    run(&login("pool_bob").await, "SELECT FROM pg_class LIMIT 1").await;
+    eventually(&home, &format!("{others} AND usename = 'pool_ann'"), "0").await;
+}

@@ -169,3 +169,73 @@ async fn machines_are_verified() {
     ours.certify(&machines, 1, "127.0.0.1").await;
     eventually(&client, &count, "0").await;
 }
+
+/// Runs the recipes of Postgres's manual in a new folder. Only `own.crt` and `root.crt` are of version 3, and none has other names.
+async fn by_the_manual() -> (Scratch, PathBuf) {
+    let script = r#"set -e
+        request() { openssl req -new -nodes -text -out $1.csr -keyout $1.key -subj "/CN=$2"; }
+        sign() { name=$1 by=$2; shift 2; openssl x509 -req -in $name.csr -text -days 9 -CA $by.crt -CAkey $by.key -CAcreateserial -out $name.crt "$@"; }
+        printf 'basicConstraints = critical, CA:true' > ca.cnf
+        openssl req -new -x509 -days 9 -nodes -text -out own.crt -keyout own.key -subj /CN=127.0.0.1
+        request root root; openssl x509 -req -in root.csr -text -days 9 -extfile ca.cnf -signkey root.key -out root.crt
+        request middle middle; sign middle root -extfile ca.cnf
+        request server 127.0.0.1; sign server middle; cat middle.crt >> server.crt
+        request postgres postgres; sign postgres root
+        request forged postgres; sign forged server; cat server.crt >> forged.crt
+        chmod 600 *.key"#;
+    let folder = Scratch::create();
+    let path = folder.write("make.sh", script).with_file_name("");
+    let made = tokio::process::Command::new("sh").arg("make.sh").current_dir(&path).output().await.unwrap();
+    assert!(made.status.success(), "{made:?}");
+    (folder, path)
+}
+
+#[tokio::test]
+async fn certificates_by_postgres_manual_work_on_both_sides() {
+    let ((_folder, path), machines) = (by_the_manual().await, Machines::private(1).await);
+    let read = |name: &str| std::fs::read_to_string(path.join(name)).unwrap();
+    let certify = async |name: &str| {
+        machines.write(0, "server.crt", &read(&format!("{name}.crt")));
+        machines.write(0, "server.key", &read(&format!("{name}.key")));
+        machines.write(0, "root.crt", &read("root.crt"));
+        machines.configure(0, &[("ssl", "on"), ("ssl_ca_file", "root.crt")]).await;
+        machines.restart(0).await;
+    };
+    certify("server").await;
+    let at = path.display();
+    let sections = format!(
+        "[tls]\ncertificate = \"{at}server.crt\"\nkey = \"{at}server.key\"\nclient_ca = \"{at}root.crt\"\n\
+         [[access]]\ntls = true\nmethod = \"certificate\"\n[[access]]\nmethod = \"password\""
+    );
+    let options =
+        format!("?sslmode=verify-full&sslrootcert={at}root.crt&sslcert={at}postgres.crt&sslkey={at}postgres.key");
+    let cluster = Cluster::builder().machines(machines.clone()).url_options(&options).config(&sections).start().await;
+    for (name, said) in [("postgres", "/CN=postgres\n"), ("server", ""), ("forged", ""), ("own", ""), ("none", "")] {
+        let mut psql = cluster.proxy_login().password("").tool("psql").await;
+        psql.env("PGSSLMODE", "verify-full").env("PGSSLROOTCERT", path.join("root.crt"));
+        psql.env("PGSSLCERT", format!("{at}{name}.crt")).env("PGSSLKEY", format!("{at}{name}.key"));
+        let output = psql
+            .args(["-XAtc", "SELECT client_dn FROM pg_stat_ssl WHERE pid = pg_backend_pid()"])
+            .output()
+            .await
+            .unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), said, "{name}: {output:?}");
+    }
+    let config = std::fs::read_to_string(cluster.config_path()).unwrap();
+    for (shown, mode, root, is_trusted) in [
+        ("server", "prefer", "", true),
+        ("server", "verify-ca", "own", false),
+        ("own", "verify-full", "own", true),
+        ("own", "verify-ca", "root", false),
+        ("postgres", "verify-ca", "root", true),
+        ("postgres", "verify-full", "root", false),
+        ("forged", "verify-ca", "root", false),
+    ] {
+        certify(shown).await;
+        let root = if root.is_empty() { String::new() } else { format!("&sslrootcert={at}{root}.crt") };
+        std::fs::write(cluster.config_path(), config.replace(&options, &format!("?sslmode={mode}{root}"))).unwrap();
+        let listed = cluster.command(&["machine", "list"]).await;
+        assert_eq!(listed.stdout.contains("m1 (home)"), is_trusted, "{shown}, {mode}: {}", listed.stderr);
+        assert_eq!(listed.stderr.contains("certificate"), !is_trusted, "{shown}, {mode}: {}", listed.stderr);
+    }
+}

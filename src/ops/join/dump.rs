@@ -31,7 +31,8 @@ pub fn program(major: u32, finder: fn(u32) -> Option<PathBuf>) -> Result<PathBuf
 
 /// A database's schema as SQL, with owners and grants.
 pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -> Result<String> {
-    let (host, home) = (&home.address.hosts[home.primary().await?], &home.address);
+    let primary = home.primary().await?;
+    let (host, password, home) = (&home.address.hosts[primary], home.password(control, primary).await?, &home.address);
     let mut command = Command::new(pg_dump);
     command.args(["--schema-only", "--exclude-schema=keyway", "--no-publications", "--no-subscriptions"]);
     command.args(["--encoding=UTF8", "--no-password", "--lock-wait-timeout=30s"]);
@@ -39,23 +40,18 @@ pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -
         command.env_remove(name);
     }
     command.env("PGHOST", &host.name).env("PGPORT", host.port.to_string()).env("PGDATABASE", &home.database);
-    command.env("PGUSER", &control.user).envs(control.password.iter().map(|secret| ("PGPASSWORD", secret.expose())));
+    command.env("PGUSER", &control.user).envs(password.iter().map(|secret| ("PGPASSWORD", secret.expose())));
     command.env("PGOPTIONS", "-c standard_conforming_strings=on").env("PGCONNECT_TIMEOUT", "10");
-    let mode = match home.ssl_mode {
-        SslMode::Disable => "disable",
-        SslMode::Prefer => "prefer",
-        SslMode::Require => "require",
-        SslMode::VerifyFull => {
-            let system = env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-            let system = system.or_else(|| SYSTEM_ROOTS.iter().map(PathBuf::from).find(|path| path.exists()));
-            command.envs(home.ssl_root_cert.clone().or(system).map(|roots| ("PGSSLROOTCERT", roots)));
-            "verify-full"
-        }
-    };
+    if home.ssl_mode == SslMode::VerifyFull {
+        let system = env::var_os("SSL_CERT_FILE").map(PathBuf::from);
+        let system = system.or_else(|| SYSTEM_ROOTS.iter().map(PathBuf::from).find(|path| path.exists()));
+        command.envs(system.map(|roots| ("PGSSLROOTCERT", roots)));
+    }
+    command.envs(home.ssl_files().map(|(name, file)| (format!("PG{}", name.to_ascii_uppercase()), file)));
     // From version 16, libpq can be kept from sending the password in clear.
     command.envs((home.ssl_mode != SslMode::VerifyFull).then_some(("PGREQUIREAUTH", "!password")));
     let failed = |cause: &str| Error::new(code::WRONG_STATE, format!("cannot read the schema: {cause}"));
-    let output = command.env("PGSSLMODE", mode).stdin(Stdio::null()).kill_on_drop(true).output().await;
+    let output = command.env("PGSSLMODE", home.ssl_mode.name()).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|cause| failed(&format!("cannot run {}: {cause}", pg_dump.display())))?;
     if !output.status.success() {
         return Err(failed(String::from_utf8_lossy(&output.stderr).trim()));

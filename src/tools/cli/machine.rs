@@ -27,6 +27,8 @@ pub struct Options {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what the catalog has on each machine; only home need be up
+    List,
     /// Check a server, and give it the roles, the schema and the reference tables; it starts with no shards
     Add {
         #[arg(value_parser = name)]
@@ -89,6 +91,7 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
         say(&if common.json { json!({ "machine": name, "state": state }).to_string() } else { text })
     };
     match command {
+        Command::List => Ok(crate::admin::machines::print(&common.scope.one().await?, common.json).await?),
         Command::Add { name, url, weight, capacity } => {
             let config = common.scope.whole()?;
             let (address, capacity) = (address(&url, &config.control)?, capacity.and_then(|capacity| capacity.0));

@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
@@ -52,12 +53,15 @@ enum Command {
         /// Serve the dashboard, metrics and health here, instead of at the file's `http_listen`
         #[arg(long, value_name = "ADDR")]
         http_listen: Option<HttpListen>,
+        /// Only read the config file, and the certificates that it names
+        #[arg(long)]
+        check: bool,
     },
     /// Show the machines, proxies, tables and hot spots; exit with 1 if something is down or stuck
     Status(Common),
     /// Check that rows lie on their owners and that copies and schemas agree; exit with 1 if not
     Verify(Common),
-    /// Add, drain, weigh or remove a machine
+    /// List the machines, or add, drain, weigh or remove one
     Machine(machine::Options),
     /// Move shards to another machine, and wait until they are there
     Move(moves::Options),
@@ -88,6 +92,8 @@ enum Command {
     Reshard(reshard::Options),
     /// Run an online shop's traffic against a cluster or plain Postgres; exit with 1 if a write is lost
     Bench(bench::Options),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: Shell },
 }
 
 /// The options of every command that works on a cluster.
@@ -145,7 +151,11 @@ pub fn main() -> ExitCode {
 async fn run(command: Command) -> Result<bool> {
     match command {
         Command::Dev(options) => dev::run(options, stop_signal()?).await?,
-        Command::Serve { config, listen, http_listen } => {
+        Command::Serve { config, check: true, .. } => {
+            Server::check(config.load()?)?;
+            say("The configuration is valid.")?;
+        }
+        Command::Serve { config, listen, http_listen, .. } => {
             let load = || {
                 let mut config = config.load()?;
                 config.listen = listen.unwrap_or(config.listen);
@@ -185,6 +195,11 @@ async fn run(command: Command) -> Result<bool> {
             say("Run keyway verify, and then start the proxies.")?;
         }
         Command::Bench(options) => return bench::run(options).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "keyway", &mut script);
+            say(String::from_utf8_lossy(&script).trim_end())?;
+        }
     }
     Ok(true)
 }

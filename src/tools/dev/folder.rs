@@ -126,7 +126,7 @@ impl Folder {
         let (listen, http_listen) = (loopback(DEFAULT_PORT), DEFAULT_HTTP_LISTEN);
         let mut text = format!(
             "# Written by `keyway dev`, which keeps your edits and changes only the ports.\n\n\
-             listen = \"{listen}\"\nhttp_listen = \"{http_listen}\"\ndatabase = \"{DATABASE}\"\n\n\
+             listen = \"{listen}\"\nhttp_listen = \"{http_listen}\"\ndatabase = \"{DATABASE}\"\ndatabase_logins = true\n\n\
              [control]\nuser = \"{SUPERUSER}\"\npassword = {password}\n\n\
              [[users]]\nname = \"{SUPERUSER}\"\npassword = {password}\nadmin = true\n"
         );

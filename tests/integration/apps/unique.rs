@@ -193,12 +193,13 @@ async fn a_batch_follows_each_of_its_conflicts() {
         {insert} {}, ('e15') ON CONFLICT DO NOTHING;
         {insert} {} {update}
         21000: {insert} {}, ('e3') {update}
-        refused: {insert} ('e3'), ('e4'), ('e5'), ('e6'), ('e7'), ('e3') {update} WHERE own.visits < 9
+        refused: {insert} {} {update} WHERE own.visits < 9
         SELECT email, visits FROM members",
         rows(0),
         rows(3),
         rows(7),
         rows(9),
+        rows(0),
         rows(0),
     );
     agree(&Cluster::new().await, &script).await;

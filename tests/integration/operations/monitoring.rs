@@ -70,9 +70,10 @@ async fn a_role_sees_and_stops_only_what_postgres_would_let_it() {
     let seen = format!("SELECT query, state IS NULL FROM pg_stat_activity WHERE pid = {pid}");
     assert_eq!(value(&clerk, &seen).await, "<insufficient privilege>|t");
     assert_eq!(sqlstate(&clerk, &format!("SELECT pg_terminate_backend({pid})")).await, "42501");
-    // The stand-in can be called with any facts, and the proxy goes by its own.
-    let forged = format!("SELECT keyway.pg_terminate_backend('{{\"{pid}\": true}}', {pid}), pg_cancel_backend(0)");
-    run(&clerk, &forged).await;
+    // A client can note any pid as the stand-in does, and the proxy goes by its own facts.
+    let call = format!("SELECT keyway.pg_' || 'terminate_backend(''{{\"{pid}\": true}}'', {pid})");
+    let _ =
+        clerk.simple_query(&format!("BEGIN; DO $$ BEGIN EXECUTE '{call}'; END $$; SELECT pg_cancel_backend(0)")).await;
     run(&holder, "COMMIT").await;
     assert_eq!(value(&holder, "SELECT count(*) FROM items WHERE v = 'held'").await, "1");
 }

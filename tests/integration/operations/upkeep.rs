@@ -118,3 +118,45 @@ async fn a_stalled_client_is_ended_and_an_idle_one_is_not() {
     assert_eq!(value(&idle, "SELECT count(*) FROM items").await, "100");
     assert!(tokio::time::timeout(PATIENCE, silent.read_to_end(&mut Vec::new())).await.is_ok());
 }
+
+#[tokio::test]
+async fn a_new_proxy_takes_over_the_port() {
+    let mut cluster = Cluster::builder().setting("reuse_port = true").start().await;
+    let (login, is_over) = (cluster.proxy_login(), std::cell::Cell::new(false));
+    let mut next =
+        cluster.spawn(&["serve", "--listen", &format!("127.0.0.1:{}", login.port), "--http-listen", "off"], &[]);
+    let knock = async {
+        while !is_over.get() {
+            login.connect().await;
+        }
+    };
+    let replace = async {
+        wait_until("it listens", async || next.output().contains("listening")).await;
+        assert!(cluster.server.process.stop(Signal::SIGTERM).await.success());
+        is_over.set(true);
+    };
+    tokio::join!(knock, replace);
+    assert_eq!(value(&login.connect().await, "SELECT 1").await, "1");
+    next.stop(Signal::SIGTERM).await;
+}
+
+#[tokio::test]
+async fn a_config_is_checked_and_each_metric_explained() {
+    let (cluster, _) = items(Cluster::builder()).await;
+    run(&cluster.proxy().await, "BEGIN; UPDATE items SET id = id; COMMIT").await;
+    let metrics = cluster.server.get("/metrics", None).await;
+    let count = |start: &str| metrics.lines().filter(|line| line.starts_with(start)).count();
+    assert!(count("# TYPE") > 10 && count("# HELP") == count("# TYPE"), "{metrics}");
+
+    assert!(cluster.command(&["serve", "--check"]).await.stdout.contains("valid"));
+    let (path, config) = (cluster.config_path(), std::fs::read_to_string(cluster.config_path()).unwrap());
+    for (section, fault) in [
+        (format!("[tls]\ncertificate = {path:?}\nkey = {path:?}"), "cannot use certificate"),
+        ("[[access]]\nmethod = \"certificate\"".to_owned(), "needs client_ca"),
+        ("[[access]]\nfrom = [\"10.0.0.0/33\"]\nmethod = \"reject\"".to_owned(), "a network such as"),
+    ] {
+        std::fs::write(&path, format!("{config}\n{section}")).unwrap();
+        let checked = cluster.command(&["serve", "--check"]).await;
+        assert!(!checked.status.success() && checked.stderr.contains(fault), "{}", checked.stderr);
+    }
+}
