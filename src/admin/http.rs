@@ -37,7 +37,7 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
 /// `draining` turns `/readyz` off.
 pub async fn serve(listener: TcpListener, database: Database, draining: CancellationToken) {
     let catalog = Arc::clone(&database.catalog);
-    let guarded = dashboard::routes(Arc::clone(&catalog));
+    let guarded = dashboard::routes(Arc::clone(&catalog), database.config.borrow().control.clone());
     let routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "ok\n"))

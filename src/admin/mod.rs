@@ -10,6 +10,7 @@ mod overview;
 pub mod publish;
 pub mod restore_point;
 pub mod status;
+mod without_home;
 
 use std::io::{ErrorKind, Write};
 

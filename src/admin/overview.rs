@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use indicatif::HumanCount;
 use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio_postgres::Client;
 
-use crate::backend::HostStatus;
+use crate::backend::{Dialer, HostStatus};
 use crate::catalog::Machine;
 use crate::config::HOME;
 use crate::error::{Error, Result};
@@ -53,6 +55,8 @@ pub struct OwnReport {
     pub size_bytes: Option<i64>,
     /// Postgres's estimate, for the sharded tables.
     pub rows: Option<i64>,
+    /// Backends that wait for a lock.
+    pub lock_waits: Option<i64>,
     /// Empty where it has only one.
     pub hosts: Vec<HostStatus>,
     pub error: Option<String>,
@@ -159,23 +163,42 @@ impl Overview {
     }
 }
 
-async fn ask(cluster: &str, machine: &Machine) -> (OwnReport, Vec<InDoubt>) {
-    let (dialer, mut own) = (&machine.dialer, OwnReport::default());
-    let asking = async {
-        let query =
-            "SELECT split_part(current_setting('server_version'), ' ', 1), pg_database_size(current_database()),
+impl OwnReport {
+    pub(super) async fn read(client: &Client) -> Result<Self> {
+        let query = "SELECT split_part(current_setting('server_version'), ' ', 1), pg_database_size(current_database()),
                             (SELECT coalesce(sum(greatest(pg_stat_get_live_tuples(relation), 0)), 0)::int8
-                             FROM keyway.binding WHERE kind = 'sharded')";
-        let row = machine.control(LIMIT).await?.query_typed_one(query, &[]).await?;
-        (own.version, own.size_bytes, own.rows) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-        recovery::in_doubt(cluster, machine).await
+                             FROM keyway.binding WHERE kind = 'sharded'),
+                            (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock')";
+        let row = client.query_typed_one(query, &[]).await?;
+        let (version, size_bytes, rows, lock_waits) =
+            (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
+        Ok(Self { version, size_bytes, rows, lock_waits, state: "up", ..Self::default() })
+    }
+
+    pub(super) fn of(dialer: &Dialer, read: Result<Self>) -> Self {
+        let down = |error: Error| Self { state: "down", error: Some(error.message().to_owned()), ..Self::default() };
+        let hosts = if dialer.can_fail_over() { dialer.hosts() } else { Vec::new() };
+        Self { address: dialer.address.to_string(), hosts, ..read.unwrap_or_else(down) }
+    }
+
+    /// Its version, size and rows.
+    pub(super) fn cells(&self) -> [String; 3] {
+        let size = self.size_bytes.map(|bytes| format!("{} MiB", bytes >> 20));
+        let rows = self.rows.map(|rows| HumanCount(rows.unsigned_abs()).to_string());
+        [self.version.clone(), size, rows].map(Option::unwrap_or_default)
+    }
+}
+
+async fn ask(cluster: &str, machine: &Machine) -> (OwnReport, Vec<InDoubt>) {
+    let mut prepared = Vec::new();
+    let asking = async {
+        let own = OwnReport::read(&*machine.control(LIMIT).await?).await?;
+        prepared = recovery::in_doubt(cluster, machine).await?;
+        Ok(own)
     };
-    let prepared = asking.await;
-    own.error = prepared.as_ref().err().map(|error| error.message().to_owned());
-    (own.address, own.state) = (dialer.address.to_string(), if prepared.is_ok() { "up" } else { "down" });
-    own.hosts = if dialer.can_fail_over() { dialer.hosts() } else { Vec::new() };
-    let in_doubt = prepared.into_iter().flatten().map(|prepared| InDoubt {
-        machine: dialer.name.clone(),
+    let own = OwnReport::of(&machine.dialer, asking.await);
+    let in_doubt = prepared.into_iter().map(|prepared| InDoubt {
+        machine: machine.dialer.name.clone(),
         name: prepared.name,
         age_seconds: prepared.age.as_secs_f64(),
     });

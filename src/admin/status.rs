@@ -1,14 +1,15 @@
 //! `keyway status`. It changes nothing and needs no proxy.
 
-use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::grid;
 use super::overview::{HotKey, Move, Overview, Proxy};
+use super::without_home::Remainder;
+use crate::backend::Dialer;
 use crate::catalog::databases::{self, State};
 use crate::catalog::{CONTROL_LIMIT, Members};
 use crate::config::{Config, HOME};
-use crate::error::Result;
+use crate::error::{Result, code};
 
 /// A key with less of the requests than this is not worth a line.
 const NOTABLE_SHARE: f64 = 0.01;
@@ -22,7 +23,15 @@ struct Status<'a> {
 
 /// Returns whether every machine is up and no move is stuck.
 pub async fn print(config: &Config, json: bool) -> Result<bool> {
-    let (cluster, machines) = Members::inspect(config).await?;
+    let (cluster, machines) = match Members::inspect(config).await {
+        Err(error) if error.code() == code::CANNOT_CONNECT => {
+            let dialers = config.machines.iter().map(|own| Dialer::of_machine(&own.name, &own.address, config));
+            let remainder = Remainder::gather(&error, &dialers.collect::<Result<Vec<_>>>()?, &config.control).await;
+            super::print(&remainder, json, |own| grid(Remainder::HEADS, own.rows()).unwrap_or_default())?;
+            return Err(error);
+        }
+        found => found?,
+    };
     let overview = Overview::gather(&cluster, &machines).await?;
     let others = databases::list(&*machines[HOME].control(CONTROL_LIMIT).await?).await?;
     let other_databases = others.into_iter().filter(|own| own.state == State::Ready).map(|own| own.name).collect();
@@ -33,13 +42,14 @@ pub async fn print(config: &Config, json: bool) -> Result<bool> {
 
 fn render(Status { overview: status, other_databases }: &Status<'_>) -> String {
     let machines = status.machines.iter().map(|machine| {
+        let [version, size, rows] = machine.own.cells();
         [
             machine.label(),
             machine.own.state.to_owned(),
-            machine.own.version.clone().unwrap_or_default(),
+            version,
             machine.shards.to_string(),
-            machine.own.size_bytes.map(|bytes| format!("{} MiB", bytes >> 20)).unwrap_or_default(),
-            machine.own.rows.map(|rows| HumanCount(rows.unsigned_abs()).to_string()).unwrap_or_default(),
+            size,
+            rows,
             machine.requests(),
             machine.own.address.clone(),
         ]

@@ -98,6 +98,6 @@ impl Clients {
             Ok(question) => serde_json::to_string(&self.ask_threads(question).await).unwrap_or_default(),
             Err(_) => String::new(),
         };
-        self.first.answer_proxies(|text| answer(text)).await
+        self.first.answer_proxies(answer).await
     }
 }

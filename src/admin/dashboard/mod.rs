@@ -18,8 +18,9 @@ use tokio::sync::Mutex;
 use self::map::Colouring;
 use super::html::{bar, bars, cells, document, head, table};
 use super::overview::{HotKey, Move, Overview, Proxy, ShardLoad, select};
+use super::without_home::Remainder;
 use crate::catalog::{Catalog, Machine};
-use crate::config::HOME;
+use crate::config::{Credentials, HOME};
 use crate::error::Result;
 use crate::ops::moves::balance;
 
@@ -30,6 +31,7 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src dat
 
 struct Dashboard {
     catalog: Arc<Catalog>,
+    control: Credentials,
     /// Each shard's bytes, and when they were measured.
     sizes: Mutex<Option<(Instant, Vec<u64>)>>,
 }
@@ -44,8 +46,20 @@ struct FanOut {
     machines: f64,
 }
 
-pub fn routes(catalog: Arc<Catalog>) -> Router {
-    Router::new().route("/", get(show)).with_state(Arc::new(Dashboard { catalog, sizes: Mutex::default() }))
+/// Each row is the table's cells, as text.
+#[derive(Deserialize)]
+struct Cells {
+    cells: [String; 5],
+}
+
+const LATENCY: &str = "SELECT ARRAY[strategy, sum(calls)::text, sum(errors)::text,
+        round((sum(total_ms) / greatest(sum(calls), 1))::numeric, 2)::text, round(max(max_ms)::numeric, 1)::text] AS cells
+    FROM keyway.statements GROUP BY strategy ORDER BY strategy";
+const POOLS: &str = "SELECT ARRAY[user_name, machine, sum(size)::text, sum(busy)::text, sum(waiting)::text] AS cells
+    FROM keyway.pools GROUP BY user_name, machine ORDER BY sum(waiting) DESC, sum(busy) DESC, user_name, machine LIMIT 20";
+
+pub fn routes(catalog: Arc<Catalog>, control: Credentials) -> Router {
+    Router::new().route("/", get(show)).with_state(Arc::new(Dashboard { catalog, control, sizes: Mutex::default() }))
 }
 
 async fn show(State(dashboard): State<Arc<Dashboard>>, RawQuery(query): RawQuery) -> impl IntoResponse {
@@ -53,7 +67,13 @@ async fn show(State(dashboard): State<Arc<Dashboard>>, RawQuery(query): RawQuery
     let (status, body) = match dashboard.body(by.unwrap_or_default()).await {
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
-            (StatusCode::SERVICE_UNAVAILABLE, html! { p.bad { "The cluster can't be read: " (error.message()) } })
+            let dialers = Vec::from_iter(dashboard.catalog.snapshot().present().map(|own| Arc::clone(&own.dialer)));
+            let remainder = Remainder::gather(&error, &dialers, &dashboard.control).await;
+            let body = html! {
+                p.bad { "The cluster can't be read: " (remainder.error) }
+                section #machines { h2 { "Machines" } (table(Remainder::HEADS, remainder.rows())) }
+            };
+            (StatusCode::SERVICE_UNAVAILABLE, body)
         }
     };
     let headers = [(header::CACHE_CONTROL, "no-store"), (header::CONTENT_SECURITY_POLICY, POLICY)];
@@ -80,6 +100,9 @@ impl Dashboard {
         let shards: Vec<ShardLoad> = select(home, "SELECT * FROM keyway.shard_load ORDER BY shard").await?;
         let costliest = "SELECT * FROM keyway.statements WHERE machines > 1 ORDER BY total_ms DESC LIMIT 10";
         let fan_outs: Vec<FanOut> = select(home, costliest).await?;
+        let cells_of =
+            async |query| select::<Cells>(home, query).await.map(|rows| rows.into_iter().map(|own| own.cells));
+        let (latency, pools) = (cells_of(LATENCY).await?, cells_of(POOLS).await?);
         let colouring = match by {
             "size" => Colouring::Size(self.sizes(&machines, &shards).await?),
             "load" => Colouring::Load,
@@ -117,6 +140,10 @@ impl Dashboard {
                     }
                 }
             }
+            div.columns {
+                section #latency { h2 { "Latency and errors" } (table(["STRATEGY", "CALLS", "ERRORS", "MEAN MS", "MAX MS"], latency)) }
+                section #pools { h2 { "Busiest pools" } div.scroll { (table(["USER", "MACHINE", "SIZE", "BUSY", "WAITING"], pools)) } }
+            }
             section #fan-outs {
                 h2 { "Costliest fan-outs" }
                 (bars(["STATEMENT", "STRATEGY", "CALLS", "MACHINES", "MEAN MS", "TOTAL S"], fan_outs))
@@ -132,7 +159,7 @@ fn machine_table(overview: &Overview) -> Markup {
     let most_requests = overview.machines.iter().map(|machine| machine.requests_per_second).fold(0.0, f64::max);
     html! {
         table {
-            (head(&["MACHINE", "SHARDS", "ROWS", "", "REQUESTS/S", ""]))
+            (head(&["MACHINE", "SHARDS", "ROWS", "", "REQUESTS/S", "", "LOCK WAITS"]))
             @for (place, machine) in overview.machines.iter().enumerate() {
                 tr {
                     td.bad[machine.own.error.is_some()] {
@@ -142,6 +169,7 @@ fn machine_table(overview: &Overview) -> Markup {
                     td { (machine.shards) }
                     td { (HumanCount(rows(machine))) } (bar(rows(machine) as f64, most_rows))
                     td.bad[machine.hot] { (machine.requests()) } (bar(machine.requests_per_second, most_requests))
+                    td { (machine.own.lock_waits.unwrap_or(0)) }
                 }
             }
         }

@@ -56,7 +56,7 @@ pub async fn interpret(run: &mut StatementRun<'_>, call: Call<'_>, refusal: Erro
 /// What is to be interpreted for a statement.
 enum Code<'a> {
     Block(Step),
-    Call(Site<'a>, Definition),
+    Call(Site<'a>, Box<Definition>),
     Triggers(Firing<'a>),
 }
 
@@ -83,7 +83,9 @@ async fn find_code<'a>(
         }
         None | Some(Command::Call) => {
             match first_site(text, context.names()).and_then(|site| check_apart(text, site, context)) {
-                Ok(site) => Definition::read(run, &site, context).await?.map(|definition| Code::Call(site, definition)),
+                Ok(site) => Definition::read(run, &site, context)
+                    .await?
+                    .map(|definition| Code::Call(site, Box::new(definition))),
                 Err(obstacle) => Err(obstacle),
             }
         }

@@ -112,3 +112,23 @@ async fn a_session_lists_its_own_prepared_statements_and_cursors() {
         .query("SELECT (SELECT count(*) FROM pg_prepared_statements), (SELECT count(*) FROM pg_cursors)");
     cluster.same(script).await;
 }
+
+#[tokio::test]
+async fn status_and_the_dashboard_show_the_other_machines_while_home_is_down() {
+    let machines = Machines::private(2).await;
+    let cluster = Cluster::builder().machines(machines.clone()).config(super::QUICK_REPORTS).start().await;
+    cluster.sharded("items", "id", "id int8").await;
+    let client = cluster.proxy().await;
+    let changes = "SELECT * FROM pg_logical_slot_peek_changes('slot', NULL, NULL)";
+    assert_eq!(sqlstate(&client, changes).await, "0A000");
+    assert_eq!(sqlstate(&client, "SELECT 1 / count(*) FROM items WHERE id = 1").await, "22012");
+    let page = async || cluster.server.get("/", Some((SUPERUSER, PASSWORD))).await;
+    let shows_both = |page: String| page.contains("<td>direct</td>") && page.contains("<td>postgres</td><td>m1</td>");
+    wait_until("latency and pools are shown", async || shows_both(page().await)).await;
+
+    machines.crash(0).await;
+    assert!(page().await.contains("<td>m2</td><td>up</td>"));
+    let status = cluster.command(&["status", "--json"]).await;
+    let listed = &status.json()["machines"];
+    assert!(!status.status.success() && listed[0]["state"] == "down" && listed[1]["state"] == "up", "{listed}");
+}
