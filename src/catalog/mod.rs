@@ -50,6 +50,7 @@ pub use peers::{fence, spread_schema};
 pub use routines::VERSION as ROUTINES_VERSION;
 pub use snapshot::Snapshot;
 pub use traffic::{Footprint, Traffic};
+pub use verifiers::UNLOGGED;
 
 /// How long one use of a control connection may take, unless its user says otherwise.
 pub const CONTROL_LIMIT: Duration = Duration::from_secs(10);

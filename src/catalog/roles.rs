@@ -16,6 +16,7 @@ pub type Roles = BTreeMap<String, Arc<Role>>;
 
 #[derive(Deserialize, PartialEq, Eq)]
 pub struct Role {
+    pub oid: Option<u32>,
     /// Changes with anything that decides whether it may log in.
     pub login: i64,
     /// What a new session of it has on home.

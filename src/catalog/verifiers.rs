@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::timeout;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::{CONTROL_LIMIT, Catalog, Machine};
@@ -12,16 +13,20 @@ use crate::sql::quote;
 
 /// A login waits no longer for a machine.
 const COPY_LIMIT: Duration = Duration::from_secs(2);
+const STORED: &str = "SELECT rolpassword FROM pg_authid WHERE rolname = $1";
+/// Keeps a connection's statements out of the server's log and statistics.
+pub const UNLOGGED: &str =
+    "SET log_statement = none; SET log_min_error_statement = panic; SET log_min_duration_statement = -1;
+    SET log_min_duration_sample = -1; SET log_transaction_sample_rate = 0; SET pg_stat_statements.track_utility = off";
 
 /// `CREATE ROLE` salts a password differently on each machine, and a client's key opens only the verifier that it was made for.
 async fn copy_verifier(machine: &Machine, role: &str, verifier: &str) -> Result<()> {
     let client = machine.control(COPY_LIMIT).await?;
-    let differs = "SELECT FROM pg_authid WHERE rolname = $1 AND rolpassword IS DISTINCT FROM $2";
-    if client.query_typed_opt(differs, &[(&role, Type::TEXT), (&verifier, Type::TEXT)]).await?.is_some() {
-        let change = format!("ALTER ROLE {} PASSWORD {}", quote::name(role), quote::literal(verifier));
+    let stored = client.query_typed_opt(STORED, &[(&role, Type::TEXT)]).await?;
+    if stored.is_some_and(|row| row.try_get::<_, &str>(0).ok() != Some(verifier)) {
         let link = machine.connect(COPY_LIMIT).await?;
-        link.batch_execute("SET log_statement = none; SET log_min_error_statement = panic").await?;
-        link.batch_execute(&change).await?;
+        link.batch_execute(UNLOGGED).await?;
+        link.batch_execute(&format!("ALTER ROLE {} PASSWORD {}", quote::name(role), quote::literal(verifier))).await?;
     }
     Ok(())
 }
@@ -40,9 +45,12 @@ impl Catalog {
         let snapshot = self.snapshot();
         let mut home = snapshot.home().connect(CONTROL_LIMIT).await?;
         // The lock keeps an old password from being put back over a new one.
-        let (locking, lock) =
-            (home.transaction().await?, "SELECT rolpassword FROM pg_authid WHERE rolname = $1 FOR UPDATE");
-        let row = locking.query_typed_opt(lock, &[(&role, Type::TEXT)]).await?;
+        let locking = home.transaction().await?;
+        locking.batch_execute("SET LOCAL lock_timeout = '1s'").await?;
+        let row = match locking.query_typed_opt(&format!("{STORED} FOR UPDATE"), &[(&role, Type::TEXT)]).await {
+            Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => None,
+            row => row?,
+        };
         let Some(Some(verifier)) = row.map(|row| row.try_get::<_, Option<String>>(0)).transpose()? else {
             return Ok(false);
         };

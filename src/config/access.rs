@@ -48,6 +48,8 @@ pub struct Applicant<'a> {
     pub address: Option<IpAddr>,
     pub user: &'a str,
     pub database: &'a str,
+    /// The database's names, if it has several.
+    pub aliases: Vec<&'a str>,
     pub is_encrypted: bool,
 }
 
@@ -60,8 +62,9 @@ impl Method {
 impl Applicant<'_> {
     /// The first rule that matches decides. With no rules at all, anyone may give a password.
     pub fn method(&self, rules: &[Access]) -> Method {
-        let has =
-            |names: &Option<Vec<String>>, name| names.as_ref().is_none_or(|all| all.iter().any(|own| own == name));
+        let has = |names: &Option<Vec<String>>, name: &str| {
+            names.as_ref().is_none_or(|all| all.iter().any(|own| own == name))
+        };
         let is_from = |origin: &Origin| match origin {
             Origin::UnixSocket => self.address.is_none(),
             // A listener on [::] sees IPv4 clients at mapped addresses.
@@ -70,7 +73,7 @@ impl Applicant<'_> {
         let matches = |rule: &&Access| {
             rule.from.as_ref().is_none_or(|all| all.iter().any(is_from))
                 && has(&rule.users, self.user)
-                && has(&rule.databases, self.database)
+                && self.aliases.iter().chain([&self.database]).any(|name| has(&rule.databases, name))
                 && rule.tls.is_none_or(|own| own == self.is_encrypted)
         };
         let unmatched = if rules.is_empty() { Method::Password } else { Method::Reject };

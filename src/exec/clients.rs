@@ -48,6 +48,7 @@ pub struct Client {
     pub application_name: String,
     pub client_addr: Option<String>,
     pub client_port: i32,
+    pub role_oid: Option<u32>,
     pub backend_start: String,
     pub xact_start: Option<String>,
     pub query_start: String,

@@ -58,6 +58,8 @@ pub struct Presence {
     /// Its user, and the name that its application gave.
     pub names: RefCell<[Box<str>; 2]>,
     pub role: RefCell<Box<str>>,
+    /// On home.
+    pub role_oid: Cell<Option<u32>>,
     /// Absent on a Unix socket.
     address: Option<SocketAddr>,
     connected_at: Instant,
@@ -88,6 +90,7 @@ impl Presence {
             ready_since: Cell::new(now),
             statement: RefCell::default(),
             role: RefCell::default(),
+            role_oid: Cell::default(),
             doing: Cell::new(Doing::Working),
             since: Cell::new(now),
             shape: Cell::new(None),
@@ -152,6 +155,7 @@ impl Presence {
             usename: self.role.borrow().to_string(),
             application_name: self.names.borrow()[1].to_string(),
             client_addr: self.address.map(|own| own.ip().to_canonical().to_string()),
+            role_oid: self.role_oid.get(),
             client_port: self.address.map_or(-1, |own| own.port().into()),
             backend_start: timestamp(self.connected_at),
             xact_start: self.transaction_since.get().map(timestamp),

@@ -76,6 +76,8 @@ impl Session {
     fn new(worker: Rc<Worker>, client: ClientIo, user: Arc<User>, settings: Settings) -> Box<Self> {
         let (env, mut txn) = Environment::new(&worker, user, settings);
         txn.client_pid = client.link.presence.pid.get();
+        let role = worker.database.catalog.snapshot().roles.get(&env.user.on_machines.user).cloned();
+        client.link.presence.role_oid.set(role.and_then(|own| own.oid));
         client.link.presence.role.replace(env.user.on_machines.user.as_str().into());
         Box::new(Self {
             worker,

@@ -143,9 +143,11 @@ impl<'a> Monitoring<'a> {
                         "SELECT r.* FROM {view} own, pg_catalog.jsonb_populate_record(own, coalesce({facts} -> own.{key}::pg_catalog.text, '{{}}')) r {rest}"
                     )
                 }
+                // The condition has Postgres check the right to read the view.
                 _ => format!(
                     "SELECT r.* FROM pg_catalog.jsonb_array_elements({facts}) item, \
-                     pg_catalog.jsonb_populate_record(NULL::{view}, keyway.with_own_oids(item)) r"
+                     pg_catalog.jsonb_populate_record(NULL::{view}, keyway.with_own_oids(item)) r \
+                     WHERE NOT EXISTS (SELECT FROM {view} WHERE false)"
                 ),
             };
             as_subquery(self.text, tokens.clone(), [schema, name], &query)

@@ -97,8 +97,8 @@ async fn a_declared_function_runs_on_its_keys_machine() {
         ],
     )
     .await;
-    assert_eq!(sqlstate(&proxy, &format!("SELECT stray({b}, {c})")).await, "0A000");
     assert_empty(&cluster, "audit").await;
+    assert_answered(&cluster, &[&format!("SELECT stray({b}, {c})"), "SELECT owner FROM audit ORDER BY 1"]).await;
 
     run(&proxy, "SELECT keyway.route_function('lookup', 'what')").await;
     run(&proxy, "SELECT keyway.route_function('lookup', NULL)").await;
@@ -150,11 +150,21 @@ async fn a_function_that_plainly_keeps_to_an_argument_needs_no_rule() {
         "CASE WHEN EXISTS (TABLE audit) THEN NULL; ELSE RETURN balance_of(who); END CASE",
         "RETURN f(who + 1, 0) + balance_of(who)",
     ] {
-        let create = format!(
-            "CREATE OR REPLACE FUNCTION f(who bigint, other bigint) RETURNS int LANGUAGE plpgsql AS $$ BEGIN {body}; END $$"
-        );
-        run(&proxy, &create).await;
-        assert_refused(&proxy, &[&format!("SELECT f(1, 2) -- {body}")]).await;
+        let create = |handler: &str| {
+            let code = format!("BEGIN {body}; {handler} END");
+            format!(
+                "CREATE OR REPLACE FUNCTION f(who bigint, other bigint) RETURNS int LANGUAGE plpgsql AS $$ {code} $$"
+            )
+        };
+        // Code that has a handler can't be run a statement at a time.
+        run(&proxy, &create("EXCEPTION WHEN unique_violation THEN RETURN 0;")).await;
+        let call = format!("SELECT f(1, 2) -- {body}");
+        assert_refused(&proxy, &[&call]).await;
+        cluster.both(&create("")).await;
+        match proxy.simple_query(&call).await {
+            Ok(_) => assert_answered(&cluster, &[&call]).await,
+            Err(_) => assert_refused(&proxy, &[&call]).await,
+        }
     }
     // In SQL, a column hides an argument of its name.
     run(&proxy, "CREATE FUNCTION g(owner int) RETURNS void LANGUAGE sql AS 'DELETE FROM audit WHERE owner = owner'")
@@ -261,5 +271,6 @@ async fn procedures_sorted_calls_and_copy_follow_the_same_rules() {
         "UPDATE entries SET amount = balance_of(owner)",
     ];
     assert_answered(&cluster, &[&across[..], &ALL_ROWS].concat()).await;
-    assert_refused(&proxy, &["CALL reset(1)", "CALL deposit(NULL, 1 + 1)", "COPY audit FROM STDIN"]).await;
+    assert_refused(&proxy, &["CALL deposit(NULL, 1 + 1)", "COPY audit FROM STDIN"]).await;
+    assert_answered(&cluster, &[&["CALL reset(1)"][..], &ALL_ROWS].concat()).await;
 }

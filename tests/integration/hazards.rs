@@ -76,7 +76,6 @@ async fn code_that_runs_unseen_may_not_miss_other_machines() {
     let update = |id: i64| format!("UPDATE items SET note = '' WHERE id = {id} RETURNING note");
     let refused = [
         "SELECT i.rank_of FROM items i",
-        "SELECT plus()",
         "SELECT grow()",
         "SELECT id +* 2 FROM items",
         "INSERT INTO counted DEFAULT VALUES",
@@ -84,7 +83,8 @@ async fn code_that_runs_unseen_may_not_miss_other_machines() {
         &update(b),
     ];
     assert_refused(&cluster, &refused).await;
-    let answered = [&update(a), "SELECT rated_sum(id) FROM items", "SELECT doubled(2), 1::bigint +* 2"];
+    let answered =
+        [&update(a), "SELECT rated_sum(id) FROM items", "SELECT doubled(2), 1::bigint +* 2", "SELECT plus()"];
     assert!(lines(&cluster.same(Script::queries(answered)).await, "Error").is_empty());
 }
 
@@ -214,9 +214,9 @@ async fn code_is_found_however_a_write_comes_to_it() {
         "INSERT INTO bounded VALUES (50)",
         "TRUNCATE emptied",
         "SELECT b.note FROM banned b",
-        "SELECT in_full()",
     ];
     assert_refused(&cluster, &anywhere).await;
+    assert_answered(&cluster, &["SELECT in_full(); SELECT count(*) FROM items"]).await;
     for table in ["log", "today", "bounded", "checked"] {
         assert_eq!(sqlstate(&cluster.proxy().await, &format!("COPY {table} FROM STDIN")).await, "0A000", "{table}");
     }
@@ -269,9 +269,9 @@ async fn values_are_compared_in_the_type_that_postgres_chooses() {
         "MERGE INTO codes USING others ON code = padded WHEN MATCHED THEN UPDATE SET n = 0",
         "MERGE INTO words USING others ON id = huge WHEN MATCHED THEN DELETE",
         "SELECT as_it_is('3')",
+        "SELECT as_number('03')",
     ];
     assert_answered(&cluster, &answered).await;
-    assert_refused(&cluster, &["SELECT as_number('03')"]).await;
     let padded = "DELETE FROM codes; CREATE UNIQUE INDEX ON codes (code bpchar_ops); INSERT INTO codes VALUES ('a')";
     let others = (1..4).map(|spaces| format!("INSERT INTO codes VALUES (rpad('a', 1 + {spaces}))"));
     cluster.both(padded).await;

@@ -49,9 +49,10 @@ async fn write() {
 async fn refused() {
     let ((_cluster, proxy), mut text) = (shop().await, String::new());
     for sql in [
-        "CREATE FUNCTION order_count() RETURNS bigint LANGUAGE plpgsql AS 'BEGIN RETURN count(*) FROM orders; END'",
+        "CREATE FUNCTION order_count() RETURNS bigint LANGUAGE plpgsql AS \
+         'BEGIN RETURN count(*) FROM orders; EXCEPTION WHEN check_violation THEN NULL; END'",
         "CREATE FUNCTION ignore() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'",
-        "CREATE TRIGGER once AFTER UPDATE ON logins EXECUTE FUNCTION ignore()",
+        "CREATE TRIGGER once AFTER UPDATE ON logins WHEN (true) EXECUTE FUNCTION ignore()",
         "ALTER TABLE orders ADD FOREIGN KEY (user_id) REFERENCES users",
     ] {
         run(&proxy, sql).await;

@@ -170,7 +170,7 @@ async fn machines_are_verified() {
     eventually(&client, &count, "0").await;
 }
 
-/// Runs the recipes of Postgres's manual in a new folder. Only `own.crt` and `root.crt` are of version 3, and none has other names.
+/// Certificates of the kinds in Postgres's manual, and some that nobody should accept. None has alternative names.
 async fn by_the_manual() -> (Scratch, PathBuf) {
     let script = r#"set -e
         request() { openssl req -new -nodes -text -out $1.csr -keyout $1.key -subj "/CN=$2"; }
@@ -182,6 +182,14 @@ async fn by_the_manual() -> (Scratch, PathBuf) {
         request server 127.0.0.1; sign server middle; cat middle.crt >> server.crt
         request postgres postgres; sign postgres root
         request forged postgres; sign forged server; cat server.crt >> forged.crt
+        printf 'basicConstraints = CA:false' > leaf.cnf
+        request pinned pinned; openssl x509 -req -in pinned.csr -days 9 -extfile leaf.cnf -signkey pinned.key -out pinned.crt
+        request vouched postgres; sign vouched pinned -extfile leaf.cnf
+        printf 'basicConstraints = CA:true\nkeyUsage = digitalSignature' > unfit.cnf
+        request unfit unfit; sign unfit root -extfile unfit.cnf
+        request misused postgres; sign misused unfit -extfile leaf.cnf; cat unfit.crt >> misused.crt
+        request modern postgres; sign modern middle -extfile leaf.cnf; cat middle.crt >> modern.crt
+        cat root.crt pinned.crt > clients.crt
         chmod 600 *.key"#;
     let folder = Scratch::create();
     let path = folder.write("make.sh", script).with_file_name("");
@@ -204,13 +212,14 @@ async fn certificates_by_postgres_manual_work_on_both_sides() {
     certify("server").await;
     let at = path.display();
     let sections = format!(
-        "[tls]\ncertificate = \"{at}server.crt\"\nkey = \"{at}server.key\"\nclient_ca = \"{at}root.crt\"\n\
+        "[tls]\ncertificate = \"{at}server.crt\"\nkey = \"{at}server.key\"\nclient_ca = \"{at}clients.crt\"\n\
          [[access]]\ntls = true\nmethod = \"certificate\"\n[[access]]\nmethod = \"password\""
     );
     let options =
         format!("?sslmode=verify-full&sslrootcert={at}root.crt&sslcert={at}postgres.crt&sslkey={at}postgres.key");
     let cluster = Cluster::builder().machines(machines.clone()).url_options(&options).config(&sections).start().await;
-    for (name, said) in [("postgres", "/CN=postgres\n"), ("server", ""), ("forged", ""), ("own", ""), ("none", "")] {
+    for name in ["postgres", "modern", "server", "forged", "vouched", "misused", "own", "none"] {
+        let said = if ["postgres", "modern"].contains(&name) { "/CN=postgres\n" } else { "" };
         let mut psql = cluster.proxy_login().password("").tool("psql").await;
         psql.env("PGSSLMODE", "verify-full").env("PGSSLROOTCERT", path.join("root.crt"));
         psql.env("PGSSLCERT", format!("{at}{name}.crt")).env("PGSSLKEY", format!("{at}{name}.key"));

@@ -29,9 +29,14 @@ $$;
 -- In the form of `exec::monitor::activity::Rights`, by role. The server's own processes have none.
 CREATE OR REPLACE FUNCTION keyway.rights_over_roles() RETURNS text LANGUAGE sql STABLE
 RETURN (SELECT keyway.portable(json_object_agg(name, json_build_object(
-        'may_see', is_own OR pg_has_role('pg_read_all_stats', 'USAGE'),
-        'may_signal', current_setting('is_superuser')::boolean OR NOT is_super AND (is_own OR pg_has_role('pg_signal_backend', 'USAGE')))))
-    FROM (SELECT rolname, rolsuper, pg_has_role(oid, 'USAGE') FROM pg_roles UNION ALL SELECT '', true, false) r (name, is_super, is_own));
+        'oid', oid, 'may_see', is_own OR pg_has_role('pg_read_all_stats', 'USAGE'),
+        'may_cancel', may_signal AND has_function_privilege('pg_catalog.pg_cancel_backend(integer)', 'EXECUTE'),
+        'may_terminate', may_signal AND has_function_privilege('pg_catalog.pg_terminate_backend(integer, bigint)', 'EXECUTE'))))
+    FROM (SELECT rolname, oid::bigint, rolsuper, pg_has_role(oid, 'USAGE') FROM pg_roles
+          UNION ALL SELECT '', 0, true, false) r (name, oid, is_super, is_own),
+         -- A pooled connection's is_superuser is as old as the connection.
+         LATERAL (SELECT rolsuper OR NOT is_super AND (is_own OR pg_has_role('pg_signal_backend', 'USAGE'))
+                  FROM pg_roles WHERE rolname = current_user) caller (may_signal));
 
 -- A row of a view, with this machine's OIDs for the objects that it names. An empty `datname` stands for this database.
 CREATE OR REPLACE FUNCTION keyway.with_own_oids(item jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -62,7 +67,7 @@ BEGIN
     IF NOT facts ? pid::text THEN
         RAISE WARNING 'PID % is not a PostgreSQL backend process', pid;
         RETURN false;
-    ELSIF facts -> pid::text = 'false' THEN
+    ELSIF facts -> pid::text -> ('may_' || verb) = 'false' THEN
         RAISE insufficient_privilege USING MESSAGE = format('permission denied to %s process', verb),
             DETAIL = 'That takes the rights of its role or of pg_signal_backend. Only a superuser may signal a superuser''s.';
     END IF;

@@ -149,6 +149,14 @@ BEGIN
     WHERE coalesce(xact_start <= since, true);
 END $$;
 
+-- The open transactions that haven't written to the table.
+CREATE OR REPLACE FUNCTION keyway.mere_lockers(target regclass) RETURNS xid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT unnest(array_agg(transactionid) FILTER (WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock')) FROM pg_locks
+                 GROUP BY virtualtransaction
+                 HAVING bool_or(mode = 'RowExclusiveLock' AND relation IN (SELECT keyway.family(target))) IS NOT TRUE);
+END $$;
+
 -- Fails on a duplicate. Gives the time, in microseconds, if there may be one that this transaction can't see.
 CREATE OR REPLACE FUNCTION keyway.probe_values(sealed text) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -168,8 +176,11 @@ BEGIN
     FROM keyway.sequence s WHERE relation = own.source AND (batch.values_given > 1 OR keyway.own_value(s, batch.extremes[1]) = batch.extremes[1]);
     result := keyway.find_values(own, batch, 'true');
     IF result.row_count > 0 THEN
-        -- As in Postgres, a row that is being deleted or changed is waited for.
-        settled := keyway.find_values(own, batch, 'true', ' FOR SHARE');
+        -- As in Postgres, a row that is being deleted or changed is waited for, and one that is only locked is not.
+        settled := keyway.find_values(own, batch, format('new.xmax = ANY (%L::xid[])', '0'::xid || keyway.mere_lockers(own.relation)));
+        IF settled.row_count = 0 THEN
+            settled := keyway.find_values(own, batch, 'true', ' FOR SHARE');
+        END IF;
         PERFORM keyway.reject_duplicate(own, settled.example) WHERE settled.row_count > 0;
     ELSIF (result.entries > 0 OR is_drawn) IS NOT TRUE THEN
         RETURN NULL;

@@ -31,7 +31,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
             'default_transaction_isolation', 'gin_fuzzy_search_limit')) own (changes_answers)
         WHERE changes_answers OR name IN (SELECT lower(split_part(entry, '=', 1)) FROM pg_db_role_setting, unnest(setconfig) entry))
     SELECT coalesce(jsonb_object_agg(wanted, jsonb_build_object(
-        'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, rolpassword, rolvaliduntil < now(),
+        'oid', r.oid::bigint, 'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, rolpassword, rolvaliduntil < now(),
                                             has_database_privilege(r.oid, current_database(), 'CONNECT')), 0),
         'overridden', (SELECT coalesce(jsonb_object_agg(name, value), '{}') FROM server WHERE value IS NOT NULL AND NOT changes_answers),
         'privileged', (SELECT coalesce(jsonb_object_agg(name, entry ORDER BY setrole, setdatabase), '{}')

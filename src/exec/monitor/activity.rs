@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use itertools::Itertools;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 use tokio_postgres::types::Type;
 
@@ -17,6 +17,8 @@ use crate::error::Result;
 use crate::exec::clients::{PIDS_OF_A_MACHINE, Question};
 use crate::exec::{Context, StatementRun};
 use crate::placement::MachineId;
+use crate::sql::command::is_query;
+use crate::sql::redact::redact;
 
 /// A machine that doesn't answer is left out.
 const MACHINE_LIMIT: Duration = Duration::from_secs(2);
@@ -45,10 +47,13 @@ struct Backend {
 }
 
 /// What the asking role may do to another's sessions.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct Rights {
+    /// That role's.
+    oid: u32,
     may_see: bool,
-    pub may_signal: bool,
+    pub may_cancel: bool,
+    pub may_terminate: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -76,8 +81,9 @@ impl Activity {
         let (snapshot, home) = (&context.snapshot, run.join_one(run.home(), context).await?);
         let reply = run.ask(home, "SELECT keyway.rights_over_roles()", &[]).await?;
         let rights: HashMap<String, Rights> = serde_json::from_str(reply.text(0, 0).unwrap_or("{}"))?;
+        let over_unknown = rights.get("").copied().unwrap_or_default();
         let rights_over =
-            |row: &Row| rights.get(row["usename"].as_str().unwrap_or_default()).copied().unwrap_or_default();
+            |row: &Row| rights.get(row["usename"].as_str().unwrap_or_default()).map_or(over_unknown, |own| *own);
         let ask = async |at: MachineId| {
             let client = snapshot.machines[at].control(MACHINE_LIMIT).await.ok()?;
             let row = client.query_typed_one("SELECT keyway.backends($1)", &[(&wants_locks, Type::BOOL)]).await.ok()?;
@@ -103,6 +109,10 @@ impl Activity {
                     ("wait_event_type".to_owned(), json!("Client")),
                     ("wait_event".to_owned(), json!("ClientRead")),
                 ]);
+            }
+            // The role may have been renamed or dropped since the login, and its name given to another.
+            if let Some(oid) = client.role_oid {
+                row["usename"] = rights.iter().find(|(_, own)| own.oid == oid).map(|(name, _)| name.as_str()).into();
             }
             own.sessions.insert(
                 client.pid,
@@ -169,7 +179,12 @@ impl Activity {
         let visible = |Session { row, rights, .. }: &Session| {
             let columns = row.iter().filter(|(key, _)| rights.may_see || PUBLIC_COLUMNS.contains(&key.as_str()));
             let mut row: Row = columns.map(|(key, value)| (key.clone(), value.clone())).collect();
-            row.entry("query").or_insert(json!("<insufficient privilege>"));
+            let query = row.entry("query").or_insert(json!("<insufficient privilege>"));
+            // These rows become a part of a statement, which home may log.
+            let has_secret = |sql: &&str| !is_query(sql.as_bytes()) && sql.to_ascii_lowercase().contains("password");
+            if let Some(sql) = query.as_str().filter(has_secret) {
+                *query = redact(sql.as_bytes(), true).into();
+            }
             Json::Object(row)
         };
         self.sessions.values().map(visible).collect()

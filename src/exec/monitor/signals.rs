@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use tokio_postgres::types::Type;
 
-use super::activity::{Activity, Owner};
+use super::activity::{Activity, Owner, Rights};
 use crate::error::Result;
 use crate::exec::StatementRun;
 use crate::exec::clients::Question;
@@ -15,14 +15,14 @@ use crate::exec::clients::Question;
 const ENDING_LIMIT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(5);
 
-/// The sessions that the statement's role may signal. A client could write any pid in the notes.
-pub struct Targets(HashMap<i32, Owner>);
+/// The sessions that the statement could see. A client could write any pid in the notes.
+pub struct Targets(HashMap<i32, (Owner, Rights)>);
 
-/// Gives each pid, with whether the role may signal it.
+/// Gives each pid, with the role's rights over it.
 pub(super) fn offer(run: &mut StatementRun<'_>, activity: &Activity) -> Json {
-    let allowed = activity.sessions.iter().filter(|(_, own)| own.rights.may_signal);
-    run.targets = Some(Box::new(Targets(allowed.map(|(&pid, own)| (pid, own.owner)).collect())));
-    Json::Object(activity.sessions.iter().map(|(pid, own)| (pid.to_string(), own.rights.may_signal.into())).collect())
+    let all = || activity.sessions.iter();
+    run.targets = Some(Box::new(Targets(all().map(|(&pid, own)| (pid, (own.owner, own.rights))).collect())));
+    Json::Object(all().map(|(pid, own)| (pid.to_string(), json!(own.rights))).collect())
 }
 
 pub async fn send_signals(run: &mut StatementRun<'_>) -> Result<()> {
@@ -30,7 +30,8 @@ pub async fn send_signals(run: &mut StatementRun<'_>) -> Result<()> {
     let reply = run.ask(run.home(), "SELECT keyway.take_signals()", &[]).await?;
     let (mut cancelled, mut ended) = (Vec::new(), Vec::new());
     for (verb, pid) in reply.text(0, 0).unwrap_or_default().split(' ').filter_map(|own| own.split_once(':')) {
-        match pid.parse().ok().and_then(|pid| Some((pid, targets.0.get(&pid)?))) {
+        let allows = |(_, own): &&(Owner, Rights)| if verb == "cancel" { own.may_cancel } else { own.may_terminate };
+        match pid.parse().ok().and_then(|pid| Some((pid, &targets.0.get(&pid).filter(allows)?.0))) {
             Some((pid, Owner::Proxy)) if verb == "cancel" => cancelled.push(pid),
             Some((pid, Owner::Proxy)) => ended.push(pid),
             Some((_, &Owner::Machine(machine, pid, started))) => {

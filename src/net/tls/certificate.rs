@@ -7,11 +7,15 @@ use rustls::pki_types::{
     CertificateDer, ServerName, SignatureVerificationAlgorithm, SubjectPublicKeyInfoDer, TrustAnchor, UnixTime,
 };
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore};
-pub(super) use webpki::KeyUsage as Usage;
-use webpki::{EndEntityCert, RawPublicKeyEntity};
+use rustls::{CertificateError, DigitallySignedStruct, Error};
+use webpki::{EndEntityCert, KeyUsage as Usage, RawPublicKeyEntity, VerifiedPath, anchor_from_trusted_cert};
+use x509_cert::der::oid::db::rfc5280::{
+    ID_CE_BASIC_CONSTRAINTS, ID_CE_EXT_KEY_USAGE, ID_CE_KEY_USAGE, ID_CE_NAME_CONSTRAINTS, ID_KP_CLIENT_AUTH,
+    ID_KP_SERVER_AUTH,
+};
 use x509_cert::der::{Decode, Encode, EncodeValue};
-use x509_cert::ext::pkix::{BasicConstraints, KeyUsage, SubjectAltName};
+use x509_cert::ext::Extension;
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName};
 use x509_cert::{Certificate, Version};
 
 use super::crypto;
@@ -84,21 +88,42 @@ fn check_dates(own: &Certificate, now: UnixTime) -> Result<(), Error> {
     }
 }
 
-/// Whether it may sign, with so many intermediates below it, and under no limit that isn't checked here.
-fn is_plain_authority(own: &Certificate, below: usize) -> bool {
-    /// Key identifiers, key usage and basic constraints.
-    const UNDERSTOOD: [&str; 4] = ["2.5.29.14", "2.5.29.35", "2.5.29.15", "2.5.29.19"];
-    /// Name constraints and extended key usage.
-    const LIMITS: [&str; 2] = ["2.5.29.30", "2.5.29.37"];
-    let own = own.tbs_certificate();
-    let may_sign = matches!(own.get_extension::<BasicConstraints>(), Ok(Some((_, limits)))
-        if limits.ca && limits.path_len_constraint.is_none_or(|most| below <= most.into()));
-    may_sign
-        && own.get_extension::<KeyUsage>().is_ok_and(|usage| usage.is_none_or(|(_, usage)| usage.key_cert_sign()))
-        && own.extensions().into_iter().flatten().all(|extension| {
-            let id = extension.extn_id.to_string();
-            !LIMITS.contains(&&*id) && (!extension.critical || UNDERSTOOD.contains(&&*id))
-        })
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Peer {
+    Server,
+    Client,
+}
+
+/// What the authorities above a certificate must allow.
+#[derive(Clone, Copy)]
+struct Purpose {
+    peer: Peer,
+    now: UnixTime,
+    /// webpki applies name constraints only to these.
+    has_alternative_names: bool,
+}
+
+impl Purpose {
+    /// Whether a certificate may sign for it, with so many intermediates below. webpki asks next to nothing of a root.
+    fn suits(self, authority: &Certificate, below: usize, is_root: bool) -> bool {
+        let own = authority.tbs_certificate();
+        let is_authority = is_root && own.version() == Version::V1
+            || matches!(own.get_extension::<BasicConstraints>(), Ok(Some((_, limits)))
+                if limits.ca && limits.path_len_constraint.is_none_or(|most| below <= most.into()));
+        let wanted = if self.peer == Peer::Server { ID_KP_SERVER_AUTH } else { ID_KP_CLIENT_AUTH };
+        let is_heeded = |extension: &Extension| match extension.extn_id {
+            ID_CE_NAME_CONSTRAINTS => self.has_alternative_names,
+            ID_CE_BASIC_CONSTRAINTS | ID_CE_KEY_USAGE | ID_CE_EXT_KEY_USAGE => true,
+            _ => !extension.critical,
+        };
+        is_authority
+            && check_dates(authority, self.now).is_ok()
+            && own.get_extension::<KeyUsage>().is_ok_and(|usage| usage.is_none_or(|(_, usage)| usage.key_cert_sign()))
+            && own
+                .get_extension::<ExtendedKeyUsage>()
+                .is_ok_and(|all| all.is_none_or(|(_, all)| all.0.contains(&wanted)))
+            && own.extensions().into_iter().flatten().all(is_heeded)
+    }
 }
 
 fn has_signed(issuer: &Certificate, own: &Certificate) -> bool {
@@ -114,16 +139,15 @@ fn has_signed(issuer: &Certificate, own: &Certificate) -> bool {
 #[derive(Debug)]
 pub(super) struct Roots {
     anchors: Vec<TrustAnchor<'static>>,
-    certificates: Vec<CertificateDer<'static>>,
+    /// In the same order.
+    certificates: Vec<Certificate>,
 }
 
 impl Roots {
-    pub fn new(certificates: Vec<CertificateDer<'static>>) -> Result<Self, &'static str> {
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(certificates.iter().cloned());
-        (!store.is_empty())
-            .then_some(Self { anchors: store.roots, certificates })
-            .ok_or("no root certificate was found")
+    pub fn new(all: Vec<CertificateDer<'static>>) -> Result<Self, &'static str> {
+        let read = |der| Some((anchor_from_trusted_cert(der).ok()?.to_owned(), parse(der).ok()?));
+        let (anchors, certificates): (Vec<_>, _) = all.iter().filter_map(read).unzip();
+        (!anchors.is_empty()).then_some(Self { anchors, certificates }).ok_or("no root certificate was found")
     }
 
     pub fn check(
@@ -131,46 +155,62 @@ impl Roots {
         der: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
-        usage: Usage,
+        peer: Peer,
     ) -> Result<(), Error> {
         let own = parse(der)?;
         check_dates(&own, now)?;
-        if self.certificates.iter().any(|root| **root == **der) {
-            return Ok(());
+        let content = own.tbs_certificate();
+        if peer == Peer::Client
+            && !content
+                .get_extension::<KeyUsage>()
+                .is_ok_and(|usage| usage.is_none_or(|(_, usage)| usage.digital_signature()))
+        {
+            return Err(CertificateError::InvalidPurpose.into());
         }
-        let is_trusted = if own.tbs_certificate().version() == Version::V1 {
-            self.lead_to(own, intermediates, now)
-        } else {
-            let all = crypto().signature_verification_algorithms.all;
-            let verify = |own: EndEntityCert<'_>| {
-                own.verify_for_usage(all, &self.anchors, intermediates, now, usage, None, None).map(drop)
-            };
-            match EndEntityCert::try_from(der).and_then(verify) {
-                Err(webpki::Error::UnknownIssuer) => false,
-                Err(cause) => return Err(Error::General(format!("invalid peer certificate: {cause:?}"))),
-                Ok(()) => true,
-            }
+        let has_alternative_names = matches!(content.get_extension::<SubjectAltName>(), Ok(Some(_)));
+        let purpose = Purpose { peer, now, has_alternative_names };
+        let outcome = match content.version() {
+            _ if self.certificates.contains(&own) => Ok(()),
+            Version::V1 => self.check_version_1(own, intermediates, purpose).ok_or(webpki::Error::UnknownIssuer),
+            _ => self.check_version_3(der, intermediates, purpose),
         };
-        is_trusted.then_some(()).ok_or(CertificateError::UnknownIssuer.into())
+        outcome.map_err(|cause| Error::General(format!("invalid peer certificate: {cause:?}")))
     }
 
-    /// For a certificate of version 1.
-    fn lead_to(&self, mut own: Certificate, intermediates: &[CertificateDer<'_>], now: UnixTime) -> bool {
+    fn check_version_3(
+        &self,
+        der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        purpose: Purpose,
+    ) -> Result<(), webpki::Error> {
+        let check_path = |path: &VerifiedPath<'_>| {
+            let mut between = path.intermediate_certificates().enumerate();
+            let (mut roots, count) =
+                (self.anchors.iter().zip(&self.certificates), path.intermediate_certificates().count());
+            let is_fit = between
+                .all(|(below, own)| parse(&own.der()).is_ok_and(|own| purpose.suits(&own, below, false)))
+                && roots.any(|(anchor, root)| anchor == path.anchor() && purpose.suits(root, count, true));
+            is_fit.then_some(()).ok_or(webpki::Error::UnknownIssuer)
+        };
+        let usage = if purpose.peer == Peer::Server { Usage::server_auth() } else { Usage::client_auth() };
+        let (own, all) = (EndEntityCert::try_from(der)?, crypto().signature_verification_algorithms.all);
+        own.verify_for_usage(all, &self.anchors, intermediates, purpose.now, usage, None, Some(&check_path)).map(drop)
+    }
+
+    fn check_version_1(
+        &self,
+        mut own: Certificate,
+        intermediates: &[CertificateDer<'_>],
+        purpose: Purpose,
+    ) -> Option<()> {
         for below in 0..=MAX_INTERMEDIATES {
-            let issuer = |der: &CertificateDer<'_>, is_root: bool| {
-                let one = parse(der).ok()?;
-                let may_sign =
-                    is_root && one.tbs_certificate().version() == Version::V1 || is_plain_authority(&one, below);
-                (may_sign && check_dates(&one, now).is_ok() && has_signed(&one, &own)).then_some(one)
-            };
-            if self.certificates.iter().any(|root| issuer(root, true).is_some()) {
-                return true;
+            let is_issuer = |one: &Certificate, is_root| has_signed(one, &own) && purpose.suits(one, below, is_root);
+            if self.certificates.iter().any(|root| is_issuer(root, true)) {
+                return Some(());
             }
-            match intermediates.iter().take(MAX_INTERMEDIATES).find_map(|der| issuer(der, false)) {
-                Some(next) => own = next,
-                None => break,
-            }
+            let mut offered = intermediates.iter().take(MAX_INTERMEDIATES).filter_map(|der| parse(der).ok());
+            own = offered.find(|one| is_issuer(one, false))?;
         }
-        false
+        None
     }
 }

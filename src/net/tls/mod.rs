@@ -14,7 +14,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
 pub use self::certificate::common_name;
-use self::certificate::{Roots, Usage, check_name, check_tls12_signature, check_tls13_signature, public_key};
+use self::certificate::{Peer, Roots, check_name, check_tls12_signature, check_tls13_signature, public_key};
 use crate::config::{Address, SslMode, Tls};
 
 type Setup<T> = Result<T, Box<dyn std::error::Error>>;
@@ -84,7 +84,7 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.roots.iter().try_for_each(|roots| roots.check(own, intermediates, now, Usage::server_auth()))?;
+        self.roots.iter().try_for_each(|roots| roots.check(own, intermediates, now, Peer::Server))?;
         if self.checks_name {
             check_name(own, name)?;
         }
@@ -131,7 +131,7 @@ impl ClientCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let roots = self.roots.as_ref().ok_or(Error::NoCertificatesPresented)?;
-        roots.check(own, intermediates, now, Usage::client_auth()).map(|()| ClientCertVerified::assertion())
+        roots.check(own, intermediates, now, Peer::Client).map(|()| ClientCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

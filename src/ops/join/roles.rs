@@ -38,7 +38,7 @@ pub async fn copy(home: &Client, newcomer: &Client, database: &str) -> Result<()
     let of_database = "SELECT keyway.database_statements($1, $2::text::jsonb)";
     statements.append(&mut home.query_scalar(of_database, &[&database, &settings]).await?);
     // One transaction, kept out of the server's log because of the password hashes.
-    newcomer.batch_execute("SET log_statement = none; SET log_min_error_statement = panic").await?;
+    newcomer.batch_execute(crate::catalog::UNLOGGED).await?;
     Ok(newcomer.batch_execute(&statements.join(";\n")).await?)
 }
 

@@ -13,12 +13,13 @@ use crate::error::Result;
 /// Clients that have proved nothing mustn't take all the control connections, which recovery needs.
 const LOOKUPS: usize = 2;
 
+#[derive(Clone)]
 struct Known {
     /// A role that is dropped and made again must not lend its keys to the first one's sessions.
     oid: u32,
     keys: PassedKeys,
     /// The salt of the verifier that every machine has been given.
-    shared: Option<Vec<u8>>,
+    shared: Arc<tokio::sync::Mutex<Vec<u8>>>,
 }
 
 pub(super) struct Roles {
@@ -38,17 +39,18 @@ impl Roles {
     }
 
     pub async fn admit(&self, name: &str, oid: u32, keys: ScramKeys) -> Result<Credentials> {
-        let salt = Some(keys.salt.clone());
-        let is_shared = || self.known.lock().get(name).is_some_and(|own| own.oid == oid && own.shared == salt);
-        let is_shared = is_shared() || {
-            let _turn = self.lookups.acquire().await;
-            is_shared() || self.catalog.share_verifier(name).await?
+        let own = {
+            let mut known = self.known.lock();
+            let new = || Known { oid, keys: PassedKeys(Arc::new(Mutex::new(keys.clone()))), shared: Arc::default() };
+            let own = known.remove(name).filter(|own| own.oid == oid).unwrap_or_else(new);
+            known.insert(name.to_owned(), own.clone());
+            own
         };
-        let mut known = self.known.lock();
-        let kept = known.remove(name).filter(|own| own.oid == oid).map(|own| own.keys);
-        let passed = kept.unwrap_or_else(|| PassedKeys(Arc::new(Mutex::new(keys.clone()))));
-        *passed.0.lock() = keys;
-        known.insert(name.to_owned(), Known { oid, keys: passed.clone(), shared: salt.filter(|_| is_shared) });
-        Ok(Credentials { user: name.to_owned(), keys: Some(passed), ..Credentials::default() })
+        let mut shared = own.shared.lock().await;
+        if *shared != keys.salt && self.catalog.share_verifier(name).await? {
+            shared.clone_from(&keys.salt);
+        }
+        *own.keys.0.lock() = keys;
+        Ok(Credentials { user: name.to_owned(), keys: Some(own.keys.clone()), ..Credentials::default() })
     }
 }

@@ -1,6 +1,6 @@
 -- Valid in Postgres, and refused by Keyway. plans.rs adds the function, triggers and constraint that some need.
 SELECT order_count()
-DO $$ BEGIN DELETE FROM orders; END $$
+DO $$ BEGIN DELETE FROM orders; EXCEPTION WHEN check_violation THEN NULL; END $$
 SELECT * FROM ROWS FROM (generate_series(1, 2), generate_series(1, 3)) g, orders
 SELECT status, count(*) FROM orders GROUP BY GROUPING SETS (ROLLUP (status), ())
 SELECT (SELECT max(o.total) FROM countries LIMIT 1) FROM orders o

@@ -25,7 +25,7 @@ const TOTALS: &str =
 const HOSTILE: &str = "
     CREATE TABLE stays (company_id int NOT NULL, nights int4range, CONSTRAINT no_overlap EXCLUDE USING gist (nights WITH &&));
     CREATE RULE fixed AS ON DELETE TO plans DO INSTEAD NOTHING;
-    CREATE FUNCTION purge() RETURNS void LANGUAGE plpgsql AS 'BEGIN DELETE FROM events; DELETE FROM notes; END';
+    CREATE FUNCTION purge() RETURNS void LANGUAGE plpgsql AS 'BEGIN DELETE FROM events; DELETE FROM notes; EXCEPTION WHEN check_violation THEN NULL; END';
     CREATE PROCEDURE nightly() LANGUAGE sql AS 'DELETE FROM jobs'";
 
 fn gzipped(text: &str) -> Vec<u8> {

@@ -45,7 +45,7 @@ async fn a_whole_key_goes_to_one_machine_however_its_row_was_written() {
     assert_eq!(sqlstate(&proxy, "INSERT INTO loans VALUES ('x', 1) ON CONFLICT (member) DO NOTHING").await, "42P10");
     run(&proxy, "CREATE FUNCTION owed(int) RETURNS void LANGUAGE sql AS 'DELETE FROM fines WHERE who = $1'").await;
     run(&proxy, "SELECT keyway.route_function('owed', '$1')").await;
-    assert_eq!(sqlstate(&proxy, "SELECT owed(1)").await, "0A000");
+    assert!(value(&proxy, "EXPLAIN (ROUTE) SELECT owed(1)").await.starts_with("code|"));
     run(&proxy, "ALTER TABLE loans RENAME member TO reader").await;
     assert_eq!(value(&proxy, "SELECT key FROM keyway.tables WHERE name = 'loans'").await, "branch, reader");
     assert_clean(&cluster).await;

@@ -71,7 +71,7 @@ async fn a_role_sees_and_stops_only_what_postgres_would_let_it() {
     assert_eq!(value(&clerk, &seen).await, "<insufficient privilege>|t");
     assert_eq!(sqlstate(&clerk, &format!("SELECT pg_terminate_backend({pid})")).await, "42501");
     // A client can note any pid as the stand-in does, and the proxy goes by its own facts.
-    let call = format!("SELECT keyway.pg_' || 'terminate_backend(''{{\"{pid}\": true}}'', {pid})");
+    let call = format!("SELECT keyway.pg_' || 'terminate_backend(''{{\"{pid}\": {{}}}}'', {pid})");
     let _ =
         clerk.simple_query(&format!("BEGIN; DO $$ BEGIN EXECUTE '{call}'; END $$; SELECT pg_cancel_backend(0)")).await;
     run(&holder, "COMMIT").await;
@@ -131,4 +131,33 @@ async fn status_and_the_dashboard_show_the_other_machines_while_home_is_down() {
     let status = cluster.command(&["status", "--json"]).await;
     let listed = &status.json()["machines"];
     assert!(!status.status.success() && listed[0]["state"] == "down" && listed[1]["state"] == "up", "{listed}");
+}
+
+#[tokio::test]
+async fn rights_follow_changes_to_roles_and_grants() {
+    let builder = Cluster::builder().machines(Machines::private(2).await).setting("database_logins = true");
+    let cluster = builder.start().await;
+    let (admin, login) = (cluster.proxy().await, async |user| cluster.proxy_login().user(user).connect().await);
+    let create = async |role| run(&admin, &format!("CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'")).await;
+    create("chief SUPERUSER").await;
+    create("temp").await;
+    let (chief, first) = (login("chief").await, login("temp").await);
+    let (admins, firsts) = (value(&admin, PID).await, value(&first, PID).await);
+    let query_of = |pid: &str| format!("SELECT usename, query FROM pg_stat_activity WHERE pid = {pid}");
+    assert_eq!(value(&chief, &query_of(&admins)).await, format!("postgres|{PID}"));
+    run(
+        &admin,
+        "ALTER ROLE chief NOSUPERUSER; GRANT pg_signal_backend, pg_monitor TO chief; ALTER ROLE temp RENAME TO was",
+    )
+    .await;
+    create("temp").await;
+    assert_eq!(value(&chief, &query_of(&admins)).await, "postgres|CREATE ROLE temp LOGIN PASSWORD ?");
+    assert_eq!(sqlstate(&chief, &format!("SELECT pg_terminate_backend({admins})")).await, "42501");
+    assert_eq!(value(&login("temp").await, &query_of(&firsts)).await, "was|<insufficient privilege>");
+
+    run(&admin, "REVOKE SELECT ON pg_locks FROM PUBLIC; REVOKE EXECUTE ON FUNCTION pg_terminate_backend FROM PUBLIC")
+        .await;
+    assert_eq!(sqlstate(&chief, "SELECT * FROM pg_locks").await, "42501");
+    assert_eq!(sqlstate(&chief, &format!("SELECT pg_terminate_backend({firsts})")).await, "42501");
+    assert_eq!(value(&chief, &format!("SELECT pg_cancel_backend({firsts})")).await, "t");
 }

@@ -267,7 +267,8 @@ async fn a_declared_routine_may_not_plainly_use_a_key_of_another_machine() {
     let cluster = with_items(Cluster::builder()).await;
     let client = cluster.proxy().await;
     let create = "CREATE PROCEDURE pay(payer bigint, payee bigint) LANGUAGE plpgsql AS $$ BEGIN
-        UPDATE items SET n = n - 1 WHERE k = payer; UPDATE items SET n = n + 1 WHERE k = payee; END $$";
+        UPDATE items SET n = n - 1 WHERE k = payer; UPDATE items SET n = n + 1 WHERE k = payee;
+        EXCEPTION WHEN check_violation THEN NULL; END $$";
     run(&client, create).await;
     run(&client, "SELECT keyway.route_function('pay', 'payer')").await;
     let [a, b, ..] = cluster.keys::<4>().await;
