@@ -124,7 +124,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "d2f0d687e441f470"),
+            (1, "ab8ef145b52e04b2"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

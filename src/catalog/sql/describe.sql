@@ -276,11 +276,12 @@ BEGIN
         WHERE r.ev_type <> '1' AND r.ev_class = ANY (scope) AND o.oid <> r.ev_class GROUP BY r.ev_class
     ), loose AS MATERIALIZED (
         SELECT i.indrelid AS oid, json_agg(json_build_object('name', x.relname, 'columns', ARRAY(
-            SELECT array_position(s.numbers, number) - 1 FROM unnest(i.indkey[:i.indnkeyatts - 1]) number WHERE number > 0),
+            SELECT (SELECT count(*) FROM pg_attribute WHERE attrelid = i.indrelid AND attnum BETWEEN 1 AND number - 1 AND NOT attisdropped)
+            FROM unnest(i.indkey[:i.indnkeyatts - 1]) number WHERE number > 0),
             'is_exact', keyway.is_backed(x.oid) OR EXISTS (
                 SELECT FROM keyway.probed_index WHERE relation = i.indrelid AND name = format('%I.%I', i.schema_name, x.relname)))
             ORDER BY x.relname) AS indexes
-        FROM shape s JOIN keyway.keyless_index i ON i.indrelid = s.oid JOIN pg_class x ON x.oid = i.indexrelid
+        FROM keyway.keyless_index i JOIN pg_class x ON x.oid = i.indexrelid
         WHERE i.indrelid = ANY (scope) GROUP BY i.indrelid
     ), probes AS MATERIALIZED (
         SELECT oid, json_agg(json_build_object('columns', columns, 'drawn', drawn) ORDER BY columns, drawn) AS probed FROM probed GROUP BY oid

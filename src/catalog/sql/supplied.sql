@@ -71,7 +71,8 @@ WHERE b.kind = 'sharded' AND (i.indisunique OR i.indisexclusion) AND NOT b.key_n
       WHERE source = b.relation AND convalidated AND conkey <@ numbers OFFSET 0));
 
 -- Null if they can't be probed for. A probe runs as the control role, so it must run none of the owner's code.
-CREATE OR REPLACE FUNCTION keyway.index_keys(index_id oid) RETURNS keyway.index_key[] LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION keyway.index_keys(index_id oid) RETURNS keyway.index_key[]
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (
         SELECT array_agg((own.attname, format('(%s)::%s', coalesce(quote_ident(own.attname), pg_get_indexdef(index_id, place + 1, false)), type),
@@ -82,8 +83,9 @@ BEGIN
         JOIN pg_opclass p ON p.oid = i.indclass[place]
         JOIN pg_attribute part ON (part.attrelid, part.attnum) = (index_id, place + 1)
         LEFT JOIN pg_attribute own ON (own.attrelid, own.attnum) = (i.indrelid, i.indkey[place])
-        JOIN pg_type t ON t.oid = CASE (SELECT typtype FROM pg_type WHERE oid = p.opcintype) WHEN 'p' THEN keyway.base_type(part.atttypid)
-                                       ELSE p.opcintype END
+        -- As a join it would read every type, of which each table has two.
+        CROSS JOIN LATERAL (SELECT * FROM pg_type WHERE oid = CASE (SELECT typtype FROM pg_type WHERE oid = p.opcintype)
+                                WHEN 'p' THEN keyway.base_type(part.atttypid) ELSE p.opcintype END OFFSET 0) t
         CROSS JOIN format_type(t.oid, -1) type
         LEFT JOIN pg_amop m ON (m.amopfamily, m.amoplefttype, m.amoprighttype, m.amopstrategy) = (p.opcfamily, p.opcintype, p.opcintype, 3)
         LEFT JOIN pg_operator o ON o.oid = m.amopopr AND o.oprname = '='

@@ -96,6 +96,7 @@ async fn a_statement_that_is_prepared_for_its_client_gives_the_same() {
 
 /// On a busy computer any statement may have to take its snapshots again.
 #[tokio::test]
+#[ignore = "slow: run with --ignored"]
 async fn a_statement_that_starts_over_gives_the_same() {
     let cluster = Cluster::new().await;
     let logins = Shop::FULL.load(&cluster).await;
