@@ -236,11 +236,12 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
             "Use it in a statement of its own.",
         )
     });
-    let needs_home = route.needs_home || of_cluster.is_some() || resets_counters(text);
+    let resets = resets_counters(text);
+    let needs_home = route.needs_home || of_cluster.is_some() || resets;
     Ok(Route {
         introspects: needs_home && !Introspection::of(text, names).is_empty()
             || monitoring.topics().next().is_some()
-            || resets_counters(text),
+            || resets,
         signals: monitoring.topics().any(|own| *own == Topic::Signals),
         unsplittable: route
             .effects

@@ -65,9 +65,7 @@ pub async fn check_syntax(
 
 pub async fn execute(run: &mut StatementRun<'_>, state: &mut SessionState, call: Call<'_>) -> Result<Outcome> {
     run.client.link.presence.start_statement(&call.statement.sql);
-    if [b"pg_", b"PG_"].iter().any(|start| memchr::memmem::find(&call.statement.sql, *start).is_some()) {
-        run.session_lists = state.lists_for(&call.statement.sql);
-    }
+    run.session_lists = state.lists_for(&call.statement.sql);
     if run.txn.notice_lost_connections() {
         return Err(lost_session());
     }

@@ -27,7 +27,7 @@ use self::roles::Roles;
 use super::cancel::Cancels;
 use super::{Session, startup};
 use crate::backend::Settings;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, databases};
 use crate::config::{Applicant, HOME, User};
 use crate::error::{Error, Result, code};
 use crate::exec::{ClientIo, Presence, Worker};
@@ -213,7 +213,7 @@ impl Entrance {
         let (address, is_encrypted) = (address.map(|own| own.ip()), socket.is_secure());
         let config = &logins.config;
         let of_first = [&*config.database, &config.machines[HOME].address.database];
-        let aliases = if of_first.contains(&&**database) { of_first.into() } else { Vec::new() };
+        let aliases = if databases::is_first(config, database) { of_first.into() } else { Vec::new() };
         let applicant = Applicant { address, user: name, database, aliases, is_encrypted };
         let user = logins.authenticate(socket, &applicant, &self.roles).await?;
         seat.is_session = true;

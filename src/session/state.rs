@@ -36,9 +36,13 @@ pub fn lost_session() -> Error {
 impl SessionState {
     /// For a statement that may read the views of these.
     pub fn lists_for(&self, sql: &[u8]) -> Option<Box<SessionLists>> {
-        let sql = sql.to_ascii_lowercase();
-        let names = |view: &[u8]| memchr::memmem::find(&sql, view).is_some();
-        (names(b"pg_prepared_statements") || names(b"pg_cursors")).then(|| {
+        // Every statement comes here, so the text is neither copied nor lexed.
+        let names_view = |start: usize| {
+            let is_here =
+                |view: &[u8]| sql[start..].get(..view.len()).is_some_and(|own| own.eq_ignore_ascii_case(view));
+            is_here(b"pg_prepared_statements") || is_here(b"pg_cursors")
+        };
+        memchr::memchr_iter(b'_', sql).filter_map(|at| at.checked_sub("pg".len())).any(names_view).then(|| {
             Box::new(SessionLists { prepared_statements: self.statements.list(), cursors: self.cursors.list() })
         })
     }

@@ -172,14 +172,15 @@ async fn interpret_within(run: &mut StatementRun<'_>, call: Call<'_>, refusal: E
 /// Refuses a call that shares a snapshot or changed rows with the statement around it.
 fn check_apart<'a>(text: &Text<'_>, site: Site<'a>, context: &Context) -> Result<Site<'a>, Obstacle> {
     // Other such calls come after this one, as in Postgres.
-    let calls = sharded_calls(text, context.names()).into_iter().map(|(tokens, _)| (tokens, "NULL".to_owned()));
-    let outer = context.names().effects_of_code(&replace(text, calls.collect()));
+    let calls = sharded_calls(text, context.names());
+    let blanks = calls.iter().map(|(tokens, _)| (tokens.clone(), "NULL".to_owned()));
+    let outer = context.names().effects_of_code(&replace(text, blanks.collect()));
     let inner = context.names().effects_of_function(site.function);
     let is_shared = |family: &u32| !site.function.volatile || inner.conduct.used_by_code.contains(family);
     let passed = site.arguments.iter().map(|(_, tokens)| context.names().effects_of_code(text.slice(tokens.clone())));
     if outer.conduct.used_by_code.iter().any(is_shared)
         || !site.function.volatile && passed.flat_map(|own| own.tables).any(|own| own.is_written)
-        || !site.function.volatile && sharded_calls(text, context.names()).len() > 1
+        || !site.function.volatile && calls.len() > 1
     {
         return Err("a call in a statement that reads the same tables, or the same snapshot".to_owned());
     }

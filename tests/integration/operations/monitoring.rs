@@ -108,6 +108,7 @@ async fn a_session_lists_its_own_prepared_statements_and_cursors() {
         .query("DECLARE walk NO SCROLL CURSOR FOR SELECT id FROM items ORDER BY id")
         .query("SELECT name, parameter_types, from_sql, statement LIKE '%FROM items%' FROM pg_prepared_statements")
         .query("SELECT name, is_holdable, is_binary, statement LIKE '%FROM items%' FROM pg_cursors")
+        .query("SELECT name FROM Pg_Cursors")
         .query("COMMIT; DEALLOCATE one")
         .query("SELECT (SELECT count(*) FROM pg_prepared_statements), (SELECT count(*) FROM pg_cursors)");
     cluster.same(script).await;
