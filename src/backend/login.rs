@@ -81,6 +81,30 @@ pub async fn connect_unadmitted(
     })
 }
 
+fn start_up(conn: &mut Conn, user: &str, settings: &[(&str, &str)]) -> Result<()> {
+    let mut startup = Startup::new();
+    (startup.protocol_number_major, startup.protocol_number_minor) = (3, 0);
+    let own = [("user", user), ("database", &conn.dialer.address.database), ("client_encoding", "UTF8")];
+    startup.parameters.extend(own.iter().chain(settings).map(|&(name, value)| (name.to_owned(), value.to_owned())));
+    send(conn, &startup)
+}
+
+/// Begins a login, to learn the salt of the role's password. Gives none if the machine doesn't ask this role for SCRAM.
+pub async fn salt_of(dialer: &Arc<Dialer>, role: &str) -> Result<Option<Vec<u8>>> {
+    let (host, stream) = dialer.dial().await?;
+    let asking = async {
+        let mut conn = Conn::new(Link::new(stream, &[], 1 << 16), Arc::clone(dialer), host);
+        start_up(&mut conn, role, &[])?;
+        if challenge(&mut conn).await?.0 != SASL {
+            return Ok(None);
+        }
+        let first = format!("n,,n=,r={}", pgwire::api::auth::sasl::scram::random_nonce());
+        send(&mut conn, &SASLInitialResponse::new(SCRAM_SHA_256_METHOD.to_owned(), Some(first.into())))?;
+        Ok(Some(super::scram::salt_in(&challenge(&mut conn).await?.1).unwrap_or_default()))
+    };
+    dialer.in_time(asking).await
+}
+
 pub(super) async fn open(
     dialer: &Arc<Dialer>,
     host: usize,
@@ -90,11 +114,7 @@ pub(super) async fn open(
     max_frame: usize,
 ) -> Result<Conn> {
     let mut conn = Conn::new(Link::new(stream, &[], max_frame), Arc::clone(dialer), host);
-    let mut startup = Startup::new();
-    (startup.protocol_number_major, startup.protocol_number_minor) = (3, 0);
-    let own = [("user", role.user.as_str()), ("database", &dialer.address.database), ("client_encoding", "UTF8")];
-    startup.parameters.extend(own.iter().chain(settings).map(|&(name, value)| (name.to_owned(), value.to_owned())));
-    send(&mut conn, &startup)?;
+    start_up(&mut conn, &role.user, settings)?;
     authenticate(&mut conn, host, role).await?;
     while conn.is_busy() {
         if let Frame { tag: tag::BACKEND_KEY_DATA, body } = poll_fn(|cx| conn.poll_reply(cx)).await? {

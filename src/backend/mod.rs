@@ -21,7 +21,7 @@ pub use cleartext::Guarded;
 pub use conn::{Ahead, Conn, Own, Reply, Reported};
 pub use dial::{Dialer, Stream};
 pub use failover::HostStatus;
-pub use login::{Admission, HomeMarks, connect_unadmitted};
+pub use login::{Admission, HomeMarks, connect_unadmitted, salt_of};
 pub use permits::Permit;
 pub use pool::{Lease, Pools, Slots, Wanted};
 pub use prepared::StatementKey;

@@ -118,7 +118,7 @@ impl Probe {
                 return Err(Error::new(code::WRONG_STATE, "it has changed meanwhile"));
             }
             conn.run(&format!("UPDATE keyway.epoch SET required = {DEPOSED}")).await?;
-            let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            let end = "SELECT keyway.signal(pid, true) FROM pg_stat_activity
                        WHERE datname = current_database() AND application_name <> 'keyway probe'
                          AND (application_name LIKE 'keyway%' OR (pid, backend_start) IN (SELECT pid, started FROM keyway.backend))";
             while !conn.run(end).await?.rows.is_empty() {

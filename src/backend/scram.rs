@@ -52,6 +52,10 @@ impl Verifier {
         })
     }
 
+    pub fn has_salt(&self, salt: &[u8]) -> bool {
+        self.salt == salt
+    }
+
     pub fn secret(&self) -> ScramSecret {
         let [salt, stored_key, server_key] = [&self.salt, &self.stored_key, &self.server_key].map(Vec::clone);
         ScramSecret::Verifier { salt, iterations: self.iterations, stored_key, server_key }
@@ -65,6 +69,10 @@ impl Verifier {
         let is_right: bool = Sha256::digest(&client_key)[..].ct_eq(&self.stored_key).into();
         is_right.then(|| ScramKeys { salt: self.salt.clone(), client_key, server_key: self.server_key.clone() })
     }
+}
+
+pub(super) fn salt_in(challenge: &[u8]) -> Option<Vec<u8>> {
+    decode(attribute(str::from_utf8(challenge).ok()?, "s")?)
 }
 
 /// A login to a machine with those keys.

@@ -59,13 +59,17 @@ impl Target {
             Error::new(code::CONFIG_FILE, "the config file has no admin, who is needed to create sharded tables")
                 .hint("Give a user admin = true, or give a URL.")
         })?;
+        Self::proxy_of(config, &admin.name, admin.password.as_ref())
+    }
+
+    pub fn proxy_of(config: &Config, user: &str, password: Option<&Secret>) -> Result<Self> {
         let host = match config.listen.ip() {
             any if any.is_unspecified() => if any.is_ipv4() { "127.0.0.1" } else { "::1" }.to_owned(),
             host => host.to_string(),
         };
         let (hosts, database) = (vec![Host { name: host, port: config.listen.port() }], config.database.clone());
         let address = Address::new(hosts, database);
-        Self::new(&address, &admin.name, admin.password.as_ref().map(|password| password.expose()))
+        Self::new(&address, user, password.map(Secret::expose))
     }
 
     pub fn name(&self) -> &str {

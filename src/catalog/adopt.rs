@@ -86,22 +86,22 @@ pub async fn adopt(config: &Config, may_have_stayed: bool) -> Result<String> {
 
 /// Recovery knows a prepared transaction by its cluster's name, so none may outlast that.
 async fn finish_commits(links: &[(Link, Identity)], cluster: &str) -> Result<()> {
-    let prepared = "SELECT quote_literal(gid), regexp_replace(gid, ':[0-9]+$', '') FROM pg_prepared_xacts
+    let prepared = "SELECT gid, regexp_replace(gid, ':[0-9]+$', '') FROM pg_prepared_xacts
                     WHERE database = current_database() AND starts_with(gid, 'keyway:' || $1 || ':')";
     for (link, _) in links {
         for row in link.query(prepared, &[&cluster]).await? {
             let (name, decision): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
-            let mut command = "ROLLBACK";
+            let mut commits = false;
             for (decider, _) in links {
                 if !decider
                     .query("SELECT FROM keyway.decision WHERE id = $1 AND committed", &[&decision])
                     .await?
                     .is_empty()
                 {
-                    command = "COMMIT";
+                    commits = true;
                 }
             }
-            link.batch_execute(&format!("{command} PREPARED {name}")).await?;
+            super::rights::finish_prepared(link, name, commits).await?;
         }
     }
     Ok(())

@@ -23,12 +23,14 @@ pub const CONTROL_POOL_SIZE: usize = 4;
 /// Each lease has a shorter limit of its own.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
-/// Overrides whatever the server, database or role sets. A server doesn't otherwise notice that a
-/// connection was closed while its query waits.
-const SETTINGS: &str = "-c search_path=pg_catalog,pg_temp -c default_transaction_isolation=read\\ committed \
-    -c default_transaction_read_only=off -c lock_timeout=0 -c idle_session_timeout=0 -c jit=off \
-    -c idle_in_transaction_session_timeout=120s -c statement_timeout=120s -c standard_conforming_strings=on \
-    -c client_connection_check_interval=1s";
+/// Overrides whatever the server, database or role sets. A server doesn't otherwise notice that a connection was closed while
+/// its query waits. They are set after the login, so that the connection can still tell what the server's own are.
+const SETTINGS: &str = "SET default_transaction_isolation = 'read committed'; SET default_transaction_read_only = off;
+    SET lock_timeout = 0; SET idle_session_timeout = 0; SET jit = off; SET idle_in_transaction_session_timeout = '120s';
+    SET statement_timeout = '120s'; SET standard_conforming_strings = on; SET client_connection_check_interval = '1s';
+    SET row_security = on";
+/// Marks a statement as Keyway's own work, from which no policy hides a row.
+pub const OWN_PATH: &str = "SET search_path = pg_catalog, pg_keyway, pg_temp";
 
 /// A socket is served by the runtime that opened it. These are shared between threads, so they get
 /// a runtime that is never busy with clients and never stops.
@@ -50,7 +52,7 @@ impl Link {
         let mut config = tokio_postgres::Config::new();
         config.user(&credentials.user).dbname(&dialer.address.database).application_name("keyway control");
         // The dialer has already negotiated TLS.
-        config.ssl_mode(tokio_postgres::config::SslMode::Disable).options(SETTINGS);
+        config.ssl_mode(tokio_postgres::config::SslMode::Disable);
         let runtime = RUNTIME.as_ref().map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?;
         let (dialer, credentials) = (Arc::clone(dialer), credentials.clone());
         let opening = runtime.spawn(async move {
@@ -64,9 +66,8 @@ impl Link {
             let (deadline, expiry) = watch::channel(Some(Instant::now() + limit));
             let (wake, hearer) = (Arc::new(Notify::new()), Arc::default());
             tokio::spawn(drive(connection, expiry, Arc::clone(&wake), Arc::clone(&hearer)));
-            if has_transaction_timeout {
-                client.batch_execute("SET transaction_timeout = 0").await?;
-            }
+            let unlimited = if has_transaction_timeout { "SET transaction_timeout = 0" } else { "" };
+            client.batch_execute(&format!("{OWN_PATH}; {SETTINGS}; {unlimited}")).await?;
             Ok(Self { client, deadline, wake, hearer })
         });
         opening.await.map_err(|cause| Error::internal(cause.to_string()))?

@@ -64,9 +64,12 @@ pub async fn found(config: &Config, links: &mut [Link], name: Option<&str>, map:
 impl Founding<'_> {
     /// Nothing is written until every machine has passed.
     async fn check(&self, links: &[Link]) -> Result<()> {
-        let token = rand::random();
+        let (token, mut faults) = (rand::random(), preflight::Faults::default());
         for (machine, link) in self.config.machines.iter().zip(links) {
-            preflight::check_settings(&machine.name, link).await?;
+            faults.of_machine(&machine.name, link).await?;
+        }
+        faults.verdict()?;
+        for (machine, link) in self.config.machines.iter().zip(links) {
             preflight::check_distinct(&machine.name, link, token).await?;
             match Identity::read(&machine.name, link).await? {
                 Some(other) if other.cluster != self.cluster => return Err(other.mismatch(&machine.name)),

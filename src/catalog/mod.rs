@@ -18,6 +18,7 @@ pub mod preflight;
 mod presence;
 mod questions;
 mod refresh;
+pub mod rights;
 mod roles;
 pub mod routines;
 mod rules;
@@ -44,7 +45,7 @@ use crate::placement::MachineId;
 pub use adopt::adopt;
 pub use awaited::{AwaitedTables, await_tables};
 pub use channels::Inbox;
-pub use control::{CONTROL_POOL_SIZE, Lease, Link};
+pub use control::{CONTROL_POOL_SIZE, Lease, Link, OWN_PATH};
 pub use members::{Identity, Machine, Members, Standing, share_home_marks};
 pub use peers::{fence, spread_schema};
 pub use routines::VERSION as ROUTINES_VERSION;
@@ -101,6 +102,7 @@ impl Catalog {
         let members = Members::read(config, &home).await?;
         let machines = members.list(&home).await?;
 
+        check_machines(&machines).await?;
         let mut unsynced = Vec::new();
         let outcomes = join_all(machines.iter().map(|machine| sync(machine, &admins))).await;
         for (position, (machine, outcome)) in machines.iter().zip(outcomes).enumerate() {
@@ -196,9 +198,24 @@ fn admins_of(config: &Config) -> Vec<String> {
     config.users.iter().filter(|user| user.admin).map(|user| user.on_machines.user.clone()).collect()
 }
 
+/// Of those that can be reached.
+async fn check_machines(machines: &[Machine]) -> Result<()> {
+    let mut faults = preflight::Faults::default();
+    for (machine, link) in machines.iter().zip(join_all(machines.iter().map(|own| own.control(CONTROL_LIMIT))).await) {
+        if let Ok(link) = link {
+            faults.of_machine(&machine.dialer.name, &link).await?;
+        }
+    }
+    faults.verdict()
+}
+
+async fn sync_latecomer(machine: &Machine, admins: &[String]) -> Result<()> {
+    preflight::check_settings(&machine.dialer.name, &*machine.control(CONTROL_LIMIT).await?).await?;
+    sync(machine, admins).await
+}
+
 async fn sync(machine: &Machine, admins: &[String]) -> Result<()> {
     let mut link = machine.connect(INSTALL_LIMIT).await?;
-    preflight::check_settings(&machine.dialer.name, &link).await?;
     migrations::upgrade(&machine.dialer.name, &mut link).await?;
     machine.check_home(&link, false).await?;
     let transaction = link.transaction().await?;

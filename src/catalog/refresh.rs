@@ -186,7 +186,8 @@ impl Catalog {
         while !waiting.is_empty() {
             sleep(POLL).await;
             let admins = self.admins.lock().clone();
-            let mut outcomes = join_all(waiting.iter().map(|machine| super::sync(machine, &admins))).await.into_iter();
+            let mut outcomes =
+                join_all(waiting.iter().map(|machine| super::sync_latecomer(machine, &admins))).await.into_iter();
             waiting.retain(|machine| {
                 let failure = outcomes.next().and_then(Result::err);
                 match &failure {

@@ -13,6 +13,7 @@ pub const VERSION: i32 = 1;
 /// In order of dependence.
 const ROUTINES: &str = concat!(
     include_str!("sql/common.sql"),
+    include_str!("sql/rights.sql"),
     include_str!("sql/scope.sql"),
     include_str!("sql/seal.sql"),
     include_str!("sql/membership.sql"),
@@ -20,6 +21,8 @@ const ROUTINES: &str = concat!(
     include_str!("sql/rules.sql"),
     include_str!("sql/references.sql"),
     include_str!("sql/guards.sql"),
+    include_str!("sql/muting.sql"),
+    include_str!("sql/checks.sql"),
     include_str!("sql/bind.sql"),
     include_str!("sql/layouts.sql"),
     include_str!("sql/ids.sql"),
@@ -42,6 +45,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/moves.sql"),
     include_str!("sql/holds.sql"),
     include_str!("sql/shadows.sql"),
+    include_str!("sql/replace.sql"),
     include_str!("sql/foreign.sql"),
     include_str!("sql/activity.sql"),
     include_str!("sql/firing.sql"),
@@ -49,12 +53,12 @@ const ROUTINES: &str = concat!(
     include_str!("sql/clocks.sql"),
     include_str!("sql/session.sql"),
     include_str!("sql/functions.sql"),
+    include_str!("sql/roles.sql"),
     include_str!("sql/join.sql"),
     include_str!("sql/verify.sql"),
     include_str!("sql/observe.sql"),
     include_str!("sql/interpreter.sql"),
     include_str!("sql/monitor.sql"),
-    include_str!("sql/roles.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/notifications.sql"),
 );
@@ -124,7 +128,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "ab8ef145b52e04b2"),
+            (1, "7834d204b70300cf"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -8,16 +8,24 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::{CONTROL_LIMIT, Catalog, Machine};
+use crate::backend::{self, scram::Verifier};
 use crate::error::Result;
 use crate::sql::quote;
 
 /// A login waits no longer for a machine.
 const COPY_LIMIT: Duration = Duration::from_secs(2);
 const STORED: &str = "SELECT rolpassword FROM pg_authid WHERE rolname = $1";
-/// Keeps a connection's statements out of the server's log and statistics.
-pub const UNLOGGED: &str =
-    "SET log_statement = none; SET log_min_error_statement = panic; SET log_min_duration_statement = -1;
-    SET log_min_duration_sample = -1; SET log_transaction_sample_rate = 0; SET pg_stat_statements.track_utility = off";
+const IS_READABLE: &str = "SELECT has_table_privilege('pg_authid', 'SELECT')";
+/// Keeps a connection's statements out of the server's log and statistics, as far as its role may.
+pub const UNLOGGED: &str = "SELECT set_config(name, value, false) FROM (VALUES ('log_statement', 'none'), ('log_min_error_statement', 'panic'),
+    ('log_min_duration_statement', '-1'), ('log_min_duration_sample', '-1'), ('log_transaction_sample_rate', '0'),
+    ('pg_stat_statements.track_utility', 'off')) own (name, value) WHERE has_parameter_privilege(name, 'SET')";
+/// Since a statement may be rolled back, a role's latest few are kept.
+const RECORD: &str = "WITH stale AS (
+        DELETE FROM keyway.verifier WHERE role_id NOT IN (SELECT oid FROM pg_roles) AND set_at < now() - interval '1 day'
+           OR role_id = $1 AND verifier <> $2 AND verifier NOT IN (
+            SELECT verifier FROM keyway.verifier WHERE role_id = $1 ORDER BY set_at DESC LIMIT 15))
+    INSERT INTO keyway.verifier (role_id, verifier) VALUES ($1, $2) ON CONFLICT (role_id, verifier) DO UPDATE SET set_at = excluded.set_at";
 
 /// `CREATE ROLE` salts a password differently on each machine, and a client's key opens only the verifier that it was made for.
 async fn copy_verifier(machine: &Machine, role: &str, verifier: &str) -> Result<()> {
@@ -34,20 +42,46 @@ async fn copy_verifier(machine: &Machine, role: &str, verifier: &str) -> Result<
 impl Catalog {
     /// The role's OID and stored password, unless that has expired.
     pub async fn verifier(&self, role: &str) -> Result<Option<(u32, String)>> {
-        let sql = "SELECT oid, rolpassword FROM pg_authid
-                   WHERE rolname::text = $1 AND rolpassword IS NOT NULL AND coalesce(rolvaliduntil > now(), true)";
-        let row = self.home().await?.query_typed_opt(sql, &[(&role, Type::TEXT)]).await?;
-        row.map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).transpose()
+        let sql = format!(
+            "SELECT oid, keyway.passwords(oid), ({IS_READABLE}) FROM pg_roles WHERE rolname::text = $1 AND coalesce(rolvaliduntil > now(), true)"
+        );
+        let Some(row) = self.home().await?.query_typed_opt(&sql, &[(&role, Type::TEXT)]).await? else {
+            return Ok(None);
+        };
+        let (oid, mut stored): (u32, Vec<String>) = (row.try_get(0)?, row.try_get(1)?);
+        // Home's challenge shows which of those that were set through a proxy it has now.
+        if !row.try_get::<_, bool>(2)?
+            && !stored.is_empty()
+            && let Some(salt) = backend::salt_of(&self.snapshot().home().dialer, role).await?
+        {
+            stored.retain(|own| Verifier::read(own).is_some_and(|own| own.has_salt(&salt)));
+        }
+        Ok(stored.into_iter().next().map(|verifier| (oid, verifier)))
+    }
+
+    /// If not, Keyway knows only the passwords that are set through it.
+    pub async fn can_read_verifiers(&self) -> Result<bool> {
+        Ok(self.home().await?.query_one_scalar(IS_READABLE, &[]).await?)
+    }
+
+    pub async fn record_verifier(&self, role: u32, verifier: &str) -> Result<()> {
+        Ok(self.home().await?.execute(RECORD, &[&role, &verifier]).await.map(drop)?)
     }
 
     /// Gives whether every machine now has home's.
     pub async fn share_verifier(&self, role: &str) -> Result<bool> {
+        if !self.can_read_verifiers().await? {
+            return Ok(true);
+        }
         let snapshot = self.snapshot();
         let mut home = snapshot.home().connect(CONTROL_LIMIT).await?;
         // The lock keeps an old password from being put back over a new one.
         let locking = home.transaction().await?;
         locking.batch_execute("SET LOCAL lock_timeout = '1s'").await?;
-        let row = match locking.query_typed_opt(&format!("{STORED} FOR UPDATE"), &[(&role, Type::TEXT)]).await {
+        let may_lock: bool =
+            locking.client().query_one_scalar("SELECT has_table_privilege('pg_authid', 'UPDATE')", &[]).await?;
+        let lock = if may_lock { "FOR UPDATE" } else { "" };
+        let row = match locking.query_typed_opt(&format!("{STORED} {lock}"), &[(&role, Type::TEXT)]).await {
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => None,
             row => row?,
         };

@@ -66,7 +66,9 @@ struct Source<'a> {
 
 impl Source<'_> {
     fn resolve(&self, mut file: file::File) -> Result<Config> {
-        let control = file.control.ok_or_else(|| self.missing("[control]", "the machines' superuser"))?;
+        let control = file
+            .control
+            .ok_or_else(|| self.missing("[control]", "the role that Keyway itself uses on the machines"))?;
         if let Some(threads) = file.threads.as_ref().filter(|threads| threads.get_ref().get() > MAX_THREADS) {
             return Err(self.error(threads, format!("expected at most {MAX_THREADS}")));
         }

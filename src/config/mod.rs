@@ -2,6 +2,7 @@
 
 mod access;
 mod address;
+mod control;
 mod credentials;
 mod file;
 mod load;
@@ -16,6 +17,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 pub use access::{Access, Applicant, Method};
+pub use control::{CONTROL_USER, control_password};
 pub use credentials::{Credentials, PassedKeys, ScramKeys, Secret};
 pub use load::{DEFAULT_HTTP_LISTEN, MAX_MACHINES, default_threads};
 pub use sections::{Activity, Limits, Log, LogFormat, Moves, Pool, Rebalance};
@@ -47,7 +49,7 @@ pub struct Config {
     /// Whether keyed reads that are ready together may share one request.
     pub pipeline_reads: bool,
     pub auto_prepare: bool,
-    /// The superuser that keeps the catalog and settles prepared transactions.
+    /// The role that keeps the catalog and settles prepared transactions.
     pub control: Credentials,
     /// The first is home.
     pub machines: Vec<Machine>,

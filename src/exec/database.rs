@@ -22,6 +22,7 @@ pub struct Database {
     pub config: watch::Receiver<Arc<Config>>,
     /// That of the first database, whose home lists the others.
     pub first_config: watch::Receiver<Arc<Config>>,
+    pub first_catalog: Arc<Catalog>,
     pub catalog: Arc<Catalog>,
     pub deadlocks: Arc<Deadlocks>,
     pub gates: Arc<Gates>,
@@ -47,6 +48,7 @@ impl Database {
             clients: first.map_or_else(|| Arc::new(Clients::new(Arc::clone(&catalog))), |own| Arc::clone(&own.clients)),
             config,
             first_config,
+            first_catalog: Arc::clone(first.map_or(&catalog, |first| &first.catalog)),
             catalog,
             deadlocks: Deadlocks::new(),
             gates,

@@ -32,5 +32,5 @@ pub const SETTINGS: &[(&str, &str)] = &[
 ];
 
 /// No trigger may fire a second time. Foreign keys would reject rows that arrive before their parents, and cascade what
-/// the log has anyway.
-pub const AS_REPLICA: &[(&str, &str)] = &[("session_replication_role", "replica"), ("keyway.copying", "on")];
+/// the log has anyway. Only a superuser could ask for this while logging in.
+pub const AS_REPLICA: &str = "SET session_replication_role = replica; SET keyway.copying = on";

@@ -28,7 +28,7 @@ use super::cancel::Cancels;
 use super::{Session, startup};
 use crate::backend::Settings;
 use crate::catalog::{Catalog, databases};
-use crate::config::{Applicant, HOME, User};
+use crate::config::{Applicant, CONTROL_USER, HOME, User};
 use crate::error::{Error, Result, code};
 use crate::exec::{ClientIo, Presence, Worker};
 use crate::net;
@@ -225,8 +225,8 @@ impl Entrance {
         }
         let (settings, Visit { worker, counted }) = (startup::settings(&startup.parameters)?, enter(database).await?);
         seat.in_database = counted;
-        if user.on_machines.keys.is_some() {
-            worker.database.catalog.follow_role(name).await?;
+        if user.on_machines.keys.is_some() || name == CONTROL_USER {
+            worker.database.catalog.follow_role(&user.on_machines.user).await?;
         }
         Ok(Some((worker, user, settings)))
     }

@@ -90,6 +90,7 @@ fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
             "tgfoid NOT IN (SELECT oid FROM pg_catalog.pg_proc WHERE pronamespace = 'keyway'::pg_catalog.regnamespace)"
                 .into(),
         ),
+        "pg_policy" => Source::Filtered("polname <> 'keyway_control'".into()),
         "pg_publication" => Source::Filtered("pubname !~ '^keyway_move_[0-9]+$'".into()),
         "triggers" => Source::Filtered("action_statement !~ '^EXECUTE FUNCTION \"?keyway\"?[.]'".into()),
         _ => return None,
@@ -192,7 +193,8 @@ impl Read {
     /// Views have no system columns.
     fn is_table(&self) -> bool {
         matches!(self.source, Source::Sequence)
-            || ["pg_namespace", "pg_trigger", "pg_publication", "pg_sequence"].contains(&self.name.as_str())
+            || ["pg_namespace", "pg_trigger", "pg_policy", "pg_publication", "pg_sequence"]
+                .contains(&self.name.as_str())
     }
 
     fn query(&self, system_columns: &str, others: &str) -> String {
@@ -212,7 +214,8 @@ impl Read {
             Source::Printed(plain, printed) => {
                 let cast = if self.schema == "pg_catalog" { "" } else { "::information_schema.character_data" };
                 let printed = printed.iter().map(|name| format!(", keyway.swap_clocks({name}, false){cast} AS {name}"));
-                (printed.fold((*plain).to_owned(), |list, item| list + &item), String::new())
+                let own = if self.name == "pg_policies" { "WHERE policyname <> 'keyway_control'" } else { "" };
+                (printed.fold((*plain).to_owned(), |list, item| list + &item), own.into())
             }
             Source::Steps => (
                 "seqrelid, seqtypid, seqstart, coalesce(keyway.own_step(seqrelid), seqincrement) AS seqincrement, \

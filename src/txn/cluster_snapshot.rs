@@ -21,7 +21,7 @@ const GATE_LIMIT: Duration = Duration::from_secs(15);
 const SETTINGS: &str = "SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0;
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout';
     SET DateStyle = ISO, YMD; SET IntervalStyle = postgres; SET TimeZone = UTC; SET extra_float_digits = 3;
-    SET bytea_output = hex; SET lc_monetary = 'C'; SET quote_all_identifiers = off; SET row_security = off";
+    SET bytea_output = hex; SET lc_monetary = 'C'; SET quote_all_identifiers = off";
 
 /// None of these takes the snapshot.
 const BEGIN: &str = "ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ; SAVEPOINT unlocked";

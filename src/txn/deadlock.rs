@@ -201,7 +201,7 @@ async fn exchange(home: &Machine, proxy: &str, own: &[Group]) -> Result<Vec<Grou
 /// Cancels a statement only if it is the same one, and still waiting.
 async fn interrupt(machines: &[Machine], backend: Backend, statement_start: i64) -> Result<bool> {
     let Some(machine) = machines.iter().find(|machine| machine.id == backend.machine) else { return Ok(false) };
-    let cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_get_activity($1) WHERE wait_event_type = 'Lock'
+    let cancel = "SELECT keyway.signal(pid, false) FROM pg_stat_get_activity($1) WHERE wait_event_type = 'Lock'
                   AND keyway.microseconds(xact_start) = $2 AND keyway.microseconds(query_start) = $3";
     let client = machine.control(STEP_LIMIT).await?;
     Ok(!client.query(cancel, &[&backend.pid, &backend.transaction_start, &statement_start]).await?.is_empty())

@@ -174,9 +174,8 @@ async fn decide(machines: &[Machine], id: &CommitId, overdue: bool) -> Result<Op
 
 /// False if someone else has finished it, or is doing so.
 async fn finish(machine: &Machine, name: &str, committed: bool) -> Result<bool> {
-    let verb = if committed { "COMMIT" } else { "ROLLBACK" };
     let elsewhere = [SqlState::UNDEFINED_OBJECT, SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE];
-    match machine.control(STEP_LIMIT).await?.batch_execute(&format!("{verb} PREPARED '{name}'")).await {
+    match crate::catalog::rights::finish_prepared(&*machine.control(STEP_LIMIT).await?, name, committed).await {
         Ok(()) => Ok(true),
         Err(error) if error.code().is_some_and(|state| elsewhere.contains(state)) => Ok(false),
         Err(error) => Err(error.into()),

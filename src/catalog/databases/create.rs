@@ -75,8 +75,15 @@ async fn build(turn: &Turn, role: &str, request: &CreateDatabase, is_copy: bool)
     let (assume, create) =
         (format!("SET ROLE {}", quote::name(role)), format!("CREATE DATABASE {database} {options} OID {id}"));
     let run = async |link: &Link| {
+        link.execute(
+            "SELECT keyway.join_role(oid, 'to create its database') FROM pg_roles WHERE rolname = $1",
+            &[&role],
+        )
+        .await?;
         link.batch_execute(&assume).await?;
-        link.execute(&create, &[]).await.and(link.batch_execute("RESET ROLE").await)
+        link.execute(&create, &[]).await.and(link.batch_execute("RESET ROLE").await)?;
+        let owner = "SELECT keyway.join_role(datdba, 'to manage its database') FROM pg_database WHERE datname = $1";
+        link.execute(owner, &[name]).await.map(drop)
     };
     run(turn.home()).await?;
     pause::at("database-created-on-home").await;

@@ -7,12 +7,13 @@ use super::hold::{SESSIONS, await_no_rows, check_whole, finds_rows, hold, in_use
 use super::turn::Server;
 use super::{Entry, MAINTENANCE, State, Turn, config_of, is_first};
 use crate::catalog::install;
+use crate::catalog::rights;
 use crate::error::{Error, Result, code};
 use crate::pause;
 use crate::sql::command::DropDatabase;
 use crate::sql::quote;
 
-const OUR_PREPARED: &str = "SELECT format('ROLLBACK PREPARED %L', gid) FROM pg_prepared_xacts
+const OUR_PREPARED: &str = "SELECT gid FROM pg_prepared_xacts
     WHERE database = $1 AND starts_with(gid, 'keyway:')";
 
 /// As `role`, in a session of database `current`. Gives false if there is no such database.
@@ -120,12 +121,12 @@ async fn remove_from(turn: &Turn, Server { machine, link, .. }: &Server, entry: 
         link.batch_execute(&format!("ALTER DATABASE {database} ALLOW_CONNECTIONS true")).await?;
         for inside in install::connect(&config_of(&turn.config, [machine], name)).await? {
             for rollback in &rollbacks {
-                match inside.batch_execute(rollback).await {
+                match rights::finish_prepared(&inside, rollback, false).await {
                     Err(error) if error.code() == Some(&SqlState::UNDEFINED_OBJECT) => {}
                     outcome => outcome?,
                 }
             }
         }
     }
-    Ok(link.batch_execute(&format!("DROP DATABASE {database} WITH (FORCE)")).await?)
+    Ok(rights::run_as(link, rights::KNOWN_SUPERUSER, &format!("DROP DATABASE {database} WITH (FORCE)")).await?)
 }

@@ -141,7 +141,9 @@ DROP FUNCTION IF EXISTS keyway.reconcile, keyway.follow_renames, keyway.bind_rul
     keyway.describe_relations, keyway.describe_types, keyway.identifying_columns, keyway.relations_reaching_reference,
     keyway.triggers_fired, keyway.code_evaluated, keyway.description, keyway.reach_of_writes, keyway.check_plan;
 -- These take one more argument.
-DROP FUNCTION IF EXISTS keyway.drawn(text[]), keyway.function_code(pg_catalog.pg_proc);
+DROP FUNCTION IF EXISTS keyway.drawn(text[]), keyway.function_code(pg_catalog.pg_proc), keyway.role_statements(text[]);
+
+DROP FUNCTION IF EXISTS keyway.take_files, keyway.spoiling_sql, keyway.suspend_checks;
 
 -- The entries that the running statements have added (1) and removed (-1), in batches, on their way to their machines.
 DROP TABLE keyway.index_change;
@@ -198,3 +200,19 @@ CREATE TABLE keyway.database (
     -- Keyway has turned ALLOW_CONNECTIONS off, and has yet to turn it on again on every machine.
     is_barred boolean NOT NULL DEFAULT false
 );
+
+-- A constant of this type shows that the control role wrote the expression that it is in.
+CREATE DOMAIN keyway.pass AS boolean CHECK (pg_catalog.has_schema_privilege('keyway', 'CREATE'));
+REVOKE ALL ON TYPE keyway.pass FROM PUBLIC;
+
+-- The SCRAM verifiers that were set through a proxy, for a control role that can't read pg_authid. Only home has rows.
+CREATE TABLE keyway.verifier (
+    role_id oid,
+    verifier text,
+    set_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    PRIMARY KEY (role_id, verifier)
+);
+ALTER TABLE keyway.verifier ENABLE ROW LEVEL SECURITY;
+
+-- Until this time, in microseconds, no value that is drawn here may be stored on another machine.
+CREATE SEQUENCE keyway.still_until;

@@ -20,10 +20,16 @@ BEGIN
     FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe', 'log_row_change',
                                    'net_row_changes', 'plan_shadow', 'create_shadows', 'note_supplied', 'probe_values',
                                    'note_probed_indexes', 'claim_values', 'probe_again', 'supply_furthest', 'note_reference_change',
-                                   'validate_remote_references', 'note_transition'] LOOP
+                                   'validate_remote_references', 'note_transition', 'adopt_shadows', 'spare_old_rows'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET DateStyle = ISO, YMD SET IntervalStyle = postgres SET TimeZone = UTC '
                        'SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = "C" SET xmloption = content '
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
+    END LOOP;
+
+    -- These read or delete the user's rows as the control role. See `sees_every_row`.
+    FOREACH routine IN ARRAY ARRAY['find_values', 'supply_furthest', 'note_supplied', 'note_probed_indexes', 'find_references',
+                                   'keep_references_local', 'spoil', 'validate_remote_references'] LOOP
+        EXECUTE format('ALTER FUNCTION keyway.%I SET search_path = pg_catalog, pg_keyway, pg_temp SET row_security = on', routine);
     END LOOP;
 
     -- It only reads times, which come in a form that any session reads alike. Its cascades may depend on these.
@@ -62,7 +68,7 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
     keyway.next_id(bigint), keyway.next_id(text), keyway.next_id(uuid),
     keyway.shard_of(text, text), keyway.shard_of(text, bigint), keyway.shard_of(text, uuid) TO PUBLIC;
 
--- A proxy knows only of functions that all may call. These run with their caller's rights, so they need a superuser.
+-- A proxy knows only of functions that all may call. These run with their caller's rights, so they need the control role's.
 GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.adopt_shadows, keyway.drop_shadows TO PUBLIC;
 
 -- For the proxy, on its users' connections.
@@ -87,4 +93,4 @@ GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, key
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
     keyway.began_among_foreign_rows, keyway.may_travel_apart, keyway.large_bytes, keyway.large_string,
     keyway.is_copying, keyway.rejects_shard, keyway.rejects_hash, keyway.is_probing, keyway.note_unclaimed, keyway.base_type, keyway.meets_test, keyway.fires_here,
-    keyway.is_holding_triggers TO PUBLIC;
+    keyway.is_holding_triggers, keyway.mute, keyway.unmute, keyway.unless_copying, keyway.unwrap_check, keyway.sees_every_row TO PUBLIC;

@@ -109,6 +109,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     changes jsonb := keyway.unseal('changes', batch);
     usual_role text := current_setting('session_replication_role');
+    was_copying text := coalesce(current_setting('keyway.copying', true), '');
     run record;
 BEGIN
     IF jsonb_typeof(changes) = 'object' THEN
@@ -125,7 +126,7 @@ BEGIN
         GROUP BY name, operation, streak ORDER BY min(place)
     LOOP
         IF run.operation IN ('CLEAR', 'REFILL') THEN
-            SET LOCAL session_replication_role = replica;
+            PERFORM keyway.set_replication_role('replica'), set_config('keyway.copying', 'on', true);
         END IF;
         PERFORM keyway.suspend_checks(run.target, true) WHERE run.operation = 'REFILL';
         EXECUTE format('SELECT keyway.%I($1, $2, $3, $4)', 'applier_' || run.target::oid)
@@ -133,7 +134,8 @@ BEGIN
         -- The owner's code has run, and may have set anything.
         SET LOCAL search_path = pg_catalog, pg_temp;
         PERFORM keyway.suspend_checks(run.target, false) WHERE run.operation = 'REFILL';
-        PERFORM set_config('session_replication_role', usual_role, true);
+        PERFORM keyway.set_replication_role(usual_role), set_config('keyway.copying', was_copying, true)
+        WHERE current_setting('session_replication_role') <> usual_role OR run.operation IN ('CLEAR', 'REFILL');
     END LOOP;
     PERFORM set_config('keyway.applying', '', true);
 END $$;
@@ -149,7 +151,7 @@ BEGIN
         ), present AS (
             SELECT proname AS name, proowner, prosecdef FROM pg_proc
             WHERE proname > (prefix || '_')::name AND proname < (prefix || '_:')::name AND pronamespace = 'keyway'::regnamespace)
-        SELECT format('keyway.%I(%s)', name, arguments) AS signature, relowner, proowner
+        SELECT name, format('keyway.%I(%s)', name, arguments) AS signature, relowner, proowner
         FROM wanted FULL JOIN present USING (name) WHERE relowner IS DISTINCT FROM proowner OR NOT prosecdef
     LOOP
         IF item.proowner IS NOT NULL THEN
@@ -158,7 +160,7 @@ BEGIN
         CONTINUE WHEN item.relowner IS NULL;
         EXECUTE format('CREATE FUNCTION %s RETURNS void SECURITY DEFINER %s', item.signature, body);
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', item.signature);
-        EXECUTE format('ALTER FUNCTION %s OWNER TO %s', item.signature, item.relowner::regrole);
+        PERFORM keyway.hand_over(item.name, item.relowner);
     END LOOP;
 END $$;
 

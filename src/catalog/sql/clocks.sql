@@ -37,6 +37,7 @@ BEGIN
     IF printed !~ (CASE WHEN to_stand_ins THEN '(now|transaction_timestamp)[(]|CURRENT_[DT]|LOCALTIME' ELSE 'keyway"?[.]' END) THEN
         RETURN printed;
     END IF;
+    printed := CASE WHEN to_stand_ins THEN printed ELSE keyway.unwrap_check(printed) END;
     RETURN (WITH clock (own, stand_in) AS (
         SELECT CASE WHEN name !~ '^(current|local)' THEN name || '()' ELSE upper(name) || coalesce('(' || digits || ')', '') END,
                format('keyway."%s"(%s)', name, digits)
@@ -82,7 +83,8 @@ BEGIN
                    format('SELECT keyway.switch_trigger(%s, %L, %L)', tgrelid, tgname, nullif(tgenabled, 'O'))
             FROM pg_trigger t JOIN pg_class c ON c.oid = tgrelid
             WHERE tgrelid = ANY (scope) AND tgparentid = 0 AND keyway.reads_own_clock(tgqual::text))
-        SELECT statement[1] || swapped || statement[2] AS statement, validation, CASE WHEN state !~ 'NULL[)]$' THEN state END AS state,
+        SELECT statement[1] || CASE class WHEN 'pg_constraint'::regclass THEN keyway.wrap_check(swapped) ELSE swapped END || statement[2] AS statement,
+               validation, CASE WHEN state !~ 'NULL[)]$' THEN state END AS state,
                CASE WHEN keyway.is_own_version(writer) AND keyway.caller() <> current_user AND pg_has_role(keyway.caller(), owner, 'USAGE')
                     THEN quote_ident(keyway.caller())::regrole ELSE owner::regrole END AS author
         FROM stored, keyway.swap_clocks(printed, true) swapped WHERE swapped <> printed

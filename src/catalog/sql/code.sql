@@ -47,7 +47,8 @@ END $$;
 -- Those that check a value of a domain, or of a type that is made of it.
 CREATE OR REPLACE VIEW keyway.domain_call AS
 WITH RECURSIVE checked (type, code) AS (
-    SELECT contypid, code FROM pg_constraint c, keyway.stored_calls(c.tableoid, c.oid, conbin::text) WHERE contypid >= 16384
+    SELECT contypid, code FROM pg_constraint c, keyway.stored_calls(c.tableoid, c.oid, conbin::text)
+    WHERE contypid >= 16384 AND contypid <> 'keyway.pass'::regtype
     UNION SELECT whole, code FROM checked, LATERAL (
         SELECT oid FROM pg_type WHERE type IN (typbasetype, typelem)
         UNION ALL SELECT reltype FROM pg_attribute JOIN pg_class c ON c.oid = attrelid AND relkind = 'c' WHERE atttypid = type
@@ -134,15 +135,17 @@ BEGIN
         SELECT conrelid, '{insert,update}'::text[], tableoid, oid, conbin::text, NULL::oid FROM pg_constraint WHERE conrelid = ANY (reach) AND contype = 'c'
         UNION ALL SELECT adrelid, '{insert,update}', tableoid, oid, NULL, NULL FROM pg_attrdef WHERE adrelid = ANY (reach)
         UNION ALL SELECT tgrelid, '{insert,update,delete}', tableoid, oid, tgqual::text, tgfoid FROM pg_trigger
-                  WHERE tgrelid = ANY (reach) AND tgqual IS NOT NULL AND tgenabled <> 'D' AND tgname NOT IN (SELECT name FROM keyway.guard)
-        UNION ALL SELECT polrelid, '{use}', tableoid, oid, concat(polqual, polwithcheck), NULL FROM pg_policy WHERE polrelid = ANY (reach)
+                  WHERE tgrelid = ANY (reach) AND tgqual IS NOT NULL AND tgenabled <> 'D' AND (tgrelid, tgname) IN (
+                      SELECT tgrelid, tgname FROM keyway.user_trigger WHERE tgrelid = ANY (reach))
+        UNION ALL SELECT polrelid, '{use}', tableoid, oid, concat(polqual, polwithcheck), NULL FROM pg_policy
+                  WHERE polrelid = ANY (reach) AND polname <> 'keyway_control'
         UNION ALL SELECT ev_class, '{insert,update,delete}', tableoid, oid, concat(ev_qual, ev_action), NULL FROM rule)
     SELECT jsonb_agg(item) INTO own FROM (
         SELECT relation, events, code FROM stored, keyway.stored_calls(class, object, tree) WHERE function IS DISTINCT FROM own_function
         UNION ALL SELECT ev_class, '{insert,update,delete}', format('TABLE %I', relname) FROM rule r
                   JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
                   JOIN pg_class o ON o.oid = d.refobjid WHERE o.oid <> ev_class) item;
-    IF EXISTS (SELECT FROM pg_constraint WHERE contypid >= 16384) THEN
+    IF EXISTS (SELECT FROM pg_constraint WHERE contypid >= 16384 AND contypid <> 'keyway.pass'::regtype) THEN
         SELECT coalesce(own, '[]') || coalesce(jsonb_agg(item), '[]') INTO own FROM (
             SELECT attrelid AS relation, '{insert,update}'::text[] AS events, code
             FROM pg_attribute JOIN keyway.domain_call ON atttypid = type WHERE attrelid = ANY (reach)) item;

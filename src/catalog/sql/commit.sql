@@ -17,7 +17,13 @@ END $$;
 -- A value may be stored on another machine, whose log would not keep this one from drawing it again after a crash.
 -- A draw that logs nothing relies on a record which its own transaction may not have flushed.
 CREATE OR REPLACE FUNCTION keyway.flush_draws() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wait bigint := pg_sequence_last_value('keyway.still_until') - keyway.microseconds(clock_timestamp());
 BEGIN
+    -- A time to restore to is passing, and this machine's clock may be ahead.
+    IF wait > 0 THEN
+        PERFORM pg_sleep(least(wait / 1e6, 5));
+    END IF;
     IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
         PERFORM keyway.commit_durably();
     ELSIF pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn() OR current_setting('synchronous_standby_names') <> '' THEN
@@ -57,6 +63,10 @@ DECLARE
 BEGIN
     IF token IS DISTINCT FROM keyway.commit_token(pg_current_xact_id()::xid) THEN
         PERFORM keyway.refuse('a connection can enter the gate only for its own commit', 'Only Keyway itself calls this function.', '42501');
+    END IF;
+    -- Only its own role, or a superuser, can finish what a proxy has left prepared.
+    IF NOT keyway.may_become(quote_ident(keyway.caller())::regrole) AND keyway.known_superuser() IS NULL THEN
+        PERFORM keyway.refuse_stranger(quote_ident(keyway.caller())::regrole, 'to recover its commits across machines');
     END IF;
     done := pg_advisory_xact_lock(keyway.commit_lock(token, 0));
     FOREACH machine IN ARRAY machines LOOP
@@ -102,7 +112,7 @@ BEGIN
         EXCEPTION WHEN lock_not_available THEN
             EXIT WHEN NOT overdue;
             -- Once only: a backend that outlives the signal is already committing or ending.
-            PERFORM pg_terminate_backend(pid) FROM pg_stat_get_activity(decider_pid)
+            PERFORM keyway.signal(pid, true) FROM pg_stat_get_activity(decider_pid)
             WHERE attempt = 1 AND keyway.microseconds(backend_start) = decider_start AND backend_xid IS NOT NULL;
         END;
     END LOOP;

@@ -81,15 +81,6 @@ BEGIN
     RETURN coalesce(keyway.base_type((SELECT typbasetype FROM pg_type WHERE oid = type AND typtype = 'd')), type::regtype);
 END $$;
 
--- Lets this transaction store rows that are older than the table's NOT VALID checks, or than the time that a check reads, until it
--- calls again. Dropping the checks instead would lock everyone else out.
-CREATE OR REPLACE FUNCTION keyway.suspend_checks(target regclass, is_suspended boolean) RETURNS void LANGUAGE sql AS $$
-    UPDATE pg_catalog.pg_class SET relchecks = CASE WHEN is_suspended THEN 0 ELSE checks END
-    FROM (SELECT count(*), bool_and(convalidated AND pg_catalog.pg_get_constraintdef(oid) !~ 'keyway[.]')
-          FROM pg_catalog.pg_constraint WHERE conrelid = target AND contype = 'c') own (checks, are_valid)
-    WHERE oid = target AND NOT are_valid
-$$;
-
 -- From Postgres 18, NOT NULL may be NOT VALID.
 CREATE OR REPLACE FUNCTION keyway.is_never_null(a pg_attribute) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT a.attnotnull AND (current_setting('server_version_num')::integer < 180000 OR NOT EXISTS (
@@ -115,13 +106,13 @@ END $$;
 -- Runs statements with a role's rights alone. Unlike after SET ROLE, the code that they run can't get the control role's back.
 CREATE OR REPLACE FUNCTION keyway.run_as(author regrole, statements text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    runner text := format('keyway.runner_%s', pg_backend_pid());
+    runner text := 'runner_' || pg_backend_pid();
 BEGIN
-    EXECUTE format('CREATE FUNCTION %1$s(text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS ''BEGIN EXECUTE $1; END''; '
-                   'ALTER FUNCTION %1$s OWNER TO %2$s', runner, author);
-    EXECUTE format('SELECT %s($1)', runner) USING statements;
+    EXECUTE format('CREATE FUNCTION keyway.%I(text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS ''BEGIN EXECUTE $1; END''', runner);
+    PERFORM keyway.hand_over(runner, author);
+    EXECUTE format('SELECT keyway.%I($1)', runner) USING statements;
     SET LOCAL search_path = pg_catalog, pg_temp;
-    EXECUTE 'DROP FUNCTION ' || runner;
+    EXECUTE format('DROP FUNCTION keyway.%I', runner);
 END $$;
 
 -- The rows of a query that reads this table, as `new`, and not its children. Keeps writers out until the
@@ -144,7 +135,7 @@ BEGIN
     -- Even planning a scan can run the functions in a table's indexes, so its owner does it.
     EXECUTE format('CREATE FUNCTION %s RETURNS SETOF text[] LANGUAGE sql SECURITY DEFINER SET DateStyle = ISO AS %L', probe,
                    format('SELECT %s FROM ONLY %s AS new %s', item, relation, rest));
-    EXECUTE format('ALTER FUNCTION %s OWNER TO %s', probe, class.owner);
+    PERFORM keyway.hand_over('probe_' || pg_backend_pid(), class.owner);
     RETURN QUERY EXECUTE 'SELECT * FROM ' || probe;
     SET LOCAL search_path = pg_catalog, pg_temp;
     EXECUTE 'DROP FUNCTION ' || probe;

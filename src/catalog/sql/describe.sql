@@ -24,12 +24,12 @@ $$;
 -- theirs unnamed. pg_depend leaves out Postgres's own functions, so the stored expressions are searched.
 CREATE OR REPLACE FUNCTION keyway.acts_only_by_name() RETURNS boolean LANGUAGE sql STABLE AS $$
     WITH expression (tree, is_followed) AS (
-        SELECT conbin::text, false FROM pg_constraint WHERE contypid > 0 AND oid >= 16384
+        SELECT conbin::text, false FROM pg_constraint WHERE contypid > 0 AND oid >= 16384 AND contypid <> 'keyway.pass'::regtype
         -- A read doesn't name the tables that its policies read.
         UNION ALL SELECT polqual::text, polrelid NOT IN (
             SELECT refobjid FROM pg_depend JOIN pg_policy other ON (classid, objid) = ('pg_policy'::regclass, other.oid)
             WHERE refclassid = 'pg_class'::regclass AND refobjid <> other.polrelid)
-        FROM pg_policy WHERE polcmd IN ('r', '*')
+        FROM pg_policy WHERE polcmd IN ('r', '*') AND polname <> 'keyway_control'
     ), unnamed (function, is_followed) AS (
         SELECT castfunc, false FROM pg_cast WHERE oid >= 16384
         UNION SELECT oprcode, false FROM pg_operator WHERE oid >= 16384
@@ -324,7 +324,7 @@ BEGIN
                 'reads_sharded', concat(polqual, polwithcheck) ~ 'RANGETBLENTRY' AND EXISTS (
                     SELECT FROM keyway.tables_read(p.tableoid, p.oid) other JOIN keyway.binding ON relation = other AND kind = 'sharded'
                     WHERE other <> polrelid))
-            FROM pg_policy p WHERE polrelid = c.oid ORDER BY polname) ELSE '{}' END,
+            FROM pg_policy p WHERE polrelid = c.oid AND polname <> 'keyway_control' ORDER BY polname) ELSE '{}' END,
         'sequence', CASE c.relkind WHEN 'S' THEN c.oid::regclass::text END,
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number

@@ -43,7 +43,7 @@ END $$;
 -- Signals the connections of evicted proxies, and counts those that are still there. The epoch that
 -- the machine requires must have been raised, and committed, first.
 CREATE OR REPLACE FUNCTION keyway.end_evicted(live text[]) RETURNS bigint LANGUAGE sql AS $$
-    SELECT count(pg_terminate_backend(b.pid)) FROM keyway.backend b
+    SELECT count(keyway.signal(b.pid, true)) FROM keyway.backend b
     JOIN pg_stat_get_activity(NULL) a ON (a.pid, a.backend_start) = (b.pid, b.started)
     WHERE b.epoch < (SELECT required FROM keyway.epoch) AND b.proxy <> ALL (live)
 $$;
@@ -95,12 +95,16 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
         'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.relname), 'key', b.key_columns, 'scheme', b.scheme,
         'rows', greatest(c.reltuples, pg_stat_get_live_tuples(c.oid), 0)::bigint,
         'definitions', ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = c.oid AND indisunique
-                             UNION SELECT pg_get_constraintdef(oid) FROM pg_constraint
+                             UNION SELECT keyway.unwrap_check(pg_get_constraintdef(oid)) FROM pg_constraint
                                    WHERE conrelid = c.oid AND contype <> 'n' ORDER BY 1),
         'has_identity', c.relreplident = 'f' OR c.relreplident <> 'n' AND i.indexrelid IS NOT NULL
                                                 AND i.indisreplident = (c.relreplident = 'i'),
+        'has_policies', row_security_active(c.oid),
         'is_published', c.oid IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text)),
         'obstacle', CASE
+            WHEN NOT pg_has_role(c.relowner, 'USAGE') OR c.oid IN (TABLE keyway.closed_table)
+                THEN ARRAY['is not wholly open to the control role',
+                           format('Run GRANT %s TO %I on every machine, and restart a proxy.', c.relowner::regrole, current_user)]
             WHEN c.relpersistence = 'u' THEN ARRAY['is unlogged, so its changes cannot be followed',
                                                    'Run ALTER TABLE ... SET LOGGED.']
             WHEN EXISTS (SELECT FROM keyway.user_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
@@ -150,7 +154,7 @@ BEGIN
     END IF;
 END $$;
 
--- Gives one table its own identity back, unless another move may need it. False when none is left.
+-- Gives one table its own identity or one of its checks back, unless another move may need it. False when none is left.
 CREATE OR REPLACE FUNCTION keyway.return_identity(ending bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     item keyway.borrowed_identity;
@@ -165,7 +169,7 @@ BEGIN
     IF EXISTS (SELECT FROM pg_class WHERE oid = item.relation) THEN
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', item.relation, item.original);
     END IF;
-    RETURN item.relation IS NOT NULL;
+    RETURN item.relation IS NOT NULL OR keyway.spare_old_rows(ARRAY(SELECT relation::oid FROM keyway.binding), false);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.holds_foreign_rows() RETURNS boolean
@@ -174,18 +178,24 @@ BEGIN
     RETURN EXISTS (SELECT FROM keyway.move_claim WHERE is_open);
 END $$;
 
--- Deletes the foreign rows, as `new`, that meet the condition.
-CREATE OR REPLACE FUNCTION keyway.spoiling_sql(target regclass, condition text) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
-                  'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
-                  target, condition, keyway.misplaced_test(target), keyway.shard_sql(scheme, key_columns))
-    FROM keyway.binding WHERE relation = target
-$$;
+-- Deletes the foreign rows, as `new`, that meet a condition on the row $1. No trigger fires, and their entries in global indexes stay.
+CREATE OR REPLACE FUNCTION keyway.spoil(target regclass, condition text, item anyelement) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    usual_role text := keyway.set_replication_role('replica');
+    indexing text := coalesce(current_setting('keyway.indexing', true), '');
+BEGIN
+    PERFORM set_config('keyway.indexing', 'off', true);
+    EXECUTE (SELECT format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
+                           'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
+                           target, condition, keyway.misplaced_test(target), keyway.shard_sql(scheme, key_columns))
+             FROM keyway.binding WHERE relation = target) USING item;
+    PERFORM keyway.set_replication_role(usual_role), set_config('keyway.indexing', indexing, true);
+END $$;
 
 -- A foreign row must neither block a change to the reference row that it points at, nor take its
 -- cascade, so it is deleted first. If it was yet to be handed over, its move copies again.
 CREATE OR REPLACE FUNCTION keyway.release_reference_row() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     item record;
     is_kept boolean;
@@ -208,7 +218,7 @@ BEGIN
             EXECUTE 'SELECT ' || item.unchanged INTO is_kept USING OLD, NEW;
             CONTINUE WHEN is_kept;
         END IF;
-        EXECUTE keyway.spoiling_sql(item.relation, item.points_at) USING OLD;
+        PERFORM keyway.spoil(item.relation, item.points_at, OLD);
     END LOOP;
     RETURN NULL;
 END $$;

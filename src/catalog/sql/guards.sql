@@ -209,7 +209,7 @@ CREATE OR REPLACE VIEW keyway.guard (name, duty, always, definition) AS VALUES
 
 CREATE OR REPLACE VIEW keyway.user_trigger AS
 SELECT tgrelid, tgname, tgtype, tgfoid, tgenabled, tgdeferrable FROM pg_trigger
-WHERE NOT tgisinternal AND tgname NOT IN (SELECT name FROM keyway.guard);
+WHERE NOT tgisinternal AND tgname NOT IN (SELECT name FROM keyway.guard) AND tgname !~ '_ConstraintTrigger_.*(~| end)$';
 
 CREATE OR REPLACE FUNCTION keyway.misplaced_test(target regclass) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT format('get_bit(keyway.owned_shards(), %s) IS DISTINCT FROM 1', keyway.shard_sql(scheme, key_columns))
@@ -270,7 +270,8 @@ DECLARE
 BEGIN
     IF target IS NOT NULL THEN
         PERFORM keyway.require_owner(target);
-        PERFORM keyway.drop_guards(member, '{shard,id,index,unique,refer}') FROM keyway.family(target) member;
+        PERFORM keyway.join_owners(ARRAY[member], true), keyway.drop_guards(member, '{shard,id,index,unique,refer}'), keyway.drop_mutes(member)
+        FROM keyway.family(target) member;
     END IF;
 END $$;
 
@@ -355,12 +356,18 @@ BEGIN
         PERFORM keyway.note_local_references(keyway.every_relation());
         PERFORM keyway.note_remote_references(keyway.every_relation());
         PERFORM keyway.install_guards(keyway.at_home(), keyway.every_relation());
+        PERFORM keyway.mute_triggers(keyway.every_relation());
     END IF;
 END $$;
 
 -- A commit in doubt keeps its tables locked until a proxy has started, so the upgrade can't wait for them.
 CREATE OR REPLACE FUNCTION keyway.try_renewing_guards() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
 BEGIN
+    IF NOT keyway.is_superuser() THEN
+        -- It may have been one until now.
+        PERFORM keyway.join_owners(keyway.every_relation(), false);
+        PERFORM keyway.open_tables(keyway.every_relation());
+    END IF;
     PERFORM keyway.renew_guards();
     RETURN true;
 EXCEPTION WHEN lock_not_available OR deadlock_detected THEN RETURN false;
@@ -370,6 +377,11 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.switch_trigger(target regclass, trigger_name name, state text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
+    -- `mute_triggers` sees to those.
+    IF EXISTS (SELECT FROM pg_trigger WHERE (tgrelid, tgname) = (target, trigger_name) AND tgisinternal AND state IN ('D', tgenabled::text))
+       AND NOT keyway.is_superuser() THEN
+        RETURN;
+    END IF;
     EXECUTE format('ALTER TABLE ONLY %s %s TRIGGER %I', target, CASE state
         WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END,
         trigger_name);

@@ -178,13 +178,12 @@ END $$;
 -- A foreign row may be out of date, so it must not stand in a value's way. If it was yet to be handed over, its move
 -- copies again. If it does still have the value, the global index fails the write.
 CREATE OR REPLACE FUNCTION keyway.release_indexed_value() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica
-SET keyway.indexing = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     item record;
 BEGIN
     FOR item IN SELECT column_name FROM keyway.index_binding WHERE relation = TG_RELID LOOP
-        EXECUTE keyway.spoiling_sql(TG_RELID, format('new.%1$I = ($1).%1$I', item.column_name)) USING NEW;
+        PERFORM keyway.spoil(TG_RELID, format('new.%1$I = ($1).%1$I', item.column_name), NEW);
     END LOOP;
     RETURN NEW;
 END $$;

@@ -18,33 +18,42 @@ BEGIN
 END $$;
 GRANT EXECUTE ON FUNCTION keyway.set_default TO PUBLIC;
 
--- On home: the statements that give a server the roles that it lacks, and every membership.
-CREATE OR REPLACE FUNCTION keyway.role_statements(present text[]) RETURNS SETOF text LANGUAGE sql STABLE AS $$
-    SELECT statement FROM (
-        SELECT 1, concat_ws(' ', format('CREATE ROLE %I CONNECTION LIMIT %s PASSWORD %L', rolname, rolconnlimit, rolpassword),
+-- On home: the statements that give a server the roles that it lacks, and the memberships and rights to settings. `theirs` has its
+-- roles, and those that it may not create. A statement that isn't required is about the control role itself.
+CREATE OR REPLACE FUNCTION keyway.role_statements(theirs jsonb) RETURNS TABLE (statement text, is_required boolean) LANGUAGE sql STABLE AS $$
+    WITH role AS (
+        SELECT *, theirs -> 'roles' ? rolname AS is_present, rolname = current_user AS is_control FROM pg_roles r
+        WHERE theirs -> 'roles' ? rolname OR NOT keyway.belongs_to_service(rolname) AND (
+            NOT (rolsuper AND theirs -> 'barred' ? 'super' OR rolreplication AND theirs -> 'barred' ? 'replication'
+                 OR rolbypassrls AND theirs -> 'barred' ? 'bypass')
+            OR EXISTS (SELECT FROM pg_shdepend WHERE refobjid = r.oid AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database()))))
+    SELECT statement, is_required FROM (
+        SELECT 1, concat_ws(' ', format('CREATE ROLE %I CONNECTION LIMIT %s PASSWORD %L', rolname, rolconnlimit, (keyway.passwords(oid))[1]),
                             'VALID UNTIL ' || quote_literal(to_json(rolvaliduntil) #>> '{}'),
                             CASE WHEN rolsuper THEN 'SUPERUSER' END, CASE WHEN NOT rolinherit THEN 'NOINHERIT' END,
                             CASE WHEN rolcreaterole THEN 'CREATEROLE' END, CASE WHEN rolcreatedb THEN 'CREATEDB' END,
                             CASE WHEN rolcanlogin THEN 'LOGIN' END, CASE WHEN rolreplication THEN 'REPLICATION' END,
-                            CASE WHEN rolbypassrls THEN 'BYPASSRLS' END)
-        FROM pg_authid WHERE rolname <> ALL (present)
+                            CASE WHEN rolbypassrls THEN 'BYPASSRLS' END), true
+        FROM role WHERE NOT is_present
         UNION ALL
         -- From Postgres 16, a membership has two more options and may be granted several times.
         SELECT 2, format('GRANT %s TO %s', roleid::regrole, member::regrole) || coalesce(' WITH ' || nullif(concat_ws(', ',
-                      CASE WHEN bool_or(admin_option) THEN 'ADMIN OPTION' END,
+                      CASE WHEN bool_or(admin_option) AND NOT b.is_control THEN 'ADMIN OPTION' END,
                       'INHERIT ' || bool_or((to_jsonb(m) ->> 'inherit_option')::boolean),
-                      'SET ' || bool_or((to_jsonb(m) ->> 'set_option')::boolean)), ''), '')
-        FROM pg_auth_members m WHERE NOT starts_with(pg_get_userbyid(member), 'pg_') GROUP BY roleid, member
+                      'SET ' || bool_or((to_jsonb(m) ->> 'set_option')::boolean)), ''), ''), NOT b.is_control
+        FROM pg_auth_members m JOIN role a ON a.oid = roleid JOIN role b ON b.oid = member
+        WHERE NOT keyway.belongs_to_service(b.rolname) AND NOT theirs -> 'members' @> jsonb_build_array(jsonb_build_object(a.rolname, b.rolname))
+        GROUP BY roleid, member, b.is_control
         UNION ALL
-        SELECT 3, format('ALTER ROLE %s %s', setrole::regrole, keyway.setting_clause(entry))
-        FROM pg_db_role_setting, unnest(setconfig) entry
-        WHERE setdatabase = 0 AND setrole <> 0 AND pg_get_userbyid(setrole) <> ALL (present)
+        SELECT 3, format('ALTER ROLE %s %s', setrole::regrole, keyway.setting_clause(entry)), true
+        FROM pg_db_role_setting JOIN role ON oid = setrole, unnest(setconfig) entry WHERE setdatabase = 0 AND NOT is_present
         UNION ALL
         SELECT 4, format('GRANT %s ON PARAMETER %I TO %s %s', privilege_type, parname,
                          CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
-                         CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END)
-        FROM pg_parameter_acl, aclexplode(paracl) WHERE grantee NOT IN (SELECT oid FROM pg_authid WHERE rolsuper)
-    ) s (stage, statement) ORDER BY stage
+                         CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END), is_control IS NOT TRUE
+        FROM pg_parameter_acl CROSS JOIN aclexplode(paracl) LEFT JOIN role r ON r.oid = grantee
+        WHERE grantee = 0 OR NOT rolsuper AND NOT keyway.belongs_to_service(rolname)
+    ) s (stage, statement, is_required) ORDER BY stage
 $$;
 
 -- On home: the statements that give `target` this database's owner, grants and settings. `theirs`
@@ -93,8 +102,9 @@ CREATE OR REPLACE FUNCTION keyway.wide_sequences() RETURNS SETOF regclass LANGUA
 $$;
 
 CREATE OR REPLACE FUNCTION keyway.narrow_sequence(target regclass) RETURNS void
-LANGUAGE plpgsql SET session_replication_role = replica AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
+    usual_role text := keyway.set_replication_role('replica');
     state keyway.sequence := (SELECT s FROM keyway.sequence s WHERE relation = target);
     options pg_sequence := (SELECT q FROM pg_sequence q WHERE seqrelid = target);
     here record;
@@ -108,7 +118,7 @@ BEGIN
     ELSE
         PERFORM keyway.move_sequence(target, keyway.aligned_position(state, NULL));
     END IF;
-    PERFORM keyway.remember_sequence(state);
+    PERFORM keyway.remember_sequence(state), keyway.set_replication_role(usual_role);
 END $$;
 
 -- For `raise_sequences`: each interleaved sequence's first value beyond all that it has given here.

@@ -35,6 +35,7 @@ BEGIN
         PERFORM keyway.refuse(format('machine "%s" requires map epoch %s, not %s', machine, oldest, epoch),
                               'The proxy must read the shard map again.', '55000');
     END IF;
+    PERFORM keyway.join_role(quote_ident(session_user)::regrole) WHERE NOT keyway.may_become(quote_ident(session_user)::regrole);
     -- The first label stays: a client can't change it by calling again.
     INSERT INTO keyway.backend VALUES (pg_backend_pid(), born, left(proxy, 64), epoch) ON CONFLICT DO NOTHING;
 

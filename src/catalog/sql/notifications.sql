@@ -81,13 +81,15 @@ END $$;
 
 CREATE OR REPLACE FUNCTION keyway.queue_notifications() RETURNS void LANGUAGE plpgsql SET check_function_bodies = off AS $$
 DECLARE
-    definition text;
+    item record;
 BEGIN
-    FOR definition IN
-        SELECT replace(pg_get_functiondef(oid), prosrc, wanted) FROM pg_proc p, keyway.queuing_source(p) wanted
+    FOR item IN
+        SELECT replace(pg_get_functiondef(oid), prosrc, wanted) AS definition, proowner, pronamespace FROM pg_proc p, keyway.queuing_source(p) wanted
         WHERE oid >= 16384 AND prosrc ~* 'notify' AND wanted <> prosrc AND keyway.function_source(p) IS NOT NULL
     LOOP
-        EXECUTE definition;
+        PERFORM keyway.join_role(item.proowner, 'to pass on its functions'' notifications'), keyway.join_role(nspowner)
+        FROM pg_namespace WHERE oid = item.pronamespace;
+        EXECUTE item.definition;
     END LOOP;
 END $$;
 

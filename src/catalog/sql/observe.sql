@@ -55,13 +55,25 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     WHERE CASE WHEN keyway.is_own_version(c.xmin) AND (kind = 'reference' OR attname IS NOT NULL) THEN pg_relation_size(c.oid) > 0 END
 $$;
 
+-- The roles that this transaction has made or changed. Only pg_authid tells which those are. Without it, those that the statement names.
+CREATE OR REPLACE FUNCTION keyway.changed_roles() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF has_table_privilege('pg_authid', 'SELECT') THEN
+        RETURN QUERY SELECT (to_jsonb(r) - '{oid,rolpassword}'::text[])::text FROM pg_authid r WHERE keyway.is_own_version(xmin);
+    ELSE
+        RETURN QUERY SELECT (to_jsonb(r) - '{oid,rolpassword,rolconfig}'::text[])::text FROM pg_roles r
+        WHERE oid >= 16384 AND NOT keyway.belongs_to_service(rolname) AND strpos(current_query(), rolname) > 0;
+    END IF;
+END $$;
+
 -- Equal on machines that have the same lasting objects, and have made the same changes to roles and comments.
 CREATE OR REPLACE FUNCTION keyway.schema_digest() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT sum(hashtextextended(item, 0))::text FROM (
         SELECT concat_ws(' ', kind, name, facts, printed) FROM keyway.schema_items()
-        UNION ALL SELECT (to_jsonb(r) - '{oid,rolpassword}'::text[])::text FROM pg_authid r WHERE keyway.is_own_version(xmin)
-        UNION ALL SELECT concat_ws(' ', roleid::regrole, member::regrole, admin_option) FROM pg_auth_members WHERE keyway.is_own_version(xmin)
+        UNION ALL SELECT role FROM keyway.changed_roles() role
+        UNION ALL SELECT concat_ws(' ', roleid::regrole, member::regrole, admin_option) FROM pg_auth_members
+        WHERE keyway.is_own_version(xmin) AND pg_get_userbyid(member) <> current_user
         UNION ALL SELECT concat_ws(' ', type, identity, description) FROM (
             SELECT xmin, classoid, objoid, objsubid, description FROM pg_description WHERE objoid >= 16384 OR classoid = 'pg_namespace'::regclass
             UNION ALL SELECT xmin, classoid, objoid, 0, description FROM pg_shdescription) d, pg_identify_object(classoid, objoid, objsubid)
@@ -75,18 +87,27 @@ RETURN ARRAY(SELECT seqrelid::regclass::text FROM pg_locks JOIN pg_sequence ON s
 
 -- Code that has changed the schema on home is repeated on the other machines. Its sequences count there until it ends.
 CREATE OR REPLACE FUNCTION keyway.begin_repeating(sequences text[]) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    usual_role text;
 BEGIN
     PERFORM keyway.require_statement('SELECT keyway.begin_repeating($1)');
+    usual_role := keyway.set_replication_role('replica');
     PERFORM keyway.set_increment(relation, step, false) FROM keyway.sequence WHERE NOT interleaved AND relation::text = ANY (sequences);
+    PERFORM keyway.set_replication_role(usual_role);
 END $$;
 
 -- What it has written to plain tables doesn't belong there.
 CREATE OR REPLACE FUNCTION keyway.end_repeating() RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_keyway, pg_temp SET row_security = on AS $$
 DECLARE
     target regclass;
+    usual_role text;
 BEGIN
+    IF NOT keyway.is_superuser() THEN
+        PERFORM keyway.join_owners(keyway.every_relation(), true), keyway.open_tables(keyway.every_relation());
+    END IF;
+    usual_role := keyway.set_replication_role('replica');
     FOR target IN
         SELECT relation FROM keyway.user_relation WHERE relkind = 'r' AND relation NOT IN (SELECT relation FROM keyway.binding)
           AND pg_stat_get_xact_tuples_inserted(relation) > 0 AND NOT keyway.at_home()
@@ -95,7 +116,7 @@ BEGIN
     END LOOP;
     PERFORM keyway.park_sequence(s) FROM keyway.sequence s JOIN pg_sequence ON seqrelid = relation
     WHERE NOT interleaved AND seqincrement <> increment AND NOT keyway.at_home();
-    PERFORM set_config('keyway.repeating', 'off', true);
+    PERFORM keyway.set_replication_role(usual_role), set_config('keyway.repeating', 'off', true);
 END $$;
 
 GRANT EXECUTE ON FUNCTION keyway.used_sequences, keyway.begin_repeating, keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.new_values, keyway.portable TO PUBLIC;

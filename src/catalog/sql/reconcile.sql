@@ -14,6 +14,7 @@ DECLARE
     has_indexes boolean;
     has_foreign_keys boolean;
     has_references boolean;
+    has_mutes boolean;
     indexes jsonb := '[]';
     sequences jsonb := '[]';
     triggers jsonb;
@@ -27,11 +28,13 @@ BEGIN
                  ELSE keyway.lock_schema() END;
     scope := keyway.note_change(extent, names);
     is_whole := scope IS NULL;
-    IF is_whole THEN
-        PERFORM keyway.renew_guards();
-        scope := keyway.every_relation();
-    END IF;
+    scope := coalesce(scope, keyway.every_relation());
     PERFORM keyway.plan_for(scope);
+    IF scope <> '{}' AND NOT keyway.is_superuser() THEN
+        PERFORM keyway.join_owners(scope, true);
+        PERFORM keyway.open_tables(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relforcerowsecurity);
+    END IF;
+    PERFORM keyway.renew_guards() WHERE is_whole;
     has_indexes := EXISTS (SELECT FROM keyway.index_rule UNION ALL SELECT FROM keyway.index_binding);
     kinds := ARRAY(SELECT DISTINCT kind FROM keyway.binding WHERE relation = ANY (scope));
     IF kinds <> '{}' THEN
@@ -88,7 +91,9 @@ BEGIN
         PERFORM keyway.log_shared_relations(scope) WHERE EXISTS (SELECT FROM pg_class WHERE oid = ANY (scope) AND relpersistence = 'u');
         PERFORM keyway.forget_dropped_sequences(scope);
     END IF;
+    has_mutes := has_foreign_keys OR has_references OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (scope) AND tgname ~ '_ConstraintTrigger_');
     IF home THEN
+        PERFORM keyway.mute_triggers(scope) WHERE has_mutes;
         IF EXISTS (SELECT FROM pg_sequence WHERE seqrelid = ANY (scope)) THEN
             sequences := keyway.lead_sequences(scope);
         END IF;
@@ -113,6 +118,7 @@ BEGIN
         FROM keyway.triggers_run_at_home(ARRAY(SELECT relation FROM keyway.binding WHERE relation = ANY (scope) AND kind = 'reference'))
         WHERE state <> 'D';
     END IF;
+    PERFORM keyway.mute_triggers(scope) WHERE has_mutes;
     RETURN NULL;
 END $$;
 

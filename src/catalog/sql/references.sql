@@ -1,5 +1,5 @@
 -- Foreign keys whose two rows may be on different machines. Their own triggers would look only at this machine, so they are
--- disabled. Guards note each change instead, and `exec::effects::references` carries out what it needs:
+-- disabled or muted. Guards note each change instead, and `exec::effects::references` carries out what it needs:
 --   added       a row points to these values, so a target must have them
 --   validated   the same, for a row that was there before its constraint
 --   removed     a target has lost these values, so no row may point to them, unless another target has them
@@ -172,13 +172,13 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own keyway.remote_reference;
 BEGIN
-    PERFORM keyway.require_owner(relation), keyway.hold_rows(relation);
+    PERFORM keyway.require_owner(relation), keyway.join_owners(ARRAY[relation], true), keyway.hold_rows(relation);
     FOR own IN SELECT * FROM keyway.remote_reference
                WHERE source = relation AND name = ANY (keyway.unvalidated_references(relation)) AND name <> ALL (spared) LOOP
         EXECUTE format('INSERT INTO keyway.reference_change (foreign_key, kind, parts) SELECT DISTINCT $1, ''validated'', parts '
                        'FROM (SELECT %s FROM %s new) own (parts) WHERE array_remove(parts, NULL) <> ''{}'' AND ($2 OR array_position(parts, NULL) IS NULL)',
                        keyway.parts_sql(own, false, 'new'), keyway.own_rows_sql(relation)) USING own.foreign_key, own.match_type = 'f';
-        UPDATE pg_constraint SET convalidated = true WHERE oid = own.foreign_key;
+        PERFORM keyway.mark_valid(own.foreign_key);
     END LOOP;
 END $$;
 

@@ -67,7 +67,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION keyway.is_admin() RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM keyway.admin WHERE role_name IN (session_user, keyway.caller()))
-    OR EXISTS (SELECT FROM pg_roles WHERE rolname = keyway.caller() AND rolsuper);
+    OR EXISTS (SELECT FROM pg_roles WHERE rolname = keyway.caller() AND rolsuper)
+    OR has_schema_privilege(keyway.caller(), 'keyway', 'CREATE');
 
 CREATE OR REPLACE FUNCTION keyway.require_rule_change(subject text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

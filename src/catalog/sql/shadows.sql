@@ -1,5 +1,5 @@
 -- Resharding. Each table gets a shadow: a table with its columns and indexes, under the rule that it is to have.
--- Once the shadow has all of the rows, the two exchange their files, so whatever depends on the table stays as it is.
+-- Once the shadow has all of the rows, it takes the table's place, as `replace.sql` has it.
 
 -- An index without its name and its table's.
 CREATE OR REPLACE VIEW keyway.index_shape AS
@@ -53,7 +53,7 @@ BEGIN
     END IF;
 END $$;
 
--- The files can be exchanged only if each column has the same place, so a dropped one leaves its gap here too.
+-- Each column must keep its number, so a dropped one leaves its gap here too.
 CREATE OR REPLACE FUNCTION keyway.create_like(original regclass, name text) RETURNS regclass LANGUAGE plpgsql AS $$
 DECLARE
     class pg_class := (SELECT c FROM pg_class c WHERE oid = original);
@@ -220,42 +220,6 @@ CREATE OR REPLACE FUNCTION keyway.sweep_indexes() RETURNS void LANGUAGE sql AS $
     DELETE FROM keyway.index_entry WHERE split_part(entry, ':', 1)::integer NOT IN (SELECT id FROM keyway.index_binding)
 $$;
 
--- As the end of VACUUM FULL does it. Both must be locked. Gives `one` the other's rows, and drops the other.
-CREATE OR REPLACE FUNCTION keyway.take_files(one regclass, other regclass) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    ones oid[];
-    others oid[];
-    toast oid := (SELECT reltoastrelid FROM pg_class WHERE oid = other);
-BEGIN
-    WITH numbered AS (
-        SELECT *, row_number() OVER (PARTITION BY indrelid, indisunique, indisexclusion, shape) AS twin
-        FROM keyway.index_shape WHERE indrelid IN (one, other))
-    SELECT one::oid || array_agg(a.indexrelid), other::oid || array_agg(b.indexrelid) INTO ones, others
-    FROM (SELECT * FROM numbered WHERE indrelid = one) a
-    FULL JOIN (SELECT * FROM numbered WHERE indrelid = other) b USING (indisunique, indisexclusion, shape, twin);
-    IF array_position(ones || others, NULL) IS NOT NULL OR (
-        SELECT count(DISTINCT (relam, relpersistence, keyway.row_shape(oid), ARRAY(
-            SELECT attisdropped FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum))) <> 1
-        FROM pg_class c WHERE oid IN (one, other))
-    THEN
-        PERFORM keyway.refuse(format('table %s no longer matches its shadow', one),
-                              'Run the command again. The tables keep their old rules.', '55000');
-    END IF;
-    -- The table of large values changes hands whole, since rows name it.
-    EXECUTE format('ALTER TABLE %s OWNER TO %s', other, (SELECT relowner::regrole FROM pg_class WHERE oid = one));
-    UPDATE pg_class SET reloptions = (SELECT t.reloptions FROM pg_class c JOIN pg_class t ON t.oid = c.reltoastrelid WHERE c.oid = one)
-    WHERE oid = toast;
-    UPDATE pg_depend SET refobjid = CASE refobjid WHEN one THEN other ELSE one END
-    WHERE classid = 'pg_class'::regclass AND deptype = 'i' AND objid IN (SELECT reltoastrelid FROM pg_class WHERE oid IN (one, other));
-    UPDATE pg_class c
-    SET (relfilenode, reltablespace, reltoastrelid, relfrozenxid, relminmxid, relpages, reltuples, relallvisible) =
-        (o.relfilenode, o.reltablespace, o.reltoastrelid, o.relfrozenxid, o.relminmxid, o.relpages, o.reltuples, o.relallvisible)
-    FROM unnest(ones || others, others || ones) pair (taker, giver) JOIN pg_class o ON o.oid = giver WHERE c.oid = taker;
-    EXECUTE format('DROP TABLE %s', other);
-    UPDATE pg_class SET relname = concat('pg_toast_', one::oid, CASE relkind WHEN 'i' THEN '_index' END)
-    WHERE oid = toast OR oid = (SELECT indexrelid FROM pg_index WHERE indrelid = toast);
-END $$;
-
 CREATE OR REPLACE FUNCTION keyway.drop_shadows() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 BEGIN
@@ -289,7 +253,7 @@ BEGIN
             UPDATE keyway.index_rule SET id = item.filled WHERE id = item.empty;
             UPDATE keyway.index_binding SET id = item.filled WHERE id = item.empty;
         END LOOP;
-        PERFORM keyway.take_files(own.relation, own.shadow);
+        PERFORM keyway.take_rows(own.relation, own.shadow);
     END LOOP;
     PERFORM keyway.drop_shadows();
     DELETE FROM keyway.rows_set_aside;

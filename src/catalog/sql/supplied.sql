@@ -248,17 +248,16 @@ END $$;
 
 -- A foreign row may be out of date, so it must not stand in a value's way. If its owner does have the value, the probe finds that.
 CREATE OR REPLACE FUNCTION keyway.release_probed_value() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET session_replication_role = replica
-SET keyway.indexing = off SET standard_conforming_strings = on AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on AS $$
 DECLARE
     own keyway.probed_index;
 BEGIN
     FOR own IN SELECT * FROM keyway.probed_index WHERE relation = TG_RELID AND keys IS NOT NULL AND drawn = '{}' LOOP
-        EXECUTE keyway.spoiling_sql(TG_RELID, (
+        PERFORM keyway.spoil(TG_RELID, (
             SELECT own.predicate || ' AND ' || string_agg(format('%s%s %s (SELECT k%s FROM (%s) given)', expression, collating,
                        CASE WHEN own.has_equal_nulls THEN 'IS NOT DISTINCT FROM' ELSE equals END, ordinality,
                        keyway.index_values_sql(own, '(SELECT ($1).*)')), ' AND ')
-            FROM unnest(own.keys) WITH ORDINALITY)) USING NEW;
+            FROM unnest(own.keys) WITH ORDINALITY), NEW);
     END LOOP;
     RETURN NEW;
 END $$;

@@ -71,8 +71,8 @@ BEGIN
     SELECT 'constraint', format('%I on %s', conname, label), label,
            concat_ws(', ', 'kind ' || contype::text, CASE WHEN NOT convalidated THEN 'not valid' END,
                CASE WHEN NOT is_copied AND k.oid IN (SELECT tgconstraint FROM pg_trigger WHERE tgenabled = 'D')
-                    THEN 'disabled' END),
-           pg_get_constraintdef(k.oid)
+                         AND k.oid NOT IN (SELECT foreign_key FROM keyway.remote_reference) THEN 'disabled' END),
+           keyway.unwrap_check(pg_get_constraintdef(k.oid))
     FROM class c JOIN pg_constraint k ON conrelid = c.oid
     -- A foreign key to a partitioned table has a helper for each partition, named differently by each version.
     WHERE contype NOT IN ('n', 't') AND NOT (contype = 'f' AND conparentid <> 0)
@@ -96,7 +96,7 @@ BEGIN
            concat_ws(', ', 'command ' || polcmd::text, CASE WHEN NOT polpermissive THEN 'restrictive' END,
                (SELECT 'to ' || string_agg(r::text, ', ' ORDER BY r::text) FROM unnest(polroles::regrole[]) r)),
            concat_ws(' ', 'USING ' || pg_get_expr(polqual, polrelid), 'WITH CHECK ' || pg_get_expr(polwithcheck, polrelid))
-    FROM class c JOIN pg_policy ON polrelid = c.oid
+    FROM class c JOIN pg_policy ON polrelid = c.oid AND polname <> 'keyway_control'
     UNION ALL
     SELECT 'function', p.oid::regprocedure::text, NULL,
            concat_ws(', ', keyway.queuing_source(p), 'returns ' || pg_get_function_result(p.oid), 'volatility ' || provolatile::text,
@@ -171,7 +171,12 @@ BEGIN
     UNION ALL
     SELECT r.target::text, format('trigger %I on reference table %s would fire on this copy too', trigger_name, r.target)
     FROM keyway.triggers_run_at_home(ARRAY(SELECT relation FROM keyway.binding WHERE kind = 'reference')) r
-    WHERE NOT home AND state <> 'D';
+    WHERE NOT home AND state <> 'D' AND (r.target, trigger_name) IN (SELECT tgrelid, tgname FROM keyway.user_trigger)
+    UNION ALL
+    SELECT DISTINCT m.target::text, format('a constraint''s trigger on table %s would fire where it must not', m.target)
+    FROM keyway.wrong_mutes(keyway.every_relation()) m WHERE definition IS NOT NULL
+    UNION ALL
+    SELECT relation::regclass::text, format('policy keyway_control on table %s is missing or changed', relation::regclass) FROM keyway.closed_table;
 END $$;
 
 REVOKE ALL ON FUNCTION keyway.layout, keyway.print_grants, keyway.print_access, keyway.schema_items, keyway.guard_faults

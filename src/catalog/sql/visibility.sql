@@ -55,7 +55,7 @@ END $$;
 -- Postgres takes some locks before it checks rights. No role may have commits queue behind one.
 CREATE OR REPLACE FUNCTION keyway.end_intruders() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_terminate_backend(pid) FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+    PERFORM keyway.signal(pid, true) FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND relnamespace = 'keyway'::regnamespace
       AND (mode = 'AccessExclusiveLock' OR relname = 'schema_lock' AND mode = 'RowExclusiveLock'
            OR relname IN ('gate', 'decision', 'key_change') AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock'))
@@ -109,7 +109,7 @@ BEGIN
         SELECT count(*) AS total, bool_or(age > '1 s') AS has_stuck, array_agg(pid) FILTER (WHERE intrudes OR age > '8 s') AS overdue
         INTO holders FROM holder;
         -- No role's own code may keep the gate.
-        PERFORM pg_terminate_backend(pid) FROM unnest(holders.overdue) pid
+        PERFORM keyway.signal(pid, true) FROM unnest(holders.overdue) pid
         WHERE pid IN (SELECT pid FROM pg_locks WHERE relation = 'keyway.gate'::regclass AND mode = 'RowExclusiveLock');
         left_behind := ARRAY(SELECT gid FROM pg_prepared_xacts WHERE database = current_database()
                              AND starts_with(gid, 'keyway:') AND prepared < clock_timestamp() - interval '1 s');

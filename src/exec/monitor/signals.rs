@@ -35,7 +35,8 @@ pub async fn send_signals(run: &mut StatementRun<'_>) -> Result<()> {
             Some((pid, Owner::Proxy)) if verb == "cancel" => cancelled.push(pid),
             Some((pid, Owner::Proxy)) => ended.push(pid),
             Some((_, &Owner::Machine(machine, pid, started))) => {
-                let call = if verb == "cancel" { "pg_cancel_backend(pid)" } else { "pg_terminate_backend(pid, 5000)" };
+                let call =
+                    if verb == "cancel" { "keyway.signal(pid, false)" } else { "keyway.signal(pid, true, 5000)" };
                 let sql = format!(
                     "SELECT {call} FROM pg_stat_get_activity($1) WHERE keyway.microseconds(backend_start) = $2"
                 );

@@ -5,6 +5,7 @@ use itertools::Itertools;
 
 use super::fill::fill;
 use super::foreign_keys::alter_with_foreign_keys;
+use super::passwords::NewPassword;
 use super::reading::{check_calls, gives_number};
 use super::temporary::is_temporary;
 use super::times::{filling_with_one_time, with_absolute_times};
@@ -94,6 +95,8 @@ pub async fn define(
     }
     let absolute = with_absolute_times(run, text, &context).await?;
     let text = &Text::new(absolute.as_deref().unwrap_or(text.sql), text.standard_strings);
+    let password = NewPassword::of(run, text).await?;
+    let text = &Text::new(password.as_ref().map_or(text.sql, |own| &own.sql), text.standard_strings);
     let altered = definition.alters.as_ref().filter(|_| reshapes).and_then(|name| context.names().relation(name));
     let name = altered.map(|table| quote::qualified(&[&table.schema, &table.name])).unwrap_or_default();
     // Postgres won't drop or retype a column that a trigger's condition reads.
@@ -147,6 +150,9 @@ pub async fn define(
         true => change(run).await?,
         false => with_attempts(run, Locks::Tables, is_first, change).await?,
     };
+    if let Some(password) = &password {
+        password.record(run).await?;
+    }
     if let Some(name) = text.after_any(0, &["create policy", "alter policy"]).and_then(|_| subject_table(text))
         && text.mentions("from")
     {

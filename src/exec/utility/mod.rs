@@ -7,6 +7,7 @@ pub mod explain;
 mod fill;
 mod foreign_keys;
 mod maintain;
+mod passwords;
 mod reading;
 mod temporary;
 mod times;

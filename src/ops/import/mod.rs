@@ -26,7 +26,9 @@ use self::source::ImportedTable;
 pub use self::trial::{Finding, Findings, Original};
 use super::queries::{text, texts};
 use crate::backend::{Conn, Target};
+use crate::catalog::rights::KNOWN_SUPERUSER;
 use crate::error::{Error, Result, code};
+use crate::sql::quote;
 use crate::{pause, replication};
 
 /// No policy may hide a row.
@@ -59,7 +61,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// It is a superuser's, so no function of the source's users may stand in for one of Postgres's.
+    /// It may be a superuser's, so no function of the source's users may stand in for one of Postgres's.
     async fn open_source(&self) -> Result<Conn> {
         self.source.open(&[replication::SETTINGS, SETTINGS, &[("search_path", "pg_catalog")]].concat()).await
     }
@@ -74,8 +76,13 @@ struct Import<'a> {
 
 pub async fn run(request: &Request) -> Result<()> {
     let mut source = request.open_source().await?;
-    let mut cluster =
-        request.cluster.open(&[replication::SETTINGS, SETTINGS, replication::AS_REPLICA].concat()).await?;
+    let mut cluster = request.cluster.open(&[replication::SETTINGS, SETTINGS].concat()).await?;
+    cluster.run(replication::AS_REPLICA).await?;
+    // The schema may have what only a superuser can create.
+    let superuser = text(&mut cluster, KNOWN_SUPERUSER).await?;
+    if !superuser.is_empty() {
+        cluster.run(&format!("SET ROLE {}", quote::name(&superuser))).await?;
+    }
     let known = Progress::open(&mut cluster).await?;
     let identity = text(&mut source, IDENTITY).await?;
     if let Some(other) = known.as_ref().filter(|known| known.source != identity) {

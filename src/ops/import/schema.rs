@@ -9,8 +9,8 @@ use crate::ops::join::dump;
 use crate::ops::queries::{json, text, texts};
 use crate::sql::{quote, shape};
 
-/// The users' triggers and rules, whose effects are in the log already, and the checks that old rows may fail. They
-/// are created once to see that they can be, and then held back until the cutover. A partition's copy of its parent's
+/// The users' triggers and rules, whose effects are in the log already, the checks that old rows may fail, and forced
+/// row security. They are created once to see that they can be, and then held back until the cutover. A partition's copy of its parent's
 /// trigger comes and goes with that, but has a state of its own.
 const HELD_BACK: &str = "
     SELECT 'TRIGGER' AS kind, tgname AS name, tgrelid AS relation, CASE tgparentid WHEN 0 THEN pg_get_triggerdef(oid) END AS definition,
@@ -22,7 +22,10 @@ const HELD_BACK: &str = "
     UNION ALL
     SELECT 'CONSTRAINT', conname, conrelid, format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid)),
            NULL, obj_description(oid, 'pg_constraint')
-    FROM pg_catalog.pg_constraint WHERE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0";
+    FROM pg_catalog.pg_constraint WHERE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0
+    UNION ALL
+    SELECT 'FORCE', NULL, oid, format('ALTER TABLE ONLY %s FORCE ROW LEVEL SECURITY', oid::regclass), NULL, NULL
+    FROM pg_catalog.pg_class WHERE relforcerowsecurity";
 /// Those of ALTER DATABASE and of ALTER ROLE ... IN DATABASE.
 const SETTINGS: &str = "SELECT coalesce(json_agg(json_build_array(nullif(setrole, 0)::regrole::text, entry)), '[]')
     FROM pg_catalog.pg_db_role_setting JOIN pg_catalog.pg_database d ON d.oid = setdatabase, unnest(setconfig) entry
@@ -75,6 +78,7 @@ impl Import<'_> {
     /// In the cluster's open transaction, drops what is held back and copies the settings.
     pub(super) async fn finish_schema(&mut self) -> Result<()> {
         let drop_each = "CASE WHEN kind = 'CONSTRAINT' THEN format('ALTER TABLE %s DROP CONSTRAINT %I', relation::regclass, name)
+                         WHEN kind = 'FORCE' THEN format('ALTER TABLE ONLY %s NO FORCE ROW LEVEL SECURITY', relation::regclass)
                          WHEN definition IS NOT NULL THEN format('DROP %s %I ON %s', kind, name, relation::regclass) END";
         let mut drops = self.about_held_back(drop_each).await?;
         drops.extend(self.setting_statements().await?);

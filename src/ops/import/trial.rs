@@ -11,6 +11,7 @@ use super::rules::Rules;
 use super::{SETTINGS, schema};
 use crate::backend::{Conn, Target};
 use crate::error::{Error, Result, code, field};
+use crate::ops::join::dump;
 use crate::ops::queries::{json, text, texts};
 use crate::replication;
 use crate::sql::lex::Kind;
@@ -93,7 +94,19 @@ impl Findings {
 
     /// Declares the rules and creates the schema, in the cluster's open transaction. It goes on past what fails.
     pub(super) async fn load(&mut self, cluster: &mut Conn, rules: &Rules, script: &str) -> Result<()> {
-        let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
+        let restorer = cluster.run(dump::RESTORER).await?;
+        let is_superuser = restorer.text(0, 1) == Some("t");
+        for owner in dump::owners(script).iter().filter(|_| !is_superuser) {
+            // If it can't be had, the statement that needs it says so.
+            if attempt(cluster, &format!("SELECT pg_has_role({}, 'USAGE')", quote::literal(owner)))
+                .await?
+                .is_ok_and(|has| has == "f")
+            {
+                attempt(cluster, &format!("GRANT {} TO CURRENT_USER", quote::name(owner))).await?.ok();
+            }
+        }
+        let statements = dump::statements(script, restorer.text(0, 0).unwrap_or_default(), is_superuser);
+        let statements = statements.iter().map(|own| &**own);
         let (declarations, mut dependents) = (rules.declarations(), 0);
         let reset = ["RESET search_path; RESET check_function_bodies"];
         for sql in
@@ -216,8 +229,12 @@ impl Original {
         }
         // A dump that is taken straight from a machine has its guards.
         let is_guard = |text: Text<'_>| {
-            let is_ours = |at| text.name(at).is_some_and(|name| name.to_lowercase().starts_with("keyway_"));
-            text.level(0).any(|at| text.follows(at, &["trigger"]) && is_ours(at))
+            let is_ours = |at| {
+                text.name(at).is_some_and(|name| {
+                    name.to_lowercase().starts_with("keyway_") || name.contains("_ConstraintTrigger_")
+                })
+            };
+            text.level(0).any(|at| text.follows(at, &["trigger", "policy"]) && is_ours(at))
         };
         let statements = shape::statements(script.as_bytes(), true).into_iter().map(|range| &script[range]);
         let script = statements.filter(|sql| !is_guard(Text::new(sql, true))).join("\n;\n");

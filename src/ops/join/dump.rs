@@ -5,13 +5,17 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use tokio::process::Command;
 use tokio_postgres::Client;
 
-use super::texts;
+use super::{roles, texts};
 use crate::backend::Dialer;
+use crate::catalog::OWN_PATH;
 use crate::config::{Credentials, SslMode};
 use crate::error::{Error, Result, code};
+use crate::sql::text::Text;
+use crate::sql::{quote, shape};
 
 /// Where systems keep their root certificates. Before version 16, libpq doesn't look for them.
 const SYSTEM_ROOTS: &[&str] =
@@ -67,14 +71,64 @@ fn for_server(script: &str) -> String {
     key.map_or_else(|| body.to_owned(), |key| body.replace(&format!("\n\\unrestrict {key}\n"), "\n"))
 }
 
+/// Gives the role that a connection acts as, and whether that is a superuser.
+pub const RESTORER: &str = "SELECT rolname::text, rolsuper FROM pg_catalog.pg_roles WHERE rolname = current_user";
+
+/// The roles that the script gives objects to.
+pub fn owners(script: &str) -> Vec<String> {
+    let owner = |range: std::ops::Range<usize>| {
+        let text = Text::new(&script[range], true);
+        text.find(0, "owner to").filter(|_| text.is(0, "alter")).and_then(|at| text.name(at + 2))
+    };
+    shape::statements(script.as_bytes(), true).into_iter().filter_map(owner).unique().collect()
+}
+
+/// The script's statements, for a role that may not have logged in as a superuser. Any other can give an object only to a
+/// role that may create in its schema, so all may until the script's own grants begin.
+pub fn statements(script: &str, role: &str, is_superuser: bool) -> Vec<String> {
+    let (mut own, mut schemas, mut is_open) = (Vec::new(), vec!["public".to_owned()], false);
+    for range in shape::statements(script.as_bytes(), true) {
+        let (sql, text) = (&script[range.clone()], Text::new(&script[range], true));
+        let gives = text.is(0, "alter") && !text.is(1, "schema") && text.find(0, "owner to").is_some();
+        let grants =
+            text.after_any(0, &["grant", "revoke", "alter default privileges", "set session authorization"]).is_some();
+        if !is_superuser && !is_open && gives {
+            own.push(format!("GRANT CREATE ON SCHEMA {} TO PUBLIC", schemas.join(", ")));
+            is_open = true;
+        } else if is_open && grants {
+            own.push(format!("REVOKE CREATE ON SCHEMA {} FROM PUBLIC", schemas.join(", ")));
+            is_open = false;
+        }
+        schemas.extend(text.after(0, "create schema").map(|at| text.at(at).to_owned()));
+        if let Some(at) = text.after(0, "set session authorization") {
+            own.push(format!("SET ROLE {}", text.at(at)));
+        } else if text.after(0, "reset session authorization").is_some() {
+            own.push(format!("SET ROLE {}", quote::name(role)));
+        } else if is_superuser || text.after(0, "comment on extension").is_none() {
+            own.push(sql.to_owned());
+        }
+    }
+    own.extend(is_open.then(|| format!("REVOKE CREATE ON SCHEMA {} FROM PUBLIC", schemas.join(", "))));
+    own
+}
+
 /// Runs the script in the newcomer's transaction.
 pub async fn restore(script: &str, home: &Client, newcomer: &Client) -> Result<()> {
     // The script takes it for granted that this schema exists.
     let has_public = home.query_opt("SELECT FROM pg_namespace WHERE nspname = 'public'", &[]).await?.is_some();
-    let public = if has_public { "CREATE SCHEMA IF NOT EXISTS public" } else { "DROP SCHEMA IF EXISTS public" };
-    newcomer.batch_execute(public).await?;
-    newcomer.batch_execute(script).await?;
-    newcomer.batch_execute("RESET search_path; RESET check_function_bodies").await?;
+    let join =
+        "SELECT keyway.join_role(oid, 'to give it its objects') FROM pg_roles WHERE rolname = ANY ($1::text[]::name[])";
+    newcomer.execute(join, &[&owners(script)]).await?;
+    roles::assume_superuser(newcomer).await?;
+    let restorer = newcomer.query_one(RESTORER, &[]).await?;
+    newcomer.batch_execute("CREATE SCHEMA IF NOT EXISTS public").await?;
+    newcomer.batch_execute(&statements(script, restorer.try_get(0)?, restorer.try_get(1)?).join("\n;\n")).await?;
+    if !has_public {
+        newcomer.batch_execute("DROP SCHEMA public").await?;
+    }
+    newcomer
+        .batch_execute(&format!("RESET ROLE; {OWN_PATH}; RESET check_function_bodies; SET row_security = on"))
+        .await?;
 
     // A dump lists a child's inherited columns first, wherever they stand on home.
     let columns = "SELECT format('%s (%s)', relation::regclass, string_agg(quote_ident(attname), ', ' ORDER BY attnum))

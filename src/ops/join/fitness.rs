@@ -46,7 +46,7 @@ pub async fn open(config: &Config, dialer: &Arc<Dialer>, cluster: &str, home: &C
             Link::open(dialer, &config.control, INSTALL_LIMIT).await?
         }
         Err(error) if error.code().starts_with("28") => {
-            return Err(error.hint("Give the server the superuser and password of [control] in the configuration."));
+            return Err(error.hint("Give the server the role and password of [control] in the configuration."));
         }
         opened => opened?,
     };

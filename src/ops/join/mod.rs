@@ -96,7 +96,9 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
 
     info!("copying the roles and the schema to machine {}", request.name);
     let script = dump::schema(&pg_dump, &machines[HOME].dialer, &config.control).await?;
-    roles::copy(&home, &newcomer, &request.address.database).await.map_err(|error| giving("the roles", error))?;
+    roles::copy(config, &home, &newcomer, &request.address.database)
+        .await
+        .map_err(|error| giving("the roles", error))?;
     roles::check_logins(config, &machines[HOME].dialer, &dialer).await?;
     let share = sequences::free_a_share(&home, &machines, &members).await?;
 
@@ -151,7 +153,8 @@ impl Joining<'_> {
             .batch_execute("SET LOCAL synchronous_commit = on; SET LOCAL session_replication_role = replica")
             .await?;
         if found == Found::Leftovers {
-            newcomer.batch_execute(include_str!("wipe.sql")).await?;
+            roles::assume_superuser(newcomer.client()).await?;
+            newcomer.batch_execute(concat!(include_str!("wipe.sql"), "RESET ROLE")).await?;
         }
         // The schema comes second, since its guards and the user's own objects call Keyway's functions.
         migrations::create(newcomer).await?;

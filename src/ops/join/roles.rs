@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
+use postgres_protocol::password::scram_sha_256;
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
 
 use super::{text, texts};
 use crate::backend::Dialer;
 use crate::catalog::preflight::unfit;
-use crate::catalog::{CONTROL_LIMIT, Link};
+use crate::catalog::rights::KNOWN_SUPERUSER;
+use crate::catalog::{CONTROL_LIMIT, Link, UNLOGGED};
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::sql::quote;
+use crate::sql::redact::redact;
 
 /// A role that the server already has may serve its other databases, so it is never changed. It
 /// must agree with home's in what decides a statement's outcome.
@@ -17,7 +22,8 @@ pub async fn check_existing(name: &str, home: &Client, server: &Client) -> Resul
     let query = "SELECT quote_ident(rolname), concat_ws(' ',
                      CASE WHEN rolsuper THEN 'SUPERUSER' ELSE 'NOSUPERUSER' END,
                      CASE WHEN rolinherit THEN 'INHERIT' ELSE 'NOINHERIT' END,
-                     CASE WHEN rolbypassrls OR rolsuper THEN 'BYPASSRLS' ELSE 'NOBYPASSRLS' END) FROM pg_roles";
+                     CASE WHEN rolbypassrls OR rolsuper THEN 'BYPASSRLS' ELSE 'NOBYPASSRLS' END) FROM pg_roles
+                 WHERE rolname <> current_user AND oid >= 16384";
     let read = async |client: &Client| -> Result<Vec<(String, String)>> {
         client.query(query, &[]).await?.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
     };
@@ -31,15 +37,58 @@ pub async fn check_existing(name: &str, home: &Client, server: &Client) -> Resul
     Ok(())
 }
 
-pub async fn copy(home: &Client, newcomer: &Client, database: &str) -> Result<()> {
-    let present = texts(newcomer, "SELECT rolname::text FROM pg_roles").await?;
+/// What `keyway.role_statements` must know of a server. From Postgres 16, a role may give the attributes that it has.
+const THEIR_ROLES: &str = "SELECT jsonb_build_object(
+    'roles', ARRAY(SELECT rolname FROM pg_roles),
+    'members', ARRAY(SELECT jsonb_build_object(pg_get_userbyid(roleid), pg_get_userbyid(member)) FROM pg_auth_members m
+                     WHERE member <> r.oid AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = current_user AND rolsuper)),
+    'barred', ARRAY(SELECT name FROM (VALUES ('super', false), ('replication', rolreplication), ('bypass', rolbypassrls)) own (name, has)
+                    WHERE NOT rolsuper AND NOT (has AND current_setting('server_version_num')::int >= 160000)))::text
+    FROM pg_roles r WHERE rolname = current_user";
+
+/// Has the connection act as a superuser that the control role is a member of, if there is one.
+pub async fn assume_superuser(client: &Client) -> Result<()> {
+    Ok(client.batch_execute(&format!("SELECT set_config('role', rolname, false) FROM ({KNOWN_SUPERUSER}) own")).await?)
+}
+
+/// In one transaction.
+pub async fn copy(config: &Config, home: &Client, newcomer: &Client, database: &str) -> Result<()> {
     let settings = text(newcomer, "SELECT jsonb_object_agg(name, reset_val)::text FROM pg_settings").await?;
-    let mut statements: Vec<String> = home.query_scalar("SELECT keyway.role_statements($1)", &[&present]).await?;
+    assume_superuser(newcomer).await?;
+    // Because of the password hashes.
+    newcomer.batch_execute(UNLOGGED).await?;
+    let (theirs, present) =
+        (text(newcomer, THEIR_ROLES).await?, texts(newcomer, "SELECT rolname::text FROM pg_roles").await?);
+    let rows = home.query("SELECT * FROM keyway.role_statements($1::text::jsonb)", &[&theirs]).await?;
+    let mut statements =
+        rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<Vec<(String, bool)>>>()?;
+    let unknown = "SELECT rolname::text FROM pg_roles WHERE keyway.passwords(oid) = '{}' AND NOT has_table_privilege('pg_authid', 'SELECT')";
+    let unknown = texts(home, unknown).await?;
+    for login in config.users.iter().map(|user| &user.on_machines) {
+        if let Some(password) =
+            login.password.as_ref().filter(|_| unknown.contains(&login.user) && !present.contains(&login.user))
+        {
+            let verifier = quote::literal(&scram_sha_256(password.expose().as_bytes()));
+            statements.push((format!("ALTER ROLE {} PASSWORD {verifier}", quote::name(&login.user)), true));
+        }
+    }
     let of_database = "SELECT keyway.database_statements($1, $2::text::jsonb)";
-    statements.append(&mut home.query_scalar(of_database, &[&database, &settings]).await?);
-    // One transaction, kept out of the server's log because of the password hashes.
-    newcomer.batch_execute(crate::catalog::UNLOGGED).await?;
-    Ok(newcomer.batch_execute(&statements.join(";\n")).await?)
+    let of_database: Vec<String> = home.query_scalar(of_database, &[&database, &settings]).await?;
+    newcomer.batch_execute("BEGIN").await?;
+    for (sql, is_required) in statements.into_iter().chain(of_database.into_iter().map(|sql| (sql, true))) {
+        match newcomer.batch_execute(&format!("SAVEPOINT copying; {sql}; RELEASE copying")).await {
+            Err(_) if !is_required => newcomer.batch_execute("ROLLBACK TO copying; RELEASE copying").await?,
+            Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                let hint = format!(
+                    "Run this on its server as a role that may, and try again: {}",
+                    redact(sql.as_bytes(), true)
+                );
+                return Err(Error::from(error).hint(hint));
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(newcomer.batch_execute("COMMIT; RESET ROLE").await?)
 }
 
 /// Once it is a member, a user that the newcomer turns away would fail in every fan-out.

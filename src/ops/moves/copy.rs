@@ -37,9 +37,15 @@ impl Pace {
 /// `source` is in the transaction that holds the snapshot. Gives whether the copy is exact.
 pub async fn table(turn: &Turn<'_>, table: &MovedTable, source: &mut Conn, target: &mut Conn) -> Result<bool> {
     let (name, columns) = (&table.name, column_list(&table.columns));
-    let [suspend, resume] =
-        [true, false].map(|is_on| format!("SELECT keyway.suspend_checks({}, {is_on})", quote::literal(name)));
-    let write = format!("{}; {suspend}; COPY {name} ({columns}) FROM STDIN; {resume}", turn.check_sql());
+    // COPY can't write to a table whose policies apply.
+    let load = match table.has_policies {
+        false => format!("COPY {name} ({columns}) FROM STDIN"),
+        true => format!(
+            "CREATE TEMPORARY TABLE keyway_rows AS SELECT {columns} FROM ONLY {name} WITH NO DATA; COPY pg_temp.keyway_rows FROM STDIN;
+             INSERT INTO {name} ({columns}) OVERRIDING SYSTEM VALUE TABLE pg_temp.keyway_rows; DROP TABLE pg_temp.keyway_rows"
+        ),
+    };
+    let write = format!("{}; {load}", turn.check_sql());
     let chunk_size = turn.rate.map_or(CHUNK, |rate| CHUNK.min(rate as usize / 10));
     let (rows, mut pace) = (copy_out(source, &read_sql(turn, table, &columns)), Pace::new(turn.rate));
     let count = async |rows, bytes| {

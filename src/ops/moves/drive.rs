@@ -116,6 +116,7 @@ async fn hand_over(
     // From here every statement that could meet a foreign row on the target leaves it out.
     turn.pass(turn.barrier).await?;
     target.delete_rows(&tables).await?;
+    target.spare_old_rows().await?;
     let published = source.publish(&tables, whole).await?;
     pause::at("move-published").await;
 

@@ -22,6 +22,8 @@ pub struct MovedTable {
     pub definitions: Vec<String>,
     /// Whether Postgres logs enough to say which row was updated or deleted.
     pub has_identity: bool,
+    /// Whether row security binds the control role.
+    pub has_policies: bool,
     pub is_published: bool,
     /// Why it can't be moved, and what to do.
     pub obstacle: Option<(String, String)>,

@@ -29,7 +29,9 @@ pub const SUPERSEDED: &str = "55006";
 const MAX_FRAME: usize = 1 << 30;
 
 const SETTINGS: &[(&str, &str)] = &[
-    ("search_path", "pg_catalog, public, pg_temp"),
+    // With `pg_keyway` on it, no policy hides a row.
+    ("search_path", "pg_catalog, public, pg_keyway, pg_temp"),
+    ("row_security", "on"),
     ("quote_all_identifiers", "off"),
     ("client_connection_check_interval", "1s"),
     ("wal_sender_timeout", "60s"),
@@ -217,8 +219,10 @@ impl<'a> Turn<'a> {
     pub async fn connect(&self, machine: &Machine, replication: bool) -> Result<Conn> {
         let name = self.slot();
         let own = [("application_name", name.as_str()), ("replication", if replication { "database" } else { "off" })];
-        let settings = [replication::SETTINGS, replication::AS_REPLICA, SETTINGS, &own].concat();
-        backend::connect_unadmitted(&machine.dialer, &self.mover.config().control, &settings, MAX_FRAME).await
+        let settings = [replication::SETTINGS, SETTINGS, &own].concat();
+        let mut conn =
+            backend::connect_unadmitted(&machine.dialer, &self.mover.config().control, &settings, MAX_FRAME).await?;
+        conn.run(replication::AS_REPLICA).await.map(|_| conn)
     }
 }
 

@@ -29,6 +29,8 @@ impl<'a> Work<'a> {
     /// Shuts out all earlier turns.
     pub async fn claim(turn: &'a Turn<'a>, machine: &'a Machine) -> Result<Self> {
         let mut work = Self { conn: turn.connect(machine, false).await?, turn, machine };
+        // No proxy need have started since the control role was a superuser.
+        work.conn.run("SELECT keyway.try_renewing_guards()").await?;
         loop {
             work.end_others(turn.number - 1).await?;
             match work.conn.run(&format!("SET LOCAL lock_timeout = '1s'; {}", work.claim_sql(true))).await {
@@ -127,6 +129,13 @@ impl<'a> Work<'a> {
 
     async fn borrow_identity(&mut self, table: &MovedTable) -> Result<()> {
         self.write_gently(&format!("SELECT keyway.borrow_identity({})", quote::literal(&table.name))).await.map(drop)
+    }
+
+    /// Lets in the rows that are older than a NOT VALID check, until the move is finished.
+    pub async fn spare_old_rows(&mut self) -> Result<()> {
+        let wrap = "SELECT keyway.spare_old_rows(ARRAY(SELECT relation::oid FROM keyway.placed), true)";
+        while self.write_gently(wrap).await?.text(1, 0) == Some("t") {}
+        Ok(())
     }
 
     /// Until then a failover would lose rows that the other machine is about to delete.

@@ -20,7 +20,7 @@ use tracing::warn;
 use super::roles::Roles;
 use super::{Socket, binding, broken};
 use crate::backend::scram::Verifier;
-use crate::config::{Applicant, Config, Method, ScramKeys, Tls, User};
+use crate::config::{Applicant, CONTROL_USER, Config, Method, ScramKeys, Tls, User};
 use crate::error::{Error, Result, code};
 use crate::net::tls::{common_name, towards_clients};
 use crate::wire::tag;
@@ -98,6 +98,11 @@ impl Logins {
             return denied(format!("certificate authentication failed for user \"{name}\""));
         }
         match self.users.get(name) {
+            None if name == CONTROL_USER => {
+                let salted = gen_salted_password(roles.control_password().expose(), &salt(name), SCRAM_ITERATIONS);
+                self.check_password(socket, name, &Verifier::new(salt(name), &salted)).await?;
+                Ok(Arc::new(self.config.control_user()))
+            }
             Some((user, Some(secret))) if method != Method::Certificate => {
                 self.check_password(socket, name, secret).await.map(|_| Arc::clone(user))
             }

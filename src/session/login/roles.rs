@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::catalog::Catalog;
-use crate::config::{Credentials, PassedKeys, ScramKeys};
+use crate::config::{Credentials, PassedKeys, ScramKeys, Secret, control_password};
 use crate::error::Result;
 
 /// Clients that have proved nothing mustn't take all the control connections, which recovery needs.
@@ -31,6 +31,10 @@ pub(super) struct Roles {
 impl Roles {
     pub fn new(catalog: Arc<Catalog>) -> Self {
         Self { catalog, lookups: Semaphore::new(LOOKUPS), known: Mutex::default() }
+    }
+
+    pub fn control_password(&self) -> Secret {
+        control_password(&self.catalog.secret)
     }
 
     pub async fn look_up(&self, name: &str) -> Result<Option<(u32, String)>> {

@@ -6,7 +6,6 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{Scope, say, stop_signal};
-use crate::backend::Target;
 use crate::ops::import::{self, Ending, Request};
 use crate::tools::advise::read_workload;
 use crate::tools::input::read_rules;
@@ -16,10 +15,10 @@ const REPLAYED_EXAMPLES: usize = 20;
 
 #[derive(Args)]
 pub struct Options {
-    /// The database to bring in, as a superuser: postgres://user:password@host:port/database
+    /// The database to bring in, as its owner with the right to replicate: postgres://user:password@host:port/database
     #[arg(long, value_name = "URL")]
     from: String,
-    /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
+    /// A proxy, as the control role or a superuser [default: the config file's proxy, as the control role]
     #[arg(long, value_name = "URL")]
     to: Option<String>,
     /// Declare the rules in this file first, in whatever order it has them; keyway advise writes one
@@ -45,7 +44,7 @@ pub async fn run(Options { from, to, rules_file, dry_run, replay, cutover, abort
     // The URLs are read here, since clap would show a bad one, password and all.
     let cluster = match to {
         Some(url) => url.parse()?,
-        None => Target::of_config(&scope.one().await?)?,
+        None => scope.proxy().await?,
     };
     let rules = rules_file.as_deref().map(read_rules).transpose()?.unwrap_or_default();
     anyhow::ensure!(

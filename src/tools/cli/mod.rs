@@ -69,10 +69,11 @@ enum Command {
     Rebalance(rebalance::Options),
     /// Give one key's shard a machine to itself, and pin it there
     Isolate(rebalance::Isolate),
-    /// Name a point in every machine's log that no commit across machines straddles, to restore backups to
+    /// Make a point in every machine's log that no commit across machines straddles, to restore backups to
     RestorePoint {
+        /// Without a name, or without the right to name a point, it gives a time
         #[arg(value_parser = point_name)]
-        name: String,
+        name: Option<String>,
         #[command(flatten)]
         common: Common,
     },
@@ -184,7 +185,7 @@ async fn run(command: Command) -> Result<bool> {
         Command::Reshard(options) => reshard::run(options).await?,
         Command::Isolate(options) => rebalance::isolate(options).await?,
         Command::RestorePoint { name, common } => {
-            restore_point::make(&common.scope.whole()?, &name, common.json).await?
+            restore_point::make(&common.scope.whole()?, name.as_deref(), common.json).await?
         }
         Command::Adopt { with_originals, scope } => {
             let adopt = async |config: Config| {

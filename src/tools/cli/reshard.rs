@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::{Scope, say};
-use crate::backend::Target;
 use crate::ops::import::reshard::{self, Request};
 use crate::ops::import::{Original, Rules};
 use crate::ops::moves::Mover;
@@ -32,7 +31,7 @@ pub struct Options {
     /// Remove what a run that was killed has left behind
     #[arg(long, conflicts_with_all = ["tables", "rules", "rules_file", "dry_run"])]
     abort: bool,
-    /// A proxy, as an admin whose role is a superuser [default: the config file's proxy, as its first admin]
+    /// A proxy, as the control role or a superuser [default: the config file's proxy, as the control role]
     #[arg(long, value_name = "URL")]
     proxy: Option<String>,
     #[command(flatten)]
@@ -41,7 +40,10 @@ pub struct Options {
 
 pub async fn run(Options { tables, rules, rules_file, dry_run, abort, proxy, scope }: Options) -> Result<()> {
     let config = Arc::new(scope.one().await?);
-    let proxy = proxy.map_or_else(|| Target::of_config(&config), |url| url.parse())?;
+    let proxy = match proxy {
+        Some(url) => url.parse()?,
+        None => scope.proxy().await?,
+    };
     let call = |(table, key)| format!("SELECT keyway.shard_table({}, {});", quote::literal(table), quote::literal(key));
     let calls: String = tables.iter().filter_map(|given| given.split_once('=')).map(call).collect();
     let given = calls + &rules.unwrap_or_default();

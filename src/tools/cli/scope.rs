@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::{ConfigFile, say};
-use crate::catalog::databases;
-use crate::config::{Config, Rate};
+use crate::backend::Target;
+use crate::catalog::{CONTROL_LIMIT, Members, databases};
+use crate::config::{CONTROL_USER, Config, HOME, Rate, control_password};
 use crate::ops::moves::Mover;
 
 #[derive(Args)]
@@ -28,6 +29,14 @@ impl Scope {
         };
         let found = databases::others(&first).await?.into_iter().find(|other| other.database == *name);
         Ok(found.ok_or_else(|| databases::unknown(name))?)
+    }
+
+    /// The config file's proxy, with the control role's rights.
+    pub async fn proxy(&self) -> Result<Target> {
+        let (_, machines) = Members::inspect(&self.config.load()?).await?;
+        let secret: Vec<u8> =
+            machines[HOME].control(CONTROL_LIMIT).await?.query_one_scalar("SELECT key FROM keyway.secret", &[]).await?;
+        Ok(Target::proxy_of(&self.one().await?, CONTROL_USER, Some(&control_password(&secret)))?)
     }
 
     /// For a command that sees to every database by itself.

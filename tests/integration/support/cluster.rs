@@ -12,8 +12,8 @@ use tokio_postgres::Client;
 
 use super::databases::{Databases, EMPTY, FOUNDED};
 use super::{
-    Finished, Login, Machines, PASSWORD, Process, Proxy, Relay, SUPERUSER, Scratch, Script, current, rows, run, value,
-    wait_until,
+    CONTROL, Finished, Login, Machines, PASSWORD, Process, Proxy, Relay, SUPERUSER, Scratch, Script, current, rows,
+    run, value, wait_until,
 };
 
 pub struct Cluster {
@@ -37,6 +37,7 @@ pub struct Builder {
     machines: Option<Arc<Machines>>,
     replicas: Vec<(usize, u16)>,
     has_own_oracle: bool,
+    is_control_super: bool,
     program: Option<PathBuf>,
 }
 
@@ -91,7 +92,11 @@ impl Builder {
 
     /// Has another build of Keyway set the cluster up and serve it.
     pub fn program(self, program: PathBuf) -> Self {
-        Self { program: Some(program), ..self }
+        Self { program: Some(program), ..self.superuser_control() }
+    }
+
+    pub fn superuser_control(self) -> Self {
+        Self { is_control_super: true, ..self }
     }
 
     /// Lists another host for a machine, ahead of its primary.
@@ -106,7 +111,7 @@ impl Builder {
         let oracle = if self.has_own_oracle { Machines::private(1).await } else { Machines::oracle().await };
         let (machines, template) = match &self.machines {
             Some(machines) => (machines.clone(), EMPTY),
-            None if self.program.is_some() => (Machines::shared().await, EMPTY),
+            None if self.is_control_super => (Machines::shared().await, EMPTY),
             None => (Self::founded().await, FOUNDED),
         };
         let servers = (0..machines.count).map(|index| (machines.login(index), template));
@@ -122,7 +127,7 @@ impl Builder {
         static DONE: OnceCell<()> = OnceCell::const_new();
         let machines = Machines::shared().await;
         let found = async || {
-            let create = format!("CREATE DATABASE {FOUNDED} TEMPLATE {EMPTY}");
+            let create = format!("CREATE DATABASE {FOUNDED} OWNER {CONTROL} TEMPLATE {EMPTY}");
             join_all((0..machines.count).map(async |index| run(&machines.login(index).connect().await, &create).await))
                 .await;
             let folder = Scratch::create();
@@ -137,9 +142,10 @@ impl Builder {
         let Self { settings, sections, url_options, .. } = self;
         // Two threads, so that a test means the same on any computer, and covers what threads share.
         let threads = if settings.contains("threads") { "" } else { "threads = 2\n" };
+        let control = if self.is_control_super { SUPERUSER } else { CONTROL };
         let mut text = format!(
             "database = \"{database}\"\n{threads}{settings}\n\
-             [control]\nuser = \"{SUPERUSER}\"\npassword = \"{PASSWORD}\"\n\n\
+             [control]\nuser = \"{control}\"\npassword = \"{PASSWORD}\"\n\n\
              [[users]]\nname = \"{SUPERUSER}\"\npassword = \"{PASSWORD}\"\nadmin = true\n\n"
         );
         for index in 0..machines.count {

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 
 use super::login::VERIFIER;
-use super::{Login, PATIENCE, run};
+use super::{CONTROL, Login, PATIENCE, run};
 
 pub(super) const EMPTY: &str = "template0";
 /// On the shared machines, a cluster that was set up once. Copying it takes a fraction of that time.
@@ -20,7 +20,8 @@ impl Databases {
     pub async fn create(servers: Vec<(Login, &str)>, name: &str, roles: &[String]) -> Self {
         let create = async |(server, template): &(Login, &str)| {
             let client = server.connect().await;
-            run(&client, &format!("CREATE DATABASE {name} TEMPLATE {template} STRATEGY file_copy")).await;
+            run(&client, &format!("CREATE DATABASE {name} OWNER {CONTROL} TEMPLATE {template} STRATEGY file_copy"))
+                .await;
             if *template == FOUNDED {
                 // Prepared transactions and slots are the whole server's, and go by their cluster's name.
                 let own = format!(

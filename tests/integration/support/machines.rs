@@ -10,7 +10,7 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use super::login::VERIFIER;
-use super::{Login, PASSWORD, Ports, Process, SUPERUSER, Scratch, keyway, run};
+use super::{CONTROL, Login, PASSWORD, Ports, Process, SUPERUSER, Scratch, keyway, run};
 
 /// Numbered from 0, which is home and is named `m1`.
 pub struct Machines {
@@ -48,11 +48,29 @@ impl Machines {
         let dev = Process::spawn(dev.arg("--dir").arg(folder.path())).ready().await;
         let machines = Self { count, _dev: dev, ports, folder };
         for index in 0..count {
-            run(&machines.login(index).connect().await, &format!("ALTER ROLE {SUPERUSER} PASSWORD '{VERIFIER}'")).await;
+            machines.create_roles(index).await;
             // Tests kill processes, never the computer, so nothing needs to reach the disk.
             machines.configure(index, &[("fsync", "off")]).await;
         }
         Arc::new(machines)
+    }
+
+    /// The first superuser owns the system catalogs, and so would lend its members more than any service does. Another takes its name.
+    async fn create_roles(&self, index: usize) {
+        let login = format!("LOGIN CREATEROLE CREATEDB REPLICATION PASSWORD '{VERIFIER}'");
+        let control = format!(
+            "CREATE ROLE {CONTROL} SUPERUSER {login} IN ROLE pg_monitor, pg_signal_backend;
+             GRANT SET ON PARAMETER session_replication_role TO {CONTROL}; ALTER DATABASE postgres OWNER TO {CONTROL}"
+        );
+        run(&self.login(index).connect().await, &control).await;
+        let rename =
+            format!("ALTER ROLE {SUPERUSER} RENAME TO founder; CREATE ROLE {SUPERUSER} SUPERUSER BYPASSRLS {login}");
+        run(&self.login(index).user(CONTROL).connect().await, &rename).await;
+        run(
+            &self.login(index).connect().await,
+            &format!("ALTER ROLE {CONTROL} NOSUPERUSER; GRANT {SUPERUSER} TO {CONTROL}"),
+        )
+        .await;
     }
 
     pub fn port(&self, index: usize) -> u16 {

@@ -21,7 +21,7 @@ mod sql;
 
 pub use cluster::{Builder, Cluster};
 pub use commits::{COMMIT_POINTS, COUNT_PREPARED, Told};
-pub use login::{Login, PASSWORD, SUPERUSER, VERIFIER};
+pub use login::{CONTROL, Login, PASSWORD, SUPERUSER, VERIFIER};
 pub use machines::{Machines, postgres_program};
 pub use pauses::Pauses;
 pub use ports::Ports;

@@ -2,7 +2,7 @@
 //!
 //! The tables are held twice. The first time, the rules are tried out, and the shadows are made as the tables
 //! would then be. `fill` copies the rows and applies what changes, while the tables are in use. The second time,
-//! one transaction changes the rules and gives the tables their shadows' files. Until it commits, the tables have
+//! one transaction changes the rules and puts the shadows in the tables' places. Until it commits, the tables have
 //! all of their rows, so a failure has only the shadows to remove.
 
 mod fill;
@@ -29,6 +29,9 @@ const ONLY_ONE: &str = "SET lock_timeout = '3s'; SELECT pg_advisory_lock(1801812
 const OLD_TRANSACTIONS: &str = "SELECT FROM pg_stat_activity WHERE datname = current_database()
     AND backend_type = 'client backend' AND xact_start < clock_timestamp() - interval '1 s'";
 const LEFT_BEHIND: &str = "SELECT count(*) + num_nonnulls(to_regnamespace('keyway_reshard')) FROM keyway.shadow";
+/// By name, since it is made anew with its table.
+const FOREIGN_KEY: &str =
+    "pg_catalog.pg_describe_object('pg_catalog.pg_constraint'::pg_catalog.regclass, foreign_key, 0)";
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const BETWEEN_HOLDS: Duration = Duration::from_secs(10);
 
@@ -42,9 +45,9 @@ pub struct Request {
 impl Request {
     /// As a replica, so that none of the user's triggers learns that a table is emptied.
     async fn open(&self) -> Result<Conn> {
-        self.proxy
-            .open(&[replication::SETTINGS, SETTINGS, replication::AS_REPLICA, &[("search_path", "public")]].concat())
-            .await
+        let mut conn =
+            self.proxy.open(&[replication::SETTINGS, SETTINGS, &[("search_path", "public")]].concat()).await?;
+        conn.run(replication::AS_REPLICA).await.map(|_| conn)
     }
 }
 
@@ -235,8 +238,9 @@ impl Reshard<'_> {
         let tables = self.hold().await?;
         pause::at("reshard-held").await;
         filler.apply_changes().await?;
-        let valid = "SELECT coalesce(array_agg(foreign_key), '{}') FROM keyway.reference_check WHERE is_valid";
-        let valid = quote::literal(&text(&mut self.conn, valid).await?);
+        let valid =
+            format!("SELECT coalesce(array_agg({FOREIGN_KEY}), '{{}}') FROM keyway.reference_check WHERE is_valid");
+        let valid = quote::literal(&text(&mut self.conn, &valid).await?);
         if self.change_rules(&tables).await? != plans {
             return Err(Error::new(
                 code::WRONG_STATE,
@@ -246,7 +250,7 @@ impl Reshard<'_> {
         }
         self.conn.run("SELECT keyway.adopt_shadows()").await?;
         // These were checked when the tables were empty.
-        let unchecked = format!("(is_local OR is_valid AND foreign_key <> ALL ({valid}))");
+        let unchecked = format!("(is_local OR is_valid AND {FOREIGN_KEY} <> ALL ({valid}))");
         check_references(&mut self.conn, &format!("source = ANY ({}) AND {unchecked}", array(&tables))).await?;
         pause::at("reshard-committing").await;
         self.conn.run("COMMIT").await.map(|_| tables)

@@ -1,0 +1,135 @@
+-- How the control role does its work without being a superuser.
+
+CREATE OR REPLACE FUNCTION keyway.is_superuser() RETURNS boolean LANGUAGE sql STABLE
+RETURN (SELECT rolsuper FROM pg_roles WHERE rolname = current_user);
+
+-- Whether SET ROLE may name it.
+CREATE OR REPLACE FUNCTION keyway.may_become(other oid) RETURNS boolean LANGUAGE sql STABLE
+RETURN pg_has_role(other, CASE WHEN current_setting('server_version_num')::integer < 160000 THEN 'MEMBER' ELSE 'SET' END);
+
+-- One that the control role has been made a member of, so as to serve that superuser's own sessions and tables.
+CREATE OR REPLACE FUNCTION keyway.known_superuser() RETURNS name LANGUAGE sql STABLE
+RETURN (SELECT rolname FROM pg_roles WHERE rolsuper AND keyway.may_become(oid) ORDER BY rolname <> current_user, rolname LIMIT 1);
+
+CREATE OR REPLACE FUNCTION keyway.refuse_stranger(other oid, purpose text) RETURNS void LANGUAGE sql
+RETURN keyway.refuse(format('the control role %I must be a member of role %s %s', current_user, other::regrole, purpose),
+                     format('On every machine, run GRANT %s TO %I as a role that may.', other::regrole, current_user), '42501');
+
+-- Makes the control role a member. If it can't be, that is an error only with a `purpose`.
+CREATE OR REPLACE FUNCTION keyway.join_role(other oid, purpose text DEFAULT NULL) RETURNS void LANGUAGE plpgsql SET client_min_messages = error AS $$
+DECLARE
+    statement text;
+    iam oid := to_regrole('rds_iam');
+BEGIN
+    IF pg_has_role(other, 'USAGE') AND keyway.may_become(other) THEN
+        RETURN;
+    END IF;
+    statement := format('GRANT %s TO %I %s', other::regrole, current_user,
+                        CASE WHEN current_setting('server_version_num')::integer >= 160000 THEN 'WITH INHERIT TRUE, SET TRUE' END);
+    -- On RDS, a member of this role can't log in with a password.
+    IF (pg_has_role(other, iam, 'MEMBER') AND NOT pg_has_role(iam, 'MEMBER')) IS NOT TRUE THEN
+        BEGIN
+            BEGIN
+                EXECUTE statement;
+            EXCEPTION WHEN insufficient_privilege THEN
+                IF keyway.known_superuser() IS NULL THEN
+                    RAISE;
+                END IF;
+                PERFORM keyway.run_as(quote_ident(keyway.known_superuser())::regrole, statement);
+            END;
+            RETURN;
+        EXCEPTION
+            -- Another session has just done it.
+            WHEN unique_violation THEN RETURN;
+            WHEN insufficient_privilege OR invalid_grant_operation OR feature_not_supported OR reserved_name THEN NULL;
+        END;
+    END IF;
+    PERFORM keyway.refuse_stranger(other, purpose) WHERE purpose IS NOT NULL;
+END $$;
+
+-- Only an owner may put guards on a table, or publish it.
+CREATE OR REPLACE FUNCTION keyway.join_owners(scope oid[], is_required boolean) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.join_role(owner, CASE WHEN is_required THEN 'to manage ' || min(managed)::regclass END) FROM (
+        SELECT relowner, CASE WHEN relkind IN ('r', 'p', 'S') THEN oid END FROM pg_class WHERE oid = ANY (scope) AND relpersistence <> 't'
+        UNION ALL SELECT nspowner, NULL FROM pg_namespace
+        WHERE oid IN (SELECT relnamespace FROM pg_class WHERE oid = ANY (scope) AND relpersistence <> 't')) own (owner, managed)
+    WHERE NOT (pg_has_role(owner, 'USAGE') AND keyway.may_become(owner)) GROUP BY owner;
+END $$;
+
+-- Gives away a function of schema keyway. Its new owner must be able to create in its schema, so it changes hands in another.
+CREATE OR REPLACE FUNCTION keyway.hand_over(name text, heir regrole) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF keyway.is_superuser() OR has_schema_privilege(heir, 'keyway', 'CREATE') THEN
+        EXECUTE format('ALTER FUNCTION keyway.%I OWNER TO %s', name, heir);
+        RETURN;
+    END IF;
+    PERFORM keyway.join_role(heir, 'to act with its rights');
+    EXECUTE format('CREATE SCHEMA %1$I; GRANT CREATE ON SCHEMA %1$I TO %3$s; ALTER FUNCTION keyway.%2$I SET SCHEMA %1$I; '
+                   'ALTER FUNCTION %1$I.%2$I OWNER TO %3$s; ALTER FUNCTION %1$I.%2$I SET SCHEMA keyway; DROP SCHEMA %1$I',
+                   'keyway_' || pg_current_xact_id(), name, heir);
+END $$;
+
+-- Cancels a backend's statement, or with `ends` ends the backend.
+CREATE OR REPLACE FUNCTION keyway.signal(pid integer, ends boolean, wait_ms bigint DEFAULT 0) RETURNS boolean LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    statement text := 'SELECT CASE WHEN $2 THEN pg_catalog.pg_terminate_backend($1, $3) ELSE pg_catalog.pg_cancel_backend($1) END';
+    is_sent boolean;
+BEGIN
+    EXECUTE statement INTO is_sent USING pid, ends, wait_ms;
+    RETURN is_sent;
+EXCEPTION WHEN insufficient_privilege THEN
+    IF keyway.known_superuser() IS NULL THEN
+        RAISE;
+    END IF;
+    PERFORM set_config('role', keyway.known_superuser(), true);
+    EXECUTE statement INTO is_sent USING pid, ends, wait_ms;
+    SET LOCAL ROLE NONE;
+    RETURN is_sent;
+END $$;
+
+-- Until the transaction ends. Gives what it was. Some services allow it only in a SET statement.
+CREATE OR REPLACE FUNCTION keyway.set_replication_role(wanted text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    former text := current_setting('session_replication_role');
+BEGIN
+    EXECUTE format('SET LOCAL session_replication_role = %L', wanted);
+    RETURN former;
+END $$;
+
+-- Forced row security binds a table's owner, and so the control role. Policy `keyway_control` lets that role see every row, but only
+-- in Keyway's own work, since it may be a client too. Such work has schema `pg_keyway`, which can't exist, on its search path.
+-- IMMUTABLE has it asked while the statement is planned, so that the table's other policies are never run.
+CREATE OR REPLACE FUNCTION keyway.sees_every_row(relation regclass) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF pg_catalog.strpos(pg_catalog.current_setting('search_path'), 'pg_keyway') OPERATOR(pg_catalog.=) 0 THEN
+        RETURN false;
+    END IF;
+    PERFORM keyway.refuse(format('restrictive policy "%s" would hide rows of table %s from the control role', polname, relation),
+                          format('On every machine, run ALTER ROLE %I BYPASSRLS. Or make the policy permissive, or end FORCE ROW LEVEL SECURITY.',
+                                 current_user), '42501')
+    FROM pg_policy, unnest(polroles) bound
+    WHERE polrelid = relation AND NOT polpermissive AND CASE bound WHEN 0 THEN true ELSE pg_has_role(bound, 'USAGE') END;
+    RETURN true;
+END $$;
+
+-- The tables that hide rows from the control role and lack that policy, or have one that has been changed.
+CREATE OR REPLACE VIEW keyway.closed_table AS
+SELECT c.oid AS relation FROM pg_class c
+WHERE relforcerowsecurity AND relpersistence <> 't' AND pg_has_role(relowner, 'USAGE') AND row_security_active(c.oid) AND NOT EXISTS (
+    SELECT FROM pg_policy WHERE polrelid = c.oid AND polname = 'keyway_control' AND polpermissive AND polcmd = '*' AND polwithcheck IS NULL
+      AND polroles = ARRAY[quote_ident(current_user)::regrole::oid]
+      AND pg_catalog.pg_get_expr(polqual, polrelid) = format('keyway.sees_every_row(%L::regclass)', c.oid::regclass));
+
+CREATE OR REPLACE FUNCTION keyway.open_tables(scope oid[]) RETURNS void LANGUAGE plpgsql SET client_min_messages = warning AS $$
+DECLARE
+    target regclass;
+BEGIN
+    FOR target IN SELECT relation FROM keyway.closed_table WHERE relation = ANY (scope) LOOP
+        EXECUTE format('DROP POLICY IF EXISTS keyway_control ON %1$s; '
+                       'CREATE POLICY keyway_control ON %1$s TO CURRENT_USER USING (keyway.sees_every_row(%1$L))', target);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION keyway.belongs_to_service(role_name name) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN role_name ~ '^(pg_|rds_|rdsadmin$|rdsrepladmin$|rdstopmgr$|rdsproxyadmin$|cloudsql|alloydb|azure_|azuresu$)';
