@@ -4,6 +4,9 @@ use std::fmt;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The detail of the error that ends a session between its transactions.
+pub const ENDED_IDLE: &str = "The session was idle, and nothing that it has sent since was run.";
+
 /// The SQLSTATEs that Keyway raises or reacts to.
 pub mod code {
     pub const CANNOT_CONNECT: &str = "08001";

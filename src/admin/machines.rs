@@ -12,6 +12,8 @@ struct Listed {
     name: String,
     home: bool,
     state: String,
+    #[serde(default, rename(deserialize = "is_paused"))]
+    paused: bool,
     shards: u32,
     weight: f64,
     capacity: Option<u64>,
@@ -42,7 +44,7 @@ fn render(list: &List) -> String {
     let rows = list.machines.iter().map(|own| {
         [
             format!("{}{}", own.name, if own.home { " (home)" } else { "" }),
-            own.state.clone(),
+            format!("{}{}", own.state, if own.paused { ", paused" } else { "" }),
             own.shards.to_string(),
             own.weight.to_string(),
             own.capacity.map(|bytes| ByteSize(bytes).to_string()).unwrap_or_default(),

@@ -104,6 +104,11 @@ impl Dialer {
         self.streams.lock().extract_if(.., |(host, _)| is_chosen(*host)).for_each(|(_, cutter)| cutter.cut());
     }
 
+    /// The machine is at another address now.
+    pub fn abandon(&self) {
+        self.cut(|_| true);
+    }
+
     /// Bounds one stage of connecting.
     pub async fn in_time<T>(&self, stage: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = tokio::time::timeout(self.timeout, stage).await;

@@ -1,7 +1,7 @@
 //! A database that a command is pointed at by a URL, with whom to log in as.
 
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
@@ -10,7 +10,7 @@ use url::Url;
 
 use super::{Conn, Dialer, connect_unadmitted};
 use crate::config::{Address, Config, Credentials, Host, Secret};
-use crate::error::{Error, Result, code};
+use crate::error::{ENDED_IDLE, Error, Result, code, field};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -98,14 +98,29 @@ impl Target {
             self.dialer.password(&self.credentials, host).await?.inspect(|own| _ = login.password(own.expose()));
             self.dialer.in_time(async { Ok(login.connect_raw(self.dialer.guard(stream), NoTls).await?) }).await
         };
-        let (client, connection) = connecting.await.map_err(|error| self.unreachable(&error))?;
-        Ok(Connection { client, driver: tokio::spawn(connection).abort_handle() })
+        let (client, mut connection) = connecting.await.map_err(|error| self.unreachable(&error))?;
+        let farewell = Arc::new(OnceLock::new());
+        let last_words = Arc::clone(&farewell);
+        let driver = tokio::spawn(async move {
+            if let Err(error) = (&mut connection).await {
+                let _ = last_words.set(error.into());
+            }
+        });
+        Ok(Connection { client, driver: driver.abort_handle(), farewell })
     }
 }
 
 pub struct Connection {
     client: Client,
     driver: tokio::task::AbortHandle,
+    farewell: Arc<OnceLock<Error>>,
+}
+
+impl Connection {
+    /// Whether a request failed only because a proxy had ended the session before it.
+    pub fn ended_idle(&self, error: &Error) -> bool {
+        [Some(error), self.farewell.get()].into_iter().flatten().any(|own| own.get(field::DETAIL) == Some(ENDED_IDLE))
+    }
 }
 
 impl std::ops::Deref for Connection {

@@ -71,11 +71,13 @@ pub async fn adopt(config: &Config, may_have_stayed: bool) -> Result<String> {
     for ((link, _), machine) in links.iter_mut().zip(&config.machines).rev() {
         migrations::upgrade(&machine.name, link).await?;
         let transaction = link.transaction().await?;
-        transaction.batch_execute("SET LOCAL synchronous_commit = on; DELETE FROM keyway.proxy").await?;
+        transaction
+            .batch_execute("SET LOCAL synchronous_commit = on; DELETE FROM keyway.proxy; DELETE FROM keyway.signpost")
+            .await?;
         transaction.execute("UPDATE keyway.identity SET cluster = $1", &[&new]).await?;
         transaction.execute("UPDATE keyway.secret SET key = $1", &[&&secret[..]]).await?;
         for own in &config.machines {
-            let moved = "UPDATE keyway.machine SET address = $2, system = NULL, timeline = NULL WHERE name = $1";
+            let moved = "UPDATE keyway.machine SET address = $2, system = NULL, timeline = NULL, former_addresses = '{}', is_paused = false WHERE name = $1";
             transaction.execute(moved, &[&own.name, &own.address.to_string()]).await?;
         }
         pause::at(&format!("adopt-committing-{}", machine.name)).await;

@@ -1,6 +1,6 @@
 //! Watching every machine's hosts, and sharing with the other proxies which timeline is the latest.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -13,9 +13,11 @@ use crate::error::Result;
 const RECORD_EVERY: Duration = Duration::from_millis(250);
 
 pub(super) async fn watch_machines(catalog: &Catalog) {
-    let (mut changes, mut known, mut watches) = (catalog.changes(), HashSet::new(), FuturesUnordered::new());
+    let (mut changes, mut known, mut watches) = (catalog.changes(), HashMap::new(), FuturesUnordered::new());
     loop {
-        for machine in catalog.snapshot().present().filter(|machine| known.insert(machine.id)) {
+        for machine in catalog.snapshot().present().filter(|machine| {
+            known.insert(machine.id, machine.dialer.address.clone()).as_ref() != Some(&machine.dialer.address)
+        }) {
             watches.push(watch_machine(catalog, machine.clone()));
         }
         tokio::select! {
@@ -25,11 +27,15 @@ pub(super) async fn watch_machines(catalog: &Catalog) {
     }
 }
 
-/// Returns when the machine has been removed.
+/// Returns when the machine has been removed, or has another address.
 async fn watch_machine(catalog: &Catalog, machine: Machine) {
     let removal = async {
         let mut changes = catalog.changes();
-        while catalog.snapshot().present().any(|other| other.id == machine.id) {
+        while catalog
+            .snapshot()
+            .present()
+            .any(|other| other.id == machine.id && other.dialer.address == machine.dialer.address)
+        {
             let _ = changes.changed().await;
         }
     };

@@ -8,14 +8,16 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures::future::join_all;
 use parking_lot::Mutex;
+use serde::Deserialize;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSqlOwned, Type};
 use tokio_postgres::{Client, Row};
 
 use super::control::{Lease, Link, Pool};
 use super::migrations::FORMAT;
+use super::signpost;
 use crate::backend::{Dialer, HomeMarks, Lineage};
-use crate::config::{Config, Credentials};
+use crate::config::{Address, Config, Credentials};
 use crate::error::{Error, Result, code};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,7 @@ pub struct Machine {
     pub id: i32,
     pub dialer: Arc<Dialer>,
     pub standing: Standing,
+    pub is_paused: bool,
     cluster: Arc<str>,
     credentials: Arc<Credentials>,
     pool: Pool,
@@ -108,7 +111,7 @@ fn once_upgraded<T: FromSqlOwned>(row: Result<Row, tokio_postgres::Error>) -> Re
     }
 }
 
-async fn read_marks(home: &Client, dialer: &Dialer) -> Result<HomeMarks> {
+pub async fn read_marks(home: &Client, dialer: &Dialer) -> Result<HomeMarks> {
     // A dump that is restored in the same server has other OIDs.
     let run = "SELECT concat_ws(' ', 'run', system_identifier, extract(epoch FROM pg_postmaster_start_time()), current_database(),
                                 'keyway.cluster'::regclass::oid) FROM pg_control_system()";
@@ -121,7 +124,7 @@ async fn read_marks(home: &Client, dialer: &Dialer) -> Result<HomeMarks> {
 /// What a database says it is.
 pub struct Identity {
     pub cluster: String,
-    machine_id: i32,
+    pub machine_id: i32,
     pub machine_name: String,
     pub is_home: bool,
 }
@@ -154,13 +157,8 @@ impl Identity {
     }
 }
 
-fn misconfigured(message: String) -> Error {
+pub(super) fn misconfigured(message: String) -> Error {
     Error::new(code::CONFIG_FILE, message).hint("Check the machines' names and URLs in the configuration.")
-}
-
-pub(super) fn home_dialer(config: &Config) -> Result<Arc<Dialer>> {
-    let home = config.machines.first().ok_or_else(|| misconfigured("no machine is configured".into()))?;
-    Dialer::of_machine(&home.name, &home.address, config)
 }
 
 /// False too for an installation that was cut short.
@@ -172,20 +170,50 @@ pub(super) async fn is_installed(home: &Client) -> Result<bool> {
 /// Turns the catalog's rows into machines, keeping each one's pool from snapshot to snapshot.
 pub struct Members {
     pub cluster: String,
-    config: Config,
+    pub(super) config: Config,
     known: Mutex<Vec<Machine>>,
     home_marks: Arc<ArcSwap<HomeMarks>>,
     /// Those that the users log in to the machines as.
     pub(super) roles: Mutex<BTreeSet<String>>,
 }
 
-/// A machine's id, name and address, its latest primary's system and timeline, and whether it is leaving.
-pub(super) type Entry = (i32, String, String, Option<i64>, Option<i64>, bool);
+/// A row of `keyway.machine`.
+#[derive(Clone, Deserialize)]
+pub(super) struct Entry {
+    pub id: i32,
+    pub name: String,
+    address: String,
+    /// Those of its latest primary.
+    system: Option<i64>,
+    timeline: Option<i64>,
+    #[serde(default)]
+    state: String,
+    #[serde(default)]
+    is_home: bool,
+    #[serde(default)]
+    is_paused: bool,
+    #[serde(default)]
+    former_addresses: Vec<String>,
+}
 
-/// The entries as JSON, home first.
-pub(super) const ENTRIES: &str =
-    "SELECT json_agg(json_build_array(id, name, address, system, timeline, state = 'leaving') ORDER BY is_home DESC, id)::text
-     FROM keyway.machine";
+impl Entry {
+    /// The settings' address wins, since proxies may reach one machine by different routes. One that it has left does not.
+    pub fn address(&self, config: &Config) -> Result<Address> {
+        let is_left = |given: &Address| {
+            self.former_addresses
+                .iter()
+                .filter_map(|own| own.parse::<Address>().ok())
+                .any(|own| own.is_same_place(given))
+        };
+        match config.machines.iter().find(|machine| machine.name == self.name && !is_left(&machine.address)) {
+            Some(machine) => Ok(machine.address.clone()),
+            None => self.address.parse().map_err(|cause| misconfigured(format!("machine \"{}\": {cause}", self.name))),
+        }
+    }
+}
+
+/// The entries as JSON. All proxies have the machines in this order, in which they take locks.
+pub(super) const ENTRIES: &str = "SELECT json_agg(m ORDER BY id)::text FROM keyway.machine m";
 
 impl Members {
     /// The cluster's name and machines, read without changing anything.
@@ -194,18 +222,18 @@ impl Members {
     }
 
     pub async fn open(config: &Config) -> Result<(Self, Vec<Machine>)> {
-        let home = Link::open(&home_dialer(config)?, &config.control, super::CONTROL_LIMIT).await?;
+        let (dialer, home) = signpost::find_home(config, super::CONTROL_LIMIT).await?;
         if !is_installed(&home).await? {
             let error = Error::new(code::WRONG_STATE, "the cluster has not been set up");
             return Err(error.hint("Run keyway serve once to set it up."));
         }
-        let members = Self::read(config, &home).await?;
+        let members = Self::read(config, &dialer, &home).await?;
         let machines = members.list(&home).await?;
         Ok((members, machines))
     }
 
-    pub(super) async fn read(config: &Config, home: &Client) -> Result<Self> {
-        let name = &home_dialer(config)?.name;
+    pub(super) async fn read(config: &Config, dialer: &Dialer, home: &Client) -> Result<Self> {
+        let name = &dialer.name;
         let identity = Identity::read(name, home).await?.ok_or_else(|| Error::internal("the catalog is missing"))?;
         if identity.machine_name != *name {
             return Err(identity.mismatch(name));
@@ -217,7 +245,7 @@ impl Members {
             cluster: identity.cluster,
             config: config.clone(),
             known: Mutex::default(),
-            home_marks: Arc::new(ArcSwap::from_pointee(read_marks(home, &*home_dialer(config)?).await?)),
+            home_marks: Arc::new(ArcSwap::from_pointee(read_marks(home, dialer).await?)),
             roles: Mutex::new(super::roles_of(config)),
         };
         let listed = members.list(home).await?;
@@ -232,48 +260,61 @@ impl Members {
         }
     }
 
+    /// Home first.
     pub async fn list(&self, home: &Client) -> Result<Vec<Machine>> {
-        let mut machines = self.resolve(super::parse(home.query_one(ENTRIES, &[]).await?.try_get(0)?)?)?;
+        let entries: Option<String> = home.query_one_scalar(ENTRIES, &[]).await?;
+        let moved = || Error::new(code::SERIALIZATION_FAILURE, "home has just moved").hint("Try again.");
+        let entries: Vec<Entry> = super::parse(&entries.ok_or_else(moved)?)?;
+        let home = entries.iter().find(|entry| entry.is_home).map(|entry| entry.id);
+        let mut machines = self.resolve(entries)?;
         machines.retain(|machine| machine.standing != Standing::Gone);
+        machines.sort_by_key(|machine| Some(machine.id) != home);
         Ok(machines)
+    }
+
+    pub(super) fn known(&self) -> Vec<Machine> {
+        self.known.lock().clone()
     }
 
     /// The list only grows, because pools and open transactions know a machine by its position.
     pub(super) fn resolve(&self, entries: Vec<Entry>) -> Result<Vec<Machine>> {
+        entries.iter().try_for_each(|entry| self.machine(entry).map(drop))?;
         let mut known = self.known.lock();
-        for entry in &entries {
-            if known.iter().all(|machine| machine.id != entry.0) {
-                known.push(self.machine(entry.clone())?);
-            }
-        }
         for machine in known.iter_mut() {
-            let entry = entries.iter().find(|entry| entry.0 == machine.id);
-            if let Some(&(_, _, _, Some(system), Some(timeline), _)) = entry {
-                machine.dialer.learn(Lineage { system, timeline });
-            }
+            let entry = entries.iter().find(|entry| entry.id == machine.id);
+            machine.is_paused = entry.is_some_and(|entry| entry.is_paused);
             machine.standing = match entry {
-                Some((.., false)) => Standing::Member,
-                Some((.., true)) => Standing::Leaving,
+                Some(entry) if entry.state == "leaving" => Standing::Leaving,
+                Some(_) => Standing::Member,
                 None => Standing::Gone,
             };
         }
         Ok(known.clone())
     }
 
-    /// The settings' address wins, since proxies may reach one machine by different routes.
-    fn machine(&self, (id, name, stored, ..): Entry) -> Result<Machine> {
-        let address = match self.config.machines.iter().find(|machine| machine.name == name) {
-            Some(machine) => machine.address.clone(),
-            None => stored.parse().map_err(|cause| misconfigured(format!("machine \"{name}\": {cause}")))?,
-        };
-        Ok(Machine {
-            id,
-            dialer: Dialer::of_machine(&name, &address, &self.config)?,
-            standing: Standing::Member,
-            cluster: self.cluster.as_str().into(),
-            credentials: Arc::new(self.config.control.clone()),
-            pool: Pool::new(),
-            home_marks: Arc::clone(&self.home_marks),
-        })
+    /// The one that is known, unless it has a new address.
+    pub(super) fn machine(&self, entry: &Entry) -> Result<Machine> {
+        let (address, mut known) = (entry.address(&self.config)?, self.known.lock());
+        let place = known.iter().position(|machine| machine.id == entry.id).unwrap_or(known.len());
+        if known.get(place).is_none_or(|machine| machine.dialer.address != address) {
+            let machine = Machine {
+                id: entry.id,
+                dialer: Dialer::of_machine(&entry.name, &address, &self.config)?,
+                standing: Standing::Member,
+                is_paused: entry.is_paused,
+                cluster: self.cluster.as_str().into(),
+                credentials: Arc::new(self.config.control.clone()),
+                pool: Pool::new(),
+                home_marks: Arc::clone(&self.home_marks),
+            };
+            match known.get_mut(place) {
+                Some(former) => std::mem::replace(former, machine).dialer.abandon(),
+                None => known.push(machine),
+            }
+        }
+        if let (Some(system), Some(timeline)) = (entry.system, entry.timeline) {
+            known[place].dialer.learn(Lineage { system, timeline });
+        }
+        Ok(known[place].clone())
     }
 }

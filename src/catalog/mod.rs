@@ -23,12 +23,13 @@ mod roles;
 pub mod routines;
 mod rules;
 pub mod sequences;
+mod signpost;
 mod snapshot;
 mod traffic;
 mod verifiers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -46,9 +47,10 @@ pub use adopt::adopt;
 pub use awaited::{AwaitedTables, await_tables};
 pub use channels::Inbox;
 pub use control::{CONTROL_POOL_SIZE, Lease, Link, OWN_PATH};
-pub use members::{Identity, Machine, Members, Standing, share_home_marks};
+pub use members::{Identity, Machine, Members, Standing, read_marks, share_home_marks};
 pub use peers::{fence, spread_schema};
 pub use routines::VERSION as ROUTINES_VERSION;
+pub use signpost::post_signs;
 pub use snapshot::Snapshot;
 pub use traffic::{Footprint, Traffic};
 pub use verifiers::UNLOGGED;
@@ -72,6 +74,8 @@ pub struct Catalog {
     admins: Mutex<Vec<String>>,
     current: ArcSwap<Snapshot>,
     version: AtomicU64,
+    /// Home is changing hands, so no session may begin anything.
+    is_held: AtomicBool,
     /// Signalled after each swap.
     swapped: watch::Sender<()>,
     /// Signalled by each notification from home.
@@ -91,7 +95,7 @@ impl Catalog {
     /// admins and table rules.
     pub async fn open(config: &Config) -> Result<Arc<Self>> {
         let admins = admins_of(config);
-        let home = Link::open(&members::home_dialer(config)?, &config.control, INSTALL_LIMIT).await?;
+        let (dialer, home) = signpost::find_home(config, INSTALL_LIMIT).await?;
         if config.is_first && !members::is_installed(&home).await? {
             // One proxy sets it up. The lock ends with this connection, even in a crash.
             home.batch_execute("SELECT pg_advisory_lock(1801812343, 2)").await?;
@@ -99,7 +103,7 @@ impl Catalog {
                 install::new_cluster(config).await?;
             }
         }
-        let members = Members::read(config, &home).await?;
+        let members = Members::read(config, &dialer, &home).await?;
         let machines = members.list(&home).await?;
 
         check_machines(&machines).await?;
@@ -131,6 +135,7 @@ impl Catalog {
             members,
             admins: Mutex::new(admins),
             version: AtomicU64::new(snapshot.version),
+            is_held: AtomicBool::new(snapshot.moves.hold_all()),
             current: ArcSwap::from_pointee(snapshot),
             refreshing: tokio::sync::Mutex::new(()),
             unsynced: Mutex::new(unsynced),
@@ -140,7 +145,7 @@ impl Catalog {
 
     /// Applies the admins and table rules of a changed file. Needs every machine only if they have changed.
     pub async fn reload(&self, config: &Config, running: &Config) -> Result<()> {
-        let (admins, machines): (_, Vec<Machine>) = (admins_of(config), self.snapshot().present().cloned().collect());
+        let (admins, machines): (_, Vec<Machine>) = (admins_of(config), self.snapshot().home_first());
         self.members.roles.lock().extend(roles_of(config));
         if config.tables != running.tables {
             rules::apply(&config.tables, &machines).await?;
@@ -167,6 +172,20 @@ impl Catalog {
         self.version.load(Ordering::Acquire)
     }
 
+    pub fn is_held(&self) -> bool {
+        self.is_held.load(Ordering::Acquire)
+    }
+
+    /// Waits until the snapshot is like this.
+    pub async fn await_snapshot(&self, is_wanted: impl Fn(&Snapshot) -> bool) {
+        let _ = self.changes().wait_for(|()| is_wanted(&self.snapshot())).await;
+    }
+
+    pub async fn unpaused(&self, machine: MachineId) -> Arc<Snapshot> {
+        self.await_snapshot(|now| !now.moves.paused.contains(machine)).await;
+        self.snapshot()
+    }
+
     pub fn changes(&self) -> watch::Receiver<()> {
         self.swapped.subscribe()
     }
@@ -176,6 +195,9 @@ impl Catalog {
     }
 
     pub async fn home(&self) -> Result<Lease> {
+        if self.is_held() {
+            let _ = tokio::time::timeout(CONTROL_LIMIT, self.await_snapshot(|now| !now.moves.hold_all())).await;
+        }
         self.snapshot().home().control(CONTROL_LIMIT).await
     }
 

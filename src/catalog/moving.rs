@@ -59,6 +59,8 @@ pub struct Move {
     pub id: i64,
     pub source: MachineId,
     pub target: MachineId,
+    /// It has no shards.
+    pub is_of_home: bool,
     pub phase: Phase,
     pub first_epoch: i64,
     pub barrier: i64,
@@ -74,6 +76,8 @@ pub struct Moves {
     pub foreign: MachineSet,
     /// The machines that are being removed. Their barrier is `members_epoch`.
     pub leaving: MachineSet,
+    /// Those that take no new statements. They have the same barrier.
+    pub paused: MachineSet,
     pub members_epoch: i64,
     /// The barrier that waits for all older transactions, while tables are held for other rules.
     pub table_hold: Option<i64>,
@@ -95,18 +99,19 @@ impl Moves {
         };
         let (mut owners, mut running, mut foreign) = (vec![stored.moves.len(); SHARDS], Vec::new(), MachineSet::EMPTY);
         for StoredMove { id, source, target, shards, phase, first_epoch, barrier } in stored.moves {
-            let (source, target) = (position(source)?, position(target)?);
+            let (source, target, is_of_home) = (position(source)?, position(target)?, shards.is_empty());
             for shard in shards.into_iter().filter(|&shard| shard < SHARDS && phase != Phase::Cleaning) {
                 owners[shard] = running.len();
             }
             foreign = foreign.union(MachineSet::only(if phase == Phase::Cleaning { source } else { target }));
-            running.push(Move { id, source, target, phase, first_epoch, barrier });
+            running.push(Move { id, source, target, is_of_home, phase, first_epoch, barrier });
         }
         Ok(Self {
             by_shard: ShardMap::new(owners, running.len() + 1)?,
             running,
             foreign,
             leaving: (0..machines.len()).filter(|&at| machines[at].standing == Standing::Leaving).collect(),
+            paused: (0..machines.len()).filter(|&at| machines[at].is_paused).collect(),
             members_epoch: stored.members_epoch,
             table_hold: stored.table_hold,
             first_epoch: stored.first_epoch.unwrap_or(i64::MAX),
@@ -116,8 +121,12 @@ impl Moves {
         })
     }
 
+    pub fn hold_all(&self) -> bool {
+        self.running.iter().any(|own| own.is_of_home && own.phase == Phase::Holding)
+    }
+
     /// Whether anyone may be waiting to hear from this proxy.
     pub fn are_watched(&self) -> bool {
-        !self.running.is_empty() || !self.leaving.is_empty() || self.table_hold.is_some()
+        !self.running.is_empty() || !self.leaving.union(self.paused).is_empty() || self.table_hold.is_some()
     }
 }

@@ -47,6 +47,7 @@ impl Catalog {
                 false => IDLE_BEAT,
             };
             let has_news = timeout(pause, self.news.notified()).await.is_ok();
+            link = link.filter(|_| self.snapshot().home().id == snapshot.home().id);
             while let Err(error) = self.report(&mut link, is_holding && !has_news).await {
                 debug!("cannot report to home: {}", error.message());
                 sleep(HOLD_BEAT).await;
@@ -74,7 +75,13 @@ impl Catalog {
             first.filter(|barrier| passed.iter().flatten().all(|own| own.contains(barrier))).collect()
         };
         let report = "UPDATE keyway.proxy SET seen_at = clock_timestamp(), passed = $2 WHERE name = $1";
-        link.query_typed(report, &[(&self.proxy, Type::TEXT), (&by_all, Type::INT8_ARRAY)]).await?;
+        let rows = link
+            .query_typed(&format!("{report} RETURNING name"), &[(&self.proxy, Type::TEXT), (&by_all, Type::INT8_ARRAY)])
+            .await?;
+        // This may no longer be home. The snapshot that says so is news again.
+        if rows.is_empty() {
+            return Ok(());
+        }
         if may_be_overdue {
             link.batch_execute("SELECT keyway.release_overdue_holds()").await?;
         }

@@ -11,7 +11,7 @@ use tokio_postgres::{Client, Row};
 use tracing::{debug, info, warn};
 
 use super::awaited::AWAITED;
-use super::control::Link;
+use super::control::{Lease, Link};
 use super::members::{ENTRIES, Machine, Members, Standing, share_home_marks};
 use super::moving::{MOVES, Moves, Stored};
 use super::peers::naming_sql;
@@ -49,8 +49,10 @@ impl Catalog {
     async fn refresh_as_needed(&self, reads_roles: bool) -> Result<()> {
         let _turn = self.refreshing.lock().await;
         let current = self.snapshot();
-        let home = self.home().await?;
-        let row = home.query_typed_one(&format!("SELECT {STAMP}, {AWAITED} FROM keyway.cluster"), &[]).await?;
+        let (home, row) = match read_home(current.home()).await {
+            Err(error) => read_home(&self.members.next_home(current.home()).await?.ok_or(error)?).await?,
+            read => read?,
+        };
         let stamp = read_stamp(&row)?;
         self.awaited.replace(parse(row.try_get(3)?)?);
         // A new epoch may be a hold, which must not wait for a machine that is down.
@@ -79,10 +81,12 @@ impl Catalog {
         if snapshot.moves.first_epoch != current.moves.first_epoch {
             warn!("this proxy was silent during a move or DDL, and has been cut off; its older statements will fail");
         }
-        let version = snapshot.version;
-        // In this order, whoever sees the new version gets the new snapshot.
+        let (version, holds_all) = (snapshot.version, snapshot.moves.hold_all());
+        // In this order, whoever sees the new version gets the new snapshot, and no session slips past a hold.
+        self.is_held.fetch_or(holds_all, Ordering::AcqRel);
         self.current.store(Arc::new(snapshot));
         self.version.store(version, Ordering::Release);
+        self.is_held.store(holds_all, Ordering::Release);
         self.swapped.send_replace(());
         self.news.notify_one();
         Ok(())
@@ -131,10 +135,11 @@ impl Catalog {
 
     async fn follow_home(&self, listener: Link) {
         let (mut listener, mut name) = (Some(listener), String::new());
-        let (mut failing, mut shared) = (false, OUTDATED);
+        let (mut failing, mut shared, mut followed) = (false, OUTDATED, self.snapshot().home().id);
         let (mut pause, mut roles_read_at) = (POLL, Instant::now());
         loop {
-            if listener.as_ref().is_none_or(|link| link.is_closed()) {
+            let home = self.snapshot().home().id;
+            if std::mem::replace(&mut followed, home) != home || listener.as_ref().is_none_or(|link| link.is_closed()) {
                 (listener, name) = (self.listen().await.ok(), String::new());
                 // Home may have restarted.
                 shared = OUTDATED;
@@ -162,7 +167,10 @@ impl Catalog {
                 link.close_at(None);
             }
             let catching_up = self.version() != before && lagging(&self.snapshot()).next().is_some();
-            pause = if catching_up { CATCH_UP } else { POLL.min(pause * 2) };
+            if self.snapshot().home().id != followed {
+                continue;
+            }
+            pause = if catching_up || self.is_held() { CATCH_UP } else { POLL.min(pause * 2) };
             match &listener {
                 Some(link) => {
                     if timeout(pause, link.wake.notified()).await.is_ok() {
@@ -201,6 +209,12 @@ impl Catalog {
     }
 }
 
+async fn read_home(home: &Machine) -> Result<(Lease, Row)> {
+    let client = home.control(CONTROL_LIMIT).await?;
+    let row = client.query_typed_one(&format!("SELECT {STAMP}, {AWAITED} FROM keyway.cluster"), &[]).await?;
+    Ok((client, row))
+}
+
 /// The machines whose types were read before they had committed all that home had.
 fn lagging(snapshot: &Snapshot) -> impl Iterator<Item = (&Machine, Option<i64>)> {
     snapshot.type_versions().filter(|(_, seen)| *seen < Some(snapshot.stamp.schema_version))
@@ -223,7 +237,9 @@ pub(super) async fn load(
     previous: Option<&Snapshot>,
     reads_roles: bool,
 ) -> Result<Snapshot> {
-    let (known, describe) = match previous {
+    // A new home has other OIDs, and may be of another version.
+    let home_id: i32 = home.query_typed_one("SELECT machine_id FROM keyway.identity", &[]).await?.try_get(0)?;
+    let (known, describe) = match previous.filter(|own| own.home().id == home_id) {
         // Marks don't count revisions.
         Some(Snapshot { schema, stamp, .. }) => {
             let mark = format!("CASE revision WHEN {} THEN {} END", stamp.revision, quote::literal(&schema.mark));

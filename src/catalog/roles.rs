@@ -19,6 +19,9 @@ pub struct Role {
     pub oid: Option<u32>,
     /// Changes with anything that decides whether it may log in.
     pub login: i64,
+    /// The control role can't read it, so `login` says nothing of it.
+    #[serde(default)]
+    pub hides_password: bool,
     /// What a new session of it has on home.
     pub settings: Arc<BTreeMap<String, String>>,
     /// The names of those that the role or the database sets.

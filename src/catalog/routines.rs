@@ -45,10 +45,12 @@ const ROUTINES: &str = concat!(
     include_str!("sql/moves.sql"),
     include_str!("sql/holds.sql"),
     include_str!("sql/shadows.sql"),
+    include_str!("sql/views.sql"),
     include_str!("sql/replace.sql"),
     include_str!("sql/foreign.sql"),
     include_str!("sql/activity.sql"),
     include_str!("sql/firing.sql"),
+    include_str!("sql/home.sql"),
     include_str!("sql/access.sql"),
     include_str!("sql/clocks.sql"),
     include_str!("sql/session.sql"),
@@ -59,7 +61,6 @@ const ROUTINES: &str = concat!(
     include_str!("sql/observe.sql"),
     include_str!("sql/interpreter.sql"),
     include_str!("sql/monitor.sql"),
-    include_str!("sql/views.sql"),
     include_str!("sql/notifications.sql"),
 );
 
@@ -128,7 +129,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "7834d204b70300cf"),
+            (1, "c60219645f51e6e9"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use itertools::Itertools;
 use serde::Deserialize;
 
 use super::members::{Machine, Standing};
@@ -12,7 +13,7 @@ use super::moving::Moves;
 use super::parse;
 use super::roles::Roles;
 use crate::error::Result;
-use crate::placement::schema::Schema;
+use crate::placement::schema::{Schema, TypeForm};
 use crate::placement::{MachineId, ShardMap};
 use crate::wire::oid::FIRST_USER;
 
@@ -149,6 +150,10 @@ impl Snapshot {
         self.machines.iter().filter(|machine| machine.standing != Standing::Gone)
     }
 
+    pub fn home_first(&self) -> Vec<Machine> {
+        self.present().cloned().sorted_by_key(|machine| machine.id != self.home().id).collect()
+    }
+
     /// The OID by which clients know a type that has `oid` on `machine`.
     pub fn oid_at_home(&self, machine: MachineId, oid: u32) -> u32 {
         self.translation(machine, oid).and_then(|known| known.to_home.get(&oid)).copied().unwrap_or(oid)
@@ -159,6 +164,15 @@ impl Snapshot {
             .and_then(|known| known.from_home.get(&home_oid))
             .copied()
             .unwrap_or(home_oid)
+    }
+
+    /// Whether a machine numbers the user's types as home does. Drivers seldom keep the types of tables' rows.
+    pub fn has_same_type_oids(&self, machine: MachineId) -> bool {
+        let mut own = self.schema.user_types().filter(|own| own.relation == 0 && !own.name.starts_with("keyway."));
+        own.all(|own| {
+            self.types[machine].by_name.get(&*own.name).is_some_and(|there| there[0] == own.oid)
+                || own.form == TypeForm::Array
+        })
     }
 
     /// None for one of Postgres's own types, so that most snapshots never need one.

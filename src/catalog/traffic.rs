@@ -25,6 +25,8 @@ pub struct Footprint {
     first_epoch: i64,
     epoch: i64,
     is_running: bool,
+    /// The snapshot's version when the session began the work that it is at, of whatever kind.
+    pub began_at: Option<u64>,
     /// Those that its statements were routed to, and those where it was open after the last.
     machines: MachineSet,
     members: MachineSet,
@@ -39,8 +41,11 @@ impl Footprint {
         self.touched.iter().find(|(id, _)| *id == running.id).map(|(_, epoch)| *epoch).or(unknowingly.then_some(0))
     }
 
-    fn delays(&self, running: &Move) -> bool {
+    fn delays(&self, running: &Move, version: u64) -> bool {
+        let began_at = self.began_at.or((self.first_epoch > 0).then_some(0));
         match running.phase {
+            Phase::Draining if running.is_of_home => began_at.is_some_and(|own| own < version),
+            Phase::Holding if running.is_of_home => began_at.is_some(),
             Phase::Preparing => {
                 self.is_running && self.epoch < running.first_epoch && self.machines.contains(running.target)
             }
@@ -86,8 +91,9 @@ impl Traffic {
     /// Starts a statement, unless a move holds it. `touches` are positions in the snapshot's moves.
     pub fn admit(&self, own: &mut Footprint, snapshot: &Snapshot, machines: MachineSet, touches: MachineSet) -> bool {
         let moves = snapshot.moves.running.iter().enumerate();
-        for (_, running) in
-            moves.clone().filter(|(at, running)| touches.contains(*at) && running.phase == Phase::Holding)
+        for (_, running) in moves
+            .clone()
+            .filter(|(at, running)| touches.contains(*at) && running.phase == Phase::Holding && !running.is_of_home)
         {
             // An older transaction may hold locks that the draining ones want, so it is let in while it can be.
             let is_early =
@@ -141,12 +147,14 @@ impl Traffic {
         };
         for running in &moves.running {
             match running.phase {
-                Phase::Preparing | Phase::Draining => judge(running.barrier, POLL, &|own| own.delays(running)),
-                Phase::Holding => judge(running.barrier, HOLD_POLL, &|own| own.delays(running)),
+                Phase::Preparing | Phase::Draining => {
+                    judge(running.barrier, POLL, &|own| own.delays(running, snapshot.version))
+                }
+                Phase::Holding => judge(running.barrier, HOLD_POLL, &|own| own.delays(running, snapshot.version)),
                 Phase::Cleaning | Phase::Working => {}
             }
         }
-        if !moves.leaving.is_empty() {
+        if !moves.leaving.union(moves.paused).is_empty() {
             let used = |own: &Footprint| own.machines.union(own.members);
             judge(moves.members_epoch, POLL, &|own| !used(own).intersection(moves.leaving).is_empty());
         }

@@ -114,6 +114,10 @@ impl Address {
         self.hosts.iter().join(",")
     }
 
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        self.hosts == other.hosts && self.database == other.database
+    }
+
     /// Whether both lead to one database.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.database == other.database && self.hosts.iter().any(|host| other.hosts.contains(host))

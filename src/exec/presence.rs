@@ -12,6 +12,8 @@ use serde::Serialize;
 use super::CancelSignal;
 use super::clients::Client;
 use crate::activity::Shape;
+use crate::catalog::Snapshot;
+use crate::placement::MachineId;
 use crate::txn::State;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -58,6 +60,9 @@ pub struct Presence {
     /// Its user, and the name that its application gave.
     pub names: RefCell<[Box<str>; 2]>,
     pub role: RefCell<Box<str>>,
+    /// The home that the session has known, and whether it has state there.
+    pub home: Cell<MachineId>,
+    pub is_pinned: Cell<bool>,
     /// On home.
     pub role_oid: Cell<Option<u32>>,
     /// Absent on a Unix socket.
@@ -91,6 +96,8 @@ impl Presence {
             statement: RefCell::default(),
             role: RefCell::default(),
             role_oid: Cell::default(),
+            home: Cell::default(),
+            is_pinned: Cell::default(),
             doing: Cell::new(Doing::Working),
             since: Cell::new(now),
             shape: Cell::new(None),
@@ -102,6 +109,18 @@ impl Presence {
             connected_at: now,
             task,
         })
+    }
+
+    /// False if home has moved, and the session can't go on: it had state there, or its driver may have kept the OIDs of types.
+    pub fn follow_home(&self, snapshot: &Snapshot) -> bool {
+        let (former, home) = (self.home.get(), snapshot.map.home);
+        if former != home && (self.is_pinned.get() || !snapshot.has_same_type_oids(former)) {
+            return false;
+        }
+        if self.home.replace(home) != home {
+            self.role_oid.set(snapshot.roles.get(&**self.role.borrow()).and_then(|own| own.oid));
+        }
+        true
     }
 
     pub fn order(&self) -> Order {

@@ -1,4 +1,4 @@
-//! Adding a machine to every database, and removing it from every one.
+//! Adding a machine to every database, giving it a new address, and removing it.
 //!
 //! The first database gets a machine first and loses it last, so its list always has all that any other has. Either
 //! command goes on from where it was cut short.
@@ -9,8 +9,10 @@ use tracing::{info, warn};
 
 use super::join::{self, Outcome, Request};
 use super::moves::Mover;
+use crate::backend::{Dialer, HomeMarks};
 use crate::catalog::databases::{self, Turn};
-use crate::config::{Address, Config, HOME};
+use crate::catalog::{CONTROL_LIMIT, Identity, Link, Members, post_signs, preflight};
+use crate::config::{self, Address, Config, HOME};
 use crate::error::{Error, Result, field};
 
 fn in_database(config: &Config, error: Error) -> Error {
@@ -39,6 +41,80 @@ pub async fn add(config: &Config, request: &Request) -> Result<Outcome> {
         }
     }
     Ok(outcome)
+}
+
+/// For a machine whose server has moved, or has other replicas. It must be the same database.
+pub async fn set_address(first: &Config, name: &str, address: &Address) -> Result<()> {
+    let first = set_address_in(first, name, address).await?;
+    for other in databases::others(&first).await? {
+        let address = Address { database: other.database.clone(), ..address.clone() };
+        if other.machines.iter().any(|machine| machine.name == name) {
+            set_address_in(&other, name, &address).await.map_err(|error| in_database(&other, error))?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the settings with the new address.
+async fn set_address_in(config: &Config, name: &str, address: &Address) -> Result<Config> {
+    let dialer = Dialer::of_machine(name, address, config)?;
+    let link = Link::open(&dialer, &config.control, CONTROL_LIMIT).await?;
+    let unfit = |problem: &str| {
+        preflight::unfit(name, problem, "Check the URL. To replace a machine, add another and drain this one.")
+    };
+    let identity = Identity::read(name, &link)
+        .await?
+        .ok_or_else(|| unfit("is not the database at that URL, which has no catalog"))?;
+    let mut moved = config.clone();
+    let listed = moved.machines.extract_if(.., |machine| machine.name == name).next();
+    moved.machines.insert(
+        if identity.is_home { HOME } else { moved.machines.len() },
+        config::Machine { name: name.to_owned(), address: address.clone() },
+    );
+    let (cluster, machines) = Members::inspect(&moved).await?;
+    if identity.cluster != cluster || identity.machine_name != name {
+        return Err(identity.mismatch(name));
+    }
+    let home = machines[HOME].control(CONTROL_LIMIT).await?;
+    let stored: String =
+        home.query_one_scalar("SELECT address FROM keyway.machine WHERE id = $1", &[&identity.machine_id]).await?;
+    let former: Vec<Address> = listed
+        .map(|own| own.address)
+        .into_iter()
+        .chain(stored.parse())
+        .filter(|own| !own.is_same_place(address))
+        .collect();
+    // A copy would lack what the original goes on being given.
+    let run = "SELECT concat_ws(' ', system_identifier, pg_postmaster_start_time(), current_database()) FROM pg_control_system() WHERE NOT pg_is_in_recovery()";
+    let wanted: Option<String> = link.query_opt_scalar(run, &[]).await?;
+    let wanted = wanted.ok_or_else(|| unfit("would be a replica, which takes no writes"))?;
+    for old in &former {
+        if let Ok(there) = Link::open(&Dialer::of_machine(name, old, config)?, &config.control, CONTROL_LIMIT).await
+            && Identity::read(name, &there).await?.is_some_and(|own| own.cluster == cluster && own.machine_name == name)
+            && there.query_opt_scalar::<String, _>(run, &[]).await?.is_some_and(|own| own != wanted)
+        {
+            let problem = format!("is still running at {}, and the new URL leads to a copy of it", old.host_list());
+            return Err(preflight::unfit(
+                name,
+                &problem,
+                "Stop the old server first, once the new one has all of its changes.",
+            ));
+        }
+    }
+    if identity.is_home {
+        let HomeMarks { marks, progress } = &*machines[HOME].home_marks();
+        for machine in &machines[1..] {
+            let link = Link::open(&machine.dialer, &config.control, CONTROL_LIMIT).await?;
+            link.execute("SELECT keyway.expect_home($1, $2)", &[marks, progress]).await?;
+        }
+    }
+    let former: Vec<String> = former.iter().map(Address::to_string).collect();
+    home.execute("SELECT keyway.set_address($1, $2, $3)", &[&identity.machine_id, &address.to_string(), &former])
+        .await?;
+    if identity.is_home {
+        post_signs(&machines[HOME], &machines).await?;
+    }
+    Ok(moved)
 }
 
 pub async fn remove(first: &Config, name: &str) -> Result<()> {

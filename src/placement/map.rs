@@ -32,6 +32,7 @@ impl Shard {
 pub struct ShardMap {
     owners: Box<[u8]>,
     machines: MachineSet,
+    owning: MachineSet,
     /// The machine that has the catalog and the plain tables.
     pub home: MachineId,
 }
@@ -48,7 +49,8 @@ impl ShardMap {
         if owners.len() != SHARDS || machines > MAX_MACHINES {
             return Err(Error::internal("the shard map doesn't give every shard a known machine"));
         }
-        Ok(Self { owners, machines: (0..machines).collect(), home: 0 })
+        let owning = owners.iter().map(|&owner| MachineId::from(owner)).collect();
+        Ok(Self { owners, machines: (0..machines).collect(), owning, home: 0 })
     }
 
     /// Leaves out machines that own nothing, and take no more statements.
@@ -67,6 +69,11 @@ impl ShardMap {
     /// Each shard's owner, in shard order.
     pub fn owners(&self) -> impl Iterator<Item = MachineId> + '_ {
         self.owners.iter().map(|&owner| MachineId::from(owner))
+    }
+
+    /// Those that have shards, and so may have a sharded table's rows.
+    pub fn owning(&self) -> MachineSet {
+        self.owning
     }
 
     pub fn machines(&self) -> MachineSet {

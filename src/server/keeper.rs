@@ -62,7 +62,7 @@ impl Shared {
     }
 
     pub fn config_of(&self, name: &str) -> Config {
-        databases::config_of(&self.first.config.borrow(), self.first.catalog.snapshot().present(), name)
+        databases::config_of(&self.first.config.borrow(), &self.first.catalog.snapshot().home_first(), name)
     }
 
     /// Nothing once it has been dropped, even if there is a new one of its name.

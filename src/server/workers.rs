@@ -118,6 +118,7 @@ impl Workers {
                 () = own.traffic.pass_barriers(&own.database.catalog, workers.index) => {}
                 () = own.keep_up(workers.index) => {}
                 () = own.answer_surveys() => {}
+                () = own.follow_home() => {}
                 () = closing.cancelled() => {}
             }
             own.drain(async {}).await;

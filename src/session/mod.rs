@@ -7,6 +7,7 @@ mod cursors;
 mod describe;
 mod encoding;
 mod extended;
+mod home;
 mod idle;
 mod listen;
 mod login;
@@ -51,6 +52,8 @@ struct Session {
     pending: Pending,
     /// After an error in the extended protocol, messages are dropped up to the next Sync.
     skipping: bool,
+    /// The catalog's version at which it last looked whether home has moved.
+    home_checked_at: u64,
 }
 
 /// `enter` finds a database by its name. `_counted` is kept until the client has left.
@@ -78,6 +81,7 @@ impl Session {
         txn.client_pid = client.link.presence.pid.get();
         let role = worker.database.catalog.snapshot().roles.get(&env.user.on_machines.user).cloned();
         client.link.presence.role_oid.set(role.and_then(|own| own.oid));
+        client.link.presence.home.set(worker.database.catalog.snapshot().map.home);
         client.link.presence.role.replace(env.user.on_machines.user.as_str().into());
         Box::new(Self {
             worker,
@@ -91,6 +95,7 @@ impl Session {
             portal_bytes: 0,
             pending: Pending::Nothing,
             skipping: false,
+            home_checked_at: 0,
         })
     }
 
@@ -148,6 +153,12 @@ impl Session {
                 None | Some(Frame { tag: tag::TERMINATE, .. }) => return Ok(()),
                 Some(frame) => frame,
             };
+            if self.env.footprint.borrow().began_at.is_none() {
+                if self.worker.database.catalog.is_held() {
+                    cold(|| self.await_new_home()).await?;
+                }
+                self.begin_work()?;
+            }
             // Both ways are boxed, so that an idle session doesn't carry the state of a statement.
             if is_ready && let Some(query) = self.take_whole_query(&mut frame)? {
                 let outcome = Box::pin(self.run_whole_query(query)).await;
@@ -246,6 +257,7 @@ impl Session {
             self.env.turn = None;
         }
         self.env.footprint.borrow_mut().rest(self.txn.machines());
+        self.client.link.presence.is_pinned.set(self.txn.is_pinned());
         self.client.link.presence.rest(self.txn.state());
         self.state.settings.report(&mut self.client);
         self.client.send(tag::READY_FOR_QUERY, &[status]);
@@ -273,10 +285,15 @@ impl Session {
         self.txn.unpin().await;
         let cause = match self.client.link.presence.order() {
             Order::None => None,
-            Order::Leave | Order::End => Some("because the proxy is stopping, or the client has stalled"),
+            Order::Leave | Order::End => {
+                Some("because the proxy is stopping, home has moved, or the client has stalled")
+            }
             Order::Terminate => Some("due to administrator command"),
         };
         let dismissal = cause.map(|cause| Error::new(code::SHUTTING_DOWN, format!("terminating connection {cause}")));
+        let presence = &self.client.link.presence;
+        let was_idle = presence.order() == Order::Leave && presence.doing.get() == Doing::Idle;
+        let dismissal = dismissal.map(|error| if was_idle { error.detail(crate::error::ENDED_IDLE) } else { error });
         // A client must be told of a commit in doubt, whatever else has happened.
         let is_in_doubt = error.as_ref().is_some_and(|error| error.code() == code::OUTCOME_UNKNOWN);
         if let Some(error) = dismissal.filter(|_| !is_in_doubt).or(error) {

@@ -272,7 +272,12 @@ async fn check_role(run: &mut StatementRun<'_>) -> Result<()> {
     let snapshot = run.snapshot();
     run.env.follow_role(run.txn, &snapshot);
     match snapshot.roles.get(&run.env.user.on_machines.user) {
-        Some(role) => run.txn.pools.check_login(&snapshot.home().dialer, role.login).await,
+        Some(role) => {
+            // A password that can't be seen may have changed with any DDL, or straight on home.
+            let period = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / 5;
+            let unseen = if role.hides_password { (snapshot.schema_id << 32 ^ period) as i64 } else { 0 };
+            run.txn.pools.check_login(&snapshot.home().dialer, role.login ^ unseen).await
+        }
         None => Ok(()),
     }
 }

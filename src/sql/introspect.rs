@@ -13,7 +13,7 @@ use super::text::Text;
 
 /// The catalog has a stand-in for each, which takes the other machines' positions first.
 const POSITION_FUNCTIONS: &[&str] = &["pg_get_sequence_data", "pg_sequence_last_value"];
-const PRINTERS: &[&str] = &["pg_get_constraintdef", "pg_get_triggerdef", "pg_get_ruledef"];
+const PRINTERS: &[&str] = &["pg_get_constraintdef", "pg_get_triggerdef", "pg_get_ruledef", "pg_get_viewdef"];
 const SEQUENCE_COLUMNS: [&str; 3] = ["last_value", "log_cnt", "is_called"];
 const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"];
 
@@ -72,6 +72,10 @@ fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
         "pg_policies" => {
             Source::Printed("schemaname, tablename, policyname, permissive, roles, cmd", &["qual", "with_check"])
         }
+        "pg_matviews" => Source::Printed(
+            "schemaname, matviewname, matviewowner, tablespace, hasindexes, ispopulated",
+            &["definition"],
+        ),
         "pg_rules" => Source::Printed("schemaname, tablename, rulename", &["definition"]),
         "check_constraints" => {
             Source::Printed("constraint_catalog, constraint_schema, constraint_name", &["check_clause"])
@@ -213,7 +217,10 @@ impl Read {
             ),
             Source::Printed(plain, printed) => {
                 let cast = if self.schema == "pg_catalog" { "" } else { "::information_schema.character_data" };
-                let printed = printed.iter().map(|name| format!(", keyway.swap_clocks({name}, false){cast} AS {name}"));
+                let printed = printed.iter().map(|name| match &*self.name {
+                    "pg_matviews" => format!(", keyway.unwrap_view({name}) AS {name}"),
+                    _ => format!(", keyway.swap_clocks({name}, false){cast} AS {name}"),
+                });
                 let own = if self.name == "pg_policies" { "WHERE policyname <> 'keyway_control'" } else { "" };
                 (printed.fold((*plain).to_owned(), |list, item| list + &item), own.into())
             }

@@ -113,8 +113,10 @@ pub async fn commit(
     }
     readers = readers.minus(drawn.minus(unpreparable));
 
-    // Home is first, so it decides whenever it takes part, unless only another holds what can't be prepared.
-    match taking_part.intersection(unpreparable).first().or(taking_part.first()) {
+    // Home decides whenever it takes part, unless only another holds what can't be prepared.
+    let prefer_home =
+        |machines: MachineSet| Some(txn.home).filter(|&home| machines.contains(home)).or(machines.first());
+    match prefer_home(taking_part.intersection(unpreparable)).or(prefer_home(taking_part)) {
         None => {}
         Some(only) if taking_part.len() == 1 => {
             let sql = if txn.current.drawn_on.contains(only) { FLUSH_AND_COMMIT } else { "COMMIT" };

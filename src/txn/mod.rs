@@ -335,6 +335,9 @@ impl Transaction {
         let Some(machine) = machines.first().filter(|_| machines.len() == 1 && leasing == Leasing::Usual) else {
             return false;
         };
+        if snapshot.moves.paused.contains(machine) {
+            return false;
+        }
         let Some(lease) = self.pools.lease_at_once(machine, &self.settings) else { return false };
         if self.is_cut_off(snapshot) {
             lease.release();
@@ -366,6 +369,9 @@ impl Transaction {
         self.confirm_members(leasing).await;
         let missing = machines.minus(self.machines());
         let Some(first) = missing.first() else { return Ok(()) };
+        if !missing.intersection(snapshot.moves.paused).is_empty() {
+            cold(|| self.await_resume(missing)).await;
+        }
         if self.current.state == State::Idle && missing.len() == 1 && !self.owns(first) {
             let lease = self.lease(first, snapshot, leasing).await?;
             self.members.push(Member::new(first, lease, snapshot, self.client_pid));
@@ -374,11 +380,21 @@ impl Transaction {
         cold(|| self.grow(machines, missing, snapshot, leasing)).await
     }
 
+    pub async fn await_resume(&self, machines: MachineSet) {
+        metrics::counter!("keyway_held_statements_total").increment(1);
+        self.catalog.await_snapshot(|now| machines.intersection(now.moves.paused).is_empty()).await;
+    }
+
     async fn lease(&self, machine: MachineId, snapshot: &Snapshot, leasing: Leasing) -> Result<Lease> {
         let Catalog { cluster, proxy, .. } = &*self.catalog;
         let home_marks = &snapshot.machines[machine].home_marks();
         let mut admission = Admission { cluster, proxy, epoch: snapshot.epoch, routines: ROUTINES_VERSION, home_marks };
-        let dialer = &snapshot.machines[machine].dialer;
+        // It may have been paused, or been given another address, since the statement was routed.
+        let latest = match self.catalog.version() == snapshot.version {
+            true => None,
+            false => Some(cold(|| self.catalog.unpaused(machine)).await),
+        };
+        let dialer = &latest.as_deref().unwrap_or(snapshot).machines[machine].dialer;
         if let (Leasing::Replicas(since), State::Idle) = (leasing, self.current.state)
             && let Some(lease) =
                 cold(|| self.pools.lease_replica(machine, dialer, (since, snapshot.epoch), &self.settings)).await

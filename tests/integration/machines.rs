@@ -1,7 +1,9 @@
 //! Adding, draining and removing machines, and rebalancing.
 
 mod add;
+mod home;
 mod rebalance;
+mod restarts;
 mod sequences;
 
 use crate::support::{Cluster, Login};

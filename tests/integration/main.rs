@@ -33,6 +33,7 @@ mod limits;
 mod listen;
 mod login;
 mod machines;
+mod managed;
 mod manual;
 mod migrations;
 mod moves;

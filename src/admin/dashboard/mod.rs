@@ -95,7 +95,7 @@ impl Dashboard {
     }
 
     async fn body(&self, by: &str) -> Result<Markup> {
-        let machines: Vec<Machine> = self.catalog.snapshot().present().cloned().collect();
+        let machines = self.catalog.snapshot().home_first();
         let (overview, home) = (Overview::gather(&self.catalog.cluster, &machines).await?, &machines[HOME]);
         let shards: Vec<ShardLoad> = select(home, "SELECT * FROM keyway.shard_load ORDER BY shard").await?;
         let costliest = "SELECT * FROM keyway.statements WHERE machines > 1 ORDER BY total_ms DESC LIMIT 10";

@@ -18,7 +18,7 @@ use crate::sql::quote;
 /// What the template's catalog knew of its own proxies and home.
 const FORGET_TEMPLATE: &str =
     "SET LOCAL synchronous_commit = on; DELETE FROM keyway.proxy; DELETE FROM keyway.activity;
-    DELETE FROM keyway.waiting; DELETE FROM keyway.backend; DELETE FROM keyway.known_home";
+    DELETE FROM keyway.waiting; DELETE FROM keyway.backend; DELETE FROM keyway.known_home; DELETE FROM keyway.signpost";
 
 /// With the rights of `role`, in a session of database `current`.
 pub async fn create(turn: &Turn, role: &str, current: &str, request: &CreateDatabase) -> Result<()> {
@@ -142,7 +142,7 @@ async fn separate(turn: &Turn, CreateDatabase { name, template, .. }: &CreateDat
         transaction.execute("UPDATE keyway.identity SET cluster = $1", &[&cluster]).await?;
         transaction.execute("UPDATE keyway.secret SET key = $1", &[&&secret[..]]).await?;
         for own in &config.machines {
-            let moved = "UPDATE keyway.machine SET address = $2 WHERE name = $1";
+            let moved = "UPDATE keyway.machine SET address = $2, former_addresses = '{}' WHERE name = $1";
             transaction.execute(moved, &[&own.name, &own.address.to_string()]).await?;
         }
         transaction.commit().await?;

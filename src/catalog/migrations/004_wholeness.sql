@@ -216,3 +216,22 @@ ALTER TABLE keyway.verifier ENABLE ROW LEVEL SECURITY;
 
 -- Until this time, in microseconds, no value that is drawn here may be stored on another machine.
 CREATE SEQUENCE keyway.still_until;
+
+ALTER TABLE keyway.machine
+    -- Proxies start nothing on it.
+    ADD is_paused boolean NOT NULL DEFAULT false,
+    -- Where it was before `keyway machine set --url`. A configuration file that still names one of these is overruled.
+    ADD former_addresses text[] NOT NULL DEFAULT '{}';
+
+-- Where home is, once it or its address has changed, for whoever knows only of this machine.
+CREATE TABLE keyway.signpost (
+    singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
+    epoch bigint NOT NULL,
+    -- In the form of `catalog::members::Entry`.
+    home jsonb NOT NULL,
+    -- On the former home: all that the new one must be given.
+    estate jsonb
+);
+ALTER TABLE keyway.signpost ENABLE ROW LEVEL SECURITY;
+
+DROP FUNCTION IF EXISTS keyway.moved_tables();

@@ -20,7 +20,8 @@ BEGIN
     FOREACH routine IN ARRAY ARRAY['capture_change', 'apply_changes', 'ship_table', 'checksum', 'describe', 'log_row_change',
                                    'net_row_changes', 'plan_shadow', 'create_shadows', 'note_supplied', 'probe_values',
                                    'note_probed_indexes', 'claim_values', 'probe_again', 'supply_furthest', 'note_reference_change',
-                                   'validate_remote_references', 'note_transition', 'adopt_shadows', 'spare_old_rows'] LOOP
+                                   'validate_remote_references', 'note_transition', 'adopt_shadows', 'spare_old_rows',
+                                   'allow_staging'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET DateStyle = ISO, YMD SET IntervalStyle = postgres SET TimeZone = UTC '
                        'SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = "C" SET xmloption = content '
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
@@ -83,6 +84,11 @@ GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch,
     keyway.reserve_values, keyway.take_references, keyway.refuse_pending, keyway.find_references, keyway.reject_change, keyway.apply_action,
     keyway.unvalidated_references, keyway.validate_references, keyway.validate_remote_references, keyway.hold_triggers,
     keyway.take_transitions, keyway.statement_triggers TO PUBLIC;
+
+-- For materialized views.
+GRANT EXECUTE ON FUNCTION keyway.view_query, keyway.begin_refresh, keyway.refresh, keyway.is_staged, keyway.staged_rows, keyway.unwrap_view,
+    keyway.pg_get_viewdef(oid), keyway.pg_get_viewdef(text), keyway.pg_get_viewdef(oid, boolean), keyway.pg_get_viewdef(text, boolean),
+    keyway.pg_get_viewdef(oid, integer) TO PUBLIC;
 
 GRANT SELECT ON keyway.last_commit TO PUBLIC;
 

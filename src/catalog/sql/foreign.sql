@@ -89,8 +89,8 @@ CREATE OR REPLACE FUNCTION keyway.writers() RETURNS SETOF text LANGUAGE sql AS $
       AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 $$;
 
--- The tables that hold sharded rows, in the form of `moves::tables::Table`.
-CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABLE AS $$
+-- The tables that hold sharded rows, or else plain ones, in the form of `moves::tables::MovedTable`.
+CREATE OR REPLACE FUNCTION keyway.moved_tables(are_plain boolean) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT coalesce(json_agg(json_build_object(
         'oid', c.oid::bigint, 'name', format('%I.%I', n.nspname, c.relname), 'key', b.key_columns, 'scheme', b.scheme,
         'rows', greatest(c.reltuples, pg_stat_get_live_tuples(c.oid), 0)::bigint,
@@ -105,6 +105,7 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
             WHEN NOT pg_has_role(c.relowner, 'USAGE') OR c.oid IN (TABLE keyway.closed_table)
                 THEN ARRAY['is not wholly open to the control role',
                            format('Run GRANT %s TO %I on every machine, and restart a proxy.', c.relowner::regrole, current_user)]
+            WHEN row_security_active(c.oid) AND keyway.restriction(c.oid) IS NOT NULL THEN keyway.restriction(c.oid)
             WHEN c.relpersistence = 'u' THEN ARRAY['is unlogged, so its changes cannot be followed',
                                                    'Run ALTER TABLE ... SET LOGGED.']
             WHEN EXISTS (SELECT FROM keyway.user_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
@@ -129,7 +130,9 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables() RETURNS text LANGUAGE sql STABL
                            WHERE i.indkey[place] = a.attnum LIMIT 1))
             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = ''
             ORDER BY a.attnum)) ORDER BY n.nspname, c.relname), '[]')::text
-    FROM keyway.placed b JOIN pg_class c ON c.oid = b.relation JOIN pg_namespace n ON n.oid = c.relnamespace
+    FROM (SELECT * FROM keyway.placed WHERE NOT are_plain
+          UNION ALL SELECT relation, '{}', NULL FROM keyway.user_relation WHERE are_plain AND relation NOT IN (SELECT relation FROM keyway.binding)) b
+    JOIN pg_class c ON c.oid = b.relation JOIN pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN LATERAL (
         SELECT * FROM pg_index x WHERE indrelid = c.oid AND indisvalid AND indimmediate AND NOT indisexclusion
           AND (indisreplident AND c.relreplident = 'i' OR indisprimary)
@@ -169,7 +172,7 @@ BEGIN
     IF EXISTS (SELECT FROM pg_class WHERE oid = item.relation) THEN
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', item.relation, item.original);
     END IF;
-    RETURN item.relation IS NOT NULL OR keyway.spare_old_rows(ARRAY(SELECT relation::oid FROM keyway.binding), false);
+    RETURN item.relation IS NOT NULL OR keyway.spare_old_rows(keyway.every_relation(), false);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.holds_foreign_rows() RETURNS boolean
@@ -183,16 +186,18 @@ CREATE OR REPLACE FUNCTION keyway.spoil(target regclass, condition text, item an
 DECLARE
     usual_role text := keyway.set_replication_role('replica');
     indexing text := coalesce(current_setting('keyway.indexing', true), '');
+    copying text := coalesce(current_setting('keyway.copying', true), '');
 BEGIN
-    PERFORM set_config('keyway.indexing', 'off', true);
+    PERFORM set_config('keyway.indexing', 'off', true), set_config('keyway.copying', 'on', true);
     EXECUTE (SELECT format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
                            'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
-                           target, condition, keyway.misplaced_test(target), keyway.shard_sql(scheme, key_columns))
-             FROM keyway.binding WHERE relation = target) USING item;
-    PERFORM keyway.set_replication_role(usual_role), set_config('keyway.indexing', indexing, true);
+                           keyway.own_rows_sql(target), condition, coalesce(keyway.misplaced_test(target), 'true'),
+                           coalesce((SELECT keyway.shard_sql(scheme, key_columns) FROM keyway.binding WHERE relation = target), '0')))
+    USING item;
+    PERFORM keyway.set_replication_role(usual_role), set_config('keyway.indexing', indexing, true), set_config('keyway.copying', copying, true);
 END $$;
 
--- A foreign row must neither block a change to the reference row that it points at, nor take its
+-- Off home, a plain table's rows are all foreign. A foreign row must neither block a change to the reference row that it points at, nor take its
 -- cascade, so it is deleted first. If it was yet to be handed over, its move copies again.
 CREATE OR REPLACE FUNCTION keyway.release_reference_row() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -201,18 +206,18 @@ DECLARE
     is_kept boolean;
 BEGIN
     FOR item IN
-        SELECT b.relation,
+        SELECT c.conrelid::regclass AS relation,
                string_agg(format('($1).%I OPERATOR(%s.%s) new.%I', theirs.attname, o.oprnamespace::regnamespace, o.oprname,
                                  own.attname), ' AND ') AS points_at,
                string_agg(format('format(''%%s'', ($1).%1$I) = format(''%%s'', ($2).%1$I) COLLATE "C"', theirs.attname),
                           ' AND ') AS unchanged
         FROM pg_constraint c
-        JOIN keyway.binding b ON b.relation::oid = c.conrelid AND b.kind = 'sharded'
+        LEFT JOIN keyway.binding b ON b.relation::oid = c.conrelid
         CROSS JOIN unnest(c.conkey, c.confkey, c.conpfeqop) pair (own_number, their_number, equals)
         JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.conrelid, pair.own_number)
         JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (c.confrelid, pair.their_number)
         JOIN pg_operator o ON o.oid = pair.equals
-        WHERE c.contype = 'f' AND c.confrelid = TG_RELID GROUP BY c.oid, b.relation
+        WHERE c.contype = 'f' AND c.confrelid = TG_RELID AND coalesce(b.kind = 'sharded', NOT keyway.at_home()) GROUP BY c.oid, c.conrelid
     LOOP
         IF TG_OP = 'UPDATE' THEN
             EXECUTE 'SELECT ' || item.unchanged INTO is_kept USING OLD, NEW;

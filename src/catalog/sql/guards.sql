@@ -26,7 +26,7 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.reject_write_off_home() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF keyway.is_on('keyway.repeating') THEN
+    IF keyway.is_on('keyway.repeating') OR keyway.is_copying() THEN
         RETURN NULL;
     -- A change to a reference row cascades to this copy of the table too, and finds it empty.
     ELSIF TG_OP = 'INSERT' OR NOT keyway.is_applying()

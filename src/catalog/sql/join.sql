@@ -135,6 +135,7 @@ CREATE OR REPLACE FUNCTION keyway.welcome() RETURNS jsonb LANGUAGE sql AS $$
         'index_rule', (SELECT jsonb_agg(r) FROM keyway.index_rule r), 'indexes', keyway.wanted_indexes(),
         'trusted_column', (SELECT jsonb_agg(r) FROM keyway.trusted_column r),
         'admin', (SELECT jsonb_agg(a) FROM keyway.admin a),
+        'signpost', (SELECT jsonb_agg(s) FROM keyway.signpost s),
         'schema_version', keyway.schema_version(),
         'sequences', (
             SELECT coalesce(jsonb_agg(jsonb_build_object(
@@ -148,7 +149,7 @@ CREATE OR REPLACE FUNCTION keyway.settle_in(welcome jsonb) RETURNS void LANGUAGE
 DECLARE
     name text;
 BEGIN
-    FOREACH name IN ARRAY ARRAY['rule', 'function_rule', 'index_rule', 'trusted_column', 'admin'] LOOP
+    FOREACH name IN ARRAY ARRAY['rule', 'function_rule', 'index_rule', 'trusted_column', 'admin', 'signpost'] LOOP
         EXECUTE format('INSERT INTO keyway.%1$I SELECT * FROM jsonb_populate_recordset(NULL::keyway.%1$I, $1)', name)
         USING nullif(welcome -> name, 'null');
     END LOOP;

@@ -9,7 +9,7 @@ SELECT machine_id, shard FROM keyway.running_move, unnest(ARRAY[source_id, targe
 
 CREATE OR REPLACE VIEW keyway.moves AS
 SELECT id, state, source, target, cardinality(shards) AS shards,
-       (SELECT string_agg(CASE first WHEN last THEN first::text ELSE first || '-' || last END, ',' ORDER BY first)
+       (SELECT coalesce(string_agg(CASE first WHEN last THEN first::text ELSE first || '-' || last END, ',' ORDER BY first), 'home')
         FROM (SELECT min(shard) AS first, max(shard) AS last FROM unnest(shards) WITH ORDINALITY s (shard, place)
               GROUP BY shard - place) runs) AS shard_list,
        coalesce((progress ->> 'rows_expected')::bigint, 0) AS rows_expected,
@@ -111,12 +111,16 @@ BEGIN
         PERFORM keyway.refuse(format('shard %s is already part of move %s', shard, id),
                               'Wait for that move, or stop it with keyway move cancel.', '55006')
         FROM keyway.move, unnest(shards) shard WHERE finished_at IS NULL AND shard = ANY (item.shards);
+        PERFORM keyway.refuse(format('move %s is under way, and home moves only by itself', id),
+                              'Wait for that move, or stop it with keyway move cancel.', '55006')
+        FROM keyway.move WHERE finished_at IS NULL AND '{}' IN (shards, item.shards);
         PERFORM keyway.refuse(format('shard %s has just moved', number), 'Run the command again.', '55006')
         FROM keyway.shard WHERE number = ANY (item.shards) AND machine_id <> item.source_id;
         RETURN QUERY
         INSERT INTO keyway.move (source_id, target_id, source, target, shards, mover, lease_until, rate, reverts)
         SELECT s.id, t.id, s.name, t.name, item.shards, new_mover, clock_timestamp() + interval '3 seconds', new_rate, reverted
-        FROM keyway.machine s, keyway.machine t WHERE s.id = item.source_id AND t.id = item.target_id AND t.state = 'active'
+        FROM keyway.machine s, keyway.machine t WHERE s.id = item.source_id AND t.id = item.target_id
+          AND (t.state = 'active' OR t.state <> 'leaving' AND item.shards = '{}')
         RETURNING id;
         IF NOT FOUND THEN
             PERFORM keyway.refuse('a machine that is isolated or being drained takes no shards',
@@ -227,7 +231,7 @@ BEGIN
     PERFORM keyway.lock_rules();
     PERFORM keyway.lock_cluster();
     PERFORM keyway.refuse(format('machine "%s" is home, which holds the catalog and the plain tables', name),
-                          'Home can be drained of shards, but not removed.', '55000')
+                          'Make another machine home first, with keyway machine home NAME.', '55000')
     FROM keyway.machine WHERE id = leaver AND is_home;
     PERFORM keyway.refuse(format('machine "%s" still owns %s shards', name, shards),
                           format('Empty it first with keyway machine drain %s.', name), '55000')
@@ -245,5 +249,25 @@ CREATE OR REPLACE FUNCTION keyway.forget_machine(leaver integer) RETURNS void LA
     SELECT keyway.lock_cluster();
     WITH gone AS (DELETE FROM keyway.machine WHERE id = leaver AND state = 'leaving' RETURNING name)
     INSERT INTO keyway.former_machine SELECT name FROM gone ON CONFLICT DO NOTHING;
+    SELECT keyway.next_epoch();
+$$;
+
+-- Gives the barrier after which no proxy starts anything on them.
+CREATE OR REPLACE FUNCTION keyway.set_paused(machines integer[], paused boolean) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    barrier bigint;
+BEGIN
+    PERFORM keyway.lock_cluster();
+    UPDATE keyway.machine SET is_paused = paused WHERE id = ANY (machines);
+    barrier := keyway.next_epoch();
+    UPDATE keyway.cluster SET members_epoch = barrier;
+    RETURN barrier;
+END $$;
+
+-- `former` are the addresses at which it is known to have been.
+CREATE OR REPLACE FUNCTION keyway.set_address(moved integer, wanted text, former text[]) RETURNS void LANGUAGE sql AS $$
+    SELECT keyway.lock_cluster();
+    UPDATE keyway.machine SET address = wanted, former_addresses = array_remove((ARRAY[address] || former || former_addresses)[:32], wanted)
+    WHERE id = moved;
     SELECT keyway.next_epoch();
 $$;

@@ -26,6 +26,8 @@ BEGIN
             FROM used u JOIN keyway.user_relation USING (relation) LEFT JOIN keyway.binding b ON b.relation::oid = u.relation
             WHERE spared IS NOT NULL AND u.relation NOT IN (TABLE own)
               AND (b.kind = 'sharded' OR b.kind IS NULL AND NOT keyway.at_home() AND NOT keyway.is_on('keyway.repeating'))),
+        'role_sum', (SELECT sum(hashtext(concat_ws(' ', rolname, rolsuper, rolinherit, rolcreaterole, rolcreatedb, rolcanlogin, rolreplication,
+                                                   rolconnlimit, extract(epoch FROM rolvaliduntil), rolbypassrls))) FROM pg_roles),
         -- TRUNCATE counts no rows.
         'files', (SELECT coalesce(sum(relfilenode::bigint), 0) FROM keyway.binding JOIN pg_class ON oid = relation))
         || (SELECT jsonb_build_object('catalogs', sum(changes), 'roles', sum(changes) FILTER (WHERE relname ~ '^pg_(auth|db_role|database)'))
@@ -55,23 +57,17 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     WHERE CASE WHEN keyway.is_own_version(c.xmin) AND (kind = 'reference' OR attname IS NOT NULL) THEN pg_relation_size(c.oid) > 0 END
 $$;
 
--- The roles that this transaction has made or changed. Only pg_authid tells which those are. Without it, those that the statement names.
-CREATE OR REPLACE FUNCTION keyway.changed_roles() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF has_table_privilege('pg_authid', 'SELECT') THEN
-        RETURN QUERY SELECT (to_jsonb(r) - '{oid,rolpassword}'::text[])::text FROM pg_authid r WHERE keyway.is_own_version(xmin);
-    ELSE
-        RETURN QUERY SELECT (to_jsonb(r) - '{oid,rolpassword,rolconfig}'::text[])::text FROM pg_roles r
-        WHERE oid >= 16384 AND NOT keyway.belongs_to_service(rolname) AND strpos(current_query(), rolname) > 0;
-    END IF;
-END $$;
+-- What has happened to the roles since the setting `keyway.footprint` was last given one. Servers may have other roles besides.
+CREATE OR REPLACE FUNCTION keyway.role_change() RETURNS text LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN now -> 'roles' <> before -> 'roles' THEN ((now ->> 'role_sum')::numeric - (before ->> 'role_sum')::numeric)::text ELSE '0' END
+    FROM keyway.work_done(NULL, false) now, CAST(nullif(current_setting('keyway.footprint', true), '') AS jsonb) before
+$$;
 
--- Equal on machines that have the same lasting objects, and have made the same changes to roles and comments.
+-- Equal on machines that have the same lasting objects, and have made the same changes to memberships, defaults and comments.
 CREATE OR REPLACE FUNCTION keyway.schema_digest() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT sum(hashtextextended(item, 0))::text FROM (
         SELECT concat_ws(' ', kind, name, facts, printed) FROM keyway.schema_items()
-        UNION ALL SELECT role FROM keyway.changed_roles() role
         UNION ALL SELECT concat_ws(' ', roleid::regrole, member::regrole, admin_option) FROM pg_auth_members
         WHERE keyway.is_own_version(xmin) AND pg_get_userbyid(member) <> current_user
         UNION ALL SELECT concat_ws(' ', type, identity, description) FROM (
@@ -119,4 +115,4 @@ BEGIN
     PERFORM keyway.set_replication_role(usual_role), set_config('keyway.repeating', 'off', true);
 END $$;
 
-GRANT EXECUTE ON FUNCTION keyway.used_sequences, keyway.begin_repeating, keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.new_values, keyway.portable TO PUBLIC;
+GRANT EXECUTE ON FUNCTION keyway.used_sequences, keyway.begin_repeating, keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.role_change, keyway.new_values, keyway.portable TO PUBLIC;

@@ -2,7 +2,8 @@
 -- that can't be done with DDL, the rows are copied instead.
 
 -- What must follow once another table with the same columns, indexes and valid checks has this one's name, in order.
-CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+-- The `author` owns the object that a statement is about. A statement is null if there is no way to write it.
+CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS TABLE (statement text, author oid) LANGUAGE sql STABLE AS $$
     WITH class AS (SELECT * FROM pg_class WHERE oid = own
     ), attribute AS (SELECT * FROM pg_attribute WHERE attrelid = own AND attnum > 0 AND NOT attisdropped
     ), dependent AS (SELECT DISTINCT classid, objid FROM pg_depend WHERE (refclassid, refobjid) = ('pg_class'::regclass, own)
@@ -12,10 +13,15 @@ CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS SETOF text L
     ), granted (relation, columns, acl) AS (
         SELECT oid::regclass, NULL, relacl FROM pg_class WHERE oid = own OR oid IN (SELECT seqrelid FROM owned WHERE deptype = 'i')
         UNION ALL SELECT own, format('(%I)', attname), attacl FROM attribute)
-    SELECT statement FROM (
+    SELECT statement, CASE WHEN statement !~ '^SELECT' THEN coalesce(CASE stage WHEN 5 THEN (
+        SELECT relowner FROM pg_class WHERE oid IN (SELECT ev_class FROM pg_rewrite WHERE oid = place UNION SELECT polrelid FROM pg_policy WHERE oid = place)
+        UNION ALL SELECT proowner FROM pg_proc WHERE oid = place LIMIT 1) END, (SELECT relowner FROM class)) END
+    FROM (
         SELECT 1, 0::oid, format('ALTER TABLE %s RESET (autovacuum_enabled), %s ROW LEVEL SECURITY, %s ROW LEVEL SECURITY, REPLICA IDENTITY DEFAULT', own,
                                  CASE WHEN relrowsecurity THEN 'ENABLE' ELSE 'DISABLE' END, CASE WHEN relforcerowsecurity THEN 'FORCE' ELSE 'NO FORCE' END)
-        FROM class
+        FROM class WHERE relkind = 'r'
+        UNION ALL SELECT 1, indexrelid, format('SET LOCAL default_tablespace = %L; %s', coalesce(spcname, ''), pg_get_indexdef(indexrelid))
+        FROM class JOIN pg_index ON indrelid = own JOIN pg_class x ON x.oid = indexrelid LEFT JOIN pg_tablespace t ON t.oid = x.reltablespace WHERE class.relkind = 'm'
         UNION ALL SELECT 2, 0, format('ALTER TABLE %s SET (%s%I = %L)', own, CASE c.relkind WHEN 't' THEN 'toast.' END, option_name, option_value)
         FROM class JOIN pg_class c ON c.oid IN (own, class.reltoastrelid), pg_options_to_table(c.reloptions)
         UNION ALL SELECT 2, 0, format('ALTER TABLE %s ALTER %I SET (%I = %L)', own, attname, option_name, option_value) FROM attribute, pg_options_to_table(attoptions)
@@ -43,13 +49,14 @@ CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS SETOF text L
         FROM pg_constraint WHERE contype = 'f' AND own IN (conrelid, confrelid)
         UNION ALL SELECT 5, oid, pg_catalog.pg_get_triggerdef(oid) || format('; SELECT keyway.switch_trigger(%L, %L, %L)', own, tgname, tgenabled)
         FROM pg_trigger WHERE tgrelid = own AND NOT tgisinternal AND tgfoid <> 'keyway.never_fire'::regproc
-        UNION ALL SELECT 5, r.oid, CASE rulename
-            WHEN '_RETURN' THEN format('CREATE OR REPLACE VIEW %s %s AS %s', ev_class::regclass, (
+        UNION ALL SELECT 5, r.oid, CASE
+            WHEN relkind = 'm' THEN (SELECT format('SELECT keyway.replace_view(%s, %L)', ev_class, keyway.staging_query(ev_class)) FROM class WHERE relkind = 'm')
+            WHEN rulename = '_RETURN' THEN format('CREATE OR REPLACE VIEW %s %s AS %s', ev_class::regclass, (
                 SELECT 'WITH (' || string_agg(format('%I = %L', option_name, option_value), ', ') || ')' FROM pg_options_to_table(reloptions)),
                 pg_catalog.pg_get_viewdef(ev_class))
             ELSE 'CREATE OR REPLACE' || substr(pg_catalog.pg_get_ruledef(r.oid), 7) || CASE ev_enabled WHEN 'O' THEN '' ELSE format('ALTER TABLE %s %s RULE %I',
                 ev_class::regclass, CASE ev_enabled WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS' ELSE 'ENABLE REPLICA' END, rulename) END END
-        FROM dependent JOIN pg_rewrite r ON (r.tableoid, r.oid) = (classid, objid) JOIN pg_class c ON c.oid = ev_class
+        FROM dependent JOIN pg_rewrite r ON (r.tableoid, r.oid) = (classid, objid) JOIN pg_class c ON c.oid = ev_class WHERE (ev_class, rulename) <> (own, '_RETURN')
         UNION ALL SELECT 5, p.oid, concat(CASE polrelid WHEN own THEN format('CREATE POLICY %I ON %s AS %s FOR %s TO %s', polname, own,
             CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
             CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
@@ -65,7 +72,7 @@ CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS SETOF text L
         UNION ALL SELECT 7, place::oid, CASE grantor WHEN (SELECT relowner FROM class) THEN format('GRANT %s %s ON %s TO %s %s', privilege_type, columns, relation,
             CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END) END
         FROM granted, aclexplode(CASE WHEN cardinality(acl) > 0 THEN acl END) WITH ORDINALITY a (grantor, grantee, privilege_type, is_grantable, place)
-        UNION ALL SELECT 8, 0, format('COMMENT ON %s %s IS %L', regexp_replace(type, '^table | object$', ''), identity, description)
+        UNION ALL SELECT 8, 0, format('COMMENT ON %s %s IS %L', regexp_replace(type, '^table | object$|^materialized view (?=column)', ''), identity, description)
         FROM pg_description, pg_identify_object(classoid, objoid, objsubid) WHERE (classoid, objoid) IN (
             TABLE dependent UNION SELECT tableoid, oid FROM pg_class WHERE oid = own OR oid IN (SELECT indexrelid FROM pg_index WHERE indrelid = own))
     ) s (stage, place, statement) ORDER BY stage, place
@@ -94,7 +101,7 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.swap_table(own regclass, shadow regclass) RETURNS void LANGUAGE plpgsql SET check_function_bodies = off AS $$
 DECLARE
     class pg_class := (SELECT c FROM pg_class c WHERE oid = own);
-    statements text[] := ARRAY(SELECT keyway.furnishings(own));
+    statements text[] := ARRAY(SELECT f.statement FROM keyway.furnishings(own) f);
     aside text := 'keyway_former_' || own::oid;
     statement text;
     item record;

@@ -51,10 +51,12 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.join_owners(scope oid[], is_required boolean) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.join_role(owner, CASE WHEN is_required THEN 'to manage ' || min(managed)::regclass END) FROM (
-        SELECT relowner, CASE WHEN relkind IN ('r', 'p', 'S') THEN oid END FROM pg_class WHERE oid = ANY (scope) AND relpersistence <> 't'
+        SELECT relowner, (SELECT relation FROM keyway.user_relation WHERE relation = c.oid AND relkind <> 'f') FROM pg_class c
+        WHERE oid = ANY (scope) AND oid >= 16384 AND relpersistence <> 't'
         UNION ALL SELECT nspowner, NULL FROM pg_namespace
-        WHERE oid IN (SELECT relnamespace FROM pg_class WHERE oid = ANY (scope) AND relpersistence <> 't')) own (owner, managed)
-    WHERE NOT (pg_has_role(owner, 'USAGE') AND keyway.may_become(owner)) GROUP BY owner;
+        WHERE oid IN (SELECT relnamespace FROM pg_class WHERE oid = ANY (scope) AND oid >= 16384 AND relpersistence <> 't')) own (owner, managed)
+    -- The first superuser owns the system catalogs, and the tables of trusted extensions.
+    WHERE (owner <> 10 OR managed IS NOT NULL) AND NOT (pg_has_role(owner, 'USAGE') AND keyway.may_become(owner)) GROUP BY owner;
 END $$;
 
 -- Gives away a function of schema keyway. Its new owner must be able to create in its schema, so it changes hands in another.
@@ -97,6 +99,13 @@ BEGIN
     RETURN former;
 END $$;
 
+-- Why no policy can show the control role all of a table's rows, and what to do. Null if one can.
+CREATE OR REPLACE FUNCTION keyway.restriction(relation regclass) RETURNS text[] LANGUAGE sql STABLE
+RETURN (SELECT ARRAY[format('has restrictive policy "%s", which would hide rows from the control role', polname),
+                     format('On every machine, run ALTER ROLE %I BYPASSRLS. Or make the policy permissive, or end FORCE ROW LEVEL SECURITY.', current_user)]
+        FROM pg_policy, unnest(polroles) bound
+        WHERE polrelid = relation AND NOT polpermissive AND CASE bound WHEN 0 THEN true ELSE pg_has_role(bound, 'USAGE') END LIMIT 1);
+
 -- Forced row security binds a table's owner, and so the control role. Policy `keyway_control` lets that role see every row, but only
 -- in Keyway's own work, since it may be a client too. Such work has schema `pg_keyway`, which can't exist, on its search path.
 -- IMMUTABLE has it asked while the statement is planned, so that the table's other policies are never run.
@@ -105,11 +114,7 @@ BEGIN
     IF pg_catalog.strpos(pg_catalog.current_setting('search_path'), 'pg_keyway') OPERATOR(pg_catalog.=) 0 THEN
         RETURN false;
     END IF;
-    PERFORM keyway.refuse(format('restrictive policy "%s" would hide rows of table %s from the control role', polname, relation),
-                          format('On every machine, run ALTER ROLE %I BYPASSRLS. Or make the policy permissive, or end FORCE ROW LEVEL SECURITY.',
-                                 current_user), '42501')
-    FROM pg_policy, unnest(polroles) bound
-    WHERE polrelid = relation AND NOT polpermissive AND CASE bound WHEN 0 THEN true ELSE pg_has_role(bound, 'USAGE') END;
+    PERFORM keyway.refuse(format('table %s %s', relation, obstacle[1]), obstacle[2], '42501') FROM keyway.restriction(relation) obstacle WHERE obstacle IS NOT NULL;
     RETURN true;
 END $$;
 

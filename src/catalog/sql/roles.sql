@@ -1,15 +1,16 @@
 -- An extension's settings look like custom ones until its library is loaded.
 CREATE OR REPLACE FUNCTION keyway.load_extensions() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    library text;
+    own oid;
 BEGIN
-    FOR library IN SELECT DISTINCT probin FROM pg_proc WHERE oid >= 16384 AND probin IS NOT NULL AND EXISTS (
+    FOR own IN SELECT DISTINCT ON (probin) oid FROM pg_proc WHERE oid >= 16384 AND probin IS NOT NULL AND EXISTS (
         SELECT FROM pg_db_role_setting, unnest(setconfig) entry, split_part(entry, '=', 1) name
         WHERE name ~ '[.]' AND name !~ '^keyway[.]' AND pg_settings_get_flags(name) IS NULL
           AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())))
     LOOP
         BEGIN
-            EXECUTE format('LOAD %L', library);
+            -- Unlike LOAD, this needs no superuser.
+            PERFORM fmgr_c_validator(own);
         EXCEPTION WHEN OTHERS THEN NULL; -- Then no session can use it either.
         END;
     END LOOP;
@@ -50,6 +51,7 @@ CREATE OR REPLACE FUNCTION keyway.describe_roles(names text[]) RETURNS text LANG
     SELECT coalesce(jsonb_object_agg(wanted, jsonb_build_object(
         'oid', r.oid::bigint, 'login', hashtextextended(concat_ws(' ', r.oid, rolcanlogin, keyway.passwords(r.oid), rolvaliduntil < now(),
                                             has_database_privilege(r.oid, current_database(), 'CONNECT')), 0),
+        'hides_password', NOT has_table_privilege('pg_authid', 'SELECT'),
         'overridden', (SELECT coalesce(jsonb_object_agg(name, value), '{}') FROM server WHERE value IS NOT NULL AND NOT changes_answers),
         'privileged', (SELECT coalesce(jsonb_object_agg(name, entry ORDER BY setrole, setdatabase), '{}')
                        FROM pg_db_role_setting, unnest(setconfig) entry, lower(split_part(entry, '=', 1)) name

@@ -51,7 +51,9 @@ BEGIN
                (SELECT 'columns ' || string_agg(quote_ident(attname), ', ' ORDER BY attnum)
                 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
                keyway.print_access('r', relowner, relacl)) COLLATE "default",
-           concat_ws(' ', CASE WHEN relkind IN ('v', 'm') THEN pg_get_viewdef(oid) END,
+           concat_ws(' ', CASE relkind WHEN 'v' THEN pg_get_viewdef(oid)
+               -- Inside another query, its columns are printed with their tables' names.
+               WHEN 'm' THEN regexp_replace(keyway.pg_get_viewdef(oid), '(\w+|"[^"]*")[.]|\s', '', 'g') END,
                      CASE relkind WHEN 'p' THEN pg_get_partkeydef(oid) END, pg_get_expr(relpartbound, oid)) COLLATE "default"
     FROM class c WHERE relkind <> 'S'
     UNION ALL

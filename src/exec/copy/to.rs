@@ -45,7 +45,7 @@ pub async fn copy_table(
     table: &Relation,
     context: &Context,
 ) -> Result<Tag> {
-    let (all, dialect) = (context.snapshot.map.machines(), copy.dialect()?);
+    let (all, dialect) = (context.snapshot.map.owning(), copy.dialect()?);
     let binary = matches!(dialect.format, Format::Binary);
     let formats = Arguments::default().with_results(binary);
     let type_of = |name: &String| Some(table.columns.iter().find(|column| column.name == *name)?.type_oid);

@@ -160,11 +160,11 @@ async fn has_lasting_change(run: &mut StatementRun<'_>, changes: &[Change], cont
         return Ok(true);
     }
     run.join(all, &context.snapshot).await?;
-    schemas_agree(run, all).await.map(|agree| !agree)
+    agree_on(run, all, "SELECT keyway.schema_digest()").await.map(|agree| !agree)
 }
 
-async fn schemas_agree(run: &mut StatementRun<'_>, all: MachineSet) -> Result<bool> {
-    let digests = run.ask_each(all, "SELECT keyway.schema_digest()", &[]).await?;
+async fn agree_on(run: &mut StatementRun<'_>, all: MachineSet, question: &str) -> Result<bool> {
+    let digests = run.ask_each(all, question, &[]).await?;
     Ok(digests.iter().all(|digest| digest.rows == digests[0].rows))
 }
 
@@ -225,7 +225,8 @@ pub async fn match_new_columns(run: &mut StatementRun<'_>, code: &str, context: 
     Ok(())
 }
 
-/// After `code` has run on every machine.
+/// After `code` has run on every machine, each of which had noted its footprint.
 pub async fn require_equal_schemas(run: &mut StatementRun<'_>, code: &str, context: &Context) -> Result<()> {
-    if schemas_agree(run, context.snapshot.map.machines()).await? { Ok(()) } else { Err(partial_change(code)) }
+    let question = "SELECT keyway.schema_digest(), keyway.role_change()";
+    if agree_on(run, context.snapshot.map.machines(), question).await? { Ok(()) } else { Err(partial_change(code)) }
 }

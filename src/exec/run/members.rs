@@ -49,7 +49,11 @@ impl StatementRun<'_> {
         let mut machines: Vec<MachineId> = snapshot.map.machines().iter().collect();
         let pools = &self.txn.pools;
         machines.sort_by_key(|&at| {
-            (pools.seems_down(at) || snapshot.machines[at].dialer.is_down(), Reverse(pools.room_on(at)))
+            (
+                snapshot.moves.paused.contains(at),
+                pools.seems_down(at) || snapshot.machines[at].dialer.is_down(),
+                Reverse(pools.room_on(at)),
+            )
         });
         let mut first_failure = None;
         for machine in machines {
@@ -100,6 +104,15 @@ impl StatementRun<'_> {
                 "a SERIALIZABLE transaction can't span machines",
                 "Keep it to one key, or use REPEATABLE READ.",
             ));
+        }
+        // Before anything else asks the machine.
+        let paused = machines.minus(self.txn.machines()).intersection(context.snapshot.moves.paused);
+        if !paused.is_empty() {
+            let resumed = async {
+                self.txn.await_resume(paused).await;
+                Ok(())
+            };
+            cold(|| self.client.wait(resumed)).await?;
         }
         if self.minds_view(context) {
             cold(|| self.align_view(machines, context)).await?;

@@ -125,6 +125,10 @@ pub async fn define(
         if text.is(0, "alter") && (0..text.len()).any(|at| text.is(at, "increment") && gives_number(text, at + 1)) {
             run.txn.conn(run.home())?.precede("SET LOCAL keyway.increment_given = on");
         }
+        if text.is_any(0, &["do", "call"]) {
+            let note = "SELECT pg_catalog.set_config('keyway.footprint', keyway.work_done(NULL, false)::pg_catalog.text, true)";
+            run.txn.conns(all).for_each(|(_, conn)| conn.precede(note));
+        }
         if lifts_guard {
             run.lead_then_follow(all, &format!("SELECT keyway.lift_guard({})", quote::literal(&name))).await?;
         }

@@ -72,7 +72,7 @@ pub async fn fill(
         return Ok(reply.tag);
     }
     if what.query.is_none() {
-        refresh(run, call, &name, text.mentions("concurrently")).await?;
+        refresh(run, call, &name, text.mentions("concurrently"), context).await?;
         return Ok(Tag::new("REFRESH MATERIALIZED VIEW"));
     }
     if is_skipped(text, &what.name, context) {
@@ -81,7 +81,7 @@ pub async fn fill(
     run_in_place(run, call, empty.clone(), run.only_home(), context).await?;
     run_in_place(run, call, empty, others(context), context).await?;
     reconcile(run, &Extent::of(text), context).await?;
-    if is_view { refresh(run, call, &name, false).await } else { insert(run, call, &name, &query).await }
+    if is_view { refresh(run, call, &name, false, context).await } else { insert(run, call, &name, &query).await }
 }
 
 /// For a temporary table, whose query uses sharded ones.
@@ -127,11 +127,20 @@ async fn definition_of(run: &mut StatementRun<'_>, view: &str) -> Result<String>
         .to_owned())
 }
 
-async fn refresh(run: &mut StatementRun<'_>, call: Call<'_>, view: &str, is_concurrent: bool) -> Result<Tag> {
+async fn refresh(
+    run: &mut StatementRun<'_>,
+    call: Call<'_>,
+    view: &str,
+    is_concurrent: bool,
+    context: &Context,
+) -> Result<Tag> {
     let (home, query) = (run.home(), definition_of(run, view).await?);
     run.txn.note_access(run.only_home(), Access::Writes);
     run.txn.pin();
-    run.ask(home, "SELECT keyway.begin_refresh($1, CURRENT_USER)", &[Value::text(view)]).await?;
+    let is_replaced = run.ask(home, "SELECT keyway.begin_refresh($1, CURRENT_USER)", &[Value::text(view)]).await?;
+    if is_replaced.text(0, 0) == Some("t") {
+        reconcile(run, &Extent::All, context).await?;
+    }
     run.ask(home, &format!("CREATE TABLE {STAGE} AS TABLE {view} WITH NO DATA"), &[]).await?;
     run.env.change_context();
     let tag = insert(run, Call { arguments: None, ..call }, STAGE, &query).await?;

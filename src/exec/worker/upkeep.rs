@@ -55,6 +55,17 @@ impl Worker {
         }
     }
 
+    /// Ends the sessions that depended on a former home while they are idle, so that their clients may notice in time. Never returns.
+    pub async fn follow_home(&self) {
+        let catalog = &self.database.catalog;
+        loop {
+            let home = catalog.snapshot().map.home;
+            catalog.await_snapshot(|snapshot| snapshot.map.home != home).await;
+            let snapshot = catalog.snapshot();
+            self.sessions().iter().filter(|own| !own.follow_home(&snapshot)).for_each(|own| own.give(Order::Leave));
+        }
+    }
+
     /// Never returns.
     pub async fn answer_surveys(&self) {
         let mut surveys = self.database.clients.surveys();

@@ -71,12 +71,13 @@ pub async fn open(config: &Config, dialer: &Arc<Dialer>, cluster: &str, home: &C
 }
 
 async fn check_server(name: &str, server: &Client, home: &Client) -> Result<()> {
-    // Statements go to every machine as written, and must mean the same on each.
-    let major = "SELECT (current_setting('server_version_num')::int / 10000)::text";
-    let (theirs, ours) = (text(server, major).await?, text(home, major).await?);
-    if theirs != ours {
+    // Home's schema must load, and the statements that it takes must run, on every machine.
+    let major = "SELECT current_setting('server_version_num')::int / 10000";
+    let [theirs, ours]: [i32; 2] =
+        [server.query_one_scalar(major, &[]).await?, home.query_one_scalar(major, &[]).await?];
+    if theirs < ours {
         let problem = format!("runs Postgres {theirs}, and home runs Postgres {ours}");
-        return Err(unfit(name, &problem, &format!("Use a server with Postgres {ours}.")));
+        return Err(unfit(name, &problem, &format!("Use a server with Postgres {ours} or later.")));
     }
     preflight::check_server(name, server).await?;
 

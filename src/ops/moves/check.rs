@@ -8,9 +8,9 @@ use crate::catalog::{Machine, preflight};
 use crate::error::{Error, Result, code};
 
 /// Gives the source's tables.
-pub async fn pair(source: &Machine, target: &Machine) -> Result<Vec<MovedTable>> {
+pub async fn pair(source: &Machine, target: &Machine, is_of_home: bool) -> Result<Vec<MovedTable>> {
     preflight::check_replication(&source.dialer.name, &*source.control(CONTROL_LIMIT).await?).await?;
-    let (ours, theirs) = tokio::try_join!(MovedTable::list(source), MovedTable::list(target))?;
+    let (ours, theirs) = tokio::try_join!(MovedTable::list(source, is_of_home), MovedTable::list(target, is_of_home))?;
     for (machine, table) in ours.iter().map(|table| (source, table)).chain(theirs.iter().map(|table| (target, table))) {
         if let Some((obstacle, hint)) = &table.obstacle {
             let message = format!("table {} on machine \"{}\" {obstacle}", table.name, machine.dialer.name);
@@ -31,5 +31,8 @@ fn facts(table: &MovedTable) -> impl Iterator<Item = String> {
         .map(|own| format!("column \"{}\" {}", own.name, own.type_name.as_deref().unwrap_or_default()));
     let parts =
         columns.chain(table.definitions.iter().cloned()).map(|part| format!("table {} with {part}", table.name));
-    parts.chain([format!("table {} sharded by \"{}\"", table.name, table.key.join(", "))])
+    parts.chain([match table.scheme {
+        Some(_) => format!("table {} sharded by \"{}\"", table.name, table.key.join(", ")),
+        None => format!("plain table {}", table.name),
+    }])
 }

@@ -13,7 +13,7 @@ use super::follow::Markers;
 use super::tables::MovedTable;
 use super::turn::{AGAIN, Turn};
 use super::work::Work;
-use super::{CONTROL_LIMIT, copy};
+use super::{CONTROL_LIMIT, copy, home};
 use crate::catalog::Machine;
 use crate::error::{Error, Result};
 use crate::pause;
@@ -167,6 +167,9 @@ impl Cutover<'_> {
         if is_spoiled {
             return Err(Error::new(AGAIN, "a reference row changed while copied rows pointed at it"));
         }
+        if turn.is_of_home() {
+            home::confirm(turn, source).await?;
+        }
         // The point of no return: nobody can release the hold from here on, only finish the switch.
         turn.advance(&["holding"], "switching", Some(SWITCH_ALLOWANCE)).await.map(|_| true)
     }
@@ -175,6 +178,9 @@ impl Cutover<'_> {
 /// Has the machines' guards agree with the new map, and then flips it, which ends the hold.
 pub async fn switch(turn: &Turn<'_>, source: Option<&mut Work<'_>>, target: &mut Work<'_>) -> Result<()> {
     pause::at("move-switching").await;
+    if turn.is_of_home() {
+        return home::switch(turn, source).await;
+    }
     // Traffic needn't wait for a source that is down. Cleaning sees to its guards.
     let narrowed = async {
         if let Some(source) = source

@@ -12,10 +12,9 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::follow::{self, Markers};
-use super::tables::MovedTable;
 use super::turn::{AGAIN, SUPERSEDED, Turn};
 use super::work::Work;
-use super::{Mover, RENEW_EVERY, check, copy, cutover};
+use super::{Mover, RENEW_EVERY, check, copy, cutover, home};
 use crate::catalog::share_home_marks;
 use crate::error::{Error, Result, code};
 use crate::{catalog, pause, replication};
@@ -78,12 +77,13 @@ async fn run(turn: &Turn<'_>, needs_whole_rows: &HashSet<String>) -> Result<()> 
     }
     let (mut source, mut target) = tokio::try_join!(Work::claim(turn, &turn.source), Work::claim(turn, &turn.target))?;
     let ending = if turn.state == "undoing" {
-        target.delete_rows(&MovedTable::list(&turn.target).await?).await?;
+        target.delete_rows(&turn.tables_on(&turn.target).await?).await?;
         "failed"
     } else {
         if turn.state == "preparing" {
             hand_over(turn, &mut source, &mut target, needs_whole_rows).await?;
-            info!(r#move = turn.id, "machine \"{}\" now owns the shards", turn.target.dialer.name);
+            let gain = if turn.is_of_home() { "is now home" } else { "now owns the shards" };
+            info!(r#move = turn.id, "machine \"{}\" {gain}", turn.target.dialer.name);
         }
         // No barrier is due: every proxy passed the hold, and the next map that it sees is the new one.
         pause::at("move-flipped").await;
@@ -92,12 +92,15 @@ async fn run(turn: &Turn<'_>, needs_whole_rows: &HashSet<String>) -> Result<()> 
         pause::at("move-cleaning").await;
         source.outlast_writers().await?;
         target.await_replicas().await?;
-        source.delete_rows(&MovedTable::list(&turn.source).await?).await?;
+        source.delete_rows(&turn.tables_on(&turn.source).await?).await?;
         "done"
     };
+    if turn.is_of_home() {
+        home::clean_up(turn, if ending == "done" { &mut source } else { &mut target }).await?;
+    }
     pause::at("move-cleaned").await;
     tokio::try_join!(source.finish(), target.finish())?;
-    share_home_marks(&turn.mover.home, &[turn.source.clone(), turn.target.clone()]).await;
+    share_home_marks(&turn.mover.home.load_full(), &[turn.source.clone(), turn.target.clone()]).await;
     turn.report().await?;
     turn.advance(&["cleaning", "undoing"], ending, None).await.map(drop)
 }
@@ -112,11 +115,14 @@ async fn hand_over(
     for conn in [&mut source.conn, &mut target.conn] {
         conn.run("SELECT keyway.lock_rules()").await?;
     }
-    let tables = check::pair(&turn.source, &turn.target).await?;
+    let tables = check::pair(&turn.source, &turn.target, turn.is_of_home()).await?;
     // From here every statement that could meet a foreign row on the target leaves it out.
     turn.pass(turn.barrier).await?;
     target.delete_rows(&tables).await?;
-    target.spare_old_rows().await?;
+    target.spare_old_rows(&tables).await?;
+    if turn.is_of_home() {
+        home::prepare(turn, source, target).await?;
+    }
     let published = source.publish(&tables, whole).await?;
     pause::at("move-published").await;
 
@@ -137,7 +143,7 @@ async fn hand_over(
     stream.run("COMMIT").await?;
     turn.stop_clock();
     // A table that had next to no rows has no statistics to plan by.
-    for table in MovedTable::list(&turn.target).await? {
+    for table in turn.tables_on(&turn.target).await? {
         let stale =
             format!("SELECT FROM pg_class WHERE oid = {} AND pg_relation_size(oid) / 8192 > 2 * relpages", table.oid);
         if target.finds_rows(&stale).await? {

@@ -70,7 +70,7 @@ impl<'a> Filter<'a> {
 
     /// `None` if the log doesn't have the row's key. In an old row, a null may stand for a column that it left out.
     fn is_moving(&self, row: &Row<'_>, is_new: bool) -> Option<bool> {
-        let scheme = &self.table.scheme;
+        let Some(scheme) = &self.table.scheme else { return Some(true) };
         let parts = self.applier.key.iter().zip(&scheme.kinds).map(|(&at, kind)| match row[at] {
             Datum::Text(text) => kind.read_text(text),
             Datum::Null if is_new => KeyValue::Null,

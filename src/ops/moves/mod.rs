@@ -15,6 +15,8 @@ mod cutover;
 mod drive;
 mod follow;
 pub mod hold;
+mod home;
+mod pausing;
 mod remove;
 mod tables;
 mod turn;
@@ -32,7 +34,7 @@ use tokio_postgres::types::Type;
 use tracing::debug;
 
 use crate::catalog::{Lease, Machine, Members};
-use crate::config::Config;
+use crate::config::{Config, HOME};
 use crate::error::{Error, Result, code};
 use crate::placement::ShardSet;
 
@@ -46,14 +48,14 @@ pub struct Mover {
     /// This process, among those that drive moves.
     name: String,
     members: Members,
-    home: Machine,
+    home: ArcSwap<Machine>,
 }
 
 impl Mover {
     pub async fn open(config: Arc<Config>) -> Result<Arc<Self>> {
         let (members, mut machines) = Members::open(&config).await?;
         let (name, home) = (format!("{:016x}", rand::random::<u64>()), machines.swap_remove(0));
-        Ok(Arc::new(Self { config: ArcSwap::new(config), name, members, home }))
+        Ok(Arc::new(Self { config: ArcSwap::new(config), name, members, home: ArcSwap::from_pointee(home) }))
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -65,12 +67,21 @@ impl Mover {
     }
 
     pub async fn home(&self) -> Result<Lease> {
-        self.home.control(CONTROL_LIMIT).await
+        self.home.load_full().control(CONTROL_LIMIT).await
     }
 
     /// Home first.
     pub async fn machines(&self) -> Result<Vec<Machine>> {
-        self.members.list(&*self.home().await?).await
+        let list = async || self.members.list(&*self.home().await?).await;
+        let machines = match list().await {
+            Err(error) => {
+                self.home.store(Arc::new(self.members.next_home(&self.home.load_full()).await?.ok_or(error)?));
+                list().await?
+            }
+            listed => listed?,
+        };
+        self.home.store(Arc::new(machines[HOME].clone()));
+        Ok(machines)
     }
 
     /// Checks, and queues one move for each source and target: all of them, or none. Shards that are
@@ -96,7 +107,10 @@ impl Mover {
             return Err(Error::new(code::WRONG_STATE, format!("shard {shard} has moved again since move {id}"))
                 .hint("Revert the later move first, or use keyway move --shards."));
         }
-        self.queue(&[(shard_set(row.try_get(2)?), row.try_get(1)?)], Some(id)).await
+        match shard_set(row.try_get(2)?) {
+            shards if shards.len() == 0 => self.record_home(row.try_get(1)?).await,
+            shards => self.queue(&[(shards, row.try_get(1)?)], Some(id)).await,
+        }
     }
 
     async fn queue(&self, wanted: &[(ShardSet, &str)], reverts: Option<i64>) -> Result<Vec<i64>> {
@@ -114,10 +128,14 @@ impl Mover {
         }
         let mut moves = Vec::new();
         for ((source, target), mut shards) in pairs {
-            check::pair(with_id(&machines, source)?, with_id(&machines, target)?).await?;
+            check::pair(with_id(&machines, source)?, with_id(&machines, target)?, false).await?;
             shards.sort_unstable();
             moves.push(json!({"source_id": source, "target_id": target, "shards": shards}));
         }
+        self.submit(&moves, reverts).await
+    }
+
+    async fn submit(&self, moves: &[serde_json::Value], reverts: Option<i64>) -> Result<Vec<i64>> {
         let (moves, rate) = (json!(moves).to_string(), self.config().moves.rate.map(|rate| rate as i64));
         let queue = "SELECT ARRAY(SELECT keyway.queue_moves($1::text::jsonb, $2, $3, $4))";
         Ok(self.home().await?.query_one_scalar(queue, &[&moves, &self.name, &rate, &reverts]).await?)
@@ -152,11 +170,16 @@ impl Mover {
 
     async fn take(&self, wanted: Option<&[i64]>) -> Result<Vec<i64>> {
         let per_machine = i32::try_from(self.config().moves.per_machine).unwrap_or(i32::MAX);
-        let (home, take) = (self.home().await?, "SELECT keyway.take_moves($1, $2, $3)");
-        let rows = home
-            .query_typed(take, &[(&self.name, Type::TEXT), (&wanted, Type::INT8_ARRAY), (&per_machine, Type::INT4)])
-            .await?;
-        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+        let take = async || -> Result<Vec<i64>> {
+            let values =
+                [(&self.name as _, Type::TEXT), (&wanted as _, Type::INT8_ARRAY), (&per_machine as _, Type::INT4)];
+            let take = "SELECT ARRAY(SELECT keyway.take_moves($1, $2, $3)) WHERE keyway.at_home()";
+            Ok(self.home().await?.query_typed_one(take, &values).await?.try_get(0)?)
+        };
+        match take().await {
+            Err(_) => self.machines().await.and(take().await),
+            taken => taken,
+        }
     }
 }
 

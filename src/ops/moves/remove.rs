@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::barrier::{Fences, Roll};
+use super::barrier::Fences;
 use super::{CONTROL_LIMIT, Mover, named};
 use crate::catalog::{self, Machine};
 use crate::error::{Error, Result, code};
@@ -24,12 +24,7 @@ impl Mover {
         let row = self.home().await?.query_one(retire, &[&leaver.id]).await?;
         let (barrier, since): (i64, &str) = (row.try_get(0)?, row.try_get(1)?);
         loop {
-            let home = self.home().await?;
-            // Another change to the machines replaces the barrier with its own.
-            let evict = "SELECT greatest(members_epoch, $2), keyway.evict_silent_proxies($1::text::timestamptz)::text
-                         FROM keyway.cluster";
-            let barrier = home.query_one(evict, &[&since, &barrier]).await?.try_get(0)?;
-            let roll = Roll::call(self, barrier).await?;
+            let roll = self.call_members(barrier, since).await?;
             if roll.all_passed {
                 unless_down(name, Fences::default().raise(leaver, &roll).await)?;
                 break;

@@ -1,4 +1,4 @@
-//! The tables that hold sharded rows, as one machine describes them.
+//! The tables whose rows a move takes, as one machine describes them.
 
 use serde::Deserialize;
 
@@ -15,7 +15,8 @@ pub struct MovedTable {
     /// Qualified and quoted.
     pub name: String,
     pub key: Vec<String>,
-    pub scheme: Scheme,
+    /// Absent for a plain table.
+    pub scheme: Option<Scheme>,
     /// An estimate, over all of the machine's shards.
     pub rows: u64,
     /// Its constraints and unique indexes.
@@ -31,13 +32,15 @@ pub struct MovedTable {
 }
 
 impl MovedTable {
-    pub async fn list(machine: &Machine) -> Result<Vec<Self>> {
-        let row = machine.control(CONTROL_LIMIT).await?.query_one("SELECT keyway.moved_tables()", &[]).await?;
+    pub async fn list(machine: &Machine, are_plain: bool) -> Result<Vec<Self>> {
+        let row =
+            machine.control(CONTROL_LIMIT).await?.query_one("SELECT keyway.moved_tables($1)", &[&are_plain]).await?;
         serde_json::from_str(row.try_get(0)?).map_err(|cause| Error::internal(format!("cannot list tables: {cause}")))
     }
 
     /// SQL that is true of the rows of these shards.
     pub fn in_shards(&self, shards: &ShardSet) -> String {
-        self.scheme.test(&shards.literal(), |part| quote::name(&self.key[part]))
+        let test = |scheme: &Scheme| scheme.test(&shards.literal(), |part| quote::name(&self.key[part]));
+        self.scheme.as_ref().map_or_else(|| "true".to_owned(), test)
     }
 }

@@ -65,7 +65,7 @@ pub struct Turn<'a> {
     pub rate: Option<u64>,
     pub state: String,
     pub barrier: i64,
-    machines: Vec<Machine>,
+    pub machines: Vec<Machine>,
     fences: Fences,
     progress: Mutex<Progress>,
     copying_since: Mutex<Option<Instant>>,
@@ -93,6 +93,15 @@ impl<'a> Turn<'a> {
             progress: Mutex::new(serde_json::from_str(row.try_get("so_far")?).unwrap_or_default()),
             copying_since: Mutex::default(),
         }))
+    }
+
+    /// Such a move has no shards, and takes the plain tables.
+    pub fn is_of_home(&self) -> bool {
+        self.shards.len() == 0
+    }
+
+    pub async fn tables_on(&self, machine: &Machine) -> Result<Vec<MovedTable>> {
+        MovedTable::list(machine, self.is_of_home()).await
     }
 
     pub fn publication(&self) -> String {
@@ -128,14 +137,16 @@ impl<'a> Turn<'a> {
     }
 
     pub async fn pass(&self, barrier: i64) -> Result<()> {
-        self.fences.wait(self.mover, barrier, &[&self.source, &self.target]).await
+        // A proxy that has been cut off must not go on as if home had stayed.
+        let fenced = if self.is_of_home() { self.machines.iter().collect() } else { vec![&self.source, &self.target] };
+        self.fences.wait(self.mover, barrier, &fenced).await
     }
 
     pub async fn begin_copy(&self, tables: &[MovedTable]) -> Result<()> {
         let owned = "SELECT greatest(count(*), 1) FROM keyway.shard WHERE machine_id = $1";
         let owned: i64 = self.mover.home().await?.query_one_scalar(owned, &[&self.source.id]).await?;
-        let rows_expected =
-            tables.iter().map(|table| table.rows).sum::<u64>() * self.shards.len() as u64 / owned as u64;
+        let all = tables.iter().map(|table| table.rows).sum::<u64>();
+        let rows_expected = if self.is_of_home() { all } else { all * self.shards.len() as u64 / owned as u64 };
         self.note(|own| *own = Progress { rows_expected, rows_copied: 0, bytes_copied: 0, copy_seconds: 0.0, ..*own });
         self.advance(&["preparing"], "copying", None).await?;
         *self.copying_since.lock() = Some(Instant::now());
@@ -154,10 +165,12 @@ impl<'a> Turn<'a> {
         }
         let progress = serde_json::to_string(&*self.progress.lock()).unwrap_or_default();
         let report = "UPDATE keyway.move SET progress = $3::text::jsonb WHERE id = $1 AND turn = $2";
-        match self.mover.home().await?.execute(report, &[&self.id, &self.number, &progress]).await? {
-            0 => Err(superseded()),
-            _ => Ok(()),
-        }
+        let report = async || {
+            Ok::<_, Error>(self.mover.home().await?.execute(report, &[&self.id, &self.number, &progress]).await? > 0)
+        };
+        // The move's own row may have gone to the new home.
+        let is_own = report().await? || self.is_of_home() && self.mover.machines().await.and(report().await)?;
+        if is_own { Ok(()) } else { Err(superseded()) }
     }
 
     /// Runs beside the steps, and ends them when the turn is over or the source keeps too much WAL.
@@ -226,6 +239,6 @@ impl<'a> Turn<'a> {
     }
 }
 
-fn superseded() -> Error {
+pub fn superseded() -> Error {
     Error::new(SUPERSEDED, "the move was cancelled or taken over, or its hold ran out of time")
 }

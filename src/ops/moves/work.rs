@@ -75,7 +75,7 @@ impl<'a> Work<'a> {
         self.conn.run(&format!("{}; {sql}", self.turn.check_sql())).await
     }
 
-    async fn write_gently(&mut self, sql: &str) -> Result<Reply> {
+    pub async fn write_gently(&mut self, sql: &str) -> Result<Reply> {
         run_gently(&mut self.conn, &format!("{}; SET LOCAL lock_timeout = '20ms'; {sql}", self.turn.check_sql())).await
     }
 
@@ -95,7 +95,11 @@ impl<'a> Work<'a> {
     }
 
     fn spoiled_rows(&self) -> String {
-        format!("keyway.spoiled_shard WHERE get_bit({}, shard) = 1", self.turn.shards.literal())
+        format!(
+            "keyway.spoiled_shard WHERE {} OR get_bit({}, shard) = 1",
+            self.turn.is_of_home(),
+            self.turn.shards.literal()
+        )
     }
 
     pub async fn is_spoiled(&mut self) -> Result<bool> {
@@ -132,9 +136,10 @@ impl<'a> Work<'a> {
     }
 
     /// Lets in the rows that are older than a NOT VALID check, until the move is finished.
-    pub async fn spare_old_rows(&mut self) -> Result<()> {
-        let wrap = "SELECT keyway.spare_old_rows(ARRAY(SELECT relation::oid FROM keyway.placed), true)";
-        while self.write_gently(wrap).await?.text(1, 0) == Some("t") {}
+    pub async fn spare_old_rows(&mut self, tables: &[MovedTable]) -> Result<()> {
+        let names = quote::text_array(tables.iter().map(|table| &table.name));
+        let wrap = format!("SELECT keyway.spare_old_rows({names}::regclass[]::oid[], true)");
+        while self.write_gently(&wrap).await?.text(1, 0) == Some("t") {}
         Ok(())
     }
 

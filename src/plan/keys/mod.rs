@@ -133,12 +133,12 @@ impl Keys {
         let owner = |value: KeyValue<'_>| match value {
             KeyValue::Key(key) => MachineSet::only(map.owner(key.shard())),
             KeyValue::Null => MachineSet::only(map.owner(Shard::OF_NULLS)),
-            KeyValue::Unknown => map.machines(),
+            KeyValue::Unknown => map.owning(),
         };
         let each = |part: &Self| part.machines(values, map);
         match self {
             Self::Value(kind, constant) => owner(constant.key(*kind, values)),
-            Self::All | Self::Compared(..) | Self::Found(..) => map.machines(),
+            Self::All | Self::Compared(..) | Self::Found(..) => map.owning(),
             Self::Placed(scheme, columns) => {
                 let machines =
                     scheme.machines(&columns.iter().map(|column| column.spans(values)).collect::<Vec<_>>(), map);
@@ -148,10 +148,10 @@ impl Keys {
             Self::Elements(kind, constant) => {
                 let mut machines = MachineSet::EMPTY;
                 let read = constant.elements(*kind, values, |element| machines = machines.union(owner(element)));
-                read.map_or(map.machines(), |()| machines)
+                read.map_or(map.owning(), |()| machines)
             }
             Self::Listed(kind, list) => {
-                let (mut machines, all) = (MachineSet::EMPTY, map.machines());
+                let (mut machines, all) = (MachineSet::EMPTY, map.owning());
                 list.keys(*kind, values).any(|key| {
                     machines = machines.union(owner(key));
                     machines == all
@@ -159,7 +159,7 @@ impl Keys {
                 machines
             }
             Self::Union(parts) => parts.iter().map(each).fold(MachineSet::EMPTY, MachineSet::union),
-            Self::Intersection(parts) => parts.iter().map(each).fold(map.machines(), MachineSet::intersection),
+            Self::Intersection(parts) => parts.iter().map(each).fold(map.owning(), MachineSet::intersection),
         }
     }
 

@@ -234,11 +234,17 @@ async fn client(shared: Arc<Shared>, number: u16, (mut target, first): (usize, S
     while let Some(start) = shared.next_start().await {
         let request = requests.next();
         let attempt = timeout(settings.timeout, async {
-            let shopper = match &mut kept {
-                Some(shopper) => shopper,
-                None => kept.insert(Shopper::open(&settings.targets[target]).await?),
-            };
-            shopper.perform(request, shared.id, ledger.next_id()).await
+            loop {
+                let shopper = match &mut kept {
+                    Some(shopper) => shopper,
+                    None => kept.insert(Shopper::open(&settings.targets[target]).await?),
+                };
+                match shopper.perform(request, shared.id, ledger.next_id()).await {
+                    // As a pool does with a connection that was closed while it was idle.
+                    Err(error) if shopper.connection.ended_idle(&error) => kept = None,
+                    outcome => return outcome,
+                }
+            }
         });
         let late = |_| Err(Error::new(code::OUTCOME_UNKNOWN, format!("no answer in {:?}", settings.timeout)));
         let outcome = attempt.await.unwrap_or_else(late);

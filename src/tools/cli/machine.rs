@@ -8,10 +8,11 @@ use serde_json::json;
 use tracing::warn;
 use url::Url;
 
+use super::moves::complete;
 use super::rebalance::Moving;
-use super::scope::mover;
-use super::{Common, say};
-use crate::config::{Address, Config, Credentials, Secret};
+use super::scope::{Scope, mover};
+use super::{Common, say, stop_signal};
+use crate::config::{Address, Config, Credentials, Rate, Secret};
 use crate::ops::join::{Outcome, Request};
 use crate::ops::machines;
 use crate::ops::moves::Mover;
@@ -48,9 +49,16 @@ enum Command {
         #[command(flatten)]
         moving: Moving,
     },
+    /// Move the catalog, the plain tables and their sequences to this machine
+    Home {
+        name: String,
+        /// How fast it copies, such as 50MiB/s, or unlimited [default: the file's moves.rate]
+        #[arg(long)]
+        rate: Option<Rate>,
+    },
     /// Forget a machine that has no shards
     Remove { name: String },
-    /// Change a machine's weight or capacity, or end its draining or isolation
+    /// Change a machine's weight, capacity or address, or end its draining or isolation
     #[command(group = ArgGroup::new("change").required(true).multiple(true))]
     Set {
         name: String,
@@ -60,6 +68,9 @@ enum Command {
         /// The room that it has, such as 500GiB, or none
         #[arg(long, value_name = "SIZE", value_parser = capacity, group = "change")]
         capacity: Option<Capacity>,
+        /// Where the same database is now: postgres://host:port/database
+        #[arg(long, group = "change")]
+        url: Option<String>,
         /// Let it take shards again
         #[arg(long, group = "change")]
         active: bool,
@@ -117,11 +128,32 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             };
             common.scope.each(!common.json, drain).await
         }
+        Command::Home { name, rate } => {
+            common.scope.whole()?;
+            let change = async |config: Config| {
+                let mover = mover(config, rate).await?;
+                complete(&mover, &mover.record_home(&name).await?, common.json).await
+            };
+            common.scope.each(!common.json, change).await?;
+            report(&name, "home", format!("Machine {name} is home."))
+        }
         Command::Remove { name } => {
             machines::remove(&common.scope.whole()?, &name).await?;
             report(&name, "removed", format!("Removed machine {name}. Its database may be dropped."))
         }
-        Command::Set { name, weight, capacity, active } => {
+        Command::Set { name, weight, capacity, url, active } => {
+            if let Some(url) = url {
+                let config = common.scope.whole()?;
+                let address = address(&url, &config.control)?;
+                machines::set_address(&config, &name, &address).await?;
+                if weight.is_none() && capacity.is_none() && !active {
+                    return report(
+                        &name,
+                        "moved",
+                        format!("Machine {name} is now at {address}. Running proxies follow it."),
+                    );
+                }
+            }
             let (capacity, mut first_state) = (capacity.map(|capacity| capacity.0), None);
             let adjust = async |config: Config| {
                 let mover = mover(config, None).await?;
@@ -135,6 +167,35 @@ pub async fn run(Options { command, common }: Options) -> Result<()> {
             report(&name, &first_state.unwrap_or_default(), text)
         }
     }
+}
+
+pub async fn pause(scope: &Scope, name: Option<&str>, timeout: std::time::Duration) -> Result<()> {
+    let pause = async |config: Config| {
+        let mover = mover(config, None).await?;
+        if name.is_none() || !lacks(&mover, name.unwrap_or_default()).await? {
+            mover.pause(name, timeout).await?;
+        }
+        Ok(())
+    };
+    let outcome = tokio::select! {
+        outcome = scope.each(false, pause) => outcome,
+        () = stop_signal()? => Err(anyhow::anyhow!("interrupted")),
+    };
+    if outcome.is_err() {
+        let _ = resume(scope, name).await;
+    }
+    outcome.and_then(|()| say("Paused. Statements wait until keyway resume."))
+}
+
+pub async fn resume(scope: &Scope, name: Option<&str>) -> Result<()> {
+    let resume = async |config: Config| {
+        let mover = mover(config, None).await?;
+        if name.is_none() || !lacks(&mover, name.unwrap_or_default()).await? {
+            mover.resume(name).await?;
+        }
+        Ok(())
+    };
+    scope.each(false, resume).await
 }
 
 /// A database other than the first needn't be on every machine.

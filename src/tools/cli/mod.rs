@@ -69,6 +69,23 @@ enum Command {
     Rebalance(rebalance::Options),
     /// Give one key's shard a machine to itself, and pin it there
     Isolate(rebalance::Isolate),
+    /// Hold new statements for a machine, and return when it has none left, so that its server can be restarted
+    Pause {
+        /// [default: every machine]
+        machine: Option<String>,
+        /// Give up if open transactions take longer than this to end
+        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+        timeout: std::time::Duration,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Let the statements that `pause` has held go on
+    Resume {
+        /// [default: every machine]
+        machine: Option<String>,
+        #[command(flatten)]
+        scope: Scope,
+    },
     /// Make a point in every machine's log that no commit across machines straddles, to restore backups to
     RestorePoint {
         /// Without a name, or without the right to name a point, it gives a time
@@ -184,6 +201,11 @@ async fn run(command: Command) -> Result<bool> {
         Command::Import(options) => import::run(options).await?,
         Command::Reshard(options) => reshard::run(options).await?,
         Command::Isolate(options) => rebalance::isolate(options).await?,
+        Command::Pause { machine, timeout, scope } => machine::pause(&scope, machine.as_deref(), timeout).await?,
+        Command::Resume { machine, scope } => {
+            machine::resume(&scope, machine.as_deref()).await?;
+            say("Resumed.")?;
+        }
         Command::RestorePoint { name, common } => {
             restore_point::make(&common.scope.whole()?, name.as_deref(), common.json).await?
         }

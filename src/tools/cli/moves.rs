@@ -94,6 +94,15 @@ pub async fn carry_out(mover: &Mover, ids: &[i64], json: bool) -> Result<()> {
     if json {
         print(&moves, json)?;
     }
+    verdict(&moves)
+}
+
+/// The same, for a command that has a report of its own.
+pub async fn complete(mover: &Mover, ids: &[i64], quiet: bool) -> Result<()> {
+    verdict(&follow(mover, ids, quiet).await?)
+}
+
+fn verdict(moves: &[Move]) -> Result<()> {
     match moves.iter().find(|ended| ended.state != "done") {
         Some(Move { id, error: Some(error), .. }) => bail!("move {id} failed and was rolled back: {error}"),
         Some(Move { id, .. }) => bail!("move {id} was cancelled"),
@@ -106,7 +115,7 @@ async fn follow(mover: &Mover, ids: &[i64], quiet: bool) -> Result<Vec<Move>> {
         let mut display = Display::default();
         loop {
             // The moves go on when home is back.
-            if let Ok(moves) = read(mover, Some(ids)).await {
+            if let Some(moves) = read(mover, Some(ids)).await.ok().filter(|moves| moves.len() == ids.len()) {
                 moves.iter().filter(|current| !quiet && current.state != "queued").for_each(|own| display.show(own));
                 if moves.iter().all(|current| current.finished_at.is_some()) {
                     return moves;

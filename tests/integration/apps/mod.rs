@@ -34,11 +34,11 @@ async fn answer(client: &Client, sql: &str) -> Result<Vec<String>, String> {
 /// - `refused:` must be refused there;
 /// - `direct:` must also need only one machine;
 /// - a SQLSTATE, which both must give.
-async fn agree(cluster: &Cluster, script: &str) {
+pub async fn agree(cluster: &Cluster, script: &str) {
     agree_on(&cluster.proxy().await, &cluster.oracle().await, script).await;
 }
 
-async fn agree_on(proxy: &Client, oracle: &Client, script: &str) {
+pub async fn agree_on(proxy: &Client, oracle: &Client, script: &str) {
     let mut faults = Vec::new();
     for line in script.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let (word, sql) = line.split_once(": ").filter(|(word, _)| !word.contains(' ')).unwrap_or(("", line));

@@ -26,7 +26,7 @@ async fn an_ordinary_role_reads_only_the_views() {
                     pools|f proxies|f ranges|f salts|f shard_load|f shards|f statements|f tables|f";
     assert_eq!(rows(&home, reachable).await.join(" "), expected);
     let unpinned = "SELECT proname FROM pg_proc WHERE pronamespace = 'keyway'::regnamespace AND prosecdef
-                    AND 'search_path=pg_catalog, pg_temp' <> ALL (coalesce(proconfig, '{}'))";
+                    AND concat(proconfig) !~ 'search_path=pg_catalog, (pg_keyway, )?pg_temp'";
     assert_eq!(rows(&home, unpinned).await, [""; 0]);
 }
 

@@ -156,6 +156,11 @@ async fn rights_follow_changes_to_roles_and_grants() {
     assert_eq!(sqlstate(&chief, &format!("SELECT pg_terminate_backend({admins})")).await, "42501");
     assert_eq!(value(&login("temp").await, &query_of(&firsts)).await, "was|<insufficient privilege>");
 
+    run(
+        &admin,
+        &format!("GRANT SELECT ON pg_locks TO {CONTROL}; GRANT EXECUTE ON FUNCTION pg_terminate_backend TO {CONTROL}"),
+    )
+    .await;
     run(&admin, "REVOKE SELECT ON pg_locks FROM PUBLIC; REVOKE EXECUTE ON FUNCTION pg_terminate_backend FROM PUBLIC")
         .await;
     assert_eq!(sqlstate(&chief, "SELECT * FROM pg_locks").await, "42501");

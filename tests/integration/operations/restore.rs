@@ -5,7 +5,15 @@ use crate::fixtures::*;
 
 #[tokio::test]
 async fn backups_restored_to_a_point_hold_each_commit_whole_or_not_at_all() {
-    let cluster = Cluster::builder().machines(Machines::private(2).await).start().await;
+    for is_named in [true, false] {
+        restore_to_a_point(is_named).await;
+    }
+}
+
+/// Only a superuser may name a point. Any other control role gets a time.
+async fn restore_to_a_point(is_named: bool) {
+    let builder = Cluster::builder().machines(Machines::private(2).await);
+    let cluster = if is_named { builder.superuser_control() } else { builder }.start().await;
     cluster.sharded("items", "id", "id bigint, note text").await;
     let mut backups = [Replica::copy(&cluster.machines, 0).await, Replica::copy(&cluster.machines, 1).await];
     let ([a, b], client, pauses) = (cluster.keys().await, cluster.proxy().await, Pauses::create());
@@ -33,8 +41,12 @@ async fn backups_restored_to_a_point_hold_each_commit_whole_or_not_at_all() {
     });
     assert!(point.wait().await.success(), "{}", point.output());
 
+    let output = point.output();
+    let target = output.split_once("Restore every machine with ").unwrap().1.split('\'').collect::<Vec<_>>();
+    assert_eq!(target[0], if is_named { "recovery_target_name = " } else { "recovery_target_time = " });
+    let target = format!("{}={}", target[0].trim_end_matches(" = "), target[1].replace(' ', "T"));
     for backup in &mut backups {
-        backup.start(&["recovery_target_name=before-upgrade", "recovery_target_action=promote"]).await;
+        backup.start(&[&target, "recovery_target_action=promote"]).await;
         let restored = backup.login().database(&cluster.database).connect().await;
         eventually(&restored, "SELECT pg_is_in_recovery()", "f").await;
         assert_eq!(
@@ -45,14 +57,13 @@ async fn backups_restored_to_a_point_hold_each_commit_whole_or_not_at_all() {
 }
 
 #[tokio::test]
-async fn no_point_is_made_during_a_move() {
+async fn a_point_is_made_during_a_move() {
     let ((cluster, _), pauses) = (items(Cluster::builder()).await, Pauses::create());
     pauses.arm("move-copied");
     let mut moving = cluster.spawn(&["move", "--shards", "0-9", "--to", "m2"], &[pauses.env()]);
     pauses.reached("move-copied").await;
-    let refused = cluster.command(&["restore-point", "p"]).await;
-    assert!(!refused.status.success() && refused.stderr.contains("move 1 is under way"), "{}", refused.output());
+    assert!(succeed(&cluster, &["restore-point", "--json"]).await.json()["time"].as_str().unwrap().ends_with("+00"));
     pauses.release("move-copied");
     assert!(moving.wait().await.success());
-    assert_eq!(succeed(&cluster, &["restore-point", "p", "--json"]).await.json()["machines"][3]["machine"], "m4");
+    succeed(&cluster, &["verify"]).await;
 }

@@ -6,7 +6,7 @@ use super::{Raw, postgres_program};
 
 pub const SUPERUSER: &str = "postgres";
 /// Has the rights that a managed service gives, and is a member of the superuser, who owns most tests' tables.
-pub const CONTROL: &str = "steward";
+pub const CONTROL: &str = "caretaker";
 /// Of the superuser, and of every user that the harness creates.
 pub const PASSWORD: &str = "open-sesame";
 /// That password as the servers store it, hashed once. The usual 4,096 rounds would take an eighth of the tests' time.

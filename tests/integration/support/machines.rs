@@ -24,7 +24,7 @@ pub struct Machines {
 impl Machines {
     pub async fn oracle() -> Arc<Self> {
         static ORACLE: OnceCell<Arc<Machines>> = OnceCell::const_new();
-        ORACLE.get_or_init(|| Self::launch(1)).await.clone()
+        ORACLE.get_or_init(|| Self::launch(1, None)).await.clone()
     }
 
     pub async fn shared() -> Arc<Self> {
@@ -36,13 +36,24 @@ impl Machines {
     pub async fn private(count: usize) -> Arc<Self> {
         // The oracle goes first and alone, as it may have to install Postgres.
         Self::oracle().await;
-        Self::launch(count).await
+        Self::launch(count, None).await
     }
 
-    async fn launch(count: usize) -> Arc<Self> {
+    /// As on a managed service: the control role is no superuser's member. `KEYWAY_NEWER_PG_BIN` may name another version for them.
+    pub async fn managed(count: usize, is_newer: bool) -> Arc<Self> {
+        Self::oracle().await;
+        let machines = Self::launch(count, std::env::var_os("KEYWAY_NEWER_PG_BIN").filter(|_| is_newer)).await;
+        for index in 0..count {
+            run(&machines.login(index).connect().await, &format!("REVOKE {SUPERUSER} FROM {CONTROL}")).await;
+        }
+        machines
+    }
+
+    async fn launch(count: usize, programs: Option<std::ffi::OsString>) -> Arc<Self> {
         assert!(count <= 5, "a block of ports has room for five machines");
         let (ports, folder) = (Ports::claim(), Scratch::create());
         let mut dev = keyway();
+        dev.envs(programs.map(|folder| ("KEYWAY_PG_BIN", folder)));
         dev.args(["dev", "--no-proxy", "--password", PASSWORD, "--machines", &count.to_string()]);
         dev.args(["--port", &ports.first.to_string(), "--http-port", &ports.http().to_string()]);
         let dev = Process::spawn(dev.arg("--dir").arg(folder.path())).ready().await;
