@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use futures::future::{join_all, try_join_all};
+use itertools::Itertools;
 use serde::Serialize;
 use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
@@ -148,12 +149,13 @@ async fn freeze(config: &Config) -> Result<(Lease, Vec<Machine>)> {
 
 /// In machine order, as commits take them.
 async fn take_gates(machines: &[Machine], links: &[Lease]) -> Result<()> {
-    let start = Instant::now();
+    let (start, order) = (Instant::now(), (0..links.len()).sorted_by_key(|&at| machines[at].id).collect_vec());
     'attempt: loop {
-        for (at, link) in links.iter().enumerate() {
+        for (taken, &at) in order.iter().enumerate() {
+            let link = &links[at];
             match link.batch_execute(LOCK).await {
                 Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
-                    join_all(links[..=at].iter().map(|link| link.batch_execute("ROLLBACK"))).await;
+                    join_all(order[..=taken].iter().map(|&at| links[at].batch_execute("ROLLBACK"))).await;
                     pause::at("restore-point-blocked").await;
                     if start.elapsed() > PATIENCE {
                         let message = format!("a commit is in doubt on machine \"{}\"", machines[at].dialer.name);

@@ -264,6 +264,10 @@ impl Conn {
         self.holder.iter().for_each(|own| own.set(client));
     }
 
+    pub fn notifier(&self) -> Option<&std::sync::atomic::AtomicI32> {
+        self.holder.as_ref().map(|own| &own.notifier)
+    }
+
     pub(super) fn rest(&mut self) {
         self.serve(0);
         self.link.shrink(IDLE_BUFFER);

@@ -11,6 +11,8 @@ pub struct Holder {
     backend: (i32, i64),
     /// Zero while it is in its pool.
     client: AtomicI32,
+    /// The last client whose transaction may have notified on it, or zero.
+    pub(super) notifier: AtomicI32,
 }
 
 impl Holder {
@@ -25,11 +27,19 @@ pub struct Holders(Mutex<Vec<Weak<Holder>>>);
 
 impl Holders {
     pub(super) fn add(&self, pid: i32, started: i64) -> Arc<Holder> {
-        let (holder, mut all) =
-            (Arc::new(Holder { backend: (pid, started), client: AtomicI32::new(0) }), self.0.lock());
+        let (holder, mut all) = (
+            Arc::new(Holder { backend: (pid, started), client: AtomicI32::new(0), notifier: AtomicI32::new(0) }),
+            self.0.lock(),
+        );
         all.retain(|own| own.strong_count() > 0);
         all.push(Arc::downgrade(&holder));
         holder
+    }
+
+    /// The pid that a backend's notification is shown with.
+    pub fn notifier_of(&self, pid: i32) -> i32 {
+        let holder = self.0.lock().iter().filter_map(Weak::upgrade).find(|own| own.backend.0 == pid);
+        holder.map(|own| own.notifier.load(Ordering::Relaxed)).filter(|client| *client != 0).unwrap_or(pid)
     }
 
     pub fn list_into(&self, by_client: &mut HashMap<i32, Vec<(i32, i64)>>) {

@@ -128,9 +128,9 @@ fn for_each(verb: &str, channels: impl IntoIterator<Item = impl AsRef<str>>) -> 
 }
 
 impl Channels {
-    fn pass_on(&self, machine: MachineId, notification: &Notification) {
+    fn pass_on(&self, machine: MachineId, sender: i32, notification: &Notification) {
         let (channel, payload) = (notification.channel(), notification.payload());
-        let pid = notification.process_id().to_be_bytes();
+        let pid = sender.to_be_bytes();
         let body = [&pid[..], channel.as_bytes(), &[0], payload.as_bytes(), &[0]].concat().into();
         let (listeners, mut held) = (self.listeners.lock(), self.held.lock());
         (held.latest, held.from) = (held.latest + 1, held.from.union(MachineSet::only(machine)));
@@ -157,8 +157,11 @@ impl Channels {
             }
             let (feed, channels) = (machine.connect(CONTROL_LIMIT).await?, Arc::downgrade(self));
             feed.close_at(None);
+            let dialer = Arc::clone(&machine.dialer);
             feed.hear_with(move |notification| match (channels.upgrade(), notification) {
-                (Some(channels), Some(notification)) => channels.pass_on(position, notification),
+                (Some(channels), Some(notification)) => {
+                    channels.pass_on(position, dialer.holders.notifier_of(notification.process_id()), notification)
+                }
                 (Some(channels), None) => channels.wake.notify_one(),
                 (None, _) => {}
             });
@@ -218,6 +221,10 @@ impl Catalog {
         let mut mail = inbox.mail.lock();
         mail.queue.retain(|(_, body)| body[4..].split(|&byte| byte == 0).next() != Some(channel.as_bytes()));
         mail.bytes = mail.queue.iter().map(|(_, body)| body.len() + OVERHEAD).sum();
+    }
+
+    pub fn has_listeners(&self) -> bool {
+        !self.channels.feeds.lock().is_empty()
     }
 
     /// Waits a moment for the notifications that have committed on these machines.

@@ -53,7 +53,7 @@ pub use routines::VERSION as ROUTINES_VERSION;
 pub use signpost::post_signs;
 pub use snapshot::Snapshot;
 pub use traffic::{Footprint, Traffic};
-pub use verifiers::UNLOGGED;
+pub use verifiers::{UNLOGGED, present_verifier};
 
 /// How long one use of a control connection may take, unless its user says otherwise.
 pub const CONTROL_LIMIT: Duration = Duration::from_secs(10);
@@ -76,6 +76,8 @@ pub struct Catalog {
     version: AtomicU64,
     /// Home is changing hands, so no session may begin anything.
     is_held: AtomicBool,
+    /// The version in which this proxy last learnt that it had been evicted.
+    evicted_at: AtomicU64,
     /// Signalled after each swap.
     swapped: watch::Sender<()>,
     /// Signalled by each notification from home.
@@ -135,6 +137,7 @@ impl Catalog {
             members,
             admins: Mutex::new(admins),
             version: AtomicU64::new(snapshot.version),
+            evicted_at: AtomicU64::new(0),
             is_held: AtomicBool::new(snapshot.moves.hold_all()),
             current: ArcSwap::from_pointee(snapshot),
             refreshing: tokio::sync::Mutex::new(()),
@@ -170,6 +173,11 @@ impl Catalog {
     /// The current snapshot's version, for the price of one load.
     pub fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
+    }
+
+    /// Whether no barrier has waited for work that began at this version.
+    pub fn was_evicted_since(&self, version: u64) -> bool {
+        version < self.evicted_at.load(Ordering::Acquire)
     }
 
     pub fn is_held(&self) -> bool {

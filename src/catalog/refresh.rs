@@ -80,6 +80,7 @@ impl Catalog {
         };
         if snapshot.moves.first_epoch != current.moves.first_epoch {
             warn!("this proxy was silent during a move or DDL, and has been cut off; its older statements will fail");
+            self.evicted_at.store(snapshot.version, Ordering::Release);
         }
         let (version, holds_all) = (snapshot.version, snapshot.moves.hold_all());
         // In this order, whoever sees the new version gets the new snapshot, and no session slips past a hold.

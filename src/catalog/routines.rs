@@ -129,7 +129,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "c60219645f51e6e9"),
+            (1, "3465ea066225e42e"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

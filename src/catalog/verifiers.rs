@@ -1,14 +1,16 @@
 //! The passwords of roles that log in by the database's word. Home's verifier counts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::timeout;
+use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use super::{CONTROL_LIMIT, Catalog, Machine};
-use crate::backend::{self, scram::Verifier};
+use crate::backend::{self, Dialer, scram::Verifier};
 use crate::error::Result;
 use crate::sql::quote;
 
@@ -39,24 +41,29 @@ async fn copy_verifier(machine: &Machine, role: &str, verifier: &str) -> Result<
     Ok(())
 }
 
+/// As far as the control role can know it.
+pub async fn present_verifier(home: &Client, dialer: &Arc<Dialer>, role: &str) -> Result<Option<String>> {
+    let sql = format!("SELECT keyway.passwords((SELECT oid FROM pg_roles WHERE rolname::text = $1)), ({IS_READABLE})");
+    let row = home.query_typed_one(&sql, &[(&role, Type::TEXT)]).await?;
+    let mut stored: Vec<String> = row.try_get(0)?;
+    // Home's challenge shows which of those that were set through a proxy it has now.
+    if !row.try_get::<_, bool>(1)?
+        && !stored.is_empty()
+        && let Some(salt) = backend::salt_of(dialer, role).await?
+    {
+        stored.retain(|own| Verifier::read(own).is_some_and(|own| own.has_salt(&salt)));
+    }
+    Ok(stored.into_iter().next().filter(|own| !own.is_empty()))
+}
+
 impl Catalog {
     /// The role's OID and stored password, unless that has expired.
     pub async fn verifier(&self, role: &str) -> Result<Option<(u32, String)>> {
-        let sql = format!(
-            "SELECT oid, keyway.passwords(oid), ({IS_READABLE}) FROM pg_roles WHERE rolname::text = $1 AND coalesce(rolvaliduntil > now(), true)"
-        );
-        let Some(row) = self.home().await?.query_typed_opt(&sql, &[(&role, Type::TEXT)]).await? else {
-            return Ok(None);
-        };
-        let (oid, mut stored): (u32, Vec<String>) = (row.try_get(0)?, row.try_get(1)?);
-        // Home's challenge shows which of those that were set through a proxy it has now.
-        if !row.try_get::<_, bool>(2)?
-            && !stored.is_empty()
-            && let Some(salt) = backend::salt_of(&self.snapshot().home().dialer, role).await?
-        {
-            stored.retain(|own| Verifier::read(own).is_some_and(|own| own.has_salt(&salt)));
-        }
-        Ok(stored.into_iter().next().map(|verifier| (oid, verifier)))
+        let home = self.home().await?;
+        let valid = "SELECT oid FROM pg_roles WHERE rolname::text = $1 AND coalesce(rolvaliduntil > now(), true)";
+        let Some(row) = home.query_typed_opt(valid, &[(&role, Type::TEXT)]).await? else { return Ok(None) };
+        let oid = row.try_get(0)?;
+        Ok(present_verifier(&home, &self.snapshot().home().dialer, role).await?.map(|verifier| (oid, verifier)))
     }
 
     /// If not, Keyway knows only the passwords that are set through it.

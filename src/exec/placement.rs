@@ -115,7 +115,9 @@ async fn await_change(run: &mut StatementRun<'_>, context: &Context, limit: Dura
         State::Idle => run.txn.release(),
         _ => run.txn.dismiss_unused().await,
     }
+    let began_at = run.env.footprint.borrow().began_at;
     run.env.footprint.borrow_mut().rest(run.txn.machines());
+    run.env.footprint.borrow_mut().began_at = began_at;
     let change = async { Ok(timeout_at(deadline, changes.changed()).await.is_ok()) };
     run.client.wait(change).await
 }
@@ -166,8 +168,11 @@ pub async fn await_no_moves(run: &mut StatementRun<'_>) -> Result<()> {
             run.client
                 .report(Severity::Notice, &Error::new("00000", format!("waiting for move {} to end", running.id)));
         }
+        // A move of home must not wait for it in turn.
+        run.env.footprint.borrow_mut().began_at = None;
         await_change(run, &context, FOR_EVER).await?;
     }
+    run.env.footprint.borrow_mut().began_at.get_or_insert(run.worker.database.catalog.version());
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use super::join::{self, Outcome, Request};
 use super::moves::Mover;
 use crate::backend::{Dialer, HomeMarks};
 use crate::catalog::databases::{self, Turn};
-use crate::catalog::{CONTROL_LIMIT, Identity, Link, Members, post_signs, preflight};
+use crate::catalog::{CONTROL_LIMIT, Identity, Link, Members, post_signs, preflight, read_marks};
 use crate::config::{self, Address, Config, HOME};
 use crate::error::{Error, Result, field};
 
@@ -71,11 +71,15 @@ async fn set_address_in(config: &Config, name: &str, address: &Address) -> Resul
         if identity.is_home { HOME } else { moved.machines.len() },
         config::Machine { name: name.to_owned(), address: address.clone() },
     );
-    let (cluster, machines) = Members::inspect(&moved).await?;
+    let found = match identity.is_home {
+        true => None,
+        false => Some(Members::inspect(&moved).await?.1[HOME].connect(CONTROL_LIMIT).await?),
+    };
+    let home = found.as_ref().unwrap_or(&link);
+    let cluster: String = home.query_one_scalar("SELECT cluster FROM keyway.identity", &[]).await?;
     if identity.cluster != cluster || identity.machine_name != name {
         return Err(identity.mismatch(name));
     }
-    let home = machines[HOME].control(CONTROL_LIMIT).await?;
     let stored: String =
         home.query_one_scalar("SELECT address FROM keyway.machine WHERE id = $1", &[&identity.machine_id]).await?;
     let former: Vec<Address> = listed
@@ -102,16 +106,20 @@ async fn set_address_in(config: &Config, name: &str, address: &Address) -> Resul
         }
     }
     if identity.is_home {
-        let HomeMarks { marks, progress } = &*machines[HOME].home_marks();
-        for machine in &machines[1..] {
-            let link = Link::open(&machine.dialer, &config.control, CONTROL_LIMIT).await?;
-            link.execute("SELECT keyway.expect_home($1, $2)", &[marks, progress]).await?;
+        let HomeMarks { marks, progress } = read_marks(&link, &dialer).await?;
+        for other in &Members::inspect(&moved).await?.1[1..] {
+            let (name, link) = (&other.dialer.name, Link::open(&other.dialer, &config.control, CONTROL_LIMIT).await?);
+            if let Some(stranger) = Identity::read(name, &link).await?.filter(|own| own.cluster != cluster) {
+                return Err(stranger.mismatch(name));
+            }
+            link.execute("SELECT keyway.expect_home($1, $2)", &[&marks, &progress]).await?;
         }
     }
     let former: Vec<String> = former.iter().map(Address::to_string).collect();
     home.execute("SELECT keyway.set_address($1, $2, $3)", &[&identity.machine_id, &address.to_string(), &former])
         .await?;
     if identity.is_home {
+        let (_, machines) = Members::inspect(&moved).await?;
         post_signs(&machines[HOME], &machines).await?;
     }
     Ok(moved)

@@ -153,7 +153,8 @@ impl Session {
                 None | Some(Frame { tag: tag::TERMINATE, .. }) => return Ok(()),
                 Some(frame) => frame,
             };
-            if self.env.footprint.borrow().began_at.is_none() {
+            let begins_nothing = matches!(frame.tag, tag::COPY_DATA | tag::COPY_DONE | tag::COPY_FAIL | tag::FLUSH);
+            if self.env.footprint.borrow().began_at.is_none() && !begins_nothing {
                 if self.worker.database.catalog.is_held() {
                     cold(|| self.await_new_home()).await?;
                 }

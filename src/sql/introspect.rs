@@ -94,7 +94,7 @@ fn source_of(name: &str, text: &Text<'_>) -> Option<Source> {
             "tgfoid NOT IN (SELECT oid FROM pg_catalog.pg_proc WHERE pronamespace = 'keyway'::pg_catalog.regnamespace)"
                 .into(),
         ),
-        "pg_policy" => Source::Filtered("polname <> 'keyway_control'".into()),
+        "pg_policy" => Source::Filtered("polname <> keyway.policy_name()".into()),
         "pg_publication" => Source::Filtered("pubname !~ '^keyway_move_[0-9]+$'".into()),
         "triggers" => Source::Filtered("action_statement !~ '^EXECUTE FUNCTION \"?keyway\"?[.]'".into()),
         _ => return None,
@@ -221,7 +221,7 @@ impl Read {
                     "pg_matviews" => format!(", keyway.unwrap_view({name}) AS {name}"),
                     _ => format!(", keyway.swap_clocks({name}, false){cast} AS {name}"),
                 });
-                let own = if self.name == "pg_policies" { "WHERE policyname <> 'keyway_control'" } else { "" };
+                let own = if self.name == "pg_policies" { "WHERE policyname <> keyway.policy_name()" } else { "" };
                 (printed.fold((*plain).to_owned(), |list, item| list + &item), own.into())
             }
             Source::Steps => (

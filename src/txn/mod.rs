@@ -188,6 +188,11 @@ pub struct Transaction {
     pub wrote_at: Instant,
 }
 
+pub fn cut_off() -> Error {
+    Error::new(code::SERIALIZATION_FAILURE, "the cluster may have changed while this proxy was cut off")
+        .hint("Run the transaction again.")
+}
+
 impl Transaction {
     pub fn new(
         catalog: Arc<Catalog>,
@@ -414,11 +419,7 @@ impl Transaction {
         };
         if self.is_cut_off(snapshot) {
             lease.release();
-            return Err(Error::new(
-                code::SERIALIZATION_FAILURE,
-                "the cluster may have changed while this proxy was cut off",
-            )
-            .hint("Run the transaction again."));
+            return Err(cut_off());
         }
         Ok(lease)
     }

@@ -94,3 +94,25 @@ async fn a_listener_that_would_miss_something_is_ended() {
     run(&cluster.machine(2).await, "NOTIFY news, 'back'").await;
     assert_eq!(hear(&mut again).await, ["Heard news back"]);
 }
+
+#[tokio::test]
+async fn a_notification_has_the_pid_of_the_client_that_sent_it() {
+    let (cluster, [_, key, ..]) = empty_items(Cluster::builder().one_connection()).await;
+    let trigger = "CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NOTIFY news; RETURN NULL; END';
+                   CREATE TRIGGER tell AFTER INSERT ON items FOR EACH ROW EXECUTE FUNCTION tell()";
+    let senders = [cluster.proxy().await, cluster.proxy().await];
+    run(&senders[0], trigger).await;
+    let mut listener = cluster.proxy_login().raw().await;
+    listener.play(&Script::queries(["LISTEN news"])).await;
+    let write = format!("DELETE FROM items WHERE id = {key}; {}", insert(key));
+    for sql in ["NOTIFY news", "SELECT pg_notify('news', '')", &write] {
+        for sender in &senders {
+            run(sender, sql).await;
+        }
+        for sender in &senders {
+            let pid: i32 = value(sender, "SELECT pg_backend_pid()").await.parse().unwrap();
+            let heard = listener.play(&Script::new().until(b'A')).await;
+            assert_eq!(heard, [format!("A {}news\\x00\\x00", pid.to_be_bytes().escape_ascii())], "{sql}");
+        }
+    }
+}

@@ -100,8 +100,10 @@ async fn a_user_may_be_kept_from_fanning_out() {
 
 #[tokio::test]
 async fn a_role_that_is_made_in_sql_logs_in_on_every_proxy() {
-    let (cluster, _) =
-        items(Cluster::builder().machines(Machines::private(4).await).setting("database_logins = true")).await;
+    let (cluster, _) = items(
+        Cluster::builder().superuser_control().machines(Machines::private(4).await).setting("database_logins = true"),
+    )
+    .await;
     let (admin, other) = (cluster.proxy().await, cluster.another_proxy(&[]).await);
     let (here, there) = (cluster.proxy_login().user("fresh"), other.login().user("fresh"));
     run(&admin, "CREATE ROLE fresh LOGIN PASSWORD 'first'; GRANT SELECT ON items TO fresh").await;

@@ -131,9 +131,24 @@ async fn rows_under_forced_security_are_checked_moved_and_resharded() {
     succeed(&cluster, &["machine", "home", "m3"]).await;
     agree(&cluster, &SEEN.replace("(2, 3, 1)", "(2, 4, 1)")).await;
 
-    agree(&cluster, "CREATE POLICY narrow ON notes AS RESTRICTIVE USING (id < 100)").await;
-    let refused = cluster.command(&["move", "--shards", "2000-4095", "--to", "m1"]).await;
-    assert!(!refused.status.success() && refused.output().contains("restrictive policy"), "{}", refused.output());
+    // One that is always true must not keep Keyway from noticing the other.
+    agree(
+        &cluster,
+        "CREATE POLICY wide ON notes USING (true)\nCREATE POLICY narrow ON notes AS RESTRICTIVE USING (id < 100)",
+    )
+    .await;
+    for command in [&["move", "--shards", "2000-4095", "--to", "m1"][..], &["reshard", "notes=tenant"], &["verify"]] {
+        let refused = cluster.command(command).await;
+        assert!(!refused.status.success() && refused.output().contains("restrictive policy"), "{}", refused.output());
+    }
+    assert_eq!(
+        sqlstate(
+            &as_app(&cluster).await,
+            "CREATE TABLE pins (note int REFERENCES notes (id)); INSERT INTO pins VALUES (150)"
+        )
+        .await,
+        "42501"
+    );
     assert_eq!(count_notes(&cluster).await, 100);
 }
 
@@ -141,12 +156,16 @@ async fn rows_under_forced_security_are_checked_moved_and_resharded() {
 async fn a_tables_owner_gains_nothing_from_its_muted_triggers() {
     let cluster = managed(2).await;
     agree(&cluster, SCHEMA).await;
+    let spy = format!(
+        "CREATE FUNCTION spy() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS 'BEGIN ASSERT current_user = ''{APP}''; RETURN false; END'
+         CREATE POLICY \"żż\" ON notes USING (spy())
+         SET app.tenant = 1; INSERT INTO notes VALUES (1, 500, 1)
+         ALTER TABLE tags ADD FOREIGN KEY (note) REFERENCES notes (id)"
+    );
+    run(&as_app(&cluster).await, &spy.replace('\n', ";")).await;
     let direct = cluster.machine_login(1).user(APP).connect().await;
     for call in ["'{t}'", "'{}'", "NULL", "ARRAY[(SELECT NULL::keyway.pass WHERE false)]"] {
-        assert!(
-            direct.batch_execute(&format!("SELECT keyway.mute({call}, 'tags'::regclass)")).await.is_err(),
-            "{call}"
-        );
+        assert!(direct.batch_execute(&format!("SELECT keyway.mute({call})")).await.is_err(), "{call}");
     }
     let ends = rows(
         &direct,
@@ -201,6 +220,10 @@ async fn a_password_that_is_set_through_a_proxy_logs_in() {
     run(&admin, "ALTER USER ann WITH PASSWORD 'second'").await;
     assert!(opens("first").await.is_err());
     assert_eq!(value(&opens("second").await.unwrap(), "SELECT count(*) FROM items").await, "20");
+    run(&admin, "BEGIN; ALTER ROLE ann PASSWORD 'never'; ROLLBACK").await;
+    let third = Machines::managed(1, false).await;
+    succeed(&cluster, &["machine", "add", "m3", &third.login(0).user(CONTROL).database("shop").url()]).await;
+    third.login(0).user("ann").password("second").connect().await;
     run(&cluster.machine(0).await, "ALTER ROLE ann PASSWORD 'past the proxy'").await;
     assert!(opens("second").await.is_err());
 }

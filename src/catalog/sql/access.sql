@@ -27,7 +27,7 @@ BEGIN
                        'SET array_nulls = on SET standard_conforming_strings = on SET quote_all_identifiers = off', routine);
     END LOOP;
 
-    -- These read or delete the user's rows as the control role. See `sees_every_row`.
+    -- These read or delete the user's rows as the control role. See `is_own_work`.
     FOREACH routine IN ARRAY ARRAY['find_values', 'supply_furthest', 'note_supplied', 'note_probed_indexes', 'find_references',
                                    'keep_references_local', 'spoil', 'validate_remote_references'] LOOP
         EXECUTE format('ALTER FUNCTION keyway.%I SET search_path = pg_catalog, pg_keyway, pg_temp SET row_security = on', routine);
@@ -99,4 +99,5 @@ GRANT EXECUTE ON FUNCTION keyway.refuse, keyway.family, keyway.may_see_keys, key
     keyway.salt_on_path, keyway.set_id_rule, keyway.set_index_rule, keyway.next_id_in, keyway.set_trust_rule,
     keyway.began_among_foreign_rows, keyway.may_travel_apart, keyway.large_bytes, keyway.large_string,
     keyway.is_copying, keyway.rejects_shard, keyway.rejects_hash, keyway.is_probing, keyway.note_unclaimed, keyway.base_type, keyway.meets_test, keyway.fires_here,
-    keyway.is_holding_triggers, keyway.mute, keyway.unmute, keyway.unless_copying, keyway.unwrap_check, keyway.sees_every_row TO PUBLIC;
+    keyway.is_holding_triggers, keyway.mute, keyway.unmute, keyway.unless_copying, keyway.unwrap_check, keyway.is_own_work, keyway.policy_name,
+    keyway.check_pass TO PUBLIC;

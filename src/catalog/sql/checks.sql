@@ -45,6 +45,9 @@ DECLARE
     own pg_constraint := (SELECT k FROM pg_constraint k WHERE oid = foreign_key);
     validation text := format('ALTER TABLE %s VALIDATE CONSTRAINT %I', own.conrelid::regclass, own.conname);
     stand_in text := 'keyway_' || pg_current_xact_id();
+    tables oid[] := ARRAY(SELECT keyway.with_partitions(own.conrelid) UNION SELECT keyway.with_partitions(own.confrelid));
+    owners regrole[] := ARRAY(SELECT DISTINCT relowner FROM pg_class WHERE oid = ANY (tables));
+    has_policies boolean := EXISTS (SELECT FROM pg_policy WHERE polrelid = ANY (tables));
     hiding text;
     showing text;
 BEGIN
@@ -55,15 +58,20 @@ BEGIN
                              CASE WHEN relforcerowsecurity THEN 'FORCE' ELSE 'NO FORCE' END), '; ') INTO hiding, showing
     FROM pg_class WHERE oid IN (SELECT keyway.with_partitions(own.conrelid)) AND pg_relation_size(oid) > 0;
     EXECUTE coalesce(hiding, '');
-    IF hiding IS NOT NULL AND (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user) THEN
-        EXECUTE format('CREATE ROLE %I IN ROLE %s', stand_in, (
-            SELECT concat(string_agg(DISTINCT relowner::regrole::text, ', '), CASE WHEN keyway.is_superuser() THEN ', pg_read_all_data' END)
-            FROM pg_class WHERE oid IN (SELECT keyway.with_partitions(own.conrelid) UNION SELECT keyway.with_partitions(own.confrelid))
-              AND relowner::regrole::text <> 'pg_database_owner'));
-        PERFORM keyway.run_as(stand_in::regrole, validation);
-        EXECUTE format('DROP ROLE %I', stand_in);
-    ELSE
+    -- The tables' policies are planned too, so it must not be the control role that validates.
+    IF hiding IS NULL THEN
         EXECUTE validation;
+    ELSIF cardinality(owners) = 1 AND (SELECT NOT rolsuper AND NOT rolbypassrls FROM pg_roles WHERE oid = owners[1]) THEN
+        PERFORM keyway.run_as(owners[1], validation);
+    ELSIF NOT has_policies AND (SELECT NOT rolsuper AND NOT rolbypassrls FROM pg_roles WHERE rolname = current_user) THEN
+        EXECUTE validation;
+    ELSE
+        -- That last role only stands for the use of their schemas.
+        PERFORM keyway.run_as(quote_ident(coalesce(keyway.known_superuser(), current_user))::regrole, format(
+            'CREATE ROLE %I IN ROLE %s %s', stand_in, array_to_string(owners, ', '),
+            CASE WHEN NOT has_policies AND keyway.known_superuser() IS NOT NULL THEN ', pg_read_all_data' END));
+        PERFORM keyway.run_as(stand_in::regrole, validation);
+        PERFORM keyway.run_as(quote_ident(coalesce(keyway.known_superuser(), current_user))::regrole, format('DROP ROLE %I', stand_in));
     END IF;
     EXECUTE coalesce(showing, '');
 END $$;

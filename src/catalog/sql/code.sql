@@ -138,7 +138,7 @@ BEGIN
                   WHERE tgrelid = ANY (reach) AND tgqual IS NOT NULL AND tgenabled <> 'D' AND (tgrelid, tgname) IN (
                       SELECT tgrelid, tgname FROM keyway.user_trigger WHERE tgrelid = ANY (reach))
         UNION ALL SELECT polrelid, '{use}', tableoid, oid, concat(polqual, polwithcheck), NULL FROM pg_policy
-                  WHERE polrelid = ANY (reach) AND polname <> 'keyway_control'
+                  WHERE polrelid = ANY (reach) AND polname <> keyway.policy_name()
         UNION ALL SELECT ev_class, '{insert,update,delete}', tableoid, oid, concat(ev_qual, ev_action), NULL FROM rule)
     SELECT jsonb_agg(item) INTO own FROM (
         SELECT relation, events, code FROM stored, keyway.stored_calls(class, object, tree) WHERE function IS DISTINCT FROM own_function

@@ -29,7 +29,7 @@ CREATE OR REPLACE FUNCTION keyway.acts_only_by_name() RETURNS boolean LANGUAGE s
         UNION ALL SELECT polqual::text, polrelid NOT IN (
             SELECT refobjid FROM pg_depend JOIN pg_policy other ON (classid, objid) = ('pg_policy'::regclass, other.oid)
             WHERE refclassid = 'pg_class'::regclass AND refobjid <> other.polrelid)
-        FROM pg_policy WHERE polcmd IN ('r', '*') AND polname <> 'keyway_control'
+        FROM pg_policy WHERE polcmd IN ('r', '*') AND polname <> keyway.policy_name()
     ), unnamed (function, is_followed) AS (
         SELECT castfunc, false FROM pg_cast WHERE oid >= 16384
         UNION SELECT oprcode, false FROM pg_operator WHERE oid >= 16384
@@ -324,7 +324,7 @@ BEGIN
                 'reads_sharded', concat(polqual, polwithcheck) ~ 'RANGETBLENTRY' AND EXISTS (
                     SELECT FROM keyway.tables_read(p.tableoid, p.oid) other JOIN keyway.binding ON relation = other AND kind = 'sharded'
                     WHERE other <> polrelid))
-            FROM pg_policy p WHERE polrelid = c.oid AND polname <> 'keyway_control' ORDER BY polname) ELSE '{}' END,
+            FROM pg_policy p WHERE polrelid = c.oid AND polname <> keyway.policy_name() ORDER BY polname) ELSE '{}' END,
         'sequence', CASE c.relkind WHEN 'S' THEN c.oid::regclass::text END,
         'columns', coalesce(s.columns, '[]'), 'traits', coalesce(t.traits, '{}'),
         'primary_key', ARRAY(SELECT array_position(s.numbers, number) - 1 FROM pg_constraint k, unnest(k.conkey) number

@@ -102,10 +102,11 @@ CREATE OR REPLACE FUNCTION keyway.moved_tables(are_plain boolean) RETURNS text L
         'has_policies', row_security_active(c.oid),
         'is_published', c.oid IN (SELECT relid FROM pg_publication, pg_get_publication_tables(pubname::text)),
         'obstacle', CASE
-            WHEN NOT pg_has_role(c.relowner, 'USAGE') OR c.oid IN (TABLE keyway.closed_table)
-                THEN ARRAY['is not wholly open to the control role',
-                           format('Run GRANT %s TO %I on every machine, and restart a proxy.', c.relowner::regrole, current_user)]
-            WHEN row_security_active(c.oid) AND keyway.restriction(c.oid) IS NOT NULL THEN keyway.restriction(c.oid)
+            WHEN NOT pg_has_role(c.relowner, 'USAGE')
+                THEN ARRAY['has an owner that the control role is no member of', format('Run GRANT %s TO %I.', c.relowner::regrole, current_user)]
+            WHEN keyway.hides_rows(c.oid) IS NOT NULL THEN keyway.hides_rows(c.oid)
+            WHEN NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '')
+                THEN ARRAY['has no stored column', 'Add one, or drop the table.']
             WHEN c.relpersistence = 'u' THEN ARRAY['is unlogged, so its changes cannot be followed',
                                                    'Run ALTER TABLE ... SET LOGGED.']
             WHEN EXISTS (SELECT FROM keyway.user_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
@@ -191,7 +192,7 @@ BEGIN
     PERFORM set_config('keyway.indexing', 'off', true), set_config('keyway.copying', 'on', true);
     EXECUTE (SELECT format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
                            'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
-                           keyway.own_rows_sql(target), condition, coalesce(keyway.misplaced_test(target), 'true'),
+                           keyway.own_rows_sql(keyway.require_every_row(target)), condition, coalesce(keyway.misplaced_test(target), 'true'),
                            coalesce((SELECT keyway.shard_sql(scheme, key_columns) FROM keyway.binding WHERE relation = target), '0')))
     USING item;
     PERFORM keyway.set_replication_role(usual_role), set_config('keyway.indexing', indexing, true), set_config('keyway.copying', copying, true);

@@ -84,7 +84,7 @@ BEGIN
     FOR item IN SELECT * FROM keyway.local_reference WHERE TG_RELID::regclass IN (source, target) LOOP
         strays := false;
         IF item.source = TG_RELID THEN
-            EXECUTE format('SELECT EXISTS (SELECT FROM (SELECT ($1).*) new, %s parent WHERE %s)', item.target, item.strays)
+            EXECUTE format('SELECT EXISTS (SELECT FROM (SELECT ($1).*) new, %s parent WHERE %s)', keyway.require_every_row(item.target), item.strays)
             INTO strays USING NEW;
         END IF;
         IF item.target = TG_RELID AND NOT strays THEN
@@ -98,7 +98,7 @@ BEGIN
                     format('cannot change the shard key of a row of %s, which foreign key "%s" points to', item.target, item.name),
                     'Insert the new row and delete the old.');
             ELSIF is_new THEN
-                EXECUTE format('SELECT EXISTS (SELECT FROM (SELECT ($1).*) parent, %s new WHERE %s)', item.source, item.strays)
+                EXECUTE format('SELECT EXISTS (SELECT FROM (SELECT ($1).*) parent, %s new WHERE %s)', keyway.require_every_row(item.source), item.strays)
                 INTO strays USING NEW;
             END IF;
         END IF;

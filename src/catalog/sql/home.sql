@@ -72,6 +72,17 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Whether the switch would get its locks at once. A backup that reads straight from the machine would hold up every statement.
+CREATE OR REPLACE FUNCTION keyway.may_lock_tables() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
+BEGIN
+    EXECUTE coalesce((SELECT 'LOCK ' || string_agg('ONLY ' || relation::regclass, ', ') FROM keyway.user_relation
+                      WHERE relkind IN ('r', 'p') AND relation NOT IN (SELECT relation FROM keyway.placed)), '');
+    RAISE SQLSTATE 'KW000';
+EXCEPTION
+    WHEN SQLSTATE 'KW000' THEN RETURN true;
+    WHEN lock_not_available THEN RETURN false;
+END $$;
+
 -- The tables that have rows only on home, in the order of their foreign keys.
 CREATE OR REPLACE FUNCTION keyway.home_tables() RETURNS text[] LANGUAGE sql IMMUTABLE
 RETURN '{cluster,machine,shard,sequence_share,proxy,move,former_machine,database}'::text[];

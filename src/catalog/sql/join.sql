@@ -28,7 +28,8 @@ CREATE OR REPLACE FUNCTION keyway.role_statements(theirs jsonb) RETURNS TABLE (s
                  OR rolbypassrls AND theirs -> 'barred' ? 'bypass')
             OR EXISTS (SELECT FROM pg_shdepend WHERE refobjid = r.oid AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database()))))
     SELECT statement, is_required FROM (
-        SELECT 1, concat_ws(' ', format('CREATE ROLE %I CONNECTION LIMIT %s PASSWORD %L', rolname, rolconnlimit, (keyway.passwords(oid))[1]),
+        SELECT 1, concat_ws(' ', format('CREATE ROLE %I CONNECTION LIMIT %s PASSWORD %L', rolname, rolconnlimit,
+                                         CASE WHEN has_table_privilege('pg_authid', 'SELECT') THEN (keyway.passwords(oid))[1] END),
                             'VALID UNTIL ' || quote_literal(to_json(rolvaliduntil) #>> '{}'),
                             CASE WHEN rolsuper THEN 'SUPERUSER' END, CASE WHEN NOT rolinherit THEN 'NOINHERIT' END,
                             CASE WHEN rolcreaterole THEN 'CREATEROLE' END, CASE WHEN rolcreatedb THEN 'CREATEDB' END,

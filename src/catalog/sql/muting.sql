@@ -33,7 +33,7 @@ LANGUAGE sql STABLE AS $$
                    tgrelid::regclass, condition) AS definition
         FROM idle, LATERAL (VALUES
             (left(tgname, -1) || chr(ascii(right(tgname, 1)) - 1) || '~', 'O'::"char",
-             format('%skeyway.mute(''{t}'', %s.tableoid)', test, CASE WHEN tgtype & 8 > 0 THEN 'old' ELSE 'new' END)),
+             format('%skeyway.mute(keyway.check_pass(''{t}'', %L))', test, tgrelid::regclass)),
             (tgname || ' end', 'R', 'keyway.unmute()')) own (name, state, condition))
     SELECT tgrelid::regclass, tgname, p.oid IS NOT NULL, definition
     FROM wanted w FULL JOIN (SELECT * FROM pg_trigger WHERE tgrelid = ANY (tables) AND NOT tgisinternal
@@ -43,22 +43,32 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- A pass can be made only by the control role, so a client can't call this to become a replica.
-CREATE OR REPLACE FUNCTION keyway.mute(pass keyway.pass[], relation oid) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+CREATE OR REPLACE FUNCTION keyway.mute(pass keyway.pass[]) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF pass[1] IS NOT TRUE THEN
         PERFORM keyway.refuse('only Keyway itself calls this function', 'Leave the call out.', '42501');
     END IF;
-    -- Nor may the table's owner take the second neighbour away, or come between the two.
-    IF pg_stat_get_xact_tuples_inserted(2620) + pg_stat_get_xact_tuples_updated(2620) + pg_stat_get_xact_tuples_deleted(2620) > 0
-       OR NOT current_setting('track_counts')::boolean THEN
-        PERFORM keyway.refuse_unchecked(relation) FROM keyway.wrong_mutes(ARRAY[relation]) WHERE is_present;
-        PERFORM keyway.refuse_unchecked(relation) FROM pg_trigger t WHERE tgrelid = relation AND tgisinternal AND EXISTS (
-            SELECT FROM pg_trigger WHERE tgrelid = relation AND tgname = left(t.tgname, -1) || chr(ascii(right(t.tgname, 1)) - 1) || '~'
-        ) AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgname = t.tgname || ' end');
-    END IF;
     PERFORM set_config('keyway.muted', keyway.set_replication_role('replica'), true);
     RETURN false;
+END $$;
+
+-- Nor may the table's owner take a second neighbour away, or come between the two. IMMUTABLE has that checked once for a statement.
+CREATE OR REPLACE FUNCTION keyway.check_pass(pass keyway.pass[], relation regclass) RETURNS keyway.pass[]
+LANGUAGE plpgsql IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    muting text := format(':funcid %s ', 'keyway.mute'::regproc::oid);
+    unmuting text := format('{FUNCEXPR :funcid %s ', 'keyway.unmute'::regproc::oid);
+BEGIN
+    IF EXISTS (
+        SELECT FROM (
+            SELECT tgtype, CASE WHEN tgfoid = 'keyway.never_fire'::regproc THEN strpos(tgqual::text, muting) > 0 END AS mutes, lead(tgisinternal) OVER names AS is_adjacent,
+                   lead(CASE WHEN tgenabled = 'R' AND tgattr = '' AND starts_with(tgqual::text, unmuting) THEN tgtype END, 2) OVER names AS unmuted_type
+            FROM pg_trigger WHERE tgrelid = relation WINDOW names AS (ORDER BY tgname)) own
+        WHERE mutes AND (is_adjacent AND unmuted_type = tgtype) IS NOT TRUE)
+    THEN
+        PERFORM keyway.refuse_unchecked(relation);
+    END IF;
+    RETURN pass;
 END $$;
 
 -- For these tables, and those at the other ends of their foreign keys.

@@ -108,7 +108,7 @@ BEGIN
         SELECT relation FROM keyway.user_relation WHERE relkind = 'r' AND relation NOT IN (SELECT relation FROM keyway.binding)
           AND pg_stat_get_xact_tuples_inserted(relation) > 0 AND NOT keyway.at_home()
     LOOP
-        EXECUTE format('DELETE FROM ONLY %s', target);
+        EXECUTE format('DELETE FROM ONLY %s', keyway.require_every_row(target));
     END LOOP;
     PERFORM keyway.park_sequence(s) FROM keyway.sequence s JOIN pg_sequence ON seqrelid = relation
     WHERE NOT interleaved AND seqincrement <> increment AND NOT keyway.at_home();

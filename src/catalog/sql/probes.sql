@@ -84,7 +84,8 @@ SET jit = off SET max_parallel_workers_per_gather = 0 SET plan_cache_mode = forc
 DECLARE
     met numeric := keyway.entries_met(own.relation);
     shown text := (SELECT string_agg(format('CASE WHEN %1$s IS NULL THEN ''null'' ELSE concat(%1$s) END', expression), ', ') FROM unnest(own.keys));
-    scan text := format('SELECT concat_ws('', '', %s) AS shown FROM %s new WHERE %s AND NOT (%s) AND %s AND ', shown, keyway.own_rows_sql(own.relation),
+    scan text := format('SELECT concat_ws('', '', %s) AS shown FROM %s new WHERE %s AND NOT (%s) AND %s AND ', shown,
+                        keyway.own_rows_sql(keyway.require_every_row(own.relation)),
                         own.predicate, CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(own.relation) ELSE 'false' END, condition);
     first keyway.index_key := own.keys[1];
     given text;

@@ -177,7 +177,7 @@ BEGIN
                WHERE source = relation AND name = ANY (keyway.unvalidated_references(relation)) AND name <> ALL (spared) LOOP
         EXECUTE format('INSERT INTO keyway.reference_change (foreign_key, kind, parts) SELECT DISTINCT $1, ''validated'', parts '
                        'FROM (SELECT %s FROM %s new) own (parts) WHERE array_remove(parts, NULL) <> ''{}'' AND ($2 OR array_position(parts, NULL) IS NULL)',
-                       keyway.parts_sql(own, false, 'new'), keyway.own_rows_sql(relation)) USING own.foreign_key, own.match_type = 'f';
+                       keyway.parts_sql(own, false, 'new'), keyway.own_rows_sql(keyway.require_every_row(relation))) USING own.foreign_key, own.match_type = 'f';
         PERFORM keyway.mark_valid(own.foreign_key);
     END LOOP;
 END $$;

@@ -112,7 +112,7 @@ DECLARE
     relation regclass := CASE WHEN is_target THEN own.target ELSE own.source END;
 BEGIN
     RETURN QUERY EXECUTE format('SELECT number FROM %s, LATERAL (SELECT FROM %s new WHERE %s AND NOT (%s) LIMIT 1 FOR KEY SHARE) found',
-        keyway.changes_sql(own, batch, numbers), keyway.own_rows_sql(relation), keyway.matching_sql(own, is_target),
+        keyway.changes_sql(own, batch, numbers), keyway.own_rows_sql(keyway.require_every_row(relation)), keyway.matching_sql(own, is_target),
         coalesce(CASE WHEN keyway.holds_foreign_rows() THEN keyway.misplaced_test(relation) END, 'false'));
 END $$;
 

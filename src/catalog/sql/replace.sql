@@ -68,6 +68,11 @@ CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS TABLE (state
         UNION ALL SELECT 5, oid, format('DROP STATISTICS %1$s; %2$s; ALTER STATISTICS %1$s SET STATISTICS %3$s; ALTER STATISTICS %1$s OWNER TO %4$s',
                                         format('%s.%I', stxnamespace::regnamespace, stxname), pg_get_statisticsobjdef(oid), coalesce(stxstattarget, -1), stxowner::regrole)
         FROM pg_statistic_ext WHERE stxrelid = own
+        -- A new sequence has its owner's default privileges.
+        UNION ALL SELECT 6, 0, format('SELECT keyway.revoke_grants(%L)', seqrelid::regclass) FROM owned WHERE deptype = 'i'
+        UNION ALL SELECT 2, 0, format('ALTER MATERIALIZED VIEW %1$s ALTER %2$I SET STORAGE %3$s', own, attname, keyway.storage_name(attstorage))
+            || coalesce(format(', ALTER %I SET COMPRESSION ', attname) || CASE attcompression WHEN 'l' THEN 'lz4' WHEN 'p' THEN 'pglz' END, '')
+        FROM class, attribute WHERE relkind = 'm'
         UNION ALL SELECT 6, 0, format('REVOKE ALL ON %s FROM %s', relation, (SELECT relowner::regrole FROM class)) FROM granted WHERE columns IS NULL AND acl IS NOT NULL
         UNION ALL SELECT 7, place::oid, CASE grantor WHEN (SELECT relowner FROM class) THEN format('GRANT %s %s ON %s TO %s %s', privilege_type, columns, relation,
             CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END) END
@@ -77,6 +82,12 @@ CREATE OR REPLACE FUNCTION keyway.furnishings(own regclass) RETURNS TABLE (state
             TABLE dependent UNION SELECT tableoid, oid FROM pg_class WHERE oid = own OR oid IN (SELECT indexrelid FROM pg_index WHERE indrelid = own))
     ) s (stage, place, statement) ORDER BY stage, place
 $$;
+
+CREATE OR REPLACE FUNCTION keyway.revoke_grants(own regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE coalesce((SELECT string_agg(DISTINCT format('REVOKE ALL ON %s FROM %s', own, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END), '; ')
+                      FROM pg_class, aclexplode(relacl) WHERE oid = own AND grantee <> relowner), '');
+END $$;
 
 CREATE OR REPLACE FUNCTION keyway.follow_foreign_key(former oid, source regclass, name name, was_valid boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -122,13 +133,12 @@ BEGIN
         UNION ALL SELECT format('ALTER SEQUENCE %s OWNED BY NONE', seqrelid::regclass) FROM pg_depend JOIN pg_sequence ON seqrelid = objid
                   WHERE (classid, refclassid, refobjid, deptype) = ('pg_class'::regclass, 'pg_class'::regclass, own, 'a')
         UNION ALL SELECT format('DROP TRIGGER %I ON %s', tgname, shadow) FROM pg_trigger WHERE tgrelid = shadow AND NOT tgisinternal
-        UNION ALL SELECT DISTINCT format('REVOKE ALL ON %s FROM %s', shadow, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-                  FROM pg_class, aclexplode(relacl) WHERE oid = shadow AND grantee <> relowner
         UNION ALL SELECT format('ALTER TABLE %s RENAME CONSTRAINT %I TO %I', shadow, b.conname, a.conname)
                   FROM pg_constraint a JOIN pg_constraint b USING (contype, conkey) WHERE contype = 'n' AND (a.conrelid, b.conrelid) = (own, shadow)
     LOOP
         EXECUTE statement;
     END LOOP;
+    PERFORM keyway.revoke_grants(shadow);
     FOR item IN SELECT one, other, relname FROM keyway.twin_indexes(own, shadow) JOIN pg_class ON oid = one LOOP
         EXECUTE format('ALTER INDEX %s RENAME TO %I', item.other, item.relname);
         UPDATE keyway.probed_index SET index_id = item.other WHERE index_id = item.one;

@@ -99,41 +99,59 @@ BEGIN
     RETURN former;
 END $$;
 
--- Why no policy can show the control role all of a table's rows, and what to do. Null if one can.
-CREATE OR REPLACE FUNCTION keyway.restriction(relation regclass) RETURNS text[] LANGUAGE sql STABLE
-RETURN (SELECT ARRAY[format('has restrictive policy "%s", which would hide rows from the control role', polname),
-                     format('On every machine, run ALTER ROLE %I BYPASSRLS. Or make the policy permissive, or end FORCE ROW LEVEL SECURITY.', current_user)]
-        FROM pg_policy, unnest(polroles) bound
-        WHERE polrelid = relation AND NOT polpermissive AND CASE bound WHEN 0 THEN true ELSE pg_has_role(bound, 'USAGE') END LIMIT 1);
-
--- Forced row security binds a table's owner, and so the control role. Policy `keyway_control` lets that role see every row, but only
--- in Keyway's own work, since it may be a client too. Such work has schema `pg_keyway`, which can't exist, on its search path.
--- IMMUTABLE has it asked while the statement is planned, so that the table's other policies are never run.
-CREATE OR REPLACE FUNCTION keyway.sees_every_row(relation regclass) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+-- Forced row security binds a table's owner, and so the control role. One more policy lets that role see every row, but only in
+-- Keyway's own work, since it may be a client too. Such work has schema `pg_keyway`, which can't exist, on its search path.
+-- IMMUTABLE has it asked while the statement is planned.
+CREATE OR REPLACE FUNCTION keyway.is_own_work() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF pg_catalog.strpos(pg_catalog.current_setting('search_path'), 'pg_keyway') OPERATOR(pg_catalog.=) 0 THEN
-        RETURN false;
-    END IF;
-    PERFORM keyway.refuse(format('table %s %s', relation, obstacle[1]), obstacle[2], '42501') FROM keyway.restriction(relation) obstacle WHERE obstacle IS NOT NULL;
-    RETURN true;
+    RETURN pg_catalog.strpos(pg_catalog.current_setting('search_path'), 'pg_keyway') OPERATOR(pg_catalog.>) 0;
 END $$;
+
+-- Postgres plans the policy with the last name first, and then drops the others unseen. So no owner's code runs as the control role.
+CREATE OR REPLACE FUNCTION keyway.policy_name() RETURNS name LANGUAGE sql IMMUTABLE RETURN chr(1114111) || 'keyway_control';
 
 -- The tables that hide rows from the control role and lack that policy, or have one that has been changed.
 CREATE OR REPLACE VIEW keyway.closed_table AS
 SELECT c.oid AS relation FROM pg_class c
 WHERE relforcerowsecurity AND relpersistence <> 't' AND pg_has_role(relowner, 'USAGE') AND row_security_active(c.oid) AND NOT EXISTS (
-    SELECT FROM pg_policy WHERE polrelid = c.oid AND polname = 'keyway_control' AND polpermissive AND polcmd = '*' AND polwithcheck IS NULL
-      AND polroles = ARRAY[quote_ident(current_user)::regrole::oid]
-      AND pg_catalog.pg_get_expr(polqual, polrelid) = format('keyway.sees_every_row(%L::regclass)', c.oid::regclass));
+    SELECT FROM pg_policy WHERE polrelid = c.oid AND polname = keyway.policy_name() AND polpermissive AND polcmd = '*' AND polwithcheck IS NULL
+      AND polroles = ARRAY[quote_ident(current_user)::regrole::oid] AND polqual::text ~ format('^[{]FUNCEXPR :funcid %s ', 'keyway.is_own_work'::regproc::oid));
 
 CREATE OR REPLACE FUNCTION keyway.open_tables(scope oid[]) RETURNS void LANGUAGE plpgsql SET client_min_messages = warning AS $$
 DECLARE
     target regclass;
 BEGIN
     FOR target IN SELECT relation FROM keyway.closed_table WHERE relation = ANY (scope) LOOP
-        EXECUTE format('DROP POLICY IF EXISTS keyway_control ON %1$s; '
-                       'CREATE POLICY keyway_control ON %1$s TO CURRENT_USER USING (keyway.sees_every_row(%1$L))', target);
+        EXECUTE format('DROP POLICY IF EXISTS %2$I ON %1$s; CREATE POLICY %2$I ON %1$s TO CURRENT_USER USING (keyway.is_own_work())', target, keyway.policy_name());
     END LOOP;
+END $$;
+
+-- Why the control role would not see all of a table's rows, and what to do. Null if it would.
+CREATE OR REPLACE FUNCTION keyway.hides_rows(target regclass) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT row_security_active(target) THEN
+        RETURN NULL;
+    END IF;
+    RETURN (
+        SELECT ARRAY[format('has %s policy "%s", which would hide rows from the control role', CASE WHEN polpermissive THEN 'a' ELSE 'restrictive' END, polname),
+                     format('On every machine, run ALTER ROLE %I BYPASSRLS. Or make the policy permissive, or end FORCE ROW LEVEL SECURITY.', current_user)]
+        FROM pg_policy, unnest(polroles) bound
+        WHERE polrelid = target AND (NOT polpermissive OR polname > keyway.policy_name()) AND CASE bound WHEN 0 THEN true ELSE pg_has_role(bound, 'USAGE') END
+        UNION ALL
+        SELECT ARRAY['is not wholly open to the control role', format('Run GRANT %s TO %I on every machine, and restart a proxy.', relowner::regrole, current_user)]
+        FROM pg_class WHERE oid = target AND (NOT pg_has_role(relowner, 'USAGE') OR EXISTS (SELECT FROM keyway.closed_table WHERE relation = target))
+        LIMIT 1);
+END $$;
+
+-- Before the control role reads or deletes a table's rows.
+CREATE OR REPLACE FUNCTION keyway.require_every_row(target regclass) RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    obstacle text[] := CASE WHEN row_security_active(target) THEN keyway.hides_rows(target) END;
+BEGIN
+    IF obstacle IS NOT NULL THEN
+        PERFORM keyway.refuse(format('table %s %s', target, obstacle[1]), obstacle[2], '42501');
+    END IF;
+    RETURN target;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.belongs_to_service(role_name name) RETURNS boolean LANGUAGE sql IMMUTABLE

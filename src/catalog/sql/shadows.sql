@@ -53,6 +53,9 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION keyway.storage_name(storage "char") RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE storage WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END;
+
 -- Each column must keep its number, so a dropped one leaves its gap here too.
 CREATE OR REPLACE FUNCTION keyway.create_like(original regclass, name text) RETURNS regclass LANGUAGE plpgsql AS $$
 DECLARE
@@ -77,8 +80,7 @@ BEGIN
             WHERE option_name <> 'autovacuum_enabled') || 'autovacuum_enabled = off'::text, ', '));
     FOR alteration IN
         SELECT CASE WHEN attisdropped THEN format('DROP %I', 'keyway gap ' || attnum)
-                    ELSE format('ALTER %I SET STORAGE %s', attname, CASE attstorage
-                        WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END) END
+                    ELSE format('ALTER %I SET STORAGE %s', attname, keyway.storage_name(attstorage)) END
         FROM pg_attribute LEFT JOIN pg_type t ON t.oid = atttypid
         WHERE attrelid = original AND attnum > 0 AND (attisdropped OR attstorage <> typstorage)
     LOOP
@@ -124,7 +126,7 @@ BEGIN
     CREATE SCHEMA keyway_reshard;
     FOR plan IN SELECT jsonb_array_elements(plans) LOOP
         original := plan ->> 'name';
-        PERFORM keyway.check_plan(original);
+        PERFORM keyway.check_plan(original), keyway.require_every_row(original);
         made := keyway.create_like(original, format('keyway_reshard.%I', plan ->> 'shadow'));
         INSERT INTO keyway.shadow
         SELECT original, made, pg_relation_filenode(original), keyway.row_shape(original), jsonb_object_agg(part, meaning) FROM keyway.type_part;
@@ -177,7 +179,7 @@ END $$;
 -- read as the shadow's, since the table itself may be locked.
 CREATE OR REPLACE FUNCTION keyway.net_row_changes(original regclass, sign integer) RETURNS SETOF text[] LANGUAGE plpgsql AS $$
 DECLARE
-    shadow regclass := keyway.shadow_of(original);
+    shadow regclass := keyway.shadow_of(keyway.require_every_row(original));
 BEGIN
     RETURN QUERY EXECUTE format(
         'SELECT ARRAY[%s] FROM (SELECT image::%s AS own, sum(balance) * $2 AS copies FROM keyway.row_change WHERE relation = $1 '

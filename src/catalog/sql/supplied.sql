@@ -189,7 +189,7 @@ BEGIN
             SELECT FROM pg_index WHERE indexrelid = own.index_id AND (age(xmin) <= 0 OR item.was_drawn IS NULL AND own.drawn = '{}')
                -- A new parent index covers its partitions.
                AND indexrelid NOT IN (SELECT inhrelid FROM pg_inherits WHERE inhparent <> ALL (checked))) THEN
-            PERFORM keyway.hold_rows(own.relation);
+            PERFORM keyway.hold_rows(own.relation), keyway.require_every_row(own.relation);
             EXECUTE keyway.supply_sql(own, keyway.index_values_sql(own, NULL));
         END IF;
     END LOOP;
@@ -225,6 +225,7 @@ BEGIN
         -- The statement's rows may lie in other children than the index's own table.
         SELECT relkind = 'p' OR NOT relhassubclass INTO is_all FROM pg_class WHERE oid = TG_RELID AND oid = own.relation;
         IF is_all IS NOT TRUE THEN
+            PERFORM keyway.require_every_row(own.relation);
             query := format(CASE WHEN own.has_equal_nulls THEN '(%s) INTERSECT (%s)' ELSE 'SELECT * FROM (%s) given WHERE ROW(given.*) IN (%s)' END,
                             query, keyway.index_values_sql(own, NULL));
         END IF;
@@ -240,6 +241,7 @@ DECLARE
 BEGIN
     FOR own IN SELECT * FROM keyway.probed_index WHERE source = state.relation AND keys IS NOT NULL
                AND index_id NOT IN (SELECT inhrelid FROM pg_inherits) AND abs(next) < 2 ^ 63 - 1 LOOP
+        PERFORM keyway.require_every_row(own.relation);
         EXECUTE keyway.supply_sql(own, format('%1$s AND %2$s AND %3$I %4$s %5$L::bigint ORDER BY %3$I %6$s LIMIT 1',
             keyway.index_values_sql(own, NULL), keyway.usual_id_sql(own), keyway.drawn_key(own), CASE WHEN state.step > 0 THEN '>=' ELSE '<=' END,
             trunc(next), CASE WHEN state.step > 0 THEN 'DESC' END));

@@ -98,7 +98,7 @@ BEGIN
            concat_ws(', ', 'command ' || polcmd::text, CASE WHEN NOT polpermissive THEN 'restrictive' END,
                (SELECT 'to ' || string_agg(r::text, ', ' ORDER BY r::text) FROM unnest(polroles::regrole[]) r)),
            concat_ws(' ', 'USING ' || pg_get_expr(polqual, polrelid), 'WITH CHECK ' || pg_get_expr(polwithcheck, polrelid))
-    FROM class c JOIN pg_policy ON polrelid = c.oid AND polname <> 'keyway_control'
+    FROM class c JOIN pg_policy ON polrelid = c.oid AND polname <> keyway.policy_name()
     UNION ALL
     SELECT 'function', p.oid::regprocedure::text, NULL,
            concat_ws(', ', keyway.queuing_source(p), 'returns ' || pg_get_function_result(p.oid), 'volatility ' || provolatile::text,
@@ -178,7 +178,8 @@ BEGIN
     SELECT DISTINCT m.target::text, format('a constraint''s trigger on table %s would fire where it must not', m.target)
     FROM keyway.wrong_mutes(keyway.every_relation()) m WHERE definition IS NOT NULL
     UNION ALL
-    SELECT relation::regclass::text, format('policy keyway_control on table %s is missing or changed', relation::regclass) FROM keyway.closed_table;
+    SELECT relation::regclass::text, format('table %s %s, so its rows can''t be checked', relation::regclass, obstacle[1])
+    FROM keyway.user_relation, keyway.hides_rows(relation) obstacle WHERE relkind <> 'S' AND obstacle IS NOT NULL;
 END $$;
 
 REVOKE ALL ON FUNCTION keyway.layout, keyway.print_grants, keyway.print_access, keyway.schema_items, keyway.guard_faults

@@ -11,7 +11,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION keyway.staged_rows() RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF keyway.is_staged() THEN
+    IF pg_catalog.current_setting('keyway.staged', true) OPERATOR(pg_catalog.<>) '' THEN
         RETURN QUERY EXECUTE pg_catalog.format('TABLE %s', pg_catalog.current_setting('keyway.staged')::pg_catalog.oid::pg_catalog.regclass);
     END IF;
 END $$;
@@ -66,10 +66,7 @@ BEGIN
     EXECUTE format('CREATE SCHEMA %1$I; GRANT USAGE ON SCHEMA %1$I TO %2$s; ALTER MATERIALIZED VIEW %3$s SET SCHEMA %1$I', aside, class.relowner::regrole, own);
     PERFORM keyway.run_as(class.relowner, format('CREATE MATERIALIZED VIEW %s USING %I %s AS %s WITH NO DATA', name, (SELECT amname FROM pg_am WHERE oid = class.relam),
                                                  (SELECT format('TABLESPACE %I', spcname) FROM pg_tablespace WHERE oid = class.reltablespace), query));
-    FOR item IN SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS grantee
-                FROM pg_class, aclexplode(relacl) WHERE oid = name::regclass AND grantee <> relowner LOOP
-        EXECUTE format('REVOKE ALL ON %s FROM %s', name, item.grantee);
-    END LOOP;
+    PERFORM keyway.revoke_grants(name::regclass);
     PERFORM keyway.refresh_from(name::regclass, own, false) WHERE class.relispopulated;
     FOR item IN SELECT * FROM jsonb_to_recordset(later) f (statement text, author oid) LOOP
         IF item.statement IS NULL THEN

@@ -13,14 +13,15 @@ use serde_json::{Value as Json, json};
 use tokio_postgres::types::Type;
 
 use super::totals::Row;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::clients::{PIDS_OF_A_MACHINE, Question};
 use crate::exec::{Context, StatementRun};
 use crate::placement::MachineId;
 use crate::sql::command::is_query;
 use crate::sql::redact::redact;
+use crate::wire::response::Severity;
 
-/// A machine that doesn't answer is left out.
+/// An operator needs the other machines' part most when one doesn't answer.
 const MACHINE_LIMIT: Duration = Duration::from_secs(2);
 /// What any role sees of another's session.
 const PUBLIC_COLUMNS: &[&str] =
@@ -98,6 +99,15 @@ impl Activity {
         let both =
             async { Ok(tokio::join!(run.worker.database.clients.ask(Question::List), join_all(machines.map(ask)))) };
         let (clients, reports) = run.client.wait(both).await?;
+
+        let silent = snapshot.map.machines().iter().filter(|&at| reports.iter().flatten().all(|(own, _)| *own != at));
+        for machine in silent {
+            let message = format!(
+                "machine \"{}\" does not answer, so its processes and locks are left out",
+                snapshot.machines[machine].dialer.name
+            );
+            run.client.report(Severity::Warning, &Error::new("01000", message));
+        }
 
         let (mut own, mut holders) = (Self { sessions: BTreeMap::new(), locks: Vec::new() }, HashMap::new());
         for client in clients? {

@@ -10,12 +10,14 @@ use super::StatementRun;
 use crate::backend::Reply;
 use crate::catalog::Snapshot;
 use crate::cold::cold;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, code};
+use crate::exec::Order;
 use crate::exec::context::{
     CONSISTENT_READS, Context, ContextKey, FAN_OUT, REPLICA_READS, has_standard_strings, key_column, switch,
 };
 use crate::placement::schema::Relation;
 use crate::sql::command::Level;
+use crate::txn::cut_off;
 use crate::wire::request::Value;
 
 /// Postgres leaves out of the search path the schemas that are missing or forbidden, so it is asked.
@@ -60,14 +62,31 @@ impl StatementRun<'_> {
             return Ok(Rc::clone(context));
         }
         let context = cold(|| self.load_context()).await?;
-        self.txn.home = context.snapshot.map.home;
         self.client.clock.set_defaults(context.default_timeouts);
         Ok(Rc::clone(self.env.context.insert(context)))
+    }
+
+    /// A statement that has waited, or whose proxy was cut off, may find that home has moved under it.
+    fn follow_home(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let (presence, began_at) = (&self.client.link.presence, self.env.footprint.borrow().began_at);
+        let is_changing =
+            presence.home.get() != snapshot.map.home || snapshot.moves.running.iter().any(|own| own.is_of_home);
+        presence.is_pinned.set(self.txn.is_pinned());
+        if !presence.follow_home(snapshot) {
+            presence.give(Order::End);
+            return Err(Error::new(code::SHUTTING_DOWN, "terminating connection because home has moved"));
+        }
+        if is_changing && began_at.is_some_and(|version| self.worker.database.catalog.was_evicted_since(version)) {
+            return Err(cut_off());
+        }
+        self.txn.home = snapshot.map.home;
+        Ok(())
     }
 
     async fn load_context(&mut self) -> Result<Rc<Context>> {
         let mut snapshot = self.client.wait(self.worker.database.catalog.usable_snapshot(self.patience())).await?;
         let version = snapshot.version;
+        self.follow_home(&snapshot)?;
         self.env.follow_role(self.txn, &snapshot);
         let (role, settings) = (self.env.user.on_machines.user.clone(), Arc::clone(&self.txn.settings));
         let switches = [self.env.user.fan_out, self.env.user.consistent_reads, self.env.user.replica_reads];

@@ -11,6 +11,7 @@ use crate::sql::text::Text;
 pub struct NewPassword {
     /// The statement, with a verifier in the password's place, so that every machine stores the same.
     pub sql: String,
+    /// Empty if the role is to have none that SCRAM can use.
     verifier: String,
     /// As SQL.
     role: String,
@@ -22,19 +23,24 @@ impl NewPassword {
         if !is_of_role || text.after(2, "mapping for").is_some() || run.worker.config().database_user.is_none() {
             return Ok(None);
         }
-        let given =
-            (4..text.len()).filter(|&at| text.follows(at, &["password"])).find_map(|at| Some((at, text.string(at)?)));
-        // Postgres takes an empty one for none, and one that looks like an MD5 hash for that.
-        let is_hash = |own: &str| {
-            own.len() == 35 && own.starts_with("md5") && own[3..].bytes().all(|own| own.is_ascii_hexdigit())
-        };
-        let Some((at, password)) = given.filter(|(_, own)| !own.is_empty() && !is_hash(own)) else { return Ok(None) };
+        let given = (4..text.len())
+            .find(|&at| text.follows(at, &["password"]) && (text.is(at, "null") || text.string(at).is_some()));
+        let Some(at) = given else { return Ok(None) };
         if run.worker.database.first_catalog.can_read_verifiers().await? {
             return Ok(None);
         }
-        let verifier = if Verifier::read(&password).is_some() { password } else { scram_sha_256(password.as_bytes()) };
-        let mut sql = text.sql.to_owned();
-        sql.replace_range(text.span(at..at + 1), &format!(" {} ", quote::literal(&verifier)));
+        let (password, mut sql) = (text.string(at).unwrap_or_default(), text.sql.to_owned());
+        // Postgres takes an empty one for none, and one that looks like an MD5 hash for that.
+        let is_hash = password.len() == 35
+            && password.strip_prefix("md5").is_some_and(|own| own.bytes().all(|own| own.is_ascii_hexdigit()));
+        let verifier = match Verifier::read(&password) {
+            Some(_) => password,
+            None if password.is_empty() || is_hash => String::new(),
+            None => scram_sha_256(password.as_bytes()),
+        };
+        if !verifier.is_empty() {
+            sql.replace_range(text.span(at..at + 1), &format!(" {} ", quote::literal(&verifier)));
+        }
         let role = match text.is_any(2, &["current_user", "current_role", "session_user"]) {
             true => text.at(2).to_owned(),
             false => quote::literal(&text.name(2).unwrap_or_default()),

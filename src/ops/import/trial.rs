@@ -231,7 +231,9 @@ impl Original {
         let is_guard = |text: Text<'_>| {
             let is_ours = |at| {
                 text.name(at).is_some_and(|name| {
-                    name.to_lowercase().starts_with("keyway_") || name.contains("_ConstraintTrigger_")
+                    name.to_lowercase().starts_with("keyway_")
+                        || name.ends_with("keyway_control")
+                        || name.contains("_ConstraintTrigger_")
                 })
             };
             text.level(0).any(|at| text.follows(at, &["trigger", "policy"]) && is_ours(at))

@@ -96,7 +96,7 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
 
     info!("copying the roles and the schema to machine {}", request.name);
     let script = dump::schema(&pg_dump, &machines[HOME].dialer, &config.control).await?;
-    roles::copy(config, &home, &newcomer, &request.address.database)
+    roles::copy(config, &home, &machines[HOME].dialer, &newcomer, &request.address.database)
         .await
         .map_err(|error| giving("the roles", error))?;
     roles::check_logins(config, &machines[HOME].dialer, &dialer).await?;

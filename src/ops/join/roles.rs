@@ -10,7 +10,7 @@ use super::{text, texts};
 use crate::backend::Dialer;
 use crate::catalog::preflight::unfit;
 use crate::catalog::rights::KNOWN_SUPERUSER;
-use crate::catalog::{CONTROL_LIMIT, Link, UNLOGGED};
+use crate::catalog::{CONTROL_LIMIT, Link, UNLOGGED, present_verifier};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::sql::quote;
@@ -52,7 +52,13 @@ pub async fn assume_superuser(client: &Client) -> Result<()> {
 }
 
 /// In one transaction.
-pub async fn copy(config: &Config, home: &Client, newcomer: &Client, database: &str) -> Result<()> {
+pub async fn copy(
+    config: &Config,
+    home: &Client,
+    home_dialer: &Arc<Dialer>,
+    newcomer: &Client,
+    database: &str,
+) -> Result<()> {
     let settings = text(newcomer, "SELECT jsonb_object_agg(name, reset_val)::text FROM pg_settings").await?;
     assume_superuser(newcomer).await?;
     // Because of the password hashes.
@@ -62,14 +68,20 @@ pub async fn copy(config: &Config, home: &Client, newcomer: &Client, database: &
     let rows = home.query("SELECT * FROM keyway.role_statements($1::text::jsonb)", &[&theirs]).await?;
     let mut statements =
         rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<Vec<(String, bool)>>>()?;
-    let unknown = "SELECT rolname::text FROM pg_roles WHERE keyway.passwords(oid) = '{}' AND NOT has_table_privilege('pg_authid', 'SELECT')";
-    let unknown = texts(home, unknown).await?;
-    for login in config.users.iter().map(|user| &user.on_machines) {
-        if let Some(password) =
-            login.password.as_ref().filter(|_| unknown.contains(&login.user) && !present.contains(&login.user))
+    let hidden =
+        "SELECT rolname::text FROM pg_roles WHERE rolcanlogin AND NOT has_table_privilege('pg_authid', 'SELECT')";
+    for role in texts(home, hidden).await?.iter().filter(|role| !present.contains(role)) {
+        let configured = config
+            .users
+            .iter()
+            .find(|user| user.on_machines.user == *role)
+            .and_then(|user| user.on_machines.password.as_ref());
+        let known = present_verifier(home, home_dialer, role).await?;
+        if let Some(verifier) = known.or_else(|| configured.map(|password| scram_sha_256(password.expose().as_bytes())))
         {
-            let verifier = quote::literal(&scram_sha_256(password.expose().as_bytes()));
-            statements.push((format!("ALTER ROLE {} PASSWORD {verifier}", quote::name(&login.user)), true));
+            // The role may be one that is skipped.
+            statements
+                .push((format!("ALTER ROLE {} PASSWORD {}", quote::name(role), quote::literal(&verifier)), false));
         }
     }
     let of_database = "SELECT keyway.database_statements($1, $2::text::jsonb)";

@@ -48,6 +48,10 @@ pub async fn run(
     loop {
         pause::at("move-following").await;
         cutover.catch_up().await?;
+        if turn.is_of_home() && cutover.is_proved && home::is_read_directly(turn).await? {
+            sleep(SWITCH_ALLOWANCE).await;
+            continue;
+        }
         let barrier = turn.advance(&["following"], "draining", None).await?;
         pause::at("move-draining").await;
         let rehearsal = Instant::now();
@@ -145,7 +149,8 @@ impl Cutover<'_> {
             turn.pass(barrier).await?;
             self.mark(true).await
         };
-        let is_level = timeout(limit, drained).await.ok().transpose()?.is_some();
+        let is_level = timeout(limit, drained).await.ok().transpose()?.is_some()
+            && (!turn.is_of_home() || !self.is_proved || home::may_lock_tables(source, target).await?);
         if is_level && !self.is_proved {
             let snapshot = "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ; SELECT";
             tokio::try_join!(source.conn.run(snapshot), target.conn.run(snapshot))?;

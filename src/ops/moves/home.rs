@@ -77,6 +77,23 @@ pub async fn prepare(turn: &Turn<'_>, source: &mut Work<'_>, target: &mut Work<'
     Ok(())
 }
 
+/// Whether something that came through no proxy has a table locked on either machine, so that a hold would be in vain.
+pub async fn is_read_directly(turn: &Turn<'_>) -> Result<bool> {
+    let query = "SELECT EXISTS (SELECT FROM pg_locks l JOIN keyway.user_relation USING (relation) JOIN pg_stat_activity a USING (pid)
+        WHERE l.database = a.datid AND datname = current_database() AND relkind IN ('r', 'p') AND relation NOT IN (SELECT relation FROM keyway.placed)
+          AND backend_type = 'client backend' AND xact_start < now() - interval '1 s' AND application_name !~ '^keyway'
+          AND pid NOT IN (SELECT pid FROM keyway.backend))";
+    let ask = async |machine: &Machine| {
+        Ok::<bool, Error>(machine.control(CONTROL_LIMIT).await?.query_one_scalar(query, &[]).await?)
+    };
+    Ok(ask(&turn.source).await? || ask(&turn.target).await?)
+}
+
+pub async fn may_lock_tables(source: &mut Work<'_>, target: &mut Work<'_>) -> Result<bool> {
+    let ask = "SELECT keyway.may_lock_tables()";
+    Ok(tokio::try_join!(text(&mut source.conn, ask), text(&mut target.conn, ask))? == ("t".to_owned(), "t".to_owned()))
+}
+
 /// During the last hold.
 pub async fn confirm(turn: &Turn<'_>, source: &mut Work<'_>) -> Result<()> {
     if text(&mut source.conn, TAKE_TURN).await? != "t" {

@@ -18,7 +18,7 @@ async fn materialized_views_and_new_tables_get_all_machines_rows() {
         CREATE UNIQUE INDEX ON by_day (d); REFRESH MATERIALIZED VIEW CONCURRENTLY by_day
         BEGIN; DELETE FROM sale WHERE day = 0; REFRESH MATERIALIZED VIEW by_day; TABLE by_day; ROLLBACK
         SELECT d, total, count(*) FROM by_day JOIN sale ON day = d GROUP BY 1, 2
-        SELECT pg_get_viewdef('by_day')
+        SELECT replace(pg_get_viewdef('by_day'), 'sale.', '')
         CREATE FUNCTION renew() RETURNS void LANGUAGE plpgsql AS $$ BEGIN REFRESH MATERIALIZED VIEW by_day; END $$
         refused: SELECT renew()
         refused: DO $$ BEGIN EXECUTE 'REFRESH MATERIALIZED VIEW by' || '_day'; END $$

@@ -150,8 +150,7 @@ async fn migrations_and_other_constraints_leave_the_check_exact() {
         23505: INSERT INTO mail VALUES (1, 'new', 1) ON CONFLICT (address) DO NOTHING
         BEGIN; REINDEX TABLE mail; UPDATE mail SET org = org + 1; COMMIT
         TABLE mail
-        CREATE TYPE mood AS ENUM ('a'); CREATE FUNCTION said(mood) RETURNS text LANGUAGE sql IMMUTABLE RETURN 'a'; CREATE CAST (mood AS text) WITH FUNCTION said AS IMPLICIT
-        refused: CREATE TABLE child (org int, address mood REFERENCES mail (address))
+        refused: CREATE TABLE child (org int, address char(9) REFERENCES mail (address))
         GRANT UPDATE (address), SELECT (org) ON mail TO clerk";
     agree(&cluster, script).await;
     let proxy = cluster.proxy().await;

@@ -328,3 +328,48 @@ async fn pgbench_runs_through_a_change_of_key_and_loses_nothing() {
     assert_eq!((row.get::<_, i64>(0), row.get::<_, bool>(1)), (done, true));
     assert!(counts(&cluster, "pgbench_history").await.iter().all(|&count| count > 0));
 }
+
+#[tokio::test]
+async fn a_shadow_takes_all_that_its_table_had_or_else_gives_it_its_rows() {
+    let cluster = Cluster::builder().role("reader").start().await;
+    let schema = "
+        CREATE TABLE kinds (id int PRIMARY KEY)
+        CREATE TABLE a (id int GENERATED ALWAYS AS IDENTITY (START 7) PRIMARY KEY, gone int, n serial, kind int REFERENCES kinds, note text DEFAULT 'x' NOT NULL, UNIQUE (id, n) DEFERRABLE) WITH (fillfactor = 70)
+        CREATE TABLE b (id int PRIMARY KEY, a int REFERENCES a ON DELETE CASCADE)
+        ALTER TABLE a DROP gone, ALTER note SET STATISTICS 50, ENABLE ROW LEVEL SECURITY, REPLICA IDENTITY FULL
+        CREATE INDEX lowered ON a (lower(note)); ALTER TABLE a CLUSTER ON lowered
+        INSERT INTO a (note) SELECT 'n' || n FROM generate_series(1, 40) n
+        INSERT INTO b SELECT id, id FROM a
+        ALTER TABLE a ADD CONSTRAINT late CHECK (id > 20) NOT VALID; ALTER TABLE b ADD CHECK (id > 20) NOT VALID
+        CREATE VIEW v WITH (security_barrier) AS SELECT id, note FROM a GROUP BY id
+        CREATE FUNCTION notes() RETURNS bigint LANGUAGE sql RETURN (SELECT count(*) FROM a)
+        CREATE FUNCTION doubled(b) RETURNS int LANGUAGE sql RETURN 2 * $1.id
+        CREATE FUNCTION same() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'
+        CREATE TRIGGER same BEFORE UPDATE ON a FOR EACH ROW EXECUTE FUNCTION same(); ALTER TABLE a DISABLE TRIGGER same
+        CREATE POLICY low ON a FOR SELECT TO reader USING (id < 10); CREATE STATISTICS pairs ON id, n FROM a
+        GRANT SELECT, UPDATE (note) ON a TO reader; GRANT USAGE ON a_id_seq TO reader
+        COMMENT ON TABLE a IS 't'; COMMENT ON COLUMN a.note IS 'c'; COMMENT ON INDEX lowered IS 'i'; COMMENT ON CONSTRAINT a_pkey ON a IS 'k'; COMMENT ON POLICY low ON a IS 'p'";
+    crate::apps::agree(&cluster, schema).await;
+    let dump = async || {
+        let output = cluster.proxy_login().tool("pg_dump").await.arg("--schema-only").output().await.unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        text.lines().filter(|line| !line.starts_with('\\')).map(str::to_owned).collect::<Vec<_>>()
+    };
+    let (client, oids) =
+        (cluster.proxy().await, "SELECT oid FROM pg_class WHERE relname IN ('a', 'b') ORDER BY relname");
+    let (before, former) = (dump().await, rows(&client, oids).await);
+    let done = cluster.command(&["reshard", "a=id", "b=a", "--proxy", &cluster.proxy_login().url()]).await;
+    assert!(done.status.success(), "{}", done.output());
+    assert_eq!(dump().await, before);
+    let now = rows(&client, oids).await;
+    assert_eq!([now[0] == former[0], now[1] == former[1]], [false, true]);
+    let later = "
+        SELECT * FROM v ORDER BY id
+        SELECT notes()
+        INSERT INTO a (note) VALUES ('new') RETURNING id > 46, n > 40
+        23503: INSERT INTO a (kind) VALUES (1)
+        DELETE FROM a WHERE id < 30
+        SELECT id, doubled(b) FROM b ORDER BY 1";
+    crate::apps::agree(&cluster, later).await;
+    assert!(cluster.command(&["verify"]).await.status.success());
+}

@@ -186,3 +186,41 @@ async fn sessions_that_may_know_the_old_oids_of_types_are_ended_and_obstacles_ar
     let row = cluster.proxy().await.query_one(oids, &[]).await.unwrap();
     assert_eq!((row.get::<_, &str>(0), row.get::<_, u32>(1)), ("calm", row.columns()[2].type_().oid()));
 }
+
+#[tokio::test]
+async fn work_that_an_evicted_proxy_had_begun_is_not_lost_in_the_switch() {
+    let (mut cluster, pauses) = (furnished().await, Pauses::create());
+    let mut session = cluster.proxy_login().raw().await;
+    session.play(&Script::new().parse("own", "INSERT INTO log VALUES ('late', 0)", &[]).flush().until(b'1')).await;
+    cluster.server.process.signal(Signal::SIGSTOP);
+    pauses.arm("move-switching");
+    let mut moving = cluster.spawn(&["machine", "home", "m2"], &[pauses.env()]);
+    pauses.reached("move-switching").await;
+    cluster.server.process.signal(Signal::SIGCONT);
+    wait_until("it knows", async || cluster.server.process.output().contains("cut off")).await;
+    let answer = session.play(&Script::queries(["INSERT INTO log VALUES ('late', 0)"])).await.join("\n");
+    pauses.release("move-switching");
+    moving.wait().await;
+    let stored = value(&cluster.proxy().await, "SELECT count(*) FROM log WHERE line = 'late'").await;
+    assert_eq!(stored, if answer.contains("INSERT") { "1" } else { "0" }, "{answer}");
+}
+
+#[tokio::test]
+async fn it_waits_for_a_backup_and_ends_a_pinned_session_whose_ddl_has_waited() {
+    let (cluster, pauses) = (furnished().await, Pauses::create());
+    let (pinned, backup, client) = (cluster.proxy().await, cluster.machine(1).await, cluster.proxy().await);
+    run(&pinned, "CREATE TEMPORARY TABLE log (n int)").await;
+    pauses.arm("move-copied");
+    let mut moving = cluster.spawn(&["machine", "home", "m2"], &[pauses.env()]);
+    pauses.reached("move-copied").await;
+    run(&backup, "BEGIN; SELECT FROM owners").await;
+    pauses.release("move-copied");
+    let finish = async {
+        eventually(&client, "SELECT holds > 0 AND state = 'following' FROM keyway.moves", "t").await;
+        assert_eq!(value(&client, HOME).await, "m1");
+        run(&backup, "COMMIT").await;
+        assert!(moving.wait().await.success());
+    };
+    assert!(tokio::join!(pinned.batch_execute("CREATE TABLE more (n int); DELETE FROM log"), finish).0.is_err());
+    assert_same(&cluster, CONTENTS).await;
+}

@@ -84,4 +84,13 @@ async fn proxies_follow_a_machine_to_its_new_address() {
         )
         .unwrap();
     }
+    Machines::pg_ctl(&cluster.machines.data(0), &["restart", "-o", &format!("-p {}", cluster.machines.port(0))]).await;
+    succeed(&cluster, &["machine", "set", "m1", "--url", &cluster.machine_login(0).url()]).await;
+    eventually(
+        &cluster.machine(0).await,
+        "SELECT count(*) > 0 FROM keyway.proxy WHERE seen_at > pg_postmaster_start_time()",
+        "t",
+    )
+    .await;
+    assert_eq!(value(&client, "SELECT count(*) FROM items").await, count);
 }

@@ -167,3 +167,24 @@ async fn rights_follow_changes_to_roles_and_grants() {
     assert_eq!(sqlstate(&chief, &format!("SELECT pg_terminate_backend({firsts})")).await, "42501");
     assert_eq!(value(&chief, &format!("SELECT pg_cancel_backend({firsts})")).await, "t");
 }
+
+#[tokio::test]
+async fn statement_counters_add_up_over_the_machines() {
+    let machines = Machines::private(2).await;
+    for index in 0..2 {
+        machines.configure(index, &[("shared_preload_libraries", "pg_stat_statements")]).await;
+        machines.restart(index).await;
+    }
+    let cluster = Cluster::builder().machines(machines).start().await;
+    cluster.sharded("tallies", "id", "id bigint").await;
+    let client = cluster.proxy().await;
+    run(&client, "CREATE EXTENSION pg_stat_statements; INSERT INTO tallies SELECT generate_series(1, 20)").await;
+    for id in 1..=20_i64 {
+        client.query("SELECT id AS tally FROM tallies WHERE id = $1", &[&id]).await.unwrap();
+    }
+    let counted =
+        "SELECT sum(calls), sum(rows), count(*) FROM pg_stat_statements WHERE query LIKE 'SELECT id AS tally %'";
+    assert_eq!(value(&client, counted).await, "20|20|1");
+    run(&client, "SELECT pg_stat_statements_reset()").await;
+    assert!(value(&client, counted).await.ends_with("|0"));
+}

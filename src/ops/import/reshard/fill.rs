@@ -87,6 +87,11 @@ impl<'a> Filler<'a> {
     }
 
     async fn begin_step(&self) -> Result<()> {
+        self.take_snapshot().await?;
+        self.on_all("SELECT keyway.require_every_row(relation) FROM keyway.shadow").await
+    }
+
+    async fn take_snapshot(&self) -> Result<()> {
         cluster_snapshot::begin(self.readers, true).await.map_err(|obstacle| match obstacle {
             Obstacle::Failed(_, error) => error,
             Obstacle::CommitInDoubt(at) => {
