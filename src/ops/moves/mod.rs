@@ -108,7 +108,7 @@ impl Mover {
                 .hint("Revert the later move first, or use keyway move --shards."));
         }
         match shard_set(row.try_get(2)?) {
-            shards if shards.len() == 0 => self.record_home(row.try_get(1)?).await,
+            shards if shards.is_empty() => self.record_home(row.try_get(1)?).await,
             shards => self.queue(&[(shards, row.try_get(1)?)], Some(id)).await,
         }
     }

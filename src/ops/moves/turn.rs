@@ -97,7 +97,7 @@ impl<'a> Turn<'a> {
 
     /// Such a move has no shards, and takes the plain tables.
     pub fn is_of_home(&self) -> bool {
-        self.shards.len() == 0
+        self.shards.is_empty()
     }
 
     pub async fn tables_on(&self, machine: &Machine) -> Result<Vec<MovedTable>> {
