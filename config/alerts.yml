@@ -59,6 +59,11 @@ groups:
         for: 6h
         labels: { severity: warning }
         annotations: { summary: "A move has stayed at one step for six hours." }
+      - alert: KeywaySlotKeepsWal
+        expr: max by (slot, machine) (keyway_slot_wal_bytes) > 5e9
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Replication slot {{ $labels.slot }} keeps over 5 GB of WAL on {{ $labels.machine }}." }
       - alert: KeywayReloadFailed
         expr: keyway_config_reload_failed == 1
         labels: { severity: warning }

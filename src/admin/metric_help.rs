@@ -15,6 +15,8 @@ const COUNTERS: &[(&str, &str)] = &[
     ("keyway_throttled_statements_total", "Statements that a user's limits delayed or refused."),
     ("keyway_pool_timeouts_total", "Waits that passed pool.wait_timeout."),
     ("keyway_pool_refusals_total", "Waits that pool.max_waiting turned away."),
+    ("keyway_slot_wal_bytes", "The WAL that a replication slot keeps on a machine."),
+    ("keyway_slot_lag_bytes", "How much of a machine's WAL a slot's consumer has yet to confirm."),
     ("keyway_commits_total", "Transactions that the proxy committed, or failed to."),
     ("keyway_two_phase_commits_total", "Commits begun with several writing machines."),
     ("keyway_recovered_transactions_total", "Prepared transactions that recovery ended."),

@@ -36,6 +36,7 @@ use arc_swap::ArcSwap;
 use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 use tokio::sync::{Notify, watch};
 use tracing::warn;
 
@@ -74,7 +75,7 @@ pub struct Catalog {
     admins: Mutex<Vec<String>>,
     current: ArcSwap<Snapshot>,
     version: AtomicU64,
-    /// Home is changing hands, so no session may begin anything.
+    /// No session may begin anything.
     is_held: AtomicBool,
     /// The version in which this proxy last learnt that it had been evicted.
     evicted_at: AtomicU64,
@@ -178,6 +179,11 @@ impl Catalog {
     /// Whether no barrier has waited for work that began at this version.
     pub fn was_evicted_since(&self, version: u64) -> bool {
         version < self.evicted_at.load(Ordering::Acquire)
+    }
+
+    /// What `keyway.commit_token` gives.
+    pub fn commit_token(&self, machine: i32, transaction: &str) -> String {
+        hex::encode(Sha256::new_with_prefix(&self.secret).chain_update(format!("{machine}:{transaction}")).finalize())
     }
 
     pub fn is_held(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::placement::{MachineId, MachineSet, SHARDS, ShardMap};
 /// JSON for `Moves::new`, as seen by the proxy named in `$1`.
 pub(super) const MOVES: &str = "json_build_object(
     'table_hold', (SELECT max(barrier) FROM keyway.held_table), 'reshard_epoch', reshard_epoch,
-    'members_epoch', members_epoch, 'first_epoch', (SELECT first_epoch FROM keyway.proxy WHERE name = $1),
+    'is_held', hold_until IS NOT NULL, 'members_epoch', members_epoch, 'first_epoch', (SELECT first_epoch FROM keyway.proxy WHERE name = $1),
     'moves', ARRAY(SELECT json_build_object('id', id, 'source', source_id, 'target', target_id, 'shards', shards,
                                             'phase', state, 'first_epoch', first_epoch, 'barrier', barrier)
                    FROM keyway.running_move ORDER BY id))::text";
@@ -20,6 +20,7 @@ pub(super) const MOVES: &str = "json_build_object(
 pub(super) struct Stored {
     table_hold: Option<i64>,
     reshard_epoch: i64,
+    is_held: bool,
     members_epoch: i64,
     /// Absent if the proxy has been evicted.
     pub first_epoch: Option<i64>,
@@ -72,6 +73,8 @@ pub struct Moves {
     /// Gives each shard that is yet to flip its move's position in `running`, and the others the
     /// position after the last. Routing by it tells which moves a statement touches.
     pub by_shard: ShardMap,
+    /// A replication slot is being made.
+    is_held: bool,
     /// The machines that may hold foreign rows.
     pub foreign: MachineSet,
     /// The machines that are being removed. Their barrier is `members_epoch`.
@@ -110,6 +113,7 @@ impl Moves {
             by_shard: ShardMap::new(owners, running.len() + 1)?,
             running,
             foreign,
+            is_held: stored.is_held,
             leaving: (0..machines.len()).filter(|&at| machines[at].standing == Standing::Leaving).collect(),
             paused: (0..machines.len()).filter(|&at| machines[at].is_paused).collect(),
             members_epoch: stored.members_epoch,
@@ -122,11 +126,14 @@ impl Moves {
     }
 
     pub fn hold_all(&self) -> bool {
-        self.running.iter().any(|own| own.is_of_home && own.phase == Phase::Holding)
+        self.is_held || self.running.iter().any(|own| own.is_of_home && own.phase == Phase::Holding)
     }
 
     /// Whether anyone may be waiting to hear from this proxy.
     pub fn are_watched(&self) -> bool {
-        !self.running.is_empty() || !self.leaving.union(self.paused).is_empty() || self.table_hold.is_some()
+        self.is_held
+            || !self.running.is_empty()
+            || !self.leaving.union(self.paused).is_empty()
+            || self.table_hold.is_some()
     }
 }

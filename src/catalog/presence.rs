@@ -39,6 +39,7 @@ impl Catalog {
         loop {
             let snapshot = self.snapshot();
             let is_holding = snapshot.moves.table_hold.is_some()
+                || snapshot.moves.hold_all()
                 || snapshot.moves.running.iter().any(|running| running.phase == Phase::Holding);
             let pause = match snapshot.moves.are_watched() {
                 true if is_holding => HOLD_BEAT,

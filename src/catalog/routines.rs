@@ -44,6 +44,7 @@ const ROUTINES: &str = concat!(
     include_str!("sql/inspect.sql"),
     include_str!("sql/moves.sql"),
     include_str!("sql/holds.sql"),
+    include_str!("sql/stream.sql"),
     include_str!("sql/shadows.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/replace.sql"),
@@ -129,7 +130,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "3465ea066225e42e"),
+            (1, "9bb6d07d0a6d8d7f"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -36,7 +36,7 @@ mod worker;
 
 pub use self::aside::PLANNING_STACK;
 pub use self::client::edge::{Edge, Transcode};
-pub use self::client::{CancelSignal, ClientIo, ClientSocket};
+pub use self::client::{CancelSignal, ClientIo, ClientSocket, client_gone};
 pub use self::context::{CONSISTENT_READS, Context, check_own_setting, has_standard_strings};
 pub use self::database::{Database, WorkerReport};
 pub use self::describe::{defer, describe_afresh, describe_on, description_in, read_description, validate};

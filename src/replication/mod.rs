@@ -1,10 +1,11 @@
 //! What moves, imports, resharding and adding a machine share: copying rows, following and applying the changes to them,
-//! and comparing the result.
+//! and comparing the result. `publisher` is the cluster's own stream of changes.
 
 mod apply;
 mod checksum;
 mod copy;
 pub mod pgoutput;
+pub mod publisher;
 pub mod stream;
 
 pub use apply::{Applier, Column, column_list, keep_up, queue, settle};

@@ -146,6 +146,7 @@ async fn execute_command(run: &mut StatementRun<'_>, state: &mut SessionState, c
         Command::Empty
         | Command::Transaction(_)
         | Command::Set(_)
+        | Command::ImportSnapshot(_)
         | Command::DiscardAll
         | Command::Listen(_)
         | Command::Prepare(_)
@@ -167,6 +168,7 @@ async fn change_session(
     Ok(Outcome::Done(match command {
         Command::Transaction(control) => control_transaction(run, state, control).await?,
         Command::Set(set) => state.settings.set_minding_timeouts(run, set, text.sql).await?,
+        Command::ImportSnapshot(exported) => run.import_snapshot(&exported).await.map(|()| Tag::new("SET"))?,
         Command::DiscardAll => discard_all(run, state).await.map(|()| Tag::new("DISCARD ALL"))?,
         Command::Listen(listen) => state.listens.listen(run, listen, state.statements.bytes)?,
         Command::Prepare(prepare) => state.statements.prepare(run, text, &prepare).await?,

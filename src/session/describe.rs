@@ -30,6 +30,7 @@ pub async fn describe_statement(
         Command::Empty
         | Command::Transaction(_)
         | Command::Set(_)
+        | Command::ImportSnapshot(_)
         | Command::Lock
         | Command::DiscardAll
         | Command::Listen(_)

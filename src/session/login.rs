@@ -153,7 +153,7 @@ impl Entrance {
         };
         let mut client = ClientIo::new(Link::new(io, &parts.read_buf, limits.max_message_size), presence);
         let error = match login {
-            Ok((worker, user, settings)) => {
+            Ok((worker, user, settings, replicates)) => {
                 client.send(tag::AUTHENTICATION, &[0; 4]);
                 let secret: Vec<u8> = rand::random_iter().take(secret_length).collect();
                 let pid =
@@ -161,6 +161,7 @@ impl Entrance {
                 client.link.presence.pid.set(pid);
                 worker.add_session(&client.link.presence);
                 let mut session = Session::new(worker, client, user, settings);
+                session.replicates = replicates;
                 let started = {
                     let (run, state) = &mut session.run();
                     state.settings.start(run).await
@@ -193,7 +194,7 @@ impl Entrance {
         address: Option<SocketAddr>,
         seat: &mut Seat,
         enter: impl AsyncFn(&str) -> Result<Visit>,
-    ) -> Result<Option<(Rc<Worker>, Arc<User>, Settings)>> {
+    ) -> Result<Option<(Rc<Worker>, Arc<User>, Settings, bool)>> {
         let startup: Startup = match socket.next().await.transpose().map_err(broken)? {
             Some(Frontend::Startup(startup)) => startup,
             Some(Frontend::CancelRequest(request)) => {
@@ -228,7 +229,7 @@ impl Entrance {
         if user.on_machines.keys.is_some() || name == CONTROL_USER {
             worker.database.catalog.follow_role(&user.on_machines.user).await?;
         }
-        Ok(Some((worker, user, settings)))
+        Ok(Some((worker, user, settings, startup.parameters.get("replication").is_some_and(|own| own == "database"))))
     }
 }
 

@@ -17,6 +17,7 @@ mod simple;
 mod startup;
 mod state;
 mod transaction;
+mod walsender;
 mod whole_query;
 
 use std::collections::HashMap;
@@ -34,6 +35,7 @@ use crate::cold::cold;
 use crate::config::User;
 use crate::error::{Error, Result, code};
 use crate::exec::{Call, ClientIo, Cursor, Doing, Environment, Order, Outcome, Statement, StatementRun, Worker};
+use crate::replication::publisher::beginning::Beginning;
 use crate::txn::{State, Transaction};
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
@@ -52,6 +54,10 @@ struct Session {
     pending: Pending,
     /// After an error in the extended protocol, messages are dropped up to the next Sync.
     skipping: bool,
+    /// It has logged in for logical replication.
+    replicates: bool,
+    /// A new slot's snapshot lasts until the next command.
+    exported: Option<Box<Beginning>>,
     /// The catalog's version at which it last looked whether home has moved.
     home_checked_at: u64,
 }
@@ -95,6 +101,8 @@ impl Session {
             portal_bytes: 0,
             pending: Pending::Nothing,
             skipping: false,
+            replicates: false,
+            exported: None,
             home_checked_at: 0,
         })
     }

@@ -29,6 +29,9 @@ impl Session {
         let mut reader = Reader(&body);
         let sql = body.slice_ref(reader.string()?);
         reader.end()?;
+        if self.replicates && cold(|| self.replication_command(&sql)).await? {
+            return Ok(());
+        }
         let trimmed = sql.trim_ascii_end();
         if memchr::memchr(b';', trimmed).is_none_or(|at| at + 1 == trimmed.len()) {
             return self.statement(sql, true).await;

@@ -21,8 +21,11 @@ pub(super) fn settings(parameters: &BTreeMap<String, String>) -> Result<Settings
     }
     for (name, value) in parameters {
         match name.as_str() {
-            "replication" if !["false", "off", "no", "0"].contains(&value.as_str()) => {
-                return Err(Error::refusal("replication connections are not supported", "Connect to a machine."));
+            "replication" if !["false", "off", "no", "0", "database"].contains(&value.as_str()) => {
+                return Err(Error::refusal(
+                    "physical replication connections are not supported",
+                    "Connect to a machine, or use replication=database.",
+                ));
             }
             "user" | "database" | "options" | "replication" => {}
             _ if name.starts_with("_pq_.") => {}

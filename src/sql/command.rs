@@ -20,6 +20,8 @@ pub enum Command {
     Query,
     Transaction(Control),
     Set(Set),
+    /// SET TRANSACTION SNAPSHOT, with one that a replication slot has exported.
+    ImportSnapshot(ExportedSnapshot),
     DiscardAll,
     Listen(Listen),
     /// SHOW of one setting.
@@ -71,6 +73,28 @@ pub enum Control {
     Savepoint(String),
     Release(String),
     RollbackTo(String),
+}
+
+/// One snapshot on each machine. Its name says all of this, so any proxy can import it.
+#[derive(Clone, Debug, Default)]
+pub struct ExportedSnapshot {
+    /// Of a map that is no newer than it.
+    pub epoch: i64,
+    /// By machine id.
+    pub parts: Vec<(i32, String)>,
+}
+
+impl ExportedSnapshot {
+    pub fn name(&self) -> String {
+        self.parts.iter().fold(self.epoch.to_string(), |name, (machine, part)| format!("{name}/{machine}:{part}"))
+    }
+
+    fn read(name: &str) -> Option<Self> {
+        let (epoch, parts) = name.split_once('/')?;
+        let part =
+            |text: &str| text.split_once(':').and_then(|(machine, own)| Some((machine.parse().ok()?, own.to_owned())));
+        Some(Self { epoch: epoch.parse().ok()?, parts: parts.split('/').map(part).collect::<Option<_>>()? })
+    }
 }
 
 /// One name's part in a SET CONSTRAINTS.
@@ -188,7 +212,15 @@ pub fn classify(text: &Text<'_>) -> Result<Command> {
             control(text).map(Command::Transaction)
         }
         "set" if text.after(1, "transaction snapshot").is_some() => {
-            return refuse("SET TRANSACTION SNAPSHOT", "A snapshot belongs to one machine. Use one connection.");
+            let Some(exported) =
+                text.string(3).filter(|_| text.len() == 4).and_then(|name| ExportedSnapshot::read(&name))
+            else {
+                return refuse(
+                    "a snapshot that no replication slot has exported",
+                    "It belongs to one machine. Use one connection.",
+                );
+            };
+            Some(Command::ImportSnapshot(exported))
         }
         "set" | "reset" => setting(text).map(Command::Set),
         "discard" if text.is(1, "all") && text.len() == 2 => Some(Command::DiscardAll),

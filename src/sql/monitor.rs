@@ -40,6 +40,7 @@ pub enum Topic {
     Statements(String),
     PreparedStatements,
     Cursors,
+    Slots,
 }
 
 struct Use {
@@ -67,6 +68,7 @@ fn view_at(text: &Text<'_>, at: usize, names: Names<'_>) -> Option<Use> {
         "pg_locks" => Topic::Locks,
         "pg_prepared_statements" => Topic::PreparedStatements,
         "pg_cursors" => Topic::Cursors,
+        "pg_replication_slots" => Topic::Slots,
         // A subquery has no primary key to group by. A dump has no use for the estimates.
         "pg_class"
             if ["reltuples", "relpages"].iter().any(|own| text.mentions(own))
@@ -143,6 +145,10 @@ impl<'a> Monitoring<'a> {
                         "SELECT r.* FROM {view} own, pg_catalog.jsonb_populate_record(own, coalesce({facts} -> own.{key}::pg_catalog.text, '{{}}')) r {rest}"
                     )
                 }
+                Topic::Slots => format!(
+                    "SELECT * FROM {view} WHERE slot_name !~ '^keyway_slot_' \
+                     UNION ALL SELECT * FROM pg_catalog.jsonb_populate_recordset(NULL::{view}, {facts})"
+                ),
                 // The condition has Postgres check the right to read the view.
                 _ => format!(
                     "SELECT r.* FROM pg_catalog.jsonb_array_elements({facts}) item, \

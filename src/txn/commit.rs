@@ -11,7 +11,6 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::future::join_all;
 use itertools::Itertools;
-use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 use tracing::warn;
 
@@ -63,10 +62,8 @@ fn rolled_back() -> Error {
     Error::new(code::TRANSACTION_ROLLBACK, "the transaction was rolled back on all machines").hint("Run it again.")
 }
 
-/// What `keyway.commit_token` gives.
 fn token(catalog: &Catalog, participant: &Participant, snapshot: &Snapshot) -> String {
-    let subject = format!("{}:{}", snapshot.machines[participant.machine].id, participant.transaction_id);
-    hex::encode(Sha256::new_with_prefix(&catalog.secret).chain_update(subject).finalize())
+    catalog.commit_token(snapshot.machines[participant.machine].id, &participant.transaction_id)
 }
 
 /// The error for a lost reply to a statement that was to commit by itself.
@@ -218,13 +215,14 @@ async fn two_phase(
     // commit, and waits for that lock. See `txn::seen`.
     let used = if txn.is_pinned() { members.union(MachineSet::only(txn.home)) } else { members };
     let used = format!("{{{}}}", used.iter().map(|machine| snapshot.machines[machine].id).format(","));
+    let parts = format!("{} {}", id.decision(), all.iter().map(|own| snapshot.machines[own.machine].id).format(" "));
     let enter = |txn: &mut Transaction, own: &Participant| {
         let (releases, token) = (txn.writable_again(own.machine), token(&catalog, own, snapshot));
         let conn = txn.conn(own.machine)?;
         releases.iter().for_each(|sql| conn.precede(sql));
         match own.machine == decider {
-            true => conn.precede_own(Own::Decide, &[&token, id.decision()].map(Value::text)),
-            false => conn.precede_own(Own::EnterGate, &[&token, &name(own.machine), &used].map(Value::text)),
+            true => conn.precede_own(Own::Decide, &[&token, id.decision(), &parts].map(Value::text)),
+            false => conn.precede_own(Own::EnterGate, &[&token, &name(own.machine), &used, &parts].map(Value::text)),
         }
         Ok::<_, Error>(())
     };

@@ -13,7 +13,8 @@ use crate::error::{Error, Result, code};
 use crate::pause;
 use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
-use crate::sql::command::{Level, Modes};
+use crate::sql::command::{ExportedSnapshot, Level, Modes};
+use crate::sql::quote;
 
 /// How long the gates are held for a statement. It may need longer to be planned, so each failure doubles this.
 const FIRST_HOLD: Duration = Duration::from_millis(30);
@@ -167,13 +168,44 @@ impl Transaction {
             }
         };
         self.dismiss(|member| !covered.contains(member.machine)).await;
+        self.finish_start();
+        Ok(())
+    }
+
+    /// Like `restart`, with snapshots that are known to agree.
+    pub async fn import_snapshot(&mut self, exported: &ExportedSnapshot, snapshot: &Snapshot) -> Result<()> {
+        let part = |machine: MachineId| {
+            exported.parts.iter().find(|part| part.0 == snapshot.machines[machine].id).map(|part| &part.1)
+        };
+        if snapshot.map.machines().iter().any(|machine| part(machine).is_none()) {
+            return Err(Error::new(
+                code::SERIALIZATION_FAILURE,
+                "the cluster's machines have changed since this snapshot was exported",
+            )
+            .hint("Make the slot afresh."));
+        }
+        self.dismiss(|_| true).await;
+        self.current.view = View::Starting;
+        self.join(snapshot.map.machines(), snapshot, super::Leasing::Usual).await?;
+        let begin = format!("BEGIN{}", Modes { level: Some(Level::RepeatableRead), ..self.current.modes });
+        for (machine, conn) in self.conns(snapshot.map.machines()) {
+            conn.roll_back_first();
+            conn.begin(&begin);
+            conn.run(&format!("SET TRANSACTION SNAPSHOT {}", quote::literal(part(machine).map_or("", String::as_str))))
+                .await?;
+        }
+        self.note_epoch(exported.epoch.min(snapshot.epoch));
+        self.finish_start();
+        Ok(())
+    }
+
+    fn finish_start(&mut self) {
         // Some of the log's statements would have taken a snapshot.
         for member in &mut self.members {
             self.current.log.iter().for_each(|entry| entry.replay(&mut member.lease.conn));
         }
-        self.note_access(covered, Access::Reads);
+        self.note_access(self.machines(), Access::Reads);
         self.current.view = View::Shared;
-        Ok(())
     }
 
     /// Has members that have begun, and have no snapshot yet, take theirs together. They get only one try.

@@ -110,6 +110,25 @@ async fn shop() -> (Cluster, Client) {
 }
 
 #[tokio::test]
+async fn the_source_can_follow_the_cluster_after_a_cutover_that_was_killed_once() {
+    let cluster = Cluster::builder().machines(Machines::private(2).await).own_oracle().start().await;
+    let (source, proxy, options) = (cluster.oracle().await, cluster.proxy().await, ["--cutover", "--follow-back"]);
+    run(&source, SHOP).await;
+    run(&proxy, SHOP_RULES).await;
+    run_until(&cluster, "import-sequences-set", &options).await.0.stop(Signal::SIGKILL).await;
+    let (mut process, pauses) = run_until(&cluster, "import-freezing", &options).await;
+    run(&cluster.oracle().await, "INSERT INTO visits VALUES (1, '2024-01-01')").await;
+    pauses.release("import-freezing");
+    assert!(process.wait().await.success(), "{}", process.output());
+    let changes =
+        "INSERT INTO kinds (name) VALUES ('eel'); DELETE FROM owners WHERE id < 4; UPDATE owners SET kind = 2;
+        INSERT INTO visits VALUES (5, '2024-01-01'), (6, '2019-01-01'); INSERT INTO \"Odd notes\" VALUES ('last')";
+    run(&proxy, changes).await;
+    eventually(&cluster.oracle().await, "SELECT count(*) FROM \"Odd notes\"", "2").await;
+    assert_same_rows(&cluster, &["kinds", "owners", "pets", "visits"]).await;
+}
+
+#[tokio::test]
 async fn every_kind_of_change_is_followed_and_the_cluster_carries_on() {
     let (cluster, source) = shop().await;
     let (mut process, pauses) = run_until(&cluster, "import-copied", &["--cutover"]).await;

@@ -52,6 +52,7 @@ mod session_values;
 mod sessions;
 mod settings;
 mod statements;
+mod stream;
 mod timeouts;
 mod tls;
 mod transactions;

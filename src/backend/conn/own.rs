@@ -67,8 +67,8 @@ impl Own {
                  THEN pg_catalog.pg_current_xact_id() ELSE pg_catalog.pg_current_xact_id_if_assigned() \
                  END::pg_catalog.xid::pg_catalog.text",
             ),
-            Self::Decide => (b"kw_decide", "SELECT keyway.decide($1, $2)"),
-            Self::EnterGate => (b"kw_gate", "SELECT keyway.enter_gate($1, $2, $3)"),
+            Self::Decide => (b"kw_decide", "SELECT keyway.decide($1, $2, $3)"),
+            Self::EnterGate => (b"kw_gate", "SELECT keyway.enter_gate($1, $2, $3, $4)"),
         }
     }
 

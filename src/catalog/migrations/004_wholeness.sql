@@ -235,3 +235,25 @@ CREATE TABLE keyway.signpost (
 ALTER TABLE keyway.signpost ENABLE ROW LEVEL SECURITY;
 
 DROP FUNCTION IF EXISTS keyway.moved_tables();
+
+-- The cluster's replication slots, each of which has one on every machine. Only home has rows, here and in the next.
+CREATE TABLE keyway.slot (
+    name name PRIMARY KEY,
+    id text NOT NULL,
+    -- The last cut that its consumer has confirmed. Null until it has been made.
+    confirmed bigint
+);
+
+-- The order of the change stream: a run of numbered cuts. A cut is how far each machine's log has been taken.
+CREATE TABLE keyway.cut (
+    first bigint PRIMARY KEY,
+    last bigint NOT NULL,
+    -- By machine id: the positions before the first, and for each cut those that it changes.
+    base text NOT NULL,
+    steps text NOT NULL
+);
+
+-- Where the slots of a machine that has joined since they were made begin.
+ALTER TABLE keyway.machine ADD stream_start bigint NOT NULL DEFAULT 0;
+-- No session begins anything meanwhile.
+ALTER TABLE keyway.cluster ADD hold_until timestamptz;

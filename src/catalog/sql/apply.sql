@@ -128,6 +128,7 @@ BEGIN
         IF run.operation IN ('CLEAR', 'REFILL') THEN
             PERFORM keyway.set_replication_role('replica'), set_config('keyway.copying', 'on', true);
         END IF;
+        PERFORM keyway.mark(concat_ws(' ', 'copy', run.target::oid, (SELECT string_agg(own::oid::text, ' ') FROM pg_partition_ancestors(run.target) own)));
         PERFORM keyway.suspend_checks(run.target, true) WHERE run.operation = 'REFILL';
         EXECUTE format('SELECT keyway.%I($1, $2, $3, $4)', 'applier_' || run.target::oid)
         USING run.target, run.operation, run.old_rows, run.new_rows;

@@ -54,8 +54,9 @@ END $$;
 CREATE OR REPLACE FUNCTION keyway.commit_lock(name text, machine integer) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(name COLLATE "C", machine);
 
--- What each machine of a commit does before it is prepared under this name, or decides. An assignment costs far less than PERFORM.
-CREATE OR REPLACE FUNCTION keyway.take_gate(token text, name text, machines integer[]) RETURNS text LANGUAGE plpgsql AS $$
+-- What each machine of a commit does before it is prepared under this name, or decides. `parts` is for its marker in `stream.sql`.
+-- An assignment costs far less than PERFORM.
+CREATE OR REPLACE FUNCTION keyway.take_gate(token text, name text, machines integer[], parts text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     machine integer;
     promised bigint;
@@ -73,6 +74,9 @@ BEGIN
         done := pg_advisory_xact_lock(keyway.commit_lock(name, machine));
     END LOOP;
     LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
+    IF parts IS NOT NULL AND current_setting('wal_level') = 'logical' THEN
+        done := pg_logical_emit_message(true, 'keyway', concat_ws(' ', 'commit', parts, token));
+    END IF;
     done := setval('keyway.last_commit', pg_current_xact_id()::text::bigint);
     promised := pg_sequence_last_value('keyway.quiet_until') - keyway.microseconds(clock_timestamp());
     -- The decider, which `{0}` marks, is never prepared. The bound is for a clock that has been set back.
@@ -82,16 +86,16 @@ BEGIN
     RETURN keyway.commit_durably();
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.enter_gate(token text, name text, machines integer[]) RETURNS text
+CREATE OR REPLACE FUNCTION keyway.enter_gate(token text, name text, machines integer[], parts text DEFAULT NULL) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 BEGIN
-    RETURN keyway.take_gate(token, name, machines);
+    RETURN keyway.take_gate(token, name, machines, parts);
 END $$;
 
-CREATE OR REPLACE FUNCTION keyway.decide(token text, id text) RETURNS void
+CREATE OR REPLACE FUNCTION keyway.decide(token text, id text, parts text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 DECLARE
-    done text := keyway.take_gate(token, id, '{0}');
+    done text := keyway.take_gate(token, id, '{0}', parts);
 BEGIN
     -- Until something is prepared, recovery can't see that a stopped proxy holds the gate.
     done := set_config('idle_in_transaction_session_timeout', '8s', true);

@@ -19,6 +19,7 @@ BEGIN
     IF NOT FOUND THEN
         PERFORM keyway.refuse(format('move %s has been taken over', claimed), 'Another process carries it on.', '55006');
     END IF;
+    PERFORM keyway.mark('move');
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.change_ownership(shards integer[], owned boolean) RETURNS void LANGUAGE plpgsql AS $$
@@ -189,12 +190,13 @@ DECLARE
     indexing text := coalesce(current_setting('keyway.indexing', true), '');
     copying text := coalesce(current_setting('keyway.copying', true), '');
 BEGIN
-    PERFORM set_config('keyway.indexing', 'off', true), set_config('keyway.copying', 'on', true);
+    PERFORM set_config('keyway.indexing', 'off', true), set_config('keyway.copying', 'on', true), keyway.mark('hide');
     EXECUTE (SELECT format('WITH gone AS (DELETE FROM %s AS new WHERE %s AND %s RETURNING %s AS shard) '
                            'INSERT INTO keyway.spoiled_shard SELECT DISTINCT shard FROM gone',
                            keyway.own_rows_sql(keyway.require_every_row(target)), condition, coalesce(keyway.misplaced_test(target), 'true'),
                            coalesce((SELECT keyway.shard_sql(scheme, key_columns) FROM keyway.binding WHERE relation = target), '0')))
     USING item;
+    PERFORM keyway.mark('show');
     PERFORM keyway.set_replication_role(usual_role), set_config('keyway.indexing', indexing, true), set_config('keyway.copying', copying, true);
 END $$;
 

@@ -26,7 +26,10 @@ BEGIN
     PERFORM keyway.refuse('home has large objects, whose changes can''t be followed', 'Keep them in a bytea column instead.', '55000')
     FROM pg_largeobject_metadata LIMIT 1;
     PERFORM keyway.refuse(format('home has logical replication slot "%s", which can''t move', slot_name), 'Drop it, and make it again afterwards.', '55000')
-    FROM pg_replication_slots WHERE database = current_database() AND NOT temporary;
+    FROM pg_replication_slots WHERE database = current_database() AND NOT temporary AND slot_name !~ '^keyway_slot_';
+    -- The stream's order is handed over while statements are held.
+    PERFORM keyway.refuse(format('replication slot "%s" is far behind', name), 'Let its consumer catch up, or drop it.', '55000')
+    FROM (SELECT name FROM keyway.slot ORDER BY confirmed NULLS FIRST LIMIT 1) slowest WHERE (SELECT sum(last - first + 1) FROM keyway.cut) > 500000;
     PERFORM keyway.refuse(format('home has subscription "%s", which can''t move', subname), 'Drop it, and make it again afterwards.', '55000')
     FROM pg_subscription WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database());
 END $$;
@@ -85,7 +88,7 @@ END $$;
 
 -- The tables that have rows only on home, in the order of their foreign keys.
 CREATE OR REPLACE FUNCTION keyway.home_tables() RETURNS text[] LANGUAGE sql IMMUTABLE
-RETURN '{cluster,machine,shard,sequence_share,proxy,move,former_machine,database}'::text[];
+RETURN '{cluster,machine,shard,sequence_share,proxy,move,former_machine,database,slot,cut}'::text[];
 
 -- On home, as a replica. Does nothing unless the move is switching.
 CREATE OR REPLACE FUNCTION keyway.resign(move_id bigint, own_turn integer) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -100,6 +103,7 @@ BEGIN
     IF keyway.advance_move(move_id, own_turn, '{switching}', 'cleaning', NULL, NULL) IS NULL THEN
         RETURN;
     END IF;
+    LOCK keyway.cut, keyway.slot IN EXCLUSIVE MODE;
     UPDATE keyway.move SET lease_until = clock_timestamp() + interval '3 seconds' WHERE id = move_id RETURNING target_id INTO heir;
     UPDATE keyway.machine SET is_home = false WHERE is_home;
     UPDATE keyway.machine SET is_home = true WHERE id = heir;

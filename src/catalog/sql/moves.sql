@@ -91,6 +91,7 @@ $$;
 CREATE OR REPLACE FUNCTION keyway.release_overdue_holds() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM keyway.release_tables('10 seconds');
+    PERFORM keyway.hold_statements(NULL) FROM keyway.cluster WHERE hold_until < clock_timestamp();
     IF EXISTS (SELECT FROM keyway.running_move WHERE state = 'holding' AND hold_until < clock_timestamp()) THEN
         PERFORM keyway.lock_cluster();
         UPDATE keyway.move SET state = 'following', barrier = keyway.next_epoch()

@@ -90,7 +90,7 @@ BEGIN
     PERFORM keyway.require_statement('SELECT keyway.begin_repeating($1)');
     usual_role := keyway.set_replication_role('replica');
     PERFORM keyway.set_increment(relation, step, false) FROM keyway.sequence WHERE NOT interleaved AND relation::text = ANY (sequences);
-    PERFORM keyway.set_replication_role(usual_role);
+    PERFORM keyway.set_replication_role(usual_role), keyway.mark('hide');
 END $$;
 
 -- What it has written to plain tables doesn't belong there.
@@ -112,7 +112,7 @@ BEGIN
     END LOOP;
     PERFORM keyway.park_sequence(s) FROM keyway.sequence s JOIN pg_sequence ON seqrelid = relation
     WHERE NOT interleaved AND seqincrement <> increment AND NOT keyway.at_home();
-    PERFORM keyway.set_replication_role(usual_role), set_config('keyway.repeating', 'off', true);
+    PERFORM keyway.set_replication_role(usual_role), set_config('keyway.repeating', 'off', true), keyway.mark('show');
 END $$;
 
 GRANT EXECUTE ON FUNCTION keyway.used_sequences, keyway.begin_repeating, keyway.end_repeating, keyway.work_done, keyway.footprint, keyway.schema_digest, keyway.role_change, keyway.new_values, keyway.portable TO PUBLIC;

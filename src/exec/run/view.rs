@@ -5,7 +5,7 @@ use crate::backend::Conn;
 use crate::error::{Error, Result, code};
 use crate::exec::context::Context;
 use crate::placement::{MachineId, MachineSet};
-use crate::sql::command::Level;
+use crate::sql::command::{ExportedSnapshot, Level};
 use crate::txn::{State, Tries, View, Wait};
 
 pub fn out_of_reach(machine: MachineId, context: &Context) -> Error {
@@ -97,6 +97,32 @@ impl StatementRun<'_> {
         }
         let (snapshot, tries) = (self.snapshot(), Tries::new(self.patience()));
         self.client.wait(self.txn.share_snapshot(&snapshot, tries)).await
+    }
+
+    /// Fails unless the transaction could import a snapshot.
+    pub async fn require_no_snapshot(&mut self) -> Result<()> {
+        let context = self.context().await?;
+        if self.txn.state() != State::Block
+            || self.level(&context) != Level::RepeatableRead
+            || !self.txn.used().is_empty()
+            || self.txn.has_savepoints()
+        {
+            return Err(Error::new(
+                "25001",
+                "a slot's snapshot must be taken before any query, in a REPEATABLE READ transaction",
+            ));
+        }
+        Ok(())
+    }
+
+    pub async fn import_snapshot(&mut self, exported: &ExportedSnapshot) -> Result<()> {
+        self.require_no_snapshot().await?;
+        // The proxy that exported it may know of a newer map.
+        if self.snapshot().epoch < exported.epoch {
+            self.client.wait(self.worker.database.catalog.refresh()).await?;
+        }
+        let context = self.context().await?;
+        self.client.wait(self.txn.import_snapshot(exported, &context.snapshot)).await
     }
 
     pub async fn restart(

@@ -40,6 +40,7 @@ impl Import<'_> {
             self.cluster.run(&refresh).await?;
         }
         let held_back = self.held_back().await?;
+        self.prepare_way_back(tables).await?;
         // Recorded first, so that whichever run comes next opens the source again.
         self.progress.is_freezing = true;
         self.cluster.run("BEGIN").await?;
@@ -101,6 +102,7 @@ impl Import<'_> {
         pause::at("import-frozen").await;
         let mark = self.mark().await?;
         follower.apply_before(self, mark).await?;
+        self.begin_way_back().await?;
 
         let mut positions = Vec::new();
         for read in texts(&mut self.source, SEQUENCES).await? {

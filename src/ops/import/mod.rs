@@ -16,6 +16,7 @@ mod rules;
 mod schema;
 mod source;
 mod trial;
+mod way_back;
 
 use std::path::PathBuf;
 
@@ -51,6 +52,8 @@ pub struct Request {
     pub source: Target,
     pub cluster: Target,
     pub ending: Ending,
+    /// After the cutover, the source is to follow the cluster.
+    pub follows_back: bool,
     /// Declared when the import begins.
     pub rules: Rules,
     /// Queries to run on both sides.

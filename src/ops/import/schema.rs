@@ -36,7 +36,7 @@ const ON_TABLES: &str = "JOIN pg_catalog.pg_class c ON c.oid = relation AND c.oi
 /// Gives the server's major version too.
 pub(super) async fn dump(conn: &mut Conn, target: &Target, find: fn(u32) -> Option<PathBuf>) -> Result<(u32, String)> {
     let major = text(conn, "SELECT current_setting('server_version_num')::int / 10000").await?.parse().unwrap_or(0);
-    Ok((major, dump::schema(&dump::program(major, find)?, &target.dialer, &target.credentials).await?))
+    Ok((major, dump::schema(&dump::program(major, find)?, &target.dialer, &target.credentials, false).await?))
 }
 
 impl Import<'_> {

@@ -56,7 +56,7 @@ impl ImportedTable {
     }
 }
 
-async fn set_identity(source: &mut Conn, table: &str, identity: &str) -> Result<()> {
+pub(super) async fn set_identity(source: &mut Conn, table: &str, identity: &str) -> Result<()> {
     let alter = format!("SET LOCAL lock_timeout = '50ms'; ALTER TABLE {table} REPLICA IDENTITY {identity}");
     run_gently(source, &alter).await.map(drop)
 }
@@ -160,6 +160,7 @@ impl Import<'_> {
         for (table, original) in &self.progress.borrowed {
             set_identity(&mut self.source, &format!("IF EXISTS {table}"), original).await?;
         }
+        self.settle_way_back().await?;
         self.progress.forget(&mut self.cluster).await?;
         (self.request.say)(match self.progress.is_cut_over {
             true => "The import is done. Point the application at the cluster.",

@@ -34,11 +34,18 @@ pub fn program(major: u32, finder: fn(u32) -> Option<PathBuf>) -> Result<PathBuf
 }
 
 /// A database's schema as SQL, with owners and grants.
-pub async fn schema(pg_dump: &Path, home: &Arc<Dialer>, control: &Credentials) -> Result<String> {
+pub async fn schema(
+    pg_dump: &Path,
+    home: &Arc<Dialer>,
+    control: &Credentials,
+    has_publications: bool,
+) -> Result<String> {
     let primary = home.primary().await?;
     let (host, password, home) = (&home.address.hosts[primary], home.password(control, primary).await?, &home.address);
     let mut command = Command::new(pg_dump);
-    command.args(["--schema-only", "--exclude-schema=keyway", "--no-publications", "--no-subscriptions"]);
+    command
+        .args(["--schema-only", "--exclude-schema=keyway", "--no-subscriptions"])
+        .args((!has_publications).then_some("--no-publications"));
     command.args(["--encoding=UTF8", "--no-password", "--lock-wait-timeout=30s"]);
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
         command.env_remove(name);

@@ -25,6 +25,7 @@ use crate::config::{Address, Config, HOME, MAX_MACHINES};
 use crate::error::{Error, Result, code, field};
 use crate::pause;
 use crate::placement::SHARDS;
+use crate::replication::publisher::slots;
 
 /// How often an attempt may start over to let DDL pass.
 const ATTEMPTS: usize = 5;
@@ -95,14 +96,16 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
     let (mut newcomer, found) = fitness::open(config, &dialer, &cluster, &home).await?;
 
     info!("copying the roles and the schema to machine {}", request.name);
-    let script = dump::schema(&pg_dump, &machines[HOME].dialer, &config.control).await?;
+    let script = dump::schema(&pg_dump, &machines[HOME].dialer, &config.control, true).await?;
     roles::copy(config, &home, &machines[HOME].dialer, &newcomer, &request.address.database)
         .await
         .map_err(|error| giving("the roles", error))?;
     roles::check_logins(config, &machines[HOME].dialer, &dialer).await?;
     let share = sequences::free_a_share(&home, &machines, &members).await?;
 
-    let id = home.query_one("SELECT nextval(pg_get_serial_sequence('keyway.machine', 'id'))::int", &[]).await?;
+    // A new slot would wait for home's transaction if that had written, and the two shared a server.
+    let id =
+        members[HOME].query_one("SELECT nextval(pg_get_serial_sequence('keyway.machine', 'id'))::int", &[]).await?;
     // Read outside home's transaction, which would keep its locks on the sequences.
     let welcome = text(&members[HOME], "SELECT keyway.welcome()::text").await?;
     let transaction = newcomer.transaction().await?;
@@ -113,7 +116,8 @@ async fn attempt(config: &Config, request: &Request) -> Result<Outcome> {
     let copy = joining.newcomer.client();
     reference::copy(&home, copy).await.map_err(|error| giving("the reference tables", error))?;
     sequences::start_beyond(&members, copy).await?;
-    joining.commit().await?;
+    let (cluster, id, share) = joining.commit().await?;
+    enrol(request, &cluster, id, &share, &home, &newcomer).await?;
     sequences::catch_up(&home, &newcomer).await?;
     Ok(Outcome::Added)
 }
@@ -145,6 +149,12 @@ struct Joining<'a> {
 }
 
 impl Joining<'_> {
+    /// Gives what `enrol` needs.
+    async fn commit(self) -> Result<(String, i32, sequences::Share)> {
+        self.newcomer.commit().await?;
+        Ok((self.cluster, self.id, self.share))
+    }
+
     /// Gives the newcomer the catalog and the schema.
     async fn furnish(&self, found: Found, script: &str, welcome: &str) -> Result<()> {
         let Self { request, cluster, id, share, home, newcomer } = self;
@@ -170,24 +180,32 @@ impl Joining<'_> {
         newcomer.execute("SELECT keyway.settle_in($1::text::jsonb)", &[&welcome]).await?;
         Ok(())
     }
+}
 
-    /// The newcomer commits first, so home never lists a machine that isn't whole.
-    async fn commit(self) -> Result<()> {
-        let Self { request, id, share, home, newcomer, .. } = self;
-        home.batch_execute(locks::SHORT_LEASH).await?;
-        let entry = "INSERT INTO keyway.machine (id, name, address, is_home, weight, capacity)
-                     VALUES ($1, $2, $3, false, $4, $5)";
-        let address = request.address.to_string();
-        home.execute(entry, &[&id, &request.name, &address, &request.weight, &request.capacity]).await?;
-        share.assign(home, id).await?;
-        // This locks the row, so no proxy is evicted between here and the commit without the newcomer knowing.
-        let announce = "UPDATE keyway.cluster SET epoch = epoch + 1, members_epoch = epoch + 1 RETURNING fence_epoch";
-        let fence: i64 = home.query_one(announce, &[]).await?.try_get(0)?;
-        newcomer.execute("UPDATE keyway.epoch SET required = $1", &[&fence]).await?;
-        newcomer.commit().await?;
-        pause::at("join-committing").await;
-        Ok(home.batch_execute("NOTIFY keyway_catalog; SET LOCAL synchronous_commit = on; COMMIT").await?)
-    }
+/// The newcomer has committed, so home never lists a machine that isn't whole.
+async fn enrol(
+    request: &Request,
+    cluster: &str,
+    id: i32,
+    share: &sequences::Share,
+    home: &Link,
+    newcomer: &Link,
+) -> Result<()> {
+    let start = slots::extend_to(cluster, home, newcomer, id).await?;
+    home.batch_execute(locks::SHORT_LEASH).await?;
+    let entry = "INSERT INTO keyway.machine (id, name, address, is_home, weight, capacity, stream_start)
+                 VALUES ($1, $2, $3, false, $4, $5, $6)";
+    let address = request.address.to_string();
+    home.execute(entry, &[&id, &request.name, &address, &request.weight, &request.capacity, &start]).await?;
+    share.assign(home, id).await?;
+    // This locks the row, so no proxy is evicted between here and the commit without the newcomer knowing.
+    let announce = "UPDATE keyway.cluster SET epoch = epoch + 1, members_epoch = epoch + 1 RETURNING fence_epoch";
+    let fence: i64 = home.query_one(announce, &[]).await?.try_get(0)?;
+    newcomer
+        .execute("WITH own AS (UPDATE keyway.epoch SET required = $1) SELECT keyway.commit_durably()", &[&fence])
+        .await?;
+    pause::at("join-committing").await;
+    Ok(home.batch_execute("NOTIFY keyway_catalog; SET LOCAL synchronous_commit = on; COMMIT").await?)
 }
 
 async fn text(client: &Client, query: &str) -> Result<String> {

@@ -8,6 +8,8 @@ BEGIN
             SELECT 1, format('DROP EVENT TRIGGER IF EXISTS %I', evtname) FROM pg_event_trigger e
             WHERE NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (e.tableoid, e.oid, 'e'))
             UNION ALL
+            SELECT 1, format('DROP PUBLICATION %I', pubname) FROM pg_publication
+            UNION ALL
             SELECT 2, format('DROP EXTENSION IF EXISTS %I CASCADE', extname) FROM pg_extension WHERE oid >= 16384
             UNION ALL
             SELECT 3, format('DROP SCHEMA IF EXISTS %I CASCADE', nspname) FROM pg_namespace

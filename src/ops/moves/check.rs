@@ -24,6 +24,20 @@ pub async fn pair(source: &Machine, target: &Machine, is_of_home: bool) -> Resul
         .hint("Make their schemas agree; keyway verify lists all that differs."))
 }
 
+pub async fn warn_of_consumers(machines: [&Machine; 2]) -> Result<()> {
+    let slots = "SELECT slot_name::text FROM pg_replication_slots WHERE database = current_database() AND slot_name !~ '^keyway_'";
+    for machine in machines {
+        for slot in machine.control(CONTROL_LIMIT).await?.query_scalar::<String, _>(slots, &[]).await? {
+            tracing::warn!(
+                machine = machine.dialer.name,
+                slot,
+                "this slot will get the moved rows as inserts or deletes, in transactions with a message \"move\" of prefix \"keyway\""
+            );
+        }
+    }
+    Ok(())
+}
+
 fn facts(table: &MovedTable) -> impl Iterator<Item = String> {
     let columns = table
         .columns

@@ -175,6 +175,12 @@ impl Cutover<'_> {
         if turn.is_of_home() {
             home::confirm(turn, source).await?;
         }
+        // In the change stream, the shards' next changes must follow their last ones.
+        let last: i64 =
+            turn.source.control(CONTROL_LIMIT).await?.query_one_scalar("SELECT keyway.log_position()", &[]).await?;
+        target
+            .write(&format!("SET LOCAL synchronous_commit = on; SELECT keyway.mark('after {} {last}')", turn.source.id))
+            .await?;
         // The point of no return: nobody can release the hold from here on, only finish the switch.
         turn.advance(&["holding"], "switching", Some(SWITCH_ALLOWANCE)).await.map(|_| true)
     }

@@ -128,6 +128,7 @@ impl Mover {
         }
         let mut moves = Vec::new();
         for ((source, target), mut shards) in pairs {
+            check::warn_of_consumers([with_id(&machines, source)?, with_id(&machines, target)?]).await?;
             check::pair(with_id(&machines, source)?, with_id(&machines, target)?, false).await?;
             shards.sort_unstable();
             moves.push(json!({"source_id": source, "target_id": target, "shards": shards}));

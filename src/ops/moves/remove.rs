@@ -9,6 +9,7 @@ use super::barrier::Fences;
 use super::{CONTROL_LIMIT, Mover, named};
 use crate::catalog::{self, Machine};
 use crate::error::{Error, Result, code};
+use crate::replication::publisher::slots;
 use crate::txn::recovery;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -32,13 +33,17 @@ impl Mover {
             sleep(POLL).await;
         }
         self.await_settled(leaver, &machines).await?;
+        slots::await_consumers(&self.home.load_full(), leaver).await?;
         let refuse_all = async {
             let client = leaver.control(CONTROL_LIMIT).await?;
             Ok(client.batch_execute(&format!("UPDATE keyway.epoch SET required = {}", i64::MAX)).await?)
         };
         unless_down(name, refuse_all.await)?;
         self.home().await?.query("SELECT keyway.forget_machine($1)", &[&leaver.id]).await?;
-        Ok(())
+        unless_down(
+            name,
+            async { slots::drop_all(&self.members.cluster, &*leaver.control(CONTROL_LIMIT).await?).await }.await,
+        )
     }
 
     /// Recovery can't settle a commit that it has prepared, or decides, once it is forgotten.

@@ -14,8 +14,18 @@ use crate::sql::text::Text;
 
 const BEFORE_TABLE: &[&str] = &["from", "join", "into", "update", "table", "using", "truncate", "copy", "lock", "on"];
 /// These read tables, or their changes, that no name in the statement shows.
-const RUNS_SQL: &[&str] =
-    &["query_to_xml", "table_to_xml", "schema_to_xml", "database_to_xml", "ts_stat", "crosstab", "pg_logical_slot_"];
+const RUNS_SQL: &[&str] = &[
+    "query_to_xml",
+    "table_to_xml",
+    "schema_to_xml",
+    "database_to_xml",
+    "ts_stat",
+    "crosstab",
+    "pg_logical_slot_",
+    "pg_create_logical_replication_slot",
+    "pg_copy_logical_replication_slot",
+    "pg_replication_slot_advance",
+];
 const HOME_ONLY: &[&str] = &["pg_advisory_", "pg_try_advisory_", "lo_", "loread", "lowrite", "setval", "pg_notify"];
 /// Though stable, some of these give the transaction an id, or tell it from others. `keyway.acts_only_by_name` has
 /// the same list.

@@ -33,6 +33,9 @@ pub struct Options {
     /// Once both sides agree, make the source read-only, end its sessions, and finish
     #[arg(long)]
     cutover: bool,
+    /// After the cutover, keep the source up to date with the cluster, so that you can go back to it
+    #[arg(long, requires = "cutover")]
+    follow_back: bool,
     /// Give up, and remove what the import added to the source
     #[arg(long, conflicts_with_all = ["cutover", "replay"])]
     abort: bool,
@@ -40,7 +43,9 @@ pub struct Options {
     scope: Scope,
 }
 
-pub async fn run(Options { from, to, rules_file, dry_run, replay, cutover, abort, scope }: Options) -> Result<()> {
+pub async fn run(
+    Options { from, to, rules_file, dry_run, replay, cutover, follow_back, abort, scope }: Options,
+) -> Result<()> {
     // The URLs are read here, since clap would show a bad one, password and all.
     let cluster = match to {
         Some(url) => url.parse()?,
@@ -60,8 +65,16 @@ pub async fn run(Options { from, to, rules_file, dry_run, replay, cutover, abort
         _ => Ending::Never,
     };
     let find_pg_dump = crate::tools::dev::find_pg_dump;
-    let request =
-        Request { source: from.parse()?, cluster, ending, rules, reads, find_pg_dump, say: |line| drop(say(line)) };
+    let request = Request {
+        source: from.parse()?,
+        cluster,
+        ending,
+        follows_back: follow_back,
+        rules,
+        reads,
+        find_pg_dump,
+        say: |line| drop(say(line)),
+    };
     let stop = stop_signal()?;
     tokio::select! {
         outcome = import::run(&request) => Ok(outcome?),

@@ -1,6 +1,8 @@
 import java.io.StringReader;
 import java.math.BigDecimal;
 import java.net.URI;
+import java.nio.ByteBuffer;
+import java.nio.charset.StandardCharsets;
 import java.sql.BatchUpdateException;
 import java.sql.Connection;
 import java.sql.DatabaseMetaData;
@@ -13,9 +15,15 @@ import java.sql.Statement;
 import java.sql.Types;
 import java.time.LocalDate;
 import java.util.Arrays;
+import java.util.Properties;
 import java.util.StringJoiner;
+import java.util.TreeSet;
+import org.postgresql.PGConnection;
+import org.postgresql.replication.PGReplicationConnection;
+import org.postgresql.replication.PGReplicationStream;
+import org.postgresql.replication.ReplicationSlotInfo;
 
-/** Payments: batches, generated keys, fetch sizes, metadata, and statements used past the prepare threshold. */
+/** Payments: batches, generated keys, fetch sizes, metadata, statements used past the prepare threshold, and replication. */
 public class App {
     static final String INSERT = "INSERT INTO payments (account, number, amount, day, state) VALUES (?, ?, ?, ?, ?)";
 
@@ -31,6 +39,8 @@ public class App {
             write(conn);
             read(conn);
             describe(conn.getMetaData());
+            conn.commit();
+            follow(conn, address, login);
         }
     }
 
@@ -120,6 +130,63 @@ public class App {
         print(meta.getTables(null, null, "%", new String[] {"TABLE", "VIEW", "SEQUENCE"}));
         print(meta.getColumns(null, "public", "payments", "%"));
         print(meta.getPrimaryKeys(null, "public", "payments"));
+    }
+
+    /** Reads the table at a new slot's snapshot and then its changes, resuming once from the confirmed position. */
+    static void follow(Connection conn, String address, String[] login) throws SQLException {
+        Properties options = new Properties();
+        options.setProperty("user", login[0]);
+        options.setProperty("password", login[1]);
+        options.setProperty("replication", "database");
+        options.setProperty("assumeMinServerVersion", "15");
+        options.setProperty("preferQueryMode", "simple");
+        conn.setReadOnly(false);
+        conn.setAutoCommit(true);
+        try (Statement statement = conn.createStatement(); Connection link = DriverManager.getConnection(address, options)) {
+            statement.execute("CREATE PUBLICATION paid FOR TABLE payments (id, account, number)");
+            PGReplicationConnection api = link.unwrap(PGConnection.class).getReplicationAPI();
+            ReplicationSlotInfo slot = api.createReplicationSlot().logical().withSlotName("paid").withOutputPlugin("pgoutput").make();
+            for (int turn = 1; turn <= 60; turn++) {
+                statement.execute("INSERT INTO payments (account, number) SELECT generate_series(" + turn + ", " + (turn + turn % 3) + "), -" + turn);
+            }
+            statement.execute("BEGIN; SET TRANSACTION SNAPSHOT '" + slot.getSnapshotName() + "'");
+            print(statement.executeQuery("SELECT count(*), min(number) FROM payments"));
+            statement.execute("COMMIT");
+        }
+        for (int half = 0; half < 2; half++) {
+            try (Connection link = DriverManager.getConnection(address, options)) {
+                PGReplicationConnection api = link.unwrap(PGConnection.class).getReplicationAPI();
+                try (PGReplicationStream stream = api.replicationStream().logical().withSlotName("paid")
+                        .withSlotOption("proto_version", 1).withSlotOption("publication_names", "paid").start()) {
+                    for (int turn = 0; turn < 30; turn++) {
+                        System.out.println(insertsOfTransaction(stream));
+                    }
+                    stream.setFlushedLSN(stream.getLastReceiveLSN());
+                    stream.forceUpdateStatus();
+                }
+                if (half == 1) {
+                    link.createStatement().execute("DROP_REPLICATION_SLOT paid WAIT");
+                }
+            }
+        }
+        conn.createStatement().execute("DROP PUBLICATION paid");
+    }
+
+    /** Without their ids, which each machine draws from its own share. */
+    static TreeSet<String> insertsOfTransaction(PGReplicationStream stream) throws SQLException {
+        TreeSet<String> rows = new TreeSet<>();
+        for (ByteBuffer message = stream.read(); message.get(message.position()) != 'C'; message = stream.read()) {
+            if (message.get() == 'I') {
+                String[] values = new String[message.position(message.position() + 5).getShort()];
+                for (int column = 0; column < values.length; column++) {
+                    byte[] value = new byte[message.position(message.position() + 1).getInt()];
+                    message.get(value);
+                    values[column] = new String(value, StandardCharsets.UTF_8);
+                }
+                rows.add(values[1] + " " + values[2]);
+            }
+        }
+        return rows;
     }
 
     static void print(ResultSet rows) throws SQLException {

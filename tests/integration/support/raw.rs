@@ -159,6 +159,10 @@ impl Raw {
         timeout(PATIENCE, write).await.expect("the server stopped reading");
     }
 
+    pub async fn frame(&mut self) -> Option<(u8, Bytes)> {
+        self.receive(&[]).await
+    }
+
     async fn receive(&mut self, so_far: &[String]) -> Option<(u8, Bytes)> {
         loop {
             if let Some(mut header) = self.input.get(..5) {

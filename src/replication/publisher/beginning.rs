@@ -1,0 +1,101 @@
+//! Where a new slot begins. Writes are held for a moment, so that a snapshot agrees exactly with a cut.
+
+use std::time::{Duration, Instant};
+
+use futures::future::{join_all, try_join_all};
+use tokio::time::sleep;
+
+use super::journal::{Cut, position_of};
+use super::slots::{Slot, log_position};
+use crate::catalog::{CONTROL_LIMIT, Catalog, Link, Machine};
+use crate::error::{Error, Result, code};
+use crate::sql::command::ExportedSnapshot;
+
+const POLL: Duration = Duration::from_millis(5);
+const FIRST_HOLD: Duration = Duration::from_millis(60);
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// This ends any autovacuum, and holds up no statement.
+const PREPARE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'; SELECT keyway.lock_user_tables('SHARE UPDATE EXCLUSIVE')";
+const LOCK: &str = "SET LOCAL lock_timeout = '30ms'; SELECT keyway.lock_user_tables('SHARE')";
+
+pub struct Beginning {
+    pub position: u64,
+    /// It can be imported until this is dropped.
+    pub snapshot: ExportedSnapshot,
+    _exporters: Vec<Link>,
+}
+
+async fn connect(machine: &Machine) -> Result<Link> {
+    let link = machine.connect(CONTROL_LIMIT).await?;
+    link.close_at(None);
+    link.batch_execute("SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0").await?;
+    Ok(link)
+}
+
+async fn on_all(links: &[Link], sql: &str) -> Result<()> {
+    Ok(join_all(links.iter().map(|link| link.batch_execute(sql))).await.into_iter().collect::<Result<(), _>>()?)
+}
+
+async fn hold(home: &Machine, time: Option<Duration>) -> Result<()> {
+    let seconds = time.map(|own| own.as_secs_f64());
+    Ok(home.control(CONTROL_LIMIT).await?.execute("SELECT keyway.hold_statements($1)", &[&seconds]).await.map(drop)?)
+}
+
+/// Makes the machines' slots. It waits for the transactions that have written, as Postgres does.
+pub async fn begin(catalog: &Catalog, slot: &Slot) -> Result<Beginning> {
+    // No machine joins, and no DDL runs, while this has its transaction open.
+    let warden = connect(catalog.snapshot().home()).await?;
+    warden.batch_execute("BEGIN; SELECT keyway.lock_rules(), keyway.require_home()").await?;
+    catalog.refresh().await?;
+    let machines = catalog.snapshot().home_first();
+    let (home, lockers) = (&machines[0], try_join_all(machines.iter().map(connect)).await?);
+    let exporters = try_join_all(machines.iter().map(connect)).await?;
+    let create = async |(machine, link): (&Machine, &Link)| {
+        link.execute("SELECT keyway.create_slot($1)", &[&slot.name_on(&catalog.cluster, machine.id)]).await
+    };
+    try_join_all(machines.iter().zip(&lockers).map(create)).await?;
+    let mut limit = FIRST_HOLD;
+    while !try_locking(home, &lockers, limit).await? {
+        on_all(&lockers, "ROLLBACK").await.and(hold(home, None).await)?;
+        sleep(4 * limit).await;
+        limit = LONGEST_HOLD.min(2 * limit);
+    }
+
+    let epoch = catalog.snapshot().epoch;
+    let export = async |(machine, link): (&Machine, &Link)| {
+        link.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
+        let name: String = link.query_one_scalar("SELECT pg_export_snapshot()", &[]).await?;
+        Ok::<_, Error>(((machine.id, name), (machine.id, log_position(machine).await?)))
+    };
+    let (parts, step) = try_join_all(machines.iter().zip(&exporters).map(export)).await?.into_iter().unzip();
+    let client = home.control(CONTROL_LIMIT).await?;
+    let number = loop {
+        let latest = Cut::read(&client, i64::MAX).await?;
+        if latest.extend(&client, std::slice::from_ref(&step)).await? {
+            break latest.number + 1;
+        }
+    };
+    // A commit shows that its locks were held throughout.
+    on_all(&lockers, "COMMIT").await?;
+    client.execute("SELECT keyway.hold_statements(NULL), keyway.confirm_slot($1, $2)", &[&slot.id, &number]).await?;
+    Ok(Beginning { position: position_of(number), snapshot: ExportedSnapshot { epoch, parts }, _exporters: exporters })
+}
+
+/// The locks are what keeps writes out. The hold only lets the open transactions end, which would otherwise queue behind them.
+async fn try_locking(home: &Machine, lockers: &[Link], limit: Duration) -> Result<bool> {
+    on_all(lockers, PREPARE).await?;
+    hold(home, Some(limit + LONGEST_HOLD)).await?;
+    let start = Instant::now();
+    while start.elapsed() < limit {
+        sleep(POLL).await;
+        let writers: Vec<bool> =
+            try_join_all(lockers.iter().map(|link| link.query_one_scalar("SELECT keyway.has_writers()", &[]))).await?;
+        if !writers.contains(&true) {
+            return match on_all(lockers, LOCK).await {
+                Err(error) if [code::LOCK_NOT_AVAILABLE, code::DEADLOCK].contains(&error.code()) => Ok(false),
+                outcome => outcome.map(|()| true),
+            };
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,105 @@
+//! One machine's part of a transaction, as `pgoutput` messages with home's OIDs.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, Read, Seek, Write};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use super::interleave::Claim;
+use crate::error::{Error, Result};
+
+/// Beyond this, its messages go to a temporary file.
+const IN_MEMORY: usize = 1 << 20;
+
+/// Which commit across machines a part belongs to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub name: String,
+    pub machines: Vec<i32>,
+}
+
+#[derive(Default)]
+pub struct Part {
+    /// Where its commit ends in its machine's log.
+    pub end: u64,
+    /// In microseconds since 2000.
+    pub time: i64,
+    pub commit: Option<Commit>,
+    /// It comes after this position of another machine's log.
+    pub after: Option<(i32, u64)>,
+    pub has_truncate: bool,
+    /// How many of its messages free each claim.
+    pub frees: HashMap<u32, u32>,
+    /// Each with its length and its claim before it.
+    messages: BytesMut,
+    earlier: Option<File>,
+}
+
+fn cannot_spill(cause: std::io::Error) -> Error {
+    Error::new("58030", format!("cannot keep a large transaction in a temporary file: {cause}"))
+        .hint("Make room in the proxy's TMPDIR.")
+}
+
+impl Part {
+    /// The message is given in pieces.
+    pub fn push(&mut self, claim: Claim, pieces: &[&[u8]]) -> Result<()> {
+        let length = size_of::<Claim>() + pieces.iter().map(|piece| piece.len()).sum::<usize>();
+        [length as u32, claim.frees, claim.takes].into_iter().for_each(|number| self.messages.put_u32(number));
+        if claim.frees != 0 {
+            *self.frees.entry(claim.frees).or_default() += 1;
+        }
+        pieces.iter().for_each(|piece| self.messages.extend_from_slice(piece));
+        if self.messages.len() > IN_MEMORY {
+            let mut file = self.earlier.take().map_or_else(tempfile::tempfile, Ok).map_err(cannot_spill)?;
+            file.write_all(&std::mem::take(&mut self.messages)).map_err(cannot_spill)?;
+            self.earlier = Some(file);
+        }
+        Ok(())
+    }
+
+    /// What it costs to keep. A file counts as full, so that few are open.
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + self.messages.capacity()
+            + 9 * self.frees.capacity()
+            + if self.earlier.is_some() { IN_MEMORY } else { 0 }
+    }
+
+    pub fn into_messages(self) -> Result<Messages> {
+        let earlier = self
+            .earlier
+            .map(|mut file| file.rewind().map(|()| BufReader::new(file)))
+            .transpose()
+            .map_err(cannot_spill)?;
+        Ok(Messages { earlier, rest: self.messages.freeze() })
+    }
+}
+
+pub struct Messages {
+    earlier: Option<BufReader<File>>,
+    rest: Bytes,
+}
+
+impl Messages {
+    pub fn take(&mut self) -> Result<Option<(Claim, Bytes)>> {
+        Ok(self.take_entry()?.map(|mut own| (Claim { frees: own.get_u32(), takes: own.get_u32() }, own)))
+    }
+
+    fn take_entry(&mut self) -> Result<Option<Bytes>> {
+        let mut length = [0; 4];
+        if let Some(file) = &mut self.earlier {
+            match file.read_exact(&mut length) {
+                Err(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => self.earlier = None,
+                outcome => {
+                    let mut message = vec![0; u32::from_be_bytes(length) as usize];
+                    return outcome
+                        .and_then(|()| file.read_exact(&mut message))
+                        .map(|()| Some(message.into()))
+                        .map_err(cannot_spill);
+                }
+            }
+        }
+        Ok(self.rest.try_get_u32().ok().map(|length| self.rest.split_to(length as usize)))
+    }
+}

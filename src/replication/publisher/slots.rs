@@ -1,0 +1,222 @@
+//! The cluster's replication slots. Each is a row on home, and a slot on every machine.
+
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use serde_json::{Value as Json, json};
+use tokio::time::sleep;
+use tokio_postgres::Client;
+
+use super::journal::{Cut, position_of, show};
+use crate::catalog::{CONTROL_LIMIT, Catalog, Machine, Standing, is_outage};
+use crate::error::{Error, Result, code};
+
+pub const IN_USE: &str = "55006";
+pub const UNDEFINED: &str = "42704";
+/// Several times as long as consumers take to say how far they are.
+const CONSUMERS_LIMIT: Duration = Duration::from_secs(45);
+const REPORT_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Slot {
+    pub name: String,
+    pub id: String,
+    /// Absent while it is being made.
+    pub confirmed: Option<i64>,
+}
+
+fn prefix(cluster: &str) -> String {
+    format!("keyway_slot_{cluster}_")
+}
+
+async fn all(home: &Client) -> Result<Vec<Slot>> {
+    let rows = home.query_typed("SELECT name::text, id, confirmed FROM keyway.slot ORDER BY name", &[]).await?;
+    home.batch_execute("SELECT keyway.require_home()").await?;
+    rows.iter().map(|row| Ok(Slot { name: row.try_get(0)?, id: row.try_get(1)?, confirmed: row.try_get(2)? })).collect()
+}
+
+impl Slot {
+    /// Names are shared by all databases of a server.
+    pub fn name_on(&self, cluster: &str, machine: i32) -> String {
+        format!("{}{}_{machine}", prefix(cluster), self.id)
+    }
+
+    pub async fn find(catalog: &Catalog, name: &str) -> Result<Self> {
+        let found = all(&*catalog.home().await?).await?.into_iter().find(|slot| slot.name == name);
+        found.ok_or_else(|| Error::new(UNDEFINED, format!("replication slot \"{name}\" does not exist")))
+    }
+
+    /// Takes the name. It is of use once `beginning::begin` has been called, and must otherwise be dropped.
+    pub async fn reserve(catalog: &Catalog, name: &str) -> Result<Self> {
+        let id = format!("{:016x}", rand::random::<u64>());
+        let insert =
+            "INSERT INTO keyway.slot SELECT $1::text, $2 WHERE keyway.require_home() IS NULL ON CONFLICT DO NOTHING";
+        match catalog.home().await?.execute(insert, &[&name, &id]).await? {
+            0 => Err(Error::new("42710", format!("replication slot \"{name}\" already exists"))),
+            _ => Ok(Self { name: name.to_owned(), id, confirmed: None }),
+        }
+    }
+
+    /// It fails with `IN_USE` while a consumer has it. Home's goes first, so nothing has changed then.
+    pub async fn remove(&self, catalog: &Catalog) -> Result<()> {
+        for machine in catalog.snapshot().home_first() {
+            let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
+            let dropping = async {
+                Ok::<_, Error>(
+                    machine
+                        .control(CONTROL_LIMIT)
+                        .await?
+                        .execute(drop, &[&self.name_on(&catalog.cluster, machine.id)])
+                        .await?,
+                )
+            };
+            match dropping.await {
+                Err(error) if error.code() == IN_USE => return Err(self.in_use()),
+                Err(error) if machine.standing == Standing::Leaving && is_outage(&error) => continue,
+                outcome => outcome?,
+            };
+        }
+        let forget = "DELETE FROM keyway.slot WHERE id = $1";
+        Ok(catalog.home().await?.execute(forget, &[&self.id]).await.map(drop)?)
+    }
+
+    pub fn in_use(&self) -> Error {
+        Error::new(IN_USE, format!("replication slot \"{}\" is active", self.name))
+    }
+}
+
+pub(super) async fn log_position(machine: &Machine) -> Result<u64> {
+    Ok(machine
+        .control(CONTROL_LIMIT)
+        .await?
+        .query_one_scalar::<i64, _>("SELECT keyway.log_position()", &[])
+        .await?
+        .unsigned_abs())
+}
+
+/// Gives a machine that is about to join its part of each slot. Gives the position at which they begin.
+pub async fn extend_to(cluster: &str, home: &Client, newcomer: &Client, id: i32) -> Result<i64> {
+    drop_all(cluster, newcomer).await?;
+    for slot in all(home).await?.iter().filter(|slot| slot.confirmed.is_some()) {
+        newcomer.execute("SELECT keyway.create_slot($1)", &[&slot.name_on(cluster, id)]).await?;
+    }
+    Ok(newcomer.query_one_scalar("SELECT keyway.log_position()", &[]).await?)
+}
+
+/// On a machine that is not in the cluster.
+pub async fn drop_all(cluster: &str, machine: &Client) -> Result<()> {
+    let own = "FROM pg_replication_slots WHERE database = current_database() AND starts_with(slot_name, $1)";
+    for call in ["pg_terminate_backend(active_pid, 5000)", "pg_drop_replication_slot(slot_name)"] {
+        machine.execute(&format!("SELECT {call} {own}"), &[&prefix(cluster)]).await?;
+    }
+    Ok(())
+}
+
+/// Until no consumer needs anything more of a machine that takes no more statements.
+pub async fn await_consumers(home: &Machine, leaver: &Machine) -> Result<()> {
+    let (start, mut end) = (Instant::now(), None);
+    loop {
+        let client = home.control(CONTROL_LIMIT).await?;
+        let mut behind = None;
+        for Slot { name, confirmed, .. } in all(&client).await? {
+            let Some(confirmed) = confirmed else { continue };
+            let hint = "Let its consumer catch up, or drop the slot, and run this again.";
+            let needed = match end {
+                Some(end) => end,
+                None => *end.insert(
+                    log_position(leaver)
+                        .await
+                        .map_err(|error| error.hint(format!("Slot \"{name}\" needs it. {hint}")))?,
+                ),
+            };
+            if Cut::read(&client, confirmed).await?.on(leaver.id) < needed {
+                behind = Some(
+                    Error::new(
+                        code::WRONG_STATE,
+                        format!("replication slot \"{name}\" has yet to get the machine's last changes"),
+                    )
+                    .hint(hint),
+                );
+            }
+        }
+        match behind {
+            Some(error) if start.elapsed() > CONSUMERS_LIMIT => return Err(error),
+            Some(_) => sleep(Duration::from_millis(100)).await,
+            None => return Ok(()),
+        }
+    }
+}
+
+/// A slot's part on one machine.
+struct Share {
+    machine: String,
+    is_active: bool,
+    wal_status: String,
+    wal_bytes: i64,
+    lag_bytes: i64,
+}
+
+/// A machine that doesn't answer is left out.
+async fn survey(catalog: &Catalog) -> Result<Vec<(Slot, Vec<Share>)>> {
+    let (slots, machines) = (all(&*catalog.home().await?).await?, catalog.snapshot().home_first());
+    let ask = async |slot: &Slot, machine: &Machine| -> Result<Share> {
+        let query = "SELECT active IS TRUE, coalesce(wal_status, 'lost'), coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8,
+                            coalesce(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8 FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1";
+        let row = machine
+            .control(Duration::from_secs(2))
+            .await?
+            .query_one(query, &[&slot.name_on(&catalog.cluster, machine.id)])
+            .await?;
+        let machine = machine.dialer.name.clone();
+        Ok(Share {
+            machine,
+            is_active: row.try_get(0)?,
+            wal_status: row.try_get(1)?,
+            wal_bytes: row.try_get(2)?,
+            lag_bytes: row.try_get(3)?,
+        })
+    };
+    let mut surveyed = Vec::new();
+    for slot in slots {
+        let shares = join_all(machines.iter().map(|machine| ask(&slot, machine))).await.into_iter().flatten().collect();
+        surveyed.push((slot, shares));
+    }
+    Ok(surveyed)
+}
+
+/// As rows of `pg_replication_slots`.
+pub async fn rows(catalog: &Catalog) -> Result<Json> {
+    let database = catalog.snapshot().home().dialer.address.database.clone();
+    let row = |(slot, shares): (Slot, Vec<Share>)| {
+        let status = ["lost", "unreserved", "extended"]
+            .into_iter()
+            .find(|worst| shares.iter().any(|own| own.wal_status == *worst));
+        let position = slot.confirmed.map(|cut| show(position_of(cut)));
+        json!({
+            "slot_name": slot.name, "plugin": "pgoutput", "slot_type": "logical", "database": database, "temporary": false, "two_phase": false,
+            "active": shares.iter().any(|own| own.is_active), "restart_lsn": position, "confirmed_flush_lsn": position,
+            "wal_status": status.unwrap_or("reserved"),
+        })
+    };
+    Ok(survey(catalog).await?.into_iter().map(row).collect())
+}
+
+/// Keeps the slots' metrics. Never returns.
+pub async fn report(catalog: std::sync::Arc<Catalog>) {
+    let mut gauges: Vec<metrics::Gauge> = Vec::new();
+    loop {
+        sleep(REPORT_EVERY).await;
+        let Ok(slots) = survey(&catalog).await else { continue };
+        gauges.drain(..).for_each(|gauge| gauge.set(0));
+        for (slot, shares) in slots {
+            for Share { machine, wal_bytes, lag_bytes, .. } in shares {
+                let labels = [("slot", slot.name.clone()), ("machine", machine)];
+                let own = [
+                    metrics::gauge!("keyway_slot_wal_bytes", &labels),
+                    metrics::gauge!("keyway_slot_lag_bytes", &labels),
+                ];
+                own.iter().zip([wal_bytes, lag_bytes]).for_each(|(gauge, bytes)| gauge.set(bytes as f64));
+                gauges.extend(own);
+            }
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The cluster's change stream, as a plain Postgres and `pg_recvlogical` read it.
+
+use std::cell::Cell;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use tokio_postgres::Client;
+
+use crate::support::*;
+
+const SCHEMA: &str = "CREATE TYPE mood AS ENUM ('calm', 'cross'); CREATE TABLE kinds (id int PRIMARY KEY, name text);
+    CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint NOT NULL, mood mood, kind int REFERENCES kinds ON DELETE SET NULL);
+    CREATE TABLE notes (id bigint PRIMARY KEY, body text)";
+const TABLES: [&str; 3] = ["kinds", "accounts", "notes"];
+const REPLICATION: [(&str, &str); 1] = [("replication", "database")];
+
+async fn bank(machines: usize) -> Cluster {
+    let cluster = Cluster::builder().machines(Machines::private(machines).await).own_oracle().start().await;
+    let client = cluster.proxy().await;
+    run(&client, "SELECT keyway.shard_table('accounts', 'id'), keyway.reference_table('kinds')").await;
+    cluster.both(SCHEMA).await;
+    let rows = "INSERT INTO kinds VALUES (1, 'a'), (2, 'b'); INSERT INTO accounts SELECT n, 100, 'calm', n % 2 + 1 FROM generate_series(1, 100) n;
+                CREATE PUBLICATION books FOR TABLE kinds, accounts, notes";
+    run(&client, rows).await;
+    cluster
+}
+
+async fn subscribe(cluster: &Cluster, login: &Login, publication: &str) -> Client {
+    let subscriber = cluster.oracle().await;
+    run(&subscriber, "ALTER SYSTEM SET wal_retrieve_retry_interval = '200ms'").await;
+    run(&subscriber, "SELECT pg_reload_conf()").await;
+    run(&subscriber, &format!("CREATE SUBSCRIPTION sink CONNECTION '{}' PUBLICATION {publication}", login.url())).await;
+    eventually(&subscriber, "SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel", "t").await;
+    subscriber
+}
+
+async fn assert_level(proxy: &Client, subscriber: &Client) {
+    for table in TABLES {
+        let digest = format!("SELECT concat(count(*), ' ', md5(string_agg(t::text, ' ' ORDER BY id))) FROM {table} t");
+        eventually(subscriber, &digest, &value(proxy, &digest).await).await;
+    }
+}
+
+async fn succeed(cluster: &Cluster, arguments: &[&str]) {
+    let finished = cluster.command(arguments).await;
+    assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
+}
+
+#[tokio::test]
+async fn a_subscriber_never_shows_half_a_transfer_through_moves_and_changes_of_machines() {
+    let (cluster, spare, is_over) = (bank(3).await, Machines::private(1).await, Cell::new(false));
+    let mut feeder = cluster.another_proxy(&[]).await;
+    let transfer = async |seed: u64| {
+        let (client, mut random) = (cluster.proxy().await, StdRng::seed_from_u64(seed));
+        for turn in (0..).take_while(|_| !is_over.get()) {
+            let (low, high, id) = (random.random_range(1..=50), random.random_range(51..=100), seed * 1_000_000 + turn);
+            let sql = format!(
+                "BEGIN; UPDATE accounts SET balance = balance - 1 WHERE id = {low}; UPDATE accounts SET balance = balance + 1 WHERE id = {high}; {} COMMIT",
+                if turn % 3 == 0 { format!("INSERT INTO notes VALUES ({id}, 'x');") } else { String::new() }
+            );
+            // A change of home ends the sessions that know its types.
+            if client.batch_execute(&sql).await.is_err() {
+                return false;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        true
+    };
+    let keep_transferring = async |seed: u64| {
+        for attempt in 0.. {
+            if transfer(10 * seed + attempt).await {
+                break;
+            }
+        }
+    };
+    let change = async {
+        let subscriber = subscribe(&cluster, &feeder.login(), "books").await;
+        let audit = async {
+            while !is_over.get() {
+                assert_eq!(
+                    value(&subscriber, "SELECT sum(balance) || ' ' || count(*) FROM accounts").await,
+                    "10000 100"
+                );
+                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            }
+        };
+        let steps = async {
+            succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
+            feeder.restart().await;
+            run(&cluster.proxy().await, "INSERT INTO kinds VALUES (3, 'c'); DELETE FROM kinds WHERE id = 1").await;
+            succeed(&cluster, &["machine", "add", "m4", &spare.login(0).database("shop").url()]).await;
+            succeed(&cluster, &["machine", "home", "m4"]).await;
+            succeed(&cluster, &["machine", "drain", "m1"]).await;
+            feeder.restart().await;
+            succeed(&cluster, &["machine", "remove", "m1"]).await;
+            is_over.set(true);
+        };
+        tokio::join!(audit, steps);
+        subscriber
+    };
+    let (subscriber, ..) = tokio::join!(change, keep_transferring(1), keep_transferring(2), keep_transferring(3));
+    cluster.machines.restart(1).await;
+    let client = cluster.proxy().await;
+    run(&client, "UPDATE accounts SET id = id + 1000 WHERE id = 7; UPDATE kinds SET name = 'z'").await;
+    assert_level(&client, &subscriber).await;
+    assert_eq!(
+        value(&client, "SELECT slot_name, active, wal_status FROM pg_replication_slots").await,
+        "sink|t|reserved"
+    );
+    run(&subscriber, "DROP SUBSCRIPTION sink").await;
+    assert_eq!(cluster.on_machines("SELECT count(*) FROM pg_replication_slots").await, ["0"; 3]);
+}
+
+#[tokio::test]
+async fn filters_truncates_and_large_transactions_arrive_as_on_one_postgres() {
+    let cluster = bank(2).await;
+    let client = cluster.proxy().await;
+    run(&client, "CREATE PUBLICATION part FOR TABLE accounts (id, balance) WHERE (id > 50), notes").await;
+    let subscriber = subscribe(&cluster, &cluster.proxy_login(), "part").await;
+    let summary = "SELECT concat_ws(' ', count(*), sum(balance), count(mood)) FROM accounts";
+    assert_eq!(value(&subscriber, summary).await, "50 5000 0");
+    run(&client, "BEGIN; UPDATE accounts SET balance = 1; TRUNCATE accounts; INSERT INTO accounts SELECT n, 2 FROM generate_series(41, 60) n; COMMIT").await;
+    eventually(&subscriber, summary, "10 20 0").await;
+    // Each row takes the primary key that it had on another machine.
+    run(&client, "SELECT keyway.shard_table('pets', 'owner')").await;
+    for side in [&client, &subscriber] {
+        run(side, "CREATE TABLE pets (id serial PRIMARY KEY, owner bigint)").await;
+    }
+    run(&client, "INSERT INTO pets (owner) SELECT generate_series(1, 40); ALTER PUBLICATION part ADD TABLE pets").await;
+    run(&subscriber, "ALTER SUBSCRIPTION sink REFRESH PUBLICATION").await;
+    eventually(&subscriber, "SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel", "t").await;
+    run(
+        &client,
+        "BEGIN; INSERT INTO pets (owner) SELECT generate_series(1, 10); UPDATE pets SET owner = owner + 1; COMMIT",
+    )
+    .await;
+    eventually(&subscriber, "SELECT count(*), sum(owner) FROM pets", "50|925").await;
+    // A client's own marker counts for nothing.
+    let large = "SELECT pg_logical_emit_message(true, 'keyway', 'move x'); INSERT INTO notes SELECT n, repeat(md5(n::text), 30) FROM generate_series(1, 6000) n";
+    run(&client, large).await;
+    eventually(&subscriber, "SELECT count(*) FROM notes WHERE body = repeat(md5(id::text), 30)", "6000").await;
+    run(&subscriber, "DROP SUBSCRIPTION sink").await;
+}
+
+#[tokio::test]
+async fn a_slots_snapshot_can_be_imported_through_any_proxy_until_its_rows_move() {
+    let cluster = bank(2).await;
+    let (client, other) = (cluster.proxy().await, cluster.another_proxy(&[]).await);
+    let (mut session, reader) = (cluster.proxy_login().raw_with(&REPLICATION).await, other.login().connect().await);
+    session.play(&Script::new().send_query("CREATE_REPLICATION_SLOT own LOGICAL pgoutput").until(b'T')).await;
+    let row = session.frame().await.unwrap().1;
+    let name = String::from_utf8_lossy(&row).split('\0').find(|field| field.contains(':')).unwrap()[1..].to_owned();
+    let (import, total) = (format!("SET TRANSACTION SNAPSHOT '{name}'"), "SELECT sum(balance) FROM accounts");
+    assert_eq!(sqlstate(&reader, &import).await, "25001");
+    run(&client, "UPDATE accounts SET balance = 0").await;
+    run(&reader, &format!("BEGIN; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {import}")).await;
+    assert_eq!(value(&reader, total).await, "10000");
+    run(&reader, "COMMIT").await;
+    succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
+    run(&reader, &format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {import}")).await;
+    assert_eq!(sqlstate(&reader, total).await, "40001");
+}
+
+/// The first byte of each message, after its position.
+async fn read(session: &mut Raw, start: &str, commits: usize) -> Vec<(u64, u8)> {
+    let start = format!("START_REPLICATION SLOT own LOGICAL {start} (proto_version '1', publication_names 'books')");
+    session.play(&Script::new().send_query(&start).until(b'W')).await;
+    let mut seen = Vec::new();
+    while seen.iter().filter(|(_, kind)| *kind == b'C').count() < commits {
+        let (_, body) = session.frame().await.unwrap();
+        seen.extend(
+            (body[0] == b'w' && !b"RY".contains(&body[25]))
+                .then(|| (u64::from_be_bytes(body[1..9].try_into().unwrap()), body[25])),
+        );
+    }
+    session.play(&Script::new().copy_done().until_ready()).await;
+    seen
+}
+
+#[tokio::test]
+async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_is_an_error() {
+    let cluster = bank(2).await;
+    let (client, other, [a, b]) = (cluster.proxy().await, cluster.another_proxy(&[]).await, cluster.keys().await);
+    let mut session = cluster.proxy_login().raw_with(&REPLICATION).await;
+    for (sql, state) in [
+        ("CREATE_REPLICATION_SLOT own LOGICAL test_decoding", "0A000"),
+        ("CREATE_REPLICATION_SLOT own PHYSICAL", "0A000"),
+        ("CREATE_REPLICATION_SLOT own LOGICAL pgoutput (SNAPSHOT 'use')", "25001"),
+        ("START_REPLICATION SLOT own LOGICAL 0/0 (publication_names 'books')", "42704"),
+        ("START_REPLICATION SLOT own LOGICAL", "42601"),
+        ("SELECT pg_create_logical_replication_slot('own', 'pgoutput')", "0A000"),
+    ] {
+        let transcript = session.play(&Script::queries([sql])).await.join("\n");
+        assert!(transcript.contains(state), "{sql}: {transcript}");
+    }
+    let recvlogical = async |arguments: &[&str]| {
+        let mut tool = cluster.proxy_login().tool("pg_recvlogical").await;
+        tool.args(["--dbname", &cluster.database, "--slot", "own", "--no-loop"]).args(arguments).output().await.unwrap()
+    };
+    assert!(recvlogical(&["--create-slot", "--plugin", "pgoutput"]).await.status.success());
+    let touch = |ids: &str| format!("UPDATE accounts SET balance = 0 WHERE id IN ({ids})");
+    for sql in [
+        touch(&format!("{a}")),
+        touch(&format!("{a}, {b}")),
+        "INSERT INTO kinds VALUES (3, 'c')".into(),
+        touch(&format!("{b}")),
+    ] {
+        run(&client, &sql).await;
+    }
+    let first = read(&mut session, "0/0", 4).await;
+    assert_eq!(String::from_iter(first.iter().map(|own| char::from(own.1))), "BUCBUUCBICBUC");
+    assert!(first.is_sorted_by_key(|own| own.0));
+    let show = |position: u64| format!("{:X}/{:X}", position >> 32, position as u32);
+    assert_eq!(read(&mut other.login().raw_with(&REPLICATION).await, &show(first[6].0), 2).await, first[7..]);
+
+    let until = [
+        "--start",
+        "--file",
+        "-",
+        "--endpos",
+        &show(first[12].0),
+        "-o",
+        "proto_version=1",
+        "-o",
+        "publication_names=books",
+    ];
+    let output = recvlogical(&until).await;
+    assert!(output.status.success() && output.stdout.len() > 200, "{output:?}");
+    run(&cluster.machine(1).await, "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots; SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").await;
+    assert!(String::from_utf8_lossy(&recvlogical(&until).await.stderr).contains("no longer has the changes"));
+    assert!(recvlogical(&["--drop-slot"]).await.status.success());
+}
