@@ -39,10 +39,11 @@ tests:
       - { series: 'keyway_map_epoch{instance="b"}', values: 7x400 }
       - { series: keyway_moves_running, values: 1x400 }
       - { series: keyway_config_reload_failed, values: 1x400 }
+      - { series: 'keyway_slot_wal_bytes{slot="feed", machine="m1"}', values: 0+20000000x400 }
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 400m
-        exp_samples: [{ labels: '{}', value: 12 }]
+        exp_samples: [{ labels: '{}', value: 13 }]
       - expr: count by (machine) (ALERTS{alertname="KeywayMachineHot"})
         eval_time: 400m
         exp_samples: [{ labels: '{machine="m3"}', value: 1 }]

@@ -110,11 +110,13 @@ async fn shop() -> (Cluster, Client) {
 }
 
 #[tokio::test]
-async fn the_source_can_follow_the_cluster_after_a_cutover_that_was_killed_once() {
+async fn going_back_to_a_source_that_has_followed_the_cluster_loses_no_write() {
     let cluster = Cluster::builder().machines(Machines::private(2).await).own_oracle().start().await;
     let (source, proxy, options) = (cluster.oracle().await, cluster.proxy().await, ["--cutover", "--follow-back"]);
     run(&source, SHOP).await;
     run(&proxy, SHOP_RULES).await;
+    assert!(import(&cluster, &options).await.1.contains("would fire again: counted on public.pets"));
+    run(&source, "ALTER TABLE pets ENABLE TRIGGER counted").await;
     run_until(&cluster, "import-sequences-set", &options).await.0.stop(Signal::SIGKILL).await;
     let (mut process, pauses) = run_until(&cluster, "import-freezing", &options).await;
     run(&cluster.oracle().await, "INSERT INTO visits VALUES (1, '2024-01-01')").await;
@@ -125,7 +127,19 @@ async fn the_source_can_follow_the_cluster_after_a_cutover_that_was_killed_once(
         INSERT INTO visits VALUES (5, '2024-01-01'), (6, '2019-01-01'); INSERT INTO \"Odd notes\" VALUES ('last')";
     run(&proxy, changes).await;
     eventually(&cluster.oracle().await, "SELECT count(*) FROM \"Odd notes\"", "2").await;
+    run(&proxy, "INSERT INTO pets (owner) SELECT id FROM owners").await;
+    let (is_done, said) = import(&cluster, &["--go-back"]).await;
+    assert!(is_done, "{said}");
     assert_same_rows(&cluster, &["kinds", "owners", "pets", "visits"]).await;
+    let is_new = "WITH own AS (INSERT INTO pets (owner) VALUES (9) RETURNING id) SELECT id > (SELECT max(id) FROM pets) FROM own";
+    assert_eq!(value(&cluster.oracle().await, is_new).await, "t");
+    assert_eq!(
+        (
+            value(&cluster.oracle().await, LEFTOVERS).await,
+            value(&proxy, "SELECT count(*) FROM pg_replication_slots").await
+        ),
+        ("0".into(), "0".into())
+    );
 }
 
 #[tokio::test]

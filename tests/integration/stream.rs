@@ -1,17 +1,15 @@
 //! The cluster's change stream, as a plain Postgres and `pg_recvlogical` read it.
 
-use std::cell::Cell;
+mod bank;
 
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
 use tokio_postgres::Client;
 
 use crate::support::*;
 
 const SCHEMA: &str = "CREATE TYPE mood AS ENUM ('calm', 'cross'); CREATE TABLE kinds (id int PRIMARY KEY, name text);
-    CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint NOT NULL, mood mood, kind int REFERENCES kinds ON DELETE SET NULL);
+    CREATE TABLE accounts (id bigint PRIMARY KEY, balance bigint NOT NULL, mood mood, kind int REFERENCES kinds ON DELETE SET NULL,
+                           version int DEFAULT 0);
     CREATE TABLE notes (id bigint PRIMARY KEY, body text)";
-const TABLES: [&str; 3] = ["kinds", "accounts", "notes"];
 const REPLICATION: [(&str, &str); 1] = [("replication", "database")];
 
 async fn bank(machines: usize) -> Cluster {
@@ -34,81 +32,9 @@ async fn subscribe(cluster: &Cluster, login: &Login, publication: &str) -> Clien
     subscriber
 }
 
-async fn assert_level(proxy: &Client, subscriber: &Client) {
-    for table in TABLES {
-        let digest = format!("SELECT concat(count(*), ' ', md5(string_agg(t::text, ' ' ORDER BY id))) FROM {table} t");
-        eventually(subscriber, &digest, &value(proxy, &digest).await).await;
-    }
-}
-
 async fn succeed(cluster: &Cluster, arguments: &[&str]) {
     let finished = cluster.command(arguments).await;
     assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
-}
-
-#[tokio::test]
-async fn a_subscriber_never_shows_half_a_transfer_through_moves_and_changes_of_machines() {
-    let (cluster, spare, is_over) = (bank(3).await, Machines::private(1).await, Cell::new(false));
-    let mut feeder = cluster.another_proxy(&[]).await;
-    let transfer = async |seed: u64| {
-        let (client, mut random) = (cluster.proxy().await, StdRng::seed_from_u64(seed));
-        for turn in (0..).take_while(|_| !is_over.get()) {
-            let (low, high, id) = (random.random_range(1..=50), random.random_range(51..=100), seed * 1_000_000 + turn);
-            let sql = format!(
-                "BEGIN; UPDATE accounts SET balance = balance - 1 WHERE id = {low}; UPDATE accounts SET balance = balance + 1 WHERE id = {high}; {} COMMIT",
-                if turn % 3 == 0 { format!("INSERT INTO notes VALUES ({id}, 'x');") } else { String::new() }
-            );
-            // A change of home ends the sessions that know its types.
-            if client.batch_execute(&sql).await.is_err() {
-                return false;
-            }
-            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
-        }
-        true
-    };
-    let keep_transferring = async |seed: u64| {
-        for attempt in 0.. {
-            if transfer(10 * seed + attempt).await {
-                break;
-            }
-        }
-    };
-    let change = async {
-        let subscriber = subscribe(&cluster, &feeder.login(), "books").await;
-        let audit = async {
-            while !is_over.get() {
-                assert_eq!(
-                    value(&subscriber, "SELECT sum(balance) || ' ' || count(*) FROM accounts").await,
-                    "10000 100"
-                );
-                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
-            }
-        };
-        let steps = async {
-            succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
-            feeder.restart().await;
-            run(&cluster.proxy().await, "INSERT INTO kinds VALUES (3, 'c'); DELETE FROM kinds WHERE id = 1").await;
-            succeed(&cluster, &["machine", "add", "m4", &spare.login(0).database("shop").url()]).await;
-            succeed(&cluster, &["machine", "home", "m4"]).await;
-            succeed(&cluster, &["machine", "drain", "m1"]).await;
-            feeder.restart().await;
-            succeed(&cluster, &["machine", "remove", "m1"]).await;
-            is_over.set(true);
-        };
-        tokio::join!(audit, steps);
-        subscriber
-    };
-    let (subscriber, ..) = tokio::join!(change, keep_transferring(1), keep_transferring(2), keep_transferring(3));
-    cluster.machines.restart(1).await;
-    let client = cluster.proxy().await;
-    run(&client, "UPDATE accounts SET id = id + 1000 WHERE id = 7; UPDATE kinds SET name = 'z'").await;
-    assert_level(&client, &subscriber).await;
-    assert_eq!(
-        value(&client, "SELECT slot_name, active, wal_status FROM pg_replication_slots").await,
-        "sink|t|reserved"
-    );
-    run(&subscriber, "DROP SUBSCRIPTION sink").await;
-    assert_eq!(cluster.on_machines("SELECT count(*) FROM pg_replication_slots").await, ["0"; 3]);
 }
 
 #[tokio::test]

@@ -19,10 +19,10 @@ const IS_READ_ONLY: &str = "SELECT 'default_transaction_read_only=on' = ANY (set
     WHERE setrole = 0 AND setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())";
 const STAYS_READ_ONLY: &str = "The source is read-only until you run this again, or with --abort.";
 const PATIENCE: Duration = Duration::from_secs(5);
-const SEQUENCES: &str = "SELECT format('SELECT format(''SELECT pg_catalog.setval(%%L, %%s, %%L)'', %L, last_value, is_called) FROM %s', name, name)
+pub(super) const SEQUENCES: &str = "SELECT format('SELECT format(''SELECT pg_catalog.setval(%%L, %%s, %%L)'', %L, last_value, is_called) FROM %s', name, name)
     FROM (SELECT format('%I.%I', schemaname, sequencename) FROM pg_catalog.pg_sequences WHERE schemaname !~ '^pg_temp') own (name)";
 /// Each comes after those that it reads, also through views.
-const VIEWS: &str = "WITH RECURSIVE reader (relation, path) AS (
+pub(super) const VIEWS: &str = "WITH RECURSIVE reader (relation, path) AS (
         SELECT oid, ARRAY[oid] FROM pg_catalog.pg_class WHERE relkind = 'm'
         UNION SELECT ev_class, path || ev_class FROM reader
         JOIN pg_catalog.pg_depend ON (refclassid, refobjid, classid) = ('pg_class'::regclass, relation, 'pg_rewrite'::regclass)
@@ -121,7 +121,7 @@ impl Import<'_> {
 }
 
 /// An open session keeps its settings, so each is ended, and comes back with the new one.
-async fn set_read_only(source: &mut Conn, is_on: bool) -> Result<()> {
+pub(super) async fn set_read_only(source: &mut Conn, is_on: bool) -> Result<()> {
     let database = text(source, "SELECT quote_ident(current_database())").await?;
     let change = if is_on { "SET default_transaction_read_only = on" } else { "RESET default_transaction_read_only" };
     source.run(&format!("ALTER DATABASE {database} {change}")).await?;

@@ -44,6 +44,8 @@ pub enum Ending {
     Never,
     CutOver,
     Abort,
+    /// Return to a source that has followed the cluster since the cutover.
+    GoBack,
     /// Try the rules and the schema, and change nothing.
     DryRun,
 }
@@ -101,13 +103,20 @@ pub async fn run(request: &Request) -> Result<()> {
             "One into a lost cluster leaves a slot and a publication on the source, named keyway_import_*. Drop those.",
         ));
     }
+    if !is_new && request.ending == Ending::GoBack {
+        return Err(Error::new(code::WRONG_STATE, "the import has not finished")
+            .hint("Run it with --cutover, or with --abort."));
+    }
     if !is_new && request.ending == Ending::DryRun {
         return Err(Error::new(code::WRONG_STATE, "the import has begun, so its rules can't be tried any more")
             .hint("Go on without --dry-run, or end it with --abort."));
     }
     let mut import = Import { request, source, cluster, progress: known.unwrap_or_else(|| Progress::new(identity)) };
+    import.check_way_back().await?;
     if request.ending == Ending::DryRun {
         return import.dry_run().await;
+    } else if request.ending == Ending::GoBack {
+        return import.go_back().await;
     } else if is_new {
         import.begin().await?;
     } else if import.progress.is_freezing && !import.progress.is_cut_over {

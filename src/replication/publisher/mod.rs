@@ -143,12 +143,17 @@ impl<'a> Stream<'a> {
         flushed: &watch::Receiver<u64>,
     ) -> Result<std::convert::Infallible> {
         let (mut confirmed_at, mut is_last) = (Instant::now(), false);
+        // The feeds have its OIDs.
+        let first_home = self.catalog.snapshot().home().id;
         loop {
             let snapshot = self.catalog.snapshot();
             let is_same = |(machine, feed): (&catalog::Machine, &Feed)| {
                 std::sync::Arc::ptr_eq(&machine.dialer, &feed.machine.dialer)
             };
-            if snapshot.present().count() != self.feeds.len() || !snapshot.present().zip(&self.feeds).all(is_same) {
+            if snapshot.home().id != first_home
+                || snapshot.present().count() != self.feeds.len()
+                || !snapshot.present().zip(&self.feeds).all(is_same)
+            {
                 return Err(machines_changed());
             }
             let (is_due, mut steps) = (confirmed_at.elapsed() >= CONFIRM_EVERY, Vec::new());

@@ -36,6 +36,9 @@ pub struct Options {
     /// After the cutover, keep the source up to date with the cluster, so that you can go back to it
     #[arg(long, requires = "cutover")]
     follow_back: bool,
+    /// Once the application has stopped, bring a source that follows the cluster up to date, and make it writable
+    #[arg(long, conflicts_with_all = ["cutover", "abort", "dry_run", "replay", "rules_file"])]
+    go_back: bool,
     /// Give up, and remove what the import added to the source
     #[arg(long, conflicts_with_all = ["cutover", "replay"])]
     abort: bool,
@@ -44,7 +47,7 @@ pub struct Options {
 }
 
 pub async fn run(
-    Options { from, to, rules_file, dry_run, replay, cutover, follow_back, abort, scope }: Options,
+    Options { from, to, rules_file, dry_run, replay, cutover, follow_back, go_back, abort, scope }: Options,
 ) -> Result<()> {
     // The URLs are read here, since clap would show a bad one, password and all.
     let cluster = match to {
@@ -60,6 +63,7 @@ pub async fn run(
     let reads = statements.into_iter().flat_map(|own| own.examples.into_iter().take(examples)).collect();
     let ending = match (cutover, abort) {
         _ if dry_run => Ending::DryRun,
+        _ if go_back => Ending::GoBack,
         (true, _) => Ending::CutOver,
         (_, true) => Ending::Abort,
         _ => Ending::Never,
@@ -79,7 +83,7 @@ pub async fn run(
     tokio::select! {
         outcome = import::run(&request) => Ok(outcome?),
         () = stop => {
-            anyhow::ensure!(!dry_run, "interrupted");
+            anyhow::ensure!(!dry_run && !go_back, "interrupted");
             let advice = "The source keeps its log until you run this again, or with --abort.";
             anyhow::ensure!(ending == Ending::Never, "stopped before the end, perhaps with the source read-only\nhint: {advice}");
             say(&format!("Stopped. {advice}"))
