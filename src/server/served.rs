@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::exec::Database;
 use crate::ops::moves::{Mover, balance};
-use crate::replication::publisher::slots;
+use crate::replication::publisher::survey;
 use crate::txn::recovery;
 
 pub struct Served {
@@ -38,7 +38,7 @@ impl Served {
         let database = Database::new(config.subscribe(), Arc::clone(&catalog), first);
         tasks.spawn(recovery::run(Arc::clone(&catalog), first.is_none()));
         tasks.spawn(Arc::clone(&database.deadlocks).run(Arc::clone(&catalog)));
-        tasks.spawn(slots::report(Arc::clone(&catalog)));
+        tasks.spawn(survey::report(Arc::clone(&catalog)));
         tasks.spawn(Arc::clone(&database.gates).run(catalog));
         tasks.spawn(publish::run(database.clone()));
         if first.is_none() {

@@ -145,10 +145,23 @@ impl<'a> Monitoring<'a> {
                         "SELECT r.* FROM {view} own, pg_catalog.jsonb_populate_record(own, coalesce({facts} -> own.{key}::pg_catalog.text, '{{}}')) r {rest}"
                     )
                 }
-                Topic::Slots => format!(
-                    "SELECT * FROM {view} WHERE slot_name !~ '^keyway_slot_' \
-                     UNION ALL SELECT * FROM pg_catalog.jsonb_populate_recordset(NULL::{view}, {facts})"
-                ),
+                // Subtracting from home's position gives bytes, as on one Postgres.
+                Topic::Slots => {
+                    let behind = |column: &str, bytes: &str| {
+                        format!(
+                            "'{column}', GREATEST(pg_catalog.pg_current_wal_lsn() - '0/0' - (item ->> '{bytes}')::pg_catalog.int8, 1) + '0/0'::pg_catalog.pg_lsn"
+                        )
+                    };
+                    let mut columns = vec![behind("restart_lsn", "wal_bytes")];
+                    if self.text.names().any(|own| own.starts_with("pg_current_wal_")) {
+                        columns.push(behind("confirmed_flush_lsn", "lag_bytes"));
+                    }
+                    format!(
+                        "SELECT * FROM {view} WHERE slot_name !~ '^keyway_slot_' UNION ALL SELECT r.* FROM pg_catalog.jsonb_array_elements({facts}) item, \
+                         pg_catalog.jsonb_populate_record(NULL::{view}, item || pg_catalog.jsonb_build_object({})) r",
+                        columns.join(", ")
+                    )
+                }
                 // The condition has Postgres check the right to read the view.
                 _ => format!(
                     "SELECT r.* FROM pg_catalog.jsonb_array_elements({facts}) item, \

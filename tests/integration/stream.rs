@@ -133,6 +133,11 @@ async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_i
     ] {
         run(&client, &sql).await;
     }
+    // The usual query for lag tells of the worst machine.
+    let fill = "SELECT pg_logical_emit_message(true, 'filler', repeat('x', 3000000)); SELECT pg_switch_wal()";
+    run(&cluster.machine(1).await, fill).await;
+    let lag = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn BETWEEN 3e6 AND 1e8, pg_current_wal_lsn() - restart_lsn > 3e6 FROM pg_replication_slots";
+    assert_eq!(value(&client, lag).await, "t|t");
     let first = read(&mut session, "0/0", 4).await;
     assert_eq!(String::from_iter(first.iter().map(|own| char::from(own.1))), "BUCBUUCBICBUC");
     assert!(first.is_sorted_by_key(|own| own.0));

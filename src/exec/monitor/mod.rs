@@ -14,7 +14,7 @@ use super::effects::schema::others;
 use super::{Context, StatementRun};
 use crate::error::Result;
 use crate::plan::Access;
-use crate::replication::publisher::slots;
+use crate::replication::publisher::survey;
 use crate::sql::monitor::{Monitoring, Topic, counted_key, resets_counters};
 use crate::sql::quote;
 use crate::sql::session::Replacement;
@@ -47,7 +47,7 @@ pub async fn show_cluster(run: &mut StatementRun<'_>, text: &Text<'_>, context: 
             (Topic::OwnPid, _) => run.client.link.presence.pid.get().into(),
             (Topic::PreparedStatements, _) => lists.map(|own| own.prepared_statements.clone()).unwrap_or_default(),
             (Topic::Cursors, _) => lists.map(|own| own.cursors.clone()).unwrap_or_default(),
-            (Topic::Slots, _) => run.client.wait(slots::rows(&run.worker.database.catalog)).await?,
+            (Topic::Slots, _) => run.client.wait(survey::rows(&run.worker.database.catalog)).await?,
             (Topic::Sizes, _) => {
                 let names = monitoring.sized().map_or("NULL".to_owned(), |names| quote::text_array(&names));
                 totals::by_home_oid(totals::ask(run, &format!("keyway.sharded_sizes({names})"), context).await?)

@@ -12,6 +12,8 @@ use crate::error::{Error, Result, code};
 
 /// Leaves room for a position for each message.
 const STRIDE_BITS: u32 = 24;
+/// Beyond any machine's own positions, so that a consumer which starts from one of those skips nothing.
+const ORIGIN: u64 = 1 << 60;
 
 /// By machine id.
 pub type Positions = BTreeMap<i32, u64>;
@@ -25,12 +27,12 @@ pub struct Cut {
 }
 
 pub fn position_of(cut: i64) -> u64 {
-    cut.unsigned_abs() << STRIDE_BITS
+    ORIGIN + (cut.unsigned_abs() << STRIDE_BITS)
 }
 
 /// The last one that ends at or before a position.
 pub fn cut_at(position: u64) -> i64 {
-    (position >> STRIDE_BITS) as i64
+    (position.saturating_sub(ORIGIN) >> STRIDE_BITS) as i64
 }
 
 pub fn show(position: u64) -> String {

@@ -11,6 +11,7 @@ mod order;
 mod output;
 mod part;
 pub mod slots;
+pub mod survey;
 
 use std::future::poll_fn;
 use std::task::Poll;

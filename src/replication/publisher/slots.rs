@@ -2,12 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use futures::future::join_all;
-use serde_json::{Value as Json, json};
 use tokio::time::sleep;
 use tokio_postgres::Client;
 
-use super::journal::{Cut, position_of, show};
+use super::journal::Cut;
 use crate::catalog::{CONTROL_LIMIT, Catalog, Machine, Standing, is_outage};
 use crate::error::{Error, Result, code};
 
@@ -15,7 +13,6 @@ pub const IN_USE: &str = "55006";
 pub const UNDEFINED: &str = "42704";
 /// Several times as long as consumers take to say how far they are.
 const CONSUMERS_LIMIT: Duration = Duration::from_secs(45);
-const REPORT_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Slot {
     pub name: String,
@@ -28,7 +25,7 @@ fn prefix(cluster: &str) -> String {
     format!("keyway_slot_{cluster}_")
 }
 
-async fn all(home: &Client) -> Result<Vec<Slot>> {
+pub(super) async fn all(home: &Client) -> Result<Vec<Slot>> {
     let rows = home.query_typed("SELECT name::text, id, confirmed FROM keyway.slot ORDER BY name", &[]).await?;
     home.batch_execute("SELECT keyway.require_home()").await?;
     rows.iter().map(|row| Ok(Slot { name: row.try_get(0)?, id: row.try_get(1)?, confirmed: row.try_get(2)? })).collect()
@@ -142,81 +139,6 @@ pub async fn await_consumers(home: &Machine, leaver: &Machine) -> Result<()> {
             Some(error) if start.elapsed() > CONSUMERS_LIMIT => return Err(error),
             Some(_) => sleep(Duration::from_millis(100)).await,
             None => return Ok(()),
-        }
-    }
-}
-
-/// A slot's part on one machine.
-struct Share {
-    machine: String,
-    is_active: bool,
-    wal_status: String,
-    wal_bytes: i64,
-    lag_bytes: i64,
-}
-
-/// A machine that doesn't answer is left out.
-async fn survey(catalog: &Catalog) -> Result<Vec<(Slot, Vec<Share>)>> {
-    let (slots, machines) = (all(&*catalog.home().await?).await?, catalog.snapshot().home_first());
-    let ask = async |slot: &Slot, machine: &Machine| -> Result<Share> {
-        let query = "SELECT active IS TRUE, coalesce(wal_status, 'lost'), coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8,
-                            coalesce(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8 FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1";
-        let row = machine
-            .control(Duration::from_secs(2))
-            .await?
-            .query_one(query, &[&slot.name_on(&catalog.cluster, machine.id)])
-            .await?;
-        let machine = machine.dialer.name.clone();
-        Ok(Share {
-            machine,
-            is_active: row.try_get(0)?,
-            wal_status: row.try_get(1)?,
-            wal_bytes: row.try_get(2)?,
-            lag_bytes: row.try_get(3)?,
-        })
-    };
-    let mut surveyed = Vec::new();
-    for slot in slots {
-        let shares = join_all(machines.iter().map(|machine| ask(&slot, machine))).await.into_iter().flatten().collect();
-        surveyed.push((slot, shares));
-    }
-    Ok(surveyed)
-}
-
-/// As rows of `pg_replication_slots`.
-pub async fn rows(catalog: &Catalog) -> Result<Json> {
-    let database = catalog.snapshot().home().dialer.address.database.clone();
-    let row = |(slot, shares): (Slot, Vec<Share>)| {
-        let status = ["lost", "unreserved", "extended"]
-            .into_iter()
-            .find(|worst| shares.iter().any(|own| own.wal_status == *worst));
-        let position = slot.confirmed.map(|cut| show(position_of(cut)));
-        json!({
-            "slot_name": slot.name, "plugin": "pgoutput", "slot_type": "logical", "database": database, "temporary": false, "two_phase": false,
-            "active": shares.iter().any(|own| own.is_active), "restart_lsn": position, "confirmed_flush_lsn": position,
-            "wal_status": status.unwrap_or("reserved"),
-        })
-    };
-    Ok(survey(catalog).await?.into_iter().map(row).collect())
-}
-
-/// Keeps the slots' metrics. Never returns.
-pub async fn report(catalog: std::sync::Arc<Catalog>) {
-    let mut gauges: Vec<metrics::Gauge> = Vec::new();
-    loop {
-        sleep(REPORT_EVERY).await;
-        let Ok(slots) = survey(&catalog).await else { continue };
-        gauges.drain(..).for_each(|gauge| gauge.set(0));
-        for (slot, shares) in slots {
-            for Share { machine, wal_bytes, lag_bytes, .. } in shares {
-                let labels = [("slot", slot.name.clone()), ("machine", machine)];
-                let own = [
-                    metrics::gauge!("keyway_slot_wal_bytes", &labels),
-                    metrics::gauge!("keyway_slot_lag_bytes", &labels),
-                ];
-                own.iter().zip([wal_bytes, lag_bytes]).for_each(|(gauge, bytes)| gauge.set(bytes as f64));
-                gauges.extend(own);
-            }
         }
     }
 }
