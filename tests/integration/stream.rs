@@ -161,3 +161,30 @@ async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_i
     assert!(String::from_utf8_lossy(&recvlogical(&until).await.stderr).contains("no longer has the changes"));
     assert!(recvlogical(&["--drop-slot"]).await.status.success());
 }
+
+#[tokio::test]
+async fn a_slot_on_a_machine_can_tell_a_moves_rows_and_the_move_warns_of_it() {
+    let cluster = bank(2).await;
+    let target = cluster.machine(1).await;
+    run(&target, "SELECT pg_create_logical_replication_slot('direct', 'test_decoding')").await;
+    let moved = cluster.command(&["move", "--shards", "0-999", "--to", "m2"]).await;
+    assert!(moved.status.success() && moved.output().contains("will get the moved rows"), "{}", moved.output());
+    run(&cluster.proxy().await, "UPDATE accounts SET balance = 0").await;
+    let kinds = "SELECT bool_or(data LIKE 'table public.accounts: INSERT%'), bool_or(data ~ 'prefix: keyway, .*content:move ')
+                 FROM pg_logical_slot_peek_changes('direct', NULL, NULL) GROUP BY xid::text HAVING bool_or(data LIKE 'table public.accounts%')";
+    assert_eq!(rows(&target, &format!("SELECT DISTINCT * FROM ({kinds}) own (a, b) ORDER BY 1")).await, ["f|f", "t|t"]);
+}
+
+#[tokio::test]
+async fn only_a_role_with_the_replication_attribute_may_use_a_slot() {
+    let machines = Machines::private(2).await;
+    let cluster = Cluster::builder().machines(machines).setting("database_logins = true").start().await;
+    let (client, create) = (cluster.proxy().await, Script::queries(["CREATE_REPLICATION_SLOT own LOGICAL pgoutput"]));
+    run(&client, "CREATE ROLE rds_replication; CREATE ROLE feeder LOGIN PASSWORD 'secret' IN ROLE rds_replication")
+        .await;
+    let mut session = cluster.proxy_login().user("feeder").password("secret").raw_with(&REPLICATION).await;
+    assert!(session.play(&create).await.join("\n").contains("42501"));
+    run(&client, "ALTER ROLE feeder REPLICATION").await;
+    assert!(session.play(&create).await.join("\n").contains("CREATE_REPLICATION_SLOT"));
+    assert_eq!(value(&client, "SELECT slot_name FROM pg_replication_slots").await, "own");
+}
