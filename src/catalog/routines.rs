@@ -130,7 +130,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "9bb6d07d0a6d8d7f"),
+            (1, "4fa1b7bca7bf6d08"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

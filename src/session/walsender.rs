@@ -213,7 +213,11 @@ impl Session {
         // The replication protocol's strings know no backslashes.
         let origin = if given.get("origin").is_some_and(|own| own == "none") { ", origin 'none'" } else { "" };
         let passed_on = format!("publication_names '{}'{origin}", publications.replace('\'', "''"));
-        let options = Options { passed_on, wants_messages: is_on(&given, "messages") };
+        let options = Options {
+            consumer: self.client.link.presence.pid.get(),
+            passed_on,
+            wants_messages: is_on(&given, "messages"),
+        };
         let (catalog, config) = (std::sync::Arc::clone(&self.worker.database.catalog), self.worker.config());
         let mut stream =
             self.client.unless_interrupted(Stream::open(&catalog, &config.control, &name, start, options)).await?;

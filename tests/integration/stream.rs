@@ -47,6 +47,11 @@ async fn filters_truncates_and_large_transactions_arrive_as_on_one_postgres() {
     assert_eq!(value(&subscriber, summary).await, "50 5000 0");
     run(&client, "BEGIN; UPDATE accounts SET balance = 1; TRUNCATE accounts; INSERT INTO accounts SELECT n, 2 FROM generate_series(41, 60) n; COMMIT").await;
     eventually(&subscriber, summary, "10 20 0").await;
+    assert_eq!(
+        value(&client, "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name = 'sink'")
+            .await,
+        "t"
+    );
     // Each row takes the primary key that it had on another machine.
     run(&client, "SELECT keyway.shard_table('pets', 'owner')").await;
     for side in [&client, &subscriber] {
@@ -187,4 +192,7 @@ async fn only_a_role_with_the_replication_attribute_may_use_a_slot() {
     run(&client, "ALTER ROLE feeder REPLICATION").await;
     assert!(session.play(&create).await.join("\n").contains("CREATE_REPLICATION_SLOT"));
     assert_eq!(value(&client, "SELECT slot_name FROM pg_replication_slots").await, "own");
+    let feeder = cluster.proxy_login().user("feeder").password("secret").connect().await;
+    assert_eq!(sqlstate(&feeder, "SELECT pg_drop_replication_slot('own')").await, "0A000");
+    assert_eq!(sqlstate(&feeder, "SELECT pg_drop_replication_slot('other')").await, "42704");
 }

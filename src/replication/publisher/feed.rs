@@ -18,8 +18,7 @@ use crate::wire::{Reader, tag};
 
 /// It reads no further ahead, unless nothing can be sent without more.
 const READ_AHEAD: usize = 4 << 20;
-const SETTINGS: &[(&str, &str)] =
-    &[("replication", "database"), ("application_name", "keyway stream"), ("wal_sender_timeout", "0")];
+const SETTINGS: &[(&str, &str)] = &[("replication", "database"), ("wal_sender_timeout", "0")];
 
 struct Relation {
     home_oid: u32,
@@ -62,6 +61,8 @@ fn long(reader: &mut Reader<'_>) -> Result<u64> {
 
 /// What a consumer has asked of `pgoutput`.
 pub struct Options {
+    /// Its pid.
+    pub consumer: i32,
     /// For each machine.
     pub passed_on: String,
     pub wants_messages: bool,
@@ -76,7 +77,10 @@ impl Feed {
         start: u64,
         options: &Options,
     ) -> Result<Self> {
-        let (name, settings) = (slot.name_on(&catalog.cluster, machine.id), [replication::SETTINGS, SETTINGS].concat());
+        // `survey` reads the pid from this.
+        let (name, label) =
+            (slot.name_on(&catalog.cluster, machine.id), format!("keyway {} {}", options.consumer, slot.name));
+        let settings = [replication::SETTINGS, SETTINGS, &[("application_name", &label)]].concat();
         // That checks whose database this is.
         machine.control(crate::catalog::CONTROL_LIMIT).await?;
         let mut conn = backend::connect_unadmitted(&machine.dialer, control, &settings, 1 << 30).await?;

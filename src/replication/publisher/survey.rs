@@ -18,6 +18,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(5);
 struct Share {
     machine: String,
     is_active: bool,
+    consumer: Option<i32>,
     wal_status: String,
     wal_bytes: i64,
     lag_bytes: i64,
@@ -28,7 +29,9 @@ async fn survey(catalog: &Catalog) -> Result<Vec<(Slot, Vec<Share>)>> {
     let (slots, machines) = (all(&*catalog.home().await?).await?, catalog.snapshot().home_first());
     let ask = async |slot: &Slot, machine: &Machine| -> Result<Share> {
         let query = "SELECT active IS TRUE, coalesce(wal_status, 'lost'), coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8,
-                            coalesce(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8 FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1";
+                            coalesce(pg_current_wal_lsn() - confirmed_flush_lsn, 0)::int8,
+                            (SELECT substring(application_name, '^keyway (\\d+) ')::int FROM pg_stat_replication WHERE pid = active_pid)
+                     FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1";
         let row = machine
             .control(Duration::from_secs(2))
             .await?
@@ -41,6 +44,7 @@ async fn survey(catalog: &Catalog) -> Result<Vec<(Slot, Vec<Share>)>> {
             wal_status: row.try_get(1)?,
             wal_bytes: row.try_get(2)?,
             lag_bytes: row.try_get(3)?,
+            consumer: row.try_get(4)?,
         })
     };
     let mut surveyed = Vec::new();
@@ -61,7 +65,8 @@ pub async fn rows(catalog: &Catalog) -> Result<Json> {
         let position = slot.confirmed.map(|cut| show(position_of(cut)));
         json!({
             "slot_name": slot.name, "plugin": "pgoutput", "slot_type": "logical", "database": database, "temporary": false, "two_phase": false,
-            "active": shares.iter().any(|own| own.is_active), "confirmed_flush_lsn": position,
+            "active": shares.iter().any(|own| own.is_active), "active_pid": shares.iter().find_map(|own| own.consumer),
+            "confirmed_flush_lsn": position,
             "wal_status": status.unwrap_or("reserved"),
             "wal_bytes": shares.iter().map(|own| own.wal_bytes).max(), "lag_bytes": shares.iter().map(|own| own.lag_bytes).max(),
         })

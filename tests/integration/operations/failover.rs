@@ -162,3 +162,21 @@ async fn nothing_is_acknowledged_that_the_synchronous_replica_lacks() {
         replica.start(&[]).await;
     });
 }
+
+#[tokio::test]
+#[ignore = "slow: run with --ignored"]
+async fn a_promotion_that_loses_a_slot_ends_the_change_stream_with_an_error() {
+    let (cluster, replica, _) = replicated(1, Cluster::builder()).await;
+    run(&cluster.proxy().await, "CREATE PUBLICATION feed FOR TABLE items").await;
+    let mut session = cluster.proxy_login().raw_with(&[("replication", "database")]).await;
+    session.play(&Script::queries(["CREATE_REPLICATION_SLOT own LOGICAL pgoutput NOEXPORT_SNAPSHOT"])).await;
+    session
+        .play(
+            &Script::new().send_query("START_REPLICATION SLOT own LOGICAL 0/0 (publication_names 'feed')").until(b'W'),
+        )
+        .await;
+    cluster.machines.crash(1).await;
+    replica.promote().await;
+    let transcript = session.play(&Script::new().until_ready()).await.join("\n");
+    assert!(transcript.contains("Error 55000"), "{transcript}");
+}
