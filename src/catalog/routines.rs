@@ -130,7 +130,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "4fa1b7bca7bf6d08"),
+            (1, "29a8d1d9147433aa"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -140,6 +140,6 @@ RETURN coalesce((SELECT (facts -> oid::text -> 'bytes')::bigint FROM pg_database
 
 REVOKE ALL ON FUNCTION keyway.ask_proxies, keyway.backends FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION keyway.rights_over_roles, keyway.with_own_oids, keyway.pg_backend_pid, keyway.pg_blocking_pids, keyway.note_signal,
-    keyway.pg_cancel_backend, keyway.pg_terminate_backend, keyway.take_signals, keyway.sharded_relations, keyway.sharded_sizes,
+    keyway.pg_cancel_backend, keyway.pg_terminate_backend, keyway.pg_drop_replication_slot, keyway.take_signals, keyway.sharded_relations, keyway.sharded_sizes,
     keyway.database_size, keyway.sharded_counters, keyway.statement_counters, keyway.pg_relation_size, keyway.pg_table_size,
     keyway.pg_indexes_size, keyway.pg_total_relation_size, keyway.pg_database_size(jsonb, oid), keyway.pg_database_size(jsonb, name) TO PUBLIC;
