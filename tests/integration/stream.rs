@@ -124,6 +124,9 @@ async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_i
         let transcript = session.play(&Script::queries([sql])).await.join("\n");
         assert!(transcript.contains(state), "{sql}: {transcript}");
     }
+    // As after a failover that has lost the end of a machine's log.
+    run(&cluster.machine(0).await, "SELECT keyway.add_cuts(1, 1, '{}', '[[[1, 999999999999], [2, 999999999999]]]')")
+        .await;
     let recvlogical = async |arguments: &[&str]| {
         let mut tool = cluster.proxy_login().tool("pg_recvlogical").await;
         tool.args(["--dbname", &cluster.database, "--slot", "own", "--no-loop"]).args(arguments).output().await.unwrap()
@@ -195,4 +198,21 @@ async fn only_a_role_with_the_replication_attribute_may_use_a_slot() {
     let feeder = cluster.proxy_login().user("feeder").password("secret").connect().await;
     assert_eq!(sqlstate(&feeder, "SELECT pg_drop_replication_slot('own')").await, "0A000");
     assert_eq!(sqlstate(&feeder, "SELECT pg_drop_replication_slot('other')").await, "42704");
+}
+
+#[tokio::test]
+async fn a_proxy_that_dies_while_it_makes_a_slot_holds_nothing_for_long() {
+    let (cluster, pauses) = (bank(2).await, Pauses::create());
+    let (client, mut doomed) = (cluster.proxy().await, cluster.another_proxy(&[pauses.env()]).await);
+    let (mut session, create) =
+        (doomed.login().raw_with(&REPLICATION).await, "CREATE_REPLICATION_SLOT own LOGICAL pgoutput");
+    pauses.arm("slot-holding");
+    session.play(&Script::new().send_query(create)).await;
+    pauses.reached("slot-holding").await;
+    doomed.restart().await;
+    run(&client, "UPDATE accounts SET balance = 0").await;
+    let mut session = cluster.proxy_login().raw_with(&REPLICATION).await;
+    let start = "START_REPLICATION SLOT own LOGICAL 0/0 (publication_names 'books')";
+    assert!(session.play(&Script::queries([start])).await.join(" ").contains("55000"));
+    assert!(!session.play(&Script::queries(["DROP_REPLICATION_SLOT own", create])).await.join(" ").contains("Error"));
 }

@@ -15,10 +15,11 @@ use crate::placement::{SHARDS, ShardMap};
 use crate::sql::command::CreateDatabase;
 use crate::sql::quote;
 
-/// What the template's catalog knew of its own proxies and home.
+/// What the template's catalog knew of its own proxies, home and replication slots.
 const FORGET_TEMPLATE: &str =
     "SET LOCAL synchronous_commit = on; DELETE FROM keyway.proxy; DELETE FROM keyway.activity;
-    DELETE FROM keyway.waiting; DELETE FROM keyway.backend; DELETE FROM keyway.known_home; DELETE FROM keyway.signpost";
+    DELETE FROM keyway.waiting; DELETE FROM keyway.backend; DELETE FROM keyway.known_home; DELETE FROM keyway.signpost;
+    DELETE FROM keyway.slot; DELETE FROM keyway.cut";
 
 /// With the rights of `role`, in a session of database `current`.
 pub async fn create(turn: &Turn, role: &str, current: &str, request: &CreateDatabase) -> Result<()> {

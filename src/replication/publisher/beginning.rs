@@ -9,6 +9,7 @@ use super::journal::{Cut, position_of};
 use super::slots::{Slot, log_position};
 use crate::catalog::{CONTROL_LIMIT, Catalog, Link, Machine};
 use crate::error::{Error, Result, code};
+use crate::pause;
 use crate::sql::command::ExportedSnapshot;
 
 const POLL: Duration = Duration::from_millis(5);
@@ -61,17 +62,20 @@ pub async fn begin(catalog: &Catalog, slot: &Slot) -> Result<Beginning> {
         limit = LONGEST_HOLD.min(2 * limit);
     }
 
+    pause::at("slot-holding").await;
     let epoch = catalog.snapshot().epoch;
     let export = async |(machine, link): (&Machine, &Link)| {
         link.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
-        let name: String = link.query_one_scalar("SELECT pg_export_snapshot()", &[]).await?;
-        Ok::<_, Error>(((machine.id, name), (machine.id, log_position(machine).await?)))
+        Ok::<_, Error>((machine.id, link.query_one_scalar("SELECT pg_export_snapshot()", &[]).await?))
     };
-    let (parts, step) = try_join_all(machines.iter().zip(&exporters).map(export)).await?.into_iter().unzip();
+    let parts = try_join_all(machines.iter().zip(&exporters).map(export)).await?;
+    // A log that was restored, or a promoted replica's, may end before the latest cut.
+    let position =
+        async |machine: &Machine| Ok::<_, Error>([(machine.id, 0), (machine.id, log_position(machine).await?)]);
     let client = home.control(CONTROL_LIMIT).await?;
     let number = loop {
         let latest = Cut::read(&client, i64::MAX).await?;
-        if latest.extend(&client, std::slice::from_ref(&step)).await? {
+        if latest.extend(&client, &[try_join_all(machines.iter().map(position)).await?.concat()]).await? {
             break latest.number + 1;
         }
     };

@@ -17,7 +17,7 @@ const ORIGIN: u64 = 1 << 60;
 
 /// By machine id.
 pub type Positions = BTreeMap<i32, u64>;
-/// The positions that a cut changes.
+/// The positions that a cut raises. A zero first forgets what its machine had.
 pub type Step = Vec<(i32, u64)>;
 
 #[derive(Clone, Default)]
@@ -47,7 +47,7 @@ impl Cut {
     pub fn advance(&mut self, step: &Step) {
         self.number += 1;
         for &(machine, position) in step {
-            self.positions.insert(machine, position.max(self.on(machine)));
+            self.positions.insert(machine, if position == 0 { 0 } else { position.max(self.on(machine)) });
         }
     }
 

@@ -105,7 +105,8 @@ impl<'a> Stream<'a> {
         for (place, machine) in snapshot.machines.iter().enumerate().filter(|(_, own)| own.standing != Standing::Gone) {
             let first =
                 starts.iter().find(|row| row.try_get(0).ok() == Some(machine.id)).ok_or_else(machines_changed)?;
-            let start = self.cut.on(machine.id).max(first.try_get::<_, i64>(1)?.unsigned_abs());
+            let start =
+                self.cut.positions.get(&machine.id).copied().unwrap_or(first.try_get::<_, i64>(1)?.unsigned_abs());
             self.feeds.push(
                 Feed::open(self.catalog, self.control, (place, machine), &self.slot, start, &self.options).await?,
             );
