@@ -71,7 +71,7 @@ pub struct Message<'a> {
 impl<'a> Message<'a> {
     pub fn read(body: &'a [u8]) -> Result<Self> {
         let mut reader = Reader(body);
-        let (kind, position) = (reader.u8()?, position(&mut reader)?);
+        let (kind, position) = (reader.u8()?, reader.u64()?);
         reader.bytes(if kind == KEEPALIVE { 8 } else { 16 })?;
         match kind {
             KEEPALIVE => Ok(Self { position, wants_reply: reader.u8()? == 1, change: Change::Other }),
@@ -83,10 +83,6 @@ impl<'a> Message<'a> {
 /// A standby status update.
 pub(super) fn feedback(position: u64) -> Vec<u8> {
     [&b"r"[..], &position.to_be_bytes().repeat(3), &[0; 9]].concat()
-}
-
-fn position(reader: &mut Reader<'_>) -> Result<u64> {
-    Ok(u64::from(reader.u32()?) << 32 | u64::from(reader.u32()?))
 }
 
 fn change<'a>(reader: &mut Reader<'a>) -> Result<Change<'a>> {
@@ -111,8 +107,8 @@ fn change<'a>(reader: &mut Reader<'a>) -> Result<Change<'a>> {
             let (count, _options) = (reader.u32()?, reader.u8()?);
             Change::Truncate { tables: (0..count).map(|_| reader.u32()).collect::<Result<_>>()? }
         }
-        BEGIN => Change::Begin { commit: position(reader)? },
-        COMMIT => Change::Commit { end: reader.bytes(9).and_then(|_| position(reader))? },
+        BEGIN => Change::Begin { commit: reader.u64()? },
+        COMMIT => Change::Commit { end: reader.bytes(9).and_then(|_| reader.u64())? },
         LOGICAL_MESSAGE => match (reader.bytes(9)?, reader.string()?, reader.value()?) {
             (_, b"keyway", Some(content)) => Change::Marker(content),
             _ => Change::Other,

@@ -10,10 +10,10 @@ use tokio::sync::{mpsc, watch};
 
 use super::Session;
 use crate::error::{Error, Result, code};
-use crate::exec::{Order, client_gone};
+use crate::exec::{Order, client_gone, failed_transaction};
 use crate::replication::publisher::beginning;
 use crate::replication::publisher::journal::{Cut, position_of, show};
-use crate::replication::publisher::slots::{IN_USE, Slot};
+use crate::replication::publisher::slots::Slot;
 use crate::replication::publisher::{Options, Stream};
 use crate::replication::stream::position;
 use crate::sql::text::Text;
@@ -93,10 +93,7 @@ impl Session {
             _ => return Ok(false),
         }
         if self.txn.state() == State::Failed {
-            return Err(Error::new(
-                "25P02",
-                "current transaction is aborted, commands ignored until end of transaction block",
-            ));
+            return Err(failed_transaction());
         }
         let catalog = std::sync::Arc::clone(&self.worker.database.catalog);
         if catalog.home().await?.query_opt_scalar(MAY_REPLICATE, &[&self.env.user.on_machines.user]).await?
@@ -126,7 +123,7 @@ impl Session {
             "DROP_REPLICATION_SLOT" => {
                 let slot = Slot::find(&catalog, &slot_name(&text, 1)?).await?;
                 while let Err(error) = slot.remove(&catalog).await {
-                    if error.code() != IN_USE || !text.is(2, "wait") {
+                    if error.code() != code::OBJECT_IN_USE || !text.is(2, "wait") {
                         return Err(error);
                     }
                     self.client.rest_for(Duration::from_millis(50)).await?;
@@ -249,9 +246,7 @@ impl Session {
                     match (frame.tag, frame.body.split_first()) {
                         (tag::COPY_DATA, Some((b'r', rest))) => {
                             let mut reader = Reader(rest);
-                            let flushed = reader
-                                .bytes(8)
-                                .and_then(|_| Ok(u64::from(reader.u32()?) << 32 | u64::from(reader.u32()?)))?;
+                            let flushed = reader.bytes(8).and_then(|_| reader.u64())?;
                             reported.send_modify(|own| *own = flushed.max(*own));
                         }
                         (tag::COPY_DATA, _) => {}

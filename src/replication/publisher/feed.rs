@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::interleave::Claim;
 use super::part::{Commit, Part};
-use super::slots::{IN_USE, Slot};
+use super::slots::Slot;
 use crate::backend::{self, Conn};
 use crate::catalog::{Catalog, Machine};
 use crate::config::Credentials;
@@ -53,10 +53,6 @@ pub struct Feed {
     relations: HashMap<u32, Relation>,
     types: Vec<Bytes>,
     wants_messages: bool,
-}
-
-fn long(reader: &mut Reader<'_>) -> Result<u64> {
-    Ok(u64::from(reader.u32()?) << 32 | u64::from(reader.u32()?))
 }
 
 /// What a consumer has asked of `pgoutput`.
@@ -105,7 +101,7 @@ impl Feed {
         );
         conn.query(start_sql.as_bytes());
         let started = std::future::poll_fn(|cx| conn.poll_reply(cx)).await;
-        started.map_err(|error| if error.code() == IN_USE { slot.in_use() } else { error })?;
+        started.map_err(|error| if error.code() == code::OBJECT_IN_USE { slot.in_use() } else { error })?;
         let (parts, relations, types, wants_messages) =
             (VecDeque::new(), HashMap::new(), Vec::new(), options.wants_messages);
         Ok(Self {
@@ -174,7 +170,7 @@ impl Feed {
 
     fn take_in(&mut self, catalog: &Catalog, body: &[u8]) -> Result<()> {
         let mut reader = Reader(body);
-        let (kind, position) = (reader.u8()?, long(&mut reader)?);
+        let (kind, position) = (reader.u8()?, reader.u64()?);
         if kind == b'k' {
             self.position = if self.open.is_none() { self.position.max(position) } else { self.position };
             return Ok(());
@@ -184,7 +180,7 @@ impl Feed {
         match reader.u8()? {
             b'B' => self.open = Some(Open { xid: reader.bytes(16).and_then(|_| reader.u32())?, ..Open::default() }),
             b'C' => {
-                let (end, time) = (reader.bytes(9).and_then(|_| long(&mut reader))?, long(&mut reader)? as i64);
+                let (end, time) = (reader.bytes(9).and_then(|_| reader.u64())?, reader.u64()? as i64);
                 let part = self.open.take().unwrap_or_default().part;
                 self.close(part, end, time);
             }
@@ -221,8 +217,7 @@ impl Feed {
                 }
             }
             b'M' => {
-                let (_flags, at, prefix, content) =
-                    (reader.u8()?, long(&mut reader)?, reader.string()?, reader.value()?);
+                let (_flags, at, prefix, content) = (reader.u8()?, reader.u64()?, reader.string()?, reader.value()?);
                 match &mut self.open {
                     Some(open) if prefix == b"keyway" => {
                         let token = catalog.commit_token(self.machine.id, &open.xid.to_string());

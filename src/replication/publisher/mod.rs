@@ -90,7 +90,9 @@ impl<'a> Stream<'a> {
         let began = Instant::now();
         loop {
             match own.connect().await {
-                Err(error) if error.code() == slots::IN_USE && began.elapsed() < IN_USE_LIMIT => sleep(RUN_EVERY).await,
+                Err(error) if error.code() == code::OBJECT_IN_USE && began.elapsed() < IN_USE_LIMIT => {
+                    sleep(RUN_EVERY).await
+                }
                 outcome => return outcome.map(|()| own),
             }
         }
@@ -124,8 +126,8 @@ impl<'a> Stream<'a> {
             // A server that is stopping waits for its walsenders.
             self.feeds.clear();
             loop {
-                let may_pass =
-                    catalog::is_outage(&error) || [code::SERIALIZATION_FAILURE, slots::IN_USE].contains(&error.code());
+                let may_pass = catalog::is_outage(&error)
+                    || [code::SERIALIZATION_FAILURE, code::OBJECT_IN_USE].contains(&error.code());
                 if output.is_in_transaction() || !may_pass || began.elapsed() > OUTAGE_LIMIT {
                     return error;
                 }

@@ -9,7 +9,6 @@ use super::journal::Cut;
 use crate::catalog::{CONTROL_LIMIT, Catalog, Machine, Standing, is_outage};
 use crate::error::{Error, Result, code};
 
-pub const IN_USE: &str = "55006";
 pub const UNDEFINED: &str = "42704";
 /// Several times as long as consumers take to say how far they are.
 const CONSUMERS_LIMIT: Duration = Duration::from_secs(45);
@@ -53,7 +52,7 @@ impl Slot {
         }
     }
 
-    /// It fails with `IN_USE` while a consumer has it. Home's goes first, so nothing has changed then.
+    /// It fails with `OBJECT_IN_USE` while a consumer has it. Home's goes first, so nothing has changed then.
     pub async fn remove(&self, catalog: &Catalog) -> Result<()> {
         for machine in catalog.snapshot().home_first() {
             let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
@@ -67,7 +66,7 @@ impl Slot {
                 )
             };
             match dropping.await {
-                Err(error) if error.code() == IN_USE => return Err(self.in_use()),
+                Err(error) if error.code() == code::OBJECT_IN_USE => return Err(self.in_use()),
                 Err(error) if machine.standing == Standing::Leaving && is_outage(&error) => continue,
                 outcome => outcome?,
             };
@@ -77,7 +76,7 @@ impl Slot {
     }
 
     pub fn in_use(&self) -> Error {
-        Error::new(IN_USE, format!("replication slot \"{}\" is active", self.name))
+        Error::new(code::OBJECT_IN_USE, format!("replication slot \"{}\" is active", self.name))
     }
 }
 
