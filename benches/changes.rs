@@ -1,5 +1,5 @@
 //! The change stream: how fast a consumer gets a backlog from one Postgres, and from Keyway in front of four. Then Keyway's lag
-//! under half the load that its stream can carry.
+//! under half the load that its stream can carry, and its memory while a consumer reads nothing.
 //!
 //!     cargo bench --bench changes
 //!
@@ -18,6 +18,7 @@ const SCHEMA: &str =
     "CREATE TABLE events (owner bigint, number int, body text); CREATE PUBLICATION feed FOR TABLE events";
 /// From 1970 to 2000.
 const EPOCH_SECONDS: f64 = 946_684_800.0;
+const START: &str = "START_REPLICATION SLOT own LOGICAL 0/0 (proto_version '1', publication_names 'feed')";
 const CLIENTS: usize = 4;
 
 /// A replication connection with a new slot.
@@ -30,8 +31,7 @@ async fn consumer(login: &Login) -> Raw {
 /// Reads so many inserts. Gives the seconds that it took, and each transaction's lag.
 async fn consume(mut session: Raw, inserts: usize) -> (f64, Vec<f64>) {
     let (start, mut seen, mut lags) = (Instant::now(), 0, Vec::new());
-    let command = "START_REPLICATION SLOT own LOGICAL 0/0 (proto_version '1', publication_names 'feed')";
-    session.play(&Script::new().send_query(command).until(b'W')).await;
+    session.play(&Script::new().send_query(START).until(b'W')).await;
     loop {
         let (tag, body) = session.frame().await.unwrap();
         assert_eq!(tag, b'd', "{body:?}");
@@ -54,6 +54,24 @@ async fn consume(mut session: Raw, inserts: usize) -> (f64, Vec<f64>) {
     (seconds, lags)
 }
 
+/// It comes first, while the allocator has no spare memory.
+async fn stall(cluster: &Cluster) {
+    const ROWS: usize = 400_000;
+    let (mut session, client) = (consumer(&cluster.proxy_login()).await, cluster.proxy().await);
+    let fill =
+        |owner| format!("INSERT INTO events SELECT {owner}, n, repeat('x', 1000) FROM generate_series(1, 200) n");
+    run(&client, &fill(0)).await;
+    let before = memory(cluster.server.pid(), "VmRSS");
+    session.play(&Script::new().send_query(START).until(b'W')).await;
+    for owner in 1..ROWS / 200 {
+        run(&client, &fill(owner)).await;
+    }
+    let growth = memory(cluster.server.pid(), "VmRSS") - before;
+    println!("A consumer that is {} MB behind takes {growth:.0} MiB in the proxy.", ROWS / 1000);
+    session.play(&Script::new().copy_done().until_ready()).await;
+    consume(session, ROWS).await;
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let (rounds, most, seconds) =
@@ -66,6 +84,7 @@ async fn main() {
         run(&login.connect().await, SCHEMA).await;
     }
     print_hardware();
+    stall(&cluster).await;
     println!(
         "{:<22}{:>12}{:>12}{:>7}{:>12}{:>14}{:>12}",
         "changes a second", "Postgres", "Keyway", "ratio", "load", "median lag ms", "longest ms"

@@ -49,7 +49,7 @@ async fn main() {
         let before = throughput(&client, tokio::time::sleep(calm)).await;
         println!("{:<16}{:>9.1}{:>9.0}", "before", before.0, before.1);
         for command in commands {
-            let (seconds, tps) = throughput(&client, succeed(&cluster, command)).await;
+            let (seconds, tps) = throughput(&client, cluster.succeed(command)).await;
             println!(
                 "{:<16}{seconds:>9.1}{tps:>9.0}{:>11.0}%",
                 command[..command.len().min(2)].join(" "),
@@ -57,7 +57,7 @@ async fn main() {
             );
         }
     }
-    succeed(&cluster, &["machine", "remove", "m2"]).await;
+    cluster.succeed(&["machine", "remove", "m2"]).await;
     for load in &mut loads {
         // This is how pgbench's own timer ends a run.
         let status = load.stop(Signal::SIGALRM).await;
@@ -65,7 +65,7 @@ async fn main() {
     }
     let sums = rows(&client, SUMS).await;
     assert!(sums.iter().all(|sum| *sum == sums[0]), "{sums:?}");
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
     println!("\nNo transaction failed, the four sums agree, and keyway verify is clean.\n");
     let moves =
         "SELECT format('%-6s%-6s%7s%9s%7s%18s', source, target, shards, rows_copied, holds, round(longest_hold_ms))
@@ -75,23 +75,8 @@ async fn main() {
     unthrottled(&cluster, &client, &fourth.login(0).database(&cluster.database)).await;
 }
 
-async fn succeed(cluster: &Cluster, arguments: &[&str]) {
-    let status = tokio::process::Command::from(keyway())
-        .args(arguments)
-        .arg("--config")
-        .arg(cluster.config_path())
-        .output()
-        .await;
-    let output = status.unwrap();
-    assert!(
-        output.status.success(),
-        "{arguments:?}: {}",
-        String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-    );
-}
-
 /// How many seconds it took, and the transactions in each.
-async fn throughput(client: &Client, work: impl Future<Output = ()>) -> (f64, f64) {
+async fn throughput(client: &Client, work: impl Future) -> (f64, f64) {
     let count = async || value(client, "SELECT count(*) FROM pgbench_history").await.parse::<f64>().unwrap();
     let (before, start) = (count().await, Instant::now());
     work.await;
@@ -134,7 +119,7 @@ async fn unthrottled(cluster: &Cluster, client: &Client, target: &Login) {
     };
     let size: f64 = value(&cluster.machine(2).await, "SELECT count(*) FROM pgbench_accounts").await.parse().unwrap();
     let before = read_rows().await;
-    succeed(cluster, &["move", "--shards", &shards, "--to", "m4", "--rate", "unlimited"]).await;
+    cluster.succeed(&["move", "--shards", &shards, "--to", "m4", "--rate", "unlimited"]).await;
     let scans = (read_rows().await - before) / size;
     let rate: f64 = value(client, "SELECT rows_copied / copy_seconds FROM keyway.moves ORDER BY id DESC LIMIT 1")
         .await

@@ -242,7 +242,7 @@ pub fn route(text: &Text<'_>, names: Names<'_>, max_depth: usize) -> Result<Rout
         introspects: needs_home && !Introspection::of(text, names).is_empty()
             || monitoring.topics().next().is_some()
             || resets,
-        signals: monitoring.topics().any(|own| *own == Topic::Signals),
+        signals: monitoring.topics().any(|own| matches!(own, Topic::Signals | Topic::SlotsToDrop)),
         unsplittable: route
             .effects
             .sharded

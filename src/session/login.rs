@@ -161,7 +161,7 @@ impl Entrance {
                 client.link.presence.pid.set(pid);
                 worker.add_session(&client.link.presence);
                 let mut session = Session::new(worker, client, user, settings);
-                session.replicates = replicates;
+                session.walsender = replicates.then(Box::default);
                 let started = {
                     let (run, state) = &mut session.run();
                     state.settings.start(run).await

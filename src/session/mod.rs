@@ -35,7 +35,6 @@ use crate::cold::cold;
 use crate::config::User;
 use crate::error::{Error, Result, code};
 use crate::exec::{Call, ClientIo, Cursor, Doing, Environment, Order, Outcome, Statement, StatementRun, Worker};
-use crate::replication::publisher::beginning::Beginning;
 use crate::txn::{State, Transaction};
 use crate::wire::response::Severity;
 use crate::wire::{Frame, tag};
@@ -55,9 +54,7 @@ struct Session {
     /// After an error in the extended protocol, messages are dropped up to the next Sync.
     skipping: bool,
     /// It has logged in for logical replication.
-    replicates: bool,
-    /// A new slot's snapshot lasts until the next command.
-    exported: Option<Box<Beginning>>,
+    walsender: Option<Box<walsender::Walsender>>,
     /// The catalog's version at which it last looked whether home has moved.
     home_checked_at: u64,
 }
@@ -101,8 +98,7 @@ impl Session {
             portal_bytes: 0,
             pending: Pending::Nothing,
             skipping: false,
-            replicates: false,
-            exported: None,
+            walsender: None,
             home_checked_at: 0,
         })
     }

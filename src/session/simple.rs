@@ -6,7 +6,7 @@ use super::Session;
 use super::command::check_syntax;
 use crate::cold::cold;
 use crate::error::{Error, Result, field};
-use crate::exec::{Call, Fetch, Outcome, Statement};
+use crate::exec::{Call, Fetch, Outcome, Statement, StatementRun};
 use crate::sql::shape;
 use crate::txn::State;
 use crate::wire::Reader;
@@ -29,7 +29,7 @@ impl Session {
         let mut reader = Reader(&body);
         let sql = body.slice_ref(reader.string()?);
         reader.end()?;
-        if self.replicates && cold(|| self.replication_command(&sql)).await? {
+        if self.walsender.is_some() && cold(|| self.replication_command(&sql)).await? {
             return Ok(());
         }
         let trimmed = sql.trim_ascii_end();
@@ -37,6 +37,13 @@ impl Session {
             return self.statement(sql, true).await;
         }
         cold(|| self.statements(sql)).await
+    }
+
+    async fn replication_command(&mut self, sql: &[u8]) -> Result<bool> {
+        let Some(walsender) = &mut self.walsender else { return Ok(false) };
+        walsender
+            .answer(&mut StatementRun::new(&self.worker, &mut self.client, &mut self.env, &mut self.txn), sql)
+            .await
     }
 
     async fn statements(&mut self, sql: Bytes) -> Result<()> {

@@ -41,6 +41,7 @@ pub enum Topic {
     PreparedStatements,
     Cursors,
     Slots,
+    SlotsToDrop,
 }
 
 struct Use {
@@ -93,7 +94,7 @@ fn call_at(text: &Text<'_>, at: usize) -> Option<Use> {
         "pg_backend_pid" if !text.names().any(|own| BY_BACKEND.iter().any(|start| own.starts_with(start))) => {
             Topic::OwnPid
         }
-        "pg_drop_replication_slot" => Topic::Slots,
+        "pg_drop_replication_slot" => Topic::SlotsToDrop,
         "pg_database_size" => Topic::DatabaseSize,
         _ if SIZE_FUNCTIONS.contains(&name.as_str()) => Topic::Sizes,
         _ => return None,

@@ -26,6 +26,7 @@ use crate::sql::quote;
 use crate::wire::request::Value;
 
 const FLUSH_AND_COMMIT: &str = "SELECT keyway.flush_draws(); COMMIT";
+const FLUSHED: &str = "SELECT pg_catalog.pg_wal_lsn_diff(pg_catalog.pg_current_wal_flush_lsn(), '0/0')";
 
 /// A member whose part must commit with the others' or not at all.
 struct Participant {
@@ -100,15 +101,17 @@ pub async fn commit(
     let taking_part: MachineSet = participants.iter().map(|own| own.machine).collect();
     let mut readers = txn.machines().minus(taking_part);
 
-    // A sequence's value may be stored on another machine, so the one that gave it must make that durable first.
-    let drawn = readers.intersection(txn.current.drawn_on);
-    for machine in drawn.intersection(unpreparable).iter() {
-        txn.catalog.control(machine).await?.batch_execute("SELECT keyway.await_replica()").await?;
+    // What the writes rest on must be durable first, and come first in the change stream.
+    let relied_on = readers.intersection(txn.current.relied_on);
+    if !relied_on.is_empty() {
+        let (positions, catalog) =
+            (flush(txn, relied_on, unpreparable, snapshot, &mut notices).await?, Arc::clone(&txn.catalog));
+        readers = readers.minus(relied_on.minus(unpreparable));
+        for (machine, conn) in txn.conns(writers) {
+            let token = catalog.commit_token(snapshot.machines[machine].id, &format!("after {positions}"));
+            conn.precede_own(Own::MarkAfter, &[Value::text(&positions), Value::text(&token)]);
+        }
     }
-    for reply in each(txn, drawn.minus(unpreparable), |_| FLUSH_AND_COMMIT.to_owned()).await {
-        notices.extend(expect_tag(reply?, "COMMIT")?.notices);
-    }
-    readers = readers.minus(drawn.minus(unpreparable));
 
     // Home decides whenever it takes part, unless only another holds what can't be prepared.
     let prefer_home =
@@ -116,7 +119,7 @@ pub async fn commit(
     match prefer_home(taking_part.intersection(unpreparable)).or(prefer_home(taking_part)) {
         None => {}
         Some(only) if taking_part.len() == 1 => {
-            let sql = if txn.current.drawn_on.contains(only) { FLUSH_AND_COMMIT } else { "COMMIT" };
+            let sql = if txn.current.relied_on.contains(only) { FLUSH_AND_COMMIT } else { "COMMIT" };
             let conn = txn.conn(only)?;
             conn.query(sql.as_bytes());
             let reply = conn.finish_or_cancel(poll_cancel).await.map_err(|cause| in_doubt(txn, cause))?;
@@ -137,6 +140,30 @@ pub async fn commit(
         }
     }
     Ok(notices)
+}
+
+/// Makes these members' logs durable, and commits on those that aren't `kept`. Gives each machine's id and how far its log has come.
+async fn flush(
+    txn: &mut Transaction,
+    machines: MachineSet,
+    kept: MachineSet,
+    snapshot: &Snapshot,
+    notices: &mut Vec<Bytes>,
+) -> Result<String> {
+    let (ended, mut positions) = (machines.minus(kept), Vec::new());
+    for machine in machines.intersection(kept).iter() {
+        let position: i64 =
+            txn.catalog.control(machine).await?.query_one_scalar("SELECT keyway.log_position()", &[]).await?;
+        positions.push(format!("{} {position}", snapshot.machines[machine].id));
+    }
+    // In a failed transaction, the first of these fails.
+    for (machine, reply) in ended.iter().zip(each(txn, ended, |_| format!("{FLUSH_AND_COMMIT}; {FLUSHED}")).await) {
+        let reply = reply?;
+        let position = reply.rows.len().checked_sub(1).and_then(|last| reply.text(last, 0)).ok_or_else(rolled_back)?;
+        positions.push(format!("{} {position}", snapshot.machines[machine].id));
+        notices.extend(reply.notices);
+    }
+    Ok(positions.join(" "))
 }
 
 /// A SELECT can write and an UPDATE may not, so where several may have, the machines are asked.

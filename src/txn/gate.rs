@@ -26,8 +26,6 @@ use crate::wire::row;
 const REMEMBER_FOR: Duration = Duration::from_secs(10);
 /// The snapshots of one statement may always be this far apart in time.
 const LEAST_WINDOW: Duration = Duration::from_millis(25);
-/// From 1970 to 2000, from which Postgres counts in binary.
-const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
 
 #[derive(Default)]
 pub struct Gates {
@@ -90,7 +88,10 @@ impl Mark {
     /// From a binary row that starts with the two.
     pub fn read(body: &[u8]) -> Option<Self> {
         let mut numbers = row::fields(body).map(|field| Some(i64::from_be_bytes(field?.try_into().ok()?)));
-        Some(Self { last_commit: numbers.next()??, clock: numbers.next()??.saturating_add(POSTGRES_EPOCH) })
+        Some(Self {
+            last_commit: numbers.next()??,
+            clock: numbers.next()??.saturating_add(crate::wire::POSTGRES_EPOCH),
+        })
     }
 }
 

@@ -141,8 +141,8 @@ pub struct Current {
     spread_at: Option<Instant>,
     /// The members that Postgres may refuse to prepare, as after NOTIFY or the use of a temporary table.
     unpreparable: MachineSet,
-    /// The members whose sequences have given values that may be stored elsewhere.
-    drawn_on: MachineSet,
+    /// The members whose past its writes rest on: their sequences gave it values, or they no longer had rows that would stand in its way.
+    relied_on: MachineSet,
     /// It has run something that can take an advisory or table lock, or write to a foreign table.
     pub may_hold_more_than_rows: bool,
     /// The custom settings that its latest SET is to define, and those that its code may have defined.
@@ -638,7 +638,7 @@ impl Transaction {
         self.current.unpreparable = self.current.unpreparable.union(machines);
     }
 
-    pub fn note_draw(&mut self, machine: MachineId) {
-        self.current.drawn_on = self.current.drawn_on.union(MachineSet::only(machine));
+    pub fn rely_on(&mut self, machines: MachineSet) {
+        self.current.relied_on = self.current.relied_on.union(machines);
     }
 }

@@ -14,3 +14,6 @@ pub mod tag;
 
 pub use link::{Frame, Link, put_body, put_frame, split_frame};
 pub use reader::Reader;
+
+/// The microseconds from 1970 to 2000, from which Postgres counts time in binary.
+pub const POSTGRES_EPOCH: i64 = 946_684_800_000_000;

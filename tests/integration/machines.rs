@@ -13,13 +13,6 @@ fn spare(cluster: &Cluster, name: &str) -> Login {
     cluster.machines.login(0).database(&format!("{}_{name}", cluster.database))
 }
 
-/// Runs a command that must succeed, and returns its stdout.
-async fn succeed(cluster: &Cluster, arguments: &[&str]) -> String {
-    let finished = cluster.command(arguments).await;
-    assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
-    finished.stdout
-}
-
 async fn assert_fails(cluster: &Cluster, arguments: &[&str], reason: &str) {
     let finished = cluster.command(arguments).await;
     let output = finished.output();
@@ -28,6 +21,6 @@ async fn assert_fails(cluster: &Cluster, arguments: &[&str], reason: &str) {
 
 async fn add(cluster: &Cluster, name: &str) -> Login {
     let login = spare(cluster, name);
-    succeed(cluster, &["machine", "add", name, &login.url()]).await;
+    cluster.succeed(&["machine", "add", name, &login.url()]).await;
     login
 }

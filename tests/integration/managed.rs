@@ -64,12 +64,6 @@ async fn agree(cluster: &Cluster, script: &str) {
     agree_on(&as_app(cluster).await, &cluster.oracle_login().user(APP).connect().await, script).await;
 }
 
-async fn succeed(cluster: &Cluster, arguments: &[&str]) -> String {
-    let finished = cluster.command(arguments).await;
-    assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
-    finished.stdout
-}
-
 async fn count_notes(cluster: &Cluster) -> i64 {
     cluster.on_machines("SELECT count(*) FROM notes").await.iter().map(|own| own.parse::<i64>().unwrap()).sum()
 }
@@ -120,15 +114,15 @@ async fn rows_under_forced_security_are_checked_moved_and_resharded() {
         &["reshard", "tags=note"],
         &["reshard", "notes=id"],
     ] {
-        succeed(&cluster, command).await;
+        cluster.succeed(command).await;
         agree(&cluster, SEEN).await;
         assert_eq!(count_notes(&cluster).await, 200, "{command:?}");
-        succeed(&cluster, &["verify"]).await;
+        cluster.succeed(&["verify"]).await;
     }
     agree(&cluster, "DELETE FROM sorts WHERE id = 2").await;
     assert_eq!(count_notes(&cluster).await, 100);
-    succeed(&cluster, &["machine", "add", "m3", &spare.url()]).await;
-    succeed(&cluster, &["machine", "home", "m3"]).await;
+    cluster.succeed(&["machine", "add", "m3", &spare.url()]).await;
+    cluster.succeed(&["machine", "home", "m3"]).await;
     agree(&cluster, &SEEN.replace("(2, 3, 1)", "(2, 4, 1)")).await;
 
     // One that is always true must not keep Keyway from noticing the other.
@@ -222,7 +216,7 @@ async fn a_password_that_is_set_through_a_proxy_logs_in() {
     assert_eq!(value(&opens("second").await.unwrap(), "SELECT count(*) FROM items").await, "20");
     run(&admin, "BEGIN; ALTER ROLE ann PASSWORD 'never'; ROLLBACK").await;
     let third = Machines::managed(1, false).await;
-    succeed(&cluster, &["machine", "add", "m3", &third.login(0).user(CONTROL).database("shop").url()]).await;
+    cluster.succeed(&["machine", "add", "m3", &third.login(0).user(CONTROL).database("shop").url()]).await;
     third.login(0).user("ann").password("second").connect().await;
     run(&cluster.machine(0).await, "ALTER ROLE ann PASSWORD 'past the proxy'").await;
     assert!(opens("second").await.is_err());
@@ -236,11 +230,16 @@ async fn a_database_is_imported() {
     run(&source, &format!("{}; CREATE SCHEMA side; CREATE TABLE side.more (id serial)", schema.replace('\n', ";")))
         .await;
     let rules = folder.write("rules.sql", rules.trim_start_matches("rule: "));
-    succeed(
-        &cluster,
-        &["import", "--from", &cluster.oracle_login().url(), "--rules-file", rules.to_str().unwrap(), "--cutover"],
-    )
-    .await;
+    cluster
+        .succeed(&[
+            "import",
+            "--from",
+            &cluster.oracle_login().url(),
+            "--rules-file",
+            rules.to_str().unwrap(),
+            "--cutover",
+        ])
+        .await;
     run(
         &cluster.oracle_login().database("postgres").connect().await,
         &format!("ALTER DATABASE {} RESET ALL", cluster.database),
@@ -249,7 +248,7 @@ async fn a_database_is_imported() {
     agree(&cluster, SEEN).await;
     agree(&cluster, "SELECT nspname, nspowner::regrole, has_schema_privilege('pg_monitor', oid, 'CREATE') FROM pg_namespace WHERE nspname IN ('public', 'side') ORDER BY 1").await;
     assert_eq!(count_notes(&cluster).await, 200);
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 /// With `KEYWAY_NEWER_PG_BIN`, that is also an upgrade of Postgres.
@@ -264,12 +263,12 @@ async fn every_machine_and_proxy_is_replaced_under_load() {
     );
     wait_until("it runs", async || bench.output().contains("running")).await;
     for (index, name) in ["n1", "n2"].into_iter().enumerate() {
-        succeed(&cluster, &["machine", "add", name, &newer.login(index).user(CONTROL).database("shop").url()]).await;
+        cluster.succeed(&["machine", "add", name, &newer.login(index).user(CONTROL).database("shop").url()]).await;
     }
-    succeed(&cluster, &["machine", "home", "n1"]).await;
+    cluster.succeed(&["machine", "home", "n1"]).await;
     for name in ["m2", "m1"] {
-        succeed(&cluster, &["machine", "drain", name]).await;
-        succeed(&cluster, &["machine", "remove", name]).await;
+        cluster.succeed(&["machine", "drain", name]).await;
+        cluster.succeed(&["machine", "remove", name]).await;
     }
     let text = std::fs::read_to_string(cluster.config_path()).unwrap();
     let first =
@@ -288,9 +287,9 @@ async fn every_machine_and_proxy_is_replaced_under_load() {
     let output = bench.output();
     let report: serde_json::Value = serde_json::from_str(&output[output.find("\n{").unwrap()..]).unwrap();
     assert!(has_passed && report["total"]["errors"] == 0, "{output}");
-    println!("{}\n{}", report["total"], succeed(&cluster, &["move", "list", "--json"]).await);
+    println!("{}\n{}", report["total"], cluster.succeed(&["move", "list", "--json"]).await.stdout);
     let version = "SHOW server_version_num";
     assert_eq!(value(&client, version).await, value(&newer.login(0).connect().await, version).await);
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
     next.stop(Signal::SIGTERM).await;
 }

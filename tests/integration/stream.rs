@@ -1,6 +1,7 @@
 //! The cluster's change stream, as a plain Postgres and `pg_recvlogical` read it.
 
 mod bank;
+mod order;
 
 use tokio_postgres::Client;
 
@@ -30,11 +31,6 @@ async fn subscribe(cluster: &Cluster, login: &Login, publication: &str) -> Clien
     run(&subscriber, &format!("CREATE SUBSCRIPTION sink CONNECTION '{}' PUBLICATION {publication}", login.url())).await;
     eventually(&subscriber, "SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel", "t").await;
     subscriber
-}
-
-async fn succeed(cluster: &Cluster, arguments: &[&str]) {
-    let finished = cluster.command(arguments).await;
-    assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
 }
 
 #[tokio::test]
@@ -87,25 +83,45 @@ async fn a_slots_snapshot_can_be_imported_through_any_proxy_until_its_rows_move(
     run(&reader, &format!("BEGIN; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {import}")).await;
     assert_eq!(value(&reader, total).await, "10000");
     run(&reader, "COMMIT").await;
-    succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
+    cluster.succeed(&["move", "--shards", "0-999", "--to", "m2"]).await;
     run(&reader, &format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {import}")).await;
     assert_eq!(sqlstate(&reader, total).await, "40001");
 }
 
-/// The first byte of each message, after its position.
-async fn read(session: &mut Raw, start: &str, commits: usize) -> Vec<(u64, u8)> {
-    let start = format!("START_REPLICATION SLOT own LOGICAL {start} (proto_version '1', publication_names 'books')");
+async fn with_slot(login: Login, name: &str) -> Raw {
+    let mut session = login.raw_with(&REPLICATION).await;
+    let answer = session.query(&format!("CREATE_REPLICATION_SLOT {name} LOGICAL pgoutput NOEXPORT_SNAPSHOT")).await;
+    assert!(!answer.join(" ").contains("Error"), "{answer:?}");
+    session
+}
+
+fn show(position: u64) -> String {
+    format!("{:X}/{:X}", position >> 32, position as u32)
+}
+
+/// The first byte of each message, after its position. It confirms nothing.
+async fn read(session: &mut Raw, [slot, publications]: [&str; 2], start: u64, commits: usize) -> Vec<(u64, u8)> {
+    let start = format!(
+        "START_REPLICATION SLOT {slot} LOGICAL {} (proto_version '1', publication_names '{publications}')",
+        show(start)
+    );
     session.play(&Script::new().send_query(&start).until(b'W')).await;
-    let mut seen = Vec::new();
+    let (mut seen, began) = (Vec::new(), std::time::Instant::now());
     while seen.iter().filter(|(_, kind)| *kind == b'C').count() < commits {
-        let (_, body) = session.frame().await.unwrap();
+        let (tag, body) = session.frame().await.unwrap();
+        assert!(tag == b'd' && began.elapsed() < PATIENCE, "{body:?} came after {}", kinds(&seen));
         seen.extend(
             (body[0] == b'w' && !b"RY".contains(&body[25]))
                 .then(|| (u64::from_be_bytes(body[1..9].try_into().unwrap()), body[25])),
         );
     }
     session.play(&Script::new().copy_done().until_ready()).await;
+    assert!(seen.is_sorted_by(|a, b| a.0 < b.0));
     seen
+}
+
+fn kinds(messages: &[(u64, u8)]) -> String {
+    messages.iter().map(|own| char::from(own.1)).collect()
 }
 
 #[tokio::test]
@@ -125,8 +141,8 @@ async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_i
         assert!(transcript.contains(state), "{sql}: {transcript}");
     }
     // As after a failover that has lost the end of a machine's log.
-    run(&cluster.machine(0).await, "SELECT keyway.add_cuts(1, 1, '{}', '[[[1, 999999999999], [2, 999999999999]]]')")
-        .await;
+    let lost = r#"INSERT INTO keyway.cut SELECT at, at, '', at, '{"1": 999999999999, "2": 999999999999}', '[]' FROM int8shl(1, 60) at"#;
+    run(&cluster.machine(0).await, lost).await;
     let recvlogical = async |arguments: &[&str]| {
         let mut tool = cluster.proxy_login().tool("pg_recvlogical").await;
         tool.args(["--dbname", &cluster.database, "--slot", "own", "--no-loop"]).args(arguments).output().await.unwrap()
@@ -146,11 +162,19 @@ async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_i
     run(&cluster.machine(1).await, fill).await;
     let lag = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn BETWEEN 3e6 AND 1e8, pg_current_wal_lsn() - restart_lsn > 3e6 FROM pg_replication_slots";
     assert_eq!(value(&client, lag).await, "t|t");
-    let first = read(&mut session, "0/0", 4).await;
-    assert_eq!(String::from_iter(first.iter().map(|own| char::from(own.1))), "BUCBUUCBICBUC");
-    assert!(first.is_sorted_by_key(|own| own.0));
-    let show = |position: u64| format!("{:X}/{:X}", position >> 32, position as u32);
-    assert_eq!(read(&mut other.login().raw_with(&REPLICATION).await, &show(first[6].0), 2).await, first[7..]);
+    let metric = async |name: &str, machine: &str| {
+        cluster.server.metric(&format!("keyway_slot_{name}_bytes{{slot=\"own\",machine=\"{machine}\"}}")).await
+    };
+    wait_until("the metrics have the lag", async || metric("lag", "m2").await > 3e6).await;
+    assert!(metric("wal", "m2").await > 3e6 && (1.0..1e6).contains(&metric("lag", "m1").await));
+    let first = read(&mut session, ["own", "books"], 0, 4).await;
+    assert_eq!(kinds(&first), "BUCBUUCBICBUC");
+    // A position inside a transaction, or just after one, gets all of the next.
+    for start in [first[6].0, first[6].0 + 26, first[8].0] {
+        assert_eq!(read(&mut other.login().raw_with(&REPLICATION).await, ["own", "books"], start, 2).await, first[7..]);
+    }
+    let beyond = session.query("START_REPLICATION SLOT own LOGICAL FFFFFFFF/0 (publication_names 'books')").await;
+    assert!(beyond.join(" ").contains("55000"), "{beyond:?}");
 
     let until = [
         "--start",
@@ -192,12 +216,40 @@ async fn only_a_role_with_the_replication_attribute_may_use_a_slot() {
         .await;
     let mut session = cluster.proxy_login().user("feeder").password("secret").raw_with(&REPLICATION).await;
     assert!(session.play(&create).await.join("\n").contains("42501"));
-    run(&client, "ALTER ROLE feeder REPLICATION").await;
+    run(&client, "ALTER ROLE feeder REPLICATION; CREATE PUBLICATION empty").await;
     assert!(session.play(&create).await.join("\n").contains("CREATE_REPLICATION_SLOT"));
     assert_eq!(value(&client, "SELECT slot_name FROM pg_replication_slots").await, "own");
     let feeder = cluster.proxy_login().user("feeder").password("secret").connect().await;
-    assert_eq!(sqlstate(&feeder, "SELECT pg_drop_replication_slot('own')").await, "0A000");
-    assert_eq!(sqlstate(&feeder, "SELECT pg_drop_replication_slot('other')").await, "42704");
+    let drop = "SELECT pg_drop_replication_slot('own')";
+    run(&client, "ALTER ROLE feeder NOREPLICATION").await;
+    assert_eq!(sqlstate(&feeder, drop).await, "42501");
+    run(&client, "ALTER ROLE feeder REPLICATION").await;
+    session
+        .play(
+            &Script::new().send_query("START_REPLICATION SLOT own LOGICAL 0/0 (publication_names 'empty')").until(b'W'),
+        )
+        .await;
+    assert_eq!(sqlstate(&feeder, drop).await, "55006");
+    session.hang_up().await;
+    feeder.execute("SELECT pg_drop_replication_slot($1)", &[&"own"]).await.unwrap();
+    assert_eq!(cluster.on_machines("SELECT count(*) FROM pg_replication_slots").await, ["0"; 2]);
+    assert_eq!(sqlstate(&feeder, drop).await, "42704");
+}
+
+#[tokio::test]
+async fn each_database_has_a_stream_of_its_own() {
+    let cluster = bank(2).await;
+    run(&cluster.proxy().await, "CREATE DATABASE annex").await;
+    let login = || cluster.proxy_login().database("annex");
+    let client = login().connect().await;
+    run(&client, "SELECT keyway.shard_table('items', 'id'); CREATE TABLE items (id int PRIMARY KEY); CREATE PUBLICATION books FOR TABLE items").await;
+    let (mut first, mut second) = (with_slot(cluster.proxy_login(), "own").await, with_slot(login(), "own").await);
+    assert!(second.query("IDENTIFY_SYSTEM").await.join(" ").contains("annex"));
+    assert_eq!(value(&client, "SELECT slot_name, database FROM pg_replication_slots").await, "own|annex");
+    run(&client, "INSERT INTO items SELECT generate_series(1, 5)").await;
+    run(&cluster.proxy().await, "UPDATE accounts SET balance = 0 WHERE id = 1").await;
+    assert_eq!(kinds(&read(&mut second, ["own", "books"], 0, 1).await), "BIIIIIC");
+    assert_eq!(kinds(&read(&mut first, ["own", "books"], 0, 1).await), "BUC");
 }
 
 #[tokio::test]

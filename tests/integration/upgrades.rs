@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::moves::{assert_clean, assert_same, succeed};
+use crate::moves::{assert_clean, assert_same};
 use crate::support::*;
 
 const FORMAT: &str = "SELECT format FROM keyway.identity";
@@ -53,7 +53,7 @@ async fn a_cluster_of_the_last_release_opens_whole() {
     cluster.both(&fill(1)).await;
     let place_orders = "INSERT INTO orders SELECT n, keyway.next_id(n) FROM generate_series(1, 20) n";
     run(&cluster.proxy().await, &format!("{place_orders}; INSERT INTO lines TABLE orders")).await;
-    succeed(&cluster, &["move", "--shards", "1024-1535", "--to", "m4"]).await;
+    cluster.succeed(&["move", "--shards", "1024-1535", "--to", "m4"]).await;
 
     let [home, _, third, _] = cluster.keys().await;
     let transfer =
@@ -87,7 +87,7 @@ async fn a_cluster_of_the_last_release_opens_whole() {
 
     cluster.both(&fill(101)).await;
     run(&client, place_orders).await;
-    succeed(&cluster, &["move", "--shards", "2048-2500", "--to", "m2"]).await;
+    cluster.succeed(&["move", "--shards", "2048-2500", "--to", "m2"]).await;
     let queries = [
         "TABLE users ORDER BY id",
         "SELECT id FROM users WHERE email = 'u7'",

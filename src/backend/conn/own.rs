@@ -24,6 +24,7 @@ pub enum Own {
     CheckConstraints,
     /// Gives the transaction's id, if it has one. With `$1` it gets one, unless it is read-only.
     TransactionId,
+    MarkAfter,
     Decide,
     EnterGate,
 }
@@ -67,6 +68,7 @@ impl Own {
                  THEN pg_catalog.pg_current_xact_id() ELSE pg_catalog.pg_current_xact_id_if_assigned() \
                  END::pg_catalog.xid::pg_catalog.text",
             ),
+            Self::MarkAfter => (b"kw_after", "SELECT keyway.mark_after($1, $2)"),
             Self::Decide => (b"kw_decide", "SELECT keyway.decide($1, $2, $3)"),
             Self::EnterGate => (b"kw_gate", "SELECT keyway.enter_gate($1, $2, $3, $4)"),
         }

@@ -240,17 +240,23 @@ DROP FUNCTION IF EXISTS keyway.moved_tables();
 CREATE TABLE keyway.slot (
     name name PRIMARY KEY,
     id text NOT NULL,
-    -- The last cut that its consumer has confirmed. Null until it has been made.
+    -- The position of the last cut that its consumer has confirmed. Null until it has been made.
     confirmed bigint
 );
 
--- The order of the change stream: a run of numbered cuts. A cut is how far each machine's log has been taken.
+-- The order of the change stream, in runs of cuts. A cut is how far each machine's log has been taken. See `publisher::journal`.
 CREATE TABLE keyway.cut (
+    -- The positions that the run takes.
     first bigint PRIMARY KEY,
     last bigint NOT NULL,
-    -- By machine id: the positions before the first, and for each cut those that it changes.
+    -- A hash of the publications. Empty for a slot's beginning, which has no steps.
+    selection text COLLATE "C" NOT NULL,
+    -- The cut that it follows: its position, and its place in each machine's log.
+    previous bigint NOT NULL,
     base text NOT NULL,
-    steps text NOT NULL
+    -- For each transaction: how many changes it has, and the places that it changes.
+    steps text NOT NULL,
+    UNIQUE (selection, previous)
 );
 
 -- Where the slots of a machine that has joined since they were made begin.

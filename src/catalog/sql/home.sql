@@ -29,7 +29,7 @@ BEGIN
     FROM pg_replication_slots WHERE database = current_database() AND NOT temporary AND slot_name !~ '^keyway_slot_';
     -- The stream's order is handed over while statements are held.
     PERFORM keyway.refuse(format('replication slot "%s" is far behind', name), 'Let its consumer catch up, or drop it.', '55000')
-    FROM (SELECT name FROM keyway.slot ORDER BY confirmed NULLS FIRST LIMIT 1) slowest WHERE (SELECT sum(last - first + 1) FROM keyway.cut) > 500000;
+    FROM (SELECT name FROM keyway.slot ORDER BY confirmed NULLS FIRST LIMIT 1) slowest WHERE (SELECT sum(octet_length(steps)) FROM keyway.cut) > 1e7;
     PERFORM keyway.refuse(format('home has subscription "%s", which can''t move', subname), 'Drop it, and make it again afterwards.', '55000')
     FROM pg_subscription WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database());
 END $$;

@@ -80,14 +80,14 @@ RETURN keyway.note_signal(facts, pid, 'cancel');
 CREATE OR REPLACE FUNCTION keyway.pg_terminate_backend(facts jsonb, pid integer, timeout bigint DEFAULT 0) RETURNS boolean LANGUAGE sql STRICT
 RETURN keyway.note_signal(facts, pid, 'terminate');
 
--- Postgres would say that one of the cluster's doesn't exist, which a consumer takes for success.
+-- `facts` has the names of the cluster's slots.
 CREATE OR REPLACE FUNCTION keyway.pg_drop_replication_slot(facts jsonb, wanted name) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    IF facts @> jsonb_build_array(jsonb_build_object('slot_name', wanted)) THEN
-        RAISE feature_not_supported USING MESSAGE = 'the change stream does not support dropping a slot in SQL',
-            HINT = 'Use DROP SUBSCRIPTION, or pg_recvlogical --drop-slot.';
+    IF facts ? wanted THEN
+        PERFORM set_config('keyway.signals', concat(current_setting('keyway.signals', true), ' drop:', wanted), true);
+    ELSE
+        PERFORM pg_catalog.pg_drop_replication_slot(wanted);
     END IF;
-    PERFORM pg_catalog.pg_drop_replication_slot(wanted);
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.take_signals() RETURNS text LANGUAGE sql

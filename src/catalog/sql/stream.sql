@@ -1,7 +1,7 @@
 -- The cluster's change stream. `replication::publisher` merges the machines' own, and goes by markers in their transactions:
 --   commit NAME IDS   it is one part of a commit on these machines
 --   move              all of its rows are a move's
---   after ID LSN      what follows comes after this position of that machine's log
+--   after ID LSN ...  it comes after these positions of those machines' logs
 --   copy OIDS         its rows of these tables are copies of home's
 --   hide, show        the rows between them are Keyway's own doing
 
@@ -10,6 +10,15 @@ CREATE OR REPLACE FUNCTION keyway.mark(marker text) RETURNS void LANGUAGE plpgsq
 BEGIN
     IF current_setting('wal_level') = 'logical' THEN
         PERFORM pg_logical_emit_message(true, 'keyway', marker || ' ' || keyway.commit_token(pg_current_xact_id()::xid));
+    END IF;
+END $$;
+
+-- For a proxy that doesn't know the transaction's id. Its token is for the positions, which do no harm if they are repeated.
+CREATE OR REPLACE FUNCTION keyway.mark_after(positions text, token text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF current_setting('wal_level') = 'logical' AND pg_current_xact_id_if_assigned() IS NOT NULL THEN
+        PERFORM pg_logical_emit_message(true, 'keyway', concat_ws(' ', 'after', positions, token));
     END IF;
 END $$;
 
@@ -22,15 +31,29 @@ $$;
 CREATE OR REPLACE FUNCTION keyway.require_home() RETURNS void LANGUAGE sql
 RETURN CASE WHEN NOT keyway.at_home() THEN keyway.refuse('home has just moved', 'Try again.', '40001') END;
 
--- False if another process has made the next cuts first.
-CREATE OR REPLACE FUNCTION keyway.add_cuts(new_first bigint, new_last bigint, new_base text, new_steps text) RETURNS boolean LANGUAGE plpgsql AS $$
+-- One process at a time gives out positions. No user can lock that row.
+CREATE OR REPLACE FUNCTION keyway.lock_cuts() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     -- `resign` keeps this out.
     LOCK keyway.cut IN ROW EXCLUSIVE MODE;
+    PERFORM FROM keyway.secret FOR UPDATE;
     PERFORM keyway.require_home(), keyway.commit_durably();
-    INSERT INTO keyway.cut SELECT new_first, new_last, new_base, new_steps WHERE new_first = (SELECT coalesce(max(last), 0) + 1 FROM (
-        SELECT last FROM keyway.cut ORDER BY first DESC LIMIT 1) latest) ON CONFLICT DO NOTHING;
-    RETURN FOUND;
+END $$;
+
+-- Gives their first position. Null if another process has gone on from that cut first, or if the next beginning is not the expected one.
+CREATE OR REPLACE FUNCTION keyway.add_cuts(own_selection text, own_previous bigint, expected bigint, gap bigint, length bigint,
+    own_base text, own_steps text, OUT own_first bigint) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM keyway.lock_cuts();
+    IF expected IS DISTINCT FROM (SELECT min(previous) FROM keyway.cut WHERE selection = '' AND previous > own_previous) THEN
+        RETURN;
+    END IF;
+    SELECT last + gap INTO own_first FROM keyway.cut WHERE first < coalesce(expected, 9223372036854775807) ORDER BY first DESC LIMIT 1;
+    IF own_first IS NULL OR own_first + length + gap > expected THEN
+        PERFORM keyway.refuse('the stream has no positions left for these changes', 'Drop the slot, make a new one, and copy the tables afresh.', '55000');
+    END IF;
+    INSERT INTO keyway.cut VALUES (own_first, own_first + length, own_selection, own_previous, own_base, own_steps)
+    ON CONFLICT (selection, previous) DO NOTHING RETURNING first INTO own_first;
 END $$;
 
 CREATE OR REPLACE FUNCTION keyway.confirm_slot(slot_id text, reached bigint) RETURNS void LANGUAGE plpgsql AS $$

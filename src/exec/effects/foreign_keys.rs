@@ -223,6 +223,9 @@ async fn find(
         }
         run.join(machines, &context.snapshot).await?;
         run.txn.note_access(machines, Access::MayWrite);
+        if side == Side::Source {
+            run.txn.rely_on(machines.minus(own));
+        }
         await_commits(run, machines, context);
         let sql = format!("SELECT keyway.find_references($1, {}, $2)", side == Side::Target);
         let numbers = format!("{{{}}}", wanted.iter().join(","));

@@ -72,8 +72,8 @@ async fn check_batch(
 /// Gives the machines that may have one of the values out of this transaction's sight, each with its time.
 async fn probe_for(run: &mut StatementRun<'_>, batch: &str, others: MachineSet) -> Result<Vec<(MachineId, i64)>> {
     run.txn.note_access(others, Access::Reads);
-    // A sequence that has passed the values must not fall back in a crash.
-    others.iter().for_each(|machine| run.txn.note_draw(machine));
+    // A sequence that has passed the values must not fall back in a crash, nor a row that had one return.
+    run.txn.rely_on(others);
     let replies = run.ask_each(others, "SELECT keyway.probe_values($1)", &[Value::text(batch)]).await?;
     Ok(others
         .iter()

@@ -48,6 +48,7 @@ pub async fn show_cluster(run: &mut StatementRun<'_>, text: &Text<'_>, context: 
             (Topic::PreparedStatements, _) => lists.map(|own| own.prepared_statements.clone()).unwrap_or_default(),
             (Topic::Cursors, _) => lists.map(|own| own.cursors.clone()).unwrap_or_default(),
             (Topic::Slots, _) => run.client.wait(survey::rows(&run.worker.database.catalog)).await?,
+            (Topic::SlotsToDrop, _) => signals::offer_slots(run).await?,
             (Topic::Sizes, _) => {
                 let names = monitoring.sized().map_or("NULL".to_owned(), |names| quote::text_array(&names));
                 totals::by_home_oid(totals::ask(run, &format!("keyway.sharded_sizes({names})"), context).await?)

@@ -192,7 +192,7 @@ pub fn collect_sequences(run: &mut StatementRun<'_>, machine: MachineId) -> Resu
     }
     known.extend(now);
     if !drawn.is_empty() && run.draws.as_ref().is_some_and(|watch| watch.hands_out) {
-        run.txn.note_draw(machine);
+        run.txn.rely_on(MachineSet::only(machine));
     }
     if let Some((_, schema)) = run.draws.as_ref().and_then(|watch| watch.rising.as_ref()) {
         run.worker.database.furthest.note(machine, &drawn, *schema);

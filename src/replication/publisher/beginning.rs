@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use futures::future::{join_all, try_join_all};
 use tokio::time::sleep;
 
-use super::journal::{Cut, position_of};
-use super::slots::{Slot, log_position};
+use super::journal::add_beginning;
+use super::slots::{Slot, backlog, log_position};
 use crate::catalog::{CONTROL_LIMIT, Catalog, Link, Machine};
 use crate::error::{Error, Result, code};
 use crate::pause;
@@ -69,20 +69,18 @@ pub async fn begin(catalog: &Catalog, slot: &Slot) -> Result<Beginning> {
         Ok::<_, Error>((machine.id, link.query_one_scalar("SELECT pg_export_snapshot()", &[]).await?))
     };
     let parts = try_join_all(machines.iter().zip(&exporters).map(export)).await?;
-    // A log that was restored, or a promoted replica's, may end before the latest cut.
-    let position =
-        async |machine: &Machine| Ok::<_, Error>([(machine.id, 0), (machine.id, log_position(machine).await?)]);
-    let client = home.control(CONTROL_LIMIT).await?;
-    let number = loop {
-        let latest = Cut::read(&client, i64::MAX).await?;
-        if latest.extend(&client, &[try_join_all(machines.iter().map(position)).await?.concat()]).await? {
-            break latest.number + 1;
-        }
-    };
+    // No stream stores a cut meanwhile, so none goes beyond this one.
+    warden.batch_execute("SET LOCAL idle_in_transaction_session_timeout = '10s'; SELECT keyway.lock_cuts()").await?;
+    let position = async |machine: &Machine| Ok::<_, Error>((machine.id, log_position(machine).await?));
+    let logs = try_join_all(machines.iter().map(position)).await?.into_iter().collect();
     // A commit shows that its locks were held throughout.
     on_all(&lockers, "COMMIT").await?;
-    client.execute("SELECT keyway.hold_statements(NULL), keyway.confirm_slot($1, $2)", &[&slot.id, &number]).await?;
-    Ok(Beginning { position: position_of(number), snapshot: ExportedSnapshot { epoch, parts }, _exporters: exporters })
+    hold(home, None).await?;
+    let backlogs = try_join_all(lockers.iter().map(|link| backlog(&catalog.cluster, link))).await?;
+    let position = add_beginning(&warden, &logs, backlogs.iter().sum()).await?;
+    warden.execute("SELECT keyway.confirm_slot($1, $2)", &[&slot.id, &(position as i64)]).await?;
+    warden.batch_execute("COMMIT").await?;
+    Ok(Beginning { position, snapshot: ExportedSnapshot { epoch, parts }, _exporters: exporters })
 }
 
 /// The locks are what keeps writes out. The hold only lets the open transactions end, which would otherwise queue behind them.

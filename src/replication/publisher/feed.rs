@@ -4,8 +4,10 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use itertools::Itertools;
 
 use super::interleave::Claim;
+use super::order::Head;
 use super::part::{Commit, Part};
 use super::slots::Slot;
 use crate::backend::{self, Conn};
@@ -119,6 +121,12 @@ impl Feed {
         })
     }
 
+    /// What comes after so many parts, as if its log ended at `limit`.
+    pub fn head(&self, taken: usize, limit: u64) -> Head<'_> {
+        let part = self.parts.get(taken).filter(|part| part.end <= limit);
+        Head { machine: self.machine.id, part, position: if self.position < limit { self.position } else { u64::MAX } }
+    }
+
     pub fn is_full(&self) -> bool {
         self.bytes >= self.limit
     }
@@ -128,9 +136,9 @@ impl Feed {
         self.limit = self.bytes + READ_AHEAD;
     }
 
-    pub fn pop(&mut self) -> Option<Part> {
+    pub fn take(&mut self, place: usize) -> Option<Part> {
         self.limit = READ_AHEAD;
-        self.parts.pop_front().inspect(|part| self.bytes -= part.size())
+        self.parts.remove(place).inspect(|part| self.bytes -= part.size())
     }
 
     /// Lets the machine forget its log up to here.
@@ -209,7 +217,6 @@ impl Feed {
                 }
                 if !oids.is_empty() {
                     oids.sort_unstable();
-                    open.part.has_truncate = true;
                     open.part.push(
                         Claim::of_truncate(oids.as_flattened()),
                         &[b"T", &(oids.len() as u32).to_be_bytes(), &[flags], oids.as_flattened()],
@@ -220,10 +227,12 @@ impl Feed {
                 let (_flags, at, prefix, content) = (reader.u8()?, reader.u64()?, reader.string()?, reader.value()?);
                 match &mut self.open {
                     Some(open) if prefix == b"keyway" => {
-                        let token = catalog.commit_token(self.machine.id, &open.xid.to_string());
-                        let marker =
-                            str::from_utf8(content.unwrap_or_default()).ok().and_then(|own| own.strip_suffix(&token));
-                        open.heed(marker.unwrap_or_default());
+                        let text = str::from_utf8(content.unwrap_or_default()).unwrap_or_default();
+                        let (marker, token) = text.rsplit_once(' ').unwrap_or_default();
+                        let vouches = |subject: &str| token == catalog.commit_token(self.machine.id, subject);
+                        if vouches(&open.xid.to_string()) || marker.starts_with("after ") && vouches(marker) {
+                            open.heed(marker, at);
+                        }
                     }
                     _ if prefix == b"keyway" || !self.wants_messages => {}
                     Some(open) => open.part.push(Claim::default(), &[message])?,
@@ -291,15 +300,17 @@ impl Open {
     }
 
     /// `stream.sql` lists the markers.
-    fn heed(&mut self, marker: &str) {
+    fn heed(&mut self, marker: &str, position: u64) {
         let mut words = marker.split_whitespace();
         match words.next().unwrap_or_default() {
             "commit" => {
                 let name = words.next().unwrap_or_default().to_owned();
+                self.part.locked_at = position;
                 self.part.commit = Some(Commit { name, machines: words.filter_map(|id| id.parse().ok()).collect() });
             }
             "after" => {
-                self.part.after = words.next().and_then(|id| Some((id.parse().ok()?, words.next()?.parse().ok()?)))
+                let read = |(id, position): (&str, &str)| Some((id.parse().ok()?, position.parse().ok()?));
+                self.part.after.extend(words.tuples().filter_map(read));
             }
             "move" | "hide" => self.hiding += 1,
             "show" => self.hiding = self.hiding.saturating_sub(1),

@@ -1,7 +1,7 @@
 //! One stream of changes for the whole cluster, in Postgres's logical replication protocol.
 //!
-//! `feed` reads each machine's slot. Whichever stream is furthest plans the next cuts by `order`, and stores them in the
-//! `journal`. Every stream then sends what lies between two stored cuts as one transaction, so all agree on each position.
+//! `feed` reads each machine's slot. Of the streams with the same publications, whichever is furthest has its `planner` choose the next
+//! cuts, and stores them in the `journal`. Each then sends what lies between two stored cuts as one transaction.
 
 pub mod beginning;
 mod feed;
@@ -10,6 +10,8 @@ pub mod journal;
 mod order;
 mod output;
 mod part;
+mod planner;
+mod serial;
 pub mod slots;
 pub mod survey;
 
@@ -18,18 +20,18 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures::future::try_join_all;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::types::Type;
 
 use self::feed::Feed;
 pub use self::feed::Options;
-use self::journal::{Cut, Step, cut_at};
-use self::order::{Begun, Head};
+use self::journal::{Chain, Cut, Step};
 use self::output::Output;
-use self::slots::Slot;
-use crate::catalog::{self, CONTROL_LIMIT, Catalog, Standing};
+use self::planner::Planner;
+use self::serial::{Queue, next_commit};
+use self::slots::{IN_USE_LIMIT, Slot};
+use crate::catalog::{self, Catalog, Standing};
 use crate::config::Credentials;
 use crate::error::{Error, Result, code};
 
@@ -38,9 +40,8 @@ const RUN_EVERY: Duration = Duration::from_millis(20);
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// For a cut that only lets the machines forget their logs, and for telling them so.
 const CONFIRM_EVERY: Duration = Duration::from_secs(1);
-/// How long a stream waits for a machine that is away, and for its last consumer's connections to end.
+/// How long a stream waits for a machine that is away.
 const OUTAGE_LIMIT: Duration = Duration::from_secs(30);
-const IN_USE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Stream<'a> {
     catalog: &'a Catalog,
@@ -52,9 +53,9 @@ pub struct Stream<'a> {
     former: Vec<i32>,
     /// The last that has been sent.
     cut: Cut,
-    confirmed: i64,
-    /// By feed: a time, and how far the machine's log had come by then.
-    horizons: Vec<(i64, u64)>,
+    confirmed: Cut,
+    chain: Chain,
+    planner: Planner,
 }
 
 impl<'a> Stream<'a> {
@@ -71,22 +72,17 @@ impl<'a> Stream<'a> {
             Error::new(code::WRONG_STATE, format!("replication slot \"{name}\" has not been finished"))
                 .hint("Wait for that, or drop it.")
         })?;
-        let cut = Cut::read(&*catalog.home().await?, confirmed.max(cut_at(start))).await?;
-        if cut.number != confirmed.max(cut_at(start)) {
-            return Err(Error::new(code::WRONG_STATE, format!("the stream has no position {}", journal::show(start)))
-                .hint("Give one that this cluster's stream has sent, or 0/0."));
-        }
-        let mut own = Self {
-            catalog,
-            control,
-            slot,
-            options,
-            feeds: Vec::new(),
-            former: Vec::new(),
-            cut,
-            confirmed,
-            horizons: Vec::new(),
-        };
+        let home = catalog.home().await?;
+        let confirmed = Cut::confirmed(&home, confirmed).await?;
+        let cut = if start <= confirmed.position { Some(confirmed.clone()) } else { Cut::at(&home, start).await? };
+        drop(home);
+        let cut = cut.filter(|own| includes(catalog, own, &confirmed)).ok_or_else(|| {
+            Error::new(code::WRONG_STATE, format!("the stream has no position {}", journal::show(start)))
+                .hint("Give one that this slot has sent, or 0/0.")
+        })?;
+        let chain = Chain::of(&format!("{} {}", options.wants_messages, options.passed_on));
+        let (feeds, former, planner) = Default::default();
+        let mut own = Self { catalog, control, slot, options, feeds, former, cut, confirmed, chain, planner };
         let began = Instant::now();
         loop {
             match own.connect().await {
@@ -107,13 +103,12 @@ impl<'a> Stream<'a> {
         for (place, machine) in snapshot.machines.iter().enumerate().filter(|(_, own)| own.standing != Standing::Gone) {
             let first =
                 starts.iter().find(|row| row.try_get(0).ok() == Some(machine.id)).ok_or_else(machines_changed)?;
-            let start =
-                self.cut.positions.get(&machine.id).copied().unwrap_or(first.try_get::<_, i64>(1)?.unsigned_abs());
+            let start = self.cut.logs.get(&machine.id).copied().unwrap_or(first.try_get::<_, i64>(1)?.unsigned_abs());
             self.feeds.push(
                 Feed::open(self.catalog, self.control, (place, machine), &self.slot, start, &self.options).await?,
             );
         }
-        self.horizons = vec![(i64::MIN, 0); self.feeds.len()];
+        self.planner = Planner::new(self.feeds.len());
         Ok(())
     }
 
@@ -131,7 +126,7 @@ impl<'a> Stream<'a> {
                 if output.is_in_transaction() || !may_pass || began.elapsed() > OUTAGE_LIMIT {
                     return error;
                 }
-                output.keep_alive(self.cut.number, false);
+                output.keep_alive(self.cut.position, false);
                 sleep(LOOK_EVERY).await;
                 match output.flush().await.and(self.connect().await) {
                     Ok(()) => break,
@@ -162,21 +157,26 @@ impl<'a> Stream<'a> {
             }
             let (is_due, mut steps) = (confirmed_at.elapsed() >= CONFIRM_EVERY, Vec::new());
             if is_last {
-                self.gather().await?;
                 steps = self.plan(is_due).await?;
+                // Others may have gone on from a beginning.
+                is_last = steps
+                    .last()
+                    .is_some_and(|step| self.planner.beginning.as_ref().is_none_or(|own| step.end < own.position));
             }
-            let home = self.catalog.home().await?;
-            if steps.is_empty() || !self.cut.extend(&home, &steps).await? {
-                steps = self.cut.following(&home).await?;
+            if steps.is_empty() {
+                let home = self.catalog.home().await?;
+                steps = self.chain.following(&home, &self.cut).await?;
                 is_last = steps.is_empty();
+                if is_last {
+                    self.planner.beginning = self.cut.next_beginning(&home).await?;
+                }
             }
-            drop(home);
             output.read_clock();
             for step in &steps {
                 self.send(step, output).await?;
             }
             if is_due || !steps.is_empty() {
-                output.keep_alive(self.cut.number, is_due);
+                output.keep_alive(self.cut.position, is_due);
             }
             output.flush().await?;
             if is_due {
@@ -204,148 +204,112 @@ impl<'a> Stream<'a> {
     /// Waits for parts to plan.
     async fn gather(&mut self) -> Result<()> {
         let began = Instant::now();
-        loop {
+        while self.planner.beginning_reached(&self.feeds).is_none() {
             let limit = if self.feeds.iter().any(|feed| !feed.parts.is_empty()) { RUN_EVERY } else { LOOK_EVERY };
-            let Some(left) = limit.checked_sub(began.elapsed()) else { return Ok(()) };
+            let Some(left) = limit.checked_sub(began.elapsed()) else { break };
             timeout(left, self.read()).await.unwrap_or(Ok(()))?;
             if self.feeds.iter().any(Feed::is_full) {
-                return Ok(());
-            }
-        }
-    }
-
-    async fn plan(&mut self, is_due: bool) -> Result<Vec<Step>> {
-        let (mut taken, mut begun) = (vec![0; self.feeds.len()], Begun::default());
-        let (mut steps, mut step) = (Vec::new(), Step::new());
-        loop {
-            let heads = self.feeds.iter().zip(&taken);
-            let heads: Vec<Head<'_>> = heads
-                .map(|(feed, &count)| Head {
-                    machine: feed.machine.id,
-                    part: feed.parts.get(count),
-                    position: feed.position,
-                })
-                .collect();
-            // A machine with no part may yet send an earlier one, which may free a unique value that this one takes.
-            let earliest = heads.iter().filter_map(|head| head.part).map(|part| part.time).min().unwrap_or(i64::MAX);
-            let is_clear = |(head, &(time, position)): (&Head<'_>, &(i64, u64))| {
-                head.part.is_some() || earliest <= time && head.position >= position
-            };
-            if begun.is_empty() && !heads.iter().zip(&self.horizons).all(is_clear) {
                 break;
             }
-            let Some(chosen) = begun.take_next(&heads) else { break };
-            for at in chosen {
-                step.extend(
-                    heads[at]
-                        .part
-                        .into_iter()
-                        .flat_map(|part| part.after.into_iter().chain([(heads[at].machine, part.end)])),
-                );
-                taken[at] += 1;
-            }
-            if begun.is_empty() {
-                steps.push(std::mem::take(&mut step));
-            }
         }
-        // One transaction of the stream may be made of more parts than are usually read ahead.
-        for (feed, count) in self.feeds.iter_mut().zip(taken).filter(|_| steps.is_empty()) {
-            if count == feed.parts.len() {
-                feed.make_room();
-            }
-        }
-        let is_idle = self.feeds.iter().all(|feed| feed.parts.is_empty());
-        if is_due && steps.is_empty() {
-            let idle =
-                self.feeds.iter().filter(|feed| feed.parts.is_empty() && feed.position > self.cut.on(feed.machine.id));
-            steps.extend(
-                Some(idle.map(|feed| (feed.machine.id, feed.position)).collect::<Step>()).filter(|own| !own.is_empty()),
-            );
-        }
-        if is_due || !is_idle {
-            self.look_ahead().await?;
-        }
-        Ok(steps)
-    }
-
-    /// Renews the horizons that have been reached.
-    async fn look_ahead(&mut self) -> Result<()> {
-        let ask = async |(feed, &known): (&Feed, &(i64, u64))| {
-            if feed.position < known.1 {
-                return Ok(known);
-            }
-            let query =
-                "SELECT keyway.microseconds(now()) - 946684800000000, (pg_current_wal_flush_lsn() - '0/0')::int8";
-            let row = feed.machine.control(CONTROL_LIMIT).await?.query_typed_one(query, &[]).await?;
-            Ok::<_, Error>((row.try_get(0)?, row.try_get::<_, i64>(1)?.unsigned_abs()))
-        };
-        self.horizons = try_join_all(self.feeds.iter().zip(&self.horizons).map(ask)).await?;
         Ok(())
     }
 
-    /// Sends all that lies before the next cut.
-    async fn send(&mut self, step: &Step, output: &mut Output) -> Result<()> {
-        for &(machine, _) in step {
+    /// Gives the next steps, once home has them.
+    async fn plan(&mut self, is_due: bool) -> Result<Vec<Step>> {
+        self.gather().await?;
+        if let Some(beginning) = self.planner.beginning_reached(&self.feeds) {
+            return Ok(vec![beginning.leap()]);
+        }
+        let parts = self.feeds.iter().flat_map(|feed| &feed.parts);
+        self.require_known(parts.flat_map(|part| &part.after).map(|own| own.0).collect()).await?;
+        let mut drafts = self.planner.plan(&mut self.feeds);
+        if is_due && drafts.is_empty() {
+            drafts.extend(self.planner.skip_idle(&self.feeds, &self.cut));
+        }
+        if self.feeds.iter().any(|feed| !feed.parts.is_empty()) {
+            self.planner.look_ahead(&self.feeds).await?;
+        }
+        if drafts.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.chain.extend(&*self.catalog.home().await?, &self.cut, self.planner.beginning.as_ref(), drafts).await
+    }
+
+    /// Fails if one of these machines has joined since the feeds were opened.
+    async fn require_known(&mut self, machines: Vec<i32>) -> Result<()> {
+        for machine in machines {
             if self.feeds.iter().all(|feed| feed.machine.id != machine) && !self.former.contains(&machine) {
-                if self
-                    .catalog
-                    .home()
-                    .await?
-                    .query_opt("SELECT FROM keyway.machine WHERE id = $1", &[&machine])
-                    .await?
-                    .is_some()
-                {
+                let home = self.catalog.home().await?;
+                if home.query_opt("SELECT FROM keyway.machine WHERE id = $1", &[&machine]).await?.is_some() {
                     return Err(machines_changed());
                 }
                 self.former.push(machine);
             }
         }
-        let (number, mut begun) = (self.cut.number + 1, Begun::default());
-        let bound =
-            |feed: &Feed| step.iter().filter(|own| own.0 == feed.machine.id).map(|own| own.1).max().unwrap_or_default();
+        Ok(())
+    }
+
+    /// Sends all that lies before the next cut.
+    async fn send(&mut self, step: &Step, output: &mut Output) -> Result<()> {
+        self.require_known(step.logs.iter().map(|own| own.0).collect()).await?;
+        let bound = |feed: &Feed| {
+            step.logs.iter().filter(|own| own.0 == feed.machine.id).map(|own| own.1).max().unwrap_or_default()
+        };
+        while self.feeds.iter().any(|feed| feed.position < bound(feed)) {
+            self.feeds
+                .iter_mut()
+                .filter(|feed| feed.position < bound(feed) && feed.is_full())
+                .for_each(Feed::make_room);
+            output.flush().await?;
+            self.read().await?;
+        }
         loop {
-            while self.feeds.iter().any(|feed| feed.parts.is_empty() && feed.position < bound(feed)) {
-                output.flush().await?;
-                self.read().await?;
-            }
-            let heads = self.feeds.iter().map(|feed| {
-                let part = feed.parts.front().filter(|part| part.end <= bound(feed));
-                Head { machine: feed.machine.id, part, position: feed.position }
+            let queues = self.feeds.iter().map(|feed| Queue {
+                machine: feed.machine.id,
+                parts: &feed.parts,
+                bound: bound(feed),
             });
-            let heads: Vec<Head<'_>> = heads.collect();
-            if heads.iter().all(|head| head.part.is_none()) && begun.is_empty() {
+            let queues: Vec<Queue<'_>> = queues.collect();
+            if queues.iter().all(Queue::is_empty) {
                 break;
             }
-            let chosen = begun.take_next(&heads).ok_or_else(|| {
+            let chosen = next_commit(&queues).ok_or_else(|| {
                 Error::new(code::WRONG_STATE, "a machine's log lacks its part of a transaction")
                     .hint("Drop the slot, make a new one, and copy the tables afresh.")
             })?;
-            let parts = chosen.into_iter().filter_map(|at| self.feeds[at].pop()).collect();
-            output.write(number, parts).await?;
+            let parts = chosen.into_iter().filter_map(|(at, place)| self.feeds[at].take(place)).collect();
+            output.write(step, parts).await?;
         }
-        output.commit(number);
+        output.commit(step);
         self.cut.advance(step);
         Ok(())
     }
 
     /// Home learns of it first, so no machine forgets what a consumer could still ask for.
     pub async fn confirm(&mut self, flushed: u64) -> Result<()> {
-        let reached = cut_at(flushed).min(self.cut.number);
-        if reached > self.confirmed {
-            let home = self.catalog.home().await?;
-            let cut = Cut::read(&home, reached).await?;
-            home.query_typed(
-                "SELECT keyway.confirm_slot($1, $2)",
-                &[(&self.slot.id, Type::TEXT), (&reached, Type::INT8)],
-            )
-            .await?;
-            self.confirmed = reached;
-            for feed in self.feeds.iter_mut().filter(|feed| cut.positions.contains_key(&feed.machine.id)) {
-                feed.confirm(cut.on(feed.machine.id));
-            }
+        let reached = flushed.min(self.cut.position);
+        if reached <= self.confirmed.position {
+            return Ok(());
         }
+        let home = self.catalog.home().await?;
+        // A position that this stream never sent may be another chain's.
+        let is_own = |own: &Cut| includes(self.catalog, &self.cut, own) && includes(self.catalog, own, &self.confirmed);
+        let Some(cut) = Cut::at(&home, reached).await?.filter(is_own) else { return Ok(()) };
+        let values = [(&self.slot.id as _, Type::TEXT), (&(cut.position as i64) as _, Type::INT8)];
+        home.query_typed("SELECT keyway.confirm_slot($1, $2)", &values).await?;
+        for feed in self.feeds.iter_mut().filter(|feed| cut.logs.contains_key(&feed.machine.id)) {
+            feed.confirm(cut.on(feed.machine.id));
+        }
+        self.confirmed = cut;
         Ok(())
     }
+}
+
+/// Whether a cut has all that an earlier one has.
+fn includes(catalog: &Catalog, later: &Cut, earlier: &Cut) -> bool {
+    later.position >= earlier.position
+        && catalog.snapshot().present().all(|machine| later.on(machine.id) >= earlier.on(machine.id))
 }
 
 fn machines_changed() -> Error {

@@ -1,7 +1,8 @@
-//! Which machines' next parts go next. Each machine's keep their order, and otherwise the earliest goes first.
+//! Which parts make up the next transaction of the stream. Each machine's keep their order, a part follows those that its markers
+//! name, and otherwise the earliest goes first.
 //!
-//! Two commits may have ended in opposite orders on two machines. One is then *begun* with a single part, and all that lies
-//! before its other parts joins it in one transaction.
+//! Two commits may have ended in opposite orders on two machines, so that no cut lies between them. One is then *begun* with a single
+//! part, and all that lies before its other parts joins it in one transaction. `serial` puts those in order.
 
 use super::part::{Commit, Part};
 
@@ -14,7 +15,11 @@ pub struct Head<'a> {
 }
 
 impl Head<'_> {
-    fn has_passed(&self, position: u64) -> bool {
+    pub fn is_finished(&self) -> bool {
+        self.part.is_none() && self.position == u64::MAX
+    }
+
+    pub fn has_passed(&self, position: u64) -> bool {
         self.part.map_or(self.position >= position, |part| part.end > position)
     }
 }
@@ -58,25 +63,27 @@ impl Begun {
         };
         // A machine that has left was read to its end.
         let awaited = |part: &Part| {
-            part.after.and_then(|(source, position)| place(source).filter(|&own| !heads[own].has_passed(position)))
+            part.after
+                .iter()
+                .find_map(|&(source, position)| place(source).filter(|&own| !heads[own].has_passed(position)))
         };
         let mut path = Vec::new();
         while !path.contains(&at) {
             path.push(at);
             let part = heads[at].part?;
-            let Some(commit) = part.commit.as_ref().filter(|own| !self.has(own)) else {
-                let Some(source) = awaited(part) else { return Some(vec![at]) };
+            if let Some(source) = awaited(part) {
                 at = source;
                 continue;
-            };
+            }
+            let Some(commit) = part.commit.as_ref().filter(|own| !self.has(own)) else { return Some(vec![at]) };
             let places: Vec<usize> = commit.machines.iter().map(|&machine| place(machine)).collect::<Option<_>>()?;
-            match places.iter().find(|&&own| heads[own].part.and_then(|part| part.commit.as_ref()) != Some(commit)) {
+            let is_ready = |part: &Part| part.commit.as_ref() == Some(commit) && awaited(part).is_none();
+            match places.iter().find(|&&own| !heads[own].part.is_some_and(is_ready)) {
                 Some(&behind) => at = behind,
                 None => return Some(places),
             }
         }
-        // The parts of a TRUNCATE must be sent together.
-        let may_begin = |own: &usize| heads[*own].part.is_some_and(|part| part.commit.is_some() && !part.has_truncate);
+        let may_begin = |own: &usize| heads[*own].part.is_some_and(|part| awaited(part).is_none());
         path.into_iter().skip_while(|own| *own != at).find(may_begin).map(|own| vec![own])
     }
 }
@@ -85,17 +92,19 @@ impl Begun {
 mod tests {
     use super::*;
 
-    /// Each part is a name, with its machines if it has several, or `>` and the position on machine 0 that it follows.
+    /// Each part is a name, with its machines if it has several. After `>` is the position on the other machine that it follows.
     fn merged(logs: [&str; 2]) -> String {
-        let read = |(text, end): (&str, u64)| {
+        let read = |other: i32, text: &str, end: u64| {
+            let (name, after) = text.split_once('>').unwrap_or((text, ""));
             let mut part = Part::default();
             (part.end, part.time) = (end, end as i64);
             part.commit =
-                text.starts_with(char::is_uppercase).then(|| Commit { name: text.to_owned(), machines: vec![0, 1] });
-            part.after = text.strip_prefix('>').map(|position| (0, position.parse().unwrap()));
-            (text.to_owned(), part)
+                name.starts_with(char::is_uppercase).then(|| Commit { name: name.to_owned(), machines: vec![0, 1] });
+            part.after.extend(after.parse().map(|position| (other, position)));
+            (name.to_owned(), part)
         };
-        let logs = logs.map(|log| log.split(' ').zip(1..).map(read).collect::<Vec<_>>());
+        let logs = [0, 1]
+            .map(|at| Vec::from_iter(logs[at].split(' ').zip(1..).map(|(text, end)| read(1 - at as i32, text, end))));
         let (mut taken, mut begun, mut order) = ([0, 0], Begun::default(), String::new());
         loop {
             let head = |at: usize| Head {
@@ -116,8 +125,15 @@ mod tests {
     fn commits_stay_whole_and_each_machine_keeps_its_order() {
         assert_eq!(merged(["A a", "b c A"]), "b c AA a ");
         assert_eq!(merged(["A B a", "B A"]), "A+BB+A a ");
-        assert_eq!(merged(["a b c", ">3 d"]), "a b c >3 d ");
         assert_eq!(merged(["a A", "b"]), "a b ");
-        assert_eq!(merged(["a", ">5 b"]), "a ");
+    }
+
+    #[test]
+    fn a_part_follows_what_its_marker_names_whatever_the_clocks_say() {
+        assert_eq!(merged(["a b c", "d>3 e"]), "a b c d e ");
+        assert_eq!(merged(["a", "b>5"]), "a ");
+        assert_eq!(merged(["B A", "A>1 B"]), "B+AA+B ");
+        assert_eq!(merged(["A>1 B", "B A"]), "B+AA+B ");
+        assert_eq!(merged(["A", "b>1 A"]), "A+b+A ");
     }
 }

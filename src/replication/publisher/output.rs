@@ -7,16 +7,14 @@ use bytes::{BufMut, Bytes, BytesMut};
 use tokio::sync::mpsc;
 
 use super::interleave::Interleaving;
-use super::journal::position_of;
+use super::journal::Step;
 use super::part::Part;
 use crate::error::{Error, Result, code};
-use crate::wire::{put_frame, tag};
+use crate::wire::{POSTGRES_EPOCH, put_frame, tag};
 
 /// Like `wal_sender_timeout`. A machine can't stop while its stream is stuck.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 const CHUNK: usize = 64 * 1024;
-/// From 1970 to 2000.
-const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
 
 pub struct Output {
     /// Takes whole CopyData messages.
@@ -39,7 +37,7 @@ impl Output {
     }
 
     pub fn read_clock(&mut self) {
-        self.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64 - EPOCH_MICROSECONDS;
+        self.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64 - POSTGRES_EPOCH;
     }
 
     fn put(&mut self, position: u64, message: &[&[u8]]) {
@@ -60,10 +58,12 @@ impl Output {
             .map_err(|_| Error::new(code::CANCELED, format!("the consumer has read nothing for {STALL_LIMIT:?}")))
     }
 
-    async fn send(&mut self, cut: i64, time: i64, message: Bytes) -> Result<()> {
-        let (start, commit) = (position_of(cut - 1), position_of(cut) - 1);
+    async fn send(&mut self, step: &Step, time: i64, message: Bytes) -> Result<()> {
+        let (start, commit) = (step.start, step.end - 1);
         if self.open.is_none() {
-            self.put(start + 1, &[b"B", &commit.to_be_bytes(), &time.to_be_bytes(), &(cut as u32).to_be_bytes()]);
+            // Postgres's first three ids stand for no transaction.
+            let id = (commit as u32).max(3);
+            self.put(start, &[b"B", &commit.to_be_bytes(), &time.to_be_bytes(), &id.to_be_bytes()]);
         }
         let (_, last) = self.open.get_or_insert((time, start));
         if matches!(message[0], b'R' | b'Y') {
@@ -83,27 +83,27 @@ impl Output {
         if self.buffer.len() >= CHUNK { self.flush().await } else { Ok(()) }
     }
 
-    /// The parts of one commit, in the transaction that ends at this cut.
-    pub async fn write(&mut self, cut: i64, parts: Vec<Part>) -> Result<()> {
+    /// The parts of one commit, in this step's transaction.
+    pub async fn write(&mut self, step: &Step, parts: Vec<Part>) -> Result<()> {
         let time = parts.iter().map(|part| part.time).max().filter(|time| *time > 0).unwrap_or(self.now);
         let mut messages = Interleaving::new(parts)?;
         while let Some(message) = messages.take()? {
-            self.send(cut, time, message).await?;
+            self.send(step, time, message).await?;
         }
         Ok(())
     }
 
-    pub fn commit(&mut self, cut: i64) {
+    pub fn commit(&mut self, step: &Step) {
         if let Some((time, _)) = self.open.take() {
-            let end = position_of(cut);
+            let end = step.end;
             self.put(end, &[b"C\0", &(end - 1).to_be_bytes(), &end.to_be_bytes(), &time.to_be_bytes()]);
         }
     }
 
-    pub fn keep_alive(&mut self, cut: i64, wants_reply: bool) {
+    pub fn keep_alive(&mut self, position: u64, wants_reply: bool) {
         put_frame(&mut self.buffer, tag::COPY_DATA, |out| {
             out.put_u8(b'k');
-            out.put_u64(position_of(cut));
+            out.put_u64(position);
             out.put_i64(self.now);
             out.put_u8(wants_reply.into());
         });

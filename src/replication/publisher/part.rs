@@ -26,9 +26,12 @@ pub struct Part {
     /// In microseconds since 2000.
     pub time: i64,
     pub commit: Option<Commit>,
-    /// It comes after this position of another machine's log.
-    pub after: Option<(i32, u64)>,
-    pub has_truncate: bool,
+    /// With `commit`: it has held all its locks from this position to its end.
+    pub locked_at: u64,
+    /// It comes after these positions of other machines' logs.
+    pub after: Vec<(i32, u64)>,
+    /// Its messages, but for the descriptions of tables and types.
+    pub changes: u64,
     /// How many of its messages free each claim.
     pub frees: HashMap<u32, u32>,
     /// Each with its length and its claim before it.
@@ -46,6 +49,7 @@ impl Part {
     pub fn push(&mut self, claim: Claim, pieces: &[&[u8]]) -> Result<()> {
         let length = size_of::<Claim>() + pieces.iter().map(|piece| piece.len()).sum::<usize>();
         [length as u32, claim.frees, claim.takes].into_iter().for_each(|number| self.messages.put_u32(number));
+        self.changes += u64::from(!matches!(pieces[0][0], b'R' | b'Y'));
         if claim.frees != 0 {
             *self.frees.entry(claim.frees).or_default() += 1;
         }

@@ -3,31 +3,49 @@
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
-use tokio_postgres::Client;
+use tokio_postgres::{Client, Row};
 
 use super::journal::Cut;
 use crate::catalog::{CONTROL_LIMIT, Catalog, Machine, Standing, is_outage};
 use crate::error::{Error, Result, code};
 
 pub const UNDEFINED: &str = "42704";
+/// A consumer's connections to the machines take a moment to end.
+pub(super) const IN_USE_LIMIT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(50);
 /// Several times as long as consumers take to say how far they are.
 const CONSUMERS_LIMIT: Duration = Duration::from_secs(45);
+/// On RDS a role stands in for the attribute. Elsewhere anyone who may create roles could make one of that name.
+const MAY_REPLICATE: &str = "SELECT rolreplication OR rolsuper OR pg_has_role(oid, to_regrole('rds_replication'), 'USAGE') IS TRUE
+    AND (SELECT NOT (rolreplication OR rolsuper) FROM pg_roles WHERE rolname = session_user) FROM pg_roles WHERE rolname = $1";
 
 pub struct Slot {
     pub name: String,
     pub id: String,
     /// Absent while it is being made.
-    pub confirmed: Option<i64>,
+    pub confirmed: Option<u64>,
 }
 
 fn prefix(cluster: &str) -> String {
     format!("keyway_slot_{cluster}_")
 }
 
-pub(super) async fn all(home: &Client) -> Result<Vec<Slot>> {
+pub async fn all(home: &Client) -> Result<Vec<Slot>> {
     let rows = home.query_typed("SELECT name::text, id, confirmed FROM keyway.slot ORDER BY name", &[]).await?;
     home.batch_execute("SELECT keyway.require_home()").await?;
-    rows.iter().map(|row| Ok(Slot { name: row.try_get(0)?, id: row.try_get(1)?, confirmed: row.try_get(2)? })).collect()
+    let read = |row: &Row| {
+        let confirmed = row.try_get::<_, Option<i64>>(2)?.map(i64::unsigned_abs);
+        Ok(Slot { name: row.try_get(0)?, id: row.try_get(1)?, confirmed })
+    };
+    rows.iter().map(read).collect()
+}
+
+pub async fn require_right(catalog: &Catalog, role: &str) -> Result<()> {
+    match catalog.home().await?.query_opt_scalar(MAY_REPLICATE, &[&role]).await? {
+        Some(true) => Ok(()),
+        _ => Err(Error::new(code::NO_PRIVILEGE, "permission denied to use replication")
+            .hint("The role needs the REPLICATION attribute.")),
+    }
 }
 
 impl Slot {
@@ -54,6 +72,18 @@ impl Slot {
 
     /// It fails with `OBJECT_IN_USE` while a consumer has it. Home's goes first, so nothing has changed then.
     pub async fn remove(&self, catalog: &Catalog) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            match self.try_removing(catalog).await {
+                Err(error) if error.code() == code::OBJECT_IN_USE && began.elapsed() < IN_USE_LIMIT => {
+                    sleep(POLL).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_removing(&self, catalog: &Catalog) -> Result<()> {
         for machine in catalog.snapshot().home_first() {
             let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
             let dropping = async {
@@ -87,6 +117,14 @@ pub(super) async fn log_position(machine: &Machine) -> Result<u64> {
         .query_one_scalar::<i64, _>("SELECT keyway.log_position()", &[])
         .await?
         .unsigned_abs())
+}
+
+/// The bytes of a machine's log that the slowest slot has yet to confirm.
+pub(super) async fn backlog(cluster: &str, machine: &Client) -> Result<u64> {
+    let query =
+        "SELECT greatest(pg_current_wal_insert_lsn() - min(confirmed_flush_lsn), 0)::int8 FROM pg_replication_slots
+                 WHERE starts_with(slot_name, $1) AND wal_status <> 'lost'";
+    Ok(machine.query_one_scalar::<i64, _>(query, &[&prefix(cluster)]).await?.unsigned_abs())
 }
 
 /// Gives a machine that is about to join its part of each slot. Gives the position at which they begin.
@@ -124,7 +162,7 @@ pub async fn await_consumers(home: &Machine, leaver: &Machine) -> Result<()> {
                         .map_err(|error| error.hint(format!("Slot \"{name}\" needs it. {hint}")))?,
                 ),
             };
-            if Cut::read(&client, confirmed).await?.on(leaver.id) < needed {
+            if Cut::at(&client, confirmed).await?.is_none_or(|cut| cut.on(leaver.id) < needed) {
                 behind = Some(
                     Error::new(
                         code::WRONG_STATE,
@@ -136,7 +174,7 @@ pub async fn await_consumers(home: &Machine, leaver: &Machine) -> Result<()> {
         }
         match behind {
             Some(error) if start.elapsed() > CONSUMERS_LIMIT => return Err(error),
-            Some(_) => sleep(Duration::from_millis(100)).await,
+            Some(_) => sleep(POLL).await,
             None => return Ok(()),
         }
     }

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use serde_json::{Value as Json, json};
 use tokio::time::sleep;
 
-use super::journal::{position_of, show};
+use super::journal::show;
 use super::slots::{Slot, all};
 use crate::catalog::{Catalog, Machine};
 use crate::error::Result;
@@ -62,7 +62,7 @@ pub async fn rows(catalog: &Catalog) -> Result<Json> {
         let status = ["lost", "unreserved", "extended"]
             .into_iter()
             .find(|worst| shares.iter().any(|own| own.wal_status == *worst));
-        let position = slot.confirmed.map(|cut| show(position_of(cut)));
+        let position = slot.confirmed.map(show);
         json!({
             "slot_name": slot.name, "plugin": "pgoutput", "slot_type": "logical", "database": database, "temporary": false, "two_phase": false,
             "active": shares.iter().any(|own| own.is_active), "active_pid": shares.iter().find_map(|own| own.consumer),

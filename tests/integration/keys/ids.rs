@@ -18,7 +18,7 @@ async fn a_row_is_found_by_its_id_on_one_machine_even_after_it_has_moved() {
     }
     let numbers: Vec<i64> = ids.iter().map(|id| id.parse().unwrap()).collect();
     assert!(numbers.is_sorted() && (numbers[0] & 4095, numbers[3] & 4095) == (1267, 2882), "{numbers:?}");
-    succeed(&cluster, &["move", "--shards", "1267", "--to", "m4"]).await;
+    cluster.succeed(&["move", "--shards", "1267", "--to", "m4"]).await;
     run(&proxy, "ALTER TABLE orders RENAME id TO number").await;
     for id in &ids {
         let sql = format!("SELECT tags FROM orders WHERE number = {id}");

@@ -232,7 +232,7 @@ async fn an_indexed_column_may_be_generated_and_dropped_but_the_key_may_not_be_d
     let cluster = with_users(Cluster::builder()).await;
     run(&cluster.proxy().await, "SELECT keyway.global_index('users', 'loud')").await;
     cluster.both("ALTER TABLE users ADD loud text GENERATED ALWAYS AS (upper(email)) STORED UNIQUE").await;
-    assert!(succeed(&cluster, &["verify"]).await.stdout.contains("generated column loud"));
+    assert!(cluster.succeed(&["verify"]).await.stdout.contains("generated column loud"));
     cluster.both("ALTER TABLE users DROP loud; ALTER TABLE users DROP COLUMN IF EXISTS email").await;
     assert_eq!(counts(&cluster, "keyway.index_entry").await, [0; 4]);
     assert!(failure(&cluster.proxy().await, "ALTER TABLE users DROP id").await.hint().is_some());

@@ -10,7 +10,7 @@ mod salts;
 
 use tokio_postgres::Client;
 
-use crate::moves::{assert_clean, assert_same, succeed};
+use crate::moves::{assert_clean, assert_same};
 use crate::support::*;
 
 /// How many machines the statement goes to.

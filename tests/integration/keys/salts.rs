@@ -41,7 +41,7 @@ async fn a_key_that_has_rows_is_salted_in_place_and_then_moved_apart() {
     let shards = rows(&proxy, "SELECT unnest(keyway.salt_key('orders', '42', 3, 'id', in_place => true))").await;
     assert_reach(&cluster, "orders", &[("tenant = 42", 1)]).await;
     for (shard, machine) in shards[1..].iter().zip(["m1", "m4"]) {
-        succeed(&cluster, &["move", "--shards", shard, "--to", machine]).await;
+        cluster.succeed(&["move", "--shards", shard, "--to", machine]).await;
     }
     assert!(matches!(counts(&cluster, "orders WHERE tenant = 42").await[..], [60..140, 0, 60..140, 60..140]));
     assert_reach(&cluster, "orders", &[("tenant = 42", 3), ("tenant = -1", 1)]).await;

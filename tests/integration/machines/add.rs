@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use super::{assert_fails, spare, succeed};
+use super::{assert_fails, spare};
 use crate::support::*;
 
 const SCHEMA: &[&str] = &[
@@ -92,12 +92,12 @@ async fn a_new_server_becomes_a_machine_like_the_others() {
     run(&client, "CREATE TABLE later (k int)").await;
     let state = "SELECT keyway.checksum('lands'), (SELECT present FROM keyway.tables WHERE name = 'later')";
     eventually(&far, state, &value(&home, state).await).await;
-    assert!(succeed(&cluster, &arguments).await.contains("already"));
+    assert!(cluster.succeed(&arguments).await.stdout.contains("already"));
 
     // What the machine keeps is wiped when it comes back.
-    succeed(&cluster, &["machine", "remove", "far"]).await;
+    cluster.succeed(&["machine", "remove", "far"]).await;
     run(&client, "DROP TABLE later; ALTER DEFAULT PRIVILEGES REVOKE SELECT ON TABLES FROM staff").await;
-    succeed(&cluster, &arguments).await;
+    cluster.succeed(&arguments).await;
     let state = format!(
         "{state}, (SELECT count(*) FROM pg_default_acl), (SELECT nspacl FROM pg_namespace WHERE nspname = 'public')"
     );

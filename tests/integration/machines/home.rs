@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use nix::sys::signal::Signal;
 
-use super::{assert_fails, succeed};
+use super::assert_fails;
 use crate::apps::agree;
 use crate::moves::{assert_clean, assert_same};
 use crate::support::*;
@@ -74,7 +74,7 @@ async fn it_takes_all_that_only_home_had_and_the_old_one_can_be_removed() {
     };
     let change = async {
         for name in ["m2", "m3", "m2"] {
-            assert!(succeed(&cluster, &["machine", "home", name]).await.contains("is home"));
+            assert!(cluster.succeed(&["machine", "home", name]).await.stdout.contains("is home"));
         }
         is_over.set(true);
     };
@@ -89,8 +89,8 @@ async fn it_takes_all_that_only_home_had_and_the_old_one_can_be_removed() {
     assert_eq!(cluster.on_machines("SELECT count(*) FROM owners").await, ["0", "30", "0"]);
     assert_clean(&cluster).await;
 
-    succeed(&cluster, &["machine", "drain", "m1"]).await;
-    succeed(&cluster, &["machine", "remove", "m1"]).await;
+    cluster.succeed(&["machine", "drain", "m1"]).await;
+    cluster.succeed(&["machine", "remove", "m1"]).await;
     cluster.machines.crash(0).await;
     cluster.server.restart().await;
     let later = "
@@ -104,7 +104,7 @@ async fn it_takes_all_that_only_home_had_and_the_old_one_can_be_removed() {
         INSERT INTO more (n) VALUES (1) RETURNING id";
     agree(&cluster, later).await;
     assert_same(&cluster, CONTENTS).await;
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]
@@ -144,7 +144,7 @@ async fn a_proxy_that_starts_between_the_two_homes_finishes_the_change() {
     moving.stop(Signal::SIGKILL).await;
     cluster.server.restart().await;
     assert_same(&cluster, CONTENTS).await;
-    succeed(&cluster, &["machine", "home", "m3"]).await;
+    cluster.succeed(&["machine", "home", "m3"]).await;
     assert_clean(&cluster).await;
 }
 
@@ -158,7 +158,7 @@ async fn a_cascade_meanwhile_is_followed_and_a_cancel_leaves_home_as_it_was() {
         assert_fails(&cluster, &["move", "--shards", "0-9", "--to", "m3"], "home moves only by itself").await;
         cluster.both(&format!("DELETE FROM kinds WHERE id = {kind}")).await;
         if is_cancelled {
-            succeed(&cluster, &["move", "cancel", "1"]).await;
+            cluster.succeed(&["move", "cancel", "1"]).await;
         }
         pauses.release("move-copied");
         assert_eq!(moving.wait().await.success(), !is_cancelled, "{}", moving.output());
@@ -180,7 +180,7 @@ async fn sessions_that_may_know_the_old_oids_of_types_are_ended_and_obstacles_ar
     assert_fails(&cluster, &["machine", "home", "m2"], "large objects").await;
     run(&client, &format!("SELECT lo_unlink({object})")).await;
     assert_fails(&cluster, &["machine", "home", "m9"], "no machine").await;
-    succeed(&cluster, &["machine", "home", "m2"]).await;
+    cluster.succeed(&["machine", "home", "m2"]).await;
     wait_until("the session has ended", async || client.is_closed()).await;
     let oids = "SELECT own::text, 'mood'::regtype::oid, own FROM moods";
     let row = cluster.proxy().await.query_one(oids, &[]).await.unwrap();

@@ -1,6 +1,6 @@
 //! Machines that are paused, down with no shards, or at a new address.
 
-use super::{assert_fails, succeed};
+use super::assert_fails;
 use crate::support::*;
 
 const HELD: &str = "keyway_held_statements_total";
@@ -23,14 +23,14 @@ async fn statements_wait_while_a_paused_machine_restarts() {
 
     let count = value(&open, "SELECT count(*) FROM items").await;
     for (machine, name) in [(1, "m2"), (0, "m1")] {
-        succeed(&cluster, &["pause", name]).await;
-        assert!(succeed(&cluster, &["machine", "list"]).await.contains("paused"));
+        cluster.succeed(&["pause", name]).await;
+        assert!(cluster.succeed(&["machine", "list"]).await.stdout.contains("paused"));
         let (held, write, reader) = (cluster.server.metric(HELD).await, touch(machine), cluster.proxy().await);
         let restart = async {
             wait_until("both wait", async || cluster.server.metric(HELD).await >= held + 2.0).await;
             cluster.machines.restart(machine).await;
             run(&other, &touch(1 - machine)).await;
-            succeed(&cluster, &["resume", name]).await;
+            cluster.succeed(&["resume", name]).await;
         };
         let ((), counted, ()) = tokio::join!(run(&open, &write), value(&reader, "SELECT count(*) FROM items"), restart);
         assert_eq!(counted, count);
@@ -41,7 +41,7 @@ async fn statements_wait_while_a_paused_machine_restarts() {
 async fn a_machine_with_no_shards_fails_no_read_while_it_is_down() {
     let cluster = with_items(3).await;
     cluster.reference("kinds", "id bigint").await;
-    succeed(&cluster, &["machine", "drain", "m3"]).await;
+    cluster.succeed(&["machine", "drain", "m3"]).await;
     cluster.machines.crash(2).await;
     let reads = "
         SELECT count(*), max(id) FROM items
@@ -66,13 +66,13 @@ async fn proxies_follow_a_machine_to_its_new_address() {
         .await;
     for (machine, name) in [(1, "m2"), (0, "m1")] {
         let moved = Login { port: ports.first + machine as u16, ..cluster.machine_login(machine) };
-        succeed(&cluster, &["pause", name]).await;
+        cluster.succeed(&["pause", name]).await;
         cluster.machines.crash(machine).await;
         Machines::pg_ctl(&cluster.machines.data(machine), &["start", "-o", &format!("-p {}", moved.port)]).await;
-        succeed(&cluster, &["machine", "set", name, "--url", &moved.url()]).await;
-        succeed(&cluster, &["resume"]).await;
+        cluster.succeed(&["machine", "set", name, "--url", &moved.url()]).await;
+        cluster.succeed(&["resume"]).await;
         assert_eq!(value(&client, "SELECT count(*) FROM items").await, count);
-        assert!(succeed(&cluster, &["machine", "list"]).await.contains(&moved.port.to_string()));
+        assert!(cluster.succeed(&["machine", "list"]).await.stdout.contains(&moved.port.to_string()));
         cluster.server.restart().await;
         client = cluster.proxy().await;
         assert_eq!(value(&client, "SELECT count(*) FROM items").await, count);
@@ -85,7 +85,7 @@ async fn proxies_follow_a_machine_to_its_new_address() {
         .unwrap();
     }
     Machines::pg_ctl(&cluster.machines.data(0), &["restart", "-o", &format!("-p {}", cluster.machines.port(0))]).await;
-    succeed(&cluster, &["machine", "set", "m1", "--url", &cluster.machine_login(0).url()]).await;
+    cluster.succeed(&["machine", "set", "m1", "--url", &cluster.machine_login(0).url()]).await;
     eventually(
         &cluster.machine(0).await,
         "SELECT count(*) > 0 FROM keyway.proxy WHERE seen_at > pg_postmaster_start_time()",

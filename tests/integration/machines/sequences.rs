@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tokio_postgres::Client;
 
-use super::{add, succeed};
+use super::add;
 use crate::support::*;
 
 /// Draws from every machine, from the later ones more, and checks that all values are new.
@@ -49,7 +49,7 @@ async fn shares_are_halved_and_used_again() {
         draw(&machines[4..], &mut seen).await;
     }
     machines.pop();
-    succeed(&cluster, &["machine", "remove", "m5"]).await;
+    cluster.succeed(&["machine", "remove", "m5"]).await;
     machines.push(add(&cluster, "m6").await.connect().await);
     for _ in 0..10 {
         draw(&machines, &mut seen).await;

@@ -14,26 +14,26 @@ async fn refusal(cluster: &Cluster, arguments: &[&str]) -> String {
 async fn moves_are_made_listed_and_reverted() {
     let cluster = with_accounts(Cluster::builder()).await;
     let proxy = cluster.proxy().await;
-    let said = succeed(&cluster, &["move", "--shards", "1000-1100,4095", "--to", "m3"]).await.stdout;
+    let said = cluster.succeed(&["move", "--shards", "1000-1100,4095", "--to", "m3"]).await.stdout;
     assert!(said.contains("move 2, 77 shards from m2 to m3: done"), "{said}");
     let moves = "SELECT id, state, source, target, shard_list FROM keyway.moves ORDER BY id";
     assert_eq!(rows(&proxy, moves).await, ["1|done|m1|m3|1000-1023", "2|done|m2|m3|1024-1100", "3|done|m4|m3|4095"]);
 
-    let said = succeed(&cluster, &["move", "--shards", "1000", "--to", "m3"]).await.stdout;
+    let said = cluster.succeed(&["move", "--shards", "1000", "--to", "m3"]).await.stdout;
     assert!(said.starts_with("Nothing to move"), "{said}");
-    let moved = succeed(&cluster, &["move", "--table", "accounts", "--key", "42", "--to", "m1", "--json"]).await.json();
+    let moved = cluster.succeed(&["move", "--table", "accounts", "--key", "42", "--to", "m1", "--json"]).await.json();
     assert_eq!(
         (&moved[0]["id"], &moved[0]["shard_list"], &moved[0]["rows_copied"]),
         (&4.into(), &"2095".into(), &1.into())
     );
 
     cluster.both("UPDATE accounts SET balance = id; DELETE FROM accounts WHERE id % 7 = 0").await;
-    succeed(&cluster, &["move", "revert", "2"]).await;
+    cluster.succeed(&["move", "revert", "2"]).await;
     assert_eq!(value(&proxy, "SELECT machine FROM keyway.shards WHERE shard = 1024").await, "m2");
     assert!(refusal(&cluster, &["move", "revert", "2"]).await.contains("has moved again"));
     assert!(refusal(&cluster, &["move", "cancel", "2"]).await.contains("keyway move revert 2"));
-    assert_eq!(succeed(&cluster, &["move", "list", "--json"]).await.json()[4]["reverts"], 2);
-    assert_eq!(succeed(&cluster, &["move", "list"]).await.stdout.lines().count(), 6);
+    assert_eq!(cluster.succeed(&["move", "list", "--json"]).await.json()[4]["reverts"], 2);
+    assert_eq!(cluster.succeed(&["move", "list"]).await.stdout.lines().count(), 6);
     assert_same(&cluster, &[ALL]).await;
     assert_clean(&cluster).await;
 }
@@ -63,7 +63,7 @@ async fn a_failed_check_changes_nothing_and_says_what_to_do() {
         assert!(said.contains(wanted) && said.contains("hint:"), "{said}");
         run(&target, &format!("ALTER TABLE accounts {repair}")).await;
     }
-    assert_eq!(succeed(&cluster, &["move", "list"]).await.stdout.trim(), "No moves.");
+    assert_eq!(cluster.succeed(&["move", "list"]).await.stdout.trim(), "No moves.");
     assert_clean(&cluster).await;
 }
 
@@ -75,7 +75,7 @@ async fn a_cancelled_or_failed_move_is_rolled_back() {
     for (id, step) in (1..).zip(["move-published", "move-copying", "move-draining", "move-drained"]) {
         let mut mover = Paused::at(&cluster, HALF_OF_M2, "m4", step).await;
         assert!(refusal(&cluster, &["move", "--shards", "1500", "--to", "m1"]).await.contains("already part of move"));
-        succeed(&cluster, &["move", "cancel", &id.to_string()]).await;
+        cluster.succeed(&["move", "cancel", &id.to_string()]).await;
         assert!(!mover.process.wait().await.success() && mover.process.output().contains("was cancelled"));
         assert_clean(&cluster).await;
     }
@@ -100,7 +100,7 @@ async fn a_machine_takes_part_in_one_move_at_a_time() {
     let mut second = cluster.spawn(&["move", "--shards", "2048", "--to", "m2"], &[]);
     let (proxy, states) = (cluster.proxy().await, "SELECT string_agg(state, ' ' ORDER BY id) FROM keyway.moves");
     eventually(&proxy, states, "copying queued").await;
-    succeed(&cluster, &["move", "--shards", "2049", "--to", "m4"]).await;
+    cluster.succeed(&["move", "--shards", "2049", "--to", "m4"]).await;
     assert_eq!(value(&proxy, states).await, "copying queued done");
     first.finish("move-copied").await;
     assert!(second.wait().await.success());
@@ -114,6 +114,6 @@ async fn a_slow_copy_shows_its_rows_rate_and_time_left() {
     let mut mover = cluster.spawn(&["move", "--shards", "0-1023", "--to", "m2", "--rate", "40B/s"], &[]);
     let shows = |line: &str| line.contains(" rows, ") && line.contains(" rows/s, ") && line.ends_with(" left");
     wait_until("progress is shown", async || mover.output().lines().any(shows)).await;
-    succeed(&cluster, &["move", "cancel", "1"]).await;
+    cluster.succeed(&["move", "cancel", "1"]).await;
     assert!(!mover.wait().await.success());
 }

@@ -73,16 +73,10 @@ impl Paused {
     }
 }
 
-pub async fn succeed(cluster: &Cluster, arguments: &[&str]) -> Finished {
-    let finished = cluster.command(arguments).await;
-    assert!(finished.status.success(), "{arguments:?}: {}", finished.output());
-    finished
-}
-
 /// Nothing of any move is left, and every row is on its owner.
 pub async fn assert_clean(cluster: &Cluster) {
     assert_eq!(cluster.on_machines(LEFT_BEHIND).await, vec!["0"; cluster.machines.count]);
-    succeed(cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 pub async fn assert_same(cluster: &Cluster, queries: &[&str]) {

@@ -39,7 +39,7 @@ async fn the_views_sum_the_proxies_and_hold_no_literals() {
     eventually(&admin, till, "postgres|idle in transaction|SELECT note FROM items WHERE id = ?").await;
     eventually(&admin, "SELECT sum(busy) FROM keyway.pools WHERE machine = 'm2'", "1").await;
     eventually(&admin, "SELECT count(*), sum(clients) FROM keyway.proxies", "2|3").await;
-    let status = succeed(&cluster, &["status"]).await.stdout;
+    let status = cluster.succeed(&["status"]).await.stdout;
     assert!(
         status.contains(&format!("127.0.0.1:{}", second.login().port)) && status.contains("REQUESTS/S"),
         "{status}"

@@ -77,7 +77,7 @@ async fn a_promotion_under_load_loses_no_acknowledged_write() {
         let report: Value = serde_json::from_str(&output[output.find("{\n").unwrap()..]).unwrap();
         // Only what was under way failed. What came meanwhile was held.
         assert!(report["total"]["errors"].as_u64().unwrap() <= 3 * 8, "{}", report["errors"]);
-        succeed(&cluster, &["verify"]).await;
+        cluster.succeed(&["verify"]).await;
     }
 }
 
@@ -130,7 +130,7 @@ async fn a_primary_that_outlives_a_promotion_is_shut_to_every_proxy() {
     failure(&stray, "COMMIT").await;
     assert!(failure(&stray, &update).await.message().contains("no longer the primary"));
     assert_eq!(value(&cluster.machine(1).await, "SELECT note FROM items").await, "old");
-    let status = succeed(&cluster, &["status", "--json"]).await.json();
+    let status = cluster.succeed(&["status", "--json"]).await.json();
     assert_eq!([0, 1].map(|host| &status["machines"][1]["hosts"][host]["role"]), ["primary", "deposed"]);
     assert_eq!(cluster.server.metric("keyway_failovers_total{machine=\"m2\"}").await, 1.0);
 }
@@ -179,4 +179,46 @@ async fn a_promotion_that_loses_a_slot_ends_the_change_stream_with_an_error() {
     replica.promote().await;
     let transcript = session.play(&Script::new().until_ready()).await.join("\n");
     assert!(transcript.contains("Error 55000"), "{transcript}");
+}
+
+#[tokio::test]
+#[ignore = "slow: run with --ignored"]
+async fn a_promotion_keeps_the_change_stream_where_postgres_can_keep_the_slot() {
+    let (cluster, mut replica, key) = replicated(1, Cluster::builder()).await;
+    let (client, primary) = (cluster.proxy().await, cluster.machine(1).await);
+    let can_keep = value(&primary, "SELECT current_setting('server_version_num')::int >= 170000").await == "t";
+    if can_keep {
+        run(&primary, "SELECT pg_create_physical_replication_slot('standby', true)").await;
+        cluster.machines.configure(1, &[("synchronized_standby_slots", "standby")]).await;
+        replica.crash().await;
+        let source = format!("primary_conninfo={}", cluster.machines.login(1).url());
+        replica
+            .start(&[&source, "primary_slot_name=standby", "hot_standby_feedback=on", "sync_replication_slots=on"])
+            .await;
+    }
+    run(&client, "CREATE PUBLICATION feed FOR TABLE items").await;
+    let mut session = cluster.proxy_login().raw_with(&[("replication", "database")]).await;
+    session.query("CREATE_REPLICATION_SLOT own LOGICAL pgoutput NOEXPORT_SNAPSHOT").await;
+    let (standby, write) = (replica.login().database(&cluster.database).connect().await, |note: &str| {
+        format!("UPDATE items SET note = '{note}' WHERE id = {key}")
+    });
+    run(&client, &write("before")).await;
+    eventually(&standby, "SELECT note FROM items", "before").await;
+    eventually(
+        &standby,
+        "SELECT count(*) FROM pg_replication_slots WHERE NOT temporary",
+        if can_keep { "1" } else { "0" },
+    )
+    .await;
+    cluster.machines.crash(1).await;
+    replica.promote().await;
+    eventually(&client, &format!("{} RETURNING note", write("after")), "after").await;
+    session.play(&Script::new().send_query("START_REPLICATION SLOT own LOGICAL 0/0 (publication_names 'feed')")).await;
+    let mut seen = String::new();
+    while !seen.contains(if can_keep { "after" } else { "no longer has the changes" }) {
+        let (tag, body) = session.frame().await.unwrap();
+        seen += &String::from_utf8_lossy(&body);
+        assert_ne!(tag, b'Z', "{seen}");
+    }
+    assert_eq!(seen.matches("before").count(), usize::from(can_keep));
 }

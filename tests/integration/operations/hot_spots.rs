@@ -41,7 +41,7 @@ async fn a_big_customer_tops_the_list_and_isolating_it_evens_out_the_rest() {
 
     let alone = (owner + 1) % 4;
     let name = format!("m{}", alone + 1);
-    succeed(&cluster, &["isolate", "keyway_bench.users", "1", "--to", &name, "--rate", "unlimited"]).await;
+    cluster.succeed(&["isolate", "keyway_bench.users", "1", "--to", &name, "--rate", "unlimited"]).await;
     let held = format!("SELECT string_agg(shard::text, ',') FROM keyway.shards WHERE machine = '{name}'");
     assert_eq!(value(&admin, &held).await, shard);
     for (machine, share) in load(&cluster, &urls, "hot").await.into_iter().enumerate() {
@@ -49,12 +49,12 @@ async fn a_big_customer_tops_the_list_and_isolating_it_evens_out_the_rest() {
         assert!((share - due).abs() < 0.04, "m{}: {share}", machine + 1);
     }
     // It stays alone through a rebalance, until that is undone.
-    succeed(&cluster, &["rebalance", "--rate", "unlimited"]).await;
+    cluster.succeed(&["rebalance", "--rate", "unlimited"]).await;
     assert_eq!(value(&admin, &held).await, shard);
-    assert!(succeed(&cluster, &["status"]).await.stdout.contains("isolated"));
-    succeed(&cluster, &["machine", "set", &name, "--active"]).await;
-    assert_ne!(succeed(&cluster, &["rebalance", "--dry-run", "--json"]).await.json()["moves"], serde_json::json!([]));
-    succeed(&cluster, &["verify"]).await;
+    assert!(cluster.succeed(&["status"]).await.stdout.contains("isolated"));
+    cluster.succeed(&["machine", "set", &name, "--active"]).await;
+    assert_ne!(cluster.succeed(&["rebalance", "--dry-run", "--json"]).await.json()["moves"], serde_json::json!([]));
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]
@@ -68,8 +68,8 @@ async fn rebalancing_by_load_relieves_a_hot_machine() {
     let hot = before.iter().position(|share| *share > 0.4).unwrap_or_else(|| panic!("{before:?}"));
     eventually(&admin, "SELECT string_agg(machine, ',') FROM keyway.machine_load WHERE hot", &format!("m{}", hot + 1))
         .await;
-    assert!(succeed(&cluster, &["status"]).await.stdout.contains(" HOT"));
-    succeed(&cluster, &["rebalance", "--by", "load", "--rate", "unlimited"]).await;
+    assert!(cluster.succeed(&["status"]).await.stdout.contains(" HOT"));
+    cluster.succeed(&["rebalance", "--by", "load", "--rate", "unlimited"]).await;
     let after = load(&cluster, &urls, "hot:25%").await;
     assert!(after.iter().all(|share| (0.2..0.31).contains(share)), "{after:?}");
     assert_eq!(value(&admin, "SELECT count(*) FROM keyway.machine_load WHERE hot").await, "0");

@@ -22,11 +22,5 @@ fn note(id: i64) -> String {
 async fn bench(cluster: &Cluster, urls: &[String], options: &str) -> serde_json::Value {
     let mut arguments = vec!["bench", "--json"];
     arguments.extend(urls.iter().flat_map(|url| ["--url", url]).chain(options.split(' ')));
-    succeed(cluster, &arguments).await.json()
-}
-
-async fn succeed(cluster: &Cluster, arguments: &[&str]) -> Finished {
-    let finished = cluster.command(arguments).await;
-    assert!(finished.status.success(), "{arguments:?}: {}", finished.output());
-    finished
+    cluster.succeed(&arguments).await.json()
 }

@@ -76,7 +76,7 @@ async fn a_session_reads_its_own_writes_and_the_current_map() {
     assert_eq!([value(&writer, &read(b)).await, value(&onlooker, &read(b)).await], ["new|off", "old|on"]);
 
     // The paused replica lacks the rows that its machine gains.
-    succeed(&cluster, &["move", "--table", "items", "--key", &a.to_string(), "--to", "m2"]).await;
+    cluster.succeed(&["move", "--table", "items", "--key", &a.to_string(), "--to", "m2"]).await;
     assert_eq!(value(&onlooker, &read(a)).await, "old|off");
     replicas[1].resume_replay().await;
     eventually(&onlooker, &read(a), "old|on").await;
@@ -104,7 +104,7 @@ async fn a_proxy_that_missed_a_move_is_not_answered_by_the_old_owners_replica() 
     let client = proxy.login().user("reader").connect().await;
     eventually(&client, &read(b), "old|on").await;
     relays.iter().for_each(Relay::black_hole);
-    succeed(&cluster, &["move", "--table", "items", "--key", &b.to_string(), "--to", "m1"]).await;
+    cluster.succeed(&["move", "--table", "items", "--key", &b.to_string(), "--to", "m1"]).await;
     eventually(&replicas[1].login().database(&cluster.database).connect().await, "SELECT count(*) FROM items", "0")
         .await;
     assert_eq!(sqlstate(&client, &read(b)).await, "40001");

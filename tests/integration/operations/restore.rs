@@ -62,8 +62,8 @@ async fn a_point_is_made_during_a_move() {
     pauses.arm("move-copied");
     let mut moving = cluster.spawn(&["move", "--shards", "0-9", "--to", "m2"], &[pauses.env()]);
     pauses.reached("move-copied").await;
-    assert!(succeed(&cluster, &["restore-point", "--json"]).await.json()["time"].as_str().unwrap().ends_with("+00"));
+    assert!(cluster.succeed(&["restore-point", "--json"]).await.json()["time"].as_str().unwrap().ends_with("+00"));
     pauses.release("move-copied");
     assert!(moving.wait().await.success());
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }

@@ -40,7 +40,7 @@ async fn a_browser_shows_the_dashboard() {
     // Counts fade, and a browser can be slow to start.
     let steady = "--users 20000 --duration 1h --rate 100 --clients 2 --skew hot:25%".split(' ');
     let _load = cluster.spawn(&["bench", "--url", &urls[0]].into_iter().chain(steady).collect::<Vec<_>>(), &[]);
-    succeed(&cluster, &["move", "--shards", "1200-1390,3300-3420", "--to", "m1", "--rate", "unlimited"]).await;
+    cluster.succeed(&["move", "--shards", "1200-1390,3300-3420", "--to", "m1", "--rate", "unlimited"]).await;
     pauses.arm("move-copying");
     let _moving = cluster.spawn(&["move", "--shards", "2600-2900", "--to", "m2"], &[pauses.env()]);
     pauses.reached("move-copying").await;

@@ -52,7 +52,7 @@ async fn sigterm_ends_idle_sessions_and_lets_transactions_finish() {
     assert!(cluster.server.get("/readyz", None).await.ends_with("draining\n"));
     assert!(cluster.proxy_login().try_connect().await.is_err());
     // A move needn't wait for the thread that has drained.
-    succeed(&cluster, &["move", "--shards", "4095", "--to", "m3"]).await;
+    cluster.succeed(&["move", "--shards", "4095", "--to", "m3"]).await;
     run(&busy, &insert(b)).await;
     run(&busy, "COMMIT").await;
     assert!(cluster.server.process.wait().await.success());

@@ -132,18 +132,18 @@ async fn follow_through_changes(receiver: impl AsyncFn(Login, &Path) -> Command)
             }
         };
         let steps = async {
-            succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
+            cluster.succeed(&["move", "--shards", "0-999", "--to", "m2"]).await;
             feeder.restart().await;
             run(
                 &cluster.proxy().await,
                 "LOCK accounts; INSERT INTO kinds VALUES (3, 'c'); DELETE FROM kinds WHERE id = 1",
             )
             .await;
-            succeed(&cluster, &["machine", "add", "m4", &spare.login(0).database("shop").url()]).await;
-            succeed(&cluster, &["machine", "home", "m4"]).await;
-            succeed(&cluster, &["machine", "drain", "m1"]).await;
+            cluster.succeed(&["machine", "add", "m4", &spare.login(0).database("shop").url()]).await;
+            cluster.succeed(&["machine", "home", "m4"]).await;
+            cluster.succeed(&["machine", "drain", "m1"]).await;
             feeder.restart().await;
-            succeed(&cluster, &["machine", "remove", "m1"]).await;
+            cluster.succeed(&["machine", "remove", "m1"]).await;
             is_over.set(true);
         };
         tokio::join!(audit, steps);

@@ -205,6 +205,13 @@ impl Cluster {
         Finished::run(self.cli(arguments)).await
     }
 
+    /// The same for a command that must succeed.
+    pub async fn succeed(&self, arguments: &[&str]) -> Finished {
+        let finished = self.command(arguments).await;
+        assert!(finished.status.success(), "{arguments:?}:\n{}", finished.output());
+        finished
+    }
+
     /// The same in the background, with more environment, such as [`super::Pauses::env`].
     pub fn spawn(&self, arguments: &[&str], env: &[(&str, &str)]) -> Process {
         Process::spawn(self.cli(arguments).envs(env.iter().copied()))

@@ -34,7 +34,6 @@ async fn a_plain_tables_trigger_reaches_every_copy_of_a_reference_table() {
         }
     }
 }
-use crate::moves::succeed;
 
 /// Keyway reads no function that belongs to an extension.
 async fn add_unread(cluster: &Cluster, signature: &str, body: &str) {
@@ -127,7 +126,7 @@ async fn an_extensions_ddl_reaches_every_machine() {
     assert_same(&cluster, &statements).await;
     assert_same(&cluster, &["SELECT scratch()", "TABLE scratch"]).await;
     assert_refused(&cluster.proxy().await, "SELECT uneven()", "can't do the same on every machine").await;
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]
@@ -152,7 +151,7 @@ async fn ddl_in_a_function_or_trigger_reaches_every_machine_or_is_refused() {
     let later = "CREATE CONSTRAINT TRIGGER later AFTER UPDATE ON signups INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION obey()";
     run(&client, later).await;
     assert_refused(&client, "UPDATE signups SET name = 'DELETE FROM items'", "obey").await;
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Commands that could lose rows, or reach the wrong cluster.
 
 use super::*;
-use crate::moves::{Paused, succeed};
+use crate::moves::Paused;
 
 #[tokio::test]
 async fn a_restored_home_reaches_only_machines_that_it_has_adopted() {
@@ -45,7 +45,7 @@ async fn a_home_that_is_restored_in_its_own_place_is_noticed() {
     machines.crash(0).await;
     assert!(std::process::Command::new("cp").arg("-a").args([&data, &backup]).status().unwrap().success());
     machines.start(0).await;
-    succeed(&cluster, &["move", "--shards", "0-999", "--to", "m2"]).await;
+    cluster.succeed(&["move", "--shards", "0-999", "--to", "m2"]).await;
     let progress = value(&cluster.machine(0).await, "SELECT keyway.home_progress()").await;
     eventually(&other, "SELECT max(progress) FROM keyway.known_home", &progress).await;
 
@@ -68,9 +68,9 @@ async fn a_publication_of_all_tables_is_refused_and_one_that_exists_stops_no_mov
         assert_refused(&client, &format!("CREATE PUBLICATION feed FOR {what}"), "Keyway's own tables").await;
     }
     cluster.on_machines("CREATE PUBLICATION feed FOR ALL TABLES; SELECT 1").await;
-    succeed(&cluster, &["move", "--shards", "1024-2047", "--to", "m1"]).await;
+    cluster.succeed(&["move", "--shards", "1024-2047", "--to", "m1"]).await;
     assert_same(&cluster, &["CREATE TABLE later ()", "SELECT count(*) FROM items"]).await;
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]

@@ -111,7 +111,7 @@ async fn unusual_statements_give_postgress_answer() {
     ];
     assert_same(&cluster, &statements).await;
     assert_eq!(sqlstate(&cluster.proxy().await, "INSERT INTO plans VALUES ('free', -1)").await, "23514");
-    crate::moves::succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]

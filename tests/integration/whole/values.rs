@@ -1,7 +1,6 @@
 //! Unique values and ids.
 
 use super::*;
-use crate::moves::succeed;
 
 const WAITERS: &str =
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
@@ -82,7 +81,7 @@ async fn no_sequence_draws_what_was_supplied_and_verify_names_what_was_trusted()
 
     run(&client, "SELECT keyway.trust_unique('notes', 'id')").await;
     run(&client, &format!("INSERT INTO notes VALUES (7, {b})")).await;
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
     run(&client, "SELECT keyway.trust_unique('notes', 'id', false)").await;
     let verified = cluster.command(&["verify"]).await;
     assert!(
@@ -351,7 +350,7 @@ async fn a_free_sequence_counts_by_one_until_another_machine_draws_from_it() {
         run(&far.login().connect().await, &format!("UPDATE items SET n = {value_of_n} WHERE k > 20")).await;
         assert_eq!(value(&client, "SELECT count(DISTINCT n), min(n) > 1 FROM items").await, "40|t", "{before}");
     }
-    succeed(&cluster, &["verify"]).await;
+    cluster.succeed(&["verify"]).await;
 }
 
 #[tokio::test]
