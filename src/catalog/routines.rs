@@ -130,7 +130,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "56b42117980083a7"),
+            (1, "de267ffe7933fe0a"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

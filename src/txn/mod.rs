@@ -31,7 +31,7 @@ use self::savepoints::STATEMENT_SAVEPOINT;
 use self::seen::Seen;
 pub use self::seen::{Wait, add_wait};
 pub use self::view::{Tries, View};
-use crate::backend::{Admission, Conn, Lease, Permit, Pools, Settings, Wanted};
+use crate::backend::{Admission, Conn, Lease, Own, Permit, Pools, Settings, Wanted};
 use crate::catalog::{Catalog, ROUTINES_VERSION, Snapshot};
 use crate::cold::cold;
 use crate::config::PoolMode;
@@ -40,6 +40,7 @@ use crate::placement::{MachineId, MachineSet};
 use crate::plan::Access;
 use crate::sql::command::Modes;
 use crate::sql::quote;
+use crate::wire::request::Value;
 
 /// Most abandoned requests end sooner by themselves than a cancel could end them.
 const GRACE: Duration = Duration::from_millis(20);
@@ -143,6 +144,8 @@ pub struct Current {
     unpreparable: MachineSet,
     /// The members whose past its writes rest on: their sequences gave it values, or they no longer had rows that would stand in its way.
     relied_on: MachineSet,
+    /// The number that `number_statement` last gave, and the machines that have it.
+    numbered: (u32, MachineSet),
     /// It has run something that can take an advisory or table lock, or write to a foreign table.
     pub may_hold_more_than_rows: bool,
     /// The custom settings that its latest SET is to define, and those that its code may have defined.
@@ -280,6 +283,18 @@ impl Transaction {
         for member in self.members.iter_mut().filter(|member| machines.contains(member.machine)) {
             (member.access, member.has_spoken) = (member.access.max(Some(access)), true);
         }
+    }
+
+    /// Before a statement that may write on these machines, and before that is noted. The change stream sends the rows of a transaction
+    /// across machines in the order of these numbers.
+    pub fn number_statement(&mut self, machines: MachineSet) {
+        let (writers, (number, last)) = (self.writers(), self.current.numbered);
+        if writers.is_empty() || machines.len() == 1 && (writers == machines || last == machines) {
+            return;
+        }
+        self.current.numbered = (number.saturating_add(1).min(i32::MAX as u32), machines);
+        let number = self.current.numbered.0.to_string();
+        self.conns(machines).for_each(|(_, conn)| conn.precede_own(Own::MarkStatement, &[Value::text(&number)]));
     }
 
     /// Has the members' connections take on their next user's settings afresh.

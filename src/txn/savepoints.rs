@@ -6,6 +6,7 @@ use futures::future::join_all;
 
 use super::{Entry, State, Transaction, View};
 use crate::error::{Error, Result, code};
+use crate::placement::MachineSet;
 use crate::sql::quote;
 
 pub(super) const STATEMENT_SAVEPOINT: &str = "keyway_statement_savepoint";
@@ -43,6 +44,8 @@ impl Transaction {
     }
 
     pub(super) async fn on_all(&mut self, command: &str, savepoint: &str) -> Result<()> {
+        // A rollback takes a statement's number with it.
+        self.current.numbered.1 = MachineSet::EMPTY;
         let sql = format!("{command} {}", quote::name(savepoint));
         join_all(self.members.iter_mut().map(|member| member.lease.conn.run(&sql)))
             .await

@@ -19,6 +19,7 @@ pub enum Own {
     DiscardSequences,
     /// Gives what the connection has drawn from the sequences `$1`, as JSON.
     Drawn,
+    MarkStatement,
     /// These are the steps of `txn::commit`.
     NoTimeout,
     CheckConstraints,
@@ -60,6 +61,7 @@ impl Own {
             ),
             Self::DiscardSequences => (b"kw_discard", "DISCARD SEQUENCES"),
             Self::Drawn => (b"kw_drawn", "SELECT keyway.drawn($1)"),
+            Self::MarkStatement => (b"kw_statement", "SELECT keyway.mark_statement($1)"),
             Self::NoTimeout => (b"kw_no_timeout", "SET LOCAL statement_timeout = 0"),
             Self::CheckConstraints => (b"kw_check", "SET CONSTRAINTS ALL IMMEDIATE"),
             Self::TransactionId => (

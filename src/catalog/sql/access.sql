@@ -73,7 +73,7 @@ GRANT EXECUTE ON FUNCTION keyway.shard_table, keyway.reference_table, keyway.pla
 GRANT EXECUTE ON FUNCTION keyway.empty_tables, keyway.create_shadows, keyway.adopt_shadows, keyway.drop_shadows TO PUBLIC;
 
 -- For the proxy, on its users' connections.
-GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.flush_draws, keyway.mark_after, keyway.stake,
+GRANT EXECUTE ON FUNCTION keyway.admit, keyway.has_routines, keyway.check_epoch, keyway.flush_draws, keyway.mark_after, keyway.mark_statement, keyway.stake,
     keyway.enter_gate, keyway.await_commits, keyway.note_key_change, keyway.check_key_changes, keyway.open_step,
     keyway.literal, keyway.exact_text, keyway.miss_row, keyway.lift_guard, keyway.reconcile, keyway.announce,
     keyway.align_sequences, keyway.next_identity, keyway.take_changes, keyway.apply_changes, keyway.checksum,

@@ -75,7 +75,8 @@ BEGIN
     END LOOP;
     LOCK TABLE keyway.gate IN ROW EXCLUSIVE MODE;
     IF parts IS NOT NULL AND current_setting('wal_level') = 'logical' THEN
-        done := pg_logical_emit_message(true, 'keyway', concat_ws(' ', 'commit', parts, token));
+        done := pg_logical_emit_message(true, 'keyway', concat_ws(
+            ' ', 'commit', coalesce(nullif(current_setting('keyway.first_statement', true), '')::integer, 0), parts, token));
     END IF;
     done := setval('keyway.last_commit', pg_current_xact_id()::text::bigint);
     promised := pg_sequence_last_value('keyway.quiet_until') - keyway.microseconds(clock_timestamp());

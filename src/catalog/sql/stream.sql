@@ -1,5 +1,6 @@
 -- The cluster's change stream. `replication::publisher` merges the machines' own, and goes by markers in their transactions:
---   commit NAME IDS   it is one part of a commit on these machines
+--   commit N NAME IDS it is one part of a commit on these machines, and its first rows are of statement N
+--   statement N       the rows that follow are of this statement of a transaction across machines
 --   move              all of its rows are a move's
 --   after ID LSN ...  it comes after these positions of those machines' logs
 --   copy OIDS         its rows of these tables are copies of home's
@@ -11,6 +12,16 @@ BEGIN
     IF current_setting('wal_level') = 'logical' THEN
         PERFORM pg_logical_emit_message(true, 'keyway', marker || ' ' || keyway.commit_token(pg_current_xact_id()::xid));
     END IF;
+END $$;
+
+-- It needs no token, since it orders only its own transaction's rows. A message would give an id to a transaction that may not write.
+CREATE OR REPLACE FUNCTION keyway.mark_statement(number integer) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NULL THEN
+        RETURN set_config('keyway.first_statement', number::text, true);
+    END IF;
+    RETURN CASE current_setting('wal_level') WHEN 'logical' THEN pg_logical_emit_message(true, 'keyway', 'statement ' || number) END;
 END $$;
 
 -- For a proxy that doesn't know the transaction's id. Its token is for the positions, which do no harm if they are repeated.

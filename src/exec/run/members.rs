@@ -121,6 +121,9 @@ impl StatementRun<'_> {
     }
 
     pub fn note_enlisted(&mut self, machines: MachineSet, access: Access) {
+        if access > Access::Reads {
+            self.txn.number_statement(machines);
+        }
         self.txn.note_access(machines, access);
         self.txn.current.timekeeper = self.txn.current.timekeeper.or(machines.first());
         // Each time, since a rollback to a savepoint may have undone it.

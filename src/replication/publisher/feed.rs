@@ -230,7 +230,9 @@ impl Feed {
                         let text = str::from_utf8(content.unwrap_or_default()).unwrap_or_default();
                         let (marker, token) = text.rsplit_once(' ').unwrap_or_default();
                         let vouches = |subject: &str| token == catalog.commit_token(self.machine.id, subject);
-                        if vouches(&open.xid.to_string()) || marker.starts_with("after ") && vouches(marker) {
+                        if marker == "statement" {
+                            open.part.statement = token.parse().unwrap_or_default();
+                        } else if vouches(&open.xid.to_string()) || marker.starts_with("after ") && vouches(marker) {
                             open.heed(marker, at);
                         }
                     }
@@ -304,6 +306,7 @@ impl Open {
         let mut words = marker.split_whitespace();
         match words.next().unwrap_or_default() {
             "commit" => {
+                self.part.first_statement = words.next().and_then(|own| own.parse().ok()).unwrap_or_default();
                 let name = words.next().unwrap_or_default().to_owned();
                 self.part.locked_at = position;
                 self.part.commit = Some(Commit { name, machines: words.filter_map(|id| id.parse().ok()).collect() });

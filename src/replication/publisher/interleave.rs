@@ -1,11 +1,11 @@
-//! The order of the messages in a commit's parts. A row that has changed machines leaves one before it comes to the other,
-//! and a TRUNCATE, which several machines have, is sent once, after all that came before it on any.
+//! The order of the messages in a commit's parts, which is that of their statements. Within one, a primary key leaves a machine
+//! before it comes to another. A TRUNCATE, which several machines have, is sent once, after all that came before it on any.
 
 use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::part::{Messages, Part};
+use super::part::{Message, Messages, Part};
 use crate::error::Result;
 use crate::placement::hash;
 use crate::wire::Reader;
@@ -48,28 +48,24 @@ impl Claim {
 }
 
 struct Lane {
-    head: Option<(Claim, Bytes)>,
+    head: Option<Message>,
     rest: Messages,
     frees: HashMap<u32, u32>,
 }
 
 impl Lane {
-    fn claim(&self) -> Option<Claim> {
-        self.head.as_ref().map(|head| head.0)
-    }
-
     fn will_free(&self, claim: u32) -> bool {
         self.frees.get(&claim).is_some_and(|count| *count > 0)
     }
 
     fn is_at(&self, truncate: Claim) -> bool {
-        self.claim().is_some_and(|own| own.frees == truncate.frees)
+        self.head.as_ref().is_some_and(|own| own.claim.frees == truncate.frees)
     }
 
     fn pop(&mut self) -> Result<Option<Bytes>> {
         let head = std::mem::replace(&mut self.head, self.rest.take()?);
-        head.iter().for_each(|(claim, _)| self.frees.get_mut(&claim.frees).into_iter().for_each(|count| *count -= 1));
-        Ok(head.map(|head| head.1))
+        head.iter().for_each(|own| self.frees.get_mut(&own.claim.frees).into_iter().for_each(|count| *count -= 1));
+        Ok(head.map(|head| head.bytes))
     }
 }
 
@@ -88,17 +84,23 @@ impl Interleaving {
     }
 
     pub fn take(&mut self) -> Result<Option<Bytes>> {
-        let heads = (self.at..self.lanes.len()).chain(0..self.at).filter_map(|at| Some((at, self.lanes[at].claim()?)));
-        let is_free = |&(at, claim): &(usize, Claim)| {
+        let heads =
+            (self.at..self.lanes.len()).chain(0..self.at).filter_map(|at| Some((at, self.lanes[at].head.as_ref()?)));
+        let is_held = |at: usize, &Message { claim, statement, .. }: &Message| {
             let holds_up = |lane: &Lane| match claim.is_truncate() {
                 true => lane.will_free(claim.frees) && !lane.is_at(claim),
-                false => lane.will_free(claim.takes),
+                false => {
+                    lane.head.as_ref().is_some_and(|own| own.statement == statement) && lane.will_free(claim.takes)
+                }
             };
-            self.lanes.iter().enumerate().all(|(own, lane)| own == at || !holds_up(lane))
+            self.lanes.iter().enumerate().any(|(own, lane)| own != at && holds_up(lane))
         };
         // Each may wait for another if a key came and went on both, and then either order leaves the same rows.
-        let chosen = heads.clone().find(is_free).or_else(|| heads.min_by_key(|head| head.1.is_truncate()));
-        let Some((at, claim)) = chosen else { return Ok(None) };
+        let chosen = heads.min_by_key(|&(at, head)| {
+            let is_held = is_held(at, head);
+            (is_held && head.claim.is_truncate(), head.statement, is_held)
+        });
+        let Some((at, &Message { claim, .. })) = chosen else { return Ok(None) };
         self.at = at;
         for (_, lane) in self
             .lanes
@@ -120,6 +122,10 @@ mod tests {
         let part = |text: &str| {
             let mut part = Part::default();
             for word in text.split(' ').map(str::as_bytes) {
+                if word[0].is_ascii_digit() {
+                    part.statement = u32::from(word[0] - b'0');
+                    continue;
+                }
                 let claim = match word[0] {
                     b'T' => Claim::of_truncate(word),
                     kind => Claim::of_row(kind, 1, &[true], Reader(&[b'N', 0, 1, b't', 0, 0, 0, 1, word[1]])).unwrap(),
@@ -130,6 +136,12 @@ mod tests {
         };
         let mut own = Interleaving::new(parts.map(part).into()).unwrap();
         String::from_utf8(std::iter::from_fn(|| own.take().unwrap()).flatten().collect()).unwrap()
+    }
+
+    #[test]
+    fn statements_keep_their_order() {
+        assert_eq!(interleaved(["Ia 2 Da 4 Ic", "1 Ib 3 Ia Da"]), "Ia Ib Da Ia Da Ic ");
+        assert_eq!(interleaved(["Ia Ts 3 Id", "1 Ib Ts 2 Ic"]), "Ia Ib Ts Ic Id ");
     }
 
     #[test]

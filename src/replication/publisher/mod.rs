@@ -253,9 +253,9 @@ impl<'a> Stream<'a> {
     /// Sends all that lies before the next cut.
     async fn send(&mut self, step: &Step, output: &mut Output) -> Result<()> {
         self.require_known(step.logs.iter().map(|own| own.0).collect()).await?;
-        let bound = |feed: &Feed| {
-            step.logs.iter().filter(|own| own.0 == feed.machine.id).map(|own| own.1).max().unwrap_or_default()
-        };
+        let mut bounds = Cut::default();
+        bounds.advance(step);
+        let bound = |feed: &Feed| bounds.on(feed.machine.id);
         while self.feeds.iter().any(|feed| feed.position < bound(feed)) {
             self.feeds
                 .iter_mut()

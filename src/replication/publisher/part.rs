@@ -28,13 +28,16 @@ pub struct Part {
     pub commit: Option<Commit>,
     /// With `commit`: it has held all its locks from this position to its end.
     pub locked_at: u64,
+    /// The numbers of the statements that made its first message, and its latest.
+    pub first_statement: u32,
+    pub statement: u32,
     /// It comes after these positions of other machines' logs.
     pub after: Vec<(i32, u64)>,
     /// Its messages, but for the descriptions of tables and types.
     pub changes: u64,
     /// How many of its messages free each claim.
     pub frees: HashMap<u32, u32>,
-    /// Each with its length and its claim before it.
+    /// Each with its length, its claim and its statement before it.
     messages: BytesMut,
     earlier: Option<File>,
 }
@@ -47,8 +50,10 @@ fn cannot_spill(cause: std::io::Error) -> Error {
 impl Part {
     /// The message is given in pieces.
     pub fn push(&mut self, claim: Claim, pieces: &[&[u8]]) -> Result<()> {
-        let length = size_of::<Claim>() + pieces.iter().map(|piece| piece.len()).sum::<usize>();
-        [length as u32, claim.frees, claim.takes].into_iter().for_each(|number| self.messages.put_u32(number));
+        let length = size_of::<(Claim, u32)>() + pieces.iter().map(|piece| piece.len()).sum::<usize>();
+        [length as u32, claim.frees, claim.takes, self.statement]
+            .into_iter()
+            .for_each(|number| self.messages.put_u32(number));
         self.changes += u64::from(!matches!(pieces[0][0], b'R' | b'Y'));
         if claim.frees != 0 {
             *self.frees.entry(claim.frees).or_default() += 1;
@@ -76,18 +81,28 @@ impl Part {
             .map(|mut file| file.rewind().map(|()| BufReader::new(file)))
             .transpose()
             .map_err(cannot_spill)?;
-        Ok(Messages { earlier, rest: self.messages.freeze() })
+        Ok(Messages { earlier, rest: self.messages.freeze(), first_statement: self.first_statement })
     }
 }
 
 pub struct Messages {
     earlier: Option<BufReader<File>>,
     rest: Bytes,
+    first_statement: u32,
+}
+
+pub struct Message {
+    pub claim: Claim,
+    pub statement: u32,
+    pub bytes: Bytes,
 }
 
 impl Messages {
-    pub fn take(&mut self) -> Result<Option<(Claim, Bytes)>> {
-        Ok(self.take_entry()?.map(|mut own| (Claim { frees: own.get_u32(), takes: own.get_u32() }, own)))
+    pub fn take(&mut self) -> Result<Option<Message>> {
+        Ok(self.take_entry()?.map(|mut bytes| {
+            let claim = Claim { frees: bytes.get_u32(), takes: bytes.get_u32() };
+            Message { claim, statement: bytes.get_u32().max(self.first_statement), bytes }
+        }))
     }
 
     fn take_entry(&mut self) -> Result<Option<Bytes>> {

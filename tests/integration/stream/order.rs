@@ -74,6 +74,40 @@ async fn a_write_follows_the_delete_that_made_way_for_it_whatever_the_clocks_say
 }
 
 #[tokio::test]
+async fn a_transactions_changes_come_in_the_order_of_its_statements() {
+    let (cluster, client, [a, b]) = pets().await;
+    let mut session = with_slot(cluster.proxy_login(), "own").await;
+    for (one, other) in [(a, b), (b, a)] {
+        let (touch, pet) = (
+            |id| format!("UPDATE accounts SET balance = 0 WHERE id = {id}"),
+            format!("INSERT INTO pets VALUES (1, {one})"),
+        );
+        let (toy, clear) = (format!("INSERT INTO toys VALUES (1, {other})"), "DELETE FROM toys; DELETE FROM pets");
+        let undone = format!("SAVEPOINT own; {}; ROLLBACK TO own", touch(other));
+        run(
+            &client,
+            &format!(
+                "BEGIN; {}; {pet}; {toy}; {}; {undone}; {clear}; {}; COMMIT",
+                touch(other),
+                touch(one),
+                touch(other)
+            ),
+        )
+        .await;
+        // The first statement writes nothing.
+        run(
+            &client,
+            &format!(
+                "BEGIN; UPDATE accounts SET balance = 1 WHERE balance < 0; {pet}; {}; {clear}; COMMIT",
+                touch(other)
+            ),
+        )
+        .await;
+    }
+    assert_eq!(kinds(&read(&mut session, ["own", "books,animals"], 0, 4).await), "BUIIUDDUCBIUDC".repeat(2));
+}
+
+#[tokio::test]
 async fn commits_that_end_in_opposite_orders_arrive_as_one_and_each_whole() {
     let ((cluster, second, [a, b]), pauses) = (pets().await, Pauses::create());
     run(&second, &format!("INSERT INTO pets VALUES (1, {a}), (2, {b})")).await;
