@@ -130,7 +130,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "de267ffe7933fe0a"),
+            (1, "7077582aad72a963"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

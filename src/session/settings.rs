@@ -144,6 +144,10 @@ impl SessionSettings {
         if fires_all {
             gather_notifications(run, run.only_home(), &run.snapshot()).await?;
         }
+        // That logs the number which each member has kept in a setting.
+        if matches!(set, Set::ResetAll) {
+            run.txn.number_statement(run.txn.machines());
+        }
         let tag = everywhere_in_transaction(run, sql).await?;
         if fires_all && run.txn.state() != State::Idle {
             everywhere_in_transaction(run, "SET CONSTRAINTS keyway.send DEFERRED").await?;

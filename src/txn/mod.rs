@@ -526,6 +526,7 @@ impl Transaction {
             self.watch = None;
         }
         self.current.kept_writable = self.current.kept_writable.intersection(self.machines());
+        self.current.numbered.1 = self.current.numbered.1.intersection(self.machines());
         self.current.timekeeper.take_if(|keeper| leaving.iter().any(|member| member.machine == *keeper));
         self.watch_for_deadlocks();
         let own: MachineSet = leaving.iter().filter(|member| self.keeps(member)).map(|member| member.machine).collect();

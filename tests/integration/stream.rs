@@ -195,6 +195,46 @@ async fn each_transaction_keeps_its_position_through_any_proxy_and_a_lost_slot_i
 }
 
 #[tokio::test]
+async fn a_busy_slot_is_only_in_use_and_lets_an_idle_machine_forget_its_log() {
+    let cluster = bank(2).await;
+    let (client, idle, [a, _]) = (cluster.proxy().await, cluster.machine(1).await, cluster.keys().await);
+    let subscriber = subscribe(&cluster, &cluster.proxy_login(), "books").await;
+    let load = async {
+        loop {
+            run(&client, &format!("UPDATE accounts SET balance = balance + 1 WHERE id = {a}")).await;
+        }
+    };
+    let checks = async {
+        for _ in 0..3 {
+            let written = value(&idle, "SELECT pg_logical_emit_message(true, 'filler', 'x')").await;
+            let is_forgotten = format!("SELECT bool_and(confirmed_flush_lsn >= '{written}') FROM pg_replication_slots");
+            eventually(&idle, &is_forgotten, "t").await;
+        }
+        let mut second = cluster.proxy_login().raw_with(&REPLICATION).await;
+        second.query("START_REPLICATION SLOT sink LOGICAL 0/0 (publication_names 'books')").await.join(" ")
+    };
+    let answer = tokio::select! { () = load => unreachable!(), answer = checks => answer };
+    assert!(answer.contains("55006"), "{answer}");
+    run(&subscriber, "DROP SUBSCRIPTION sink").await;
+}
+
+#[tokio::test]
+async fn a_consumer_gets_keepalives_while_a_machine_is_slow_to_decode() {
+    let cluster = bank(2).await;
+    let (mut session, machine) = (with_slot(cluster.proxy_login(), "own").await, cluster.machine(1).await);
+    run(&cluster.proxy().await, "UPDATE accounts SET balance = 0").await;
+    read(&mut session, ["own", "books"], 0, 1).await;
+    run(&machine, "BEGIN; LOCK pg_publication_rel").await;
+    let start = "START_REPLICATION SLOT own LOGICAL 0/0 (proto_version '1', publication_names 'books')";
+    session.play(&Script::new().send_query(start).until(b'W')).await;
+    for _ in 0..2 {
+        assert_eq!(session.frame().await.unwrap().1[0], b'k');
+    }
+    run(&machine, "COMMIT").await;
+    while session.frame().await.unwrap().1[0] != b'w' {}
+}
+
+#[tokio::test]
 async fn a_slot_on_a_machine_can_tell_a_moves_rows_and_the_move_warns_of_it() {
     let cluster = bank(2).await;
     let target = cluster.machine(1).await;

@@ -1,6 +1,6 @@
 -- The cluster's change stream. `replication::publisher` merges the machines' own, and goes by markers in their transactions:
 --   commit N NAME IDS it is one part of a commit on these machines, and its first rows are of statement N
---   statement N       the rows that follow are of this statement of a transaction across machines
+--   statement N M     its first rows are of statement N of a transaction across machines, and those that follow of statement M
 --   move              all of its rows are a move's
 --   after ID LSN ...  it comes after these positions of those machines' logs
 --   copy OIDS         its rows of these tables are copies of home's
@@ -21,7 +21,8 @@ BEGIN
     IF pg_current_xact_id_if_assigned() IS NULL THEN
         RETURN set_config('keyway.first_statement', number::text, true);
     END IF;
-    RETURN CASE current_setting('wal_level') WHEN 'logical' THEN pg_logical_emit_message(true, 'keyway', 'statement ' || number) END;
+    RETURN CASE current_setting('wal_level') WHEN 'logical' THEN pg_logical_emit_message(true, 'keyway', concat_ws(
+        ' ', 'statement', coalesce(nullif(current_setting('keyway.first_statement', true), '')::integer, 0), number)) END;
 END $$;
 
 -- For a proxy that doesn't know the transaction's id. Its token is for the positions, which do no harm if they are repeated.

@@ -83,6 +83,7 @@ pub async fn carry_out_actions(run: &mut StatementRun<'_>, effects: &Effects, co
             }
             run.txn.note_seen(true);
             run.enlist(batch.sources, Access::MayWrite, context).await?;
+            run.txn.rely_on(batch.sources.minus(MachineSet::only(machine)));
             await_commits(run, batch.sources, context);
             let apply = "SELECT keyway.apply_action($1, pg_catalog.current_setting('search_path'))";
             // In machine order, so that two statements with the same rows queue instead of deadlocking.

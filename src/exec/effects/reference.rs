@@ -28,6 +28,8 @@ pub async fn ship_changes(run: &mut StatementRun<'_>, context: &Context) -> Resu
         match run.next(home).await?.1 {
             frame if frame.tag == tag::DATA_ROW => {
                 run.join(all, snapshot).await?;
+                // The copies' foreign keys may have actions.
+                run.txn.number_statement(all.minus(home));
                 run.txn.note_access(all, Access::Writes);
                 let batch = Value { bytes: row::fields(&frame.body).next().flatten(), binary: false };
                 run.muted = all.minus(home);

@@ -1,6 +1,7 @@
 //! Reading one machine's slot into parts, without the rows that Keyway itself has copied or deleted.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::Range;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -58,6 +59,7 @@ pub struct Feed {
 }
 
 /// What a consumer has asked of `pgoutput`.
+#[derive(Clone)]
 pub struct Options {
     /// Its pid.
     pub consumer: i32,
@@ -85,10 +87,13 @@ impl Feed {
         // Postgres would skip to where the slot is, or wait for a position that its log has lost.
         let start_text = super::journal::show(start);
         let check = format!(
-            "SELECT FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}' AND wal_status <> 'lost'
-             AND '{start_text}' BETWEEN confirmed_flush_lsn AND pg_catalog.pg_current_wal_insert_lsn()"
+            "SELECT active FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}' AND wal_status <> 'lost'
+             AND (active OR '{start_text}' BETWEEN confirmed_flush_lsn AND pg_catalog.pg_current_wal_insert_lsn())"
         );
-        if conn.run(&check).await?.rows.is_empty() {
+        let found = conn.run(&check).await?;
+        if found.text(0, 0) == Some("t") {
+            return Err(slot.in_use());
+        } else if found.rows.is_empty() {
             let message = format!(
                 "machine \"{}\" no longer has the changes of replication slot \"{}\"",
                 machine.dialer.name, slot.name
@@ -188,9 +193,9 @@ impl Feed {
         match reader.u8()? {
             b'B' => self.open = Some(Open { xid: reader.bytes(16).and_then(|_| reader.u32())?, ..Open::default() }),
             b'C' => {
-                let (end, time) = (reader.bytes(9).and_then(|_| reader.u64())?, reader.u64()? as i64);
+                let (_flags, start, end, time) = (reader.u8()?, reader.u64()?, reader.u64()?, reader.u64()? as i64);
                 let part = self.open.take().unwrap_or_default().part;
-                self.close(part, end, time);
+                self.close(part, start..end, time);
             }
             b'Y' => {
                 let oid = catalog.snapshot().oid_at_home(self.place, reader.u32()?);
@@ -230,7 +235,8 @@ impl Feed {
                         let text = str::from_utf8(content.unwrap_or_default()).unwrap_or_default();
                         let (marker, token) = text.rsplit_once(' ').unwrap_or_default();
                         let vouches = |subject: &str| token == catalog.commit_token(self.machine.id, subject);
-                        if marker == "statement" {
+                        if let Some(first) = marker.strip_prefix("statement ") {
+                            open.note_first_statement(first);
                             open.part.statement = token.parse().unwrap_or_default();
                         } else if vouches(&open.xid.to_string()) || marker.starts_with("after ") && vouches(marker) {
                             open.heed(marker, at);
@@ -242,7 +248,7 @@ impl Feed {
                     None => {
                         let mut part = Part::default();
                         part.push(Claim::default(), &[b"M\x01", &message[2..]])?;
-                        self.close(part, at, 0);
+                        self.close(part, self.position..at, 0);
                     }
                 }
             }
@@ -251,9 +257,9 @@ impl Feed {
         Ok(())
     }
 
-    fn close(&mut self, mut part: Part, end: u64, time: i64) {
+    fn close(&mut self, mut part: Part, Range { start, end }: Range<u64>, time: i64) {
         if end > self.position {
-            (part.end, part.time, self.position) = (end, time, end);
+            (part.start, part.end, part.time, self.position) = (start, end, time, end);
             self.bytes += part.size();
             self.parts.push_back(part);
         }
@@ -301,12 +307,17 @@ impl Open {
         Ok(relation.home_oid)
     }
 
+    /// After RESET ALL, the markers give zero.
+    fn note_first_statement(&mut self, number: &str) {
+        self.part.first_statement = self.part.first_statement.max(number.parse().unwrap_or_default());
+    }
+
     /// `stream.sql` lists the markers.
     fn heed(&mut self, marker: &str, position: u64) {
         let mut words = marker.split_whitespace();
         match words.next().unwrap_or_default() {
             "commit" => {
-                self.part.first_statement = words.next().and_then(|own| own.parse().ok()).unwrap_or_default();
+                self.note_first_statement(words.next().unwrap_or_default());
                 let name = words.next().unwrap_or_default().to_owned();
                 self.part.locked_at = position;
                 self.part.commit = Some(Commit { name, machines: words.filter_map(|id| id.parse().ok()).collect() });

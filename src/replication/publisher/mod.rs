@@ -67,9 +67,31 @@ impl<'a> Stream<'a> {
         start: u64,
         options: Options,
     ) -> Result<Self> {
-        let slot = Slot::find(catalog, name).await?;
+        let began = Instant::now();
+        loop {
+            let slot = Slot::find(catalog, name).await?;
+            let confirmed = slot.confirmed;
+            let error = match Self::open_slot(catalog, control, slot, start, options.clone()).await {
+                Err(error) if began.elapsed() < IN_USE_LIMIT => error,
+                outcome => return outcome,
+            };
+            // Its last consumer may be just leaving, and may have confirmed more.
+            if error.code() != code::OBJECT_IN_USE && Slot::find(catalog, name).await?.confirmed == confirmed {
+                return Err(error);
+            }
+            sleep(RUN_EVERY).await;
+        }
+    }
+
+    async fn open_slot(
+        catalog: &'a Catalog,
+        control: &'a Credentials,
+        slot: Slot,
+        start: u64,
+        options: Options,
+    ) -> Result<Self> {
         let confirmed = slot.confirmed.ok_or_else(|| {
-            Error::new(code::WRONG_STATE, format!("replication slot \"{name}\" has not been finished"))
+            Error::new(code::WRONG_STATE, format!("replication slot \"{}\" has not been finished", slot.name))
                 .hint("Wait for that, or drop it.")
         })?;
         let home = catalog.home().await?;
@@ -83,15 +105,7 @@ impl<'a> Stream<'a> {
         let chain = Chain::of(&format!("{} {}", options.wants_messages, options.passed_on));
         let (feeds, former, planner) = Default::default();
         let mut own = Self { catalog, control, slot, options, feeds, former, cut, confirmed, chain, planner };
-        let began = Instant::now();
-        loop {
-            match own.connect().await {
-                Err(error) if error.code() == code::OBJECT_IN_USE && began.elapsed() < IN_USE_LIMIT => {
-                    sleep(RUN_EVERY).await
-                }
-                outcome => return outcome.map(|()| own),
-            }
-        }
+        own.connect().await.map(|()| own)
     }
 
     async fn connect(&mut self) -> Result<()> {
@@ -224,7 +238,7 @@ impl<'a> Stream<'a> {
         let parts = self.feeds.iter().flat_map(|feed| &feed.parts);
         self.require_known(parts.flat_map(|part| &part.after).map(|own| own.0).collect()).await?;
         let mut drafts = self.planner.plan(&mut self.feeds);
-        if is_due && drafts.is_empty() {
+        if is_due {
             drafts.extend(self.planner.skip_idle(&self.feeds, &self.cut));
         }
         if self.feeds.iter().any(|feed| !feed.parts.is_empty()) {
@@ -256,13 +270,20 @@ impl<'a> Stream<'a> {
         let mut bounds = Cut::default();
         bounds.advance(step);
         let bound = |feed: &Feed| bounds.on(feed.machine.id);
+        let mut signal_at = Instant::now() + CONFIRM_EVERY;
         while self.feeds.iter().any(|feed| feed.position < bound(feed)) {
             self.feeds
                 .iter_mut()
                 .filter(|feed| feed.position < bound(feed) && feed.is_full())
                 .for_each(Feed::make_room);
+            // Decoding a large transaction may take longer than a consumer waits for a sign of life.
+            if Instant::now() >= signal_at {
+                output.read_clock();
+                output.keep_alive(self.cut.position, false);
+                signal_at = Instant::now() + CONFIRM_EVERY;
+            }
             output.flush().await?;
-            self.read().await?;
+            timeout(LOOK_EVERY, self.read()).await.unwrap_or(Ok(()))?;
         }
         loop {
             let queues = self.feeds.iter().map(|feed| Queue {

@@ -19,7 +19,12 @@ impl Head<'_> {
         self.part.is_none() && self.position == u64::MAX
     }
 
-    pub fn has_passed(&self, position: u64) -> bool {
+    /// Where to cut its log for a position that it has passed. Postgres skips a commit when it is started inside one.
+    pub fn cut_for(&self, position: u64) -> Option<u64> {
+        self.has_passed(position).then(|| self.part.map_or(position, |part| part.start.min(position)))
+    }
+
+    fn has_passed(&self, position: u64) -> bool {
         self.part.map_or(self.position >= position, |part| part.end > position)
     }
 }
@@ -126,6 +131,14 @@ mod tests {
         assert_eq!(merged(["A a", "b c A"]), "b c AA a ");
         assert_eq!(merged(["A B a", "B A"]), "A+BB+A a ");
         assert_eq!(merged(["a A", "b"]), "a b ");
+    }
+
+    #[test]
+    fn no_cut_lies_inside_a_commit() {
+        let mut part = Part::default();
+        (part.start, part.end) = (100, 150);
+        let head = Head { machine: 0, part: Some(&part), position: 200 };
+        assert_eq!([90, 100, 120, 150].map(|own| head.cut_for(own)), [Some(90), Some(100), Some(100), None]);
     }
 
     #[test]

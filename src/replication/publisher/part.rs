@@ -21,7 +21,8 @@ pub struct Commit {
 
 #[derive(Default)]
 pub struct Part {
-    /// Where its commit ends in its machine's log.
+    /// Where its commit starts and ends in its machine's log.
+    pub start: u64,
     pub end: u64,
     /// In microseconds since 2000.
     pub time: i64,

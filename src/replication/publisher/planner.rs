@@ -16,6 +16,8 @@ struct Horizon {
     position: u64,
     /// By feed: the parts for which that holds end at or before this.
     clears: Vec<u64>,
+    /// The same for the last horizon that its feed has reached, since the feeds may never reach theirs at one time.
+    cleared: Vec<u64>,
     /// Where its feed was at the last look, until the machine has been made to flush its log.
     last_seen: Option<u64>,
 }
@@ -30,7 +32,8 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(feeds: usize) -> Self {
-        Self { horizons: vec![Horizon { clears: vec![0; feeds], ..Horizon::default() }; feeds], beginning: None }
+        let first = Horizon { clears: vec![0; feeds], cleared: vec![0; feeds], ..Horizon::default() };
+        Self { horizons: vec![first; feeds], beginning: None }
     }
 
     fn limit(&self, feed: &Feed) -> u64 {
@@ -55,8 +58,8 @@ impl Planner {
             for (at, part) in chosen.into_iter().filter_map(|at| Some((at, heads[at].part?))) {
                 // A slot may change its selection at this cut, and must not then get the changes that came before.
                 let passed = part.after.iter().filter_map(|&(machine, position)| {
-                    let own = heads.iter().position(|head| head.machine == machine && head.has_passed(position))?;
-                    Some((machine, position.min(self.limit(&feeds[own]))))
+                    let own = heads.iter().position(|head| head.machine == machine)?;
+                    Some((machine, heads[own].cut_for(position)?.min(self.limit(&feeds[own]))))
                 });
                 draft.0 += part.changes;
                 draft.1.extend(passed.chain([(heads[at].machine, part.end)]));
@@ -80,9 +83,8 @@ impl Planner {
         let parts = heads.iter().enumerate().filter_map(|(at, head)| Some((at, head.part?)));
         parts.min_by_key(|(_, part)| part.time).is_some_and(|(at, part)| {
             heads.iter().zip(&self.horizons).all(|(head, horizon)| {
-                head.part.is_some()
-                    || head.is_finished()
-                    || head.position >= horizon.position && part.end <= horizon.clears[at]
+                let clears = if head.position >= horizon.position { &horizon.clears } else { &horizon.cleared };
+                head.part.is_some() || head.is_finished() || part.end <= clears[at]
             })
         })
     }
@@ -114,6 +116,7 @@ impl Planner {
             Ok::<_, Error>(Horizon {
                 position: row.try_get::<_, i64>(0)? as u64,
                 clears: clears.clone(),
+                cleared: known.clears.clone(),
                 last_seen: Some(0),
             })
         };

@@ -98,13 +98,27 @@ async fn a_transactions_changes_come_in_the_order_of_its_statements() {
         run(
             &client,
             &format!(
-                "BEGIN; UPDATE accounts SET balance = 1 WHERE balance < 0; {pet}; {}; {clear}; COMMIT",
+                "BEGIN; UPDATE accounts SET balance = 1 WHERE balance < 0; {pet}; {}; RESET ALL; {clear}; COMMIT",
                 touch(other)
             ),
         )
         .await;
     }
     assert_eq!(kinds(&read(&mut session, ["own", "books,animals"], 0, 4).await), "BUIIUDDUCBIUDC".repeat(2));
+}
+
+#[tokio::test]
+async fn a_reference_tables_actions_and_reset_all_keep_the_order_of_statements() {
+    let (cluster, client, [a, b]) = pets().await;
+    run(&client, &format!("UPDATE accounts SET kind = CASE id WHEN {b} THEN 1 END")).await;
+    let mut session = with_slot(cluster.proxy_login(), "own").await;
+    let pet = |id, owner| format!("INSERT INTO pets VALUES ({id}, {owner})");
+    run(&client, &format!("BEGIN; {}; {}; DELETE FROM kinds WHERE id = 1; COMMIT", pet(1, b), pet(2, a))).await;
+    for (first, second, id) in [(a, b, 3), (b, a, 4)] {
+        let touch = format!("UPDATE accounts SET balance = 0 WHERE id = {first}");
+        run(&client, &format!("BEGIN; {touch}; {}; RESET ALL; COMMIT", pet(id, second))).await;
+    }
+    assert_eq!(kinds(&read(&mut session, ["own", "books,animals"], 0, 3).await), "BIIDUCBUICBUIC");
 }
 
 #[tokio::test]
