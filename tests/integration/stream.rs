@@ -293,6 +293,44 @@ async fn each_database_has_a_stream_of_its_own() {
 }
 
 #[tokio::test]
+async fn a_transaction_that_a_new_slot_waits_for_can_go_on_to_change_the_schema() {
+    let cluster = bank(2).await;
+    let (client, home) = (cluster.proxy().await, cluster.machine(0).await);
+    // It waits for an id, for a lock that shows a writer, and for a lock that keeps its own out.
+    for (first, is_waiting) in [
+        ("INSERT INTO notes VALUES (1)", "locktype = 'transactionid' AND NOT granted"),
+        ("DELETE FROM notes", "relation = 'notes'::regclass AND mode = 'ShareUpdateExclusiveLock'"),
+        ("LOCK notes IN SHARE MODE", "relation = 'notes'::regclass AND NOT granted"),
+    ] {
+        run(&client, &format!("BEGIN; {first}")).await;
+        let (mut session, ()) = tokio::join!(with_slot(cluster.proxy_login(), "own"), async {
+            eventually(&home, &format!("SELECT count(*) > 0 FROM pg_locks WHERE {is_waiting}"), "t").await;
+            run(&client, "TRUNCATE notes; COMMIT").await;
+        });
+        run(&client, "UPDATE accounts SET balance = 0 WHERE id = 1").await;
+        assert_eq!(kinds(&read(&mut session, ["own", "books"], 0, 1).await), "BUC");
+        session.query("DROP_REPLICATION_SLOT own WAIT").await;
+    }
+}
+
+#[tokio::test]
+async fn a_machine_that_joins_while_a_slot_is_made_gets_its_part() {
+    let (cluster, pauses, spare) = (bank(2).await, Pauses::create(), Machines::private(1).await);
+    let held = cluster.another_proxy(&[pauses.env()]).await;
+    run(&spare.login(0).connect().await, "CREATE DATABASE shop").await;
+    pauses.arm("slot-made");
+    tokio::join!(with_slot(held.login(), "own"), async {
+        pauses.reached("slot-made").await;
+        cluster.succeed(&["machine", "add", "m3", &spare.login(0).database("shop").url()]).await;
+        cluster.succeed(&["machine", "home", "m3"]).await;
+        pauses.release("slot-made");
+    });
+    run(&cluster.proxy().await, "INSERT INTO notes VALUES (1)").await;
+    let mut session = held.login().raw_with(&REPLICATION).await;
+    assert_eq!(kinds(&read(&mut session, ["own", "books"], 0, 1).await), "BIC");
+}
+
+#[tokio::test]
 async fn a_proxy_that_dies_while_it_makes_a_slot_holds_nothing_for_long() {
     let (cluster, pauses) = (bank(2).await, Pauses::create());
     let (client, mut doomed) = (cluster.proxy().await, cluster.another_proxy(&[pauses.env()]).await);

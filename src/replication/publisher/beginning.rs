@@ -15,8 +15,10 @@ use crate::sql::command::ExportedSnapshot;
 const POLL: Duration = Duration::from_millis(5);
 const FIRST_HOLD: Duration = Duration::from_millis(60);
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
-/// This ends any autovacuum, and holds up no statement.
-const PREPARE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'; SELECT keyway.lock_user_tables('SHARE UPDATE EXCLUSIVE')";
+/// This holds up no statement. It ends any autovacuum, which takes `deadlock_timeout`.
+const PREPARE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s';
+    SELECT set_config('lock_timeout', (setting::int8 + 1000)::text, true) FROM pg_settings WHERE name = 'deadlock_timeout';
+    SELECT keyway.lock_user_tables('SHARE UPDATE EXCLUSIVE')";
 const LOCK: &str = "SET LOCAL lock_timeout = '30ms'; SELECT keyway.lock_user_tables('SHARE')";
 
 pub struct Beginning {
@@ -44,24 +46,56 @@ async fn hold(home: &Machine, time: Option<Duration>) -> Result<()> {
 
 /// Makes the machines' slots. It waits for the transactions that have written, as Postgres does.
 pub async fn begin(catalog: &Catalog, slot: &Slot) -> Result<Beginning> {
-    // No machine joins, and no DDL runs, while this has its transaction open.
-    let warden = connect(catalog.snapshot().home()).await?;
-    warden.batch_execute("BEGIN; SELECT keyway.lock_rules(), keyway.require_home()").await?;
-    catalog.refresh().await?;
-    let machines = catalog.snapshot().home_first();
-    let (home, lockers) = (&machines[0], try_join_all(machines.iter().map(connect)).await?);
-    let exporters = try_join_all(machines.iter().map(connect)).await?;
-    let create = async |(machine, link): (&Machine, &Link)| {
-        link.execute("SELECT keyway.create_slot($1)", &[&slot.name_on(&catalog.cluster, machine.id)]).await
-    };
-    try_join_all(machines.iter().zip(&lockers).map(create)).await?;
+    let mut has_part = Vec::new();
+    loop {
+        catalog.refresh().await?;
+        let machines = catalog.snapshot().home_first();
+        let lockers = try_join_all(machines.iter().map(connect)).await?;
+        let create = async |(machine, link): (&Machine, &Link)| {
+            link.execute("SELECT keyway.create_slot($1)", &[&slot.name_on(&catalog.cluster, machine.id)]).await
+        };
+        try_join_all(machines.iter().zip(&lockers).filter(|(own, _)| !has_part.contains(&own.id)).map(create)).await?;
+        has_part.extend(machines.iter().map(|own| own.id));
+        pause::at("slot-made").await;
+        let (warden, exporters) = (connect(&machines[0]).await?, try_join_all(machines.iter().map(connect)).await?);
+        if stop_writes(catalog, &machines, &warden, &lockers).await? {
+            return mark_beginning(catalog, slot, &machines, &warden, &lockers, exporters).await;
+        }
+    }
+}
+
+/// False if the machines have changed. It keeps no lock between its attempts, since a transaction that it waits for may need any.
+async fn stop_writes(catalog: &Catalog, machines: &[Machine], warden: &Link, lockers: &[Link]) -> Result<bool> {
     let mut limit = FIRST_HOLD;
-    while !try_locking(home, &lockers, limit).await? {
-        on_all(&lockers, "ROLLBACK").await.and(hold(home, None).await)?;
+    loop {
+        // No machine joins, and no DDL runs, while this has its transaction open.
+        warden.batch_execute("BEGIN; SELECT keyway.lock_rules()").await?;
+        catalog.refresh().await?;
+        if !catalog.snapshot().home_first().iter().map(|own| own.id).eq(machines.iter().map(|own| own.id)) {
+            return Ok(false);
+        }
+        warden.batch_execute("SELECT keyway.require_home()").await?;
+        match try_locking(&machines[0], lockers, limit).await {
+            Err(error) if [code::LOCK_NOT_AVAILABLE, code::DEADLOCK].contains(&error.code()) => {}
+            Ok(false) => {}
+            outcome => return outcome,
+        }
+        on_all(lockers, "ROLLBACK").await.and(hold(&machines[0], None).await)?;
+        warden.batch_execute("ROLLBACK").await?;
         sleep(4 * limit).await;
         limit = LONGEST_HOLD.min(2 * limit);
     }
+}
 
+/// Takes the snapshot and the cut, and lets the writes go on.
+async fn mark_beginning(
+    catalog: &Catalog,
+    slot: &Slot,
+    machines: &[Machine],
+    warden: &Link,
+    lockers: &[Link],
+    exporters: Vec<Link>,
+) -> Result<Beginning> {
     pause::at("slot-holding").await;
     let epoch = catalog.snapshot().epoch;
     let export = async |(machine, link): (&Machine, &Link)| {
@@ -74,10 +108,10 @@ pub async fn begin(catalog: &Catalog, slot: &Slot) -> Result<Beginning> {
     let position = async |machine: &Machine| Ok::<_, Error>((machine.id, log_position(machine).await?));
     let logs = try_join_all(machines.iter().map(position)).await?.into_iter().collect();
     // A commit shows that its locks were held throughout.
-    on_all(&lockers, "COMMIT").await?;
-    hold(home, None).await?;
+    on_all(lockers, "COMMIT").await?;
+    hold(&machines[0], None).await?;
     let backlogs = try_join_all(lockers.iter().map(|link| backlog(&catalog.cluster, link))).await?;
-    let position = add_beginning(&warden, &logs, backlogs.iter().sum()).await?;
+    let position = add_beginning(warden, &logs, backlogs.iter().sum()).await?;
     warden.execute("SELECT keyway.confirm_slot($1, $2)", &[&slot.id, &(position as i64)]).await?;
     warden.batch_execute("COMMIT").await?;
     Ok(Beginning { position, snapshot: ExportedSnapshot { epoch, parts }, _exporters: exporters })
@@ -93,10 +127,7 @@ async fn try_locking(home: &Machine, lockers: &[Link], limit: Duration) -> Resul
         let writers: Vec<bool> =
             try_join_all(lockers.iter().map(|link| link.query_one_scalar("SELECT keyway.has_writers()", &[]))).await?;
         if !writers.contains(&true) {
-            return match on_all(lockers, LOCK).await {
-                Err(error) if [code::LOCK_NOT_AVAILABLE, code::DEADLOCK].contains(&error.code()) => Ok(false),
-                outcome => outcome.map(|()| true),
-            };
+            return on_all(lockers, LOCK).await.map(|()| true);
         }
     }
     Ok(false)

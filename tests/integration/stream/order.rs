@@ -122,6 +122,19 @@ async fn a_reference_tables_actions_and_reset_all_keep_the_order_of_statements()
 }
 
 #[tokio::test]
+async fn a_subscribers_deferrable_constraint_takes_values_that_one_statement_exchanges() {
+    let cluster = bank(2).await;
+    let (client, [a, b]) = (cluster.proxy().await, cluster.keys().await);
+    run(&client, "ALTER TABLE accounts ADD place int UNIQUE").await;
+    run(&cluster.oracle().await, "ALTER TABLE accounts ADD place int UNIQUE DEFERRABLE").await;
+    run(&client, &format!("UPDATE accounts SET place = CASE id WHEN {a} THEN 1 WHEN {b} THEN 2 END")).await;
+    let subscriber = subscribe(&cluster, &cluster.proxy_login(), "books").await;
+    run(&client, "UPDATE accounts SET place = 3 - place WHERE place > 0").await;
+    eventually(&subscriber, "SELECT id FROM accounts WHERE place = 1", &b.to_string()).await;
+    run(&subscriber, "DROP SUBSCRIPTION sink").await;
+}
+
+#[tokio::test]
 async fn commits_that_end_in_opposite_orders_arrive_as_one_and_each_whole() {
     let ((cluster, second, [a, b]), pauses) = (pets().await, Pauses::create());
     run(&second, &format!("INSERT INTO pets VALUES (1, {a}), (2, {b})")).await;
