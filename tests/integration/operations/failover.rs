@@ -202,14 +202,20 @@ async fn a_promotion_keeps_the_change_stream_where_postgres_can_keep_the_slot() 
     let (standby, write) = (replica.login().database(&cluster.database).connect().await, |note: &str| {
         format!("UPDATE items SET note = '{note}' WHERE id = {key}")
     });
+    if can_keep {
+        // A replica keeps its copy only once the consumer has got as far as that.
+        let mut tool = cluster.proxy_login().tool("pg_recvlogical").await;
+        tool.args(["-d", &cluster.database, "--slot", "own", "--start", "-F", "1", "-f", "/dev/null"]);
+        let mut consumer = tool.args(["-o", "publication_names=feed"]).spawn().unwrap();
+        wait_until("the replica has the slot", async || {
+            run(&primary, "SELECT pg_log_standby_snapshot()").await;
+            value(&standby, "SELECT count(*) FROM pg_replication_slots WHERE NOT temporary").await == "1"
+        })
+        .await;
+        consumer.kill().await.unwrap();
+    }
     run(&client, &write("before")).await;
     eventually(&standby, "SELECT note FROM items", "before").await;
-    eventually(
-        &standby,
-        "SELECT count(*) FROM pg_replication_slots WHERE NOT temporary",
-        if can_keep { "1" } else { "0" },
-    )
-    .await;
     cluster.machines.crash(1).await;
     replica.promote().await;
     eventually(&client, &format!("{} RETURNING note", write("after")), "after").await;
