@@ -130,7 +130,7 @@ mod tests {
         let digest = hex::encode(&Sha256::digest(ROUTINES)[..8]);
         assert_eq!(
             (VERSION, &*digest),
-            (1, "7077582aad72a963"),
+            (1, "9d01b7b604eb9d5e"),
             "raise VERSION if it has been released, and put the new pair here"
         );
     }

@@ -100,6 +100,8 @@ DECLARE
     rows jsonb;
     references_ regclass[] := ARRAY(SELECT relation FROM keyway.binding WHERE kind = 'reference');
 BEGIN
+    -- Whoever makes a slot takes the same locks as this, on several connections.
+    PERFORM keyway.lock_schema();
     IF keyway.advance_move(move_id, own_turn, '{switching}', 'cleaning', NULL, NULL) IS NULL THEN
         RETURN;
     END IF;

@@ -75,6 +75,8 @@ async fn stop_writes(catalog: &Catalog, machines: &[Machine], warden: &Link, loc
             return Ok(false);
         }
         warden.batch_execute("SELECT keyway.require_home()").await?;
+        // DDL that has committed on home may still be prepared on the others.
+        on_all(&lockers[1..], "SELECT keyway.lock_rules()").await?;
         match try_locking(&machines[0], lockers, limit).await {
             Err(error) if [code::LOCK_NOT_AVAILABLE, code::DEADLOCK].contains(&error.code()) => {}
             Ok(false) => {}

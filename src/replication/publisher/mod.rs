@@ -71,14 +71,15 @@ impl<'a> Stream<'a> {
         loop {
             let slot = Slot::find(catalog, name).await?;
             let confirmed = slot.confirmed;
-            let error = match Self::open_slot(catalog, control, slot, start, options.clone()).await {
-                Err(error) if began.elapsed() < IN_USE_LIMIT => error,
-                outcome => return outcome,
-            };
+            let outcome = Self::open_slot(catalog, control, slot, start, options.clone()).await;
             // Its last consumer may be just leaving, and may have confirmed more.
-            if error.code() != code::OBJECT_IN_USE && Slot::find(catalog, name).await?.confirmed == confirmed {
-                return Err(error);
+            let is_in_use = outcome.as_ref().is_err_and(|error| error.code() == code::OBJECT_IN_USE);
+            if is_in_use && began.elapsed() > IN_USE_LIMIT
+                || !is_in_use && Slot::find(catalog, name).await?.confirmed == confirmed
+            {
+                return outcome;
             }
+            drop(outcome);
             sleep(RUN_EVERY).await;
         }
     }

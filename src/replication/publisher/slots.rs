@@ -31,6 +31,8 @@ fn prefix(cluster: &str) -> String {
 }
 
 pub async fn all(home: &Client) -> Result<Vec<Slot>> {
+    // A machine has no rows before it becomes home, nor after.
+    home.batch_execute("SELECT keyway.require_home()").await?;
     let rows = home.query_typed("SELECT name::text, id, confirmed FROM keyway.slot ORDER BY name", &[]).await?;
     home.batch_execute("SELECT keyway.require_home()").await?;
     let read = |row: &Row| {
@@ -72,18 +74,31 @@ impl Slot {
 
     /// It fails with `OBJECT_IN_USE` while a consumer has it. Home's goes first, so nothing has changed then.
     pub async fn remove(&self, catalog: &Catalog) -> Result<()> {
+        // One that is being made must never be finished. `sweep` drops the parts that are busy now.
+        if self.forget(catalog, "confirmed IS NULL").await? {
+            return self.drop_parts(catalog).await.or(Ok(()));
+        }
         let began = Instant::now();
         loop {
-            match self.try_removing(catalog).await {
+            match self.drop_parts(catalog).await {
                 Err(error) if error.code() == code::OBJECT_IN_USE && began.elapsed() < IN_USE_LIMIT => {
                     sleep(POLL).await
                 }
-                outcome => return outcome,
+                Err(error) => return Err(error),
+                Ok(()) => return self.forget(catalog, "true").await.map(drop),
             }
         }
     }
 
-    async fn try_removing(&self, catalog: &Catalog) -> Result<()> {
+    async fn forget(&self, catalog: &Catalog, condition: &str) -> Result<bool> {
+        let home = catalog.home().await?;
+        let count =
+            home.execute(&format!("DELETE FROM keyway.slot WHERE id = $1 AND {condition}"), &[&self.id]).await?;
+        home.batch_execute("SELECT keyway.require_home()").await?;
+        Ok(count > 0)
+    }
+
+    async fn drop_parts(&self, catalog: &Catalog) -> Result<()> {
         for machine in catalog.snapshot().home_first() {
             let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
             let dropping = async {
@@ -101,8 +116,7 @@ impl Slot {
                 outcome => outcome?,
             };
         }
-        let forget = "DELETE FROM keyway.slot WHERE id = $1";
-        Ok(catalog.home().await?.execute(forget, &[&self.id]).await.map(drop)?)
+        Ok(())
     }
 
     pub fn in_use(&self) -> Error {
@@ -134,6 +148,22 @@ pub async fn extend_to(cluster: &str, home: &Client, newcomer: &Client, id: i32)
         newcomer.execute("SELECT keyway.create_slot($1)", &[&slot.name_on(cluster, id)]).await?;
     }
     Ok(newcomer.query_one_scalar("SELECT keyway.log_position()", &[]).await?)
+}
+
+/// Drops a machine's parts of slots that are gone, as when one was dropped while the machine joined. They would keep its log for ever.
+pub(super) async fn sweep(catalog: &Catalog, machine: &Machine) -> Result<()> {
+    let own = "FROM pg_replication_slots WHERE database = current_database() AND NOT active";
+    let list = format!("SELECT slot_name::text {own} AND starts_with(slot_name, $1)");
+    // A slot has its row before any part, so the parts are listed first.
+    let mut parts: Vec<String> =
+        machine.control(CONTROL_LIMIT).await?.query_scalar(&list, &[&prefix(&catalog.cluster)]).await?;
+    if !parts.is_empty() {
+        let slots = all(&*catalog.home().await?).await?;
+        parts.retain(|part| slots.iter().all(|slot| slot.name_on(&catalog.cluster, machine.id) != *part));
+        let drop = format!("SELECT pg_drop_replication_slot(slot_name) {own} AND slot_name = ANY ($1::text[])");
+        machine.control(CONTROL_LIMIT).await?.execute(&drop, &[&parts]).await?;
+    }
+    Ok(())
 }
 
 /// On a machine that is not in the cluster.

@@ -8,11 +8,12 @@ use serde_json::{Value as Json, json};
 use tokio::time::sleep;
 
 use super::journal::show;
-use super::slots::{Slot, all};
+use super::slots::{Slot, all, sweep};
 use crate::catalog::{Catalog, Machine};
 use crate::error::Result;
 
 const REPORT_EVERY: Duration = Duration::from_secs(5);
+const REPORTS_FOR_A_SWEEP: u64 = 12;
 
 /// A slot's part on one machine.
 struct Share {
@@ -74,11 +75,14 @@ pub async fn rows(catalog: &Catalog) -> Result<Json> {
     Ok(survey(catalog).await?.into_iter().map(row).collect())
 }
 
-/// Keeps the slots' metrics. Never returns.
+/// Keeps the slots' metrics, and drops what is left of former slots. Never returns.
 pub async fn report(catalog: Arc<Catalog>) {
     let mut gauges: Vec<metrics::Gauge> = Vec::new();
-    loop {
+    for count in 0_u64.. {
         sleep(REPORT_EVERY).await;
+        if count % REPORTS_FOR_A_SWEEP == 0 {
+            join_all(catalog.snapshot().present().map(|machine| sweep(&catalog, machine))).await;
+        }
         let Ok(slots) = survey(&catalog).await else { continue };
         gauges.drain(..).for_each(|gauge| gauge.set(0));
         for (slot, shares) in slots {
