@@ -46,21 +46,25 @@ async fn hold(home: &Machine, time: Option<Duration>) -> Result<()> {
 
 /// Makes the machines' slots. It waits for the transactions that have written, as Postgres does.
 pub async fn begin(catalog: &Catalog, slot: &Slot) -> Result<Beginning> {
-    let mut has_part = Vec::new();
     loop {
         catalog.refresh().await?;
         let machines = catalog.snapshot().home_first();
         let lockers = try_join_all(machines.iter().map(connect)).await?;
-        let create = async |(machine, link): (&Machine, &Link)| {
-            link.execute("SELECT keyway.create_slot($1)", &[&slot.name_on(&catalog.cluster, machine.id)]).await
+        let on_each = |sql: &'static str| {
+            machines.iter().zip(&lockers).map(move |(machine, link)| async move {
+                link.execute(sql, &[&slot.name_on(&catalog.cluster, machine.id)]).await
+            })
         };
-        try_join_all(machines.iter().zip(&lockers).filter(|(own, _)| !has_part.contains(&own.id)).map(create)).await?;
-        has_part.extend(machines.iter().map(|own| own.id));
+        pause::at("slot-making").await;
+        try_join_all(on_each("SELECT keyway.create_slot($1)")).await?;
         pause::at("slot-made").await;
         let (warden, exporters) = (connect(&machines[0]).await?, try_join_all(machines.iter().map(connect)).await?);
         if stop_writes(catalog, &machines, &warden, &lockers).await? {
             return mark_beginning(catalog, slot, &machines, &warden, &lockers, exporters).await;
         }
+        drop(warden);
+        // A machine that has left would keep its part for ever. It may be down by now.
+        join_all(on_each("SELECT pg_drop_replication_slot($1)")).await;
     }
 }
 

@@ -34,6 +34,7 @@ use self::slots::{IN_USE_LIMIT, Slot};
 use crate::catalog::{self, Catalog, Standing};
 use crate::config::Credentials;
 use crate::error::{Error, Result, code};
+use crate::pause;
 
 /// Cuts are stored in runs, each of which costs a commit on home.
 const RUN_EVERY: Duration = Duration::from_millis(20);
@@ -71,6 +72,7 @@ impl<'a> Stream<'a> {
         loop {
             let slot = Slot::find(catalog, name).await?;
             let confirmed = slot.confirmed;
+            pause::at("stream-opening").await;
             let outcome = Self::open_slot(catalog, control, slot, start, options.clone()).await;
             // Its last consumer may be just leaving, and may have confirmed more.
             let is_in_use = outcome.as_ref().is_err_and(|error| error.code() == code::OBJECT_IN_USE);

@@ -124,3 +124,27 @@ impl Planner {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::replication::publisher::part::Part;
+
+    #[test]
+    fn a_part_is_clear_once_each_other_feed_has_reached_some_horizon_beyond_it() {
+        let mut part = Part::default();
+        part.end = 10;
+        let is_clear = |cleared: u64, positions: [u64; 2]| {
+            let horizon =
+                Horizon { position: 50, clears: vec![20, 0, 0], cleared: vec![cleared, 0, 0], last_seen: None };
+            Planner { horizons: vec![horizon; 3], beginning: None }.is_clear(&[
+                Head { machine: 0, part: Some(&part), position: 20 },
+                Head { machine: 1, part: None, position: positions[0] },
+                Head { machine: 2, part: None, position: positions[1] },
+            ])
+        };
+        assert!(is_clear(9, [50, 50]) && !is_clear(9, [50, 49]));
+        // Machines that write to other tables get new horizons in turn, and never stand at both.
+        assert!(is_clear(10, [50, 49]) && is_clear(10, [49, 50]));
+    }
+}

@@ -1,5 +1,7 @@
 //! Making and dropping slots.
 
+use nix::sys::signal::Signal;
+
 use super::*;
 
 #[tokio::test]
@@ -111,6 +113,98 @@ async fn a_machine_that_joins_while_a_slot_is_made_gets_its_part() {
     run(&cluster.proxy().await, "INSERT INTO notes VALUES (1)").await;
     let mut session = held.login().raw_with(&REPLICATION).await;
     assert_eq!(kinds(&read(&mut session, ["own", "books"], 0, 1).await), "BIC");
+}
+
+#[tokio::test]
+async fn a_machine_that_leaves_while_a_slot_is_made_keeps_no_part() {
+    let (cluster, pauses, spare) = (bank(2).await, Pauses::create(), Machines::private(1).await);
+    let leaver = spare.login(0).connect().await;
+    run(&leaver, "CREATE DATABASE shop").await;
+    cluster.succeed(&["machine", "add", "m3", &spare.login(0).database("shop").url()]).await;
+    let held = cluster.another_proxy(&[pauses.env()]).await;
+    pauses.arm("slot-making");
+    let (mut session, ()) = tokio::join!(with_slot(held.login(), "own"), async {
+        pauses.reached("slot-making").await;
+        cluster.succeed(&["machine", "remove", "m3"]).await;
+        pauses.release("slot-making");
+    });
+    assert_eq!(value(&leaver, "SELECT count(*) FROM pg_replication_slots").await, "0");
+    run(&cluster.proxy().await, "INSERT INTO notes VALUES (1)").await;
+    assert_eq!(kinds(&read(&mut session, ["own", "books"], 0, 1).await), "BIC");
+}
+
+const IS_KEPT_WAITING: &str =
+    "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'keyway.schema_lock'::regclass AND NOT granted";
+
+#[tokio::test]
+async fn a_new_slot_begins_after_ddl_that_has_committed_only_on_home() {
+    let (cluster, pauses) = (bank(2).await, Pauses::create());
+    let held = cluster.another_proxy(&[pauses.env()]).await;
+    let client = held.login().connect().await;
+    run(&client, "SELECT keyway.shard_table('items', 'id')").await;
+    let ddl = "BEGIN; CREATE TABLE items (id int PRIMARY KEY); ALTER PUBLICATION books ADD TABLE items;
+               INSERT INTO items SELECT generate_series(1, 20); COMMIT";
+    pauses.arm("slot-made");
+    let (mut session, ()) = tokio::join!(with_slot(held.login(), "own"), async {
+        pauses.reached("slot-made").await;
+        pauses.arm("commit-decided");
+        tokio::join!(run(&client, ddl), async {
+            pauses.reached("commit-decided").await;
+            pauses.release("slot-made");
+            eventually(&cluster.machine(1).await, IS_KEPT_WAITING, "t").await;
+            pauses.release("commit-decided");
+        });
+    });
+    run(&client, "DELETE FROM items WHERE id = 1").await;
+    assert_eq!(kinds(&read(&mut session, ["own", "books"], 0, 1).await), "BDC");
+}
+
+#[tokio::test]
+async fn a_change_of_home_waits_for_a_slot_that_holds_the_tables() {
+    let (mut cluster, pauses) = (bank(2).await, Pauses::create());
+    // It would finish the change without pausing.
+    cluster.server.process.stop(Signal::SIGTERM).await;
+    let held = cluster.another_proxy(&[pauses.env()]).await;
+    for point in ["slot-made", "move-switching", "slot-holding"] {
+        pauses.arm(point);
+    }
+    let (_, _mover) = tokio::join!(with_slot(held.login(), "own"), async {
+        pauses.reached("slot-made").await;
+        let mover = cluster.spawn(&["machine", "home", "m2"], &[pauses.env()]);
+        pauses.reached("move-switching").await;
+        pauses.release("slot-made");
+        pauses.reached("slot-holding").await;
+        pauses.release("move-switching");
+        eventually(&cluster.machine(0).await, IS_KEPT_WAITING, "t").await;
+        pauses.release("slot-holding");
+        mover
+    });
+    eventually(&cluster.machine(1).await, "SELECT name FROM keyway.slot", "own").await;
+    cluster.server.restart().await;
+    run(&cluster.proxy().await, "INSERT INTO notes VALUES (1)").await;
+    let mut session = cluster.proxy_login().raw_with(&REPLICATION).await;
+    assert_eq!(kinds(&read(&mut session, ["own", "books"], 0, 1).await), "BIC");
+}
+
+#[tokio::test]
+async fn a_consumer_goes_on_from_what_the_last_one_confirmed_as_it_left() {
+    let (cluster, pauses) = (bank(2).await, Pauses::create());
+    let (client, held) = (cluster.proxy().await, cluster.another_proxy(&[pauses.env()]).await);
+    let (mut last, mut next) =
+        (with_slot(cluster.proxy_login(), "own").await, held.login().raw_with(&REPLICATION).await);
+    run(&client, "INSERT INTO notes VALUES (1)").await;
+    let end = read(&mut last, ["own", "books"], 0, 1).await[2].0;
+    run(&client, "DELETE FROM notes").await;
+    let start =
+        format!("START_REPLICATION SLOT own LOGICAL {} (proto_version '1', publication_names 'books')", show(end));
+    let feedback = [&b"r"[..], &end.to_be_bytes().repeat(3), &[0; 9]].concat();
+    pauses.arm("stream-opening");
+    let (messages, ()) = tokio::join!(read(&mut next, ["own", "books"], 0, 1), async {
+        pauses.reached("stream-opening").await;
+        last.play(&Script::new().send_query(&start).until(b'W').copy_data(feedback).copy_done().until_ready()).await;
+        pauses.release("stream-opening");
+    });
+    assert_eq!(kinds(&messages), "BDC");
 }
 
 #[tokio::test]
