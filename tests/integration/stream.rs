@@ -81,13 +81,17 @@ fn show(position: u64) -> String {
     format!("{:X}/{:X}", position >> 32, position as u32)
 }
 
-/// The first byte of each message, after its position. It confirms nothing.
-async fn read(session: &mut Raw, [slot, publications]: [&str; 2], start: u64, commits: usize) -> Vec<(u64, u8)> {
+fn start_stream([slot, publications]: [&str; 2], start: u64) -> Script {
     let start = format!(
         "START_REPLICATION SLOT {slot} LOGICAL {} (proto_version '1', publication_names '{publications}')",
         show(start)
     );
-    session.play(&Script::new().send_query(&start).until(b'W')).await;
+    Script::new().send_query(&start).until(b'W')
+}
+
+/// The first byte of each message, after its position. It confirms nothing.
+async fn read(session: &mut Raw, names: [&str; 2], start: u64, commits: usize) -> Vec<(u64, u8)> {
+    session.play(&start_stream(names, start)).await;
     let (mut seen, began) = (Vec::new(), std::time::Instant::now());
     while seen.iter().filter(|(_, kind)| *kind == b'C').count() < commits {
         let (tag, body) = session.frame().await.unwrap();
@@ -207,8 +211,7 @@ async fn a_consumer_gets_keepalives_while_a_machine_is_slow_to_decode() {
     run(&cluster.proxy().await, "UPDATE accounts SET balance = 0").await;
     read(&mut session, ["own", "books"], 0, 1).await;
     run(&machine, "BEGIN; LOCK pg_publication_rel").await;
-    let start = "START_REPLICATION SLOT own LOGICAL 0/0 (proto_version '1', publication_names 'books')";
-    session.play(&Script::new().send_query(start).until(b'W')).await;
+    session.play(&start_stream(["own", "books"], 0)).await;
     for _ in 0..2 {
         assert_eq!(session.frame().await.unwrap().1[0], b'k');
     }

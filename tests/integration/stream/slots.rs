@@ -195,13 +195,11 @@ async fn a_consumer_goes_on_from_what_the_last_one_confirmed_as_it_left() {
     run(&client, "INSERT INTO notes VALUES (1)").await;
     let end = read(&mut last, ["own", "books"], 0, 1).await[2].0;
     run(&client, "DELETE FROM notes").await;
-    let start =
-        format!("START_REPLICATION SLOT own LOGICAL {} (proto_version '1', publication_names 'books')", show(end));
     let feedback = [&b"r"[..], &end.to_be_bytes().repeat(3), &[0; 9]].concat();
     pauses.arm("stream-opening");
     let (messages, ()) = tokio::join!(read(&mut next, ["own", "books"], 0, 1), async {
         pauses.reached("stream-opening").await;
-        last.play(&Script::new().send_query(&start).until(b'W').copy_data(feedback).copy_done().until_ready()).await;
+        last.play(&start_stream(["own", "books"], end).copy_data(feedback).copy_done().until_ready()).await;
         pauses.release("stream-opening");
     });
     assert_eq!(kinds(&messages), "BDC");
