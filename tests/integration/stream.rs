@@ -247,3 +247,45 @@ async fn each_database_has_a_stream_of_its_own() {
     assert_eq!(kinds(&read(&mut second, ["own", "books"], 0, 1).await), "BIIIIIC");
     assert_eq!(kinds(&read(&mut first, ["own", "books"], 0, 1).await), "BUC");
 }
+
+#[tokio::test]
+async fn another_machines_change_has_homes_table_and_type_oids() {
+    let cluster = bank(2).await;
+    let (client, [_, b]) = (cluster.proxy().await, cluster.keys().await);
+    run(&cluster.machine(1).await, "SELECT lo_unlink(lo_create(0)) FROM generate_series(1, 1000)").await;
+    let schema = "SELECT keyway.shard_table('hats', 'id'); CREATE TYPE shade AS ENUM ('red');
+                  CREATE TABLE hats (id bigint PRIMARY KEY, shade shade); ALTER PUBLICATION books ADD TABLE hats";
+    run(&client, schema).await;
+    let homes = async |name: &str| {
+        let oids = cluster.on_machines(&format!("SELECT {name}::oid")).await;
+        assert_ne!(oids[0], oids[1]);
+        oids[0].parse::<u32>().unwrap().to_be_bytes()
+    };
+    let (table, shade) = (homes("'hats'::regclass").await, homes("'shade'::regtype").await);
+    let mut session = with_slot(cluster.proxy_login(), "own").await;
+    run(&client, &format!("INSERT INTO hats VALUES ({b}, 'red')")).await;
+    session.play(&start_stream(["own", "books"], 0)).await;
+    let (mut messages, began) = (Vec::new(), std::time::Instant::now());
+    while messages.len() < 4 {
+        let body = session.frame().await.unwrap().1;
+        assert!(began.elapsed() < PATIENCE, "{messages:?}");
+        messages.extend((body[0] == b'w').then(|| body.slice(25..)));
+    }
+    for (message, (kind, oid)) in messages[1..].iter().zip([(b'Y', shade), (b'R', table), (b'I', table)]) {
+        assert_eq!((message[0], &message[1..5]), (kind, &oid[..]));
+    }
+    // The last column's type, and its modifier.
+    assert!(messages[2].ends_with(&[shade, [0xff; 4]].concat()), "{messages:?}");
+}
+
+#[tokio::test]
+async fn keyways_own_tables_do_not_show_though_the_machines_publish_them() {
+    let cluster = bank(2).await;
+    let (client, [a, b]) = (cluster.proxy().await, cluster.keys().await);
+    cluster.on_machines("CREATE PUBLICATION everything FOR ALL TABLES; SELECT 1").await;
+    let mut session = with_slot(cluster.proxy_login(), "own").await;
+    run(&client, &format!("UPDATE accounts SET balance = 0 WHERE id IN ({a}, {b})")).await;
+    cluster.succeed(&["move", "--shards", "0-999", "--to", "m2"]).await;
+    run(&client, "INSERT INTO notes VALUES (1)").await;
+    assert_eq!(kinds(&read(&mut session, ["own", "everything"], 0, 2).await), "BUUCBIC");
+}
